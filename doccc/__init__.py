@@ -1,0 +1,29 @@
+"""Compile ONNX and PyTorch models to fast shared libraries, and call them.
+
+The names here are the whole public interface; every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from doccc.errors import CompileError, DeviceError, Error, InputError
+
+if TYPE_CHECKING:
+    from doccc.api import compile
+    from doccc.runtime.model import Model, load
+
+__version__ = "0.1.0"
+__all__ = ["CompileError", "DeviceError", "Error", "InputError", "Model", "compile", "load"]
+
+# Imported on first use, so that loading a library never imports the compiler.
+_HOMES = {"compile": "doccc.api", "load": "doccc.runtime.model", "Model": "doccc.runtime.model"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'doccc' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,46 @@
+// The contract between the C ABI, which is the same for every target, and a back end's engine.
+//
+// An engine's functions return a doccc_status, through `fail` unless it is DOCCC_OK. They never abort,
+// throw or print, and they use nothing that needs the C++ runtime library (`new`, guarded statics).
+#pragma once
+
+#include "doccc/abi.h"
+#include "doccc/fault.h"
+
+namespace doccc {
+
+// The state of one context, defined by the back end. It is given one call at a time.
+struct Engine;
+
+// One call, already checked: dimensions are within their ranges, no output overlaps another buffer, and
+// each buffer that has any bytes is not null and is aligned to its element type (and maybe no further).
+struct Call {
+  const void* const* inputs;
+  void* const* outputs;
+  const int64_t* dims;  // one for each of the signature's dimensions
+  const size_t* input_bytes;
+  const size_t* output_bytes;
+  void* stream;
+  bool host_memory;  // the engine copies to and from the device, waits, and reports any fault
+};
+
+// Provided by the ABI.
+
+// Records this thread's error message, and returns `status`.
+int fail(int status, const char* format, ...) __attribute__((format(printf, 2, 3)));
+
+// Turns a fault word into a status and a message. Zero gives DOCCC_OK.
+int report_fault(int fault);
+
+// Provided by the back end.
+
+// `options.threads` already reflects DOCCC_NUM_THREADS, so 0 means every core. On failure nothing is kept.
+int create_engine(Engine** engine, const doccc_options& options);
+int run_engine(Engine* engine, const Call& call);
+int synchronize_engine(Engine* engine);
+void destroy_engine(Engine* engine);
+
+// Writes the seconds that one run of each region takes, in the order of the report.
+int time_regions(Engine* engine, const Call& call, int repeats, double* seconds);
+
+}  // namespace doccc

@@ -1,0 +1,5 @@
+// What a kernel stores in its call's fault word. Zero means no fault. Device code may include this.
+#pragma once
+
+#define DOCCC_FAULT_INDEX 1     // a gather or scatter index was out of range
+#define DOCCC_FAULT_DIVISION 2  // an integer was divided by zero

@@ -1,0 +1,36 @@
+"""What a user may choose about one build."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+TargetName = Literal["cpu", "cuda"]
+Precision = Literal["fp32", "tf32", "fp16", "bf16"]
+
+# Told the name of a stage, how many of its steps are done, and how many there are.
+Progress = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True)
+class ImportOptions:
+    """What a front end needs besides the model. A fixed dimension is a range of one size."""
+
+    dims: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    input_names: tuple[str, ...] | None = None
+    output_names: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Options:
+    """Checked options. `precision` None keeps the model's types; no `archs` means this machine."""
+
+    target: TargetName = "cpu"
+    precision: Precision | None = None
+    archs: tuple[str, ...] = ()
+    importing: ImportOptions = field(default_factory=ImportOptions)
+    name: str | None = None
+    dump: Path | None = None
+    cache: bool = True
+    jobs: int | None = None
