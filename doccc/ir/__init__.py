@@ -1,0 +1,1 @@
+"""The one intermediate representation: typed, immutable loop nests over row-major buffers."""

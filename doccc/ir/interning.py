@@ -1,0 +1,19 @@
+"""Hash-consing, so that equal nodes are one object and a DAG compares in constant time."""
+
+from collections.abc import Hashable
+from typing import Any
+from weakref import WeakValueDictionary
+
+_nodes: "WeakValueDictionary[Hashable, Any]" = WeakValueDictionary()
+
+
+class Interned(type):
+    """The metaclass of immutable nodes. Build them with every field, by position."""
+
+    def __call__(cls, *fields: Hashable) -> Any:
+        # By its text, since 0.0 equals -0.0 and NaN equals nothing.
+        key = (cls, *[repr(field) if isinstance(field, float) else field for field in fields])
+        node = _nodes.get(key)
+        if node is None:
+            node = _nodes[key] = super().__call__(*fields)
+        return node

@@ -1,0 +1,224 @@
+"""The meaning of the IR, in NumPy. It folds constants, packs weights and checks the passes."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from doccc.errors import InputError
+from doccc.ir.addressing import Guard, evaluate, extents, stride
+from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load
+from doccc.ir.index import Atom, Index
+from doccc.ir.operations import MEANINGS, Op, compute, identity
+from doccc.ir.program import Loop, Nest, Program, Stmt, Tile
+from doccc.ir.traversal import postorder
+from doccc.ir.types import Array
+
+
+def run(program: Program, inputs: Sequence[Array], dims: Mapping[str, int] | None = None) -> list[Array]:
+    """The program's outputs. Named dimensions are read off the inputs unless they are given."""
+    signature = program.signature
+    values: dict[Atom, Any] = {dim: (dims or {}).get(dim.name) for dim in signature.dims}
+    memory = dict(program.constants)
+    for port, array in zip(signature.inputs, inputs, strict=True):
+        memory[port.storage] = array
+        values.update((s, n) for s, n in zip(port.shape, array.shape, strict=True) if isinstance(s, Atom))
+    machine = Machine(memory, values)
+    for region in program.regions:
+        machine.execute(region.body)
+        for buffer in region.buffers:
+            if buffer.is_private:
+                memory.pop(buffer.name, None)
+    return [machine.view(port.buffer) for port in signature.outputs]
+
+
+def fold(nest: Nest, constants: Mapping[str, Array]) -> Array:
+    """What a nest that reads only constants writes. A mere change of view copies nothing."""
+    machine = Machine({read.buffer.name: constants[read.buffer.name] for read in nest.reads}, {})
+    if nest.indices == nest.axes and not nest.guard:
+        return nest.buffer.dtype.round(_Points(machine, nest).result())
+    machine.execute([nest])
+    return machine.view(nest.buffer)
+
+
+class Machine:
+    """Storage by name, and the values of the dimensions and of the enclosing loops' axes."""
+
+    def __init__(self, memory: dict[str, Array], values: dict[Atom, Any]) -> None:
+        self.memory = memory
+        self.values = values
+
+    def sizes(self, shape: Iterable[Index]) -> tuple[int, ...]:
+        return tuple(int(evaluate(size, self.values)) for size in shape)
+
+    def view(self, buffer: Buffer) -> Array:
+        shape = self.sizes(buffer.shape)
+        if buffer.name not in self.memory:
+            # NaN, so that an element read before it is written shows.
+            poison = np.nan if buffer.dtype.is_float else 1
+            self.memory[buffer.name] = np.full(shape, poison, buffer.dtype.numpy)
+        return self.memory[buffer.name].reshape(shape)
+
+    def execute(self, body: Iterable[Stmt]) -> None:
+        for statement in body:
+            if isinstance(statement, Loop):
+                for step in range(*self.sizes([statement.axis.extent])):
+                    self.values[statement.axis] = step
+                    self.execute(statement.body)
+            else:
+                _Points(self, statement.nest if isinstance(statement, Tile) else statement).store()
+
+
+class _Points:
+    """All points of one nest at once. Arrays have one dimension for each axis, and broadcast."""
+
+    def __init__(self, machine: Machine, nest: Nest) -> None:
+        self.machine = machine
+        self.nest = nest
+        self.shape = machine.sizes(extents(nest.all_axes))
+        grid = np.ogrid[tuple(slice(size) for size in self.shape)] if self.shape else ()
+        self.values = {**machine.values, **dict(zip(nest.all_axes, grid, strict=True))}
+
+    def store(self) -> None:
+        nest, target = self.nest, self.machine.view(self.nest.buffer)
+        result = self.result()
+        outer = (Ellipsis, *[0] * len(nest.over))
+        guard = tuple(condition for condition in nest.guard if not self._is_reduced(condition))
+        chosen = np.broadcast_to(self._holds(guard)[outer], result.shape)
+        where = tuple(np.broadcast_to(self._index(i)[outer], result.shape)[chosen] for i in nest.indices)
+        _check_bounds(nest.buffer, where, target.shape)
+        result = result[chosen]
+        if nest.accumulates and nest.combiner:
+            result = compute(nest.combiner, [target[where].astype(result.dtype), result], nest.value.dtype)
+        if result.size:
+            target[where] = nest.buffer.dtype.round(result if where else result[0])
+
+    def result(self) -> Array:
+        """The value to store at each point of the nest's own axes."""
+        nest, rank = self.nest, len(self.nest.axes)
+        if 0 in self.shape:
+            empty = identity(nest.combiner, nest.value.dtype) if nest.combiner else 0
+            return np.full(self.shape[:rank], empty, nest.value.dtype.numpy)
+        if nest.combiner is None:
+            return np.broadcast_to(self._evaluate(nest.value), self.shape)
+        is_product = isinstance(nest.value, Apply) and nest.value.op is Op.MUL
+        if nest.combiner is Op.ADD and is_product and nest.value.dtype.is_float:
+            return self._contract()
+        neutral = np.asarray(identity(nest.combiner, nest.value.dtype), nest.value.dtype.numpy)
+        values = np.where(self._holds(nest.guard), self._evaluate(nest.value), neutral)
+        with np.errstate(all="ignore"):
+            combined = MEANINGS[nest.combiner].reduce(
+                np.broadcast_to(values, self.shape), tuple(range(rank, len(self.shape))), neutral.dtype
+            )
+        return np.asarray(combined)
+
+    def _contract(self) -> Array:
+        """A sum of products, without making all the products at once."""
+        nest, rank = self.nest, len(self.nest.axes)
+        operands: list[Any] = []
+        used: set[int] = set()
+        for factor in nest.value.operands:
+            array = self._evaluate(factor)
+            if nest.multiply:
+                array = nest.multiply.round(array).astype(array.dtype)
+            if nest.guard:
+                array = np.where(self._holds(nest.guard), array, array.dtype.type(0))
+            labels = [d for d, size in enumerate(array.shape) if size != 1]
+            operands += [array.squeeze(), labels]
+            used.update(labels)
+        with np.errstate(all="ignore"):
+            sums = np.asarray(np.einsum(*operands, [d for d in range(rank) if d in used], optimize=True))
+        if (repeats := np.prod([self.shape[d] for d in range(rank, len(self.shape)) if d not in used])) != 1:
+            sums = sums * sums.dtype.type(repeats)
+        sums = np.reshape(sums, [self.shape[d] if d in used else 1 for d in range(rank)])
+        return np.broadcast_to(sums, self.shape[:rank])
+
+    def _is_reduced(self, index: Index) -> bool:
+        return any(stride(index, axis) != 0 for axis in self.nest.over)
+
+    def _ranked(self, value: Any) -> Array:
+        array = np.asarray(value)
+        return array if array.ndim else array.reshape((1,) * len(self.shape))
+
+    def _index(self, index: Index) -> Array:
+        return self._ranked(evaluate(index, self.values))
+
+    def _holds(self, guard: Guard) -> Array:
+        result = self._ranked(True)
+        for condition in guard:
+            result = result & (self._index(condition) >= 0)
+        return np.asarray(result)
+
+    def _evaluate(self, root: Expr) -> Array:
+        results: dict[Expr, Array] = {}
+        for node in postorder(root):
+            match node:
+                case Const():
+                    result = np.asarray(node.value, node.dtype.numpy)
+                case IndexValue():
+                    result = self._index(node.index).astype(np.int64)
+                case Holds():
+                    result = self._holds(node.guard)
+                case Apply():
+                    result = compute(node.op, [results[operand] for operand in node.operands], node.dtype)
+                case Load():
+                    result = self._load(node)
+                case Gather():
+                    result = self._gather(node, results[node.position])
+            results[node] = self._ranked(result)
+        return results[root]
+
+    def _load(self, node: Load) -> Array:
+        array = self.machine.view(node.buffer)
+        guard = node.guard + self.nest.guard
+        window = None if guard else self._strided(array, node.indices)
+        if window is None:
+            window = self._take(node.buffer, [self._index(i) for i in node.indices], self._holds(guard))
+        values = window.astype(node.dtype.numpy, copy=False)
+        if not node.guard:
+            return values
+        return np.where(self._holds(node.guard), values, np.asarray(node.fill.value, values.dtype))
+
+    def _gather(self, node: Gather, position: Array) -> Array:
+        active = self._holds(self.nest.guard)
+        limit, step = self.machine.sizes([node.limit, node.step])
+        if (active & ((position < 0) | (position >= limit))).any():
+            raise InputError(f"a gather index is outside its table of {limit}")
+        indices = [self._index(index) for index in node.indices]
+        indices[node.dimension] = indices[node.dimension] + position * step
+        return self._take(node.buffer, indices, active).astype(node.dtype.numpy)
+
+    def _take(self, buffer: Buffer, indices: list[Array], active: Array) -> Array:
+        array = self.machine.view(buffer)
+        if not active.all():
+            indices = [np.where(active, index, 0) for index in indices]
+        if not active.any():
+            return np.zeros(active.shape, array.dtype)
+        _check_bounds(buffer, indices, array.shape)
+        return np.asarray(array[tuple(indices)])
+
+    def _strided(self, array: Array, indices: tuple[Index, ...]) -> Array | None:
+        """The load as a view, if it is affine and in bounds."""
+        axes = self.nest.all_axes
+        strides = [[stride(index, axis) for axis in axes] for index in indices]
+        if not indices or any(step is None for row in strides for step in row):
+            return None
+        steps = np.array([self.machine.sizes(s for s in row if s is not None) for row in strides], np.int64)
+        origin = {**self.machine.values, **dict.fromkeys(axes, 0)}
+        first = np.array([evaluate(index, origin) for index in indices])
+        reach = steps * (np.array(self.shape, np.int64) - 1)
+        lowest, highest = first + reach.clip(max=0).sum(1), first + reach.clip(min=0).sum(1)
+        if (lowest < 0).any() or (highest >= array.shape).any():
+            return None
+        shape = [size if steps[:, d].any() else 1 for d, size in enumerate(self.shape)]
+        corner = array[tuple(slice(start, None) for start in first)]
+        # Through plain integers, since `as_strided` does not know bfloat16.
+        bits = as_strided(corner.view(f"u{array.itemsize}"), shape, array.strides @ steps, writeable=False)
+        return bits.view(array.dtype)
+
+
+def _check_bounds(buffer: Buffer, indices: Sequence[Array], shape: tuple[int, ...]) -> None:
+    for index, size in zip(indices, shape, strict=True):
+        if index.size and (index.min() < 0 or index.max() >= size):
+            raise IndexError(f"an access to {buffer.name} is out of bounds")

@@ -1,0 +1,136 @@
+"""The scalar operations, and their meaning in NumPy."""
+
+import math
+from collections.abc import Callable
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from doccc.errors import InputError
+from doccc.ir.types import Array, DType
+
+
+class Op(Enum):
+    """Operands have one type, which is also the result's, except where a comment says otherwise."""
+
+    NEG = "neg"
+    ABS = "abs"
+    NOT = "invert"  # logical on bool, bitwise on integers; so are AND, OR and XOR
+    EXP = "exp"
+    EXPM1 = "expm1"
+    LOG = "log"
+    LOG1P = "log1p"
+    SQRT = "sqrt"
+    SIN = "sin"
+    COS = "cos"
+    TAN = "tan"
+    ASIN = "asin"
+    ACOS = "acos"
+    ATAN = "atan"
+    SINH = "sinh"
+    COSH = "cosh"
+    TANH = "tanh"
+    ASINH = "asinh"
+    ACOSH = "acosh"
+    ATANH = "atanh"
+    ERF = "erf"
+    FLOOR = "floor"
+    CEIL = "ceil"
+    TRUNC = "trunc"
+    RINT = "rint"  # a tie goes to the even neighbour
+    ROUND_F16 = "round_f16"  # an F32 to the nearest one that the narrow type can hold
+    ROUND_BF16 = "round_bf16"
+    CAST = "cast"  # to any value type; a float is truncated
+    ADD = "add"
+    SUB = "sub"
+    MUL = "mul"
+    DIV = "div"  # integers truncate, and a zero divisor is a fault
+    REM = "rem"  # takes the dividend's sign
+    POW = "pow"  # floats only
+    ATAN2 = "atan2"
+    MAX = "maximum"  # MAX and MIN propagate NaN
+    MIN = "minimum"
+    AND = "bit_and"
+    OR = "bit_or"
+    XOR = "bit_xor"
+    SHL = "shift_left"  # a count outside the type's width shifts every bit out
+    SHR = "shift_right"
+    EQ = "equal"  # comparisons give bool
+    LT = "less"
+    LE = "less_equal"
+    WHERE = "where"  # the first operand is bool; both others are evaluated
+
+
+COMPARISONS = frozenset({Op.EQ, Op.LT, Op.LE})
+COMMUTATIVE = frozenset({Op.ADD, Op.MUL, Op.MAX, Op.MIN, Op.AND, Op.OR, Op.XOR, Op.EQ})
+
+
+def identity(combiner: Op, dtype: DType) -> float:
+    """What a reduction over nothing gives."""
+    return {Op.ADD: 0, Op.MUL: 1, Op.MAX: dtype.lowest, Op.MIN: dtype.highest}[combiner]
+
+
+def compute(op: Op, arguments: list[Array], dtype: DType) -> Array:
+    with np.errstate(all="ignore"):
+        return np.asarray(MEANINGS[op](*arguments)).astype(dtype.numpy, copy=False)
+
+
+def _remainder(a: Array, b: Array) -> Any:
+    if b.dtype.kind != "f" and not b.all():
+        raise InputError("integer division by zero")
+    return np.fmod(a, b)
+
+
+def _divide(a: Array, b: Array) -> Any:
+    return a / b if a.dtype.kind == "f" else (a - _remainder(a, b)) // b
+
+
+MEANINGS: dict[Op, Any | Callable[..., Any]] = {
+    Op.NEG: np.negative,
+    Op.ABS: np.abs,
+    Op.NOT: np.invert,
+    Op.EXP: np.exp,
+    Op.EXPM1: np.expm1,
+    Op.LOG: np.log,
+    Op.LOG1P: np.log1p,
+    Op.SQRT: np.sqrt,
+    Op.SIN: np.sin,
+    Op.COS: np.cos,
+    Op.TAN: np.tan,
+    Op.ASIN: np.arcsin,
+    Op.ACOS: np.arccos,
+    Op.ATAN: np.arctan,
+    Op.SINH: np.sinh,
+    Op.COSH: np.cosh,
+    Op.TANH: np.tanh,
+    Op.ASINH: np.arcsinh,
+    Op.ACOSH: np.arccosh,
+    Op.ATANH: np.arctanh,
+    Op.ERF: np.frompyfunc(math.erf, 1, 1),
+    Op.FLOOR: np.floor,
+    Op.CEIL: np.ceil,
+    Op.TRUNC: np.trunc,
+    Op.RINT: np.rint,
+    Op.ROUND_F16: DType.F16.round,
+    Op.ROUND_BF16: DType.BF16.round,
+    Op.CAST: np.asarray,
+    Op.ADD: np.add,
+    Op.SUB: np.subtract,
+    Op.MUL: np.multiply,
+    Op.DIV: _divide,
+    Op.REM: _remainder,
+    Op.POW: np.power,
+    Op.ATAN2: np.arctan2,
+    Op.MAX: np.maximum,
+    Op.MIN: np.minimum,
+    Op.AND: np.bitwise_and,
+    Op.OR: np.bitwise_or,
+    Op.XOR: np.bitwise_xor,
+    Op.SHL: np.left_shift,
+    Op.SHR: np.right_shift,
+    Op.EQ: np.equal,
+    Op.LT: np.less,
+    Op.LE: np.less_equal,
+    Op.WHERE: np.where,
+}

@@ -1,0 +1,198 @@
+"""Statements, regions and programs.
+
+Until regions are scheduled, their bodies are plain sequences of nests, each buffer is written by one
+nest, and that nest writes all of it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from functools import cached_property
+from typing import Literal, TypeAlias
+
+from doccc.ir.addressing import Guard
+from doccc.ir.expr import Buffer, Expr, Gather, Load, Space
+from doccc.ir.index import Axis, Dim, Index
+from doccc.ir.operations import Op
+from doccc.ir.traversal import accesses
+from doccc.ir.types import Array, DType
+
+
+@dataclass(frozen=True)
+class Source:
+    """A node of the user's model. The file's path is relative."""
+
+    name: str
+    file: str | None = None
+    line: int | None = None
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Perfectly nested loops around one store: `buffer[indices] = value` at every point of `axes`.
+
+    With a combiner (ADD, MUL, MAX or MIN), the values along the axes `over` are combined in the value's
+    type and stored once. `accumulates` combines them with what the buffer held. `multiply` lets a sum of
+    products round both factors to that type. Points where the guard fails are skipped.
+    """
+
+    axes: tuple[Axis, ...]
+    buffer: Buffer
+    indices: tuple[Index, ...]
+    value: Expr
+    over: tuple[Axis, ...] = ()
+    combiner: Op | None = None
+    accumulates: bool = False
+    multiply: DType | None = None
+    guard: Guard = ()
+    sources: tuple[Source, ...] = field(default=(), compare=False)
+
+    @cached_property
+    def reads(self) -> tuple[Load | Gather, ...]:
+        return accesses(self.value)
+
+    @property
+    def all_axes(self) -> tuple[Axis, ...]:
+        return self.axes + self.over
+
+
+class LoopKind(Enum):
+    SERIAL = "serial"
+    PARALLEL = "parallel"  # its steps are shared out among CPU threads or GPU blocks
+    PIPELINED = "pipelined"  # serial, but copies into shared memory run ahead of the step that uses them
+    CLUSTER = "cluster"  # its steps run at once on a cluster's blocks, which then add up their sums
+
+
+@dataclass(frozen=True)
+class Loop:
+    axis: Axis
+    kind: LoopKind
+    body: tuple[Stmt, ...]
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A nest that one of the back end's instruction families carries out. It means what the nest means."""
+
+    instruction: str
+    nest: Nest
+
+
+Stmt: TypeAlias = Nest | Loop | Tile
+
+
+def nests_in(body: Iterable[Stmt]) -> Iterator[Nest]:
+    for statement in body:
+        if isinstance(statement, Loop):
+            yield from nests_in(statement.body)
+        else:
+            yield statement.nest if isinstance(statement, Tile) else statement
+
+
+@dataclass(frozen=True)
+class Region:
+    """The statements that become one kernel."""
+
+    body: tuple[Stmt, ...]
+
+    @cached_property
+    def nests(self) -> tuple[Nest, ...]:
+        return tuple(nests_in(self.body))
+
+    @cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        """One view of each buffer that the region touches, in order of first use."""
+        touched = (b for nest in self.nests for b in (*(read.buffer for read in nest.reads), nest.buffer))
+        return tuple({buffer.name: buffer for buffer in touched}.values())
+
+    @cached_property
+    def outputs(self) -> tuple[Buffer, ...]:
+        written = {nest.buffer.name for nest in self.nests}
+        return tuple(b for b in self.buffers if b.name in written and not b.is_private)
+
+    @cached_property
+    def inputs(self) -> tuple[Buffer, ...]:
+        """What the region only reads, constants included."""
+        return tuple(b for b in self.buffers if not b.is_private and b not in self.outputs)
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return merged_sources(self.nests)
+
+
+def merged_sources(nests: Iterable[Nest]) -> tuple[Source, ...]:
+    return tuple(dict.fromkeys(source for nest in nests for source in nest.sources))
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output as the caller knows it, by the model's own name, and the storage behind it."""
+
+    name: str
+    shape: tuple[Index, ...]
+    dtype: DType
+    storage: str = ""
+
+    @property
+    def buffer(self) -> Buffer:
+        return Buffer(self.storage, self.shape, self.dtype)
+
+
+@dataclass(frozen=True)
+class Signature:
+    dims: tuple[Dim, ...]
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+    @cached_property
+    def storages(self) -> frozenset[str]:
+        """The buffers that belong to the caller, so that no pass may remove, retype or reorder them."""
+        return frozenset(port.storage for port in self.inputs + self.outputs)
+
+
+@dataclass(frozen=True)
+class Remark:
+    """Something that a pass did (`passed`), refused to do (`missed`) or found out (`analysis`)."""
+
+    kind: Literal["passed", "missed", "analysis"]
+    origin: str
+    message: str
+    source: Source | None
+
+
+@dataclass(frozen=True)
+class Program:
+    """Regions in an order in which they can run. Each output has storage of its own."""
+
+    signature: Signature
+    regions: tuple[Region, ...]
+    constants: Mapping[str, Array] = field(default_factory=dict, compare=False)
+    remarks: tuple[Remark, ...] = field(default=(), compare=False)
+
+    @property
+    def nests(self) -> tuple[Nest, ...]:
+        return tuple(nest for region in self.regions for nest in region.nests)
+
+    def with_regions(
+        self,
+        regions: Iterable[Region],
+        constants: Mapping[str, Array] | None = None,
+        remarks: Iterable[Remark] = (),
+    ) -> Program:
+        """This program with other regions, more constants and more remarks. Unused constants go."""
+        regions = tuple(regions)
+        known = {**self.constants, **(constants or {})}
+        used = (b.name for region in regions for b in region.buffers if b.space is Space.CONSTANT)
+        kept = {name: known[name] for name in used if name in known}
+        return replace(self, regions=regions, constants=kept, remarks=(*self.remarks, *remarks))
+
+    def with_nests(
+        self,
+        nests: Iterable[Nest],
+        constants: Mapping[str, Array] | None = None,
+        remarks: Iterable[Remark] = (),
+    ) -> Program:
+        """Like `with_regions`, before fusion: each nest is a region of its own."""
+        return self.with_regions((Region((nest,)) for nest in nests), constants, remarks)

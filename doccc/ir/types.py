@@ -1,0 +1,95 @@
+"""Element types."""
+
+from enum import Enum
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+
+
+class DType(Enum):
+    """How an element is stored. The narrow floats are storage only: their values are F32."""
+
+    BOOL = "bool"
+    I8 = "i8"
+    I16 = "i16"
+    I32 = "i32"
+    I64 = "i64"
+    U8 = "u8"
+    U16 = "u16"
+    U32 = "u32"
+    U64 = "u64"
+    F16 = "f16"
+    BF16 = "bf16"
+    TF32 = "tf32"
+    F32 = "f32"
+    F64 = "f64"
+
+    def __str__(self) -> str:
+        return self.value
+
+    @staticmethod
+    def of(dtype: np.dtype[Any]) -> "DType | None":
+        """The type that holds NumPy's `dtype`, if there is one."""
+        return _FROM_NUMPY.get(dtype)
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        return _TO_NUMPY[self]
+
+    @property
+    def size(self) -> int:
+        return self.numpy.itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return self.value_type in (DType.F32, DType.F64)
+
+    @property
+    def is_integer(self) -> bool:
+        return self.numpy.kind in "iu"
+
+    @property
+    def value_type(self) -> "DType":
+        """The type that a load gives, and that a store takes and rounds."""
+        return DType.F32 if self in (DType.F16, DType.BF16, DType.TF32) else self
+
+    @property
+    def lowest(self) -> float:
+        return -np.inf if self.is_float else int(np.iinfo(self.numpy).min) if self.is_integer else False
+
+    @property
+    def highest(self) -> float:
+        return np.inf if self.is_float else int(np.iinfo(self.numpy).max) if self.is_integer else True
+
+    def round(self, values: Array) -> Array:
+        """`values` as this type stores them."""
+        with np.errstate(all="ignore"):
+            stored = np.asarray(values).astype(self.numpy, copy=False)
+        if self is not DType.TF32:
+            return stored
+        # Ten bits of mantissa; a tie goes away from zero, as in the hardware's conversion.
+        bits = (stored.view(np.uint32) + np.uint32(0x1000)) & np.uint32(0xFFFFE000)
+        return np.where(np.isfinite(stored), bits.view(np.float32), stored)
+
+
+_TO_NUMPY: dict[DType, np.dtype[Any]] = {
+    DType.BOOL: np.dtype(np.bool_),
+    DType.I8: np.dtype(np.int8),
+    DType.I16: np.dtype(np.int16),
+    DType.I32: np.dtype(np.int32),
+    DType.I64: np.dtype(np.int64),
+    DType.U8: np.dtype(np.uint8),
+    DType.U16: np.dtype(np.uint16),
+    DType.U32: np.dtype(np.uint32),
+    DType.U64: np.dtype(np.uint64),
+    DType.F16: np.dtype(np.float16),
+    DType.BF16: np.dtype(ml_dtypes.bfloat16),
+    DType.TF32: np.dtype(np.float32),
+    DType.F32: np.dtype(np.float32),
+    DType.F64: np.dtype(np.float64),
+}
+_FROM_NUMPY = {numpy: dtype for dtype, numpy in _TO_NUMPY.items() if dtype is not DType.TF32}
