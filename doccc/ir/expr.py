@@ -232,7 +232,3 @@ def _fold(op: Op, arguments: tuple[Expr, ...], dtype: DType) -> Expr:
     if len(values) == len(arguments) and not faults:
         return Const(compute(op, values, dtype).item(), dtype)
     return Apply(op, arguments, dtype)
-
-
-def most_elements(shape: Iterable[Index]) -> int:
-    return upper(product(shape))

@@ -16,10 +16,6 @@ from typing import TypeAlias
 
 from doccc.ir.interning import Interned
 
-Index: TypeAlias = "int | Symbolic"
-Monomial: TypeAlias = "tuple[Atom, ...]"
-Terms: TypeAlias = "dict[Monomial, int]"
-
 
 class Symbolic(metaclass=Interned):
     """An index that is not a constant."""
@@ -76,6 +72,11 @@ class Symbolic(metaclass=Interned):
 
 class Atom(Symbolic):
     """A factor of a monomial."""
+
+
+Index: TypeAlias = int | Symbolic
+Monomial: TypeAlias = tuple[Atom, ...]
+Terms: TypeAlias = dict[Monomial, int]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

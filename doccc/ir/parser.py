@@ -1,0 +1,192 @@
+"""Reads the text that `printer` writes. The text is parsed as Python, and never run."""
+
+import ast
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from doccc.errors import InputError
+from doccc.ir.addressing import Guard, guard_of
+from doccc.ir.expr import Buffer, Expr, Gather, Space, apply, cast, const, holds, index_value, load
+from doccc.ir.index import Axis, Dim, Index, maximum, minimum
+from doccc.ir.operations import Op
+from doccc.ir.printer import REDUCTIONS
+from doccc.ir.program import Loop, LoopKind, Nest, Port, Program, Region, Signature, Stmt, Tile
+from doccc.ir.types import Array, DType
+
+_ARITHMETIC: dict[type[ast.operator], Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+}
+_COMBINERS = {name: op for op, name in REDUCTIONS.items()}
+_DTYPES = {dtype.value: dtype for dtype in DType}
+
+
+def parse(text: str, constants: Mapping[str, Array] | None = None) -> Program:
+    reader = _Reader()
+    try:
+        for statement in ast.parse(text).body:
+            reader.top_level(statement)
+    except (SyntaxError, KeyError, ValueError, TypeError) as error:
+        line = getattr(error, "lineno", reader.line)
+        raise InputError(f"line {line} of the IR text cannot be read: {error}") from error
+    signature = Signature(tuple(reader.dims.values()), *map(tuple, reader.ports.values()))
+    return Program(signature, tuple(reader.regions), dict(constants or {}))
+
+
+def _unexpected(node: ast.AST) -> ValueError:
+    return ValueError(f"unexpected `{ast.unparse(node).splitlines()[0]}`")
+
+
+def _items(node: ast.expr) -> list[ast.expr]:
+    return node.elts if isinstance(node, ast.Tuple | ast.List) else [node]
+
+
+def _number(node: ast.expr) -> float:
+    text = ast.unparse(node)
+    return float(text) if text.lstrip("-") in ("inf", "nan") else ast.literal_eval(node)
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.line = 0
+        self.dims: dict[str, Dim] = {}
+        self.ports: dict[str, list[Port]] = {"input": [], "output": []}
+        self.regions: list[Region] = []
+        self.buffers: dict[str, Buffer] = {}
+        self.axes: dict[str, Axis] = {}
+        self.values: dict[str, Expr] = {}
+
+    def top_level(self, node: ast.stmt) -> None:
+        self.line = node.lineno
+        match node:
+            case ast.Expr(ast.Call(ast.Name("dim"), arguments)):
+                dim = Dim(*map(ast.literal_eval, arguments))
+                self.dims[dim.name] = dim
+            case ast.Assign([ast.Name(name)], ast.Call(ast.Name("input" | "output" as role), [label, kind])):
+                buffer = self.declare(name, Space.GLOBAL, kind)
+                self.ports[role].append(Port(ast.literal_eval(label), buffer.shape, buffer.dtype, name))
+            case ast.With([ast.withitem(ast.Call(ast.Name("region")))], body):
+                self.regions.append(Region(self.statements(body)))
+            case _:
+                if self.statements([node]):
+                    raise _unexpected(node)
+
+    def declare(self, name: str, space: Space, kind: ast.expr) -> Buffer:
+        match kind:
+            case ast.Subscript(ast.Name(dtype), shape):
+                self.buffers[name] = Buffer(name, self.indices(shape), DType(dtype), space)
+                return self.buffers[name]
+        raise _unexpected(kind)
+
+    def statements(self, body: list[ast.stmt]) -> tuple[Stmt, ...]:
+        result: list[Stmt] = []
+        for node in body:
+            self.line = node.lineno
+            match node:
+                case ast.Assign([ast.Name(name)], ast.Call(ast.Name(space), [kind])):
+                    self.declare(name, Space(space), kind)
+                case ast.For(names, ast.Call(ast.Name("grid"), sizes), inner):
+                    result.append(self.nest(self.bind(names, sizes), inner, ()))
+                case ast.For(names, ast.Call(ast.Name(loop_kind), [size]), inner):
+                    result.append(
+                        Loop(self.bind(names, [size])[0], LoopKind(loop_kind), self.statements(inner))
+                    )
+                case ast.With([ast.withitem(ast.Call(ast.Name("tile"), [instruction]))], inner):
+                    (nest,) = (s for s in self.statements(inner) if isinstance(s, Nest))
+                    result.append(Tile(ast.literal_eval(instruction), nest))
+                case _:
+                    raise _unexpected(node)
+        return tuple(result)
+
+    def bind(self, names: ast.expr, sizes: list[ast.expr]) -> tuple[Axis, ...]:
+        axes = tuple(Axis(ast.unparse(n), self.index(s)) for n, s in zip(_items(names), sizes, strict=True))
+        self.axes.update((axis.name, axis) for axis in axes)
+        return axes
+
+    def nest(self, axes: tuple[Axis, ...], body: list[ast.stmt], guard: Guard) -> Nest:
+        for node in body:
+            self.line = node.lineno
+            match node:
+                case ast.If(test, inner):
+                    return self.nest(axes, inner, self.guard(test))
+                case ast.Assign([ast.Name(name)], value):
+                    self.values[name] = self.expression(value)
+                case ast.Assign([target], ast.Call(ast.Name(name), [value], keywords)) if name in _COMBINERS:
+                    options = {keyword.arg: keyword.value for keyword in keywords}
+                    over = tuple(self.axes[ast.unparse(axis)] for axis in _items(options["over"]))
+                    multiply = DType(ast.unparse(options["multiply"])) if "multiply" in options else None
+                    own = tuple(axis for axis in axes if axis not in over)
+                    reduction = (over, _COMBINERS[name], "accumulates" in options, multiply)
+                    return Nest(own, *self.access(target), self.expression(value), *reduction, guard)
+                case ast.Assign([target], value):
+                    return Nest(axes, *self.access(target), self.expression(value), guard=guard)
+        raise ValueError("a nest must end with its store")
+
+    def access(self, node: ast.expr) -> tuple[Buffer, tuple[Index, ...]]:
+        match node:
+            case ast.Subscript(ast.Name(name), indices):
+                return self.buffers[name], self.indices(indices)
+        raise _unexpected(node)
+
+    def expression(self, node: ast.expr) -> Expr:
+        match node:
+            case ast.Name(name):
+                return self.values[name]
+            case ast.Subscript():
+                return load(*self.access(node))
+            case ast.IfExp(test, access, fill):
+                return load(*self.access(access), self.guard(test), _number(fill))
+            case ast.BinOp(left, op, right):
+                result: Expr = _ARITHMETIC[type(op)](self.expression(left), self.expression(right))
+                return result
+            case ast.Call(ast.Name("index"), [index]):
+                return index_value(self.index(index))
+            case ast.Call(ast.Name("holds"), [test]):
+                return holds(self.guard(test))
+            case ast.Call(ast.Name("gather"), [access, position], [dimension, step, limit]):
+                placing = (ast.literal_eval(dimension.value), self.index(step.value), self.index(limit.value))
+                return Gather(*self.access(access), *placing, self.expression(position))
+            case ast.Call(
+                ast.Name(name), [ast.Constant() | ast.UnaryOp() | ast.Name("inf" | "nan") as number]
+            ):
+                return const(_number(number), DType(name))
+            case ast.Call(ast.Name(name), [operand]) if name in _DTYPES:
+                return cast(self.expression(operand), _DTYPES[name])
+            case ast.Call(ast.Name(name), operands):
+                return apply(Op(name), *map(self.expression, operands))
+        raise _unexpected(node)
+
+    def guard(self, node: ast.expr) -> Guard:
+        match node:
+            case ast.BoolOp(ast.And(), parts):
+                return guard_of(condition for part in parts for condition in self.guard(part))
+            case ast.Compare(left, [ast.GtE()], [right]):
+                return guard_of([self.index(left) - self.index(right)])
+            case ast.Compare(left, [ast.Lt()], [right]):
+                return guard_of([self.index(right) - self.index(left) - 1])
+        raise _unexpected(node)
+
+    def indices(self, node: ast.expr) -> tuple[Index, ...]:
+        return tuple(map(self.index, _items(node)))
+
+    def index(self, node: ast.expr) -> Index:
+        match node:
+            case ast.Constant(int(value)):
+                return value
+            case ast.Name(name):
+                return self.axes[name]
+            case ast.UnaryOp(ast.USub(), operand):
+                return -self.index(operand)
+            case ast.BinOp(left, op, right):
+                result: Index = _ARITHMETIC[type(op)](self.index(left), self.index(right))
+                return result
+            case ast.Call(ast.Name("dim"), [name_node]):
+                return self.dims[ast.literal_eval(name_node)]
+            case ast.Call(ast.Name("min" | "max" as name), [left, right]):
+                return (minimum if name == "min" else maximum)(self.index(left), self.index(right))
+        raise _unexpected(node)

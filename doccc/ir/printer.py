@@ -1,0 +1,137 @@
+"""The IR as text. It is Python's syntax, so editors colour it and `parser` reads it back with `ast`.
+
+    x = memory(f32[8, 16])
+    w = constant(f32[16, 4])
+    y = memory(f32[8, 4])
+    with region():
+        for i, j, k in grid(8, 4, 16):
+            y[i, j] = sum(x[i, k] * w[k, j], over=[k])
+
+A buffer is declared before its first use, and again wherever it is viewed in another shape.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from doccc.ir.addressing import Guard, extents
+from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load
+from doccc.ir.index import Index
+from doccc.ir.operations import Op
+from doccc.ir.program import Loop, Nest, Program, Region, Stmt, Tile
+from doccc.ir.traversal import postorder
+
+INFIX = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/"}
+REDUCTIONS = {Op.ADD: "sum", Op.MUL: "product", Op.MAX: "largest", Op.MIN: "smallest"}
+_LONGEST_OPERAND = 70
+
+
+def program_text(program: Program) -> str:
+    signature = program.signature
+    lines = [f"dim({dim.name!r}, {dim.low}, {dim.high})" for dim in signature.dims]
+    declared: dict[str, Buffer] = {}
+    for role, ports in (("input", signature.inputs), ("output", signature.outputs)):
+        for port in ports:
+            lines.append(f"{port.storage} = {role}({port.name!r}, {_type(port.buffer)})")
+            declared[port.storage] = port.buffer
+    for region in program.regions:
+        lines.append("")
+        if region.sources:
+            lines.append("# " + ", ".join(repr(source.name) for source in region.sources))
+        lines.extend(_region(region, declared))
+    return "\n".join(lines) + "\n"
+
+
+def region_text(region: Region) -> str:
+    return "\n".join(_region(region, {})) + "\n"
+
+
+def _region(region: Region, declared: dict[str, Buffer]) -> Iterator[str]:
+    yield from _declarations((b for b in region.buffers if not b.is_private), declared)
+    yield "with region():"
+    yield from _indented(_declarations((b for b in region.buffers if b.is_private), declared))
+    yield from _indented(_statements(region.body, declared))
+
+
+def _declarations(buffers: Iterable[Buffer], declared: dict[str, Buffer]) -> Iterator[str]:
+    for buffer in buffers:
+        if declared.get(buffer.name) != buffer:
+            declared[buffer.name] = buffer
+            yield f"{buffer.name} = {buffer.space.value}({_type(buffer)})"
+
+
+def _indented(lines: Iterable[str]) -> Iterator[str]:
+    return ("    " + line for line in lines)
+
+
+def _statements(body: Iterable[Stmt], declared: dict[str, Buffer]) -> Iterator[str]:
+    for statement in body:
+        if isinstance(statement, Loop):
+            yield f"for {statement.axis} in {statement.kind.value}({statement.axis.extent}):"
+            yield from _indented(_statements(statement.body, declared))
+        elif isinstance(statement, Tile):
+            yield f"with tile({statement.instruction!r}):"
+            yield from _indented(_statements([statement.nest], declared))
+        else:
+            yield from _declarations((access.buffer for access in (*statement.reads, statement)), declared)
+            yield f"for {_list(statement.all_axes)} in grid({', '.join(map(str, extents(statement.all_axes)))}):"
+            if statement.guard:
+                yield f"    if {_guard(statement.guard)}:"
+            yield from _indented(_indented(_store(statement)) if statement.guard else _store(statement))
+
+
+def _store(nest: Nest) -> Iterator[str]:
+    nodes = postorder(nest.value)
+    uses = Counter(operand for node in nodes for operand in node.operands)
+    texts: dict[Expr, str] = {}
+    named = 0
+    for node in nodes:
+        text = _expression(node, texts)
+        is_shared = uses[node] > 1 and not isinstance(node, Const)
+        if is_shared or (uses[node] and len(text) > _LONGEST_OPERAND):
+            yield f"_{named} = {text}"
+            text, named = f"_{named}", named + 1
+        texts[node] = text
+    value = texts[nest.value]
+    if nest.combiner:
+        options = f", multiply={nest.multiply}" if nest.multiply else ""
+        options += ", accumulates=True" if nest.accumulates else ""
+        value = f"{REDUCTIONS[nest.combiner]}({value}, over=[{', '.join(map(str, nest.over))}]{options})"
+    yield f"{nest.buffer.name}[{_list(nest.indices)}] = {value}"
+
+
+def _expression(node: Expr, texts: dict[Expr, str]) -> str:
+    match node:
+        case Const(value=value):
+            return f"{node.dtype}({value!r})"
+        case IndexValue(index=index):
+            return f"index({index})"
+        case Holds(guard=guard):
+            return f"holds({_guard(guard)})"
+        case Load():
+            access = f"{node.buffer.name}[{_list(node.indices)}]"
+            return f"({access} if {_guard(node.guard)} else {node.fill.value!r})" if node.guard else access
+        case Gather():
+            options = f"dimension={node.dimension}, step={node.step}, limit={node.limit}"
+            return f"gather({node.buffer.name}[{_list(node.indices)}], {texts[node.position]}, {options})"
+        case Apply(op=op) if op in INFIX:
+            return f" {INFIX[op]} ".join(_grouped(operand, texts) for operand in node.operands)
+    assert isinstance(node, Apply)
+    function = node.dtype.value if node.op is Op.CAST else node.op.value
+    return f"{function}({', '.join(texts[operand] for operand in node.operands)})"
+
+
+def _grouped(node: Expr, texts: dict[Expr, str]) -> str:
+    is_infix = isinstance(node, Apply) and node.op in INFIX and not texts[node].isidentifier()
+    return f"({texts[node]})" if is_infix else texts[node]
+
+
+def _guard(guard: Guard) -> str:
+    return " and ".join(f"{condition} >= 0" for condition in guard)
+
+
+def _list(indices: Iterable[Index]) -> str:
+    return ", ".join(map(str, indices)) or "()"
+
+
+def _type(buffer: Buffer) -> str:
+    return f"{buffer.dtype}[{_list(buffer.shape)}]"

@@ -1,0 +1,137 @@
+"""Rewrites of whole nests, which passes and recipes share."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from doccc.ir.addressing import extents, guard_of, ravel
+from doccc.ir.expr import Buffer, Expr, Gather, Load, Space, holds, load, where
+from doccc.ir.index import Axis, Index, product, substitute
+from doccc.ir.operations import Op
+from doccc.ir.program import Nest, Program, Source
+from doccc.ir.traversal import indices_in, postorder, rewrite, substitute_axes
+from doccc.ir.types import DType
+
+
+class Names:
+    """Hands out buffer names that a program does not use yet."""
+
+    def __init__(self, program: Program) -> None:
+        used = (buffer.name for region in program.regions for buffer in region.buffers)
+        self._taken = {*used, *program.signature.storages}
+        self._counter = itertools.count()
+
+    def fresh(self, prefix: str) -> str:
+        while (name := f"{prefix}{next(self._counter)}") in self._taken:
+            pass
+        return name
+
+
+def axes_for(shape: Iterable[Index], prefix: str = "i") -> tuple[Axis, ...]:
+    return tuple(Axis(f"{prefix}{n}", size) for n, size in enumerate(shape))
+
+
+def define(
+    name: str,
+    axes: Sequence[Axis],
+    value: Expr,
+    space: Space = Space.LOCAL,
+    dtype: DType | None = None,
+    over: Sequence[Axis] = (),
+    combiner: Op | None = None,
+    sources: tuple[Source, ...] = (),
+) -> Nest:
+    """The nest that fills a new buffer, with one dimension for each of `axes`."""
+    buffer = Buffer(name, extents(axes), dtype or value.dtype, space)
+    return Nest(tuple(axes), buffer, tuple(axes), value, tuple(over), combiner, sources=sources)
+
+
+def result_of(nest: Nest) -> Expr:
+    """A load of the element that `nest` stores."""
+    return nest.buffer[nest.indices]
+
+
+def indices_of(nest: Nest) -> list[Index]:
+    """Every index in the nest: its store's, its guard's and its value's."""
+    return [*nest.indices, *nest.guard, *(i for node in postorder(nest.value) for i in indices_in(node))]
+
+
+def reindex(nest: Nest, mapping: Mapping[Axis, Index], axes: Iterable[Axis], over: Iterable[Axis]) -> Nest:
+    """The nest over new axes, where `mapping` gives the old ones in terms of them."""
+    over = tuple(over)
+    return replace(
+        nest,
+        axes=tuple(axes),
+        over=over,
+        combiner=nest.combiner if over or nest.accumulates else None,
+        indices=tuple(substitute(index, mapping) for index in nest.indices),
+        guard=guard_of(substitute(condition, mapping) for condition in nest.guard),
+        value=substitute_axes(nest.value, mapping),
+    )
+
+
+def map_loads(nest: Nest, rule: Callable[[Load], Expr]) -> Nest:
+    value = rewrite(nest.value, lambda node: rule(node) if isinstance(node, Load) else node)
+    return nest if value is nest.value else replace(nest, value=value)
+
+
+def map_accesses(
+    nest: Nest, rule: Callable[[Buffer, tuple[Index, ...]], tuple[Buffer, tuple[Index, ...]]]
+) -> Nest:
+    """Redirects the store and every load. A gather's table may change its name or type, but not its shape."""
+
+    def redirect(node: Expr) -> Expr:
+        if isinstance(node, Load):
+            return load(*rule(node.buffer, node.indices), node.guard, node.fill.value)
+        if isinstance(node, Gather):
+            return Gather(
+                *rule(node.buffer, node.indices), node.dimension, node.step, node.limit, node.position
+            )
+        return node
+
+    buffer, indices = rule(nest.buffer, nest.indices)
+    return replace(nest, buffer=buffer, indices=indices, value=rewrite(nest.value, redirect))
+
+
+def replace_buffers(nest: Nest, buffers: Mapping[str, Buffer]) -> Nest:
+    """Gives the named buffers another name, type or space. Each view keeps its own shape."""
+    if all(access.buffer.name not in buffers for access in (nest, *nest.reads)):
+        return nest
+    return map_accesses(nest, lambda b, at: (replace(buffers.get(b.name, b), shape=b.shape), at))
+
+
+def flatten_accesses(nest: Nest, chosen: Callable[[Buffer], bool]) -> Nest:
+    """Views the chosen buffers as one-dimensional."""
+
+    def flat(buffer: Buffer, indices: tuple[Index, ...]) -> tuple[Buffer, tuple[Index, ...]]:
+        if not chosen(buffer):
+            return buffer, indices
+        return replace(buffer, shape=(buffer.size,)), (ravel(indices, buffer.shape),)
+
+    def scale_step(node: Expr) -> Expr:
+        if not (isinstance(node, Gather) and chosen(node.buffer)):
+            return node
+        step = node.step * product(node.buffer.shape[node.dimension + 1 :])
+        return Gather(node.buffer, node.indices, 0, step, node.limit, node.position)
+
+    return map_accesses(replace(nest, value=rewrite(nest.value, scale_step)), flat)
+
+
+def guarded(value: Expr, guard: Iterable[Index], fill: float) -> Expr:
+    """`value` where the guard holds; elsewhere `fill`, with none of its loads made."""
+    guard = guard_of(guard)
+    if not guard:
+        return value
+
+    def protect(node: Expr) -> Expr:
+        if not isinstance(node, Load):
+            return node
+        return load(node.buffer, node.indices, node.guard + guard, node.fill.value if node.guard else fill)
+
+    return where(holds(guard), rewrite(value, protect), fill)
+
+
+def inlined(producer: Nest, access: Load) -> Expr:
+    """What `access` would read from the buffer that the map `producer` fills."""
+    value = substitute_axes(producer.value, dict(zip(producer.axes, access.indices, strict=True)))
+    return guarded(value, access.guard, access.fill.value)

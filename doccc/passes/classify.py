@@ -1,0 +1,166 @@
+"""What a nest or a region is, judged only by which operand uses which axis."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from doccc.ir.addressing import volume
+from doccc.ir.expr import Apply, Const, Expr, Load, Space
+from doccc.ir.index import Axis, upper
+from doccc.ir.operations import Op
+from doccc.ir.program import Nest, Region
+from doccc.ir.transform import result_of
+from doccc.ir.traversal import accesses, axes_in
+
+
+class Kind(Enum):
+    MAP = "map"
+    REDUCTION = "reduction"
+    STENCIL = "stencil"
+    CONTRACTION = "contraction"
+    ATTENTION = "attention"
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """out[batch, rows, columns] = the sum over depth of left[batch, rows, depth] * right[batch, columns, depth].
+
+    A convolution is one whose left factor is a window. Weights are always on the right.
+    """
+
+    nest: Nest
+    left: Expr
+    right: Expr
+    batch: tuple[Axis, ...]
+    rows: tuple[Axis, ...]
+    columns: tuple[Axis, ...]
+
+    @property
+    def depth(self) -> tuple[Axis, ...]:
+        return self.nest.over
+
+
+def is_constant(value: Expr) -> bool:
+    return all(access.buffer.space is Space.CONSTANT for access in accesses(value))
+
+
+def is_window(value: Expr) -> bool:
+    """Whether `value` is padded, or reads some elements more than once."""
+    return any(
+        (isinstance(access, Load) and bool(access.guard))
+        or upper(volume(axes_in(access))) > upper(access.buffer.size)
+        for access in accesses(value)
+    )
+
+
+def as_sum_of_products(nest: Nest) -> Contraction | None:
+    """Any floating-point sum of products, even one with no columns: a dot product or a depthwise filter."""
+    value = nest.value
+    if not (
+        nest.combiner is Op.ADD and isinstance(value, Apply) and value.op is Op.MUL and value.dtype.is_float
+    ):
+        return None
+
+    def likeness_to_weights(factor: Expr) -> tuple[bool, ...]:
+        return is_constant(factor), not is_window(factor), bool(axes_in(factor) & set(nest.axes[-1:]))
+
+    left, right = sorted(value.operands, key=likeness_to_weights)
+    only_left, only_right = axes_in(left) - axes_in(right), axes_in(right) - axes_in(left)
+    return Contraction(
+        nest,
+        left,
+        right,
+        batch=tuple(axis for axis in nest.axes if axis not in only_left | only_right),
+        rows=tuple(axis for axis in nest.axes if axis in only_left),
+        columns=tuple(axis for axis in nest.axes if axis in only_right),
+    )
+
+
+def as_contraction(nest: Nest) -> Contraction | None:
+    """A sum of products in which each left element meets several columns."""
+    found = as_sum_of_products(nest)
+    return found if found and found.columns and not isinstance(found.left, Const) else None
+
+
+@dataclass(frozen=True)
+class Attention:
+    """A contraction, a softmax along its columns, and a contraction over those columns.
+
+    `logits` are the maps from the scores to `peak.value`. `total` sums the softmax's weights before they
+    are normalized, and `values` applies them. The `epilogue` reads only those two sums, so a recipe may
+    stream over the keys with a running maximum.
+    """
+
+    scores: Contraction
+    logits: tuple[Nest, ...]
+    peak: Nest
+    total: Nest
+    values: Contraction
+    epilogue: tuple[Nest, ...]
+
+
+def as_attention(region: Region) -> Attention | None:
+    nests = region.nests
+    reductions = [position for position, nest in enumerate(nests) if nest.combiner]
+    if len(reductions) != 4 or reductions[0] != 0:
+        return None
+    scores, values = (
+        as_sum_of_products(nests[0]),
+        _oriented_values(nests[reductions[3]], nests[reductions[2]]),
+    )
+    peak, total = nests[reductions[1]], nests[reductions[2]]
+    if not (scores and values and peak.combiner is Op.MAX and total.combiner is Op.ADD):
+        return None
+    if not (set(peak.over) == set(total.over) == set(values.depth) == set(scores.columns)):
+        return None
+    if not _is_shifted_exponential(total.value, peak, nests[reductions[1] + 1 : reductions[2]]):
+        return None
+    epilogue = nests[reductions[3] + 1 :]
+    visible = {nest.buffer for nest in (total, values.nest, *epilogue)}
+    if any(read.buffer.is_private and read.buffer not in visible for nest in epilogue for read in nest.reads):
+        return None
+    if not all(nest.buffer.is_private for nest in nests[: reductions[3] + 1]):
+        return None
+    return Attention(scores, nests[1 : reductions[1]], peak, total, values, epilogue)
+
+
+def _oriented_values(nest: Nest, total: Nest) -> Contraction | None:
+    found = as_sum_of_products(nest)
+    if found and found.right is total.value:
+        found = Contraction(nest, found.right, found.left, found.batch, found.columns, found.rows)
+    is_plain = (
+        found and found.left is total.value and not any(a.buffer.is_private for a in accesses(found.right))
+    )
+    return found if is_plain else None
+
+
+def _is_shifted_exponential(weight: Expr, peak: Nest, between: tuple[Nest, ...]) -> bool:
+    """Whether `weight` is exp(logit - peak), where the peak may be kept from falling to minus infinity."""
+    definitions = {result_of(nest): nest.value for nest in between}
+    match definitions.get(weight):
+        case Apply(op=Op.EXP, arguments=(Apply(op=Op.SUB, arguments=(logit, shift)),)) if logit is peak.value:
+            match definitions.get(shift, shift):
+                case Apply(
+                    op=Op.MAX, arguments=(largest, Const(value=floor)) | (Const(value=floor), largest)
+                ):
+                    return largest is result_of(peak) and floor < -1e38
+                case largest:
+                    return largest is result_of(peak)
+    return False
+
+
+def kind_of(region: Region) -> Kind:
+    anchor = region.nests[0]
+    if as_attention(region):
+        return Kind.ATTENTION
+    if as_contraction(anchor):
+        return Kind.CONTRACTION
+    if anchor.combiner and is_window(anchor.value):
+        return Kind.STENCIL
+    return Kind.REDUCTION if any(nest.combiner for nest in region.nests) else Kind.MAP
+
+
+def row_axes(region: Region) -> tuple[Axis, ...]:
+    """The axes that the region both reduces and ranges over, as a softmax or a normalization does."""
+    ranged = {axis for nest in region.nests for axis in nest.axes}
+    reduced = (nest.over for nest in region.nests if nest.over and set(nest.over) <= ranged)
+    return next(reduced, ())

@@ -1,0 +1,110 @@
+"""Inlines views and maps into the nests that read them, and drops axes that change nothing.
+
+A view is always inlined. A map with real work is inlined only where that repeats none of it. Both
+remove a buffer, and with it the rounding of a store to a narrow float.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import replace
+
+from doccc.ir.addressing import extents, volume
+from doccc.ir.expr import Apply, Const, Expr, Gather, Load
+from doccc.ir.index import is_nonnegative
+from doccc.ir.operations import Op
+from doccc.ir.program import Nest, Program, merged_sources
+from doccc.ir.transform import axes_for, inlined, map_loads, reindex, result_of
+from doccc.ir.traversal import axes_in, postorder
+
+# These bound the time that passes and compilers spend on one expression.
+_LARGEST_EXPRESSION = 400
+_LARGEST_FREE_EXPRESSION = 8
+
+
+def inline(program: Program) -> Program:
+    tables = {read.buffer.name for nest in program.nests for read in nest.reads if isinstance(read, Gather)}
+    ports = program.signature.storages
+    nests = _inline_views(program.nests, ports, tables)
+    return program.with_nests(_inline_maps(nests, ports | tables))
+
+
+def _substitute(nest: Nest, producers: Mapping[str, Nest]) -> Nest:
+    used = [producers[read.buffer.name] for read in nest.reads if read.buffer.name in producers]
+    if not used:
+        return nest
+
+    def rule(access: Load) -> Expr:
+        return inlined(producers[access.buffer.name], access) if access.buffer.name in producers else access
+
+    return replace(map_loads(nest, rule), sources=merged_sources((*used, nest)))
+
+
+def _inline_views(nests: Iterable[Nest], ports: Set[str], tables: Set[str]) -> list[Nest]:
+    views: dict[str, Nest] = {}
+    kept = []
+    for original in nests:
+        nest, name = _substitute(original, views), original.buffer.name
+        if name not in ports and name not in tables and _is_free(nest):
+            views[name] = nest
+        elif name in tables:
+            kept.append(nest)
+        else:
+            narrow = _without_idle_axes(nest, may_shrink=name not in ports)
+            views[name] = replace(nest, value=result_of(narrow), over=(), combiner=None, sources=())
+            axes, over = axes_for(extents(narrow.axes)), axes_for(extents(narrow.over), "r")
+            kept.append(reindex(narrow, dict(zip(narrow.all_axes, axes + over, strict=True)), axes, over))
+    return kept
+
+
+def _is_free(nest: Nest) -> bool:
+    if nest.combiner or _may_fault(nest):
+        return False
+    is_small = len(postorder(nest.value)) <= _LARGEST_FREE_EXPRESSION
+    return isinstance(nest.value, Load | Const) or (is_small and not nest.reads)
+
+
+def _may_fault(nest: Nest) -> bool:
+    """Whether the value must not be computed at points that the model does not compute."""
+    for node in postorder(nest.value):
+        divides = isinstance(node, Apply) and node.op in (Op.DIV, Op.REM) and node.dtype.is_integer
+        if divides or isinstance(node, Gather):
+            return True
+    return False
+
+
+def _without_idle_axes(nest: Nest, may_shrink: bool) -> Nest:
+    """Drops axes of extent one, and those along which the result is merely repeated."""
+    used = axes_in(nest.value)
+    idle = {axis for axis in nest.all_axes if axis.extent == 1}
+    idle |= {axis for axis in nest.axes if may_shrink and axis not in used}
+    axes = tuple(axis for axis in nest.axes if axis not in idle)
+    over = [axis for axis in nest.over if axis not in idle]
+    nest = reindex(nest, dict.fromkeys(idle, 0), axes, over)
+    return replace(nest, buffer=replace(nest.buffer, shape=extents(axes)), indices=axes)
+
+
+def _inline_maps(nests: list[Nest], pinned: Set[str]) -> list[Nest]:
+    """Goes backwards, so that a value's readers have become one nest if they can."""
+    kept: dict[str, Nest] = {}
+    readers: defaultdict[str, set[str]] = defaultdict(set)
+    for nest in reversed(nests):
+        name = home = nest.buffer.name
+        if name not in pinned and len(readers[name]) == 1:
+            (reader,) = readers[name]
+            if _is_read_once(nest, kept[reader]):
+                home = reader
+        kept[home] = nest if home == name else _substitute(kept[home], {name: nest})
+        for read in nest.reads:
+            readers[read.buffer.name].add(home)
+    return list(reversed(kept.values()))
+
+
+def _is_read_once(producer: Nest, reader: Nest) -> bool:
+    accesses = [read for read in reader.reads if read.buffer.name == producer.buffer.name]
+    if producer.combiner or len(accesses) != 1 or not isinstance(access := accesses[0], Load):
+        return False
+    if len(postorder(producer.value)) + len(postorder(reader.value)) > _LARGEST_EXPRESSION:
+        return False
+    if access.guard and _may_fault(producer):
+        return False
+    return is_nonnegative(producer.buffer.size - volume(reader.all_axes))

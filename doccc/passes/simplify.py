@@ -1,0 +1,72 @@
+"""Folds constants, merges duplicates and drops dead code.
+
+Folding trades file size for run time, so it stops at results that are much larger than their operands.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from doccc.ir.addressing import atoms_of, extents
+from doccc.ir.expr import Buffer, Expr, Load, Space, const
+from doccc.ir.index import Dim, upper
+from doccc.ir.interpreter import fold
+from doccc.ir.program import Nest, Program, merged_sources
+from doccc.ir.transform import guarded, indices_of, map_loads, replace_buffers
+from doccc.ir.types import Array
+
+_LARGEST_GROWN_CONSTANT = 1 << 22
+
+
+def simplify(program: Program) -> Program:
+    constants = dict(program.constants)
+    renamed: dict[str, Buffer] = {}
+    distinct: dict[Nest, Nest] = {}
+    for original in _live(program.nests, program.signature.storages):
+        nest = _inline_scalars(replace_buffers(original, renamed), constants)
+        name = nest.buffer.name
+        if name in program.signature.storages:
+            distinct[nest] = nest
+        elif _is_foldable(nest):
+            constants[name] = fold(nest, constants)
+            renamed[name] = replace(nest.buffer, space=Space.CONSTANT)
+        elif twin := distinct.get(key := replace(nest, buffer=replace(nest.buffer, name=""))):
+            renamed[name] = twin.buffer
+            distinct[key] = replace(twin, sources=merged_sources((twin, nest)))
+        else:
+            distinct[key] = nest
+    return program.with_nests(_live(distinct.values(), program.signature.storages), constants)
+
+
+def _live(nests: Iterable[Nest], outputs: Iterable[str]) -> list[Nest]:
+    needed = set(outputs)
+    kept = []
+    for nest in reversed(list(nests)):
+        if nest.buffer.name in needed and upper(nest.buffer.size):
+            needed.update(read.buffer.name for read in nest.reads)
+            kept.append(nest)
+    return kept[::-1]
+
+
+def _is_foldable(nest: Nest) -> bool:
+    if any(read.buffer.space is not Space.CONSTANT for read in nest.reads):
+        return False
+    if any(isinstance(atom, Dim) for atom in atoms_of(*indices_of(nest), *extents(nest.all_axes))):
+        return False
+    size = upper(nest.buffer.size)
+    if size <= max(1, sum(upper(read.buffer.size) for read in nest.reads)):
+        return True
+    # A broadcast or a function of the indices costs nothing once it is inlined.
+    is_free = not nest.combiner and (not nest.reads or isinstance(nest.value, Load))
+    return not is_free and size <= _LARGEST_GROWN_CONSTANT
+
+
+def _inline_scalars(nest: Nest, constants: dict[str, Array]) -> Nest:
+    def rule(access: Load) -> Expr:
+        if access.buffer.space is not Space.CONSTANT or access.buffer.size != 1:
+            return access
+        value = np.asarray(constants[access.buffer.name]).astype(access.dtype.numpy).item()
+        return guarded(const(value, access.dtype), access.guard, access.fill.value)
+
+    return map_loads(nest, rule)
