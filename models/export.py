@@ -1,0 +1,87 @@
+"""Export models to build/, as ONNX and as .pt2, with the outputs that eager PyTorch gives."""
+
+import argparse
+import hashlib
+import logging
+import os
+import pickle
+import tempfile
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from accuracy import Sample, draw_samples
+from filelock import FileLock
+
+HERE = Path(__file__).resolve().parent
+BUILD = HERE / "build"
+
+# The keys of zoo.MODELS, repeated so that reading a command line does not import torch.
+MODEL_NAMES = ("resnet18", "segformer", "resnet50", "bert", "vit")
+
+
+@dataclass(frozen=True)
+class Export:
+    """One exported model. `stem` with the suffix .onnx or .pt2 names its files."""
+
+    stem: Path
+    weights: str
+    samples: tuple[Sample, Sample]
+
+    def path(self, front_end: str) -> Path:
+        return self.stem.with_suffix({"onnx": ".onnx", "torch": ".pt2"}[front_end])
+
+
+def export(name: str, batch: int = 1) -> Export:
+    """Export a model, unless build/ has an export of today's definition. Safe from several processes."""
+    BUILD.mkdir(exist_ok=True)
+    stem = BUILD / (name if batch == 1 else f"{name}-b{batch}")
+    record = stem.with_suffix(".samples")
+    fingerprint = _fingerprint()
+    with FileLock(stem.with_suffix(".lock")):
+        if record.exists() and all(stem.with_suffix(suffix).exists() for suffix in (".onnx", ".pt2")):
+            recorded, weights, samples = pickle.loads(record.read_bytes())
+            if recorded == fingerprint:
+                return Export(stem, weights, samples)
+        record.unlink(missing_ok=True)
+        exported = _export(name, batch, stem)
+        record.write_bytes(pickle.dumps((fingerprint, exported.weights, exported.samples)))
+        return exported
+
+
+def _export(name: str, batch: int, stem: Path) -> Export:
+    import torch
+    import zoo
+
+    network, inputs = zoo.MODELS[name](batch)
+    exported = Export(stem, network.weights, draw_samples(network, batch))
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It warns of every optional package it lacks.
+    with tempfile.TemporaryDirectory(dir=BUILD) as temporary:  # So that no reader sees half a file.
+        folder = Path(temporary)
+        torch.export.save(torch.export.export(network, inputs), folder / exported.path("torch").name)
+        torch.onnx.export(network, inputs, folder / exported.path("onnx").name, verbose=False)
+        for file in list(folder.iterdir()):
+            file.replace(BUILD / file.name)
+    return exported
+
+
+def _fingerprint() -> str:
+    """A digest of everything that decides what an export holds."""
+    parts = [(HERE / name).read_text(encoding="utf-8") for name in ("zoo.py", "accuracy.py", "export.py")]
+    parts += [version(package) for package in ("torch", "transformers", "onnxscript")]
+    parts.append(os.environ.get("SEGFORMER_CHECKPOINT", ""))
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+", choices=MODEL_NAMES)
+    parser.add_argument("--batch", type=int, default=1)
+    arguments = parser.parse_args()
+    for name in arguments.models:
+        exported = export(name, arguments.batch)
+        print(f"{exported.path('onnx')} {exported.path('torch')} (weights: {exported.weights})", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,156 @@
+"""One benchmark case inside its worker process: doccc and its peers, built, checked and timed in turn."""
+
+import math
+import sys
+import time
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+from accuracy import Array, relative_error
+from cases import Case
+from regions import Ceilings, RegionTime, region_times
+from workers import describe
+
+DOCCC = "doccc"
+
+Engine = Callable[[], Any]
+"""Runs the model once on the case's inputs, and returns its output."""
+
+
+class Unavailable(Exception):
+    """A peer cannot take part in this case; the message says why."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    front_end: str
+    archs: tuple[str, ...]
+    peers: tuple[str, ...]
+    rounds: int
+    threads: int | None
+    build_threads: int
+
+
+@dataclass
+class Timing:
+    """One engine's result: `seconds` for a call in each round, or else a `note` on why there are none."""
+
+    seconds: list[float] = field(default_factory=list)
+    error: float | None = None
+    prepare_seconds: float | None = None
+    note: str | None = None
+
+
+@dataclass
+class Outcome:
+    device: str
+    weights: str
+    engines: dict[str, Timing]
+    host_seconds: float | None = None
+
+    def ratio(self) -> float | None:
+        """doccc's speed over that of the fastest peer that ran."""
+        medians = {name: median(timing.seconds) for name, timing in self.engines.items() if timing.seconds}
+        ours = medians.pop(DOCCC)
+        return min(medians.values()) / ours if medians else None
+
+
+class Trial(ABC):
+    """The method, which is the same on both targets. A subclass loads the case and knows the device."""
+
+    round_seconds: float
+    pause_seconds: float
+
+    device: str
+    weights: str
+    source: tuple[object, ...]
+    inputs: tuple[Any, ...]
+    reference: Array
+
+    def __init__(self, case: Case, settings: Settings) -> None:
+        self.case = case
+        self.settings = settings
+        self.engines: dict[str, Engine] = {}
+        self.timings: dict[str, Timing] = {}
+
+    @abstractmethod
+    def make_peer(self, name: str) -> Engine: ...
+
+    @abstractmethod
+    def seconds_per_call(self, engine: Engine, calls: int) -> float: ...
+
+    @abstractmethod
+    def ceilings(self) -> Ceilings: ...
+
+    def to_numpy(self, output: Any) -> Any:
+        return output
+
+    def host_seconds(self) -> float | None:
+        """The time that doccc's call keeps the host busy, where the work itself runs elsewhere."""
+        return None
+
+    def prepare_doccc(self) -> Timing:
+        self._prepare(DOCCC, self._make_doccc)
+        return self.timings[DOCCC]
+
+    def prepare_peers(self) -> None:
+        for name in self.settings.peers:
+            try:
+                self._prepare(name, self.make_peer)
+            except Unavailable as reason:
+                self.timings[name] = Timing(note=str(reason))
+            except Exception as error:
+                print(f"{self.case}, {name}: {traceback.format_exc()}", file=sys.stderr, flush=True)
+                self.timings[name] = Timing(note=f"failed: {describe(error)}")
+
+    def measure(self) -> Outcome:
+        """Time the engines in turn, round after round, so that a drifting clock affects all alike."""
+        calls = {name: self._calls_per_round(engine) for name, engine in self.engines.items()}
+        for _ in range(self.settings.rounds):
+            for name, engine in self.engines.items():
+                time.sleep(self.pause_seconds)
+                self.seconds_per_call(engine, math.ceil(calls[name] / 4))  # Wakes threads, fills caches.
+                self.timings[name].seconds.append(self.seconds_per_call(engine, calls[name]))
+        # A race may show only under sustained load, so the error is the worse of before and after.
+        for name, engine in self.engines.items():
+            self.timings[name].error = max(self.timings[name].error or 0.0, self._error(engine))
+        return Outcome(self.device, self.weights, self.timings, self.host_seconds())
+
+    def profile(self) -> tuple[list[RegionTime], Ceilings]:
+        time.sleep(self.pause_seconds)
+        seconds = self.model._time_regions(*self.inputs, repeats=20)
+        time.sleep(self.pause_seconds)
+        ceilings = self.ceilings()
+        return region_times(self.model.report["regions"], seconds, ceilings), ceilings
+
+    def _make_doccc(self, _name: str) -> Engine:
+        import doccc
+
+        library, settings = self.case.file("bench.so"), self.settings
+        model = self.case.compile(
+            *self.source, library=library, jobs=settings.build_threads, archs=settings.archs
+        )
+        if settings.threads:
+            model.close()
+            model = doccc.load(library, threads=settings.threads)
+        self.model, inputs = model, self.inputs
+        return lambda: model(*inputs)
+
+    def _prepare(self, name: str, make: Callable[[str], Engine]) -> None:
+        start = time.perf_counter()
+        engine = make(name)
+        seconds = time.perf_counter() - start
+        self.timings[name] = Timing(error=self._error(engine), prepare_seconds=seconds)
+        self.engines[name] = engine
+
+    def _error(self, engine: Engine) -> float:
+        return relative_error(self.to_numpy(engine()), self.reference)
+
+    def _calls_per_round(self, engine: Engine) -> int:
+        time.sleep(self.pause_seconds)
+        self.seconds_per_call(engine, 1)
+        return max(3, round(self.round_seconds / self.seconds_per_call(engine, 3)))

@@ -1,0 +1,99 @@
+"""A benchmark case on the CPU, beside OpenVINO and ONNX Runtime."""
+
+import os
+import platform
+import sys
+import time
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import median
+
+from cases import Case
+from export import export
+from regions import Ceilings
+from trial import Engine, Settings, Trial, Unavailable
+from workers import CORES
+
+OPENVINO = "OpenVINO"
+ONNX_RUNTIME = "ONNX Runtime"
+
+
+class CpuTrial(Trial):
+    round_seconds = 0.4
+    pause_seconds = 0.4  # Each engine's threads spin for a while after a call, and would slow the next.
+
+    def __init__(self, case: Case, settings: Settings) -> None:
+        super().__init__(case, settings)
+        exported = export(case.model, case.batch)
+        self.device = f"{_processor()}, {settings.threads or CORES} threads"
+        self.weights = exported.weights
+        self.source = (exported.path(settings.front_end),)
+        self.inputs, self.reference = exported.samples[0].inputs, exported.samples[0].output
+        self.onnx_file = str(exported.path("onnx"))
+
+    def make_peer(self, name: str) -> Engine:
+        return {OPENVINO: self._openvino, ONNX_RUNTIME: self._onnx_runtime}[name]()
+
+    def seconds_per_call(self, engine: Engine, calls: int) -> float:
+        times = []
+        for _ in range(calls):
+            start = time.perf_counter()
+            engine()
+            times.append(time.perf_counter() - start)
+        return median(times)
+
+    def ceilings(self) -> Ceilings:
+        """The better of a matrix product and a convolution: PyTorch's two libraries suit different chips."""
+        import torch
+
+        def best(engine: Engine) -> float:
+            return min(self.seconds_per_call(engine, 1) for _ in range(10))
+
+        torch.set_num_threads(self.settings.threads or CORES)
+        dtype = torch.bfloat16 if self.case.precision == "bf16" else torch.float32
+        matrix = torch.randn(2048, 2048).to(dtype)
+        images = torch.randn(8, 256, 58, 58).to(dtype, memory_format=torch.channels_last)
+        filters = torch.randn(256, 256, 3, 3).to(dtype, memory_format=torch.channels_last)
+        flops = max(
+            2 * 2048**3 / best(lambda: matrix @ matrix),
+            2 * 8 * 56 * 56 * filters.numel() / best(lambda: torch.conv2d(images, filters)),
+        )
+        source, copy = torch.ones(1 << 26), torch.ones(1 << 26)
+        return Ceilings(flops, 2 * source.nbytes / best(lambda: copy.copy_(source)))
+
+    def _openvino(self) -> Engine:
+        if not find_spec("openvino"):
+            raise Unavailable("not installed")
+        # Importing OpenVINO sends telemetry, unless it finds that package missing.
+        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+        import openvino  # type: ignore[import-untyped]
+
+        precision = {"fp32": openvino.Type.f32, "bf16": openvino.Type.bf16}[self.case.precision]
+        config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": precision}
+        if self.settings.threads:
+            config["INFERENCE_NUM_THREADS"] = self.settings.threads
+        compiled = openvino.Core().compile_model(self.onnx_file, "CPU", config)
+        if compiled.get_property("INFERENCE_PRECISION_HINT") != precision:
+            raise Unavailable(f"no {self.case.precision} on this CPU")
+        request, inputs = compiled.create_infer_request(), list(self.inputs)
+        return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
+
+    def _onnx_runtime(self) -> Engine:
+        if not find_spec("onnxruntime"):
+            raise Unavailable("not installed")
+        if self.case.precision != "fp32":
+            raise Unavailable(f"no {self.case.precision}")
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+        import onnxruntime  # type: ignore[import-untyped]
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = self.settings.threads or 0
+        session = onnxruntime.InferenceSession(self.onnx_file, options, providers=["CPUExecutionProvider"])
+        feed = {spec.name: array for spec, array in zip(session.get_inputs(), self.inputs, strict=True)}
+        return lambda: session.run(None, feed)[0]
+
+
+def _processor() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())
