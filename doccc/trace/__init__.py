@@ -1,0 +1,1 @@
+"""Reading profiler traces, and splitting them into iterations."""
