@@ -12,7 +12,7 @@ import platformdirs
 from doccc.errors import CompileError
 from doccc.files import replacing
 
-DEFAULT_LIMIT = 2 << 30
+DEFAULT_LIMIT = 2_000_000_000
 _ENTRIES = "build-v1"  # named for the format: a SHA-256 of the key and the payload, then the payload
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 

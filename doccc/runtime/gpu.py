@@ -1,8 +1,12 @@
-"""What NVIDIA's driver says about this machine's GPUs."""
+"""The little that Python itself asks of NVIDIA's driver."""
 
 import ctypes
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
+
+from doccc.errors import DeviceError
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
@@ -41,3 +45,40 @@ def _describe(cuda: ctypes.CDLL, ordinal: int) -> Gpu:
     cuda.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
     cuda.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
     return Gpu(name.value.decode(errors="replace"), (major.value, minor.value))
+
+
+def current_device() -> int:
+    """The ordinal of the GPU that this thread is using, or else the first's."""
+    device = ctypes.c_int()
+    cuda = driver()
+    return device.value if cuda and cuda.cuCtxGetDevice(ctypes.byref(device)) == 0 else 0
+
+
+@contextmanager
+def copies_on(ordinal: int, buffers: Sequence[tuple[int, int]]) -> Iterator[list[int]]:
+    """The device addresses of copies of host buffers, each given as an address and a size in bytes."""
+    cuda = driver()
+    if cuda is None:
+        raise DeviceError("there is no NVIDIA GPU, or no driver for it")
+
+    def call(function: str, *arguments: object) -> None:
+        if status := getattr(cuda, function)(*arguments):
+            raise DeviceError(f"{function} failed with CUDA error {status}")
+
+    with ExitStack() as undo:
+        device, context = ctypes.c_int(), ctypes.c_void_p()
+        call("cuDeviceGet", ctypes.byref(device), ordinal)
+        call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+        undo.callback(cuda.cuDevicePrimaryCtxRelease_v2, device)
+        call("cuCtxPushCurrent_v2", context)
+        undo.callback(cuda.cuCtxPopCurrent_v2, ctypes.byref(ctypes.c_void_p()))
+
+        addresses = []
+        for source, size in buffers:
+            copy = ctypes.c_uint64()
+            call("cuMemAlloc_v2", ctypes.byref(copy), ctypes.c_size_t(max(size, 1)))
+            undo.callback(cuda.cuMemFree_v2, copy)
+            call("cuMemcpyHtoD_v2", copy, ctypes.c_void_p(source), ctypes.c_size_t(size))
+            addresses.append(copy.value)
+        call("cuCtxSynchronize")  # a copy from pageable memory may return before it has arrived
+        yield addresses

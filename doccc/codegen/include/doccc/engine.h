@@ -38,6 +38,8 @@ int report_fault(int fault);
 int create_engine(Engine** engine, const doccc_options& options);
 int run_engine(Engine* engine, const Call& call);
 int synchronize_engine(Engine* engine);
+
+// The library may be unloaded after its last engine is destroyed, so no thread of its own may outlive that.
 void destroy_engine(Engine* engine);
 
 // Writes the seconds that one run of each region takes, in the order of the report.

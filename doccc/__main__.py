@@ -1,0 +1,5 @@
+"""`python -m doccc`."""
+
+from doccc.cli import main
+
+main()

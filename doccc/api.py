@@ -1,0 +1,146 @@
+"""`doccc.compile`: checks what the user asked for, and runs the compiler."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from doccc.codegen.names import check_name
+from doccc.errors import InputError
+from doccc.options import ImportOptions, Options, Precision, Progress, TargetName
+from doccc.runtime.model import Model
+from doccc.runtime.scratch import Scratch
+
+PathLike = str | os.PathLike[str]
+T = TypeVar("T")
+
+
+def compile(
+    model: Any,
+    example_inputs: Any = None,
+    *,
+    target: TargetName = "cpu",
+    output: PathLike | None = None,
+    precision: Precision | None = None,
+    arch: str | Sequence[str] | None = None,
+    dims: Mapping[str, int | tuple[int, int]] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    name: str | None = None,
+    dump: PathLike | None = None,
+    cache: bool = True,
+    jobs: int | None = None,
+) -> Model:
+    """Compile a model to a shared library, and return it ready to call.
+
+    `model` is the path of an .onnx or .pt2 file, "file.py:function", an ONNX ModelProto, an ExportedProgram,
+    or a torch Module with its `example_inputs`. The keywords are the options of `doccc compile`. With no
+    `output`, the library is a temporary file. The device is first needed at the first call.
+    """
+    options = Options(
+        target=_choice("target", target, get_args(TargetName)),
+        precision=None if precision is None else _choice("precision", precision, get_args(Precision)),
+        archs=tuple(dict.fromkeys(_names("arch", arch) or ())),
+        importing=ImportOptions(
+            dims={key: _range(key, sizes) for key, sizes in _by_name("dims", dims).items()},
+            shapes={key: _shape(key, sizes) for key, sizes in _by_name("shapes", shapes).items()},
+            input_names=_distinct("input_names", _names("input_names", input_names)),
+            output_names=_distinct("output_names", _names("output_names", output_names)),
+        ),
+        name=None if name is None else check_name(str(name)),
+        dump=None if dump is None else _path("dump", dump),
+        cache=bool(cache),
+        jobs=None if jobs is None else _integer("jobs", jobs, least=1),
+    )
+    if output is None:
+        scratch = Scratch()
+        path = scratch.folder / "model.so"
+    else:
+        scratch, path = None, _path("output", output)
+    build(model, example_inputs, options, path)
+    return Model(path, scratch=scratch)
+
+
+def build(
+    model: Any, example_inputs: Any, options: Options, output: Path, progress: Progress | None = None
+) -> None:
+    """Write the library `output` and its header. A bad path is refused before any work is done."""
+    if isinstance(model, os.PathLike):
+        model = os.fspath(model)
+    _prepare_output(output, Path(model) if isinstance(model, str) else None)
+
+    from doccc.compiler import compile_model
+
+    compile_model(model, example_inputs, options, output, progress)
+
+
+def _prepare_output(output: Path, source: Path | None) -> None:
+    try:
+        if output.is_dir():
+            raise InputError(f"the output {output} is a folder: give the library's own path")
+        if output.suffix in (".h", ".onnx", ".pt2", ".py"):
+            raise InputError(f"the output {output} has the name of a source file: end it in .so")
+        if output.exists() and not output.is_file():
+            raise InputError(f"the output {output} is not an ordinary file")
+        if source and source.exists() and output.exists() and output.samefile(source):
+            raise InputError(f"the output {output} is the model itself")
+        output.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {output}: {error.strerror}") from error
+    if not os.access(output.parent, os.W_OK):
+        raise InputError(f"cannot write {output}: its folder is read-only")
+
+
+def _choice(keyword: str, value: T, choices: Sequence[str]) -> T:
+    if value not in choices:
+        raise InputError(f"{keyword} must be one of {', '.join(choices)}, not {value!r}")
+    return value
+
+
+def _integer(what: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{what} must be an integer of at least {least}, not {value!r}")
+    return int(value)
+
+
+def _path(keyword: str, value: object) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(f"{keyword} must be a path, not {value!r}")
+    return Path(value)
+
+
+def _names(keyword: str, value: object) -> tuple[str, ...] | None:
+    if value is None:
+        return None
+    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(name, str) and name for name in names):
+        raise InputError(f"{keyword} must be a name or a list of names, not {value!r}")
+    return tuple(map(str, names))
+
+
+def _distinct(keyword: str, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    if names and len(set(names)) < len(names):
+        raise InputError(f"{keyword} has the same name twice: {names}")
+    return names
+
+
+def _by_name(keyword: str, value: object) -> Mapping[str, object]:
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise InputError(f"{keyword} must be a dict with names as its keys, not {value!r}")
+    return value
+
+
+def _range(name: str, value: object) -> tuple[int, int]:
+    low, high = value if isinstance(value, tuple | list) and len(value) == 2 else (value, value)
+    smallest = _integer(f"the size of dimension {name!r}", low, least=0)
+    return smallest, _integer(f"the largest size of dimension {name!r}", high, least=smallest)
+
+
+def _shape(name: str, value: object) -> tuple[int, ...]:
+    if not isinstance(value, tuple | list):
+        raise InputError(f"the shape of input {name!r} must be a tuple of sizes, not {value!r}")
+    return tuple(_integer(f"each size of input {name!r}", size, least=0) for size in value)

@@ -1,0 +1,112 @@
+"""`doccc compile`."""
+
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from doccc.cli.failures import report_failure
+from doccc.cli.parsing import parse_dims, parse_shapes
+from doccc.cli.printing import quantity
+from doccc.errors import InputError
+from doccc.options import ImportOptions, Options, Precision, Progress, TargetName
+
+
+def compile(
+    context: typer.Context,
+    models: Annotated[
+        list[str],
+        typer.Argument(metavar="MODEL...", help="x.onnx, or trusted code: x.pt2 or file.py:function."),
+    ],
+    target: Annotated[TargetName, typer.Option(help="What the library runs on.")] = "cpu",
+    output: Annotated[
+        str | None,
+        typer.Option("-o", "--output", metavar="PATH", help="The library or, for several models, a folder."),
+    ] = None,
+    precision: Annotated[Precision | None, typer.Option(help="The type to compute in.")] = None,
+    arch: Annotated[
+        list[str] | None, typer.Option("--arch", metavar="ARCH", help="A chip to build for, if not this one.")
+    ] = None,
+    dim: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=N|MIN..MAX", help="The size or range of a dimension.")
+    ] = None,
+    shape: Annotated[
+        list[str] | None, typer.Option(metavar="INPUT=1x3x224x224", help="The shape of an input.")
+    ] = None,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="What every C symbol starts with.")
+    ] = None,
+    dump: Annotated[Path | None, typer.Option(metavar="DIR", help="Write each stage's program here.")] = None,
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the cache.")] = False,
+    jobs: Annotated[
+        int | None, typer.Option("-j", "--jobs", min=1, metavar="N", help="How many compilers run at once.")
+    ] = None,
+) -> None:
+    """Compile each model to a shared library and a C header."""
+    from doccc.api import build
+    from doccc.codegen.names import check_name
+
+    several = len(models) > 1
+    if several and name is not None:
+        raise InputError("--name is for one model, because libraries with one name cannot be linked together")
+    options = Options(
+        target=target,
+        precision=precision,
+        archs=tuple(dict.fromkeys(arch or ())),
+        importing=ImportOptions(dims=parse_dims(dim), shapes=parse_shapes(shape)),
+        name=None if name is None else check_name(name),
+        dump=dump,
+        cache=not no_cache,
+        jobs=jobs,
+    )
+
+    statuses = set()
+    for position, (library, model) in enumerate(_destinations(models, output).items(), start=1):
+        own_options = replace(options, dump=dump / library.stem) if dump and several else options
+        start = time.perf_counter()
+        try:
+            with _progress_bar(f"[{position}/{len(models)}] " * several + library.name) as progress:
+                build(model, None, own_options, library, progress)
+        except Exception as error:
+            statuses.add(report_failure(error, debug=bool(context.obj), subject=model if several else None))
+        else:
+            size, seconds = quantity(library.stat().st_size, "B"), time.perf_counter() - start
+            print(f"{library}: {size}, built for {target} in {seconds:.1f} s", flush=True)
+    # The status blames the input only if every failure does.
+    raise typer.Exit(min(statuses, default=0))
+
+
+def _destinations(models: Sequence[str], output: str | None) -> dict[Path, str]:
+    """Each library's path, and the model that it is compiled from."""
+    folder = Path(output or ".")
+    if output and len(models) == 1 and not output.endswith("/") and not folder.is_dir():
+        return {Path(output): models[0]}
+    destinations: dict[Path, str] = {}
+    for model in models:
+        file, _, function = model.rpartition(":")
+        library = folder / f"{function if file.endswith('.py') else Path(model).stem}.so"
+        if library in destinations:
+            raise InputError(f"{destinations[library]} and {model} would both be written to {library}")
+        destinations[library] = model
+    return destinations
+
+
+@contextmanager
+def _progress_bar(title: str) -> Iterator[Progress | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from tqdm import tqdm
+
+    with tqdm(desc=title, total=1, leave=False, bar_format="{desc} |{bar}| {n}/{total} {elapsed}") as bar:
+
+        def show(stage: str, done: int, total: int) -> None:
+            bar.total, bar.n = total, done
+            bar.set_description_str(f"{title}: {stage}")
+
+        yield show

@@ -1,0 +1,46 @@
+"""The arguments and NAME=VALUE options that several commands share."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from doccc.errors import InputError
+
+LibraryArgument = Annotated[Path, typer.Argument(metavar="LIB", help="A library from `doccc compile`.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+InputOption = Annotated[
+    list[str] | None,
+    typer.Option("--input", metavar="NAME=FILE.npy", help="An input. With none, inputs are made up."),
+]
+
+
+def parse_dims(texts: Sequence[str] | None) -> dict[str, tuple[int, int]]:
+    dims = {}
+    for name, value in _assignments("--dim", texts, r"[0-9]+(\.\.[0-9]+)?", "NAME=N or NAME=MIN..MAX"):
+        sizes = [int(size) for size in value.split("..")]
+        if sizes[0] > sizes[-1]:
+            raise InputError(f"--dim {name}={value} is an empty range")
+        dims[name] = (sizes[0], sizes[-1])
+    return dims
+
+
+def parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
+    assignments = _assignments("--shape", texts, r"([0-9]+(x[0-9]+)*)?", "INPUT=1x3x224x224")
+    return {name: tuple(int(size) for size in value.split("x") if size) for name, value in assignments}
+
+
+def _assignments(
+    option: str, texts: Sequence[str] | None, pattern: str, form: str
+) -> Iterator[tuple[str, str]]:
+    seen = set()
+    for text in texts or ():
+        name, _, value = text.rpartition("=")
+        if not name or not re.fullmatch(pattern, value):
+            raise InputError(f"{option} takes {form}, not {text!r}")
+        if name in seen:
+            raise InputError(f"{option} gives {name!r} twice")
+        seen.add(name)
+        yield name, value

@@ -1,0 +1,116 @@
+"""The unit that exports a library's C ABI: its signature as tables, and entry.h under its own name."""
+
+from collections.abc import Iterable, Iterator
+
+from doccc.codegen.c_index import c_index
+from doccc.codegen.header import header_text
+from doccc.codegen.names import c_string
+from doccc.ir.index import Dim, Symbolic
+from doccc.ir.program import Port, Signature
+from doccc.runtime.metadata import SignatureRecord
+
+# The public header comes first, so that the compiler checks these definitions against it.
+_ENTRY = """\
+#pragma GCC visibility push(default)
+{header}
+#pragma GCC visibility pop
+
+#include "doccc/entry.h"
+#include "doccc/index.h"
+
+namespace doccc {{
+
+{tables}
+
+void compute_output_shape(const int64_t* dims, int output, int64_t* shape) {{
+  switch (output) {{
+{shapes}
+  }}
+}}
+
+}}  // namespace doccc
+
+struct {name}_context : doccc::Context {{}};
+
+extern "C" {{
+
+int {name}_create({name}_context** context, const doccc_options* options) {{
+  return doccc::entry::create(context, options);
+}}
+int {name}_run({name}_context* context, const void* const* inputs, void* const* outputs, doccc_call* call) {{
+  return doccc::entry::run(context, inputs, outputs, call);
+}}
+int {name}_synchronize({name}_context* context) {{ return doccc::entry::synchronize(context); }}
+void {name}_destroy({name}_context* context) {{ doccc::entry::destroy(context); }}
+const char* {name}_last_error(void) {{ return doccc::last_error; }}
+const doccc_signature* {name}_signature(void) {{ return &doccc::signature; }}
+int {name}_output_shape(const int64_t* dims, int output, int64_t* shape) {{
+  int64_t checked[{dim_count} + 1];
+  return doccc::entry::output_shape(dims, checked, output, shape);
+}}
+
+__attribute__((visibility("default"))) extern const doccc::PrivateTable {name}_private = {{
+    doccc::PrivateTable::current_version, {region_count}, doccc::entry::time_each_region}};
+
+}}
+"""
+
+EXPORTS = ("create", "run", "synchronize", "destroy", "last_error", "signature", "output_shape", "private")
+
+
+def entry_source(signature: Signature, record: SignatureRecord, region_count: int) -> str:
+    return _ENTRY.format(
+        name=record.name,
+        header=header_text(record),
+        tables="\n".join(_tables(signature, record.target)),
+        shapes="\n".join(_output_shapes(signature)),
+        dim_count=len(signature.dims),
+        region_count=region_count,
+    )
+
+
+def _tables(signature: Signature, target: str) -> Iterator[str]:
+    for i, dim in enumerate(signature.dims):
+        yield _struct("doccc_dim", f"dim{i}", c_string(dim.name), dim.low, dim.high)
+    for role, ports in (("input", signature.inputs), ("output", signature.outputs)):
+        for i, port in enumerate(ports):
+            yield from _tensor(f"{role}{i}", port, signature.dims)
+
+    counts = {"dim": len(signature.dims), "input": len(signature.inputs), "output": len(signature.outputs)}
+    for role, count in counts.items():
+        element = "doccc_dim* const" if role == "dim" else "doccc_tensor* const"
+        yield _array(element, f"all_{role}s", (f"&{role}{i}" for i in range(count)))
+    fields = ("DOCCC_ABI_VERSION", *counts.values(), c_string(target), *(f"all_{role}s" for role in counts))
+    yield _struct("doccc_signature", "signature", *fields)
+
+
+def _tensor(symbol: str, port: Port, dims: tuple[Dim, ...]) -> Iterator[str]:
+    yield _array("int64_t", f"{symbol}_shape", (-1 if isinstance(n, Symbolic) else n for n in port.shape))
+    yield _array("int32_t", f"{symbol}_dims", (dims.index(n) if n in dims else -1 for n in port.shape))
+    dtype = f"DOCCC_{port.dtype.numpy.name.upper()}"
+    fields = (
+        c_string(port.name),
+        dtype,
+        len(port.shape),
+        port.dtype.size,
+        f"{symbol}_shape",
+        f"{symbol}_dims",
+    )
+    yield _struct("doccc_tensor", symbol, *fields)
+
+
+def _struct(kind: str, symbol: str, *fields: object) -> str:
+    return f"const {kind} {symbol} = {{sizeof({kind}), {', '.join(map(str, fields))}}};"
+
+
+def _array(element: str, symbol: str, values: Iterable[object]) -> str:
+    return f"const {element} {symbol}[] = {{{', '.join(map(str, values)) or 0}}};"  # C++ has no empty array
+
+
+def _output_shapes(signature: Signature) -> Iterator[str]:
+    names: dict[object, str] = {dim: f"dims[{i}]" for i, dim in enumerate(signature.dims)}
+    for output, port in enumerate(signature.outputs):
+        yield f"    case {output}:"
+        for axis, size in enumerate(port.shape):
+            yield f"      shape[{axis}] = {c_index(size, names.__getitem__)};"
+        yield "      break;"

@@ -1,0 +1,93 @@
+"""What a library tells its callers: the signature in its ELF section, and the C99 header."""
+
+from collections.abc import Sequence
+
+from doccc.codegen.names import c_string
+from doccc.codegen.toolchain import INCLUDE
+from doccc.ir.index import Index, Symbolic
+from doccc.ir.program import Port, Signature
+from doccc.options import TargetName
+from doccc.runtime.metadata import ABI_VERSION, DimRecord, SignatureRecord, TensorRecord
+
+_HEADER = """\
+/* A model compiled by doccc for {target}.
+ *
+{summary}
+ */
+#ifndef DOCCC_LIBRARY_{name}_H
+#define DOCCC_LIBRARY_{name}_H
+
+{shared_types}
+#ifdef __cplusplus
+extern "C" {{
+#endif
+
+/* A context serves one call at a time. Contexts share the weights. Each int returned is a doccc_status. */
+typedef struct {name}_context {name}_context;
+
+/* `options` may be NULL. */
+int {name}_create({name}_context **context, const doccc_options *options);
+
+/* Buffers are dense, row-major and aligned to their elements, and no output may overlap another buffer.
+ * `call` may be NULL. On a GPU the work is only queued, unless the call is on host memory. */
+int {name}_run({name}_context *context, const void *const *inputs, void *const *outputs, doccc_call *call);
+
+/* Waits for the context's calls, and reports a fault that was raised on the device. */
+int {name}_synchronize({name}_context *context);
+
+void {name}_destroy({name}_context *context);
+
+/* The cause of this thread's last failure. */
+const char *{name}_last_error(void);
+
+const doccc_signature *{name}_signature(void);
+
+/* Writes the shape that an output has when the named dimensions are `dims`. */
+int {name}_output_shape(const int64_t *dims, int output, int64_t *shape);
+
+#ifdef __cplusplus
+}}
+#endif
+
+#endif
+"""
+
+
+def describe(
+    signature: Signature, name: str, target: TargetName, machine: str, archs: Sequence[str]
+) -> SignatureRecord:
+    def size(index: Index) -> int | str:
+        if not isinstance(index, Symbolic):
+            return int(index)
+        text = index.text
+        for dim in signature.dims:
+            text = text.replace(dim.text, dim.name)
+        return text
+
+    def tensor(port: Port) -> TensorRecord:
+        return TensorRecord(port.name, tuple(map(size, port.shape)), port.dtype.numpy.name)
+
+    return SignatureRecord(
+        abi_version=ABI_VERSION,
+        name=name,
+        target=target,
+        machine=machine,
+        archs=tuple(archs),
+        dims=tuple(DimRecord(dim.name, dim.low, dim.high) for dim in signature.dims),
+        inputs=tuple(map(tensor, signature.inputs)),
+        outputs=tuple(map(tensor, signature.outputs)),
+    )
+
+
+def header_text(record: SignatureRecord) -> str:
+    lines = [f"dims[{i}]: {c_string(dim.name)}, {dim.min} to {dim.max}" for i, dim in enumerate(record.dims)]
+    for array, tensors in (("inputs", record.inputs), ("outputs", record.outputs)):
+        for i, tensor in enumerate(tensors):
+            shape = "".join(f"[{n if isinstance(n, int) else c_string(n)}]" for n in tensor.shape)
+            lines.append(f"{array}[{i}]: {c_string(tensor.name)}, {tensor.dtype}{shape}")
+    return _HEADER.format(
+        name=record.name,
+        target=record.target,
+        summary="\n".join(f" * {line}" for line in lines),
+        shared_types=(INCLUDE / "doccc" / "abi.h").read_text(encoding="utf-8"),
+    )

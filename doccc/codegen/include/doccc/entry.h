@@ -1,0 +1,269 @@
+// The C ABI, over a back end's engine. Only a library's generated entry unit includes this.
+#pragma once
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "doccc/engine.h"
+
+namespace doccc {
+
+// Defined by the entry unit.
+extern const doccc_signature signature;
+void compute_output_shape(const int64_t* dims, int output, int64_t* shape);
+
+// The arrays are each call's scratch space, kept here so that a call allocates nothing.
+struct Context {
+  Engine* engine;
+  int64_t* dims;
+  int64_t* shape;
+  size_t* input_bytes;
+  size_t* output_bytes;
+};
+
+// What doccc's own tools call. It is no part of the public ABI, so it has a version of its own.
+struct PrivateTable {
+  static constexpr int32_t current_version = 1;
+
+  int32_t version;
+  int32_t region_count;
+  int (*time_regions)(Context*, const void* const*, void* const*, doccc_call*, int, double*);
+};
+
+static thread_local char last_error[1024];
+
+int fail(int status, const char* format, ...) {
+  // The arguments may point into the last message.
+  char message[sizeof last_error] = {};
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(message, sizeof message, format, arguments);
+  va_end(arguments);
+  memcpy(last_error, message, sizeof message);
+  return status;
+}
+
+int report_fault(int fault) {
+  switch (fault) {
+    case 0:
+      return DOCCC_OK;
+    case DOCCC_FAULT_INDEX:
+      return fail(DOCCC_INVALID_DATA, "a gather or scatter index is out of range");
+    case DOCCC_FAULT_DIVISION:
+      return fail(DOCCC_INVALID_DATA, "integer division by zero");
+    default:
+      return fail(DOCCC_DEVICE_ERROR, "a kernel raised the unknown fault %d", fault);
+  }
+}
+
+namespace entry {
+
+static int missing(const char* what) { return fail(DOCCC_INVALID_ARGUMENT, "%s is NULL", what); }
+
+// Overwrites the defaults in `known` with the caller's struct, if there is one. Fields that a later
+// version adds default to zero, so a longer struct is accepted unless it asks for one of them.
+template <typename Struct>
+static int read_struct(const Struct* given, Struct& known, const char* name) {
+  if (!given) return DOCCC_OK;
+  constexpr size_t longest = 4096;
+  if (given->size < sizeof(Struct) || given->size > longest) {
+    return fail(DOCCC_INVALID_ARGUMENT, "%s.size is %zu: set the struct with its initializer macro", name,
+                given->size);
+  }
+  for (size_t at = sizeof(Struct); at < given->size; ++at) {
+    if (reinterpret_cast<const char*>(given)[at] != 0) {
+      return fail(DOCCC_INVALID_ARGUMENT, "%s sets a field that is newer than this library", name);
+    }
+  }
+  known = *given;
+  return DOCCC_OK;
+}
+
+static int read_thread_variable(int32_t& threads) {
+  const char* text = getenv("DOCCC_NUM_THREADS");
+  if (!text || !*text) return DOCCC_OK;
+  char* end;
+  const long count = strtol(text, &end, 10);
+  if (*end || count < 1 || count > INT32_MAX) {
+    return fail(DOCCC_INVALID_ARGUMENT, "DOCCC_NUM_THREADS must be a positive integer, not '%s'", text);
+  }
+  threads = int32_t(count);
+  return DOCCC_OK;
+}
+
+static int read_dims(const int64_t* given, int64_t* dims) {
+  for (int i = 0; i < signature.dim_count; ++i) {
+    const doccc_dim& dim = *signature.dims[i];
+    if (!given && dim.min != dim.max) {
+      return fail(DOCCC_INVALID_ARGUMENT, "no size was given for dimension '%s'", dim.name);
+    }
+    dims[i] = given ? given[i] : dim.min;
+    if (dims[i] < dim.min || dims[i] > dim.max) {
+      return fail(DOCCC_INVALID_ARGUMENT, "dimension '%s' is %lld, but the library was built for %lld..%lld",
+                  dim.name, (long long)dims[i], (long long)dim.min, (long long)dim.max);
+    }
+  }
+  return DOCCC_OK;
+}
+
+static int check_buffer(const char* role, const doccc_tensor& tensor, const int64_t* shape,
+                        const void* buffer, size_t& bytes) {
+  bytes = tensor.element_bytes;
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (__builtin_mul_overflow(bytes, shape[axis], &bytes)) {
+      return fail(DOCCC_INVALID_ARGUMENT, "%s '%s' is larger than any memory", role, tensor.name);
+    }
+  }
+  if (bytes == 0) return DOCCC_OK;
+  if (!buffer) return fail(DOCCC_INVALID_ARGUMENT, "%s '%s' is NULL", role, tensor.name);
+  if (uintptr_t(buffer) % tensor.element_bytes != 0) {
+    return fail(DOCCC_INVALID_ARGUMENT, "%s '%s' is not aligned to its %zu-byte elements", role, tensor.name,
+                tensor.element_bytes);
+  }
+  return DOCCC_OK;
+}
+
+static bool overlap(const void* a, size_t a_bytes, const void* b, size_t b_bytes) {
+  if (a_bytes == 0 || b_bytes == 0) return false;
+  return uintptr_t(a) < uintptr_t(b) + b_bytes && uintptr_t(b) < uintptr_t(a) + a_bytes;
+}
+
+static int check_overlaps(const Call& call) {
+  for (int out = 0; out < signature.output_count; ++out) {
+    const char* name = signature.outputs[out]->name;
+    for (int in = 0; in < signature.input_count; ++in) {
+      if (overlap(call.outputs[out], call.output_bytes[out], call.inputs[in], call.input_bytes[in])) {
+        return fail(DOCCC_INVALID_ARGUMENT, "output '%s' overlaps input '%s'", name,
+                    signature.inputs[in]->name);
+      }
+    }
+    for (int other = 0; other < out; ++other) {
+      if (overlap(call.outputs[out], call.output_bytes[out], call.outputs[other], call.output_bytes[other])) {
+        return fail(DOCCC_INVALID_ARGUMENT, "output '%s' overlaps output '%s'", name,
+                    signature.outputs[other]->name);
+      }
+    }
+  }
+  return DOCCC_OK;
+}
+
+// Checks a caller's arguments, and makes of them the call that an engine is promised.
+static int prepare(Context* context, const void* const* inputs, void* const* outputs, doccc_call* given,
+                   Call& call) {
+  if (!context) return missing("the context");
+  if (!inputs && signature.input_count > 0) return missing("the array of inputs");
+  if (!outputs && signature.output_count > 0) return missing("the array of outputs");
+  doccc_call request = DOCCC_CALL_INIT;
+  if (int status = read_struct(given, request, "doccc_call")) return status;
+  if (int status = read_dims(request.dims, context->dims)) return status;
+
+  int64_t* shape = context->shape;
+  for (int i = 0; i < signature.input_count; ++i) {
+    const doccc_tensor& tensor = *signature.inputs[i];
+    for (int axis = 0; axis < tensor.rank; ++axis) {
+      shape[axis] = tensor.dims[axis] < 0 ? tensor.shape[axis] : context->dims[tensor.dims[axis]];
+    }
+    if (int status = check_buffer("input", tensor, shape, inputs[i], context->input_bytes[i])) return status;
+  }
+  for (int i = 0; i < signature.output_count; ++i) {
+    const doccc_tensor& tensor = *signature.outputs[i];
+    compute_output_shape(context->dims, i, shape);
+    if (int status = check_buffer("output", tensor, shape, outputs[i], context->output_bytes[i])) {
+      return status;
+    }
+    if (request.output_shapes && request.output_shapes[i]) {
+      memcpy(request.output_shapes[i], shape, tensor.rank * sizeof *shape);
+    }
+  }
+  call = {inputs,         outputs, context->dims, context->input_bytes, context->output_bytes,
+          request.stream, request.host_memory != 0};
+  return check_overlaps(call);
+}
+
+static int highest_rank() {
+  int rank = 0;
+  for (int i = 0; i < signature.input_count; ++i) {
+    if (signature.inputs[i]->rank > rank) rank = signature.inputs[i]->rank;
+  }
+  for (int i = 0; i < signature.output_count; ++i) {
+    if (signature.outputs[i]->rank > rank) rank = signature.outputs[i]->rank;
+  }
+  return rank;
+}
+
+// One block holds the context and then its arrays, whose elements all have the same size.
+static Context* allocate_context() {
+  static_assert(sizeof(size_t) == sizeof(int64_t));
+  const int rank = highest_rank();
+  const size_t words = signature.dim_count + rank + signature.input_count + signature.output_count;
+  Context* context = static_cast<Context*>(calloc(1, sizeof(Context) + words * sizeof(int64_t)));
+  if (!context) return nullptr;
+  context->dims = reinterpret_cast<int64_t*>(context + 1);
+  context->shape = context->dims + signature.dim_count;
+  context->input_bytes = reinterpret_cast<size_t*>(context->shape + rank);
+  context->output_bytes = context->input_bytes + signature.input_count;
+  return context;
+}
+
+template <typename Handle>
+static int create(Handle** result, const doccc_options* given) {
+  if (!result) return missing("the place for the context");
+  *result = nullptr;
+  doccc_options options = DOCCC_OPTIONS_INIT;
+  if (int status = read_struct(given, options, "doccc_options")) return status;
+  if (options.threads < 0) return fail(DOCCC_INVALID_ARGUMENT, "threads is %d", options.threads);
+  if (options.device < -1) return fail(DOCCC_INVALID_ARGUMENT, "device is %d", options.device);
+  if (options.threads == 0) {
+    if (int status = read_thread_variable(options.threads)) return status;
+  }
+
+  Context* context = allocate_context();
+  if (!context) return fail(DOCCC_OUT_OF_MEMORY, "there is no memory left for a context");
+  if (int status = create_engine(&context->engine, options)) {
+    free(context);
+    return status;
+  }
+  *result = static_cast<Handle*>(context);
+  return DOCCC_OK;
+}
+
+static int run(Context* context, const void* const* inputs, void* const* outputs, doccc_call* given) {
+  Call call;
+  if (int status = prepare(context, inputs, outputs, given, call)) return status;
+  return run_engine(context->engine, call);
+}
+
+static int time_each_region(Context* context, const void* const* inputs, void* const* outputs,
+                            doccc_call* given, int repeats, double* seconds) {
+  if (repeats < 1) return fail(DOCCC_INVALID_ARGUMENT, "repeats is %d", repeats);
+  Call call;
+  if (int status = prepare(context, inputs, outputs, given, call)) return status;
+  return time_regions(context->engine, call, repeats, seconds);
+}
+
+static int synchronize(Context* context) {
+  return context ? synchronize_engine(context->engine) : missing("the context");
+}
+
+static void destroy(Context* context) {
+  if (!context) return;
+  destroy_engine(context->engine);
+  free(context);
+}
+
+// `dims` is room for the checked dimensions.
+static int output_shape(const int64_t* given, int64_t* dims, int output, int64_t* shape) {
+  if (output < 0 || output >= signature.output_count) {
+    return fail(DOCCC_INVALID_ARGUMENT, "there is no output %d: the model has %d", output,
+                signature.output_count);
+  }
+  if (!shape && signature.outputs[output]->rank > 0) return missing("the place for the shape");
+  if (int status = read_dims(given, dims)) return status;
+  compute_output_shape(dims, output, shape);
+  return DOCCC_OK;
+}
+
+}  // namespace entry
+}  // namespace doccc

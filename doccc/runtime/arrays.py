@@ -1,0 +1,158 @@
+"""NumPy, torch and CuPy arrays behind one interface. A framework is used only if the caller imported it."""
+
+import sys
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+# Where an array lies is a GPU's ordinal, or one of these.
+HOST = -1
+ELSEWHERE = -2
+
+_NAMES = (
+    *("bool", "float16", "float32", "float64"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+)
+NUMPY_DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in _NAMES}
+NUMPY_DTYPES["bfloat16"] = np.dtype(ml_dtypes.bfloat16)
+
+
+class Framework(ABC):
+    """Its arrays have `dtype`, `shape`, `itemsize` and `nbytes`; the rest differs, and is here."""
+
+    dtypes: dict[str, Any] = NUMPY_DTYPES
+
+    @abstractmethod
+    def device(self, array: Any) -> int: ...
+
+    @abstractmethod
+    def address(self, array: Any) -> int | None:
+        """Where the elements start, or None unless they are dense, row-major and aligned."""
+
+    @abstractmethod
+    def dense_copy(self, array: Any) -> Any: ...
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Any: ...
+
+    def is_writable(self, array: Any) -> bool:
+        return True
+
+
+class GpuFramework(Framework):
+    """A framework that has arrays on GPUs. Its copies and allocations follow its current stream."""
+
+    @abstractmethod
+    def upload(self, data: np.ndarray[Any, Any], device: int) -> Any:
+        """A copy of these bytes on the GPU."""
+
+    @abstractmethod
+    def current_stream(self, device: int) -> int: ...
+
+    @abstractmethod
+    def using_stream(self, stream: int, device: int) -> AbstractContextManager[object]: ...
+
+
+class NumPy(Framework):
+    def device(self, array: Any) -> int:
+        return HOST
+
+    def address(self, array: Any) -> int | None:
+        dense = isinstance(array, np.ndarray) and array.flags.c_contiguous and array.flags.aligned
+        return array.ctypes.data if dense else None
+
+    def dense_copy(self, array: Any) -> Any:
+        return np.array(array, order="C")
+
+    def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Any:
+        return np.empty(shape, self.dtypes[dtype])
+
+    def is_writable(self, array: Any) -> bool:
+        return bool(array.flags.writeable)
+
+
+class Torch(GpuFramework):
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        self.dtypes = {name: getattr(torch, name) for name in NUMPY_DTYPES}
+        self._torch_device = cache(lambda at: torch.device("cpu") if at == HOST else torch.device("cuda", at))
+
+    def device(self, array: Any) -> int:
+        return array.get_device() if array.is_cuda else HOST if array.is_cpu else ELSEWHERE
+
+    def address(self, array: Any) -> int | None:
+        # A tensor with the "neg" bit set holds the negations of its values.
+        if array.layout is not self._torch.strided or not array.is_contiguous() or array.is_neg():
+            return None
+        address: int = array.data_ptr()
+        return None if address % array.itemsize else address
+
+    def dense_copy(self, array: Any) -> Any:
+        return array.detach().to_dense().clone(memory_format=self._torch.contiguous_format)
+
+    def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Any:
+        return self._torch.empty(shape, dtype=self.dtypes[dtype], device=self._torch_device(device))
+
+    def upload(self, data: np.ndarray[Any, Any], device: int) -> Any:
+        return self._torch.from_numpy(data).to(self._torch_device(device))
+
+    def current_stream(self, device: int) -> int:
+        # The public torch.cuda.current_stream costs more than all the rest of a call.
+        stream: int = self._torch._C._cuda_getCurrentRawStream(device)
+        return stream
+
+    def using_stream(self, stream: int, device: int) -> AbstractContextManager[object]:
+        cuda = self._torch.cuda
+        wrapped = cuda.ExternalStream(stream, device) if stream else cuda.default_stream(device)
+        scope: AbstractContextManager[object] = cuda.stream(wrapped)
+        return scope
+
+
+class CuPy(GpuFramework):
+    def __init__(self, cupy: Any) -> None:
+        self._cupy = cupy
+
+    def device(self, array: Any) -> int:
+        return int(array.device.id)
+
+    def address(self, array: Any) -> int | None:
+        address: int = array.data.ptr
+        return address if array.flags.c_contiguous and address % array.itemsize == 0 else None
+
+    def dense_copy(self, array: Any) -> Any:
+        with array.device:
+            return array.copy(order="C")
+
+    def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Any:
+        with self._cupy.cuda.Device(device):
+            return self._cupy.empty(shape, self.dtypes[dtype])
+
+    def upload(self, data: np.ndarray[Any, Any], device: int) -> Any:
+        with self._cupy.cuda.Device(device):
+            return self._cupy.asarray(data, blocking=True)
+
+    def current_stream(self, device: int) -> int:
+        return int(self._cupy.cuda.get_current_stream(device).ptr)
+
+    def using_stream(self, stream: int, device: int) -> AbstractContextManager[object]:
+        scope: AbstractContextManager[object] = self._cupy.cuda.ExternalStream(stream, device)
+        return scope
+
+
+NUMPY = NumPy()
+
+
+@cache
+def framework_of(kind: type) -> Framework | None:
+    """The framework that arrays of this type belong to."""
+    if issubclass(kind, np.ndarray | np.generic):
+        return NUMPY
+    if (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
+        return Torch(torch)
+    if (cupy := sys.modules.get("cupy")) and issubclass(kind, cupy.ndarray):
+        return CuPy(cupy)
+    return None

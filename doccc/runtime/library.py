@@ -1,0 +1,137 @@
+"""The C ABI of one loaded library, through cffi."""
+
+import os
+import platform
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import cffi
+
+from doccc.errors import DeviceError, Error, InputError
+from doccc.runtime.metadata import Metadata
+
+# These mirror abi.h and entry.h, with addresses as integers so that a call needs no casts.
+ffi = cffi.FFI()
+ffi.cdef("""
+    typedef struct { size_t size; int32_t threads, device; } doccc_options;
+    typedef struct {
+        size_t size; const int64_t *dims; uintptr_t stream; void *output_shapes; int64_t host_memory;
+    } doccc_call;
+    typedef struct {
+        int32_t version, region_count;
+        int (*time_regions)(void *, uintptr_t *, uintptr_t *, doccc_call *, int, double *);
+    } private_table;
+
+    void *dlopen(const char *, int);
+    void *dlsym(void *, const char *);
+    int dlclose(void *);
+    const char *dlerror(void);
+""")
+_loader: Any = ffi.dlopen("libdl.so.2")
+
+_PRIVATE_VERSION = 1
+_CALLERS_FAULT = (1, 2)  # DOCCC_INVALID_ARGUMENT and DOCCC_INVALID_DATA
+
+
+class Library:
+    """A library in memory. It is unloaded when the last reference to it, or to a context of it, goes."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        self.signature = metadata.signature
+        self._path = metadata.path
+        self._handle = _open(metadata)
+        weakref.finalize(self, _loader.dlclose, self._handle).atexit = False
+
+        self.create = self._symbol("create", "int (*)(void **, doccc_options *)")
+        self.run = self._symbol("run", "int (*)(void *, uintptr_t *, uintptr_t *, doccc_call *)")
+        self.synchronize = self._symbol("synchronize", "int (*)(void *)")
+        self.destroy = self._symbol("destroy", "void (*)(void *)")
+        self.private = self._symbol("private", "private_table *")
+        self._last_error = self._symbol("last_error", "const char *(*)(void)")
+        self._output_shape = self._symbol("output_shape", "int (*)(int64_t *, int, int64_t *)")
+
+    def error(self, status: int) -> Error:
+        """The exception for a status that this thread was just given."""
+        return (InputError if status in _CALLERS_FAULT else DeviceError)(_text(self._last_error()))
+
+    def output_shape(self, dims: Any, output: int) -> tuple[int, ...]:
+        shape = ffi.new("int64_t[]", len(self.signature.outputs[output].shape))
+        if status := self._output_shape(dims, output, shape):
+            raise self.error(status)
+        return tuple(shape)
+
+    def _symbol(self, suffix: str, c_type: str) -> Any:
+        name = f"{self.signature.name}_{suffix}"
+        address = _loader.dlsym(self._handle, name.encode())
+        if not address:
+            raise InputError(f"{self._path} is damaged: it does not export {name}")
+        return ffi.cast(c_type, address)
+
+
+class Context:
+    """One context of a library. It serves one call at a time, and is destroyed with its last reference."""
+
+    def __init__(self, library: Library, threads: int, device: int) -> None:
+        options = ffi.new("doccc_options *", (ffi.sizeof("doccc_options"), threads, device))
+        created = ffi.new("void **")
+        if status := library.create(created, options):
+            raise library.error(status)
+        self._library = library
+        self._handle = created[0]
+        self._call: Any = ffi.new("doccc_call *", {"size": ffi.sizeof("doccc_call")})
+        # Not at exit, when another thread may still be inside a call.
+        weakref.finalize(self, _destroy, library, self._handle).atexit = False
+
+    def run(self, inputs: Sequence[int], outputs: Sequence[int], dims: Any, stream: int, host: bool) -> None:
+        if status := self._library.run(self._handle, inputs, outputs, self._describe(dims, stream, host)):
+            raise self._library.error(status)
+
+    def time_regions(
+        self, inputs: Sequence[int], outputs: Sequence[int], dims: Any, stream: int, host: bool, repeats: int
+    ) -> list[float]:
+        table = self._library.private
+        if table.version != _PRIVATE_VERSION:
+            raise InputError("another version of doccc built this library: compile it again to time it")
+        seconds = ffi.new("double[]", table.region_count)
+        call = self._describe(dims, stream, host)
+        if status := table.time_regions(self._handle, inputs, outputs, call, repeats, seconds):
+            raise self._library.error(status)
+        return list(seconds)
+
+    def synchronize(self) -> None:
+        if status := self._library.synchronize(self._handle):
+            raise self._library.error(status)
+
+    def _describe(self, dims: Any, stream: int, host: bool) -> Any:
+        call = self._call
+        call.dims, call.stream, call.host_memory = dims, stream, host
+        return call
+
+
+def _destroy(library: Library, handle: Any) -> None:
+    library.destroy(handle)
+
+
+def _open(metadata: Metadata) -> Any:
+    path, machine = metadata.path, metadata.signature.machine
+    if machine != platform.machine():
+        raise DeviceError(f"{path} was built for {machine}, and this machine is {platform.machine()}")
+    # dlopen answers a name that it has seen with the library that it loaded then, even if the file has
+    # been rebuilt since. Spelling the inode into the name, in steps that go nowhere, tells the two apart.
+    detour = "".join("./" if bit == "1" else "/" for bit in f"{metadata.inode:b}")
+    handle = _loader.dlopen(os.fsencode(f"{path.parent}/{detour}{path.name}"), os.RTLD_NOW | os.RTLD_LOCAL)
+    if not handle:
+        raise DeviceError(f"cannot load {path}: {_text(_loader.dlerror()).replace(f'/{detour}', '/')}")
+    with suppress(OSError):
+        if path.stat().st_ino == metadata.inode:
+            return handle
+    _loader.dlclose(handle)
+    raise InputError(f"{path} was replaced while it was being loaded: load it again")
+
+
+def _text(pointer: Any) -> str:
+    text = ffi.string(pointer)
+    assert isinstance(text, bytes)
+    return text.decode(errors="replace")

@@ -1,0 +1,82 @@
+"""What a library says about itself in its ELF sections: its signature and its report."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from doccc.errors import InputError
+from doccc.runtime.elf import read_sections
+
+ABI_VERSION = 1
+SIGNATURE_SECTION = ".doccc.signature"
+REPORT_SECTION = ".doccc.report"
+
+
+class DimRecord(msgspec.Struct, frozen=True):
+    name: str
+    min: int
+    max: int
+
+
+class TensorRecord(msgspec.Struct, frozen=True):
+    """An open size is a dimension's name or, in an output, a formula over such names."""
+
+    name: str
+    shape: tuple[int | str, ...]
+    dtype: str
+
+
+class Versioned(msgspec.Struct, frozen=True):
+    """The part of a signature that no later version may change."""
+
+    abi_version: int
+
+
+class SignatureRecord(Versioned, frozen=True):
+    name: str
+    target: Literal["cpu", "cuda"]
+    machine: str
+    archs: tuple[str, ...]
+    dims: tuple[DimRecord, ...]
+    inputs: tuple[TensorRecord, ...]
+    outputs: tuple[TensorRecord, ...]
+
+
+@dataclass(frozen=True)
+class Metadata:
+    path: Path
+    inode: int
+    signature: SignatureRecord
+    report_json: bytes
+
+    def report(self) -> dict[str, Any]:
+        try:
+            return msgspec.json.decode(self.report_json, type=dict[str, Any])
+        except ValueError as error:
+            raise InputError(f"{self.path} has a damaged report: {error}") from error
+
+
+def read_metadata(path: Path) -> Metadata:
+    """Read a library's sections, running none of its code. Any file but a whole doccc library is refused."""
+    try:
+        with path.open("rb") as file:
+            inode = os.fstat(file.fileno()).st_ino
+            sections = read_sections(file, ".doccc.")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    if SIGNATURE_SECTION not in sections or REPORT_SECTION not in sections:
+        raise InputError(f"{path} is not a library that doccc compiled")
+
+    try:
+        version = msgspec.json.decode(sections[SIGNATURE_SECTION], type=Versioned).abi_version
+        if version > ABI_VERSION:
+            raise InputError(
+                f"{path} has ABI version {version}, and this doccc knows only {ABI_VERSION}: upgrade doccc"
+            )
+        signature = msgspec.json.decode(sections[SIGNATURE_SECTION], type=SignatureRecord)
+    except ValueError as error:
+        raise InputError(f"{path} has a damaged signature: {error}") from error
+    return Metadata(path.absolute(), inode, signature, sections[REPORT_SECTION])

@@ -1,0 +1,189 @@
+"""`load` and `Model`: a compiled library as a Python function."""
+
+import os
+import re
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from doccc.errors import DeviceError, InputError
+from doccc.runtime import gpu
+from doccc.runtime.arrays import HOST, NUMPY_DTYPES
+from doccc.runtime.library import Context, Library
+from doccc.runtime.metadata import TensorRecord, read_metadata
+from doccc.runtime.scratch import Scratch
+from doccc.runtime.session import Session, locate
+
+_INT32_LIMIT = 1 << 31
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An input or an output of a model. An open size is a string."""
+
+    name: str
+    shape: tuple[int | str, ...]
+    dtype: np.dtype[Any]
+
+
+def load(path: str | os.PathLike[str], *, threads: int | None = None, device: object = None) -> "Model":
+    """Load a compiled library. This runs its code, so it must be one that you trust.
+
+    `threads` is for a CPU library. `device` is for a CUDA one: 1, "cuda:1", or a torch or CuPy device.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"the library must be given by its path, not as {type(path).__name__}")
+    model = Model(Path(path), threads=threads, device=device)
+    model._bind(())
+    return model
+
+
+class Model:
+    """A compiled model, from `doccc.load` or `doccc.compile`. Several threads may call it at once."""
+
+    def __init__(
+        self, path: Path, *, threads: int | None = None, device: object = None, scratch: Scratch | None = None
+    ) -> None:
+        self._metadata = read_metadata(path)
+        signature = self._metadata.signature
+        self.path = self._metadata.path
+        self.target = signature.target
+        self.inputs = tuple(map(_tensor, signature.inputs))
+        self.outputs = tuple(map(_tensor, signature.outputs))
+        self.dims = {dim.name: (dim.min, dim.max) for dim in signature.dims}
+
+        self._threads = _check_threads(threads)
+        self._device = _check_device(device, self.target)
+        self._scratch = scratch
+        self._binding = threading.Lock()
+        self._session: Session | None = None
+        self._closed = False
+        # Mapping the file now keeps this model whole if the path is rebuilt before the first call. A library
+        # for another kind of machine cannot be mapped, and `_bind` raises that error again.
+        self._library: Library | None = None
+        with suppress(DeviceError):
+            self._library = Library(self._metadata)
+
+    @cached_property
+    def report(self) -> dict[str, Any]:
+        """What `doccc explain --json` prints."""
+        return self._metadata.report()
+
+    def __call__(self, *inputs: Any, out: Any = None, stream: object = None) -> Any:
+        """Run the model on inputs in its own order. Returns its one output, or a tuple of several."""
+        if out is not None and not isinstance(out, tuple | list):
+            out = (out,)
+        handle = None if stream is None else self._stream_handle(stream)
+        outputs = (self._session or self._bind(inputs)).call(inputs, out, handle)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def run(
+        self, inputs: Mapping[str, Any], *, out: Mapping[str, Any] | None = None, stream: object = None
+    ) -> dict[str, Any]:
+        """Run the model on inputs by name, and return its outputs by name."""
+        targets = None if out is None else _in_order("output", self.outputs, out)
+        result = self(*_in_order("input", self.inputs, inputs), out=targets, stream=stream)
+        outputs = (result,) if len(self.outputs) == 1 else result
+        return {tensor.name: array for tensor, array in zip(self.outputs, outputs, strict=True)}
+
+    def synchronize(self) -> None:
+        """Wait for the GPU to finish the calls that have returned, and raise any fault that they met."""
+        if session := self._session:
+            session.synchronize()
+
+    def close(self) -> None:
+        """Free the library and its memory, as soon as the calls under way have returned."""
+        with self._binding:
+            self._closed = True
+            self._session = self._library = self._scratch = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Callable[[Path], "Model"], tuple[Path]]:
+        if self._scratch:
+            self._scratch.keep_until_exit()
+        return partial(load, threads=self._threads, device=self._device), (self.path,)
+
+    def __repr__(self) -> str:
+        return f"<doccc.Model {str(self.path)!r} for {self.target}{', closed' * self._closed}>"
+
+    def _time_regions(self, *inputs: Any, repeats: int = 20) -> list[float]:
+        """The seconds that one run of each region takes, in the order of the report."""
+        seconds: list[float] = []
+
+        def time(
+            context: Context, sources: list[int], targets: list[int], dims: Any, stream: int, host: bool
+        ) -> None:
+            seconds.extend(context.time_regions(sources, targets, dims, stream, host, repeats))
+
+        self._bind(inputs).call(inputs, None, None, time)
+        return seconds
+
+    def _bind(self, inputs: Sequence[Any]) -> Session:
+        """Take hold of the device: the chosen one, or else the one that `inputs` are on."""
+        with self._binding:
+            if self._closed:
+                raise InputError(f"the model {self.path} is closed")
+            if self._session is None:
+                library = self._library or Library(self._metadata)
+                self._session = Session(library, self._threads or 0, self._choose_device(inputs))
+            return self._session
+
+    def _choose_device(self, inputs: Sequence[Any]) -> int:
+        if self.target == "cpu":
+            return HOST
+        if self._device is not None:
+            return self._device
+        _, device = locate(inputs)
+        return gpu.current_device() if device == HOST else device
+
+    def _stream_handle(self, stream: object) -> int:
+        if self.target == "cpu":
+            raise InputError("stream= is for CUDA libraries, and this one runs on the CPU")
+        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+        if not isinstance(handle, int) or not 0 <= handle < 1 << 64:
+            raise InputError(f"stream= takes a torch or CuPy stream, or its handle, not {stream!r}")
+        return handle
+
+
+def _tensor(record: TensorRecord) -> Tensor:
+    return Tensor(record.name, record.shape, NUMPY_DTYPES[record.dtype])
+
+
+def _check_threads(threads: object) -> int | None:
+    if threads is None:
+        return None
+    if not isinstance(threads, int | np.integer) or not 0 < threads < _INT32_LIMIT:
+        raise InputError(f"threads must be a positive integer, not {threads!r}")
+    return int(threads)
+
+
+def _check_device(device: object, target: str) -> int | None:
+    text = str(getattr(device, "id", device))
+    if device is None or text == target:
+        return None
+    ordinal = re.fullmatch(r"(?:cuda:)?([0-9]{1,9})", text)
+    if target != "cuda" or ordinal is None:
+        raise InputError(f"a library for {target} cannot run on device {device!r}")
+    return int(ordinal[1])
+
+
+def _in_order(role: str, tensors: Sequence[Tensor], arrays: Mapping[str, Any]) -> list[Any]:
+    if not isinstance(arrays, Mapping):
+        raise InputError(f"run() takes {role}s as a dict by name, not as {type(arrays).__name__}")
+    names = [tensor.name for tensor in tensors]
+    if unknown := [name for name in arrays if name not in names]:
+        raise InputError(f"the model has no {role} {unknown[0]!r}; it has {', '.join(map(repr, names))}")
+    if missing := [name for name in names if name not in arrays]:
+        raise InputError(f"{role} {missing[0]!r} is missing")
+    return [arrays[name] for name in names]

@@ -1,0 +1,181 @@
+"""A library bound to a device: checks a call's arrays, and hands their addresses to a free context.
+
+A model on a GPU may take only tens of microseconds, so the path of a good call does little: what depends
+only on shapes is cached, and messages are built only once something is wrong.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from doccc.errors import DeviceError, InputError
+from doccc.runtime.arrays import ELSEWHERE, HOST, NUMPY, Framework, GpuFramework, framework_of
+from doccc.runtime.library import Context, Library, ffi
+from doccc.runtime.metadata import TensorRecord
+from doccc.runtime.shapes import Shape, resolve, spell_shape
+
+# Context.run, or another method that takes the same arguments.
+Action = Callable[[Context, list[int], list[int], Any, int, bool], object]
+
+
+def locate(arrays: Sequence[Any]) -> tuple[Framework, int]:
+    """The framework and device of a call: those of its first array on a GPU, or else of its first array."""
+    first = None
+    for array in arrays:
+        if framework := framework_of(array.__class__):
+            if (device := framework.device(array)) >= 0:
+                return framework, device
+            first = first or framework
+    return first or NUMPY, HOST
+
+
+class Session:
+    """`device` is HOST for a CPU library. Each thread that calls at the same time gets its own context."""
+
+    def __init__(self, library: Library, threads: int, device: int) -> None:
+        self._inputs, self._outputs = library.signature.inputs, library.signature.outputs
+        self._device = device
+        self._resolve = lru_cache(maxsize=256)(partial(resolve, library))
+        self._new_context = partial(Context, library, threads, device)
+        # Popping and appending are atomic, so there is no lock to wait for, or to inherit in a fork.
+        self._idle = [self._new_context()]
+
+    def call(
+        self,
+        inputs: Sequence[Any],
+        out: Sequence[Any] | None,
+        stream: int | None,
+        action: Action = Context.run,
+    ) -> Sequence[Any]:
+        """Do `action` on these inputs, and return the outputs: `out`, or else new arrays."""
+        framework, device = locate(inputs if out is None else (*inputs, *out))
+        if device == HOST:
+            return self._call(inputs, out, framework, device, stream or 0, action)
+        assert isinstance(framework, GpuFramework)
+        if stream is None:
+            return self._call(inputs, out, framework, device, framework.current_stream(device), action)
+        # The framework must order its own copies, and the reuse of their memory, by the same stream.
+        with framework.using_stream(stream, device):
+            return self._call(inputs, out, framework, device, stream, action)
+
+    def synchronize(self) -> None:
+        taken = []
+        try:
+            while context := self._take_idle():
+                taken.append(context)
+                context.synchronize()
+        finally:
+            self._idle.extend(taken)
+
+    def _call(
+        self,
+        inputs: Sequence[Any],
+        out: Sequence[Any] | None,
+        framework: Framework,
+        device: int,
+        stream: int,
+        action: Action,
+    ) -> Sequence[Any]:
+        if len(inputs) != len(self._inputs):
+            raise InputError(_wrong_count("input", self._inputs, len(inputs)))
+        copies: list[Any] = []  # keeps them alive until the call has been made
+        shapes, sources = [], []
+        try:
+            for tensor, array in zip(self._inputs, inputs, strict=True):
+                sources.append(self._input_address(tensor, array, framework, device, copies))
+                shapes.append(array.shape)
+            dims, output_shapes = self._resolve(*shapes)
+            if out is None:
+                out, targets = self._allocate(output_shapes, framework, device)
+            else:
+                targets = self._output_addresses(out, output_shapes, device)
+        except (MemoryError, RuntimeError) as error:  # torch reports a failed allocation as the latter
+            raise DeviceError(f"cannot allocate or copy the call's arrays: {error}") from error
+
+        context = self._take_idle() or self._new_context()
+        try:
+            action(context, sources, targets, dims, stream, device == HOST)
+        finally:
+            self._idle.append(context)
+        return out
+
+    def _take_idle(self) -> Context | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
+    def _check(self, role: str, tensor: TensorRecord, array: Any) -> tuple[Framework, int]:
+        framework = framework_of(array.__class__)
+        if framework is None:
+            kind = type(array).__name__
+            raise InputError(f"{role} {tensor.name!r} must be a NumPy, torch or CuPy array, not {kind}")
+        if array.dtype != framework.dtypes[tensor.dtype]:
+            raise InputError(f"{role} {tensor.name!r} has type {array.dtype}, but must have {tensor.dtype}")
+        device = framework.device(array)
+        if device != self._device and device != HOST:
+            place = array.device if device == ELSEWHERE else _spell_device(device)
+            raise InputError(
+                f"{role} {tensor.name!r} is on {place}, but the model is on {_spell_device(self._device)}"
+            )
+        return framework, device
+
+    def _input_address(
+        self, tensor: TensorRecord, array: Any, caller: Framework, device: int, copies: list[Any]
+    ) -> int:
+        framework, place = self._check("input", tensor, array)
+        address = framework.address(array)
+        if address is None:
+            copies.append(array := framework.dense_copy(array))
+            address = _fresh_address(framework, array)
+        if place != device:
+            assert isinstance(caller, GpuFramework)
+            data: Any = ffi.buffer(ffi.cast("char *", address), array.nbytes)
+            copies.append(array := caller.upload(np.frombuffer(data, np.uint8), device))
+            address = _fresh_address(caller, array)
+        return address
+
+    def _allocate(
+        self, shapes: list[Shape], framework: Framework, device: int
+    ) -> tuple[list[Any], list[int]]:
+        arrays, addresses = [], []
+        for tensor, shape in zip(self._outputs, shapes, strict=True):
+            arrays.append(array := framework.empty(shape, tensor.dtype, device))
+            addresses.append(_fresh_address(framework, array))
+        return arrays, addresses
+
+    def _output_addresses(self, out: Sequence[Any], shapes: list[Shape], device: int) -> list[int]:
+        if len(out) != len(self._outputs):
+            raise InputError(_wrong_count("output", self._outputs, len(out)))
+        addresses = []
+        for tensor, array, shape in zip(self._outputs, out, shapes, strict=True):
+            framework, place = self._check("output", tensor, array)
+            if place != device:
+                raise InputError(f"output {tensor.name!r} is on the CPU, but other arrays are on a GPU")
+            if array.shape != shape:
+                raise InputError(
+                    f"output {tensor.name!r} has shape {spell_shape(array.shape)}, "
+                    f"but must have {spell_shape(shape)}"
+                )
+            address = framework.address(array)
+            if address is None or not framework.is_writable(array):
+                raise InputError(f"output {tensor.name!r} must be contiguous, aligned and writable")
+            addresses.append(address)
+        return addresses
+
+
+def _fresh_address(framework: Framework, array: Any) -> int:
+    address = framework.address(array)
+    assert address is not None, "a framework's new arrays are dense"
+    return address
+
+
+def _spell_device(device: int) -> str:
+    return "the CPU" if device == HOST else f"cuda:{device}"
+
+
+def _wrong_count(role: str, tensors: Sequence[TensorRecord], count: int) -> str:
+    names = ", ".join(repr(tensor.name) for tensor in tensors)
+    return f"the model has {len(tensors)} {role}{'s' * (len(tensors) != 1)} ({names}), but got {count}"

@@ -1,0 +1,43 @@
+"""Finds a call's named dimensions from the shapes of its inputs, and from them the outputs' shapes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from doccc.errors import InputError
+from doccc.runtime.library import Library, ffi
+from doccc.runtime.metadata import SignatureRecord
+
+Shape = tuple[int, ...]
+
+
+def spell_shape(shape: Sequence[int | str]) -> str:
+    return f"({', '.join(map(str, shape))})"
+
+
+def resolve(library: Library, *shapes: Shape) -> tuple[Any, list[Shape]]:
+    """The C array of dimensions, and the outputs' shapes, for inputs of these shapes."""
+    dims = ffi.new("int64_t[]", _read_dims(library.signature, shapes))
+    return dims, [library.output_shape(dims, output) for output in range(len(library.signature.outputs))]
+
+
+def _read_dims(signature: SignatureRecord, shapes: Sequence[Shape]) -> list[int]:
+    declared = {dim.name: dim for dim in signature.dims}
+    sizes = {dim.name: dim.min for dim in signature.dims if dim.min == dim.max}
+    sources: dict[str, str] = {}
+    for tensor, shape in zip(signature.inputs, shapes, strict=True):
+        has = f"input {tensor.name!r} has shape {spell_shape(shape)}"
+        pairs = list(zip(tensor.shape, shape, strict=False))
+        if len(shape) != len(tensor.shape) or any(isinstance(want, int) and want != n for want, n in pairs):
+            raise InputError(f"{has}, but must have {spell_shape(tensor.shape)}")
+        for name, size in pairs:
+            if isinstance(name, int):
+                continue
+            dim = declared[name]
+            if not dim.min <= size <= dim.max:
+                raise InputError(f"{has}, but the library was built for {name} in {dim.min}..{dim.max}")
+            sources.setdefault(name, tensor.name)
+            if sizes.setdefault(name, size) != size:
+                raise InputError(f"{has}, but {name} is {sizes[name]} in input {sources[name]!r}")
+    if unknown := [name for name in declared if name not in sizes]:
+        raise InputError(f"no input's shape gives the size of dimension {unknown[0]!r}")
+    return [sizes[name] for name in declared]
