@@ -21,7 +21,7 @@ def compile(
     context: typer.Context,
     models: Annotated[
         list[str],
-        typer.Argument(metavar="MODEL...", help="x.onnx, or trusted code: x.pt2 or file.py:function."),
+        typer.Argument(metavar="MODEL", help="x.onnx, or trusted code: x.pt2 or file.py:function."),
     ],
     target: Annotated[TargetName, typer.Option(help="What the library runs on.")] = "cpu",
     output: Annotated[
