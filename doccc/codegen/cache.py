@@ -61,6 +61,10 @@ class Cache:
             ) from error
         return payload
 
+    def find(self, key: str) -> bytes | None:
+        """The entry for `key`, if it is there and whole."""
+        return _read(self.folder / _ENTRIES / key[:3] / key) if self.enabled else None
+
     def size(self) -> int:
         return sum(status.st_size for _, status in self._entries())
 

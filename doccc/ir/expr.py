@@ -195,10 +195,12 @@ def where(condition: Expr, chosen: Expr | float, otherwise: Expr | float) -> Exp
     chosen, otherwise = _alike(Op.WHERE, (chosen, otherwise))
     if isinstance(condition, Const) or chosen is otherwise:
         return otherwise if isinstance(condition, Const) and not condition.value else chosen
-    if isinstance(condition, Holds) and isinstance(chosen, Load) and isinstance(otherwise, Const):
+    match condition, chosen, otherwise:
         # A guarded load says the same, and can still be a contraction's operand.
-        if set(chosen.guard) <= set(condition.guard) or chosen.fill is otherwise:
-            return load(chosen.buffer, chosen.indices, chosen.guard + condition.guard, otherwise.value)
+        case Holds(guard), Load(buffer, indices, own, fill), Const(value) if (
+            set(own) <= set(guard) or fill is otherwise
+        ):
+            return load(buffer, indices, own + guard, value)
     return Apply(Op.WHERE, (condition, chosen, otherwise), chosen.dtype)
 
 

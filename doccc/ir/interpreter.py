@@ -78,12 +78,12 @@ class _Points:
         self.nest = nest
         self.shape = machine.sizes(extents(nest.all_axes))
         grid = np.ogrid[tuple(slice(size) for size in self.shape)] if self.shape else ()
-        self.values = {**machine.values, **dict(zip(nest.all_axes, grid, strict=True))}
+        self.values = machine.values | dict(zip(nest.all_axes, grid, strict=True))
 
     def store(self) -> None:
         nest, target = self.nest, self.machine.view(self.nest.buffer)
         result = self.result()
-        outer = (Ellipsis, *[0] * len(nest.over))
+        outer: Any = (Ellipsis, *[0] * len(nest.over))
         guard = tuple(condition for condition in nest.guard if not self._is_reduced(condition))
         chosen = np.broadcast_to(self._holds(guard)[outer], result.shape)
         where = tuple(np.broadcast_to(self._index(i)[outer], result.shape)[chosen] for i in nest.indices)
@@ -205,7 +205,7 @@ class _Points:
         if not indices or any(step is None for row in strides for step in row):
             return None
         steps = np.array([self.machine.sizes(s for s in row if s is not None) for row in strides], np.int64)
-        origin = {**self.machine.values, **dict.fromkeys(axes, 0)}
+        origin = self.machine.values | dict.fromkeys(axes, 0)
         first = np.array([evaluate(index, origin) for index in indices])
         reach = steps * (np.array(self.shape, np.int64) - 1)
         lowest, highest = first + reach.clip(max=0).sum(1), first + reach.clip(min=0).sum(1)

@@ -1,7 +1,6 @@
 """The scalar operations, and their meaning in NumPy."""
 
 import math
-from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
@@ -86,7 +85,7 @@ def _divide(a: Array, b: Array) -> Any:
     return a / b if a.dtype.kind == "f" else (a - _remainder(a, b)) // b
 
 
-MEANINGS: dict[Op, Any | Callable[..., Any]] = {
+MEANINGS: dict[Op, Any] = {
     Op.NEG: np.negative,
     Op.ABS: np.abs,
     Op.NOT: np.invert,

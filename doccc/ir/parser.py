@@ -3,6 +3,7 @@
 import ast
 import operator
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from doccc.errors import InputError
@@ -121,8 +122,11 @@ class _Reader:
                     over = tuple(self.axes[ast.unparse(axis)] for axis in _items(options["over"]))
                     multiply = DType(ast.unparse(options["multiply"])) if "multiply" in options else None
                     own = tuple(axis for axis in axes if axis not in over)
-                    reduction = (over, _COMBINERS[name], "accumulates" in options, multiply)
-                    return Nest(own, *self.access(target), self.expression(value), *reduction, guard)
+                    buffer, indices = self.access(target)
+                    plain = Nest(own, buffer, indices, self.expression(value), over, _COMBINERS[name])
+                    return replace(
+                        plain, accumulates="accumulates" in options, multiply=multiply, guard=guard
+                    )
                 case ast.Assign([target], value):
                     return Nest(axes, *self.access(target), self.expression(value), guard=guard)
         raise ValueError("a nest must end with its store")
@@ -149,8 +153,10 @@ class _Reader:
             case ast.Call(ast.Name("holds"), [test]):
                 return holds(self.guard(test))
             case ast.Call(ast.Name("gather"), [access, position], [dimension, step, limit]):
-                placing = (ast.literal_eval(dimension.value), self.index(step.value), self.index(limit.value))
-                return Gather(*self.access(access), *placing, self.expression(position))
+                table, indices = self.access(access)
+                steps = self.index(step.value), self.index(limit.value)
+                along = ast.literal_eval(dimension.value)
+                return Gather(table, indices, along, *steps, self.expression(position))
             case ast.Call(
                 ast.Name(name), [ast.Constant() | ast.UnaryOp() | ast.Name("inf" | "nan") as number]
             ):

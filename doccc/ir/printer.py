@@ -73,7 +73,8 @@ def _statements(body: Iterable[Stmt], declared: dict[str, Buffer]) -> Iterator[s
             yield from _indented(_statements([statement.nest], declared))
         else:
             yield from _declarations((access.buffer for access in (*statement.reads, statement)), declared)
-            yield f"for {_list(statement.all_axes)} in grid({', '.join(map(str, extents(statement.all_axes)))}):"
+            sizes = ", ".join(map(str, extents(statement.all_axes)))
+            yield f"for {_list(statement.all_axes)} in grid({sizes}):"
             if statement.guard:
                 yield f"    if {_guard(statement.guard)}:"
             yield from _indented(_indented(_store(statement)) if statement.guard else _store(statement))

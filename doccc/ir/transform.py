@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from doccc.ir.addressing import extents, guard_of, ravel
 from doccc.ir.expr import Buffer, Expr, Gather, Load, Space, holds, load, where
-from doccc.ir.index import Axis, Index, product, substitute
+from doccc.ir.index import Axis, Index, axes_of, product, substitute
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest, Program, Source
+from doccc.ir.program import Loop, Nest, Program, Region, Source, Stmt, Tile
 from doccc.ir.traversal import indices_in, postorder, rewrite, substitute_axes
 from doccc.ir.types import DType
 
@@ -70,6 +70,26 @@ def reindex(nest: Nest, mapping: Mapping[Axis, Index], axes: Iterable[Axis], ove
     )
 
 
+def restate(nest: Nest, mapping: Mapping[Axis, Index], order: Sequence[Axis]) -> Nest:
+    """A region's nest over the axes in `order`, where `mapping` gives the old ones in terms of them.
+
+    A local has one dimension for each axis of the nest that fills it, so it is reshaped along. Axes that
+    the mapping uses and `order` lacks belong to enclosing loops.
+    """
+
+    def moved(indices: Iterable[Index]) -> tuple[Axis, ...]:
+        used = axes_of(*(substitute(index, mapping) for index in indices))
+        return tuple(axis for axis in order if axis in used)
+
+    def reshape(buffer: Buffer, indices: tuple[Index, ...]) -> tuple[Buffer, tuple[Index, ...]]:
+        if not buffer.is_private:
+            return buffer, indices
+        axes = tuple(axis for axis in order if axis in axes_of(*indices))
+        return replace(buffer, shape=extents(axes)), axes
+
+    return map_accesses(reindex(nest, mapping, moved(nest.axes), moved(nest.over)), reshape)
+
+
 def map_loads(nest: Nest, rule: Callable[[Load], Expr]) -> Nest:
     value = rewrite(nest.value, lambda node: rule(node) if isinstance(node, Load) else node)
     return nest if value is nest.value else replace(nest, value=value)
@@ -98,6 +118,31 @@ def replace_buffers(nest: Nest, buffers: Mapping[str, Buffer]) -> Nest:
     if all(access.buffer.name not in buffers for access in (nest, *nest.reads)):
         return nest
     return map_accesses(nest, lambda b, at: (replace(buffers.get(b.name, b), shape=b.shape), at))
+
+
+def map_nests(body: Iterable[Stmt], change: Callable[[Nest], Nest]) -> tuple[Stmt, ...]:
+    def changed(statement: Stmt) -> Stmt:
+        if isinstance(statement, Loop):
+            return replace(statement, body=map_nests(statement.body, change))
+        return (
+            replace(statement, nest=change(statement.nest))
+            if isinstance(statement, Tile)
+            else change(statement)
+        )
+
+    return tuple(map(changed, body))
+
+
+def replace_buffers_in(body: Iterable[Stmt], buffers: Mapping[str, Buffer]) -> tuple[Stmt, ...]:
+    return map_nests(body, lambda nest: replace_buffers(nest, buffers))
+
+
+def anonymous(body: Sequence[Stmt]) -> tuple[tuple[Stmt, ...], dict[str, Buffer]]:
+    """`body` with the buffers outside it named p0, p1, ..., and the buffer that each name stands for."""
+    outside = (buffer for buffer in Region(tuple(body)).buffers if not buffer.is_private)
+    originals = {f"p{position}": buffer for position, buffer in enumerate(outside)}
+    renamed = {buffer.name: replace(buffer, name=name) for name, buffer in originals.items()}
+    return replace_buffers_in(body, renamed), originals
 
 
 def flatten_accesses(nest: Nest, chosen: Callable[[Buffer], bool]) -> Nest:

@@ -22,7 +22,7 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Contraction:
-    """out[batch, rows, columns] = the sum over depth of left[batch, rows, depth] * right[batch, columns, depth].
+    """out[batch, rows, columns] = sum(left[batch, rows, depth] * right[batch, columns, depth]).
 
     A convolution is one whose left factor is a window. Weights are always on the right.
     """

@@ -1,0 +1,45 @@
+"""What the pipeline asks of a back end."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from doccc.codegen.toolchain import Built, Toolchain, Unit
+from doccc.ir.program import Program
+from doccc.ir.types import DType
+from doccc.passes.fuse import FusionLimits
+from doccc.schedule.scheduler import Plan
+
+Compile = Callable[[Sequence[Unit]], list[Built]]
+"""Builds units in parallel, through the cache."""
+
+
+@dataclass(frozen=True)
+class Objects:
+    """What is linked into the library besides the C ABI."""
+
+    files: Sequence[Path]
+    blobs: Mapping[str, Sequence[tuple[int, memoryview]]]
+    workspace_bytes: int
+    registers: Mapping[tuple[str, int], int] = field(default_factory=dict)  # by architecture and region
+
+
+class Backend(FusionLimits, Protocol):
+    """One target, set up from the user's options. Its constructor refuses those that it cannot serve."""
+
+    toolchain: Toolchain
+    multiply: DType  # what float32 contractions may round their factors to
+
+    @property
+    def archs(self) -> tuple[str, ...]: ...
+
+    @property
+    def key(self) -> str:
+        """Everything about the chips and the compilers that changes the library."""
+
+    def schedule(self, program: Program) -> list[Plan]:
+        """One plan for each architecture."""
+
+    def build(self, plans: Sequence[Plan], compile_units: Compile, jobs: int) -> Objects:
+        """Emits and compiles the kernels, and the engine of doccc/engine.h that runs them."""

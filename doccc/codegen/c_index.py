@@ -1,0 +1,59 @@
+"""Indices and guards as C++ expressions. The functions that they call are in doccc/index.h."""
+
+from collections.abc import Callable, Iterable
+
+from doccc.ir.addressing import Guard, atoms_of
+from doccc.ir.index import (
+    Atom,
+    Axis,
+    Binary,
+    Dim,
+    Index,
+    Minimum,
+    Quotient,
+    Remainder,
+    bounds,
+    is_nonnegative,
+    product,
+    terms_of,
+)
+
+NameOf = Callable[[Axis | Dim], str]
+
+
+def c_index(index: Index, name_of: NameOf) -> str:
+    """An expression that may need parentheses around it."""
+    text = ""
+    for monomial, coefficient in terms_of(index).items():
+        factors = [_atom(atom, name_of) for atom in monomial]
+        if abs(coefficient) != 1 or not factors:
+            factors.append(str(abs(coefficient)))
+        text += (" - " if coefficient < 0 else " + ") + " * ".join(factors)
+    return "-" + text[3:] if text.startswith(" - ") else text[3:] or "0"
+
+
+def c_guard(guard: Guard, name_of: NameOf) -> str:
+    return " && ".join(f"{c_index(condition, name_of)} >= 0" for condition in guard) or "true"
+
+
+def fits_int32(indices: Iterable[Index]) -> bool:
+    """Whether no step in computing the indices can overflow 32 bits."""
+
+    def magnitude(index: Index) -> int:
+        return sum(max(map(abs, bounds(product(atoms)))) * abs(c) for atoms, c in terms_of(index).items())
+
+    distinct = set(indices)
+    parts = {operand for atom in atoms_of(*distinct) for operand in atom.operands}
+    return all(magnitude(index) < 1 << 31 for index in distinct | parts)
+
+
+def _atom(atom: Atom, name_of: NameOf) -> str:
+    if isinstance(atom, Axis | Dim):
+        return name_of(atom)
+    assert isinstance(atom, Binary)
+    if isinstance(atom, Quotient | Remainder):
+        function = "quotient" if isinstance(atom, Quotient) else "remainder"
+        function = function if is_nonnegative(atom.left) else f"floor_{function}"
+    else:
+        function = "smaller" if isinstance(atom, Minimum) else "larger"
+    return f"doccc::{function}({c_index(atom.left, name_of)}, {c_index(atom.right, name_of)})"

@@ -1,0 +1,107 @@
+"""The whole pipeline, from a model to a shared library."""
+
+import os
+import tempfile
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from doccc.codegen.backend import Backend
+from doccc.codegen.cache import Cache, digest
+from doccc.codegen.library import link_library
+from doccc.errors import CompileError
+from doccc.files import replacing
+from doccc.frontend import fingerprint, import_model
+from doccc.options import Options, Progress
+from doccc.passes.pipeline import optimize
+from doccc.report.dump import Dump
+from doccc.report.regions import describe_build
+from doccc.schedule.scheduler import pack_constants
+
+
+def compile_model(
+    model: Any, example_inputs: Any, options: Options, output: Path, progress: Progress | None = None
+) -> None:
+    """Writes the library `output` and its header. A model file that was built before comes from the cache."""
+    backend = backend_for(options)
+    store = Cache(enabled=options.cache)
+    key = _library_key(model, options, backend, output)
+    files = (output, output.with_suffix(".h"))
+    if key and (entry := store.find(key)):
+        for path, contents in zip(files, msgspec.msgpack.decode(entry), strict=True):
+            _restore(path, contents)
+        return
+    _build(model, example_inputs, options, backend, store, output, progress)
+    if key and output.stat().st_size < store.limit // 4:
+        store.fetch(key, lambda: msgspec.msgpack.encode([path.read_bytes() for path in files]))
+        store.trim()
+
+
+def _build(
+    model: Any,
+    example_inputs: Any,
+    options: Options,
+    backend: Backend,
+    store: Cache,
+    output: Path,
+    progress: Progress | None,
+) -> None:
+    dump = Dump(options.dump, progress)
+    jobs = options.jobs or len(os.sched_getaffinity(0))
+
+    program = dump.stage("import", import_model(model, example_inputs, options.importing))
+    program = optimize(program, backend, backend.multiply, dump.stage)
+    plans = [dump.plan("schedule", plan) for plan in backend.schedule(program)]
+    plans = [dump.plan("pack", pack_constants(plan)) for plan in plans]
+    with tempfile.TemporaryDirectory(prefix="doccc-") as folder:
+        build = partial(
+            backend.toolchain.build, folder=Path(folder), cache=store, jobs=jobs, progress=progress
+        )
+        objects = backend.build(plans, lambda units: build(dump.sources(units)), jobs)
+        link_library(
+            output,
+            name=options.name,
+            target=options.target,
+            archs=backend.archs,
+            signature=program.signature,
+            report=describe_build(program, plans, objects.registers, objects.workspace_bytes),
+            objects=objects.files,
+            blobs=objects.blobs,
+            toolchain=backend.toolchain,
+            cache=store,
+        )
+
+
+def backend_for(options: Options) -> Backend:
+    if options.target == "cuda":
+        from doccc.backend_cuda.backend import CudaBackend
+
+        return CudaBackend(options)
+    from doccc.backend_cpu.backend import CpuBackend
+
+    return CpuBackend(options)
+
+
+def _library_key(model: Any, options: Options, backend: Backend, output: Path) -> str | None:
+    """None where the stages must run: for a dump, and for a model that is code or lies in memory."""
+    contents = fingerprint(model) if options.cache and options.dump is None else None
+    if contents is None:
+        return None
+    choices = repr((options.target, options.precision, options.importing, options.name, output.name))
+    return digest(contents, choices, backend.key, _compiler_digest())
+
+
+@cache
+def _compiler_digest() -> str:
+    files = sorted(p for p in Path(__file__).parent.rglob("*") if p.suffix in (".py", ".h", ".cuh", ".cc"))
+    return digest(*(path.read_bytes() for path in files))
+
+
+def _restore(path: Path, contents: bytes) -> None:
+    try:
+        with replacing(path.absolute()) as draft:
+            draft.write_bytes(contents)
+    except OSError as error:
+        raise CompileError(f"cannot write {path}: {error.strerror}") from error

@@ -1,0 +1,7 @@
+"""Algebraic rewrites."""
+
+from doccc.ir.program import Program
+
+
+def rewrite_algebra(program: Program) -> Program:
+    return program

@@ -1,0 +1,165 @@
+"""Forms regions: an anchor nest, and after it the maps and row reductions that need only its own points.
+
+Fusion is greedy and never repeats work. Each refusal leaves a remark with the reason.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from doccc.ir.addressing import volume
+from doccc.ir.index import upper
+from doccc.ir.program import Nest, Program, Region, Remark
+from doccc.passes.classify import (
+    Attention,
+    Contraction,
+    as_attention,
+    as_contraction,
+    as_sum_of_products,
+    is_window,
+    row_axes,
+)
+from doccc.passes.group import Group, Refusal
+from doccc.passes.streaming import chain_from, streaming_group
+
+
+class FusionLimits(Protocol):
+    """What a target's recipes can carry out, and find worth it."""
+
+    def holds_rows(self, anchor: Contraction | None, width: int) -> bool:
+        """Whether one kernel should keep whole rows of `width` elements, made by `anchor` if there is one."""
+
+    def streams(self, attention: Attention) -> bool: ...
+
+
+@dataclass(eq=False)
+class _Node:
+    """A group in the dependency graph. Groups run in the order of their positions."""
+
+    group: Group
+    position: int
+    depth: int
+    has_dependents: bool = False
+
+
+def fuse(program: Program, limits: FusionLimits) -> Program:
+    remarks: list[Remark] = []
+    nests = program.nests
+    streamed, absorbed = _streaming_groups(program, limits, remarks)
+    clock = itertools.count()
+    home: dict[str, _Node] = {}
+    escaping = set(program.signature.storages)
+
+    for nest in (nest for nest in nests if nest.buffer.name not in absorbed):
+        name = nest.buffer.name
+        reads = {
+            r.buffer.name for n in (streamed[name].nests if name in streamed else [nest]) for r in n.reads
+        }
+        producers = sorted(
+            {home[read] for read in reads if read in home}, key=lambda n: (-n.depth, -n.position)
+        )
+        node = None if name in streamed or _is_anchor(nest) else _join(nest, producers, limits, remarks)
+        if node is None:
+            node = _Node(streamed.get(name) or Group(nest), next(clock), 0)
+        for producer in (producer for producer in producers if producer is not node):
+            producer.has_dependents = True
+            node.depth = max(node.depth, producer.depth + 1)
+            node.position = node.position if node.position > producer.position else next(clock)
+        escaping.update(read for read in reads if home.get(read) is not node)
+        home[name] = node
+
+    nodes = sorted(set(home.values()), key=lambda node: node.position)
+    return program.with_regions((node.group.region(escaping) for node in nodes), remarks=remarks)
+
+
+def _is_anchor(nest: Nest) -> bool:
+    return bool(nest.combiner) and (as_contraction(nest) is not None or is_window(nest.value))
+
+
+def _join(
+    nest: Nest, producers: Sequence[_Node], limits: FusionLimits, remarks: list[Remark]
+) -> _Node | None:
+    """Adds `nest` to the deepest producer that can take it, which leaves the others free to run beside it."""
+    reasons = []
+    for node in producers:
+        try:
+            if node.has_dependents and any(other.position > node.position for other in producers):
+                raise Refusal("it also needs a value that is computed later")
+            member = node.group.aligned(nest)
+            _check_shape(Region((*node.group.nests, member.nest)), limits)
+        except Refusal as refusal:
+            reasons.append(_missed(nest, f"not fused with its producer: {refusal}"))
+        else:
+            node.group.add(member)
+            return node
+    remarks.extend(dict.fromkeys(reasons))
+    return None
+
+
+def _check_shape(region: Region, limits: FusionLimits) -> None:
+    """Every nest must range over the region's elements or over its rows."""
+    anchor, last = region.nests[0], region.nests[-1]
+    if attention := as_attention(Region(region.nests[:-1])):
+        if last.combiner or set(last.axes) != set(attention.values.nest.axes):
+            raise Refusal("only maps can follow attention")
+        return
+    elements = {axis for nest in region.nests for axis in nest.axes}
+    columns = set(row_axes(region))
+    for nest in region.nests:
+        if set(nest.axes) not in (elements, elements - columns):
+            raise Refusal("it does not range over the region's elements or its rows")
+        is_row_reduction = set(nest.over) == columns and set(nest.all_axes) == elements
+        repeats_anchor = not columns and not _is_anchor(anchor) and set(nest.all_axes) == set(anchor.all_axes)
+        if nest.over and not (is_row_reduction or repeats_anchor or nest is anchor):
+            raise Refusal("it reduces along other axes than the region does")
+    if not columns:
+        return
+    products = as_sum_of_products(anchor)
+    if _is_anchor(anchor) and not (products and columns == set(products.columns or products.batch)):
+        raise Refusal("it reduces along axes that the producer spreads over many tiles")
+    width = upper(volume(columns))
+    if not limits.holds_rows(as_contraction(anchor), width):
+        raise Refusal(f"rows of {width} elements do not fit one tile")
+
+
+def _streaming_groups(
+    program: Program, limits: FusionLimits, remarks: list[Remark]
+) -> tuple[dict[str, Group], set[str]]:
+    """The attention groups by the name of their result, and the names of the other nests inside them."""
+    nests = {nest.buffer.name: nest for nest in program.nests}
+    order = {name: position for position, name in enumerate(nests)}
+    readers = defaultdict(list)
+    for nest in nests.values():
+        for name in dict.fromkeys(read.buffer.name for read in nest.reads):
+            readers[name].append(nest)
+
+    groups: dict[str, Group] = {}
+    absorbed: set[str] = set()
+    for name, nest in nests.items():
+        chain = (
+            as_contraction(nest)
+            and name not in groups
+            and chain_from(nest, readers, program.signature.storages)
+        )
+        if not chain or chain & (absorbed | set(groups)):
+            continue
+        *inner, last = sorted(chain, key=order.__getitem__)
+        try:
+            group = streaming_group([nests[member] for member in (*inner, last)])
+            attention = as_attention(Region(group.nests))
+            if not attention:
+                raise Refusal("no plain softmax lies between the two contractions")
+            if not limits.streams(attention):
+                raise Refusal("the target has no recipe for heads of this size and type")
+        except Refusal as refusal:
+            remarks.append(_missed(nest, f"not streamed: {refusal}"))
+        else:
+            groups[last] = group
+            absorbed.update(inner)
+    return groups, absorbed
+
+
+def _missed(nest: Nest, message: str) -> Remark:
+    return Remark("missed", "fuse", message, nest.sources[-1] if nest.sources else None)

@@ -1,0 +1,101 @@
+"""A region while it grows: nests restated over the axes of the first one, passing values in locals."""
+
+from collections.abc import Iterator, Set
+from dataclasses import dataclass, replace
+
+from doccc.ir.addressing import ravel
+from doccc.ir.expr import Buffer, Expr, Gather, Load
+from doccc.ir.index import Axis, Index, axes_of
+from doccc.ir.program import Nest, Region
+from doccc.ir.transform import define, map_loads, reindex, result_of
+from doccc.passes.axes import invert
+
+
+class Refusal(Exception):
+    """A nest cannot join a group. The text says why, and becomes a remark."""
+
+
+@dataclass(frozen=True)
+class Member:
+    """A nest that fills a local, and where each of its values belongs in the buffer that it stands for."""
+
+    nest: Nest
+    buffer: Buffer
+    indices: tuple[Index, ...]
+
+    @staticmethod
+    def of(nest: Nest) -> "Member":
+        local = define(f"{nest.buffer.name}_local", nest.axes, nest.value)
+        return Member(replace(nest, buffer=local.buffer, indices=nest.axes), nest.buffer, nest.indices)
+
+    @property
+    def address(self) -> Index:
+        return ravel(self.indices, self.buffer.shape)
+
+
+class Group:
+    def __init__(self, anchor: Nest) -> None:
+        self.members: dict[str, Member] = {}
+        self.add(Member.of(anchor))
+
+    @property
+    def nests(self) -> tuple[Nest, ...]:
+        return tuple(member.nest for member in self.members.values())
+
+    def add(self, member: Member) -> None:
+        self.members[member.buffer.name] = member
+
+    def aligned(self, nest: Nest, own: Set[Axis] = frozenset()) -> Member:
+        """`nest` over the group's axes. It must read each member only where that member is computed.
+
+        The axes in `own` are not matched with the group's; they come along as new ones.
+        """
+        inside = [read for read in nest.reads if read.buffer.name in self.members]
+        if any(isinstance(read, Gather) or read.guard for read in inside):
+            raise Refusal("it reads the value through padding or a gather")
+        mapping = next(self._alignments(nest, set(nest.all_axes) - own), None)
+        if mapping is None:
+            raise Refusal("it does not read each element exactly once")
+        new = {axis: Axis(f"own_{axis.name}", axis.extent) for axis in nest.axes if axis in own}
+        mapping.update(new)
+        order = [*dict.fromkeys(axis for member in self.nests for axis in member.all_axes), *new.values()]
+        kept, reduced = (axes_of(*(mapping[axis] for axis in axes)) for axes in (nest.axes, nest.over))
+        if kept & reduced:
+            raise Refusal("it reduces only a part of an axis")
+        moved = reindex(nest, mapping, (a for a in order if a in kept), (a for a in order if a in reduced))
+        return Member.of(map_loads(moved, self._localized))
+
+    def _alignments(self, nest: Nest, axes: Set[Axis]) -> Iterator[dict[Axis, Index]]:
+        """Matches the nest's axes with the group's through a buffer that both visit whole."""
+        addresses = {name: member.address for name, member in self.members.items()}
+        for read in (read for member in self.nests for read in member.reads):
+            if isinstance(read, Gather) or read.guard or read.buffer.is_private:
+                continue
+            if invert(read.address, read.buffer.size, 0) is not None:
+                addresses.setdefault(read.buffer.name, read.address)
+        for read in sorted(nest.reads, key=lambda read: read.buffer.name not in self.members):
+            if isinstance(read, Load) and read.buffer.name in addresses and axes_of(read.address) == axes:
+                mapping = invert(read.address, read.buffer.size, addresses[read.buffer.name])
+                if mapping is not None:
+                    yield mapping
+
+    def _localized(self, access: Load) -> Expr:
+        member = self.members.get(access.buffer.name)
+        if member is None:
+            return access
+        if access.address != member.address:
+            raise Refusal("it needs elements other than the one at hand")
+        return result_of(member.nest)
+
+    def region(self, escaping: Set[str]) -> Region:
+        """The finished region, which stores the members named in `escaping`."""
+        read = {access.buffer for nest in self.nests for access in nest.reads}
+        body: list[Nest] = []
+        for name, member in self.members.items():
+            nest = member.nest
+            if nest.combiner or nest.buffer in read:
+                body.append(nest)
+                nest = define("", nest.axes, result_of(nest), sources=nest.sources)
+            if name in escaping:
+                body.append(replace(nest, buffer=member.buffer, indices=member.indices))
+        return Region(tuple(body))

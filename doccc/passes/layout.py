@@ -1,0 +1,92 @@
+"""Orders each region's axes, and the dimensions of the buffers between regions.
+
+A layout is applied by permuting a buffer's dimensions everywhere, so that buffers stay row-major and later
+stages see only addresses. A region writes in the order that it reads, with its columns innermost, unless a
+contraction that reads the result wants its depth there. Inputs, outputs and gathered tables keep their order.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+
+from doccc.ir.addressing import mean_stride, ravel
+from doccc.ir.expr import Buffer, Expr, Gather, Load, Space
+from doccc.ir.index import Axis, Index, Quotient, Remainder, axes_of, upper
+from doccc.ir.program import Nest, Program, Region
+from doccc.ir.transform import map_accesses
+from doccc.passes.classify import as_attention, as_contraction, as_sum_of_products, row_axes
+
+
+def choose_layouts(program: Program) -> Program:
+    tables = {read.buffer.name for nest in program.nests for read in nest.reads if isinstance(read, Gather)}
+    fixed = tables | program.signature.storages
+    wanted = _depth_dimensions(program)
+    orders: dict[str, list[int]] = {}
+    regions = []
+    for region in program.regions:
+        rank = {axis: position for position, axis in enumerate(axis_order(_permuted(region, orders)))}
+        for nest in region.nests:
+            if nest.buffer.space is Space.GLOBAL and nest.buffer.name not in fixed:
+                orders[nest.buffer.name] = _dimension_order(nest, rank, wanted[nest.buffer.name])
+        regions.append(_permuted(region, orders))
+    return program.with_regions(regions)
+
+
+def axis_order(region: Region) -> list[Axis]:
+    """All the region's axes, outermost first, for the smallest strides in what it reads most."""
+    anchor = region.nests[0]
+    axes = list(dict.fromkeys(axis for nest in region.nests for axis in nest.all_axes))
+    attention = as_attention(region)
+    contraction = attention.scores if attention else as_contraction(anchor)
+    inner = (
+        attention.values.columns if attention else contraction.columns if contraction else row_axes(region)
+    )
+
+    loads = [read for nest in region.nests for read in nest.reads if isinstance(read, Load)]
+    loads = [read for read in loads if read.buffer.space is Space.GLOBAL]
+    leading = {contraction.left} if contraction else set()
+    loads.sort(key=lambda read: (read not in leading, -len(axes_of(read.address)), -upper(read.buffer.size)))
+    stores = [ravel(nest.indices, nest.buffer.shape) for nest in region.nests if not nest.buffer.is_private]
+    addresses = [*(read.address for read in loads), *stores]
+
+    def strides(axis: Axis) -> list[float]:
+        # An axis that an address does not use goes outside those that it does.
+        return [-mean_stride(a, axis) if axis in axes_of(a) else -float("inf") for a in addresses]
+
+    return sorted(axes, key=lambda axis: (axis in inner, strides(axis)))
+
+
+def _depth_dimensions(program: Program) -> Mapping[str, set[int]]:
+    """For each buffer, the dimensions that its first contraction sums over and uses for nothing else."""
+    wanted: defaultdict[str, set[int]] = defaultdict(set)
+    for region in reversed(program.regions):
+        products = as_sum_of_products(region.nests[0])
+        if products is None or not products.columns:
+            continue
+        factors: tuple[Expr, ...] = (
+            (products.left, products.right) if as_attention(region) else (products.left,)
+        )
+        for factor in (factor for factor in factors if isinstance(factor, Load)):
+            used = map(axes_of, factor.indices)
+            wanted[factor.buffer.name] = {
+                d for d, axes in enumerate(used) if axes and axes <= set(products.depth)
+            }
+    return wanted
+
+
+def _dimension_order(store: Nest, rank: Mapping[Axis, int], innermost: set[int]) -> list[int]:
+    def key(dimension: int) -> tuple[bool, int, int]:
+        index = store.indices[dimension]
+        digit = index.left if isinstance(index, Remainder) else index
+        divisor = upper(digit.right) if isinstance(digit, Quotient) else 1  # n // 64 goes before n % 64
+        return dimension in innermost, max((rank[axis] for axis in axes_of(index)), default=-1), -divisor
+
+    return sorted(range(len(store.indices)), key=key)
+
+
+def _permuted(region: Region, orders: Mapping[str, list[int]]) -> Region:
+    def permute(buffer: Buffer, indices: tuple[Index, ...]) -> tuple[Buffer, tuple[Index, ...]]:
+        order = orders.get(buffer.name, range(len(indices)))
+        return replace(buffer, shape=tuple(buffer.shape[d] for d in order)), tuple(indices[d] for d in order)
+
+    return Region(tuple(map_accesses(nest, permute) for nest in region.nests))

@@ -1,0 +1,79 @@
+"""Decides what contractions multiply in, and which buffers between regions are stored narrow.
+
+Sums stay in float32. So do inputs and outputs, row statistics, softmax logits, and whatever lies upstream
+of every contraction without being one's operand: a mask of -1e12 must not become minus infinity.
+"""
+
+from dataclasses import replace
+
+from doccc.ir.expr import Buffer, Expr, Load, Space
+from doccc.ir.index import upper
+from doccc.ir.operations import Op
+from doccc.ir.program import Nest, Program, Region
+from doccc.ir.transform import replace_buffers
+from doccc.ir.types import DType
+from doccc.passes.classify import as_attention, as_sum_of_products, is_window, row_axes
+
+_HALVES = (DType.F16, DType.BF16)
+
+
+def set_precision(program: Program, multiply: DType) -> Program:
+    """`multiply` is what float32 contractions may round their factors to."""
+    narrowed = _narrowed(program, multiply) if multiply in _HALVES else {}
+    regions = []
+    for region in program.regions:
+        nests = [replace_buffers(nest, narrowed) for nest in region.nests]
+        regions.append(Region(tuple(_with_multiply(nest, multiply) for nest in nests)))
+    return program.with_regions(regions)
+
+
+def _with_multiply(nest: Nest, multiply: DType) -> Nest:
+    if not _multiplies(nest) or nest.value.dtype is not DType.F32:
+        return nest
+    stored = {_stored_type(factor) for factor in nest.value.operands} - {None}
+    if len(stored) == 1 and (own := stored.pop()) in _HALVES:
+        return replace(nest, multiply=own)
+    return nest if multiply is DType.F32 else replace(nest, multiply=multiply)
+
+
+def _stored_type(factor: Expr) -> DType | None:
+    """None for a softmax's weights, which follow the values that they are applied to."""
+    if not isinstance(factor, Load):
+        return factor.dtype
+    return None if factor.buffer.is_private else factor.buffer.dtype
+
+
+def _narrowed(program: Program, dtype: DType) -> dict[str, Buffer]:
+    factors: dict[str, Buffer] = {}
+    downstream: dict[str, Buffer] = {}
+    wide = set(program.signature.storages)
+    for region in program.regions:
+        products = [nest for nest in region.nests if _multiplies(nest)]
+        operands = {access.buffer.name: access.buffer for nest in products for access in nest.reads}
+        factors.update(operands)
+        if products or any(buffer.name in downstream for buffer in region.inputs):
+            largest = max(upper(buffer.size) for buffer in region.buffers if buffer not in region.inputs)
+            is_pool = any(nest.combiner and is_window(nest.value) for nest in region.nests)
+            for buffer in region.outputs:
+                downstream[buffer.name] = buffer
+                if row_axes(region) and upper(buffer.size) < largest and not as_attention(region):
+                    wide.add(buffer.name)
+                elif not (products or is_pool or row_axes(region)) and region.nests[0].combiner:
+                    wide.add(buffer.name)  # a plain sum can outgrow any narrow type
+        if _takes_softmax(region):
+            wide.update(buffer.name for buffer in region.inputs if buffer.name not in operands)
+    return {
+        name: replace(buffer, dtype=dtype)
+        for name, buffer in (factors | downstream).items()
+        if buffer.space is Space.GLOBAL and buffer.dtype is DType.F32 and name not in wide
+    }
+
+
+def _multiplies(nest: Nest) -> bool:
+    """Whether the nest is a contraction or a filter, rather than a sum of squares or a dot product."""
+    products = as_sum_of_products(nest)
+    return bool(products and (products.rows or products.columns))
+
+
+def _takes_softmax(region: Region) -> bool:
+    return any(nest.combiner is Op.MAX and nest.over == row_axes(region) for nest in region.nests)

@@ -1,0 +1,84 @@
+"""Finds a contraction, a softmax and a second contraction, and makes them one group.
+
+The softmax's division moves past the second contraction. What is left needs no row of scores whole, so a
+recipe can stream over the keys.
+"""
+
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import replace
+
+from doccc.ir.expr import Apply, Const, Expr, where
+from doccc.ir.operations import Op
+from doccc.ir.program import Nest, merged_sources
+from doccc.ir.transform import define, result_of
+from doccc.ir.traversal import axes_in, replace_nodes
+from doccc.passes.classify import as_sum_of_products
+from doccc.passes.group import Group, Member, Refusal
+
+_LONGEST_CHAIN = 16
+
+
+def chain_from(scores: Nest, readers: Mapping[str, Sequence[Nest]], ports: Set[str]) -> set[str] | None:
+    """The buffers from `scores` to the one sum of products that all their values flow into, inclusive."""
+    chain, ends, waiting = {scores.buffer.name}, set(), [scores]
+    has_maximum = False
+    while waiting and len(chain) <= _LONGEST_CHAIN:
+        nest = waiting.pop()
+        has_maximum |= nest.combiner is Op.MAX
+        for reader in readers.get(nest.buffer.name, ()):
+            if as_sum_of_products(reader):
+                ends.add(reader.buffer.name)
+            elif reader.buffer.name not in chain:
+                chain.add(reader.buffer.name)
+                waiting.append(reader)
+    is_closed = not waiting and len(ends) == 1 and not chain & ports
+    return chain | ends if is_closed and has_maximum else None
+
+
+def streaming_group(nests: Sequence[Nest]) -> Group:
+    """The group for a chain, given in program order. Raises Refusal if the middle is no softmax."""
+    scores, *middle, values = nests
+    group = Group(scores)
+    for nest in middle:
+        group.add(group.aligned(nest))
+    weights = [read for read in values.reads if read.buffer.name in group.members]
+    totals = [nest for nest in group.nests[1:] if nest.combiner is Op.ADD]
+    if len(weights) != 1 or len(totals) != 1:
+        raise Refusal("no single softmax lies between the two contractions")
+    (total,) = totals
+    applied = group.aligned(values, own=set(values.axes) - axes_in(weights[0]))
+    normalized = group.members.pop(weights[0].buffer.name).nest
+
+    unscaled = replace_nodes(applied.nest.value, {result_of(normalized): total.value})
+    sums = replace(applied.nest, value=unscaled, sources=merged_sources((normalized, values)))
+    sums = replace(sums, buffer=replace(sums.buffer, name=f"{sums.buffer.name}_unscaled"))
+    result = define(
+        applied.nest.buffer.name, sums.axes, _normalized(normalized.value, total, result_of(sums))
+    )
+
+    members = list(group.members.values())
+    after_total = group.nests.index(total) + 1
+    group.members.clear()
+    for member in (*members[:after_total], Member(sums, sums.buffer, sums.axes), *members[after_total:]):
+        group.add(member)
+    group.add(replace(applied, nest=replace(result, sources=values.sources)))
+    return group
+
+
+def _normalized(weight: Expr, total: Nest, value: Expr) -> Expr:
+    """`value`, divided as `weight` divides the exponentials that `total` sums."""
+    match weight:
+        case Apply(op=Op.ROUND_F16 | Op.ROUND_BF16, arguments=(inner,)):
+            return _normalized(inner, total, value)
+        case Apply(op=Op.WHERE, arguments=(Apply(op=Op.NOT, arguments=(test,)), Const(value=0), inner)):
+            # Replacing NaN by zero. A row's weights are NaN all together, and exactly when their sum is.
+            if isinstance(test, Apply) and test.op is Op.EQ and test.arguments == (inner, inner):
+                is_number = replace_nodes(test, {inner: _normalized(inner, total, result_of(total))})
+                return where(is_number, _normalized(inner, total, value), 0)
+        case Apply(op=Op.MUL | Op.DIV, arguments=(first, second)):
+            exponential, factor = (
+                (second, first) if weight.op is Op.MUL and second is total.value else (first, second)
+            )
+            if exponential is total.value and not axes_in(factor) & set(total.over):
+                return replace_nodes(weight, {exponential: value})
+    raise Refusal("the softmax's weights are changed before they are applied")
