@@ -4,7 +4,7 @@ import numpy as np
 
 from doccc.trace.annotations import Phase, annotation_rows, phase_named
 from doccc.trace.operators import Role
-from doccc.trace.spans import Spans, most_common
+from doccc.trace.spans import Ints, Spans, most_common, running_total
 from doccc.trace.timeline import Timeline
 
 
@@ -43,13 +43,17 @@ def _from_annotations(timeline: Timeline, spans: Spans) -> list[Phase | None]:
     events = timeline.events
     rows = annotation_rows(timeline)
     named = {name: phase_named(events.names[name]) for name in np.unique(events.name[rows])}
-    middles = spans.start + (spans.end - spans.start) // 2
+    first, last = spans.bounds(timeline.work_time)
 
-    def marked(phase: Phase) -> list[bool]:
+    def marked_work(phase: Phase) -> Ints:
         marks = events.spans(rows[np.isin(events.name[rows], [n for n in named if named[n] == phase])])
-        return list((spans.count(marks.start) > 0) | (marks.locate(middles) >= 0))
+        total = running_total((marks.locate(timeline.work_time) >= 0).astype(np.int64))
+        return total[last] - total[first]
 
-    return _label(marked("prefill"), marked("decode"))
+    prefill, decode = marked_work("prefill"), marked_work("decode")
+    # An iteration that decodes an image along the way is not a decode step.
+    marked = 2 * (prefill + decode) > last - first
+    return _label(list(marked & (prefill > 0)), list(marked))
 
 
 def _from_shapes(timeline: Timeline, spans: Spans) -> list[Phase | None]:

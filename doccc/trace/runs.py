@@ -18,9 +18,10 @@ _LEAST_BODY = 0.75
 
 
 class Calls:
-    """A sequence of calls, as small integers that are equal for equal calls."""
+    """A sequence of calls, as small integers that are equal for equal calls, with the device time of each."""
 
-    def __init__(self, tokens: Ints) -> None:
+    def __init__(self, tokens: Ints, work: Ints) -> None:
+        self._work = work
         self.tokens = np.unique(tokens, return_inverse=True)[1].astype(np.int64)
         # Sums of random numbers, which wrap around, tell two collections of calls apart.
         values = np.random.default_rng(0).integers(2**62, size=len(tokens))
@@ -38,7 +39,28 @@ class Calls:
             key = (len(cuts), hash(cuts.tobytes()))
             if key not in seen:
                 seen.add(key)
-                yield self._slices(cuts)
+                first, last = self._slices(cuts)
+                yield first, last
+                if first[-1] == cuts[-1] and self._are_endings(cuts, last[-1] - first[-1]):
+                    stops = cuts + last[-1] - first[-1]
+                    yield np.append(0, stops[:-1]), stops
+
+    def _are_endings(self, cuts: Ints, length: int) -> bool:
+        """Whether the calls at the cuts end repeats that begin differently.
+
+        An eager prefill and a replayed decode share only their sampling. Cutting there leaves a bare ending
+        after the last cut, and before the first a body that does its work by other calls than the next.
+        """
+        if cuts[0] == 0 or not 0 < length < np.diff(cuts).min():
+            return False
+        prints = self.fingerprints(cuts, cuts + length)
+        body = slice(cuts[0] + length, cuts[1])
+        heaviest = self.tokens[body][self._work[body].argmax()]
+        return bool(
+            (prints == prints[0]).all()
+            and heaviest not in self.tokens[: cuts[0]]
+            and 2 * self._work[: cuts[0]].sum() >= self._work[body].sum() > self._work[cuts[-1] :].sum()
+        )
 
     def _anchors(self) -> Iterator[Ints]:
         patterns = self.tokens

@@ -64,8 +64,10 @@ class _Search:
         return steps, others
 
     def _repeated(self, rows: Ints) -> Iterator[Candidate]:
-        times = self._timeline.events.start[rows]
-        calls = Calls(_tokens(self._timeline, rows))
+        events = self._timeline.events
+        times = events.start[rows]
+        work = self._timeline.device_time(disjoint(times, events.end[rows]))
+        calls = Calls(_tokens(self._timeline, rows), work)
         for method, marker, spans in self._proposals(rows, calls):
             spans = self._timeline.without_idle(spans)
             if len(spans) < 2 or self._timeline.coverage(spans) < 0.1:
@@ -94,8 +96,8 @@ class _Search:
         timeline, events = self._timeline, self._timeline.events
         if len(self._judge.model_times) < _SMALLEST_MODEL:
             raise InputError(
-                f"{timeline.path} has no repetition: no annotation marks a step, and no repeating calls carry "
-                "half of its work; record several iterations, or call the profiler's step() after each"
+                f"{timeline.path} has no repetition: no annotation marks a step, and no repeating calls "
+                "carry half of its work; record several iterations, or call the profiler's step() after each"
             )
         calls = timeline.searched
         whole = Spans(events.start[calls].min(keepdims=True), events.end[calls].max(keepdims=True) + 1)

@@ -139,3 +139,21 @@ def test_a_trace_with_no_repetition_says_so(tmp_path):
         trace.operator(name, [4])
     with pytest.raises(InputError, match="no repetition"):
         trace.split(tmp_path)
+
+
+@pytest.mark.parametrize("decodes", [[6], [4, 7], [20, 20]])
+def test_an_eager_prefill_and_replayed_decodes_share_only_their_sampling(tmp_path, decodes):
+    trace = Recorder()
+    for steps in decodes:
+        for step in range(1 + steps):
+            if step:
+                trace.operator("copy_", [2, 1])
+                trace.launch("indexSelect", *["paged_attention", "gemm"] * 3, api="cudaGraphLaunch")
+            else:
+                trace.language_model(2, 9)
+            trace.operator("div", [2, 1000])
+            trace.operator("argmax", [2, 1000])
+    summary = trace.split(tmp_path, STACKS)
+    phases = [phase for steps in decodes for phase in ["prefill"] + ["decode"] * steps]
+    assert column(summary, "phase") == phases
+    assert column(summary, "kernels") == [17 if phase == "prefill" else 10 for phase in phases]

@@ -127,3 +127,13 @@ def test_merged_processes_are_refused(tmp_path):
     trace.events += [event | {"pid": 2} for event in trace.events if event["pid"] == 1]
     with pytest.raises(InputError, match="2 processes"):
         trace.split(tmp_path)
+
+
+def test_decoding_an_image_is_not_a_phase(tmp_path):
+    trace = Recorder()
+    for _ in range(2):
+        with trace.annotation("step"):
+            with trace.annotation("decode images"):
+                trace.operator("div", [2, 3, 32, 32])
+            trace.vision_model(2)
+    assert column(trace.split(tmp_path), "phase") == [None, None]
