@@ -28,7 +28,7 @@ def inline(program: Program) -> Program:
     return program.with_nests(_inline_maps(nests, ports | tables))
 
 
-def _substitute(nest: Nest, producers: Mapping[str, Nest]) -> Nest:
+def with_inlined(nest: Nest, producers: Mapping[str, Nest]) -> Nest:
     used = [producers[read.buffer.name] for read in nest.reads if read.buffer.name in producers]
     if not used:
         return nest
@@ -43,7 +43,7 @@ def _inline_views(nests: Iterable[Nest], ports: Set[str], tables: Set[str]) -> l
     views: dict[str, Nest] = {}
     kept = []
     for original in nests:
-        nest, name = _substitute(original, views), original.buffer.name
+        nest, name = with_inlined(original, views), original.buffer.name
         if name not in ports and name not in tables and _is_free(nest):
             views[name] = nest
         elif name in tables:
@@ -57,13 +57,13 @@ def _inline_views(nests: Iterable[Nest], ports: Set[str], tables: Set[str]) -> l
 
 
 def _is_free(nest: Nest) -> bool:
-    if nest.combiner or _may_fault(nest):
+    if nest.combiner or may_fault(nest):
         return False
     is_small = len(postorder(nest.value)) <= _LARGEST_FREE_EXPRESSION
     return isinstance(nest.value, Load | Const) or (is_small and not nest.reads)
 
 
-def _may_fault(nest: Nest) -> bool:
+def may_fault(nest: Nest) -> bool:
     """Whether the value must not be computed at points that the model does not compute."""
     for node in postorder(nest.value):
         divides = isinstance(node, Apply) and node.op in (Op.DIV, Op.REM) and node.dtype.is_integer
@@ -91,20 +91,20 @@ def _inline_maps(nests: list[Nest], pinned: Set[str]) -> list[Nest]:
         name = home = nest.buffer.name
         if name not in pinned and len(readers[name]) == 1:
             (reader,) = readers[name]
-            if _is_read_once(nest, kept[reader]):
+            if is_read_once(nest, kept[reader]):
                 home = reader
-        kept[home] = nest if home == name else _substitute(kept[home], {name: nest})
+        kept[home] = nest if home == name else with_inlined(kept[home], {name: nest})
         for read in nest.reads:
             readers[read.buffer.name].add(home)
     return list(reversed(kept.values()))
 
 
-def _is_read_once(producer: Nest, reader: Nest) -> bool:
+def is_read_once(producer: Nest, reader: Nest) -> bool:
     accesses = [read for read in reader.reads if read.buffer.name == producer.buffer.name]
     if producer.combiner or len(accesses) != 1 or not isinstance(access := accesses[0], Load):
         return False
     if len(postorder(producer.value)) + len(postorder(reader.value)) > _LARGEST_EXPRESSION:
         return False
-    if access.guard and _may_fault(producer):
+    if access.guard and may_fault(producer):
         return False
     return is_nonnegative(producer.buffer.size - volume(reader.all_axes))
