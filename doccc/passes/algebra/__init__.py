@@ -1,7 +1,45 @@
-"""Algebraic rewrites."""
+"""Algebraic rewrites, which do less arithmetic or run fewer kernels than the model as written.
 
-from doccc.ir.program import Program
+They take and give normalized programs. Sums may be reordered, but what is not finite stays so.
+"""
+
+from collections.abc import Callable
+
+from doccc.ir.program import Nest, Program
+from doccc.passes.algebra.compose import compose
+from doccc.passes.algebra.concatenation import split_concatenation
+from doccc.passes.algebra.graph import Graph
+from doccc.passes.algebra.hoist import hoist_factors
+from doccc.passes.algebra.partial_sums import split_long_reduction
+from doccc.passes.algebra.pooling import pool_first
+from doccc.passes.algebra.resampling import move_before_resampling
+from doccc.passes.algebra.scales import fold_scale
+from doccc.passes.algebra.shifts import merge_shifts
+from doccc.passes.algebra.siblings import merge_siblings
+from doccc.passes.inline import inline
+from doccc.passes.simplify import simplify
 
 
 def rewrite_algebra(program: Program) -> Program:
-    return program
+    graph = Graph(program)
+    # In one sweep, so that a scale goes into the weights before it, if it can, and else into those after it.
+    _sweep(graph, _place_scales)
+    _sweep(graph, split_concatenation)
+    _sweep(graph, move_before_resampling)
+    _sweep(graph, compose)
+    _sweep(graph, merge_shifts)
+    merge_siblings(graph)
+    _sweep(graph, pool_first)
+    _sweep(graph, split_long_reduction)
+    result = graph.program()
+    return result if result.nests == program.nests else inline(simplify(result))
+
+
+def _place_scales(graph: Graph, nest: Nest) -> None:
+    if not hoist_factors(graph, nest):
+        fold_scale(graph, nest)
+
+
+def _sweep(graph: Graph, rule: Callable[[Graph, Nest], None]) -> None:
+    for nest in graph.sweep():
+        rule(graph, nest)

@@ -1,0 +1,124 @@
+"""A program while rules edit it. An edit touches only a nest's neighbours, so a sweep takes linear time."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Literal
+
+from doccc.ir.addressing import extents
+from doccc.ir.expr import Buffer, Expr, Gather, Load, Space
+from doccc.ir.index import Axis
+from doccc.ir.operations import Op
+from doccc.ir.program import Nest, Program, Remark, merged_sources
+from doccc.ir.transform import Names, axes_for, define, reindex
+from doccc.ir.types import DType
+from doccc.passes.algebra.constants import Constants
+from doccc.passes.inline import is_read_once, with_inlined
+
+
+class Graph:
+    """Nests by the name of their result. One that loses its last reader goes."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._names = Names(program)
+        self._nests: dict[str, Nest] = {}
+        self._readers: defaultdict[str, dict[str, None]] = defaultdict(dict)
+        self._waiting: deque[str] = deque()
+        self._remarks: list[Remark] = []
+        self.constants = Constants(program.constants, self._names)
+        for nest in program.nests:
+            self.update(nest)
+
+    def __getitem__(self, name: str) -> Nest:
+        return self._nests[name]
+
+    def sweep(self) -> Iterator[Nest]:
+        """Each nest as it is when its turn comes, then those that were added meanwhile."""
+        self._waiting = deque(self._nests)
+        while self._waiting:
+            if nest := self._nests.get(self._waiting.popleft()):
+                yield nest
+
+    def producer(self, value: Expr) -> Nest | None:
+        return self._nests.get(value.buffer.name) if isinstance(value, Load | Gather) else None
+
+    def readers(self, nest: Nest) -> list[Nest]:
+        return [self._nests[name] for name in self._readers[nest.buffer.name]]
+
+    def is_output(self, nest: Nest) -> bool:
+        return nest.buffer.name in self._program.signature.storages
+
+    def private_producer(self, value: Expr) -> Nest | None:
+        """The nest that `value` loads from, if that has one reader and so goes once it is bypassed."""
+        nest = self.producer(value) if isinstance(value, Load) else None
+        return (
+            nest if nest and not self.is_output(nest) and len(self._readers[nest.buffer.name]) == 1 else None
+        )
+
+    def add(
+        self,
+        axes: Sequence[Axis],
+        value: Expr,
+        origins: Iterable[Nest],
+        dtype: DType | None = None,
+        over: Sequence[Axis] = (),
+        combiner: Op = Op.ADD,
+    ) -> Buffer:
+        """A new nest, which stands for part of `origins`. A later edit must give it a reader."""
+        name, sources = self._names.fresh("a"), merged_sources(origins)
+        nest = define(name, axes, value, Space.GLOBAL, dtype, over, combiner, sources)
+        named, reduced = axes_for(extents(axes)), axes_for(extents(over), "r")
+        self.update(reindex(nest, dict(zip(nest.all_axes, named + reduced, strict=True)), named, reduced))
+        self._waiting.append(name)
+        return nest.buffer
+
+    def update(self, nest: Nest) -> None:
+        """Puts `nest` in place of the one with the same result."""
+        name = nest.buffer.name
+        old = self._nests.get(name)
+        self._nests[name] = nest
+        for read in nest.reads:
+            self._readers[read.buffer.name][name] = None
+        if old:
+            self._release(name, _inputs(old) - _inputs(nest))
+
+    def redefine(self, nest: Nest, value: Expr) -> None:
+        """Makes `nest` a map. That is inlined where it repeats no work, so later rules see through it."""
+        nest = replace(nest, value=value, over=(), combiner=None)
+        self.update(nest)
+        readers, name = self.readers(nest), nest.buffer.name
+        is_table = any(isinstance(a, Gather) and a.buffer.name == name for r in readers for a in r.reads)
+        if self.is_output(nest) or is_table:
+            return
+        if isinstance(value, Load) or (len(readers) == 1 and is_read_once(nest, readers[0])):
+            for reader in readers:
+                self.update(with_inlined(reader, {name: nest}))
+
+    def remark(self, nest: Nest, message: str, kind: Literal["passed", "missed"] = "passed") -> None:
+        self._remarks.append(Remark(kind, "algebra", message, nest.sources[-1] if nest.sources else None))
+
+    def program(self) -> Program:
+        """The nests in their old order, with each new one just before its first reader."""
+        ordered: dict[str, Nest] = {}
+        stack = list(reversed(self._nests.values()))
+        while stack:
+            producers = (self.producer(read) for read in stack[-1].reads)
+            missing = [nest for nest in producers if nest and nest.buffer.name not in ordered]
+            if missing:
+                stack.extend(reversed(missing))
+            else:
+                ordered.setdefault(stack[-1].buffer.name, stack.pop())
+        return self._program.with_nests(ordered.values(), self.constants.arrays, self._remarks)
+
+    def _release(self, reader: str, inputs: set[str]) -> None:
+        edges = [(reader, name) for name in inputs]
+        while edges:
+            reader, name = edges.pop()
+            del self._readers[name][reader]
+            if name in self._nests and not self._readers[name] and not self.is_output(self._nests[name]):
+                edges.extend((name, other) for other in _inputs(self._nests.pop(name)))
+
+
+def _inputs(nest: Nest) -> set[str]:
+    return {read.buffer.name for read in nest.reads}

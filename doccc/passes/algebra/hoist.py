@@ -1,0 +1,64 @@
+"""Moves a factor out of a contraction's operand, which leaves no map to compute before the contraction.
+
+sum((x * s) * y)  ->  sum(x * y) * s
+
+A factor that the program computes stays: the kernel that finds a row's norm applies it for nothing, and it
+is what keeps the operand within a narrow type's range.
+"""
+
+from doccc.ir.expr import Apply, Const, Expr, Load, apply
+from doccc.ir.index import axes_of
+from doccc.ir.operations import Op
+from doccc.ir.program import Nest
+from doccc.ir.transform import guarded
+from doccc.ir.traversal import accesses, axes_in, substitute_axes
+from doccc.passes.algebra.affine import is_data, is_zero
+from doccc.passes.algebra.graph import Graph
+from doccc.passes.classify import as_contraction
+
+# Beyond this, the scaled operand may fit a narrow float while the unscaled one does not.
+_LARGEST_SCALE = 256
+
+
+def hoist_factors(graph: Graph, nest: Nest) -> bool:
+    """Returns whether `nest` was replaced."""
+    if not as_contraction(nest):
+        return False
+    operands = list(nest.value.operands)
+    hoisted: list[tuple[Nest, Op, Expr]] = []
+    for side, operand in enumerate(operands):
+        scaling = graph.private_producer(operand)
+        if not (scaling and isinstance(operand, Load) and is_zero(operand.fill)):
+            continue
+        if not (parts := _as_scaling(graph, scaling)):
+            continue
+        at = dict(zip(scaling.axes, operand.indices, strict=True))
+        data, op, factor = substitute_axes(parts[0], at), parts[1], substitute_axes(parts[2], at)
+        if not axes_in(factor) & (set(nest.over) | axes_of(*operand.guard)):
+            operands[side] = guarded(data, operand.guard, 0)
+            hoisted.append((scaling, op, factor))
+    if not hoisted:
+        return False
+    origins = [*(scaling for scaling, _, _ in hoisted), nest]
+    result = graph.add(nest.axes, operands[0] * operands[1], origins, over=nest.over)[nest.axes]
+    for _, op, factor in hoisted:
+        result = apply(op, result, factor)
+    graph.redefine(nest, result)
+    graph.remark(nest, "moved a factor out of the contraction's operand")
+    return True
+
+
+def _as_scaling(graph: Graph, nest: Nest) -> tuple[Load, Op, Expr] | None:
+    """A map's value as data that is multiplied or divided by something that no nest computes."""
+    value = nest.value
+    if nest.combiner or not (isinstance(value, Apply) and value.op in (Op.MUL, Op.DIV)):
+        return None
+    first, second = value.arguments
+    for data, factor in [(first, second), (second, first)][: 2 if value.op is Op.MUL else 1]:
+        if not (isinstance(data, Load) and is_data(data) and data.buffer.dtype is nest.buffer.dtype):
+            continue
+        if isinstance(factor, Const) and not 1 / _LARGEST_SCALE <= abs(factor.value) <= _LARGEST_SCALE:
+            continue
+        if axes_in(data) == set(nest.axes) and not any(map(graph.producer, accesses(factor))):
+            return data, value.op, factor
+    return None

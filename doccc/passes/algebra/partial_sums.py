@@ -1,0 +1,54 @@
+"""Splits a long reduction with few results in two, so that every core or multiprocessor gets a part.
+
+Contractions are left to their recipes, which split the depth as the chip needs.
+"""
+
+from dataclasses import replace
+
+from doccc.ir.addressing import extents, volume
+from doccc.ir.index import Axis, ceil_div, upper
+from doccc.ir.operations import identity
+from doccc.ir.program import Nest
+from doccc.ir.transform import axes_for, guarded
+from doccc.ir.traversal import substitute_axes
+from doccc.passes.algebra.graph import Graph
+from doccc.passes.classify import as_contraction
+from doccc.passes.inline import may_fault
+
+_MOST_RESULTS = 64
+_SHORTEST_REDUCTION = 1 << 16  # Below this, a second kernel costs more than it gains.
+_SHORTEST_PART = 1 << 12
+_WANTED_PARTS = 512  # over all results: a few for each multiprocessor of a large GPU
+
+
+def split_long_reduction(graph: Graph, nest: Nest) -> None:
+    results, length = max(upper(volume(nest.axes)), 1), volume(nest.over)
+    if not nest.combiner or not isinstance(length, int) or as_contraction(nest):
+        return
+    if results > _MOST_RESULTS or length < _SHORTEST_REDUCTION:
+        return
+    wanted = min(_WANTED_PARTS // results, length // _SHORTEST_PART)
+    # Outer axes are shared out whole, and the next one is cut, so that each part stays contiguous.
+    position = max(n for n in range(len(nest.over)) if upper(volume(nest.over[:n])) <= wanted)
+    whole, (axis, *rest) = nest.over[:position], nest.over[position:]
+    size = upper(axis.extent)
+    count = _part_count(size, wanted // upper(volume(whole)))
+    part, step = Axis("part", count), Axis("step", ceil_div(size, count))
+    index = part * step.extent + step
+    if size % count and may_fault(nest):
+        return
+    value = guarded(
+        substitute_axes(nest.value, {axis: index}),
+        [size - 1 - index],
+        identity(nest.combiner, nest.value.dtype),
+    )
+    parts = (*whole, part)
+    partial = graph.add((*nest.axes, *parts), value, (nest,), over=(step, *rest), combiner=nest.combiner)
+    over = axes_for(extents(parts), "r")
+    graph.update(replace(nest, value=partial[nest.axes + over], over=over))
+    graph.remark(nest, f"split a long reduction into {volume(parts)} parts")
+
+
+def _part_count(size: int, wanted: int) -> int:
+    """A divisor of `size` if one is near, since that needs no guard."""
+    return next((count for count in range(wanted, wanted // 2, -1) if size % count == 0), wanted)

@@ -1,0 +1,79 @@
+"""Takes the largest of each window first, and applies a rising function to the fewer values that remain.
+
+largest(tanh(x + bias))  ->  tanh(largest(x) + bias)
+
+A cheap map that is its producer's epilogue costs nothing, so it stays.
+"""
+
+from dataclasses import replace
+
+from doccc.ir.addressing import volume
+from doccc.ir.expr import Apply, Const, Expr, Load, holds, load, where
+from doccc.ir.index import axes_of, upper
+from doccc.ir.operations import Op
+from doccc.ir.program import Nest, merged_sources
+from doccc.ir.traversal import axes_in, postorder, replace_nodes, substitute_axes
+from doccc.passes.algebra.affine import is_data
+from doccc.passes.algebra.graph import Graph
+from doccc.passes.classify import is_constant
+
+# Each is defined on all numbers. A logarithm is not, and its NaN would be lost with the smaller values.
+_COSTLY = frozenset({Op.EXP, Op.EXPM1, Op.TANH, Op.ERF, Op.ATAN, Op.SINH, Op.ASINH})
+
+
+def pool_first(graph: Graph, nest: Nest) -> None:
+    window = nest.value
+    if nest.combiner is not Op.MAX or not isinstance(window, Load) or not window.dtype.is_float:
+        return
+    mapped = graph.private_producer(window)
+    if not mapped or mapped.combiner or 2 * upper(nest.buffer.size) > upper(mapped.buffer.size):
+        return
+    value = substitute_axes(mapped.value, dict(zip(mapped.axes, window.indices, strict=True)))
+    data = _argument_if_rising(graph, nest, value)
+    if data is None or not _has_no_empty_window(graph, nest, window):
+        return
+    is_costly = any(isinstance(node, Apply) and node.op in _COSTLY for node in postorder(value))
+    is_epilogue = graph.producer(data) is not None and data.buffer.size == volume(mapped.axes)
+    if is_epilogue and not is_costly:
+        return
+    raw = load(data.buffer, data.indices, window.guard, window.fill.value)
+    pooled = graph.add(nest.axes, raw, (nest,), data.buffer.dtype, nest.over, Op.MAX)
+    sources = merged_sources((mapped, nest))
+    graph.redefine(replace(nest, sources=sources), replace_nodes(value, {data: pooled[nest.axes]}))
+    graph.remark(nest, "took the largest of each window before a rising map")
+
+
+def _argument_if_rising(graph: Graph, nest: Nest, value: Expr) -> Load | None:
+    """The one load of data, if `value` never falls as that rises, by the same function in all the window."""
+
+    def is_fixed(operand: Expr) -> bool:
+        is_plain = isinstance(operand, Const) or (isinstance(operand, Load) and not operand.guard)
+        if not (is_plain and is_constant(operand)) or axes_in(operand) & set(nest.over):
+            return False
+        return graph.constants.shift(nest.axes, operand) is not None
+
+    while True:
+        match value:
+            case Load(guard=()) if is_data(value):
+                return value
+            case Apply(op=op, arguments=(inner,)) if op in _COSTLY:
+                value = inner
+            case Apply(op=Op.ADD | Op.SUB | Op.MAX | Op.MIN, arguments=(inner, other)) if is_fixed(other):
+                value = inner
+            case Apply(op=Op.MUL | Op.DIV, arguments=(inner, Const(value=s) as other)) if s > 0 and is_fixed(
+                other
+            ):
+                value = inner
+            case _:
+                return None
+
+
+def _has_no_empty_window(graph: Graph, nest: Nest, window: Load) -> bool:
+    """Whether padding never wins, since the map must not be applied to it."""
+    if not window.guard:
+        return upper(volume(nest.over)) > 0 and isinstance(volume(nest.over), int)
+    used = axes_of(*window.guard)
+    inside = where(holds(window.guard), Const(1.0, window.dtype), 0)
+    counts = graph.constants.table([axis for axis in nest.axes if axis in used], inside, over=nest.over)
+    is_lowest = window.fill.value == window.dtype.lowest
+    return is_lowest and counts is not None and bool(graph.constants.arrays[counts.name].all())

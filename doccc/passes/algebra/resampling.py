@@ -1,0 +1,115 @@
+"""Moves a contraction over channels before a map that enlarges the other dimensions.
+
+sum(upsample(x) * w)  ->  upsample(sum(x * w))
+
+The two commute when the map is linear and treats every channel alike.
+"""
+
+from dataclasses import dataclass, replace
+
+from doccc.ir.addressing import volume
+from doccc.ir.expr import Buffer, Expr, Gather, Load, load
+from doccc.ir.index import Axis, Index, axes_of, product, upper
+from doccc.ir.operations import Op
+from doccc.ir.program import Nest, merged_sources
+from doccc.ir.transform import inlined
+from doccc.ir.traversal import accesses, axes_in, replace_nodes, substitute_axes
+from doccc.passes.algebra.affine import Affine, as_affine, is_data, is_zero
+from doccc.passes.algebra.constants import with_weights
+from doccc.passes.algebra.graph import Graph
+from doccc.passes.classify import Contraction
+
+
+@dataclass(frozen=True)
+class Resampling:
+    """A contraction's left factor as a blend of `taps`, summed along `window`.
+
+    The taps read one source, and differ only along its `spatial` dimensions.
+    """
+
+    products: Contraction
+    origins: tuple[Nest, ...]
+    blend: Affine
+    taps: tuple[Load | Gather, ...]
+    spatial: tuple[int, ...]
+    window: tuple[Axis, ...]
+
+    @property
+    def source(self) -> Buffer:
+        return self.taps[0].buffer
+
+    @property
+    def saves_work(self) -> bool:
+        rows, columns, depth = (
+            upper(volume(a)) for a in (self.products.rows, self.products.columns, self.products.depth)
+        )
+        points = upper(product(self.source.shape[d] for d in self.spatial))
+        blending = len(self.taps) * upper(volume(self.window)) * rows
+        return points < rows and (points * depth + blending) * columns < (rows * columns + blending) * depth
+
+
+def move_before_resampling(graph: Graph, nest: Nest) -> None:
+    if not (found := find_resampling(graph, nest)):
+        return
+    weights, columns, offset = found.products.right, found.products.columns, found.blend.offset
+    shift = offset if is_zero(offset) else graph.constants.shift(columns, offset * weights, nest.over)
+    if shift is None:
+        return
+    points = {d: Axis(f"point{d}", found.source.shape[d]) for d in found.spatial}
+    left = found.source[[points.get(d, index) for d, index in enumerate(found.taps[0].indices)]]
+    small = graph.add((*points.values(), *columns), left * weights, (nest,), nest.buffer.dtype, nest.over)
+
+    def moved(tap: Load | Gather) -> Expr:
+        indices = (*(tap.indices[d] for d in found.spatial), *columns)
+        if isinstance(tap, Load):
+            return load(small, indices, tap.guard)
+        return Gather(small, indices, found.spatial.index(tap.dimension), tap.step, tap.limit, tap.position)
+
+    blend = replace_nodes(found.blend.linear, {tap: moved(tap) for tap in found.taps})
+    if found.window:
+        blend = graph.add(nest.axes, blend, found.origins, nest.buffer.dtype, found.window)[nest.axes]
+    graph.redefine(replace(nest, sources=merged_sources(found.origins)), blend + shift)
+    graph.remark(nest, "moved a contraction before a resampling")
+
+
+def find_resampling(graph: Graph, nest: Nest) -> Resampling | None:
+    """The resampling that `nest` should go before: a nest that only it reads, or a view."""
+    if not (found := with_weights(nest)):
+        return None
+    products, _ = found
+    if products.batch or not products.columns or not isinstance(left := products.left, Load):
+        return None
+    producer = graph.private_producer(left)
+    blended = None
+    if producer and not producer.combiner:
+        blended = _as_resampling(products, inlined(producer, left), (producer, nest))
+    elif producer and producer.combiner is Op.ADD and not left.guard:
+        window = {axis: Axis(f"window_{axis.name}", axis.extent) for axis in producer.over}
+        value = substitute_axes(producer.value, dict(zip(producer.axes, left.indices, strict=True)) | window)
+        blended = _as_resampling(products, value, (producer, nest), tuple(window.values()))
+    return blended or _as_resampling(products, left, (nest,))
+
+
+def _as_resampling(
+    products: Contraction, value: Expr, origins: tuple[Nest, ...], window: tuple[Axis, ...] = ()
+) -> Resampling | None:
+    depth = frozenset(products.depth)
+    blend = as_affine(value, depth)
+    if blend is None or axes_in(blend.offset) - depth or (window and not is_zero(blend.offset)):
+        return None
+    taps = tuple(filter(is_data, accesses(blend.linear)))
+    channels = {(tap.buffer, _channel_indices(tap, depth)) for tap in taps}
+    if len(channels) != 1 or (indices := channels.pop()[1]) is None:
+        return None
+    spatial = tuple(d for d, index in enumerate(indices) if index is None)
+    found = Resampling(products, origins, blend, taps, spatial, window)
+    return found if found.saves_work else None
+
+
+def _channel_indices(tap: Load | Gather, depth: frozenset[Axis]) -> tuple[Index | None, ...] | None:
+    """The tap's indices that use the depth, with None for the others. None if it mixes the two kinds."""
+    indices = tuple(index if axes_of(index) & depth else None for index in tap.indices)
+    if any(index is not None and axes_of(index) - depth for index in indices):
+        return None
+    is_mixed = axes_of(*tap.guard) & depth if isinstance(tap, Load) else indices[tap.dimension] is not None
+    return None if is_mixed else indices

@@ -1,0 +1,212 @@
+"""The rules that reorder a chain of linear steps: concatenation, resampling and composition."""
+
+import numpy as np
+import pytest
+
+from doccc.ir.addressing import volume
+from doccc.ir.index import upper
+from doccc.ir.interpreter import run
+from doccc.passes.classify import as_contraction
+from tests.programs import inputs_for
+
+BLEND = (
+    "low[c, i // 4] * (f32(1) - f32(index(i % 4)) / f32(4))"
+    " + low[c, min(i // 4 + 1, 2)] * (f32(index(i % 4)) / f32(4))"
+)
+
+
+def contractions(program):
+    """(rows, columns, depth) of each."""
+    found = filter(None, map(as_contraction, program.nests))
+    return sorted(tuple(upper(volume(axes)) for axes in (c.rows, c.columns, c.depth)) for c in found)
+
+
+def concatenated(filters=4):
+    return f"""
+        a = input("a", f32[3, 9])
+        b = input("b", f32[5, 9])
+        y = output("y", f32[{filters}, 9])
+        w = constant(f32[{filters}, 8, 3])
+        cat = memory(f32[8, 9])
+        for c, i in grid(8, 9):
+            _a = a[c, i] if c < 3 else 0.0
+            cat[c, i] = where(holds(c < 3), _a, b[c - 3, i] if c >= 3 else 0.0)
+        for o, i, c, k in grid({filters}, 9, 8, 3):
+            y[o, i] = sum((cat[c, i + k - 1] if i + k >= 1 and i + k < 10 else 0.0) * w[o, c, k], over=[c, k])
+    """
+
+
+def test_a_padded_convolution_splits_over_a_concatenation(rewritten):
+    result = rewritten(concatenated())
+    assert contractions(result.after) == [(9, 4, 9), (9, 4, 15)]
+    assert result.values[-1] == "t + t"
+
+
+def test_partial_sums_larger_than_the_concatenation_are_refused(rewritten):
+    result = rewritten(concatenated(filters=16))
+    assert result.is_unchanged
+    assert result.said("missed", "partial sums would be larger")
+
+
+def test_a_concatenation_that_is_needed_anyway_stays(rewritten):
+    assert rewritten(concatenated().replace("cat = memory(", 'cat = output("cat", ')).is_unchanged
+
+
+def resampled(value):
+    return f"""
+        low = input("low", f32[5, 3])
+        y = output("y", f32[4, 12])
+        w = constant(f32[4, 5])
+        b = constant(f32[5])
+        p = constant(f32[12])
+        at = constant(i64[12])
+        up = memory(f32[5, 12])
+        for c, i in grid(5, 12):
+            up[c, i] = {value}
+        for o, i, c in grid(4, 12, 5):
+            y[o, i] = sum(up[c, i] * w[o, c], over=[c])
+    """
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        BLEND,
+        f"{BLEND} - b[c]",
+        "low[c, i // 4]",
+        "low[4 - c, i // 4] * p[i]",
+        "low[c, i // 3 - 1] if i >= 3 else 0.0",
+        "where(holds(i < 6), low[c, 0], low[c, 2] - low[c, 1])",
+        "gather(low[c, 0], at[i], dimension=1, step=1, limit=3)",
+    ],
+)
+def test_a_contraction_runs_at_the_lower_resolution(rewritten, value):
+    assert contractions(rewritten(resampled(value)).after) == [(3, 4, 5)]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "tanh(low[c, i // 4])",
+        "low[c, i // 4] * low[c, 0]",
+        "low[c, i // 4] * b[c] + low[c, 0]",
+        "low[c, i // 4] + low[4 - c, 0]",
+        "low[c, (i + c) % 3]",
+        "low[c, i // 4] + p[i]",
+        "low[c, i // 3 - 1] if i >= 3 else 1.0",
+        "low[c, i // 4] if i + c >= 3 else 0.0",
+    ],
+)
+def test_a_map_that_does_not_commute_stays_first(rewritten, value):
+    assert rewritten(resampled(value)).is_unchanged
+
+
+def test_a_contraction_moves_before_a_filter_with_a_loop_of_taps(rewritten):
+    text = resampled("sum(low[c, (i + k) // 5] * p[(i + k) % 12], over=[k])")
+    result = rewritten(text.replace("for c, i in grid(5, 12)", "for c, i, k in grid(5, 12, 3)"))
+    assert contractions(result.after) == [(3, 4, 5)]
+
+
+def chained(inner, between="acc[i, j] + b[j]", dtype="f32"):
+    return f"""
+        dim("n", 1, 9)
+        x = input("x", {dtype}[dim("n"), 6])
+        y = output("y", f32[dim("n"), 5])
+        v = constant({dtype}[6, {inner}])
+        w = constant({dtype}[{inner}, 5])
+        b = constant(f32[{inner}])
+        p = constant(f32[9])
+        acc = memory(f32[dim("n"), {inner}])
+        h = memory(f32[dim("n"), {inner}])
+        for i, j, k in grid(dim("n"), {inner}, 6):
+            acc[i, j] = sum(x[i, k] * v[k, j], over=[k])
+        for i, j in grid(dim("n"), {inner}):
+            h[i, j] = {between}
+        for i, j, k in grid(dim("n"), 5, {inner}):
+            y[i, j] = sum(h[i, k] * w[k, j], over=[k])
+    """
+
+
+@pytest.mark.parametrize(
+    ("between", "values"),
+    [
+        ("acc[i, j]", ["sum(x * C)", "t"]),
+        ("acc[i, 7 - j] * f32(2) + b[7 - j]", ["sum(x * C)", "t + C"]),
+        ("acc[i, j] + f32(2)", ["sum(x * C)", "t + C"]),
+    ],
+)
+def test_two_contractions_become_one(rewritten, between, values):
+    result = rewritten(chained(8, between))
+    assert result.values == values
+    assert contractions(result.after) == [(9, 5, 6)]
+
+
+def test_a_low_rank_pair_stays_apart(rewritten):
+    result = rewritten(chained(2))
+    assert result.is_unchanged
+    assert result.said("missed", "more work")
+
+
+@pytest.mark.parametrize("between", ["tanh(acc[i, j])", "acc[i, j] + p[i]", "acc[i, j] + acc[0, j]"])
+def test_only_a_shift_by_column_may_lie_between(rewritten, between):
+    assert rewritten(chained(8, between)).is_unchanged
+
+
+def test_a_product_of_narrow_weights_must_fit(rewritten):
+    result = rewritten(chained(8, dtype="f16"), v=200, w=200)
+    assert result.is_unchanged
+    assert result.said("missed", "safe range")
+
+
+PYRAMID = f"""
+    coarse = input("coarse", f32[3, 6])
+    fine = input("fine", f32[12, 2])
+    y = output("y", f32[8, 12])
+    wc = constant(f32[6, 8])
+    wf = constant(f32[2, 8])
+    bc = constant(f32[8])
+    bf = constant(f32[8])
+    mix = constant(f32[8, 16])
+    s = constant(f32[8])
+    b = constant(f32[8])
+    pc = memory(f32[3, 8])
+    pf = memory(f32[12, 8])
+    low = memory(f32[8, 3])
+    full = memory(f32[8, 12])
+    up = memory(f32[8, 12])
+    cat = memory(f32[16, 12])
+    acc = memory(f32[8, 12])
+    for i, c, k in grid(3, 8, 6):
+        pc[i, c] = sum(coarse[i, k] * wc[k, c], over=[k])
+    for c, i in grid(8, 3):
+        low[c, i] = pc[i, c] + bc[c]
+    for i, c, k in grid(12, 8, 2):
+        pf[i, c] = sum(fine[i, k] * wf[k, c], over=[k])
+    for c, i in grid(8, 12):
+        full[c, i] = pf[i, c] + bf[c]
+    for c, i in grid(8, 12):
+        up[c, i] = {BLEND}
+    for c, i in grid(16, 12):
+        cat[c, i] = where(holds(c < 8), up[c, i] if c < 8 else 0.0, full[c - 8, i] if c >= 8 else 0.0)
+    for o, i, c in grid(8, 12, 16):
+        acc[o, i] = sum(cat[c, i] * mix[o, c], over=[c])
+    for o, i in grid(8, 12):
+        y[o, i] = maximum(acc[o, i] * s[o] + b[o], f32(0))
+"""
+
+
+def test_a_pyramid_is_projected_once_at_each_resolution(rewritten):
+    result = rewritten(PYRAMID)
+    assert contractions(result.after) == [(3, 8, 6), (12, 8, 2)]
+    assert len(result.after.nests) == 4  # those two, the coarse one's shift, and one map
+    last = result.after.nests[-1]
+    assert [read.indices for read in last.reads if read.buffer.shape == (8, 12)] == [last.axes]
+
+
+def test_a_pyramid_keeps_what_is_not_a_number(rewritten):
+    result = rewritten(PYRAMID)
+    coarse, fine = inputs_for(result.before)
+    coarse[2, 0] = fine[0, 1] = np.nan
+    (before,), (after,) = (run(program, [coarse, fine]) for program in (result.before, result.after))
+    assert 0 < np.isnan(before).sum() < before.size
+    np.testing.assert_array_equal(np.isnan(after), np.isnan(before))

@@ -1,0 +1,172 @@
+import numpy as np
+import pytest
+
+from doccc.ir.interpreter import run
+from tests.programs import inputs_for
+
+
+def after_matmul(epilogue, dtype="f32", more=""):
+    return f"""
+        dim("n", 1, 5)
+        x = input("x", {dtype}[dim("n"), 7])
+        r = input("r", f32[dim("n"), 6])
+        y = output("y", f32[dim("n"), 6])
+        w = constant({dtype}[7, 6])
+        s = constant(f32[6])
+        b = constant(f32[6])
+        m = constant(f32[6])
+        by_row = constant(f32[5])
+        acc = memory(f32[dim("n"), 6])
+        for i, j, k in grid(dim("n"), 6, 7):
+            acc[i, j] = sum(x[i, k] * w[k, j], over=[k])
+        for i, j in grid(dim("n"), 6):
+            y[i, j] = {epilogue}
+        {more}
+    """
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "left"),
+    [
+        ("(acc[i, j] - m[j]) * s[j] + b[j]", "t + C"),
+        ("b[j] - acc[i, j] / s[j]", "t + C"),
+        ("neg(acc[i, j] + f32(2)) * f32(0.5)", "t + f32(-1.0)"),
+        ("tanh(s[j] * acc[i, j])", "tanh(t)"),
+        ("maximum((acc[i, j] + m[j]) * s[j] + b[j] + r[i, j], f32(0))", "maximum((t + C) + r, f32(0.0))"),
+        ("(acc[i, j] * s[j] + b[j]) * by_row[i]", "(t + C) * C"),
+        ("acc[i, 5 - j] * s[5 - j] + b[5 - j]", "t + C"),
+        ("(acc[i, j] * s[j] + b[j]) + r[i, j] - m[j]", "(t + r) + C"),
+    ],
+)
+def test_an_affine_map_leaves_one_shift(rewritten, epilogue, left):
+    result = rewritten(after_matmul(epilogue))
+    assert result.values == ["sum(x * C)", left]
+    assert result.said("passed", "folded a constant scale")
+
+
+@pytest.mark.parametrize(
+    "epilogue",
+    [
+        "acc[i, j] + b[j]",
+        "acc[i, j] * by_row[i]",
+        "acc[i, j] * r[i, j]",
+        "s[j] / acc[i, j]",
+        "acc[i, j] * s[j] + tanh(acc[i, j])",
+        "acc[i, j] * s[j] + acc[i, 5 - j]",
+        "acc[i, j // 2] * s[j]",
+        "(acc[i, j - 1] if j >= 1 else 1.0) * s[j]",
+        "(r[i, j] + b[j]) + m[j] + tanh(acc[i, j])",
+    ],
+)
+def test_anything_else_is_left_alone(rewritten, epilogue):
+    assert rewritten(after_matmul(epilogue), tolerance=1e-4).is_unchanged
+
+
+@pytest.mark.parametrize(("scale", "folds"), [("s[j]", True), ("m[j]", False)])
+def test_all_readers_must_scale_alike(rewritten, scale, folds):
+    second = f"""z = output("z", f32[dim("n"), 6])
+        for i, j in grid(dim("n"), 6):
+            z[i, j] = (acc[i, j] + b[j]) * {scale} + y[i, j]"""
+    result = rewritten(after_matmul("exp(acc[i, j] * s[j])", more=second))
+    assert result.is_unchanged != folds
+    assert result.said("missed", "scale differently") != folds
+
+
+@pytest.mark.parametrize("scale", [1e6, 1e-6, np.inf, np.nan])
+def test_narrow_weights_neither_overflow_nor_vanish(rewritten, scale):
+    result = rewritten(after_matmul("acc[i, j] * s[j]", "f16"), s=scale)
+    assert result.is_unchanged
+    assert result.said("missed", "safe range")
+
+
+def test_narrow_weights_stay_narrow_and_their_shift_is_wide(rewritten):
+    result = rewritten(after_matmul("(acc[i, j] + b[j]) * s[j]", "f16"), tolerance=1e-3, b=1e5)
+    assert sorted(str(array.dtype) for array in result.after.constants.values()) == ["float16", "float32"]
+
+
+def test_a_zero_scale_does_not_hide_an_infinity(rewritten):
+    result = rewritten(after_matmul("acc[i, j] * s[j]"), s=[0, 1, 0, 1, 0, 1])
+    x, r = inputs_for(result.before)
+    x[2, 3] = np.inf
+    (y,) = run(result.after, [x, r])
+    assert not result.is_unchanged
+    assert np.isfinite(y).sum(axis=1).tolist() == [6, 6, 0, 6, 6]
+
+
+@pytest.mark.parametrize(
+    ("loops", "shape", "column", "row"),
+    [
+        ("h, i, d", "2, 5, 3", "h * 3 + d", "i"),
+        ("p", "30", "p // 5", "p % 5"),
+    ],
+)
+def test_a_scale_is_seen_through_a_view(rewritten, loops, shape, column, row):
+    result = rewritten(f"""
+        x = input("x", f32[5, 7])
+        y = output("y", f32[{shape}])
+        w = constant(f32[7, 6])
+        b = constant(f32[6])
+        s = constant(f32[6])
+        acc = memory(f32[5, 6])
+        for i, j, k in grid(5, 6, 7):
+            acc[i, j] = sum(x[i, k] * w[k, j], over=[k])
+        for {loops} in grid({shape}):
+            y[{loops}] = (acc[{row}, {column}] + b[{column}]) * s[{column}]
+    """)
+    assert result.values == ["sum(x * C)", "t + C"]
+
+
+def test_a_depthwise_filter_takes_its_scale(rewritten):
+    result = rewritten("""
+        x = input("x", f32[4, 9])
+        y = output("y", f32[4, 9])
+        w = constant(f32[4, 3])
+        s = constant(f32[4])
+        acc = memory(f32[4, 9])
+        for c, i, k in grid(4, 9, 3):
+            acc[c, i] = sum((x[c, i + k - 1] if i + k >= 1 and i + k < 10 else 0.0) * w[c, k], over=[k])
+        for c, i in grid(4, 9):
+            y[c, i] = abs(acc[c, i] * s[c])
+    """)
+    assert result.values[1] == "abs(t)"
+
+
+def scaled_operand(operand):
+    return f"""
+        x = input("x", f32[5, 7])
+        v = input("v", f32[6, 7])
+        mask = input("mask", f32[7])
+        y = output("y", f32[5, 6])
+        norm = memory(f32[5])
+        a = memory(f32[5, 7])
+        for i, k in grid(5, 7):
+            norm[i] = sum(abs(x[i, k]), over=[k])
+        for i, k in grid(5, 7):
+            a[i, k] = {operand}
+        for i, j, k in grid(5, 6, 7):
+            y[i, j] = sum(a[i, k] * v[j, k], over=[k])
+    """
+
+
+@pytest.mark.parametrize(
+    ("operand", "left"),
+    [
+        ("x[i, k] * f32(0.25)", "t * f32(0.25)"),
+        ("mask[i] * x[i, k]", "t * mask"),
+        ("x[i, k] / mask[i]", "t / mask"),
+    ],
+)
+def test_a_factor_that_ignores_the_depth_moves_to_the_epilogue(rewritten, operand, left):
+    assert rewritten(scaled_operand(operand)).values == ["sum(x * v)", left]
+
+
+@pytest.mark.parametrize(
+    "operand", ["x[i, k] * mask[k]", "x[i, k] / norm[i]", "mask[i] / x[i, k]", "x[i, k] * f32(1e-9)"]
+)
+def test_other_factors_stay_in_the_operand(rewritten, operand):
+    assert rewritten(scaled_operand(operand)).is_unchanged
+
+
+def test_a_hoisted_constant_ends_in_the_weights(rewritten):
+    text = scaled_operand("x[i, k] * f32(0.25)").replace('input("v", ', "constant(")
+    assert rewritten(text).values == ["sum(x * C)", "t"]
