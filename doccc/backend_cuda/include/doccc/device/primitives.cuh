@@ -1,0 +1,144 @@
+// The hardware that every supported GPU has. With hopper.cuh and wgmma.cuh, this is all the inline PTX and
+// all the CUDA built-ins that kernels use: the tests swap these three files for host versions.
+#pragma once
+
+#include "doccc/scalar.h"
+
+#define DOCCC_KERNEL(name, Arguments, threads, blocks) \
+  extern "C" __global__ void __launch_bounds__(threads, blocks) name(const __grid_constant__ Arguments arguments)
+
+namespace doccc {
+
+DOCCC_INLINE int thread_index() { return threadIdx.x; }
+DOCCC_INLINE int block_index() { return blockIdx.x; }
+DOCCC_INLINE int block_count() { return gridDim.x; }
+
+DOCCC_INLINE char* shared_memory() {
+  extern __shared__ __align__(1024) char memory[];
+  return memory;
+}
+
+DOCCC_INLINE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+DOCCC_INLINE void sync_block() { __syncthreads(); }
+
+// The value that lane `lane ^ mask` passes. The whole warp takes part.
+DOCCC_INLINE uint32_t shuffle_xor(uint32_t value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+
+// Lets the next kernel start, once every block has called this or ended.
+DOCCC_INLINE void launch_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Until this returns, the kernel before may be running: read only constants, and write nothing global.
+DOCCC_INLINE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Starts to copy 16 bytes to shared memory, or to write zeros there if `wanted` is false.
+DOCCC_INLINE void copy_async(void* to, const void* from, bool wanted) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(wanted ? 16 : 0)
+               : "memory");
+}
+
+DOCCC_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most PENDING of this thread's committed groups are unfinished.
+template <int PENDING>
+DOCCC_INLINE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Four matrices of 8 rows of 16 bytes. Lane l names row l % 8 of matrix l / 8.
+template <bool TRANSPOSED>
+DOCCC_INLINE void load_matrices(uint32_t (&m)[4], const void* row) {
+  if constexpr (TRANSPOSED) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  }
+}
+
+// Adds the product of 16 rows and 8 columns, over 32 bytes of depth. `top` and `bottom` are this lane's two
+// sums in row lane / 4, and in the row eight further down.
+#define DOCCC_MMA(T, instruction)                                                                             \
+  DOCCC_INLINE void mma(T, float* top, float* bottom, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {     \
+    asm("mma.sync.aligned." instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"    \
+        : "+f"(top[0]), "+f"(top[1]), "+f"(bottom[0]), "+f"(bottom[1])                                        \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                                      \
+  }
+
+DOCCC_MMA(f16, "m16n8k16.row.col.f32.f16.f16.f32")
+DOCCC_MMA(bf16, "m16n8k16.row.col.f32.bf16.bf16.f32")
+DOCCC_MMA(tf32, "m16n8k8.row.col.f32.tf32.tf32.f32")
+
+#undef DOCCC_MMA
+
+DOCCC_INLINE float widen(f16 x) {
+  float result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(x.bits));
+  return result;
+}
+
+// Two floats rounded to nearest, `low` in the lower half.
+DOCCC_INLINE uint32_t narrow_pair(f16, float low, float high) {
+  uint32_t result;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(result) : "f"(high), "f"(low));
+  return result;
+}
+
+DOCCC_INLINE uint32_t narrow_pair(bf16, float low, float high) {
+  uint32_t result;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(result) : "f"(high), "f"(low));
+  return result;
+}
+
+// Tensor cores cut a float32 short, which biases long sums. This rounds it to nearest first.
+DOCCC_INLINE uint32_t round_to_tf32(float x) {
+  uint32_t result;
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(result) : "f"(x));
+#else
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(result) : "f"(x));
+#endif
+  return result;
+}
+
+DOCCC_INLINE float maximum(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+DOCCC_INLINE float minimum(float a, float b) {
+  float result;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+// One instruction each. The first two are good to 22 bits and flush subnormals; tanh is good to 11 bits.
+#define DOCCC_APPROXIMATE(name, instruction)            \
+  DOCCC_INLINE float name(float x) {                    \
+    float result;                                       \
+    asm(instruction " %0, %1;" : "=f"(result) : "f"(x)); \
+    return result;                                      \
+  }
+
+DOCCC_APPROXIMATE(approximate_exp2, "ex2.approx.ftz.f32")
+DOCCC_APPROXIMATE(approximate_reciprocal, "rcp.approx.ftz.f32")
+DOCCC_APPROXIMATE(approximate_tanh, "tanh.approx.f32")
+
+#undef DOCCC_APPROXIMATE
+
+}  // namespace doccc

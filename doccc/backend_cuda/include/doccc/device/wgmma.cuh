@@ -1,0 +1,71 @@
+// Hopper's warpgroup matrix instruction. It names each of its registers, so every width is spelled out.
+#pragma once
+
+#include "doccc/device/primitives.cuh"
+
+namespace doccc {
+
+// Comes before a warpgroup's first product, and after any other use of the sums.
+DOCCC_INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DOCCC_INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits until at most PENDING of this warp's committed groups are unfinished.
+template <int PENDING>
+DOCCC_INLINE void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from moving a use of `sum` across the wait beside it.
+DOCCC_INLINE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+
+#define DOCCC_NAMES_32 "%2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17"
+#define DOCCC_NAMES_64 \
+  DOCCC_NAMES_32 ", %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33"
+#define DOCCC_NAMES_96 \
+  DOCCC_NAMES_64 ", %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49"
+#define DOCCC_NAMES_128 \
+  DOCCC_NAMES_96 ", %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65"
+#define DOCCC_NAMES_160 \
+  DOCCC_NAMES_128 ", %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81"
+#define DOCCC_NAMES_192 \
+  DOCCC_NAMES_160 ", %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97"
+#define DOCCC_NAMES_224 \
+  DOCCC_NAMES_192 ", %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113"
+#define DOCCC_NAMES_256 \
+  DOCCC_NAMES_224 ", %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129"
+
+#define DOCCC_SUMS_AT(n) "+f"(top[n]), "+f"(top[n + 1]), "+f"(bottom[n]), "+f"(bottom[n + 1])
+#define DOCCC_SUMS_FROM(n) DOCCC_SUMS_AT(n), DOCCC_SUMS_AT(n + 2), DOCCC_SUMS_AT(n + 4), DOCCC_SUMS_AT(n + 6)
+#define DOCCC_SUMS_32 DOCCC_SUMS_FROM(0)
+#define DOCCC_SUMS_64 DOCCC_SUMS_32, DOCCC_SUMS_FROM(8)
+#define DOCCC_SUMS_96 DOCCC_SUMS_64, DOCCC_SUMS_FROM(16)
+#define DOCCC_SUMS_128 DOCCC_SUMS_96, DOCCC_SUMS_FROM(24)
+#define DOCCC_SUMS_160 DOCCC_SUMS_128, DOCCC_SUMS_FROM(32)
+#define DOCCC_SUMS_192 DOCCC_SUMS_160, DOCCC_SUMS_FROM(40)
+#define DOCCC_SUMS_224 DOCCC_SUMS_192, DOCCC_SUMS_FROM(48)
+#define DOCCC_SUMS_256 DOCCC_SUMS_224, DOCCC_SUMS_FROM(56)
+
+// Starts to add the product of 64 rows and N columns, over 32 bytes of depth. `a` and `b` describe tiles in
+// shared memory with the depth innermost. The sums lie as for `mma`, with 16 rows to each warp. The
+// descriptors pass as outputs only so that the sums' numbers do not depend on N.
+#define DOCCC_WGMMA(T, N, types, options)                                                               \
+  DOCCC_INLINE void wgmma(T, float (&top)[N / 4], float (&bottom)[N / 4], uint64_t a, uint64_t b) {     \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N types " {" DOCCC_NAMES_##N "}, %0, %1, " options \
+                 : "+l"(a), "+l"(b), DOCCC_SUMS_##N);                                                   \
+  }
+
+#define DOCCC_WGMMA_WIDTH(N)                                 \
+  DOCCC_WGMMA(f16, N, "k16.f32.f16.f16", "1, 1, 1, 0, 0;")    \
+  DOCCC_WGMMA(bf16, N, "k16.f32.bf16.bf16", "1, 1, 1, 0, 0;") \
+  DOCCC_WGMMA(tf32, N, "k8.f32.tf32.tf32", "1, 1, 1;")
+
+DOCCC_WGMMA_WIDTH(32)
+DOCCC_WGMMA_WIDTH(64)
+DOCCC_WGMMA_WIDTH(96)
+DOCCC_WGMMA_WIDTH(128)
+DOCCC_WGMMA_WIDTH(160)
+DOCCC_WGMMA_WIDTH(192)
+DOCCC_WGMMA_WIDTH(224)
+DOCCC_WGMMA_WIDTH(256)
+
+}  // namespace doccc

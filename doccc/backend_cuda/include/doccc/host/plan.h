@@ -1,0 +1,99 @@
+// What the generated host code tells the engine: the kernels of each architecture, and how to launch them.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include <initializer_list>
+
+namespace doccc {
+
+// Where one call's data lie on the device. Each address is a multiple of 16.
+struct Frame {
+  char* weights;
+  char* arena;
+  char* const* inputs;
+  char* const* outputs;
+  const int64_t* dims;
+  int* fault;
+  int multiprocessors;
+};
+
+enum class Element { kF16, kBF16, kTF32 };  // TF32 rounds float32 data as it is copied
+
+// A strided tensor that the copy engine reads `rows` rows of `row_bytes` at a time, swizzled over that width.
+// Dimensions go from the innermost, whose stride is one. Strides count elements. Outside it are zeros.
+struct Tensor {
+  const char* data;
+  Element element;
+  std::initializer_list<int64_t> sizes;
+  std::initializer_list<int64_t> strides;
+  int row_bytes;
+  int rows;
+};
+
+// The positions of a window over a tensor of (channel, x, y, image): from `lower` to the last element plus
+// `upper`, in steps of `step`. Each holds x and then y.
+struct Windows {
+  int lower[2];
+  int upper[2];
+  int step[2];
+};
+
+// One launch. A kernel takes one struct, whose members are appended in order with their natural alignment.
+struct Launch {
+  int kernel;  // a position in Plan::kernels
+  int64_t blocks;  // with none, nothing is launched
+  size_t size;
+  int status;  // the driver's result for the first tensor map that it refused
+  alignas(128) unsigned char arguments[4096];
+
+  void pointer(const void* address);
+  void integer(int64_t value);
+  void box_map(const Tensor& tensor);
+  void window_map(const Tensor& tensor, const Windows& windows);
+};
+
+struct Kernel {
+  const char* name;
+  int module;  // a position in Plan::modules
+  int threads;
+  int shared_bytes;
+  int cluster;
+};
+
+struct Step {
+  int region;
+  bool touches_caller;  // reads an input or writes an output, so it changes with their addresses
+  bool starts_early;    // may start before the step ahead of it has ended, on a GPU that can
+};
+
+struct Plan {
+  const char* arch;
+  int lowest_capability;  // major * 10 + minor
+  int highest_capability;
+  const unsigned char* const* modules;  // fat binaries
+  int module_count;
+  const Kernel* kernels;
+  int kernel_count;
+  const Step* steps;
+  int step_count;
+  size_t arena_bytes;
+  void (*describe)(int step, const Frame& frame, Launch& launch);  // `launch` comes with `size` zero
+};
+
+struct Library {
+  const Plan* plans;  // the first that serves the GPU is used
+  int plan_count;
+  const unsigned char* weights;
+  size_t weight_bytes;
+  int dim_count;
+  int input_count;
+  int output_count;
+  int region_count;
+  const size_t* most_bytes;  // of each input and then each output, at the largest dimensions
+};
+
+extern const Library kLibrary;
+
+}  // namespace doccc
