@@ -1,0 +1,93 @@
+"""The front ends: a model in, a program of one nest for each primitive out."""
+
+import hashlib
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from doccc.errors import InputError
+from doccc.ir.program import Program
+from doccc.options import ImportOptions
+
+_FUNCTION = re.compile(r"(.+\.py):([^:/]+)", re.DOTALL)
+
+
+def import_model(model: Any, example_inputs: Any, options: ImportOptions) -> Program:
+    """`model` is a path, `file.py:function`, a ModelProto, an ExportedProgram, or a module with examples."""
+    path = _path_of(model)
+    is_module = _is_instance(model, "torch.nn", "Module")
+    if example_inputs is not None and not is_module:
+        raise InputError("example inputs go only with a torch.nn.Module")
+    if _is_instance(model, "onnx", "ModelProto") or (path and path.suffix.lower() == ".onnx"):
+        from doccc.frontend.onnx.importer import import_onnx
+
+        return import_onnx(_checked(path) if path else model, options)
+    function = _FUNCTION.fullmatch(str(path)) if path else None
+    if path and not function and _checked(path).suffix.lower() != ".pt2":
+        raise InputError(f"{path} is not a model that doccc reads. {_advice(path)}")
+    if not (path or is_module or _is_instance(model, "torch.export", "ExportedProgram")):
+        what = "a state dict holds only weights" if isinstance(model, dict) else f"not {type(model).__name__}"
+        raise InputError(
+            f"a model is a path, an onnx.ModelProto, a torch.nn.Module or an ExportedProgram; {what}"
+        )
+    try:
+        from doccc.frontend.torch import exporting, importer
+    except ModuleNotFoundError as error:
+        raise InputError(f"this model needs PyTorch: pip install 'doccc[torch]' ({error})") from error
+    if function:
+        model, example_inputs = exporting.call_function(_checked(Path(function[1])), function[2])
+    elif path:
+        model = exporting.load(path)
+    return importer.import_exported(exporting.exported(model, example_inputs), options)
+
+
+def fingerprint(model: Any) -> str | None:
+    """A hash of all that a model's files hold; None if it is not given as an .onnx or .pt2 path."""
+    path = _path_of(model)
+    if path is None or path.suffix.lower() not in (".onnx", ".pt2"):
+        return None
+    files = [_checked(path)]
+    if path.suffix.lower() == ".onnx":
+        from doccc.frontend.onnx.loading import data_files
+
+        files += data_files(path)
+    digest = hashlib.sha256()
+    for file in files:
+        with file.open("rb") as stream:
+            digest.update(hashlib.file_digest(stream, "sha256").digest())
+    return digest.hexdigest()
+
+
+def _path_of(model: Any) -> Path | None:
+    return Path(model) if isinstance(model, str | os.PathLike) else None
+
+
+def _is_instance(model: Any, module: str, name: str) -> bool:
+    """An object of a framework's class implies that the framework is loaded, so this imports nothing."""
+    return module in sys.modules and isinstance(model, getattr(sys.modules[module], name))
+
+
+def _checked(path: Path) -> Path:
+    try:
+        with path.open("rb") as stream:
+            start = stream.read(64)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    if not start:
+        raise InputError(f"{path} is empty")
+    if start.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the model itself; fetch that with `git lfs pull`")
+    return path
+
+
+def _advice(path: Path) -> str:
+    if path.suffix == ".py":
+        return f"Name the function that returns (module, example_inputs), as in {path}:function"
+    if path.suffix in (".pt", ".pth", ".bin", ".ckpt", ".safetensors"):
+        return (
+            "A state dict or checkpoint holds weights but no graph: load it into its module, and save that "
+            "with torch.export.save as a .pt2 file"
+        )
+    return "Give an .onnx file, a .pt2 file or file.py:function"

@@ -1,0 +1,55 @@
+"""Saying where in the user's model something is, and what is wrong there."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from doccc.errors import InputError
+from doccc.frontend.graph import Graph
+from doccc.ir.program import Source
+
+_FRAME = re.compile(r'File "([^"\n]+)", line (\d+)')
+_LIBRARY = re.compile(r".*/(?:site|dist)-packages/")
+_MOST_NAMES = 5
+
+
+def source_of(name: str, stack_trace: str | None) -> Source:
+    """The node, at the innermost frame outside PyTorch. No folder of the exporter's machine is kept."""
+    for path, line in reversed(_FRAME.findall(stack_trace or "")):
+        path = path.replace("\\", "/")
+        file = _LIBRARY.sub("", path) if _LIBRARY.match(path) else path.rpartition("/")[2]
+        if not file.startswith(("torch/", "<")):
+            return Source(name, file, int(line))
+    return Source(name)
+
+
+@contextmanager
+def importing(graph: Graph, source: Source, operator: str) -> Iterator[None]:
+    """Credits the nests built inside to `source`, and names it in any error.
+
+    Operators unpack and pair up their shapes and attributes freely, so a node whose ranks or lengths
+    disagree surfaces as one of Python's own errors.
+    """
+    outer, graph.source = graph.source, source
+    place = f" at {source.file}:{source.line}" if source.file else ""
+    try:
+        yield
+    except InputError as error:
+        error.args = (f"node {source.name!r} ({operator}){place}: {error}",)
+        raise
+    except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+        raise InputError(
+            f"node {source.name!r} ({operator}){place}: its operands and attributes do not fit ({error})"
+        ) from error
+    finally:
+        graph.source = outer
+
+
+def unsupported(nodes: Mapping[str, Sequence[str]], reasons: Mapping[str, str]) -> InputError:
+    """One error for all the operators that cannot be imported, given the names of the nodes of each."""
+    lines = ["the model uses operators that doccc does not support:"]
+    for operator, names in sorted(nodes.items()):
+        reason = f" ({reasons[operator]})" if operator in reasons else ""
+        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+        lines.append(f"  {operator}{reason}: {', '.join(map(repr, names[:_MOST_NAMES]))}{more}")
+    return InputError("\n".join(lines))

@@ -1,0 +1,252 @@
+"""The graph builder: tensors, each defined by one loop nest, and the program that they add up to."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from doccc.errors import InputError
+from doccc.frontend import symbolic
+from doccc.frontend.sizes import Shape, broadcast, is_empty, require, text
+from doccc.ir import expr, interpreter
+from doccc.ir.addressing import atoms_of
+from doccc.ir.expr import Buffer, Const, Expr, Space
+from doccc.ir.index import Axis, Dim, Index, upper
+from doccc.ir.operations import Op, identity
+from doccc.ir.program import Nest, Port, Program, Remark, Signature, Source
+from doccc.ir.traversal import indices_in, postorder
+from doccc.ir.types import Array, DType
+
+Point: TypeAlias = tuple[Index, ...]
+Operand: TypeAlias = "Tensor | float"
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A value of the model. Indexing it gives an expression; arithmetic on it adds a nest to its graph."""
+
+    graph: Graph
+    buffer: Buffer
+
+    @property
+    def shape(self) -> Shape:
+        return self.buffer.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+    def __getitem__(self, point: Index | Sequence[Index]) -> Expr:
+        return self.load(point if isinstance(point, Sequence) else (point,))
+
+    def load(self, point: Sequence[Index], guard: Iterable[Index] = (), fill: float = 0) -> Expr:
+        require(len(point) == self.rank, f"expected a tensor of rank {len(point)}, not {text(self.shape)}")
+        if is_empty(self.shape):
+            return expr.const(fill, self.dtype.value_type)
+        return expr.load(self.buffer, point, guard, fill)
+
+    def stretched(self, point: Sequence[Index]) -> Expr:
+        """The element that broadcasting puts at `point`."""
+        own = point[len(point) - self.rank :]
+        return self[[0 if size == 1 else i for i, size in zip(own, self.shape, strict=True)]]
+
+    def gather(self, point: Sequence[Index], axis: int, position: Expr) -> Expr:
+        """The element at `point`, but at `position` along `axis`."""
+        require(not is_empty(self.shape), f"nothing can be gathered from the shape {text(self.shape)}")
+        return expr.gather(self.buffer, (*point[:axis], 0, *point[axis + 1 :]), axis, position)
+
+    def to(self, dtype: DType) -> Tensor:
+        if dtype is self.dtype:
+            return self
+        return self.graph.map(self.shape, lambda i: expr.cast(self[i], dtype), dtype)
+
+    def widened(self) -> Tensor:
+        """This tensor in the type that arithmetic on it uses, so that the next steps do not round."""
+        return self.to(self.dtype.value_type)
+
+    def __add__(self, other: Operand) -> Tensor:
+        return combine(Op.ADD, self, other)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return combine(Op.SUB, self, other)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return combine(Op.MUL, self, other)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        return combine(Op.DIV, self, other)
+
+
+def pointwise(function: Callable[..., Expr], *operands: Operand, dtype: DType | None = None) -> Tensor:
+    """Applies `function` to the broadcast operands. Python numbers reach it as they are."""
+    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    axes = _axes("i", broadcast(*(tensor.shape for tensor in tensors)))
+    value = function(*(x.stretched(axes) if isinstance(x, Tensor) else x for x in operands))
+    stored = {tensor.dtype for tensor in tensors if tensor.dtype.value_type is value.dtype}
+    return tensors[0].graph.define(axes, value, dtype or (stored.pop() if len(stored) == 1 else value.dtype))
+
+
+def combine(op: Op, *operands: Operand) -> Tensor:
+    return pointwise(lambda *values: expr.apply(op, *values), *operands)
+
+
+class Graph:
+    """Collects the nests of one model. `source` is the node that is being imported."""
+
+    def __init__(self) -> None:
+        self.source: Source | None = None
+        self._inputs: list[Port] = []
+        self._nests: dict[str, Nest] = {}
+        self._arrays: dict[str, Array] = {}
+        self._elements: dict[str, list[Expr]] = {}
+        self._remarks: list[Remark] = []
+        self._numbers = itertools.count()
+
+    def input(self, name: str, shape: Sequence[Index], dtype: DType) -> Tensor:
+        self._inputs.append(Port(name, tuple(shape), dtype, f"in{len(self._inputs)}"))
+        return Tensor(self, self._inputs[-1].buffer)
+
+    def constant(self, values: Any, dtype: DType | None = None) -> Tensor:
+        array = np.asarray(values) if dtype is None else dtype.round(np.asarray(values))
+        dtype = DType.of(array.dtype)
+        if dtype is None:
+            raise InputError(f"the element type {array.dtype} is not supported")
+        buffer = Buffer(f"c{next(self._numbers)}", array.shape, dtype, Space.CONSTANT)
+        self._arrays[buffer.name] = array
+        return Tensor(self, buffer)
+
+    def full(self, shape: Sequence[Index], value: float, dtype: DType) -> Tensor:
+        return self.map(shape, lambda _: expr.const(value, dtype), dtype)
+
+    def size(self, size: Index, dtype: DType = DType.I64) -> Tensor:
+        """A scalar that holds a size."""
+        return self.map((), lambda _: expr.cast(expr.index_value(size), dtype), dtype)
+
+    def map(self, shape: Sequence[Index], value: Callable[[Point], Expr], dtype: DType) -> Tensor:
+        """The tensor that holds `value(i)` at each point i of `shape`."""
+        axes = _axes("i", shape)
+        return self.define(axes, expr.const(0, dtype) if is_empty(shape) else value(axes), dtype)
+
+    def reduce(
+        self,
+        combiner: Op,
+        shape: Sequence[Index],
+        over: Sequence[Index],
+        value: Callable[[Point, Point], Expr],
+        dtype: DType,
+    ) -> Tensor:
+        """The tensor that combines, at each point i of `shape`, `value(i, r)` for all points r of `over`."""
+        if is_empty(shape) or is_empty(over):
+            return self.full(shape, identity(combiner, dtype), dtype)
+        axes, reduced = _axes("i", shape), _axes("r", over)
+        return self.define(axes, value(axes, reduced), dtype, reduced, combiner if reduced else None)
+
+    def define(
+        self,
+        axes: tuple[Axis, ...],
+        value: Expr,
+        dtype: DType,
+        over: tuple[Axis, ...] = (),
+        combiner: Op | None = None,
+    ) -> Tensor:
+        require(value.dtype is dtype.value_type, f"expected {dtype} values, not {value.dtype}")
+        buffer = Buffer(f"t{next(self._numbers)}", tuple(axis.extent for axis in axes), dtype)
+        sources = (self.source,) if self.source else ()
+        self._nests[buffer.name] = Nest(axes, buffer, axes, value, over, combiner, sources=sources)
+        return Tensor(self, buffer)
+
+    def remark(self, message: str) -> None:
+        self._remarks.append(Remark("analysis", "import", message, self.source))
+
+    def known(self, tensor: Tensor) -> Array | None:
+        """The tensor's values, if neither an input nor a named dimension changes them."""
+        name = tensor.buffer.name
+        if name in self._arrays or self._evaluate(name, symbolically=False):
+            return self._arrays[name]
+        self._evaluate(name, symbolically=True)
+        return self._arrays.get(name)
+
+    def sizes(self, tensor: Tensor) -> list[Index] | None:
+        """The integers of a small tensor, flattened, if they are functions of the named dimensions."""
+        if (array := self.known(tensor)) is not None:
+            return [int(value) for value in array.flat]
+        if tensor.buffer.name not in self._elements:
+            return None
+        return symbolic.as_indices(self._elements[tensor.buffer.name])
+
+    def inputs_behind(self, tensor: Tensor) -> list[str]:
+        """The model's inputs on whose values the tensor depends."""
+        name = tensor.buffer.name
+        read = {name} | {read.buffer.name for nest in self._cone([name]) for read in nest.reads}
+        return [port.name for port in self._inputs if port.storage in read]
+
+    def finish(self, outputs: Iterable[tuple[str, Tensor]]) -> Program:
+        """The program that computes `outputs`, without the nests that only served the import."""
+        ports: list[Port] = []
+        for name, tensor in outputs:
+            port = Port(name, tensor.shape, tensor.dtype, f"out{len(ports)}")
+            axes = _axes("i", tensor.shape)
+            maker = self._nests.get(tensor.buffer.name)
+            sources = maker.sources if maker else (Source(name),)
+            self._nests[port.storage] = Nest(axes, port.buffer, axes, tensor[axes], sources=sources)
+            ports.append(port)
+        require(ports, "the model has no outputs")
+        atoms = atoms_of(*(size for port in self._inputs for size in port.shape))
+        dims = tuple(dict.fromkeys(atom for atom in atoms if isinstance(atom, Dim)))
+        signature = Signature(dims, tuple(self._inputs), tuple(ports))
+        live = {nest.buffer.name for nest in self._cone(port.storage for port in ports)}
+        nests = (nest for name, nest in self._nests.items() if name in live)
+        return Program(signature, ()).with_nests(nests, self._arrays, self._remarks)
+
+    def _cone(self, names: Iterable[str], settled: Callable[[str], bool] = lambda _: False) -> list[Nest]:
+        """The nests that `names` depend on, each after those that it reads."""
+        done: dict[str, Nest] = {}
+        stack = [name for name in names if name in self._nests]
+        while stack:
+            nest = self._nests[stack[-1]]
+            reads = (read.buffer.name for read in nest.reads)
+            waiting = [n for n in reads if n in self._nests and n not in done and not settled(n)]
+            if waiting:
+                stack += waiting
+            else:
+                done[stack.pop()] = nest
+        return list(done.values())
+
+    def _evaluate(self, name: str, symbolically: bool) -> bool:
+        """Works out every nest behind `name`, to arrays where it can. Says whether `name` became one."""
+        cone = self._cone([name], lambda n: n in self._arrays or (symbolically and n in self._elements))
+        inputs = {port.storage for port in self._inputs}
+        if any(read.buffer.name in inputs for nest in cone for read in nest.reads):
+            return False
+        for nest in cone:
+            target = nest.buffer
+            if _is_static(nest) and all(read.buffer.name in self._arrays for read in nest.reads):
+                self._arrays[target.name] = interpreter.fold(nest, self._arrays)
+            elif symbolically and (found := symbolic.elements(nest, self._arrays, self._elements)):
+                self._elements[target.name] = found
+                values = [element.value for element in found if isinstance(element, Const)]
+                if len(values) == len(found):
+                    shape = tuple(map(upper, target.shape))
+                    self._arrays[target.name] = np.array(values, target.dtype.numpy).reshape(shape)
+            else:
+                return False
+        return name in self._arrays
+
+
+def _axes(prefix: str, shape: Sequence[Index]) -> tuple[Axis, ...]:
+    require(all(upper(size) >= 0 for size in shape), f"the shape {text(shape)} has a negative size")
+    return tuple(Axis(f"{prefix}{number}", size) for number, size in enumerate(shape))
+
+
+def _is_static(nest: Nest) -> bool:
+    indices = [index for node in postorder(nest.value) for index in indices_in(node)]
+    indices += [axis.extent for axis in nest.all_axes]
+    return not any(isinstance(atom, Dim) for atom in atoms_of(*indices))

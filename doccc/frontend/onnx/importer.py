@@ -1,0 +1,213 @@
+"""Walks an ONNX graph, inlining its functions and the branches that shapes decide."""
+
+import graphlib
+from collections import ChainMap, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import onnx
+
+from doccc.errors import InputError
+from doccc.frontend import diagnostics, ports
+from doccc.frontend.graph import Graph, Tensor
+from doccc.frontend.onnx import operators, schemas
+from doccc.frontend.onnx.inputs import input_shapes
+from doccc.frontend.onnx.loading import array_of, dense_array, element_type, read_model
+from doccc.frontend.onnx.node import TRANSLATIONS, Node, Value
+from doccc.frontend.sizes import require
+from doccc.ir.program import Program, Source
+from doccc.options import ImportOptions
+
+OLDEST_OPSET = 7
+NEWEST_OPSET = 29
+
+_STANDARD = ("", "ai.onnx")
+
+
+def import_onnx(model: onnx.ModelProto | Path, options: ImportOptions) -> Program:
+    path = model if isinstance(model, Path) else None
+    proto = read_model(model) if isinstance(model, Path) else model
+    require(proto.graph.output, f"{path or 'the model'} has no graph with outputs")
+    importer, opset = _Importer(proto, path), _opset(proto.opset_import)
+    newest = min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
+    require(opset, f"{path or 'the model'} names no opset; the file may be cut off")
+    require(OLDEST_OPSET <= opset <= newest, f"opset {opset} is not among {OLDEST_OPSET} to {newest}")
+    importer.check_supported(proto.graph.node, opset)
+
+    weights = {tensor.name for tensor in proto.graph.initializer}
+    declared = [value for value in proto.graph.input if value.name not in weights]
+    names = ports.renamed([value.name for value in declared], options.input_names, "input")
+    require(len(set(names)) == len(names), "two of the model's inputs have one name")
+    scope = _Scope(opset)
+    shapes = input_shapes(dict(zip(names, declared, strict=True)), options)
+    for value, name, shape in zip(declared, names, shapes, strict=True):
+        scope.values[value.name] = importer.graph.input(
+            name, shape, element_type(value.type.tensor_type.elem_type)
+        )
+
+    results = map(_checked_output, proto.graph.output, importer.run_graph(proto.graph, scope))
+    names = ports.renamed([value.name for value in proto.graph.output], options.output_names, "output")
+    return importer.graph.finish(zip(names, results, strict=True))
+
+
+def _checked_output(declared: onnx.ValueInfoProto, value: Value) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise InputError(f"the output {declared.name!r} is not a tensor")
+    code = declared.type.tensor_type.elem_type
+    if code and element_type(code) is not value.dtype:
+        raise InputError(
+            f"the output {declared.name!r} is declared {element_type(code)}, but is {value.dtype}"
+        )
+    return value
+
+
+def _opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int:
+    return next((entry.version for entry in imports if entry.domain in _STANDARD), 0)
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """What names mean inside one graph or function body."""
+
+    opset: int
+    values: ChainMap[str, Value | None] = field(default_factory=ChainMap)
+    attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
+    prefix: str = ""
+    owner: Source | None = None  # the node that a standard operator's own body is credited to
+
+    def value(self, name: str) -> Value | None:
+        require(not name or name in self.values, f"nothing defines {name!r}")
+        return self.values[name] if name else None
+
+
+class _Importer:
+    def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
+        self.graph = Graph()
+        self.path = path
+        self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+
+    def check_supported(self, nodes: Iterable[onnx.NodeProto], opset: int) -> None:
+        missing: dict[str, list[str]] = defaultdict(list)
+        for node, version in self._reachable(nodes, opset, ()):
+            schema = schemas.schema_of(node.op_type, version) if node.domain in _STANDARD else None
+            is_known = schema and (node.op_type in (*TRANSLATIONS, "If") or schemas.has_body(schema))
+            if not is_known or node.op_type in operators.REFUSED:
+                missing[f"{node.domain}.{node.op_type}".lstrip(".")].append(_name(node))
+        if missing:
+            raise diagnostics.unsupported(missing, operators.REFUSED)
+
+    def _reachable(
+        self, nodes: Iterable[onnx.NodeProto], opset: int, callers: tuple[onnx.FunctionProto, ...]
+    ) -> Iterator[tuple[onnx.NodeProto, int]]:
+        for node in nodes:
+            if function := self._function(node):
+                require(
+                    all(function is not f for f in callers), f"the function {function.name!r} calls itself"
+                )
+                version = _opset(function.opset_import) or opset
+                yield from self._reachable(function.node, version, (*callers, function))
+            else:
+                yield node, opset
+            for attribute in node.attribute:
+                yield from self._reachable(attribute.g.node, opset, callers)
+
+    def _function(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
+        return self.functions.get((node.domain, node.op_type, node.overload))
+
+    def run_graph(self, graph: onnx.GraphProto, scope: _Scope) -> list[Value]:
+        for tensor in graph.initializer:
+            scope.values[tensor.name] = self.graph.constant(array_of(tensor, self.path))
+        for sparse in graph.sparse_initializer:
+            scope.values[sparse.values.name] = self.graph.constant(dense_array(sparse, self.path))
+        return self._run(graph.node, scope, [value.name for value in graph.output])
+
+    def _run(self, nodes: Sequence[onnx.NodeProto], scope: _Scope, outputs: Sequence[str]) -> list[Value]:
+        for node in _in_order(nodes):
+            trace = next((p.value for p in node.metadata_props if p.key.endswith("stack_trace")), None)
+            source = scope.owner or diagnostics.source_of(scope.prefix + _name(node), trace)
+            with diagnostics.importing(self.graph, source, node.op_type):
+                results = self._call(_resolved(node, scope), [*map(scope.value, node.input)], scope, source)
+                require(not any(node.output[len(results) :]), f"it has only {len(results)} outputs")
+                for name, result in zip(node.output, results, strict=False):
+                    require(name not in scope.values.maps[0], f"{name!r} is already defined")
+                    if name:
+                        scope.values[name] = result
+        values = [scope.value(name) for name in outputs]
+        require(None not in values, "an output has no value")
+        return [value for value in values if value is not None]
+
+    def _call(
+        self, node: onnx.NodeProto, inputs: list[Value | None], scope: _Scope, source: Source
+    ) -> Sequence[Value]:
+        if function := self._function(node):
+            return self._inline(function, node, inputs, _Scope(scope.opset, prefix=f"{source.name}/"))
+        schema = schemas.schema_of(node.op_type, scope.opset)
+        if schema is None or node.op_type in operators.REFUSED:
+            raise InputError(
+                f"it is not supported ({operators.REFUSED.get(node.op_type, 'not in this opset')})"
+            )
+        schemas.check(schema, node, inputs)
+        view = Node(self.graph, node, schema, scope.opset, self.path)
+        if node.op_type == "If":
+            assert isinstance(inputs[0], Tensor)
+            branch = view.get("then_branch" if view.array(inputs[0]).item() else "else_branch")
+            return self.run_graph(branch, replace(scope, values=scope.values.new_child()))
+        if node.op_type in TRANSLATIONS:
+            results = TRANSLATIONS[node.op_type](view, *inputs)
+            return results if isinstance(results, tuple) else (results,)
+        require(schemas.has_body(schema), "it is not supported")
+        body = schemas.body_of(schema, node, inputs, scope.opset)
+        return self._inline(body, node, inputs, _Scope(scope.opset, owner=source))
+
+    def _inline(
+        self, function: onnx.FunctionProto, node: onnx.NodeProto, inputs: list[Value | None], scope: _Scope
+    ) -> list[Value]:
+        require(len(inputs) <= len(function.input), f"it cannot take {len(inputs)} inputs")
+        scope.values.update(dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False)))
+        attributes = {a.name: a for a in (*function.attribute_proto, *node.attribute)}
+        scope = replace(scope, opset=_opset(function.opset_import) or scope.opset, attributes=attributes)
+        # A standard operator's body need not define the outputs that the node leaves out.
+        wanted = [
+            own if name else function.output[0]
+            for own, name in zip(function.output, node.output, strict=False)
+        ]
+        return self._run(function.node, scope, wanted)
+
+
+def _name(node: onnx.NodeProto) -> str:
+    return node.name or next((name for name in node.output if name), node.op_type)
+
+
+def _resolved(node: onnx.NodeProto, scope: _Scope) -> onnx.NodeProto:
+    """The node with its references to the enclosing function's attributes filled in."""
+    if not any(attribute.ref_attr_name for attribute in node.attribute):
+        return node
+    resolved = onnx.NodeProto()
+    resolved.CopyFrom(node)
+    del resolved.attribute[:]
+    for attribute in node.attribute:
+        if value := scope.attributes.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute:
+            resolved.attribute.append(value)
+            resolved.attribute[-1].name = attribute.name
+    return resolved
+
+
+def _reads(node: onnx.NodeProto) -> Iterator[str]:
+    yield from node.input
+    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        own = {name for inner in graph.node for name in inner.output}
+        yield from (name for inner in graph.node for name in _reads(inner) if name not in own)
+
+
+def _in_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """The nodes in the model's own order, unless one comes before a node that it reads."""
+    makers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
+    needs = {number: [makers[n] for n in _reads(node) if n in makers] for number, node in enumerate(nodes)}
+    if all(maker < number for number, needed in needs.items() for maker in needed):
+        return list(nodes)
+    try:
+        return [nodes[number] for number in graphlib.TopologicalSorter(needs).static_order()]
+    except graphlib.CycleError as error:
+        cycle = " -> ".join(repr(_name(nodes[number])) for number in error.args[1])
+        raise InputError(f"the graph has a cycle: {cycle}") from error

@@ -1,0 +1,100 @@
+"""Reading ONNX files and the tensors in them."""
+
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from doccc.errors import InputError
+from doccc.frontend.sizes import require
+from doccc.ir.types import Array, DType
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    """The model, without its external data."""
+    try:
+        return onnx.load_model_from_string(path.read_bytes())
+    except DecodeError as error:
+        raise InputError(f"{path} is not an ONNX model, or is cut off") from error
+
+
+def element_type(code: int) -> DType:
+    known = code in onnx.helper.get_all_tensor_dtypes()
+    dtype = DType.of(onnx.helper.tensor_dtype_to_np_dtype(code)) if known else None
+    if dtype is None:
+        name = onnx.TensorProto.DataType.Name(code).lower() if known else code
+        raise InputError(f"the element type {name} is not supported")
+    return dtype
+
+
+def element_code(dtype: DType) -> int:
+    return onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy)
+
+
+def array_of(tensor: onnx.TensorProto, model_path: Path | None) -> Array:
+    dtype = element_type(tensor.data_type)
+    try:
+        if not _is_external(tensor):
+            return onnx.numpy_helper.to_array(tensor)
+        entries, count = {entry.key: entry.value for entry in tensor.external_data}, math.prod(tensor.dims)
+        file, offset = _data_file(tensor, model_path), int(entries.get("offset", 0))
+        length = int(entries.get("length", count * dtype.size))
+        require(length == count * dtype.size, f"the tensor {tensor.name!r} has the wrong number of bytes")
+        require(0 <= offset <= file.stat().st_size - length, f"{file} is cut off before {tensor.name!r} ends")
+        return np.fromfile(file, dtype.numpy, count, offset=offset).reshape(tensor.dims)
+    except (ValueError, OSError) as error:
+        raise InputError(f"cannot read the tensor {tensor.name!r}: {error}") from error
+
+
+def dense_array(sparse: onnx.SparseTensorProto, model_path: Path | None) -> Array:
+    values, indices = array_of(sparse.values, model_path), array_of(sparse.indices, model_path)
+    array = np.zeros(sparse.dims, values.dtype)
+    try:
+        array.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), array.shape)] = (
+            values
+        )
+    except (ValueError, IndexError) as error:
+        raise InputError(f"cannot read the sparse tensor {sparse.values.name!r}: {error}") from error
+    return array
+
+
+def data_files(path: Path) -> list[Path]:
+    """The files of external data that the model at `path` names."""
+    model = read_model(path)
+    tensors = [*_graph_tensors(model.graph), *(t for f in model.functions for t in _node_tensors(f.node))]
+    return sorted({_data_file(tensor, path) for tensor in tensors if _is_external(tensor)})
+
+
+def _is_external(tensor: onnx.TensorProto) -> bool:
+    return tensor.data_location == onnx.TensorProto.EXTERNAL
+
+
+def _data_file(tensor: onnx.TensorProto, model_path: Path | None) -> Path:
+    if model_path is None:
+        raise InputError(f"the data of {tensor.name!r} are in another file: give the model's path instead")
+    location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
+    require(location and "\0" not in location, f"the external data of {tensor.name!r} have no location")
+    file = (model_path.parent / location).resolve()
+    # A download cache links the model and its data, side by side, into one other folder.
+    inside = file.is_relative_to(model_path.parent.resolve()) or file.parent == model_path.resolve().parent
+    require(inside, f"the external data at {location!r} lie outside the model's folder")
+    require(
+        file.is_file(), f"the model keeps its weights in {model_path.parent / location}, which is missing"
+    )
+    return file
+
+
+def _graph_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for sparse in graph.sparse_initializer:
+        yield from (sparse.values, sparse.indices)
+    yield from _node_tensors(graph.node)
+
+
+def _node_tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+    for attribute in (attribute for node in nodes for attribute in node.attribute):
+        yield from (attribute.t, attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
+        yield from _graph_tensors(attribute.g)

@@ -1,0 +1,238 @@
+"""Operators that make, reshape, cut and index tensors."""
+
+import math
+
+import numpy as np
+
+from doccc.errors import InputError
+from doccc.frontend.graph import Point, Tensor, pointwise
+from doccc.frontend.onnx.loading import element_type
+from doccc.frontend.onnx.node import TRANSLATIONS, Node, Value, translates
+from doccc.frontend.ops import indexing, scalar, views
+from doccc.frontend.sizes import axis_of, fixed, require, text
+from doccc.ir.expr import Expr, cast, holds, index_value, where
+from doccc.ir.index import Index, ceil_div, maximum, minimum, product
+from doccc.ir.operations import Op
+from doccc.ir.types import DType
+
+TRANSLATIONS["Identity"] = lambda node, x: x
+TRANSLATIONS["Size"] = lambda node, x: node.graph.size(product(x.shape))
+TRANSLATIONS["Shape"] = lambda node, x: views.vector_of(
+    node.graph, x.shape[node.get("start") : node.get("end")]
+)
+TRANSLATIONS["Expand"] = lambda node, x, shape: views.expand(x, node.sizes(shape))
+TRANSLATIONS["Tile"] = lambda node, x, repeats: views.tile(x, node.sizes(repeats))
+TRANSLATIONS["Concat"] = lambda node, *parts: views.concat(parts, node.get("axis"))
+TRANSLATIONS["Transpose"] = lambda node, x: views.permute(x, node.get("perm", range(x.rank)[::-1]))
+
+
+@translates("Constant")
+def _constant(node: Node) -> Tensor:
+    (name,) = (attribute.name for attribute in node.proto.attribute)
+    require("string" not in name, "strings are not supported")
+    return node.graph.constant(
+        node.get(name), DType.F32 if "float" in name else DType.I64 if "int" in name else None
+    )
+
+
+@translates("ConstantOfShape")
+def _constant_of_shape(node: Node, shape: Tensor) -> Tensor:
+    value = node.get("value", np.float32(0))
+    return node.graph.full(node.sizes(shape), value.item(), node.graph.constant(value).dtype)
+
+
+@translates("EyeLike")
+def _eye_like(node: Node, x: Tensor) -> Tensor:
+    dtype = element_type(node.get("dtype")) if node.get("dtype") else x.dtype
+    offset = node.get("k")
+    return node.graph.map(
+        x.shape, lambda i: cast(holds([i[1] - i[0] - offset, i[0] + offset - i[1]]), dtype), dtype
+    )
+
+
+@translates("Range")
+def _range(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    start, limit, delta = (views.reshape(x, ()) for x in (start, limit, delta))
+    step, span = node.array(delta).item(), limit.widened() - start
+    require(step != 0, "its step is zero")
+    count: Index
+    if start.dtype.is_float and (known := node.graph.known(span)) is not None:
+        count = math.ceil(known / known.dtype.type(step))
+    else:
+        require(step % 1 == 0, "a fractional step needs bounds that are known at build time")
+        count = ceil_div(node.sizes(span)[0] * (1 if step > 0 else -1), abs(int(step)))
+    return node.graph.map(
+        [maximum(count, 0)], lambda i: start[()] + scalar.number(i[0], start.dtype) * step, start.dtype
+    )
+
+
+@translates("Reshape")
+def _reshape(node: Node, x: Tensor, shape: Tensor) -> Tensor:
+    keeps = not node.get("allowzero")
+    return views.reshape(x, [x.shape[a] if n == 0 and keeps else n for a, n in enumerate(node.sizes(shape))])
+
+
+@translates("Flatten")
+def _flatten(node: Node, x: Tensor) -> Tensor:
+    axis = x.rank if node.get("axis") == x.rank else axis_of(node.get("axis"), x.rank)
+    return views.reshape(x, [product(x.shape[:axis]), product(x.shape[axis:])])
+
+
+@translates("Squeeze")
+def _squeeze(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    given = node.integers(axes, "axes")
+    return views.squeeze(x, given or [axis for axis, size in enumerate(x.shape) if views.is_unit(size)])
+
+
+@translates("Unsqueeze")
+def _unsqueeze(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    return views.unsqueeze(x, node.integers(axes, "axes") or [])
+
+
+@translates("Slice")
+def _slice(
+    node: Node,
+    x: Tensor,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    axes: Tensor | None = None,
+    steps: Tensor | None = None,
+) -> Tensor:
+    firsts = node.sizes(starts) if starts else node.get("starts")
+    stops = node.sizes(ends) if ends else node.get("ends")
+    numbers = node.integers(axes, "axes") or range(len(firsts))
+    strides = node.integers(steps, "steps") or [1] * len(firsts)
+    for axis, start, stop, step in zip(numbers, firsts, stops, strides, strict=True):
+        x = views.sliced(x, axis, start, stop, step)
+    return x
+
+
+@translates("Split")
+def _split(node: Node, x: Tensor, split: Tensor | None = None) -> tuple[Tensor, ...]:
+    axis, parts = axis_of(node.get("axis"), x.rank), len(node.proto.output)
+    sizes = node.sizes(split) if split else node.get("split")
+    if not sizes:
+        each = ceil_div(x.shape[axis], parts)
+        sizes = [maximum(minimum(each, x.shape[axis] - part * each), 0) for part in range(parts)]
+    return tuple(views.split(x, axis, sizes))
+
+
+@translates("Pad")
+def _pad(
+    node: Node, x: Tensor, pads: Tensor | None = None, value: Tensor | None = None, axes: Tensor | None = None
+) -> Tensor:
+    amounts: list[Index] = node.sizes(pads) if pads else node.get("pads")
+    padded = [axis_of(axis, x.rank) for axis in node.integers(axes, "axes") or range(x.rank)]
+    require(len(amounts) == 2 * len(padded), f"{text(amounts)} are not two amounts for each axis")
+    before, after = (
+        [amounts[half + padded.index(axis)] if axis in padded else 0 for axis in range(x.rank)]
+        for half in (0, len(padded))
+    )
+    mode = node.choice("mode", "constant", "edge", "reflect", "wrap")
+    if mode != "constant":
+        # Negative amounts crop first, so that the new edge is the one that repeats.
+        cropped = views.pad(x, [minimum(n, 0) for n in before], [minimum(n, 0) for n in after])
+        return views.pad_from_edges(
+            cropped, [maximum(n, 0) for n in before], [maximum(n, 0) for n in after], mode
+        )
+    if value is None or value.shape == (0,):
+        return views.pad(x, before, after, node.get("value", 0))
+    known = node.graph.known(value)
+    return views.pad(x, before, after, views.reshape(value, ()) if known is None else known.item())
+
+
+@translates("Trilu")
+def _trilu(node: Node, x: Tensor, k: Tensor | None = None) -> Tensor:
+    diagonal = node.graph.sizes(k) if k else [0]
+    if diagonal is not None:
+        return views.triangle(x, diagonal[0], node.get("upper"))
+    assert k is not None
+    offset, keeps = views.reshape(k, ())[()], scalar.greater_equal if node.get("upper") else scalar.less_equal
+    return node.graph.map(
+        x.shape, lambda i: where(keeps(index_value(i[-1] - i[-2]), offset), x[i], 0), x.dtype
+    )
+
+
+@translates("DepthToSpace")
+def _depth_to_space(node: Node, x: Tensor) -> Tensor:
+    return views.depth_to_space(x, node.get("blocksize"), node.choice("mode", "DCR", "CRD") == "CRD")
+
+
+@translates("SpaceToDepth")
+def _space_to_depth(node: Node, x: Tensor) -> Tensor:
+    return views.space_to_depth(x, node.get("blocksize"), node.choice("mode", "DCR", "CRD") == "CRD")
+
+
+@translates("Gather")
+def _gather(node: Node, x: Tensor, indices: Tensor) -> Tensor:
+    axis = axis_of(node.get("axis"), x.rank)
+    position = node.graph.sizes(indices) if indices.rank == 0 else None
+    if position is not None and views.is_position(x.shape[axis], position[0]):
+        return views.select(x, axis, position[0])
+    return indexing.take(x, indexing.wrapped(indices, x.shape[axis]), axis)
+
+
+@translates("GatherElements")
+def _gather_elements(node: Node, x: Tensor, indices: Tensor) -> Tensor:
+    axis = axis_of(node.get("axis"), x.rank)
+    return indexing.take_along(x, indexing.wrapped(indices, x.shape[axis]), axis)
+
+
+def _coordinates(indices: Tensor) -> list[Tensor]:
+    return [views.select(indices, -1, column) for column in range(fixed(indices.shape[-1]))]
+
+
+@translates("GatherND")
+def _gather_nd(node: Node, x: Tensor, indices: Tensor) -> Tensor:
+    batches = range(node.get("batch_dims", 0))
+    own = [views.along(indexing.iota(x, x.shape[axis]), axis, indices.rank - 1) for axis in batches]
+    return indexing.take_points(x, own + _coordinates(indices))
+
+
+def _combiner(node: Node) -> Op | None:
+    reduction = node.choice("reduction", "none", "add", "mul", "max", "min")
+    return None if reduction == "none" else Op[reduction.upper()]
+
+
+@translates("Scatter", "ScatterElements")
+def _scatter_elements(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    axis = axis_of(node.get("axis"), x.rank)
+    return indexing.scatter(x, indexing.wrapped(indices, x.shape[axis]), updates, axis, _combiner(node))
+
+
+@translates("ScatterND")
+def _scatter_nd(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    return indexing.put_points(x, _coordinates(indices), updates, _combiner(node))
+
+
+@translates("OneHot")
+def _one_hot(node: Node, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
+    (classes,) = node.sizes(depth)
+    hot = indexing.one_hot(indexing.wrapped(indices, classes), classes, node.get("axis"))
+    return pointwise(where, hot, views.select(values, 0, 1), views.select(values, 0, 0))
+
+
+@translates("Compress")
+def _compress(node: Node, x: Tensor, condition: Tensor) -> Tensor:
+    chosen = node.graph.constant(np.flatnonzero(node.array(condition)))
+    return indexing.take(x if node.get("axis") is not None else views.flatten(x), chosen, node.get("axis", 0))
+
+
+@translates("ReverseSequence")
+def _reverse_sequence(node: Node, x: Tensor, lengths: Tensor) -> Tensor:
+    time, batch = node.get("time_axis"), node.get("batch_axis")
+
+    def value(i: Point) -> Expr:
+        step, length = index_value(i[time]), lengths[i[batch]]
+        return x.gather(i, time, where(scalar.less(step, length), length - 1 - step, step))
+
+    return node.graph.map(x.shape, value, x.dtype)
+
+
+@translates("Dropout")
+def _dropout(
+    node: Node, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None
+) -> tuple[Value, ...]:
+    if training and node.array(training).item() and (ratio is None or node.array(ratio).item() != 0):
+        raise InputError("in training mode it is random; export the model for inference")
+    return x, node.graph.full(x.shape, 1, DType.BOOL if node.opset >= 10 else x.dtype)

@@ -1,0 +1,139 @@
+"""Operators that take positions from data."""
+
+from collections.abc import Sequence
+
+from doccc.frontend.graph import Point, Tensor, combine, pointwise
+from doccc.frontend.ops import scalar, views
+from doccc.frontend.sizes import axis_of, is_empty, replaced, require, same_shape, text
+from doccc.ir.addressing import within
+from doccc.ir.expr import Expr, const, holds, index_value, where
+from doccc.ir.index import Index, is_nonnegative, product
+from doccc.ir.operations import Op, identity
+from doccc.ir.types import DType
+
+
+def wrapped(indices: Tensor, size: Index) -> Tensor:
+    """Counts negative indices from the end."""
+    return pointwise(lambda j: where(scalar.less(j, 0), j + index_value(size), j), indices.to(DType.I64))
+
+
+def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """Replaces `axis` by the axes of `indices`, none of which may be negative."""
+    axis = axis_of(axis, x.rank)
+    stop = axis + indices.rank
+    return x.graph.map(
+        replaced(x.shape, axis, *indices.shape),
+        lambda i: x.gather((*i[:axis], 0, *i[stop:]), axis, indices[i[axis:stop]]),
+        x.dtype,
+    )
+
+
+def _check_covers(x: Tensor, indices: Tensor, axis: int) -> None:
+    sizes = zip(replaced(x.shape, axis), replaced(indices.shape, axis), strict=True)
+    fits = all(is_nonnegative(size - wanted) for size, wanted in sizes)
+    require(fits, f"indices of shape {text(indices.shape)} reach outside {text(x.shape)}")
+
+
+def take_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    axis = axis_of(axis, x.rank)
+    _check_covers(x, indices, axis)
+    return x.graph.map(indices.shape, lambda i: x.gather(i, axis, indices[i]), x.dtype)
+
+
+def flat_positions(coordinates: Sequence[Tensor], sizes: Sequence[Index]) -> Tensor:
+    """Row-major positions of coordinates that may be negative. One outside its axis gives -1, a fault."""
+
+    def position(*values: Expr) -> Expr:
+        result: Expr = const(0, DType.I64)
+        valid: Expr = const(True, DType.BOOL)
+        for value, size in zip(values, map(index_value, sizes), strict=True):
+            result = result * size + value
+            valid = scalar.both(valid, scalar.both(scalar.less_equal(0, value), scalar.less(value, size)))
+        return where(valid, result, -1) if len(values) > 1 else result
+
+    return pointwise(position, *map(wrapped, coordinates, sizes))
+
+
+def take_points(x: Tensor, coordinates: Sequence[Tensor], first: int = 0) -> Tensor:
+    """NumPy's `x[:, a, b]`: the coordinates broadcast, and index the axes from `first` on."""
+    stop = first + len(coordinates)
+    return take(views.flatten(x, first, stop - 1), flat_positions(coordinates, x.shape[first:stop]), first)
+
+
+def iota(like: Tensor, size: Index) -> Tensor:
+    return like.graph.map([size], lambda i: index_value(i[0]), DType.I64)
+
+
+def one_hot(indices: Tensor, depth: Index, axis: int) -> Tensor:
+    """A new axis of bools, true at each index."""
+    axis = axis_of(axis, indices.rank + 1)
+    shape = (*indices.shape[:axis], depth, *indices.shape[axis:])
+    return indices.graph.map(
+        shape, lambda i: scalar.equal(indices[replaced(i, axis)], index_value(i[axis])), DType.BOOL
+    )
+
+
+def place(x: Tensor, part: Tensor, axis: int, start: Index, step: int = 1) -> Tensor:
+    """`x` with `part` in place of a slice."""
+
+    def value(i: Point) -> Expr:
+        offset = i[axis] - start
+        inside = (*within([offset // step], [part.shape[axis]]), -(offset % step))
+        return where(holds(inside), part.load(replaced(i, axis, offset // step), inside), x[i])
+
+    return x.graph.map(x.shape, value, x.dtype)
+
+
+def scatter(x: Tensor, indices: Tensor, updates: Tensor, axis: int, combiner: Op | None) -> Tensor:
+    """Writes `updates` at `indices` along `axis`. The last write wins, unless they are combined.
+
+    `indices` broadcasts to the shape of `updates`. Each element looks for the updates aimed at it, so
+    the result never depends on the order in which threads run.
+    """
+    graph, count = x.graph, updates.shape[axis]
+    if is_empty(updates.shape):
+        return x
+    _check_covers(x, updates, axis)
+    graph.remark("this scatter compares every position along its axis with every index")
+    # Through a gather, which faults on an index outside the axis.
+    targets = take(iota(x, x.shape[axis]), indices, 0)
+    if not same_shape(replaced(updates.shape, axis), replaced(x.shape, axis)):
+        excess = replaced([a - b for a, b in zip(x.shape, updates.shape, strict=True)], axis, 0)
+        targets = views.pad(views.expand(targets, updates.shape), [0] * x.rank, excess, -1)
+        updates = views.pad(updates, [0] * x.rank, excess)
+
+    def if_aimed(i: Point, r: Point, value: Expr, otherwise: float) -> Expr:
+        target = targets.stretched(replaced(i, axis, r[0]))
+        return where(scalar.equal(target, index_value(i[axis])), value, otherwise)
+
+    if combiner is not None:
+        neutral = identity(combiner, x.dtype)
+
+        def update(i: Point, r: Point) -> Expr:
+            return if_aimed(i, r, updates[replaced(i, axis, r[0])], neutral)
+
+        return combine(combiner, x, graph.reduce(combiner, x.shape, [count], update, x.dtype.value_type)).to(
+            x.dtype
+        )
+    shape = replaced(targets.shape, axis, x.shape[axis])
+    writers = graph.reduce(
+        Op.MAX, shape, [count], lambda i, r: if_aimed(i, r, index_value(r[0]), -1), DType.I64
+    )
+
+    def value(i: Point) -> Expr:
+        writer = writers.stretched(i)
+        return where(scalar.less(writer, 0), x[i], updates.gather(i, axis, scalar.larger(writer, 0)))
+
+    return graph.map(x.shape, value, x.dtype)
+
+
+def put_points(
+    x: Tensor, coordinates: Sequence[Tensor], updates: Tensor, combiner: Op | None, first: int = 0
+) -> Tensor:
+    """NumPy's `x[:, a, b] = updates`, the inverse of `take_points`."""
+    stop = first + len(coordinates)
+    positions = flat_positions(coordinates, x.shape[first:stop])
+    before, count, after = x.shape[:first], product(positions.shape), x.shape[stop:]
+    rows = views.reshape(views.expand(updates, before + positions.shape + after), (*before, count, *after))
+    indices = views.reshape(positions, (*[1] * first, count, *[1] * len(after)))
+    return views.reshape(scatter(views.flatten(x, first, stop - 1), indices, rows, first, combiner), x.shape)

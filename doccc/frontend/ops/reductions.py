@@ -1,0 +1,101 @@
+"""Reductions along axes."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from doccc.frontend.graph import Point, Tensor, combine, pointwise
+from doccc.frontend.ops import scalar, views
+from doccc.frontend.sizes import axis_of, is_empty, replaced, require
+from doccc.ir.expr import Expr, index_value, where
+from doccc.ir.index import Index, product
+from doccc.ir.operations import Op, identity
+from doccc.ir.types import DType
+
+
+def reduce(combiner: Op, x: Tensor, axes: Iterable[int], keep: bool = True) -> Tensor:
+    reduced = sorted({axis_of(axis, x.rank) for axis in axes})
+    kept = [axis for axis in range(x.rank) if keep or axis not in reduced]
+
+    def value(i: Point, r: Point) -> Expr:
+        point = dict(zip(kept, i, strict=True)) | dict(zip(reduced, r, strict=True))
+        return x[[point[axis] for axis in range(x.rank)]]
+
+    shape = [1 if axis in reduced else x.shape[axis] for axis in kept]
+    return x.graph.reduce(combiner, shape, [x.shape[axis] for axis in reduced], value, x.dtype)
+
+
+def count(x: Tensor, axes: Iterable[int]) -> Index:
+    return product(x.shape[axis] for axis in {axis_of(axis, x.rank) for axis in axes})
+
+
+def mean(x: Tensor, axes: Iterable[int], keep: bool = True) -> Tensor:
+    axes = list(axes)
+    sums = reduce(Op.ADD, x.widened(), axes, keep)
+    return pointwise(lambda total: total / scalar.number(count(x, axes), x.dtype), sums, dtype=x.dtype)
+
+
+def norm(x: Tensor, order: float, axes: Iterable[int], keep: bool = True) -> Tensor:
+    if abs(order) == np.inf:
+        return reduce(Op.MAX if order > 0 else Op.MIN, combine(Op.ABS, x), axes, keep)
+    wide = x.widened() if x.dtype.is_float or order == 1 else x.to(DType.F64)
+    if order == 0:
+        return reduce(Op.ADD, wide.to(DType.BOOL).to(wide.dtype), axes, keep).to(x.dtype)
+    terms = pointwise(lambda v: scalar.constant_power(v if order == 2 else scalar.absolute(v), order), wide)
+    return pointwise(scalar.constant_power, reduce(Op.ADD, terms, axes, keep), 1 / order).to(x.dtype)
+
+
+def _shift(x: Tensor, axes: Iterable[int]) -> Tensor:
+    """What keeps `exp(x - shift)` from overflowing. It is finite where a whole row is -inf."""
+    return combine(Op.MAX, reduce(Op.MAX, x, axes), float(np.finfo(x.dtype.numpy).min))
+
+
+def softmax(x: Tensor, axes: Iterable[int], safe: bool = False) -> Tensor:
+    """A row that is all -inf gives NaN, or zeros if `safe`. Any other row's weights sum to at least 1."""
+    axes, wide = list(axes), x.widened()
+    weights = combine(Op.EXP, wide - _shift(wide, axes))
+    sums = reduce(Op.ADD, weights, axes)
+    scale = pointwise(lambda total: 1 / (scalar.larger(total, 1) if safe else total), sums)
+    return pointwise(Expr.__mul__, weights, scale, dtype=x.dtype)
+
+
+def log_softmax(x: Tensor, axes: Iterable[int]) -> Tensor:
+    axes, wide = list(axes), x.widened()
+    shifted = wide - _shift(wide, axes)
+    return (shifted - combine(Op.LOG, reduce(Op.ADD, combine(Op.EXP, shifted), axes))).to(x.dtype)
+
+
+def log_sum_exp(x: Tensor, axes: Iterable[int], keep: bool = True) -> Tensor:
+    axes, wide = list(axes), x.widened() if x.dtype.is_float else x.to(DType.F64)
+    shift = pointwise(lambda peak: where(scalar.is_inf(peak), 0, peak), reduce(Op.MAX, wide, axes))
+    result = combine(Op.LOG, reduce(Op.ADD, combine(Op.EXP, wide - shift), axes)) + shift
+    return (result if keep else views.squeeze(result, axes)).to(x.dtype)
+
+
+def matches(value: Expr, extreme: Expr) -> Expr:
+    """Whether `value` is the one that MAX or MIN picked. Both pick NaN where there is one."""
+    same = scalar.equal(value, extreme)
+    return scalar.either(same, scalar.is_nan(value)) if value.dtype.is_float else same
+
+
+def arg_extreme(combiner: Op, x: Tensor, axis: int, keep: bool = True, last: bool = False) -> Tensor:
+    """The first or last position of the largest (MAX) or smallest (MIN) element."""
+    axis = axis_of(axis, x.rank)
+    require(not is_empty([x.shape[axis]]), "an empty axis has no largest or smallest element")
+    extreme, pick = reduce(combiner, x, [axis]), Op.MAX if last else Op.MIN
+
+    def position(i: Point) -> Expr:
+        return where(matches(x[i], extreme.stretched(i)), index_value(i[axis]), identity(pick, DType.I64))
+
+    return reduce(pick, x.graph.map(x.shape, position, DType.I64), [axis], keep)
+
+
+def cumulative(combiner: Op, x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    axis = axis_of(axis, x.rank)
+    x.graph.remark("each element of this running total is computed afresh, in time quadratic in the axis")
+
+    def value(i: Point, r: Point) -> Expr:
+        lead = (r[0] - i[axis] if reverse else i[axis] - r[0]) - exclusive
+        return x.load(replaced(i, axis, r[0]), [lead], identity(combiner, x.dtype))
+
+    return x.graph.reduce(combiner, x.shape, [x.shape[axis]], value, x.dtype)

@@ -1,0 +1,200 @@
+"""Resizing. Wherever it is exact, positions are index arithmetic; otherwise they come from small tables."""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import reduce
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from doccc.frontend.graph import Point, Tensor
+from doccc.frontend.ops import reductions, scalar
+from doccc.frontend.sizes import equal, replaced, require
+from doccc.ir.addressing import evaluate
+from doccc.ir.expr import Expr, cast, const, where
+from doccc.ir.index import Axis, Index, bounds, maximum, minimum, terms_of, upper
+from doccc.ir.operations import Op
+from doccc.ir.types import DType
+
+Kernel: TypeAlias = Callable[[Expr], Expr]
+"""The weight of an element, from its distance to the sampled position."""
+
+_LARGEST_TERM = 1 << 12
+
+
+class Line(NamedTuple):
+    """Element i of the result lies at `(slope * i + offset) / divisor` in the source."""
+
+    slope: Index
+    offset: Index
+    divisor: Index
+
+
+@dataclass(frozen=True)
+class Resampling:
+    """One axis of a resize.
+
+    `position` maps an element's number to its place in the source with the framework's own rounding,
+    and `line` says the same exactly, where small integers can.
+    """
+
+    axis: int
+    size: Index
+    position: Callable[[Expr], Expr]
+    line: Line | None
+
+
+def scaled(size: Index, scale: float, precision: type[np.floating[Any]]) -> Index:
+    """`floor(size * scale)`, where the framework multiplies in `precision`."""
+    sizes = np.arange(bounds(size)[0], upper(size) + 1)
+    results = np.floor(sizes.astype(precision) * precision(scale))
+    if isinstance(size, int):
+        return int(results[0])
+    up, down = Fraction(scale).limit_denominator(_LARGEST_TERM).as_integer_ratio()
+    require(np.all(results == sizes * up // down), f"scaling an open size by {scale} rounds irregularly")
+    return size * up // down
+
+
+def line_of(alignment: str, old: Index, new: Index, scale: float | None) -> Line | None:
+    """The line that aligns the `centres`, `corners` or `origins`. No `scale` means `new / old`."""
+    up, down = (new, old) if scale is None else scale.as_integer_ratio()
+    if alignment == "corners":
+        up, down = maximum(new - 1, 1), old - 1
+    elif scale is not None and max(map(upper, (up, down))) > _LARGEST_TERM:
+        return None
+    leading = [next(iter(terms_of(size).values()), 0) for size in (up, down)]
+    if all(leading) and equal(up * leading[1], down * leading[0]):
+        up, down = (abs(term) // math.gcd(*leading) for term in leading)
+    return Line(2 * down, down - up, 2 * up) if alignment == "centres" else Line(down, 0, up)
+
+
+def _is_identity(x: Tensor, resampling: Resampling) -> bool:
+    line = resampling.line
+    is_diagonal = line is not None and line.offset == 0 and line.slope == line.divisor
+    return is_diagonal and equal(resampling.size, x.shape[resampling.axis])
+
+
+def nearest(x: Tensor, resamplings: Sequence[Resampling], rounding: str) -> Tensor:
+    """`rounding` is floor, ceil, round_prefer_floor or round_prefer_ceil."""
+    for resampling in resamplings:
+        if not _is_identity(x, resampling):
+            x = _nearest_along(x, resampling, rounding)
+    return x
+
+
+def _nearest_along(x: Tensor, resampling: Resampling, rounding: str) -> Tensor:
+    axis, size, line = resampling.axis, resampling.size, resampling.line
+    last, shape = x.shape[axis] - 1, replaced(x.shape, axis, size)
+    shift = {"floor": 0, "ceil": 0, "round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}[rounding]
+    rounds_up = rounding in ("ceil", "round_prefer_floor")
+
+    def rounded(i: Point) -> Expr:
+        place = resampling.position(scalar.number(i[0], DType.F32)) + shift
+        return cast(scalar.ceil(place) if rounds_up else scalar.floor(place), DType.I64)
+
+    def exact(line: Line, j: Index) -> Index:
+        twice = 2 * (line.slope * j + line.offset) + int(2 * shift) * line.divisor
+        return (twice + rounds_up * (2 * line.divisor - 1)) // (2 * line.divisor)
+
+    if line is not None and all(isinstance(term, int) for term in line):
+        table, step = x.graph.known(x.graph.map([upper(size)], rounded, DType.I64)), Axis("i0", upper(size))
+        if table is not None and np.all(table == evaluate(exact(line, step), {step: np.arange(upper(size))})):
+            return x.graph.map(
+                shape,
+                lambda i: x[replaced(i, axis, minimum(maximum(exact(line, i[axis]), 0), last))],
+                x.dtype,
+            )
+    sources = x.graph.map(
+        [size], lambda i: scalar.clamp(rounded(i), 0, scalar.number(last, DType.I64)), DType.I64
+    )
+    return x.graph.map(shape, lambda i: x.gather(i, axis, sources[i[axis]]), x.dtype)
+
+
+def linear(x: Tensor, resamplings: Sequence[Resampling]) -> Tensor:
+    resamplings = [resampling for resampling in resamplings if not _is_identity(x, resampling)]
+    lines = {resampling.axis: resampling.line for resampling in resamplings if resampling.line is not None}
+    if len(lines) < len(resamplings) or not lines:
+        return filtered(x, resamplings, triangle, 1)
+
+    def taps(axis: int, j: Index) -> list[tuple[Index, Expr]]:
+        if axis not in lines:
+            return [(j, const(1, x.dtype))]
+        line, last = lines[axis], x.shape[axis] - 1
+        place = maximum(line.slope * j + line.offset, 0)
+        low = place // line.divisor
+        fraction = scalar.number(place % line.divisor, x.dtype) / scalar.number(line.divisor, x.dtype)
+        return [(minimum(low, last), 1 - fraction), (minimum(low + 1, last), fraction)]
+
+    def value(i: Point) -> Expr:
+        corners = itertools.product(*(taps(axis, j) for axis, j in enumerate(i)))
+        terms = (
+            reduce(operator.mul, (w for _, w in corner)) * x[[j for j, _ in corner]] for corner in corners
+        )
+        return reduce(Expr.__add__, terms)
+
+    sizes = {resampling.axis: resampling.size for resampling in resamplings}
+    return x.graph.map([sizes.get(axis, size) for axis, size in enumerate(x.shape)], value, x.dtype)
+
+
+def triangle(distance: Expr) -> Expr:
+    return scalar.relu(1 - distance)
+
+
+def cubic(a: float) -> Kernel:
+    """Keys' kernel, of radius 2."""
+
+    def weight(d: Expr) -> Expr:
+        near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
+        return where(scalar.less_equal(d, 1), near, where(scalar.less(d, 2), far, 0))
+
+    return weight
+
+
+def filtered(
+    x: Tensor,
+    resamplings: Sequence[Resampling],
+    kernel: Kernel,
+    radius: int,
+    stretches: Sequence[float] | None = None,
+    exclude_outside: bool = False,
+) -> Tensor:
+    """A weighted sum along each axis in turn. `stretches` widen the kernel, against aliasing.
+
+    Elements past the edge repeat it, or with `exclude_outside` give their weight to the others.
+    """
+    result = x.widened()
+    for resampling, stretch in zip(resamplings, stretches or itertools.repeat(1.0), strict=False):
+        if not _is_identity(x, resampling):
+            result = _filtered_along(result, resampling, kernel, radius, stretch, exclude_outside)
+    return result.to(x.dtype)
+
+
+def _filtered_along(
+    x: Tensor, resampling: Resampling, kernel: Kernel, radius: int, stretch: float, exclude_outside: bool
+) -> Tensor:
+    graph, axis, reach = x.graph, resampling.axis, math.ceil(radius * stretch)
+    table, last = [resampling.size, 2 * reach], scalar.number(x.shape[axis] - 1, x.dtype)
+    places = graph.map(table[:1], lambda i: resampling.position(scalar.number(i[0], x.dtype)), x.dtype)
+
+    def tap(i: Point) -> Expr:
+        return scalar.floor(places[i[0]]) + scalar.number(i[1] + 1 - reach, x.dtype)
+
+    def weight(i: Point) -> Expr:
+        value = kernel(scalar.absolute(tap(i) - places[i[0]]) / stretch)
+        return (
+            where(scalar.equal(tap(i), scalar.clamp(tap(i), 0, last)), value, 0) if exclude_outside else value
+        )
+
+    sources = graph.map(table, lambda i: cast(scalar.clamp(tap(i), 0, last), DType.I64), DType.I64)
+    weights = graph.map(table, weight, x.dtype)
+    if exclude_outside or stretch != 1:
+        weights = weights / reductions.reduce(Op.ADD, weights, [1])
+
+    def value(i: Point, r: Point) -> Expr:
+        return weights[i[axis], r[0]] * x.gather(i, axis, sources[i[axis], r[0]])
+
+    return graph.reduce(Op.ADD, replaced(x.shape, axis, resampling.size), table[1:], value, x.dtype)

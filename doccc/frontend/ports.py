@@ -1,0 +1,40 @@
+"""Applies the user's options to the inputs and outputs that a model declares."""
+
+import shlex
+from collections.abc import Sequence
+
+from doccc.errors import InputError
+from doccc.frontend.sizes import require
+from doccc.ir.index import Dim, Index
+from doccc.options import ImportOptions
+
+
+def dimension(name: str, low: int, high: int) -> Index:
+    require(0 <= low <= high, f"the dimension {name!r} cannot range from {low} to {high}")
+    return low if low == high else Dim(name, low, high)
+
+
+def open_dimensions(names: Sequence[str]) -> InputError:
+    """The error for dimensions that have no range."""
+    flags = " ".join(f"--dim {shlex.quote(f'{name}=1')}" for name in names)
+    return InputError(
+        f"the model leaves {', '.join(map(repr, names))} open. Add {flags} with the size you need, "
+        f"or with a range, as in --dim {shlex.quote(f'{names[0]}=1..32')}"
+    )
+
+
+def check_known(options: ImportOptions, dims: Sequence[str], inputs: Sequence[str]) -> None:
+    """Refuses an option that would have no effect."""
+    for kind, given, known in (("dimension", options.dims, dims), ("input", options.shapes, inputs)):
+        for name in given:
+            choices = ", ".join(map(repr, dict.fromkeys(known))) or "none"
+            require(name in known, f"the model has no {kind} {name!r}; it has {choices}")
+
+
+def renamed(own: Sequence[str], given: Sequence[str] | None, kind: str) -> list[str]:
+    """The names of the inputs or the outputs: the user's if there are any, or else the model's."""
+    if given is None:
+        return list(own)
+    require(len(given) == len(own), f"{len(given)} {kind} names were given, but the model has {len(own)}")
+    require(len(set(given)) == len(given), f"the {kind} names repeat: {', '.join(map(repr, given))}")
+    return list(given)

@@ -1,0 +1,96 @@
+"""Reasoning about sizes that may hold named dimensions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from doccc.errors import InputError
+from doccc.ir.addressing import atoms_of, evaluate
+from doccc.ir.index import Atom, Binary, Dim, Index, is_nonnegative, terms_of, upper
+
+Shape: TypeAlias = tuple[Index, ...]
+
+_MOST_TRIALS = 1 << 22
+
+
+def equal(a: Index, b: Index) -> bool:
+    """Whether two sizes agree at every value of the dimensions, however they are spelled."""
+    difference = a - b
+    if isinstance(difference, int):
+        return difference == 0
+    atoms = set(atoms_of(difference))
+    divided = set(atoms_of(*(atom for atom in atoms if isinstance(atom, Binary))))
+    # A polynomial that vanishes at more points than its degree vanishes everywhere.
+    enough = max(map(len, terms_of(difference))) + 1
+    trials = {
+        dim: range(dim.low, dim.high + 1)[: None if dim in divided else enough]
+        for dim in atoms
+        if isinstance(dim, Dim)
+    }
+    if math.prod(map(len, trials.values())) > _MOST_TRIALS:
+        return False
+    grid: dict[Atom, Any] = dict(zip(trials, np.ix_(*trials.values()), strict=True))
+    with np.errstate(all="ignore"):
+        return not np.any(evaluate(difference, grid))
+
+
+def same_shape(a: Sequence[Index], b: Sequence[Index]) -> bool:
+    return len(a) == len(b) and all(map(equal, a, b))
+
+
+def is_empty(shape: Iterable[Index]) -> bool:
+    return any(upper(size) <= 0 for size in shape)
+
+
+def is_negative(index: Index) -> bool:
+    """Whether `index` is below zero, which must not depend on the dimensions."""
+    require(is_nonnegative(index) or is_nonnegative(-1 - index), f"the sign of {text(index)} is not fixed")
+    return not is_nonnegative(index)
+
+
+def fixed(size: Index) -> int:
+    if not isinstance(size, int):
+        raise InputError(f"this needs a fixed size, not {text(size)}; fix it with --dim NAME=N")
+    return size
+
+
+def broadcast(*shapes: Sequence[Index]) -> Shape:
+    """NumPy's rule. A named dimension never stretches, even though it may be 1 at run time."""
+    result: list[Index] = []
+    for back in range(max(map(len, shapes)), 0, -1):
+        first, *others = [s[-back] for s in shapes if len(s) >= back and s[-back] != 1] or [1]
+        if not all(equal(first, other) for other in others):
+            raise InputError(f"the shapes {' and '.join(map(text, shapes))} do not broadcast")
+        result.append(first)
+    return tuple(result)
+
+
+def axis_of(axis: int, rank: int) -> int:
+    """`axis` counted from the front."""
+    require(-rank <= axis < rank, f"there is no axis {axis} in a tensor of rank {rank}")
+    return axis % rank
+
+
+def replaced(values: Sequence[Index], axis: int, *new: Index) -> Shape:
+    """`values` with the one at `axis` replaced by any number of others."""
+    return (*values[:axis], *new, *values[axis + 1 :])
+
+
+def require(condition: object, complaint: str) -> None:
+    if not condition:
+        raise InputError(complaint)
+
+
+def text(value: Index | Sequence[Index]) -> str:
+    """A size or a shape, for a message."""
+    if isinstance(value, Sequence):
+        return f"[{', '.join(map(text, value))}]"
+    result = str(value)
+    for atom in atoms_of(value):
+        if isinstance(atom, Dim):
+            result = result.replace(str(atom), atom.name)
+    return result

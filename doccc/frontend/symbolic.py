@@ -1,0 +1,131 @@
+"""Evaluates small tensors whose elements depend on named dimensions: a model's own shape arithmetic."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from functools import partial, reduce
+
+from doccc.frontend.sizes import equal
+from doccc.ir.addressing import extents, ravel
+from doccc.ir.expr import Apply, Const, Expr, Gather, IndexValue, Load, apply, cast, const, index_value, where
+from doccc.ir.index import Index, bounds, ceil_div, is_nonnegative, maximum, minimum, upper
+from doccc.ir.operations import Op
+from doccc.ir.program import Nest
+from doccc.ir.traversal import rewrite, substitute_axes
+from doccc.ir.types import Array, DType
+
+_MOST_POINTS = 256
+_EXACT_IN_FLOAT = 1 << 24
+
+
+def elements(nest: Nest, arrays: Mapping[str, Array], found: Mapping[str, list[Expr]]) -> list[Expr] | None:
+    """What `nest` writes, in row-major order, from the `arrays` and the elements `found` before."""
+    sizes = [size for size in extents(nest.all_axes) if isinstance(size, int)]
+    if len(sizes) < len(nest.all_axes) or math.prod(sizes) > _MOST_POINTS:
+        return None
+
+    def rule(node: Expr) -> Expr:
+        if not isinstance(node, Load | Gather):
+            return _simplified(node)
+        point = list(node.indices)
+        if isinstance(node, Gather):
+            if not (isinstance(node.position, Const) and 0 <= node.position.value < upper(node.limit)):
+                return node
+            point[node.dimension] += int(node.position.value) * node.step
+        address = ravel(point, node.buffer.shape)
+        if not isinstance(address, int) or (isinstance(node, Load) and node.guard):
+            return node
+        if node.buffer.name in arrays:
+            return const(arrays[node.buffer.name].flat[address], node.buffer.dtype)
+        return found[node.buffer.name][address]
+
+    def at(point: tuple[int, ...]) -> Expr:
+        return rewrite(substitute_axes(nest.value, dict(zip(nest.all_axes, point, strict=True))), rule)
+
+    values = [at(point) for point in itertools.product(*map(range, sizes))]
+    if nest.combiner:
+        combined, count = partial(apply, nest.combiner), math.prod(sizes[len(nest.axes) :])
+        rows = [values[start : start + count] for start in range(0, len(values), count)]
+        values = [reduce(lambda a, b: _simplified(combined(a, b)), row) for row in rows]
+    return [cast(value, nest.buffer.dtype) for value in values]
+
+
+def as_indices(values: Iterable[Expr]) -> list[Index] | None:
+    indices = [_integer(value) for value in values]
+    return None if None in indices else [index for index in indices if index is not None]
+
+
+def _integer(value: Expr) -> Index | None:
+    ratio = _ratio(value)
+    return ratio[0] if ratio and ratio[1] == 1 else None
+
+
+def _ratio(value: Expr) -> tuple[Index, int] | None:
+    """The exact value, as a numerator and a power of two. Exporters scale sizes in floating point."""
+    match value:
+        case IndexValue(index=index):
+            return index, 1
+        case Const(value=number) if math.isfinite(number):
+            return number.as_integer_ratio()
+        case Apply(op=Op.CAST, arguments=(IndexValue(index=index),)):
+            return (index, 1) if _fits(index, value.dtype) else None
+        case Apply(op=Op.MUL, arguments=(a, b)) if (x := _ratio(a)) and (y := _ratio(b)):
+            return (x[0] * y[0], x[1] * y[1]) if _fits(x[0] * y[0], value.dtype) else None
+        case Apply(op=Op.DIV, arguments=(a, Const(value=number))) if value.dtype.is_float:
+            is_power = math.frexp(number)[0] == 0.5
+            return _ratio(a * (1 / number)) if is_power else None
+    return None
+
+
+def _fits(index: Index, dtype: DType) -> bool:
+    low, high = (-_EXACT_IN_FLOAT, _EXACT_IN_FLOAT) if dtype.is_float else (dtype.lowest, dtype.highest)
+    return low <= bounds(index)[0] and upper(index) <= high
+
+
+def _simplified(node: Expr) -> Expr:
+    """Turns arithmetic on sizes into a size, and a comparison that their ranges settle into a constant."""
+    if not isinstance(node, Apply):
+        return node
+    result: Index | None = None
+    integers = as_indices(node.arguments)
+    if node.op is Op.WHERE:
+        return where(*node.arguments)
+    if node.op in (Op.FLOOR, Op.CEIL, Op.CAST) and (ratio := _ratio(node.arguments[0])):
+        numerator, denominator = ratio
+        if node.dtype is DType.BOOL:
+            result = 1 if is_nonnegative(numerator - 1) else None
+        elif node.op is Op.CEIL:
+            result = ceil_div(numerator, denominator)
+        elif node.op is Op.FLOOR or denominator == 1 or (node.dtype.is_integer and is_nonnegative(numerator)):
+            result = numerator // denominator
+    elif integers is not None and not (node.dtype.is_float and node.op is Op.DIV):
+        result = _compute(node.op, integers)
+    return cast(index_value(result), node.dtype) if result is not None and _fits(result, node.dtype) else node
+
+
+def _compute(op: Op, operands: list[Index]) -> Index | None:
+    match op, operands:
+        case Op.NEG, [a]:
+            return -a
+        case Op.ABS, [a]:
+            return maximum(a, -a)
+        case Op.ADD, [a, b]:
+            return a + b
+        case Op.SUB, [a, b]:
+            return a - b
+        case Op.MUL, [a, b]:
+            return a * b
+        case Op.MAX, [a, b]:
+            return maximum(a, b)
+        case Op.MIN, [a, b]:
+            return minimum(a, b)
+        case Op.DIV | Op.REM, [a, b] if is_nonnegative(a) and is_nonnegative(b - 1):
+            return a // b if op is Op.DIV else a % b
+        case Op.EQ, [a, b]:
+            return 0 if is_nonnegative(a - b - 1) or is_nonnegative(b - a - 1) else 1 if equal(a, b) else None
+        case Op.LT | Op.LE, [a, b]:
+            margin = b - a - (op is Op.LT)
+            return 1 if is_nonnegative(margin) else 0 if is_nonnegative(-1 - margin) else None
+    return None

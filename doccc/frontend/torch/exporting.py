@@ -1,0 +1,108 @@
+"""Gets an ExportedProgram from a module, a .pt2 file or a user's function."""
+
+import contextlib
+import importlib.util
+import io
+import json
+import sys
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from doccc.errors import InputError
+from doccc.frontend.sizes import require
+
+
+def exported(model: Any, examples: Any) -> Any:
+    """`examples` is a tensor, a tuple of arguments, or a dict of keyword arguments."""
+    if isinstance(model, torch.export.ExportedProgram):
+        return model
+    require(examples is not None, "a torch.nn.Module needs example inputs")
+    if isinstance(examples, Mapping):
+        args, kwargs = (), dict(examples)
+    else:
+        args, kwargs = tuple(examples) if isinstance(examples, tuple | list) else (examples,), {}
+    with _blaming("torch.export could not trace the module"), torch.no_grad():
+        return torch.export.export(model, args, kwargs, strict=False)
+
+
+def call_function(file: Path, name: str) -> tuple[Any, Any]:
+    """Runs the user's `file` and its function `name`, which gives a module and its example inputs."""
+    spec = importlib.util.spec_from_file_location(f"doccc_model_{file.stem}", file)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    folder = str(file.parent.resolve())
+    sys.path.insert(0, folder)
+    try:
+        with _blaming(f"{file} failed"):
+            spec.loader.exec_module(module)
+        require(callable(getattr(module, name, None)), f"{file} has no function {name!r}")
+        with _blaming(f"{file}:{name} failed"):
+            result = getattr(module, name)()
+    finally:
+        sys.path.remove(folder)
+    if isinstance(result, torch.export.ExportedProgram):
+        return result, None
+    is_pair = isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], torch.nn.Module)
+    require(is_pair, f"{file}:{name} must return (module, example_inputs)")
+    return result[0], result[1]
+
+
+def load(path: Path) -> Any:
+    require(zipfile.is_zipfile(path), f"{path} is not a torch.export archive, or is cut off")
+    with _blaming(f"cannot load {path}"), zipfile.ZipFile(path) as archive:
+        programs = [
+            name for name in archive.namelist() if "/models/" in f"/{name}" and name.endswith(".json")
+        ]
+        is_checkpoint = not programs and any(name.endswith("data.pkl") for name in archive.namelist())
+        require(not is_checkpoint, f"{path} holds a state dict or checkpoint; use torch.export.save instead")
+        changed = {name: text for name in programs if (text := _without_unknown_classes(archive.read(name)))}
+        if not changed:
+            return torch.export.load(path)
+        copy = io.BytesIO()
+        with zipfile.ZipFile(copy, "w") as rewritten:
+            for name in archive.namelist():
+                rewritten.writestr(name, changed.get(name) or archive.read(name))
+        copy.seek(0)
+        return torch.export.load(copy)
+
+
+def _without_unknown_classes(text: bytes) -> str | None:
+    """The serialized program with tuples for the containers that PyTorch does not know, if it has any."""
+    program, changed = json.loads(text), False
+
+    def plain(spec: dict[str, Any]) -> dict[str, Any]:
+        nonlocal changed
+        if spec["type"] is not None and spec["type"] not in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
+            spec, changed = {**spec, "type": "builtins.tuple", "context": "null"}, True
+        return {**spec, "children_spec": [plain(child) for child in spec["children_spec"]]}
+
+    for entry in program["graph_module"]["module_call_graph"]:
+        for key in ("in_spec", "out_spec") if entry.get("signature") else ():
+            protocol, spec = json.loads(entry["signature"][key])
+            entry["signature"][key] = json.dumps([protocol, plain(spec)])
+    return json.dumps(program) if changed else None
+
+
+@contextlib.contextmanager
+def _blaming(what: str) -> Iterator[None]:
+    """The user's code, and PyTorch on the user's model, may raise anything."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        summary = str(error).strip().partition("\n")[0]
+        raise InputError(f"{what}: {type(error).__name__}: {summary}") from error
+
+
+def decomposed(program: Any, is_kept: Callable[[Any], bool]) -> Any:
+    """The program free of mutation, with the operators that are not kept broken into simpler ones."""
+    rules = torch.export.default_decompositions().materialize()
+    with _blaming("PyTorch could not decompose the program"):
+        return program.run_decompositions({op: rule for op, rule in rules.items() if not is_kept(op)})

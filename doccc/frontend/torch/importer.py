@@ -1,0 +1,202 @@
+"""Walks the graph of an ExportedProgram."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+
+from doccc.errors import InputError
+from doccc.frontend import diagnostics, ports
+from doccc.frontend.graph import Graph, Tensor
+from doccc.frontend.sizes import require, same_shape, text
+from doccc.frontend.torch import exporting, operators
+from doccc.frontend.torch.call import TRANSLATIONS, Call, array_of, element_type
+from doccc.frontend.torch.shapes import Symbols
+from doccc.ir.program import Program
+from doccc.options import ImportOptions
+
+# They place the result or choose its type, which is read off the result itself.
+_IGNORED_ARGUMENTS = {"device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory", "implicit"}
+_ASSERTIONS = ("_assert_", "sym_constrain_range")
+_SCOPES = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}  # the position of the body
+
+
+def import_exported(program: Any, options: ImportOptions) -> Program:
+    # Decomposing traces the whole model again, which takes far longer than the import.
+    if any(not _is_translated(node) or _mutates_shared(node) for node in _calls(program.graph_module)):
+        program = exporting.decomposed(program, lambda op: _name(op) in TRANSLATIONS)
+    missing: dict[str, list[str]] = defaultdict(list)
+    for node in _calls(program.graph_module):
+        if not _is_translated(node):
+            missing[_name(node.target)].append(node.name)
+    if missing:
+        raise diagnostics.unsupported(missing, operators.REFUSED)
+
+    signature, graph = program.graph_signature, Graph()
+    for spec in signature.output_specs:
+        require(
+            spec.kind == OutputKind.USER_OUTPUT, f"the model writes to {spec.target!r}; is it in eval mode?"
+        )
+    placeholders = program.graph.find_nodes(op="placeholder")
+    specs = dict(zip(placeholders, signature.input_specs, strict=True))
+    given = [n for n, s in specs.items() if s.kind == InputKind.USER_INPUT and torch.is_tensor(n.meta["val"])]
+    names = dict(
+        zip(given, ports.renamed([n.name for n in given], options.input_names, "input"), strict=True)
+    )
+    symbols = Symbols(
+        {name: node.meta["val"] for node, name in names.items()}, program.range_constraints, options
+    )
+    weights = {**program.state_dict, **program.constants}
+
+    def argument(node: Any) -> Any:
+        example = node.meta["val"]
+        if node in names:
+            return graph.input(names[node], symbols.shape(example.shape), element_type(example.dtype))
+        if specs[node].kind == InputKind.USER_INPUT:
+            return symbols.size(example) if isinstance(example, torch.SymInt) else example
+        return graph.constant(array_of(weights[specs[node].target])) if node.users else None
+
+    results = _Importer(graph, symbols).run(program.graph_module, [argument(node) for node in placeholders])
+    outputs = [(n, r) for n, r in zip(_output_names(program), results, strict=True) if r is not None]
+    output_names = ports.renamed([name for name, _ in outputs], options.output_names, "output")
+    return graph.finish(
+        (name, _as_tensor(graph, r)) for name, (_, r) in zip(output_names, outputs, strict=True)
+    )
+
+
+def _as_tensor(graph: Graph, value: Any) -> Tensor:
+    return (
+        value
+        if isinstance(value, Tensor)
+        else graph.constant(value)
+        if isinstance(value, float | bool)
+        else graph.size(value)
+    )
+
+
+def _output_names(program: Any) -> list[str]:
+    """Each output's path through the containers that hold it: `output`, `output_1`, `logits`, `states_0`."""
+
+    def paths(spec: Any) -> Iterator[tuple[Any, ...]]:
+        if spec.is_leaf():
+            yield ()
+            return
+        keys = getattr(spec.context, "_fields", spec.context)
+        is_named = isinstance(keys, list | tuple) and len(keys) == spec.num_children
+        for number, child in enumerate(spec.children()):
+            key = keys[number] if is_named and isinstance(keys[number], str) else number
+            yield from ((key, *path) for path in paths(child))
+
+    found = list(paths(program.call_spec.out_spec))
+    names = ["_".join(map(str, p if p and isinstance(p[0], str) else ("output", *p))) for p in found]
+    return names if len(set(names)) == len(names) else [f"output_{n}" for n in range(len(names))]
+
+
+def _name(target: Any) -> str:
+    """`add.Tensor` or `relu`. An in-place operator goes by the name of its pure twin."""
+    if not isinstance(target, torch._ops.OpOverload):
+        return str(target.__name__)
+    name, _, overload = target.name().removeprefix("aten::").partition(".")
+    name = name if name.endswith("__") else name.removesuffix("_")
+    return f"{name}.{overload}" if overload else name
+
+
+def _is_size(node: Any) -> bool:
+    return isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def _calls(module: Any) -> Iterator[Any]:
+    for node in module.graph.nodes:
+        if node.op == "get_attr" and isinstance(body := getattr(module, node.target), torch.fx.GraphModule):
+            yield from _calls(body)
+        elif node.op == "call_function" and not _name(node.target).startswith(_ASSERTIONS):
+            yield node
+
+
+def _is_translated(node: Any) -> bool:
+    name = _name(node.target)
+    if name == "wrap_with_autocast":
+        return not node.args[2]
+    return name in TRANSLATIONS or name in _SCOPES or node.target is operator.getitem or _is_size(node)
+
+
+def _is_mutation(node: Any) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _may_alias(node: Any) -> bool:
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return True
+    is_view = any(result.alias_info for result in node.target._schema.returns)
+    return is_view or _name(node.target) in operators.MAY_RETURN_OPERAND
+
+
+def _mutates_shared(node: Any) -> bool:
+    """Whether the node writes to memory that something else can see. If not, it acts as its pure twin."""
+    if not _is_mutation(node):
+        return False
+    target = node.args[0]
+    if not isinstance(target, torch.fx.Node) or (_may_alias(target) and not _is_mutation(target)):
+        return True
+    return any(user > node or _may_alias(user) for user in target.users if user is not node)
+
+
+class _Importer:
+    def __init__(self, graph: Graph, symbols: Symbols) -> None:
+        self.graph = graph
+        self.symbols = symbols
+
+    def run(self, module: Any, arguments: Sequence[Any]) -> Any:
+        values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+        live = _live(module.graph)
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                values[node] = getattr(module, node.target)
+            elif node.op == "call_function" and node in live:
+                args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
+                source = diagnostics.source_of(node.name, node.meta.get("stack_trace"))
+                with diagnostics.importing(self.graph, source, _name(node.target)):
+                    values[node] = self._call(node, args, kwargs)
+        return torch.fx.map_arg(module.graph.output_node().args[0], values.__getitem__)
+
+    def _call(self, node: Any, args: Any, kwargs: Any) -> Any:
+        name, expected = _name(node.target), node.meta.get("val")
+        if node.target is operator.getitem:
+            return args[0][args[1]]
+        if name in _SCOPES:
+            return self.run(args[_SCOPES[name]], args[_SCOPES[name] + 1 :])
+        if _is_size(node):
+            return operators.size_arithmetic(self.graph, name, args)
+        positional, named = list(args), {}
+        for formal in node.target._schema.arguments[len(args) :]:
+            value = kwargs.get(formal.name, formal.default_value)
+            if not formal.kwarg_only:
+                positional.append(value)
+            elif formal.name not in _IGNORED_ARGUMENTS and value != formal.default_value:
+                named[formal.name] = value
+        call = Call(self.graph, name.partition(".")[0], expected)
+        return self._checked(TRANSLATIONS[name](call, *positional, **named), expected)
+
+    def _checked(self, result: Any, expected: Any) -> Any:
+        """The result in the type that PyTorch inferred. Its shape must be PyTorch's too."""
+        if isinstance(result, tuple | list):
+            return [self._checked(own, theirs) for own, theirs in zip(result, expected, strict=True)]
+        if result is None:
+            return None
+        if all(isinstance(size, int) for size in expected.shape) and not same_shape(
+            result.shape, expected.shape
+        ):
+            raise InputError(f"it gives the shape {text(result.shape)}, not PyTorch's {list(expected.shape)}")
+        return result.to(element_type(expected.dtype))
+
+
+def _live(graph: Any) -> set[Any]:
+    """The nodes that the outputs depend on, which leaves out the checks on sizes."""
+    live = {graph.output_node()}
+    for node in reversed(graph.nodes):
+        if node in live:
+            live.update(node.all_input_nodes)
+    return live

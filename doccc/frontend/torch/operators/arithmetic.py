@@ -1,0 +1,233 @@
+"""Pointwise operators and reductions. Operands are first promoted to the result's type."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from doccc.frontend.graph import Tensor, combine, pointwise
+from doccc.frontend.ops import normalization, reductions, scalar, views
+from doccc.frontend.torch.call import Call, Scalar, promoted_type, translates
+from doccc.ir.expr import Expr, apply, const, where
+from doccc.ir.operations import Op
+from doccc.ir.types import DType
+
+_SAME_NAME = (
+    "abs acos acosh asin asinh atan atan2 atanh cos cosh erf exp expm1 log log1p neg sin sinh sqrt tan tanh"
+)
+
+
+def _binary(*names: str) -> str:
+    return " ".join(f"{name}.{overload}" for name in names for overload in ("Tensor", "Scalar"))
+
+
+def _add(a: Expr, b: Expr, alpha: float = 1) -> Expr:
+    return scalar.either(a, b) if a.dtype is DType.BOOL else a + b * alpha
+
+
+def _divide(a: Expr, b: Expr, rounding_mode: str | None = None) -> Expr:
+    if rounding_mode == "floor":
+        return scalar.floor_divide(a, b)
+    return scalar.rounding(Op.TRUNC)(a / b) if rounding_mode else a / b
+
+
+def _softplus(x: Expr, beta: Expr, threshold: Expr) -> Expr:
+    return where(scalar.less(threshold, x * beta), x, scalar.softplus(x * beta) / beta)
+
+
+def _ignoring_nan(op: Op) -> Callable[[Expr, Expr], Expr]:
+    return lambda a, b: where(scalar.is_nan(a), b, where(scalar.is_nan(b), a, apply(op, a, b)))
+
+
+_POINTWISE: dict[str, Callable[..., Expr]] = {
+    **{name: partial(apply, Op[name.upper()]) for name in _SAME_NAME.split()},
+    **{name: scalar.rounding(Op[name.upper()]) for name in ("ceil", "floor", "trunc")},
+    _binary("add"): _add,
+    _binary("sub"): lambda a, b, alpha=1: a - b * alpha,
+    _binary("rsub"): lambda a, b, scale=1, alpha=1: b - a * scale * alpha,
+    _binary("mul"): lambda a, b: scalar.both(a, b) if a.dtype is DType.BOOL else a * b,
+    _binary("div") + " div.Tensor_mode div.Scalar_mode": _divide,
+    "floor_divide floor_divide.Scalar": scalar.floor_divide,
+    _binary("fmod"): partial(apply, Op.REM),
+    _binary("remainder") + " remainder.Scalar_Tensor": scalar.modulo,
+    _binary("bitwise_and", "__and__") + " logical_and": scalar.both,
+    _binary("bitwise_or", "__or__") + " logical_or": scalar.either,
+    _binary("bitwise_xor", "__xor__") + " logical_xor": partial(apply, Op.XOR),
+    _binary("__lshift__") + " bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar": partial(
+        apply, Op.SHL
+    ),
+    _binary("__rshift__") + " bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar": partial(
+        apply, Op.SHR
+    ),
+    "bitwise_not logical_not": scalar.invert,
+    "maximum max.other clamp_min clamp_min.Tensor": scalar.larger,
+    "minimum min.other clamp_max clamp_max.Tensor": scalar.smaller,
+    "fmax": _ignoring_nan(Op.MAX),
+    "fmin": _ignoring_nan(Op.MIN),
+    "pow.Tensor_Tensor pow.Scalar": scalar.power,
+    "square": lambda x: x * x,
+    "log2": lambda x: scalar.log(x) / math.log(2),
+    "log10": lambda x: scalar.log(x) / math.log(10),
+    "exp2": lambda x: scalar.power(const(2, x.dtype), x),
+    "round": scalar.rounding(Op.RINT),
+    "sign": lambda x: where(scalar.is_nan(x), 0, scalar.sign(x)),
+    "reciprocal": scalar.reciprocal,
+    "rsqrt": scalar.rsqrt,
+    "relu": scalar.relu,
+    "relu6": lambda x: scalar.clamp(x, 0, 6),
+    "hardtanh": scalar.clamp,
+    "leaky_relu": scalar.leaky_relu,
+    "elu": scalar.elu,
+    "sigmoid": scalar.sigmoid,
+    "silu": scalar.silu,
+    "hardsigmoid": scalar.hard_sigmoid,
+    "hardswish": scalar.hard_swish,
+    "softplus": _softplus,
+    "mish": scalar.mish,
+    "gelu": lambda x, approximate="none": scalar.gelu(x, approximate),
+}
+
+_COMPARISONS: dict[str, Callable[..., Expr]] = {
+    "eq": scalar.equal,
+    "ne": scalar.not_equal,
+    "lt": scalar.less,
+    "le": scalar.less_equal,
+    "gt": scalar.greater,
+    "ge": scalar.greater_equal,
+}
+
+
+def _promoting(
+    function: Callable[..., Expr], call: Call, *operands: Tensor | Scalar, **options: Any
+) -> Tensor:
+    def value(*values: Expr | float) -> Expr:
+        return function(
+            *(v if isinstance(v, Expr) else const(v, call.dtype.value_type) for v in values), **options
+        )
+
+    return pointwise(value, *map(call.operand, operands))
+
+
+for _operators, _function in _POINTWISE.items():
+    translates(_operators)(partial(_promoting, _function))
+
+
+@translates(_binary(*_COMPARISONS))
+def _compare(call: Call, a: Tensor, b: Tensor | Scalar) -> Tensor:
+    dtype = promoted_type(a, b)
+    return pointwise(_COMPARISONS[call.operator], a.to(dtype), call.tensor(b, dtype))
+
+
+translates("isnan")(lambda call, x: pointwise(scalar.is_nan, x))
+translates("isinf")(lambda call, x: pointwise(scalar.is_inf, x))
+
+
+@translates("pow.Tensor_Scalar")
+def _pow(call: Call, x: Tensor, exponent: Tensor | Scalar) -> Tensor:
+    power = call.operand(exponent)
+    return pointwise(
+        scalar.power if isinstance(power, Tensor) else scalar.constant_power, call.tensor(x), power
+    )
+
+
+@translates("clamp clamp.Tensor")
+def _clamp(call: Call, x: Tensor, low: Tensor | Scalar | None, high: Tensor | Scalar | None) -> Tensor:
+    x = call.tensor(x)
+    for op, bound in ((Op.MAX, low), (Op.MIN, high)):
+        x = x if bound is None else combine(op, x, call.operand(bound))
+    return x
+
+
+@translates("where.self where.ScalarSelf where.ScalarOther where.Scalar")
+def _where(call: Call, condition: Tensor, chosen: Tensor | Scalar, otherwise: Tensor | Scalar) -> Tensor:
+    return pointwise(where, condition.to(DType.BOOL), call.tensor(chosen), call.tensor(otherwise))
+
+
+translates(_binary("masked_fill"))(lambda call, x, mask, value: _where(call, mask, value, x))
+
+
+def _axes(x: Tensor, dims: Any) -> list[int]:
+    """No dimensions means all of them, and a scalar has none whatever is asked."""
+    return [dims] if x.rank and isinstance(dims, int) else list(dims if x.rank and dims else range(x.rank))
+
+
+_COMBINERS = {
+    "sum": Op.ADD,
+    "prod": Op.MUL,
+    "amax": Op.MAX,
+    "amin": Op.MIN,
+    "max": Op.MAX,
+    "min": Op.MIN,
+    "argmax": Op.MAX,
+    "argmin": Op.MIN,
+    "any": Op.MAX,
+    "all": Op.MIN,
+    "cumsum": Op.ADD,
+    "cumprod": Op.MUL,
+}
+
+
+@translates("sum sum.dim_IntList prod prod.dim_int amax amin max min")
+def _reduce(call: Call, x: Tensor, dims: Any = None, keep: bool = False) -> Tensor:
+    return reductions.reduce(_COMBINERS[call.operator], call.tensor(x), _axes(x, dims), keep)
+
+
+@translates("any any.dim any.dims all all.dim all.dims")
+def _any(call: Call, x: Tensor, dims: Any = None, keep: bool = False) -> Tensor:
+    axes = [] if dims == [] else _axes(x, dims)
+    return reductions.reduce(_COMBINERS[call.operator], x.to(DType.BOOL), axes, keep)
+
+
+@translates("mean mean.dim")
+def _mean(call: Call, x: Tensor, dims: Any = None, keep: bool = False) -> Tensor:
+    return reductions.mean(call.tensor(x), _axes(x, dims), keep)
+
+
+@translates("argmax argmin")
+def _arg_extreme(call: Call, x: Tensor, dim: int | None, keep: bool) -> Tensor:
+    if dim is not None and x.rank:
+        return reductions.arg_extreme(_COMBINERS[call.operator], x, dim, keep)
+    return views.reshape(
+        reductions.arg_extreme(_COMBINERS[call.operator], views.flatten(x), 0), [1] * x.rank * keep
+    )
+
+
+@translates("max.dim min.dim")
+def _extreme(call: Call, x: Tensor, dim: int, keep: bool) -> tuple[Tensor, Tensor]:
+    return _reduce(call, x, dim, keep), _arg_extreme(call, x, dim, keep)
+
+
+@translates("cumsum cumprod")
+def _cumulative(call: Call, x: Tensor, dim: int) -> Tensor:
+    return reductions.cumulative(_COMBINERS[call.operator], call.tensor(x), dim) if x.rank else x
+
+
+@translates("var.correction std.correction")
+def _variance(call: Call, x: Tensor, dims: Any, correction: float = 1, keepdim: bool = False) -> Tensor:
+    axes = _axes(x, dims)
+    centred = normalization.moments(x, axes)[1]
+    freedom = scalar.relu(scalar.number(reductions.count(x, axes), x.dtype) - correction)
+    variance = pointwise(
+        lambda total: total / freedom, reductions.reduce(Op.ADD, centred * centred, axes, keepdim)
+    )
+    return combine(Op.SQRT, variance) if call.operator == "std" else variance
+
+
+@translates("linalg_vector_norm")
+def _vector_norm(call: Call, x: Tensor, order: float, dims: Any, keep: bool) -> Tensor:
+    return reductions.norm(call.tensor(x), order, _axes(x, dims), keep)
+
+
+@translates("logsumexp")
+def _log_sum_exp(call: Call, x: Tensor, dims: Any, keep: bool) -> Tensor:
+    return reductions.log_sum_exp(call.tensor(x), _axes(x, dims), keep)
+
+
+@translates("softmax.int _softmax _safe_softmax")
+def _softmax(call: Call, x: Tensor, dim: int, _: Any) -> Tensor:
+    return reductions.softmax(call.tensor(x), _axes(x, dim), safe=call.operator == "_safe_softmax")
+
+
+@translates("log_softmax.int _log_softmax")
+def _log_softmax(call: Call, x: Tensor, dim: int, _: Any) -> Tensor:
+    return reductions.log_softmax(call.tensor(x), _axes(x, dim))

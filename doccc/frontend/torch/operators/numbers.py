@@ -1,0 +1,58 @@
+"""Python's arithmetic on sizes, which an exported graph records where they are dynamic."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from doccc.errors import InputError
+from doccc.frontend.graph import Graph, Tensor, combine
+from doccc.frontend.sizes import require
+from doccc.ir.index import Index, Symbolic, maximum, minimum, product
+from doccc.ir.operations import Op
+from doccc.ir.types import DType
+
+_ON_SIZES: dict[str, Callable[..., Index]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "sym_max": maximum,
+    "sym_min": minimum,
+}
+_ON_FLOATS = {
+    "add": Op.ADD,
+    "sub": Op.SUB,
+    "mul": Op.MUL,
+    "neg": Op.NEG,
+    "truediv": Op.DIV,
+    "pow": Op.POW,
+    "_sym_sqrt": Op.SQRT,
+}
+_TO_SIZES = {"ceil": Op.CEIL, "floor": Op.FLOOR, "trunc": Op.TRUNC, "sym_int": Op.TRUNC}
+
+
+def size_arithmetic(graph: Graph, name: str, arguments: Sequence[Any]) -> Index | Tensor:
+    """An integer is an index, and a float is a tensor of rank 0."""
+    match name, arguments:
+        case "sym_size.int", [x, axis]:
+            return x.shape[axis]  # type: ignore[no-any-return]
+        case "sym_numel", [x]:
+            return product(x.shape)
+        case "pow", [int() | Symbolic() as base, int(exponent)] if exponent >= 0:
+            return product([base] * exponent)
+    if name in _ON_SIZES and all(isinstance(argument, int | Symbolic) for argument in arguments):
+        return _ON_SIZES[name](*arguments)
+    floats = [graph.size(x, DType.F64) if isinstance(x, int | Symbolic) else x for x in arguments]
+    if name == "sym_float":
+        return floats[0]
+    if name in _ON_FLOATS:
+        return combine(_ON_FLOATS[name], *floats)
+    require(name in _TO_SIZES, "a Python number that depends on the data is not supported")
+    sizes = graph.sizes(combine(_TO_SIZES[name], *floats).to(DType.I64))
+    if sizes is None:
+        raise InputError("it computes a size in floating point; fix the dimensions with --dim NAME=N")
+    return sizes[0]

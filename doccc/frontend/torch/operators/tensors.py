@@ -1,0 +1,257 @@
+"""Operators that make, reshape, cut and index tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from doccc.frontend.graph import Tensor, combine, pointwise
+from doccc.frontend.ops import indexing, scalar, views
+from doccc.frontend.sizes import axis_of, fixed, is_empty, replaced, require
+from doccc.frontend.torch.call import Call, Scalar, translates
+from doccc.ir.expr import cast, where
+from doccc.ir.index import Index, ceil_div, maximum, minimum
+from doccc.ir.operations import Op, identity
+from doccc.ir.types import DType
+
+translates(
+    "alias clone contiguous detach lift_fresh_copy _to_copy to.device to.dtype "
+    "to.dtype_layout to.other type_as"
+)(lambda call, x, *_, copy=False: call.tensor(x))
+translates("view reshape _unsafe_view")(lambda call, x, shape: views.reshape(x, shape))
+translates("view_as reshape_as")(lambda call, x, like: views.reshape(x, like.shape))
+translates("flatten.using_ints")(lambda call, x, first, last: views.flatten(x, first, last))
+translates("unsqueeze")(lambda call, x, dim: views.unsqueeze(x, [dim]))
+translates("permute")(lambda call, x, order: views.permute(x, order))
+translates("transpose.int")(lambda call, x, a, b: views.swap(x, a, b) if x.rank else x)
+translates("t numpy_T")(lambda call, x: views.permute(x, range(x.rank)[::-1]))
+translates("expand_as")(lambda call, x, like: views.expand(x, like.shape))
+translates("select.int")(lambda call, x, dim, index: views.select(x, dim, index))
+translates("stack")(lambda call, parts, dim: views.stack([call.tensor(part) for part in parts], dim))
+translates("split_with_sizes")(lambda call, x, sizes, dim: views.split(x, dim, sizes))
+translates("unbind.int")(lambda call, x, dim: [views.select(x, dim, n) for n in range(fixed(x.shape[dim]))])
+translates("tril triu")(lambda call, x, diagonal: views.triangle(x, diagonal, call.operator == "triu"))
+translates("pixel_shuffle")(lambda call, x, block: views.depth_to_space(x, block, channels_first=True))
+translates("pixel_unshuffle")(lambda call, x, block: views.space_to_depth(x, block, channels_first=True))
+
+
+@translates("dropout feature_dropout alpha_dropout")
+def _dropout(call: Call, x: Tensor, probability: float, training: bool) -> Tensor:
+    require(not training or probability == 0, "in training mode it is random; call eval() on the module")
+    return x
+
+
+def _filled(call: Call, shape: Sequence[Index], value: Tensor | Scalar) -> Tensor:
+    return views.expand(call.tensor(value), shape)
+
+
+def _initial(call: Call) -> int:
+    """What `ones` and its like hold. What `empty` holds is left open, so zeros will do."""
+    return int("ones" in call.operator)
+
+
+translates("full")(_filled)
+translates("scalar_tensor")(lambda call, value: call.tensor(value))
+translates("new_full")(lambda call, x, shape, value: _filled(call, shape, value))
+translates("full_like fill.Scalar fill.Tensor")(lambda call, x, value: _filled(call, x.shape, value))
+translates("copy")(lambda call, x, source, _: _filled(call, x.shape, source))
+translates("zeros ones empty.memory_format empty_strided empty_permuted")(
+    lambda call, shape, *_: _filled(call, shape, _initial(call))
+)
+translates("new_zeros new_ones new_empty")(lambda call, x, shape: _filled(call, shape, _initial(call)))
+translates("zeros_like ones_like empty_like")(lambda call, x: _filled(call, x.shape, _initial(call)))
+
+
+@translates("arange arange.start arange.start_step")
+def _arange(call: Call, *bounds: Any) -> Tensor:
+    start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    count: Index
+    if all(isinstance(bound, int | float) for bound in bounds) and any(isinstance(b, float) for b in bounds):
+        count, exact = math.ceil((stop - start) / step), DType.F64
+    else:
+        require(not isinstance(step, float) or step % 1 == 0, "a fractional step needs bounds that are fixed")
+        start, stop, step = (
+            int(x) if isinstance(x, float) and x % 1 == 0 else x for x in (start, stop, step)
+        )
+        count, exact = ceil_div((stop - start) * (1 if fixed(step) > 0 else -1), abs(step)), DType.I64
+    first = call.tensor(start, exact)
+    return call.graph.map(
+        [maximum(count, 0)],
+        lambda i: cast(first[()] + scalar.number(i[0], exact) * step, call.dtype),
+        call.dtype,
+    )
+
+
+@translates("expand")
+def _expand(call: Call, x: Tensor, shape: Sequence[Index]) -> Tensor:
+    return views.expand(x, [1 if size == -1 else size for size in shape])
+
+
+@translates("squeeze squeeze.dim squeeze.dims")
+def _squeeze(call: Call, x: Tensor, dims: int | Sequence[int] | None = None) -> Tensor:
+    axes = range(x.rank) if dims is None or not x.rank else [dims] if isinstance(dims, int) else dims
+    return views.squeeze(x, [axis for axis in axes if views.is_unit(x.shape[axis])])
+
+
+@translates("unflatten.int")
+def _unflatten(call: Call, x: Tensor, dim: int, sizes: Sequence[Index]) -> Tensor:
+    return views.reshape(x, replaced(x.shape, axis_of(dim, x.rank), *sizes))
+
+
+@translates("slice.Tensor")
+def _slice(call: Call, x: Tensor, dim: int, start: Index | None, stop: Index | None, step: int) -> Tensor:
+    return views.sliced(x, dim, start or 0, x.shape[dim] if stop is None else stop, step)
+
+
+@translates("split.Tensor chunk")
+def _split(call: Call, x: Tensor, amount: Index, dim: int) -> list[Tensor]:
+    each = ceil_div(x.shape[dim], amount) if call.operator == "chunk" else amount
+    return views.split(
+        x, dim, [minimum(each, x.shape[dim] - part * each) for part in range(len(call.result))]
+    )
+
+
+@translates("cat concat")
+def _cat(call: Call, parts: Sequence[Tensor], dim: int) -> Tensor:
+    # An empty vector joins tensors of any shape.
+    return views.concat(
+        [call.tensor(part) for part in parts if part.shape != (0,)] or parts,
+        dim if call.result.dim() > 1 else 0,
+    )
+
+
+@translates("flip")
+def _flip(call: Call, x: Tensor, dims: Sequence[int]) -> Tensor:
+    for dim in dims if x.rank else ():
+        x = views.flip(x, dim)
+    return x
+
+
+@translates("repeat")
+def _repeat(call: Call, x: Tensor, repeats: Sequence[Index]) -> Tensor:
+    return views.tile(views.unsqueeze(x, range(len(repeats) - x.rank)), repeats)
+
+
+def _amounts(x: Tensor, pads: Sequence[Index]) -> tuple[list[Index], list[Index]]:
+    """PyTorch lists the last axis first."""
+    everything = [*pads, *[0] * (2 * x.rank - len(pads))]
+    return everything[-2::-2], everything[::-2]
+
+
+@translates("constant_pad_nd")
+def _constant_pad(call: Call, x: Tensor, pads: Sequence[Index], value: float) -> Tensor:
+    return views.pad(x, *_amounts(x, pads), value)
+
+
+@translates(" ".join(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)))
+def _edge_pad(call: Call, x: Tensor, pads: Sequence[Index]) -> Tensor:
+    return views.pad_from_edges(x, *_amounts(x, pads), "reflect" if "reflection" in call.operator else "edge")
+
+
+@translates("pad")
+def _pad(call: Call, x: Tensor, pads: Sequence[Index], mode: str, value: float | None) -> Tensor:
+    if mode == "constant":
+        return _constant_pad(call, x, pads, value or 0)
+    before, after = _amounts(x, pads)
+    if mode == "circular":
+        x = views.pad(x, [minimum(n, 0) for n in before], [minimum(n, 0) for n in after])
+        return views.pad_from_edges(
+            x, [maximum(n, 0) for n in before], [maximum(n, 0) for n in after], "wrap"
+        )
+    return views.pad_from_edges(x, before, after, "edge" if mode == "replicate" else mode)
+
+
+translates("embedding")(lambda call, table, indices, *_: indexing.take(table, indices, 0))
+
+
+@translates("gather")
+def _gather(call: Call, x: Tensor, dim: int, indices: Tensor, sparse_grad: bool = False) -> Tensor:
+    table, positions = (t if t.rank else views.flatten(t) for t in (x, indices))
+    return views.reshape(indexing.take_along(table, positions, dim), indices.shape)
+
+
+@translates("index_select")
+def _index_select(call: Call, x: Tensor, dim: int, indices: Tensor) -> Tensor:
+    return indexing.take(x, views.flatten(indices), dim) if x.rank else x
+
+
+def _adjacent(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[list[int], list[Tensor], int]:
+    """An order of the axes in which the indexed ones are neighbours, their indices, and the first of them.
+
+    As in NumPy, indexed axes that lie apart move to the front.
+    """
+    axes = [axis for axis, index in enumerate(indices) if index is not None]
+    coordinates = [index for index in indices if index is not None]
+    require(
+        all(c.dtype not in (DType.BOOL, DType.U8) for c in coordinates),
+        "a mask makes a size depend on the data",
+    )
+    if axes[-1] - axes[0] == len(axes) - 1:
+        return list(range(x.rank)), coordinates, axes[0]
+    return axes + [axis for axis in range(x.rank) if axis not in axes], coordinates, 0
+
+
+@translates("index.Tensor _unsafe_index.Tensor")
+def _index(call: Call, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    order, coordinates, first = _adjacent(x, indices)
+    return indexing.take_points(views.permute(x, order), coordinates, first)
+
+
+@translates("index_put")
+def _index_put(
+    call: Call, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool
+) -> Tensor:
+    values, mask = call.tensor(values), indices[-1]
+    if mask and mask.dtype is DType.BOOL and not any(indices[:-1]) and all(n == 1 for n in values.shape):
+        mask = views.reshape(mask, (*mask.shape, *[1] * (x.rank - mask.rank - len(indices) + 1)))
+        value = views.reshape(values, ())
+        return pointwise(where, mask, x + value if accumulate else value, x)
+    order, coordinates, first = _adjacent(x, indices)
+    result = indexing.put_points(
+        views.permute(x, order), coordinates, values, Op.ADD if accumulate else None, first
+    )
+    return views.permute(result, [order.index(axis) for axis in range(x.rank)])
+
+
+def _scattered(
+    call: Call, x: Tensor, dim: int, indices: Tensor, source: Tensor | Scalar, op: Op | None
+) -> Tensor:
+    updates = call.tensor(source)
+    if is_empty(indices.shape) or not updates.rank:
+        updates = call.graph.map(indices.shape, lambda _: updates[()], x.dtype)
+    else:
+        updates = call.graph.map(indices.shape, updates.__getitem__, x.dtype)
+    return indexing.scatter(x, indices, updates, axis_of(dim, x.rank), op)
+
+
+translates("scatter.src scatter.value")(lambda call, *arguments: _scattered(call, *arguments, op=None))  # type: ignore[misc]
+translates("scatter_add")(lambda call, *arguments: _scattered(call, *arguments, op=Op.ADD))  # type: ignore[misc]
+
+
+@translates("scatter_reduce.two")
+def _scatter_reduce(
+    call: Call, x: Tensor, dim: int, indices: Tensor, source: Tensor, reduce: str, include_self: bool = True
+) -> Tensor:
+    op = {"sum": Op.ADD, "mean": Op.ADD, "prod": Op.MUL, "amax": Op.MAX, "amin": Op.MIN}[reduce]
+    start = x if include_self else _scattered(call, x, dim, indices, identity(op, x.dtype), None)
+    result = _scattered(call, start, dim, indices, source, op)
+    if reduce != "mean":
+        return result
+    counts = combine(
+        Op.MAX, _scattered(call, _filled(call, x.shape, int(include_self)), dim, indices, 1, op), 1
+    )
+    return result / counts if x.dtype.is_float else pointwise(scalar.floor_divide, result, counts)
+
+
+@translates("slice_scatter")
+def _slice_scatter(
+    call: Call, x: Tensor, part: Tensor, dim: int, start: Index | None, stop: Index | None, step: int
+) -> Tensor:
+    first, _ = views.slice_bounds(x.shape[dim], start or 0, x.shape[dim], step)
+    return indexing.place(x, call.tensor(part), axis_of(dim, x.rank), first, step)
+
+
+@translates("select_scatter")
+def _select_scatter(call: Call, x: Tensor, part: Tensor, dim: int, index: Index) -> Tensor:
+    return _slice_scatter(call, x, views.unsqueeze(part, [dim]), dim, index, None, 1)
