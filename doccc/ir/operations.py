@@ -65,6 +65,11 @@ COMPARISONS = frozenset({Op.EQ, Op.LT, Op.LE})
 COMMUTATIVE = frozenset({Op.ADD, Op.MUL, Op.MAX, Op.MIN, Op.AND, Op.OR, Op.XOR, Op.EQ})
 
 
+def arity(op: Op) -> int:
+    """`Op` lists the unary operations first, then the binary ones from ADD on."""
+    return 3 if op is Op.WHERE else 1 if list(Op).index(op) < list(Op).index(Op.ADD) else 2
+
+
 def identity(combiner: Op, dtype: DType) -> float:
     """What a reduction over nothing gives."""
     return {Op.ADD: 0, Op.MUL: 1, Op.MAX: dtype.lowest, Op.MIN: dtype.highest}[combiner]

@@ -9,8 +9,8 @@ from typing import Any
 from doccc.errors import InputError
 from doccc.ir.addressing import Guard, guard_of
 from doccc.ir.expr import Buffer, Expr, Gather, Space, apply, cast, const, holds, index_value, load
-from doccc.ir.index import Axis, Dim, Index, maximum, minimum
-from doccc.ir.operations import Op
+from doccc.ir.index import Axis, Dim, Index, axes_of, maximum, minimum, upper
+from doccc.ir.operations import Op, arity
 from doccc.ir.printer import REDUCTIONS
 from doccc.ir.program import Loop, LoopKind, Nest, Port, Program, Region, Signature, Stmt, Tile
 from doccc.ir.types import Array, DType
@@ -164,6 +164,8 @@ class _Reader:
             case ast.Call(ast.Name(name), [operand]) if name in _DTYPES:
                 return cast(self.expression(operand), _DTYPES[name])
             case ast.Call(ast.Name(name), operands):
+                if len(operands) != arity(Op(name)):
+                    raise _unexpected(node)
                 return apply(Op(name), *map(self.expression, operands))
         raise _unexpected(node)
 
@@ -189,7 +191,10 @@ class _Reader:
             case ast.UnaryOp(ast.USub(), operand):
                 return -self.index(operand)
             case ast.BinOp(left, op, right):
-                result: Index = _ARITHMETIC[type(op)](self.index(left), self.index(right))
+                operand = self.index(right)
+                if isinstance(op, ast.FloorDiv | ast.Mod) and (axes_of(operand) or upper(operand) < 1):
+                    raise ValueError(f"the divisor {operand} is not a positive size")
+                result: Index = _ARITHMETIC[type(op)](self.index(left), operand)
                 return result
             case ast.Call(ast.Name("dim"), [name_node]):
                 return self.dims[ast.literal_eval(name_node)]
