@@ -32,7 +32,7 @@ def import_onnx(model: onnx.ModelProto | Path, options: ImportOptions) -> Progra
     importer, opset = _Importer(proto, path), _opset(proto.opset_import)
     newest = min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
     require(opset, f"{path or 'the model'} names no opset; the file may be cut off")
-    require(OLDEST_OPSET <= opset <= newest, f"opset {opset} is not among {OLDEST_OPSET} to {newest}")
+    require(opset <= newest, f"the model has opset {opset}, but the newest that doccc knows is {newest}")
     importer.check_supported(proto.graph.node, opset)
 
     weights = {tensor.name for tensor in proto.graph.initializer}
@@ -147,6 +147,9 @@ class _Importer:
             raise InputError(
                 f"it is not supported ({operators.REFUSED.get(node.op_type, 'not in this opset')})"
             )
+        oldest = schemas.schema_of(node.op_type, max(scope.opset, OLDEST_OPSET))
+        is_current = oldest and oldest.since_version == schema.since_version
+        require(is_current, f"opset {scope.opset} is too old; convert the model to {OLDEST_OPSET} or later")
         schemas.check(schema, node, inputs)
         view = Node(self.graph, node, schema, scope.opset, self.path)
         if node.op_type == "If":

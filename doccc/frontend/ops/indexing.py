@@ -1,6 +1,6 @@
 """Operators that take positions from data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from doccc.frontend.graph import Point, Tensor, combine, pointwise
 from doccc.frontend.ops import scalar, views
@@ -137,3 +137,13 @@ def put_points(
     rows = views.reshape(views.expand(updates, before + positions.shape + after), (*before, count, *after))
     indices = views.reshape(positions, (*[1] * first, count, *[1] * len(after)))
     return views.reshape(scatter(views.flatten(x, first, stop - 1), indices, rows, first, combiner), x.shape)
+
+
+def scattered_mean(
+    x: Tensor, updates: Tensor, add: Callable[[Tensor, Tensor], Tensor], counts_own: bool
+) -> Tensor:
+    """The mean of what `add(x, updates)` adds up at each element. Integers round down."""
+    wide = x.dtype.value_type if x.dtype.is_float else DType.I64
+    counts = add(x.graph.full(x.shape, counts_own, wide), x.graph.full(updates.shape, 1, wide))
+    sums, divisors = add(x.to(wide), updates.to(wide)), combine(Op.MAX, counts, 1)
+    return (sums / divisors if wide.is_float else pointwise(scalar.floor_divide, sums, divisors)).to(x.dtype)

@@ -45,29 +45,33 @@ def norm(x: Tensor, order: float, axes: Iterable[int], keep: bool = True) -> Ten
     return pointwise(scalar.constant_power, reduce(Op.ADD, terms, axes, keep), 1 / order).to(x.dtype)
 
 
-def _shift(x: Tensor, axes: Iterable[int]) -> Tensor:
-    """What keeps `exp(x - shift)` from overflowing. It is finite where a whole row is -inf."""
-    return combine(Op.MAX, reduce(Op.MAX, x, axes), float(np.finfo(x.dtype.numpy).min))
-
-
 def softmax(x: Tensor, axes: Iterable[int], safe: bool = False) -> Tensor:
     """A row that is all -inf gives NaN, or zeros if `safe`. Any other row's weights sum to at least 1."""
     axes, wide = list(axes), x.widened()
-    weights = combine(Op.EXP, wide - _shift(wide, axes))
+    shift = combine(Op.MAX, reduce(Op.MAX, wide, axes), float(np.finfo(wide.dtype.numpy).min))
+    weights = combine(Op.EXP, wide - shift)
     sums = reduce(Op.ADD, weights, axes)
     scale = pointwise(lambda total: 1 / (scalar.larger(total, 1) if safe else total), sums)
     return pointwise(Expr.__mul__, weights, scale, dtype=x.dtype)
 
 
 def log_softmax(x: Tensor, axes: Iterable[int]) -> Tensor:
+    """The peaks' weights of 1 are summed apart from the others, which would vanish beside them."""
     axes, wide = list(axes), x.widened()
-    shifted = wide - _shift(wide, axes)
-    return (shifted - combine(Op.LOG, reduce(Op.ADD, combine(Op.EXP, shifted), axes))).to(x.dtype)
+    shifted = wide - reduce(Op.MAX, wide, axes)
+    is_peak = combine(Op.EQ, shifted, 0)
+    others = reduce(Op.ADD, pointwise(where, is_peak, 0, combine(Op.EXP, shifted)), axes)
+    ties = reduce(Op.ADD, is_peak.to(wide.dtype), axes) - 1
+    return (shifted - combine(Op.LOG1P, others + ties)).to(x.dtype)
+
+
+def _finite_or_zero(peaks: Tensor) -> Tensor:
+    return pointwise(lambda peak: where(scalar.is_inf(peak), 0, peak), peaks)
 
 
 def log_sum_exp(x: Tensor, axes: Iterable[int], keep: bool = True) -> Tensor:
     axes, wide = list(axes), x.widened() if x.dtype.is_float else x.to(DType.F64)
-    shift = pointwise(lambda peak: where(scalar.is_inf(peak), 0, peak), reduce(Op.MAX, wide, axes))
+    shift = _finite_or_zero(reduce(Op.MAX, wide, axes))
     result = combine(Op.LOG, reduce(Op.ADD, combine(Op.EXP, wide - shift), axes)) + shift
     return (result if keep else views.squeeze(result, axes)).to(x.dtype)
 
@@ -99,3 +103,15 @@ def cumulative(combiner: Op, x: Tensor, axis: int, exclusive: bool = False, reve
         return x.load(replaced(i, axis, r[0]), [lead], identity(combiner, x.dtype))
 
     return x.graph.reduce(combiner, x.shape, [x.shape[axis]], value, x.dtype)
+
+
+def cumulative_log_sum_exp(x: Tensor, axis: int) -> Tensor:
+    axis, wide = axis_of(axis, x.rank), x.widened()
+    shifts = _finite_or_zero(cumulative(Op.MAX, wide, axis))
+
+    def weight(i: Point, r: Point) -> Expr:
+        return scalar.exp(wide.load(replaced(i, axis, r[0]), [i[axis] - r[0]], -np.inf) - shifts[i])
+
+    return (
+        combine(Op.LOG, x.graph.reduce(Op.ADD, x.shape, [x.shape[axis]], weight, wide.dtype)) + shifts
+    ).to(x.dtype)

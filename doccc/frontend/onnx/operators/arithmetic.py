@@ -149,6 +149,9 @@ def _cumulative(node: Node, x: Tensor, axis: Tensor) -> Tensor:
     return reductions.cumulative(op, x, fixed(number), bool(node.get("exclusive")), node.get("reverse"))
 
 
+TRANSLATIONS["LogCumSumExp"] = lambda node, x: reductions.cumulative_log_sum_exp(x, node.get("axis"))
+
+
 @translates("Softmax", "LogSoftmax", "Hardmax")
 def _softmax(node: Node, x: Tensor) -> Tensor:
     axis = axis_of(node.get("axis"), x.rank)

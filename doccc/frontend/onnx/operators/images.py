@@ -7,10 +7,12 @@ import numpy as np
 
 from doccc.frontend.graph import Point, Tensor
 from doccc.frontend.onnx.node import Node, translates
-from doccc.frontend.ops import resize, scalar
+from doccc.frontend.onnx.operators.layers import windows_of
+from doccc.frontend.ops import resize, sampling, scalar
 from doccc.frontend.sizes import axis_of, fixed, require
 from doccc.ir.expr import Expr, const, holds, where
 from doccc.ir.index import Index, bounds, maximum
+from doccc.ir.operations import Op
 from doccc.ir.types import DType
 
 _ALIGNMENTS = {
@@ -128,3 +130,41 @@ def _extrapolated(result: Tensor, x: Tensor, resamplings: list[resize.Resampling
         return element
 
     return x.graph.map(result.shape, value, x.dtype)
+
+
+@translates("GridSample")
+def _grid_sample(node: Node, x: Tensor, grid: Tensor) -> Tensor:
+    mode = node.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic").removeprefix("bi")
+    padding = node.choice("padding_mode", "zeros", "border", "reflection")
+    return sampling.grid_sample(x, grid, mode, padding, node.get("align_corners"))
+
+
+@translates("RoiAlign")
+def _roi_align(node: Node, x: Tensor, boxes: Tensor, owners: Tensor) -> Tensor:
+    require(
+        node.get("sampling_ratio") > 0, "with no sampling_ratio, the number of samples depends on the data"
+    )
+    return sampling.roi_align(
+        x,
+        boxes.widened() * node.get("spatial_scale"),
+        owners,
+        [node.get("output_height"), node.get("output_width")],
+        node.get("sampling_ratio"),
+        Op.ADD if node.choice("mode", "avg", "max") == "avg" else Op.MAX,
+        node.choice("coordinate_transformation_mode", "output_half_pixel", "half_pixel") == "half_pixel",
+    )
+
+
+@translates("DeformConv")
+def _deform_conv(
+    node: Node,
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+) -> Tensor:
+    sliding = windows_of(node, x.shape[2:], weight.shape[2:])
+    return sampling.deform_conv(
+        x, weight, offsets, bias, mask, sliding, node.get("group"), node.get("offset_group")
+    )

@@ -23,8 +23,9 @@ TRANSLATIONS["Einsum"] = lambda node, *operands: contractions.einsum(node.get("e
 
 @translates("Gemm")
 def _gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
-    require(a.rank == b.rank == 2, f"it needs matrices, not {text(a.shape)} and {text(b.shape)}")
-    a = views.swap(a, 0, 1) if node.get("transA") else a
+    fits = b.rank == 2 and (a.rank == 2 or node.opset >= 29)
+    require(fits, f"it needs matrices, not {text(a.shape)} and {text(b.shape)}")
+    a = views.swap(a, -2, -1) if node.get("transA") and a.rank > 1 else a
     return contractions.gemm(a, b, c, node.get("alpha"), node.get("beta"), node.get("transB"))
 
 
@@ -109,10 +110,9 @@ def _max_pool(node: Node, x: Tensor) -> tuple[Tensor, ...]:
 def _max_unpool(node: Node, x: Tensor, indices: Tensor, wanted: Tensor | None = None) -> Tensor:
     pairs = zip(_declared_windows(node, node.get("kernel_shape")), x.shape[2:], strict=True)
     shape = [*x.shape[:2], *((n - 1) * w.stride + w.span - w.before - w.after for w, n in pairs)]
+    shape = node.sizes(wanted) if wanted else shape
     zeros = node.graph.full([product(shape)], 0, x.dtype)
-    result = views.reshape(indexing.scatter(zeros, views.flatten(indices), views.flatten(x), 0, None), shape)
-    margins = [n - own for n, own in zip(node.sizes(wanted) if wanted else shape, shape, strict=True)]
-    return views.pad(result, [0] * x.rank, margins)
+    return views.reshape(indexing.scatter(zeros, views.flatten(indices), views.flatten(x), 0, None), shape)
 
 
 @translates("AveragePool")

@@ -1,6 +1,7 @@
 """Operators that make, reshape, cut and index tensors."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -189,20 +190,24 @@ def _gather_nd(node: Node, x: Tensor, indices: Tensor) -> Tensor:
     return indexing.take_points(x, own + _coordinates(indices))
 
 
-def _combiner(node: Node) -> Op | None:
-    reduction = node.choice("reduction", "none", "add", "mul", "max", "min")
-    return None if reduction == "none" else Op[reduction.upper()]
+def _scattered(node: Node, x: Tensor, updates: Tensor, put: Callable[..., Tensor]) -> Tensor:
+    reduction = node.choice("reduction", "none", "add", "mul", "max", "min", "mean")
+    if reduction == "mean":
+        return indexing.scattered_mean(x, updates, lambda old, new: put(old, new, Op.ADD), counts_own=True)
+    return put(x, updates, None if reduction == "none" else Op[reduction.upper()])
 
 
 @translates("Scatter", "ScatterElements")
 def _scatter_elements(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     axis = axis_of(node.get("axis"), x.rank)
-    return indexing.scatter(x, indexing.wrapped(indices, x.shape[axis]), updates, axis, _combiner(node))
+    positions = indexing.wrapped(indices, x.shape[axis])
+    return _scattered(node, x, updates, lambda old, new, op: indexing.scatter(old, positions, new, axis, op))
 
 
 @translates("ScatterND")
 def _scatter_nd(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    return indexing.put_points(x, _coordinates(indices), updates, _combiner(node))
+    coordinates = _coordinates(indices)
+    return _scattered(node, x, updates, lambda old, new, op: indexing.put_points(old, coordinates, new, op))
 
 
 @translates("OneHot")
@@ -236,3 +241,33 @@ def _dropout(
     if training and node.array(training).item() and (ratio is None or node.array(ratio).item() != 0):
         raise InputError("in training mode it is random; export the model for inference")
     return x, node.graph.full(x.shape, 1, DType.BOOL if node.opset >= 10 else x.dtype)
+
+
+@translates("TensorScatter")
+def _tensor_scatter(node: Node, cache: Tensor, update: Tensor, starts: Tensor | None = None) -> Tensor:
+    axis = axis_of(node.get("axis"), cache.rank)
+    if starts is None:
+        return indexing.place(cache, update, axis, 0)
+    room, length = cache.shape[axis], update.shape[axis]
+    is_circular = node.choice("mode", "linear", "circular") == "circular"
+    # Through a gather, which faults where the update would run past the end.
+    firsts = starts if is_circular else indexing.take(indexing.iota(cache, room - length + 1), starts, 0)
+
+    def value(i: Point) -> Expr:
+        offset = scalar.modulo(index_value(i[axis]) - firsts[i[0]], index_value(room))
+        is_new = scalar.less(offset, index_value(length))
+        return where(is_new, update.gather(i, axis, where(is_new, offset, 0)), cache[i])
+
+    return cache if length == 0 else node.graph.map(cache.shape, value, cache.dtype)
+
+
+@translates("BitCast")
+def _bit_cast(node: Node, x: Tensor) -> Tensor:
+    dtype = element_type(node.get("to"))
+    require(dtype.size == x.dtype.size, f"{x.dtype} and {dtype} differ in width")
+    if dtype is x.dtype or (dtype.is_integer and not x.dtype.is_float):
+        return x.to(dtype)
+    known = node.graph.known(x)
+    if known is None:
+        raise InputError("reading a float's bits at run time is not supported")
+    return node.graph.constant(known.view(dtype.numpy))

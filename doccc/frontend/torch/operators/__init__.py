@@ -16,7 +16,7 @@ REFUSED = {
     for reason, operators in {
         "it is control flow": "cond map_impl scan while_loop",
         "it sorts": "kthvalue median median.dim sort sort.stable topk",
-        "its output's size depends on the data": "masked_select nonzero repeat_interleave.Tensor _unique2",
+        "the data decide its size": "masked_select nonzero repeat_interleave.Tensor _unique2",
         "it is random": "bernoulli bernoulli.p multinomial rand rand_like randint randn randn_like randperm",
     }.items()
     for operator in operators.split()

@@ -202,6 +202,9 @@ def _cumulative(call: Call, x: Tensor, dim: int) -> Tensor:
     return reductions.cumulative(_COMBINERS[call.operator], call.tensor(x), dim) if x.rank else x
 
 
+translates("logcumsumexp")(lambda call, x, dim: reductions.cumulative_log_sum_exp(x, dim) if x.rank else x)
+
+
 @translates("var.correction std.correction")
 def _variance(call: Call, x: Tensor, dims: Any, correction: float = 1, keepdim: bool = False) -> Tensor:
     axes = _axes(x, dims)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from doccc.frontend.graph import Tensor
-from doccc.frontend.ops import contractions, normalization, resize, scalar, views, windows
+from doccc.frontend.ops import contractions, normalization, resize, sampling, scalar, views, windows
 from doccc.frontend.ops.windows import Window
 from doccc.frontend.sizes import fixed, require
 from doccc.frontend.torch.call import Call, translates
@@ -254,3 +254,9 @@ def _interpolate(call: Call, x: Tensor, sizes: Any, corners: bool, scales: Any) 
     return resize.filtered(
         x, resamplings, kernel, radius, [max(1 / r, 1) for r in ratios], exclude_outside=True
     )
+
+
+@translates("grid_sampler grid_sampler_2d grid_sampler_3d")
+def _grid_sample(call: Call, x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor:
+    modes, paddings = ("linear", "nearest", "cubic"), ("zeros", "border", "reflection")
+    return sampling.grid_sample(x, grid, modes[mode], paddings[padding], corners)

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from doccc.frontend.graph import Tensor, combine, pointwise
+from doccc.frontend.graph import Tensor, pointwise
 from doccc.frontend.ops import indexing, scalar, views
-from doccc.frontend.sizes import axis_of, fixed, is_empty, replaced, require
+from doccc.frontend.sizes import axis_of, fixed, replaced, require
 from doccc.frontend.torch.call import Call, Scalar, translates
 from doccc.ir.expr import cast, where
 from doccc.ir.index import Index, ceil_div, maximum, minimum
@@ -214,19 +214,16 @@ def _index_put(
     return views.permute(result, [order.index(axis) for axis in range(x.rank)])
 
 
-def _scattered(
-    call: Call, x: Tensor, dim: int, indices: Tensor, source: Tensor | Scalar, op: Op | None
-) -> Tensor:
-    updates = call.tensor(source)
-    if is_empty(indices.shape) or not updates.rank:
-        updates = call.graph.map(indices.shape, lambda _: updates[()], x.dtype)
-    else:
-        updates = call.graph.map(indices.shape, updates.__getitem__, x.dtype)
-    return indexing.scatter(x, indices, updates, axis_of(dim, x.rank), op)
+@translates("scatter.src scatter.value scatter_add")
+def _scatter(call: Call, x: Tensor, dim: int, indices: Tensor, source: Tensor | Scalar) -> Tensor:
+    op = Op.ADD if call.operator == "scatter_add" else None
+    return indexing.scatter(x, indices, _updates(call, source, indices), axis_of(dim, x.rank), op)
 
 
-translates("scatter.src scatter.value")(lambda call, *arguments: _scattered(call, *arguments, op=None))  # type: ignore[misc]
-translates("scatter_add")(lambda call, *arguments: _scattered(call, *arguments, op=Op.ADD))  # type: ignore[misc]
+def _updates(call: Call, source: Tensor | Scalar, indices: Tensor) -> Tensor:
+    """One value for each index: a number repeated, or the corner of a tensor that may be larger."""
+    values = call.tensor(source)
+    return call.graph.map(indices.shape, lambda i: values[i[: values.rank]], values.dtype)
 
 
 @translates("scatter_reduce.two")
@@ -234,14 +231,17 @@ def _scatter_reduce(
     call: Call, x: Tensor, dim: int, indices: Tensor, source: Tensor, reduce: str, include_self: bool = True
 ) -> Tensor:
     op = {"sum": Op.ADD, "mean": Op.ADD, "prod": Op.MUL, "amax": Op.MAX, "amin": Op.MIN}[reduce]
-    start = x if include_self else _scattered(call, x, dim, indices, identity(op, x.dtype), None)
-    result = _scattered(call, start, dim, indices, source, op)
-    if reduce != "mean":
-        return result
-    counts = combine(
-        Op.MAX, _scattered(call, _filled(call, x.shape, int(include_self)), dim, indices, 1, op), 1
+
+    def put(old: Tensor, new: Tensor) -> Tensor:
+        return indexing.scatter(old, indices, new, axis_of(dim, x.rank), op)
+
+    start = x if include_self else _scatter(call, x, dim, indices, identity(op, x.dtype))
+    updates = _updates(call, source, indices)
+    return (
+        indexing.scattered_mean(start, updates, put, include_self)
+        if reduce == "mean"
+        else put(start, updates)
     )
-    return result / counts if x.dtype.is_float else pointwise(scalar.floor_divide, result, counts)
 
 
 @translates("slice_scatter")

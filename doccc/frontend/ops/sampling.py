@@ -1,0 +1,138 @@
+"""Operators that read an image between its pixels, at places that the data give."""
+
+import itertools
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from doccc.frontend.graph import Point, Tensor
+from doccc.frontend.ops import resize, scalar, views, windows
+from doccc.frontend.ops.contractions import add_bias
+from doccc.frontend.sizes import require, text
+from doccc.ir.addressing import ravel
+from doccc.ir.expr import Expr, cast, const, index_value, where
+from doccc.ir.index import Index
+from doccc.ir.operations import Op
+from doccc.ir.types import DType
+
+
+class _Tap(NamedTuple):
+    """A pixel along one axis, as a whole float that may lie outside the image, and its weight."""
+
+    pixel: Expr
+    weight: Expr
+
+
+def _linear_taps(place: Expr) -> list[_Tap]:
+    low = scalar.floor(place)
+    return [_Tap(low, 1 - (place - low)), _Tap(low + 1, place - low)]
+
+
+def _terms(
+    pixels: Tensor, row: Point, image: Sequence[Index], taps: Sequence[list[_Tap]], start: Expr | None = None
+) -> list[Expr]:
+    """Each combination of taps, weighted, from the flat image at `pixels[row]`. Outside it lie zeros."""
+    terms = []
+    for corner in itertools.product(*taps):
+        position: Expr = start or const(0, DType.I64)
+        inside: Expr = const(True, DType.BOOL)
+        for tap, size in zip(corner, image, strict=True):
+            fits = scalar.both(
+                scalar.less_equal(0, tap.pixel), scalar.less(tap.pixel, scalar.number(size, tap.pixel.dtype))
+            )
+            position = position * index_value(size) + cast(where(fits, tap.pixel, 0), DType.I64)
+            inside = scalar.both(inside, fits)
+        weight = cast(reduce(Expr.__mul__, (tap.weight for tap in corner)), pixels.dtype.value_type)
+        terms.append(where(inside, weight * pixels.gather((*row, 0), len(row), position), 0))
+    return terms
+
+
+def grid_sample(x: Tensor, grid: Tensor, mode: str, padding: str, corners: bool) -> Tensor:
+    """`mode` is linear, nearest or cubic; `padding` is zeros, border or reflection."""
+    require(x.dtype.is_float, "sampling integers is not supported")
+    image, pixels = x.shape[2:], views.flatten(x, 2)
+    require(
+        grid.shape[-1] == len(image) == grid.rank - 2, f"the grid {text(grid.shape)} does not fit the image"
+    )
+
+    def padded(place: Expr, size: Expr) -> Expr:
+        if padding == "reflection":
+            edge, span = (0, size - 1) if corners else (-0.5, size)
+            phase = scalar.modulo(place - edge, scalar.larger(2 * span, 1))
+            place = scalar.smaller(phase, 2 * span - phase) + edge
+        return place if padding == "zeros" else scalar.clamp(place, 0, size - 1)
+
+    def taps(unit: Expr, length: Index) -> list[_Tap]:
+        size = scalar.number(length, unit.dtype)
+        place = (unit + 1) / 2 * (size - 1) if corners else ((unit + 1) * size - 1) / 2
+        if mode == "nearest":
+            return [_Tap(scalar.rint(padded(place, size)), const(1, unit.dtype))]
+        if mode == "linear":
+            return _linear_taps(padded(place, size))
+        near = (scalar.floor(place) + offset for offset in range(-1, 3))
+        return [
+            _Tap(padded(pixel, size), resize.cubic(-0.75)(scalar.absolute(pixel - place))) for pixel in near
+        ]
+
+    def value(i: Point) -> Expr:
+        units = [grid[(i[0], *i[2:], axis)] for axis in reversed(range(len(image)))]
+        return reduce(Expr.__add__, _terms(pixels, i[:2], image, list(map(taps, units, image))))
+
+    return x.graph.map((*x.shape[:2], *grid.shape[1:-1]), value, x.dtype)
+
+
+def roi_align(
+    x: Tensor, boxes: Tensor, owners: Tensor, size: Sequence[int], samples: int, combiner: Op, centred: bool
+) -> Tensor:
+    """Pools `samples` by `samples` points in each bin of each box (x1, y1, x2, y2), which is in pixels."""
+    image, pixels = x.shape[2:], views.flatten(views.swap(x, 0, 1), 1)
+
+    def taps(box: Index, axis: int, cell: Index, sample: Index) -> list[_Tap]:
+        start, stop = (boxes[box, corner + 1 - axis] - 0.5 * centred for corner in (0, 2))
+        width = (stop - start if centred else scalar.larger(stop - start, 1)) / size[axis]
+        steps = scalar.number(cell, x.dtype) + (scalar.number(sample, x.dtype) + 0.5) / samples
+        place, length = start + steps * width, scalar.number(image[axis], x.dtype)
+        is_near = scalar.equal(place, scalar.clamp(place, -1, length))
+        return _linear_taps(where(is_near, scalar.clamp(place, 0, length - 1), -2))
+
+    def value(i: Point, r: Point) -> Expr:
+        both = [taps(i[0], axis, i[2 + axis], r[axis]) for axis in (0, 1)]
+        terms = _terms(pixels, i[1:2], image, both, start=owners[i[0]])
+        return (
+            reduce(scalar.larger, terms) if combiner is Op.MAX else reduce(Expr.__add__, terms) / samples**2
+        )
+
+    return x.graph.reduce(combiner, [boxes.shape[0], x.shape[1], *size], [samples] * 2, value, x.dtype)
+
+
+def deform_conv(
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    sliding: Sequence[windows.Window],
+    groups: int,
+    offset_groups: int,
+) -> Tensor:
+    """A convolution in which `offsets` move each tap of each window, and `mask` weights it."""
+    (filters, depth, *kernel), image, pixels = weight.shape, x.shape[2:], views.flatten(x, 2)
+    counts, rank = offsets.shape[2:], len(image)
+
+    def sample(i: Point) -> Expr:
+        tap, window = i[2 : 2 + rank], i[2 + rank :]
+        which = ravel((i[1] // (x.shape[1] // offset_groups), *tap), (offset_groups, *kernel))
+        places = (
+            scalar.number(w.position(j, k), x.dtype) + offsets[(i[0], which * rank + axis, *window)]
+            for axis, (w, j, k) in enumerate(zip(sliding, window, tap, strict=True))
+        )
+        value = reduce(Expr.__add__, _terms(pixels, i[:2], image, [*map(_linear_taps, places)]))
+        return value * mask[(i[0], which, *window)] if mask else value
+
+    def product(i: Point, r: Point) -> Expr:
+        channel = i[1] // (filters // groups) * depth + r[0]
+        return patches[(i[0], channel, *r[1:], *i[2:])] * weight[(i[1], *r)]
+
+    patches = x.graph.map([*x.shape[:2], *kernel, *counts], sample, x.dtype.value_type)
+    sums = x.graph.reduce(Op.ADD, [x.shape[0], filters, *counts], [depth, *kernel], product, patches.dtype)
+    return add_bias(sums, bias and views.along(bias, 1, x.rank), x.dtype)
