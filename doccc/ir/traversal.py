@@ -68,7 +68,10 @@ def rewrite(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:
     """Applies `rule` to each node, after its operands. What the rule returns is not rewritten again."""
     results: dict[Expr, Expr] = {}
     for node in postorder(root):
-        results[node] = rule(with_operands(node, (results[operand] for operand in node.operands)))
+        operands = tuple(results[operand] for operand in node.operands)
+        rebuilt = with_operands(node, operands)
+        # A node that folds away leaves what is already rewritten, as x / 1 leaves x.
+        results[node] = rule(rebuilt) if rebuilt.operands == operands else rebuilt
     return results[root]
 
 
