@@ -47,6 +47,6 @@ def invert(address: Index, size: Index, position: Index) -> dict[Axis, Index] | 
         values[digit] = position // covered % digit.extent
         address -= digit * covered
         covered *= digit.extent
-    if address != 0 or covered != size:
+    if address != 0 or covered != size or by_stride:
         return None
     return {axis: substitute(index, values) for axis, index in joined(digits).items()}
