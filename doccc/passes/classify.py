@@ -38,6 +38,10 @@ class Contraction:
     def depth(self) -> tuple[Axis, ...]:
         return self.nest.over
 
+    @property
+    def transposed(self) -> "Contraction":
+        return Contraction(self.nest, self.right, self.left, self.batch, self.columns, self.rows)
+
 
 def is_constant(value: Expr) -> bool:
     return all(access.buffer.space is Space.CONSTANT for access in accesses(value))
@@ -103,11 +107,8 @@ def as_attention(region: Region) -> Attention | None:
     reductions = [position for position, nest in enumerate(nests) if nest.combiner]
     if len(reductions) != 4 or reductions[0] != 0:
         return None
-    scores, values = (
-        as_sum_of_products(nests[0]),
-        _oriented_values(nests[reductions[3]], nests[reductions[2]]),
-    )
     peak, total = nests[reductions[1]], nests[reductions[2]]
+    scores, values = _oriented_scores(nests[0], peak), _oriented_values(nests[reductions[3]], total)
     if not (scores and values and peak.combiner is Op.MAX and total.combiner is Op.ADD):
         return None
     if not (set(peak.over) == set(total.over) == set(values.depth) == set(scores.columns)):
@@ -123,10 +124,15 @@ def as_attention(region: Region) -> Attention | None:
     return Attention(scores, nests[1 : reductions[1]], peak, total, values, epilogue)
 
 
+def _oriented_scores(nest: Nest, peak: Nest) -> Contraction | None:
+    found = as_sum_of_products(nest)
+    return found.transposed if found and set(found.rows) == set(peak.over) else found
+
+
 def _oriented_values(nest: Nest, total: Nest) -> Contraction | None:
     found = as_sum_of_products(nest)
     if found and found.right is total.value:
-        found = Contraction(nest, found.right, found.left, found.batch, found.columns, found.rows)
+        found = found.transposed
     is_plain = (
         found and found.left is total.value and not any(a.buffer.is_private for a in accesses(found.right))
     )

@@ -54,8 +54,9 @@ def fuse(program: Program, limits: FusionLimits) -> Program:
 
     for nest in (nest for nest in nests if nest.buffer.name not in absorbed):
         name = nest.buffer.name
+        members = streamed[name].nests if name in streamed else (nest,)
         reads = {
-            r.buffer.name for n in (streamed[name].nests if name in streamed else [nest]) for r in n.reads
+            read.buffer.name for member in members for read in member.reads if not read.buffer.is_private
         }
         producers = sorted(
             {home[read] for read in reads if read in home}, key=lambda n: (-n.depth, -n.position)

@@ -38,9 +38,8 @@ def axis_order(region: Region) -> list[Axis]:
     axes = list(dict.fromkeys(axis for nest in region.nests for axis in nest.all_axes))
     attention = as_attention(region)
     contraction = attention.scores if attention else as_contraction(anchor)
-    inner = (
-        attention.values.columns if attention else contraction.columns if contraction else row_axes(region)
-    )
+    inner = contraction.columns if contraction else row_axes(region)
+    innermost = attention.values.columns if attention else ()
 
     loads = [read for nest in region.nests for read in nest.reads if isinstance(read, Load)]
     loads = [read for read in loads if read.buffer.space is Space.GLOBAL]
@@ -53,7 +52,7 @@ def axis_order(region: Region) -> list[Axis]:
         # An axis that an address does not use goes outside those that it does.
         return [-mean_stride(a, axis) if axis in axes_of(a) else -float("inf") for a in addresses]
 
-    return sorted(axes, key=lambda axis: (axis in inner, strides(axis)))
+    return sorted(axes, key=lambda axis: (axis in innermost, axis in inner, strides(axis)))
 
 
 def _depth_dimensions(program: Program) -> Mapping[str, set[int]]:
