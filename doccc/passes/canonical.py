@@ -15,7 +15,7 @@ from doccc.ir.index import Axis, Dim, Index, axes_of, substitute, upper
 from doccc.ir.interpreter import fold
 from doccc.ir.operations import COMMUTATIVE
 from doccc.ir.printer import region_text
-from doccc.ir.program import Nest, Program, Region
+from doccc.ir.program import Program, Region
 from doccc.ir.transform import (
     Names,
     anonymous,
@@ -37,7 +37,8 @@ def canonicalize(program: Program) -> Program:
     regions = []
     for region in program.regions:
         region = _flattened(region, Space.GLOBAL)
-        region = _split(region)
+        # Merging can turn the division of a sum into that of one axis, which then splits in its turn.
+        region = _split(_merged(_split(region)))
         region = _flattened(_with_constants_in_order(region, constants, names), Space.CONSTANT)
         region = _merged(region)
         regions.append(_renamed(region))
