@@ -56,6 +56,10 @@ class Graph:
             nest if nest and not self.is_output(nest) and len(self._readers[nest.buffer.name]) == 1 else None
         )
 
+    def is_epilogue(self, nest: Nest, data: Load) -> bool:
+        """Whether a map can run in the kernel that computes `data`, where cheap arithmetic costs nothing."""
+        return self.producer(data) is not None and data.buffer.size == nest.buffer.size
+
     def add(
         self,
         axes: Sequence[Axis],

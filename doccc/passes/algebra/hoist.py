@@ -2,8 +2,8 @@
 
 sum((x * s) * y)  ->  sum(x * y) * s
 
-A factor that the program computes stays: the kernel that finds a row's norm applies it for nothing, and it
-is what keeps the operand within a narrow type's range.
+A factor stays where it costs no kernel, since it may be what keeps the operand within a narrow type's
+range: in an epilogue, or where the program computes it, as it does a row's norm.
 """
 
 from doccc.ir.expr import Apply, Const, Expr, Load, apply
@@ -49,7 +49,7 @@ def hoist_factors(graph: Graph, nest: Nest) -> bool:
 
 
 def _as_scaling(graph: Graph, nest: Nest) -> tuple[Load, Op, Expr] | None:
-    """A map's value as data that is multiplied or divided by something that no nest computes."""
+    """A map's value as data that is multiplied or divided, if that takes a kernel of its own."""
     value = nest.value
     if nest.combiner or not (isinstance(value, Apply) and value.op in (Op.MUL, Op.DIV)):
         return None
@@ -59,6 +59,7 @@ def _as_scaling(graph: Graph, nest: Nest) -> tuple[Load, Op, Expr] | None:
             continue
         if isinstance(factor, Const) and not 1 / _LARGEST_SCALE <= abs(factor.value) <= _LARGEST_SCALE:
             continue
-        if axes_in(data) == set(nest.axes) and not any(map(graph.producer, accesses(factor))):
+        is_kernel = axes_in(data) == set(nest.axes) and not graph.is_epilogue(nest, data)
+        if is_kernel and not any(map(graph.producer, accesses(factor))):
             return data, value.op, factor
     return None

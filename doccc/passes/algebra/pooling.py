@@ -33,8 +33,7 @@ def pool_first(graph: Graph, nest: Nest) -> None:
     if data is None or not _has_no_empty_window(graph, nest, window):
         return
     is_costly = any(isinstance(node, Apply) and node.op in _COSTLY for node in postorder(value))
-    is_epilogue = graph.producer(data) is not None and data.buffer.size == volume(mapped.axes)
-    if is_epilogue and not is_costly:
+    if graph.is_epilogue(mapped, data) and not is_costly:
         return
     raw = load(data.buffer, data.indices, window.guard, window.fill.value)
     pooled = graph.add(nest.axes, raw, (nest,), data.buffer.dtype, nest.over, Op.MAX)

@@ -167,6 +167,23 @@ def test_other_factors_stay_in_the_operand(rewritten, operand):
     assert rewritten(scaled_operand(operand)).is_unchanged
 
 
+def test_a_mean_keeps_its_division_as_an_epilogue(rewritten):
+    result = rewritten("""
+        x = input("x", f32[7, 49])
+        y = output("y", f32[6])
+        w = constant(f32[6, 7])
+        total = memory(f32[7])
+        mean = memory(f32[7])
+        for c, k in grid(7, 49):
+            total[c] = sum(x[c, k], over=[k])
+        for c in grid(7):
+            mean[c] = total[c] / f32(49)
+        for j, c in grid(6, 7):
+            y[j] = sum(mean[c] * w[j, c], over=[c])
+    """)
+    assert result.is_unchanged
+
+
 def test_a_hoisted_constant_ends_in_the_weights(rewritten):
     text = scaled_operand("x[i, k] * f32(0.25)").replace('input("v", ', "constant(")
     assert rewritten(text).values == ["sum(x * C)", "t"]
