@@ -156,6 +156,23 @@ def tile(x: Tensor, repeats: Sequence[Index]) -> Tensor:
     return x.graph.map(shape, lambda i: x[[j % size for j, size in zip(i, x.shape, strict=True)]], x.dtype)
 
 
+def unfold(x: Tensor, axis: int, size: Index, step: int) -> Tensor:
+    """The windows along `axis`, with the elements of each in a new last axis."""
+    axis = axis_of(axis, x.rank)
+    shape = (*replaced(x.shape, axis, (x.shape[axis] - size) // step + 1), size)
+    return x.graph.map(shape, lambda i: x[replaced(i[:-1], axis, i[axis] * step + i[-1])], x.dtype)
+
+
+def diagonal(x: Tensor, offset: int, rows: int, columns: int) -> Tensor:
+    """A diagonal of the axes `rows` and `columns`, as the last axis."""
+    pair = [axis_of(rows, x.rank), axis_of(columns, x.rank)]
+    matrices = permute(x, [axis for axis in range(x.rank) if axis not in pair] + pair)
+    *others, height, width = matrices.shape
+    top, left = max(-offset, 0), max(offset, 0)
+    length = maximum(minimum(height - top, width - left), 0)
+    return x.graph.map([*others, length], lambda i: matrices[(*i[:-1], i[-1] + top, i[-1] + left)], x.dtype)
+
+
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     first = parts[0]
     axis = axis_of(axis, first.rank)

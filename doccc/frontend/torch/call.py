@@ -68,7 +68,12 @@ def promoted_type(a: Tensor | Scalar, b: Tensor | Scalar) -> DType:
 class Call:
     graph: Graph
     operator: str  # without its overload
-    result: Any  # what PyTorch inferred: a tensor with no data, or several
+    node: Any
+
+    @property
+    def result(self) -> Any:
+        """What PyTorch inferred: a tensor with no data, or several."""
+        return self.node.meta["val"]
 
     @property
     def dtype(self) -> DType:

@@ -177,7 +177,7 @@ class _Importer:
                 positional.append(value)
             elif formal.name not in _IGNORED_ARGUMENTS and value != formal.default_value:
                 named[formal.name] = value
-        call = Call(self.graph, name.partition(".")[0], expected)
+        call = Call(self.graph, name.partition(".")[0], node)
         return self._checked(TRANSLATIONS[name](call, *positional, **named), expected)
 
     def _checked(self, result: Any, expected: Any) -> Any:

@@ -3,10 +3,10 @@
 An operator with no translation here is first decomposed by PyTorch into Core ATen operators.
 """
 
-from doccc.frontend.torch.operators import arithmetic, layers, tensors
+from doccc.frontend.torch.operators import arithmetic, indices, layers, tensors
 from doccc.frontend.torch.operators.numbers import size_arithmetic
 
-__all__ = ["MAY_RETURN_OPERAND", "REFUSED", "arithmetic", "layers", "size_arithmetic", "tensors"]
+__all__ = ["MAY_RETURN_OPERAND", "REFUSED", "arithmetic", "indices", "layers", "size_arithmetic", "tensors"]
 
 # These can return the very tensor that they were given, although their schemas do not say so.
 MAY_RETURN_OPERAND = {"alpha_dropout", "dropout", "einsum", "feature_dropout", "type_as", "_unsafe_view"}

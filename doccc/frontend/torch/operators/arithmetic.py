@@ -70,6 +70,7 @@ _POINTWISE: dict[str, Callable[..., Expr]] = {
     "log10": lambda x: scalar.log(x) / math.log(10),
     "exp2": lambda x: scalar.power(const(2, x.dtype), x),
     "round": scalar.rounding(Op.RINT),
+    "round.decimals": lambda x, decimals: scalar.rint(x * 10.0**decimals) / 10.0**decimals,
     "sign": lambda x: where(scalar.is_nan(x), 0, scalar.sign(x)),
     "reciprocal": scalar.reciprocal,
     "rsqrt": scalar.rsqrt,
@@ -219,6 +220,13 @@ def _variance(call: Call, x: Tensor, dims: Any, correction: float = 1, keepdim: 
 @translates("linalg_vector_norm")
 def _vector_norm(call: Call, x: Tensor, order: float, dims: Any, keep: bool) -> Tensor:
     return reductions.norm(call.tensor(x), order, _axes(x, dims), keep)
+
+
+@translates("_cdist_forward")
+def _distances(call: Call, a: Tensor, b: Tensor, order: float, _: Any) -> Tensor:
+    return reductions.norm(
+        views.unsqueeze(a.widened(), [-2]) - views.unsqueeze(b, [-3]), order, [-1], keep=False
+    )
 
 
 @translates("logsumexp")

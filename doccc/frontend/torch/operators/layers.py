@@ -148,7 +148,7 @@ def _average_pool(
     )
 
 
-@translates(_ranks("adaptive_avg_pool{}d", "_adaptive_avg_pool{}d"))
+@translates(_ranks("adaptive_avg_pool{}d") + " _adaptive_avg_pool2d _adaptive_avg_pool3d")
 def _adaptive_average_pool(call: Call, x: Tensor, image: Any) -> Tensor:
     return windows.adaptive_pool(Op.ADD, x, _each(image, _rank(call)))
 

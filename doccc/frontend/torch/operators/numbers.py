@@ -8,6 +8,7 @@ from typing import Any
 
 from doccc.errors import InputError
 from doccc.frontend.graph import Graph, Tensor, combine
+from doccc.frontend.ops import views
 from doccc.frontend.sizes import require
 from doccc.ir.index import Index, Symbolic, maximum, minimum, product
 from doccc.ir.operations import Op
@@ -36,12 +37,16 @@ _TO_SIZES = {"ceil": Op.CEIL, "floor": Op.FLOOR, "trunc": Op.TRUNC, "sym_int": O
 
 
 def size_arithmetic(graph: Graph, name: str, arguments: Sequence[Any]) -> Index | Tensor:
-    """An integer is an index, and a float is a tensor of rank 0."""
+    """A size is an index. A float, or a number taken from the data, is a tensor of rank 0."""
     match name, arguments:
         case "sym_size.int", [x, axis]:
             return x.shape[axis]  # type: ignore[no-any-return]
         case "sym_numel", [x]:
             return product(x.shape)
+        case "item" | "_local_scalar_dense", [x]:
+            number = views.reshape(x, ())
+            sizes = graph.sizes(number) if x.dtype.is_integer else None
+            return sizes[0] if sizes else number.to(DType.F64 if x.dtype.is_float else DType.I64)
         case "pow", [int() | Symbolic() as base, int(exponent)] if exponent >= 0:
             return product([base] * exponent)
     if name in _ON_SIZES and all(isinstance(argument, int | Symbolic) for argument in arguments):
@@ -50,8 +55,9 @@ def size_arithmetic(graph: Graph, name: str, arguments: Sequence[Any]) -> Index 
     if name == "sym_float":
         return floats[0]
     if name in _ON_FLOATS:
+        floats = [x.to(DType.F64) if isinstance(x, Tensor) else x for x in floats]
         return combine(_ON_FLOATS[name], *floats)
-    require(name in _TO_SIZES, "a Python number that depends on the data is not supported")
+    require(name in _TO_SIZES, "it is not supported on these Python numbers")
     sizes = graph.sizes(combine(_TO_SIZES[name], *floats).to(DType.I64))
     if sizes is None:
         raise InputError("it computes a size in floating point; fix the dimensions with --dim NAME=N")

@@ -1,4 +1,4 @@
-"""Operators that make, reshape, cut and index tensors."""
+"""Operators that make, reshape and cut tensors."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from doccc.frontend.graph import Tensor, pointwise
-from doccc.frontend.ops import indexing, scalar, views
+from doccc.frontend.graph import Point, Tensor
+from doccc.frontend.ops import scalar, views
 from doccc.frontend.sizes import axis_of, fixed, replaced, require
 from doccc.frontend.torch.call import Call, Scalar, translates
-from doccc.ir.expr import cast, where
-from doccc.ir.index import Index, ceil_div, maximum, minimum
-from doccc.ir.operations import Op, identity
+from doccc.ir.addressing import within
+from doccc.ir.expr import Expr, cast
+from doccc.ir.index import Index, ceil_div, maximum, minimum, total
 from doccc.ir.types import DType
 
 translates(
@@ -32,6 +32,8 @@ translates("stack")(lambda call, parts, dim: views.stack([call.tensor(part) for 
 translates("split_with_sizes")(lambda call, x, sizes, dim: views.split(x, dim, sizes))
 translates("unbind.int")(lambda call, x, dim: [views.select(x, dim, n) for n in range(fixed(x.shape[dim]))])
 translates("tril triu")(lambda call, x, diagonal: views.triangle(x, diagonal, call.operator == "triu"))
+translates("unfold")(lambda call, x, dim, size, step: views.unfold(x, dim, size, step))
+translates("diagonal")(lambda call, x, offset, rows, columns: views.diagonal(x, offset, rows, columns))
 translates("pixel_shuffle")(lambda call, x, block: views.depth_to_space(x, block, channels_first=True))
 translates("pixel_unshuffle")(lambda call, x, block: views.space_to_depth(x, block, channels_first=True))
 
@@ -40,6 +42,28 @@ translates("pixel_unshuffle")(lambda call, x, block: views.space_to_depth(x, blo
 def _dropout(call: Call, x: Tensor, probability: float, training: bool) -> Tensor:
     require(not training or probability == 0, "in training mode it is random; call eval() on the module")
     return x
+
+
+@translates("native_dropout")
+def _native_dropout(
+    call: Call, x: Tensor, probability: float, training: bool | None
+) -> tuple[Tensor, Tensor]:
+    return _dropout(call, x, probability, training is not False), call.graph.full(x.shape, True, DType.BOOL)
+
+
+@translates("as_strided")
+def _as_strided(
+    call: Call, x: Tensor, shape: Sequence[Index], strides: Sequence[Index], offset: Index | None
+) -> Tensor:
+    example, flat = call.node.args[0].meta["val"], views.flatten(x)
+    require(example.is_contiguous() and example.storage_offset() == 0, "its operand must be contiguous")
+
+    def value(i: Point) -> Expr:
+        position = total(j * stride for j, stride in zip(i, strides, strict=True)) + (offset or 0)
+        require(not within([position], flat.shape), "it may reach outside its operand")
+        return flat[position]
+
+    return call.graph.map(shape, value, x.dtype)
 
 
 def _filled(call: Call, shape: Sequence[Index], value: Tensor | Scalar) -> Tensor:
@@ -160,98 +184,3 @@ def _pad(call: Call, x: Tensor, pads: Sequence[Index], mode: str, value: float |
             x, [maximum(n, 0) for n in before], [maximum(n, 0) for n in after], "wrap"
         )
     return views.pad_from_edges(x, before, after, "edge" if mode == "replicate" else mode)
-
-
-translates("embedding")(lambda call, table, indices, *_: indexing.take(table, indices, 0))
-
-
-@translates("gather")
-def _gather(call: Call, x: Tensor, dim: int, indices: Tensor, sparse_grad: bool = False) -> Tensor:
-    table, positions = (t if t.rank else views.flatten(t) for t in (x, indices))
-    return views.reshape(indexing.take_along(table, positions, dim), indices.shape)
-
-
-@translates("index_select")
-def _index_select(call: Call, x: Tensor, dim: int, indices: Tensor) -> Tensor:
-    return indexing.take(x, views.flatten(indices), dim) if x.rank else x
-
-
-def _adjacent(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[list[int], list[Tensor], int]:
-    """An order of the axes in which the indexed ones are neighbours, their indices, and the first of them.
-
-    As in NumPy, indexed axes that lie apart move to the front.
-    """
-    axes = [axis for axis, index in enumerate(indices) if index is not None]
-    coordinates = [index for index in indices if index is not None]
-    require(
-        all(c.dtype not in (DType.BOOL, DType.U8) for c in coordinates),
-        "a mask makes a size depend on the data",
-    )
-    if axes[-1] - axes[0] == len(axes) - 1:
-        return list(range(x.rank)), coordinates, axes[0]
-    return axes + [axis for axis in range(x.rank) if axis not in axes], coordinates, 0
-
-
-@translates("index.Tensor _unsafe_index.Tensor")
-def _index(call: Call, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    order, coordinates, first = _adjacent(x, indices)
-    return indexing.take_points(views.permute(x, order), coordinates, first)
-
-
-@translates("index_put")
-def _index_put(
-    call: Call, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool
-) -> Tensor:
-    values, mask = call.tensor(values), indices[-1]
-    if mask and mask.dtype is DType.BOOL and not any(indices[:-1]) and all(n == 1 for n in values.shape):
-        mask = views.reshape(mask, (*mask.shape, *[1] * (x.rank - mask.rank - len(indices) + 1)))
-        value = views.reshape(values, ())
-        return pointwise(where, mask, x + value if accumulate else value, x)
-    order, coordinates, first = _adjacent(x, indices)
-    result = indexing.put_points(
-        views.permute(x, order), coordinates, values, Op.ADD if accumulate else None, first
-    )
-    return views.permute(result, [order.index(axis) for axis in range(x.rank)])
-
-
-@translates("scatter.src scatter.value scatter_add")
-def _scatter(call: Call, x: Tensor, dim: int, indices: Tensor, source: Tensor | Scalar) -> Tensor:
-    op = Op.ADD if call.operator == "scatter_add" else None
-    return indexing.scatter(x, indices, _updates(call, source, indices), axis_of(dim, x.rank), op)
-
-
-def _updates(call: Call, source: Tensor | Scalar, indices: Tensor) -> Tensor:
-    """One value for each index: a number repeated, or the corner of a tensor that may be larger."""
-    values = call.tensor(source)
-    return call.graph.map(indices.shape, lambda i: values[i[: values.rank]], values.dtype)
-
-
-@translates("scatter_reduce.two")
-def _scatter_reduce(
-    call: Call, x: Tensor, dim: int, indices: Tensor, source: Tensor, reduce: str, include_self: bool = True
-) -> Tensor:
-    op = {"sum": Op.ADD, "mean": Op.ADD, "prod": Op.MUL, "amax": Op.MAX, "amin": Op.MIN}[reduce]
-
-    def put(old: Tensor, new: Tensor) -> Tensor:
-        return indexing.scatter(old, indices, new, axis_of(dim, x.rank), op)
-
-    start = x if include_self else _scatter(call, x, dim, indices, identity(op, x.dtype))
-    updates = _updates(call, source, indices)
-    return (
-        indexing.scattered_mean(start, updates, put, include_self)
-        if reduce == "mean"
-        else put(start, updates)
-    )
-
-
-@translates("slice_scatter")
-def _slice_scatter(
-    call: Call, x: Tensor, part: Tensor, dim: int, start: Index | None, stop: Index | None, step: int
-) -> Tensor:
-    first, _ = views.slice_bounds(x.shape[dim], start or 0, x.shape[dim], step)
-    return indexing.place(x, call.tensor(part), axis_of(dim, x.rank), first, step)
-
-
-@translates("select_scatter")
-def _select_scatter(call: Call, x: Tensor, part: Tensor, dim: int, index: Index) -> Tensor:
-    return _slice_scatter(call, x, views.unsqueeze(part, [dim]), dim, index, None, 1)
