@@ -1,0 +1,105 @@
+"""`simplify` and `inline`, alone and to their fixed point."""
+
+import numpy as np
+import pytest
+
+from doccc.ir.interpreter import run
+from doccc.passes.inline import inline
+from doccc.passes.pipeline import normalize
+from doccc.passes.simplify import simplify
+from tests.programs import assert_equivalent, program_of
+
+HEADER = """
+x = input("x", f32[6, 4])
+y = output("y", f32[6, 4])
+c = constant(f32[4])
+a = memory(f32[6, 4])
+b = memory(f32[6, 4])
+"""
+
+
+def maps(**values):
+    return HEADER + "".join(f"for i, j in grid(6, 4):\n  {name}[i, j] = {v}\n" for name, v in values.items())
+
+
+def written(change, text):
+    before = program_of(text)
+    after = change(before)
+    assert_equivalent(before, after)
+    return [nest.buffer.name for nest in after.nests]
+
+
+def test_dead_code_goes():
+    assert written(simplify, maps(a="exp(x[i, j])", b="a[i, j] * c[j]", y="x[i, j]")) == ["y"]
+
+
+def test_duplicates_merge():
+    assert written(simplify, maps(a="exp(x[i, j])", b="exp(x[i, j])", y="a[i, j] * b[5 - i, j]")) == [
+        "a",
+        "y",
+    ]
+
+
+def test_constants_fold():
+    assert written(simplify, maps(a="c[j] * c[i % 4]", b="exp(a[i, j])", y="x[i, j] + b[i, j]")) == ["y"]
+
+
+def test_a_broadcast_constant_is_not_expanded():
+    result = normalize(program_of(maps(a="c[j]", y="x[i, j] + a[i, j]")))
+    assert [array.size for array in result.constants.values()] == [4]
+
+
+def test_a_view_is_inlined_into_every_reader():
+    view = "x[(j * 6 + i) // 4, (j * 6 + i) % 4]"
+    assert written(inline, maps(a=view, y="a[i, j] * (a[i - 1, j] if i >= 1 else 2.0)")) == ["y"]
+
+
+def test_a_map_that_is_read_once_is_inlined():
+    assert written(inline, maps(a="exp(x[i, j])", b="a[5 - i, j] + c[j]", y="b[i, j] * b[i, j]")) == ["y"]
+
+
+def test_work_is_not_repeated():
+    assert written(inline, maps(a="exp(x[i, j])", y="a[i, j] + a[0, j]")) == ["a", "y"]
+
+
+def test_padding_is_not_put_through_an_inlined_map():
+    assert written(inline, maps(a="exp(x[i, j])", y="a[i - 1, j] if i >= 1 else 3.0")) == ["y"]
+
+
+def test_a_division_is_not_made_in_the_padding():
+    program = program_of("""
+        x = input("x", i32[2])
+        y = output("y", i32[2])
+        a = memory(i32[2])
+        for i in grid(2):
+            a[i] = i32(6) / x[i]
+        for i in grid(2):
+            y[i] = a[i - 1] if i >= 1 else 0
+    """)
+    assert run(normalize(program), [np.array([2, 3], np.int32)])[0].tolist() == [0, 3]
+
+
+@pytest.mark.parametrize("rows", ["6", 'dim("n")'])
+def test_unit_and_repeating_axes_go(rows):
+    before = program_of(f"""
+        dim("n", 1, 6)
+        x = input("x", f32[dim("n"), 6, 4])
+        y = output("y", f32[3, {rows}])
+        a = memory(f32[3, 1, {rows}])
+        for r, u, i, j, k in grid(3, 1, {rows}, 4, 1):
+            a[r, u, i] = sum(x[k, i + u, j], over=[j, k])
+        for r, i in grid(3, {rows}):
+            y[r, i] = a[r, 0, i]
+    """)
+    after = normalize(before)
+    assert_equivalent(before, after)
+    assert (len(after.nests[0].axes), len(after.nests[0].over)) == (1, 1)
+
+
+def test_a_long_chain_of_shared_values_stays_shallow_enough():
+    steps = "".join(
+        f"t{n + 1} = memory(f32[4])\nfor i in grid(4):\n  t{n + 1}[i] = t{n}[i] - tanh(t{n}[i]) * f32(0.01)\n"
+        for n in range(300)
+    )
+    text = f't0 = input("x", f32[4])\ny = output("y", f32[4])\n{steps}for i in grid(4):\n  y[i] = t300[i]'
+    assert 1 < len(written(normalize, text)) < 10

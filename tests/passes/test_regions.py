@@ -1,0 +1,148 @@
+"""Fusion, precision and layouts, from small models to their regions."""
+
+import pytest
+
+from doccc.ir.addressing import stride
+from doccc.ir.expr import Space
+from doccc.ir.types import DType
+from doccc.passes.classify import Kind, as_attention, as_contraction, kind_of
+from tests.passes.models import model_of, optimized
+
+CONVOLUTIONS = model_of(
+    """(float[2, 3, 9, 9] x) => (float[2, 4, 5, 5] y) {
+        a = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(x, w, b)
+        h = Relu(a)
+        c = Conv<pads = [1, 1, 1, 1]>(h, v)
+        s = Add(c, h)
+        y = Relu(s)
+    }""",
+    w=(4, 3, 3, 3),
+    b=(4,),
+    v=(4, 4, 3, 3),
+)
+NORMALIZED = model_of(
+    """(float[5, 8] x) => (float[5, 8] s, float[5, 8] y) {
+        a = Gemm(x, w, b)
+        s = Add(a, x)
+        y = LayerNormalization(s, b, b)
+    }""",
+    w=(8, 8),
+    b=(8,),
+)
+
+
+def attention(batch=2, length=7, weights="p = Softmax(logits)", heads=3):
+    projections = "".join(
+        f"{n}0 = MatMul(x, {n}w) {n}1 = Add({n}0, b) {n}2 = Reshape({n}1, split) "
+        f"{n} = Transpose<perm = {order}>({n}2) "
+        for n, order in [("q", [0, 2, 1, 3]), ("k", [0, 2, 3, 1]), ("v", [0, 2, 1, 3])]
+    )
+    width = heads * 4
+    return model_of(
+        f"""(float[{batch}, {length}, 6] x, float[{batch}, 1, 1, {length}] mask)
+            => (float[{batch}, {length}, 6] y) {{
+            {projections}
+            scores = MatMul(q, k)
+            scaled = Mul(scores, scale)
+            logits = Add(scaled, mask)
+            {weights}
+            mixed = MatMul(p, v)
+            turned = Transpose<perm = [0, 2, 1, 3]>(mixed)
+            joined = Reshape(turned, join)
+            y = MatMul(joined, ow)
+        }}""",
+        **dict.fromkeys(["qw", "kw", "vw"], (6, width)),
+        b=(width,),
+        ow=(width, 6),
+        scale=(),
+        split=[0, 0, heads, 4],
+        join=[0, 0, width],
+    )
+
+
+def kinds(program):
+    return [kind_of(region) for region in program.regions]
+
+
+def said(program, words):
+    return any(remark.kind == "missed" and words in remark.message for remark in program.remarks)
+
+
+def test_bias_residual_and_activation_are_epilogues():
+    assert kinds(optimized(CONVOLUTIONS)) == [Kind.CONTRACTION] * 2
+
+
+def test_channels_are_innermost_between_convolutions():
+    second = as_contraction(optimized(CONVOLUTIONS).regions[1].nests[0])
+    assert (second.depth[-1].extent, stride(second.left.address, second.depth[-1])) == (4, 1)
+
+
+def test_a_normalization_joins_its_contraction_where_a_row_fits():
+    (region,) = optimized(NORMALIZED).regions
+    assert len(region.outputs) == 2
+
+
+def test_a_refusal_says_why():
+    program = optimized(NORMALIZED, widest_row=4)
+    assert len(program.regions) > 1
+    assert said(program, "rows of 8 elements do not fit")
+
+
+@pytest.mark.parametrize(
+    ("model", "dims"),
+    [
+        (attention(), None),
+        (attention(batch=1, heads=1), None),
+        (attention("n", "t"), {"n": (1, 3), "t": (1, 9)}),
+        (
+            attention(
+                weights="r = Softmax(logits) z = Constant<value_float = 0.0>() "
+                "bad = IsNaN(r) p = Where(bad, z, r)"
+            ),
+            None,
+        ),
+    ],
+    ids=["static", "one head", "named", "NaN to zero"],
+)
+def test_attention_is_one_region_between_two_contractions(model, dims):
+    program = optimized(model, dims=dims)
+    assert kinds(program) == [Kind.CONTRACTION, Kind.ATTENTION, Kind.CONTRACTION]
+    found = as_attention(program.regions[1])
+    assert found.scores.nest.axes[-1:] == found.peak.over
+    assert len({nest.buffer for nest in program.regions[1].nests}) == len(program.regions[1].nests)
+
+
+@pytest.mark.parametrize(
+    ("model", "limits", "reason"),
+    [
+        (attention(), {"has_attention": False}, "no recipe"),
+        (attention(weights="r = Softmax(logits) p = Tanh(r)"), {}, "changed before they are applied"),
+        (attention(weights="p = Softmax<axis = 2>(logits)"), {}, "not streamed"),
+    ],
+    ids=["no recipe", "changed weights", "over the queries"],
+)
+def test_what_cannot_stream_is_computed_plainly(model, limits, reason):
+    program = optimized(model, **limits)
+    assert Kind.ATTENTION not in kinds(program)
+    assert said(program, reason)
+
+
+def test_partial_sums_keep_a_kernel_of_their_own():
+    program = optimized(model_of("(float[2, 65536] x) => (float[1, 1] y) { a = Abs(x) y = ReduceMean(a) }"))
+    assert kinds(program) == [Kind.REDUCTION] * 2
+
+
+@pytest.mark.parametrize(("multiply", "tolerance"), [(DType.F16, 1e-2), (DType.BF16, 4e-2)])
+def test_only_what_lies_between_regions_is_stored_narrow(multiply, tolerance):
+    program = optimized(attention(), multiply, tolerance)
+    buffers = {buffer for region in program.regions for buffer in region.buffers}
+    between = {b for b in buffers if b.space is Space.GLOBAL and b.name not in program.signature.storages}
+    assert {buffer.dtype for buffer in between} == {multiply}
+    assert {buffer.dtype for buffer in buffers - between} == {DType.F32}
+    assert [nest.multiply for nest in program.nests if nest.multiply] == [multiply] * 4
+
+
+def test_tf32_changes_no_storage():
+    program = optimized(CONVOLUTIONS, DType.TF32, 5e-3)
+    assert {buffer.dtype for region in program.regions for buffer in region.buffers} == {DType.F32}
+    assert [region.nests[0].multiply for region in program.regions] == [DType.TF32] * 2
