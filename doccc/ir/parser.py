@@ -97,9 +97,10 @@ class _Reader:
                     result.append(
                         Loop(self.bind(names, [size])[0], LoopKind(loop_kind), self.statements(inner))
                     )
-                case ast.With([ast.withitem(ast.Call(ast.Name("tile"), [instruction]))], inner):
+                case ast.With([ast.withitem(ast.Call(ast.Name("tile"), [instruction], keywords))], inner):
                     (nest,) = (s for s in self.statements(inner) if isinstance(s, Nest))
-                    result.append(Tile(ast.literal_eval(instruction), nest))
+                    arguments = tuple((str(k.arg), self.indices(k.value)) for k in keywords)
+                    result.append(Tile(ast.literal_eval(instruction), nest, arguments))
                 case _:
                     raise _unexpected(node)
         return tuple(result)
@@ -188,13 +189,13 @@ class _Reader:
                 return value
             case ast.Name(name):
                 return self.axes[name]
-            case ast.UnaryOp(ast.USub(), operand):
-                return -self.index(operand)
+            case ast.UnaryOp(ast.USub(), second):
+                return -self.index(second)
             case ast.BinOp(left, op, right):
-                operand = self.index(right)
-                if isinstance(op, ast.FloorDiv | ast.Mod) and (axes_of(operand) or upper(operand) < 1):
-                    raise ValueError(f"the divisor {operand} is not a positive size")
-                result: Index = _ARITHMETIC[type(op)](self.index(left), operand)
+                second = self.index(right)
+                if isinstance(op, ast.FloorDiv | ast.Mod) and (axes_of(second) or upper(second) < 1):
+                    raise ValueError(f"the divisor {second} is not a positive size")
+                result: Index = _ARITHMETIC[type(op)](self.index(left), second)
                 return result
             case ast.Call(ast.Name("dim"), [name_node]):
                 return self.dims[ast.literal_eval(name_node)]
