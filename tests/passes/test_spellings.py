@@ -101,3 +101,14 @@ def test_a_reshape_of_a_reshape_hashes_as_one():
         return hashes(optimized(model_of(text, first=[3, 16], second=[4, 12])))
 
     assert moved("a = Reshape(x, first) b = Relu(a) t = Reshape(b, second)") == moved("t = Relu(x)")
+
+
+def test_attention_hashes_alike_wherever_its_scale_is_written():
+    def attention(query_scale, score_scale):
+        def function(x, q, k, v, b):
+            scores = ((x @ q + b) * query_scale) @ (x @ k + b).mT * score_scale
+            return scores.softmax(-1) @ (x @ v + b)
+
+        return from_torch(function, (6, 5), (5, 4), (5, 4), (5, 4), (4,))
+
+    assert attention(0.5, 1) == attention(1, 0.5)

@@ -16,12 +16,14 @@ from doccc.passes.algebra.resampling import move_before_resampling
 from doccc.passes.algebra.scales import fold_scale
 from doccc.passes.algebra.shifts import merge_shifts
 from doccc.passes.algebra.siblings import merge_siblings
+from doccc.passes.algebra.sink import sink_scale
 from doccc.passes.inline import inline
 from doccc.passes.simplify import simplify
 
 
 def rewrite_algebra(program: Program) -> Program:
     graph = Graph(program)
+    _sweep(graph, sink_scale)
     # In one sweep, so that a scale goes into the weights before it, if it can, and else into those after it.
     _sweep(graph, _place_scales)
     _sweep(graph, split_concatenation)

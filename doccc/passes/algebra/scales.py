@@ -47,24 +47,24 @@ def fold_scale(graph: Graph, nest: Nest) -> None:
         graph.remark(nest, "scale not folded into the weights: they would grow", "missed")
         return
     scaled = graph.constants.weights(nest.all_axes, weights * uses[0].scale, weights.buffer.dtype)
-    shifts = [graph.constants.shift(nest.axes, use.shift) for use in uses]
-    if scaled is None or None in shifts:
+    shifts = {use: shift for use in uses if (shift := graph.constants.shift(nest.axes, use.shift))}
+    if scaled is None or len(shifts) < len(uses):
         graph.remark(nest, "scale not folded into the weights: they would leave a safe range", "missed")
         return
 
     graph.update(replace(nest, value=products.left * scaled))
-    shifted = {
-        use: use.access + substitute_axes(shift, use.indices)
-        for use, shift in zip(uses, shifts, strict=True)
-        if shift
-    }
-    for reader in graph.readers(nest):
-        value = replace_nodes(reader.value, {u.node: new for u, new in shifted.items() if u.reader is reader})
-        graph.update(replace(reader, value=value))
+    remove_scales(graph, nest, shifts)
+    graph.remark(nest, "folded a constant scale into the weights")
+
+
+def remove_scales(graph: Graph, nest: Nest, shifts: Mapping[Use, Expr]) -> None:
+    """Leaves only a shift at each use, now that `nest` computes the scaled result."""
+    for use, shift in shifts.items():
+        reader, shifted = graph[use.reader.buffer.name], use.access + substitute_axes(shift, use.indices)
+        graph.update(replace(reader, value=replace_nodes(reader.value, {use.node: shifted})))
     for reader in graph.readers(nest):
         if isinstance(reader.value, Load) and not reader.combiner:
             graph.redefine(reader, reader.value)
-    graph.remark(nest, "folded a constant scale into the weights")
 
 
 def affine_uses(graph: Graph, nest: Nest, channels: tuple[Axis, ...]) -> list[Use] | None:

@@ -187,3 +187,43 @@ def test_a_mean_keeps_its_division_as_an_epilogue(rewritten):
 def test_a_hoisted_constant_ends_in_the_weights(rewritten):
     text = scaled_operand("x[i, k] * f32(0.25)").replace('input("v", ', "constant(")
     assert rewritten(text).values == ["sum(x * C)", "t"]
+
+
+def scaled_scores(query="acc[i, j] + b[j]", key="v[j, k]", logit="exp(scores[i, j] / f32(8))"):
+    return f"""
+        x = input("x", f32[5, 7])
+        v = input("v", f32[5, 6])
+        y = output("y", f32[5, 5])
+        w = constant(f32[7, 6])
+        b = constant(f32[6])
+        acc = memory(f32[5, 6])
+        q = memory(f32[5, 6])
+        scores = memory(f32[5, 5])
+        for i, j, k in grid(5, 6, 7):
+            acc[i, j] = sum(x[i, k] * w[k, j], over=[k])
+        for i, j in grid(5, 6):
+            q[i, j] = {query}
+        for i, j, k in grid(5, 5, 6):
+            scores[i, j] = sum(q[i, k] * {key}, over=[k])
+        for i, j in grid(5, 5):
+            y[i, j] = {logit}
+    """
+
+
+@pytest.mark.parametrize(("query", "shift"), [("acc[i, j] + b[j]", ["t + C"]), ("acc[i, j]", [])])
+def test_the_scale_of_a_product_ends_in_an_operands_weights(rewritten, query, shift):
+    assert rewritten(scaled_scores(query)).values == ["sum(x * C)", *shift, "sum(t * v)", "exp(t)"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"query": "tanh(acc[i, j])"},
+        {"key": "q[j, k]"},
+        {"logit": "scores[i, j] * f32(1000)"},
+        {"logit": "scores[i, j] * f32(0.5) + scores[j, i]"},
+    ],
+    ids=["no weights to take it", "both operands", "too large", "one use of two"],
+)
+def test_otherwise_the_product_keeps_its_scale(rewritten, options):
+    assert rewritten(scaled_scores(**options)).is_unchanged
