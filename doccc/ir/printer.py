@@ -69,7 +69,8 @@ def _statements(body: Iterable[Stmt], declared: dict[str, Buffer]) -> Iterator[s
             yield f"for {statement.axis} in {statement.kind.value}({statement.axis.extent}):"
             yield from _indented(_statements(statement.body, declared))
         elif isinstance(statement, Tile):
-            yield f"with tile({statement.instruction!r}):"
+            arguments = "".join(f", {name}={list(indices)}" for name, indices in statement.arguments)
+            yield f"with tile({statement.instruction!r}{arguments}):"
             yield from _indented(_statements([statement.nest], declared))
         else:
             yield from _declarations((access.buffer for access in (*statement.reads, statement)), declared)

@@ -74,10 +74,14 @@ class Loop:
 
 @dataclass(frozen=True)
 class Tile:
-    """A nest that one of the back end's instruction families carries out. It means what the nest means."""
+    """A nest that one of the back end's instruction families carries out. It means what the nest means.
+
+    `arguments` are named lists of indices that restate the nest's accesses as the instruction takes them.
+    """
 
     instruction: str
     nest: Nest
+    arguments: tuple[tuple[str, tuple[Index, ...]], ...] = ()
 
 
 Stmt: TypeAlias = Nest | Loop | Tile

@@ -25,6 +25,9 @@ DOCCC_INLINE void sync_block() { __syncthreads(); }
 // The value that lane `lane ^ mask` passes. The whole warp takes part.
 DOCCC_INLINE uint32_t shuffle_xor(uint32_t value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 
+// A value that is the same across the warp, in a way that the compiler can see.
+DOCCC_INLINE int warp_uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
 // Lets the next kernel start, once every block has called this or ended.
 DOCCC_INLINE void launch_next_kernel() {
 #if __CUDA_ARCH__ >= 900

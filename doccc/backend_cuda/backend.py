@@ -1,0 +1,119 @@
+"""The CUDA target: its options, what it can fuse, and its build."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from doccc.backend_cuda.chip import Chip, chip_named
+from doccc.backend_cuda.emit.host import Executable, host_source
+from doccc.backend_cuda.emit.kernel import Emitted, emit_kernel
+from doccc.backend_cuda.phases import form_phases, with_roles
+from doccc.backend_cuda.recipes import RECIPES
+from doccc.backend_cuda.recipes.attention import fits_attention
+from doccc.backend_cuda.recipes.rows import WIDEST_ROW
+from doccc.codegen.backend import Compile, Objects
+from doccc.codegen.launches import launches_of
+from doccc.codegen.memory import Weights, plan_memory
+from doccc.codegen.toolchain import Toolchain, Unit
+from doccc.ir.program import Program
+from doccc.ir.types import DType
+from doccc.options import Options
+from doccc.passes.classify import Attention, Contraction
+from doccc.runtime.gpu import list_gpus
+from doccc.schedule.scheduler import Plan, schedule
+
+INCLUDE = Path(__file__).parent / "include"
+
+_MULTIPLY = {None: DType.TF32, "tf32": DType.TF32, "fp32": DType.F32, "fp16": DType.F16, "bf16": DType.BF16}
+_WITHOUT_A_GPU = ("sm_90a", "sm_80")
+# nvcc takes about as long to start as to build one kernel, so a unit holds several.
+_FEWEST_KERNELS_IN_A_UNIT = 2
+_MOST_UNITS = 8
+
+
+class CudaBackend:
+    def __init__(self, options: Options) -> None:
+        self.toolchain = Toolchain()
+        self.multiply = _MULTIPLY[options.precision]
+        chips = map(chip_named, options.archs or _default_archs())
+        self._chips = sorted(chips, key=lambda chip: (-chip.capability, not chip.is_hopper))
+
+    @property
+    def archs(self) -> tuple[str, ...]:
+        return tuple(chip.arch for chip in self._chips)
+
+    @property
+    def key(self) -> str:
+        return f"{self.archs} {self.toolchain.nvcc_version} {self.toolchain.cxx} {self.toolchain.cxx_version}"
+
+    def holds_rows(self, anchor: Contraction | None, width: int) -> bool:
+        """After a contraction, a row must fit the sums of one tile."""
+        if anchor is None:
+            return width <= WIDEST_ROW
+        if anchor.nest.value.dtype is DType.F64:
+            return width <= 64
+        return width <= (128 if self.multiply is DType.F32 else 256)
+
+    def streams(self, attention: Attention) -> bool:
+        return fits_attention(attention)
+
+    def schedule(self, program: Program) -> list[Plan]:
+        return [schedule(program, RECIPES, chip, chip.arch) for chip in self._chips]
+
+    def build(self, plans: Sequence[Plan], compile_units: Compile, jobs: int) -> Objects:
+        weights = Weights()
+        executables = [
+            _executable(plan, chip, weights) for plan, chip in zip(plans, self._chips, strict=True)
+        ]
+        modules = {s: _device_unit(kernels, e.chip) for e in executables for s, kernels in e.modules.items()}
+        program = plans[0].program
+        tables = host_source(executables, program.signature, weights.size, len(program.regions))
+        engine = Unit('#include "doccc/host/engine.cc"\n', includes=(INCLUDE, self.toolchain.cuda_include))
+        *binaries, built_tables, built_engine = compile_units(
+            [*modules.values(), Unit(tables, flags=("-O1",), includes=(INCLUDE,)), engine]
+        )
+
+        built = dict(zip(modules, binaries, strict=True))
+        registers = {}
+        for executable in executables:
+            counts = _register_counts(built[symbol].stderr for symbol in executable.modules)
+            for launch, _ in executable.steps:
+                if launch.kernel.name in counts:
+                    registers[executable.chip.arch, launch.region] = counts[launch.kernel.name]
+        blobs = {symbol: [(0, memoryview(binary.path.read_bytes()))] for symbol, binary in built.items()}
+        return Objects(
+            files=[built_tables.path, built_engine.path],
+            blobs={"doccc_weights": weights.pieces, **blobs},
+            workspace_bytes=max(executable.memory.arena_bytes for executable in executables),
+            registers=registers,
+        )
+
+
+def _default_archs() -> tuple[str, ...]:
+    served = (gpu.capability for gpu in list_gpus() if gpu.capability >= (8, 0))
+    names = ("sm_90a" if (major, minor) == (9, 0) else f"sm_{major}{minor}" for major, minor in served)
+    return tuple(dict.fromkeys(names)) or _WITHOUT_A_GPU
+
+
+def _executable(plan: Plan, chip: Chip, weights: Weights) -> Executable:
+    launches = launches_of(plan)
+    phases = form_phases(launches)
+    buffers = [[buffer for launch in phase for buffer in launch.arguments] for phase in phases]
+    memory = plan_memory(buffers, plan.program.signature, plan.program.constants, weights)
+    kernels = [emit_kernel(kernel) for kernel in dict.fromkeys(launch.kernel for launch in launches)]
+    count = min(-(-len(kernels) // _FEWEST_KERNELS_IN_A_UNIT), _MOST_UNITS)
+    modules = {f"doccc_{chip.arch}_{number}": kernels[number::count] for number in range(count)}
+    return Executable(chip, with_roles(phases), modules, memory)
+
+
+def _device_unit(kernels: Iterable[Emitted], chip: Chip) -> Unit:
+    headers = ["kernel.cuh", "warpgroup.cuh"] if chip.is_hopper else ["kernel.cuh"]
+    preamble = "".join(f'#include "doccc/device/{header}"\n' for header in headers)
+    source = "\n".join((preamble, *(kernel.source for kernel in kernels)))
+    return Unit(source, "cuda", chip.nvcc_flags, (INCLUDE,))
+
+
+def _register_counts(logs: Iterable[str]) -> dict[str, int]:
+    """Each kernel's registers, as ptxas reports them."""
+    pattern = re.compile(r"Compiling entry function '(\w+)'.*?Used (\d+) registers", re.DOTALL)
+    return {name: int(count) for log in logs for name, count in pattern.findall(log)}

@@ -1,0 +1,1 @@
+"""Prints scheduled IR as CUDA C++."""

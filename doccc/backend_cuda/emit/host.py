@@ -1,0 +1,145 @@
+"""Prints the tables of doccc/host/plan.h, which tell the engine how to launch each plan's kernels."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from doccc.backend_cuda.chip import Chip
+from doccc.backend_cuda.emit.kernel import Emitted
+from doccc.backend_cuda.emit.specialized import engine_copies
+from doccc.backend_cuda.phases import Role
+from doccc.codegen.c_index import c_index
+from doccc.codegen.c_text import Writer
+from doccc.codegen.launches import Kernel, Launch
+from doccc.codegen.memory import MemoryPlan, Place
+from doccc.ir.index import Axis, Dim, Index
+from doccc.ir.program import Signature, Tile
+from doccc.ir.types import DType
+
+_ELEMENTS = {DType.F16: "kF16", DType.BF16: "kBF16", DType.TF32: "kTF32"}
+
+
+@dataclass(frozen=True)
+class Executable:
+    """All that one architecture runs. `modules` holds the kernels of each fat binary, by its symbol."""
+
+    chip: Chip
+    steps: Sequence[tuple[Launch, Role]]
+    modules: Mapping[str, Sequence[Emitted]]
+    memory: MemoryPlan
+
+
+def host_source(
+    executables: Sequence[Executable], signature: Signature, weight_bytes: int, regions: int
+) -> str:
+    out = Writer()
+    out.line('#include "doccc/host/plan.h"')
+    out.line('#include "doccc/index.h"')
+    for symbol in ("doccc_weights", *(symbol for e in executables for symbol in e.modules)):
+        out.line(f'extern "C" const unsigned char {symbol}[];')
+    with out.block("namespace doccc"):
+        plans = [_PlanWriter(out, executable, signature).write() for executable in executables]
+        _array(out, "Plan plans", plans)
+        _array(
+            out, "size_t most_bytes", [str(p.buffer.most_bytes) for p in signature.inputs + signature.outputs]
+        )
+        counts = (len(signature.dims), len(signature.inputs), len(signature.outputs), regions)
+        members = ("plans", len(plans), "doccc_weights", weight_bytes, *counts, "most_bytes")
+        out.line(f"const Library kLibrary = {_braced(members)};")
+    return out.text()
+
+
+def _braced(items: Iterable[object]) -> str:
+    return "{" + ", ".join(str(item).lower() if isinstance(item, bool) else str(item) for item in items) + "}"
+
+
+def _array(out: Writer, declaration: str, rows: Sequence[str]) -> None:
+    with out.block(f"static const {declaration}[] =", "};"):
+        for row in rows or ["{}"]:  # C++ has no empty arrays
+            out.line(row + ",")
+
+
+class _PlanWriter:
+    def __init__(self, out: Writer, executable: Executable, signature: Signature) -> None:
+        self._out = out
+        self._executable = executable
+        self._dims: dict[Axis | Dim, str] = {dim: f"frame.dims[{n}]" for n, dim in enumerate(signature.dims)}
+        self._kernels: dict[Kernel, tuple[int, Emitted]] = {}
+
+    def write(self) -> str:
+        """Prints the plan's tables, and returns its own initializer."""
+        out, chip, modules, steps = (
+            self._out,
+            self._executable.chip,
+            self._executable.modules,
+            self._executable.steps,
+        )
+        with out.block(f"namespace {chip.arch}"):
+            kernels = []
+            for module, emitted in ((n, e) for n, group in enumerate(modules.values()) for e in group):
+                self._kernels[emitted.kernel] = len(kernels), emitted
+                sizes = (emitted.team.block_threads, emitted.shared_bytes, emitted.team.split)
+                kernels.append(_braced((f'"{emitted.kernel.name}"', module, *sizes)))
+                self._launcher(emitted)
+            _array(out, "unsigned char* const modules", list(modules))
+            _array(out, "Kernel kernels", kernels)
+            _array(out, "Step steps", [self._step(launch) for launch, _ in steps])
+            with (
+                out.block("static void describe(int step, const Frame& frame, Launch& launch)"),
+                out.block("switch (step)"),
+            ):
+                for position, (launch, role) in enumerate(steps):
+                    pointers = (_pointer(self._executable.memory.places[b.name]) for b in launch.arguments)
+                    arguments = ", ".join(("frame", "launch", str(role.value), *pointers))
+                    out.line(f"case {position}: return {launch.kernel.name}({arguments});")
+        tables = (("modules", modules), ("kernels", kernels), ("steps", steps))
+        counted = (item for name, table in tables for item in (f"{chip.arch}::{name}", len(table)))
+        served = (f'"{chip.arch}"', chip.capability, chip.highest_capability)
+        return _braced((*served, *counted, self._executable.memory.arena_bytes, f"{chip.arch}::describe"))
+
+    def _step(self, launch: Launch) -> str:
+        homes = {self._executable.memory.places[buffer.name].home for buffer in launch.arguments}
+        return _braced((launch.region, bool(homes & {"input", "output"}), True))
+
+    def _index(self, index: Index) -> str:
+        return c_index(index, self._dims.__getitem__)
+
+    def _launcher(self, emitted: Emitted) -> None:
+        out, kernel, team = self._out, emitted.kernel, emitted.team
+        parameters = "".join(f", const char* {buffer.name}" for buffer in kernel.parameters)
+        with out.block(
+            f"static void {kernel.name}(const Frame& frame, Launch& launch, int role{parameters})"
+        ):
+            blocks = self._index(kernel.loop.axis.extent * team.split)
+            if team.is_persistent:
+                blocks = f"smaller({blocks}, frame.multiprocessors * {team.resident})"
+            out.line(f"launch.kernel = {self._kernels[kernel][0]};")
+            out.line(f"launch.blocks = {blocks};")
+            out.line("if (launch.blocks == 0) return;")
+            for copy in engine_copies(kernel.loop.body):
+                out.line(self._tensor_map(copy))
+            for name in (*(buffer.name for buffer in kernel.parameters), "frame.fault"):
+                out.line(f"launch.pointer({name});")
+            for value in (*(self._dims[dim] for dim in emitted.dims), "role"):
+                out.line(f"launch.integer({value});")
+
+    def _tensor_map(self, copy: Tile) -> str:
+        fixed = (argument for argument in copy.arguments if argument[0] != "corner")
+        arguments = {name: _braced(map(self._index, indices)) for name, indices in fixed}
+        tile, source = copy.nest.buffer, copy.nest.reads[0].buffer
+        (offset,) = dict(copy.arguments)["offset"]
+        data = f"{source.name} + {self._index(offset * source.dtype.size)}"
+        box = (tile.shape[1] * tile.dtype.size, tile.shape[0])
+        tensor = _braced(
+            (data, f"Element::{_ELEMENTS[tile.dtype]}", arguments["sizes"], arguments["strides"], *box)
+        )
+        if copy.instruction == "box":
+            return f"launch.box_map({tensor});"
+        return (
+            f"launch.window_map({tensor}, {_braced(arguments[name] for name in ('lower', 'upper', 'step'))});"
+        )
+
+
+def _pointer(place: Place) -> str:
+    if place.home in ("input", "output"):
+        return f"frame.{place.home}s[{place.offset}]"
+    return f"frame.{place.home} + {place.offset}"

@@ -1,0 +1,70 @@
+"""Prints one kernel, with the struct of its arguments."""
+
+from dataclasses import dataclass
+
+from doccc.backend_cuda.emit.specialized import Specialized, engine_copies
+from doccc.backend_cuda.emit.statements import Statements
+from doccc.backend_cuda.emit.values import Context
+from doccc.backend_cuda.team import WARP, CudaSchedule, Team
+from doccc.codegen.c_text import C_TYPES, Writer
+from doccc.codegen.launches import Kernel
+from doccc.ir.index import Dim
+
+_WIDEST_VALUE = 8
+
+
+@dataclass(frozen=True)
+class Emitted:
+    """The arguments are the tensor maps, the buffers, the fault word, the dimensions and the role, in order."""
+
+    kernel: Kernel
+    team: Team
+    source: str
+    shared_bytes: int
+    dims: tuple[Dim, ...]
+
+
+def emit_kernel(kernel: Kernel) -> Emitted:
+    assert isinstance(kernel.schedule, CudaSchedule)
+    team, loop = kernel.schedule.team, kernel.loop
+    context = Context(team, kernel.index_type, kernel.schedule.quick)
+    if team.copiers:
+        specialized = Specialized(context, loop)
+        specialized.emit_kernel()
+        shared_bytes = specialized.shared_bytes
+    else:
+        statements = Statements(context)
+        statements.reserve(team.threads // WARP * _WIDEST_VALUE if team.per_row > WARP else 0)
+        context.bind(loop.axis, "doccc::block_index()")
+        statements.declare_locals(loop.body)
+        statements.emit(loop.body)
+        shared_bytes = statements.shared_bytes
+    return Emitted(kernel, team, _framed(kernel, context), shared_bytes, tuple(context.dims))
+
+
+def _framed(kernel: Kernel, context: Context) -> str:
+    out, team = Writer(), context.team
+    members = {
+        buffer.name: f"{'' if buffer in kernel.region.outputs else 'const '}{C_TYPES[buffer.dtype]}*"
+        for buffer in kernel.parameters
+    }
+    members["fault"] = "int*"
+    with out.block(f"struct {kernel.name}_arguments", "};"):
+        for number in range(len(engine_copies(kernel.loop.body))):
+            out.line(f"doccc::TensorMap map{number};")
+        for name, c_type in members.items():
+            out.line(f"{c_type} {name};")
+        for name in (*context.dims.values(), "role"):
+            out.line(f"int64_t {name};")
+    out.line()
+    with out.block(
+        f"DOCCC_KERNEL({kernel.name}, {kernel.name}_arguments, {team.block_threads}, {team.resident})"
+    ):
+        for name, c_type in (members | dict.fromkeys(context.dims.values(), context.index_type)).items():
+            out.line(f"[[maybe_unused]] {c_type} const {name} = arguments.{name};")
+        out.line(f"const {context.index_type} thread = doccc::thread_index();")
+        out.line("const doccc::Order order{int(arguments.role)};")
+        out.line("order.start();")
+        for line in context.out.text().splitlines():
+            out.line(line)
+    return out.text()

@@ -1,0 +1,187 @@
+"""Prints a tile's nests as each thread's share of them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from doccc.backend_cuda.emit.values import Context, Values
+from doccc.backend_cuda.team import COLUMNS, ROW, WARP
+from doccc.codegen.c_text import C_TYPES, c_const
+from doccc.ir.addressing import Guard, guard_of, ravel, volume
+from doccc.ir.expr import Load, Space, const
+from doccc.ir.index import Axis, Symbolic, upper
+from doccc.ir.operations import identity
+from doccc.ir.program import Nest
+from doccc.ir.transform import reindex, result_of
+
+_LONGEST_UNROLLED_LOOP = 64
+RANK = "rank"
+
+
+def declare_local(context: Context, nest: Nest) -> None:
+    """Declares the registers of the local that `nest` fills."""
+    team = context.team
+    sizes = (team.turns(axis) * (1 if axis.name == ROW else team.vector) for axis in nest.axes)
+    context.out.line(f"{C_TYPES[nest.buffer.dtype]} {nest.buffer.name}{''.join(f'[{n}]' for n in sizes)};")
+
+
+def emit_maps(context: Context, nests: Sequence[Nest]) -> None:
+    """Maps over the same axes. Stores come last, since the compiler moves no load ahead of a store."""
+    staged = [_in_registers(context, nest) for nest in nests]
+    with context.out.block():
+        for nest, computed in zip(nests, staged, strict=True):
+            if computed is not nest:
+                declare_local(context, computed)
+        with _each_row(context, nests[0]), _each_vector(context, staged) as (moved, lane):
+            values = Values(context, lane, _with_ownership(context, moved[0]))
+            values.prepare(*(nest.value for nest in moved))
+            with context.loop(lane):
+                for nest in moved:
+                    value = values.value(nest.value)
+                    context.out.line(f"{context.register(nest.buffer, nest.indices)} = {value};")
+        for nest, computed in zip(nests, staged, strict=True):
+            if computed is not nest:
+                _emit_store(context, replace(nest, value=result_of(computed)))
+
+
+def emit_reduction(context: Context, nest: Nest) -> None:
+    """Each thread runs the plain loops. If the columns are reduced too, the row's threads then combine."""
+    assert nest.combiner
+    out, combine, c_type = context.out, f"doccc::{nest.combiner.value}", C_TYPES[nest.value.dtype]
+    neutral = c_const(const(identity(nest.combiner, nest.value.dtype), nest.value.dtype))
+    target = context.register(nest.buffer, nest.indices)
+    if not any(axis.name in COLUMNS for axis in nest.over):
+        with _each_row(context, nest), _each_vector(context, [nest]) as ((moved,), lane):
+            if not nest.accumulates:
+                with context.loop(lane):
+                    out.line(f"{target} = {neutral};")
+            with _plain_loops(context, nest):
+                _accumulate(context, moved, lane, target, is_masked=False)
+        return
+    with _each_row(context, nest):
+        out.line(f"{c_type} partial = {neutral};")
+        with _plain_loops(context, nest), _each_vector(context, [nest]) as ((moved,), lane):
+            _accumulate(context, moved, lane, "partial", is_masked=bool(nest.guard))
+        function = f"[]({c_type} a, {c_type} b) {{ return {combine}(a, b); }}"
+        out.line(f"partial = doccc::reduce_row<{context.team.per_row}>(partial, {function});")
+        out.line(f"{target} = {f'{combine}({target}, partial)' if nest.accumulates else 'partial'};")
+
+
+def emit_copy(context: Context, nest: Nest) -> None:
+    """Fills a shared tile, 16 bytes a thread at a time, asynchronously if they lie together in memory."""
+    out, threads, width = context.out, context.team.threads, 16 // nest.buffer.dtype.size
+    row, column = nest.axes
+    chunk, lane = Axis("chunk", column.extent // width), Axis("v", width)
+    moved = reindex(nest, {column: chunk * width + lane}, (row, chunk, lane), ())
+    values, source = Values(context, lane, ()), moved.value
+    is_whole = isinstance(source, Load) and values.is_whole(source.address, source.guard)
+    chunks = upper(row.extent * chunk.extent)
+    with context.loop(Axis("turn", -(-chunks // threads))):
+        out.line(f"const unsigned n = turn * {threads} + thread;")
+        if chunks % threads:
+            out.line(f"if (n >= {chunks}) break;")
+        # Scattered elements are more often neighbours from row to row.
+        context.bind(row, f"n / {chunk.extent}" if is_whole else f"n % {row.extent}")
+        context.bind(chunk, f"n % {chunk.extent}" if is_whole else f"n / {row.extent}")
+        target = f"{nest.buffer.name}.at({row}, chunk * {width})"
+        if is_whole and isinstance(source, Load) and _is_raw_copy(source, nest):
+            pointer = f"{source.buffer.name} + (wanted ? {values.first(source.address)} : 0)"
+            out.line(f"const bool wanted = {values.common_guard(source.guard)};")
+            out.line(f"doccc::copy_async({target}, {pointer}, wanted);")
+            return
+        values.prepare(source)
+        out.line(f"{C_TYPES[source.dtype]} lanes[{width}];")
+        with context.loop(lane):
+            out.line(f"lanes[v] = {values.value(source)};")
+        out.line(f"doccc::store<{width}>({target}, lanes);")
+
+
+def _is_raw_copy(source: Load, nest: Nest) -> bool:
+    return source.buffer.dtype is nest.buffer.dtype and source.fill.value == 0
+
+
+def _in_registers(context: Context, nest: Nest) -> Nest:
+    if nest.buffer.is_private:
+        return nest
+    name, shape = f"stored{next(context.numbers)}", tuple(axis.extent for axis in nest.axes)
+    buffer = replace(nest.buffer, name=name, shape=shape, dtype=nest.value.dtype, space=Space.LOCAL)
+    return replace(nest, buffer=buffer, indices=nest.axes)
+
+
+def _emit_store(context: Context, nest: Nest) -> None:
+    assert isinstance(nest.value, Load)
+    out, source = context.out, context.register(nest.value.buffer, nest.value.indices)
+    with _each_row(context, nest), _each_vector(context, [nest]) as ((moved,), lane):
+        address, guard = ravel(moved.indices, moved.buffer.shape), _with_ownership(context, moved)
+        if not any(axis.name in COLUMNS for axis in nest.axes):  # all of the row's threads have the value
+            guard = guard_of((*guard, -(_thread(context) % context.team.per_row)))
+        values, name = Values(context, lane, guard), nest.buffer.name
+        if values.is_whole(address, guard):
+            store = f"doccc::store<{lane.extent}>({name} + ({values.first(address)}), &{source});"
+            out.line("constexpr int v = 0;")
+            out.line(f"if ({values.common_guard(guard)}) {store}" if guard else store)
+            return
+        with context.loop(lane):
+            store = f"doccc::store<1>({name} + ({context.index(address)}), &{source});"
+            out.line(f"if ({context.guard(guard)}) {store}" if guard else store)
+
+
+def _accumulate(context: Context, nest: Nest, lane: Axis, target: str, is_masked: bool) -> None:
+    assert nest.combiner
+    values = Values(context, lane, _with_ownership(context, nest))
+    values.prepare(nest.value)
+    with context.loop(lane):
+        update = f"{target} = doccc::{nest.combiner.value}({target}, {values.value(nest.value)});"
+        context.out.line(f"if ({context.guard(nest.guard)}) {update}" if is_masked else update)
+
+
+def _thread(context: Context) -> Axis:
+    return Axis("thread", context.team.threads)
+
+
+def _with_ownership(context: Context, nest: Nest) -> Guard:
+    """The nest's guard, and in a cluster also that the row is one whose total this block holds."""
+    split = context.team.split
+    if split == 1 or not any(axis.name == ROW for axis in nest.axes):
+        return nest.guard
+    band = _thread(context) // WARP * 2 + Axis("r", 2)
+    return guard_of((*nest.guard, -((band + split - Axis(RANK, split)) % split)))
+
+
+@contextmanager
+def _each_row(context: Context, nest: Nest) -> Iterator[None]:
+    row = next((axis for axis in nest.axes if axis.name == ROW), None)
+    if row is None:
+        with context.out.block():
+            yield
+        return
+    turn = Axis("r", context.team.turns(row))
+    with context.loop(turn):
+        context.bind(row, context.index(context.team.row(_thread(context), turn)))
+        yield
+
+
+@contextmanager
+def _each_vector(context: Context, nests: Sequence[Nest]) -> Iterator[tuple[Sequence[Nest], Axis]]:
+    """Gives the nests with their column written as a vector's number and a lane, and that lane."""
+    team = context.team
+    column = next((axis for axis in nests[0].all_axes if axis.name in COLUMNS), None)
+    if column is None:
+        yield nests, Axis("v", 1)
+        return
+    vector, lane = Axis("vector", column.extent // team.vector), Axis("v", team.vector)
+    with context.loop(Axis("c", team.turns(column))):
+        context.bind(vector, f"c * {team.per_row} + {context.index(_thread(context) % team.per_row)}")
+        mapping = {column: vector * team.vector + lane}
+        yield [reindex(nest, mapping, nest.axes, nest.over) for nest in nests], lane
+
+
+@contextmanager
+def _plain_loops(context: Context, nest: Nest) -> Iterator[None]:
+    axes = [axis for axis in nest.over if axis.name not in COLUMNS]
+    with ExitStack() as loops:
+        for depth, axis in enumerate(axes):
+            inside = volume(axes[depth:])
+            is_short = not isinstance(inside, Symbolic) and inside <= _LONGEST_UNROLLED_LOOP
+            loops.enter_context(context.loop(axis, "" if is_short else "8" if axis is axes[-1] else "1"))
+        yield

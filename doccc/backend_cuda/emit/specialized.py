@@ -1,0 +1,131 @@
+"""Prints a kernel whose threads have two roles: one drives the copy engine, and warpgroups multiply.
+
+Both roles run the same loops over tiles and steps. The copier runs ahead as far as the ring of stages lets it,
+so the next tile's operands arrive during this tile's epilogue.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from doccc.backend_cuda.emit.nests import RANK
+from doccc.backend_cuda.emit.statements import Statements, is_copy
+from doccc.backend_cuda.emit.values import Context
+from doccc.backend_cuda.team import COPIER_REGISTERS, WARP, WARPGROUP, cluster_slot_bytes
+from doccc.ir.expr import Space
+from doccc.ir.index import minimum, upper
+from doccc.ir.program import Loop, LoopKind, Stmt, Tile
+
+_BARRIER_BYTES = 8
+
+
+def engine_copies(body: Sequence[Stmt]) -> list[Tile]:
+    """The copies that need a tensor map, in the order of the kernel's arguments."""
+    nested = (engine_copies(s.body) if isinstance(s, Loop) else [s] for s in body)
+    return [s for statements in nested for s in statements if isinstance(s, Tile) and is_copy(s)]
+
+
+class Specialized(Statements):
+    def __init__(self, context: Context, tiles: Loop) -> None:
+        super().__init__(context)
+        self._tiles = tiles
+        (outer,) = (statement for statement in tiles.body if isinstance(statement, Loop))
+        (steps,) = outer.body if outer.kind is LoopKind.CLUSTER else (outer,)
+        assert isinstance(steps, Loop)
+        self._steps = steps
+        self._copies = engine_copies(steps.body)
+        (self._product,) = (s for s in steps.body if isinstance(s, Tile) and not is_copy(s))
+
+    def emit_kernel(self) -> None:
+        team, out = self.context.team, self.context.out
+        self._set_up()
+        with out.block(f"if (group == {team.threads // WARPGROUP})"):
+            if team.copiers == WARPGROUP:
+                out.line(f"doccc::shrink_registers<{COPIER_REGISTERS}>();")
+            with out.block(f"if (thread == {team.threads})"):
+                self._copy()
+        with out.block("else"):
+            if team.copiers == WARPGROUP:
+                out.line(f"doccc::grow_registers<{team.registers}>();")
+            with self._each_tile():
+                self.declare_locals(self._tiles.body)
+                self.emit(self._tiles.body)
+            out.line("order.finish();")
+
+    def loop(self, loop: Loop) -> None:
+        """A stage is released one step late, so that one group of products is always in flight."""
+        out, sums = self.context.out, self._product.nest.buffer.name
+        with self.context.loop(self._steps.axis, "1"):
+            self.name_tiles(self._copies, "ring.stage")
+            out.line("ring.wait_until_full();")
+            self.product(self._product, "group")
+            out.line("doccc::wait_for_products<1>();")
+            out.line(f"if ({self._steps.axis} > 0) ring.release_previous();")
+            out.line("ring.advance();")
+        out.line(f"doccc::finish_products({sums});")
+        out.line(f"cluster.add({sums});" if loop.kind is LoopKind.CLUSTER else "ring.release_previous();")
+
+    def _set_up(self) -> None:
+        team, out = self.context.team, self.context.out
+        rows, columns = map(upper, self._product.nest.buffer.shape)
+        slots = self.reserve(cluster_slot_bytes(rows, columns, team.split))
+        self.place_tiles(self._copies, team.stages)
+        barriers = self.reserve((2 * team.stages + 1) * _BARRIER_BYTES)
+        out.line(f"const int group = doccc::warp_uniform(thread / {WARPGROUP});")
+        out.line(f"auto* barriers = reinterpret_cast<doccc::Barrier*>(doccc::shared_memory() + {barriers});")
+        out.line(f"doccc::Ring<{team.stages}> ring{{barriers}};")
+        if team.split > 1:
+            c_type = f"doccc::ClusterSum<{team.split}, {team.threads // WARP}, {columns // 4}>"
+            out.line(f"const int {RANK} = doccc::block_index() % {team.split};")
+            members = f"doccc::shared_memory() + {slots}, barriers + {2 * team.stages}, {RANK}"
+            out.line(f"const {c_type} cluster{{{members}}};")
+        with out.block(f"if (thread == {team.threads})"):
+            for number in range(len(self._copies)):
+                out.line(f"doccc::prefetch(arguments.map{number});")
+            out.line(f"ring.create({team.threads // WARPGROUP});")
+            if team.split > 1:
+                out.line("cluster.create();")
+            out.line("doccc::publish_barriers();")
+        out.line("doccc::sync_cluster();" if team.split > 1 else "doccc::sync_block();")
+
+    def _copy(self) -> None:
+        """Constants for the first stages are asked for before the previous kernel has ended."""
+        context, out, step = self.context, self.context.out, self._steps.axis
+        early = [copy for copy in self._copies if copy.nest.reads[0].buffer.space is Space.CONSTANT]
+        begin = f"ring.begin_filling({sum(copy.nest.buffer.most_bytes for copy in self._copies)});"
+        out.line(f"int ahead = {context.index(minimum(step.extent, context.team.stages))};")
+        with out.block(f"for ({context.index_type} {step} = 0; {step} < ahead; {step}++)"):
+            context.bind(self._tiles.axis, f"doccc::block_index() / {context.team.split}")
+            out.line(f"const doccc::Ring<{context.team.stages}> ring{{barriers, int({step})}};")
+            out.line(begin)
+            self._start_copies(early)
+        out.line("order.wait_for_inputs();")
+        with self._each_tile(), context.loop(step, "1"):
+            with out.block("if (ahead == 0)"):
+                out.line(begin)
+                self._start_copies(early)
+            self._start_copies([copy for copy in self._copies if copy not in early])
+            out.line("ahead -= ahead > 0;")
+            out.line("ring.advance();")
+
+    def _start_copies(self, copies: Sequence[Tile]) -> None:
+        self.name_tiles(copies, "ring.stage")
+        for copy in copies:
+            corner = ", ".join(
+                f"int({self.context.index(index)})" for index in dict(copy.arguments)["corner"]
+            )
+            source = f"arguments.map{self._copies.index(copy)}"
+            call = f"doccc::copy_{copy.instruction}({copy.nest.buffer.name}.data, {source}, ring.full(), {{{corner}}});"
+            self.context.out.line(call)
+
+    @contextmanager
+    def _each_tile(self) -> Iterator[None]:
+        context, tile = self.context, self._tiles.axis
+        if not context.team.is_persistent:
+            with context.out.block():
+                context.bind(tile, f"doccc::block_index() / {context.team.split}")
+                yield
+            return
+        start, count = f"{context.index_type} {tile} = doccc::block_index()", context.index(tile.extent)
+        context.out.line("#pragma unroll 1")
+        with context.out.block(f"for ({start}; {tile} < {count}; {tile} += doccc::block_count())"):
+            yield

@@ -1,0 +1,126 @@
+"""Prints the statements inside a kernel's parallel loop, for threads that both copy and compute."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from doccc.backend_cuda.emit.nests import declare_local, emit_copy, emit_maps, emit_reduction
+from doccc.backend_cuda.emit.values import Context
+from doccc.codegen.c_text import C_TYPES
+from doccc.ir.expr import Buffer, Load, Space
+from doccc.ir.index import Axis, axes_of
+from doccc.ir.program import Loop, Nest, Stmt, Tile, nests_in
+
+_TILE_ALIGNMENT = 1024
+
+
+def tile_bytes(buffer: Buffer) -> int:
+    return -(-buffer.most_bytes // _TILE_ALIGNMENT) * _TILE_ALIGNMENT
+
+
+def is_copy(statement: Stmt) -> bool:
+    return not isinstance(statement, Loop) and next(nests_in([statement])).buffer.space is Space.SHARED
+
+
+class Statements:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.shared_bytes = 0
+        self._offsets: dict[Buffer, int] = {}
+        self._has_waited = False
+
+    def declare_locals(self, body: Iterable[Stmt]) -> None:
+        writers = (nest for nest in nests_in(body) if nest.buffer.space is Space.LOCAL)
+        for nest in {nest.buffer.name: nest for nest in writers}.values():
+            declare_local(self.context, nest)
+
+    def reserve(self, size: int) -> int:
+        """The offset of `size` more bytes of shared memory."""
+        self.shared_bytes += size
+        return self.shared_bytes - size
+
+    def place_tiles(self, copies: Iterable[Stmt], stages: int) -> None:
+        """Finds room for the shared tiles that `copies` fill, once for each stage."""
+        for nest in nests_in(copies):
+            self._offsets[nest.buffer] = self.reserve(tile_bytes(nest.buffer) * stages)
+
+    def name_tiles(self, copies: Iterable[Stmt], stage: str | None = None) -> None:
+        for buffer in (nest.buffer for nest in nests_in(copies)):
+            c_type = f"doccc::SharedTile<{C_TYPES[buffer.dtype]}, {buffer.shape[0]}, {buffer.shape[1]}>"
+            offset = f"{self._offsets[buffer]}{f' + {stage} * {tile_bytes(buffer)}' if stage else ''}"
+            self.context.out.line(f"const {c_type} {buffer.name}{{doccc::shared_memory() + {offset}}};")
+
+    def emit(self, body: Sequence[Stmt]) -> None:
+        for _, run in itertools.groupby(body, _grouping):
+            statements = list(run)
+            self._wait_if_needed(statements)
+            match statements[0]:
+                case Loop() as loop:
+                    self.loop(loop)
+                case Tile() as tile:
+                    self.product(tile)
+                case Nest() as nest if is_copy(nest):
+                    self.place_tiles([nest], 1)
+                    self.name_tiles([nest])
+                    emit_copy(self.context, nest)
+                case Nest() as nest if nest.combiner:
+                    emit_reduction(self.context, nest)
+                case _:
+                    emit_maps(self.context, list(nests_in(statements)))
+
+    def product(self, tile: Tile, *extra: str) -> None:
+        nest = tile.nest
+        left, right = nest.value.operands
+        assert isinstance(left, Load)
+        assert isinstance(right, Load)
+        options = [C_TYPES[nest.multiply or nest.value.dtype]]
+        if tile.instruction != "wgmma":
+            options.append(str(axes_of(right.indices[-1]) == set(nest.over)).lower())
+        arguments = ", ".join((nest.buffer.name, left.buffer.name, right.buffer.name, *extra))
+        self.context.out.line(f"doccc::multiply_{tile.instruction}<{', '.join(options)}>({arguments});")
+
+    def loop(self, loop: Loop) -> None:
+        """A pipeline: each round copies for a later step, and then computes the step whose copies are done."""
+        context, out = self.context, self.context.out
+        stages, steps = context.team.stages, context.index(loop.axis.extent)
+        copies = [statement for statement in loop.body if is_copy(statement)]
+        rest = [statement for statement in loop.body if not is_copy(statement)]
+        if loop.axis.extent == 1:
+            with out.block():
+                context.bind(loop.axis, "0")
+                self.emit(copies)
+                out.line("doccc::commit_copies();")
+                self._wait_for_copies(0)
+                self.emit(rest)
+            return
+        self.place_tiles(copies, stages)
+        with context.loop(Axis("round", loop.axis.extent + stages - 1), "1"):
+            with out.block(f"if (round >= {stages - 1})"):
+                self._wait_for_copies(stages - 2)
+            with out.block(f"if (round < {steps})"):
+                context.bind(loop.axis, "round")
+                self.name_tiles(copies, f"unsigned(round) % {stages}")
+                for copy in nests_in(copies):
+                    emit_copy(context, copy)
+            out.line("doccc::commit_copies();")
+            with out.block(f"if (round >= {stages - 1})"):
+                context.bind(loop.axis, f"round - {stages - 1}")
+                self.name_tiles(copies, f"unsigned({loop.axis}) % {stages}")
+                self.emit(rest)
+
+    def _wait_for_copies(self, pending: int) -> None:
+        self.context.out.line(f"doccc::wait_for_copies<{pending}>();")
+        self.context.out.line("doccc::sync_block();")
+
+    def _wait_if_needed(self, statements: Sequence[Stmt]) -> None:
+        accesses = (access for nest in nests_in(statements) for access in (nest, *nest.reads))
+        if not self._has_waited and any(access.buffer.space is Space.GLOBAL for access in accesses):
+            self.context.out.line("order.wait_for_inputs();")
+            self._has_waited = True
+
+
+def _grouping(statement: Stmt) -> object:
+    """Consecutive maps over the same points are printed together, and share their loads."""
+    if not isinstance(statement, Nest) or statement.combiner or is_copy(statement):
+        return object()
+    reads_only_constants = all(read.buffer.space is Space.CONSTANT for read in statement.reads)
+    return statement.axes, statement.guard, reads_only_constants and statement.buffer.is_private

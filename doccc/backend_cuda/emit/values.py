@@ -1,0 +1,171 @@
+"""Prints expressions for one vector of neighbouring columns."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import count
+
+import numpy as np
+
+from doccc.backend_cuda.team import ROW, Team
+from doccc.codegen.c_index import c_guard, c_index
+from doccc.codegen.c_text import C_TYPES, Writer, c_call, c_const
+from doccc.ir.addressing import Guard, guard_of, is_multiple, stride
+from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load, const
+from doccc.ir.index import Axis, Dim, Index, axes_of, substitute
+from doccc.ir.operations import Op
+from doccc.ir.traversal import indices_in, postorder
+from doccc.ir.types import DType
+
+_QUICK = (Op.EXP, Op.ERF, Op.TANH, Op.DIV)
+
+
+@dataclass
+class Context:
+    """What all of one kernel's printing shares. `quick` allows the functions of `doccc::quick`."""
+
+    team: Team
+    index_type: str
+    quick: bool
+    out: Writer = field(default_factory=Writer)
+    dims: dict[Dim, str] = field(default_factory=dict)
+    numbers: Iterator[int] = field(default_factory=count)
+
+    def name_of(self, atom: Axis | Dim) -> str:
+        return atom.name if isinstance(atom, Axis) else self.dims.setdefault(atom, f"dim{len(self.dims)}")
+
+    def index(self, index: Index) -> str:
+        return c_index(index, self.name_of)
+
+    def guard(self, guard: Guard) -> str:
+        return c_guard(guard, self.name_of)
+
+    def bind(self, axis: Axis, value: str) -> None:
+        self.out.line(f"[[maybe_unused]] const {self.index_type} {axis} = {value};")
+
+    @contextmanager
+    def loop(self, axis: Axis, unroll: str | None = "") -> Iterator[None]:
+        """`unroll` is the pragma's argument, and None leaves it to the compiler."""
+        if unroll is not None:
+            self.out.line(f"#pragma unroll {unroll}".rstrip())
+        with self.out.block(
+            f"for ({self.index_type} {axis} = 0; {axis} < {self.index(axis.extent)}; {axis}++)"
+        ):
+            yield
+
+    def register(self, buffer: Buffer, indices: Sequence[Index]) -> str:
+        """An element of a local, inside loops over the thread's rows `r`, its vectors `c` and their lanes `v`."""
+        is_row = (isinstance(index, Axis) and index.name == ROW for index in indices)
+        return buffer.name + "".join("[r]" if row else f"[c * {self.team.vector} + v]" for row in is_row)
+
+
+class Values:
+    """Prints what all lanes share, and whole-vector loads, once; and the rest inside a loop over `lane`.
+
+    Where `guard` fails, nothing is loaded and nothing faults, and the values mean nothing.
+    """
+
+    def __init__(self, context: Context, lane: Axis, guard: Guard) -> None:
+        self._context = context
+        self._lane = lane
+        self._guard = guard
+        self._shared: dict[Expr, str] = {}
+        self._varying: set[Expr] = set()
+
+    def first(self, index: Index) -> str:
+        """`index` at lane zero."""
+        return self._context.index(substitute(index, {self._lane: 0}))
+
+    def common_guard(self, guard: Guard) -> str | None:
+        """The guard as one test for the whole vector, if it holds for all lanes or for none."""
+        if any(self._lane in axes_of(condition // self._lane.extent) for condition in guard):
+            return None
+        return self._context.guard(guard_of(substitute(condition, {self._lane: 0}) for condition in guard))
+
+    def is_whole(self, address: Index, guard: Guard) -> bool:
+        """Whether the lanes' accesses are one aligned vector."""
+        width = self._lane.extent
+        if width == 1 or not isinstance(width, int) or stride(address, self._lane) != 1:
+            return False
+        return is_multiple(address - self._lane, width) and self.common_guard(guard) is not None
+
+    def prepare(self, *roots: Expr) -> None:
+        """Comes before the loop over the lanes."""
+        for node in postorder(*roots):
+            uses_lane = self._lane in axes_of(*indices_in(node), *(self._guard if _needs_guard(node) else ()))
+            is_local = isinstance(node, Load) and node.buffer.is_private
+            if not (uses_lane or is_local or self._varying.intersection(node.operands)):
+                self._shared[node] = self._define(node, self._shared)
+                continue
+            self._varying.add(node)
+            if isinstance(node, Load) and not is_local and (vector := self._vector_load(node)):
+                self._shared[node] = f"{self._name('auto', vector)}[{self._lane}]"
+
+    def value(self, root: Expr) -> str:
+        """Comes inside the loop over the lanes."""
+        texts = dict(self._shared)
+        for node in postorder(root):
+            if node not in texts:
+                texts[node] = self._define(node, texts)
+        return texts[root]
+
+    def _name(self, c_type: str, text: str) -> str:
+        name = f"x{next(self._context.numbers)}"
+        self._context.out.line(f"const {c_type} {name} = {text};")
+        return name
+
+    def _define(self, node: Expr, texts: dict[Expr, str]) -> str:
+        if isinstance(node, Const):
+            return c_const(node)
+        text = self._text(node, [texts[operand] for operand in node.operands])
+        return self._name(C_TYPES[node.dtype], text)
+
+    def _text(self, node: Expr, operands: list[str]) -> str:
+        context = self._context
+        match node:
+            case IndexValue():
+                return context.index(node.index)
+            case Holds():
+                return context.guard(node.guard)
+            case Load() if node.buffer.is_private:
+                return self._if(node.guard, context.register(node.buffer, node.indices), node.fill)
+            case Load():
+                element = f"doccc::widen({node.buffer.name}[{context.index(node.address)}])"
+                return self._if(node.guard + self._guard, element, node.fill)
+            case Gather():
+                position = f"doccc::checked({operands[0]}, {context.index(node.limit)}, fault)"
+                address = f"{context.index(node.indices[0])} + {position} * ({context.index(node.step)})"
+                return self._if(
+                    self._guard, f"doccc::widen({node.buffer.name}[{address}])", const(0, node.dtype)
+                )
+        assert isinstance(node, Apply)
+        call = c_call(node, operands)
+        if context.quick and node.op in _QUICK and node.dtype is DType.F32:
+            return call.replace("doccc::", "doccc::quick::", 1)
+        return self._if(self._guard if _needs_guard(node) else (), call, const(0, node.dtype))
+
+    def _if(self, guard: Guard, text: str, otherwise: Const) -> str:
+        return f"{self._context.guard(guard_of(guard))} ? {text} : {c_const(otherwise)}" if guard else text
+
+    def _vector_load(self, node: Load) -> str | None:
+        guard, dtype = guard_of(node.guard + self._guard), node.buffer.dtype
+        if not self.is_whole(node.address, guard) or const(node.fill.value, dtype) is not node.fill:
+            return None
+        width, pointer = self._lane.extent, f"{node.buffer.name} + ({self.first(node.address)})"
+        if not guard:
+            return f"doccc::load<{width}>({pointer})"
+        fill = f"doccc::repeated<{width}>({_stored(node.fill, dtype)})"
+        return f"doccc::load<{width}>({pointer}, {self.common_guard(guard)}, {fill})"
+
+
+def _needs_guard(node: Expr) -> bool:
+    """Whether the node reads memory or may fault."""
+    if isinstance(node, Apply):
+        return node.op in (Op.DIV, Op.REM) and node.dtype.is_integer
+    return isinstance(node, Load | Gather) and not node.buffer.is_private
+
+
+def _stored(value: Const, dtype: DType) -> str:
+    if dtype in (DType.F16, DType.BF16):
+        return f"{C_TYPES[dtype]}{{{dtype.round(np.asarray(value.value)).view(np.uint16).item():#x}}}"
+    return f"{C_TYPES[dtype]}{{{c_const(value)}}}"

@@ -1,0 +1,7 @@
+// What every emitted kernel may use. Kernels for sm_90a include warpgroup.cuh as well.
+#pragma once
+
+#include "doccc/device/fma.cuh"
+#include "doccc/device/math.cuh"
+#include "doccc/device/mma.cuh"
+#include "doccc/device/order.cuh"

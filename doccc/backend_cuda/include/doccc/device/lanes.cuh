@@ -1,0 +1,129 @@
+// A thread's vector of neighbouring elements, and reductions across the threads that share a row.
+#pragma once
+
+#include "doccc/device/primitives.cuh"
+
+namespace doccc {
+
+template <class To, class From>
+DOCCC_INLINE To reinterpret(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  __builtin_memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+template <class T>
+DOCCC_INLINE T widen(T x) {
+  return x;
+}
+DOCCC_INLINE float widen(bf16 x) { return reinterpret<float>(uint32_t(x.bits) << 16); }
+DOCCC_INLINE float widen(tf32 x) { return x.value; }
+
+template <class T>
+constexpr bool is_half = false;
+template <>
+constexpr bool is_half<f16> = true;
+template <>
+constexpr bool is_half<bf16> = true;
+
+template <class T>
+using Value = decltype(widen(T{}));
+
+template <class T>
+DOCCC_INLINE T narrow(Value<T> x) {
+  if constexpr (is_half<T>) {
+    return T{uint16_t(narrow_pair(T{}, x, 0))};
+  } else {
+    return T{x};
+  }
+}
+
+// N elements that move with as few instructions as their size allows. Two or more halves lie in whole words,
+// which keeps the compiler from taking each word apart as soon as it is loaded.
+template <class T, int N, bool = is_half<T> && N % 2 == 0>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Lanes {
+  T elements[N];
+
+  DOCCC_INLINE Value<T> operator[](int lane) const { return widen(elements[lane]); }
+
+  DOCCC_INLINE void set(const Value<T>* values) {
+#pragma unroll
+    for (int lane = 0; lane < N; lane++) elements[lane] = narrow<T>(values[lane]);
+  }
+};
+
+template <class T, int N>
+struct alignas(2 * N < 16 ? 2 * N : 16) Lanes<T, N, true> {
+  uint32_t pairs[N / 2];
+
+  DOCCC_INLINE float operator[](int lane) const { return widen(T{uint16_t(pairs[lane / 2] >> lane % 2 * 16)}); }
+
+  DOCCC_INLINE void set(const float* values) {
+#pragma unroll
+    for (int pair = 0; pair < N / 2; pair++) pairs[pair] = narrow_pair(T{}, values[2 * pair], values[2 * pair + 1]);
+  }
+};
+
+template <int N, class T>
+DOCCC_INLINE Lanes<T, N> load(const T* from) {
+  return *reinterpret_cast<const Lanes<T, N>*>(from);
+}
+
+// `fill` must be a value that T can hold.
+template <int N, class T>
+DOCCC_INLINE Lanes<T, N> load(const T* from, bool wanted, Lanes<T, N> fill) {
+  if (wanted) fill = load<N>(from);
+  return fill;
+}
+
+template <int N, class T>
+DOCCC_INLINE Lanes<T, N> repeated(T element) {
+  struct {
+    T elements[N];
+  } copies;
+#pragma unroll
+  for (T& copy : copies.elements) copy = element;
+  return reinterpret<Lanes<T, N>>(copies);
+}
+
+template <int N, class T>
+DOCCC_INLINE void store(T* to, const Value<T>* values) {
+  Lanes<T, N> lanes;
+  lanes.set(values);
+  *reinterpret_cast<Lanes<T, N>*>(to) = lanes;
+}
+
+template <class T>
+DOCCC_INLINE T exchange(T value, int mask) {
+  if constexpr (sizeof(T) == 8) {
+    const uint64_t bits = reinterpret<uint64_t>(value);
+    const uint64_t low = shuffle_xor(uint32_t(bits), mask), high = shuffle_xor(uint32_t(bits >> 32), mask);
+    return reinterpret<T>(high << 32 | low);
+  } else if constexpr (sizeof(T) == 4) {
+    return reinterpret<T>(shuffle_xor(reinterpret<uint32_t>(value), mask));
+  } else {
+    return T(shuffle_xor(uint32_t(value), mask));
+  }
+}
+
+// Combines the values of THREADS neighbouring threads, in a fixed order, and gives each of them the result.
+// More than a warp of them pass their values through the start of shared memory.
+template <int THREADS, class T, class Combine>
+DOCCC_INLINE T reduce_row(T value, Combine combine) {
+#pragma unroll
+  for (int mask = 1; mask < THREADS && mask < 32; mask *= 2) value = combine(value, exchange(value, mask));
+  if constexpr (THREADS > 32) {
+    T* partial = reinterpret_cast<T*>(shared_memory());
+    if (thread_index() % 32 == 0) partial[thread_index() / 32] = value;
+    sync_block();
+    const int first = thread_index() / THREADS * (THREADS / 32);
+    value = partial[first];
+#pragma unroll
+    for (int warp = 1; warp < THREADS / 32; warp++) value = combine(value, partial[first + warp]);
+    sync_block();
+  }
+  return value;
+}
+
+}  // namespace doccc

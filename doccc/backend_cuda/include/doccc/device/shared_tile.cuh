@@ -1,0 +1,36 @@
+// A matrix in shared memory, laid out as the copy engine writes it and the tensor cores read it.
+#pragma once
+
+#include "doccc/device/lanes.cuh"
+
+namespace doccc {
+
+// Columns are cut into panels of up to 128 bytes. Within a panel, the 16-byte chunks of each row are swizzled,
+// so that the same chunk of eight consecutive rows falls in eight different banks. `data` is aligned to 1024.
+template <class T, int ROWS, int COLUMNS>
+struct SharedTile {
+  using Element = T;
+  static constexpr int kRows = ROWS;
+  static constexpr int kColumns = COLUMNS;
+  static constexpr unsigned kRowBytes = COLUMNS * sizeof(T);
+  static constexpr unsigned kPanelBytes = kRowBytes % 128 == 0 ? 128 : kRowBytes % 64 == 0 ? 64 : 32;
+  static_assert(kRowBytes % 32 == 0 && ROWS % 8 == 0);
+
+  char* data;
+
+  DOCCC_INLINE T* at(unsigned row, unsigned column) const {
+    const unsigned byte = column * sizeof(T);
+    const unsigned swizzle = row % 8 * kPanelBytes / 128 * 16;
+    return reinterpret_cast<T*>(data + (byte / kPanelBytes * ROWS + row) * kPanelBytes + (byte % kPanelBytes ^ swizzle));
+  }
+};
+
+// All matrix leaves keep a tile's sums in `sums[R][C]`, the same way. Each warp has 16 rows of each slab, and
+// a lane has two of those: lane / 4, and the row eight further down. Of each eight rows of the right operand, a
+// lane has the sums for 2 * (lane % 4) and the one after it.
+template <int ROWS, int R>
+DOCCC_INLINE int first_row_of_warp(int slab) {
+  return slab * (ROWS / (R / 2)) + thread_index() / 32 * 16;
+}
+
+}  // namespace doccc

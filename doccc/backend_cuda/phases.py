@@ -1,0 +1,43 @@
+"""Lets kernels that do not depend on each other run side by side. doccc/device/order.cuh says how."""
+
+from collections.abc import Sequence
+from enum import Enum
+
+from doccc.backend_cuda.emit.specialized import engine_copies
+from doccc.codegen.launches import Launch
+from doccc.ir.expr import Space
+
+
+class Role(Enum):
+    ALONE = 0
+    LEADS = 1
+    FOLLOWS = 2
+
+
+def form_phases(launches: Sequence[Launch]) -> list[list[Launch]]:
+    """Groups of consecutive launches of which none reads what another writes."""
+    phases: list[list[Launch]] = []
+    for launch in launches:
+        written = {name for other in phases[-1] for name in other.written} if phases else set()
+        if phases and _can_follow(launch) and not any(buffer.name in written for buffer in launch.arguments):
+            phases[-1].append(launch)
+        else:
+            phases.append([launch])
+    return phases
+
+
+def with_roles(phases: Sequence[Sequence[Launch]]) -> list[tuple[Launch, Role]]:
+    return [
+        (launch, Role.FOLLOWS if position else Role.LEADS if len(phase) > 1 else Role.ALONE)
+        for phase in phases
+        for position, launch in enumerate(phase)
+    ]
+
+
+def _can_follow(launch: Launch) -> bool:
+    """A kernel that skips its wait might find stale data in L1, so it must read through the copy engine only."""
+    copies = [copy.nest for copy in engine_copies(launch.kernel.loop.body)]
+    others = (nest for nest in launch.kernel.region.nests if nest not in copies)
+    return bool(copies) and all(
+        read.buffer.space is not Space.GLOBAL for nest in others for read in nest.reads
+    )

@@ -1,0 +1,9 @@
+"""The CUDA recipes. A region takes the first that suits it, and the last suits every region."""
+
+from doccc.backend_cuda.recipes.attention import Streaming
+from doccc.backend_cuda.recipes.elements import Elements
+from doccc.backend_cuda.recipes.rows import Rows
+from doccc.backend_cuda.recipes.warp import WarpTiles
+from doccc.backend_cuda.recipes.warpgroup import WarpgroupTiles
+
+RECIPES = (Streaming, WarpgroupTiles, WarpTiles, Rows, Elements)

@@ -1,0 +1,160 @@
+"""Attention, streamed over the keys with a running maximum, so that no row of scores is ever whole."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from doccc.backend_cuda.chip import Chip
+from doccc.backend_cuda.recipes.common import filled, is_quick, local, round_up, shared_copy, with_some
+from doccc.backend_cuda.recipes.warp import instruction_for, staged_type
+from doccc.backend_cuda.team import WARP, CudaSchedule, Team
+from doccc.ir.addressing import volume
+from doccc.ir.expr import Buffer, Expr, apply, holds, where
+from doccc.ir.index import Axis, upper
+from doccc.ir.operations import Op
+from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
+from doccc.ir.transform import define, result_of
+from doccc.ir.traversal import axes_in
+from doccc.ir.types import DType
+from doccc.passes.classify import Attention, as_attention
+from doccc.schedule.tiling import Span, grid, tile_count, tiled, tiled_operand
+
+_HEAD_UNIT = 16
+
+
+def fits_attention(attention: Attention) -> bool:
+    """Whether a warp's registers hold its rows of the result, and the heads' tiles fit in shared memory."""
+    widest = 64 if attention.peak.value.dtype is DType.F64 else 256
+    sizes = (upper(volume(attention.scores.depth)), upper(volume(attention.values.columns)))
+    return bool(attention.values.columns) and max(sizes) <= widest
+
+
+@dataclass(frozen=True)
+class Streaming(CudaSchedule):
+    """A block has 16 queries for each warp and slab, and takes `keys` keys a step, `stages` steps in flight."""
+
+    recipe = "attention"
+
+    warps: int
+    slabs: int
+    keys: int
+    stages: int
+
+    @property
+    def team(self) -> Team:
+        return Team(self.warps * WARP, 4, 2, matrix=True, stages=self.stages)
+
+    @classmethod
+    def default(cls, region: Region, chip: Chip) -> Self | None:
+        attention = as_attention(region)
+        if attention is None:
+            return None
+        batch, queries = _batch_and_queries(attention)
+        length, head = upper(volume(attention.peak.over)), _padded(attention.values.columns)
+        head_bytes = _padded(attention.scores.depth) * staged_type(attention.scores.nest).size
+        key_bytes = head_bytes + head * staged_type(attention.values.nest).size
+
+        def blocks(rows: int) -> int:
+            return upper(volume(batch) * tile_count(queries, rows))
+
+        is_large = blocks(128) >= 2 * chip.multiprocessors and blocks(128) * 2 <= blocks(64) * 1.1
+        slabs = 2 if is_large and head <= 64 and attention.scores.nest.multiply else 1
+        warps = 4 if head_bytes <= 512 else 2
+        room = min(chip.shared_bytes_for(1), 96 << 10) - 16 * warps * slabs * head_bytes
+        sizes = [n for n in (64, 48, 32, 16) if n == 16 or 2 * n * key_bytes <= room]
+        keys = min(sizes, key=lambda n: -(-length // n) * (n + 24))  # a step costs about as much as 24 keys
+        deepest = 3 if blocks(16 * warps * slabs) > chip.multiprocessors else 5
+        stages = max(min(-(-length // keys) + 1, deepest, room // (keys * key_bytes)), 2)
+        return cls(warps, slabs, keys, stages, quick=is_quick(region))
+
+    def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
+        attention = as_attention(region)
+        assert attention
+        scores, values = attention.scores, attention.values
+        batch_axes, query_axes = _batch_and_queries(attention)
+        query_axes, nests = with_some(query_axes, region.nests)
+        i, j = Axis("i", 16 * self.warps * self.slabs), Axis("j", self.keys)
+        k, e = Axis("k", _padded(scores.depth)), Axis("e", _padded(values.columns))
+        block, (batch_number, query_tile) = grid(
+            "block", volume(batch_axes), tile_count(query_axes, upper(i.extent))
+        )
+        step = Axis("step", tile_count(values.depth, self.keys))
+        batch, queries = Span(batch_axes, batch_number), Span.tile(query_axes, query_tile, i)
+        keys, depth, head = (
+            Span.tile(values.depth, step, j),
+            Span(scores.depth, 0, k),
+            Span(values.columns, 0, e),
+        )
+        in_tile = dict(
+            zip(region.nests, tiled(nests, [s for s in (batch, queries, keys, head) if s.axes]), strict=True)
+        )
+
+        operand_type = staged_type(scores.nest)
+        query = shared_copy(
+            "query", (i, k), tiled_operand(scores.left, [batch, queries, depth]), operand_type
+        )
+        key = shared_copy("key", (j, k), tiled_operand(scores.right, [batch, keys, depth]), operand_type)
+        value = tiled_operand(values.right, [batch, keys, head])
+        value_tile = shared_copy("value", (j, e), value, staged_type(values.nest))
+
+        products, total, result = (
+            in_tile[nest].buffer for nest in (scores.nest, attention.total, values.nest)
+        )
+        logit = where(holds(keys.guard), in_tile[attention.peak].value, -np.inf)
+        peak = local("peak", (i,), total.dtype)
+        softmax, weights = _online_softmax(logit, peak, total, result, (i, j, e))
+        body = (
+            key,
+            value_tile,
+            filled(products, (i, j), 0),
+            _product(scores.nest, products, (i, j), result_of(query) * result_of(key), k),
+            *(in_tile[nest] for nest in attention.logits),
+            *softmax,
+            _product(values.nest, result, (i, e), weights * result_of(value_tile), j),
+        )
+        # The peak starts finite, so that masked keys give exp(-inf) rather than exp(-inf + inf).
+        start = (filled(peak, (i,), float(np.finfo(peak.dtype.numpy).min)), filled(total, (i,), 0))
+        steps = Loop(step, LoopKind.PIPELINED, body)
+        epilogue = (in_tile[nest] for nest in attention.epilogue)
+        return (Loop(block, LoopKind.PARALLEL, (*start, filled(result, (i, e), 0), query, steps, *epilogue)),)
+
+
+def _online_softmax(
+    logit: Expr, peak: Buffer, total: Buffer, result: Buffer, axes: tuple[Axis, Axis, Axis]
+) -> tuple[list[Nest], Expr]:
+    """One step's nests, which rescale `total` and `result` to the new peak; and that step's weights."""
+    i, j, e = axes
+    logits = define("logits", (i, j), logit)
+    before = define("before", (i,), peak[i])
+    scale = define("scale", (i,), apply(Op.EXP, result_of(before) - peak[i]))
+    weights = define("weights", (i, j), apply(Op.EXP, result_of(logits) - peak[i]))
+    nests = [
+        logits,
+        before,
+        Nest((i,), peak, (i,), result_of(logits), (j,), Op.MAX, accumulates=True),
+        scale,
+        Nest((i,), total, (i,), total[i] * result_of(scale)),
+        weights,
+        Nest((i,), total, (i,), result_of(weights), (j,), Op.ADD, accumulates=True),
+        Nest((i, e), result, (i, e), result[i, e] * result_of(scale)),
+    ]
+    return nests, result_of(weights)
+
+
+def _product(original: Nest, sums: Buffer, axes: tuple[Axis, Axis], value: Expr, over: Axis) -> Tile:
+    nest = replace(
+        original, axes=axes, buffer=sums, indices=axes, value=value, over=(over,), accumulates=True
+    )
+    return Tile(instruction_for(original), nest)
+
+
+def _batch_and_queries(attention: Attention) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
+    """Queries are the rows that share their keys and values."""
+    shared = axes_in(attention.scores.right, attention.values.right)
+    rows = attention.peak.axes
+    return tuple(a for a in rows if a in shared), tuple(a for a in rows if a not in shared)
+
+
+def _padded(axes: tuple[Axis, ...]) -> int:
+    return round_up(max(upper(volume(axes)), 1), _HEAD_UNIT)

@@ -1,0 +1,98 @@
+"""Small steps that several recipes take."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from doccc.backend_cuda.team import COLUMNS, ROW, Team
+from doccc.ir.addressing import extents, guard_of, ravel, stride
+from doccc.ir.expr import Buffer, Expr, Load, Space, const
+from doccc.ir.index import Axis, Index, axes_of
+from doccc.ir.program import Nest, Region
+from doccc.ir.transform import define, map_accesses, map_loads, result_of
+from doccc.ir.traversal import indices_in
+from doccc.ir.types import DType
+
+VECTOR_BYTES = 16
+
+
+def is_quick(region: Region) -> bool:
+    return any(nest.multiply for nest in region.nests)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def with_some(axes: Sequence[Axis], nests: Iterable[Nest]) -> tuple[tuple[Axis, ...], list[Nest]]:
+    """`axes` and `nests`; or, if there are no axes, one of extent one that every nest ranges over."""
+    if axes:
+        return tuple(axes), list(nests)
+    unit = Axis("unit", 1)
+
+    def extend(buffer: Buffer, indices: tuple[Index, ...]) -> tuple[Buffer, tuple[Index, ...]]:
+        if not buffer.is_private:
+            return buffer, indices
+        return replace(buffer, shape=(1, *buffer.shape)), (unit, *indices)
+
+    return (unit,), [replace(map_accesses(nest, extend), axes=(unit, *nest.axes)) for nest in nests]
+
+
+def filled(buffer: Buffer, axes: Sequence[Axis], value: float) -> Nest:
+    return Nest(tuple(axes), buffer, tuple(axes), const(value, buffer.dtype))
+
+
+def shared_copy(name: str, axes: Sequence[Axis], value: Expr, dtype: DType) -> Nest:
+    return define(name, axes, value, Space.SHARED, dtype)
+
+
+def contiguous_types(nests: Iterable[Nest], axis: Axis, stores_only: bool = False) -> list[DType]:
+    """The types of the global accesses that run along `axis` element by element."""
+    accesses = (a for nest in nests for a in ((nest,) if stores_only else (nest, *nest.reads)))
+    return [
+        access.buffer.dtype
+        for access in accesses
+        if access.buffer.space is Space.GLOBAL
+        and stride(ravel(access.indices, access.buffer.shape), axis) == 1
+    ]
+
+
+def widest_vector(extent: Index, dtypes: Iterable[DType]) -> int:
+    """The most lanes that divide `extent`, and fill no more than one instruction of the narrowest type."""
+    most = VECTOR_BYTES // max(min((dtype.size for dtype in dtypes), default=VECTOR_BYTES), 2)
+    return next(width for width in (8, 4, 2, 1) if width <= most and extent % width == 0)
+
+
+def preloaded(
+    nests: Sequence[Nest], team: Team, registers: int, spaces: Sequence[Space]
+) -> tuple[list[Nest], list[Nest]]:
+    """Nests that load from `spaces` into at most `registers`, and `nests` reading those instead.
+
+    Run ahead of the work that `nests` wait for, they take the loads' latency off the kernel's critical path.
+    """
+    early: dict[Expr, Nest] = {}
+    for space in spaces:
+        for nest in nests:
+            tile_axes = [axis for axis in nest.all_axes if axis.name in (ROW, *COLUMNS)]
+            for read in nest.reads:
+                if not isinstance(read, Load) or read.buffer.space is not space or read in early:
+                    continue
+                unused = set(nest.all_axes) - axes_of(*indices_in(read))
+                axes = [axis for axis in tile_axes if axis not in unused]
+                needed = _registers(team, axes, read.dtype)
+                if set(nest.all_axes) - set(tile_axes) <= unused and needed <= registers:
+                    registers -= needed
+                    guard = guard_of(c for c in nest.guard if not axes_of(c) & unused)
+                    early[read] = replace(define(f"early{len(early)}", axes, read), guard=guard)
+    rest = [map_loads(nest, lambda read: result_of(early[read]) if read in early else read) for nest in nests]
+    return list(early.values()), rest
+
+
+def _registers(team: Team, axes: Sequence[Axis], dtype: DType) -> int:
+    count = max(dtype.size // 4, 1)
+    for axis in axes:
+        count *= team.turns(axis) * (1 if axis.name == ROW else team.vector)
+    return count
+
+
+def local(name: str, axes: Sequence[Axis], dtype: DType) -> Buffer:
+    return Buffer(name, extents(axes), dtype, Space.LOCAL)

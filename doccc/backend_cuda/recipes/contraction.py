@@ -1,0 +1,130 @@
+"""What the contraction recipes share: the grid of tiles, the steps along the depth, and packed weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from doccc.backend_cuda.recipes.common import VECTOR_BYTES, contiguous_types, round_up, with_some
+from doccc.ir.addressing import atoms_of, extents, volume
+from doccc.ir.expr import Buffer, Expr, Space, load
+from doccc.ir.index import Axis, Dim, Index, ceil_div, upper
+from doccc.ir.operations import Op
+from doccc.ir.program import Nest, Region
+from doccc.ir.transform import define
+from doccc.ir.traversal import axes_in, indices_in, postorder
+from doccc.ir.types import DType
+from doccc.passes.classify import Contraction, as_contraction, is_constant
+from doccc.schedule.tiling import Span, grid, tile_count, tiled, tiled_operand
+
+COLUMN_UNIT = 32
+_SMALLEST_PRODUCT = 32
+
+
+def tiled_contraction(region: Region) -> Contraction | None:
+    """The region's anchor, if tiles pay for it. With one row they do only as a way to stream narrow weights."""
+    found = as_contraction(region.nests[0])
+    if found is None or upper(volume((*found.columns, *found.depth))) < _SMALLEST_PRODUCT:
+        return None
+    return found if found.rows or (found.nest.multiply and has_weights(found)) else None
+
+
+def has_weights(contraction: Contraction) -> bool:
+    """Whether the right factor is known at build time, for every size of the named dimensions."""
+    right = contraction.right
+    indices = [index for node in postorder(right) for index in indices_in(node)]
+    sizes = extents((*axes_in(right), *contraction.batch, *contraction.depth))
+    return is_constant(right) and not any(isinstance(atom, Dim) for atom in atoms_of(*indices, *sizes))
+
+
+def epilogue_vector(region: Region, contraction: Contraction) -> int:
+    """How many neighbouring columns a thread should hold. Only packed weights can give it more than two."""
+    if not has_weights(contraction):
+        return 2
+    last = contraction.columns[-1]
+    size = min((dtype.size for dtype in contiguous_types(region.nests, last, stores_only=True)), default=8)
+    return next(n for n in (8, 4, 2) if n == 2 or (n * size <= VECTOR_BYTES and last.extent % n == 0))
+
+
+def operand_row(column: Index, vector: int) -> Index:
+    """The row of the right operand's tile that gives `column` of the sums.
+
+    The hardware hands a lane two columns in every eight. Weights are packed so that those are neighbours in the
+    result, and the epilogue stores whole vectors straight from its registers.
+    """
+    group = 4 * vector
+    return column // group * group + column % vector // 2 * 8 + column % group // vector * 2 + column % 2
+
+
+@dataclass(frozen=True)
+class Depth:
+    """The depth in steps of `width`. A step stays within one value of the `outer` axes."""
+
+    outer: tuple[Axis, ...]
+    inner: tuple[Axis, ...]
+    width: int
+
+    @property
+    def chunks(self) -> Index:
+        return ceil_div(volume(self.inner), self.width)
+
+    @property
+    def steps(self) -> Index:
+        return volume(self.outer) * self.chunks
+
+    @property
+    def axis(self) -> Axis:
+        return Axis("k", self.width)
+
+    def spans(self, step: Index) -> list[Span]:
+        outer = [Span(self.outer, step // self.chunks)] if self.outer else []
+        return [*outer, Span.tile(self.inner, step % self.chunks if self.outer else step, self.axis)]
+
+
+class Tiling:
+    """One block's view of a contraction region: `rows` by `columns` sums, and the nests that follow them."""
+
+    def __init__(
+        self, region: Region, contraction: Contraction, rows: int, columns: int, vector: int
+    ) -> None:
+        self.contraction = contraction
+        self.vector = vector
+        row_axes, nests = with_some(contraction.rows, region.nests)
+        counts = (
+            volume(contraction.batch),
+            tile_count(row_axes, rows),
+            tile_count(contraction.columns, columns),
+        )
+        self.block, (batch, row, column) = grid("block", *counts)
+        self.i, self.j = Axis("i", rows), Axis("j", columns)
+        self.batch = Span(contraction.batch, batch)
+        self.rows = Span.tile(row_axes, row, self.i)
+        self.columns = Span.tile(contraction.columns, column, self.j)
+        anchor, *self.epilogue = tiled(nests, [self.batch, self.rows, self.columns])
+        self.sums = anchor.buffer
+
+    def left(self, depth: Sequence[Span]) -> Expr:
+        return tiled_operand(self.contraction.left, [self.batch, self.rows, *depth])
+
+    def right(self, depth: Sequence[Span]) -> Expr:
+        return tiled_operand(self.contraction.right, [self.batch, self.columns, *depth])
+
+    def product(self, left: Expr, right: Expr, k: Axis) -> Nest:
+        axes = (self.i, self.j)
+        return Nest(axes, self.sums, axes, left * right, (k,), Op.ADD, True, self.contraction.nest.multiply)
+
+    def packed_weights(self, depth: Depth, dtype: DType) -> tuple[Nest, Buffer]:
+        """The nest that packs the weights, and its result as [step][column][depth]. All tile widths share it."""
+        contraction, vector = self.contraction, self.vector
+        padded = round_up(upper(volume(contraction.columns)), COLUMN_UNIT)
+        sizes = {"batch": volume(contraction.batch), "outer": volume(depth.outer), "chunk": depth.chunks}
+        sizes |= {"group": padded // (4 * vector), "pair": vector // 2, "lane": 4, "half": 2}
+        axes = [Axis(name, size) for name, size in sizes.items()]
+        batch, outer, chunk, group, pair, lane, half = axes
+        column = (group * 4 + lane) * vector + pair * 2 + half
+        spans = [Span(contraction.batch, batch), Span(contraction.columns, column), Span(depth.outer, outer)]
+        value = tiled_operand(contraction.right, [*spans, Span.tile(depth.inner, chunk, depth.axis)])
+        packing = define("packed", [*axes, depth.axis], value, Space.CONSTANT, dtype)
+        return packing, replace(packing.buffer, shape=(batch.extent * depth.steps, padded, depth.width))
+
+    def weights(self, packed: Buffer, depth: Depth, step: Index) -> Expr:
+        position = (self.batch.start * depth.steps + step, self.columns.position, depth.axis)
+        return load(packed, position, [packed.shape[1] - 1 - self.columns.position])

@@ -1,0 +1,80 @@
+"""Reductions along rows, which neighbouring threads share: softmax, normalization, sums and dot products."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from doccc.backend_cuda.chip import Chip
+from doccc.backend_cuda.recipes.common import contiguous_types, is_quick, preloaded, widest_vector, with_some
+from doccc.backend_cuda.team import WARP, CudaSchedule, Team
+from doccc.ir.addressing import volume
+from doccc.ir.expr import Space
+from doccc.ir.index import Axis, upper
+from doccc.ir.program import Loop, LoopKind, Region, Stmt
+from doccc.passes.classify import is_window, row_axes
+from doccc.schedule.tiling import Span, element_axes, tile_count, tiled
+
+WIDEST_ROW = 16384  # that a block holds in registers
+_MOST_THREADS = 512
+_MOST_VECTORS = 4
+_PRELOAD_REGISTERS = 64
+
+
+@dataclass(frozen=True)
+class Rows(CudaSchedule):
+    """A block has `rows` rows, with `per_row` threads to each. Each thread holds `vectors` vectors at a time."""
+
+    recipe = "rows"
+
+    rows: int
+    per_row: int
+    vector: int
+    vectors: int
+
+    @property
+    def team(self) -> Team:
+        return Team(self.rows * self.per_row, self.per_row, self.vector)
+
+    @classmethod
+    def default(cls, region: Region, chip: Chip) -> Self | None:
+        columns = _columns(region)
+        if not columns:
+            return None
+        width = max(upper(volume(columns)), 1)
+        count = upper(volume(axis for axis in element_axes(region) if axis not in columns))
+        dtypes = contiguous_types(region.nests, columns[-1])
+        is_contiguous = bool(dtypes) and width >= WARP and not is_window(region.nests[0].value)
+        has_few_results = count < chip.multiprocessors * WARP and width >= 8 * WARP
+        if not (row_axes(region) or is_contiguous or has_few_results):
+            return None
+
+        vector = widest_vector(columns[-1].extent, dtypes)
+        needed = -(-width // vector)
+        per_row = min(_power_of_two(needed), WARP)
+        if needed > WARP * _MOST_VECTORS and (row_axes(region) or count < chip.multiprocessors * 16):
+            per_row = min(_power_of_two(-(-needed // _MOST_VECTORS)), _MOST_THREADS)
+        vectors = -(-needed // per_row) if row_axes(region) else min(-(-needed // per_row), _MOST_VECTORS)
+        threads = 4 * WARP if count * per_row >= chip.multiprocessors * 4 * WARP else WARP
+        return cls(max(threads // per_row, 1), per_row, vector, vectors, quick=is_quick(region))
+
+    def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
+        columns, width = _columns(region), self.per_row * self.vector * self.vectors
+        rows, nests = with_some([axis for axis in element_axes(region) if axis not in columns], region.nests)
+        block, part = Axis("block", tile_count(rows, self.rows)), Axis("part", tile_count(columns, width))
+        is_whole = upper(volume(columns)) <= width
+        spans = [
+            Span.tile(rows, block, Axis("i", self.rows)),
+            Span.tile(columns, 0 if is_whole else part, Axis("j", width)),
+        ]
+        body = tiled(nests, spans)
+        if not is_whole:  # then nothing but reductions ranges over the columns
+            body = [replace(nest, over=(part, *nest.over)) if nest.over else nest for nest in body]
+        early, body = preloaded(body, self.team, _PRELOAD_REGISTERS, [Space.CONSTANT])
+        return (Loop(block, LoopKind.PARALLEL, (*early, *body)),)
+
+
+def _columns(region: Region) -> tuple[Axis, ...]:
+    return row_axes(region) or region.nests[0].over
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

@@ -1,0 +1,185 @@
+"""Contractions on Hopper: the copy engine fills a ring of stages, and warpgroups multiply out of it."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from doccc.backend_cuda.chip import Chip
+from doccc.backend_cuda.recipes.common import filled, is_quick, preloaded, round_up, shared_copy
+from doccc.backend_cuda.recipes.contraction import (
+    COLUMN_UNIT,
+    Depth,
+    Tiling,
+    epilogue_vector,
+    has_weights,
+    operand_row,
+    tiled_contraction,
+)
+from doccc.backend_cuda.recipes.tensor_maps import Tensor, as_box, as_windows
+from doccc.backend_cuda.recipes.warpgroup_cost import Problem, Shape, estimate
+from doccc.backend_cuda.team import WARP, WARPGROUP, CudaSchedule, Team, cluster_slot_bytes
+from doccc.ir.addressing import volume
+from doccc.ir.expr import Expr, Load, Space
+from doccc.ir.index import Axis, Index, Symbolic, bounds, upper
+from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
+from doccc.ir.types import DType
+from doccc.passes.classify import Contraction, row_axes
+
+_MOST_SUMS = 128  # registers of a thread
+_WORKING_REGISTERS = 48
+_MOST_STAGES = 12
+_BARRIER_BYTES = 256
+
+
+@dataclass(frozen=True)
+class WarpgroupTiles(CudaSchedule):
+    """A tile has 64 rows for each warpgroup and slab. `split` blocks of a cluster share out its depth.
+
+    Registers and shared memory leave room for `resident` blocks on a multiprocessor.
+    """
+
+    recipe = "warpgroup"
+
+    groups: int
+    slabs: int
+    columns: int
+    stages: int
+    split: int
+    resident: int
+    vector: int
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.groups * self.slabs
+
+    @property
+    def sums(self) -> int:
+        """Registers of each thread."""
+        return self.slabs * self.columns // 2
+
+    @property
+    def team(self) -> Team:
+        copiers = WARPGROUP if self.sums > 96 else WARP
+        return Team(
+            self.groups * WARPGROUP, 4, self.vector, True, self.stages, copiers, self.resident, self.split
+        )
+
+    @classmethod
+    def default(cls, region: Region, chip: Chip) -> Self | None:
+        ranked = cls.candidates(region, chip)
+        return ranked[0] if ranked else None
+
+    @classmethod
+    def candidates(cls, region: Region, chip: Chip) -> list[Self]:
+        """The legal schedules, from the one expected to be fastest."""
+        operands = _Operands.of(region) if chip.is_hopper else None
+        if operands is None:
+            return []
+        problem = Problem.of(region, operands.contraction, operands.depth)
+        legal = cls._legal(region, operands, problem, chip)
+        return sorted(legal, key=lambda schedule: estimate(problem, schedule.shape, chip))
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.groups, self.rows, self.columns, self.stages, self.split, self.resident)
+
+    @classmethod
+    def _legal(cls, region: Region, operands: "_Operands", problem: Problem, chip: Chip) -> Iterator[Self]:
+        vector, quick = epilogue_vector(region, operands.contraction), is_quick(region)
+        width = round_up(problem.columns, COLUMN_UNIT)
+        widths = [width] if row_axes(region) else range(COLUMN_UNIT, min(width, 256) + 1, COLUMN_UNIT)
+        is_static = not isinstance(operands.depth.steps, Symbolic)
+        splits = [n for n in (1, 2, 3, 4, 5, 6, 8) if n == 1 or (is_static and problem.steps % n == 0)]
+        shapes = ((1, 1), (2, 1), (3, 1), (1, 2), (2, 2))
+        for (groups, slabs), columns, split, resident in itertools.product(
+            shapes, widths, splits, (1, 2, 3, 4)
+        ):
+            rows = 64 * groups * slabs
+            room = chip.shared_bytes_for(resident) - _BARRIER_BYTES - cluster_slot_bytes(rows, columns, split)
+            turns = 1 if split > 1 else -(-problem.tiles(rows, columns) // (chip.multiprocessors * resident))
+            steps = problem.steps // split * turns
+            stages = min(room // ((rows + columns) * problem.step_bytes), steps, _MOST_STAGES)
+            schedule = cls(groups, slabs, columns, stages, split, resident, vector, quick=quick)
+            has_registers = schedule.sums <= min(schedule.team.registers - _WORKING_REGISTERS, _MOST_SUMS)
+            is_pipelined = stages >= min(steps, 3) and (is_static or stages > 1)
+            if has_registers and is_pipelined and (split == 1 or slabs == 1):
+                yield schedule
+
+    def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
+        operands = _Operands.of(region)
+        assert operands
+        depth, dtype = operands.depth, operands.dtype
+        tiling = Tiling(region, operands.contraction, self.rows, self.columns, self.vector)
+        rank, step = Axis("rank", self.split), Axis("step", depth.steps // self.split)
+        number: Index = rank * step.extent + step if self.split > 1 else step
+        i, j, k, spans = tiling.i, tiling.j, depth.axis, depth.spans(number)
+
+        arguments = operands.left.arguments(tiling.rows, [tiling.batch, *spans])
+        left = Tile(
+            operands.left.instruction, shared_copy("left", (i, k), tiling.left(spans), dtype), arguments
+        )
+        packing: tuple[Nest, ...] = ()
+        if operands.right is None:
+            nest, packed = tiling.packed_weights(depth, dtype)
+            packing, value = (nest,), tiling.weights(packed, depth, number)
+            count, columns, _ = packed.shape
+            arguments = (
+                ("offset", (0,)),
+                ("sizes", (depth.width, columns, count)),
+                ("strides", (1, depth.width, depth.width * columns)),
+                ("corner", (0, tiling.columns.start, tiling.batch.start * depth.steps + number)),
+            )
+        else:
+            value = tiling.right(spans)
+            arguments = operands.right.arguments(tiling.columns, [tiling.batch, *spans])
+        right = Tile("box", shared_copy("right", (j, k), value, dtype), arguments)
+        factors = left.nest.buffer[i, k], right.nest.buffer[operand_row(j, self.vector), k]
+
+        steps = Loop(step, LoopKind.PIPELINED, (left, right, Tile("wgmma", tiling.product(*factors, k))))
+        if self.split > 1:
+            steps = Loop(rank, LoopKind.CLUSTER, (steps,))
+        spare = self.team.registers - self.sums - _WORKING_REGISTERS
+        early, epilogue = preloaded(tiling.epilogue, self.team, spare, [Space.CONSTANT, Space.GLOBAL])
+        body = (*early, filled(tiling.sums, (i, j), 0), steps, *epilogue)
+        return (*packing, Loop(tiling.block, LoopKind.PARALLEL, body))
+
+
+@dataclass(frozen=True)
+class _Operands:
+    """A contraction whose factors the copy engine can read. `right` is None for weights, which are packed."""
+
+    contraction: Contraction
+    dtype: DType
+    depth: Depth
+    left: Tensor
+    right: Tensor | None
+
+    @staticmethod
+    def of(region: Region) -> "_Operands | None":
+        contraction = tiled_contraction(region)
+        if (
+            contraction is None
+            or contraction.nest.multiply is None
+            or bounds(volume(contraction.depth))[0] == 0
+        ):
+            return None
+        dtype, (*outer, inner) = contraction.nest.multiply, contraction.depth
+        left, right = _copyable(contraction.left, dtype), _copyable(contraction.right, dtype)
+        rows = contraction.rows
+        left_tensor = left and (as_box(left, rows, inner) or as_windows(left, rows, outer, inner))
+        right_tensor = (
+            None if has_weights(contraction) else right and as_box(right, contraction.columns, inner)
+        )
+        length = upper(inner.extent) * dtype.size
+        if not left_tensor or not (right_tensor or has_weights(contraction)) or length < 16:
+            return None
+        step_bytes = next(n for n in (128, 64, 32) if n == 32 or round_up(length, n) <= 1.25 * length)
+        depth = Depth(tuple(outer), (inner,), step_bytes // dtype.size)
+        return _Operands(contraction, dtype, depth, left_tensor, right_tensor)
+
+
+def _copyable(factor: Expr, dtype: DType) -> Load | None:
+    """The copy engine converts nothing but float32 to tf32."""
+    stored = DType.F32 if dtype is DType.TF32 else dtype
+    return factor if isinstance(factor, Load) and factor.buffer.dtype is stored else None

@@ -1,0 +1,85 @@
+"""How a kernel's threads share out a tile.
+
+In a scheduled region the axis named `i` runs over a tile's rows, and those named `j` and `e` over its columns.
+Both are spread over the threads. A LOCAL buffer is then a few registers of each thread, and any other axis of
+a nest is a plain loop.
+"""
+
+from abc import abstractmethod
+from dataclasses import dataclass, field
+
+from doccc.backend_cuda.chip import Chip
+from doccc.ir.index import Axis, Index, upper
+from doccc.schedule.recipe import Schedule
+
+ROW = "i"
+COLUMNS = ("j", "e")
+WARP = 32
+WARPGROUP = 128
+REGISTERS = 65536
+COPIER_REGISTERS = 40
+
+
+@dataclass(frozen=True)
+class Team:
+    """`per_row` neighbouring threads share each row, and take turns at `vector` neighbouring columns.
+
+    `matrix` lays rows out as the tensor cores do. `copiers` are further threads that only drive the copy engine.
+    With those, each of `resident` blocks on a multiprocessor goes on from tile to tile, unless it is one of the
+    `split` blocks of a cluster.
+    """
+
+    threads: int
+    per_row: int
+    vector: int
+    matrix: bool = False
+    stages: int = 1
+    copiers: int = 0
+    resident: int = 1
+    split: int = 1
+
+    @property
+    def block_threads(self) -> int:
+        return self.threads + self.copiers
+
+    @property
+    def is_persistent(self) -> bool:
+        return bool(self.copiers) and self.split == 1
+
+    @property
+    def registers(self) -> int:
+        """The most that each of `threads` may use. A whole warpgroup of copiers hands over most of its own."""
+        warps_per_scheduler = -(-self.block_threads * self.resident // WARPGROUP)
+        even = min(REGISTERS // WARPGROUP // warps_per_scheduler // 8 * 8, 248)
+        if self.copiers != WARPGROUP:
+            return even
+        groups = self.threads // WARPGROUP
+        return min((even * (groups + 1) - COPIER_REGISTERS) // groups // 8 * 8, 240)
+
+    def row(self, thread: Index, turn: Index) -> Index:
+        """The row that `thread` has on its `turn`."""
+        if not self.matrix:
+            return turn * (self.threads // self.per_row) + thread // self.per_row
+        return turn // 2 * (self.threads // 2) + thread // WARP * 16 + turn % 2 * 8 + thread % WARP // 4
+
+    def turns(self, axis: Axis) -> int:
+        """How many rows, or vectors of columns, each thread has along `axis`."""
+        at_once = self.threads // self.per_row if axis.name == ROW else self.per_row * self.vector
+        assert upper(axis.extent) % at_once == 0, "a tile is a whole number of turns"
+        return upper(axis.extent) // at_once
+
+
+def cluster_slot_bytes(rows: int, columns: int, split: int) -> int:
+    """The shared memory in which a block of a cluster receives every block's sums for its own bands of rows."""
+    return -(-rows // 8 // split) * split * 8 * columns * 4 if split > 1 else 0
+
+
+@dataclass(frozen=True)
+class CudaSchedule(Schedule[Chip]):
+    """`quick` lets exp, erf, tanh and division err as much as the rounding of a contraction's factors does."""
+
+    quick: bool = field(kw_only=True)
+
+    @property
+    @abstractmethod
+    def team(self) -> Team: ...

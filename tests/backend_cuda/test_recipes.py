@@ -1,0 +1,45 @@
+"""Every recipe, through the interpreter and as emitted kernels."""
+
+import pytest
+
+import doccc
+from doccc.backend_cuda.backend import CudaBackend
+from doccc.frontend import import_model
+from doccc.ir.interpreter import run
+from doccc.ir.parser import parse
+from doccc.ir.printer import program_text
+from doccc.ir.verifier import verify
+from doccc.options import ImportOptions, Options
+from doccc.passes.pipeline import optimize
+from doccc.schedule.scheduler import pack_constants
+from tests.backend_cuda.cases import ATTENTION, CONTRACTIONS, OTHERS, combined, errors_over
+
+# Two or three layers, so well inside what whole models are allowed.
+TOLERANCES = {"fp32": 1e-5, "tf32": 2e-3, "fp16": 2e-3, "bf16": 1.5e-2}
+FAMILIES = {"contractions": CONTRACTIONS, "attention": ATTENTION, "others": OTHERS}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("arch", "precision"), [("sm_90a", "fp16"), ("sm_80", "tf32")])
+def test_scheduled_regions_mean_what_the_model_means(family, arch, precision):
+    model, inputs, answers = combined(FAMILIES[family])
+    backend = CudaBackend(Options("cuda", precision, (arch,)))
+    program = optimize(import_model(model, None, ImportOptions()), backend, backend.multiply)
+    (plan,) = backend.schedule(program)
+    scheduled = pack_constants(plan).program
+
+    verify(scheduled)
+    assert parse(program_text(scheduled)) == scheduled
+    assert not errors_over(TOLERANCES[precision], run(scheduled, inputs), answers)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("arch", "precision"),
+    [("sm_90a", "fp16"), ("sm_90a", "tf32"), ("sm_90a", "fp32"), ("sm_80", "bf16"), ("sm_80", "tf32")],
+)
+def test_kernels_give_the_right_answer(cuda_device, family, arch, precision):
+    model, inputs, answers = combined(FAMILIES[family])
+    library = doccc.compile(model, target="cuda", arch=arch, precision=precision)
+
+    assert not errors_over(TOLERANCES[precision], library(*inputs), answers)
