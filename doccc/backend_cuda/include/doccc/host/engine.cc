@@ -1,0 +1,206 @@
+// The engine of doccc/engine.h, over the generated `kLibrary`. One unit of each CUDA library includes this.
+//
+// A call like the last one costs five calls of the driver, of which only two do any work: the graph's launch,
+// and the event that follows it.
+#include "doccc/engine.h"
+
+#include "doccc/host/graph.h"
+#include "doccc/host/timing.h"
+
+namespace doccc {
+
+// The caller may replay a graph of its own at any time, so the calls in it need memory that no others use.
+// Streams of one capture may run side by side. All of it is kept until the context is destroyed.
+struct Reservation {
+  cuuint64_t capture;
+  CUstream stream;
+  Workspace workspace;
+  Reservation* next;
+};
+
+struct Engine {
+  Gpu* gpu;
+  bool overlap;
+  int* fault;  // host memory that kernels can write, so that reading it needs no copy
+  int* fault_on_device;
+  CUstream private_stream;  // only ever captures
+  CUevent last_call;
+  bool has_run;
+  unsigned long long last_stream;  // an id: handles are reused, and one stands for each thread's own stream
+  Workspace workspace;
+  GraphCache graphs;
+  Reservation* reservations;
+};
+
+static bool overlap_is_wanted() {
+  const char* setting = getenv("DOCCC_CUDA_OVERLAP");
+  return !setting || strcmp(setting, "0") != 0;
+}
+
+static int open(Engine& engine, int ordinal) {
+  DOCCC_TRY(acquire_gpu(ordinal, engine.gpu));
+  engine.overlap = engine.gpu->capability >= 90 && overlap_is_wanted();
+  ContextScope scope(engine.gpu->context);
+  DOCCC_TRY(scope.status);
+  RelaxedCapture relaxed;
+
+  void* fault;
+  DOCCC_TRY(check(driver.allocate_host(&fault, sizeof(int), CU_MEMHOSTALLOC_DEVICEMAP), "pin host memory"));
+  engine.fault = static_cast<int*>(fault);
+  *engine.fault = 0;
+  CUdeviceptr mapped;
+  DOCCC_TRY(check(driver.map_host(&mapped, fault, 0), "map host memory"));
+  engine.fault_on_device = reinterpret_cast<int*>(mapped);
+
+  DOCCC_TRY(check(driver.create_stream(&engine.private_stream, CU_STREAM_NON_BLOCKING), "create a stream"));
+  DOCCC_TRY(check(driver.create_event(&engine.last_call, CU_EVENT_DISABLE_TIMING), "create an event"));
+  return open(engine.workspace, *engine.gpu->plan);
+}
+
+// Undoes as much as `open` did, once the calls under way have ended.
+static void close(Engine& engine) {
+  ContextScope scope(engine.gpu->context);
+  RelaxedCapture relaxed;
+  if (engine.has_run) driver.synchronize_event(engine.last_call);
+  engine.graphs.clear();
+  while (Reservation* reservation = engine.reservations) {
+    engine.reservations = reservation->next;
+    close(reservation->workspace);
+    free(reservation);
+  }
+  close(engine.workspace);
+  if (engine.last_call) driver.destroy_event(engine.last_call);
+  if (engine.private_stream) driver.destroy_stream(engine.private_stream);
+  if (engine.fault) driver.free_host(engine.fault);
+}
+
+static int take_fault(Engine& engine) {
+  if (__atomic_load_n(engine.fault, __ATOMIC_ACQUIRE) == 0) return DOCCC_OK;
+  return report_fault(__atomic_exchange_n(engine.fault, 0, __ATOMIC_ACQ_REL));
+}
+
+static int wait_for_calls(Engine& engine) {
+  if (engine.has_run) {
+    RelaxedCapture relaxed;
+    DOCCC_TRY(check(driver.synchronize_event(engine.last_call), "run the model"));
+  }
+  return take_fault(engine);
+}
+
+// Does `work(run)` between the copies that the call needs.
+template <class Work>
+static int run_in(Workspace& workspace, Engine& engine, const Call& call, Work work) {
+  DOCCC_TRY(place_buffers(workspace, call));
+  DOCCC_TRY(stage_inputs(workspace, call));
+  const Gpu& gpu = *engine.gpu;
+  char* const* inputs = workspace.addresses;
+  char* const* outputs = inputs + kLibrary.input_count;
+  const Frame frame = {gpu.weights, workspace.arena,        inputs,             outputs,
+                       call.dims,   engine.fault_on_device, gpu.multiprocessors};
+  DOCCC_TRY(work(Run{gpu, engine.overlap, frame}));
+  return deliver_outputs(workspace, call);
+}
+
+// Runs in the context's own workspace, and so after its last call, whichever stream that was on.
+template <class Work>
+static int run_in_turn(Engine& engine, const Call& call, Work work) {
+  DOCCC_TRY(take_fault(engine));
+  const CUstream stream = stream_of(call);
+  unsigned long long id;
+  DOCCC_TRY(check(driver.get_stream_id(stream, &id), "use the stream"));
+  if (engine.has_run && id != engine.last_stream) {
+    DOCCC_TRY(check(driver.wait_for_event(stream, engine.last_call, 0), "wait for the last call"));
+  }
+  // Even a call that fails may have left work on the stream.
+  const int status = run_in(engine.workspace, engine, call, work);
+  const CUresult recorded = driver.record_event(engine.last_call, stream);
+  engine.has_run = true;
+  engine.last_stream = id;
+  DOCCC_TRY(status);
+  DOCCC_TRY(check(recorded, "run the model"));
+  return call.host_memory ? wait_for_calls(engine) : DOCCC_OK;
+}
+
+static int reserve(Engine& engine, cuuint64_t capture, CUstream stream, Reservation*& reservation) {
+  for (reservation = engine.reservations; reservation; reservation = reservation->next) {
+    if (reservation->capture == capture && reservation->stream == stream) return DOCCC_OK;
+  }
+  DOCCC_TRY(allocate_zeros(reservation));
+  *reservation = {capture, stream, {}, engine.reservations};
+  if (const int status = open(reservation->workspace, *engine.gpu->plan)) {
+    close(reservation->workspace);
+    free(reservation);
+    return status;
+  }
+  engine.reservations = reservation;
+  return DOCCC_OK;
+}
+
+static int run_captured(Engine& engine, const Call& call, const Capture& capture) {
+  if (call.host_memory) {
+    return fail(DOCCC_INVALID_ARGUMENT, "a call on host memory waits for its result, so it cannot be captured");
+  }
+  Reservation* reservation;
+  DOCCC_TRY(reserve(engine, capture.id, stream_of(call), reservation));
+  return run_in(reservation->workspace, engine, call, [&](const Run& run) {
+    return launch_steps(run, run.gpu.plan->step_count, stream_of(call), [](int, const Launch&) { return 0; });
+  });
+}
+
+int create_engine(Engine** result, const doccc_options& options) {
+  if (forked) return refuse_after_fork();
+  Engine* engine;
+  DOCCC_TRY(allocate_zeros(engine));
+  if (const int status = open(*engine, options.device)) {
+    destroy_engine(engine);
+    return status;
+  }
+  *result = engine;
+  return DOCCC_OK;
+}
+
+int run_engine(Engine* engine, const Call& call) {
+  if (forked) return refuse_after_fork();
+  ContextScope scope(engine->gpu->context);
+  DOCCC_TRY(scope.status);
+  Capture capture = {};
+  DOCCC_TRY(inspect(stream_of(call), capture));
+  if (capture.status != CU_STREAM_CAPTURE_STATUS_NONE) return run_captured(*engine, call, capture);
+  return run_in_turn(*engine, call, [&](const Run& run) {
+    const Graph* graph;
+    DOCCC_TRY(engine->graphs.find(run, engine->workspace.addresses, engine->private_stream, graph));
+    return replay(*graph, stream_of(call));
+  });
+}
+
+int synchronize_engine(Engine* engine) {
+  if (forked) return refuse_after_fork();
+  ContextScope scope(engine->gpu->context);
+  DOCCC_TRY(scope.status);
+  return wait_for_calls(*engine);
+}
+
+void destroy_engine(Engine* engine) {
+  if (engine->gpu && !forked) {
+    close(*engine);
+    release_gpu(engine->gpu);
+  }
+  free(engine);
+}
+
+int time_regions(Engine* engine, const Call& call, int repeats, double* seconds) {
+  if (forked) return refuse_after_fork();
+  ContextScope scope(engine->gpu->context);
+  DOCCC_TRY(scope.status);
+  Capture capture = {};
+  DOCCC_TRY(inspect(stream_of(call), capture));
+  if (capture.status != CU_STREAM_CAPTURE_STATUS_NONE) {
+    return fail(DOCCC_INVALID_ARGUMENT, "regions cannot be timed on a stream that is being captured");
+  }
+  DOCCC_TRY(run_in_turn(*engine, call, [&](const Run& run) {
+    return RegionTimer(run, stream_of(call), engine->private_stream).measure(repeats, seconds);
+  }));
+  return wait_for_calls(*engine);
+}
+
+}  // namespace doccc

@@ -1,0 +1,173 @@
+// The library's kernels and weights on one GPU, which all of its contexts there share.
+#pragma once
+
+#include <stdio.h>
+#include <string.h>
+
+#include "doccc/host/driver.h"
+#include "doccc/host/plan.h"
+
+namespace doccc {
+
+struct Gpu {
+  CUdevice device;
+  CUcontext context;  // the primary one, which the CUDA runtime and the frameworks use too
+  int capability;
+  int multiprocessors;
+  const Plan* plan;
+  CUmodule* modules;
+  CUfunction* functions;
+  char* weights;
+  int users;
+  Gpu* next;
+};
+
+static Gpu* gpus_in_use;
+static pthread_mutex_t gpus_mutex = PTHREAD_MUTEX_INITIALIZER;
+
+struct GpusLock {
+  GpusLock() { pthread_mutex_lock(&gpus_mutex); }
+  GpusLock(const GpusLock&) = delete;
+  ~GpusLock() { pthread_mutex_unlock(&gpus_mutex); }
+};
+
+inline int find_device(int ordinal, CUdevice& device) {
+  if (ordinal < 0 && driver.get_current_device(&device) == CUDA_SUCCESS) return DOCCC_OK;
+  if (ordinal < 0) ordinal = 0;
+  int count = 0;
+  DOCCC_TRY(check(driver.count_devices(&count), "count the GPUs"));
+  if (ordinal >= count) {
+    return fail(DOCCC_UNSUPPORTED_DEVICE, "there is no GPU %d: this process sees %d", ordinal, count);
+  }
+  return check(driver.get_device(&device, ordinal), "find the GPU");
+}
+
+inline int refuse(const Gpu& gpu) {
+  char name[128] = "the GPU", archs[256] = "";
+  driver.get_device_name(name, sizeof name, gpu.device);
+  for (int i = 0; i < kLibrary.plan_count; ++i) {
+    const size_t used = strlen(archs);
+    snprintf(archs + used, sizeof archs - used, "%s%s", i ? ", " : "", kLibrary.plans[i].arch);
+  }
+  return fail(DOCCC_UNSUPPORTED_DEVICE, "the library was built for %s, and cannot run on %s (sm_%d)", archs, name,
+              gpu.capability);
+}
+
+inline int choose_plan(Gpu& gpu) {
+  const auto read = [&](int& value, CUdevice_attribute attribute) {
+    return check(driver.get_device_attribute(&value, attribute, gpu.device), "read the GPU's properties");
+  };
+  int major = 0, minor = 0;
+  DOCCC_TRY(read(major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR));
+  DOCCC_TRY(read(minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR));
+  DOCCC_TRY(read(gpu.multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT));
+  gpu.capability = major * 10 + minor;
+  for (int i = 0; i < kLibrary.plan_count && !gpu.plan; ++i) {
+    const Plan& plan = kLibrary.plans[i];
+    if (plan.lowest_capability <= gpu.capability && gpu.capability <= plan.highest_capability) gpu.plan = &plan;
+  }
+  return gpu.plan ? DOCCC_OK : refuse(gpu);
+}
+
+inline int load_kernel(const Kernel& kernel, CUmodule module, CUfunction& function) {
+  constexpr int largest_portable_cluster = 8;
+  const auto allow = [&](CUfunction_attribute attribute, int value, const char* action) {
+    return check(driver.set_function_attribute(function, attribute, value), action);
+  };
+  DOCCC_TRY(check(driver.get_function(&function, module, kernel.name), "load a kernel"));
+  if (kernel.cluster > largest_portable_cluster) {
+    DOCCC_TRY(allow(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1, "give a kernel its cluster"));
+  }
+  return allow(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes,
+               "give a kernel its shared memory");
+}
+
+inline int load_kernels(Gpu& gpu) {
+  const Plan& plan = *gpu.plan;
+  DOCCC_TRY(allocate_zeros(gpu.modules, plan.module_count));
+  DOCCC_TRY(allocate_zeros(gpu.functions, plan.kernel_count));
+  for (int i = 0; i < plan.module_count; ++i) {
+    CUmodule module;
+    DOCCC_TRY(check(driver.load_module(&module, plan.modules[i]), "load the kernels"));
+    gpu.modules[i] = module;
+  }
+  for (int i = 0; i < plan.kernel_count; ++i) {
+    DOCCC_TRY(load_kernel(plan.kernels[i], gpu.modules[plan.kernels[i].module], gpu.functions[i]));
+  }
+  return DOCCC_OK;
+}
+
+// On a stream of its own: the default one would wait for the caller's work, and spoil a capture.
+inline int upload_weights(Gpu& gpu) {
+  DOCCC_TRY(allocate_on_device(gpu.weights, kLibrary.weight_bytes + kSlackBytes, "the weights"));
+  if (kLibrary.weight_bytes == 0) return DOCCC_OK;
+  CUstream stream;
+  DOCCC_TRY(check(driver.create_stream(&stream, CU_STREAM_NON_BLOCKING), "create a stream"));
+  CUresult result = driver.upload(device_address(gpu.weights), kLibrary.weights, kLibrary.weight_bytes, stream);
+  if (result == CUDA_SUCCESS) result = driver.synchronize_stream(stream);
+  driver.destroy_stream(stream);
+  return check(result, "copy the weights to the GPU");
+}
+
+inline int load(Gpu& gpu) {
+  DOCCC_TRY(choose_plan(gpu));
+  CUcontext context;
+  DOCCC_TRY(check(driver.retain_context(&context, gpu.device), "open the GPU"));
+  gpu.context = context;
+  ContextScope scope(context);
+  DOCCC_TRY(scope.status);
+  RelaxedCapture relaxed;
+  DOCCC_TRY(load_kernels(gpu));
+  return upload_weights(gpu);
+}
+
+// Undoes as much as `load` did.
+inline void unload(Gpu* gpu) {
+  if (gpu->context) {
+    if (ContextScope scope(gpu->context); scope.status == DOCCC_OK) {
+      RelaxedCapture relaxed;
+      free_on_device(gpu->weights);
+      for (int i = 0; gpu->modules && i < gpu->plan->module_count; ++i) {
+        if (gpu->modules[i]) driver.unload_module(gpu->modules[i]);
+      }
+    }
+    driver.release_context(gpu->device);
+  }
+  free(gpu->modules);
+  free(gpu->functions);
+  free(gpu);
+}
+
+// An ordinal of -1 means this thread's current GPU, or else the first.
+inline int acquire_gpu(int ordinal, Gpu*& result) {
+  GpusLock lock;
+  DOCCC_TRY(open_driver());
+  CUdevice device;
+  DOCCC_TRY(find_device(ordinal, device));
+  Gpu* gpu = gpus_in_use;
+  while (gpu && gpu->device != device) gpu = gpu->next;
+  if (!gpu) {
+    DOCCC_TRY(allocate_zeros(gpu));
+    gpu->device = device;
+    if (const int status = load(*gpu)) {
+      unload(gpu);
+      return status;
+    }
+    gpu->next = gpus_in_use;
+    gpus_in_use = gpu;
+  }
+  ++gpu->users;
+  result = gpu;
+  return DOCCC_OK;
+}
+
+inline void release_gpu(Gpu* gpu) {
+  GpusLock lock;
+  if (--gpu->users > 0) return;
+  Gpu** link = &gpus_in_use;
+  while (*link != gpu) link = &(*link)->next;
+  *link = gpu->next;
+  unload(gpu);
+}
+
+}  // namespace doccc

@@ -1,0 +1,87 @@
+// Times each region in place, as the time that its steps add to a graph of all the steps before them.
+// A kernel timed alone would find its weights in the cache, and would overlap with no neighbour.
+#pragma once
+
+#include "doccc/host/graph.h"
+
+namespace doccc {
+
+class RegionTimer {
+ public:
+  RegionTimer(const Run& run, CUstream stream, CUstream private_stream)
+      : run_(run), plan_(*run.gpu.plan), stream_(stream), private_stream_(private_stream) {}
+  RegionTimer(const RegionTimer&) = delete;
+  ~RegionTimer() {
+    for (CUevent event : {start_, end_}) {
+      if (event) driver.destroy_event(event);
+    }
+  }
+
+  // The last graph to run is the whole plan, so the outputs are those of an ordinary call.
+  int measure(int repeats, double* seconds) {
+    DOCCC_TRY(check(driver.create_event(&start_, CU_EVENT_DEFAULT), "create an event"));
+    DOCCC_TRY(check(driver.create_event(&end_, CU_EVENT_DEFAULT), "create an event"));
+    double whole = 0;
+    DOCCC_TRY(time_steps(plan_.step_count, 1, whole));
+    const int replays = affordable_replays(whole, repeats);
+
+    for (int region = 0; region < kLibrary.region_count; ++region) seconds[region] = 0;
+    double before = 0;
+    for (int step = 0; step < plan_.step_count; ++step) {
+      if (!ends_region(step)) continue;
+      double after = 0;
+      DOCCC_TRY(time_steps(step + 1, replays, after));
+      if (after < before) after = before;  // noise must not make a time negative
+      seconds[plan_.steps[step].region] += after - before;
+      before = after;
+    }
+    return DOCCC_OK;
+  }
+
+ private:
+  static constexpr int kTrials = 3;
+  static constexpr double kBudgetSeconds = 1;
+
+  bool ends_region(int step) const {
+    return step + 1 == plan_.step_count || plan_.steps[step + 1].region != plan_.steps[step].region;
+  }
+
+  // One count serves every graph, so that what each trial costs besides cancels in the differences.
+  int affordable_replays(double whole, int repeats) const {
+    const double seconds_per_replay = kTrials * kLibrary.region_count * whole / 2;
+    if (seconds_per_replay * repeats <= kBudgetSeconds) return repeats;
+    return 1 + int(kBudgetSeconds / seconds_per_replay);
+  }
+
+  int time_steps(int count, int replays, double& seconds) {
+    Graph graph = {};
+    int status = capture_steps(graph, run_, count, private_stream_);
+    for (int trial = 0; trial < kTrials && status == DOCCC_OK; ++trial) {
+      float milliseconds = 0;
+      status = time_replays(graph, replays, milliseconds);
+      const double each = milliseconds / 1e3 / replays;
+      if (trial == 0 || each < seconds) seconds = each;
+    }
+    close(graph);
+    return status;
+  }
+
+  int time_replays(const Graph& graph, int replays, float& milliseconds) {
+    DOCCC_TRY(replay(graph, stream_));  // warms up, and keeps the GPU busy while the next are queued
+    DOCCC_TRY(check(driver.record_event(start_, stream_), "record an event"));
+    for (int i = 0; i < replays; ++i) DOCCC_TRY(replay(graph, stream_));
+    DOCCC_TRY(check(driver.record_event(end_, stream_), "record an event"));
+    DOCCC_TRY(check(driver.synchronize_event(end_), "run the model"));
+    return check(driver.get_elapsed_time(&milliseconds, start_, end_), "read the GPU's clock");
+  }
+
+  RelaxedCapture relaxed_;
+  const Run& run_;
+  const Plan& plan_;
+  CUstream stream_;
+  CUstream private_stream_;
+  CUevent start_ = nullptr;
+  CUevent end_ = nullptr;
+};
+
+}  // namespace doccc

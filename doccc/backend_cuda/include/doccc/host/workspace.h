@@ -1,0 +1,87 @@
+// The device memory that one call at a time may use: the arena, and copies of buffers that kernels cannot
+// use where they lie.
+#pragma once
+
+#include "doccc/host/driver.h"
+#include "doccc/host/plan.h"
+
+namespace doccc {
+
+// The caller's buffers are numbered with the inputs first.
+inline int buffer_count() { return kLibrary.input_count + kLibrary.output_count; }
+
+struct Workspace {
+  char* arena;
+  char** staging;    // for each buffer; allocated on first need, at its largest size
+  char** addresses;  // where kernels find each buffer during this call
+};
+
+inline int open(Workspace& workspace, const Plan& plan) {
+  DOCCC_TRY(allocate_zeros(workspace.staging, buffer_count()));
+  DOCCC_TRY(allocate_zeros(workspace.addresses, buffer_count()));
+  return allocate_on_device(workspace.arena, plan.arena_bytes + kSlackBytes, "the workspace");
+}
+
+inline void close(Workspace& workspace) {
+  for (int i = 0; workspace.staging && i < buffer_count(); ++i) free_on_device(workspace.staging[i]);
+  free_on_device(workspace.arena);
+  free(workspace.staging);
+  free(workspace.addresses);
+}
+
+inline bool needs_staging(const Call& call, const void* buffer, size_t bytes) {
+  return bytes > 0 && (call.host_memory || device_address(buffer) % 16 != 0);
+}
+
+inline int place(Workspace& workspace, const Call& call, int position, const void* buffer, size_t bytes) {
+  char*& address = workspace.addresses[position];
+  if (needs_staging(call, buffer, bytes)) {
+    char*& staging = workspace.staging[position];
+    if (!staging) DOCCC_TRY(allocate_on_device(staging, kLibrary.most_bytes[position], "an input or output"));
+    address = staging;
+  } else {
+    // An empty buffer may have any address, but a frame's are all valid and aligned.
+    address = bytes > 0 ? static_cast<char*>(const_cast<void*>(buffer)) : workspace.arena;
+  }
+  return DOCCC_OK;
+}
+
+inline int place_buffers(Workspace& workspace, const Call& call) {
+  for (int i = 0; i < kLibrary.input_count; ++i) {
+    DOCCC_TRY(place(workspace, call, i, call.inputs[i], call.input_bytes[i]));
+  }
+  for (int i = 0; i < kLibrary.output_count; ++i) {
+    DOCCC_TRY(place(workspace, call, kLibrary.input_count + i, call.outputs[i], call.output_bytes[i]));
+  }
+  return DOCCC_OK;
+}
+
+inline CUstream stream_of(const Call& call) { return static_cast<CUstream>(call.stream); }
+
+inline int stage_inputs(const Workspace& workspace, const Call& call) {
+  for (int i = 0; i < kLibrary.input_count; ++i) {
+    const void* from = call.inputs[i];
+    const size_t bytes = call.input_bytes[i];
+    if (!needs_staging(call, from, bytes)) continue;
+    const CUdeviceptr to = device_address(workspace.staging[i]);
+    DOCCC_TRY(check(call.host_memory ? driver.upload(to, from, bytes, stream_of(call))
+                                     : driver.copy(to, device_address(from), bytes, stream_of(call)),
+                    "copy an input"));
+  }
+  return DOCCC_OK;
+}
+
+inline int deliver_outputs(const Workspace& workspace, const Call& call) {
+  for (int i = 0; i < kLibrary.output_count; ++i) {
+    void* to = call.outputs[i];
+    const size_t bytes = call.output_bytes[i];
+    if (!needs_staging(call, to, bytes)) continue;
+    const CUdeviceptr from = device_address(workspace.staging[kLibrary.input_count + i]);
+    DOCCC_TRY(check(call.host_memory ? driver.download(to, from, bytes, stream_of(call))
+                                     : driver.copy(device_address(to), from, bytes, stream_of(call)),
+                    "copy an output"));
+  }
+  return DOCCC_OK;
+}
+
+}  // namespace doccc
