@@ -1,0 +1,201 @@
+// The instructions that a whole warp or warpgroup takes part in, with the layouts that the PTX manual gives.
+#include "machine.h"
+
+namespace emulator {
+
+namespace {
+
+enum Purpose { kShuffle, kUniform, kLoad, kLoadTransposed, kMma };
+
+// The last lane to come calls `act` with a function that gives each lane's operands.
+template <class Operands, class Act>
+void as_warp(Operands& operands, const char* instruction, uint64_t purpose, Act act) {
+  self->operands = &operands;
+  meet(self->block->warps[here->thread / kWarp], kWarp, instruction, purpose, [&] {
+    const Thread* first = self - here->thread % kWarp;
+    act([&](int lane) -> Operands& { return *static_cast<Operands*>(first[lane].operands); });
+  });
+}
+
+using Floats = float __attribute__((vector_size(32)));
+using Words = uint32_t __attribute__((vector_size(32)));
+using Shorts = uint16_t __attribute__((vector_size(16)));
+
+// One row of a factor: 32 bytes of depth, as floats. Tensor cores ignore the low bits of a tf32.
+struct Row {
+  Floats low, high;
+};
+
+Floats widen(Factor factor, const void* chunk) {
+  Shorts bits;
+  memcpy(&bits, chunk, sizeof bits);
+  if (factor == Factor::kBF16) return Floats(__builtin_convertvector(bits, Words) << 16);
+#ifdef __F16C__
+  return __builtin_ia32_vcvtph2ps256((short __attribute__((vector_size(16))))bits);
+#else
+  Floats values;
+  for (int i = 0; i < 8; ++i) values[i] = widen_half(bits[i]);
+  return values;
+#endif
+}
+
+Row decode(Factor factor, const void* first_chunk, const void* second_chunk) {
+  if (factor != Factor::kTF32) return {widen(factor, first_chunk), widen(factor, second_chunk)};
+  Words bits;
+  memcpy(&bits, first_chunk, 16);
+  memcpy(reinterpret_cast<char*>(&bits) + 16, second_chunk, 16);
+  return {Floats(bits & 0xFFFFE000), Floats{}};
+}
+
+float dot(const Row& a, const Row& b) {
+  Floats sums = a.low * b.low + a.high * b.high;
+  sums += __builtin_shuffle(sums, Words{4, 5, 6, 7, 0, 1, 2, 3});
+  sums += __builtin_shuffle(sums, Words{2, 3, 0, 1, 6, 7, 4, 5});
+  return sums[0] + sums[1];
+}
+
+// A tile in shared memory with its depth innermost, as a matrix descriptor gives it.
+class Tile {
+ public:
+  Tile(uint64_t descriptor, int rows)
+      : start_((descriptor & 0x3FFF) << 4),
+        group_stride_((descriptor >> 32 & 0x3FFF) << 4),
+        width_(256 >> (descriptor >> 62)) {
+    constexpr uint64_t known_fields = 0x3FFF | 0x3FFF << 16 | 0x3FFFull << 32 | 3ull << 62;
+    if (descriptor & ~known_fields || width_ == 256) {
+      fault("the matrix descriptor %016lx has a base offset, a reserved bit or no swizzle", descriptor);
+    }
+    const uint32_t pattern = 8 * width_, depth = start_ % pattern;
+    if (depth % 32 || depth >= width_ || group_stride_ % pattern) {
+      fault("the matrix descriptor %016lx is not aligned to its swizzle's %u bytes", descriptor, pattern);
+    }
+    const size_t bytes = size_t(rows / 8 - 1) * group_stride_ + pattern;
+    origin_ = shared_at(*self->block, start_ - depth, bytes) - (start_ - depth);
+  }
+
+  const char* chunk(int row, int half) const {
+    return origin_ + swizzled(start_ + row / 8 * group_stride_ + row % 8 * width_ + 16 * half, width_);
+  }
+
+  Row row(Factor factor, int row) const { return decode(factor, chunk(row, 0), chunk(row, 1)); }
+
+ private:
+  uint32_t start_, group_stride_, width_;
+  const char* origin_;
+};
+
+// The warpgroup's threads cover both tiles between them.
+uint64_t checksum(const Tile& a, const Tile& b, int columns) {
+  const int thread = here->thread % kWarpgroup;
+  uint64_t sum = 0;
+  const auto add = [&](const char* chunk) {
+    uint64_t words[2];
+    memcpy(words, chunk, sizeof words);
+    sum = (sum * 31 + words[0]) * 31 + words[1];
+  };
+  add(a.chunk(thread / 2, thread % 2));
+  for (int column = thread / 2; column < columns; column += kWarpgroup / 2) add(b.chunk(column, thread % 2));
+  return sum;
+}
+
+void complete(const Product& product) {
+  const Tile a(product.a, 64), b(product.b, product.columns);
+  if (checksum(a, b, product.columns) != product.checksum) fault("a tile changed while a wgmma was reading it");
+  const int lane = here->thread % kWarp, row = here->thread % kWarpgroup / kWarp * 16 + lane / 4;
+  const Row top = a.row(product.factor, row), bottom = a.row(product.factor, row + 8);
+  for (int i = 0; i < product.columns / 4; ++i) {
+    const Row column = b.row(product.factor, i / 2 * 8 + lane % 4 * 2 + i % 2);
+    product.top[i] += dot(top, column);
+    product.bottom[i] += dot(bottom, column);
+  }
+}
+
+}  // namespace
+
+float widen_half(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
+
+uint16_t narrow_to_half(float x) { return __builtin_bit_cast(uint16_t, _Float16(x)); }
+
+uint32_t shuffle_xor(uint32_t value, int mask) {
+  struct {
+    uint32_t given, taken;
+    int mask;
+  } operands = {value, 0, mask};
+  as_warp(operands, "shuffle_xor", kShuffle, [](auto of) {
+    for (int lane = 0; lane < kWarp; ++lane) of(lane).taken = of((lane ^ of(lane).mask) % kWarp).given;
+  });
+  return operands.taken;
+}
+
+int warp_uniform(int value) {
+  as_warp(value, "warp_uniform", kUniform | uint64_t(value) << 32, [](auto) {});
+  return value;
+}
+
+void load_matrices(uint32_t* fragments, const void* row, bool transposed) {
+  checked_address(row, 16, 16);
+  struct {
+    uint32_t* fragments;
+    const void* row;
+  } operands = {fragments, row};
+  as_warp(operands, "load_matrices", transposed ? kLoadTransposed : kLoad, [&](auto of) {
+    for (int matrix = 0; matrix < 4; ++matrix) {
+      uint16_t m[8][8];
+      for (int i = 0; i < 8; ++i) memcpy(m[i], of(8 * matrix + i).row, 16);
+      for (int lane = 0; lane < kWarp; ++lane) {
+        const int i = lane / 4, j = lane % 4 * 2;
+        of(lane).fragments[matrix] =
+            transposed ? m[j][i] | uint32_t(m[j + 1][i]) << 16 : m[i][j] | uint32_t(m[i][j + 1]) << 16;
+      }
+    }
+  });
+}
+
+// In every type, lane l holds word l % 4 of row l / 4 of each 8 by 16-byte matrix. A's four matrices go down
+// and then along the depth, and B's two go along the depth.
+void mma(Factor factor, float* top, float* bottom, const uint32_t* a, uint32_t b0, uint32_t b1) {
+  struct {
+    float *top, *bottom;
+    uint32_t words[6];
+  } operands = {top, bottom, {a[0], a[1], a[2], a[3], b0, b1}};
+  as_warp(operands, "mma", kMma + int(factor), [&](auto of) {
+    uint32_t matrices[6][kWarp];
+    for (int lane = 0; lane < kWarp; ++lane) {
+      for (int i = 0; i < 6; ++i) matrices[i][lane] = of(lane).words[i];
+    }
+    Row tops[8], bottoms[8], columns[8];
+    for (int i = 0; i < 8; ++i) {
+      tops[i] = decode(factor, matrices[0] + 4 * i, matrices[2] + 4 * i);
+      bottoms[i] = decode(factor, matrices[1] + 4 * i, matrices[3] + 4 * i);
+      columns[i] = decode(factor, matrices[4] + 4 * i, matrices[5] + 4 * i);
+    }
+    for (int lane = 0; lane < kWarp; ++lane) {
+      for (int i = 0; i < 2; ++i) {
+        of(lane).top[i] += dot(tops[lane / 4], columns[lane % 4 * 2 + i]);
+        of(lane).bottom[i] += dot(bottoms[lane / 4], columns[lane % 4 * 2 + i]);
+      }
+    }
+  });
+}
+
+void begin_products() { self->has_begun_products = true; }
+
+void wgmma(Factor factor, int columns, float* top, float* bottom, uint64_t a, uint64_t b) {
+  if (!self->has_begun_products) fault("its first wgmma came before begin_products");
+  const uint64_t sum = checksum(Tile(a, 64), Tile(b, columns), columns);
+  self->products.operations.push_back({factor, columns, top, bottom, a, b, sum});
+}
+
+void commit_products() { self->products.commit(); }
+
+// A product is the whole warpgroup's, so once any thread has waited for it, its tiles are free.
+void wait_for_products(int pending) {
+  uint64_t descriptors = 0;
+  self->products.complete_all_but(pending, [&](const Product& product) {
+    complete(product);
+    descriptors = (descriptors * 31 + product.a) * 31 + product.b;
+  });
+  meet(self->block->warpgroups[here->thread / kWarpgroup], kWarpgroup, "wait_for_products", descriptors, [] {});
+}
+
+}  // namespace emulator

@@ -1,0 +1,352 @@
+// The stand-in's streams, events and graphs. Work runs only once something waits for it, so work that is
+// not ordered before a wait has not happened after it.
+#include <chrono>
+#include <functional>
+#include <list>
+#include <memory>
+#include <set>
+#include <utility>
+
+#include "api.h"
+
+using namespace emulator;
+
+// A kernel, or else other work.
+struct CUgraphNode_st {
+  Grid grid;
+  std::function<void()> other;
+  size_t position = 0;
+};
+
+struct CUgraph_st {
+  std::deque<CUgraphNode_st> nodes;
+};
+
+struct CUgraphExec_st {
+  std::vector<CUgraphNode_st> nodes;
+};
+
+struct Queue {
+  std::list<CUgraphNode_st> waiting;
+  size_t finished = 0;
+
+  size_t end() const { return finished + waiting.size(); }
+};
+
+using Clock = std::chrono::steady_clock;
+
+static unsigned long long last_id;
+
+struct CUstream_st {
+  unsigned long long id = ++last_id;
+  std::shared_ptr<Queue> queue = std::make_shared<Queue>();
+  CUstreamCaptureStatus capture_status = CU_STREAM_CAPTURE_STATUS_NONE;
+  CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  unsigned long long capture_id = 0;
+  CUgraph graph = nullptr;
+  CUgraphNode last_node = nullptr;
+};
+
+struct CUevent_st {
+  bool timed;
+  std::shared_ptr<Queue> queue = std::make_shared<Queue>();
+  size_t position = 0;
+  std::shared_ptr<Clock::time_point> time = std::make_shared<Clock::time_point>();
+};
+
+namespace {
+
+CUstream_st default_stream;
+std::set<CUstream> streams = {&default_stream};
+thread_local CUstreamCaptureMode thread_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+// A real GPU is lost after a fault. This one reports it at the next wait and goes on, to serve the next test.
+std::string kernel_error;
+
+CUstream_st& resolve(CUstream stream) {
+  return stream == nullptr || stream == CU_STREAM_LEGACY ? default_stream : *stream;
+}
+
+bool is_capturing(CUstream stream) { return resolve(stream).capture_status != CU_STREAM_CAPTURE_STATUS_NONE; }
+
+void advance(Queue& queue, size_t position) {
+  while (queue.finished < position) {
+    const CUgraphNode_st node = std::move(queue.waiting.front());
+    queue.waiting.pop_front();
+    ++queue.finished;
+    if (node.other) {
+      node.other();
+    } else if (kernel_error.empty()) {
+      kernel_error = execute(node.grid);
+    }
+  }
+}
+
+CUresult report_kernel_error() {
+  if (kernel_error.empty()) return CUDA_SUCCESS;
+  return refuse(CUDA_ERROR_LAUNCH_FAILED, std::exchange(kernel_error, ""));
+}
+
+CUresult spoil(CUstream_st& stream, const char* function) {
+  stream.capture_status = CU_STREAM_CAPTURE_STATUS_INVALIDATED;
+  return refuse(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, std::string(function) + " was called during a capture");
+}
+
+CUresult synchronize(CUstream handle) {
+  CUstream_st& stream = resolve(handle);
+  if (is_capturing(handle)) return spoil(stream, "a function that waits");
+  advance(*stream.queue, stream.queue->end());
+  return report_kernel_error();
+}
+
+CUresult enqueue(CUstream handle, CUgraphNode_st node) {
+  CUstream_st& stream = resolve(handle);
+  if (stream.capture_status == CU_STREAM_CAPTURE_STATUS_INVALIDATED) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+  if (stream.graph) {
+    node.position = stream.graph->nodes.size();
+    stream.last_node = &stream.graph->nodes.emplace_back(std::move(node));
+  } else {
+    stream.queue->waiting.push_back(std::move(node));
+  }
+  return CUDA_SUCCESS;
+}
+
+void* on_host(CUdeviceptr address) { return reinterpret_cast<void*>(address); }
+
+template <class Config>
+CUresult describe_grid(Grid& grid, CUfunction function, const Config& config, int cluster, void** arguments) {
+  const Kernel& kernel = *function->kernel;
+  REQUIRE(config.gridDimY == 1 && config.gridDimZ == 1 && config.blockDimY == 1 && config.blockDimZ == 1);
+  const int blocks = config.gridDimX, threads = config.blockDimX, shared_bytes = config.sharedMemBytes;
+  REQUIRE(blocks > 0 && threads > 0 && threads <= kernel.most_threads && threads <= kMostThreads);
+  REQUIRE(shared_bytes <= function->most_shared_bytes);
+  REQUIRE(cluster >= 1 && cluster <= function->largest_cluster && blocks % cluster == 0);
+  REQUIRE(kernel.argument_bytes <= 4096);
+  const char* bytes = static_cast<const char*>(arguments[0]);
+  grid = {&kernel, function->name, blocks, threads, shared_bytes, cluster, {bytes, bytes + kernel.argument_bytes}};
+  return CUDA_SUCCESS;
+}
+
+template <class T>
+CUresult create(T** handle, T object) {
+  *handle = new T(std::move(object));
+  ++live_objects;
+  return CUDA_SUCCESS;
+}
+
+template <class T>
+CUresult destroy(T* handle) {
+  delete handle;
+  --live_objects;
+  return CUDA_SUCCESS;
+}
+
+}  // namespace
+
+void emulator::finish_streams() {
+  for (CUstream stream : streams) advance(*stream->queue, stream->queue->end());
+}
+
+CUresult emulator::check_no_capture(const char* function) {
+  if (thread_mode == CU_STREAM_CAPTURE_MODE_RELAXED) return CUDA_SUCCESS;
+  for (CUstream stream : streams) {
+    if (stream->graph && stream->capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) return spoil(*stream, function);
+  }
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize() {
+  ENTER_WITH_CONTEXT();
+  TRY(check_no_capture(__func__));
+  finish_streams();
+  return report_kernel_error();
+}
+
+CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
+  ENTER_WITH_CONTEXT();
+  REQUIRE(flags == CU_STREAM_NON_BLOCKING);  // no stream here waits for the default one
+  create(stream, {});
+  streams.insert(*stream);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamDestroy_v2(CUstream stream) {
+  ENTER_WITH_CONTEXT();
+  REQUIRE(streams.erase(stream));
+  advance(*stream->queue, stream->queue->end());
+  return destroy(stream);
+}
+
+CUresult cuStreamGetId(CUstream stream, unsigned long long* id) {
+  ENTER_WITH_CONTEXT();
+  *id = resolve(stream).id;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamSynchronize(CUstream stream) {
+  ENTER_WITH_CONTEXT();
+  TRY(check_no_capture(__func__));
+  return synchronize(stream);
+}
+
+CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
+  ENTER_WITH_CONTEXT();
+  REQUIRE(is_on_device(to, bytes));
+  mark_uploaded(to);
+  std::string data(static_cast<const char*>(from), bytes);  // pageable memory is read before the call returns
+  return enqueue(stream, {{}, [to, data = std::move(data)] { data.copy(static_cast<char*>(on_host(to)), data.size()); }});
+}
+
+CUresult cuMemcpyHtoD_v2(CUdeviceptr to, const void* from, size_t bytes) {
+  return bytes ? cuMemcpyHtoDAsync_v2(to, from, bytes, nullptr) : CUDA_SUCCESS;
+}
+
+// A copy to pageable memory has ended when the call returns.
+CUresult cuMemcpyDtoHAsync_v2(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  ENTER_WITH_CONTEXT();
+  REQUIRE(is_on_device(from, bytes));
+  TRY(synchronize(stream));
+  memcpy(to, on_host(from), bytes);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  ENTER_WITH_CONTEXT();
+  REQUIRE(is_on_device(to, bytes) && is_on_device(from, bytes));
+  return enqueue(stream, {{}, [=] { memcpy(on_host(to), on_host(from), bytes); }});
+}
+
+CUresult cuEventCreate(CUevent* event, unsigned flags) {
+  ENTER_WITH_CONTEXT();
+  return create(event, {!(flags & CU_EVENT_DISABLE_TIMING)});
+}
+
+CUresult cuEventDestroy_v2(CUevent event) {
+  ENTER_WITH_CONTEXT();
+  return destroy(event);
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  ENTER_WITH_CONTEXT();
+  REQUIRE(!is_capturing(stream));
+  enqueue(stream, {{}, [time = event->time] { *time = Clock::now(); }});
+  event->queue = resolve(stream).queue;
+  event->position = event->queue->end();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
+  ENTER_WITH_CONTEXT();
+  if (is_capturing(stream)) return CUDA_ERROR_STREAM_CAPTURE_ISOLATION;
+  return enqueue(stream, {{}, [recorded = *event] { advance(*recorded.queue, recorded.position); }});
+}
+
+CUresult cuEventSynchronize(CUevent event) {
+  ENTER_WITH_CONTEXT();
+  TRY(check_no_capture(__func__));
+  advance(*event->queue, event->position);
+  return report_kernel_error();
+}
+
+// cuda.h maps this name to whichever version is its newest, and the engine asks for the first.
+#undef cuEventElapsedTime
+extern "C" __attribute__((visibility("default"))) CUresult cuEventElapsedTime(float* ms, CUevent start, CUevent end) {
+  ENTER_WITH_CONTEXT();
+  for (CUevent event : {start, end}) {
+    REQUIRE(event->timed && event->position > 0);
+    if (event->queue->finished < event->position) return CUDA_ERROR_NOT_READY;
+  }
+  *ms = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments, void**) {
+  ENTER_WITH_CONTEXT();
+  int cluster = 1;
+  for (unsigned i = 0; i < config->numAttrs; ++i) {
+    const CUlaunchAttribute& attribute = config->attrs[i];
+    REQUIRE(settings.capability >= 90);
+    if (attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) {
+      REQUIRE(attribute.value.clusterDim.y == 1 && attribute.value.clusterDim.z == 1);
+      cluster = attribute.value.clusterDim.x;
+    } else {
+      REQUIRE(attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+      calls["early starts"] += attribute.value.programmaticStreamSerializationAllowed;
+    }
+  }
+  CUgraphNode_st node;
+  TRY(describe_grid(node.grid, function, *config, cluster, arguments));
+  return enqueue(config->hStream, std::move(node));
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  ENTER();
+  std::swap(*mode, thread_mode);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamBeginCapture_v2(CUstream stream, CUstreamCaptureMode mode) {
+  ENTER_WITH_CONTEXT();
+  REQUIRE(&resolve(stream) != &default_stream && !is_capturing(stream));
+  stream->capture_status = CU_STREAM_CAPTURE_STATUS_ACTIVE;
+  stream->capture_mode = mode;
+  stream->capture_id = ++last_id;
+  return create(&stream->graph, {});
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+  ENTER_WITH_CONTEXT();
+  REQUIRE(is_capturing(stream));
+  stream->last_node = nullptr;
+  *graph = std::exchange(stream->graph, nullptr);
+  if (std::exchange(stream->capture_status, CU_STREAM_CAPTURE_STATUS_NONE) == CU_STREAM_CAPTURE_STATUS_ACTIVE) {
+    return CUDA_SUCCESS;
+  }
+  destroy(std::exchange(*graph, nullptr));
+  return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+}
+
+CUresult cuStreamGetCaptureInfo_v3(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
+                                   const CUgraphNode** nodes, const CUgraphEdgeData** edges, size_t* count) {
+  ENTER_WITH_CONTEXT();
+  static const CUgraphEdgeData plain_edge = {};
+  CUstream_st& stream = resolve(handle);
+  *status = stream.capture_status;
+  if (*status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return CUDA_SUCCESS;
+  if (id) *id = stream.capture_id;
+  if (graph) *graph = stream.graph;
+  if (nodes) *nodes = &stream.last_node;
+  if (edges) *edges = &plain_edge;
+  if (count) *count = stream.last_node != nullptr;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* instance, CUgraph graph, unsigned long long) {
+  ENTER_WITH_CONTEXT();
+  return create(instance, {{graph->nodes.begin(), graph->nodes.end()}});
+}
+
+CUresult cuGraphExecKernelNodeSetParams_v2(CUgraphExec instance, CUgraphNode node,
+                                           const CUDA_KERNEL_NODE_PARAMS* parameters) {
+  ENTER_WITH_CONTEXT();
+  REQUIRE(node->position < instance->nodes.size() && !node->other);
+  Grid& grid = instance->nodes[node->position].grid;
+  return describe_grid(grid, parameters->func, *parameters, grid.cluster, parameters->kernelParams);
+}
+
+CUresult cuGraphLaunch(CUgraphExec instance, CUstream stream) {
+  ENTER_WITH_CONTEXT();
+  if (is_capturing(stream)) return spoil(*stream, __func__);
+  for (const CUgraphNode_st& node : instance->nodes) enqueue(stream, node);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec instance) {
+  ENTER_WITH_CONTEXT();
+  return destroy(instance);
+}
+
+CUresult cuGraphDestroy(CUgraph graph) {
+  ENTER_WITH_CONTEXT();
+  return destroy(graph);
+}

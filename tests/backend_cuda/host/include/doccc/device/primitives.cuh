@@ -1,0 +1,71 @@
+// The host's version of the back end's header of this name, which says what each function does.
+#pragma once
+
+#include "doccc/scalar.h"
+#include "emulator.h"
+
+#define DOCCC_KERNEL(name, Arguments, threads, blocks)                                                   \
+  static void name##_body(const Arguments& arguments);                                                   \
+  static void name##_entry(const void* bytes) { name##_body(*static_cast<const Arguments*>(bytes)); }    \
+  extern "C" __attribute__((visibility("default")))                                                      \
+  const emulator::Kernel name = {name##_entry, sizeof(Arguments), threads};                              \
+  static void name##_body(const Arguments& arguments)
+
+namespace doccc {
+
+constexpr emulator::Factor factor_of(f16) { return emulator::Factor::kF16; }
+constexpr emulator::Factor factor_of(bf16) { return emulator::Factor::kBF16; }
+constexpr emulator::Factor factor_of(tf32) { return emulator::Factor::kTF32; }
+
+inline int thread_index() { return emulator::here->thread; }
+inline int block_index() { return emulator::here->block; }
+inline int block_count() { return emulator::here->blocks; }
+inline char* shared_memory() { return emulator::here->shared; }
+inline uint32_t shared_address(const void* pointer) { return emulator::shared_address(pointer); }
+inline void sync_block() { emulator::sync_block(); }
+inline uint32_t shuffle_xor(uint32_t value, int mask) { return emulator::shuffle_xor(value, mask); }
+inline int warp_uniform(int value) { return emulator::warp_uniform(value); }
+inline void launch_next_kernel() { emulator::launch_next_kernel(); }
+inline void wait_for_previous_kernel() { emulator::wait_for_previous_kernel(); }
+inline void copy_async(void* to, const void* from, bool wanted) { emulator::copy_async(to, from, wanted); }
+inline void commit_copies() { emulator::commit_copies(); }
+
+template <int PENDING>
+void wait_for_copies() {
+  emulator::wait_for_copies(PENDING);
+}
+
+template <bool TRANSPOSED>
+void load_matrices(uint32_t (&m)[4], const void* row) {
+  emulator::load_matrices(m, row, TRANSPOSED);
+}
+
+template <class T>
+void mma(T type, float* top, float* bottom, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  emulator::mma(factor_of(type), top, bottom, a, b0, b1);
+}
+
+inline float widen(f16 x) { return emulator::widen_half(x.bits); }
+
+inline uint32_t narrow_pair(f16, float low, float high) {
+  return emulator::narrow_to_half(low) | uint32_t(emulator::narrow_to_half(high)) << 16;
+}
+
+inline uint32_t narrow_pair(bf16, float low, float high) {
+  return emulator::round_bits(low, 16) >> 16 | emulator::round_bits(high, 16);
+}
+
+inline uint32_t round_to_tf32(float x) { return emulator::round_bits(x, 13, __CUDA_ARCH__ >= 900); }
+
+// The GPU puts -0 below +0.
+inline float maximum(float a, float b) { return a > b || a != a || (a == b && __builtin_signbit(b)) ? a : b; }
+inline float minimum(float a, float b) { return a < b || a != a || (a == b && __builtin_signbit(a)) ? a : b; }
+
+// These are about as coarse as the instructions that they stand for.
+inline float flushed(float x) { return ::fabsf(x) < 0x1p-126f ? ::copysignf(0, x) : x; }
+inline float coarse(float x, int dropped) { return __builtin_bit_cast(float, emulator::round_bits(x, dropped)); }
+inline float approximate_exp2(float x) { return flushed(coarse(::exp2f(x), 1)); }
+inline float approximate_reciprocal(float x) { return flushed(1 / flushed(x)); }
+inline float approximate_tanh(float x) { return coarse(::tanhf(x), 12); }
+
+}  // namespace doccc

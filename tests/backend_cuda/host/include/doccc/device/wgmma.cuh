@@ -1,0 +1,24 @@
+// The host's version of the back end's header of this name, which says what each function does.
+#pragma once
+
+#include "doccc/device/primitives.cuh"
+
+namespace doccc {
+
+inline void begin_products() { emulator::begin_products(); }
+inline void commit_products() { emulator::commit_products(); }
+
+template <int PENDING>
+void wait_for_products() {
+  emulator::wait_for_products(PENDING);
+}
+
+inline void pin(float&) {}
+
+template <class T, int SUMS>
+void wgmma(T type, float (&top)[SUMS], float (&bottom)[SUMS], uint64_t a, uint64_t b) {
+  static_assert(SUMS % 2 == 0 && SUMS <= 64);
+  emulator::wgmma(factor_of(type), 4 * SUMS, top, bottom, a, b);
+}
+
+}  // namespace doccc
