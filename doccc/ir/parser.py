@@ -189,8 +189,8 @@ class _Reader:
                 return value
             case ast.Name(name):
                 return self.axes[name]
-            case ast.UnaryOp(ast.USub(), second):
-                return -self.index(second)
+            case ast.UnaryOp(ast.USub(), operand):
+                return -self.index(operand)
             case ast.BinOp(left, op, right):
                 second = self.index(right)
                 if isinstance(op, ast.FloorDiv | ast.Mod) and (axes_of(second) or upper(second) < 1):
