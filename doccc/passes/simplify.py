@@ -6,15 +6,13 @@ Folding trades file size for run time, so it stops at results that are much larg
 from collections.abc import Iterable
 from dataclasses import replace
 
-import numpy as np
-
 from doccc.ir.addressing import atoms_of, extents
-from doccc.ir.expr import Buffer, Expr, Load, Space, const
+from doccc.ir.expr import Buffer, Load, Space
 from doccc.ir.index import Dim, upper
 from doccc.ir.interpreter import fold
 from doccc.ir.program import Nest, Program, merged_sources
-from doccc.ir.transform import guarded, indices_of, map_loads, replace_buffers
-from doccc.ir.types import Array
+from doccc.ir.transform import indices_of, replace_buffers
+from doccc.passes.known import with_known_values
 
 _LARGEST_GROWN_CONSTANT = 1 << 22
 
@@ -24,7 +22,7 @@ def simplify(program: Program) -> Program:
     renamed: dict[str, Buffer] = {}
     distinct: dict[Nest, Nest] = {}
     for original in _live(program.nests, program.signature.storages):
-        nest = _inline_scalars(replace_buffers(original, renamed), constants)
+        nest = with_known_values(replace_buffers(original, renamed), constants)
         name = nest.buffer.name
         if name in program.signature.storages:
             distinct[nest] = nest
@@ -60,13 +58,3 @@ def _is_foldable(nest: Nest) -> bool:
     # A broadcast or a function of the indices costs nothing once it is inlined.
     is_free = not nest.combiner and (not nest.reads or isinstance(nest.value, Load))
     return not is_free and size <= _LARGEST_GROWN_CONSTANT
-
-
-def _inline_scalars(nest: Nest, constants: dict[str, Array]) -> Nest:
-    def rule(access: Load) -> Expr:
-        if access.buffer.space is not Space.CONSTANT or access.buffer.size != 1:
-            return access
-        value = np.asarray(constants[access.buffer.name]).astype(access.dtype.numpy).item()
-        return guarded(const(value, access.dtype), access.guard, access.fill.value)
-
-    return map_loads(nest, rule)

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from doccc.errors import InputError
+from doccc.ir.expr import Gather, Load
 from doccc.ir.interpreter import run
 from doccc.passes.inline import inline
 from doccc.passes.pipeline import normalize
@@ -103,3 +105,48 @@ def test_a_long_chain_of_shared_values_stays_shallow_enough():
     )
     text = f't0 = input("x", f32[4])\ny = output("y", f32[4])\n{steps}for i in grid(4):\n  y[i] = t300[i]'
     assert 1 < len(written(normalize, text)) < 10
+
+
+def simplified_value(value, declarations="", **constants):
+    before = program_of(maps(y=value).replace("a = ", f"{declarations}\na = ", 1), **constants)
+    after = simplify(before)
+    assert_equivalent(before, after)
+    return after.nests[-1].value
+
+
+@pytest.mark.parametrize(
+    ("test", "is_decided"),
+    [
+        ("less_equal(i64(0), index(i))", True),
+        ("less(index(i), i64(0))", True),
+        ("less(index(j), i64(4))", True),
+        ("less(index(j), i64(3))", False),
+        ("less_equal(index(j), i64(0))", False),
+        ("less(index(j), index(i))", False),
+    ],
+)
+def test_bounds_decide_a_comparison_of_indices(test, is_decided):
+    assert isinstance(simplified_value(f"where({test}, x[i, j], c[j])"), Load) == is_decided
+
+
+def test_a_uniform_mask_goes_but_a_uniform_bias_stays():
+    mask, uneven = "mask = constant(f32[6, 4])", np.zeros((6, 4))
+    uneven[2, 2] = -np.inf
+    assert isinstance(simplified_value("x[i, j] + mask[i, j]", mask, mask=0), Load)
+    assert not isinstance(simplified_value("x[i, j] + mask[i, j]", mask, mask=uneven), Load)
+    assert not isinstance(simplified_value("x[i, j] + c[j]", c=0), Load)
+
+
+@pytest.mark.parametrize(
+    ("position", "table", "kind"),
+    [("index(3 - j)", 0, Load), ("at[j]", [1, 2, 3, 4], Load), ("at[j]", [1, 2, 4, 5], Gather)],
+)
+def test_a_gather_at_known_positions_is_a_load(position, table, kind):
+    value = f"gather(x[0, j], {position}, dimension=0, step=1, limit=6)"
+    assert isinstance(simplified_value(value, "at = constant(i64[4])", at=table), kind)
+
+
+def test_a_known_position_outside_its_table_is_still_a_fault():
+    program = simplify(program_of(maps(y="gather(x[i, 0], index(i), dimension=1, step=1, limit=4)")))
+    with pytest.raises(InputError, match="outside"):
+        run(program, [np.zeros((6, 4), np.float32)])
