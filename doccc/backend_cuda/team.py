@@ -14,6 +14,7 @@ from doccc.schedule.recipe import Schedule
 
 ROW = "i"
 COLUMNS = ("j", "e")
+RANK = "rank"  # a block's place in its cluster
 WARP = 32
 WARPGROUP = 128
 REGISTERS = 65536
@@ -58,20 +59,27 @@ class Team:
 
     def row(self, thread: Index, turn: Index) -> Index:
         """The row that `thread` has on its `turn`."""
-        if not self.matrix:
-            return turn * (self.threads // self.per_row) + thread // self.per_row
-        return turn // 2 * (self.threads // 2) + thread // WARP * 16 + turn % 2 * 8 + thread % WARP // 4
+        if self.matrix:
+            return turn // 2 * (self.threads // 2) + thread // WARP * 16 + turn % 2 * 8 + thread % WARP // 4
+        owner = Axis(RANK, self.split) % owners(self.split)
+        return (turn + owner) * (self.threads // self.per_row) + thread // self.per_row
 
     def turns(self, axis: Axis) -> int:
         """How many rows, or vectors of columns, each thread has along `axis`."""
-        at_once = self.threads // self.per_row if axis.name == ROW else self.per_row * self.vector
+        rows_at_once = self.threads // self.per_row * owners(self.split)
+        at_once = rows_at_once if axis.name == ROW else self.per_row * self.vector
         assert upper(axis.extent) % at_once == 0, "a tile is a whole number of turns"
         return upper(axis.extent) // at_once
 
 
+def owners(split: int) -> int:
+    """How many of a cluster's blocks receive the sums of some rows, and run their epilogue."""
+    return 1 << split.bit_length() - 1
+
+
 def cluster_slot_bytes(rows: int, columns: int, split: int) -> int:
-    """The shared memory in which a block of a cluster receives every block's sums for its own bands of rows."""
-    return -(-rows // 8 // split) * split * 8 * columns * 4 if split > 1 else 0
+    """The shared memory in which an owner receives them, as `doccc::ClusterSum` lays it out."""
+    return split * rows // owners(split) * (columns + 16) * 4 if split > 1 else 0
 
 
 @dataclass(frozen=True)

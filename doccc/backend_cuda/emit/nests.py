@@ -5,9 +5,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from doccc.backend_cuda.emit.values import Context, Values
-from doccc.backend_cuda.team import COLUMNS, ROW, WARP
+from doccc.backend_cuda.team import COLUMNS, ROW
 from doccc.codegen.c_text import C_TYPES, c_const
-from doccc.ir.addressing import Guard, guard_of, ravel, volume
+from doccc.ir.addressing import guard_of, ravel, volume
 from doccc.ir.expr import Load, Space, const
 from doccc.ir.index import Axis, Symbolic, upper
 from doccc.ir.operations import identity
@@ -15,7 +15,6 @@ from doccc.ir.program import Nest
 from doccc.ir.transform import reindex, result_of
 
 _LONGEST_UNROLLED_LOOP = 64
-RANK = "rank"
 
 
 def declare_local(context: Context, nest: Nest) -> None:
@@ -33,7 +32,7 @@ def emit_maps(context: Context, nests: Sequence[Nest]) -> None:
             if computed is not nest:
                 declare_local(context, computed)
         with _each_row(context, nests[0]), _each_vector(context, staged) as (moved, lane):
-            values = Values(context, lane, _with_ownership(context, moved[0]))
+            values = Values(context, lane, moved[0].guard)
             values.prepare(*(nest.value for nest in moved))
             with context.loop(lane):
                 for nest in moved:
@@ -76,13 +75,14 @@ def emit_copy(context: Context, nest: Nest) -> None:
     values, source = Values(context, lane, ()), moved.value
     is_whole = isinstance(source, Load) and values.is_whole(source.address, source.guard)
     chunks = upper(row.extent * chunk.extent)
-    with context.loop(Axis("turn", -(-chunks // threads))):
-        out.line(f"const unsigned n = turn * {threads} + thread;")
+    turn = Axis("turn", -(-chunks // threads))
+    number = turn * threads + _thread(context)
+    with context.loop(turn):
         if chunks % threads:
-            out.line(f"if (n >= {chunks}) break;")
+            out.line(f"if ({context.index(number)} >= {chunks}) break;")
         # Scattered elements are more often neighbours from row to row.
-        context.bind(row, f"n / {chunk.extent}" if is_whole else f"n % {row.extent}")
-        context.bind(chunk, f"n % {chunk.extent}" if is_whole else f"n / {row.extent}")
+        context.bind(row, context.index(number // chunk.extent if is_whole else number % row.extent))
+        context.bind(chunk, context.index(number % chunk.extent if is_whole else number // row.extent))
         target = f"{nest.buffer.name}.at({row}, chunk * {width})"
         if is_whole and isinstance(source, Load) and _is_raw_copy(source, nest):
             pointer = f"{source.buffer.name} + (wanted ? {values.first(source.address)} : 0)"
@@ -112,7 +112,7 @@ def _emit_store(context: Context, nest: Nest) -> None:
     assert isinstance(nest.value, Load)
     out, source = context.out, context.register(nest.value.buffer, nest.value.indices)
     with _each_row(context, nest), _each_vector(context, [nest]) as ((moved,), lane):
-        address, guard = ravel(moved.indices, moved.buffer.shape), _with_ownership(context, moved)
+        address, guard = ravel(moved.indices, moved.buffer.shape), moved.guard
         if not any(axis.name in COLUMNS for axis in nest.axes):  # all of the row's threads have the value
             guard = guard_of((*guard, -(_thread(context) % context.team.per_row)))
         values, name = Values(context, lane, guard), nest.buffer.name
@@ -128,7 +128,7 @@ def _emit_store(context: Context, nest: Nest) -> None:
 
 def _accumulate(context: Context, nest: Nest, lane: Axis, target: str, is_masked: bool) -> None:
     assert nest.combiner
-    values = Values(context, lane, _with_ownership(context, nest))
+    values = Values(context, lane, nest.guard)
     values.prepare(nest.value)
     with context.loop(lane):
         update = f"{target} = doccc::{nest.combiner.value}({target}, {values.value(nest.value)});"
@@ -137,15 +137,6 @@ def _accumulate(context: Context, nest: Nest, lane: Axis, target: str, is_masked
 
 def _thread(context: Context) -> Axis:
     return Axis("thread", context.team.threads)
-
-
-def _with_ownership(context: Context, nest: Nest) -> Guard:
-    """The nest's guard, and in a cluster also that the row is one whose total this block holds."""
-    split = context.team.split
-    if split == 1 or not any(axis.name == ROW for axis in nest.axes):
-        return nest.guard
-    band = _thread(context) // WARP * 2 + Axis("r", 2)
-    return guard_of((*nest.guard, -((band + split - Axis(RANK, split)) % split)))
 
 
 @contextmanager

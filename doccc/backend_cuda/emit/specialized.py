@@ -7,13 +7,12 @@ so the next tile's operands arrive during this tile's epilogue.
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from doccc.backend_cuda.emit.nests import RANK
 from doccc.backend_cuda.emit.statements import Statements, is_copy
 from doccc.backend_cuda.emit.values import Context
-from doccc.backend_cuda.team import COPIER_REGISTERS, WARP, WARPGROUP, cluster_slot_bytes
+from doccc.backend_cuda.team import COPIER_REGISTERS, RANK, WARP, WARPGROUP, cluster_slot_bytes, owners
 from doccc.ir.expr import Space
 from doccc.ir.index import minimum, upper
-from doccc.ir.program import Loop, LoopKind, Stmt, Tile
+from doccc.ir.program import Loop, LoopKind, Nest, Stmt, Tile
 
 _BARRIER_BYTES = 8
 
@@ -41,15 +40,31 @@ class Specialized(Statements):
         with out.block(f"if (group == {team.threads // WARPGROUP})"):
             if team.copiers == WARPGROUP:
                 out.line(f"doccc::shrink_registers<{COPIER_REGISTERS}>();")
-            with out.block(f"if (thread == {team.threads})"):
+            with out.block(f"if (warp == {team.threads // WARP} && doccc::elect_one())"):
                 self._copy()
         with out.block("else"):
             if team.copiers == WARPGROUP:
                 out.line(f"doccc::grow_registers<{team.registers}>();")
             with self._each_tile():
-                self.declare_locals(self._tiles.body)
-                self.emit(self._tiles.body)
+                self._compute()
             out.line("order.finish();")
+
+    def _compute(self) -> None:
+        """The sums lie as the tensor cores have them, even where the epilogue shares out rows another way."""
+        sums, threads = self._product.nest.buffer, self.context.team.threads
+        rows, columns = map(upper, sums.shape)
+        self.context.out.line(f"float {sums.name}[{rows * 4 // threads}][{columns // 4}] = {{}};")
+        body = [s for s in self._tiles.body if not (isinstance(s, Nest) and s.buffer == sums)]
+        self.declare_locals(statement for statement in body if not isinstance(statement, Loop))
+        self.emit(body)
+
+    def tile(self, tile: Tile) -> None:
+        """The sum over a cluster. A block that owns no rows is done once it has sent its part."""
+        out, team = self.context.out, self.context.team
+        out.line(f"cluster.scatter({self._product.nest.buffer.name});")
+        if owners(team.split) < team.split:
+            out.line(f"if ({RANK} >= {owners(team.split)}) return order.finish();")
+        out.line(f"cluster.gather<{team.vector}>({tile.nest.buffer.name});")
 
     def loop(self, loop: Loop) -> None:
         """A stage is released one step late, so that one group of products is always in flight."""
@@ -57,27 +72,28 @@ class Specialized(Statements):
         with self.context.loop(self._steps.axis, "1"):
             self.name_tiles(self._copies, "ring.stage")
             out.line("ring.wait_until_full();")
-            self.product(self._product, "group")
+            self._multiply(self._product, "group")
             out.line("doccc::wait_for_products<1>();")
             out.line(f"if ({self._steps.axis} > 0) ring.release_previous();")
             out.line("ring.advance();")
         out.line(f"doccc::finish_products({sums});")
-        out.line(f"cluster.add({sums});" if loop.kind is LoopKind.CLUSTER else "ring.release_previous();")
+        out.line("ring.release_previous();")
 
     def _set_up(self) -> None:
         team, out = self.context.team, self.context.out
         rows, columns = map(upper, self._product.nest.buffer.shape)
-        slots = self.reserve(cluster_slot_bytes(rows, columns, team.split))
         self.place_tiles(self._copies, team.stages)
+        slots = self.reserve(cluster_slot_bytes(rows, columns, team.split))
         barriers = self.reserve((2 * team.stages + 1) * _BARRIER_BYTES)
-        out.line(f"const int group = doccc::warp_uniform(thread / {WARPGROUP});")
+        out.line(f"const int warp = doccc::warp_uniform(doccc::quotient(thread, {WARP}));")
+        out.line(f"const int group = doccc::quotient(warp, {WARPGROUP // WARP});")
         out.line(f"auto* barriers = reinterpret_cast<doccc::Barrier*>(doccc::shared_memory() + {barriers});")
         out.line(f"doccc::Ring<{team.stages}> ring{{barriers}};")
         if team.split > 1:
-            c_type = f"doccc::ClusterSum<{team.split}, {team.threads // WARP}, {columns // 4}>"
+            c_type = f"doccc::ClusterSum<{team.split}, {owners(team.split)}, {rows}, {columns}>"
             out.line(f"const int {RANK} = doccc::block_index() % {team.split};")
-            members = f"doccc::shared_memory() + {slots}, barriers + {2 * team.stages}, {RANK}"
-            out.line(f"const {c_type} cluster{{{members}}};")
+            out.line(f"auto* slots = reinterpret_cast<float*>(doccc::shared_memory() + {slots});")
+            out.line(f"const {c_type} cluster{{slots, barriers + {2 * team.stages}, {RANK}}};")
         with out.block(f"if (thread == {team.threads})"):
             for number in range(len(self._copies)):
                 out.line(f"doccc::prefetch(arguments.map{number});")

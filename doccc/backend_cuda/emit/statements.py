@@ -57,7 +57,7 @@ class Statements:
                 case Loop() as loop:
                     self.loop(loop)
                 case Tile() as tile:
-                    self.product(tile)
+                    self.tile(tile)
                 case Nest() as nest if is_copy(nest):
                     self.place_tiles([nest], 1)
                     self.name_tiles([nest])
@@ -67,7 +67,10 @@ class Statements:
                 case _:
                     emit_maps(self.context, list(nests_in(statements)))
 
-    def product(self, tile: Tile, *extra: str) -> None:
+    def tile(self, tile: Tile) -> None:
+        self._multiply(tile)
+
+    def _multiply(self, tile: Tile, *extra: str) -> None:
         nest = tile.nest
         left, right = nest.value.operands
         assert isinstance(left, Load)

@@ -1,8 +1,9 @@
 """Contractions on Hopper: the copy engine fills a ring of stages, and warpgroups multiply out of it."""
 
 import itertools
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from doccc.backend_cuda.chip import Chip
@@ -18,17 +19,19 @@ from doccc.backend_cuda.recipes.contraction import (
 )
 from doccc.backend_cuda.recipes.tensor_maps import Tensor, as_box, as_windows
 from doccc.backend_cuda.recipes.warpgroup_cost import Problem, Shape, estimate
-from doccc.backend_cuda.team import WARP, WARPGROUP, CudaSchedule, Team, cluster_slot_bytes
+from doccc.backend_cuda.team import RANK, WARP, WARPGROUP, CudaSchedule, Team, cluster_slot_bytes, owners
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Expr, Load, Space
 from doccc.ir.index import Axis, Index, Symbolic, bounds, upper
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
+from doccc.ir.transform import define
 from doccc.ir.types import DType
 from doccc.passes.classify import Contraction, row_axes
 
 _MOST_SUMS = 128  # registers of a thread
 _WORKING_REGISTERS = 48
 _MOST_STAGES = 12
+_CLUSTER_VECTOR = 4  # sums that one instruction sends to another block
 _BARRIER_BYTES = 256
 
 
@@ -61,9 +64,9 @@ class WarpgroupTiles(CudaSchedule):
     @property
     def team(self) -> Team:
         copiers = WARPGROUP if self.sums > 96 else WARP
-        return Team(
-            self.groups * WARPGROUP, 4, self.vector, True, self.stages, copiers, self.resident, self.split
-        )
+        threads, per_row = self.groups * WARPGROUP, 4 if self.split == 1 else 2 * owners(self.split)
+        is_matrix = self.split == 1
+        return Team(threads, per_row, self.vector, is_matrix, self.stages, copiers, self.resident, self.split)
 
     @classmethod
     def default(cls, region: Region, chip: Chip) -> Self | None:
@@ -90,7 +93,8 @@ class WarpgroupTiles(CudaSchedule):
         width = round_up(problem.columns, COLUMN_UNIT)
         widths = [width] if row_axes(region) else range(COLUMN_UNIT, min(width, 256) + 1, COLUMN_UNIT)
         is_static = not isinstance(operands.depth.steps, Symbolic)
-        splits = [n for n in (1, 2, 3, 4, 5, 6, 8) if n == 1 or (is_static and problem.steps % n == 0)]
+        can_split = is_static and operands.right is None
+        splits = [n for n in (1, 2, 3, 4, 5, 6, 8) if n == 1 or (can_split and problem.steps % n == 0)]
         shapes = ((1, 1), (2, 1), (3, 1), (1, 2), (2, 2))
         for (groups, slabs), columns, split, resident in itertools.product(
             shapes, widths, splits, (1, 2, 3, 4)
@@ -100,7 +104,8 @@ class WarpgroupTiles(CudaSchedule):
             turns = 1 if split > 1 else -(-problem.tiles(rows, columns) // (chip.multiprocessors * resident))
             steps = problem.steps // split * turns
             stages = min(room // ((rows + columns) * problem.step_bytes), steps, _MOST_STAGES)
-            schedule = cls(groups, slabs, columns, stages, split, resident, vector, quick=quick)
+            lanes = vector if split == 1 else math.gcd(vector, 4, columns // (2 * owners(split)))
+            schedule = cls(groups, slabs, columns, stages, split, resident, lanes, quick=quick)
             has_registers = schedule.sums <= min(schedule.team.registers - _WORKING_REGISTERS, _MOST_SUMS)
             is_pipelined = stages >= min(steps, 3) and (is_static or stages > 1)
             if has_registers and is_pipelined and (split == 1 or slabs == 1):
@@ -110,8 +115,9 @@ class WarpgroupTiles(CudaSchedule):
         operands = _Operands.of(region)
         assert operands
         depth, dtype = operands.depth, operands.dtype
-        tiling = Tiling(region, operands.contraction, self.rows, self.columns, self.vector)
-        rank, step = Axis("rank", self.split), Axis("step", depth.steps // self.split)
+        packing_vector = self.vector if self.split == 1 else _CLUSTER_VECTOR
+        tiling = Tiling(region, operands.contraction, self.rows, self.columns, packing_vector)
+        rank, step = Axis(RANK, self.split), Axis("step", depth.steps // self.split)
         number: Index = rank * step.extent + step if self.split > 1 else step
         i, j, k, spans = tiling.i, tiling.j, depth.axis, depth.spans(number)
 
@@ -134,14 +140,17 @@ class WarpgroupTiles(CudaSchedule):
             value = tiling.right(spans)
             arguments = operands.right.arguments(tiling.columns, [tiling.batch, *spans])
         right = Tile("box", shared_copy("right", (j, k), value, dtype), arguments)
-        factors = left.nest.buffer[i, k], right.nest.buffer[operand_row(j, self.vector), k]
+        factors = left.nest.buffer[i, k], right.nest.buffer[operand_row(j, packing_vector), k]
 
-        steps = Loop(step, LoopKind.PIPELINED, (left, right, Tile("wgmma", tiling.product(*factors, k))))
+        sums = tiling.sums if self.split == 1 else replace(tiling.sums, name="partial_sums")
+        product = Tile("wgmma", replace(tiling.product(*factors, k), buffer=sums))
+        main: tuple[Stmt, ...] = (Loop(step, LoopKind.PIPELINED, (left, right, product)),)
         if self.split > 1:
-            steps = Loop(rank, LoopKind.CLUSTER, (steps,))
+            totals = Tile("cluster_sum", define(tiling.sums.name, (i, j), sums[i, j]))
+            main = (Loop(rank, LoopKind.CLUSTER, main), totals)
         spare = self.team.registers - self.sums - _WORKING_REGISTERS
         early, epilogue = preloaded(tiling.epilogue, self.team, spare, [Space.CONSTANT, Space.GLOBAL])
-        body = (*early, filled(tiling.sums, (i, j), 0), steps, *epilogue)
+        body = (*early, filled(sums, (i, j), 0), *main, *epilogue)
         return (*packing, Loop(tiling.block, LoopKind.PARALLEL, body))
 
 

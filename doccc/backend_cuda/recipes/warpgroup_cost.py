@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.recipes.contraction import Depth
+from doccc.backend_cuda.team import owners
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Apply, Space
 from doccc.ir.index import upper
@@ -66,7 +67,9 @@ def estimate(problem: Problem, shape: Shape, chip: Chip) -> float:
     loop = steps * max(multiplying, copying)
     alone = max(loop, steps * 900 / shape.stages)
     elements = shape.rows * shape.columns
-    epilogue = elements * max((problem.operations + 2) / 80, problem.epilogue_bytes / 30 / shape.split)
+    epilogue = (
+        elements / owners(shape.split) * max((problem.operations + 2) / 60, problem.epilogue_bytes / 30)
+    )
     if shape.split > 1:
         epilogue += 500 + elements * 4 / 30
     shared = (shape.rows + shape.columns) * problem.step_bytes * shape.stages

@@ -14,6 +14,13 @@ struct Barrier {
   uint64_t state;
 };
 
+// True for one lane of the warp, which all take part. The compiler then knows that a copy has one issuer.
+DOCCC_INLINE bool elect_one() {
+  int elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.s32 %0, 1, 0, one; }" : "=r"(elected));
+  return elected;
+}
+
 DOCCC_INLINE void initialize(Barrier* barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
 }

@@ -77,44 +77,46 @@ DOCCC_INLINE void finish_products(float (&sums)[R][C]) {
   for (int n = 0; n < R * C; n++) pin(sums[n / C][n % C]);
 }
 
-// Adds up the sums of a cluster's SPLIT blocks in a fixed order. The tile's bands of eight rows are dealt out
-// among the blocks, and each ends up with the totals of its own bands.
-template <int SPLIT, int WARPS, int C>
+// Adds up the sums of a cluster's SPLIT blocks in a fixed order. The tile's rows are dealt out among the first
+// OWNERS blocks, so all of an owner's threads have a part in the epilogue of its few rows.
+template <int SPLIT, int OWNERS, int ROWS, int COLUMNS>
 struct ClusterSum {
-  static constexpr int kBands = 2 * WARPS;
-  static constexpr int kSlotBytes = 32 * C * sizeof(float);
+  static constexpr int kShare = ROWS / OWNERS;
+  static constexpr int kPitch = COLUMNS + 16;  // keeps neighbouring rows out of each other's banks
 
-  char* slots;  // one for each of this block's bands and each block
+  float* slots;  // [SPLIT][kShare][kPitch]
   Barrier* arrived;
   int rank;
 
   DOCCC_INLINE void create() const {
     initialize(arrived, 1);
-    arrive_expecting(arrived, (kBands - rank + SPLIT - 1) / SPLIT * SPLIT * kSlotBytes);
+    if (rank < OWNERS) arrive_expecting(arrived, SPLIT * kShare * COLUMNS * sizeof(float));
   }
 
-  DOCCC_INLINE float* slot(int band, int source, int c) const {
-    char* start = slots + (band / SPLIT * SPLIT + source) * kSlotBytes;
-    return reinterpret_cast<float*>(start) + c * 32 + thread_index() % 32 * 4;
-  }
-
-  DOCCC_INLINE void add(float (&sums)[2][C]) const {
-    const int first_band = thread_index() / 32 * 2;
+  // The weights are packed so that each four of a lane's sums are neighbouring columns.
+  DOCCC_INLINE void scatter(const float (&sums)[2][COLUMNS / 4]) const {
 #pragma unroll
     for (int r = 0; r < 2; r++) {
+      const unsigned row = first_row_of_warp<ROWS, 2>(0) + 8 * r + thread_index() % 32 / 4;
+      float* slot = slots + (rank * kShare + row % kShare) * kPitch + thread_index() % 4 * 4;
 #pragma unroll
-      for (int c = 0; c < C; c += 4) send(slot(first_band + r, rank, c), arrived, (first_band + r) % SPLIT, &sums[r][c]);
+      for (int c = 0; c < COLUMNS / 4; c += 4) send(slot + 4 * c, arrived, row / kShare, &sums[r][c]);
     }
+  }
+
+  // Neighbouring threads share a row, and take turns at VECTOR columns.
+  template <int VECTOR, int C>
+  DOCCC_INLINE void gather(float (&totals)[1][C]) const {
+    constexpr int kPerRow = COLUMNS / C;
+    const float* slot = slots + thread_index() / kPerRow * kPitch + thread_index() % kPerRow * VECTOR;
+    wait(arrived, 0);
 #pragma unroll
-    for (int r = 0; r < 2; r++) {
-      if ((first_band + r) % SPLIT != rank) continue;
-      wait(arrived, 0);
+    for (int source = 0; source < SPLIT; source++) {
 #pragma unroll
-      for (int n = 0; n < SPLIT * C; n += 4) {
-        const int source = n / C, c = n % C;
-        const auto part = load<4>(slot(first_band + r, source, c));
+      for (int c = 0; c < C; c += VECTOR) {
+        const auto part = load<VECTOR>(slot + source * kShare * kPitch + c * kPerRow);
 #pragma unroll
-        for (int lane = 0; lane < 4; lane++) sums[r][c + lane] = source ? sums[r][c + lane] + part[lane] : part[lane];
+        for (int v = 0; v < VECTOR; v++) totals[0][c + v] = source ? totals[0][c + v] + part[v] : part[v];
       }
     }
   }
