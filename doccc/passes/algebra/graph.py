@@ -13,7 +13,7 @@ from doccc.ir.program import Nest, Program, Remark, merged_sources
 from doccc.ir.transform import Names, axes_for, define, reindex
 from doccc.ir.types import DType
 from doccc.passes.algebra.constants import Constants
-from doccc.passes.inline import is_read_once, with_inlined
+from doccc.passes.inline import is_read_once, may_fault, with_inlined
 
 
 class Graph:
@@ -50,11 +50,11 @@ class Graph:
         return nest.buffer.name in self._program.signature.storages
 
     def private_producer(self, value: Expr) -> Nest | None:
-        """The nest that `value` loads from, if that has one reader and so goes once it is bypassed."""
-        nest = self.producer(value) if isinstance(value, Load) else None
-        return (
-            nest if nest and not self.is_output(nest) and len(self._readers[nest.buffer.name]) == 1 else None
-        )
+        """The nest that `value` loads from, if a rule may compute that in its place and so be rid of it."""
+        if not isinstance(value, Load) or not (nest := self.producer(value)) or self.is_output(nest):
+            return None
+        is_shared = len(self._readers[nest.buffer.name]) > 1
+        return None if is_shared or (value.guard and may_fault(nest)) else nest
 
     def is_epilogue(self, nest: Nest, data: Load) -> bool:
         """Whether a map can run in the kernel that computes `data`, where cheap arithmetic costs nothing."""

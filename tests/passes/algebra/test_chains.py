@@ -101,6 +101,11 @@ def test_a_map_that_does_not_commute_stays_first(rewritten, value):
     assert rewritten(resampled(value)).is_unchanged
 
 
+def test_a_gather_is_not_made_in_the_padding(rewritten):
+    text = resampled("gather(low[c, 0], at[i], dimension=1, step=1, limit=3)")
+    assert rewritten(text.replace("sum(up[c, i]", "sum((up[c, i - 1] if i >= 1 else 0.0)")).is_unchanged
+
+
 def test_a_contraction_moves_before_a_filter_with_a_loop_of_taps(rewritten):
     text = resampled("sum(low[c, (i + k) // 5] * p[(i + k) % 12], over=[k])")
     result = rewritten(text.replace("for c, i in grid(5, 12)", "for c, i, k in grid(5, 12, 3)"))
