@@ -1,0 +1,94 @@
+"""The CPU target, as the pipeline sees it."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from doccc.backend_cpu.chip import Chip, chips_for
+from doccc.backend_cpu.emit.kernel import print_kernel
+from doccc.backend_cpu.emit.tables import WEIGHTS_SYMBOL, Variant, print_tables
+from doccc.backend_cpu.recipes.attention import Streamed
+from doccc.backend_cpu.recipes.blocks import Blocks
+from doccc.backend_cpu.recipes.contraction import Panels
+from doccc.backend_cpu.recipes.winograd import Winograd
+from doccc.codegen.backend import Compile, Objects
+from doccc.codegen.launches import launches_of
+from doccc.codegen.memory import Weights, plan_memory
+from doccc.codegen.toolchain import Toolchain, Unit
+from doccc.errors import InputError
+from doccc.ir.addressing import volume
+from doccc.ir.index import upper
+from doccc.ir.program import Program
+from doccc.ir.types import DType
+from doccc.options import Options
+from doccc.passes.classify import Attention, Contraction
+from doccc.schedule.recipe import Schedule
+from doccc.schedule.scheduler import Plan, schedule
+
+INCLUDE = Path(__file__).parent / "include"
+RECIPES: tuple[type[Schedule[Chip]], ...] = (Streamed, Winograd, Panels, Blocks)
+
+_MULTIPLY = {None: DType.F32, "fp32": DType.F32, "fp16": DType.F16, "bf16": DType.BF16}
+_KERNEL_FLAGS = ("-fno-math-errno", "-fno-strict-aliasing", "-ffp-contract=fast", "-Wno-psabi")
+_KERNEL_PRELUDE = '#include "doccc/cpu/kernel.h"\n\nnamespace simd = doccc::simd;\n\n'
+_UNIT_CHARACTERS = 40_000  # about two seconds of compiling
+
+
+class CpuBackend:
+    def __init__(self, options: Options) -> None:
+        if options.precision not in _MULTIPLY:
+            raise InputError(f"CPUs have no {options.precision}: the cpu target takes fp32, fp16 or bf16")
+        self.multiply = _MULTIPLY[options.precision]
+        self.chips = chips_for(options.archs)
+        self.toolchain = Toolchain(self.chips[0].machine)
+
+    @property
+    def archs(self) -> tuple[str, ...]:
+        return tuple(chip.name for chip in self.chips)
+
+    @property
+    def key(self) -> str:
+        chips = [(chip.name, chip.l1, chip.l2) for chip in self.chips]
+        return f"{chips} {self.toolchain.cxx[1:]} {self.toolchain.cxx_version}"
+
+    def holds_rows(self, anchor: Contraction | None, width: int) -> bool:
+        if anchor is None:
+            return width <= 1 << 16
+        # Each tile of rows then reads all the weights, so they must stay in the cache or serve many rows.
+        weights = width * upper(volume(anchor.depth)) * self.multiply.size
+        return width <= 1024 and (weights <= self.chips[0].l2 // 2 or upper(volume(anchor.rows)) >= 2048)
+
+    def streams(self, attention: Attention) -> bool:
+        return Streamed.suits(attention)
+
+    def schedule(self, program: Program) -> list[Plan]:
+        return [schedule(program, RECIPES, chip, chip.name) for chip in self.chips]
+
+    def build(self, plans: Sequence[Plan], compile_units: Compile, jobs: int) -> Objects:
+        weights = Weights()
+        variants = [_variant(plan, chip, weights) for plan, chip in zip(plans, self.chips, strict=True)]
+        program = plans[0].program
+        tables = print_tables(variants, program.signature.dims, len(program.regions), weights.size)
+        units = [unit for variant in variants for unit in _kernel_units(variant)]
+        units += [Unit(text, includes=(INCLUDE,)) for text in ('#include "doccc/cpu/engine.h"\n', tables)]
+        files = [built.path for built in compile_units(units)]
+        workspace_bytes = max(variant.memory.arena_bytes + variant.scratch_bytes for variant in variants)
+        return Objects(files, {WEIGHTS_SYMBOL: weights.pieces}, workspace_bytes)
+
+
+def _variant(plan: Plan, chip: Chip, weights: Weights) -> Variant:
+    program, launches = plan.program, launches_of(plan)
+    dims = {dim: position for position, dim in enumerate(program.signature.dims)}
+    distinct = dict.fromkeys(launch.kernel for launch in launches)
+    memory = plan_memory(
+        [launch.arguments for launch in launches], program.signature, program.constants, weights
+    )
+    return Variant(chip, launches, {kernel: print_kernel(kernel, dims, chip) for kernel in distinct}, memory)
+
+
+def _kernel_units(variant: Variant) -> Iterator[Unit]:
+    """Units of like size. How many there are must not depend on the jobs, or the library would too."""
+    texts = sorted((source.text for source in variant.kernels.values()), key=len, reverse=True)
+    count = min(len(texts), 2 * -(-sum(map(len, texts)) // (2 * _UNIT_CHARACTERS)))
+    for first in range(count):
+        source = _KERNEL_PRELUDE + "\n".join(texts[first::count])
+        yield Unit(source, flags=(*variant.chip.flags, *_KERNEL_FLAGS), includes=(INCLUDE,))

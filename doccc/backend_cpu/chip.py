@@ -1,0 +1,93 @@
+"""The architectures that `--arch` names, and what recipes need to know of them."""
+
+import platform
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from doccc.errors import InputError
+from doccc.ir.types import DType
+
+_KIB = 1024
+
+
+@dataclass(frozen=True)
+class Chip:
+    """`level` is the name in doccc/cpu/model.h. The cache sizes are one core's, in bytes."""
+
+    name: str
+    machine: str
+    level: str
+    flags: tuple[str, ...]
+    features: frozenset[str]
+    vector_bytes: int
+    registers: int
+    l1: int = 32 * _KIB
+    l2: int = 1024 * _KIB
+
+    def lanes(self, dtype: DType) -> int:
+        return self.vector_bytes // dtype.value_type.size
+
+    @property
+    def has_bf16_dot(self) -> bool:
+        return "avx512_bf16" in self.features
+
+
+_AVX2 = frozenset({"avx2", "fma", "f16c", "bmi1", "bmi2", "movbe"})
+_AVX512 = _AVX2 | {"avx512f", "avx512cd", "avx512dq", "avx512bw", "avx512vl"}
+_V4 = ("-march=x86-64-v4", "-mprefer-vector-width=512")
+
+# The most demanding first.
+CHIPS = (
+    Chip(
+        "x86-64-v4+bf16", "x86_64", "avx512_bf16", (*_V4, "-mavx512bf16"), _AVX512 | {"avx512_bf16"}, 64, 32
+    ),
+    Chip("x86-64-v4", "x86_64", "avx512", _V4, _AVX512, 64, 32),
+    Chip("x86-64-v3", "x86_64", "avx2", ("-march=x86-64-v3",), _AVX2, 32, 16, l2=512 * _KIB),
+    Chip("aarch64", "aarch64", "neon", ("-march=armv8-a",), frozenset(), 16, 32, l1=64 * _KIB),
+)
+_NAMES = ", ".join(chip.name for chip in CHIPS)
+
+
+def chips_for(archs: tuple[str, ...]) -> tuple[Chip, ...]:
+    """The chips that `archs` name, the most demanding first; this machine's if they name none."""
+    named = {_named(arch) for arch in archs}
+    if len({chip.machine for chip in named}) > 1:
+        raise InputError(f"one library cannot serve both x86-64 and aarch64: {', '.join(archs)}")
+    return tuple(chip for chip in CHIPS if chip in named) or (host_chip(),)
+
+
+def host_chip() -> Chip:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError as error:
+        raise InputError(f"cannot tell what CPU this is ({error.strerror}): give one of {_NAMES}") from error
+    flags = next((line.split() for line in lines if line.startswith("flags")), [])
+    chip = _best(platform.machine(), set(flags))
+    if chip is None:
+        raise InputError(f"this CPU has neither AVX2 nor NEON: build for another, one of {_NAMES}")
+    return replace(chip, l1=_cache_bytes(0) or chip.l1, l2=_cache_bytes(2) or chip.l2)
+
+
+def _named(arch: str) -> Chip:
+    """A processor's name, such as zen4, stands for the best level that it has."""
+    chip = next((chip for chip in CHIPS if chip.name == arch), None)
+    if chip is None:
+        from archspec.cpu import TARGETS
+
+        if processor := TARGETS.get(arch):
+            chip = _best(processor.family.name, set(processor.features))
+    if chip is None:
+        raise InputError(f"the cpu target has no architecture {arch!r}: give one of {_NAMES}")
+    return chip
+
+
+def _best(machine: str, features: set[str]) -> Chip | None:
+    return next((chip for chip in CHIPS if chip.machine == machine and chip.features <= features), None)
+
+
+def _cache_bytes(index: int) -> int | None:
+    try:
+        size = Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size").read_text()
+        return int(size.strip().removesuffix("K")) * _KIB
+    except (OSError, ValueError):
+        return None

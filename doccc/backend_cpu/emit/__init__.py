@@ -1,0 +1,1 @@
+"""Prints scheduled IR as C++ with explicit vectors."""

@@ -1,0 +1,120 @@
+"""Decides which consecutive nests run in one set of loops, and along which axis their vectors lie."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from doccc.backend_cpu.chip import Chip
+from doccc.backend_cpu.lanes import conditions_at, lane_stride, limits_of
+from doccc.ir.addressing import Guard, ravel
+from doccc.ir.expr import Apply, Expr, Load
+from doccc.ir.index import Axis, axes_of, upper
+from doccc.ir.program import Nest
+from doccc.ir.transform import result_of
+from doccc.ir.traversal import postorder
+from doccc.ir.types import DType
+
+
+@dataclass
+class Group:
+    """Nests that share the loops over `axes`. With a `dtype`, the last loop steps by vectors of it.
+
+    A member either stores at each point, perhaps after a reduction in loops of its own, or it reduces
+    across the group's own inner loops.
+    """
+
+    axes: tuple[Axis, ...]
+    guard: Guard
+    dtype: DType | None
+    nests: list[Nest] = field(default_factory=list)
+
+    def reduces_across(self, nest: Nest) -> bool:
+        return nest.axes != self.axes
+
+    def passes_on(self, nest: Nest) -> bool:
+        """Whether later members can take what `nest` stores from a register."""
+        is_exact = nest.buffer.dtype is nest.value.dtype
+        return is_exact and not self.reduces_across(nest) and set(self.axes) <= axes_of(*nest.indices)
+
+    def admits(self, nest: Nest) -> bool:
+        """Whether running `nest` point by point among the members gives what running it after them does."""
+        if _is_read(nest, self.nests) or _updates(nest) or any(map(_updates, self.nests)):
+            return False
+        for member in self.nests:
+            if member.buffer.name == nest.buffer.name and not _are_apart(member, nest):
+                return False
+            reads = [read for read in nest.reads if read.buffer.name == member.buffer.name]
+            if reads and not (reads == [result_of(member)] and self.passes_on(member)):
+                return False
+        depths = {len(member.axes) for member in (*self.nests, nest) if self.reduces_across(member)}
+        return len(depths) <= 1
+
+
+def groups_of(nests: Iterable[Nest], chip: Chip) -> list[Group]:
+    groups: list[Group] = []
+    for nest in nests:
+        own = _group_for(nest, chip)
+        last = groups[-1] if groups else None
+        if (
+            last
+            and (last.axes, last.guard, last.dtype) == (own.axes, own.guard, own.dtype)
+            and last.admits(nest)
+        ):
+            own = last
+        else:
+            groups.append(own)
+        own.nests.append(nest)
+    return groups
+
+
+def _group_for(nest: Nest, chip: Chip) -> Group:
+    """Vectors lie along the nest's last axis or its last reduced one, whichever suits its accesses."""
+    dtype = nest.value.dtype
+    options = [axes for axes in dict.fromkeys((nest.axes, nest.all_axes)) if axes and dtype.is_float]
+    costs = {axes: _cost(nest, axes, chip.lanes(dtype)) for axes in options if _has_plain_end(nest, axes)}
+    axes = min(costs, key=costs.__getitem__, default=nest.axes)
+    if axes not in costs or costs[axes] >= _cost(nest, nest.axes, 1):
+        return Group(nest.axes, _guard_over(nest, nest.axes), None)
+    return Group(axes, _guard_over(nest, axes), dtype)
+
+
+def _guard_over(nest: Nest, axes: Sequence[Axis]) -> Guard:
+    return tuple(c for c in nest.guard if axes_of(c).isdisjoint(set(nest.all_axes) - set(axes)))
+
+
+def _has_plain_end(nest: Nest, axes: Sequence[Axis]) -> bool:
+    """Whether the guard does no more to the last of `axes` than end it early."""
+    shared = _guard_over(nest, axes)
+    if any(axes[-1] in axes_of(condition) for condition in nest.guard if condition not in shared):
+        return False
+    return not limits_of(axes[-1], conditions_at(axes[-1], (), shared))[1]
+
+
+def _cost(nest: Nest, axes: Sequence[Axis], lanes: int) -> float:
+    """Roughly the instructions for each point, with vectors of `lanes` along the last of `axes`."""
+    nodes: list[Expr] = postorder(nest.value)
+    operations = sum(isinstance(node, Apply) for node in nodes) + bool(nest.combiner)
+    addresses = [node.address for node in nodes if isinstance(node, Load)]
+    addresses += [] if nest.over else [ravel(nest.indices, nest.buffer.shape)]
+    if lanes == 1:
+        return operations + len(addresses)
+    axis = axes[-1]
+    scattered = sum(lane_stride(address, axis, lanes) not in (0, 1) for address in addresses)
+    used = max(min(upper(axis.extent), lanes), 1)
+    across = 8 / max(upper(axis.extent), 1) if axis in nest.over else 0
+    return 1.5 * (operations + len(addresses)) / used + 2 * scattered + across
+
+
+def _is_read(nest: Nest, readers: Iterable[Nest]) -> bool:
+    return any(read.buffer.name == nest.buffer.name for reader in readers for read in reader.reads)
+
+
+def _updates(nest: Nest) -> bool:
+    return nest.accumulates or _is_read(nest, [nest])
+
+
+def _are_apart(a: Nest, b: Nest) -> bool:
+    """Whether two stores to one buffer plainly never meet."""
+    pairs = zip(a.indices, b.indices, strict=True)
+    return a.buffer == b.buffer and any(
+        isinstance(i, int) and isinstance(j, int) and i != j for i, j in pairs
+    )

@@ -1,0 +1,95 @@
+"""Prints one parallel loop as the function that runs one of its steps."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from doccc.backend_cpu.chip import Chip
+from doccc.backend_cpu.emit.groups import Group, groups_of
+from doccc.backend_cpu.emit.leaves import print_tile
+from doccc.backend_cpu.emit.nests import GroupPrinter
+from doccc.backend_cpu.emit.scope import Scope
+from doccc.codegen.c_text import C_TYPES
+from doccc.codegen.launches import Kernel
+from doccc.ir.index import Axis, Dim
+from doccc.ir.program import Loop, Nest, Stmt, Tile
+
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    symbol: str
+    text: str
+    scratch_bytes: int
+
+
+@dataclass(frozen=True)
+class _Serial:
+    axis: Axis
+    body: list["_Step"]
+
+
+_Step = Group | Tile | _Serial
+
+
+def print_kernel(kernel: Kernel, dims: Mapping[Dim, int], chip: Chip) -> KernelSource:
+    steps = _grouped(kernel.loop.body, chip)
+    in_memory = {buffer.name for buffer in kernel.parameters} | set(_read_from_memory(steps))
+    symbol = f"{kernel.name}_{chip.level}"
+    parameters = (
+        f"void* const* arguments, const int64_t* dims, int64_t {kernel.loop.axis.name}, char* scratch"
+    )
+    file = Scope(dims)
+    scratch_bytes = 0
+    with file.block(f"void {symbol}({parameters}, int* fault)") as function:
+        for position, buffer in enumerate(kernel.parameters):
+            c_type = f"{'' if buffer in kernel.region.outputs else 'const '}{C_TYPES[buffer.dtype]}*"
+            function.line(f"const auto {buffer.name} = static_cast<{c_type}>(arguments[{position}]);")
+        for buffer in (b for b in kernel.region.buffers if b.is_private and b.name in in_memory):
+            c_type = f"{C_TYPES[buffer.dtype]}*"
+            function.line(
+                f"const auto {buffer.name} = reinterpret_cast<{c_type}>(scratch + {scratch_bytes});"
+            )
+            scratch_bytes += -(-buffer.most_bytes // _ALIGNMENT) * _ALIGNMENT
+        body = Scope(dims)
+        _print(body, steps, in_memory, chip)
+        function.lines += body.lines
+    return KernelSource(symbol, "\n".join(file.lines) + "\n", scratch_bytes)
+
+
+def _grouped(body: Sequence[Stmt], chip: Chip) -> list[_Step]:
+    steps: list[_Step] = []
+    for _, run in groupby(body, type):
+        statements = list(run)
+        steps += groups_of((nest for nest in statements if isinstance(nest, Nest)), chip)
+        steps += [tile for tile in statements if isinstance(tile, Tile)]
+        steps += [
+            _Serial(loop.axis, _grouped(loop.body, chip)) for loop in statements if isinstance(loop, Loop)
+        ]
+    return steps
+
+
+def _read_from_memory(steps: Sequence[_Step]) -> Iterator[str]:
+    for step in steps:
+        if isinstance(step, _Serial):
+            yield from _read_from_memory(step.body)
+        elif isinstance(step, Tile):
+            yield from (access.buffer.name for access in (step.nest, *step.nest.reads))
+        else:
+            at_hand: set[str] = set()
+            for nest in step.nests:
+                yield from {read.buffer.name for read in nest.reads} - at_hand
+                yield from [nest.buffer.name] * nest.accumulates
+                at_hand.add(nest.buffer.name)
+
+
+def _print(scope: Scope, steps: Sequence[_Step], in_memory: set[str], chip: Chip) -> None:
+    for step in steps:
+        if isinstance(step, _Serial):
+            with scope.loop(step.axis, step.axis.extent) as body:
+                _print(body, step.body, in_memory, chip)
+        elif isinstance(step, Tile):
+            print_tile(scope, step, chip)
+        else:
+            GroupPrinter(step, in_memory, chip).print(scope)

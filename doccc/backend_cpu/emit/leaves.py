@@ -1,0 +1,91 @@
+"""Prints a Tile as a call of its leaf, in doccc/cpu/multiply.h or transpose.h."""
+
+from doccc.backend_cpu.chip import Chip
+from doccc.backend_cpu.emit.scalars import element
+from doccc.backend_cpu.emit.scope import Scope, loops
+from doccc.backend_cpu.lanes import conditions_at, least, limits_of
+from doccc.backend_cpu.recipes.leaf import Family, parse_instruction
+from doccc.backend_cpu.recipes.transposes import TRANSPOSE
+from doccc.codegen.c_text import C_TYPES
+from doccc.ir.addressing import ravel, stride, volume
+from doccc.ir.expr import Load
+from doccc.ir.index import Index, axes_of, substitute, upper
+from doccc.ir.program import Nest, Tile
+
+_LINE_BYTES = 64
+
+
+def print_tile(scope: Scope, tile: Tile, chip: Chip) -> None:
+    nest = tile.nest
+    outside = [condition for condition in nest.guard if axes_of(condition).isdisjoint(nest.all_axes)]
+    with scope.block(f"if ({scope.guard(outside)})" if outside else "") as body:
+        if tile.instruction == TRANSPOSE:
+            _transpose(body, nest)
+        else:
+            _multiply(body, tile, chip)
+
+
+def _transpose(scope: Scope, nest: Nest) -> None:
+    square = nest.axes[-2:]
+    assert isinstance(nest.value, Load)
+    with loops(scope, nest.axes[:-2], tuple(c for c in nest.guard if axes_of(c).isdisjoint(square))) as body:
+        parameters = ", ".join(f"int64_t {axis.name}" for axis in square)
+        for name, access in (("source", nest.value), ("target", nest)):
+            with body.block(f"auto {name} = [&]({parameters})", square, end="};") as inner:
+                inner.line(f"return &{element(inner, access.buffer, access.indices)};")
+        ends = (least(limits_of(axis, conditions_at(axis, (), nest.guard))[0]) for axis in square)
+        sizes = ", ".join(map(body.index, ends))
+        body.line(f"doccc::transpose<{C_TYPES[nest.buffer.dtype]}>({sizes}, source, target);")
+
+
+def _multiply(scope: Scope, tile: Tile, chip: Chip) -> None:
+    family, block_rows = parse_instruction(tile.instruction)
+    nest, (row, column) = tile.nest, tile.nest.axes
+    left, right = nest.value.operands
+    assert isinstance(left, Load)
+    assert isinstance(right, Load)
+    depth = nest.over[:-1] if family is Family.DOT_BF16 else nest.over
+    first = {axis: 0 for axis in nest.all_axes if axis not in (row, *depth)}
+    left_address, right_address = substitute(left.address, first), substitute(right.address, first)
+    row_offset = substitute(left_address, dict.fromkeys(depth, 0))
+    depth_offset = left_address - row_offset
+    assert row not in axes_of(depth_offset), "a recipe stages a left operand whose rows differ in shape"
+
+    ends, _ = limits_of(row, conditions_at(row, (), nest.guard))
+    tails = {end % block_rows for end in ends} - {0}
+    tail = 0 if not tails else only if len(tails) == 1 and isinstance(only := tails.pop(), int) else -1
+    vectors = upper(column.extent) // chip.lanes(nest.buffer.dtype)
+    c_family = "doccc::DotBf16" if family is Family.DOT_BF16 else f"doccc::Fma<{C_TYPES[nest.buffer.dtype]}>"
+
+    target = ravel(nest.indices, nest.buffer.shape)
+    corner = scope.index(substitute(target, {row: 0, column: 0}))
+    sums = f"{{{nest.buffer.name} + ({corner}), {stride(target, row)}, {str(nest.accumulates).lower()}}}"
+    ahead = _prefetch(scope, tile, right, -(-upper(row.extent) // block_rows))
+    count = scope.index(least(ends))
+
+    with scope.block(f"auto row_offset = [&](int64_t {row.name})", [row], end="};") as body:
+        body.line(f"return {body.index(row_offset)};")
+    with (
+        scope.block("auto walk = [&](auto& block) __attribute__((always_inline))", end="};") as body,
+        loops(body, depth, nest.guard) as body,
+    ):
+        body.line(
+            f"block.step({body.index(depth_offset)}, &{right.buffer.name}[{body.index(right_address)}]);"
+        )
+    function = f"doccc::multiply<{c_family}, {block_rows}, {vectors}, {tail}>"
+    scope.line(f"{function}({left.buffer.name}, {count}, {sums}, {ahead}, row_offset, walk);")
+
+
+def _prefetch(scope: Scope, tile: Tile, right: Load, blocks: int) -> str:
+    """Panels lie in the order of their use, so the next one is fetched while the blocks go over this one."""
+    nest = tile.nest
+    panel: Index = volume((*nest.over, nest.axes[1]))
+    if right.buffer.is_private or panel == right.buffer.size:
+        return "doccc::Prefetch<0>{}"
+    step_bytes = upper(nest.axes[1].extent) * right.buffer.dtype.size
+    step_bytes *= 2 if parse_instruction(tile.instruction)[0] is Family.DOT_BF16 else 1
+    share = -(-step_bytes // blocks)
+    start = scope.index(substitute(right.address, dict.fromkeys(nest.all_axes, 0)) + panel)
+    return (
+        f"doccc::Prefetch<{-(-share // _LINE_BYTES)}>{{uintptr_t({right.buffer.name} + ({start})), {share}}}"
+    )

@@ -1,0 +1,165 @@
+"""Prints a group of nests as one set of loops."""
+
+from collections.abc import Set
+from dataclasses import dataclass
+from itertools import combinations
+
+from doccc.backend_cpu.chip import Chip
+from doccc.backend_cpu.emit.groups import Group
+from doccc.backend_cpu.emit.scalars import element, narrowed, scalar
+from doccc.backend_cpu.emit.scope import Scope, loops
+from doccc.backend_cpu.emit.vectors import Vectors
+from doccc.backend_cpu.lanes import conditions_at, least, limits_of
+from doccc.codegen.c_text import C_TYPES, c_const
+from doccc.ir.addressing import Guard, guard_of, is_multiple, stride, volume
+from doccc.ir.expr import Const, Expr, Load, const, load
+from doccc.ir.index import Index, axes_of, is_nonnegative, substitute, upper
+from doccc.ir.operations import identity
+from doccc.ir.program import Nest
+from doccc.ir.transform import map_loads, result_of
+
+_MOST_UNROLLED_POINTS = 9
+
+
+@dataclass(frozen=True)
+class GroupPrinter:
+    """`stored` names the buffers that must reach memory. The others are passed on in registers."""
+
+    group: Group
+    stored: Set[str]
+    chip: Chip
+
+    def print(self, scope: Scope) -> None:
+        axes, guard = self.group.axes, self.group.guard
+        reductions = [nest for nest in self.group.nests if self.group.reduces_across(nest)]
+        depth = len(reductions[0].axes) if reductions else max(len(axes) - 1, 0)
+        outside = tuple(condition for condition in guard if axes_of(condition).isdisjoint(axes))
+        head = f"if ({scope.guard(outside)})" if outside else ""
+        with scope.block(head) as body, loops(body, axes[:depth], guard, axes[depth:]) as body:
+            totals = {
+                nest: body.define(f"simd::splat({c_const(_identity(nest))})", "auto") for nest in reductions
+            }
+            with loops(body, axes[depth:-1], guard, axes[-1:]) as inner:
+                if axes:
+                    self._innermost(inner, totals)
+                else:
+                    self._points(inner, self.group.nests, None, totals)
+            for nest, total in totals.items():
+                assert nest.combiner
+                combine = f"[](auto a, auto b) {{ return simd::{nest.combiner.value}(a, b); }}"
+                self._store(body, nest, body.define(f"simd::reduce({total}, {combine})"), None)
+
+    def _innermost(self, scope: Scope, totals: dict[Nest, str]) -> None:
+        """What does not vary in this loop is computed before it, once it is known not to be empty."""
+        axis, dtype = self.group.axes[-1], self.group.dtype
+        ends, others = limits_of(axis, conditions_at(axis, (), self.group.guard))
+        end, vectors = least(ends), None
+        if dtype:
+            lanes = self.chip.lanes(dtype)
+            vectors = Vectors(axis, dtype, lanes, None if all(is_multiple(e, lanes) for e in ends) else end)
+
+        def print_loop(head: str, nests: list[Nest]) -> None:
+            with (
+                scope.block(head) as before,
+                before.loop(axis, end, vectors.lanes if vectors else 1, fence=False) as body,
+                body.provided(others) as body,
+            ):
+                self._points(body, nests, vectors, totals)
+
+        has_points = guard_of([end - 1])
+        interior = () if totals else self._interior()
+        tests = [f"if ({scope.guard((*has_points, *interior))})", f"if ({scope.guard(has_points)})"]
+        if interior:
+            print_loop(tests[0], [map_loads(nest, self._unguarded) for nest in self.group.nests])
+        print_loop(f"{'else ' if interior else ''}{tests[1] if has_points else ''}", self.group.nests)
+
+    def _interior(self) -> Guard:
+        """Where no load in the innermost loop meets padding, if a second version of the loop would pay."""
+        conditions = []
+        for nest in self.group.nests:
+            for read in (read for read in nest.reads if isinstance(read, Load)):
+                conditions += [_at_worst(c, nest) for c in read.guard if self._is_invariant(c)]
+        known = [condition for condition in conditions if condition is not None]
+        is_many = len(known) >= 4 or any(nest.over for nest in self.group.nests)
+        if len(known) < len(conditions) or not is_many:
+            return ()
+        guard = guard_of(known)
+        is_never = guard == (-1,) or any(is_nonnegative(-1 - a - b) for a, b in combinations(guard, 2))
+        return () if is_never else guard
+
+    def _is_invariant(self, condition: Index) -> bool:
+        return self.group.axes[-1] not in axes_of(condition)
+
+    def _unguarded(self, read: Load) -> Expr:
+        return load(
+            read.buffer, read.indices, [c for c in read.guard if not self._is_invariant(c)], read.fill.value
+        )
+
+    def _points(
+        self, scope: Scope, nests: list[Nest], vectors: Vectors | None, totals: dict[Nest, str]
+    ) -> None:
+        for nest in nests:
+            if nest in totals:
+                assert vectors
+                value = vectors.only_active(scope, vectors.value(scope, nest.value), _identity(nest))
+                scope.line(f"{totals[nest]} = {_combined(nest, totals[nest], value, vectors)};")
+            elif not vectors and isinstance(read := nest.value, Load) and _is_narrow_copy(nest, read):
+                source = element(scope, read.buffer, read.indices)
+                source = f"{scope.guard(read.guard)} ? {source} : {C_TYPES[read.buffer.dtype]}{{}}"
+                scope.line(f"{element(scope, nest.buffer, nest.indices)} = {source};")
+            else:
+                value = (
+                    self._reduced(scope, nest, vectors) if nest.over else _value(scope, nest.value, vectors)
+                )
+                value = value if value.isidentifier() else scope.define(value)
+                self._store(scope, nest, value, vectors)
+                if self.group.passes_on(nest):
+                    scope.known[(vectors, result_of(nest)) if vectors else result_of(nest)] = value
+
+    def _reduced(self, scope: Scope, nest: Nest, vectors: Vectors | None) -> str:
+        total = scope.define(_value(scope, _identity(nest), vectors), "auto")
+        unroll = _MOST_UNROLLED_POINTS if vectors and upper(volume(nest.over)) <= _MOST_UNROLLED_POINTS else 0
+        with loops(scope, nest.over, nest.guard, unroll=unroll) as body:
+            body.line(f"{total} = {_combined(nest, total, _value(body, nest.value, vectors), vectors)};")
+        return total
+
+    def _store(self, scope: Scope, nest: Nest, value: str, vectors: Vectors | None) -> None:
+        if nest.accumulates:
+            value = scope.define(_combined(nest, _value(scope, result_of(nest), vectors), value, vectors))
+        if nest.buffer.name not in self.stored:
+            return
+        if vectors:
+            vectors.store(scope, nest.buffer, nest.indices, value)
+        else:
+            scope.line(f"{element(scope, nest.buffer, nest.indices)} = {narrowed(value, nest.buffer.dtype)};")
+
+
+def _value(scope: Scope, value: Expr, vectors: Vectors | None) -> str:
+    return vectors.value(scope, value) if vectors else scalar(scope, value)
+
+
+def _identity(nest: Nest) -> Const:
+    assert nest.combiner
+    return const(identity(nest.combiner, nest.value.dtype), nest.value.dtype)
+
+
+def _combined(nest: Nest, total: str, value: str, vectors: Vectors | None) -> str:
+    assert nest.combiner
+    return f"{'simd' if vectors else 'doccc'}::{nest.combiner.value}({total}, {value})"
+
+
+def _is_narrow_copy(nest: Nest, read: Load) -> bool:
+    """Whether the nest moves 16-bit floats or zeros, which need not be widened and rounded again."""
+    dtype = nest.buffer.dtype
+    is_copy = read.buffer.dtype is dtype and repr(read.fill.value) == "0.0"
+    return is_copy and not nest.combiner and dtype is not dtype.value_type
+
+
+def _at_worst(condition: Index, nest: Nest) -> Index | None:
+    """The condition's least value along the nest's reduced axes, if it is affine in them."""
+    for axis in nest.over:
+        step = stride(condition, axis)
+        if not isinstance(step, int):
+            return None
+        condition = substitute(condition, {axis: 0 if step >= 0 else axis.extent - 1})
+    return condition

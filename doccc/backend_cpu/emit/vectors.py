@@ -1,0 +1,159 @@
+"""Expressions and stores, a vector at a time. What has no vector form is computed lane by lane."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from doccc.backend_cpu.emit.scalars import dependence, element, gather_offset, narrowed, scalar
+from doccc.backend_cpu.emit.scope import Scope
+from doccc.backend_cpu.lanes import lane_stride, least
+from doccc.codegen.c_text import C_TYPES, c_const
+from doccc.ir.addressing import Guard, ravel
+from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, Load
+from doccc.ir.index import Axis, Index, is_nonnegative, maximum
+from doccc.ir.operations import Op
+from doccc.ir.types import DType
+
+_ARITHMETIC = {Op.NEG, Op.ABS, Op.SQRT, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MAX, Op.MIN, Op.EQ, Op.LT, Op.LE}
+_OPERATIONS = {  # by the type of the last operand
+    DType.BOOL: {Op.NOT, Op.AND, Op.OR, Op.XOR, Op.EQ, Op.WHERE},
+    DType.F64: _ARITHMETIC | {Op.WHERE},
+    DType.F32: _ARITHMETIC | {Op.WHERE, Op.EXP, Op.ERF, Op.TANH, Op.ROUND_F16, Op.ROUND_BF16},
+}
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """The body of a loop that steps along `axis` by `lanes`. It has an `end` if that can be mid-vector.
+
+    Values of type `dtype` are vectors, and truth values are masks.
+    """
+
+    axis: Axis
+    dtype: DType
+    lanes: int
+    end: Index | None
+
+    def value(self, scope: Scope, root: Expr) -> str:
+        names: dict[Expr, str] = {}
+        depends = dependence(root)
+
+        def name_of(node: Expr) -> str:
+            return names.get(node) or self.splat(scalar(scope, node), node.dtype)
+
+        for node, axes in depends.items():
+            if self.axis not in axes or node.dtype not in (self.dtype, DType.BOOL):
+                continue
+            home = scope.home(axes)
+            if (self, node) not in home.known:
+                if self._is_native(node):
+                    assert isinstance(node, Apply)
+                    text: str | None = self._call(node, [name_of(operand) for operand in node.operands])
+                else:
+                    text = self._read(home, node, depends)
+                home.known[self, node] = home.define(text) if text else self._by_lane(home, node, names)
+            names[node] = home.known[self, node]
+        return name_of(root)
+
+    def splat(self, text: str, dtype: DType) -> str:
+        return f"simd::splat_mask<{self._c_type}>({text})" if dtype is DType.BOOL else f"simd::splat({text})"
+
+    def only_active(self, scope: Scope, value: str, otherwise: Const) -> str:
+        """`value`, with another in the lanes past the loop's end."""
+        if self.end is None:
+            return value
+        mask = f"simd::mask_of<{self._c_type}>({self._range(scope, ())})"
+        return f"simd::where({mask}, {value}, simd::splat({c_const(otherwise)}))"
+
+    def store(self, scope: Scope, buffer: Buffer, indices: tuple[Index, ...], value: str) -> None:
+        address = ravel(indices, buffer.shape)
+        if self._stride(address) == 1:
+            scope.line(
+                f"simd::store({buffer.name} + ({scope.index(address)}), {value}, {self._range(scope, ())});"
+            )
+            return
+        with self._each_lane(scope) as body:
+            body.line(f"{element(body, buffer, indices)} = {narrowed(f'{value}[lane]', buffer.dtype)};")
+
+    @property
+    def _c_type(self) -> str:
+        return C_TYPES[self.dtype]
+
+    def _stride(self, index: Index) -> Index | None:
+        return lane_stride(index, self.axis, self.lanes)
+
+    def _is_native(self, node: Expr) -> bool:
+        if not isinstance(node, Apply) or any(x.dtype not in (self.dtype, DType.BOOL) for x in node.operands):
+            return False
+        return node.op in _OPERATIONS[node.operands[-1].dtype]
+
+    def _call(self, node: Apply, operands: list[str]) -> str:
+        name, last = node.op.value, node.operands[-1]
+        if node.op in (Op.MAX, Op.MIN) and isinstance(last, Const) and not math.isnan(last.value):
+            name = "at_least" if node.op is Op.MAX else "at_most"
+        return f"simd::{name}({', '.join(operands)})"
+
+    def _read(self, scope: Scope, node: Expr, depends: dict[Expr, frozenset[Axis]]) -> str | None:
+        """A load, a gather of a row or a guard, if its lanes lie side by side."""
+        if isinstance(node, Gather):
+            is_row = self._stride(ravel(node.indices, node.buffer.shape)) == 1 and is_nonnegative(
+                node.limit - 1
+            )
+            if not is_row or self.axis in depends[node.position]:
+                return None
+            offset = gather_offset(scope, node, scalar(scope, node.position))
+            return self._load(node.buffer, offset, self._range(scope, ()))
+        if not isinstance(node, Load | Holds) or any(self._stride(c) not in (-1, 0, 1) for c in node.guard):
+            return None
+        if isinstance(node, Load) and self._stride(node.address) != 1:
+            return None
+        whole = [condition for condition in node.guard if self._stride(condition) == 0]
+        partial = tuple(condition for condition in node.guard if condition not in whole)
+        lanes = self._range(scope, partial)
+        mask = f"simd::mask_of<{self._c_type}>({lanes})" if partial else self.splat("true", DType.BOOL)
+        if isinstance(node, Holds):
+            value, fill = mask, self.splat("false", DType.BOOL)
+        else:
+            value = self._load(node.buffer, scope.index(node.address), lanes)
+            fill = self.splat(c_const(node.fill), node.dtype)
+            if partial and repr(float(node.fill.value)) != "0.0":
+                value = f"simd::where({mask}, {value}, {fill})"
+        return f"{scope.guard(whole)} ? {value} : {fill}" if whole else value
+
+    def _load(self, buffer: Buffer, offset: str, lanes: str) -> str:
+        function = f"load_mask<{self._c_type}>" if buffer.dtype is DType.BOOL else "load"
+        return f"simd::{function}({buffer.name} + ({offset}), {lanes})"
+
+    def _range(self, scope: Scope, guard: Guard) -> str:
+        """The active lanes in which the guard holds. Each condition moves by one from lane to lane."""
+        if not guard and self.end is None:
+            return "simd::All{}"
+        first: Index = 0
+        lasts = [self.lanes if self.end is None else self.end - self.axis]
+        for condition in guard:
+            if self._stride(condition) == 1:
+                first = maximum(first, -condition)
+            else:
+                lasts.append(condition + 1)
+        return f"simd::Range{{{scope.index(first)}, {scope.index(least(lasts))}}}"
+
+    def _by_lane(self, scope: Scope, node: Expr, vectors: dict[Expr, str]) -> str:
+        depends = dependence(node)
+        is_mask = node.dtype is DType.BOOL
+        name = scope.define("{}", f"simd::{'Mask' if is_mask else 'Vector'}<{self._c_type}>")
+        with self._each_lane(scope) as body:
+            for operand in (operand for operand in depends if operand in vectors):
+                body.known[operand] = f"{C_TYPES[operand.dtype]}({vectors[operand]}[lane])"
+            body.line(f"{name}[lane] = {'-' * is_mask}{scalar(body, node)};")
+        return name
+
+    @contextmanager
+    def _each_lane(self, scope: Scope) -> Iterator[Scope]:
+        """A loop in which the axis has each lane's value in turn."""
+        name = scope.name_of(self.axis)
+        count = self.lanes if self.end is None else least([self.lanes, self.end - self.axis])
+        head = f"for (int64_t first = {name}, lane = 0; lane < {scope.index(count)}; ++lane)"
+        with scope.block(head, [self.axis], fence=False) as body:
+            body.line(f"const int64_t {name} = first + lane;")
+            yield body

@@ -1,0 +1,167 @@
+// The IR's operations on vectors, under the same names as their scalar forms in doccc/scalar.h.
+#pragma once
+
+#include "doccc/cpu/vector.h"
+
+namespace doccc {
+
+DOCCC_INLINE float exp(float x) { return ::expf(x); }
+DOCCC_INLINE float erf(float x) { return ::erff(x); }
+DOCCC_INLINE float tanh(float x) { return ::tanhf(x); }
+
+}  // namespace doccc
+
+namespace doccc::simd {
+
+#define DOCCC_OPERATOR(name, expression) \
+  template <class V>                     \
+  DOCCC_INLINE auto name(V a, V b) {     \
+    return expression;                   \
+  }
+
+DOCCC_OPERATOR(add, a + b)
+DOCCC_OPERATOR(sub, a - b)
+DOCCC_OPERATOR(mul, a * b)
+DOCCC_OPERATOR(div, a / b)
+DOCCC_OPERATOR(equal, a == b)
+DOCCC_OPERATOR(less, a < b)
+DOCCC_OPERATOR(less_equal, a <= b)
+DOCCC_OPERATOR(bit_and, a & b)
+DOCCC_OPERATOR(bit_or, a | b)
+DOCCC_OPERATOR(bit_xor, a ^ b)
+
+#undef DOCCC_OPERATOR
+
+template <class V>
+DOCCC_INLINE V neg(V x) {
+  return -x;
+}
+
+template <class M>
+DOCCC_INLINE M invert(M mask) {
+  return ~mask;
+}
+
+template <class M, class V>
+DOCCC_INLINE V where(M mask, V chosen, V otherwise) {
+  return mask ? chosen : otherwise;
+}
+
+template <class V>
+DOCCC_INLINE V abs(V x) {
+  using Bits = decltype(x < x);
+  return bit_cast<V>(bit_cast<Bits>(x) & ~bit_cast<Bits>(-V{}));
+}
+
+#if defined(__x86_64__)
+
+template <class V>
+DOCCC_INLINE V sqrt(V x) {
+  V result;
+  if constexpr (sizeof(x[0]) == 4) asm("vsqrtps %1, %0" : "=v"(result) : "v"(x));
+  if constexpr (sizeof(x[0]) == 8) asm("vsqrtpd %1, %0" : "=v"(result) : "v"(x));
+  return result;
+}
+
+// at_least and at_most keep a NaN in `x`, and are for a `limit` that is a number.
+template <class V>
+DOCCC_INLINE V at_least(V x, V limit) {
+  V result;
+  if constexpr (sizeof(x[0]) == 4) asm("vmaxps %1, %2, %0" : "=v"(result) : "v"(x), "v"(limit));
+  if constexpr (sizeof(x[0]) == 8) asm("vmaxpd %1, %2, %0" : "=v"(result) : "v"(x), "v"(limit));
+  return result;
+}
+
+template <class V>
+DOCCC_INLINE V at_most(V x, V limit) {
+  V result;
+  if constexpr (sizeof(x[0]) == 4) asm("vminps %1, %2, %0" : "=v"(result) : "v"(x), "v"(limit));
+  if constexpr (sizeof(x[0]) == 8) asm("vminpd %1, %2, %0" : "=v"(result) : "v"(x), "v"(limit));
+  return result;
+}
+
+#else
+
+template <class V>
+DOCCC_INLINE V sqrt(V x) {
+  V result;
+  if constexpr (sizeof(x[0]) == 4) asm("fsqrt %0.4s, %1.4s" : "=w"(result) : "w"(x));
+  if constexpr (sizeof(x[0]) == 8) asm("fsqrt %0.2d, %1.2d" : "=w"(result) : "w"(x));
+  return result;
+}
+
+template <class V>
+DOCCC_INLINE V at_least(V x, V limit) {
+  return limit > x ? limit : x;
+}
+
+template <class V>
+DOCCC_INLINE V at_most(V x, V limit) {
+  return limit < x ? limit : x;
+}
+
+#endif
+
+template <class V>
+DOCCC_INLINE V maximum(V a, V b) {
+  return b != b ? b : at_least(a, b);
+}
+
+template <class V>
+DOCCC_INLINE V minimum(V a, V b) {
+  return b != b ? b : at_most(a, b);
+}
+
+// The polynomial with these coefficients, the constant first.
+template <class... Rest>
+DOCCC_INLINE Floats polynomial(Floats x, float constant, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return splat(constant);
+  } else {
+    return polynomial(x, rest...) * x + constant;
+  }
+}
+
+// The approximations below are minimax fits. Their relative error, rounding included, is under 4e-7.
+
+DOCCC_INLINE Floats exp(Floats x) {
+  // A result that underflows is slow on some chips, and masked logits would make many.
+  const auto vanishes = x < -104.0f;
+  x = vanishes ? Floats{} : at_most(x, splat(89.0f));
+
+  // x = n ln 2 + rest. Adding 1.5 * 2^23 rounds to an integer, and ln 2 comes in two parts.
+  const Floats shifted = x * 1.442695f + 0x1.8p23f;
+  const Floats n = shifted - 0x1.8p23f;
+  const Floats rest = x - n * 0x1.62ep-1f - n * 3.1946183e-5f;
+  Floats result = polynomial(rest, 1.0f, 0.9999997f, 0.4999915f, 0.16667637f, 0.041897967f, 0.0082903085f);
+#if defined(__AVX512F__)
+  asm("vscalefps %2, %1, %0" : "=v"(result) : "v"(result), "v"(n));
+#else
+  // 2^n in two factors, since it may itself be out of range.
+  const Words biased = bit_cast<Words>(shifted) - bit_cast<uint32_t>(0x1.8p23f) + 2 * 127;
+  result = result * bit_cast<Floats>(biased / 2 << 23) * bit_cast<Floats>((biased - biased / 2) << 23);
+#endif
+  return vanishes ? Floats{} : result;
+}
+
+// `value` where `x` is within the limit, and exactly 1 or -1 beyond it.
+DOCCC_INLINE Floats saturated(Floats value, Floats x, float limit) {
+  return x > limit ? splat(1.0f) : x < -limit ? splat(-1.0f) : value;
+}
+
+DOCCC_INLINE Floats erf(Floats x) {
+  const Floats s = x * x;
+  const Floats p =
+      polynomial(s, 1.1283791f, 0.18876944f, 0.05257174f, 3.7055328e-3f, 2.8534123e-4f, 2.0872214e-6f);
+  const Floats q = polynomial(s, 1.0f, 0.5006254f, 0.11346826f, 0.014848295f, 1.1512729e-3f, 3.8498147e-5f);
+  return saturated(x * p / q, x, 3.875f);
+}
+
+DOCCC_INLINE Floats tanh(Floats x) {
+  const Floats s = x * x;
+  const Floats p = polynomial(s, 1.0f, 0.1339725f, 3.5149045e-3f, 2.0929627e-5f, 1.3805959e-8f);
+  const Floats q = polynomial(s, 1.0f, 0.4673057f, 0.025950339f, 3.3173288e-4f, 7.959628e-7f);
+  return saturated(at_most(at_least(x * p / q, splat(-1.0f)), splat(1.0f)), x, 8.75f);
+}
+
+}  // namespace doccc::simd

@@ -1,0 +1,8 @@
+// What generated kernels include.
+#pragma once
+
+#include "doccc/cpu/functions.h"
+#include "doccc/cpu/model.h"
+#include "doccc/cpu/multiply.h"
+#include "doccc/cpu/narrow.h"
+#include "doccc/cpu/transpose.h"

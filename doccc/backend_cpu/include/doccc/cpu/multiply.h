@@ -1,0 +1,128 @@
+// The leaves of contractions: a block of sums stays in registers while the depth is walked.
+//
+// A family says how one step is multiplied. The right operand's elements for one step lie side by side;
+// the left operand may lie anywhere, since each of its elements is broadcast.
+#pragma once
+
+#include "doccc/cpu/narrow.h"
+
+namespace doccc {
+
+// Fused multiply-adds. The right operand may be stored narrower than T.
+template <class T>
+struct Fma {
+  using Sum = T;
+  using Vector = simd::Vector<T>;
+  static constexpr int kDepth = 1;
+
+  template <class Right>
+  static DOCCC_INLINE Vector columns(const Right* right) {
+    return simd::load(right, simd::All{});
+  }
+  static DOCCC_INLINE Vector row(const T* left) { return simd::splat(*left); }
+  static DOCCC_INLINE void add(Vector& sum, Vector row, Vector columns) { sum += row * columns; }
+};
+
+#if defined(__AVX512BF16__)
+// Dot products of two neighbouring steps of the depth.
+struct DotBf16 {
+  using Sum = float;
+  using Vector = simd::Floats;
+  static constexpr int kDepth = 2;
+
+  static DOCCC_INLINE Vector columns(const bf16* right) { return simd::read<Vector>(right, simd::All{}); }
+  static DOCCC_INLINE Vector row(const bf16* left) {
+    return simd::bit_cast<Vector>(simd::Words{} + simd::read<uint32_t>(left, simd::All{}));
+  }
+  static DOCCC_INLINE void add(Vector& sum, Vector row, Vector columns) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(row), "v"(columns));
+  }
+};
+#endif
+
+// Memory to be brought into the second-level cache, `Lines` requests with each step.
+template <int Lines>
+struct Prefetch {
+  uintptr_t next;
+  int64_t stride;
+
+  DOCCC_INLINE void step() {
+#pragma GCC unroll 8
+    for (int line = 0; line < Lines; ++line) __builtin_prefetch(reinterpret_cast<void*>(next + 64 * line), 0, 2);
+    next += stride;
+  }
+};
+
+template <class Family, int Rows, int Vectors, class Left, class Ahead>
+struct Block {
+  using Vector = typename Family::Vector;
+  static constexpr int kLanes = simd::kLanes<Vector>;
+
+  Ahead& ahead;
+  const Left* rows[Rows];
+  Vector sums[Rows][Vectors];
+
+  // `offset` leads from the start of each row to its element for this step.
+  template <class Right>
+  DOCCC_INLINE void step(int64_t offset, const Right* right) {
+    Vector columns[Vectors];
+#pragma GCC unroll 8
+    for (int j = 0; j < Vectors; ++j) columns[j] = Family::columns(right + j * kLanes * Family::kDepth);
+    ahead.step();
+#pragma GCC unroll 16
+    for (int i = 0; i < Rows; ++i) {
+      const Vector row = Family::row(rows[i] + offset);
+#pragma GCC unroll 8
+      for (int j = 0; j < Vectors; ++j) Family::add(sums[i][j], row, columns[j]);
+    }
+  }
+};
+
+// Where a leaf's sums go. Their rows are `stride` elements apart.
+template <class T>
+struct Sums {
+  T* first;
+  int64_t stride;
+  bool accumulates;
+};
+
+template <class Family, int Rows, int Vectors, class Left, class Ahead, class RowOffset, class Walk>
+DOCCC_INLINE void multiply_block(const Left* left, int64_t first, int64_t last, Sums<typename Family::Sum> out,
+                                 Ahead& ahead, RowOffset row_offset, Walk walk) {
+  Block<Family, Rows, Vectors, Left, Ahead> block{ahead, {}, {}};
+  auto sum = [&](int i, int j) { return out.first + (first + i) * out.stride + j * block.kLanes; };
+#pragma GCC unroll 16
+  for (int i = 0; i < Rows; ++i) {
+    block.rows[i] = left + row_offset(first + smaller(i, last));
+#pragma GCC unroll 8
+    for (int j = 0; j < Vectors; ++j) {
+      if (out.accumulates && i <= last) block.sums[i][j] = simd::load(sum(i, j), simd::All{});
+    }
+  }
+  walk(block);
+#pragma GCC unroll 16
+  for (int i = 0; i < Rows; ++i) {
+#pragma GCC unroll 8
+    for (int j = 0; j < Vectors; ++j) {
+      if (i <= last) simd::store(sum(i, j), block.sums[i][j], simd::All{});
+    }
+  }
+}
+
+// Computes `count` rows of sums, `Rows` at a time. `walk` calls its argument's `step` all along the depth.
+// `Tail` is how many rows can be left over, or -1 if that is not known.
+template <class Family, int Rows, int Vectors, int Tail, class Left, class Ahead, class RowOffset, class Walk>
+DOCCC_INLINE void multiply(const Left* left, int64_t count, Sums<typename Family::Sum> out, Ahead ahead,
+                           RowOffset row_offset, Walk walk) {
+  int64_t first = 0;
+  for (; first + Rows <= count; first += Rows) {
+    multiply_block<Family, Rows, Vectors>(left, first, Rows - 1, out, ahead, row_offset, walk);
+  }
+  if constexpr (Tail != 0) {
+    if (first >= count) return;
+    const int64_t last = Tail > 0 ? Tail - 1 : count - 1 - first;
+    multiply_block<Family, (Tail > 0 ? Tail : Rows), Vectors>(left, first, last, out, ahead, row_offset, walk);
+  }
+}
+
+}  // namespace doccc

@@ -1,0 +1,101 @@
+// The 16-bit floats, which are widened when loaded and rounded to nearest when stored.
+#pragma once
+
+#include "doccc/cpu/vector.h"
+
+namespace doccc::simd {
+
+#if defined(__x86_64__)
+
+DOCCC_INLINE Floats from_f16(Halves bits) {
+  Floats value;
+  asm("vcvtph2ps %1, %0" : "=v"(value) : "v"(bits));
+  return value;
+}
+
+DOCCC_INLINE Halves to_f16(Floats value) {
+  Halves bits;
+  asm("vcvtps2ph $0, %1, %0" : "=v"(bits) : "v"(value));
+  return bits;
+}
+
+DOCCC_INLINE Words zero_extended(Halves bits) {
+  Words words;
+  asm("vpmovzxwd %1, %0" : "=v"(words) : "vm"(bits));
+  return words;
+}
+
+#else
+
+DOCCC_INLINE Floats from_f16(Halves bits) {
+  Floats value;
+  asm("fcvtl %0.4s, %1.4h" : "=w"(value) : "w"(bits));
+  return value;
+}
+
+DOCCC_INLINE Halves to_f16(Floats value) {
+  Halves bits;
+  asm("fcvtn %0.4h, %1.4s" : "=w"(bits) : "w"(value));
+  return bits;
+}
+
+DOCCC_INLINE Words zero_extended(Halves bits) { return __builtin_convertvector(bits, Words); }
+
+#endif
+
+// For one float's bits or a vector of them. The result is in the low half of each word.
+template <class Bits>
+DOCCC_INLINE Bits rounded_to_bf16(Bits bits) {
+  const Bits high = bits >> 16;
+  return (bits & 0x7fffffff) > 0x7f800000 ? high | 0x40 : (bits + 0x7fff + (high & 1)) >> 16;
+}
+
+DOCCC_INLINE Floats from_bf16(Halves bits) { return bit_cast<Floats>(zero_extended(bits) << 16); }
+
+DOCCC_INLINE Halves to_bf16(Floats value) {
+#if defined(__AVX512BF16__)
+  Halves bits;
+  asm("vcvtneps2bf16 %1, %0" : "=v"(bits) : "v"(value));
+  return bits;
+#else
+  return __builtin_convertvector(rounded_to_bf16(bit_cast<Words>(value)), Halves);
+#endif
+}
+
+DOCCC_INLINE Floats round_f16(Floats value) { return from_f16(to_f16(value)); }
+DOCCC_INLINE Floats round_bf16(Floats value) { return from_bf16(to_bf16(value)); }
+
+template <class Lanes>
+DOCCC_INLINE Floats load(const f16* from, Lanes lanes) {
+  return from_f16(read<Halves>(from, lanes));
+}
+
+template <class Lanes>
+DOCCC_INLINE Floats load(const bf16* from, Lanes lanes) {
+  return from_bf16(read<Halves>(from, lanes));
+}
+
+template <class Lanes>
+DOCCC_INLINE void store(f16* to, Floats value, Lanes lanes) {
+  write(to, to_f16(value), lanes);
+}
+
+template <class Lanes>
+DOCCC_INLINE void store(bf16* to, Floats value, Lanes lanes) {
+  write(to, to_bf16(value), lanes);
+}
+
+}  // namespace doccc::simd
+
+namespace doccc {
+
+DOCCC_INLINE float widen(f16 x) { return simd::from_f16(simd::Halves{x.bits})[0]; }
+DOCCC_INLINE float widen(bf16 x) { return simd::bit_cast<float>(uint32_t(x.bits) << 16); }
+
+DOCCC_INLINE f16 to_f16(float x) { return {simd::to_f16(simd::Floats{x})[0]}; }
+DOCCC_INLINE bf16 to_bf16(float x) { return {uint16_t(simd::rounded_to_bf16(simd::bit_cast<uint32_t>(x)))}; }
+
+DOCCC_INLINE float round_f16(float x) { return widen(to_f16(x)); }
+DOCCC_INLINE float round_bf16(float x) { return widen(to_bf16(x)); }
+
+}  // namespace doccc

@@ -1,0 +1,217 @@
+// The library's one team of threads, which runs a model's launches one after the other.
+//
+// A launch's steps are dealt out in equal runs, so that a thread tends to meet the data that it wrote
+// before. A thread that has finished its own run takes steps from the far end of the others'. A launch
+// ends when its steps are done, not when all threads have arrived, so a thread that the system has set
+// aside holds nobody up unless it is inside a step. Whoever ends a launch starts the next.
+#pragma once
+
+#include <pthread.h>
+#include <signal.h>
+
+#include "doccc/cpu/system.h"
+
+namespace doccc {
+
+// One call of the model.
+struct Job {
+  const Launch* launch;
+  const Launch* end;
+  void* const* arguments;
+  const int64_t* dims;
+  double* finish_times;  // null, or one for each launch
+  int fault;
+
+  void run_step(int64_t step, char* scratch) {
+    launch->kernel(arguments + launch->first_argument, dims, step, scratch, &fault);
+  }
+
+  void finish_launch() {
+    if (finish_times) *finish_times++ = now();
+    ++launch;
+  }
+
+  // Runs launches on this thread, up to the first that has more than `limit` steps.
+  void run_alone(int64_t limit, char* scratch) {
+    for (int64_t steps; launch != end && (steps = launch->steps(dims)) <= limit; finish_launch()) {
+      for (int64_t step = 0; step < steps; ++step) run_step(step, scratch);
+    }
+  }
+};
+
+class Team {
+ public:
+  static constexpr int kMostThreads = 256;
+
+  // Calls take turns. The caller works too, as thread 0. False means that a thread could not be started.
+  bool run(Job& job, int threads, char* scratch, size_t scratch_bytes) {
+    job.run_alone(threads == 1 ? INT64_MAX : 1, scratch);
+    if (job.launch == job.end) return true;
+    lock();
+    const bool is_ready = hire(threads, scratch_bytes);
+    if (is_ready) {
+      job_ = &job;
+      __atomic_store_n(&is_running_, true, __ATOMIC_RELAXED);
+      set_width(threads);
+      deal();
+      for (int seen; seen = news(), __atomic_load_n(&is_running_, __ATOMIC_ACQUIRE); await_news(seen)) {
+        work(0, scratch);
+      }
+    }
+    unlock();
+    return is_ready;
+  }
+
+  void lock() { pthread_mutex_lock(&turn_); }
+  void unlock() { pthread_mutex_unlock(&turn_); }
+
+  // The next two need the lock.
+
+  void dismiss() {
+    set_width(kDismissed);
+    announce();
+    for (int i = 1; i <= hired_; ++i) pthread_join(members_[i].thread, nullptr);
+    forget_threads();
+  }
+
+  // For the child of a fork, where the threads do not exist.
+  void forget_threads() {
+    for (int i = 1; i <= hired_; ++i) members_[i].scratch.release();
+    hired_ = sleepers_ = 0;
+  }
+
+ private:
+  static constexpr int kDismissed = -1;
+  static constexpr double kSpinSeconds = 20e-6;   // then a thread lets others have its core,
+  static constexpr double kYieldSeconds = 500e-6;  // and then it sleeps
+
+  // The steps from `next` up to `end` are still to be taken. Both change in one atomic operation.
+  struct alignas(8) Run {
+    uint32_t next, end;
+  };
+
+  struct alignas(128) Member {
+    Run run;
+    Team* team;
+    pthread_t thread;
+    Pages scratch;
+  };
+
+  bool hire(int threads, size_t scratch_bytes) {
+    if (hired_ + 1 >= threads) return true;
+    set_width(0);
+    sigset_t all, before;  // signals are for the application's own threads
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    for (; hired_ + 1 < threads; ++hired_) {
+      Member& member = members_[hired_ + 1];
+      member.team = this;
+      if (!member.scratch.allocate(scratch_bytes) || pthread_create(&member.thread, nullptr, serve, &member)) {
+        member.scratch.release();
+        break;
+      }
+    }
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    return hired_ + 1 >= threads;
+  }
+
+  static void* serve(void* argument) {
+    Member& member = *static_cast<Member*>(argument);
+    Team& team = *member.team;
+    const int me = &member - team.members_;
+    set_float_mode(kStandardFloatMode);
+    for (int seen, width; seen = team.news(), (width = team.width()) != kDismissed;) {
+      if (me < width) {
+        team.work(me, member.scratch.start);
+        team.await_news(seen);
+      } else {
+        sleep_on(&team.width_, width);
+      }
+    }
+    return nullptr;
+  }
+
+  // A thread looks at the job only while it holds a step that it has not reported: until then, the
+  // launch cannot end.
+  void work(int me, char* scratch) {
+    const int threads = width();
+    int64_t done = 0;
+    for (int i = 0; i < threads; ++i) {
+      Run& run = members_[(me + i) % threads].run;
+      for (int64_t step; (step = take(run, i == 0)) >= 0; ++done) {
+        for (int64_t s = step * batch_; s < (step + 1) * batch_ && s < steps_; ++s) job_->run_step(s, scratch);
+      }
+    }
+    if (done == 0 || __atomic_sub_fetch(&unreported_, done, __ATOMIC_ACQ_REL) != 0) return;
+    job_->finish_launch();
+    job_->run_alone(1, scratch);
+    if (job_->launch != job_->end) return deal();
+    __atomic_store_n(&is_running_, false, __ATOMIC_RELEASE);
+    announce();
+  }
+
+  static int64_t take(Run& run, bool is_own) {
+    Run seen, rest;
+    __atomic_load(&run, &seen, __ATOMIC_RELAXED);
+    do {
+      if (seen.next == seen.end) return -1;
+      rest = is_own ? Run{seen.next + 1, seen.end} : Run{seen.next, seen.end - 1};
+    } while (!__atomic_compare_exchange(&run, &seen, &rest, true, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED));
+    return is_own ? seen.next : rest.end;
+  }
+
+  // Starts the job's current launch. Steps go in batches where there are very many.
+  void deal() {
+    const int threads = width();
+    steps_ = job_->launch->steps(job_->dims);
+    batch_ = steps_ / (256 * threads) + 1;
+    const int64_t count = (steps_ + batch_ - 1) / batch_;
+    __atomic_store_n(&unreported_, count, __ATOMIC_RELAXED);
+    for (int i = 0; i < threads; ++i) {
+      Run run{uint32_t((count * i + threads - 1) / threads), uint32_t((count * (i + 1) + threads - 1) / threads)};
+      __atomic_store(&members_[i].run, &run, __ATOMIC_RELEASE);
+    }
+    announce();
+  }
+
+  int width() { return __atomic_load_n(&width_, __ATOMIC_ACQUIRE); }
+
+  void set_width(int threads) {
+    if (__atomic_exchange_n(&width_, threads, __ATOMIC_ACQ_REL) != threads) wake_all(&width_);
+  }
+
+  int news() { return __atomic_load_n(&news_, __ATOMIC_SEQ_CST); }
+
+  void announce() {
+    __atomic_add_fetch(&news_, 1, __ATOMIC_SEQ_CST);
+    if (__atomic_load_n(&sleepers_, __ATOMIC_SEQ_CST)) wake_all(&news_);
+  }
+
+  void await_news(int seen) {
+    for (const double start = now(); news() == seen;) {
+      const double waited = now() - start;
+      if (waited < kSpinSeconds) {
+        for (int i = 0; i < 8 && news() == seen; ++i) relax();
+      } else if (waited < kYieldSeconds) {
+        sched_yield();
+      } else {
+        __atomic_add_fetch(&sleepers_, 1, __ATOMIC_SEQ_CST);
+        sleep_on(&news_, seen);
+        __atomic_sub_fetch(&sleepers_, 1, __ATOMIC_SEQ_CST);
+      }
+    }
+  }
+
+  pthread_mutex_t turn_ = PTHREAD_MUTEX_INITIALIZER;
+  int hired_ = 0;
+  alignas(128) int64_t unreported_ = 0;
+  alignas(128) int news_ = 0;  // changes when a launch starts, and when the job ends
+  int sleepers_ = 0;
+  int width_ = 0;  // how many threads the job uses
+  bool is_running_ = false;
+  Job* job_ = nullptr;
+  int64_t steps_ = 0, batch_ = 0;
+  Member members_[kMostThreads] = {};
+};
+
+}  // namespace doccc

@@ -1,0 +1,167 @@
+// Vectors as wide as the target's registers, and how they move to and from memory.
+//
+// The few instructions that GCC's vector types cannot express are written as assembly, because
+// <immintrin.h> takes longer to read than a small model takes to compile.
+#pragma once
+
+#include "doccc/scalar.h"
+
+namespace doccc::simd {
+
+#if defined(__AVX512F__)
+constexpr int kBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kBytes = 32;
+#else
+constexpr int kBytes = 16;
+#endif
+
+template <class T, int Lanes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(Lanes * sizeof(T))));
+};
+
+template <class T, int Lanes = kBytes / sizeof(T)>
+using Vector = typename VectorOf<T, Lanes>::type;
+
+// The result of comparing two Vector<T>: all ones in each lane where it holds.
+template <class T>
+using Mask = decltype(Vector<T>{} < Vector<T>{});
+
+template <class V>
+constexpr int kLanes = sizeof(V) / sizeof(V{}[0]);
+
+using Floats = Vector<float>;
+using Words = Vector<uint32_t>;
+using Halves = Vector<uint16_t, kLanes<Floats>>;
+
+template <class To, class From>
+DOCCC_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class T>
+DOCCC_INLINE Vector<T> splat(T value) {
+  return value - Vector<T>{};  // unlike adding zero, this keeps the sign of -0.0
+}
+
+template <class T>
+DOCCC_INLINE Mask<T> splat_mask(bool value) {
+  return value ? ~Mask<T>{} : Mask<T>{};
+}
+
+// The lanes that an access may touch: all of them, or those from `first` up to `last`. Either bound may
+// lie outside the vector.
+struct All {};
+struct Range {
+  int64_t first, last;
+};
+
+DOCCC_INLINE int clamped(int64_t lane, int lanes) { return smaller(larger(lane, 0), lanes); }
+
+template <class T>
+DOCCC_INLINE Mask<T> mask_of(Range range) {
+  constexpr int lanes = kLanes<Mask<T>>;
+  Mask<T> lane{};
+#pragma GCC unroll 16
+  for (int i = 0; i < lanes; ++i) lane[i] = i;
+  return lane >= clamped(range.first, lanes) && lane < clamped(range.last, lanes);
+}
+
+template <class V>
+DOCCC_INLINE V read(const void* from, All) {
+  V value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+DOCCC_INLINE void write(void* to, V value, All) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+#if defined(__AVX512F__)
+
+DOCCC_INLINE uint16_t bits_of(Range range, int lanes) {
+  return ((1u << clamped(range.last, lanes)) - 1) & (~0u << clamped(range.first, lanes));
+}
+
+// Lanes outside the range read as zero.
+template <class V>
+DOCCC_INLINE V read(const void* from, Range range) {
+  const uint16_t bits = bits_of(range, kLanes<V>);
+  const auto& memory = *static_cast<const char(*)[sizeof(V)]>(from);
+  Vector<char, sizeof(V) < 16 ? 16 : sizeof(V)> bytes;
+  asm("vmovdqu%c3 %1, %0%{%2%}%{z%}" : "=v"(bytes) : "m"(memory), "Yk"(bits), "n"(8 * sizeof(V{}[0])));
+  return read<V>(&bytes, All{});
+}
+
+template <class V>
+DOCCC_INLINE void write(void* to, V value, Range range) {
+  const uint16_t bits = bits_of(range, kLanes<V>);
+  auto& memory = *static_cast<char(*)[sizeof(V)]>(to);
+  asm("vmovdqu%c3 %1, %0%{%2%}" : "+m"(memory) : "v"(value), "Yk"(bits), "n"(8 * sizeof(V{}[0])));
+}
+
+#else
+
+// Lanes outside the range read as zero.
+template <class V>
+DOCCC_INLINE V read(const void* from, Range range) {
+  if (range.first <= 0 && range.last >= kLanes<V>) return read<V>(from, All{});
+  V value{};
+  for (int lane = clamped(range.first, kLanes<V>); lane < clamped(range.last, kLanes<V>); ++lane) {
+    auto element = value[0];
+    __builtin_memcpy(&element, static_cast<const char*>(from) + lane * sizeof element, sizeof element);
+    value[lane] = element;
+  }
+  return value;
+}
+
+template <class V>
+DOCCC_INLINE void write(void* to, V value, Range range) {
+  if (range.first <= 0 && range.last >= kLanes<V>) return write(to, value, All{});
+  for (int lane = clamped(range.first, kLanes<V>); lane < clamped(range.last, kLanes<V>); ++lane) {
+    const auto element = value[lane];
+    __builtin_memcpy(static_cast<char*>(to) + lane * sizeof element, &element, sizeof element);
+  }
+}
+
+#endif
+
+template <class Lanes>
+DOCCC_INLINE Floats load(const float* from, Lanes lanes) {
+  return read<Floats>(from, lanes);
+}
+
+template <class Lanes>
+DOCCC_INLINE Vector<double> load(const double* from, Lanes lanes) {
+  return read<Vector<double>>(from, lanes);
+}
+
+template <class T, class Lanes>
+DOCCC_INLINE Mask<T> load_mask(const bool* from, Lanes lanes) {
+  return __builtin_convertvector(read<Vector<int8_t, kLanes<Mask<T>>>>(from, lanes), Mask<T>) != 0;
+}
+
+template <class T, class Lanes>
+DOCCC_INLINE void store(T* to, Vector<T> value, Lanes lanes) {
+  write(to, value, lanes);
+}
+
+// Combines the lanes, always in the same order.
+template <class V, class Combine>
+DOCCC_INLINE auto reduce(V value, Combine combine) {
+  decltype(value < value) lane{};
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes<V>; ++i) lane[i] = i;
+  if constexpr (kLanes<V> > 8) value = combine(value, __builtin_shuffle(value, lane ^ 8));
+  if constexpr (kLanes<V> > 4) value = combine(value, __builtin_shuffle(value, lane ^ 4));
+  if constexpr (kLanes<V> > 2) value = combine(value, __builtin_shuffle(value, lane ^ 2));
+  return combine(value, __builtin_shuffle(value, lane ^ 1))[0];
+}
+
+}  // namespace doccc::simd

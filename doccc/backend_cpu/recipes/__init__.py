@@ -1,0 +1,1 @@
+"""The CPU's recipes, and the parts that they share."""

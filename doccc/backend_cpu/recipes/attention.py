@@ -1,0 +1,199 @@
+"""The recipe for attention. The scores of a few queries against a chunk of keys never leave the cache."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from doccc.backend_cpu.chip import Chip
+from doccc.backend_cpu.recipes.cutting import even_size
+from doccc.backend_cpu.recipes.leaf import Arithmetic
+from doccc.backend_cpu.recipes.operands import has_gather, in_steps, packed, plain_left
+from doccc.backend_cpu.recipes.transposes import with_transposes
+from doccc.ir.addressing import volume
+from doccc.ir.expr import Buffer, Space, apply, const
+from doccc.ir.index import Axis, Index, ceil_div, total, upper
+from doccc.ir.operations import Op
+from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
+from doccc.ir.transform import define, result_of
+from doccc.ir.traversal import substitute_axes
+from doccc.passes.classify import Attention, as_attention
+from doccc.schedule.recipe import Schedule
+from doccc.schedule.tiling import Span, grid, mapping_of, tile_count, tiled, tiled_operand
+
+_MOST_KEYS = 512
+_WIDEST_HEAD = 1024
+
+
+@dataclass(frozen=True)
+class Streamed(Schedule[Chip]):
+    """Each step takes `queries` rows through the keys, `keys` at a time, with a running maximum.
+
+    The two contractions have a register block each.
+    """
+
+    recipe = "streamed"
+    queries: int
+    keys: int
+    score_rows: int
+    score_vectors: int
+    value_rows: int
+    value_vectors: int
+
+    @staticmethod
+    def suits(attention: Attention) -> bool:
+        scores, values = attention.scores, attention.values
+        sizes = [upper(volume(axes)) for axes in (scores.nest.all_axes, values.columns)]
+        is_whole = (
+            set(attention.peak.axes) == set(values.batch + values.rows) == set(scores.batch + scores.rows)
+        )
+        return (
+            is_whole
+            and sizes[0] > 0
+            and 1 < sizes[1] <= _WIDEST_HEAD
+            and not (has_gather(scores) or has_gather(values))
+        )
+
+    @classmethod
+    def default(cls, region: Region, chip: Chip) -> Self | None:
+        attention = as_attention(region)
+        if not attention or not cls.suits(attention):
+            return None
+        scores, values = attention.scores, attention.values
+        first, second = Arithmetic.of(scores.nest, chip), Arithmetic.of(values.nest, chip)
+        groups = (_queries(attention), scores.columns, scores.depth, values.columns)
+        queries, keys, depth, columns = (upper(volume(axes)) for axes in groups)
+        rows = min(queries, 24)
+        score, value = first.best_block(rows, keys, depth), second.best_block(rows, columns, keys)
+        keys = even_size(keys, _MOST_KEYS, score.vectors * first.lanes)
+        return cls(rows, keys, score.rows, score.vectors, value.rows, value.vectors)
+
+    def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
+        attention = as_attention(region)
+        assert attention
+        return _Builder(self, attention, chip).statements()
+
+
+def _queries(attention: Attention) -> tuple[Axis, ...]:
+    """The axes that neither keys nor values depend on."""
+    return tuple(axis for axis in attention.scores.rows if axis in attention.values.rows)
+
+
+class _Builder:
+    def __init__(self, schedule: Streamed, attention: Attention, chip: Chip) -> None:
+        self.schedule, self.attention, self.chip = schedule, attention, chip
+        queries, keys = _queries(attention), attention.scores.columns
+        heads = tuple(axis for axis in attention.peak.axes if axis not in queries)
+        self.step, (head, tile) = grid("step", volume(heads), tile_count(queries, schedule.queries))
+        self.row, self.key = Axis("row", schedule.queries), Axis("key", schedule.keys)
+        self.chunk = Axis(
+            "chunk", 1 if upper(volume(keys)) <= schedule.keys else tile_count(keys, schedule.keys)
+        )
+        self.is_online = self.chunk.extent != 1
+        self.heads, self.rows = Span(heads, head), Span.tile(queries, tile, self.row)
+        self.keys = Span.tile(keys, self.chunk if self.is_online else 0, self.key)
+        self.preparation: list[Stmt] = []
+
+        self.second = Arithmetic.of(attention.values.nest, chip)
+        self.width = schedule.value_vectors * self.second.lanes
+        self.across = Axis(
+            "across", ceil_div(upper(volume(attention.values.columns)), self.width) * self.width
+        )
+        self.sums = replace(attention.values.nest.buffer, shape=(self.row.extent, self.across.extent))
+        self.total = replace(attention.total.buffer, shape=(self.row.extent,))
+        self.peak = replace(self.total, name="running_peak")
+        self.weights = Buffer("weights", (self.row.extent, self.key.extent), self.second.left, Space.LOCAL)
+
+    def statements(self) -> tuple[Stmt, ...]:
+        start: list[Stmt] = []
+        if self.is_online:
+            start += [_filled(self.sums, 0), _filled(self.total, 0), _filled(self.peak, -np.inf)]
+        if self.second.pair and volume(self.keys.axes) % 2 != 0:
+            start.append(_filled(self.weights, 0))  # the last pair reaches one past the keys
+        chunks = Loop(self.chunk, LoopKind.SERIAL, (self._scores(), *self._softmax(), self._values()))
+        columns = Span.tile(self.attention.values.columns, 0, self.across)
+        rest = with_transposes(tiled(self.attention.epilogue, [self.heads, self.rows, columns]), self.chip)
+        return (*self.preparation, Loop(self.step, LoopKind.PARALLEL, (*start, chunks, *rest)))
+
+    def _scores(self) -> Loop:
+        scores, schedule = self.attention.scores, self.schedule
+        arithmetic = Arithmetic.of(scores.nest, self.chip)
+        staged = plain_left("queries", scores, arithmetic)
+        left, right, depth = in_steps(staged.value, scores.right, scores.depth, arithmetic)
+        width = schedule.score_vectors * arithmetic.lanes
+        panel, column = Axis("panel", schedule.keys // width), Axis("column", width)
+        keys = Span(scores.columns, self.keys.start + panel * width, column)
+        outer = (*self.heads.axes, self.chunk, panel)
+        panels = packed("keys", tiled_operand(right, [keys]), outer, (*depth, column), arithmetic)
+        self.preparation += [*staged.preparation, *panels.preparation]
+
+        place = mapping_of([self.heads, self.rows])
+        product = substitute_axes(left, place) * substitute_axes(panels.value, place)
+        target = replace(scores.nest.buffer, shape=self.weights.shape), (self.row, panel * width + column)
+        guard = (*self.rows.guard, volume(scores.columns) - 1 - keys.start)
+        leaf = arithmetic.tile(schedule.score_rows, (self.row, column), target, product, depth, guard)
+        return Loop(panel, LoopKind.SERIAL, (leaf,))
+
+    def _softmax(self) -> list[Nest]:
+        """Leaves the chunk's weights, not yet normalized, and scales what earlier chunks summed to match."""
+        attention, row, key = self.attention, self.row, self.key
+        spans = [self.heads, self.rows, self.keys]
+        *logits, peak = tiled((*attention.logits, attention.peak), spans)
+        peak = replace(peak, axes=(row,), buffer=replace(peak.buffer, shape=(row.extent,)), indices=(row,))
+
+        def for_rows(nest: Nest) -> Nest:
+            return replace(nest, guard=self.rows.guard)
+
+        largest = apply(Op.MAX, result_of(peak), self.peak[row]) if self.is_online else result_of(peak)
+        # While every key so far is masked, a finite shift keeps the weights zero rather than NaN.
+        floor = float(np.finfo(largest.dtype.numpy).min)
+        shift = for_rows(define("shift", [row], apply(Op.MAX, largest, floor)))
+        exponential = define("exponential", [row, key], apply(Op.EXP, peak.value - result_of(shift)))
+        weights = Nest((row, key), self.weights, (row, key), result_of(exponential))
+        added = Nest((row,), self.total, (row,), result_of(exponential), (key,), Op.ADD)
+        if not self.is_online:
+            return [
+                *logits,
+                peak,
+                shift,
+                *(replace(nest, guard=peak.guard) for nest in (exponential, weights, added)),
+            ]
+
+        scale = define("scale", [row], apply(Op.EXP, self.peak[row] - result_of(shift)))
+        added = replace(added, buffer=replace(self.total, name="added"))
+        everywhere = (row, self.across)
+        updates = (
+            scale,
+            Nest((row,), self.peak, (row,), result_of(shift)),
+            Nest((row,), self.total, (row,), self.total[row] * result_of(scale) + result_of(added)),
+            Nest(everywhere, self.sums, everywhere, self.sums[everywhere] * result_of(scale)),
+        )
+        weighing = (replace(nest, guard=peak.guard) for nest in (exponential, weights, added))
+        return [*logits, peak, shift, *weighing, *map(for_rows, updates)]
+
+    def _values(self) -> Loop:
+        values, arithmetic = self.attention.values, self.second
+        panel, column = Axis("panel", self.across.extent // self.width), Axis("column", self.width)
+        size = 1 + len(arithmetic.pair)
+        depth = Axis("depth", self.key.extent // size)
+        key: Index = depth * size + total(arithmetic.pair)
+        spans = [Span(self.keys.axes, self.keys.start + key), Span.tile(values.columns, panel, column)]
+        outer = (*self.heads.axes, self.chunk, panel)
+        panels = packed("values", tiled_operand(values.right, spans), outer, (depth, column), arithmetic)
+        self.preparation += panels.preparation
+
+        product = self.weights[self.row, key] * substitute_axes(panels.value, self.heads.mapping)
+        target = self.sums, (self.row, panel * self.width + column)
+        guard = (*self.rows.guard, volume(self.keys.axes) - 1 - self.keys.start - depth * size)
+        axes = (self.row, column)
+        leaf = arithmetic.tile(
+            self.schedule.value_rows, axes, target, product, [depth], guard, self.is_online
+        )
+        return Loop(panel, LoopKind.SERIAL, (leaf,))
+
+
+def _filled(buffer: Buffer, value: float) -> Nest:
+    everywhere = Axis("element", buffer.size)
+    return Nest(
+        (everywhere,), replace(buffer, shape=(buffer.size,)), (everywhere,), const(value, buffer.dtype)
+    )

@@ -1,0 +1,81 @@
+"""The recipe for contractions: matrix products, and convolutions computed directly."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from doccc.backend_cpu.chip import Chip
+from doccc.backend_cpu.recipes.cutting import block_counts, block_sizes, block_spans, inner_axes
+from doccc.backend_cpu.recipes.leaf import Arithmetic
+from doccc.backend_cpu.recipes.operands import has_gather, in_steps, packed, plain_left
+from doccc.backend_cpu.recipes.tile_model import Problem, Tiling, best_tiling
+from doccc.backend_cpu.recipes.transposes import with_transposes
+from doccc.ir.addressing import volume
+from doccc.ir.expr import const
+from doccc.ir.index import Axis, upper
+from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
+from doccc.ir.traversal import substitute_axes
+from doccc.passes.classify import as_attention, as_contraction, is_constant
+from doccc.schedule.recipe import Schedule
+from doccc.schedule.tiling import Span, grid, mapping_of, tile_count, tiled, tiled_operand
+
+
+@dataclass(frozen=True)
+class Panels(Tiling, Schedule[Chip]):
+    """Each step leaves one tile of sums in scratch memory, and runs the region's other nests over it."""
+
+    recipe = "panels"
+
+    @classmethod
+    def default(cls, region: Region, chip: Chip) -> Self | None:
+        contraction = as_contraction(region.nests[0])
+        if not contraction or has_gather(contraction) or as_attention(region):
+            return None
+        if not upper(volume(contraction.nest.all_axes)):
+            return None
+        if upper(volume(contraction.rows)) <= 2 and not is_constant(contraction.right):
+            return None  # packing would cost more than the product
+        return cls(**vars(best_tiling(Problem.of(region, contraction, chip))[1]))
+
+    def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
+        contraction = as_contraction(region.nests[0])
+        assert contraction
+        arithmetic = Arithmetic.of(contraction.nest, chip)
+        staged = plain_left("staged", contraction, arithmetic)
+        left, right, depth = in_steps(staged.value, contraction.right, contraction.depth, arithmetic)
+
+        width = self.block_vectors * arithmetic.lanes
+        row, column, panel = Axis("row", self.rows), Axis("column", width), Axis("panel", self.panels)
+        strip = Axis("strip", tile_count(contraction.columns, self.panels * width))
+        sizes = block_sizes(depth, self.depth)
+        chunk, numbers = grid("chunk", *block_counts(depth, sizes))
+        depth_spans = block_spans(depth, sizes, numbers)
+        panel_span = Span.tile(contraction.columns, strip * self.panels + panel, column)
+        right = tiled_operand(right, [*depth_spans, panel_span])
+        outer, inner = (*contraction.batch, strip, chunk, panel), (*inner_axes(depth_spans), column)
+        panels = packed("panels", right, outer, inner, arithmetic)
+
+        counts = (tile_count(contraction.rows, self.rows), strip.extent)
+        step, (item, *tiles) = grid(
+            "step", volume(contraction.batch), *counts[:: 1 if self.rows_outer else -1]
+        )
+        row_tile, column_tile = tiles[:: 1 if self.rows_outer else -1]
+        batch, rows = Span(contraction.batch, item), Span.tile(contraction.rows, row_tile, row)
+        columns = Span.tile(contraction.columns, column_tile, Axis("across", self.panels * width))
+
+        sums = replace(contraction.nest.buffer, shape=(self.rows, self.panels * width))
+        place = {**mapping_of([batch, rows, *depth_spans]), strip: column_tile}
+        product = substitute_axes(left, place) * substitute_axes(panels.value, place)
+        has_columns = volume(contraction.columns) - 1 - columns.start - panel * width
+        guard = (*rows.guard, has_columns, *(condition for span in depth_spans for condition in span.guard))
+        target = sums, (row, panel * width + column)
+        accumulates = chunk.extent != 1
+        leaf = arithmetic.tile(
+            self.block_rows, (row, column), target, product, inner[:-1], guard, accumulates
+        )
+
+        body: list[Stmt] = [Loop(chunk, LoopKind.SERIAL, (Loop(panel, LoopKind.SERIAL, (leaf,)),))]
+        if accumulates:
+            everywhere = (row, Axis("across", self.panels * width))
+            body.insert(0, Nest(everywhere, sums, everywhere, const(0, sums.dtype)))
+        body += with_transposes(tiled(region.nests[1:], [batch, rows, columns]), chip)
+        return (*staged.preparation, *panels.preparation, Loop(step, LoopKind.PARALLEL, tuple(body)))

@@ -1,0 +1,100 @@
+"""The leaves of doccc/cpu/multiply.h: which one serves a contraction, in what shape, and at what cost."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from doccc.backend_cpu.chip import Chip
+from doccc.ir.addressing import guard_of
+from doccc.ir.expr import Buffer, Expr
+from doccc.ir.index import Axis, Index
+from doccc.ir.operations import Op
+from doccc.ir.program import Nest, Tile
+from doccc.ir.types import DType
+
+_MOST_ROWS = 8  # each row's address takes a general register
+_MOST_VECTORS = 6
+
+
+class Family(Enum):
+    FMA = "fma"
+    DOT_BF16 = "dot_bf16"
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """How a contraction is multiplied, and the types in which the leaf wants its operands."""
+
+    family: Family
+    left: DType
+    right: DType
+    chip: Chip
+
+    @staticmethod
+    def of(nest: Nest, chip: Chip) -> "Arithmetic":
+        if nest.multiply is DType.BF16 and chip.has_bf16_dot:
+            return Arithmetic(Family.DOT_BF16, DType.BF16, DType.BF16, chip)
+        return Arithmetic(Family.FMA, nest.value.dtype, nest.multiply or nest.value.dtype, chip)
+
+    @property
+    def lanes(self) -> int:
+        return self.chip.lanes(self.left)
+
+    @property
+    def pair(self) -> tuple[Axis, ...]:
+        """The axis of the depth that one instruction covers, if it covers more than one element."""
+        return (Axis("pair", 2),) if self.family is Family.DOT_BF16 else ()
+
+    def cycles(self, block: "RegisterBlock", rows: int, columns: int, depth: int) -> float:
+        """With two multipliers, two loads a cycle, and the right operand in the second-level cache."""
+        steps = depth / 2 if self.pair else depth
+        latency = 6 if self.pair else 4
+
+        def for_block(count: int) -> float:
+            each = max(
+                count * block.vectors / 2, 0.6 * (count + block.vectors + 1), 2 * block.vectors, latency
+            )
+            return steps * (each + 0.3) + count * block.vectors + 10 if count else 0
+
+        whole, tail = divmod(rows, block.rows)
+        return -(-columns // (block.vectors * self.lanes)) * (whole * for_block(block.rows) + for_block(tail))
+
+    @property
+    def blocks(self) -> list["RegisterBlock"]:
+        """The blocks that fit the registers and have enough sums to keep the multipliers busy."""
+        return [
+            RegisterBlock(rows, vectors)
+            for vectors in range(1, _MOST_VECTORS + 1)
+            for rows in range(min((self.chip.registers - 1) // vectors - 1, _MOST_ROWS), 0, -1)[:2]
+        ]
+
+    def best_block(self, rows: int, columns: int, depth: int) -> "RegisterBlock":
+        return min(self.blocks, key=lambda block: self.cycles(block, rows, columns, depth))
+
+    def tile(
+        self,
+        block_rows: int,
+        axes: tuple[Axis, Axis],
+        target: tuple[Buffer, Sequence[Index]],
+        product: Expr,
+        depth: Sequence[Axis],
+        guard: Iterable[Index],
+        accumulates: bool = False,
+    ) -> Tile:
+        """The leaf for one panel: `axes` are its rows and columns, and `product` is left times right."""
+        buffer, indices = target
+        over = (*depth, *self.pair)
+        nest = Nest(axes, buffer, tuple(indices), product, over, Op.ADD, accumulates, guard=guard_of(guard))
+        return Tile(f"{self.family.value} {block_rows}", nest)
+
+
+@dataclass(frozen=True)
+class RegisterBlock:
+    rows: int
+    vectors: int
+
+
+def parse_instruction(instruction: str) -> tuple[Family, int]:
+    """A tile's family, and how many rows it keeps in registers."""
+    family, rows = instruction.split()
+    return Family(family), int(rows)

@@ -1,0 +1,93 @@
+"""Brings a contraction's factors into the form that a leaf reads.
+
+The left factor is read where it lies if it can be. The right one is always packed, in the order of its use.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from doccc.backend_cpu.recipes.blocks import in_advance
+from doccc.backend_cpu.recipes.leaf import Arithmetic
+from doccc.backend_cpu.recipes.windows import find_windows
+from doccc.ir.addressing import atoms_of, extents, mean_stride, stride
+from doccc.ir.expr import Expr, Gather, Load, Space
+from doccc.ir.index import Axis, Dim, Index, axes_of, ceil_div, substitute
+from doccc.ir.program import Stmt
+from doccc.ir.transform import define, guarded, indices_of, result_of
+from doccc.ir.traversal import accesses, axes_in, substitute_axes
+from doccc.passes.classify import Contraction, is_constant
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A plain load, and the statements that must run before it."""
+
+    value: Expr
+    preparation: tuple[Stmt, ...] = ()
+
+
+def plain_left(name: str, contraction: Contraction, arithmetic: Arithmetic) -> Operand:
+    """A padded, converted or computed factor is stored first: once, not once for each tap of a window.
+
+    For dot products, the last axis of the depth is contiguous, and has a zero after it if its extent is odd.
+    """
+    left, last = contraction.left, contraction.depth[-1]
+    if _is_plain(contraction, arithmetic):
+        return Operand(left)
+    value, windows = find_windows(left, contraction.nest.axes, contraction.depth)
+    if arithmetic.pair and any(window.tap is last and window.dilation != 1 for window in windows):
+        value, windows = find_windows(left, contraction.nest.axes, contraction.depth[:-1])
+    positions: dict[Axis, Index] = {
+        axis: axis for axis in contraction.nest.all_axes if axis in axes_in(value)
+    }
+    positions.update({window.axis: window.position for window in windows})
+    address = next((read.address for read in accesses(value) if isinstance(read, Load)), 0)
+    axes = sorted(positions, key=lambda axis: -mean_stride(address, axis))
+    if arithmetic.pair:
+        inner = next((window.axis for window in windows if window.tap is last), last)
+        longer = Axis(f"{inner.name}_even", inner.extent + last.extent % 2)
+        value = guarded(substitute_axes(value, {inner: longer}), [inner.extent - 1 - longer], 0)
+        axes = [*(axis for axis in axes if axis is not inner), longer]
+        positions[longer] = positions.get(inner, inner)
+    staged = define(name, axes, value, Space.GLOBAL, arithmetic.left)
+    return Operand(staged.buffer[[positions[axis] for axis in axes]], in_advance(staged, arithmetic.chip))
+
+
+def _is_plain(contraction: Contraction, arithmetic: Arithmetic) -> bool:
+    left, last = contraction.left, contraction.depth[-1]
+    if not isinstance(left, Load) or left.guard or left.buffer.dtype is not arithmetic.left:
+        return False
+    along_depth = left.address - substitute(left.address, dict.fromkeys(contraction.depth, 0))
+    if not axes_of(along_depth) <= set(contraction.depth):
+        return False
+    return not arithmetic.pair or (stride(left.address, last) == 1 and last.extent % 2 == 0)
+
+
+def in_steps(
+    left: Expr, right: Expr, depth: Sequence[Axis], arithmetic: Arithmetic
+) -> tuple[Expr, Expr, list[Axis]]:
+    """The factors and the depth, where each step of the depth is what one instruction covers."""
+    if not arithmetic.pair:
+        return left, right, list(depth)
+    last = depth[-1]
+    pairs = Axis(f"{last.name}_pairs", ceil_div(last.extent, 2))
+    position = pairs * 2 + arithmetic.pair[0]
+    right = guarded(substitute_axes(right, {last: position}), [last.extent - 1 - position], 0)
+    return substitute_axes(left, {last: position}), right, [*depth[:-1], pairs]
+
+
+def packed(
+    name: str, value: Expr, outer: Sequence[Axis], inner: Sequence[Axis], arithmetic: Arithmetic
+) -> Operand:
+    """`value` stored along those of the `outer` axes that it uses, and all the `inner` ones."""
+    axes = [*(axis for axis in outer if axis in axes_in(value)), *inner, *arithmetic.pair]
+    nest = define(name, axes, value, Space.GLOBAL, arithmetic.right)
+    is_static = not any(isinstance(atom, Dim) for atom in atoms_of(*indices_of(nest), *extents(axes)))
+    if is_static and is_constant(value):
+        nest = define(name, axes, value, Space.CONSTANT, arithmetic.right)
+    return Operand(result_of(nest), in_advance(nest, arithmetic.chip))
+
+
+def has_gather(contraction: Contraction) -> bool:
+    """Whether a factor takes its indices from data, so that it must not be computed past its ends."""
+    return any(isinstance(read, Gather) for read in contraction.nest.reads)

@@ -1,0 +1,147 @@
+"""Chooses a contraction's tiles from a model of the multipliers, the caches and the threads."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from doccc.backend_cpu.chip import Chip
+from doccc.backend_cpu.recipes.leaf import Arithmetic, RegisterBlock
+from doccc.ir.addressing import ravel, stride, volume
+from doccc.ir.index import upper
+from doccc.ir.program import Nest, Region
+from doccc.ir.traversal import accesses, axes_in, postorder
+from doccc.passes.classify import Contraction, row_axes
+
+# Bytes a cycle for one core: on demand from the shared cache, prefetched from memory, and from its own.
+DEMANDED, PREFETCHED, CACHED = 16, 10, 32
+STEP_CYCLES = 150
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A tile has `rows` rows and `panels` panels, each as wide as the register block.
+
+    The depth goes `depth` steps at a time. With `rows_outer`, consecutive tiles share rows, not columns.
+    """
+
+    block_rows: int
+    block_vectors: int
+    rows: int
+    panels: int
+    depth: int
+    rows_outer: bool
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Sizes at their largest. The epilogue makes `passes` over a tile, with `row_cycles` of scalar work."""
+
+    arithmetic: Arithmetic
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    left_bytes: int
+    holds_rows: bool
+    stores_across: bool
+    passes: int
+    row_cycles: int
+
+    @staticmethod
+    def of(region: Region, contraction: Contraction, chip: Chip) -> "Problem":
+        arithmetic = Arithmetic.of(contraction.nest, chip)
+        groups = (contraction.batch, contraction.rows, contraction.columns, contraction.depth)
+        batch, rows, columns, depth = (upper(volume(axes)) for axes in groups)
+        sources = [upper(read.buffer.size) // batch for read in accesses(contraction.left)]
+        nodes = postorder(*(nest.value for nest in region.nests[1:]))
+        scalars = sum(bool(axes) and axes.isdisjoint(contraction.columns) for axes in map(axes_in, nodes))
+        return Problem(
+            arithmetic,
+            batch,
+            rows,
+            columns,
+            depth,
+            left_bytes=min([rows * depth, *sources]) * arithmetic.left.size,
+            holds_rows=bool(row_axes(region)),
+            stores_across=any(_is_across(nest, contraction) for nest in region.nests),
+            passes=sum(bool(nest.over) for nest in region.nests),
+            row_cycles=30 + 3 * scalars,
+        )
+
+
+def _is_across(nest: Nest, contraction: Contraction) -> bool:
+    """Whether the nest stores to memory that is contiguous along the rows rather than the columns."""
+    address = ravel(nest.indices, nest.buffer.shape)
+    return not nest.buffer.is_private and any(stride(address, axis) == 1 for axis in contraction.rows)
+
+
+def balanced(steps: int, cycles: float) -> float:
+    """`cycles` of work in equal steps, plus the threads' idle time on a small and a large machine."""
+    return sum(
+        share * cycles / steps * -(-steps // cores) * cores for cores, share in ((2, 0.85), (16, 0.15))
+    )
+
+
+def tile_heights(rows: int, block_rows: int, most: int) -> list[int]:
+    """Whole blocks that cut the rows into nearly equal parts."""
+    blocks = -(-rows // block_rows)
+    wanted = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+    counts = {-(-blocks // size) for size in wanted} | set(wanted)
+    heights = {min(-(-blocks // count) * block_rows, rows) for count in counts}
+    return sorted(height for height in heights if height <= max(most, block_rows))
+
+
+def best_tiling(problem: Problem) -> tuple[float, Tiling]:
+    return min(((_cycles(problem, tiling), tiling) for tiling in _tilings(problem)), key=lambda pair: pair[0])
+
+
+def _tilings(problem: Problem) -> Iterator[Tiling]:
+    arithmetic, chip = problem.arithmetic, problem.arithmetic.chip
+    sizes = (problem.rows, problem.columns, problem.depth)
+    for block in sorted(arithmetic.blocks, key=lambda block: arithmetic.cycles(block, *sizes))[:4]:
+        width = block.vectors * arithmetic.lanes
+        count = -(-problem.columns // width)
+        # A chunk of a panel and the next, which is being prefetched, leave most of the cache to the rows.
+        fitting = chip.l2 // 4 // (block.vectors * chip.vector_bytes)
+        depth = fitting if problem.depth <= fitting * (1 + len(arithmetic.pair)) else fitting // 2
+        for panels in [count] if problem.holds_rows else range(1, min(count, 1024 // width) + 1):
+            for rows in tile_heights(
+                problem.rows, block.rows, chip.l2 // 4 // (panels * block.vectors * chip.vector_bytes)
+            ):
+                for rows_outer in (True, False):
+                    yield Tiling(block.rows, block.vectors, rows, panels, depth, rows_outer)
+
+
+def _cycles(problem: Problem, tiling: Tiling) -> float:
+    arithmetic, chip = problem.arithmetic, problem.arithmetic.chip
+    block = RegisterBlock(tiling.block_rows, tiling.block_vectors)
+    width = tiling.panels * block.vectors * arithmetic.lanes
+    row_tiles, strips = -(-problem.rows // tiling.rows), -(-problem.columns // width)
+    multiplying = arithmetic.cycles(block, problem.rows, problem.columns, problem.depth)
+
+    left, right = problem.left_bytes, problem.depth * width * strips * arithmetic.right.size
+    left_tile, right_tile, room = left / row_tiles, right / strips, 0.6 * chip.l2
+    chunks = -(-problem.depth // (tiling.depth * (1 + len(arithmetic.pair))))
+    if tiling.rows_outer:
+        left_reads = 1 if left_tile + min(right_tile, room / 3) <= room else strips
+        right_reads = 1 if right + left_tile <= room else row_tiles
+    else:
+        left_reads = 1 if left + min(right_tile, room / 3) <= room else strips
+        right_reads = 1 if right_tile + left_tile <= room else row_tiles
+    if left_tile / chunks > room / 2:
+        left_reads = max(left_reads, strips * tiling.panels if left_tile > room else 1)
+    # The threads share out the outer tiles, and each reads all of the other operand.
+    left_reads, right_reads = (
+        (left_reads, max(right_reads, min(row_tiles, 2)))
+        if tiling.rows_outer
+        else (max(left_reads, min(strips, 2)), right_reads)
+    )
+    streaming = right * right_reads / PREFETCHED
+    cycles = max(multiplying, streaming) + streaming / 4 + left * left_reads / DEMANDED
+
+    sums = tiling.rows * width * arithmetic.left.value_type.size
+    if sums * min(problem.passes + 1, 3) > chip.l1:
+        cycles += sums * row_tiles * strips * (problem.passes + chunks) / CACHED
+    cycles += strips * (problem.rows * problem.row_cycles + row_tiles * STEP_CYCLES * problem.passes)
+    if problem.stores_across:
+        cycles += problem.columns * row_tiles * (40 + 8 * -(-tiling.rows // arithmetic.lanes))
+    return balanced(problem.batch * row_tiles * strips, problem.batch * cycles)

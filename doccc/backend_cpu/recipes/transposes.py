@@ -1,0 +1,87 @@
+"""Turns on their side the accesses of a tile that run across its vectors, with the transposing leaf."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from doccc.backend_cpu.chip import Chip
+from doccc.backend_cpu.lanes import conditions_at, lane_stride, limits_of
+from doccc.ir.addressing import ravel
+from doccc.ir.expr import Expr, Load
+from doccc.ir.index import Axis, Index, axes_of, upper
+from doccc.ir.program import Nest, Stmt, Tile
+from doccc.ir.transform import define, result_of
+from doccc.ir.traversal import replace_nodes
+
+TRANSPOSE = "transpose"
+
+
+def with_transposes(nests: Iterable[Nest], chip: Chip) -> list[Stmt]:
+    return [statement for n, nest in enumerate(nests) for statement in _turned(nest, f"turned_{n}", chip)]
+
+
+def _turned(nest: Nest, name: str, chip: Chip) -> Iterator[Stmt]:
+    if nest.combiner or len(nest.axes) < 2 or not nest.value.dtype.is_float:
+        yield nest
+        return
+    last, lanes = nest.axes[-1], chip.lanes(nest.value.dtype)
+    replacements: dict[Expr, Expr] = {}
+    for read in nest.reads:
+        is_alike = isinstance(read, Load) and read.dtype is nest.value.dtype
+        if is_alike and isinstance(read, Load) and (along := _crosses(read.address, nest, lanes)):
+            axes = [axis for axis in nest.axes if axis in axes_of(read.address, *read.guard, *nest.guard)]
+            turned = replace(define(f"{name}_{len(replacements)}", axes, read), guard=nest.guard)
+            if nest.value is read and _is_plain_store(nest, last, lanes):
+                yield from _copy(nest, name, along, last, lanes)
+                return
+            yield from _copy(turned, f"{turned.buffer.name}_read", along, last, lanes)
+            replacements[read] = result_of(turned)
+    nest = replace(nest, value=replace_nodes(nest.value, replacements))
+
+    along = _crosses(ravel(nest.indices, nest.buffer.shape), nest, lanes)
+    if along is None:
+        yield nest
+    elif _is_plain_store(nest, along, lanes):
+        yield from _copy(nest, name, last, along, lanes)
+    else:
+        turned = replace(define(f"{name}_stored", _ending(nest, along), nest.value), guard=nest.guard)
+        yield from _copy(turned, name, last, along, lanes)
+        yield replace(nest, axes=turned.axes, value=result_of(turned))
+
+
+def _crosses(address: Index, nest: Nest, lanes: int) -> Axis | None:
+    """The axis along which `address` is contiguous, if it jumps along the nest's last one."""
+    last = nest.axes[-1]
+    if lane_stride(address, last, lanes) in (0, 1):
+        return None
+    for axis in nest.axes[:-1]:
+        is_worth = 2 * min(upper(axis.extent), lanes) * min(upper(last.extent), lanes) >= lanes * lanes // 2
+        if lane_stride(address, axis, lanes) == 1 and is_worth and _is_rectangle(nest, axis, last):
+            return axis
+    return None
+
+
+def _is_rectangle(nest: Nest, *axes: Axis) -> bool:
+    """Whether the guard only ends each of the two axes early."""
+    if any(set(axes) <= axes_of(condition) for condition in nest.guard):
+        return False
+    return not any(limits_of(axis, conditions_at(axis, (), nest.guard))[1] for axis in axes)
+
+
+def _is_plain_store(nest: Nest, axis: Axis, lanes: int) -> bool:
+    address = ravel(nest.indices, nest.buffer.shape)
+    return nest.buffer.dtype is nest.value.dtype and lane_stride(address, axis, lanes) == 1
+
+
+def _copy(nest: Nest, name: str, source: Axis, target: Axis, lanes: int) -> Iterator[Stmt]:
+    """Computes the nest's value along `source`, and stores it along `target`."""
+    value = nest.value
+    is_plain = isinstance(value, Load) and not value.guard and value.buffer.dtype is value.dtype
+    if not (is_plain and isinstance(value, Load) and lane_stride(value.address, source, lanes) == 1):
+        computed = replace(define(name, _ending(nest, source), value), guard=nest.guard)
+        yield computed
+        value = result_of(computed)
+    yield Tile(TRANSPOSE, replace(nest, axes=_ending(nest, source, target), value=value))
+
+
+def _ending(nest: Nest, *last: Axis) -> tuple[Axis, ...]:
+    return (*(axis for axis in nest.axes if axis not in last), *last)

@@ -1,0 +1,281 @@
+"""The recipe for contractions over a 3x3 window at stride one, which does less arithmetic than they ask for.
+
+The output is cut into square patches. The inputs of each patch are transformed, multiplied point by point
+with transformed filters in one contraction over the channels for each point, and transformed back.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from doccc.backend_cpu.chip import Chip
+from doccc.backend_cpu.recipes.filtering import FILTER_TRANSFORMS, transform_input, transform_output
+from doccc.backend_cpu.recipes.leaf import Arithmetic, RegisterBlock
+from doccc.backend_cpu.recipes.operands import has_gather, in_steps
+from doccc.backend_cpu.recipes.tile_model import (
+    CACHED,
+    DEMANDED,
+    PREFETCHED,
+    STEP_CYCLES,
+    Problem,
+    balanced,
+    best_tiling,
+    tile_heights,
+)
+from doccc.backend_cpu.recipes.windows import Window, find_windows
+from doccc.ir.addressing import Guard, atoms_of, extents, guard_of, unravel, volume
+from doccc.ir.expr import Buffer, Expr, Load, Space, const, holds, where
+from doccc.ir.index import Axis, Dim, Index, ceil_div, product, upper
+from doccc.ir.operations import Op
+from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
+from doccc.ir.transform import define, guarded, result_of
+from doccc.ir.traversal import substitute_axes
+from doccc.ir.types import DType
+from doccc.passes.classify import Contraction, as_attention, as_contraction, row_axes
+from doccc.schedule.recipe import Schedule
+from doccc.schedule.tiling import Span, grid, tiled, tiled_operand
+
+
+@dataclass(frozen=True)
+class _Convolution:
+    """`padded` is the left factor over the windows' axes, the channel and the images."""
+
+    contraction: Contraction
+    padded: Expr
+    windows: tuple[Window, ...]
+    channel: Axis
+    images: tuple[Axis, ...]
+
+    @staticmethod
+    def of(region: Region) -> "_Convolution | None":
+        found = as_contraction(region.nests[0])
+        if not found or found.batch or len(found.depth) != 3 or has_gather(found):
+            return None
+        if row_axes(region) or as_attention(region) or found.nest.value.dtype is not DType.F32:
+            return None
+        right = found.right
+        if not (isinstance(right, Load) and right.buffer.space is Space.CONSTANT):
+            return None
+        if any(
+            isinstance(atom, Dim) for atom in atoms_of(right.address, *extents(found.columns + found.depth))
+        ):
+            return None
+        padded, windows = find_windows(found.left, found.rows, found.depth)
+        if [(window.stride, window.dilation, window.tap.extent) for window in windows] != [(1, 1, 3)] * 2:
+            return None
+        (channel,) = set(found.depth) - {window.tap for window in windows}
+        images = tuple(axis for axis in found.rows if all(axis is not window.output for window in windows))
+        windows.sort(key=lambda window: found.rows.index(window.output))
+        return _Convolution(found, padded, tuple(windows), channel, images)
+
+    def patch_counts(self, size: int) -> tuple[Index, ...]:
+        return (volume(self.images), *(ceil_div(window.output.extent, size) for window in self.windows))
+
+
+@dataclass(frozen=True)
+class Winograd(Schedule[Chip]):
+    """Patches have `size` outputs a side, and each step does `patches` of them.
+
+    If `is_fused`, a step transforms its own inputs and goes through all the filters. If not, all inputs are
+    transformed first, and a step does one panel of filters: that suits filters too large to read many times.
+    """
+
+    recipe = "winograd"
+    size: int
+    patches: int
+    block_rows: int
+    block_vectors: int
+    is_fused: bool
+
+    @classmethod
+    def default(cls, region: Region, chip: Chip) -> Self | None:
+        convolution = _Convolution.of(region)
+        if not convolution or not upper(volume(convolution.contraction.nest.all_axes)):
+            return None
+        problem = Problem.of(region, convolution.contraction, chip)
+        costs = {
+            choice: choice._cycles(convolution, problem) for choice in cls._choices(convolution, problem)
+        }
+        best = min(costs, key=costs.__getitem__)
+        return best if costs[best] < 0.9 * best_tiling(problem)[0] else None
+
+    @classmethod
+    def _choices(cls, convolution: _Convolution, problem: Problem) -> Iterator[Self]:
+        # The larger transform magnifies rounding errors too much for narrow operands.
+        for size in (2, 4) if problem.arithmetic.right is DType.F32 else (2,):
+            count = upper(product(convolution.patch_counts(size)))
+            for block in problem.arithmetic.blocks:
+                for patches in tile_heights(count, block.rows, 64):
+                    for is_fused in (True, False):
+                        yield cls(size, patches, block.rows, block.vectors, is_fused)
+
+    def _cycles(self, convolution: _Convolution, problem: Problem) -> float:
+        arithmetic, room = problem.arithmetic, 0.8 * problem.arithmetic.chip.l2
+        count, points = upper(product(convolution.patch_counts(self.size))), (self.size + 2) ** 2
+        channels, width = upper(convolution.channel.extent), self.block_vectors * arithmetic.lanes
+        groups, panels = -(-count // self.patches), -(-problem.columns // width)
+        block = RegisterBlock(self.block_rows, self.block_vectors)
+        multiplying = points * arithmetic.cycles(block, count, problem.columns, channels)
+
+        filters = points * channels * panels * width * arithmetic.right.size
+        inputs = points * count * channels * arithmetic.left.size
+        sums = points * self.patches * width * 4
+        if self.is_fused:
+            steps, reads = groups, min(groups, 2) if filters + inputs / groups + sums <= room else groups
+            moving = inputs / CACHED if inputs / groups + sums <= room else inputs * (1 + panels) / DEMANDED
+        else:
+            steps, reads = groups * panels, 1 if filters / panels + inputs / groups + sums <= room else groups
+            moving = inputs * (1 + (2 if inputs + sums <= room else panels)) / DEMANDED
+        streaming = filters * reads / PREFETCHED
+        vectors = count * points * (-(-channels // arithmetic.lanes) + panels * self.block_vectors)
+        rest = 3 * vectors + count * panels * STEP_CYCLES + moving + streaming / 4
+        return balanced(steps, max(multiplying, streaming) + rest)
+
+    def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
+        convolution = _Convolution.of(region)
+        assert convolution
+        return _Builder(self, convolution, region, chip).statements()
+
+
+class _Builder:
+    def __init__(self, schedule: Winograd, convolution: _Convolution, region: Region, chip: Chip) -> None:
+        self.schedule, self.convolution, self.region = schedule, convolution, region
+        self.arithmetic = Arithmetic.of(convolution.contraction.nest, chip)
+        self.side = schedule.size + 2
+        self.counts = convolution.patch_counts(schedule.size)
+        self.column = Axis("column", schedule.block_vectors * self.arithmetic.lanes)
+        self.panel = Axis("panel", ceil_div(volume(convolution.contraction.columns), self.column.extent))
+        self.patch, self.point = Axis("patch", schedule.patches), Axis("point", self.side**2)
+        self.groups = ceil_div(product(self.counts), schedule.patches)
+
+        # Rows a whole number of pages apart would all fall into one set of the cache.
+        channels = convolution.channel.extent
+        self.channel = Axis("channel", channels + channels % 2 * len(self.arithmetic.pair))
+        self.row_length = _skewed(upper(self.channel.extent), self.arithmetic.left)
+        self.sums = Buffer(
+            "sums", (self.patch.extent, self.point.extent, self.column.extent), DType.F32, Space.LOCAL
+        )
+
+    def statements(self) -> tuple[Stmt, ...]:
+        packing, filters, depth = self._filters()
+        body: tuple[Stmt, ...]
+        if self.schedule.is_fused:
+            step, (group,) = grid("step", self.groups)
+            inputs = self._inputs(self.patch.extent, Space.LOCAL)
+            transform = self._transform_inputs(inputs, self.patch, group * self.patch.extent + self.patch)
+            panels = self._panel(inputs, self.patch, filters, depth, group, self.panel)
+            body = (Loop(self.patch, LoopKind.SERIAL, transform), Loop(self.panel, LoopKind.SERIAL, panels))
+            return (*packing, Loop(step, LoopKind.PARALLEL, body))
+
+        first, (patch,) = grid("step", product(self.counts))
+        inputs = self._inputs(first.extent, Space.GLOBAL)
+        second, (panel, group) = grid("step", self.panel.extent, self.groups)
+        filters = substitute_axes(filters, {self.panel: panel})
+        body = self._panel(inputs, group * self.patch.extent + self.patch, filters, depth, group, panel)
+        transform = self._transform_inputs(inputs, patch, patch)
+        return (*packing, Loop(first, LoopKind.PARALLEL, transform), Loop(second, LoopKind.PARALLEL, body))
+
+    def _inputs(self, patches: Index, space: Space) -> Buffer:
+        return Buffer("inputs", (self.point.extent, patches, self.row_length), self.arithmetic.left, space)
+
+    def _exists(self, patch: Index) -> Guard:
+        return guard_of([product(self.counts) - 1 - patch])
+
+    def _filters(self) -> tuple[list[Nest], Expr, Axis]:
+        """The nests that transform and pack the filters, a load of the result, and the axis of its depth."""
+        convolution, matrix = self.convolution, FILTER_TRANSFORMS[self.schedule.size]
+        taps = [window.tap for window in convolution.windows]
+        first, second = (
+            _entry(matrix, row, tap)
+            for row, tap in zip(unravel(self.point, (self.side, self.side)), taps, strict=True)
+        )
+        weights = define("weights", [self.point, *taps], first * second, Space.CONSTANT)
+
+        right = convolution.contraction.right
+        _, right, (depth,) = in_steps(right, right, [convolution.channel], self.arithmetic)
+        right = tiled_operand(right, [Span.tile(convolution.contraction.columns, self.panel, self.column)])
+        axes = [self.panel, self.point, depth, self.column, *self.arithmetic.pair]
+        value = result_of(weights) * right
+        filters = define("filters", axes, value, Space.CONSTANT, self.arithmetic.right, taps, Op.ADD)
+        return [weights, filters], result_of(filters), depth
+
+    def _transform_inputs(self, inputs: Buffer, slot: Index, patch: Index) -> tuple[Stmt, ...]:
+        """Down the columns of one patch, and then along its rows."""
+        convolution, side, channel, guard = self.convolution, self.side, self.channel, self._exists(patch)
+        image, *corner = unravel(patch, self.counts)
+        line = Axis("line", side)
+
+        def element(*offsets: Index) -> Expr:
+            place = {
+                w.axis: n * self.schedule.size + d
+                for w, n, d in zip(convolution.windows, corner, offsets, strict=True)
+            }
+            place[convolution.channel] = channel
+            inside = [axis.extent - 1 - position for axis, position in place.items()]
+            value = substitute_axes(convolution.padded, {**place, **Span(convolution.images, image).mapping})
+            return guarded(value, inside, 0)
+
+        half = Buffer("half_input", (side, side, self.row_length), DType.F32, Space.LOCAL)
+        down = transform_input([element(i, line) for i in range(side)])
+        along = transform_input([half[line, j, channel] for j in range(side)])
+        inputs = replace(inputs, shape=(side, side, *inputs.shape[1:]))
+        return (
+            *(Nest((line, channel), half, (i, line, channel), v, guard=guard) for i, v in enumerate(down)),
+            *(
+                Nest((line, channel), inputs, (line, j, slot, channel), v, guard=guard)
+                for j, v in enumerate(along)
+            ),
+        )
+
+    def _panel(
+        self, inputs: Buffer, slot: Index, filters: Expr, depth: Axis, group: Index, panel: Index
+    ) -> tuple[Stmt, ...]:
+        """The products for one panel of filters, and the outputs that they give."""
+        patch = group * self.patch.extent + self.patch
+        channel = depth * 2 + self.arithmetic.pair[0] if self.arithmetic.pair else depth
+        target = self.sums, (self.patch, self.point, self.column)
+        product = inputs[self.point, slot, channel] * filters
+        axes = (self.patch, self.column)
+        leaf = self.arithmetic.tile(
+            self.schedule.block_rows, axes, target, product, [depth], self._exists(patch)
+        )
+        outputs = self._outputs(patch, panel)
+        return Loop(self.point, LoopKind.SERIAL, (leaf,)), Loop(self.patch, LoopKind.SERIAL, outputs)
+
+    def _outputs(self, patch: Index, panel: Index) -> tuple[Stmt, ...]:
+        convolution, size, side, column = self.convolution, self.schedule.size, self.side, self.column
+        line, y, x = Axis("line", side), Axis("y", size), Axis("x", size)
+        half = Buffer("half_output", (size, side, column.extent), DType.F32, Space.LOCAL)
+        result = replace(convolution.contraction.nest.buffer, shape=(size, size, column.extent))
+        down = transform_output([self.sums[self.patch, i * side + line, column] for i in range(side)])
+        along = transform_output([half[y, j, column] for j in range(side)])
+
+        image, *corner = unravel(patch, self.counts)
+        spans = [
+            Span(convolution.images, image),
+            *(
+                Span.tile([w.output], n, a)
+                for w, n, a in zip(convolution.windows, corner, (y, x), strict=True)
+            ),
+            Span.tile(convolution.contraction.columns, panel, column),
+        ]
+        nests = (
+            *(Nest((line, column), half, (i, line, column), value) for i, value in enumerate(down)),
+            *(Nest((y, column), result, (y, j, column), value) for j, value in enumerate(along)),
+            *tiled(self.region.nests[1:], spans),
+        )
+        return tuple(replace(nest, guard=guard_of((*nest.guard, *self._exists(patch)))) for nest in nests)
+
+
+def _skewed(length: int, dtype: DType) -> int:
+    """The elements in an odd number of cache lines that hold `length`."""
+    line = 64 // dtype.size
+    return (-(-length // line) | 1) * line
+
+
+def _entry(matrix: Sequence[Sequence[float]], row: Index, column: Index) -> Expr:
+    value: Expr = const(0, DType.F32)
+    for i, entries in enumerate(matrix):
+        for j, entry in enumerate(entries):
+            value = where(holds([row - i, i - row, column - j, j - column]), entry, value)
+    return value
