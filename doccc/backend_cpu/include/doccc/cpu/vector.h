@@ -147,8 +147,13 @@ DOCCC_INLINE Mask<T> load_mask(const bool* from, Lanes lanes) {
   return __builtin_convertvector(read<Vector<int8_t, kLanes<Mask<T>>>>(from, lanes), Mask<T>) != 0;
 }
 
-template <class T, class Lanes>
-DOCCC_INLINE void store(T* to, Vector<T> value, Lanes lanes) {
+template <class Lanes>
+DOCCC_INLINE void store(float* to, Floats value, Lanes lanes) {
+  write(to, value, lanes);
+}
+
+template <class Lanes>
+DOCCC_INLINE void store(double* to, Vector<double> value, Lanes lanes) {
   write(to, value, lanes);
 }
 
