@@ -2,6 +2,7 @@
 
 import os
 import platform
+import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -81,11 +82,14 @@ class Context:
         self._library = library
         self._handle = created[0]
         self._call: Any = ffi.new("doccc_call *", {"size": ffi.sizeof("doccc_call")})
+        self._turn = threading.Lock()  # any thread may synchronize, while another makes a call
         # Not at exit, when another thread may still be inside a call.
         weakref.finalize(self, _destroy, library, self._handle).atexit = False
 
     def run(self, inputs: Sequence[int], outputs: Sequence[int], dims: Any, stream: int, host: bool) -> None:
-        if status := self._library.run(self._handle, inputs, outputs, self._describe(dims, stream, host)):
+        with self._turn:
+            status = self._library.run(self._handle, inputs, outputs, self._describe(dims, stream, host))
+        if status:
             raise self._library.error(status)
 
     def time_regions(
@@ -96,12 +100,16 @@ class Context:
             raise InputError("another version of doccc built this library: compile it again to time it")
         seconds = ffi.new("double[]", table.region_count)
         call = self._describe(dims, stream, host)
-        if status := table.time_regions(self._handle, inputs, outputs, call, repeats, seconds):
+        with self._turn:
+            status = table.time_regions(self._handle, inputs, outputs, call, repeats, seconds)
+        if status:
             raise self._library.error(status)
         return list(seconds)
 
     def synchronize(self) -> None:
-        if status := self._library.synchronize(self._handle):
+        with self._turn:
+            status = self._library.synchronize(self._handle)
+        if status:
             raise self._library.error(status)
 
     def _describe(self, dims: Any, stream: int, host: bool) -> Any:

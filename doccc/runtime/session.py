@@ -5,6 +5,7 @@ only on shapes is cached, and messages are built only once something is wrong.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import lru_cache, partial
 from typing import Any
 
@@ -38,8 +39,9 @@ class Session:
         self._inputs, self._outputs = library.signature.inputs, library.signature.outputs
         self._device = device
         self._resolve = lru_cache(maxsize=256)(partial(resolve, library))
-        self._new_context = partial(Context, library, threads, device)
-        # Popping and appending are atomic, so there is no lock to wait for, or to inherit in a fork.
+        self._create = partial(Context, library, threads, device)
+        self._contexts: list[Context] = []
+        # Popping and appending are atomic, so there is no shared lock to wait for, or to inherit in a fork.
         self._idle = [self._new_context()]
 
     def call(
@@ -54,20 +56,20 @@ class Session:
         if device == HOST:
             return self._call(inputs, out, framework, device, stream or 0, action)
         assert isinstance(framework, GpuFramework)
-        if stream is None:
-            return self._call(inputs, out, framework, device, framework.current_stream(device), action)
+        current = framework.current_stream(device)
+        if stream is None or stream == current:
+            return self._call(inputs, out, framework, device, current, action)
         # The framework must order its own copies, and the reuse of their memory, by the same stream.
         with framework.using_stream(stream, device):
             return self._call(inputs, out, framework, device, stream, action)
 
     def synchronize(self) -> None:
-        taken = []
-        try:
-            while context := self._take_idle():
-                taken.append(context)
-                context.synchronize()
-        finally:
-            self._idle.extend(taken)
+        """Wait for every context, even if one reports a fault. One that is busy may hold earlier calls."""
+        if self._device == HOST:
+            return
+        with ExitStack() as waits:
+            for context in self._contexts:
+                waits.callback(context.synchronize)
 
     def _call(
         self,
@@ -100,6 +102,10 @@ class Session:
         finally:
             self._idle.append(context)
         return out
+
+    def _new_context(self) -> Context:
+        self._contexts.append(context := self._create())
+        return context
 
     def _take_idle(self) -> Context | None:
         try:
