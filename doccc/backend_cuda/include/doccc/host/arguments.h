@@ -33,7 +33,8 @@ struct TensorDescription {
               : tensor.row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                        : CU_TENSOR_MAP_SWIZZLE_128B;
     row_elements = tensor.row_bytes / element_bytes;
-    valid = rank >= 2 && rank <= kHighestRank && tensor.strides.size() == rank && tensor.strides.begin()[0] == 1;
+    valid =
+        rank >= 2 && rank <= kHighestRank && tensor.strides.size() == rank && tensor.strides.begin()[0] == 1;
     span_bytes = element_bytes;
     for (size_t axis = 0; valid && axis < rank; ++axis) {
       sizes[axis] = tensor.sizes.begin()[axis];
@@ -55,7 +56,8 @@ struct TensorDescription {
 // Bit 85 of a map promises that its tensor spans 128 KB or more, and drivers up to 13.1 set it for smaller
 // ones too. Blackwell then reads past their ends; Hopper ignores the bit.
 inline void correct_small_tensor(CUtensorMap& map, const TensorDescription& tensor) {
-  if (driver.version <= 13010 && tensor.span_bytes < 128 * 1024) map.opaque[1] &= ~(cuuint64_t(1) << (85 - 64));
+  if (driver.version <= 13010 && tensor.span_bytes < 128 * 1024)
+    map.opaque[1] &= ~(cuuint64_t(1) << (85 - 64));
 }
 
 template <class Encode>
@@ -79,8 +81,8 @@ void Launch::box_map(const Tensor& tensor) {
   append_map(*this, tensor, [&](CUtensorMap* map, const TensorDescription& t) {
     const cuuint32_t box[] = {t.row_elements, cuuint32_t(tensor.rows), 1, 1, 1};
     const cuuint32_t steps[] = {1, 1, 1, 1, 1};
-    return driver.encode_boxes(map, t.type, t.rank, const_cast<char*>(tensor.data), t.sizes, t.stride_bytes + 1,
-                               box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, t.swizzle,
+    return driver.encode_boxes(map, t.type, t.rank, const_cast<char*>(tensor.data), t.sizes,
+                               t.stride_bytes + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, t.swizzle,
                                CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   });
 }
@@ -90,8 +92,8 @@ void Launch::window_map(const Tensor& tensor, const Windows& windows) {
     if (t.rank != 4) return CUDA_ERROR_INVALID_VALUE;
     const cuuint32_t steps[] = {1, cuuint32_t(windows.step[0]), cuuint32_t(windows.step[1]), 1};
     return driver.encode_windows(map, t.type, t.rank, const_cast<char*>(tensor.data), t.sizes,
-                                 t.stride_bytes + 1, windows.lower, windows.upper, t.row_elements, tensor.rows,
-                                 steps, CU_TENSOR_MAP_INTERLEAVE_NONE, t.swizzle,
+                                 t.stride_bytes + 1, windows.lower, windows.upper, t.row_elements,
+                                 tensor.rows, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, t.swizzle,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   });
 }

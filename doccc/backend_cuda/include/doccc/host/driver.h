@@ -9,58 +9,58 @@
 #include "doccc/engine.h"
 
 // Each symbol is one version of its function that every driver since 12.4 has, whatever cuda.h prefers.
-#define DOCCC_DRIVER_FUNCTIONS(X)                              \
-  X(initialize, cuInit)                                        \
-  X(get_version, cuDriverGetVersion)                           \
-  X(get_error_text, cuGetErrorString)                          \
-  X(count_devices, cuDeviceGetCount)                           \
-  X(get_device, cuDeviceGet)                                   \
-  X(get_device_name, cuDeviceGetName)                          \
-  X(get_device_attribute, cuDeviceGetAttribute)                \
-  X(retain_context, cuDevicePrimaryCtxRetain)                  \
-  X(release_context, cuDevicePrimaryCtxRelease_v2)             \
-  X(get_current_context, cuCtxGetCurrent)                      \
-  X(get_current_device, cuCtxGetDevice)                        \
-  X(push_context, cuCtxPushCurrent_v2)                         \
-  X(pop_context, cuCtxPopCurrent_v2)                           \
-  X(load_module, cuModuleLoadData)                             \
-  X(unload_module, cuModuleUnload)                             \
-  X(get_function, cuModuleGetFunction)                         \
-  X(set_function_attribute, cuFuncSetAttribute)                \
-  X(allocate, cuMemAlloc_v2)                                   \
-  X(free, cuMemFree_v2)                                        \
-  X(allocate_host, cuMemHostAlloc)                             \
-  X(free_host, cuMemFreeHost)                                  \
-  X(map_host, cuMemHostGetDevicePointer_v2)                    \
-  X(upload, cuMemcpyHtoDAsync_v2)                              \
-  X(download, cuMemcpyDtoHAsync_v2)                            \
-  X(copy, cuMemcpyDtoDAsync_v2)                                \
-  X(create_stream, cuStreamCreate)                             \
-  X(destroy_stream, cuStreamDestroy_v2)                        \
-  X(get_stream_id, cuStreamGetId)                              \
-  X(synchronize_stream, cuStreamSynchronize)                   \
-  X(wait_for_event, cuStreamWaitEvent)                         \
-  X(create_event, cuEventCreate)                               \
-  X(destroy_event, cuEventDestroy_v2)                          \
-  X(record_event, cuEventRecord)                               \
-  X(synchronize_event, cuEventSynchronize)                     \
-  X(get_elapsed_time, cuEventElapsedTime)                      \
-  X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode)  \
-  X(begin_capture, cuStreamBeginCapture_v2)                    \
-  X(end_capture, cuStreamEndCapture)                           \
-  X(get_capture, cuStreamGetCaptureInfo_v3)                    \
-  X(instantiate_graph, cuGraphInstantiateWithFlags)            \
-  X(destroy_graph, cuGraphDestroy)                             \
-  X(destroy_instance, cuGraphExecDestroy)                      \
-  X(patch_node, cuGraphExecKernelNodeSetParams_v2)             \
-  X(launch_graph, cuGraphLaunch)                               \
-  X(launch_kernel, cuLaunchKernelEx)                           \
-  X(encode_boxes, cuTensorMapEncodeTiled)                      \
+#define DOCCC_DRIVER_FUNCTIONS(X)                             \
+  X(initialize, cuInit)                                       \
+  X(get_version, cuDriverGetVersion)                          \
+  X(get_error_text, cuGetErrorString)                         \
+  X(count_devices, cuDeviceGetCount)                          \
+  X(get_device, cuDeviceGet)                                  \
+  X(get_device_name, cuDeviceGetName)                         \
+  X(get_device_attribute, cuDeviceGetAttribute)               \
+  X(retain_context, cuDevicePrimaryCtxRetain)                 \
+  X(release_context, cuDevicePrimaryCtxRelease_v2)            \
+  X(get_current_context, cuCtxGetCurrent)                     \
+  X(get_current_device, cuCtxGetDevice)                       \
+  X(push_context, cuCtxPushCurrent_v2)                        \
+  X(pop_context, cuCtxPopCurrent_v2)                          \
+  X(load_module, cuModuleLoadData)                            \
+  X(unload_module, cuModuleUnload)                            \
+  X(get_function, cuModuleGetFunction)                        \
+  X(set_function_attribute, cuFuncSetAttribute)               \
+  X(allocate, cuMemAlloc_v2)                                  \
+  X(free, cuMemFree_v2)                                       \
+  X(allocate_host, cuMemHostAlloc)                            \
+  X(free_host, cuMemFreeHost)                                 \
+  X(map_host, cuMemHostGetDevicePointer_v2)                   \
+  X(upload, cuMemcpyHtoDAsync_v2)                             \
+  X(download, cuMemcpyDtoHAsync_v2)                           \
+  X(copy, cuMemcpyDtoDAsync_v2)                               \
+  X(create_stream, cuStreamCreate)                            \
+  X(destroy_stream, cuStreamDestroy_v2)                       \
+  X(get_stream_id, cuStreamGetId)                             \
+  X(synchronize_stream, cuStreamSynchronize)                  \
+  X(wait_for_event, cuStreamWaitEvent)                        \
+  X(create_event, cuEventCreate)                              \
+  X(destroy_event, cuEventDestroy_v2)                         \
+  X(record_event, cuEventRecord)                              \
+  X(synchronize_event, cuEventSynchronize)                    \
+  X(get_elapsed_time, cuEventElapsedTime)                     \
+  X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode) \
+  X(begin_capture, cuStreamBeginCapture_v2)                   \
+  X(end_capture, cuStreamEndCapture)                          \
+  X(get_capture, cuStreamGetCaptureInfo_v3)                   \
+  X(instantiate_graph, cuGraphInstantiateWithFlags)           \
+  X(destroy_graph, cuGraphDestroy)                            \
+  X(destroy_instance, cuGraphExecDestroy)                     \
+  X(patch_node, cuGraphExecKernelNodeSetParams_v2)            \
+  X(launch_graph, cuGraphLaunch)                              \
+  X(launch_kernel, cuLaunchKernelEx)                          \
+  X(encode_boxes, cuTensorMapEncodeTiled)                     \
   X(encode_windows, cuTensorMapEncodeIm2col)
 
 // Leaves the enclosing function unless `call` gives DOCCC_OK.
-#define DOCCC_TRY(call)                         \
-  do {                                          \
+#define DOCCC_TRY(call)                             \
+  do {                                              \
     if (const int status_ = (call)) return status_; \
   } while (false)
 
@@ -101,13 +101,14 @@ inline int find_driver_functions() {
   void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   if (!library) return fail(DOCCC_UNSUPPORTED_DEVICE, "there is no NVIDIA driver: %s", dlerror());
   const char* absent = nullptr;
-#define DOCCC_FIND(name, symbol)                                                 \
+#define DOCCC_FIND(name, symbol)                                                  \
   driver.name = reinterpret_cast<decltype(driver.name)>(dlsym(library, #symbol)); \
   if (!driver.name) absent = #symbol;
   DOCCC_DRIVER_FUNCTIONS(DOCCC_FIND)
 #undef DOCCC_FIND
   if (!absent) return DOCCC_OK;
-  return fail(DOCCC_UNSUPPORTED_DEVICE, "the NVIDIA driver lacks %s: install one for CUDA 12.4 or newer", absent);
+  return fail(DOCCC_UNSUPPORTED_DEVICE, "the NVIDIA driver lacks %s: install one for CUDA 12.4 or newer",
+              absent);
 }
 
 // One thread at a time may call this.

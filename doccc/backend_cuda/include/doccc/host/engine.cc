@@ -95,8 +95,8 @@ static int run_in(Workspace& workspace, Engine& engine, const Call& call, Work w
   const Gpu& gpu = *engine.gpu;
   char* const* inputs = workspace.addresses;
   char* const* outputs = inputs + kLibrary.input_count;
-  const Frame frame = {gpu.weights, workspace.arena,        inputs,             outputs,
-                       call.dims,   engine.fault_on_device, gpu.multiprocessors};
+  const Frame frame = {
+      gpu.weights, workspace.arena, inputs, outputs, call.dims, engine.fault_on_device, gpu.multiprocessors};
   DOCCC_TRY(work(Run{gpu, engine.overlap, frame}));
   return deliver_outputs(workspace, call);
 }
@@ -138,7 +138,8 @@ static int reserve(Engine& engine, cuuint64_t capture, CUstream stream, Reservat
 
 static int run_captured(Engine& engine, const Call& call, const Capture& capture) {
   if (call.host_memory) {
-    return fail(DOCCC_INVALID_ARGUMENT, "a call on host memory waits for its result, so it cannot be captured");
+    return fail(DOCCC_INVALID_ARGUMENT,
+                "a call on host memory waits for its result, so it cannot be captured");
   }
   Reservation* reservation;
   DOCCC_TRY(reserve(engine, capture.id, stream_of(call), reservation));

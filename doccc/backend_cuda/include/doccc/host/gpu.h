@@ -49,8 +49,8 @@ inline int refuse(const Gpu& gpu) {
     const size_t used = strlen(archs);
     snprintf(archs + used, sizeof archs - used, "%s%s", i ? ", " : "", kLibrary.plans[i].arch);
   }
-  return fail(DOCCC_UNSUPPORTED_DEVICE, "the library was built for %s, and cannot run on %s (sm_%d)", archs, name,
-              gpu.capability);
+  return fail(DOCCC_UNSUPPORTED_DEVICE, "the library was built for %s, and cannot run on %s (sm_%d)", archs,
+              name, gpu.capability);
 }
 
 inline int choose_plan(Gpu& gpu) {
@@ -64,7 +64,8 @@ inline int choose_plan(Gpu& gpu) {
   gpu.capability = major * 10 + minor;
   for (int i = 0; i < kLibrary.plan_count && !gpu.plan; ++i) {
     const Plan& plan = kLibrary.plans[i];
-    if (plan.lowest_capability <= gpu.capability && gpu.capability <= plan.highest_capability) gpu.plan = &plan;
+    if (plan.lowest_capability <= gpu.capability && gpu.capability <= plan.highest_capability)
+      gpu.plan = &plan;
   }
   return gpu.plan ? DOCCC_OK : refuse(gpu);
 }
@@ -103,7 +104,8 @@ inline int upload_weights(Gpu& gpu) {
   if (kLibrary.weight_bytes == 0) return DOCCC_OK;
   CUstream stream;
   DOCCC_TRY(check(driver.create_stream(&stream, CU_STREAM_NON_BLOCKING), "create a stream"));
-  CUresult result = driver.upload(device_address(gpu.weights), kLibrary.weights, kLibrary.weight_bytes, stream);
+  CUresult result =
+      driver.upload(device_address(gpu.weights), kLibrary.weights, kLibrary.weight_bytes, stream);
   if (result == CUDA_SUCCESS) result = driver.synchronize_stream(stream);
   driver.destroy_stream(stream);
   return check(result, "copy the weights to the GPU");

@@ -38,7 +38,8 @@ inline int remember_node(Graph& graph, int step, const Launch& launch, CUstream 
   Capture capture = {};
   DOCCC_TRY(inspect(stream, capture));
   if (capture.last_node_count != 1) {
-    return fail(DOCCC_DEVICE_ERROR, "a captured kernel left %zu last nodes in its graph", capture.last_node_count);
+    return fail(DOCCC_DEVICE_ERROR, "a captured kernel left %zu last nodes in its graph",
+                capture.last_node_count);
   }
   CallerNode& node = graph.nodes[graph.node_count++];
   node.step = step;
@@ -96,7 +97,8 @@ class GraphCache {
   // The graph for this run, up to date. `addresses` are those of the run's buffers.
   int find(const Run& run, char* const* addresses, CUstream private_stream, const Graph*& result) {
     Graph& graph = bring_to_front(run.frame.dims);
-    const int status = graph.dims ? update(graph, run, addresses) : build(graph, run, addresses, private_stream);
+    const int status =
+        graph.dims ? update(graph, run, addresses) : build(graph, run, addresses, private_stream);
     if (status != DOCCC_OK) close(graph);
     result = &graph;
     return status;

@@ -19,7 +19,8 @@ inline int describe(const Run& run, int step, Launch& launch) {
   run.gpu.plan->describe(step, run.frame, launch);
   if (launch.blocks <= 0) return DOCCC_OK;  // its tensors may be empty, which no map can describe
   if (launch.blocks > INT32_MAX) {
-    return fail(DOCCC_INVALID_ARGUMENT, "region %d needs %lld blocks at these sizes, more than a GPU can launch",
+    return fail(DOCCC_INVALID_ARGUMENT,
+                "region %d needs %lld blocks at these sizes, more than a GPU can launch",
                 run.gpu.plan->steps[step].region, (long long)launch.blocks);
   }
   return check(CUresult(launch.status), "describe a kernel's arguments");
