@@ -21,7 +21,8 @@
   if (emulator::contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT
 
 #define REQUIRE(condition) \
-  if (!(condition)) return emulator::refuse(CUDA_ERROR_INVALID_VALUE, std::string(__func__) + " needs " #condition)
+  if (!(condition))        \
+  return emulator::refuse(CUDA_ERROR_INVALID_VALUE, std::string(__func__) + " needs " #condition)
 
 #define TRY(call) \
   if (const CUresult result_ = (call)) return result_

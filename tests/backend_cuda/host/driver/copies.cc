@@ -22,7 +22,8 @@ Barrier& barrier_in(Block& block, const void* pointer) {
 
 void end_phase_if_complete(Barrier& barrier) {
   if (barrier.missing || barrier.missing_bytes) return;
-  if (!barrier.transfers.empty()) fault("a barrier's phase ended with more bytes on the way than it expected");
+  if (!barrier.transfers.empty())
+    fault("a barrier's phase ended with more bytes on the way than it expected");
   barrier.phase ^= 1;
   barrier.missing = barrier.arrivals;
   wake(barrier.waiting);
@@ -39,8 +40,10 @@ void land_row(const TensorMap& map, const int* at, uint32_t to) {
     inside = inside && at[axis] >= 0 && uint32_t(at[axis]) <= map.last[axis];
     from += at[axis] * map.stride_bytes[axis];
   }
-  const int64_t first = std::max(at[0], 0), end = std::min(int64_t(at[0]) + map.box[0], int64_t(map.last[0]) + 1);
-  if (inside && first < end) memcpy(row + (first - at[0]) * element, from + first * element, (end - first) * element);
+  const int64_t first = std::max(at[0], 0),
+                end = std::min(int64_t(at[0]) + map.box[0], int64_t(map.last[0]) + 1);
+  if (inside && first < end)
+    memcpy(row + (first - at[0]) * element, from + first * element, (end - first) * element);
   for (int i = 0; map.rounds_to_tf32 && i < bytes; i += 4) {
     float value;
     memcpy(&value, row + i, 4);
@@ -52,7 +55,9 @@ void land_row(const TensorMap& map, const int* at, uint32_t to) {
   }
 }
 
-int box_extent(const TensorMap& map, int axis) { return (map.box[axis] + map.steps[axis] - 1) / map.steps[axis]; }
+int box_extent(const TensorMap& map, int axis) {
+  return (map.box[axis] + map.steps[axis] - 1) / map.steps[axis];
+}
 
 int row_count(const TensorMap& map) {
   if (map.kind == TensorMap::kWindows) return map.box[1];
@@ -123,7 +128,8 @@ void start(const Transfer& transfer, Block& block, const void* barrier_pointer) 
   alert_one_waiter(barrier);
 }
 
-Transfer tensor_transfer(void* to, const void* map_pointer, uint32_t kind, int rank, const int* at, int count) {
+Transfer tensor_transfer(void* to, const void* map_pointer, uint32_t kind, int rank, const int* at,
+                         int count) {
   if (size_t(static_cast<const char*>(map_pointer) - grid_arguments) >= grid->arguments.size()) {
     fault("a tensor map was copied out of the kernel's arguments");
   }
@@ -131,7 +137,8 @@ Transfer tensor_transfer(void* to, const void* map_pointer, uint32_t kind, int r
   TensorMap& map = transfer.map;
   memcpy(&map, map_pointer, sizeof map);
   if (map.kind != kind || map.rank != rank) fault("a tensor map is not of this copy's kind and rank");
-  if (at[0] * map.element_bytes % 16) fault("a copy starts at element %d, which is not aligned to 16 bytes", at[0]);
+  if (at[0] * map.element_bytes % 16)
+    fault("a copy starts at element %d, which is not aligned to 16 bytes", at[0]);
   touch(map.data);
   std::copy_n(at, count, transfer.coordinates);
   transfer.bytes = row_count(map) * map.box[0] * map.element_bytes;
@@ -152,9 +159,8 @@ void copy_async(void* to, const void* from, bool wanted) {
 void commit_copies() { self->copies.commit(); }
 
 void wait_for_copies(int pending) {
-  self->copies.complete_all_but(pending, [](const Copy& copy) {
-    copy.from ? memcpy(copy.to, copy.from, 16) : memset(copy.to, 0, 16);
-  });
+  self->copies.complete_all_but(
+      pending, [](const Copy& copy) { copy.from ? memcpy(copy.to, copy.from, 16) : memset(copy.to, 0, 16); });
 }
 
 void initialize(void* barrier, int arrivals) {
@@ -173,7 +179,8 @@ void publish_barriers() {
 
 void arrive(void* pointer, int expected_bytes) {
   Barrier& barrier = barrier_in(*self->block, pointer);
-  if (expected_bytes < 0 || expected_bytes >= kBarrierLimit) fault("a barrier cannot expect %d bytes", expected_bytes);
+  if (expected_bytes < 0 || expected_bytes >= kBarrierLimit)
+    fault("a barrier cannot expect %d bytes", expected_bytes);
   if (barrier.missing == 0) fault("a barrier got more arrivals than one phase takes");
   barrier.missing_bytes += expected_bytes;
   --barrier.missing;
@@ -210,7 +217,8 @@ void copy_windows(void* to, const void* map, void* barrier, const int* coordinat
 void send(void* to, void* barrier, int rank, const float* values) {
   if (grid->cluster == 1) fault("it sent values, but was launched with no cluster");
   if (rank < 0 || rank >= grid->cluster) fault("its cluster has no block %d", rank);
-  if (blocks[rank].live_threads == 0) fault("it sent values to block %d of its cluster, which has ended", rank);
+  if (blocks[rank].live_threads == 0)
+    fault("it sent values to block %d of its cluster, which has ended", rank);
   Transfer transfer = {};
   transfer.to = checked_address(to, 16, 16);
   transfer.bytes = 16;

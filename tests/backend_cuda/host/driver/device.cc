@@ -249,11 +249,13 @@ CUresult cuModuleLoadData(CUmodule* module, const void* data) {
   }
   char path[] = P_tmpdir "/doccc-module-XXXXXX";
   const int file = mkstemp(path);
-  const bool written = write(file, static_cast<const char*>(data) + sizeof image, image.bytes) == ssize_t(image.bytes);
+  const bool written =
+      write(file, static_cast<const char*>(data) + sizeof image, image.bytes) == ssize_t(image.bytes);
   close(file);
   void* library = written ? dlopen(path, RTLD_NOW | RTLD_LOCAL) : nullptr;
   unlink(path);
-  if (!library) return refuse(CUDA_ERROR_INVALID_IMAGE, written ? dlerror() : "cannot write a temporary file");
+  if (!library)
+    return refuse(CUDA_ERROR_INVALID_IMAGE, written ? dlerror() : "cannot write a temporary file");
   *module = new CUmod_st{library, {}};
   ++live_objects;
   return CUDA_SUCCESS;

@@ -1,4 +1,5 @@
-// Switches between stacks. A kernel's threads switch at every warp instruction, so this must take nanoseconds.
+// Switches between stacks. A kernel's threads switch at every warp instruction, so this must take
+// nanoseconds.
 #pragma once
 
 #include <stddef.h>

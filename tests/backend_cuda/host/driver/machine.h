@@ -126,8 +126,8 @@ struct Grid {
   std::vector<char> arguments;
 };
 
-// Runs a kernel to its end, and returns what went wrong, if anything. `unready` is whole pages that the kernel
-// before may still be using, until this one has waited for it.
+// Runs a kernel to its end, and returns what went wrong, if anything. `unready` is whole pages that the
+// kernel before may still be using, until this one has waited for it.
 std::string run(const Grid& grid, const std::vector<Span>& unready);
 
 inline const Grid* grid;
@@ -147,7 +147,8 @@ void sometimes_yield();
 template <class Act>
 void meet(Meeting& meeting, size_t count, const char* instruction, uint64_t purpose, Act act) {
   if (meeting.waiting.empty()) meeting.purpose = purpose;
-  if (meeting.purpose != purpose) fault("its %s differs from what the threads beside it are doing", instruction);
+  if (meeting.purpose != purpose)
+    fault("its %s differs from what the threads beside it are doing", instruction);
   if (meeting.waiting.size() + 1 < count) return sleep_in(meeting.waiting, instruction);
   act();
   wake(meeting.waiting);
@@ -157,7 +158,8 @@ void meet(Meeting& meeting, size_t count, const char* instruction, uint64_t purp
 inline char* shared_at(const Block& block, uint32_t address, size_t bytes) {
   const uint32_t offset = address - kFirstSharedAddress;
   if (offset + bytes > size_t(grid->shared_bytes)) {
-    fault("%zu bytes at %d lie outside its %d bytes of shared memory", bytes, int(offset), grid->shared_bytes);
+    fault("%zu bytes at %d lie outside its %d bytes of shared memory", bytes, int(offset),
+          grid->shared_bytes);
   }
   return block.shared + offset;
 }

@@ -100,7 +100,8 @@ uint64_t checksum(const Tile& a, const Tile& b, int columns) {
 
 void complete(const Product& product) {
   const Tile a(product.a, 64), b(product.b, product.columns);
-  if (checksum(a, b, product.columns) != product.checksum) fault("a tile changed while a wgmma was reading it");
+  if (checksum(a, b, product.columns) != product.checksum)
+    fault("a tile changed while a wgmma was reading it");
   const int lane = here->thread % kWarp, row = here->thread % kWarpgroup / kWarp * 16 + lane / 4;
   const Row top = a.row(product.factor, row), bottom = a.row(product.factor, row + 8);
   for (int i = 0; i < product.columns / 4; ++i) {
@@ -195,7 +196,8 @@ void wait_for_products(int pending) {
     complete(product);
     descriptors = (descriptors * 31 + product.a) * 31 + product.b;
   });
-  meet(self->block->warpgroups[here->thread / kWarpgroup], kWarpgroup, "wait_for_products", descriptors, [] {});
+  meet(self->block->warpgroups[here->thread / kWarpgroup], kWarpgroup, "wait_for_products", descriptors,
+       [] {});
 }
 
 }  // namespace emulator

@@ -39,7 +39,8 @@ uint32_t random_below(uint32_t limit) {
 }
 
 char* reserve(size_t bytes, int protection) {
-  return static_cast<char*>(mmap(nullptr, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  return static_cast<char*>(
+      mmap(nullptr, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
 }
 
 void protect(const std::vector<Span>& spans, int protection) {
@@ -69,7 +70,8 @@ size_t shared_extent() { return (grid->shared_bytes + 1023) / 1024 * 1024; }
 char* shared_end(int rank) {
   static char* const rooms = [] {
     char* start = reserve(2 * kSharedRoom * kLargestCluster, PROT_NONE);
-    for (int i = 0; i < kLargestCluster; ++i) mprotect(start + 2 * i * kSharedRoom, kSharedRoom, PROT_READ | PROT_WRITE);
+    for (int i = 0; i < kLargestCluster; ++i)
+      mprotect(start + 2 * i * kSharedRoom, kSharedRoom, PROT_READ | PROT_WRITE);
     return start;
   }();
   return rooms + (2 * rank + 1) * kSharedRoom;
@@ -141,7 +143,9 @@ std::string describe_deadlock(int count) {
   std::string text = "deadlock:";
   for (int first = 0, last = 0; first < count; first = ++last) {
     const Thread& thread = threads[first];
-    const auto alike = [&](const Thread& t) { return t.block == thread.block && t.waits_in == thread.waits_in; };
+    const auto alike = [&](const Thread& t) {
+      return t.block == thread.block && t.waits_in == thread.waits_in;
+    };
     while (last + 1 < count && alike(threads[last + 1])) ++last;
     char line[160];
     snprintf(line, sizeof line, " block %d threads %d-%d %s;", thread.place.block, thread.place.thread,
@@ -180,7 +184,8 @@ void on_signal(int number, siginfo_t* information, void*) {
   const char* address = static_cast<char*>(information->si_addr);
   for (size_t i = 0; locked && i < locked->size(); ++i) {
     if (size_t(address - (*locked)[i].start) >= (*locked)[i].bytes) continue;
-    if (!may_run_ahead) fault("it touched global memory that is no constant before waiting for the previous kernel");
+    if (!may_run_ahead)
+      fault("it touched global memory that is no constant before waiting for the previous kernel");
     ran_ahead = true;
     return protect(*locked, PROT_READ | PROT_WRITE);
   }
@@ -193,7 +198,8 @@ void on_signal(int number, siginfo_t* information, void*) {
 void catch_signals() {
   struct sigaction action = {};
   action.sa_sigaction = on_signal;
-  action.sa_flags = SA_SIGINFO | SA_NODEFER;  // after a fault, the handler never returns to unblock its signal
+  action.sa_flags =
+      SA_SIGINFO | SA_NODEFER;  // after a fault, the handler never returns to unblock its signal
   launching_thread = pthread_self();
   for (size_t i = 0; i < std::size(kSignals); ++i) sigaction(kSignals[i], &action, &earlier_actions[i]);
 }
@@ -212,7 +218,8 @@ std::string run(const Grid& launched, const std::vector<Span>& unready) {
   protect(*(locked = &unready), PROT_NONE);
   const int clusters = grid->blocks / grid->cluster, first = random_below(clusters);
   const int64_t stride = random_below(2) ? 1 : clusters - 1;
-  for (int i = 0; i < clusters && error.empty(); ++i) run_cluster((first + i * stride) % clusters * grid->cluster);
+  for (int i = 0; i < clusters && error.empty(); ++i)
+    run_cluster((first + i * stride) % clusters * grid->cluster);
   restore_signals();
   may_run_ahead = ran_ahead || (released_after_wait && !released_before_wait);
   return error.empty() ? error : grid->name + ": " + error;
@@ -258,9 +265,13 @@ uint32_t shared_address(const void* pointer) {
   return kFirstSharedAddress + offset;
 }
 
-void sync_block() { meet(self->block->all, self->block->live_threads, "sync_block", 0, [] {}); }
+void sync_block() {
+  meet(self->block->all, self->block->live_threads, "sync_block", 0, [] {});
+}
 
-void sync_cluster() { meet(whole_cluster, live_threads, "sync_cluster", 0, [] {}); }
+void sync_cluster() {
+  meet(whole_cluster, live_threads, "sync_cluster", 0, [] {});
+}
 
 void launch_next_kernel() { (self->has_waited ? released_after_wait : released_before_wait) = true; }
 
@@ -277,7 +288,8 @@ struct SourceLine {
   uint32_t line;
 };
 
-extern "C" __attribute__((visibility("default"))) void __ubsan_handle_type_mismatch_v1_abort(void* data, void* at) {
+extern "C" __attribute__((visibility("default"))) void __ubsan_handle_type_mismatch_v1_abort(void* data,
+                                                                                             void* at) {
   const auto* source = static_cast<const SourceLine*>(data);
   emulator::fault("its access to %p is misaligned, at %s:%u", at, source->file, source->line);
 }

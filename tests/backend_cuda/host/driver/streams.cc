@@ -89,7 +89,8 @@ CUresult report_kernel_error() {
 
 CUresult spoil(CUstream_st& stream, const char* function) {
   stream.capture_status = CU_STREAM_CAPTURE_STATUS_INVALIDATED;
-  return refuse(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, std::string(function) + " was called during a capture");
+  return refuse(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+                std::string(function) + " was called during a capture");
 }
 
 CUresult synchronize(CUstream handle) {
@@ -101,7 +102,8 @@ CUresult synchronize(CUstream handle) {
 
 CUresult enqueue(CUstream handle, CUgraphNode_st node) {
   CUstream_st& stream = resolve(handle);
-  if (stream.capture_status == CU_STREAM_CAPTURE_STATUS_INVALIDATED) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+  if (stream.capture_status == CU_STREAM_CAPTURE_STATUS_INVALIDATED)
+    return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
   if (stream.graph) {
     node.position = stream.graph->nodes.size();
     stream.last_node = &stream.graph->nodes.emplace_back(std::move(node));
@@ -123,7 +125,13 @@ CUresult describe_grid(Grid& grid, CUfunction function, const Config& config, in
   REQUIRE(cluster >= 1 && cluster <= function->largest_cluster && blocks % cluster == 0);
   REQUIRE(kernel.argument_bytes <= 4096);
   const char* bytes = static_cast<const char*>(arguments[0]);
-  grid = {&kernel, function->name, blocks, threads, shared_bytes, cluster, {bytes, bytes + kernel.argument_bytes}};
+  grid = {&kernel,
+          function->name,
+          blocks,
+          threads,
+          shared_bytes,
+          cluster,
+          {bytes, bytes + kernel.argument_bytes}};
   return CUDA_SUCCESS;
 }
 
@@ -150,7 +158,8 @@ void emulator::finish_streams() {
 CUresult emulator::check_no_capture(const char* function) {
   if (thread_mode == CU_STREAM_CAPTURE_MODE_RELAXED) return CUDA_SUCCESS;
   for (CUstream stream : streams) {
-    if (stream->graph && stream->capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) return spoil(*stream, function);
+    if (stream->graph && stream->capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED)
+      return spoil(*stream, function);
   }
   return CUDA_SUCCESS;
 }
@@ -194,7 +203,9 @@ CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr to, const void* from, size_t bytes, CU
   REQUIRE(is_on_device(to, bytes));
   mark_uploaded(to);
   std::string data(static_cast<const char*>(from), bytes);  // pageable memory is read before the call returns
-  return enqueue(stream, {{}, [to, data = std::move(data)] { data.copy(static_cast<char*>(on_host(to)), data.size()); }});
+  return enqueue(stream, {{}, [to, data = std::move(data)] {
+                            data.copy(static_cast<char*>(on_host(to)), data.size());
+                          }});
 }
 
 CUresult cuMemcpyHtoD_v2(CUdeviceptr to, const void* from, size_t bytes) {
@@ -250,7 +261,8 @@ CUresult cuEventSynchronize(CUevent event) {
 
 // cuda.h maps this name to whichever version is its newest, and the engine asks for the first.
 #undef cuEventElapsedTime
-extern "C" __attribute__((visibility("default"))) CUresult cuEventElapsedTime(float* ms, CUevent start, CUevent end) {
+extern "C" __attribute__((visibility("default"))) CUresult cuEventElapsedTime(float* ms, CUevent start,
+                                                                              CUevent end) {
   ENTER_WITH_CONTEXT();
   for (CUevent event : {start, end}) {
     REQUIRE(event->timed && event->position > 0);
@@ -299,15 +311,17 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
   REQUIRE(is_capturing(stream));
   stream->last_node = nullptr;
   *graph = std::exchange(stream->graph, nullptr);
-  if (std::exchange(stream->capture_status, CU_STREAM_CAPTURE_STATUS_NONE) == CU_STREAM_CAPTURE_STATUS_ACTIVE) {
+  if (std::exchange(stream->capture_status, CU_STREAM_CAPTURE_STATUS_NONE) ==
+      CU_STREAM_CAPTURE_STATUS_ACTIVE) {
     return CUDA_SUCCESS;
   }
   destroy(std::exchange(*graph, nullptr));
   return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
 }
 
-CUresult cuStreamGetCaptureInfo_v3(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
-                                   const CUgraphNode** nodes, const CUgraphEdgeData** edges, size_t* count) {
+CUresult cuStreamGetCaptureInfo_v3(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id,
+                                   CUgraph* graph, const CUgraphNode** nodes, const CUgraphEdgeData** edges,
+                                   size_t* count) {
   ENTER_WITH_CONTEXT();
   static const CUgraphEdgeData plain_edge = {};
   CUstream_st& stream = resolve(handle);

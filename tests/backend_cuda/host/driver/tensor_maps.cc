@@ -12,13 +12,16 @@ struct Format {
   CUtensorMapFloatOOBfill fill;
 };
 
-CUresult describe_tensor(TensorMap& map, const Format& format, cuuint32_t rank, void* data, const cuuint64_t* sizes,
-                         const cuuint64_t* strides, const cuuint32_t* steps, cuuint32_t row_elements) {
+CUresult describe_tensor(TensorMap& map, const Format& format, cuuint32_t rank, void* data,
+                         const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* steps,
+                         cuuint32_t row_elements) {
   REQUIRE(settings.capability >= 90);
-  REQUIRE(format.interleave == CU_TENSOR_MAP_INTERLEAVE_NONE && format.fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  REQUIRE(format.interleave == CU_TENSOR_MAP_INTERLEAVE_NONE &&
+          format.fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   REQUIRE(format.swizzle >= CU_TENSOR_MAP_SWIZZLE_32B && format.swizzle <= CU_TENSOR_MAP_SWIZZLE_128B);
   map.rounds_to_tf32 = format.type == CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
-  const bool narrow = format.type == CU_TENSOR_MAP_DATA_TYPE_FLOAT16 || format.type == CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+  const bool narrow =
+      format.type == CU_TENSOR_MAP_DATA_TYPE_FLOAT16 || format.type == CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
   REQUIRE(narrow || map.rounds_to_tf32);
   map.element_bytes = narrow ? 2 : 4;
   map.swizzle_bytes = 16 << format.swizzle;
@@ -55,7 +58,8 @@ CUresult start_map(CUtensorMap* result, TensorMap*& map, uint32_t kind) {
 CUresult cuTensorMapEncodeTiled(CUtensorMap* result, CUtensorMapDataType type, cuuint32_t rank, void* data,
                                 const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
                                 const cuuint32_t* steps, CUtensorMapInterleave interleave,
-                                CUtensorMapSwizzle swizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill fill) {
+                                CUtensorMapSwizzle swizzle, CUtensorMapL2promotion,
+                                CUtensorMapFloatOOBfill fill) {
   ENTER_WITH_CONTEXT();
   TensorMap* map;
   TRY(start_map(result, map, TensorMap::kBoxes));
@@ -69,9 +73,10 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* result, CUtensorMapDataType type, c
 
 CUresult cuTensorMapEncodeIm2col(CUtensorMap* result, CUtensorMapDataType type, cuuint32_t rank, void* data,
                                  const cuuint64_t* sizes, const cuuint64_t* strides, const int* lower,
-                                 const int* upper, cuuint32_t channels, cuuint32_t pixels, const cuuint32_t* steps,
-                                 CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
-                                 CUtensorMapL2promotion, CUtensorMapFloatOOBfill fill) {
+                                 const int* upper, cuuint32_t channels, cuuint32_t pixels,
+                                 const cuuint32_t* steps, CUtensorMapInterleave interleave,
+                                 CUtensorMapSwizzle swizzle, CUtensorMapL2promotion,
+                                 CUtensorMapFloatOOBfill fill) {
   ENTER_WITH_CONTEXT();
   TensorMap* map;
   TRY(start_map(result, map, TensorMap::kWindows));

@@ -13,7 +13,7 @@ struct Barrier {
   uint64_t state;
 };
 
-inline bool elect_one() { return thread_index() % 32 == 0; }
+inline bool elect_one() { return thread_index() % 32 == warp_uniform(0); }  // the whole warp must come
 inline void initialize(Barrier* barrier, int arrivals) { emulator::initialize(barrier, arrivals); }
 inline void publish_barriers() { emulator::publish_barriers(); }
 inline void arrive(Barrier* barrier) { emulator::arrive(barrier, 0); }

@@ -4,11 +4,11 @@
 #include "doccc/scalar.h"
 #include "emulator.h"
 
-#define DOCCC_KERNEL(name, Arguments, threads, blocks)                                                   \
-  static void name##_body(const Arguments& arguments);                                                   \
-  static void name##_entry(const void* bytes) { name##_body(*static_cast<const Arguments*>(bytes)); }    \
-  extern "C" __attribute__((visibility("default")))                                                      \
-  const emulator::Kernel name = {name##_entry, sizeof(Arguments), threads};                              \
+#define DOCCC_KERNEL(name, Arguments, threads, blocks)                                                \
+  static void name##_body(const Arguments& arguments);                                                \
+  static void name##_entry(const void* bytes) { name##_body(*static_cast<const Arguments*>(bytes)); } \
+  extern "C" __attribute__((visibility("default")))                                                   \
+  const emulator::Kernel name = {name##_entry, sizeof(Arguments), threads};                           \
   static void name##_body(const Arguments& arguments)
 
 namespace doccc {
@@ -63,7 +63,9 @@ inline float minimum(float a, float b) { return a < b || a != a || (a == b && __
 
 // These are about as coarse as the instructions that they stand for.
 inline float flushed(float x) { return ::fabsf(x) < 0x1p-126f ? ::copysignf(0, x) : x; }
-inline float coarse(float x, int dropped) { return __builtin_bit_cast(float, emulator::round_bits(x, dropped)); }
+inline float coarse(float x, int dropped) {
+  return __builtin_bit_cast(float, emulator::round_bits(x, dropped));
+}
 inline float approximate_exp2(float x) { return flushed(coarse(::exp2f(x), 1)); }
 inline float approximate_reciprocal(float x) { return flushed(1 / flushed(x)); }
 inline float approximate_tanh(float x) { return coarse(::tanhf(x), 12); }
