@@ -99,11 +99,15 @@ def combine(op: Op, *operands: Operand) -> Tensor:
 
 
 class Graph:
-    """Collects the nests of one model. `source` is the node that is being imported."""
+    """Collects the nests of one model.
 
-    def __init__(self) -> None:
+    `source` is the node that is being imported, and `tied` gives what an input's declared size stands for.
+    """
+
+    def __init__(self, tied: Callable[[Index], Index] = lambda size: size) -> None:
+        self.tied = tied
         self.source: Source | None = None
-        self._inputs: list[Port] = []
+        self.inputs: list[Port] = []
         self._nests: dict[str, Nest] = {}
         self._arrays: dict[str, Array] = {}
         self._elements: dict[str, list[Expr]] = {}
@@ -111,8 +115,8 @@ class Graph:
         self._numbers = itertools.count()
 
     def input(self, name: str, shape: Sequence[Index], dtype: DType) -> Tensor:
-        self._inputs.append(Port(name, tuple(shape), dtype, f"in{len(self._inputs)}"))
-        return Tensor(self, self._inputs[-1].buffer)
+        self.inputs.append(Port(name, tuple(map(self.tied, shape)), dtype, f"in{len(self.inputs)}"))
+        return Tensor(self, self.inputs[-1].buffer)
 
     def constant(self, values: Any, dtype: DType | None = None) -> Tensor:
         array = np.asarray(values) if dtype is None else dtype.round(np.asarray(values))
@@ -186,7 +190,7 @@ class Graph:
         """The model's inputs on whose values the tensor depends."""
         name = tensor.buffer.name
         read = {name} | {read.buffer.name for nest in self._cone([name]) for read in nest.reads}
-        return [port.name for port in self._inputs if port.storage in read]
+        return [port.name for port in self.inputs if port.storage in read]
 
     def finish(self, outputs: Iterable[tuple[str, Tensor]]) -> Program:
         """The program that computes `outputs`, without the nests that only served the import."""
@@ -199,10 +203,10 @@ class Graph:
             self._nests[port.storage] = Nest(axes, port.buffer, axes, tensor[axes], sources=sources)
             ports.append(port)
         require(ports, "the model has no outputs")
-        atoms = atoms_of(*(size for port in self._inputs for size in port.shape))
+        atoms = atoms_of(*(size for port in self.inputs for size in port.shape))
         dims = tuple(dict.fromkeys(atom for atom in atoms if isinstance(atom, Dim)))
-        signature = Signature(dims, tuple(self._inputs), tuple(ports))
-        live = {nest.buffer.name for nest in self._cone(port.storage for port in ports)}
+        signature = Signature(dims, tuple(self.inputs), tuple(ports))
+        live = {nest.buffer.name for nest in self._cone(p.storage for p in ports if not is_empty(p.shape))}
         nests = (nest for name, nest in self._nests.items() if name in live)
         return Program(signature, ()).with_nests(nests, self._arrays, self._remarks)
 
@@ -223,7 +227,7 @@ class Graph:
     def _evaluate(self, name: str, symbolically: bool) -> bool:
         """Works out every nest behind `name`, to arrays where it can. Says whether `name` became one."""
         cone = self._cone([name], lambda n: n in self._arrays or (symbolically and n in self._elements))
-        inputs = {port.storage for port in self._inputs}
+        inputs = {port.storage for port in self.inputs}
         if any(read.buffer.name in inputs for nest in cone for read in nest.reads):
             return False
         for nest in cone:

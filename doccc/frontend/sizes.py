@@ -17,6 +17,12 @@ Shape: TypeAlias = tuple[Index, ...]
 _MOST_TRIALS = 1 << 22
 
 
+class SizeMismatchError(InputError):
+    """Two `sizes` that an operator needs to be equal are not."""
+
+    sizes: tuple[Index, Index]
+
+
 def equal(a: Index, b: Index) -> bool:
     """Whether two sizes agree at every value of the dimensions, however they are spelled."""
     difference = a - b
@@ -36,6 +42,13 @@ def equal(a: Index, b: Index) -> bool:
     grid: dict[Atom, Any] = dict(zip(trials, np.ix_(*trials.values()), strict=True))
     with np.errstate(all="ignore"):
         return not np.any(evaluate(difference, grid))
+
+
+def require_equal(a: Index, b: Index, complaint: str) -> None:
+    if not equal(a, b):
+        error = SizeMismatchError(complaint)
+        error.sizes = (a, b)
+        raise error
 
 
 def same_shape(a: Sequence[Index], b: Sequence[Index]) -> bool:
@@ -63,8 +76,8 @@ def broadcast(*shapes: Sequence[Index]) -> Shape:
     result: list[Index] = []
     for back in range(max(map(len, shapes)), 0, -1):
         first, *others = [s[-back] for s in shapes if len(s) >= back and s[-back] != 1] or [1]
-        if not all(equal(first, other) for other in others):
-            raise InputError(f"the shapes {' and '.join(map(text, shapes))} do not broadcast")
+        for other in (other for other in others if other != first):
+            require_equal(first, other, f"the shapes {' and '.join(map(text, shapes))} do not broadcast")
         result.append(first)
     return tuple(result)
 

@@ -16,7 +16,9 @@ from doccc.frontend.onnx.inputs import input_shapes
 from doccc.frontend.onnx.loading import array_of, dense_array, element_type, read_model
 from doccc.frontend.onnx.node import TRANSLATIONS, Node, Value
 from doccc.frontend.sizes import require
+from doccc.frontend.ties import with_tied_sizes
 from doccc.ir.program import Program, Source
+from doccc.ir.types import Array
 from doccc.options import ImportOptions
 
 OLDEST_OPSET = 7
@@ -29,26 +31,33 @@ def import_onnx(model: onnx.ModelProto | Path, options: ImportOptions) -> Progra
     path = model if isinstance(model, Path) else None
     proto = read_model(model) if isinstance(model, Path) else model
     require(proto.graph.output, f"{path or 'the model'} has no graph with outputs")
-    importer, opset = _Importer(proto, path), _opset(proto.opset_import)
-    newest = min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
+    opset, newest = _opset(proto.opset_import), min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
     require(opset, f"{path or 'the model'} names no opset; the file may be cut off")
     require(opset <= newest, f"the model has opset {opset}, but the newest that doccc knows is {newest}")
-    importer.check_supported(proto.graph.node, opset)
+    _Importer(Graph(), proto, path).check_supported(proto.graph.node, opset)
 
-    weights = {tensor.name for tensor in proto.graph.initializer}
+    weights = _initializers(proto.graph, path)
     declared = [value for value in proto.graph.input if value.name not in weights]
     names = ports.renamed([value.name for value in declared], options.input_names, "input")
+    output_names = ports.renamed([value.name for value in proto.graph.output], options.output_names, "output")
     require(len(set(names)) == len(names), "two of the model's inputs have one name")
-    scope = _Scope(opset)
     shapes = input_shapes(dict(zip(names, declared, strict=True)), options)
-    for value, name, shape in zip(declared, names, shapes, strict=True):
-        scope.values[value.name] = importer.graph.input(
-            name, shape, element_type(value.type.tensor_type.elem_type)
-        )
 
-    results = map(_checked_output, proto.graph.output, importer.run_graph(proto.graph, scope))
-    names = ports.renamed([value.name for value in proto.graph.output], options.output_names, "output")
-    return importer.graph.finish(zip(names, results, strict=True))
+    def build(graph: Graph) -> Program:
+        scope = _Scope(opset)
+        for value, name, shape in zip(declared, names, shapes, strict=True):
+            scope.values[value.name] = graph.input(
+                name, shape, element_type(value.type.tensor_type.elem_type)
+            )
+        results = _Importer(graph, proto, path).run_graph(proto.graph, weights, scope)
+        return graph.finish(zip(output_names, map(_checked_output, proto.graph.output, results), strict=True))
+
+    return with_tied_sizes(build)
+
+
+def _initializers(graph: onnx.GraphProto, path: Path | None) -> dict[str, Array]:
+    dense = {tensor.name: array_of(tensor, path) for tensor in graph.initializer}
+    return dense | {sparse.values.name: dense_array(sparse, path) for sparse in graph.sparse_initializer}
 
 
 def _checked_output(declared: onnx.ValueInfoProto, value: Value) -> Tensor:
@@ -82,8 +91,8 @@ class _Scope:
 
 
 class _Importer:
-    def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
-        self.graph = Graph()
+    def __init__(self, graph: Graph, model: onnx.ModelProto, path: Path | None) -> None:
+        self.graph = graph
         self.path = path
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
 
@@ -115,11 +124,8 @@ class _Importer:
     def _function(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
         return self.functions.get((node.domain, node.op_type, node.overload))
 
-    def run_graph(self, graph: onnx.GraphProto, scope: _Scope) -> list[Value]:
-        for tensor in graph.initializer:
-            scope.values[tensor.name] = self.graph.constant(array_of(tensor, self.path))
-        for sparse in graph.sparse_initializer:
-            scope.values[sparse.values.name] = self.graph.constant(dense_array(sparse, self.path))
+    def run_graph(self, graph: onnx.GraphProto, weights: Mapping[str, Array], scope: _Scope) -> list[Value]:
+        scope.values.update((name, self.graph.constant(array)) for name, array in weights.items())
         return self._run(graph.node, scope, [value.name for value in graph.output])
 
     def _run(self, nodes: Sequence[onnx.NodeProto], scope: _Scope, outputs: Sequence[str]) -> list[Value]:
@@ -155,7 +161,8 @@ class _Importer:
         if node.op_type == "If":
             assert isinstance(inputs[0], Tensor)
             branch = view.get("then_branch" if view.array(inputs[0]).item() else "else_branch")
-            return self.run_graph(branch, replace(scope, values=scope.values.new_child()))
+            inner = replace(scope, values=scope.values.new_child())
+            return self.run_graph(branch, _initializers(branch, self.path), inner)
         if node.op_type in TRANSLATIONS:
             results = TRANSLATIONS[node.op_type](view, *inputs)
             return results if isinstance(results, tuple) else (results,)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from doccc.frontend.graph import Point, Tensor, pointwise
 from doccc.frontend.ops import reductions, scalar
-from doccc.frontend.sizes import broadcast, equal, replaced, require, text
+from doccc.frontend.sizes import broadcast, equal, replaced, require, require_equal, text
 from doccc.ir.expr import Expr, cast, const, holds, where
 from doccc.ir.index import Index
 from doccc.ir.operations import Op
@@ -16,7 +16,7 @@ def matmul(a: Tensor, b: Tensor, transposed: bool = False, dtype: DType | None =
     """NumPy's matmul, of `b` with its last two axes swapped if `transposed`."""
     require(a.rank and b.rank, "a matrix product needs tensors, not scalars")
     depth = b.shape[-1 if transposed or b.rank == 1 else -2]
-    require(equal(a.shape[-1], depth), f"cannot multiply {text(a.shape)} by {text(b.shape)}")
+    require_equal(a.shape[-1], depth, f"cannot multiply {text(a.shape)} by {text(b.shape)}")
     batch, rows = broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2:-1]
     columns = b.shape[-2 if transposed else -1 :][:1] if b.rank > 1 else ()
 

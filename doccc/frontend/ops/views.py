@@ -12,7 +12,7 @@ from doccc.frontend.sizes import (
     is_negative,
     replaced,
     require,
-    same_shape,
+    require_equal,
     text,
 )
 from doccc.ir.addressing import ravel, unravel, within
@@ -27,23 +27,26 @@ def reshape(x: Tensor, shape: Sequence[Index]) -> Tensor:
     if -1 in shape:
         others = [size for size in shape if size != -1]
         require(len(others) == len(shape) - 1 and not is_empty(others), complaint)
-        shape = [_missing_size(x.shape, others) if size == -1 else size for size in shape]
+        old, new = _without_common(x.shape, others)
+        shape = [product(old) // product(new) if size == -1 else size for size in shape]
     if tuple(shape) == x.shape:
         return x
-    require(equal(product(shape), product(x.shape)), complaint)
+    old, new = _without_common(x.shape, shape)
+    if not (is_empty(shape) and is_empty(x.shape)):
+        require_equal(product(old), product(new), complaint)
     return x.graph.map(shape, lambda i: x[_reshaped(i, tuple(shape), x.shape)], x.dtype)
 
 
-def _missing_size(old: Shape, given: Sequence[Index]) -> Index:
-    # Equal sizes cancel first, since the index algebra does not divide by a sum.
-    left, divisors = list(old), []
-    for size in given:
+def _without_common(a: Sequence[Index], b: Sequence[Index]) -> tuple[list[Index], list[Index]]:
+    """Two lists of factors with the equal ones cancelled: the index algebra cannot divide by a sum."""
+    left, right = list(a), []
+    for size in b:
         match = next((other for other in left if equal(other, size)), None)
         if match is None:
-            divisors.append(size)
+            right.append(size)
         else:
             left.remove(match)
-    return product(left) // product(divisors)
+    return left, right
 
 
 def _reshaped(point: Point, new: Shape, old: Shape) -> Point:
@@ -142,7 +145,7 @@ def select(x: Tensor, axis: int, index: Index) -> Tensor:
 
 def split(x: Tensor, axis: int, sizes: Sequence[Index]) -> list[Tensor]:
     axis = axis_of(axis, x.rank)
-    require(equal(total(sizes), x.shape[axis]), f"cannot split {text(x.shape[axis])} into {text(sizes)}")
+    require_equal(total(sizes), x.shape[axis], f"cannot split {text(x.shape[axis])} into {text(sizes)}")
     return [strided(x, axis, total(sizes[:part]), size) for part, size in enumerate(sizes)]
 
 
@@ -177,8 +180,10 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     first = parts[0]
     axis = axis_of(axis, first.rank)
     for part in parts:
-        fits = part.rank == first.rank and same_shape(replaced(part.shape, axis), replaced(first.shape, axis))
-        require(fits, f"cannot join {text(first.shape)} and {text(part.shape)} along axis {axis}")
+        complaint = f"cannot join {text(first.shape)} and {text(part.shape)} along axis {axis}"
+        require(part.rank == first.rank, complaint)
+        for own, wanted in zip(replaced(part.shape, axis), replaced(first.shape, axis), strict=True):
+            require_equal(own, wanted, complaint)
     lengths = [part.shape[axis] for part in parts]
 
     def value(i: Point) -> Expr:

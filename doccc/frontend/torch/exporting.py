@@ -1,6 +1,7 @@
 """Gets an ExportedProgram from a module, a .pt2 file or a user's function."""
 
 import contextlib
+import copy
 import importlib.util
 import io
 import json
@@ -54,8 +55,11 @@ def call_function(file: Path, name: str) -> tuple[Any, Any]:
 
 
 def load(path: Path) -> Any:
-    require(zipfile.is_zipfile(path), f"{path} is not a torch.export archive, or is cut off")
+    complaint = f"{path} is not a torch.export archive, or is cut off"
+    require(zipfile.is_zipfile(path), complaint)
     with _blaming(f"cannot load {path}"), zipfile.ZipFile(path) as archive:
+        # What is left of a cut-off archive can end in one of the archives that it holds.
+        require(any(entry.header_offset == 0 for entry in archive.infolist()), complaint)
         programs = [
             name for name in archive.namelist() if "/models/" in f"/{name}" and name.endswith(".json")
         ]
@@ -64,12 +68,12 @@ def load(path: Path) -> Any:
         changed = {name: text for name in programs if (text := _without_unknown_classes(archive.read(name)))}
         if not changed:
             return torch.export.load(path)
-        copy = io.BytesIO()
-        with zipfile.ZipFile(copy, "w") as rewritten:
+        patched = io.BytesIO()
+        with zipfile.ZipFile(patched, "w") as rewritten:
             for name in archive.namelist():
                 rewritten.writestr(name, changed.get(name) or archive.read(name))
-        copy.seek(0)
-        return torch.export.load(copy)
+        patched.seek(0)
+        return torch.export.load(patched)
 
 
 def _without_unknown_classes(text: bytes) -> str | None:
@@ -104,5 +108,19 @@ def _blaming(what: str) -> Iterator[None]:
 def decomposed(program: Any, is_kept: Callable[[Any], bool]) -> Any:
     """The program free of mutation, with the operators that are not kept broken into simpler ones."""
     rules = torch.export.default_decompositions().materialize()
+    rules = {op: rule for op, rule in rules.items() if not is_kept(op)}
     with _blaming("PyTorch could not decompose the program"):
-        return program.run_decompositions({op: rule for op, rule in rules.items() if not is_kept(op)})
+        return _without_dropout(program).run_decompositions(rules)
+
+
+def _without_dropout(program: Any) -> Any:
+    """In eval mode dropout returns its operand, but decomposing would hide from it a write to the result."""
+    module = torch.fx.GraphModule(program.graph_module, copy.deepcopy(program.graph))
+    for node, original in zip(module.graph.nodes, program.graph.nodes, strict=True):
+        node.name = original.name  # Copying renames a node that is called like one of Python's built-ins.
+    module.meta.update(program.graph_module.meta)
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.dropout.default):
+        if not (node.args[1] and node.args[2]):
+            node.target, node.args = torch.ops.aten.alias.default, node.args[:1]
+    module.recompile()
+    return program._update(module, program.graph_signature)

@@ -12,9 +12,12 @@ from doccc.errors import InputError
 from doccc.frontend import diagnostics, ports
 from doccc.frontend.graph import Graph, Tensor
 from doccc.frontend.sizes import require, same_shape, text
+from doccc.frontend.ties import with_tied_sizes
 from doccc.frontend.torch import exporting, operators
 from doccc.frontend.torch.call import TRANSLATIONS, Call, array_of, element_type
+from doccc.frontend.torch.guards import check_guards
 from doccc.frontend.torch.shapes import Symbols
+from doccc.ir.index import Symbolic
 from doccc.ir.program import Program
 from doccc.options import ImportOptions
 
@@ -25,6 +28,44 @@ _SCOPES = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}  # the posi
 
 
 def import_exported(program: Any, options: ImportOptions) -> Program:
+    guards, program = program._guards_code, _translatable(program)
+    signature, weights = program.graph_signature, {**program.state_dict, **program.constants}
+    specs = dict(zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
+    given = [n for n, s in specs.items() if s.kind == InputKind.USER_INPUT and torch.is_tensor(n.meta["val"])]
+    names = dict(
+        zip(given, ports.renamed([n.name for n in given], options.input_names, "input"), strict=True)
+    )
+    symbols = Symbols(
+        {name: node.meta["val"] for node, name in names.items()}, program.range_constraints, options
+    )
+
+    def argument(graph: Graph, node: Any) -> Any:
+        example = node.meta["val"]
+        if node in names:
+            return graph.input(names[node], symbols.shape(example.shape), element_type(example.dtype))
+        if specs[node].kind == InputKind.USER_INPUT:
+            return graph.tied(symbols.size(example)) if isinstance(example, torch.SymInt) else example
+        return graph.constant(array_of(weights[specs[node].target])) if node.users else None
+
+    def build(graph: Graph) -> Program:
+        arguments = {node: argument(graph, node) for node in specs}
+        check_guards(graph, guards, {node.name: arguments[node] for node in given})
+        results = _Importer(graph).run(program.graph_module, list(arguments.values()))
+        symbols.check_ranges(graph.tied)
+        outputs = {
+            n: _as_tensor(graph, r)
+            for n, r in zip(_output_names(program), results, strict=True)
+            if r is not None
+        }
+        return graph.finish(
+            zip(ports.renamed(list(outputs), options.output_names, "output"), outputs.values(), strict=True)
+        )
+
+    return with_tied_sizes(build)
+
+
+def _translatable(program: Any) -> Any:
+    """The program, in pure operators that all have translations."""
     # Decomposing traces the whole model again, which takes far longer than the import.
     if any(not _is_translated(node) or _mutates_shared(node) for node in _calls(program.graph_module)):
         program = exporting.decomposed(program, lambda op: _name(op) in TRANSLATIONS)
@@ -34,47 +75,18 @@ def import_exported(program: Any, options: ImportOptions) -> Program:
             missing[_name(node.target)].append(node.name)
     if missing:
         raise diagnostics.unsupported(missing, operators.REFUSED)
-
-    signature, graph = program.graph_signature, Graph()
-    for spec in signature.output_specs:
-        require(
-            spec.kind == OutputKind.USER_OUTPUT, f"the model writes to {spec.target!r}; is it in eval mode?"
+    for spec in program.graph_signature.output_specs:
+        complaint = (
+            f"the model writes to its input or state {spec.target!r}; call eval(), or clone() it first"
         )
-    placeholders = program.graph.find_nodes(op="placeholder")
-    specs = dict(zip(placeholders, signature.input_specs, strict=True))
-    given = [n for n, s in specs.items() if s.kind == InputKind.USER_INPUT and torch.is_tensor(n.meta["val"])]
-    names = dict(
-        zip(given, ports.renamed([n.name for n in given], options.input_names, "input"), strict=True)
-    )
-    symbols = Symbols(
-        {name: node.meta["val"] for node, name in names.items()}, program.range_constraints, options
-    )
-    weights = {**program.state_dict, **program.constants}
-
-    def argument(node: Any) -> Any:
-        example = node.meta["val"]
-        if node in names:
-            return graph.input(names[node], symbols.shape(example.shape), element_type(example.dtype))
-        if specs[node].kind == InputKind.USER_INPUT:
-            return symbols.size(example) if isinstance(example, torch.SymInt) else example
-        return graph.constant(array_of(weights[specs[node].target])) if node.users else None
-
-    results = _Importer(graph, symbols).run(program.graph_module, [argument(node) for node in placeholders])
-    outputs = [(n, r) for n, r in zip(_output_names(program), results, strict=True) if r is not None]
-    output_names = ports.renamed([name for name, _ in outputs], options.output_names, "output")
-    return graph.finish(
-        (name, _as_tensor(graph, r)) for name, (_, r) in zip(output_names, outputs, strict=True)
-    )
+        require(spec.kind == OutputKind.USER_OUTPUT, complaint)
+    return program
 
 
 def _as_tensor(graph: Graph, value: Any) -> Tensor:
-    return (
-        value
-        if isinstance(value, Tensor)
-        else graph.constant(value)
-        if isinstance(value, float | bool)
-        else graph.size(value)
-    )
+    if isinstance(value, Tensor):
+        return value
+    return graph.size(value) if isinstance(value, Symbolic) else graph.constant(value)
 
 
 def _output_names(program: Any) -> list[str]:
@@ -138,16 +150,21 @@ def _mutates_shared(node: Any) -> bool:
     """Whether the node writes to memory that something else can see. If not, it acts as its pure twin."""
     if not _is_mutation(node):
         return False
-    target = node.args[0]
-    if not isinstance(target, torch.fx.Node) or (_may_alias(target) and not _is_mutation(target)):
-        return True
-    return any(user > node or _may_alias(user) for user in target.users if user is not node)
+    user, target = node, node.args[0]
+    while isinstance(target, torch.fx.Node) and target.op == "call_function":
+        if any(other > user or _may_alias(other) for other in target.users if other is not user):
+            break
+        if not _may_alias(target):
+            return False
+        if target.target is operator.getitem:
+            break
+        user, target = target, target.args[0]
+    return True
 
 
 class _Importer:
-    def __init__(self, graph: Graph, symbols: Symbols) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.symbols = symbols
 
     def run(self, module: Any, arguments: Sequence[Any]) -> Any:
         values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
@@ -165,6 +182,7 @@ class _Importer:
     def _call(self, node: Any, args: Any, kwargs: Any) -> Any:
         name, expected = _name(node.target), node.meta.get("val")
         if node.target is operator.getitem:
+            require(args[0][args[1]] is not None, "this result serves only training, and is not computed")
             return args[0][args[1]]
         if name in _SCOPES:
             return self.run(args[_SCOPES[name]], args[_SCOPES[name] + 1 :])

@@ -1,6 +1,6 @@
 """Turns the symbolic sizes of `torch.export` into indices over named dimensions."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any
 
@@ -9,7 +9,8 @@ import torch
 from doccc.errors import InputError
 from doccc.frontend import ports
 from doccc.frontend.sizes import Shape, require
-from doccc.ir.index import Index, maximum, minimum, product, total
+from doccc.frontend.torch.guards import SMALLEST_TRACED
+from doccc.ir.index import Dim, Index, bounds, maximum, minimum, product, total
 from doccc.options import ImportOptions
 
 
@@ -33,18 +34,32 @@ class Symbols:
             for size, given in zip(inputs[name].shape, shape, strict=False):
                 if isinstance(size, torch.SymInt) and size.node.expr in names:
                     wanted.setdefault(names[size.node.expr], (given, given))
-        limits = {name: _limits(ranges[symbol]) for symbol, name in names.items()}
-        if missing := [name for name, (_, high) in limits.items() if high is None and name not in wanted]:
+        self._limits = {symbol: _limits(ranges[symbol]) for symbol in names}
+        for symbol, (low, high) in self._limits.items():
+            if high is not None:
+                wanted.setdefault(names[symbol], (max(low, 1), high))
+        if missing := [name for name in names.values() if name not in wanted]:
             raise ports.open_dimensions(missing)
-        self._values = {
-            symbol: _dimension(name, limits[name], wanted.get(name)) for symbol, name in names.items()
-        }
+        self._names = names
+        self._values = {symbol: ports.dimension(name, *wanted[name]) for symbol, name in names.items()}
         for name, shape in options.shapes.items():
             own = list(inputs[name].shape)
             require(
                 self.shape(own) == tuple(shape),
                 f"{name!r} was exported as {own}, so it cannot be {list(shape)}",
             )
+
+    def check_ranges(self, tied: Callable[[Index], Index]) -> None:
+        """Refuses sizes that the program was not exported for."""
+        for symbol, (low, high) in self._limits.items():
+            size = tied(self._values[symbol])
+            least, most = bounds(size)
+            # The least of a sum was worked out from the least traced size of each part.
+            is_sum = not isinstance(size, int | Dim)
+            if (least < low and not is_sum) or (high is not None and most > high):
+                raise InputError(
+                    f"{self._names[symbol]!r} was exported for {low}..{high or ''}, not {least}..{most}"
+                )
 
     def shape(self, sizes: Any) -> Shape:
         return tuple(map(self.size, sizes))
@@ -91,19 +106,6 @@ class Symbols:
         return product(operands)
 
 
-def _limits(bounds: Any) -> tuple[int, int | None]:
-    return int(bounds.lower), int(bounds.upper) if type(bounds.upper).__name__ != "IntInfinity" else None
-
-
-def _dimension(name: str, limits: tuple[int, int | None], wanted: tuple[int, int] | None) -> Index:
-    # Tracing assumes that a size is at least 2, but its result holds for 0 and 1 as well.
-    low, high = limits[0] if limits[0] > 2 else 0, limits[1]
-    if wanted is None:
-        assert high is not None
-        return ports.dimension(name, max(low, 1), high)
-    inside = low <= wanted[0] and (high is None or wanted[1] <= high)
-    require(
-        inside,
-        f"{name!r} was exported for {low}..{high or ''}, which does not cover {wanted[0]}..{wanted[1]}",
-    )
-    return ports.dimension(name, *wanted)
+def _limits(exported: Any) -> tuple[int, int | None]:
+    low = int(exported.lower) if exported.lower > SMALLEST_TRACED else 0
+    return low, None if type(exported.upper).__name__ == "IntInfinity" else int(exported.upper)

@@ -15,6 +15,7 @@ REFUSED = {
     operator: reason
     for reason, operators in {
         "it is control flow": "cond map_impl scan while_loop",
+        "it updates its statistics; call eval() on the module": "_native_batch_norm_legit_functional",
         "it sorts": "kthvalue median median.dim sort sort.stable topk",
         "the data decide its size": "masked_select nonzero repeat_interleave.Tensor _unique2",
         "it is random": "bernoulli bernoulli.p multinomial rand rand_like randint randn randn_like randperm",

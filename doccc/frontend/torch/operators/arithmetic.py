@@ -35,6 +35,15 @@ def _softplus(x: Expr, beta: Expr, threshold: Expr) -> Expr:
     return where(scalar.less(threshold, x * beta), x, scalar.softplus(x * beta) / beta)
 
 
+def _hypot(a: Expr, b: Expr) -> Expr:
+    a, b = scalar.absolute(a), scalar.absolute(b)
+    long = scalar.larger(a, b)
+    ratio = where(scalar.equal(a, b), 1, scalar.smaller(a, b) / long)
+    return where(
+        scalar.either(scalar.is_inf(a), scalar.is_inf(b)), math.inf, long * scalar.sqrt(1 + ratio * ratio)
+    )
+
+
 def _ignoring_nan(op: Op) -> Callable[[Expr, Expr], Expr]:
     return lambda a, b: where(scalar.is_nan(a), b, where(scalar.is_nan(b), a, apply(op, a, b)))
 
@@ -65,6 +74,7 @@ _POINTWISE: dict[str, Callable[..., Expr]] = {
     "fmax": _ignoring_nan(Op.MAX),
     "fmin": _ignoring_nan(Op.MIN),
     "pow.Tensor_Tensor pow.Scalar": scalar.power,
+    "hypot": _hypot,
     "square": lambda x: x * x,
     "log2": lambda x: scalar.log(x) / math.log(2),
     "log10": lambda x: scalar.log(x) / math.log(10),
@@ -215,6 +225,13 @@ def _variance(call: Call, x: Tensor, dims: Any, correction: float = 1, keepdim: 
         lambda total: total / freedom, reductions.reduce(Op.ADD, centred * centred, axes, keepdim)
     )
     return combine(Op.SQRT, variance) if call.operator == "std" else variance
+
+
+@translates("var_mean.correction")
+def _variance_and_mean(
+    call: Call, x: Tensor, dims: Any, correction: float = 1, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    return _variance(call, x, dims, correction, keepdim), _mean(call, x, dims, keepdim)
 
 
 @translates("linalg_vector_norm")

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from doccc.errors import InputError
-from doccc.frontend.graph import Tensor, pointwise
-from doccc.frontend.ops import indexing, reductions, views
+from doccc.frontend.graph import Point, Tensor, pointwise
+from doccc.frontend.ops import indexing, reductions, scalar, views
 from doccc.frontend.sizes import axis_of
-from doccc.frontend.torch.call import Call, Scalar, translates
-from doccc.ir.expr import where
+from doccc.frontend.torch.call import Call, Scalar, promoted_type, translates
+from doccc.ir.addressing import within
+from doccc.ir.expr import Expr, cast, holds, where
 from doccc.ir.index import Index
 from doccc.ir.operations import Op, identity
 from doccc.ir.types import DType
@@ -118,6 +119,37 @@ def _masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tens
     ranks = reductions.cumulative(Op.ADD, chosen.to(DType.I64), 0, exclusive=True)
     values = indexing.take(views.flatten(source), pointwise(where, chosen, ranks, 0), 0)
     return pointwise(where, mask, views.reshape(values, x.shape), x)
+
+
+@translates("diagonal_scatter")
+def _diagonal_scatter(call: Call, x: Tensor, part: Tensor, offset: int, rows: int, columns: int) -> Tensor:
+    pair = axis_of(rows, x.rank), axis_of(columns, x.rank)
+
+    def value(i: Point) -> Expr:
+        row, column = i[pair[0]], i[pair[1]]
+        point = (*(j for axis, j in enumerate(i) if axis not in pair), row if offset >= 0 else column)
+        on_it = (column - row - offset, row + offset - column, *within(point, part.shape))
+        return where(holds(on_it), cast(part.load(point, on_it), x.dtype), x[i])
+
+    return call.graph.map(x.shape, value, x.dtype)
+
+
+@translates("searchsorted.Tensor bucketize.Tensor")
+def _search(
+    call: Call, a: Tensor, b: Tensor, out_int32: bool = False, right: bool = False, side: str | None = None
+) -> Tensor:
+    """Counts the boundaries below each value. A NaN lies above them all."""
+    boundaries, values = (
+        t.to(promoted_type(a, b)) for t in ((a, b) if call.operator == "searchsorted" else (b, a))
+    )
+    lies_above = scalar.greater if right or side == "right" else scalar.greater_equal
+
+    def is_below(i: Point, r: Point) -> Expr:
+        return cast(
+            scalar.invert(lies_above(boundaries[i[: boundaries.rank - 1] + r], values[i])), call.dtype
+        )
+
+    return call.graph.reduce(Op.ADD, values.shape, boundaries.shape[-1:], is_below, call.dtype)
 
 
 @translates("slice_scatter")

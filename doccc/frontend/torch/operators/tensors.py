@@ -19,18 +19,20 @@ translates(
     "alias clone contiguous detach lift_fresh_copy _to_copy to.device to.dtype "
     "to.dtype_layout to.other type_as"
 )(lambda call, x, *_, copy=False: call.tensor(x))
-translates("view reshape _unsafe_view")(lambda call, x, shape: views.reshape(x, shape))
+translates("view view_copy reshape _unsafe_view")(lambda call, x, shape: views.reshape(x, shape))
 translates("view_as reshape_as")(lambda call, x, like: views.reshape(x, like.shape))
 translates("flatten.using_ints")(lambda call, x, first, last: views.flatten(x, first, last))
 translates("unsqueeze")(lambda call, x, dim: views.unsqueeze(x, [dim]))
-translates("permute")(lambda call, x, order: views.permute(x, order))
+translates("permute permute_copy")(lambda call, x, order: views.permute(x, order))
 translates("transpose.int")(lambda call, x, a, b: views.swap(x, a, b) if x.rank else x)
 translates("t numpy_T")(lambda call, x: views.permute(x, range(x.rank)[::-1]))
 translates("expand_as")(lambda call, x, like: views.expand(x, like.shape))
 translates("select.int")(lambda call, x, dim, index: views.select(x, dim, index))
 translates("stack")(lambda call, parts, dim: views.stack([call.tensor(part) for part in parts], dim))
 translates("split_with_sizes")(lambda call, x, sizes, dim: views.split(x, dim, sizes))
-translates("unbind.int")(lambda call, x, dim: [views.select(x, dim, n) for n in range(fixed(x.shape[dim]))])
+translates("unbind.int unbind_copy.int")(
+    lambda call, x, dim: [views.select(x, dim, n) for n in range(fixed(x.shape[dim]))]
+)
 translates("tril triu")(lambda call, x, diagonal: views.triangle(x, diagonal, call.operator == "triu"))
 translates("unfold")(lambda call, x, dim, size, step: views.unfold(x, dim, size, step))
 translates("diagonal")(lambda call, x, offset, rows, columns: views.diagonal(x, offset, rows, columns))

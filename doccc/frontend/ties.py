@@ -1,0 +1,50 @@
+"""Finds the input sizes that follow from others.
+
+Exporters often name sizes apart that the graph needs to be equal: the lengths of cached keys and values,
+or a mask's length and the sum of theirs. Where an operator finds such a pair, the later input size is
+tied to the earlier ones and the import starts again. The signature shows the tie, so calls are held to it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from doccc.frontend.graph import Graph
+from doccc.frontend.sizes import SizeMismatchError, text
+from doccc.ir.addressing import atoms_of
+from doccc.ir.index import Atom, Dim, Index, Symbolic, is_nonnegative, substitute, terms_of
+from doccc.ir.program import Program
+
+
+def with_tied_sizes(build: Callable[[Graph], Program]) -> Program:
+    ties: dict[Index, Index] = {}
+    while True:
+        graph = Graph(lambda size: _tied(size, ties))
+        for size in ties:
+            graph.remark(f"the size {text(size)} must equal {text(_tied(size, ties))}, and is tied to it")
+        try:
+            return build(graph)
+        except SizeMismatchError as error:
+            tie = _solve(*error.sizes, [size for port in graph.inputs for size in port.shape])
+            if tie is None or tie[0] in ties:
+                raise
+            ties[tie[0]] = tie[1]
+
+
+def _tied(size: Index, ties: Mapping[Index, Index]) -> Index:
+    for old, new in ties.items():
+        mapping: dict[Atom, Index] = {old: new} if isinstance(old, Dim) else {}
+        size = new if size == old else substitute(size, mapping)
+    return size
+
+
+def _solve(a: Index, b: Index, input_sizes: Sequence[Index]) -> tuple[Index, Index] | None:
+    """An input size, and the value that makes `a` equal `b`. No dimension is ever pinned to a number."""
+    for size in reversed(dict.fromkeys(input_sizes)):
+        if not isinstance(size, Dim):
+            # A formula, which exporters write for one use, such as `past + 1`.
+            if size in (a, b) and isinstance(a, Symbolic) and isinstance(b, Symbolic):
+                return size, a + b - size
+        elif (sign := terms_of(a - b).get((size,))) in (1, -1):
+            value = size - (a - b) * (sign or 0)
+            if isinstance(value, Symbolic) and size not in atoms_of(value) and is_nonnegative(value):
+                return size, value
+    return None
