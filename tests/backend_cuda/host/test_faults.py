@@ -24,7 +24,7 @@ ERRORS = {
     "reads_far_past_shared_memory": "of its 4160 bytes of shared memory",
     "half_a_warp_shuffles": "deadlock: block 0 threads 0-15 ended; block 0 threads 16-31 shuffle_xor",
     "expects_too_many_bytes": "deadlock: block 0 threads 0-127 wait on a barrier",
-    "sends_before_the_barrier_exists": "barrier (is not initialized|that was not published)",
+    "sends_before_the_barrier_exists": "no sync_cluster since their barrier was published",
     "ends_before_its_values_arrive": "ended while a copy to its shared memory was under way",
     "misaligned_tile": "not aligned to its swizzle's 256 bytes",
     "overwrites_a_tile_in_use": "a tile changed while a wgmma was reading it",

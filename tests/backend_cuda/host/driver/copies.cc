@@ -173,7 +173,9 @@ void initialize(void* barrier, int arrivals) {
 
 void publish_barriers() {
   for (Barrier& barrier : self->block->barriers) {
-    if (barrier.unpublished_by == self) barrier.unpublished_by = nullptr;
+    if (barrier.unpublished_by != self) continue;
+    barrier.unpublished_by = nullptr;
+    barrier.cluster_syncs_before = self->cluster_syncs;
   }
 }
 
@@ -219,6 +221,10 @@ void send(void* to, void* barrier, int rank, const float* values) {
   if (rank < 0 || rank >= grid->cluster) fault("its cluster has no block %d", rank);
   if (blocks[rank].live_threads == 0)
     fault("it sent values to block %d of its cluster, which has ended", rank);
+  const int syncs = self->cluster_syncs;
+  if (syncs == 0 || syncs <= barrier_in(blocks[rank], barrier).cluster_syncs_before) {
+    fault("it sent values with no sync_cluster since their barrier was published");
+  }
   Transfer transfer = {};
   transfer.to = checked_address(to, 16, 16);
   transfer.bytes = 16;

@@ -54,6 +54,7 @@ struct Transfer {
 struct Barrier {
   int arrivals, missing, missing_bytes = 0, phase = 0;
   const Thread* unpublished_by;
+  int cluster_syncs_before = 0;  // of its publisher
   std::vector<Transfer> transfers = {};
   std::vector<Thread*> waiting = {};
 };
@@ -110,6 +111,7 @@ struct Thread {
   const char* waits_in;  // null unless it is blocked
   void* operands;        // of the warp instruction that it is in
   bool has_waited, has_begun_products;
+  int cluster_syncs;
   Groups<Copy> copies;
   Groups<Product> products;
 };

@@ -117,6 +117,7 @@ void reset(Thread& thread, int position, int first_block) {
   thread.place = {position % grid->threads, first_block + rank, grid->blocks, thread.block->shared};
   thread.waits_in = nullptr;
   thread.has_waited = thread.has_begun_products = false;
+  thread.cluster_syncs = 0;
   thread.copies.clear();
   thread.products.clear();
   const size_t stagger = position % 61 * 192;  // keeps the stacks' tops out of each other's cache sets
@@ -271,6 +272,7 @@ void sync_block() {
 
 void sync_cluster() {
   meet(whole_cluster, live_threads, "sync_cluster", 0, [] {});
+  ++self->cluster_syncs;
 }
 
 void launch_next_kernel() { (self->has_waited ? released_after_wait : released_before_wait) = true; }
