@@ -55,7 +55,7 @@ def test_grouped_strided_convolutions(operator, weight, attributes):
 )
 def test_resizing(mode, transform):
     node = f'Resize<mode={mode},coordinate_transformation_mode="{transform}">'
-    for target in ("2,3", "1.5,0.5", "0.7,2.3"):
+    for target in ("2,3", "1.5,0.5", "0.7,2.3", "1.1,1.1"):
         graph = f"(float[1,2,5,6] x) => (y) <float[4] s = {{1,1,{target}}}> {{ y = {node}(x, , s) }}"
         assert_matches_onnx_runtime(parse(graph))
     for target in ("15,4", "1,7", "5,9"):

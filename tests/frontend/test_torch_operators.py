@@ -175,6 +175,14 @@ def test_resizing_and_sampling():
     assert_matches_eager(forward, normal(1, 2, 5, 6), normal(1, 3, 4, 2))
 
 
+@pytest.mark.parametrize("side", [5, 70])
+def test_a_scale_that_leaves_a_size_unchanged_or_doubled(side):
+    def forward(x):
+        return [nn.interpolate(x, scale_factor=(1.01, 2.01), mode=mode) for mode in ("nearest", "bilinear")]
+
+    assert_matches_eager(forward, torch.arange(side * side).reshape(1, 1, side, side) / side**2)
+
+
 def test_attention_with_masks_groups_and_rows_that_see_nothing():
     def forward(q, k, v, mask):
         attend = nn.scaled_dot_product_attention

@@ -38,6 +38,8 @@ def _resize(node: Node, x: Tensor, *inputs: Tensor | None) -> Tensor:
     new, factors = _new_sizes(node, old, scales, sizes)
     transform = "asymmetric" if is_old else node.choice("coordinate_transformation_mode", *_ALIGNMENTS)
     is_crop = transform == "tf_crop_and_resize"
+    if new == old and not is_crop:
+        return x  # Whatever the scales, as in ONNX Runtime and PyTorch.
     corners = node.array(region).tolist() if is_crop and region else [0] * len(axes) + [1] * len(axes)
     rows = zip(axes, old, new, factors, corners[: len(axes)], corners[len(axes) :], strict=True)
     resamplings = [_resampling(transform, *row) for row in rows]

@@ -12,8 +12,10 @@ from doccc.frontend.ops.windows import Window
 from doccc.frontend.sizes import fixed, require
 from doccc.frontend.torch.call import Call, translates
 from doccc.ir.expr import Expr, const, holds, where
-from doccc.ir.index import Index
+from doccc.ir.index import Index, total, upper
 from doccc.ir.operations import Op
+
+_SMALL_IMAGE = 128  # height plus width
 
 translates("linear")(lambda call, x, weight, bias: contractions.linear(x, weight, bias))
 translates("matmul mm bmm mv dot")(lambda call, a, b: contractions.matmul(a, b))
@@ -225,7 +227,13 @@ def _resamplings(x: Tensor, sizes: Any, scales: Any, alignment: str) -> list[res
 
 @translates(_ranks("upsample_nearest{}d.vec"))
 def _nearest(call: Call, x: Tensor, sizes: Any, scales: Any) -> Tensor:
-    return resize.nearest(x, _resamplings(x, sizes, scales, "origins"), "floor")
+    resamplings = _resamplings(x, sizes, scales, "origins")
+    if scales and x.rank == 4 and upper(total(r.size for r in resamplings)) <= _SMALL_IMAGE:
+        # PyTorch's kernel for small images ignores the scale of an axis that stays or doubles in size.
+        by_size = _resamplings(x, [r.size for r in resamplings], None, "origins")
+        pairs = zip(x.shape[2:], by_size, resamplings, strict=True)
+        resamplings = [plain if plain.size in (n, 2 * n) else scaled for n, plain, scaled in pairs]
+    return resize.nearest(x, resamplings, "floor")
 
 
 @translates(_ranks("_upsample_nearest_exact{}d.vec"))
