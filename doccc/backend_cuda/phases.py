@@ -6,6 +6,7 @@ from enum import Enum
 from doccc.backend_cuda.emit.specialized import engine_copies
 from doccc.codegen.launches import Launch
 from doccc.ir.expr import Space
+from doccc.ir.index import bounds
 
 
 class Role(Enum):
@@ -19,7 +20,8 @@ def form_phases(launches: Sequence[Launch]) -> list[list[Launch]]:
     phases: list[list[Launch]] = []
     for launch in launches:
         written = {name for other in phases[-1] for name in other.written} if phases else set()
-        if phases and _can_follow(launch) and not any(buffer.name in written for buffer in launch.arguments):
+        is_independent = not any(buffer.name in written for buffer in launch.arguments)
+        if phases and is_independent and _can_lead(phases[-1][0]) and _can_follow(launch):
             phases[-1].append(launch)
         else:
             phases.append([launch])
@@ -32,6 +34,11 @@ def with_roles(phases: Sequence[Sequence[Launch]]) -> list[tuple[Launch, Role]]:
         for phase in phases
         for position, launch in enumerate(phase)
     ]
+
+
+def _can_lead(launch: Launch) -> bool:
+    """A kernel with no blocks is not launched, and so would not wait for the phase before."""
+    return bounds(launch.kernel.loop.axis.extent)[0] > 0
 
 
 def _can_follow(launch: Launch) -> bool:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from doccc.backend_cuda.chip import Chip
 from doccc.ir.index import Axis, Index, upper
+from doccc.ir.program import Loop
 from doccc.schedule.recipe import Schedule
 
 ROW = "i"
@@ -91,3 +92,7 @@ class CudaSchedule(Schedule[Chip]):
     @property
     @abstractmethod
     def team(self) -> Team: ...
+
+    def team_for(self, loop: Loop) -> Team:
+        """The team of one of the region's kernels."""
+        return self.team

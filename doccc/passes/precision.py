@@ -47,6 +47,7 @@ def _narrowed(program: Program, dtype: DType) -> dict[str, Buffer]:
     factors: dict[str, Buffer] = {}
     downstream: dict[str, Buffer] = {}
     wide = set(program.signature.storages)
+    sums: set[str] = set()
     for region in program.regions:
         products = [nest for nest in region.nests if _multiplies(nest)]
         operands = {access.buffer.name: access.buffer for nest in products for access in nest.reads}
@@ -59,9 +60,10 @@ def _narrowed(program: Program, dtype: DType) -> dict[str, Buffer]:
                 if row_axes(region) and upper(buffer.size) < largest and not as_attention(region):
                     wide.add(buffer.name)
                 elif not (products or is_pool or row_axes(region)) and region.nests[0].combiner:
-                    wide.add(buffer.name)  # a plain sum can outgrow any narrow type
+                    sums.add(buffer.name)
         if _takes_softmax(region):
             wide.update(buffer.name for buffer in region.inputs if buffer.name not in operands)
+    wide |= sums - set(factors)  # a plain sum can outgrow a narrow type, but a factor is rounded anyway
     return {
         name: replace(buffer, dtype=dtype)
         for name, buffer in (factors | downstream).items()

@@ -87,6 +87,15 @@ ATTENTION = {
     "a ragged head": attention(1, 19, 7, 24),
 }
 
+# Large enough that Hopper first copies the left operand into a form that its copy engine reads.
+STAGED = {
+    "three channels, strided": Case(
+        "y = Conv<strides=[2, 2], pads=[3, 3, 3, 3]>(x, w)", {"x": (2, 3, 283, 285)}, {"w": (9, 3, 7, 7)}
+    ),
+    "five channels": Case("y = Conv<pads=[1, 1, 1, 1]>(x, w)", {"x": (1, 5, 201, 203)}, {"w": (28, 5, 3, 3)}),
+    "patches of an input": Case("y = Conv<strides=[14, 14]>(x, w)", {"x": (2, 3, 224, 224)}, {"w": (168, 3, 14, 14)}),
+}  # fmt: skip
+
 OTHERS = {
     "depthwise with GELU": convolution((2, 24, 12, 16), 24, (3, 3), "group=24, pads=[1, 1, 1, 1]", "y = Gelu(c)"),
     "wide depthwise": convolution((1, 7, 9, 9), 7, (7, 7), "group=7, pads=[3, 3, 3, 3]"),

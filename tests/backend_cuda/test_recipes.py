@@ -12,7 +12,7 @@ from doccc.ir.verifier import verify
 from doccc.options import ImportOptions, Options
 from doccc.passes.pipeline import optimize
 from doccc.schedule.scheduler import pack_constants
-from tests.backend_cuda.cases import ATTENTION, CONTRACTIONS, OTHERS, combined, errors_over
+from tests.backend_cuda.cases import ATTENTION, CONTRACTIONS, OTHERS, STAGED, combined, errors_over
 
 # Two or three layers, so well inside what whole models are allowed.
 TOLERANCES = {"fp32": 1e-5, "tf32": 2e-3, "fp16": 2e-3, "bf16": 1.5e-2}
@@ -42,4 +42,13 @@ def test_kernels_give_the_right_answer(cuda_device, family, arch, precision):
     model, inputs, answers = combined(FAMILIES[family])
     library = doccc.compile(model, target="cuda", arch=arch, precision=precision)
 
+    assert not errors_over(TOLERANCES[precision], library(*inputs), answers)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "tf32"])
+def test_staged_operands_reach_the_copy_engine(cuda_device, precision):
+    model, inputs, answers = combined(STAGED)
+    library = doccc.compile(model, target="cuda", arch="sm_90a", precision=precision)
+
+    assert [region["variants"][0]["recipe"] for region in library.report["regions"]] == ["warpgroup"] * 3
     assert not errors_over(TOLERANCES[precision], library(*inputs), answers)

@@ -26,7 +26,7 @@ class Emitted:
 
 def emit_kernel(kernel: Kernel) -> Emitted:
     assert isinstance(kernel.schedule, CudaSchedule)
-    team, loop = kernel.schedule.team, kernel.loop
+    team, loop = kernel.schedule.team_for(kernel.loop), kernel.loop
     context = Context(team, kernel.index_type, kernel.schedule.quick)
     if team.copiers:
         specialized = Specialized(context, loop)

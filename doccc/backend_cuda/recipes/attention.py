@@ -6,11 +6,19 @@ from typing import Self
 import numpy as np
 
 from doccc.backend_cuda.chip import Chip
-from doccc.backend_cuda.recipes.common import filled, is_quick, local, round_up, shared_copy, with_some
+from doccc.backend_cuda.recipes.common import (
+    filled,
+    is_quick,
+    local,
+    preloaded,
+    round_up,
+    shared_copy,
+    with_some,
+)
 from doccc.backend_cuda.recipes.warp import instruction_for, staged_type
 from doccc.backend_cuda.team import WARP, CudaSchedule, Team
 from doccc.ir.addressing import volume
-from doccc.ir.expr import Buffer, Expr, apply, holds, where
+from doccc.ir.expr import Buffer, Expr, Space, apply, holds, where
 from doccc.ir.index import Axis, upper
 from doccc.ir.operations import Op
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
@@ -21,6 +29,7 @@ from doccc.passes.classify import Attention, as_attention
 from doccc.schedule.tiling import Span, grid, tile_count, tiled, tiled_operand
 
 _HEAD_UNIT = 16
+_PRELOAD_REGISTERS = 32
 
 
 def fits_attention(attention: Attention) -> bool:
@@ -40,10 +49,11 @@ class Streaming(CudaSchedule):
     slabs: int
     keys: int
     stages: int
+    resident: int
 
     @property
     def team(self) -> Team:
-        return Team(self.warps * WARP, 4, 2, matrix=True, stages=self.stages)
+        return Team(self.warps * WARP, 4, 2, matrix=True, stages=self.stages, resident=self.resident)
 
     @classmethod
     def default(cls, region: Region, chip: Chip) -> Self | None:
@@ -66,7 +76,7 @@ class Streaming(CudaSchedule):
         keys = min(sizes, key=lambda n: -(-length // n) * (n + 24))  # a step costs about as much as 24 keys
         deepest = 3 if blocks(16 * warps * slabs) > chip.multiprocessors else 5
         stages = max(min(-(-length // keys) + 1, deepest, room // (keys * key_bytes)), 2)
-        return cls(warps, slabs, keys, stages, quick=is_quick(region))
+        return cls(warps, slabs, keys, stages, 1, quick=is_quick(region))
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         attention = as_attention(region)
@@ -104,12 +114,15 @@ class Streaming(CudaSchedule):
         logit = where(holds(keys.guard), in_tile[attention.peak].value, -np.inf)
         peak = local("peak", (i,), total.dtype)
         softmax, weights = _online_softmax(logit, peak, total, result, (i, j, e))
+        masks = [in_tile[nest] for nest in attention.logits]
+        early, masks = preloaded(masks, self.team, _PRELOAD_REGISTERS, [Space.GLOBAL, Space.CONSTANT])
         body = (
             key,
             value_tile,
+            *early,
             filled(products, (i, j), 0),
             _product(scores.nest, products, (i, j), result_of(query) * result_of(key), k),
-            *(in_tile[nest] for nest in attention.logits),
+            *masks,
             *softmax,
             _product(values.nest, result, (i, e), weights * result_of(value_tile), j),
         )

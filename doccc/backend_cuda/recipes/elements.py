@@ -30,10 +30,11 @@ class Elements(CudaSchedule):
 
     vector: int
     jam: int
+    resident: int
 
     @property
     def team(self) -> Team:
-        return Team(_THREADS, _THREADS, self.vector)
+        return Team(_THREADS, _THREADS, self.vector, resident=self.resident)
 
     @classmethod
     def default(cls, region: Region, chip: Chip) -> Self:
@@ -44,7 +45,7 @@ class Elements(CudaSchedule):
             vector //= 2
         jams = (4, 2) if len(axes) > 1 and _is_small_window(anchor) else ()
         jam = next((n for n in jams if axes[-2].extent % n == 0 and count // vector // n >= 2 * enough), 1)
-        return cls(vector, jam, quick=is_quick(region))
+        return cls(vector, jam, 1, quick=is_quick(region))
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         nests = [_unrolled(nest) if _is_small_window(nest) else nest for nest in region.nests]

@@ -21,7 +21,10 @@ _PRELOAD_REGISTERS = 64
 
 @dataclass(frozen=True)
 class Rows(CudaSchedule):
-    """A block has `rows` rows, with `per_row` threads to each. Each thread holds `vectors` vectors at a time."""
+    """A block has `rows` rows, with `per_row` threads to each. Each thread holds `vectors` vectors at a time.
+
+    `preloads` reads constants while the kernel before is still running, at a cost in registers.
+    """
 
     recipe = "rows"
 
@@ -29,6 +32,7 @@ class Rows(CudaSchedule):
     per_row: int
     vector: int
     vectors: int
+    preloads: bool
 
     @property
     def team(self) -> Team:
@@ -54,7 +58,8 @@ class Rows(CudaSchedule):
             per_row = min(_power_of_two(-(-needed // _MOST_VECTORS)), _MOST_THREADS)
         vectors = -(-needed // per_row) if row_axes(region) else min(-(-needed // per_row), _MOST_VECTORS)
         threads = 4 * WARP if count * per_row >= chip.multiprocessors * 4 * WARP else WARP
-        return cls(max(threads // per_row, 1), per_row, vector, vectors, quick=is_quick(region))
+        preloads = count * per_row <= chip.multiprocessors * _MOST_THREADS
+        return cls(max(threads // per_row, 1), per_row, vector, vectors, preloads, quick=is_quick(region))
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         columns, width = _columns(region), self.per_row * self.vector * self.vectors
@@ -68,7 +73,7 @@ class Rows(CudaSchedule):
         body = tiled(nests, spans)
         if not is_whole:  # then nothing but reductions ranges over the columns
             body = [replace(nest, over=(part, *nest.over)) if nest.over else nest for nest in body]
-        early, body = preloaded(body, self.team, _PRELOAD_REGISTERS, [Space.CONSTANT])
+        early, body = preloaded(body, self.team, _PRELOAD_REGISTERS * self.preloads, [Space.CONSTANT])
         return (Loop(block, LoopKind.PARALLEL, (*early, *body)),)
 
 

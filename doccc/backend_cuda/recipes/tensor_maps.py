@@ -1,13 +1,12 @@
 """Recognizes, from its flat address and guard, an operand that Hopper's copy engine can read."""
 
-import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from doccc.ir.addressing import extents, guard_of, is_multiple, stride, unravel, volume
+from doccc.backend_cuda.recipes.windows import UNUSED_STRIDE, Slide, find_windows
+from doccc.ir.addressing import extents, is_multiple, stride, unravel, volume
 from doccc.ir.expr import Load
-from doccc.ir.index import Axis, Index, Symbolic, axes_of, bounds, substitute, total
+from doccc.ir.index import Axis, Index, axes_of, bounds, substitute, upper
 from doccc.schedule.tiling import Span, mapping_of
 
 Arguments = tuple[tuple[str, tuple[Index, ...]], ...]
@@ -46,91 +45,41 @@ def as_box(factor: Load, rows: Sequence[Axis], inner: Axis) -> Tensor | None:
     if factor.guard or len(axes) > _MOST_DIMENSIONS or strides[0] != 1:
         return None
     if not rows:
-        strides[1] = _ALIGNMENT
+        strides[1] = UNUSED_STRIDE
     offset = substitute(address, dict.fromkeys(axes, 0))
     description = _described(factor, offset, extents(axes), strides[1:])
     return Tensor("box", description, tuple(axes), row) if description else None
 
 
-@dataclass(frozen=True)
-class _Slide:
-    """One spatial dimension: `axis * step + tap * dilation + lower` runs over `size` elements, `unit` apart."""
-
-    axis: Axis
-    tap: Index
-    step: int
-    dilation: int
-    lower: Index
-    size: Index
-    unit: int
-
-    @property
-    def start(self) -> Index:
-        return self.axis * self.step + self.lower
-
-    @property
-    def coordinate(self) -> Index:
-        return self.start + self.tap * self.dilation
-
-    @property
-    def upper(self) -> Index:
-        return (self.axis.extent - 1) * self.step + self.lower - (self.size - 1)
-
-
 def as_windows(factor: Load, rows: Sequence[Axis], taps: Sequence[Axis], channel: Axis) -> Tensor | None:
-    """The factor as windows that slide over the last two of `rows`. An axis before those counts images."""
-    if not 0 < len(rows) <= 3 or len(taps) > 2 or stride(factor.address, channel) != 1:
-        return None
-    image, y, x = (Axis("no_image", 1), Axis("no_y", 1), *rows)[-3:]
-    pairings = dict.fromkeys(itertools.permutations((*taps, None, None), 2))
-    for tap_x, tap_y in (pairing for pairing in pairings if set(taps) <= set(pairing)):
-        across, down = _slide(factor, x, tap_x), _slide(factor, y, tap_y)
-        if across is None or down is None:
-            continue
-        slides = (across, down)
-        if guard_of(c for s in slides for c in (s.coordinate, s.size - 1 - s.coordinate)) != factor.guard:
-            continue
-        image_stride = stride(factor.address, image) if image in rows else _ALIGNMENT
-        offset = factor.address - total(slide.coordinate * slide.unit for slide in slides) - channel
-        absent = {axis: 0 for axis in (image, y) if axis not in rows}
-        offset = substitute(offset, {**absent, image: 0})
-        sizes = (channel.extent, across.size, down.size, image.extent)
-        if description := _described(factor, offset, sizes, (across.unit, down.unit, image_stride)):
+    """The factor as sliding windows over a tensor whose channels lie together."""
+    for windows in find_windows(factor, rows, taps) if stride(factor.address, channel) == 1 else ():
+        image, slides = windows.image, (windows.across, windows.down)
+        offset = substitute(windows.origin, {image: 0, channel: 0})
+        sizes = (channel.extent, *(slide.size for slide in slides), image.extent)
+        strides = (
+            *(slide.unit for slide in slides),
+            stride(windows.origin, image) if image in rows else UNUSED_STRIDE,
+        )
+        description = _described(factor, offset, sizes, strides)
+        if description and all(map(_is_within_limits, slides)):
             description += (
-                ("lower", (across.lower, down.lower)),
-                ("upper", (across.upper, down.upper)),
-                ("step", (across.step, down.step)),
+                ("lower", tuple(slide.lower for slide in slides)),
+                ("upper", tuple(slide.upper for slide in slides)),
+                ("step", tuple(slide.step for slide in slides)),
             )
-            position = (channel, across.start, down.start, image, *(s.tap * s.dilation for s in slides))
-            return Tensor("windows", description, tuple(substitute(index, absent) for index in position))
+            position = (channel, *(s.start for s in slides), image, *(s.tap * s.dilation for s in slides))
+            return Tensor(
+                "windows", description, tuple(substitute(index, windows.absent) for index in position)
+            )
     return None
 
 
-def _slide(factor: Load, axis: Axis, tap: Axis | None) -> _Slide | None:
-    along = stride(factor.address, axis) if axis.extent != 1 else 0
-    within = stride(factor.address, tap) if tap else 0
-    if not isinstance(along, int) or not isinstance(within, int) or min(along, within) < 0:
-        return None
-    # The guard, where there is one, is in elements of this dimension. Otherwise any common unit will do.
-    unit = math.gcd(along, within) or _ALIGNMENT
-    lower: Index = 0
-    room: Index | None = None
-    for condition in (c for c in factor.guard if axes_of(c) & {axis, tap}):
-        rate = stride(condition, tap or axis)
-        if not isinstance(rate, int) or not 0 < abs(rate) <= (within or along):
-            return None
-        unit = (within or along) // abs(rate)
-        constant = substitute(condition, dict.fromkeys(axes_of(condition), 0))
-        lower, room = (constant, room) if rate > 0 else (lower, constant)
-    step, dilation = along // unit or 1, within // unit
-    last_tap = (tap.extent - 1) * dilation if tap else 0
-    size = lower + 1 + ((axis.extent - 1) * step + last_tap if room is None else room)
-    slide = _Slide(axis, tap or 0, step, dilation, lower, size, unit)
-    corners = (slide.lower, slide.upper, last_tap)
-    fits = step <= _LONGEST_STEP and all(
-        not isinstance(c, Symbolic) and abs(c) <= _FARTHEST_CORNER for c in corners
+def _is_within_limits(slide: Slide) -> bool:
+    offsets = (slide.lower, slide.upper, upper(slide.tap * slide.dilation))
+    return slide.step <= _LONGEST_STEP and all(
+        isinstance(n, int) and abs(n) <= _FARTHEST_CORNER for n in offsets
     )
-    return slide if fits else None
 
 
 def _described(

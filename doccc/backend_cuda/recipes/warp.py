@@ -49,10 +49,13 @@ class WarpTiles(CudaSchedule):
     depth: int
     stages: int
     vector: int
+    resident: int
 
     @property
     def team(self) -> Team:
-        return Team(self.warps * WARP, 4, self.vector, matrix=True, stages=self.stages)
+        return Team(
+            self.warps * WARP, 4, self.vector, matrix=True, stages=self.stages, resident=self.resident
+        )
 
     @classmethod
     def default(cls, region: Region, chip: Chip) -> Self | None:
@@ -89,7 +92,14 @@ class WarpTiles(CudaSchedule):
         stage_bytes = (16 * warps * slabs + columns) * depth * size
         stages = max(min(-(-length // depth) + 1, 4, (96 << 10) // stage_bytes), 2)
         return cls(
-            warps, slabs, columns, depth, stages, epilogue_vector(region, contraction), quick=is_quick(region)
+            warps,
+            slabs,
+            columns,
+            depth,
+            stages,
+            epilogue_vector(region, contraction),
+            1,
+            quick=is_quick(region),
         )
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:

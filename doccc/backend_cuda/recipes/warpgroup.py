@@ -10,29 +10,26 @@ from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.recipes.common import filled, is_quick, preloaded, round_up, shared_copy
 from doccc.backend_cuda.recipes.contraction import (
     COLUMN_UNIT,
-    Depth,
     Tiling,
     epilogue_vector,
-    has_weights,
     operand_row,
-    tiled_contraction,
 )
-from doccc.backend_cuda.recipes.tensor_maps import Tensor, as_box, as_windows
+from doccc.backend_cuda.recipes.elements import Elements
+from doccc.backend_cuda.recipes.operands import Operands, operands_of
 from doccc.backend_cuda.recipes.warpgroup_cost import Problem, Shape, estimate
 from doccc.backend_cuda.team import RANK, WARP, WARPGROUP, CudaSchedule, Team, cluster_slot_bytes, owners
-from doccc.ir.addressing import volume
-from doccc.ir.expr import Expr, Load, Space
-from doccc.ir.index import Axis, Index, Symbolic, bounds, upper
+from doccc.ir.expr import Space
+from doccc.ir.index import Axis, Index, Symbolic
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
 from doccc.ir.transform import define
-from doccc.ir.types import DType
-from doccc.passes.classify import Contraction, row_axes
+from doccc.passes.classify import row_axes
 
 _MOST_SUMS = 128  # registers of a thread
 _WORKING_REGISTERS = 48
 _MOST_STAGES = 12
 _CLUSTER_VECTOR = 4  # sums that one instruction sends to another block
 _BARRIER_BYTES = 256
+_STAGING = Elements(vector=4, jam=1, resident=1, quick=False)
 
 
 @dataclass(frozen=True)
@@ -68,6 +65,9 @@ class WarpgroupTiles(CudaSchedule):
         is_matrix = self.split == 1
         return Team(threads, per_row, self.vector, is_matrix, self.stages, copiers, self.resident, self.split)
 
+    def team_for(self, loop: Loop) -> Team:
+        return self.team if any(isinstance(statement, Loop) for statement in loop.body) else _STAGING.team
+
     @classmethod
     def default(cls, region: Region, chip: Chip) -> Self | None:
         ranked = cls.candidates(region, chip)
@@ -76,7 +76,7 @@ class WarpgroupTiles(CudaSchedule):
     @classmethod
     def candidates(cls, region: Region, chip: Chip) -> list[Self]:
         """The legal schedules, from the one expected to be fastest."""
-        operands = _Operands.of(region) if chip.is_hopper else None
+        operands = operands_of(region) if chip.is_hopper else None
         if operands is None:
             return []
         problem = Problem.of(region, operands.contraction, operands.depth)
@@ -88,7 +88,7 @@ class WarpgroupTiles(CudaSchedule):
         return Shape(self.groups, self.rows, self.columns, self.stages, self.split, self.resident)
 
     @classmethod
-    def _legal(cls, region: Region, operands: "_Operands", problem: Problem, chip: Chip) -> Iterator[Self]:
+    def _legal(cls, region: Region, operands: Operands, problem: Problem, chip: Chip) -> Iterator[Self]:
         vector, quick = epilogue_vector(region, operands.contraction), is_quick(region)
         width = round_up(problem.columns, COLUMN_UNIT)
         widths = [width] if row_axes(region) else range(COLUMN_UNIT, min(width, 256) + 1, COLUMN_UNIT)
@@ -112,7 +112,7 @@ class WarpgroupTiles(CudaSchedule):
                 yield schedule
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
-        operands = _Operands.of(region)
+        operands = operands_of(region)
         assert operands
         depth, dtype = operands.depth, operands.dtype
         packing_vector = self.vector if self.split == 1 else _CLUSTER_VECTOR
@@ -151,44 +151,5 @@ class WarpgroupTiles(CudaSchedule):
         spare = self.team.registers - self.sums - _WORKING_REGISTERS
         early, epilogue = preloaded(tiling.epilogue, self.team, spare, [Space.CONSTANT, Space.GLOBAL])
         body = (*early, filled(sums, (i, j), 0), *main, *epilogue)
-        return (*packing, Loop(tiling.block, LoopKind.PARALLEL, body))
-
-
-@dataclass(frozen=True)
-class _Operands:
-    """A contraction whose factors the copy engine can read. `right` is None for weights, which are packed."""
-
-    contraction: Contraction
-    dtype: DType
-    depth: Depth
-    left: Tensor
-    right: Tensor | None
-
-    @staticmethod
-    def of(region: Region) -> "_Operands | None":
-        contraction = tiled_contraction(region)
-        if (
-            contraction is None
-            or contraction.nest.multiply is None
-            or bounds(volume(contraction.depth))[0] == 0
-        ):
-            return None
-        dtype, (*outer, inner) = contraction.nest.multiply, contraction.depth
-        left, right = _copyable(contraction.left, dtype), _copyable(contraction.right, dtype)
-        rows = contraction.rows
-        left_tensor = left and (as_box(left, rows, inner) or as_windows(left, rows, outer, inner))
-        right_tensor = (
-            None if has_weights(contraction) else right and as_box(right, contraction.columns, inner)
-        )
-        length = upper(inner.extent) * dtype.size
-        if not left_tensor or not (right_tensor or has_weights(contraction)) or length < 16:
-            return None
-        step_bytes = next(n for n in (128, 64, 32) if n == 32 or round_up(length, n) <= 1.25 * length)
-        depth = Depth(tuple(outer), (inner,), step_bytes // dtype.size)
-        return _Operands(contraction, dtype, depth, left_tensor, right_tensor)
-
-
-def _copyable(factor: Expr, dtype: DType) -> Load | None:
-    """The copy engine converts nothing but float32 to tf32."""
-    stored = DType.F32 if dtype is DType.TF32 else dtype
-    return factor if isinstance(factor, Load) and factor.buffer.dtype is stored else None
+        staging = _STAGING.apply(Region((operands.staging,)), chip) if operands.staging else ()
+        return (*packing, *staging, Loop(tiling.block, LoopKind.PARALLEL, body))

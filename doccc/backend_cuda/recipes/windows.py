@@ -1,0 +1,94 @@
+"""Recovers the geometry of sliding windows from a flat address and its guard."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from doccc.ir.addressing import guard_of, stride
+from doccc.ir.expr import Load
+from doccc.ir.index import Axis, Index, axes_of, substitute, total
+
+UNUSED_STRIDE = 16  # of a dimension of size one; it suits the copy engine in any type
+
+
+@dataclass(frozen=True)
+class Slide:
+    """One spatial dimension: `axis * step + tap * dilation + lower` runs over `size` elements, `unit` apart."""
+
+    axis: Axis
+    tap: Index
+    step: int
+    dilation: int
+    lower: Index
+    size: Index
+    unit: int
+
+    @property
+    def start(self) -> Index:
+        return self.axis * self.step + self.lower
+
+    @property
+    def coordinate(self) -> Index:
+        return self.start + self.tap * self.dilation
+
+    @property
+    def reach(self) -> Index:
+        """How many elements all the windows cover, padding included."""
+        return (
+            substitute(self.coordinate - self.lower, {a: a.extent - 1 for a in axes_of(self.coordinate)}) + 1
+        )
+
+    @property
+    def upper(self) -> Index:
+        return (self.axis.extent - 1) * self.step + self.lower - (self.size - 1)
+
+
+@dataclass(frozen=True)
+class Windows:
+    """`origin` is the address of the element at x = y = 0, and still depends on the image and the channel."""
+
+    image: Axis
+    down: Slide
+    across: Slide
+    origin: Index
+    absent: dict[Axis, Index]  # the axes of extent one that stand in for missing ones, all at zero
+
+
+def find_windows(factor: Load, rows: Sequence[Axis], taps: Sequence[Axis]) -> Iterator[Windows]:
+    """Each way to see the factor as windows that slide over the last two of `rows`, within an image."""
+    if not 0 < len(rows) <= 3 or len(taps) > 2:
+        return
+    image, y, x = (Axis("no_image", 1), Axis("no_y", 1), *rows)[-3:]
+    absent: dict[Axis, Index] = {axis: 0 for axis in (image, y) if axis not in rows}
+    for tap_x, tap_y in dict.fromkeys(itertools.permutations((*taps, None, None), 2)):
+        across, down = _slide(factor, x, tap_x), _slide(factor, y, tap_y)
+        if across is None or down is None or not set(taps) <= {tap_x, tap_y}:
+            continue
+        slides = (across, down)
+        origin = substitute(factor.address - total(s.coordinate * s.unit for s in slides), absent)
+        inside = guard_of(c for s in slides for c in (s.coordinate, s.size - 1 - s.coordinate))
+        if inside == factor.guard and not axes_of(origin) & {x, y, *taps}:
+            yield Windows(image, down, across, origin, absent)
+
+
+def _slide(factor: Load, axis: Axis, tap: Axis | None) -> Slide | None:
+    along = stride(factor.address, axis) if axis.extent != 1 else 0
+    within = stride(factor.address, tap) if tap else 0
+    if not isinstance(along, int) or not isinstance(within, int) or min(along, within) < 0:
+        return None
+    # The guard, where there is one, is in elements of this dimension. Otherwise any common unit will do.
+    unit = math.gcd(along, within) or UNUSED_STRIDE
+    lower: Index = 0
+    room: Index | None = None
+    for condition in (c for c in factor.guard if axes_of(c) & {axis, tap}):
+        rate = stride(condition, tap or axis)
+        if not isinstance(rate, int) or not 0 < abs(rate) <= (within or along):
+            return None
+        unit = (within or along) // abs(rate)
+        constant = substitute(condition, dict.fromkeys(axes_of(condition), 0))
+        lower, room = (constant, room) if rate > 0 else (lower, constant)
+    step, dilation = along // unit or 1, within // unit
+    last_tap = (tap.extent - 1) * dilation if tap else 0
+    size = lower + 1 + ((axis.extent - 1) * step + last_tap if room is None else room)
+    return Slide(axis, tap or 0, step, dilation, lower, size, unit)
