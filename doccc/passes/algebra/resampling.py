@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Buffer, Expr, Gather, Load, load
-from doccc.ir.index import Axis, Index, axes_of, product, upper
+from doccc.ir.index import Axis, Index, axes_of, product, total, upper
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest, merged_sources
 from doccc.ir.transform import inlined
@@ -28,7 +28,7 @@ class Resampling:
     """
 
     products: Contraction
-    origins: tuple[Nest, ...]
+    origins: tuple[Nest, ...]  # the nest that blends, unless a view does, and the contraction
     blend: Affine
     taps: tuple[Load | Gather, ...]
     spatial: tuple[int, ...]
@@ -40,12 +40,12 @@ class Resampling:
 
     @property
     def saves_work(self) -> bool:
-        rows, columns, depth = (
-            upper(volume(a)) for a in (self.products.rows, self.products.columns, self.products.depth)
-        )
-        points = upper(product(self.source.shape[d] for d in self.spatial))
-        blending = len(self.taps) * upper(volume(self.window)) * rows
-        return points < rows and (points * depth + blending) * columns < (rows * columns + blending) * depth
+        """Counted exactly, so that no two nests can each gain by going before the other."""
+        nest, taps = self.products.nest, len(self.taps)
+        points = product(self.source.shape[d] for d in self.spatial)
+        before = volume(nest.all_axes) + taps * total(volume(blend.all_axes) for blend in self.origins[:-1])
+        after = points * volume(self.products.columns + nest.over) + taps * volume(nest.axes + self.window)
+        return upper(points) < upper(volume(self.products.rows)) and upper(after) < upper(before)
 
 
 def move_before_resampling(graph: Graph, nest: Nest) -> None:

@@ -112,6 +112,21 @@ def test_a_contraction_moves_before_a_filter_with_a_loop_of_taps(rewritten):
     assert contractions(result.after) == [(3, 4, 5)]
 
 
+def test_two_contractions_with_a_broadcast_between_do_not_trade_places(rewritten):
+    result = rewritten("""
+        x = input("x", f32[4, 4])
+        y = output("y", f32[4, 4, 8])
+        v = constant(f32[4, 4])
+        w = constant(f32[4, 4])
+        h = memory(f32[4, 4])
+        for c, i, k in grid(4, 4, 4):
+            h[c, i] = sum(x[c, k] * v[k, i], over=[k])
+        for o, i, j, c in grid(4, 4, 8, 4):
+            y[o, i, j] = sum(h[c, (i + j) // 3] * w[o, c], over=[c])
+    """)
+    assert contractions(result.after) == [(4, 4, 4)] * 2
+
+
 def chained(inner, between="acc[i, j] + b[j]", dtype="f32"):
     return f"""
         dim("n", 1, 9)
