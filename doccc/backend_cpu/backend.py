@@ -10,6 +10,7 @@ from doccc.backend_cpu.recipes.attention import Streamed
 from doccc.backend_cpu.recipes.blocks import Blocks
 from doccc.backend_cpu.recipes.contraction import Panels
 from doccc.backend_cpu.recipes.winograd import Winograd
+from doccc.backend_cpu.remarks import accounts_of
 from doccc.codegen.backend import Compile, Objects
 from doccc.codegen.launches import launches_of
 from doccc.codegen.memory import Weights, plan_memory
@@ -72,7 +73,8 @@ class CpuBackend:
         units += [Unit(text, includes=(INCLUDE,)) for text in ('#include "doccc/cpu/engine.h"\n', tables)]
         files = [built.path for built in compile_units(units)]
         workspace_bytes = max(variant.memory.arena_bytes + variant.scratch_bytes for variant in variants)
-        return Objects(files, {WEIGHTS_SYMBOL: weights.pieces}, workspace_bytes)
+        accounts = [account for variant in variants for account in accounts_of(variant)]
+        return Objects(files, {WEIGHTS_SYMBOL: weights.pieces}, workspace_bytes, accounts)
 
 
 def _variant(plan: Plan, chip: Chip, weights: Weights) -> Variant:

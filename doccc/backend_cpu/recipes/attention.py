@@ -174,7 +174,7 @@ class _Builder:
     def _values(self) -> Loop:
         values, arithmetic = self.attention.values, self.second
         panel, column = Axis("panel", self.across.extent // self.width), Axis("column", self.width)
-        size = 1 + len(arithmetic.pair)
+        size = arithmetic.step
         depth = Axis("depth", self.key.extent // size)
         key: Index = depth * size + total(arithmetic.pair)
         spans = [Span(self.keys.axes, self.keys.start + key), Span.tile(values.columns, panel, column)]

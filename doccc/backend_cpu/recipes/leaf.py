@@ -45,16 +45,20 @@ class Arithmetic:
         """The axis of the depth that one instruction covers, if it covers more than one element."""
         return (Axis("pair", 2),) if self.family is Family.DOT_BF16 else ()
 
+    @property
+    def step(self) -> int:
+        return 1 + len(self.pair)
+
     def cycles(self, block: "RegisterBlock", rows: int, columns: int, depth: int) -> float:
         """With two multipliers, two loads a cycle, and the right operand in the second-level cache."""
-        steps = depth / 2 if self.pair else depth
+        steps = depth / self.step
         latency = 6 if self.pair else 4
 
         def for_block(count: int) -> float:
             each = max(
                 count * block.vectors / 2, 0.6 * (count + block.vectors + 1), 2 * block.vectors, latency
             )
-            return steps * (each + 0.3) + count * block.vectors + 10 if count else 0
+            return steps * (each + 0.3 * block.vectors) + count * block.vectors + 10 if count else 0
 
         whole, tail = divmod(rows, block.rows)
         return -(-columns // (block.vectors * self.lanes)) * (whole * for_block(block.rows) + for_block(tail))

@@ -11,8 +11,12 @@ from doccc.ir.program import Nest, Region
 from doccc.ir.traversal import accesses, axes_in, postorder
 from doccc.passes.classify import Contraction, row_axes
 
-# Bytes a cycle for one core: on demand from the shared cache, prefetched from memory, and from its own.
-DEMANDED, PREFETCHED, CACHED = 16, 10, 32
+# Bytes a cycle for one core.
+CACHED = 32  # from its own second-level cache
+SHARED = 20  # prefetched from the shared cache
+DEMANDED = 12  # from there on demand
+MEMORY = 7  # prefetched from memory
+REMOTE = 6  # on demand from the cache of the core that wrote them
 STEP_CYCLES = 150
 
 
@@ -76,9 +80,7 @@ def _is_across(nest: Nest, contraction: Contraction) -> bool:
 
 def balanced(steps: int, cycles: float) -> float:
     """`cycles` of work in equal steps, plus the threads' idle time on a small and a large machine."""
-    return sum(
-        share * cycles / steps * -(-steps // cores) * cores for cores, share in ((2, 0.85), (16, 0.15))
-    )
+    return sum(share * cycles / steps * -(-steps // cores) * cores for cores, share in ((2, 0.9), (16, 0.1)))
 
 
 def tile_heights(rows: int, block_rows: int, most: int) -> list[int]:
@@ -102,7 +104,7 @@ def _tilings(problem: Problem) -> Iterator[Tiling]:
         count = -(-problem.columns // width)
         # A chunk of a panel and the next, which is being prefetched, leave most of the cache to the rows.
         fitting = chip.l2 // 4 // (block.vectors * chip.vector_bytes)
-        depth = fitting if problem.depth <= fitting * (1 + len(arithmetic.pair)) else fitting // 2
+        depth = fitting if problem.depth <= fitting * arithmetic.step else fitting // 2
         for panels in [count] if problem.holds_rows else range(1, min(count, 1024 // width) + 1):
             for rows in tile_heights(
                 problem.rows, block.rows, chip.l2 // 4 // (panels * block.vectors * chip.vector_bytes)
@@ -111,36 +113,43 @@ def _tilings(problem: Problem) -> Iterator[Tiling]:
                     yield Tiling(block.rows, block.vectors, rows, panels, depth, rows_outer)
 
 
+def streaming(size: float, reads: int, uses: int, multiplying: float) -> float:
+    """The cycles lost to a prefetched operand, which is fetched for `reads` of its `uses`.
+
+    Only the multiplications of the use that fetches it can hide that.
+    """
+    first, again = size / MEMORY, size / SHARED
+    stalls = max(first - multiplying / uses, 0) + (reads - 1) * max(again - multiplying / uses, 0)
+    return stalls + (first + (reads - 1) * again) / 4
+
+
 def _cycles(problem: Problem, tiling: Tiling) -> float:
     arithmetic, chip = problem.arithmetic, problem.arithmetic.chip
     block = RegisterBlock(tiling.block_rows, tiling.block_vectors)
     width = tiling.panels * block.vectors * arithmetic.lanes
     row_tiles, strips = -(-problem.rows // tiling.rows), -(-problem.columns // width)
+    chunks = -(-problem.depth // (tiling.depth * arithmetic.step))
     multiplying = arithmetic.cycles(block, problem.rows, problem.columns, problem.depth)
 
     left, right = problem.left_bytes, problem.depth * width * strips * arithmetic.right.size
     left_tile, right_tile, room = left / row_tiles, right / strips, 0.6 * chip.l2
-    chunks = -(-problem.depth // (tiling.depth * (1 + len(arithmetic.pair))))
-    if tiling.rows_outer:
-        left_reads = 1 if left_tile + min(right_tile, room / 3) <= room else strips
-        right_reads = 1 if right + left_tile <= room else row_tiles
-    else:
-        left_reads = 1 if left + min(right_tile, room / 3) <= room else strips
-        right_reads = 1 if right_tile + left_tile <= room else row_tiles
-    if left_tile / chunks > room / 2:
-        left_reads = max(left_reads, strips * tiling.panels if left_tile > room else 1)
-    # The threads share out the outer tiles, and each reads all of the other operand.
-    left_reads, right_reads = (
-        (left_reads, max(right_reads, min(row_tiles, 2)))
-        if tiling.rows_outer
-        else (max(left_reads, min(strips, 2)), right_reads)
+    passing = min(2 * right_tile / tiling.panels / chunks, room / 3)
+    left_reads = 1 if (left_tile if tiling.rows_outer else left) + passing <= room else strips
+    if left_tile / chunks > room:
+        left_reads = strips * tiling.panels
+    right_reads = 1 if (right if tiling.rows_outer else right_tile) + left_tile <= room else row_tiles
+    # The threads share out the outer tiles, so each of them reads all of the other operand.
+    if tiling.rows_outer and row_tiles > 1:
+        right_reads = max(right_reads, 2)
+    cycles = (
+        multiplying + streaming(right, right_reads, row_tiles, multiplying) + left * left_reads / DEMANDED
     )
-    streaming = right * right_reads / PREFETCHED
-    cycles = max(multiplying, streaming) + streaming / 4 + left * left_reads / DEMANDED
+    if strips > 1 and (row_tiles == 1 or not tiling.rows_outer):
+        cycles += left / REMOTE
 
     sums = tiling.rows * width * arithmetic.left.value_type.size
-    if sums * min(problem.passes + 1, 3) > chip.l1:
-        cycles += sums * row_tiles * strips * (problem.passes + chunks) / CACHED
+    if sums * min(problem.passes, 3) > chip.l1:
+        cycles += sums * row_tiles * strips * (problem.passes + chunks / 2) / CACHED
     cycles += strips * (problem.rows * problem.row_cycles + row_tiles * STEP_CYCLES * problem.passes)
     if problem.stores_across:
         cycles += problem.columns * row_tiles * (40 + 8 * -(-tiling.rows // arithmetic.lanes))

@@ -16,7 +16,7 @@ TRANSPOSE = "transpose"
 
 
 def with_transposes(nests: Iterable[Nest], chip: Chip) -> list[Stmt]:
-    return [statement for n, nest in enumerate(nests) for statement in _turned(nest, f"turned_{n}", chip)]
+    return [statement for nest in nests for statement in _turned(nest, f"turned_{nest.buffer.name}", chip)]
 
 
 def _turned(nest: Nest, name: str, chip: Chip) -> Iterator[Stmt]:

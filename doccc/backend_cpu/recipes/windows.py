@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from doccc.ir.addressing import stride
-from doccc.ir.expr import Expr
+from doccc.ir.expr import Expr, Load
 from doccc.ir.index import Axis, Index, upper
+from doccc.ir.program import Nest
+from doccc.ir.transform import reindex
 from doccc.ir.traversal import indices_in, postorder, substitute_axes
 
 
@@ -42,6 +44,18 @@ def find_windows(value: Expr, rows: Sequence[Axis], depth: Sequence[Axis]) -> tu
             windows.append(window)
             value = padded
     return value, windows
+
+
+def with_taps_apart(nest: Nest, taps: int) -> Nest:
+    """Splits a last reduced axis that runs over `taps` whole pixels, as it does where there is no padding."""
+    if len(nest.over) != 2 or nest.over[-1].extent % taps != 0:
+        return nest
+    outer, both = nest.over
+    tap, channel = Axis(f"{both.name}_tap", taps), Axis(f"{both.name}_channel", both.extent // taps)
+    addresses = [read.address for read in nest.reads if isinstance(read, Load)]
+    if not any(stride(a, both) == 1 and stride(a, x) == channel.extent for a in addresses for x in nest.axes):
+        return nest
+    return reindex(nest, {both: tap * channel.extent + channel}, nest.axes, (outer, tap, channel))
 
 
 def _candidates(value: Expr, rows: Sequence[Axis], depth: Sequence[Axis]) -> Iterator[Window]:

@@ -15,17 +15,17 @@ from doccc.backend_cpu.recipes.operands import has_gather, in_steps
 from doccc.backend_cpu.recipes.tile_model import (
     CACHED,
     DEMANDED,
-    PREFETCHED,
     STEP_CYCLES,
     Problem,
     balanced,
     best_tiling,
+    streaming,
     tile_heights,
 )
-from doccc.backend_cpu.recipes.windows import Window, find_windows
+from doccc.backend_cpu.recipes.windows import Window, find_windows, with_taps_apart
 from doccc.ir.addressing import Guard, atoms_of, extents, guard_of, unravel, volume
 from doccc.ir.expr import Buffer, Expr, Load, Space, const, holds, where
-from doccc.ir.index import Axis, Dim, Index, ceil_div, product, upper
+from doccc.ir.index import Axis, Dim, Index, ceil_div, product, total, upper
 from doccc.ir.operations import Op
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.transform import define, guarded, result_of
@@ -48,7 +48,7 @@ class _Convolution:
 
     @staticmethod
     def of(region: Region) -> "_Convolution | None":
-        found = as_contraction(region.nests[0])
+        found = as_contraction(with_taps_apart(region.nests[0], 3))
         if not found or found.batch or len(found.depth) != 3 or has_gather(found):
             return None
         if row_axes(region) or as_attention(region) or found.nest.value.dtype is not DType.F32:
@@ -74,18 +74,17 @@ class _Convolution:
 
 @dataclass(frozen=True)
 class Winograd(Schedule[Chip]):
-    """Patches have `size` outputs a side, and each step does `patches` of them.
+    """Patches have `size` outputs a side. A step transforms `patches` of them, for `panels` of filters.
 
-    If `is_fused`, a step transforms its own inputs and goes through all the filters. If not, all inputs are
-    transformed first, and a step does one panel of filters: that suits filters too large to read many times.
+    Steps that share patches transform them again, which costs less than fetching them from another core.
     """
 
     recipe = "winograd"
     size: int
     patches: int
+    panels: int
     block_rows: int
     block_vectors: int
-    is_fused: bool
 
     @classmethod
     def default(cls, region: Region, chip: Chip) -> Self | None:
@@ -105,9 +104,10 @@ class Winograd(Schedule[Chip]):
         for size in (2, 4) if problem.arithmetic.right is DType.F32 else (2,):
             count = upper(product(convolution.patch_counts(size)))
             for block in problem.arithmetic.blocks:
+                panels = -(-problem.columns // (block.vectors * problem.arithmetic.lanes))
+                divisors = [part for part in range(1, panels + 1) if panels % part == 0]
                 for patches in tile_heights(count, block.rows, 64):
-                    for is_fused in (True, False):
-                        yield cls(size, patches, block.rows, block.vectors, is_fused)
+                    yield from (cls(size, patches, part, block.rows, block.vectors) for part in divisors)
 
     def _cycles(self, convolution: _Convolution, problem: Problem) -> float:
         arithmetic, room = problem.arithmetic, 0.8 * problem.arithmetic.chip.l2
@@ -120,16 +120,17 @@ class Winograd(Schedule[Chip]):
         filters = points * channels * panels * width * arithmetic.right.size
         inputs = points * count * channels * arithmetic.left.size
         sums = points * self.patches * width * 4
-        if self.is_fused:
-            steps, reads = groups, min(groups, 2) if filters + inputs / groups + sums <= room else groups
-            moving = inputs / CACHED if inputs / groups + sums <= room else inputs * (1 + panels) / DEMANDED
-        else:
-            steps, reads = groups * panels, 1 if filters / panels + inputs / groups + sums <= room else groups
-            moving = inputs * (1 + (2 if inputs + sums <= room else panels)) / DEMANDED
-        streaming = filters * reads / PREFETCHED
-        vectors = count * points * (-(-channels // arithmetic.lanes) + panels * self.block_vectors)
-        rest = 3 * vectors + count * panels * STEP_CYCLES + moving + streaming / 4
-        return balanced(steps, max(multiplying, streaming) + rest)
+        strips, own = panels // self.panels, inputs / groups + sums
+        reads = min(groups, 2) if filters / strips + own <= room else groups
+        moving = strips * inputs / CACHED if own <= room else inputs * (strips + panels) / DEMANDED
+        vectors = count * points * (strips * -(-channels // arithmetic.lanes) + panels * self.block_vectors)
+        rest = (
+            2 * vectors
+            + count * panels * STEP_CYCLES
+            + moving
+            + streaming(filters, reads, groups, multiplying)
+        )
+        return balanced(groups * strips, multiplying + rest)
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         convolution = _Convolution.of(region)
@@ -152,31 +153,24 @@ class _Builder:
         channels = convolution.channel.extent
         self.channel = Axis("channel", channels + channels % 2 * len(self.arithmetic.pair))
         self.row_length = _skewed(upper(self.channel.extent), self.arithmetic.left)
+        shape = (self.point.extent, self.patch.extent, self.row_length)
+        self.inputs = Buffer("inputs", shape, self.arithmetic.left, Space.LOCAL)
         self.sums = Buffer(
             "sums", (self.patch.extent, self.point.extent, self.column.extent), DType.F32, Space.LOCAL
         )
 
     def statements(self) -> tuple[Stmt, ...]:
         packing, filters, depth = self._filters()
-        body: tuple[Stmt, ...]
-        if self.schedule.is_fused:
-            step, (group,) = grid("step", self.groups)
-            inputs = self._inputs(self.patch.extent, Space.LOCAL)
-            transform = self._transform_inputs(inputs, self.patch, group * self.patch.extent + self.patch)
-            panels = self._panel(inputs, self.patch, filters, depth, group, self.panel)
-            body = (Loop(self.patch, LoopKind.SERIAL, transform), Loop(self.panel, LoopKind.SERIAL, panels))
-            return (*packing, Loop(step, LoopKind.PARALLEL, body))
-
-        first, (patch,) = grid("step", product(self.counts))
-        inputs = self._inputs(first.extent, Space.GLOBAL)
-        second, (panel, group) = grid("step", self.panel.extent, self.groups)
-        filters = substitute_axes(filters, {self.panel: panel})
-        body = self._panel(inputs, group * self.patch.extent + self.patch, filters, depth, group, panel)
-        transform = self._transform_inputs(inputs, patch, patch)
-        return (*packing, Loop(first, LoopKind.PARALLEL, transform), Loop(second, LoopKind.PARALLEL, body))
-
-    def _inputs(self, patches: Index, space: Space) -> Buffer:
-        return Buffer("inputs", (self.point.extent, patches, self.row_length), self.arithmetic.left, space)
+        step, (strip, group) = grid("step", self.panel.extent // self.schedule.panels, self.groups)
+        patch, part = group * self.patch.extent + self.patch, Axis("part", self.schedule.panels)
+        panel = strip * part.extent + part
+        products = self._products(patch, substitute_axes(filters, {self.panel: panel}), depth)
+        outputs = Loop(self.patch, LoopKind.SERIAL, self._transform_outputs(patch, panel))
+        inputs = Loop(self.patch, LoopKind.SERIAL, self._transform_inputs(patch))
+        return (
+            *packing,
+            Loop(step, LoopKind.PARALLEL, (inputs, Loop(part, LoopKind.SERIAL, (products, outputs)))),
+        )
 
     def _exists(self, patch: Index) -> Guard:
         return guard_of([product(self.counts) - 1 - patch])
@@ -199,7 +193,7 @@ class _Builder:
         filters = define("filters", axes, value, Space.CONSTANT, self.arithmetic.right, taps, Op.ADD)
         return [weights, filters], result_of(filters), depth
 
-    def _transform_inputs(self, inputs: Buffer, slot: Index, patch: Index) -> tuple[Stmt, ...]:
+    def _transform_inputs(self, patch: Index) -> tuple[Stmt, ...]:
         """Down the columns of one patch, and then along its rows."""
         convolution, side, channel, guard = self.convolution, self.side, self.channel, self._exists(patch)
         image, *corner = unravel(patch, self.counts)
@@ -218,31 +212,24 @@ class _Builder:
         half = Buffer("half_input", (side, side, self.row_length), DType.F32, Space.LOCAL)
         down = transform_input([element(i, line) for i in range(side)])
         along = transform_input([half[line, j, channel] for j in range(side)])
-        inputs = replace(inputs, shape=(side, side, *inputs.shape[1:]))
+        inputs = replace(self.inputs, shape=(side, side, *self.inputs.shape[1:]))
         return (
             *(Nest((line, channel), half, (i, line, channel), v, guard=guard) for i, v in enumerate(down)),
             *(
-                Nest((line, channel), inputs, (line, j, slot, channel), v, guard=guard)
+                Nest((line, channel), inputs, (line, j, self.patch, channel), v, guard=guard)
                 for j, v in enumerate(along)
             ),
         )
 
-    def _panel(
-        self, inputs: Buffer, slot: Index, filters: Expr, depth: Axis, group: Index, panel: Index
-    ) -> tuple[Stmt, ...]:
-        """The products for one panel of filters, and the outputs that they give."""
-        patch = group * self.patch.extent + self.patch
-        channel = depth * 2 + self.arithmetic.pair[0] if self.arithmetic.pair else depth
+    def _products(self, patch: Index, filters: Expr, depth: Axis) -> Loop:
+        channel = depth * self.arithmetic.step + total(self.arithmetic.pair)
         target = self.sums, (self.patch, self.point, self.column)
-        product = inputs[self.point, slot, channel] * filters
-        axes = (self.patch, self.column)
-        leaf = self.arithmetic.tile(
-            self.schedule.block_rows, axes, target, product, [depth], self._exists(patch)
-        )
-        outputs = self._outputs(patch, panel)
-        return Loop(self.point, LoopKind.SERIAL, (leaf,)), Loop(self.patch, LoopKind.SERIAL, outputs)
+        value = self.inputs[self.point, self.patch, channel] * filters
+        rows, axes = self.schedule.block_rows, (self.patch, self.column)
+        leaf = self.arithmetic.tile(rows, axes, target, value, [depth], self._exists(patch))
+        return Loop(self.point, LoopKind.SERIAL, (leaf,))
 
-    def _outputs(self, patch: Index, panel: Index) -> tuple[Stmt, ...]:
+    def _transform_outputs(self, patch: Index, panel: Index) -> tuple[Stmt, ...]:
         convolution, size, side, column = self.convolution, self.schedule.size, self.side, self.column
         line, y, x = Axis("line", side), Axis("y", size), Axis("x", size)
         half = Buffer("half_output", (size, side, column.extent), DType.F32, Space.LOCAL)

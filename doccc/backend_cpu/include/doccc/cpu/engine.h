@@ -76,7 +76,8 @@ void* address_of(Place place, const Engine& engine, const Call& call) {
 
 int run_model(Engine& engine, const Call& call, double* finish_times) {
   const Plan& plan = *engine.plan;
-  for (int i = 0; i < plan.argument_count; ++i) engine.arguments[i] = address_of(plan.arguments[i], engine, call);
+  for (int i = 0; i < plan.argument_count; ++i)
+    engine.arguments[i] = address_of(plan.arguments[i], engine, call);
   Job job{plan.launches, plan.launches + plan.launch_count, engine.arguments, call.dims, finish_times, 0};
 
   // The bits of a result must not depend on which thread computed it.
@@ -94,8 +95,8 @@ int create_engine(Engine** result, const doccc_options& options) {
   const Plan* plan = model.plans;
   while (!supports(plan->level)) {
     if (++plan == model.plans + model.plan_count) {
-      return fail(DOCCC_UNSUPPORTED_DEVICE, "this CPU lacks the instructions of %s; compile the model again for it",
-                  model.archs);
+      return fail(DOCCC_UNSUPPORTED_DEVICE,
+                  "this CPU lacks the instructions of %s; compile the model again for it", model.archs);
     }
   }
   auto engine = static_cast<Engine*>(calloc(1, sizeof(Engine)));
@@ -128,7 +129,8 @@ void destroy_engine(Engine* engine) {
   team.unlock();
 }
 
-// Regions are timed within whole runs, so that each finds the caches as it would in use. The least time counts.
+// Regions are timed within whole runs, so that each finds the caches as it would in use. The least time
+// counts.
 int time_regions(Engine* engine, const Call& call, int repeats, double* seconds) {
   const Plan& plan = *engine->plan;
   auto times = static_cast<double*>(calloc(plan.launch_count + 1, sizeof(double)));
@@ -141,7 +143,8 @@ int time_regions(Engine* engine, const Call& call, int repeats, double* seconds)
     for (int first = 0, end = 0; first < plan.launch_count; first = end) {
       const int region = plan.launches[first].region;
       while (end < plan.launch_count && plan.launches[end].region == region) ++end;
-      if (repeat == 0 || times[end] - times[first] < seconds[region]) seconds[region] = times[end] - times[first];
+      if (repeat == 0 || times[end] - times[first] < seconds[region])
+        seconds[region] = times[end] - times[first];
     }
   }
   free(times);

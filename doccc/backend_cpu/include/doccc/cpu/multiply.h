@@ -48,7 +48,8 @@ struct Prefetch {
 
   DOCCC_INLINE void step() {
 #pragma GCC unroll 8
-    for (int line = 0; line < Lines; ++line) __builtin_prefetch(reinterpret_cast<void*>(next + 64 * line), 0, 2);
+    for (int line = 0; line < Lines; ++line)
+      __builtin_prefetch(reinterpret_cast<void*>(next + 64 * line), 0, 2);
     next += stride;
   }
 };
@@ -87,8 +88,9 @@ struct Sums {
 };
 
 template <class Family, int Rows, int Vectors, class Left, class Ahead, class RowOffset, class Walk>
-DOCCC_INLINE void multiply_block(const Left* left, int64_t first, int64_t last, Sums<typename Family::Sum> out,
-                                 Ahead& ahead, RowOffset row_offset, Walk walk) {
+DOCCC_INLINE void multiply_block(const Left* left, int64_t first, int64_t last,
+                                 Sums<typename Family::Sum> out, Ahead& ahead, RowOffset row_offset,
+                                 Walk walk) {
   Block<Family, Rows, Vectors, Left, Ahead> block{ahead, {}, {}};
   auto sum = [&](int i, int j) { return out.first + (first + i) * out.stride + j * block.kLanes; };
 #pragma GCC unroll 16
@@ -121,7 +123,8 @@ DOCCC_INLINE void multiply(const Left* left, int64_t count, Sums<typename Family
   if constexpr (Tail != 0) {
     if (first >= count) return;
     const int64_t last = Tail > 0 ? Tail - 1 : count - 1 - first;
-    multiply_block<Family, (Tail > 0 ? Tail : Rows), Vectors>(left, first, last, out, ahead, row_offset, walk);
+    multiply_block<Family, (Tail > 0 ? Tail : Rows), Vectors>(left, first, last, out, ahead, row_offset,
+                                                              walk);
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <linux/futex.h>
+#include <pthread.h>
 #include <sched.h>
 #include <stdio.h>
 #include <string.h>
@@ -85,7 +86,8 @@ inline int within_quota(int cores, char* folder, size_t root_length) {
   for (char* end = folder + strlen(folder); end && end >= folder + root_length; end = strrchr(folder, '/')) {
     *end = 0;
     long quota = number_in(folder, "cpu.max"), period = number_in(folder, "cpu.max", 1);
-    if (quota <= 0) quota = number_in(folder, "cpu.cfs_quota_us"), period = number_in(folder, "cpu.cfs_period_us");
+    if (quota <= 0)
+      quota = number_in(folder, "cpu.cfs_quota_us"), period = number_in(folder, "cpu.cfs_period_us");
     if (quota > 0 && period > 0 && quota / period < cores) cores = quota < period ? 1 : quota / period;
   }
   return cores;
@@ -111,10 +113,35 @@ inline int within_quotas(int cores, const char* groups, const char* mount) {
   return cores;
 }
 
+struct Cores {
+  cpu_set_t sets[4];
+
+  // Those that this thread may run on.
+  static Cores allowed() {
+    Cores cores{};
+    sched_getaffinity(0, sizeof sets, cores.sets);
+    return cores;
+  }
+
+  int count() const { return CPU_COUNT_S(sizeof sets, sets); }
+
+  // One of `parts` equal shares of all these but `taken`.
+  Cores share(int part, int parts, int taken) const {
+    Cores result{};
+    for (int core = 0, seen = 0, total = count(); total > 0; ++core) {
+      if (!CPU_ISSET_S(core, sizeof sets, sets)) continue;
+      --total;
+      if (core != taken && seen++ % parts == part) CPU_SET_S(core, sizeof sets, result.sets);
+    }
+    return result;
+  }
+
+  void confine(pthread_t thread) const { pthread_setaffinity_np(thread, sizeof sets, sets); }
+};
+
 inline int usable_cores() {
-  cpu_set_t sets[8];
-  const int cores = sched_getaffinity(0, sizeof sets, sets) == 0 ? CPU_COUNT_S(sizeof sets, sets) : 1;
-  return within_quotas(cores, "/proc/self/cgroup", "/sys/fs/cgroup");
+  const int cores = Cores::allowed().count();
+  return within_quotas(cores > 0 ? cores : 1, "/proc/self/cgroup", "/sys/fs/cgroup");
 }
 
 // Zeroed memory that costs nothing until it is touched. Large blocks ask for huge pages.

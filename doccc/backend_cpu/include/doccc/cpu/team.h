@@ -52,9 +52,11 @@ class Team {
     if (is_ready) {
       job_ = &job;
       __atomic_store_n(&is_running_, true, __ATOMIC_RELAXED);
+      seat(threads);
       set_width(threads);
       deal();
       for (int seen; seen = news(), __atomic_load_n(&is_running_, __ATOMIC_ACQUIRE); await_news(seen)) {
+        seat(threads);
         work(0, scratch);
       }
     }
@@ -77,13 +79,12 @@ class Team {
   // For the child of a fork, where the threads do not exist.
   void forget_threads() {
     for (int i = 1; i <= hired_; ++i) members_[i].scratch.release();
-    hired_ = sleepers_ = 0;
+    hired_ = seated_ = sleepers_ = 0;
   }
 
  private:
   static constexpr int kDismissed = -1;
-  static constexpr double kSpinSeconds = 20e-6;   // then a thread lets others have its core,
-  static constexpr double kYieldSeconds = 500e-6;  // and then it sleeps
+  static constexpr double kSpinSeconds = 300e-6;  // before a thread with a core of its own sleeps
 
   // The steps from `next` up to `end` are still to be taken. Both change in one atomic operation.
   struct alignas(8) Run {
@@ -106,13 +107,28 @@ class Team {
     for (; hired_ + 1 < threads; ++hired_) {
       Member& member = members_[hired_ + 1];
       member.team = this;
-      if (!member.scratch.allocate(scratch_bytes) || pthread_create(&member.thread, nullptr, serve, &member)) {
+      if (!member.scratch.allocate(scratch_bytes) ||
+          pthread_create(&member.thread, nullptr, serve, &member)) {
         member.scratch.release();
         break;
       }
     }
     pthread_sigmask(SIG_SETMASK, &before, nullptr);
     return hired_ + 1 >= threads;
+  }
+
+  // Linux likes to wake a thread on the core of its waker, and may leave both there. So the caller's other
+  // cores are divided among the members. The caller itself is never tied down.
+  void seat(int threads) {
+    const int core = sched_getcpu();
+    if (core == callers_core_ && threads == seated_) return;
+    callers_core_ = core, seated_ = threads;
+    const Cores allowed = Cores::allowed();
+    const bool is_crowded = allowed.count() < threads;
+    __atomic_store_n(&is_crowded_, is_crowded, __ATOMIC_RELAXED);
+    for (int i = 1; i < threads; ++i) {
+      (is_crowded ? allowed : allowed.share(i - 1, threads - 1, core)).confine(members_[i].thread);
+    }
   }
 
   static void* serve(void* argument) {
@@ -139,7 +155,8 @@ class Team {
     for (int i = 0; i < threads; ++i) {
       Run& run = members_[(me + i) % threads].run;
       for (int64_t step; (step = take(run, i == 0)) >= 0; ++done) {
-        for (int64_t s = step * batch_; s < (step + 1) * batch_ && s < steps_; ++s) job_->run_step(s, scratch);
+        for (int64_t s = step * batch_; s < (step + 1) * batch_ && s < steps_; ++s)
+          job_->run_step(s, scratch);
       }
     }
     if (done == 0 || __atomic_sub_fetch(&unreported_, done, __ATOMIC_ACQ_REL) != 0) return;
@@ -168,7 +185,8 @@ class Team {
     const int64_t count = (steps_ + batch_ - 1) / batch_;
     __atomic_store_n(&unreported_, count, __ATOMIC_RELAXED);
     for (int i = 0; i < threads; ++i) {
-      Run run{uint32_t((count * i + threads - 1) / threads), uint32_t((count * (i + 1) + threads - 1) / threads)};
+      Run run{uint32_t((count * i + threads - 1) / threads),
+              uint32_t((count * (i + 1) + threads - 1) / threads)};
       __atomic_store(&members_[i].run, &run, __ATOMIC_RELEASE);
     }
     announce();
@@ -188,12 +206,10 @@ class Team {
   }
 
   void await_news(int seen) {
-    for (const double start = now(); news() == seen;) {
-      const double waited = now() - start;
-      if (waited < kSpinSeconds) {
+    const double until = __atomic_load_n(&is_crowded_, __ATOMIC_RELAXED) ? 0 : now() + kSpinSeconds;
+    while (news() == seen) {
+      if (now() < until) {
         for (int i = 0; i < 8 && news() == seen; ++i) relax();
-      } else if (waited < kYieldSeconds) {
-        sched_yield();
       } else {
         __atomic_add_fetch(&sleepers_, 1, __ATOMIC_SEQ_CST);
         sleep_on(&news_, seen);
@@ -204,11 +220,13 @@ class Team {
 
   pthread_mutex_t turn_ = PTHREAD_MUTEX_INITIALIZER;
   int hired_ = 0;
+  int seated_ = 0, callers_core_ = -1;
   alignas(128) int64_t unreported_ = 0;
   alignas(128) int news_ = 0;  // changes when a launch starts, and when the job ends
   int sleepers_ = 0;
   int width_ = 0;  // how many threads the job uses
   bool is_running_ = false;
+  bool is_crowded_ = false;  // there are more threads than cores
   Job* job_ = nullptr;
   int64_t steps_ = 0, batch_ = 0;
   Member members_[kMostThreads] = {};

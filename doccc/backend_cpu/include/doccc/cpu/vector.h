@@ -93,7 +93,7 @@ DOCCC_INLINE uint16_t bits_of(Range range, int lanes) {
 template <class V>
 DOCCC_INLINE V read(const void* from, Range range) {
   const uint16_t bits = bits_of(range, kLanes<V>);
-  const auto& memory = *static_cast<const char(*)[sizeof(V)]>(from);
+  const auto& memory = *static_cast<const char (*)[sizeof(V)]>(from);
   Vector<char, sizeof(V) < 16 ? 16 : sizeof(V)> bytes;
   asm("vmovdqu%c3 %1, %0%{%2%}%{z%}" : "=v"(bytes) : "m"(memory), "Yk"(bits), "n"(8 * sizeof(V{}[0])));
   return read<V>(&bytes, All{});
@@ -102,7 +102,7 @@ DOCCC_INLINE V read(const void* from, Range range) {
 template <class V>
 DOCCC_INLINE void write(void* to, V value, Range range) {
   const uint16_t bits = bits_of(range, kLanes<V>);
-  auto& memory = *static_cast<char(*)[sizeof(V)]>(to);
+  auto& memory = *static_cast<char (*)[sizeof(V)]>(to);
   asm("vmovdqu%c3 %1, %0%{%2%}" : "+m"(memory) : "v"(value), "Yk"(bits), "n"(8 * sizeof(V{}[0])));
 }
 

@@ -1,0 +1,81 @@
+"""What each CPU kernel does with the hardware, from its scheduled IR."""
+
+from collections.abc import Iterable, Iterator
+
+from doccc.backend_cpu.chip import Chip
+from doccc.backend_cpu.emit.groups import groups_of
+from doccc.backend_cpu.emit.tables import Variant
+from doccc.backend_cpu.lanes import lane_stride
+from doccc.backend_cpu.recipes.leaf import Family, parse_instruction
+from doccc.backend_cpu.recipes.transposes import TRANSPOSE
+from doccc.codegen.backend import Account
+from doccc.codegen.launches import Kernel
+from doccc.ir.addressing import ravel, volume
+from doccc.ir.expr import Load, Space
+from doccc.ir.index import upper
+from doccc.ir.program import Loop, Nest, Remark, Stmt, Tile
+from doccc.ir.types import DType
+
+
+def accounts_of(variant: Variant) -> list[Account]:
+    chip, sources = variant.chip, variant.kernels
+    remarks = {kernel: list(_remarks(kernel, chip, sources[kernel].scratch_bytes)) for kernel in sources}
+    return [
+        Account(chip.name, launch, sources[launch.kernel].text, remarks[launch.kernel])
+        for launch in variant.launches
+    ]
+
+
+def _remarks(kernel: Kernel, chip: Chip, scratch_bytes: int) -> Iterator[Remark]:
+    tiles = [(s, runs) for s, runs in _leaves([kernel.loop], 1) if isinstance(s, Tile)]
+    yield from (_matrix(tile, chip) for tile, _ in tiles if tile.nest.over)
+    turned = [(tile.nest, runs) for tile, runs in tiles if tile.instruction == TRANSPOSE]
+    if size := sum(runs * upper(volume(nest.axes)) * nest.buffer.dtype.size for nest, runs in turned):
+        yield Remark("analysis", "layout", f"transposes up to {size:,} bytes in registers", None)
+    yield from _vectors(kernel, chip)
+    if scratch_bytes:
+        yield Remark("analysis", "resources", f"{scratch_bytes:,} bytes of scratch for each thread", None)
+
+
+def _leaves(body: Iterable[Stmt], runs: int) -> Iterator[tuple[Nest | Tile, int]]:
+    """The statements that are not loops, and how often each runs."""
+    for statement in body:
+        if isinstance(statement, Loop):
+            yield from _leaves(statement.body, runs * upper(statement.axis.extent))
+        else:
+            yield statement, runs
+
+
+def _matrix(tile: Tile, chip: Chip) -> Remark:
+    family, rows = parse_instruction(tile.instruction)
+    dtype = tile.nest.buffer.dtype
+    block = f"{rows}x{tile.nest.axes[1].extent} {dtype} sums"
+    message = f"multiplies with {family.value}, keeping {block} in registers"
+    if family is Family.FMA and dtype is DType.F32 and chip.machine == "x86_64":
+        needs = "--precision bf16" + " and --arch x86-64-v4+bf16" * (not chip.has_bf16_dot)
+        message += f"; dot_bf16 would need {needs}"
+    return Remark("passed", "matrix", message, None)
+
+
+def _vectors(kernel: Kernel, chip: Chip) -> Iterator[Remark]:
+    """Tells of the loops that touch memory other than constants and scratch."""
+    nests = (s for s, _ in _leaves([kernel.loop], 1) if isinstance(s, Nest))
+    in_memory = (n for n in nests if any(a.buffer.space is Space.GLOBAL for a in (n, *n.reads)))
+    for group in groups_of(in_memory, chip):
+        if group.dtype is None:
+            is_float = all(nest.value.dtype.is_float for nest in group.nests)
+            reason = "no axis fills a vector" if is_float else "only floating-point loops have vectors"
+            yield Remark("analysis", "vectorize", f"has a scalar loop: {reason}", None)
+            continue
+        lanes = chip.lanes(group.dtype)
+        loads = (read for nest in group.nests for read in nest.reads if isinstance(read, Load))
+        addresses = {
+            "loads": [read.address for read in loads if read.buffer.space is Space.GLOBAL],
+            "stores": [ravel(n.indices, n.buffer.shape) for n in group.nests if not n.buffer.is_private],
+        }
+        for verb in (verb for verb in addresses if addresses[verb]):
+            done = f"{verb} vectors of {lanes} lanes"
+            if all(lane_stride(address, group.axes[-1], lanes) in (0, 1) for address in addresses[verb]):
+                yield Remark("passed", "vectorize", f"{done}, contiguous", None)
+            else:
+                yield Remark("analysis", "vectorize", f"{done}, some of them lane by lane", None)

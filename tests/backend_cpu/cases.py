@@ -1,0 +1,82 @@
+"""The cases that both targets share, and those that reach what only the CPU's recipes do."""
+
+import numpy as np
+
+from tests.backend_cuda import cases
+from tests.backend_cuda.cases import Case, attention, convolution, linear
+
+_SAME = "pads=[1, 1, 1, 1]"
+
+CONTRACTIONS = cases.CONTRACTIONS | {
+    "a depth of several chunks": linear(13, 2311, 70),
+    "a deep window": convolution((1, 300, 5, 5), 20, (3, 3), f"strides=[2, 2], {_SAME}"),
+    "a dilated window over a signal": Case(
+        "y = Conv<dilations=[3], pads=[4, 2]>(x, w)", {"x": (2, 3, 41)}, {"w": (5, 3, 3)}
+    ),
+    "weights on the left": Case("y = MatMul(w, x)", {"x": (21, 45)}, {"w": (35, 21)}),
+    "a residual that lies across the tile": Case(
+        "c = Conv(x, w) y = Add(c, x)", {"x": (1, 35, 6, 7)}, {"w": (35, 35, 1, 1)}
+    ),
+}
+
+FILTERS = {
+    "ragged patches": convolution((2, 19, 9, 7), 37, (3, 3), _SAME),
+    "no padding, and a residual": convolution(
+        (1, 32, 10, 14), 32, (3, 3), "", "r = Add(c, side) y = Relu(r)", side=(1, 32, 8, 12)
+    ),
+    "channels first": Case("y = Conv<pads=[2, 0, 0, 1]>(x, w)", {"x": (1, 3, 5, 6)}, {"w": (5, 3, 3, 3)}),
+}
+
+_LATE_KEYS = np.where(np.arange(1201) < 700, -np.inf, 0).astype(np.float32)
+_CAUSAL = np.triu(np.full((37, 37), -np.inf, np.float32), 1)
+
+ATTENTION = cases.ATTENTION | {
+    "several chunks of keys, the first all masked": attention(1, 29, 1201, 20, _LATE_KEYS),
+    "causal, with an odd head": attention(2, 37, 37, 7, _CAUSAL),
+}
+
+OTHERS = cases.OTHERS | {
+    "a transpose": Case("t = Transpose<perm=[0, 2, 1]>(x) y = Exp(t)", {"x": (2, 131, 75)}),
+    "a sum with a transpose": Case("t = Transpose(x) y = Add(t, z)", {"x": (33, 70), "z": (70, 33)}),
+    "vector times matrix": Case("y = MatMul(v, a)", {"v": (301,), "a": (301, 150)}),
+    "softmax down columns": Case("y = Softmax<axis=1>(x)", {"x": (2, 77, 35)}),
+    "a sum of everything": Case("y = ReduceL1<keepdims=0>(x)", {"x": (7, 11, 13)}),
+    "a concatenation": Case("y = Concat<axis=1>(a, b, a)", {"a": (3, 21), "b": (3, 5)}),
+    "padding with a value": Case(
+        "y = Pad(x, pads, fill)", {"x": (4, 19)}, {"pads": [1, 3, 2, 20], "fill": np.float32(2.5)}
+    ),
+    "a choice by a mask": Case(
+        "n = Less(x, z) c = Xor(n, m) s = Sin(x) y = Where(c, s, z)",
+        {"x": (3, 37), "z": (37,), "m": np.arange(37) % 3 == 0},
+    ),
+    "integers among floats": Case(
+        "q = Div(n, d) f = Cast<to=1>(q) y = Mul(f, x)", {"x": (45,), "n": np.arange(-20, 25)}, {"d": [3]}
+    ),
+    "products of doubles": Case(
+        """p = Cast<to=11>(a) q = Cast<to=11>(b) m = Gemm<transB=1>(p, q) t = Transpose(m)
+        s = Softmax(t) y = Cast<to=1>(s)""",
+        {"a": (23, 9), "b": (41, 9)},
+    ),
+}
+
+FAMILIES = {"contractions": CONTRACTIONS | FILTERS, "attention": ATTENTION, "others": OTHERS}
+EVERYTHING = CONTRACTIONS | FILTERS | ATTENTION | OTHERS
+
+# For builds that are slow to make or to run.
+SAMPLE = {
+    name: EVERYTHING[name]
+    for name in (
+        "three channels",
+        "ragged rows normalized in the epilogue",
+        "a depth of several chunks",
+        "ragged patches",
+        "several chunks of keys, the first all masked",
+        "depthwise with GELU",
+        "a transpose",
+        "a choice by a mask",
+        "products of doubles",
+    )
+}
+
+# Two or three layers, so well inside what whole models are allowed.
+TOLERANCES = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 1.5e-2}

@@ -1,0 +1,64 @@
+"""The vector forms of the scalar operations, against NumPy in double precision."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+
+import doccc
+from tests.backend_cpu.support import require_chip
+
+_EDGES = [0, -0.0, np.inf, -np.inf, np.nan, 1e-30, 3e38, -3e38, 88.7, 88.8, -103, -105, 65520, 1 + 2**-8]
+X = np.float32([*_EDGES, *np.linspace(-9, 9, 20001), *np.linspace(-110, 95, 20001), *np.logspace(-9, 0, 99)])
+ROWS = np.float32(np.random.default_rng(0).standard_normal((37, 37)))
+ROWS[np.diag_indices(36)] = np.nan  # in every lane, and in the tail
+
+_TEXT = f"""<ir_version: 10, opset_import: ["": 20]>
+    functions (float[{X.size}] x, float[37, 37] rows) => (
+        float[?] exp, float[?] erf, float[?] tanh, float[?] relu, float[?] larger, float[?] smaller,
+        float16[?] half, bfloat16[?] brain, float[?] along, float[?] down
+    ) <int64[1] first = {{0}}, int64[1] last = {{1}}> {{
+        exp = Exp(x) erf = Erf(x) tanh = Tanh(x) relu = Relu(x)
+        root = Sqrt(x) larger = Max(x, root) smaller = Min(root, x)
+        half = Cast<to=10>(x) brain = Cast<to=16>(x)
+        along = ReduceMax<keepdims=0>(rows, last) down = ReduceMin<keepdims=0>(rows, first)
+    }}"""
+
+
+@pytest.fixture(scope="module", params=["x86-64-v4+bf16", "x86-64-v3"])
+def results(request):
+    require_chip(request.param)
+    return doccc.compile(onnx.parser.parse_model(_TEXT), arch=request.param).run({"x": X, "rows": ROWS})
+
+
+@pytest.mark.parametrize(
+    ("name", "exact"), [("exp", np.exp), ("erf", np.vectorize(math.erf)), ("tanh", np.tanh)]
+)
+def test_approximations_are_within_a_few_roundings(results, name, exact):
+    with np.errstate(all="ignore"):
+        expected = np.float32(exact(np.float64(X)))
+    np.testing.assert_allclose(results[name], expected, rtol=5e-7, atol=2e-45)
+
+
+@pytest.mark.parametrize("name", ["erf", "tanh"])
+def test_saturating_functions_reach_one_exactly(results, name):
+    far = np.abs(X) > 9
+    np.testing.assert_array_equal(results[name][far], np.sign(X[far]))
+
+
+def test_extremes_propagate_nan_from_either_side(results):
+    with np.errstate(invalid="ignore"):
+        root = np.sqrt(X)
+    np.testing.assert_array_equal(results["relu"], np.maximum(X, 0))
+    np.testing.assert_array_equal(results["larger"], np.maximum(X, root))
+    np.testing.assert_array_equal(results["smaller"], np.minimum(X, root))
+    np.testing.assert_array_equal(results["along"], ROWS.max(1))
+    np.testing.assert_array_equal(results["down"], ROWS.min(0))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("half", np.float16), ("brain", ml_dtypes.bfloat16)])
+def test_narrow_stores_round_to_nearest_even(results, name, dtype):
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(np.float32(results[name]), np.float32(X.astype(dtype)))

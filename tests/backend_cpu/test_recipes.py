@@ -1,0 +1,137 @@
+"""Every recipe, through the interpreter and as emitted kernels."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import doccc
+from doccc.backend_cpu.backend import CpuBackend
+from doccc.backend_cpu.recipes.winograd import Winograd
+from doccc.frontend import import_model
+from doccc.ir.interpreter import run
+from doccc.ir.parser import parse
+from doccc.ir.printer import program_text
+from doccc.ir.verifier import verify
+from doccc.options import ImportOptions, Options
+from doccc.passes.pipeline import optimize
+from doccc.schedule.scheduler import pack_constants
+from tests.backend_cpu.cases import EVERYTHING, FAMILIES, FILTERS, TOLERANCES
+from tests.backend_cpu.support import require_chip
+from tests.backend_cuda.cases import Case, attention, combined, convolution, errors_over
+from tests.random_graphs import assert_matches, random_graph
+
+
+def scheduled(model, arch, precision):
+    backend = CpuBackend(Options("cpu", precision, (arch,)))
+    program = optimize(import_model(model, None, ImportOptions()), backend, backend.multiply)
+    (plan,) = backend.schedule(program)
+    return pack_constants(plan)
+
+
+def recipes_of(library):
+    return {region["variants"][0]["recipe"] for region in library.report["regions"]}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("arch", "precision"), [("x86-64-v4", "fp32"), ("x86-64-v4+bf16", "bf16")])
+def test_scheduled_regions_mean_what_the_model_means(family, arch, precision):
+    model, inputs, answers = combined(FAMILIES[family])
+    program = scheduled(model, arch, precision).program
+
+    verify(program)
+    assert parse(program_text(program)) == program
+    assert not errors_over(TOLERANCES[precision], run(program, inputs), answers)
+
+
+@pytest.mark.parametrize(
+    ("arch", "precision"),
+    [("x86-64-v4", "fp32"), ("x86-64-v4+bf16", "bf16"), ("x86-64-v3", "fp16")],
+)
+def test_kernels_give_the_right_answer(arch, precision):
+    require_chip(arch)
+    model, inputs, answers = combined(EVERYTHING)
+    library = doccc.compile(model, arch=arch, precision=precision)
+
+    assert not errors_over(TOLERANCES[precision], library(*inputs), answers)
+    assert recipes_of(library) >= {"blocks", "panels", "streamed"}
+
+
+@pytest.mark.parametrize(("size", "precision"), [(4, "fp32"), (2, "fp32"), (2, "bf16")])
+def test_each_form_of_winograd_equals_the_convolution(monkeypatch, size, precision):
+    monkeypatch.setattr(Winograd, "_choices", lambda *_: [Winograd(size, 5, 1, 3, 2)])
+    monkeypatch.setattr(Winograd, "_cycles", lambda *_: 0)
+    model, inputs, answers = combined(FILTERS)
+    library = doccc.compile(model, precision=precision)
+    plan = scheduled(model, "x86-64-v4+bf16", precision)
+
+    assert [schedule.recipe for schedule in plan.schedules].count("winograd") == len(FILTERS)
+    assert "winograd" in recipes_of(library)
+    assert not errors_over(TOLERANCES[precision], run(plan.program, inputs), answers)
+    assert not errors_over(TOLERANCES[precision], library(*inputs), answers)
+
+
+@pytest.mark.parametrize(("channels", "side", "recipe"), [(64, 40, "winograd"), (512, 2, "panels")])
+def test_winograd_is_chosen_only_where_its_larger_filters_pay(channels, side, recipe):
+    model, _, _ = combined(
+        {"": convolution((1, channels, side, side), channels, (3, 3), "pads=[1, 1, 1, 1]")}
+    )
+
+    assert scheduled(model, "x86-64-v4", "fp32").schedules[1].recipe == recipe
+
+
+@pytest.mark.parametrize("keys", [40, 1100])
+def test_a_row_whose_keys_are_all_masked_is_nan_and_leaves_the_others_right(keys):
+    mask = np.zeros((5, keys), np.float32)
+    mask[3] = -np.inf
+    model, inputs, answers = combined({"": attention(1, 5, keys, 16, mask)})
+    library = doccc.compile(model)
+    y = library(*inputs)
+
+    assert "streamed" in recipes_of(library)
+    assert np.isnan(y[0, 3]).all()
+    np.testing.assert_allclose(np.delete(y, 3, 1), np.delete(answers[""], 3, 1), atol=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_one_library_serves_the_whole_range_of_its_dimensions(precision):
+    cases = {
+        "attention": attention(2, 11, 11, 16),
+        "convolution": convolution((2, 32, 11, 11), 32, (3, 3), "pads=[1, 1, 1, 1]"),
+        "product": Case(
+            "m = Gemm<transB=1>(a, b) p = Gemm(m, b) y = Softmax<axis=0>(p)", {"a": (2, 5), "b": (11, 5)}
+        ),
+        "scores": Case("m = Gemm<transB=1>(a, a) y = Softmax(m)", {"a": (11, 5)}),
+    }
+    model, _, _ = combined(cases)
+    for port in model.graph.input:
+        for position, dim in enumerate(port.type.tensor_type.shape.dim):
+            if dim.dim_value in (2, 11):
+                dim.dim_param = "batch" if dim.dim_value == 2 else "width" if position == 3 else "length"
+    library = doccc.compile(
+        model, precision=precision, dims={"batch": (1, 9), "length": (1, 600), "width": (1, 30)}
+    )
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+
+    assert recipes_of(library) == {"blocks", "panels", "streamed", "winograd"}
+    for batch, length, width in [(1, 1, 1), (9, 37, 30), (2, 600, 3), (3, 321, 7)]:
+        sizes, random = {"batch": batch, "length": length, "width": width}, np.random.default_rng(length)
+        feeds = {
+            port.name: random.standard_normal([sizes.get(size, size) for size in port.shape], np.float32) / 2
+            for port in library.inputs
+        }
+        answers = dict(zip(cases, session.run(None, feeds), strict=True))
+        assert not errors_over(TOLERANCES[precision], library(*feeds.values()), answers)
+
+
+def test_random_graphs_agree_with_onnx_runtime():
+    graphs = [random_graph(seed) for seed in range(200, 225)]
+    model = onnx.ModelProto()
+    model.CopyFrom(graphs[0].model)
+    model.ClearField("graph")
+    for number, graph in enumerate(graphs):
+        model.graph.MergeFrom(onnx.compose.add_prefix_graph(graph.model.graph, f"graph{number}_"))
+    outputs = iter(doccc.compile(model)(*(x for graph in graphs for x in graph.inputs)))
+
+    for graph in graphs:
+        assert_matches(graph, [next(outputs) for _ in graph.outputs])
