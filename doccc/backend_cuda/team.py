@@ -1,8 +1,8 @@
 """How a kernel's threads share out a tile.
 
-In a scheduled region the axis named `i` runs over a tile's rows, and those named `j` and `e` over its columns.
-Both are spread over the threads. A LOCAL buffer is then a few registers of each thread, and any other axis of
-a nest is a plain loop.
+In a scheduled region the axis named `i` runs over a tile's rows, and those named `j` and `e` over its
+columns. Both are spread over the threads. A LOCAL buffer is then a few registers of each thread, and any
+other axis of a nest is a plain loop.
 """
 
 from abc import abstractmethod
@@ -26,9 +26,9 @@ COPIER_REGISTERS = 40
 class Team:
     """`per_row` neighbouring threads share each row, and take turns at `vector` neighbouring columns.
 
-    `matrix` lays rows out as the tensor cores do. `copiers` are further threads that only drive the copy engine.
-    With those, each of `resident` blocks on a multiprocessor goes on from tile to tile, unless it is one of the
-    `split` blocks of a cluster.
+    `matrix` lays rows out as the tensor cores do. `copiers` are further threads that only drive the copy
+    engine. With those, each of the `resident` blocks on a multiprocessor goes on from tile to tile, unless it
+    is one of the `split` blocks of a cluster. A pipeline has `stages` buffers, and may be `unrolled`.
     """
 
     threads: int
@@ -39,6 +39,7 @@ class Team:
     copiers: int = 0
     resident: int = 1
     split: int = 1
+    unrolled: bool = False
 
     @property
     def block_threads(self) -> int:
@@ -49,14 +50,18 @@ class Team:
         return bool(self.copiers) and self.split == 1
 
     @property
-    def registers(self) -> int:
-        """The most that each of `threads` may use. A whole warpgroup of copiers hands over most of its own."""
+    def entry_registers(self) -> int:
+        """The most that each thread may have as the kernel starts."""
         warps_per_scheduler = -(-self.block_threads * self.resident // WARPGROUP)
-        even = min(REGISTERS // WARPGROUP // warps_per_scheduler // 8 * 8, 248)
+        return min(REGISTERS // WARPGROUP // warps_per_scheduler // 8 * 8, 248)
+
+    @property
+    def registers(self) -> int:
+        """The most that each of `threads` may use. A whole warpgroup of copiers hands over its own."""
         if self.copiers != WARPGROUP:
-            return even
+            return self.entry_registers
         groups = self.threads // WARPGROUP
-        return min((even * (groups + 1) - COPIER_REGISTERS) // groups // 8 * 8, 240)
+        return min((self.entry_registers * (groups + 1) - COPIER_REGISTERS) // groups // 8 * 8, 240)
 
     def row(self, thread: Index, turn: Index) -> Index:
         """The row that `thread` has on its `turn`."""
@@ -85,7 +90,7 @@ def cluster_slot_bytes(rows: int, columns: int, split: int) -> int:
 
 @dataclass(frozen=True)
 class CudaSchedule(Schedule[Chip]):
-    """`quick` lets exp, erf, tanh and division err as much as the rounding of a contraction's factors does."""
+    """`quick` lets exp, erf, tanh and division err as much as rounding a contraction's factors does."""
 
     quick: bool = field(kw_only=True)
 

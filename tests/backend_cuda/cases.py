@@ -60,16 +60,26 @@ _FIRST_KEYS_MASKED = np.where(np.arange(197) < 70, -np.inf, 0).astype(np.float32
 
 CONTRACTIONS = {
     "padded, strided convolution with a residual": convolution(
-        (2, 64, 13, 11), 40, (3, 3), "strides=[2, 2], pads=[1, 1, 1, 1]",
-        "s = Conv<strides=[2, 2]>(t, side) r = Add(c, s) y = Relu(r)", side=(40, 64, 1, 1),
+        (2, 64, 13, 11),
+        40,
+        (3, 3),
+        "strides=[2, 2], pads=[1, 1, 1, 1]",
+        "s = Conv<strides=[2, 2]>(t, side) r = Add(c, s) y = Relu(r)",
+        side=(40, 64, 1, 1),
     ),
     "deep convolution on few pixels": convolution((1, 128, 5, 7), 64, (3, 3), "pads=[1, 1, 1, 1]"),
-    "dilated convolution, padded on one side": convolution((3, 16, 9, 8), 24, (2, 3), "dilations=[2, 2], pads=[3, 0, 0, 1]"),
+    "dilated convolution, padded on one side": convolution(
+        (3, 16, 9, 8), 24, (2, 3), "dilations=[2, 2], pads=[3, 0, 0, 1]"
+    ),
     "patches that do not overlap": convolution((2, 32, 8, 12), 32, (4, 4), "strides=[4, 4]"),
     "grouped convolution": convolution((1, 48, 7, 7), 36, (3, 3), "group=3, pads=[1, 1, 1, 1]"),
     "three channels": Case(
-        "c = Conv<strides=[2, 2], pads=[3, 3, 3, 3]>(x, w, b) y = Relu(c)", {"x": (1, 3, 29, 31)},
+        "c = Conv<strides=[2, 2], pads=[3, 3, 3, 3]>(x, w, b) y = Relu(c)",
+        {"x": (1, 3, 29, 31)},
         {"w": (16, 3, 7, 7), "b": (16,)},
+    ),
+    "three channels, many tiles": Case(
+        "y = Conv<pads=[2, 2, 2, 2]>(x, w)", {"x": (1, 3, 199, 181)}, {"w": (5, 3, 5, 5)}
     ),
     "matmul with GELU": linear(197, 160, 96),
     "prime sizes": linear(67, 37, 53),
@@ -79,7 +89,7 @@ CONTRACTIONS = {
     "two run-time operands": Case("y = MatMul(a, b)", {"a": (3, 35, 72), "b": (3, 72, 44)}),
     "two run-time operands, depth last": Case("y = Gemm<transB=1>(a, b)", {"a": (70, 96), "b": (45, 96)}),
     "a transposed left operand": Case("y = Gemm<transA=1>(a, b)", {"a": (19, 33), "b": (19, 7)}),
-}  # fmt: skip
+}
 
 ATTENTION = {
     "masked at length 197": attention(2, 197, 197, 64, _FIRST_KEYS_MASKED),
@@ -89,20 +99,23 @@ ATTENTION = {
 
 # Large enough that Hopper first copies the left operand into a form that its copy engine reads.
 STAGED = {
-    "three channels, strided": Case(
-        "y = Conv<strides=[2, 2], pads=[3, 3, 3, 3]>(x, w)", {"x": (2, 3, 283, 285)}, {"w": (9, 3, 7, 7)}
+    "a ragged input": Case("y = MatMul(x, w)", {"x": (1301, 301)}, {"w": (301, 130)}),
+    "patches of an input": Case(
+        "y = Conv<strides=[14, 14]>(x, w)", {"x": (2, 3, 224, 224)}, {"w": (168, 3, 14, 14)}
     ),
-    "five channels": Case("y = Conv<pads=[1, 1, 1, 1]>(x, w)", {"x": (1, 5, 201, 203)}, {"w": (28, 5, 3, 3)}),
-    "patches of an input": Case("y = Conv<strides=[14, 14]>(x, w)", {"x": (2, 3, 224, 224)}, {"w": (168, 3, 14, 14)}),
-}  # fmt: skip
+}
 
 OTHERS = {
-    "depthwise with GELU": convolution((2, 24, 12, 16), 24, (3, 3), "group=24, pads=[1, 1, 1, 1]", "y = Gelu(c)"),
+    "depthwise with GELU": convolution(
+        (2, 24, 12, 16), 24, (3, 3), "group=24, pads=[1, 1, 1, 1]", "y = Gelu(c)"
+    ),
     "wide depthwise": convolution((1, 7, 9, 9), 7, (7, 7), "group=7, pads=[3, 3, 3, 3]"),
     "max pool": Case(
         "y = MaxPool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]>(x)", {"x": (1, 3, 11, 13)}
     ),
-    "mean over the image": convolution((2, 16, 7, 7), 24, (1, 1), then="r = Relu(c) y = GlobalAveragePool(r)"),
+    "mean over the image": convolution(
+        (2, 16, 7, 7), 24, (1, 1), then="r = Relu(c) y = GlobalAveragePool(r)"
+    ),
     "bilinear resize": Case(
         'y = Resize<mode="linear">(x, , , sizes)', {"x": (1, 3, 5, 7)}, {"sizes": [1, 3, 20, 14]}
     ),
@@ -113,7 +126,7 @@ OTHERS = {
     "matrix times vector": Case("y = MatMul(a, v)", {"a": (41, 300), "v": (300,)}),
     "gather": Case("y = Gather(table, at)", {"at": np.array([[4, -1, 0]])}, {"table": (11, 24)}),
     "one element": Case("y = Sigmoid(x)", {"x": (1,)}),
-}  # fmt: skip
+}
 
 
 def combined(cases):

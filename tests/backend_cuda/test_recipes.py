@@ -50,5 +50,5 @@ def test_staged_operands_reach_the_copy_engine(cuda_device, precision):
     model, inputs, answers = combined(STAGED)
     library = doccc.compile(model, target="cuda", arch="sm_90a", precision=precision)
 
-    assert [region["variants"][0]["recipe"] for region in library.report["regions"]] == ["warpgroup"] * 3
+    assert [region["variants"][0]["recipe"] for region in library.report["regions"]] == ["warpgroup"] * 2
     assert not errors_over(TOLERANCES[precision], library(*inputs), answers)

@@ -15,7 +15,7 @@ _WIDEST_VALUE = 8
 
 @dataclass(frozen=True)
 class Emitted:
-    """The arguments are the tensor maps, the buffers, the fault word, the dimensions and the role, in order."""
+    """The arguments are, in order: tensor maps, buffers, the fault word, dimensions, and the role."""
 
     kernel: Kernel
     team: Team

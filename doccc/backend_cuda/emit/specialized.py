@@ -1,6 +1,6 @@
 """Prints a kernel whose threads have two roles: one drives the copy engine, and warpgroups multiply.
 
-Both roles run the same loops over tiles and steps. The copier runs ahead as far as the ring of stages lets it,
+Both roles run the same loops over tiles and steps. The copier runs ahead as far as the ring of stages allows,
 so the next tile's operands arrive during this tile's epilogue.
 """
 
@@ -129,9 +129,8 @@ class Specialized(Statements):
             corner = ", ".join(
                 f"int({self.context.index(index)})" for index in dict(copy.arguments)["corner"]
             )
-            source = f"arguments.map{self._copies.index(copy)}"
-            call = f"doccc::copy_{copy.instruction}({copy.nest.buffer.name}.data, {source}, ring.full(), {{{corner}}});"
-            self.context.out.line(call)
+            operands = f"{copy.nest.buffer.name}.data, arguments.map{self._copies.index(copy)}, ring.full()"
+            self.context.out.line(f"doccc::copy_{copy.instruction}({operands}, {{{corner}}});")
 
     @contextmanager
     def _each_tile(self) -> Iterator[None]:

@@ -82,7 +82,7 @@ class Statements:
         self.context.out.line(f"doccc::multiply_{tile.instruction}<{', '.join(options)}>({arguments});")
 
     def loop(self, loop: Loop) -> None:
-        """A pipeline: each round copies for a later step, and then computes the step whose copies are done."""
+        """A pipeline: each round copies for a later step, and computes the step whose copies are done."""
         context, out = self.context, self.context.out
         stages, steps = context.team.stages, context.index(loop.axis.extent)
         copies = [statement for statement in loop.body if is_copy(statement)]
@@ -96,7 +96,7 @@ class Statements:
                 self.emit(rest)
             return
         self.place_tiles(copies, stages)
-        with context.loop(Axis("round", loop.axis.extent + stages - 1), "1"):
+        with context.loop(Axis("round", loop.axis.extent + stages - 1), "" if context.team.unrolled else "1"):
             with out.block(f"if (round >= {stages - 1})"):
                 self._wait_for_copies(stages - 2)
             with out.block(f"if (round < {steps})"):

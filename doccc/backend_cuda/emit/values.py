@@ -54,7 +54,7 @@ class Context:
             yield
 
     def register(self, buffer: Buffer, indices: Sequence[Index]) -> str:
-        """An element of a local, inside loops over the thread's rows `r`, its vectors `c` and their lanes `v`."""
+        """An element of a local, in loops over the thread's rows `r`, vectors `c` and lanes `v`."""
         is_row = (isinstance(index, Axis) and index.name == ROW for index in indices)
         return buffer.name + "".join("[r]" if row else f"[c * {self.team.vector} + v]" for row in is_row)
 

@@ -41,7 +41,7 @@ def fits_attention(attention: Attention) -> bool:
 
 @dataclass(frozen=True)
 class Streaming(CudaSchedule):
-    """A block has 16 queries for each warp and slab, and takes `keys` keys a step, `stages` steps in flight."""
+    """A block has 16 queries for each warp and slab. A step takes `keys` keys, with `stages` in flight."""
 
     recipe = "attention"
 
@@ -49,11 +49,10 @@ class Streaming(CudaSchedule):
     slabs: int
     keys: int
     stages: int
-    resident: int
 
     @property
     def team(self) -> Team:
-        return Team(self.warps * WARP, 4, 2, matrix=True, stages=self.stages, resident=self.resident)
+        return Team(self.warps * WARP, 4, 2, matrix=True, stages=self.stages)
 
     @classmethod
     def default(cls, region: Region, chip: Chip) -> Self | None:
@@ -68,15 +67,17 @@ class Streaming(CudaSchedule):
         def blocks(rows: int) -> int:
             return upper(volume(batch) * tile_count(queries, rows))
 
-        is_large = blocks(128) >= 2 * chip.multiprocessors and blocks(128) * 2 <= blocks(64) * 1.1
-        slabs = 2 if is_large and head <= 64 and attention.scores.nest.multiply else 1
-        warps = 4 if head_bytes <= 512 else 2
+        is_small_head = head <= 64 and attention.scores.nest.multiply is not None
+        is_large = blocks(128) >= 3 * chip.multiprocessors and blocks(128) * 2 <= blocks(64) * 1.1
+        slabs = 2 if is_large and is_small_head else 1
+        warps = 4 if head_bytes <= 512 and blocks(64) >= chip.multiprocessors // 2 else 2
         room = min(chip.shared_bytes_for(1), 96 << 10) - 16 * warps * slabs * head_bytes
-        sizes = [n for n in (64, 48, 32, 16) if n == 16 or 2 * n * key_bytes <= room]
+        most = min(128 if is_small_head and slabs == 1 else 64, room // (2 * key_bytes))
+        sizes = [n for n in (128, 64, 48, 32, 16) if n == 16 or n <= most]
         keys = min(sizes, key=lambda n: -(-length // n) * (n + 24))  # a step costs about as much as 24 keys
         deepest = 3 if blocks(16 * warps * slabs) > chip.multiprocessors else 5
         stages = max(min(-(-length // keys) + 1, deepest, room // (keys * key_bytes)), 2)
-        return cls(warps, slabs, keys, stages, 1, quick=is_quick(region))
+        return cls(warps, slabs, keys, stages, quick=is_quick(region))
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         attention = as_attention(region)
@@ -116,7 +117,7 @@ class Streaming(CudaSchedule):
         softmax, weights = _online_softmax(logit, peak, total, result, (i, j, e))
         masks = [in_tile[nest] for nest in attention.logits]
         early, masks = preloaded(masks, self.team, _PRELOAD_REGISTERS, [Space.GLOBAL, Space.CONSTANT])
-        body = (
+        body: tuple[Stmt, ...] = (
             key,
             value_tile,
             *early,

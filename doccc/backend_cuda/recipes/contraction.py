@@ -20,7 +20,7 @@ _SMALLEST_PRODUCT = 32
 
 
 def tiled_contraction(region: Region) -> Contraction | None:
-    """The region's anchor, if tiles pay for it. With one row they do only as a way to stream narrow weights."""
+    """The region's anchor, if tiles pay for it. With one row they do only to stream narrow weights."""
     found = as_contraction(region.nests[0])
     if found is None or upper(volume((*found.columns, *found.depth))) < _SMALLEST_PRODUCT:
         return None
@@ -47,8 +47,8 @@ def epilogue_vector(region: Region, contraction: Contraction) -> int:
 def operand_row(column: Index, vector: int) -> Index:
     """The row of the right operand's tile that gives `column` of the sums.
 
-    The hardware hands a lane two columns in every eight. Weights are packed so that those are neighbours in the
-    result, and the epilogue stores whole vectors straight from its registers.
+    The hardware hands a lane two columns in every eight. Weights are packed so that those are neighbours in
+    the result, and the epilogue stores whole vectors straight from its registers.
     """
     group = 4 * vector
     return column // group * group + column % vector // 2 * 8 + column % group // vector * 2 + column % 2
@@ -112,7 +112,7 @@ class Tiling:
         return Nest(axes, self.sums, axes, left * right, (k,), Op.ADD, True, self.contraction.nest.multiply)
 
     def packed_weights(self, depth: Depth, dtype: DType) -> tuple[Nest, Buffer]:
-        """The nest that packs the weights, and its result as [step][column][depth]. All tile widths share it."""
+        """The nest that packs the weights, and its result as [step][column][depth], for any tile width."""
         contraction, vector = self.contraction, self.vector
         padded = round_up(upper(volume(contraction.columns)), COLUMN_UNIT)
         sizes = {"batch": volume(contraction.batch), "outer": volume(depth.outer), "chunk": depth.chunks}

@@ -30,22 +30,26 @@ class Elements(CudaSchedule):
 
     vector: int
     jam: int
-    resident: int
 
     @property
     def team(self) -> Team:
-        return Team(_THREADS, _THREADS, self.vector, resident=self.resident)
+        return Team(_THREADS, _THREADS, self.vector)
 
     @classmethod
     def default(cls, region: Region, chip: Chip) -> Self:
         axes, anchor = element_axes(region), region.nests[0]
         vector = widest_vector(axes[-1].extent, contiguous_types(region.nests, axes[-1])) if axes else 1
         count, enough = upper(volume(axes)), chip.multiprocessors * _THREADS
-        while vector > 1 and count // vector < enough and anchor.over:
+        jam = 1
+        if len(axes) > 1 and _is_small_window(anchor):
+            # Narrower vectors leave registers for more windows, which saves more loads.
+            vector = min(vector, 4)
+            least = {8: 4 * enough, 4: enough // 2, 2: enough // 2}
+            fits = (n for n in least if axes[-2].extent % n == 0 and count // vector // n >= least[n])
+            jam = next(fits, 1)
+        while anchor.over and jam == 1 and vector > 1 and count // vector < enough:
             vector //= 2
-        jams = (4, 2) if len(axes) > 1 and _is_small_window(anchor) else ()
-        jam = next((n for n in jams if axes[-2].extent % n == 0 and count // vector // n >= 2 * enough), 1)
-        return cls(vector, jam, 1, quick=is_quick(region))
+        return cls(vector, jam, quick=is_quick(region))
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         nests = [_unrolled(nest) if _is_small_window(nest) else nest for nest in region.nests]

@@ -18,7 +18,7 @@ _MOST_PADDING = 1.25
 
 @dataclass(frozen=True)
 class Operands:
-    """`right` is None for weights, which are packed. `staging` is a nest that must first copy the left factor."""
+    """`right` is None for weights, which are packed. `staging` must first copy the left factor."""
 
     contraction: Contraction
     dtype: DType

@@ -21,10 +21,7 @@ _PRELOAD_REGISTERS = 64
 
 @dataclass(frozen=True)
 class Rows(CudaSchedule):
-    """A block has `rows` rows, with `per_row` threads to each. Each thread holds `vectors` vectors at a time.
-
-    `preloads` reads constants while the kernel before is still running, at a cost in registers.
-    """
+    """A block has `rows` rows of `per_row` threads. Each thread holds `vectors` vectors at a time."""
 
     recipe = "rows"
 
@@ -32,7 +29,6 @@ class Rows(CudaSchedule):
     per_row: int
     vector: int
     vectors: int
-    preloads: bool
 
     @property
     def team(self) -> Team:
@@ -57,9 +53,8 @@ class Rows(CudaSchedule):
         if needed > WARP * _MOST_VECTORS and (row_axes(region) or count < chip.multiprocessors * 16):
             per_row = min(_power_of_two(-(-needed // _MOST_VECTORS)), _MOST_THREADS)
         vectors = -(-needed // per_row) if row_axes(region) else min(-(-needed // per_row), _MOST_VECTORS)
-        threads = 4 * WARP if count * per_row >= chip.multiprocessors * 4 * WARP else WARP
-        preloads = count * per_row <= chip.multiprocessors * _MOST_THREADS
-        return cls(max(threads // per_row, 1), per_row, vector, vectors, preloads, quick=is_quick(region))
+        threads = 2 * WARP if count * per_row >= chip.multiprocessors * 4 * WARP else WARP
+        return cls(max(threads // per_row, 1), per_row, vector, vectors, quick=is_quick(region))
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         columns, width = _columns(region), self.per_row * self.vector * self.vectors
@@ -73,7 +68,7 @@ class Rows(CudaSchedule):
         body = tiled(nests, spans)
         if not is_whole:  # then nothing but reductions ranges over the columns
             body = [replace(nest, over=(part, *nest.over)) if nest.over else nest for nest in body]
-        early, body = preloaded(body, self.team, _PRELOAD_REGISTERS * self.preloads, [Space.CONSTANT])
+        early, body = preloaded(body, self.team, _PRELOAD_REGISTERS, [Space.CONSTANT])
         return (Loop(block, LoopKind.PARALLEL, (*early, *body)),)
 
 

@@ -8,6 +8,7 @@ from typing import Self
 
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.recipes.common import (
+    VECTOR_BYTES,
     filled,
     is_quick,
     preloaded,
@@ -33,13 +34,18 @@ from doccc.passes.classify import Contraction, row_axes
 from doccc.schedule.tiling import tile_count
 
 _STEP_BYTES = 128
-_LONGEST_SINGLE_STEP = 200
+_PIPELINE_BYTES = 96 << 10
+_LONGEST_UNROLLED_DEPTH = 200
 _PRELOAD_REGISTERS = 48
 
 
 @dataclass(frozen=True)
 class WarpTiles(CudaSchedule):
-    """A tile has 16 rows for each warp and slab. A step takes `depth` elements, `stages` steps in flight."""
+    """A tile has 16 rows for each warp and slab. A step takes `depth` elements, with `stages` in flight.
+
+    With the steps `unrolled` and a row to each thread, every offset from a row's first element is a constant.
+    That makes short runs of scattered elements, such as windows over three channels, cheap to gather.
+    """
 
     recipe = "warp"
 
@@ -48,13 +54,15 @@ class WarpTiles(CudaSchedule):
     columns: int
     depth: int
     stages: int
-    vector: int
+    unrolled: bool
     resident: int
+    vector: int
 
     @property
     def team(self) -> Team:
+        threads = self.warps * WARP
         return Team(
-            self.warps * WARP, 4, self.vector, matrix=True, stages=self.stages, resident=self.resident
+            threads, 4, self.vector, True, self.stages, resident=self.resident, unrolled=self.unrolled
         )
 
     @classmethod
@@ -63,44 +71,28 @@ class WarpTiles(CudaSchedule):
         if contraction is None:
             return None
         size = (contraction.nest.multiply or contraction.nest.value.dtype).size
-        length = max(upper(volume(contraction.depth)), 1)
-        width = round_up(upper(volume(contraction.columns)), COLUMN_UNIT)
-        widest = {2: 128, 4: 128 if contraction.nest.multiply else 64, 8: 32}[size]
-        tiles = [(4, 2, 128), (4, 2, 64), (4, 1, 64), (4, 1, 32), (2, 1, 32)]
-        tiles = [(w, s, width if row_axes(region) else min(n, width)) for w, s, n in tiles if n <= widest]
-        tiles = [tile for tile in tiles if tile[1] == 1 or tile[2] <= widest]
-        depth = min(_STEP_BYTES // size, round_up(length, 32 // size))
+        length = round_up(max(upper(volume(contraction.depth)), 1), 32 // size)
+        is_scattered = not _runs_along(contraction.left, contraction.depth[-1], VECTOR_BYTES // size)
+        unrolled = is_scattered and length <= _LONGEST_UNROLLED_DEPTH and size < 8
 
-        # A short depth of scattered elements is one step with a row to each thread. Every offset from the row's
-        # first element is then a constant.
-        is_scattered = not _runs_along(contraction.left, contraction.depth[-1], 16 // size)
-        whole = round_up(length, 32 // size)
-        if is_scattered and length <= _LONGEST_SINGLE_STEP and tiles[0][1] == 2:
-            tile = (4, 2, width if row_axes(region) else min(width, 64))
-            if (128 + tile[2]) * whole * size <= chip.shared_bytes_for(1):
-                tiles, depth = [tile], whole
-
-        def blocks(tile: tuple[int, int, int]) -> int:
-            counts = tile_count(contraction.rows, 16 * tile[0] * tile[1]) * tile_count(
-                contraction.columns, tile[2]
+        def blocks(warps: int, slabs: int, columns: int) -> int:
+            tiles = tile_count(contraction.rows, 16 * warps * slabs) * tile_count(
+                contraction.columns, columns
             )
-            return upper(volume(contraction.batch) * counts)
+            return upper(volume(contraction.batch) * tiles)
 
-        warps, slabs, columns = next(
-            (t for t in tiles if blocks(t) >= chip.multiprocessors * 3 // 4), tiles[-1]
-        )
-        stage_bytes = (16 * warps * slabs + columns) * depth * size
-        stages = max(min(-(-length // depth) + 1, 4, (96 << 10) // stage_bytes), 2)
-        return cls(
-            warps,
-            slabs,
-            columns,
-            depth,
-            stages,
-            epilogue_vector(region, contraction),
-            1,
-            quick=is_quick(region),
-        )
+        shapes = _tile_shapes(region, contraction, unrolled)
+        filling = (shape for shape in shapes if blocks(*shape) >= chip.multiprocessors * 3 // 4)
+        warps, slabs, columns = next(filling, shapes[-1])
+        row_bytes = (16 * warps * slabs + columns) * size
+        depth, stages, resident = min(_STEP_BYTES // size, length), 4, 1
+        if unrolled and blocks(warps, slabs, columns) > 2 * chip.multiprocessors and slabs * columns <= 128:
+            depth, stages, resident = min(32, length), 2, 4  # many small blocks hide the loads' latency
+        elif unrolled and row_bytes * length <= chip.shared_bytes_for(1):
+            depth = length  # all loads at once
+        stages = max(min(-(-length // depth) + 1, stages, _PIPELINE_BYTES // (row_bytes * depth)), 2)
+        vector = epilogue_vector(region, contraction)
+        return cls(warps, slabs, columns, depth, stages, unrolled, resident, vector, quick=is_quick(region))
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         contraction = tiled_contraction(region)
@@ -124,10 +116,23 @@ class WarpTiles(CudaSchedule):
             right_factor = right.buffer[axes]
         product = Tile(instruction_for(contraction.nest), tiling.product(left.buffer[i, k], right_factor, k))
 
-        early, epilogue = preloaded(tiling.epilogue, self.team, _PRELOAD_REGISTERS, [Space.CONSTANT])
+        early, epilogue = preloaded(
+            tiling.epilogue, self.team, _PRELOAD_REGISTERS // self.resident, [Space.CONSTANT]
+        )
         steps = Loop(step, LoopKind.PIPELINED, (right, left, product))
-        body = (*early, filled(tiling.sums, (i, j), 0), steps, *epilogue)
+        body: tuple[Stmt, ...] = (*early, filled(tiling.sums, (i, j), 0), steps, *epilogue)
         return (*packing, Loop(tiling.block, LoopKind.PARALLEL, body))
+
+
+def _tile_shapes(region: Region, contraction: Contraction, unrolled: bool) -> list[tuple[int, int, int]]:
+    """Warps, slabs and columns whose sums fit the registers, from the largest tile."""
+    width = round_up(upper(volume(contraction.columns)), COLUMN_UNIT)
+    widest = 128 if contraction.nest.multiply else 256 // contraction.nest.value.dtype.size
+    shapes = [(4, 2, 128), (4, 2, 64), (4, 1, 64), (4, 1, 32), (2, 1, 32)]
+    shapes = [(w, s, width if row_axes(region) else min(n, width)) for w, s, n in shapes if n <= widest]
+    shapes = [(warps, slabs, columns) for warps, slabs, columns in shapes if slabs == 1 or columns <= widest]
+    row_to_each_thread = [shape for shape in shapes if shape[1] == 2][-1:]
+    return row_to_each_thread if unrolled and row_to_each_thread else shapes
 
 
 def instruction_for(nest: Nest) -> str:
@@ -136,7 +141,7 @@ def instruction_for(nest: Nest) -> str:
 
 def staged_type(nest: Nest) -> DType:
     """Float32 is copied as it is, and rounded to tf32 on its way to the tensor cores."""
-    return nest.multiply if nest.multiply in (DType.F16, DType.BF16) and nest.multiply else nest.value.dtype
+    return nest.value.dtype if nest.multiply in (None, DType.TF32) else nest.multiply
 
 
 def _runs_along(factor: Expr, axis: Axis, length: int) -> bool:

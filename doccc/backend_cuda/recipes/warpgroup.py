@@ -16,7 +16,7 @@ from doccc.backend_cuda.recipes.contraction import (
 )
 from doccc.backend_cuda.recipes.elements import Elements
 from doccc.backend_cuda.recipes.operands import Operands, operands_of
-from doccc.backend_cuda.recipes.warpgroup_cost import Problem, Shape, estimate
+from doccc.backend_cuda.recipes.warpgroup_cost import WORKING_REGISTERS, Problem, Shape, estimate
 from doccc.backend_cuda.team import RANK, WARP, WARPGROUP, CudaSchedule, Team, cluster_slot_bytes, owners
 from doccc.ir.expr import Space
 from doccc.ir.index import Axis, Index, Symbolic
@@ -25,11 +25,11 @@ from doccc.ir.transform import define
 from doccc.passes.classify import row_axes
 
 _MOST_SUMS = 128  # registers of a thread
-_WORKING_REGISTERS = 48
+_INSTRUCTION_REGISTERS = 32  # ptxas wants one wgmma, and these, to fit the registers at entry
 _MOST_STAGES = 12
 _CLUSTER_VECTOR = 4  # sums that one instruction sends to another block
 _BARRIER_BYTES = 256
-_STAGING = Elements(vector=4, jam=1, resident=1, quick=False)
+_STAGING = Elements(vector=4, jam=1, quick=False)
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,9 @@ class WarpgroupTiles(CudaSchedule):
             stages = min(room // ((rows + columns) * problem.step_bytes), steps, _MOST_STAGES)
             lanes = vector if split == 1 else math.gcd(vector, 4, columns // (2 * owners(split)))
             schedule = cls(groups, slabs, columns, stages, split, resident, lanes, quick=quick)
-            has_registers = schedule.sums <= min(schedule.team.registers - _WORKING_REGISTERS, _MOST_SUMS)
+            team = schedule.team
+            has_registers = schedule.sums <= min(team.registers - problem.working_registers, _MOST_SUMS)
+            has_registers &= columns // 2 + _INSTRUCTION_REGISTERS <= team.entry_registers
             is_pipelined = stages >= min(steps, 3) and (is_static or stages > 1)
             if has_registers and is_pipelined and (split == 1 or slabs == 1):
                 yield schedule
@@ -148,7 +150,7 @@ class WarpgroupTiles(CudaSchedule):
         if self.split > 1:
             totals = Tile("cluster_sum", define(tiling.sums.name, (i, j), sums[i, j]))
             main = (Loop(rank, LoopKind.CLUSTER, main), totals)
-        spare = self.team.registers - self.sums - _WORKING_REGISTERS
+        spare = self.team.registers - self.sums - WORKING_REGISTERS
         early, epilogue = preloaded(tiling.epilogue, self.team, spare, [Space.CONSTANT, Space.GLOBAL])
         body = (*early, filled(sums, (i, j), 0), *main, *epilogue)
         staging = _STAGING.apply(Region((operands.staging,)), chip) if operands.staging else ()

@@ -1,10 +1,15 @@
-"""How long a tile shape takes on Hopper. It only ranks the shapes of one contraction."""
+"""How long a tile shape takes on Hopper. It only ranks the shapes of one contraction.
 
+The constants were fitted so that the ranking matches the times of some 2,000 shapes on an H200, each measured
+in its place in a convolutional or transformer network. They are effective rates, not the hardware's own.
+"""
+
+import math
 from dataclasses import dataclass
 
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.recipes.contraction import Depth
-from doccc.backend_cuda.team import owners
+from doccc.backend_cuda.team import REGISTERS, WARP, WARPGROUP, cluster_slot_bytes, owners
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Apply, Space
 from doccc.ir.index import upper
@@ -12,10 +17,25 @@ from doccc.ir.program import Region
 from doccc.ir.traversal import postorder
 from doccc.passes.classify import Contraction
 
+WORKING_REGISTERS = 48  # of each thread, besides its sums
+
+# In bytes or operations for each cycle, or in cycles.
+_COPY_RATE = 73
+_L2_RATE = 7000
+_COPY_LATENCY = 2300
+_EPILOGUE_OPERATION_RATE = 80
+_EPILOGUE_BYTE_RATE = 50
+_CLUSTER_RATE = 19
+_CLUSTER_LATENCY = 630
+_TILE_LATENCY = 660
+_LATE_START = 190  # of a kernel whose shared memory leaves no room to start beside the one before
+_LATE_WEIGHTS = 100  # where the ring cannot take all of a tile's weights before that one ends
+_MULTIPROCESSORS_IN_CLUSTERS = 120
+
 
 @dataclass(frozen=True)
 class Problem:
-    """`operations` and `epilogue_bytes` are what the epilogue spends on each element."""
+    """`operations`, `epilogue_bytes` and `accesses` are what the epilogue spends on each element."""
 
     batch: int
     rows: int
@@ -24,6 +44,7 @@ class Problem:
     step_bytes: int
     operations: int
     epilogue_bytes: int
+    accesses: int
 
     @staticmethod
     def of(region: Region, contraction: Contraction, depth: Depth) -> "Problem":
@@ -34,10 +55,17 @@ class Problem:
         operations = sum(isinstance(node, Apply) for nest in wide for node in postorder(nest.value)) + len(
             wide
         )
-        accesses = (access for nest in wide for access in (nest, *nest.reads))
-        traffic = sum(access.buffer.dtype.size for access in accesses if access.buffer.space is Space.GLOBAL)
+        buffers = (access.buffer for nest in wide for access in (nest, *nest.reads))
+        sizes = [buffer.dtype.size for buffer in buffers if buffer.space is Space.GLOBAL]
         step_bytes = depth.width * contraction.nest.multiply.size
-        return Problem(batch, rows, columns, upper(depth.steps), step_bytes, operations, traffic)
+        return Problem(
+            batch, rows, columns, upper(depth.steps), step_bytes, operations, sum(sizes), len(sizes)
+        )
+
+    @property
+    def working_registers(self) -> int:
+        """An epilogue with many loads needs room to keep them in flight."""
+        return WORKING_REGISTERS + 6 * min(max(self.accesses - 3, 0), 10)
 
     def tiles(self, rows: int, columns: int) -> int:
         return self.batch * -(-self.rows // rows) * -(-self.columns // columns)
@@ -54,25 +82,32 @@ class Shape:
 
 
 def estimate(problem: Problem, shape: Shape, chip: Chip) -> float:
-    """Cycles, without those that every shape spends alike."""
+    """Cycles on the busiest multiprocessor, without those that every shape spends alike."""
     blocks = problem.tiles(shape.rows, shape.columns) * shape.split
-    usable = chip.multiprocessors if shape.split <= 2 else 120
-    each = -(-blocks // usable)
-    together = min(each, shape.resident)
-    steps = problem.steps // shape.split
+    usable = chip.multiprocessors if shape.split <= 2 else _MULTIPROCESSORS_IN_CLUSTERS
+    stage_bytes = (shape.rows + shape.columns) * problem.step_bytes
+    shared_bytes = stage_bytes * shape.stages + cluster_slot_bytes(shape.rows, shape.columns, shape.split)
+    registers = (shape.groups * WARPGROUP + WARP) * WORKING_REGISTERS + shape.rows * shape.columns
+    room = max(min(chip.shared_bytes // (shared_bytes + 1280), REGISTERS // registers), 1)
 
+    each = -(-blocks // usable)
+    together = min(each, room if shape.split > 1 else shape.resident)
+    rounds = -(-each // together)
+    # Blocks start while the kernel before still runs, so they crowd onto the first free multiprocessors.
+    crowded = each + 0.5 * max(min(room, 2 * together) - together, 0) * rounds
+
+    steps = problem.steps // shape.split
     multiplying = shape.rows // 64 * problem.step_bytes // 32 * max(shape.columns / 2, 16 + shape.columns / 4)
-    bandwidth = min(60, 5500 / min(blocks, usable))
-    copying = (shape.rows + shape.columns) * problem.step_bytes / bandwidth
-    loop = steps * max(multiplying, copying)
-    alone = max(loop, steps * 900 / shape.stages)
-    elements = shape.rows * shape.columns
-    epilogue = (
-        elements / owners(shape.split) * max((problem.operations + 2) / 60, problem.epilogue_bytes / 30)
+    loop = steps * max(multiplying, stage_bytes / min(_COPY_RATE, _L2_RATE / min(blocks, usable)))
+    elements = shape.rows * shape.columns / owners(shape.split)
+    each_element = (
+        (problem.operations + 2) / _EPILOGUE_OPERATION_RATE,
+        problem.epilogue_bytes / _EPILOGUE_BYTE_RATE,
     )
-    if shape.split > 1:
-        epilogue += 500 + elements * 4 / 30
-    shared = (shape.rows + shape.columns) * problem.step_bytes * shape.stages
-    crowding = 600 if shared > chip.shared_bytes_for(2) else 0
-    overlapped = each * max(loop, epilogue) + min(loop, epilogue)
-    return max(overlapped, -(-each // together) * (alone + epilogue + 300)) + crowding + 10 * shape.resident
+    epilogue = elements * max(each_element)
+    summing = _CLUSTER_LATENCY + 4 * elements * shape.split / _CLUSTER_RATE if shape.split > 1 else 0
+
+    throughput = crowded * max(loop, epilogue) + 0.5 * min(loop, epilogue) + summing
+    latency = rounds * (max(loop, steps * _COPY_LATENCY / shape.stages) + epilogue + summing + _TILE_LATENCY)
+    delays = _LATE_START * (shared_bytes > chip.shared_bytes_for(2)) + _LATE_WEIGHTS * (steps > shape.stages)
+    return math.pow(throughput**4 + latency**4, 0.25) + delays

@@ -14,7 +14,7 @@ UNUSED_STRIDE = 16  # of a dimension of size one; it suits the copy engine in an
 
 @dataclass(frozen=True)
 class Slide:
-    """One spatial dimension: `axis * step + tap * dilation + lower` runs over `size` elements, `unit` apart."""
+    """One dimension: `axis * step + tap * dilation + lower` runs over `size` elements, `unit` apart."""
 
     axis: Axis
     tap: Index
@@ -31,13 +31,6 @@ class Slide:
     @property
     def coordinate(self) -> Index:
         return self.start + self.tap * self.dilation
-
-    @property
-    def reach(self) -> Index:
-        """How many elements all the windows cover, padding included."""
-        return (
-            substitute(self.coordinate - self.lower, {a: a.extent - 1 for a in axes_of(self.coordinate)}) + 1
-        )
 
     @property
     def upper(self) -> Index:
