@@ -1,17 +1,21 @@
 """Forms regions: an anchor nest, and after it the maps and row reductions that need only its own points.
 
-Fusion is greedy and never repeats work. Each refusal leaves a remark with the reason.
+Fusion is greedy and never repeats work. Each refusal leaves a remark with the reason. Only attention that is
+not streamed counts as missed: the other refusals are the right choice, or leave the user nothing to change.
 """
 
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from doccc.ir.addressing import volume
+from doccc.ir.expr import Apply
 from doccc.ir.index import upper
+from doccc.ir.operations import Op
 from doccc.ir.program import Nest, Program, Region, Remark
+from doccc.ir.traversal import postorder
 from doccc.passes.classify import (
     Attention,
     Contraction,
@@ -91,11 +95,11 @@ def _join(
             member = node.group.aligned(nest)
             _check_shape(Region((*node.group.nests, member.nest)), limits)
         except Refusal as refusal:
-            reasons.append(_missed(nest, f"not fused with its producer: {refusal}"))
+            reasons.append(f"not fused with its producer: {refusal}")
         else:
             node.group.add(member)
             return node
-    remarks.extend(dict.fromkeys(reasons))
+    remarks.extend(_remark("analysis", reason, nest) for reason in reasons[:1])
     return None
 
 
@@ -149,20 +153,28 @@ def _streaming_groups(
         if not chain or chain & (absorbed | set(groups)):
             continue
         *inner, last = sorted(chain, key=order.__getitem__)
+        advice = "Apply a plain softmax along the keys, and change nothing between it and the second product"
         try:
             group = streaming_group([nests[member] for member in (*inner, last)])
             attention = as_attention(Region(group.nests))
             if not attention:
                 raise Refusal("no plain softmax lies between the two contractions")
             if not limits.streams(attention):
+                advice = "Use more heads that are each narrower, in float32 or a 16-bit type"
                 raise Refusal("the target has no recipe for heads of this size and type")
         except Refusal as refusal:
-            remarks.append(_missed(nest, f"not streamed: {refusal}"))
+            if any(_exponentiates(nests[member]) for member in inner):  # a pool also takes a maximum
+                message = f"attention is not streamed, so its scores go through memory: {refusal}. {advice}"
+                remarks.append(_remark("missed", message, nest))
         else:
             groups[last] = group
             absorbed.update(inner)
     return groups, absorbed
 
 
-def _missed(nest: Nest, message: str) -> Remark:
-    return Remark("missed", "fuse", message, nest.sources[-1] if nest.sources else None)
+def _exponentiates(nest: Nest) -> bool:
+    return any(isinstance(node, Apply) and node.op is Op.EXP for node in postorder(nest.value))
+
+
+def _remark(kind: Literal["missed", "analysis"], message: str, nest: Nest) -> Remark:
+    return Remark(kind, "fuse", message, nest.sources[-1] if nest.sources else None)

@@ -6,13 +6,13 @@ contraction that reads the result wants its depth there. Inputs, outputs and gat
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 
 from doccc.ir.addressing import mean_stride, ravel
 from doccc.ir.expr import Buffer, Expr, Gather, Load, Space
 from doccc.ir.index import Axis, Index, Quotient, Remainder, axes_of, upper
-from doccc.ir.program import Nest, Program, Region
+from doccc.ir.program import Nest, Program, Region, Remark
 from doccc.ir.transform import map_accesses
 from doccc.passes.classify import as_attention, as_contraction, as_sum_of_products, row_axes
 
@@ -23,13 +23,18 @@ def choose_layouts(program: Program) -> Program:
     wanted = _depth_dimensions(program)
     orders: dict[str, list[int]] = {}
     regions = []
+    remarks: list[Remark] = []
     for region in program.regions:
         rank = {axis: position for position, axis in enumerate(axis_order(_permuted(region, orders)))}
         for nest in region.nests:
-            if nest.buffer.space is Space.GLOBAL and nest.buffer.name not in fixed:
-                orders[nest.buffer.name] = _dimension_order(nest, rank, wanted[nest.buffer.name])
+            remarks += _conversions_of_loads(nest, fixed, wanted)
+            if nest.buffer.space is Space.GLOBAL:
+                order = _dimension_order(nest, rank, wanted[nest.buffer.name])
+                remarks += _conversions_of_store(nest, order, nest.buffer.name in fixed)
+                if nest.buffer.name not in fixed:
+                    orders[nest.buffer.name] = order
         regions.append(_permuted(region, orders))
-    return program.with_regions(regions)
+    return program.with_regions(regions, remarks=remarks)
 
 
 def axis_order(region: Region) -> list[Axis]:
@@ -89,3 +94,32 @@ def _permuted(region: Region, orders: Mapping[str, list[int]]) -> Region:
         return replace(buffer, shape=tuple(buffer.shape[d] for d in order)), tuple(indices[d] for d in order)
 
     return Region(tuple(map_accesses(nest, permute) for nest in region.nests))
+
+
+def _conversions_of_loads(nest: Nest, fixed: Set[str], wanted: Mapping[str, set[int]]) -> Iterator[Remark]:
+    for buffer in dict.fromkeys(read.buffer for read in nest.reads if read.buffer.name in fixed):
+        long = [d for d, size in enumerate(buffer.shape) if size != 1]
+        if nest.combiner and long and (depth := wanted.get(buffer.name)) and long[-1] not in depth:
+            message = (
+                f"converts the layout of a {_spelled(buffer, long)} operand as it loads it "
+                f"({buffer.most_bytes:,} bytes): the dimension that it sums over is not the last"
+            )
+            yield Remark("analysis", "layout", message, nest.sources[-1] if nest.sources else None)
+
+
+def _conversions_of_store(nest: Nest, order: Sequence[int], is_fixed: bool) -> Iterator[Remark]:
+    buffer, source = nest.buffer, nest.sources[-1] if nest.sources else None
+    long = [d for d in order if buffer.shape[d] != 1]
+    if long == sorted(long):
+        return
+    own, chosen = _spelled(buffer, sorted(long)), _spelled(buffer, long)
+    size = f"{buffer.most_bytes:,} bytes"
+    if is_fixed:
+        yield Remark("analysis", "layout", f"converts {chosen} to {own} as it stores it ({size})", source)
+    else:
+        message = f"keeps its {own} result as {chosen}, which needs no conversion ({size})"
+        yield Remark("passed", "layout", message, source)
+
+
+def _spelled(buffer: Buffer, dimensions: Sequence[int]) -> str:
+    return "x".join(str(upper(buffer.shape[d])) for d in dimensions)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from doccc.ir.expr import Buffer, Expr, Load, Space
 from doccc.ir.index import upper
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest, Program, Region
+from doccc.ir.program import Nest, Program, Region, Remark
 from doccc.ir.transform import replace_buffers
 from doccc.ir.types import DType
 from doccc.passes.classify import as_attention, as_sum_of_products, is_window, row_axes
@@ -24,7 +24,14 @@ def set_precision(program: Program, multiply: DType) -> Program:
     for region in program.regions:
         nests = [replace_buffers(nest, narrowed) for nest in region.nests]
         regions.append(Region(tuple(_with_multiply(nest, multiply) for nest in nests)))
-    return program.with_regions(regions)
+    stores = (nest for nest in program.nests if nest.buffer.name in narrowed)
+    return program.with_regions(regions, remarks=(_remark(n, narrowed[n.buffer.name]) for n in stores))
+
+
+def _remark(store: Nest, narrow: Buffer) -> Remark:
+    saved = store.buffer.most_bytes - narrow.most_bytes
+    message = f"stores its result as {narrow.dtype}, which saves {saved:,} bytes"
+    return Remark("passed", "precision", message, store.sources[-1] if store.sources else None)
 
 
 def _with_multiply(nest: Nest, multiply: DType) -> Nest:

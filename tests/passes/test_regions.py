@@ -64,8 +64,8 @@ def kinds(program):
     return [kind_of(region) for region in program.regions]
 
 
-def said(program, words):
-    return any(remark.kind == "missed" and words in remark.message for remark in program.remarks)
+def said(program, words, kind="missed"):
+    return any(remark.kind == kind and words in remark.message for remark in program.remarks)
 
 
 def test_bias_residual_and_activation_are_epilogues():
@@ -85,7 +85,7 @@ def test_a_normalization_joins_its_contraction_where_a_row_fits():
 def test_a_refusal_says_why():
     program = optimized(NORMALIZED, widest_row=4)
     assert len(program.regions) > 1
-    assert said(program, "rows of 8 elements do not fit")
+    assert said(program, "rows of 8 elements do not fit", "analysis")
 
 
 @pytest.mark.parametrize(
