@@ -1,6 +1,7 @@
 """`doccc.compile`: checks what the user asked for, and runs the compiler."""
 
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any, TypeVar, get_args
 from doccc.codegen.names import check_name
 from doccc.errors import InputError
 from doccc.options import ImportOptions, Options, Precision, Progress, TargetName
+from doccc.report.remarks import RemarkFilter, remark_lines
+from doccc.runtime.metadata import read_metadata
 from doccc.runtime.model import Model
 from doccc.runtime.scratch import Scratch
 
@@ -29,6 +32,7 @@ def compile(
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     name: str | None = None,
+    remarks: bool = False,
     dump: PathLike | None = None,
     cache: bool = True,
     jobs: int | None = None,
@@ -60,6 +64,8 @@ def compile(
     else:
         scratch, path = None, _path("output", output)
     build(model, example_inputs, options, path)
+    if remarks:
+        print_remarks(path, RemarkFilter())
     return Model(path, scratch=scratch)
 
 
@@ -74,6 +80,12 @@ def build(
     from doccc.compiler import compile_model
 
     compile_model(model, example_inputs, options, output, progress)
+
+
+def print_remarks(library: Path, wanted: RemarkFilter) -> None:
+    """They are read from the library, so one from the cache has them too."""
+    for line in remark_lines(read_metadata(library).report(), wanted):
+        print(line, file=sys.stderr)
 
 
 def _prepare_output(output: Path, source: Path | None) -> None:

@@ -60,13 +60,15 @@ def _build(
             backend.toolchain.build, folder=Path(folder), cache=store, jobs=jobs, progress=progress
         )
         objects = backend.build(plans, lambda units: build(dump.sources(units)), jobs)
+        report, appendix = describe_build(program, plans, objects)
         link_library(
             output,
             name=options.name,
             target=options.target,
             archs=backend.archs,
             signature=program.signature,
-            report=describe_build(program, plans, objects.registers, objects.workspace_bytes),
+            report=report,
+            appendix=appendix,
             objects=objects.files,
             blobs=objects.blobs,
             toolchain=backend.toolchain,

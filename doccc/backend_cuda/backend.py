@@ -1,6 +1,5 @@
 """The CUDA target: its options, what it can fuse, and its build."""
 
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from doccc.backend_cuda.phases import form_phases, with_roles
 from doccc.backend_cuda.recipes import RECIPES
 from doccc.backend_cuda.recipes.attention import fits_attention
 from doccc.backend_cuda.recipes.rows import WIDEST_ROW
+from doccc.backend_cuda.remarks import accounts_of
 from doccc.codegen.backend import Compile, Objects
 from doccc.codegen.launches import launches_of
 from doccc.codegen.memory import Weights, plan_memory
@@ -74,18 +74,12 @@ class CudaBackend:
         )
 
         built = dict(zip(modules, binaries, strict=True))
-        registers = {}
-        for executable in executables:
-            counts = _register_counts(built[symbol].stderr for symbol in executable.modules)
-            for launch, _ in executable.steps:
-                if launch.kernel.name in counts:
-                    registers[executable.chip.arch, launch.region] = counts[launch.kernel.name]
         blobs = {symbol: [(0, memoryview(binary.path.read_bytes()))] for symbol, binary in built.items()}
         return Objects(
             files=[built_tables.path, built_engine.path],
             blobs={"doccc_weights": weights.pieces, **blobs},
             workspace_bytes=max(executable.memory.arena_bytes for executable in executables),
-            registers=registers,
+            accounts=[account for e in executables for account in accounts_of(e, built, program.signature)],
         )
 
 
@@ -111,9 +105,3 @@ def _device_unit(kernels: Iterable[Emitted], chip: Chip) -> Unit:
     preamble = "".join(f'#include "doccc/device/{header}"\n' for header in headers)
     source = "\n".join((preamble, *(kernel.source for kernel in kernels)))
     return Unit(source, "cuda", chip.nvcc_flags, (INCLUDE,))
-
-
-def _register_counts(logs: Iterable[str]) -> dict[str, int]:
-    """Each kernel's registers, as ptxas reports them."""
-    pattern = re.compile(r"Compiling entry function '(\w+)'.*?Used (\d+) registers", re.DOTALL)
-    return {name: int(count) for log in logs for name, count in pattern.findall(log)}

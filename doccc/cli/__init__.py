@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import doccc
-from doccc.cli import bench, cache, compile, doctor, explain, run, trace
+from doccc.cli import bench, cache, compile, doctor, explain, profile, run, trace
 from doccc.cli.failures import report_failure
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app.command()(compile.compile)
 app.command()(run.run)
 app.command()(bench.bench)
 app.command()(explain.explain)
+app.command()(profile.profile)
 app.command()(doctor.doctor)
 app.add_typer(trace.app, name="trace")
 app.add_typer(cache.app, name="cache")

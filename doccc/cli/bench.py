@@ -3,13 +3,11 @@
 import json
 import re
 from pathlib import Path
-from typing import Annotated
 
-import typer
-
-from doccc.cli.parsing import InputOption, JsonOption, LibraryArgument, parse_dims
-from doccc.cli.printing import print_table, quantity
-from doccc.errors import InputError
+from doccc.cli.parsing import InputOption, JsonOption, LibraryArgument
+from doccc.cli.printing import print_table
+from doccc.cli.reporting import SizeOption, timed_inputs
+from doccc.report.text import quantity
 
 _SECONDS = 1.0
 _PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
@@ -18,24 +16,18 @@ _PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
 def bench(
     library: LibraryArgument,
     inputs: InputOption = None,
-    dim: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=N", help="The size of a dimension, if not its smallest.")
-    ] = None,
+    dim: SizeOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Time a library, with its inputs already on the device."""
     import numpy as np
 
-    from doccc.cli.inputs import read_inputs, sample_inputs
     from doccc.runtime.metadata import read_metadata
     from doccc.runtime.timing import time_library
 
-    if inputs and dim:
-        raise InputError("--dim is for made-up inputs: the files of --input have their own sizes")
     metadata = read_metadata(library)
     signature = metadata.signature
-    arrays = read_inputs(signature, inputs) if inputs else sample_inputs(signature, parse_dims(dim))
-    timing = time_library(metadata, arrays, _SECONDS)
+    timing = time_library(metadata, timed_inputs(signature, inputs, dim), _SECONDS)
 
     latency = {name: float(np.percentile(timing.latencies, at)) for name, at in _PERCENTILES.items()}
     memory = {

@@ -12,9 +12,10 @@ import typer
 
 from doccc.cli.failures import report_failure
 from doccc.cli.parsing import parse_dims, parse_shapes
-from doccc.cli.printing import quantity
+from doccc.cli.reporting import RemarkKindOption, RemarkPassOption, RemarksOption, remark_filter
 from doccc.errors import InputError
 from doccc.options import ImportOptions, Options, Precision, Progress, TargetName
+from doccc.report.text import quantity
 
 
 def compile(
@@ -41,6 +42,9 @@ def compile(
     name: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="What every C symbol starts with.")
     ] = None,
+    remarks: RemarksOption = False,
+    remark_kind: RemarkKindOption = None,
+    remark_pass: RemarkPassOption = None,
     dump: Annotated[Path | None, typer.Option(metavar="DIR", help="Write each stage's program here.")] = None,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the cache.")] = False,
     jobs: Annotated[
@@ -48,9 +52,10 @@ def compile(
     ] = None,
 ) -> None:
     """Compile each model to a shared library and a C header."""
-    from doccc.api import build
+    from doccc.api import build, print_remarks
     from doccc.codegen.names import check_name
 
+    wanted = remark_filter(remarks, remark_kind, remark_pass)
     several = len(models) > 1
     if several and name is not None:
         raise InputError("--name is for one model, because libraries with one name cannot be linked together")
@@ -72,6 +77,8 @@ def compile(
         try:
             with _progress_bar(f"[{position}/{len(models)}] " * several + library.name) as progress:
                 build(model, None, own_options, library, progress)
+            if wanted:
+                print_remarks(library, wanted)
         except Exception as error:
             statuses.add(report_failure(error, debug=bool(context.obj), subject=model if several else None))
         else:

@@ -2,25 +2,60 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from doccc.cli.parsing import JsonOption, LibraryArgument
-from doccc.cli.printing import print_table, quantity
+from doccc.cli.printing import print_table
+from doccc.cli.reporting import (
+    HtmlOption,
+    RemarkKindOption,
+    RemarkPassOption,
+    RemarksOption,
+    check_outputs,
+    remark_filter,
+    write_text,
+)
+from doccc.errors import InputError
+from doccc.report.remarks import remark_lines
+from doccc.report.text import node_list, quantity
 
-_NODES_SHOWN = 3
+if TYPE_CHECKING:
+    from doccc.runtime.metadata import Metadata
 
 
-def explain(library: LibraryArgument, as_json: JsonOption = False) -> None:
-    """Show a library's signature and regions, without running it."""
+def explain(
+    library: LibraryArgument,
+    as_json: JsonOption = False,
+    html: HtmlOption = None,
+    remarks: RemarksOption = False,
+    remark_kind: RemarkKindOption = None,
+    remark_pass: RemarkPassOption = None,
+) -> None:
+    """Show a library's signature and regions, or its remarks, without running it."""
     from doccc.runtime.metadata import read_metadata
+
+    wanted = remark_filter(remarks, remark_kind, remark_pass)
+    if wanted and as_json:
+        raise InputError("--json prints the whole report, remarks included: leave out the remarks' options")
+    metadata = read_metadata(library)
+    if html:
+        from doccc.report.page import render_page
+
+        check_outputs(library, html)
+        write_text(html, render_page(metadata))
+    if as_json:
+        print(json.dumps(metadata.report(), indent=2))
+    elif wanted:
+        for line in remark_lines(metadata.report(), wanted):
+            print(line)
+    else:
+        _print_regions(metadata)
+
+
+def _print_regions(metadata: "Metadata") -> None:
     from doccc.runtime.shapes import spell_shape
 
-    metadata = read_metadata(library)
     signature, report = metadata.signature, metadata.report()
-    if as_json:
-        print(json.dumps(report, indent=2))
-        return
-
     regions = report["regions"]
     print_table(
         [
@@ -34,16 +69,16 @@ def explain(library: LibraryArgument, as_json: JsonOption = False) -> None:
     print_table([("region", "kind", "work", "traffic", "recipe", "nodes"), *map(_row, regions)])
     work = quantity(sum(region["flops"] for region in regions), "FLOP")
     print(f"\nregions: {len(regions)}, work: {work}, workspace: {quantity(report['workspace_bytes'], 'B')}")
+    if missed := sum(remark["kind"] == "missed" for remark in report["remarks"]):
+        print(f"missed optimizations: {missed}; --remark-kind missed lists them")
 
 
 def _row(region: Mapping[str, Any]) -> tuple[object, ...]:
-    nodes = region["nodes"]
-    more = f" and {len(nodes) - _NODES_SHOWN} more" * (len(nodes) > _NODES_SHOWN)
     return (
         region["id"],
         region["kind"],
         quantity(region["flops"], "FLOP"),
         quantity(region["bytes"], "B"),
         ", ".join(dict.fromkeys(variant["recipe"] for variant in region["variants"])),
-        ", ".join(nodes[:_NODES_SHOWN]) + more,
+        node_list(region["nodes"]),
     )

@@ -1,12 +1,13 @@
 """What the pipeline asks of a back end."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from doccc.codegen.launches import Launch
 from doccc.codegen.toolchain import Built, Toolchain, Unit
-from doccc.ir.program import Program
+from doccc.ir.program import Program, Remark
 from doccc.ir.types import DType
 from doccc.passes.fuse import FusionLimits
 from doccc.schedule.scheduler import Plan
@@ -16,13 +17,24 @@ Compile = Callable[[Sequence[Unit]], list[Built]]
 
 
 @dataclass(frozen=True)
+class Account:
+    """What a back end tells the report of one launch. The remarks name no source: they are its region's."""
+
+    arch: str
+    launch: Launch
+    code: str
+    remarks: Sequence[Remark]
+    registers: int | None = None
+
+
+@dataclass(frozen=True)
 class Objects:
-    """What is linked into the library besides the C ABI."""
+    """What is linked into the library besides the C ABI, and an account of each launch."""
 
     files: Sequence[Path]
     blobs: Mapping[str, Sequence[tuple[int, memoryview]]]
     workspace_bytes: int
-    registers: Mapping[tuple[str, int], int] = field(default_factory=dict)  # by architecture and region
+    accounts: Sequence[Account]
 
 
 class Backend(FusionLimits, Protocol):

@@ -19,7 +19,7 @@ from doccc.files import replacing
 from doccc.ir.program import Signature
 from doccc.ir.types import Array
 from doccc.options import TargetName
-from doccc.runtime.metadata import REPORT_SECTION, SIGNATURE_SECTION
+from doccc.runtime.metadata import APPENDIX_SECTION, REPORT_SECTION, SIGNATURE_SECTION
 
 # A file, or pieces at byte offsets with zeros between them. Pieces are taken one at a time.
 Blob = Path | Iterable[tuple[int, bytes | bytearray | memoryview | Array]]
@@ -41,6 +41,7 @@ def link_library(
     blobs: Mapping[str, Blob],
     toolchain: Toolchain,
     cache: Cache,
+    appendix: bytes = b"",
 ) -> None:
     """Write the library `output`, and its header beside it. On failure, the old files stay as they were.
 
@@ -50,6 +51,7 @@ def link_library(
     record = describe(signature, name, target, toolchain.machine, archs)
     entry = Unit(entry_source(signature, record, len(report["regions"])))
     sections = {SIGNATURE_SECTION: msgspec.json.encode(record), REPORT_SECTION: msgspec.json.encode(report)}
+    sections |= {APPENDIX_SECTION: appendix} if appendix else {}
     exports = " ".join(f"{name}_{suffix};" for suffix in EXPORTS)
     try:
         with (

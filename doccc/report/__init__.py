@@ -1,1 +1,4 @@
-"""What a build tells its user: the region report, and dumps of the stages."""
+"""What a build tells its user: remarks, the region report and its page, and dumps of the stages.
+
+`regions`, `work` and `dump` serve the compiler. The others read a finished library, and import none of it.
+"""

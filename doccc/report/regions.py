@@ -1,85 +1,188 @@
-"""The report that a library carries, and `doccc explain` prints."""
+"""The report that a library carries, and its appendix. Only this module walks a program and its plans."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cache
 from typing import Any
 
-from doccc.ir.addressing import volume
-from doccc.ir.expr import Apply, Space
-from doccc.ir.index import upper
-from doccc.ir.program import Nest, Program, Region, Remark, Source
-from doccc.ir.traversal import axes_in, postorder
+from doccc.codegen.backend import Account, Objects
+from doccc.codegen.launches import Kernel
+from doccc.ir.expr import Load
+from doccc.ir.index import Dim
+from doccc.ir.printer import region_text
+from doccc.ir.program import Program, Region, Remark, Source
 from doccc.passes.canonical import region_hash
-from doccc.passes.classify import kind_of
+from doccc.passes.classify import Kind, kind_of
+from doccc.report import work
+from doccc.report.appendix import APPENDIX_VERSION, Appendix, KernelListing, RegionListing
+from doccc.runtime.formulas import value_of
+from doccc.schedule.recipe import Schedule
 from doccc.schedule.scheduler import Plan
 
 REPORT_VERSION = 1
+_NODES_NAMED = 4
 
 
-def describe_build(
-    program: Program, plans: Sequence[Plan], registers: Mapping[tuple[str, int], int], workspace_bytes: int
-) -> dict[str, Any]:
-    """`program` holds the canonical regions, and each plan their schedules in the same order."""
-    homes = {source: position for position, r in enumerate(program.regions) for source in r.sources}
-    return {
+@dataclass(frozen=True)
+class _Variant:
+    arch: str
+    schedule: Schedule[Any]
+    accounts: Sequence[Account]
+    source: str = "default"
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """A canonical region, and what became of it on each architecture."""
+
+    id: int
+    region: Region
+    kind: Kind
+    variants: Sequence[_Variant]
+
+    @property
+    def source(self) -> Source | None:
+        """The node that stands for the whole region."""
+        return next((nest.sources[-1] for nest in self.region.nests if nest.sources), None)
+
+
+def describe_build(program: Program, plans: Sequence[Plan], objects: Objects) -> tuple[dict[str, Any], bytes]:
+    """The report and the packed appendix. `program` holds the canonical regions."""
+    entries = _entries(program, plans, objects.accounts)
+    appendix = _appendix(entries, program.signature.dims)
+    dims = {dim.name: [dim.low, dim.high] for dim in program.signature.dims}
+    report = {
         "version": REPORT_VERSION,
-        "regions": [
-            {
-                "id": position,
-                "hash": region_hash(region),
-                "kind": kind_of(region).value,
-                "nodes": list(dict.fromkeys(source.name for source in region.sources)),
-                "flops": sum(map(_operations, region.nests)),
-                "bytes": _traffic(region),
-                "variants": [_variant(plan, position, registers) for plan in plans],
-            }
-            for position, region in enumerate(program.regions)
-        ],
-        "remarks": [_remark(remark, homes) for remark in dict.fromkeys(program.remarks)],
+        "regions": [_region(*pair, dims) for pair in zip(entries, appendix.regions, strict=True)],
+        "remarks": _remarks(entries, program.remarks),
         "tuner": {"requests": 0, "measured": 0},
-        "workspace_bytes": workspace_bytes,
+        "workspace_bytes": objects.workspace_bytes,
     }
+    return report, appendix.packed()
 
 
-def _variant(plan: Plan, position: int, registers: Mapping[tuple[str, int], int]) -> dict[str, Any]:
-    schedule = plan.schedules[position]
+def _entries(program: Program, plans: Sequence[Plan], accounts: Sequence[Account]) -> list[_Entry]:
+    found = defaultdict(list)
+    for account in accounts:
+        found[account.arch, account.launch.region].append(account)
+    return [
+        _Entry(
+            n, region, kind_of(region), [_Variant(p.arch, p.schedules[n], found[p.arch, n]) for p in plans]
+        )
+        for n, region in enumerate(program.regions)
+    ]
+
+
+def _region(entry: _Entry, listing: RegionListing, dims: Mapping[str, list[int]]) -> dict[str, Any]:
+    largest = {name: high for name, (_, high) in dims.items()}
     return {
-        "arch": plan.arch,
-        "dims": {dim.name: [dim.low, dim.high] for dim in plan.program.signature.dims},
-        "recipe": schedule.recipe,
-        "parameters": asdict(schedule),
-        "source": "default",
-        "registers": registers.get((plan.arch, position)),
+        "id": entry.id,
+        "hash": region_hash(entry.region),
+        "kind": entry.kind.value,
+        "nodes": _nodes(entry.region),
+        "flops": value_of(listing.flops, largest),
+        "bytes": value_of(listing.bytes, largest),
+        "variants": [
+            {
+                "arch": variant.arch,
+                "dims": dims,
+                "recipe": variant.schedule.recipe,
+                "parameters": asdict(variant.schedule),
+                "source": variant.source,
+                "registers": max((a.registers for a in variant.accounts if a.registers), default=None),
+            }
+            for variant in entry.variants
+        ],
     }
 
 
-def _remark(remark: Remark, homes: Mapping[Source, int]) -> dict[str, Any]:
-    source = remark.source
-    return {
-        "kind": remark.kind,
-        "pass": remark.origin,
-        "region": homes.get(source) if source else None,
-        "node": source and source.name,
-        "file": source and source.file,
-        "line": source and source.line,
-        "message": remark.message,
-    }
+def _nodes(region: Region) -> list[str]:
+    return list(dict.fromkeys(source.name for source in region.sources))
 
 
-def _operations(nest: Nest) -> int:
-    """Floating-point operations at the largest dimensions, each function counting as one."""
-    each = sum(isinstance(node, Apply) and node.dtype.is_float for node in postorder(nest.value))
-    return (each + bool(nest.combiner)) * upper(volume(nest.all_axes))
+def _appendix(entries: Sequence[_Entry], dims: Sequence[Dim]) -> Appendix:
+    positions: dict[tuple[str, str], int] = {}
+    kernels: list[KernelListing] = []
+
+    @cache
+    def scheduled(kernel: Kernel) -> str:
+        return region_text(kernel.region)
+
+    def position_of(account: Account) -> int:
+        key = account.arch, account.launch.kernel.name
+        if key not in positions:
+            positions[key] = len(kernels)
+            kernels.append(KernelListing(*key, scheduled(account.launch.kernel), account.code))
+        return positions[key]
+
+    regions = [
+        RegionListing(
+            canonical=region_text(entry.region),
+            kernels=[position_of(account) for variant in entry.variants for account in variant.accounts],
+            arithmetic=str(work.arithmetic(entry.region, entry.kind)),
+            flops=work.operations(entry.region, dims),
+            bytes=work.traffic(entry.region, entry.kind, dims),
+        )
+        for entry in entries
+    ]
+    return Appendix(APPENDIX_VERSION, regions, kernels)
 
 
-def _traffic(region: Region) -> int:
-    """The fewest bytes to move: what is read of each input, once, and each output."""
-    touched = dict.fromkeys((buffer.name for buffer in region.inputs), 0)
-    element_bytes = {buffer.name: buffer.dtype.size for buffer in region.inputs}
-    for nest in region.nests:
-        for read in (read for read in nest.reads if read.buffer.name in touched):
-            touched[read.buffer.name] += upper(volume(axes_in(read)))
-            if read.buffer.space is Space.CONSTANT and nest.multiply:
-                element_bytes[read.buffer.name] = min(read.buffer.dtype.size, nest.multiply.size)
-    read_bytes = sum(min(touched[b.name], upper(b.size)) * element_bytes[b.name] for b in region.inputs)
-    return read_bytes + sum(buffer.most_bytes for buffer in region.outputs)
+def _remarks(entries: Sequence[_Entry], of_passes: Sequence[Remark]) -> list[dict[str, Any]]:
+    """In the order of the regions, after those about nodes that left no region."""
+    # A node may be spread over several regions. The one that it stands for has the best claim.
+    homes = {source: entry.id for entry in entries for source in entry.region.sources}
+    homes |= {entry.source: entry.id for entry in entries if entry.source}
+    placed: list[tuple[Remark, int | None, str | None]] = [
+        (remark, homes.get(remark.source) if remark.source else None, None) for remark in of_passes
+    ]
+    for entry in entries:
+        placed += [(remark, entry.id, None) for remark in _of_region(entry)]
+        placed += [
+            (r, entry.id, variant.arch) for variant in entry.variants for r in _of_variant(entry, variant)
+        ]
+
+    records = []
+    for remark, region, arch in sorted(dict.fromkeys(placed), key=lambda p: -1 if p[1] is None else p[1]):
+        source = remark.source or (None if region is None else entries[region].source)
+        records.append(
+            {
+                "kind": remark.kind,
+                "pass": remark.origin,
+                "region": region,
+                "arch": arch,
+                "node": source and source.name,
+                "file": source and source.file,
+                "line": source and source.line,
+                "message": remark.message,
+            }
+        )
+    return records
+
+
+def _of_region(entry: _Entry) -> Iterator[Remark]:
+    nodes = _nodes(entry.region)
+    if len(nodes) > 1:
+        names = ", ".join(map(repr, nodes[:_NODES_NAMED])) + ", ..." * (len(nodes) > _NODES_NAMED)
+        yield Remark("passed", "fuse", f"fused {len(nodes)} nodes into one {entry.kind.value}: {names}", None)
+    if all(isinstance(nest.value, Load) and not nest.combiner for nest in entry.region.nests):
+        size = sum(buffer.most_bytes for buffer in entry.region.outputs)
+        yield Remark("analysis", "layout", f"a kernel of its own only moves data ({size:,} bytes)", None)
+
+
+def _of_variant(entry: _Entry, variant: _Variant) -> Iterator[Remark]:
+    parameters = ", ".join(f"{name}={value}" for name, value in asdict(variant.schedule).items())
+    message = f"its {variant.source} schedule is {variant.schedule.recipe}({parameters})"
+    yield Remark("analysis", "schedule", message, None)
+    for account in variant.accounts[:-1]:
+        size = sum(buffer.most_bytes for buffer in account.launch.kernel.region.outputs)
+        message = f"a kernel of its own first pads, packs or converts an operand ({size:,} bytes)"
+        yield Remark("analysis", "layout", message, None)
+    remarks = [remark for account in variant.accounts for remark in account.remarks]
+    if entry.kind is Kind.CONTRACTION and not any(remark.origin == "matrix" for remark in remarks):
+        message = (
+            "uses no matrix tiles, which need several rows and columns, and operands that are not gathered"
+        )
+        yield Remark("analysis", "matrix", message, None)
+    yield from remarks

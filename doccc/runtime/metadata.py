@@ -1,4 +1,4 @@
-"""What a library says about itself in its ELF sections: its signature and its report."""
+"""What a library says about itself in its ELF sections: its signature, its report and its appendix."""
 
 import os
 from dataclasses import dataclass
@@ -9,10 +9,12 @@ import msgspec
 
 from doccc.errors import InputError
 from doccc.runtime.elf import read_sections
+from doccc.runtime.formulas import Formula
 
 ABI_VERSION = 1
 SIGNATURE_SECTION = ".doccc.signature"
 REPORT_SECTION = ".doccc.report"
+APPENDIX_SECTION = ".doccc.appendix"
 
 
 class DimRecord(msgspec.Struct, frozen=True):
@@ -21,12 +23,13 @@ class DimRecord(msgspec.Struct, frozen=True):
     max: int
 
 
-class TensorRecord(msgspec.Struct, frozen=True):
-    """An open size is a dimension's name or, in an output, a formula over such names."""
+class TensorRecord(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An open size is a dimension's name, or a formula over such names."""
 
     name: str
     shape: tuple[int | str, ...]
     dtype: str
+    is_bounded: bool = False  # the data decide a size, which reads `at most N`
 
 
 class Versioned(msgspec.Struct, frozen=True):
@@ -43,6 +46,7 @@ class SignatureRecord(Versioned, frozen=True):
     dims: tuple[DimRecord, ...]
     inputs: tuple[TensorRecord, ...]
     outputs: tuple[TensorRecord, ...]
+    formulas: dict[str, Formula] = {}  # what each open size of an input stands for
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,7 @@ class Metadata:
     inode: int
     signature: SignatureRecord
     report_json: bytes
+    appendix: bytes  # as doccc.report.appendix packs it
 
     def report(self) -> dict[str, Any]:
         try:
@@ -79,4 +84,5 @@ def read_metadata(path: Path) -> Metadata:
         signature = msgspec.json.decode(sections[SIGNATURE_SECTION], type=SignatureRecord)
     except ValueError as error:
         raise InputError(f"{path} has a damaged signature: {error}") from error
-    return Metadata(path.absolute(), inode, signature, sections[REPORT_SECTION])
+    appendix = sections.get(APPENDIX_SECTION, b"")
+    return Metadata(path.absolute(), inode, signature, sections[REPORT_SECTION], appendix)

@@ -1,10 +1,10 @@
 """Times a library through its C ABI, with no framework, and with no copy in the timed calls."""
 
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,8 @@ from doccc.runtime.library import Context, Library
 from doccc.runtime.metadata import Metadata
 from doccc.runtime.session import Session
 from doccc.runtime.shapes import resolve
+
+T = TypeVar("T")
 
 _FEWEST_CALLS = 10
 
@@ -28,11 +30,22 @@ class Timing:
 
 def time_library(metadata: Metadata, inputs: Sequence[NDArray[Any]], seconds: float) -> Timing:
     """Warm up, measure latency for about `seconds`, and then throughput over as many calls."""
+    with prepared_calls(metadata, inputs) as (dims, time_calls):
+        repeat(time_calls, seconds / 4, fewest=2)
+        latencies = repeat(time_calls, seconds, _FEWEST_CALLS)
+        return Timing(dims, latencies, len(latencies) / time_calls(len(latencies)))
+
+
+@contextmanager
+def prepared_calls(
+    metadata: Metadata, inputs: Sequence[NDArray[Any]]
+) -> Iterator[tuple[dict[str, int], Callable[..., float]]]:
+    """Gives the inputs' dimensions, and a function that times `count` calls and the wait for the last."""
     library = Library(metadata)
     device = HOST if library.signature.target == "cpu" else gpu.current_device()
-    # An ordinary call checks the inputs, and leaves outputs of the right sizes.
-    outputs = Session(library, 0, device).call(inputs, None, None)
-    dims, _ = resolve(library, *(array.shape for array in inputs))
+    results = Session(library, 0, device).call(inputs, None, None)  # an ordinary call checks the inputs
+    dims, rooms = resolve(library, *(array.shape for array in inputs))
+    outputs = [np.empty(room, result.dtype) for room, result in zip(rooms, results, strict=True)]
     arrays = [np.ascontiguousarray(array) for array in (*inputs, *outputs)]
     context = Context(library, 0, device)
 
@@ -52,14 +65,11 @@ def time_library(metadata: Metadata, inputs: Sequence[NDArray[Any]], seconds: fl
             context.synchronize()
             return time.perf_counter() - start
 
-        _repeat(time_calls, seconds / 4, fewest=2)
-        latencies = _repeat(time_calls, seconds, _FEWEST_CALLS)
-        rate = len(latencies) / time_calls(len(latencies))
-    return Timing({dim.name: dims[i] for i, dim in enumerate(library.signature.dims)}, latencies, rate)
+        yield {dim.name: dims[i] for i, dim in enumerate(library.signature.dims)}, time_calls
 
 
-def _repeat(measure: Callable[[], float], seconds: float, fewest: int) -> list[float]:
-    samples: list[float] = []
+def repeat(measure: Callable[[], T], seconds: float, fewest: int) -> list[T]:
+    samples: list[T] = []
     end = time.perf_counter() + seconds
     while len(samples) < fewest or time.perf_counter() < end:
         samples.append(measure())

@@ -1,0 +1,207 @@
+"""What each CUDA kernel does with the hardware, from its scheduled IR, its schedule and ptxas's report."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from doccc.backend_cuda.chip import Chip
+from doccc.backend_cuda.emit.host import Executable
+from doccc.backend_cuda.emit.kernel import Emitted
+from doccc.backend_cuda.emit.values import Context, Values
+from doccc.backend_cuda.recipes.common import VECTOR_BYTES
+from doccc.backend_cuda.team import COLUMNS, ROW, WARP, Team
+from doccc.codegen.backend import Account
+from doccc.codegen.launches import Launch
+from doccc.codegen.toolchain import Built
+from doccc.ir.addressing import Guard, atoms_of, evaluate, guard_of, ravel, stride
+from doccc.ir.expr import Buffer, Load, Space
+from doccc.ir.index import Atom, Axis, Dim, Index, substitute, upper
+from doccc.ir.program import Loop, LoopKind, Nest, Remark, Signature, Stmt, Tile
+from doccc.ir.types import DType
+
+_SECTOR_BYTES = 32  # the least that the memory system moves
+_WELL_COALESCED = 0.75
+_BADLY_COALESCED = 0.25
+_LARGE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Usage:
+    registers: int
+    spill_stores: int
+    spill_loads: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class _Access:
+    """Each thread moves `width` bytes at once, and a warp uses `efficiency` of the sectors it touches."""
+
+    buffer: Buffer
+    verb: str
+    width: int
+    efficiency: float
+
+
+def accounts_of(executable: Executable, built: Mapping[str, Built], signature: Signature) -> list[Account]:
+    usages = parse_ptxas("".join(built[symbol].stderr for symbol in executable.modules))
+    emitted = {each.kernel: each for module in executable.modules.values() for each in module}
+    accesses = {kernel: list(_accesses(each)) for kernel, each in emitted.items()}
+    accounts = []
+    for launch, _ in executable.steps:
+        each, usage = emitted[launch.kernel], usages.get(launch.kernel.name)
+        remarks = (
+            *_matrix(each, executable.chip),
+            *_pipeline(each),
+            *_memory(each, accesses[launch.kernel]),
+            *_scattered_ports(launch, accesses[launch.kernel], signature),
+            *([_resources(each, usage)] if usage else []),
+        )
+        registers = usage.registers if usage else None
+        accounts.append(Account(executable.chip.arch, launch, each.source, remarks, registers))
+    return accounts
+
+
+def parse_ptxas(log: str) -> dict[str, Usage]:
+    """Each kernel's usage by its name. ptxas leaves out a figure that is zero."""
+    _, *parts = re.split(r"Compiling entry function '(\w+)'", log)
+    units = ("registers", "bytes spill stores", "bytes spill loads", "bytes smem")
+    return {
+        name: Usage(*(int(found[1]) if (found := re.search(rf"(\d+) {unit}", text)) else 0 for unit in units))
+        for name, text in zip(parts[::2], parts[1::2], strict=True)
+    }
+
+
+def _resources(emitted: Emitted, usage: Usage) -> Remark:
+    spills = "no spills"
+    if usage.spill_stores or usage.spill_loads:
+        spills = f"{usage.spill_stores} bytes of spill stores and {usage.spill_loads} of spill loads"
+    message = (
+        f"{usage.registers} registers for each of {emitted.team.block_threads} threads, {spills}, "
+        f"and {usage.shared_bytes + emitted.shared_bytes:,} bytes of shared memory"
+    )
+    return Remark("analysis", "resources", message, None)
+
+
+def _statements(body: Iterable[Stmt]) -> Iterator[Stmt]:
+    for statement in body:
+        yield statement
+        if isinstance(statement, Loop):
+            yield from _statements(statement.body)
+
+
+def _matrix(emitted: Emitted, chip: Chip) -> Iterator[Remark]:
+    products = [s for s in _statements([emitted.kernel.loop]) if isinstance(s, Tile) and s.nest.over]
+    for tile in products:
+        dtype = tile.nest.multiply or tile.nest.value.dtype
+        shape = "x".join(str(axis.extent) for axis in tile.nest.all_axes)
+        done = f"multiplies {dtype} tiles of {shape} with {tile.instruction}"
+        if dtype is DType.F64:
+            message = f"{done}, without tensor cores. Convert the model to float32 if it can bear that"
+            yield Remark("missed", "matrix", message, None)
+        elif tile.instruction == "fma":
+            message = f"{done}; --precision tf32, fp16 or bf16 would let it use tensor cores"
+            yield Remark("analysis", "matrix", message, None)
+        elif tile.instruction == "mma" and chip.is_hopper and len(products) == 1:
+            needs = f"stored operands of its type, whose depth lies together in runs of {VECTOR_BYTES} bytes"
+            yield Remark("passed", "matrix", f"{done}; wgmma would need {needs}", None)
+        else:
+            yield Remark("passed", "matrix", done, None)
+
+
+def _pipeline(emitted: Emitted) -> Iterator[Remark]:
+    team = emitted.team
+    for loop in _statements([emitted.kernel.loop]):
+        if not isinstance(loop, Loop) or loop.kind is not LoopKind.PIPELINED:
+            continue
+        steps = upper(loop.axis.extent)
+        if team.stages > 1 and (steps > 1 or team.is_persistent):
+            message = f"pipelines its loop of {steps} step{'s' * (steps != 1)}, {team.stages} stages deep"
+            message += ", from tile to tile" * team.is_persistent
+            message += f", on each of a cluster's {team.split} blocks" * (team.split > 1)
+            yield Remark("passed", "pipeline", message, None)
+        else:
+            yield Remark("analysis", "pipeline", "is not pipelined: its whole depth is one step", None)
+
+
+def _memory(emitted: Emitted, accesses: Sequence[_Access]) -> Iterator[Remark]:
+    tiles = (s for s in _statements([emitted.kernel.loop]) if isinstance(s, Tile))
+    if any(tile.nest.buffer.space is Space.SHARED for tile in tiles):
+        yield Remark("passed", "vectorize", "loads its operands' tiles with the copy engine (TMA)", None)
+    for verb in ("loads", "stores"):
+        if not (own := [access for access in accesses if access.verb == verb]):
+            continue
+        widths = " or ".join(map(str, sorted({access.width for access in own}, reverse=True)))
+        done, worst = f"{verb} {widths} bytes a thread", min(access.efficiency for access in own)
+        if worst >= _WELL_COALESCED:
+            yield Remark("passed", "vectorize", f"{done}, coalesced", None)
+        else:
+            message = f"{done}, not coalesced: a warp uses as little as {worst:.0%} of the memory it touches"
+            yield Remark("analysis", "vectorize", message, None)
+
+
+def _scattered_ports(launch: Launch, accesses: Sequence[_Access], signature: Signature) -> Iterator[Remark]:
+    """The order of an input or an output is the one layout that the user chooses."""
+    names = {port.storage: port.name for port in (*signature.inputs, *signature.outputs)}
+    storages = {p.name: a.name for p, a in zip(launch.kernel.parameters, launch.arguments, strict=True)}
+    for access in accesses:
+        name = names.get(storages[access.buffer.name])
+        if name and access.efficiency < _BADLY_COALESCED and access.buffer.most_bytes >= _LARGE_BYTES:
+            message = (
+                f"{access.verb} {name!r} across its rows. "
+                "Give it the dimension order of the tensors that it is computed with"
+            )
+            yield Remark("missed", "vectorize", message, None)
+
+
+def _accesses(emitted: Emitted) -> Iterator[_Access]:
+    """The threads' own first load and store of each tensor. The rest are mostly a window's other taps."""
+    firsts: dict[tuple[Buffer, str], tuple[Nest, Nest | Load]] = {}
+    for nest in (s for s in _statements([emitted.kernel.loop]) if isinstance(s, Nest)):
+        for read in (read for read in nest.reads if isinstance(read, Load)):
+            firsts.setdefault((read.buffer, "loads"), (nest, read))
+        firsts.setdefault((nest.buffer, "stores"), (nest, nest))
+    for (buffer, verb), (nest, access) in firsts.items():
+        if buffer.space is Space.GLOBAL:
+            yield _access(emitted.team, nest, access, verb)
+
+
+def _access(team: Team, nest: Nest, access: Nest | Load, verb: str) -> _Access:
+    """Places the first warp of the first block as the emitter does, and looks at its addresses."""
+    buffer, thread = access.buffer, np.arange(WARP)
+    address, guard = ravel(access.indices, buffer.shape), guard_of((*access.guard, *nest.guard))
+    point: dict[Atom, Any] = defaultdict(int, {a: a.high for a in atoms_of(address) if isinstance(a, Dim)})
+    if nest.buffer.space is Space.SHARED:
+        (row, column), lanes = nest.axes, VECTOR_BYTES // nest.buffer.dtype.size
+        is_whole = _is_whole(team, column, lanes, address, guard)
+        rows, chunks = upper(row.extent), upper(column.extent) // lanes
+        point[row] = thread // chunks if is_whole else thread % rows
+        point[column] = (thread % chunks if is_whole else thread // rows) * lanes
+    else:
+        lanes, is_whole, number = team.vector, False, Axis("thread", team.threads)
+        point[number] = thread
+        for axis in nest.all_axes:
+            if axis.name == ROW:
+                point[axis] = evaluate(team.row(number, 0), point)
+            elif axis.name in COLUMNS:
+                point[axis] = thread % team.per_row * lanes
+                is_whole = _is_whole(team, axis, lanes, address, guard)
+    width = buffer.dtype.size * (lanes if is_whole else 1)
+    starts = set(np.atleast_1d(evaluate(address, point) * buffer.dtype.size).tolist())
+    sectors = {(start - min(starts)) // _SECTOR_BYTES for start in starts}
+    # One sector is the least that any access costs, so a broadcast wastes nothing.
+    efficiency = min(len(starts) * width / (len(sectors) * _SECTOR_BYTES), 1) if len(sectors) > 1 else 1
+    return _Access(buffer, verb, min(width, VECTOR_BYTES), efficiency)
+
+
+def _is_whole(team: Team, column: Axis, lanes: int, address: Index, guard: Guard) -> bool:
+    if stride(address, column) not in (1, None):  # spares the costly substitution
+        return False
+    lane = Axis("v", lanes)
+    mapping = {column: Axis("vector", column.extent // lanes) * lanes + lane}
+    guard = guard_of(substitute(condition, mapping) for condition in guard)
+    return Values(Context(team, "int", quick=False), lane, ()).is_whole(substitute(address, mapping), guard)

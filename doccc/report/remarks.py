@@ -1,0 +1,44 @@
+"""Prints a report's remarks as a compiler prints its diagnostics."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from doccc.errors import InputError
+from doccc.report.text import printable
+
+KINDS = ("passed", "missed", "analysis")
+PASSES = (
+    *("import", "algebra", "fuse", "precision", "layout"),
+    *("schedule", "matrix", "pipeline", "vectorize", "resources"),
+)
+
+
+@dataclass(frozen=True)
+class RemarkFilter:
+    """Keeps the remarks of any of `kinds` from any of `passes`. To name none is to name all."""
+
+    kinds: Sequence[str] = ()
+    passes: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for what, given, known in (("kind", self.kinds, KINDS), ("pass", self.passes, PASSES)):
+            if unknown := [name for name in given if name not in known]:
+                raise InputError(f"a remark's {what} is one of {', '.join(known)}, not {unknown[0]!r}")
+
+    def keeps(self, remark: Mapping[str, Any]) -> bool:
+        is_of_kind = not self.kinds or remark["kind"] in self.kinds
+        return is_of_kind and (not self.passes or remark["pass"] in self.passes)
+
+
+def remark_lines(report: Mapping[str, Any], wanted: RemarkFilter) -> Iterator[str]:
+    has_archs = any(len(region["variants"]) > 1 for region in report["regions"])
+    for remark in filter(wanted.keeps, report["remarks"]):
+        tags = [remark["kind"], remark["pass"]]
+        tags += [] if remark["region"] is None else [f"region {remark['region']}"]
+        tags += [remark["arch"]] if has_archs and remark["arch"] else []
+        yield printable(f"{place_of(remark)}: remark: {remark['message']} [{', '.join(tags)}]")
+
+
+def place_of(remark: Mapping[str, Any]) -> str:
+    return f"{remark['file']}:{remark['line']}" if remark["file"] else remark["node"] or "model"

@@ -1,0 +1,76 @@
+"""The least that a canonical region must compute and move, as formulas over the named dimensions.
+
+A schedule may do more: it pads tiles and reads operands again. Winograd's recipe multiplies less.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from doccc.codegen.formulas import formula_of
+from doccc.ir.addressing import atoms_of, volume
+from doccc.ir.expr import Apply, Expr, Space
+from doccc.ir.index import Atom, Axis, Dim, Index, axes_of, substitute
+from doccc.ir.operations import Op
+from doccc.ir.program import Region
+from doccc.ir.traversal import axes_in, indices_in, postorder
+from doccc.ir.types import DType
+from doccc.passes.classify import Kind
+from doccc.runtime.formulas import Formula
+
+_MOVES = (Op.CAST, Op.ROUND_F16, Op.ROUND_BF16, Op.WHERE)
+
+
+def operations(region: Region, dims: Sequence[Dim]) -> Formula:
+    """Floating-point operations, each function counting as one.
+
+    Each counts once for each point of the axes that it depends on, so a map inside a contraction's operand
+    is not multiplied by the other operand's size.
+    """
+    counts: list[Index] = []
+    for nest in region.nests:
+        used: dict[Expr, frozenset[Axis]] = {}
+        for node in postorder(nest.value):
+            used[node] = axes_of(*indices_in(node)).union(*(used[operand] for operand in node.operands))
+            if isinstance(node, Apply) and node.dtype.is_float and node.op not in _MOVES:
+                counts.append(volume(used[node]))
+        if nest.combiner and nest.value.dtype.is_float:
+            counts.append(volume(nest.all_axes))
+    return _sum(_formula(count, dims) for count in counts)
+
+
+def traffic(region: Region, kind: Kind, dims: Sequence[Dim]) -> Formula:
+    """Bytes: what is read of each input, once, and each output. Weights count as they are packed."""
+    reads: defaultdict[str, dict[Expr, Formula]] = defaultdict(dict)
+    sizes = {buffer.name: buffer.dtype.size for buffer in region.inputs}
+    for nest in region.nests:
+        for read in (read for read in nest.reads if read.buffer.name in sizes):
+            reads[read.buffer.name][read] = _formula(volume(axes_in(read)), dims)
+            if read.buffer.space is Space.CONSTANT and nest.multiply and kind is Kind.CONTRACTION:
+                sizes[read.buffer.name] = min(read.buffer.dtype.size, nest.multiply.size)
+    loads = (
+        ["*", sizes[buffer.name], ["min", _sum(reads[buffer.name].values()), _formula(buffer.size, dims)]]
+        for buffer in region.inputs
+    )
+    stores = (_formula(buffer.size * buffer.dtype.size, dims) for buffer in region.outputs)
+    return _sum((*loads, *stores))
+
+
+def arithmetic(region: Region, kind: Kind) -> DType:
+    """The type whose peak bounds the region. Only contractions have instructions for narrow factors."""
+    anchor = region.nests[0]
+    if anchor.multiply and kind in (Kind.CONTRACTION, Kind.ATTENTION):
+        return anchor.multiply
+    return DType.F64 if anchor.value.dtype is DType.F64 else DType.F32
+
+
+def _sum(terms: Iterable[Formula]) -> Formula:
+    terms = list(terms)
+    known = sum(term for term in terms if isinstance(term, int))
+    others = [term for term in terms if not isinstance(term, int)]
+    return ["+", known, *others] if others else known
+
+
+def _formula(index: Index, dims: Sequence[Dim]) -> Formula:
+    """A dimension other than the caller's `dims` is set by the data, and counts at its largest."""
+    inner: dict[Atom, Index] = {a: a.high for a in atoms_of(index) if isinstance(a, Dim) and a not in dims}
+    return formula_of(substitute(index, inner) if inner else index)
