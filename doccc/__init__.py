@@ -1,6 +1,6 @@
 """Compile ONNX and PyTorch models to fast shared libraries, and call them.
 
-The names here are the whole public interface; every submodule is private.
+The names here are the whole public interface; every other submodule is private.
 """
 
 from importlib import import_module
@@ -9,17 +9,20 @@ from typing import TYPE_CHECKING
 from doccc.errors import CompileError, DeviceError, Error, InputError
 
 if TYPE_CHECKING:
+    from doccc import onnx_backend
     from doccc.api import compile
     from doccc.runtime.model import Model, load
 
 __version__ = "0.1.0"
-__all__ = ["CompileError", "DeviceError", "Error", "InputError", "Model", "compile", "load"]
+__all__ = ["CompileError", "DeviceError", "Error", "InputError", "Model", "compile", "load", "onnx_backend"]
 
 # Imported on first use, so that loading a library never imports the compiler.
 _HOMES = {"compile": "doccc.api", "load": "doccc.runtime.model", "Model": "doccc.runtime.model"}
 
 
 def __getattr__(name: str) -> object:
+    if name == "onnx_backend":
+        return import_module("doccc.onnx_backend")
     if name not in _HOMES:
         raise AttributeError(f"module 'doccc' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)
