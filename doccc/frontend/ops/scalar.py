@@ -163,5 +163,6 @@ def mish(x: Expr) -> Expr:
 
 def gelu(x: Expr, approximate: str) -> Expr:
     if approximate == "tanh":
-        return x * 0.5 * (1 + tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)))
+        # (1 + tanh(u)) / 2 as a logistic function, in which nothing cancels for negative x.
+        return x / (1 + exp((x + x * x * x * 0.044715) * -math.sqrt(8 / math.pi)))
     return x * 0.5 * (1 + apply(Op.ERF, x * math.sqrt(0.5)))

@@ -10,6 +10,7 @@ from doccc.passes.algebra.compose import compose
 from doccc.passes.algebra.concatenation import split_concatenation
 from doccc.passes.algebra.graph import Graph
 from doccc.passes.algebra.hoist import hoist_factors
+from doccc.passes.algebra.logarithms import keep_small_terms
 from doccc.passes.algebra.partial_sums import split_long_reduction
 from doccc.passes.algebra.pooling import pool_first
 from doccc.passes.algebra.resampling import move_before_resampling
@@ -32,6 +33,7 @@ def rewrite_algebra(program: Program) -> Program:
     _sweep(graph, merge_shifts)
     merge_siblings(graph)
     _sweep(graph, pool_first)
+    _sweep(graph, keep_small_terms)
     _sweep(graph, split_long_reduction)
     result = graph.program()
     return result if result.nests == program.nests else inline(simplify(result))
