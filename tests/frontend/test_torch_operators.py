@@ -210,3 +210,12 @@ def test_an_embedding_does_not_wrap_negative_indices():
     program = imported(Function(nn.embedding), (tokens, table))
     with pytest.raises(InputError, match="outside"):
         run(program, [-tokens.numpy(), table.numpy()])
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.float32, torch.float64])
+def test_linspace_converts_its_bounds_first(dtype):
+    def forward(low, high):
+        bounds = [(low, high), (high, low), (low, 9), (-2.5, high), (0.5, 7.9)]
+        return [torch.linspace(a, b, steps, dtype=dtype) for a, b in bounds for steps in (0, 1, 2, 7)]
+
+    assert_matches_eager(forward, torch.tensor(-3.7), torch.tensor(10.6))

@@ -10,7 +10,7 @@ from doccc.frontend.onnx.loading import element_type
 from doccc.frontend.onnx.node import TRANSLATIONS, Node, translates
 from doccc.frontend.ops import contractions, indexing, normalization, reductions, scalar, views, windows
 from doccc.frontend.ops.windows import Window
-from doccc.frontend.sizes import axis_of, require, text
+from doccc.frontend.sizes import axis_of, equal, require, text
 from doccc.ir.addressing import ravel, unravel
 from doccc.ir.expr import index_value, where
 from doccc.ir.index import Index, ceil_div, maximum, product
@@ -117,7 +117,16 @@ def _max_unpool(node: Node, x: Tensor, indices: Tensor, wanted: Tensor | None = 
 
 @translates("AveragePool")
 def _average_pool(node: Node, x: Tensor) -> Tensor:
-    return windows.average_pool(x, _pool_windows(node, x), node.get("count_include_pad"))
+    sliding, counts_padding = _pool_windows(node, x), node.get("count_include_pad")
+    if counts_padding and not any(w.before != 0 or w.after != 0 for w in sliding):
+        for window, length in zip(sliding, x.shape[2:], strict=True):
+            require(
+                window.dilation == 1
+                or equal(window.count(length), replace(window, ceil=False).count(length)),
+                "ONNX's tests and ONNX Runtime disagree on whether count_include_pad counts what a dilated "
+                "window overhangs when there are no pads; set it to 0, or give pads",
+            )
+    return windows.average_pool(x, sliding, counts_padding)
 
 
 @translates("LpPool")

@@ -11,7 +11,7 @@ from doccc.frontend.ops import scalar, views
 from doccc.frontend.sizes import axis_of, fixed, replaced, require
 from doccc.frontend.torch.call import Call, Scalar, translates
 from doccc.ir.addressing import within
-from doccc.ir.expr import Expr, cast
+from doccc.ir.expr import Expr, cast, holds, where
 from doccc.ir.index import Index, ceil_div, maximum, minimum, total
 from doccc.ir.types import DType
 
@@ -87,6 +87,21 @@ translates("zeros ones empty.memory_format empty_strided empty_permuted")(
 )
 translates("new_zeros new_ones new_empty")(lambda call, x, shape: _filled(call, shape, _initial(call)))
 translates("zeros_like ones_like empty_like")(lambda call, x: _filled(call, x.shape, _initial(call)))
+
+
+@translates("linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor")
+def _linspace(call: Call, start: Tensor | Scalar, end: Tensor | Scalar, steps: Index) -> Tensor:
+    """The bounds are converted to the result's type first, and each half counts from its own end."""
+    exact = call.dtype.value_type if call.dtype.is_float else DType.F64
+    first, last = (call.tensor(bound).to(exact)[()] for bound in (start, end))
+    step = (last - first) / scalar.number(maximum(steps - 1, 1), exact)
+
+    def value(i: Point) -> Expr:
+        rising = first + step * scalar.number(i[0], exact)
+        falling = last - step * scalar.number(steps - 1 - i[0], exact)
+        return cast(where(holds([maximum(steps // 2, 1) - 1 - i[0]]), rising, falling), call.dtype)
+
+    return call.graph.map([steps], value, call.dtype)
 
 
 @translates("arange arange.start arange.start_step")
