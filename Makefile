@@ -1,9 +1,15 @@
 include venv.mk
 
-.PHONY: test lint demo
+TARGET ?= cpu
+
+.PHONY: test test-onnx lint demo
 
 test: lint
 	$(PYTHON) -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+
+# All of ONNX's operator tests, through compiled libraries. TARGET is cpu or cuda.
+test-onnx: $(ENVIRONMENT)
+	$(PYTHON) -m tests.node_cases --target $(TARGET) $(if $(filter cpu,$(TARGET)),--table docs/onnx-tests.md) $(ARGS)
 
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check
