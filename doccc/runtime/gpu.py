@@ -49,9 +49,12 @@ def _describe(cuda: ctypes.CDLL, ordinal: int) -> Gpu:
 
 def current_device() -> int:
     """The ordinal of the GPU that this thread is using, or else the first's."""
-    device = ctypes.c_int()
+    device, context = ctypes.c_int(), ctypes.c_void_p()
     cuda = driver()
-    return device.value if cuda and cuda.cuCtxGetDevice(ctypes.byref(device)) == 0 else 0
+    # Asking for the device with no context would be an error in the eyes of compute-sanitizer.
+    if cuda and cuda.cuCtxGetCurrent(ctypes.byref(context)) == 0 and context:
+        cuda.cuCtxGetDevice(ctypes.byref(device))
+    return device.value
 
 
 @contextmanager
