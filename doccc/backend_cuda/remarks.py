@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -125,7 +126,8 @@ def _pipeline(emitted: Emitted) -> Iterator[Remark]:
             message += f", on each of a cluster's {team.split} blocks" * (team.split > 1)
             yield Remark("passed", "pipeline", message, None)
         else:
-            yield Remark("analysis", "pipeline", "is not pipelined: its whole depth is one step", None)
+            reason = "it has room for only one stage" if steps > 1 else "its whole depth is one step"
+            yield Remark("analysis", "pipeline", f"is not pipelined: {reason}", None)
 
 
 def _memory(emitted: Emitted, accesses: Sequence[_Access]) -> Iterator[Remark]:
@@ -170,6 +172,7 @@ def _accesses(emitted: Emitted) -> Iterator[_Access]:
             yield _access(emitted.team, nest, access, verb)
 
 
+@lru_cache(maxsize=256)  # architectures share many kernels
 def _access(team: Team, nest: Nest, access: Nest | Load, verb: str) -> _Access:
     """Places the first warp of the first block as the emitter does, and looks at its addresses."""
     buffer, thread = access.buffer, np.arange(WARP)

@@ -18,6 +18,7 @@ from doccc.runtime import gpu
 _NVML = "libnvidia-ml.so.1"
 _POWERCAP = Path("/sys/class/powercap")
 _SECONDS = 1.0
+_SETTLING_SECONDS = 0.4  # for the power to rise
 _POLL_SECONDS = 0.005
 
 Counter = Callable[[], float]
@@ -38,11 +39,12 @@ def measure_energy(
 ) -> Energy | Unknown:
     """`time_calls` makes so many calls, waits for them, and returns the seconds that they took."""
     meter, opened = ("NVML", _nvml_counter) if target == "cuda" else ("RAPL", _rapl_counter)
-    count = max(round(_SECONDS / seconds_per_call), 1)
+    settling = max(round(_SETTLING_SECONDS / seconds_per_call), 1)
     try:
         with opened() as counter:
             counter()  # a device that has no counter says so here
-            time_calls(max(count // 3, 1))  # power takes a while to settle
+            # Calls made back to back are quicker than one that is waited for.
+            count = max(round(_SECONDS * settling / time_calls(settling)), 1)
             watts, seconds = _watts_during(counter, lambda: time_calls(count))
     except _Unreadable as error:
         return Unknown(str(error))

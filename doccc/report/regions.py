@@ -16,12 +16,12 @@ from doccc.passes.canonical import region_hash
 from doccc.passes.classify import Kind, kind_of
 from doccc.report import work
 from doccc.report.appendix import APPENDIX_VERSION, Appendix, KernelListing, RegionListing
+from doccc.report.text import node_list
 from doccc.runtime.formulas import value_of
 from doccc.schedule.recipe import Schedule
 from doccc.schedule.scheduler import Plan
 
 REPORT_VERSION = 1
-_NODES_NAMED = 4
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,11 @@ class _Entry:
     def source(self) -> Source | None:
         """The node that stands for the whole region."""
         return next((nest.sources[-1] for nest in self.region.nests if nest.sources), None)
+
+    @property
+    def nodes(self) -> list[str]:
+        """That node comes first, ahead of the views that it reads through."""
+        return list(dict.fromkeys(source.name for source in (self.source, *self.region.sources) if source))
 
 
 def describe_build(program: Program, plans: Sequence[Plan], objects: Objects) -> tuple[dict[str, Any], bytes]:
@@ -80,7 +85,7 @@ def _region(entry: _Entry, listing: RegionListing, dims: Mapping[str, list[int]]
         "id": entry.id,
         "hash": region_hash(entry.region),
         "kind": entry.kind.value,
-        "nodes": _nodes(entry.region),
+        "nodes": entry.nodes,
         "flops": value_of(listing.flops, largest),
         "bytes": value_of(listing.bytes, largest),
         "variants": [
@@ -95,10 +100,6 @@ def _region(entry: _Entry, listing: RegionListing, dims: Mapping[str, list[int]]
             for variant in entry.variants
         ],
     }
-
-
-def _nodes(region: Region) -> list[str]:
-    return list(dict.fromkeys(source.name for source in region.sources))
 
 
 def _appendix(entries: Sequence[_Entry], dims: Sequence[Dim]) -> Appendix:
@@ -162,9 +163,9 @@ def _remarks(entries: Sequence[_Entry], of_passes: Sequence[Remark]) -> list[dic
 
 
 def _of_region(entry: _Entry) -> Iterator[Remark]:
-    nodes = _nodes(entry.region)
+    nodes = entry.nodes
     if len(nodes) > 1:
-        names = ", ".join(map(repr, nodes[:_NODES_NAMED])) + ", ..." * (len(nodes) > _NODES_NAMED)
+        names = node_list([repr(node) for node in nodes])
         yield Remark("passed", "fuse", f"fused {len(nodes)} nodes into one {entry.kind.value}: {names}", None)
     if all(isinstance(nest.value, Load) and not nest.combiner for nest in entry.region.nests):
         size = sum(buffer.most_bytes for buffer in entry.region.outputs)

@@ -29,7 +29,6 @@ int nvmlDeviceGetTotalEnergyConsumption(void* device, unsigned long long* millij
   *millijoules = 5000000000500;
   return device == &gpu && users && has_counter ? 0 : 3;
 }
-int cuCtxGetDevice(int* device) { *device = 0; return 0; }
 int cuDeviceGet(int* device, int ordinal) { *device = ordinal; return 0; }
 int cuDeviceGetUuid(char* uuid, int device) { for (int i = 0; i < 16; ++i) uuid[i] = i; return 0; }
 """
@@ -42,11 +41,12 @@ def nvml(tmp_path, monkeypatch):
     library = ctypes.CDLL(path)
     monkeypatch.setattr(energy, "_NVML", path)
     monkeypatch.setattr(energy.gpu, "driver", lambda: library)
+    monkeypatch.setattr(energy.gpu, "current_device", lambda: 0)
     return library
 
 
 def measured(target):
-    return energy.measure_energy(target, lambda count: 0.0, 1)
+    return energy.measure_energy(target, lambda count: count, 1)
 
 
 def test_nvml_is_asked_for_the_gpu_that_cuda_uses(nvml):
