@@ -53,7 +53,7 @@ def _stored_type(factor: Expr) -> DType | None:
 def _narrowed(program: Program, dtype: DType) -> dict[str, Buffer]:
     factors: dict[str, Buffer] = {}
     downstream: dict[str, Buffer] = {}
-    wide = set(program.signature.storages)
+    wide = {*program.signature.storages, *_logits(program)}
     sums: set[str] = set()
     for region in program.regions:
         products = [nest for nest in region.nests if _multiplies(nest)]
@@ -68,14 +68,22 @@ def _narrowed(program: Program, dtype: DType) -> dict[str, Buffer]:
                     wide.add(buffer.name)
                 elif not (products or is_pool or row_axes(region)) and region.nests[0].combiner:
                     sums.add(buffer.name)
-        if _takes_softmax(region):
-            wide.update(buffer.name for buffer in region.inputs if buffer.name not in operands)
     wide |= sums - set(factors)  # a plain sum can outgrow a narrow type, but a factor is rounded anyway
     return {
         name: replace(buffer, dtype=dtype)
         for name, buffer in (factors | downstream).items()
         if buffer.space is Space.GLOBAL and buffer.dtype is DType.F32 and name not in wide
     }
+
+
+def _logits(program: Program) -> set[str]:
+    """The buffers that reach a softmax other than as a contraction's factors. Any of them may hold a mask."""
+    found: set[str] = set()
+    for region in reversed(program.regions):
+        if _takes_softmax(region) or any(buffer.name in found for buffer in region.outputs):
+            factors = {read.buffer.name for nest in region.nests if _multiplies(nest) for read in nest.reads}
+            found.update(buffer.name for buffer in region.inputs if buffer.name not in factors)
+    return found
 
 
 def _multiplies(nest: Nest) -> bool:
@@ -85,4 +93,5 @@ def _multiplies(nest: Nest) -> bool:
 
 
 def _takes_softmax(region: Region) -> bool:
-    return any(nest.combiner is Op.MAX and nest.over == row_axes(region) for nest in region.nests)
+    """A softmax over long or strided rows finds their peaks in a region of its own."""
+    return any(nest.combiner is Op.MAX and not is_window(nest.value) for nest in region.nests)
