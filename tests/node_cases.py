@@ -144,7 +144,7 @@ def table(verdicts):
     lines = [
         "# ONNX's operator tests\n",
         f"`make test-onnx` writes this page. onnx {onnx.__version__} has {_summary(verdicts)}.",
-        "Each runs through a compiled library, with the inputs that decide a shape made constant. A case whose",
+        "Each runs in a compiled library, with the inputs that decide a shape made constant. A case whose",
         "function is written out counts for its operator. [operators.md](operators.md) has the rules.\n",
         "| Operator | Passed | Cases | Why the others do not pass |",
         "|---|---|---|---|",

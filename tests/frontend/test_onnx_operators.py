@@ -192,7 +192,7 @@ def test_a_quantized_model_says_that_it_runs_in_floating_point():
 
 
 def test_an_average_whose_divisor_is_in_dispute_is_refused():
-    graph = """(float[1,1,8] x) => (float[1,1,3] y) {
-        y = AveragePool<kernel_shape=[2], strides=[3], dilations=[2], ceil_mode=1, count_include_pad=1>(x) }"""
+    graph = """(float[1,1,8] x) => (y) { y = AveragePool<
+        kernel_shape=[2], strides=[3], dilations=[2], ceil_mode=1, count_include_pad=1>(x) }"""
     with pytest.raises(InputError, match="disagree"):
         imported(parse(graph))
