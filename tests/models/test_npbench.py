@@ -1,0 +1,12 @@
+import npbench
+import numpy as np
+import pytest
+
+
+@pytest.mark.parametrize("name", npbench.KERNELS)
+def test_a_kernel_equals_numpy_at_ragged_sizes(name):
+    kernel = npbench.KERNELS[name]
+    inputs = kernel.draw_inputs(shrink=37)
+
+    with kernel.compile(inputs, "cpu") as model:
+        assert npbench.worst_error(model(*inputs), kernel.function(np, *inputs)) < npbench.TOLERANCE
