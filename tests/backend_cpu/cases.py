@@ -24,6 +24,7 @@ FILTERS = {
     "no padding, and a residual": convolution(
         (1, 32, 10, 14), 32, (3, 3), "", "r = Add(c, side) y = Relu(r)", side=(1, 32, 8, 12)
     ),
+    "groups": convolution((1, 20, 6, 5), 36, (3, 3), f"group=2, {_SAME}"),
     "channels first": Case("y = Conv<pads=[2, 0, 0, 1]>(x, w)", {"x": (1, 3, 5, 6)}, {"w": (5, 3, 3, 3)}),
 }
 

@@ -19,6 +19,7 @@ from doccc.ir.program import Nest
 from doccc.ir.transform import map_loads, result_of
 
 _MOST_UNROLLED_POINTS = 9
+_FEW_VECTORS = 4
 
 
 @dataclass(frozen=True)
@@ -53,18 +54,23 @@ class GroupPrinter:
         """What does not vary in this loop is computed before it, once it is known not to be empty."""
         axis, dtype = self.group.axes[-1], self.group.dtype
         ends, others = limits_of(axis, conditions_at(axis, (), self.group.guard))
-        end, vectors = least(ends), None
-        if dtype:
-            lanes = self.chip.lanes(dtype)
-            vectors = Vectors(axis, dtype, lanes, None if all(is_multiple(e, lanes) for e in ends) else end)
+        end = least(ends)
+        lanes = self.chip.lanes(dtype) if dtype else 1
+        # Each part is a range and whether its last vector can be partial. Only a long loop is worth two.
+        parts: list[tuple[Index, Index, bool]] = [(0, end, not all(is_multiple(e, lanes) for e in ends))]
+        if parts[0][2] and upper(end) > _FEW_VECTORS * lanes:
+            whole = end // lanes * lanes
+            parts = [(0, whole, False), (whole, end, True)]
 
         def print_loop(head: str, nests: list[Nest]) -> None:
-            with (
-                scope.block(head) as before,
-                before.loop(axis, end, vectors.lanes if vectors else 1, fence=False) as body,
-                body.provided(others) as body,
-            ):
-                self._points(body, nests, vectors, totals)
+            with scope.block(head) as before:
+                for start, stop, is_ragged in parts:
+                    vectors = Vectors(axis, dtype, lanes, end if is_ragged else None) if dtype else None
+                    with (
+                        before.loop(axis, stop, lanes, fence=False, start=start) as body,
+                        body.provided(others) as body,
+                    ):
+                        self._points(body, nests, vectors, totals)
 
         has_points = guard_of([end - 1])
         interior = () if totals else self._interior()

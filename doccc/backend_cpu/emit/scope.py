@@ -60,11 +60,11 @@ class Scope:
 
     @contextmanager
     def loop(
-        self, axis: Axis, end: Index, step: int = 1, fence: bool = True, unroll: int = 0
+        self, axis: Axis, end: Index, step: int = 1, fence: bool = True, unroll: int = 0, start: Index = 0
     ) -> Iterator["Scope"]:
         name = self.name_of(axis)
         advance = f"++{name}" if step == 1 else f"{name} += {step}"
-        head = f"for (int64_t {name} = 0; {name} < {self.index(end)}; {advance})"
+        head = f"for (int64_t {name} = {self.index(start)}; {name} < {self.index(end)}; {advance})"
         with self.block(f"#pragma GCC unroll {unroll}\n{head}" if unroll else head, [axis], fence) as inner:
             yield inner
 

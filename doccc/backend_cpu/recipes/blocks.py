@@ -1,6 +1,6 @@
 """The recipe for maps, reductions and stencils. It accepts any region."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -9,24 +9,26 @@ from doccc.backend_cpu.recipes.cutting import block_counts, block_sizes, block_s
 from doccc.backend_cpu.recipes.transposes import with_transposes
 from doccc.ir.addressing import guard_of, ravel, stride, volume
 from doccc.ir.expr import Load, Space, const
-from doccc.ir.index import Axis, upper
+from doccc.ir.index import Axis, axes_of, upper
 from doccc.ir.operations import identity
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.transform import reindex
+from doccc.passes.classify import row_axes
 from doccc.schedule.recipe import Schedule
 from doccc.schedule.tiling import Span, element_axes, grid, mapping_of, tiled
 
 _LEAST_POINTS, _MOST_POINTS = 1 << 12, 1 << 15  # in one step of the parallel loop
 _WANTED_STEPS = 64
-_LONG_REDUCTION = 64
-_STRIP = 8
+_TRANSPOSED_WIDTH = 64
+_STRIP = 9  # points of a reduction that one chain of instructions does
 
 
 @dataclass(frozen=True)
 class Blocks(Schedule[Chip]):
     """Each step does one block of the axes that all nests range over, with the `sizes` given.
 
-    A long reduction down columns goes `strip` rows at a time, so that memory is read along its rows.
+    A long reduction whose vectors lie across it goes `strip` points at a time through the whole block. Memory
+    is then read along its rows, and the sums of neighbouring vectors overlap in time.
     """
 
     recipe = "blocks"
@@ -39,25 +41,26 @@ class Blocks(Schedule[Chip]):
         axes = _independent(region, order)
         work = max(upper(volume(nest.all_axes)) for nest in region.nests)
         points = min(max(work // _WANTED_STEPS, _LEAST_POINTS), _MOST_POINTS)
-        if any(nest.over and set(nest.over) <= set(order) for nest in region.nests):
-            points = chip.l1 // 16  # whole rows pass through a few locals
+        strip = _STRIP if order and any(_wants_strips(nest, order[-1]) for nest in region.nests) else 0
+        if strip:
+            points = min(max(work // _WANTED_STEPS, points), 4 * _MOST_POINTS)
+        if row_axes(region):
+            # Whole rows pass through a few locals, which should stay in the first-level cache.
+            points = min(points, chip.l1 // 16 * work // max(upper(volume(order)), 1))
         points = max(points * upper(volume(axes)) // max(work, 1), 1)
         if not axes or axes[-1] is not order[-1]:
-            return cls(block_sizes(axes, points))
+            return cls(block_sizes(axes, points), strip)
 
         *outer, last = axes
-        is_long = any(_goes_down_columns(nest, last) for nest in region.nests)
-        is_transposing = bool(outer) and _unit_strides(region, outer[-1]) > 0
-        least = 4 * chip.vector_bytes // 4 if _unit_strides(region, last, reads_only=True) else 1
-        least = min(max(upper(last.extent) // 16, least), 1024) if is_long else least
-        limit = 64 if is_transposing else max(points, least)
-        size = (
-            upper(last.extent)
-            if upper(last.extent) <= limit
-            else even_size(upper(last.extent), limit, min(limit, 16))
-        )
-        size = max(size, 1)
-        return cls((*block_sizes(outer, points // size), size), _STRIP * is_long)
+        extent = upper(last.extent)
+        if outer and 8 * _unit_strides(region, outer[-1]) > _unit_strides(region, last):
+            limit = _TRANSPOSED_WIDTH
+        elif _vector_loads(region.nests, last):
+            limit = max(points, min(max(extent // 16, 64), 1024))  # long runs of memory, but enough steps
+        else:
+            limit = points
+        size = max(extent if extent <= limit else even_size(extent, limit, min(limit, 16)), 1)
+        return cls((*block_sizes(outer, points // size), size), strip)
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         order = _axis_order(region)
@@ -88,35 +91,37 @@ def _independent(region: Region, order: Sequence[Axis]) -> list[Axis]:
     return [axis for axis in order if all(axis in nest.axes for nest in region.nests)]
 
 
-def _unit_strides(region: Region, axis: Axis, reads_only: bool = False) -> float:
-    """How many accesses to memory would fill vectors along `axis`. Stores count for more."""
-    count = 0.0
+def _unit_strides(region: Region, axis: Axis) -> int:
+    """How many elements in memory would be accessed in vectors along `axis`. Stores count for more."""
+    count = 0
     for nest in region.nests:
-        loads = (read for read in nest.reads if isinstance(read, Load) and not read.buffer.is_private)
-        weight = sum(stride(read.address, axis) == 1 for read in loads) * upper(volume(nest.all_axes))
-        if (
-            not (reads_only or nest.buffer.is_private)
-            and stride(ravel(nest.indices, nest.buffer.shape), axis) == 1
-        ):
-            weight += 3 * upper(volume(nest.axes)) // 2
-        count += weight
+        count += 2 * _vector_loads([nest], axis)
+        if not nest.buffer.is_private and stride(ravel(nest.indices, nest.buffer.shape), axis) == 1:
+            count += 3 * upper(volume(nest.axes))
     return count * min(upper(axis.extent), 16)
 
 
-def _goes_down_columns(nest: Nest, last: Axis) -> bool:
-    is_long = nest.buffer.is_private and nest.over and upper(nest.over[-1].extent) >= _LONG_REDUCTION
-    loads = [read for read in nest.reads if isinstance(read, Load) and read.buffer.space is Space.GLOBAL]
-    return bool(is_long) and any(stride(read.address, last) == 1 for read in loads)
+def _vector_loads(nests: Iterable[Nest], axis: Axis) -> int:
+    """How many elements the loads that are contiguous along `axis` fetch, leaving out mere repeats."""
+    loads = (read for nest in nests for read in nest.reads if isinstance(read, Load))
+    chosen = (read for read in loads if not read.buffer.is_private and stride(read.address, axis) == 1)
+    return sum(upper(volume(axes_of(read.address))) for read in chosen)
 
 
-def _in_strips(nest: Stmt, rows: int) -> list[Stmt]:
-    if not (isinstance(nest, Nest) and nest.axes and _goes_down_columns(nest, nest.axes[-1])):
+def _wants_strips(nest: Nest, last: Axis) -> bool:
+    is_long = nest.buffer.is_private and upper(volume(nest.over)) > _STRIP and last in nest.axes
+    return is_long and _vector_loads([nest], last) > _vector_loads([nest], nest.over[-1])
+
+
+def _in_strips(nest: Stmt, points: int) -> list[Stmt]:
+    if not (isinstance(nest, Nest) and nest.axes and _wants_strips(nest, nest.axes[-1])):
         return [nest]
     assert nest.combiner
-    sizes = (*[1] * (len(nest.over) - 1), rows)
+    sizes = block_sizes(nest.over, points)
     strip, numbers = grid("strip", *block_counts(nest.over, sizes))
     spans = block_spans(nest.over, sizes, numbers)
-    part = reindex(replace(nest, accumulates=True), mapping_of(spans), nest.axes, inner_axes(spans))
-    part = replace(part, guard=guard_of((*part.guard, *spans[-1].guard)))
+    over = inner_axes(spans)
+    part = reindex(replace(nest, accumulates=True), mapping_of(spans), nest.axes, over)
+    part = replace(part, guard=guard_of((*part.guard, *(c for span in spans for c in span.guard))))
     start = const(identity(nest.combiner, nest.value.dtype), nest.value.dtype)
     return [Nest(nest.axes, nest.buffer, nest.indices, start), Loop(strip, LoopKind.SERIAL, (part,))]

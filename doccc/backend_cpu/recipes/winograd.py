@@ -33,7 +33,7 @@ from doccc.ir.traversal import substitute_axes
 from doccc.ir.types import DType
 from doccc.passes.classify import Contraction, as_attention, as_contraction, row_axes
 from doccc.schedule.recipe import Schedule
-from doccc.schedule.tiling import Span, grid, tiled, tiled_operand
+from doccc.schedule.tiling import Span, grid, mapping_of, tiled, tiled_operand
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class _Convolution:
     @staticmethod
     def of(region: Region) -> "_Convolution | None":
         found = as_contraction(with_taps_apart(region.nests[0], 3))
-        if not found or found.batch or len(found.depth) != 3 or has_gather(found):
+        if not found or len(found.depth) != 3 or has_gather(found):
             return None
         if row_axes(region) or as_attention(region) or found.nest.value.dtype is not DType.F32:
             return None
@@ -57,7 +57,8 @@ class _Convolution:
         if not (isinstance(right, Load) and right.buffer.space is Space.CONSTANT):
             return None
         if any(
-            isinstance(atom, Dim) for atom in atoms_of(right.address, *extents(found.columns + found.depth))
+            isinstance(atom, Dim)
+            for atom in atoms_of(right.address, *extents(found.batch + found.columns + found.depth))
         ):
             return None
         padded, windows = find_windows(found.left, found.rows, found.depth)
@@ -130,7 +131,7 @@ class Winograd(Schedule[Chip]):
             + moving
             + streaming(filters, reads, groups, multiplying)
         )
-        return balanced(groups * strips, multiplying + rest)
+        return balanced(problem.batch * groups * strips, problem.batch * (multiplying + rest))
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         convolution = _Convolution.of(region)
@@ -147,7 +148,10 @@ class _Builder:
         self.column = Axis("column", schedule.block_vectors * self.arithmetic.lanes)
         self.panel = Axis("panel", ceil_div(volume(convolution.contraction.columns), self.column.extent))
         self.patch, self.point = Axis("patch", schedule.patches), Axis("point", self.side**2)
-        self.groups = ceil_div(product(self.counts), schedule.patches)
+        batch, groups = convolution.contraction.batch, ceil_div(product(self.counts), schedule.patches)
+        strips = self.panel.extent // schedule.panels
+        self.step, (item, self.strip, self.group) = grid("step", volume(batch), strips, groups)
+        self.batch = Span(batch, item)
 
         # Rows a whole number of pages apart would all fall into one set of the cache.
         channels = convolution.channel.extent
@@ -161,15 +165,16 @@ class _Builder:
 
     def statements(self) -> tuple[Stmt, ...]:
         packing, filters, depth = self._filters()
-        step, (strip, group) = grid("step", self.panel.extent // self.schedule.panels, self.groups)
-        patch, part = group * self.patch.extent + self.patch, Axis("part", self.schedule.panels)
-        panel = strip * part.extent + part
-        products = self._products(patch, substitute_axes(filters, {self.panel: panel}), depth)
+        patch, part = self.group * self.patch.extent + self.patch, Axis("part", self.schedule.panels)
+        panel = self.strip * part.extent + part
+        products = self._products(
+            patch, substitute_axes(filters, {self.panel: panel, **self.batch.mapping}), depth
+        )
         outputs = Loop(self.patch, LoopKind.SERIAL, self._transform_outputs(patch, panel))
         inputs = Loop(self.patch, LoopKind.SERIAL, self._transform_inputs(patch))
         return (
             *packing,
-            Loop(step, LoopKind.PARALLEL, (inputs, Loop(part, LoopKind.SERIAL, (products, outputs)))),
+            Loop(self.step, LoopKind.PARALLEL, (inputs, Loop(part, LoopKind.SERIAL, (products, outputs)))),
         )
 
     def _exists(self, patch: Index) -> Guard:
@@ -188,7 +193,7 @@ class _Builder:
         right = convolution.contraction.right
         _, right, (depth,) = in_steps(right, right, [convolution.channel], self.arithmetic)
         right = tiled_operand(right, [Span.tile(convolution.contraction.columns, self.panel, self.column)])
-        axes = [self.panel, self.point, depth, self.column, *self.arithmetic.pair]
+        axes = [*self.batch.axes, self.panel, self.point, depth, self.column, *self.arithmetic.pair]
         value = result_of(weights) * right
         filters = define("filters", axes, value, Space.CONSTANT, self.arithmetic.right, taps, Op.ADD)
         return [weights, filters], result_of(filters), depth
@@ -206,7 +211,9 @@ class _Builder:
             }
             place[convolution.channel] = channel
             inside = [axis.extent - 1 - position for axis, position in place.items()]
-            value = substitute_axes(convolution.padded, {**place, **Span(convolution.images, image).mapping})
+            value = substitute_axes(
+                convolution.padded, {**place, **mapping_of([self.batch, Span(convolution.images, image)])}
+            )
             return guarded(value, inside, 0)
 
         half = Buffer("half_input", (side, side, self.row_length), DType.F32, Space.LOCAL)
@@ -239,6 +246,7 @@ class _Builder:
 
         image, *corner = unravel(patch, self.counts)
         spans = [
+            self.batch,
             Span(convolution.images, image),
             *(
                 Span.tile([w.output], n, a)
