@@ -44,7 +44,8 @@ def windows():
         yield compared(f"""(float[1,3,7,6] x {", float[3,3,3,2] w" * bool(weights)}) => (y) {{
             y = {operator}<kernel_shape=[3,2], strides=[2,2], {placing}{overhang}>(x{weights}) }}""")
     yield compared("""(float[1,2,5,5] x, float[2,2,3,3] w) => (y)
-        <int64[8] p = {0,0,1,1,0,0,1,1}, float fill = {2}> { z = Pad(x, p, fill)  y = Conv<pads=[1,1,1,1]>(z, w) }""")
+        <int64[8] p = {0,0,1,1,0,0,1,1}, float fill = {2}> {
+        z = Pad(x, p, fill)  y = Conv<pads=[1,1,1,1]>(z, w) }""")
 
 
 def positions():
@@ -71,7 +72,7 @@ def positions():
 
 
 def empty_tensors():
-    for operator, value in dict(Sum=0, Prod=1, Max=-INF, Min=INF, L2=0, LogSumExp=-INF).items():
+    for operator, value in {"Sum": 0, "Prod": 1, "Max": -INF, "Min": INF, "L2": 0, "LogSumExp": -INF}.items():
         yield given(
             f"(float[2,0] x) => (y) <int64[1] a = {{1}}> {{ y = Reduce{operator}<keepdims=0>(x, a) }}",
             [f32([], [])],
@@ -92,7 +93,8 @@ def empty_tensors():
 def aliases():
     yield given(
         """(float[2] x, float[3] unused) => (a, b, c, d, e) <int64[2] s = {2,1}> {
-        a = Identity(x)  b = Constant<value=bool[2]{1,0}>()  c = Mul(x, x)  d = Identity(c)  e = Reshape(c, s) }""",
+        a = Identity(x)  b = Constant<value=bool[2]{1,0}>()  c = Mul(x, x)  d = Identity(c)
+        e = Reshape(c, s) }""",
         [f32(2, 3), f32(0, 0, 0)],
         [f32(2, 3), np.array([True, False]), f32(4, 9), f32(4, 9), f32([4], [9])],
     )
@@ -128,8 +130,9 @@ def values_that_are_not_finite():
         [f32([1234] * 256), f32(*[1] * 256), ramp],
         [ramp[None]],
     )
-    attention = """(float[40,16] q, float[256,16] k, float[256,16] v, float[256] m) => (y) <float s = {0.03}> {
-        t = Transpose(k)  a = MatMul(q, t)  b = Mul(a, s)  c = Add(b, m)  p = Softmax(c)  y = MatMul(p, v) }"""
+    attention = """(float[40,16] q, float[256,16] k, float[256,16] v, float[256] m) => (y)
+        <float s = {0.03}> { t = Transpose(k)  a = MatMul(q, t)  b = Mul(a, s)
+        c = Add(b, m)  p = Softmax(c)  y = MatMul(p, v) }"""
     for mask in ([-INF] * 128 + [0] * 128, [0] + [-INF] * 255, [-INF] * 256):
         yield compared(attention, [*draw(parse(attention))[:3], f32(*mask)])
 
@@ -146,7 +149,8 @@ def integers():
         [np.array([2**61 + 1]), np.array([2**60 + 1])],
     )
     yield given(
-        "(uint8[2] a, float[3] x) => (s, i, b) { t = Add(a, a)  s = Div(t, a)  i = Cast<to=6>(x)  b = Cast<to=9>(x) }",
+        """(uint8[2] a, float[3] x) => (s, i, b) {
+        t = Add(a, a)  s = Div(t, a)  i = Cast<to=6>(x)  b = Cast<to=9>(x) }""",
         [np.uint8([200, 3]), f32(-1.9, 0.5, -0.0)],
         [np.uint8([0, 2]), np.int32([-1, 0, 0]), np.array([True, True, False])],
     )

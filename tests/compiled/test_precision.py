@@ -22,7 +22,8 @@ MASKS = {
 def masked_attention(mask, fill, outputs):
     """With the weights among the outputs, the softmax cannot be streamed, and its logits are stored."""
     model = model_of(
-        f"""(float[40,32] x, float[40,40] hidden) => ({outputs}) <float fill = {{{fill}}}, float s = {{0.002}}> {{
+        f"""(float[40,32] x, float[40,40] hidden) => ({outputs})
+        <float fill = {{{fill}}}, float s = {{0.002}}> {{
         q = MatMul(x, wq)  k = MatMul(x, wk)  kt = Transpose(k)  a = MatMul(q, kt)  b = Mul(a, s)
         {MASKS[mask]}  p = Softmax(c)  y = MatMul(p, x) }}""",
         wq=(32, 32),
@@ -40,7 +41,8 @@ def written_out_layer_norm(axis, width):
     model = model_of(
         f"""(float[{width},16] x) => (y) <float two = {{2}}, float eps = {{1e-12}}> {{
         h = MatMul(x, w)  mean = ReduceMean(h, axis)  d = Sub(h, mean)  s = Pow(d, two)
-        variance = ReduceMean(s, axis)  e = Add(variance, eps)  r = Sqrt(e)  n = Div(d, r)  y = MatMul(n, v) }}""",
+        variance = ReduceMean(s, axis)  e = Add(variance, eps)  r = Sqrt(e)
+        n = Div(d, r)  y = MatMul(n, v) }}""",
         w=(16, 48),
         v=(48, 16),
         axis=axis,
