@@ -60,7 +60,8 @@ def _build(
             backend.toolchain.build, folder=Path(folder), cache=store, jobs=jobs, progress=progress
         )
         objects = backend.build(plans, lambda units: build(dump.sources(units)), jobs)
-        report, appendix = describe_build(program, plans, objects)
+        recorded = Options(options.target, options.precision, backend.archs, options.importing)
+        report, appendix = describe_build(program, plans, objects, recorded)
         link_library(
             output,
             name=options.name,

@@ -53,6 +53,8 @@ int synchronize_engine(Engine*) { return DOCCC_OK; }
 
 void destroy_engine(Engine* engine) { free(engine); }
 
+int peek_engine(Engine*, const Call&, const Peek&) { return fail(DOCCC_INVALID_ARGUMENT, "there is no arena"); }
+
 int time_regions(Engine*, const Call& call, int repeats, double* seconds) {
   seconds[0] = repeats;
   seconds[1] = call.dims[0];

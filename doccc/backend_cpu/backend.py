@@ -68,29 +68,31 @@ class CpuBackend:
         weights = Weights()
         variants = [_variant(plan, chip, weights) for plan, chip in zip(plans, self.chips, strict=True)]
         program = plans[0].program
-        tables = print_tables(variants, program.signature.dims, len(program.regions), weights.size)
+        tables = print_tables(variants, len(program.regions))
         units = [unit for variant in variants for unit in _kernel_units(variant)]
         units += [Unit(text, includes=(INCLUDE,)) for text in ('#include "doccc/cpu/engine.h"\n', tables)]
         files = [built.path for built in compile_units(units)]
         workspace_bytes = max(variant.memory.arena_bytes + variant.scratch_bytes for variant in variants)
         accounts = [account for variant in variants for account in accounts_of(variant)]
-        return Objects(files, {WEIGHTS_SYMBOL: weights.pieces}, workspace_bytes, accounts)
+        memory = [variant.memory for variant in variants]
+        return Objects(files, {WEIGHTS_SYMBOL: weights.pieces}, workspace_bytes, accounts, memory)
 
 
 def _variant(plan: Plan, chip: Chip, weights: Weights) -> Variant:
     program, launches = plan.program, launches_of(plan)
-    dims = {dim: position for position, dim in enumerate(program.signature.dims)}
+    dims = {dim: position for position, dim in enumerate(program.signature.all_dims)}
     distinct = dict.fromkeys(launch.kernel for launch in launches)
-    memory = plan_memory(
-        [launch.arguments for launch in launches], program.signature, program.constants, weights
+    memory = plan_memory([[launch] for launch in launches], program, weights)
+    return Variant(
+        chip, program, launches, {kernel: print_kernel(kernel, dims, chip) for kernel in distinct}, memory
     )
-    return Variant(chip, launches, {kernel: print_kernel(kernel, dims, chip) for kernel in distinct}, memory)
 
 
 def _kernel_units(variant: Variant) -> Iterator[Unit]:
     """Units of like size. How many there are must not depend on the jobs, or the library would too."""
     texts = sorted((source.text for source in variant.kernels.values()), key=len, reverse=True)
-    count = min(len(texts), 2 * -(-sum(map(len, texts)) // (2 * _UNIT_CHARACTERS)))
+    size = sum(map(len, texts))
+    count = min(len(texts), 1 if size < _UNIT_CHARACTERS // 8 else 2 * -(-size // (2 * _UNIT_CHARACTERS)))
     for first in range(count):
         source = _KERNEL_PRELUDE + "\n".join(texts[first::count])
         yield Unit(source, flags=(*variant.chip.flags, *_KERNEL_FLAGS), includes=(INCLUDE,))

@@ -15,6 +15,7 @@ from doccc.codegen.backend import Compile, Objects
 from doccc.codegen.launches import launches_of
 from doccc.codegen.memory import Weights, plan_memory
 from doccc.codegen.toolchain import Toolchain, Unit
+from doccc.ir.control import blocks_in
 from doccc.ir.program import Program
 from doccc.ir.types import DType
 from doccc.options import Options
@@ -80,6 +81,7 @@ class CudaBackend:
             blobs={"doccc_weights": weights.pieces, **blobs},
             workspace_bytes=max(executable.memory.arena_bytes for executable in executables),
             accounts=[account for e in executables for account in accounts_of(e, built, program.signature)],
+            memory=[executable.memory for executable in executables],
         )
 
 
@@ -91,13 +93,16 @@ def _default_archs() -> tuple[str, ...]:
 
 def _executable(plan: Plan, chip: Chip, weights: Weights) -> Executable:
     launches = launches_of(plan)
-    phases = form_phases(launches)
-    buffers = [[buffer for launch in phase for buffer in launch.arguments] for phase in phases]
-    memory = plan_memory(buffers, plan.program.signature, plan.program.constants, weights)
+    phases = [
+        phase
+        for block in blocks_in(plan.program.steps)
+        for phase in form_phases([launch for launch in launches if launch.region in block.regions])
+    ]
+    memory = plan_memory(phases, plan.program, weights)
     kernels = [emit_kernel(kernel) for kernel in dict.fromkeys(launch.kernel for launch in launches)]
     count = min(-(-len(kernels) // _FEWEST_KERNELS_IN_A_UNIT), _MOST_UNITS)
     modules = {f"doccc_{chip.arch}_{number}": kernels[number::count] for number in range(count)}
-    return Executable(chip, with_roles(phases), modules, memory)
+    return Executable(chip, plan.program, with_roles(phases), modules, memory)
 
 
 def _device_unit(kernels: Iterable[Emitted], chip: Chip) -> Unit:

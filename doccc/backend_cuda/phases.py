@@ -42,7 +42,7 @@ def _can_lead(launch: Launch) -> bool:
 
 
 def _can_follow(launch: Launch) -> bool:
-    """A kernel that skips its wait might find stale data in L1, so it must read through the copy engine only."""
+    """A kernel that skips its wait might find stale data in L1, which the copy engine does not use."""
     copies = [copy.nest for copy in engine_copies(launch.kernel.loop.body)]
     others = (nest for nest in launch.kernel.region.nests if nest not in copies)
     return bool(copies) and all(

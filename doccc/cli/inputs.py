@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from doccc.errors import InputError
 from doccc.runtime.arrays import NUMPY_DTYPES
+from doccc.runtime.formulas import value_of
 from doccc.runtime.metadata import SignatureRecord
 
 
@@ -42,7 +43,7 @@ def sample_inputs(signature: SignatureRecord, dims: Mapping[str, tuple[int, int]
     random = np.random.default_rng(0)
     arrays = []
     for tensor in signature.inputs:
-        shape = [sizes[size] if isinstance(size, str) else size for size in tensor.shape]
+        shape = [value_of(signature.formulas[n], sizes) if isinstance(n, str) else n for n in tensor.shape]
         values = random.standard_normal(shape) if "float" in tensor.dtype else np.ones(shape)
         arrays.append(np.asarray(values, NUMPY_DTYPES[tensor.dtype]))
     return arrays

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from doccc.codegen.launches import Launch
+from doccc.codegen.memory import MemoryPlan
 from doccc.codegen.toolchain import Built, Toolchain, Unit
 from doccc.ir.program import Program, Remark
 from doccc.ir.types import DType
@@ -35,6 +36,7 @@ class Objects:
     blobs: Mapping[str, Sequence[tuple[int, memoryview]]]
     workspace_bytes: int
     accounts: Sequence[Account]
+    memory: Sequence[MemoryPlan]  # for each plan
 
 
 class Backend(FusionLimits, Protocol):

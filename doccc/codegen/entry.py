@@ -1,11 +1,12 @@
 """The unit that exports a library's C ABI: its signature as tables, and entry.h under its own name."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from doccc.codegen.c_index import c_index
 from doccc.codegen.header import header_text
 from doccc.codegen.names import c_string
-from doccc.ir.index import Dim, Symbolic
+from doccc.ir.index import Dim, Index, Symbolic, upper
 from doccc.ir.program import Port, Signature
 from doccc.runtime.metadata import SignatureRecord
 
@@ -21,6 +22,27 @@ _ENTRY = """\
 namespace doccc {{
 
 {tables}
+
+void compute_input_shape(const int64_t* dims, int input, int64_t* shape) {{
+  switch (input) {{
+{input_shapes}
+  }}
+}}
+
+const int inner_dim_count = {inner_dim_count};
+
+void compute_output_room(const int64_t* dims, int output, int64_t* shape) {{
+  switch (output) {{
+{rooms}
+  }}
+}}
+
+size_t filled_bytes(const int64_t* dims, int output) {{
+  switch (output) {{
+{bytes}
+  }}
+  return 0;
+}}
 
 void compute_output_shape(const int64_t* dims, int output, int64_t* shape) {{
   switch (output) {{
@@ -50,7 +72,8 @@ int {name}_output_shape(const int64_t* dims, int output, int64_t* shape) {{
 }}
 
 __attribute__((visibility("default"))) extern const doccc::PrivateTable {name}_private = {{
-    doccc::PrivateTable::current_version, {region_count}, doccc::entry::time_each_region}};
+    doccc::PrivateTable::current_version, {region_count}, doccc::entry::time_each_region,
+    doccc::entry::peek}};
 
 }}
 """
@@ -63,7 +86,11 @@ def entry_source(signature: Signature, record: SignatureRecord, region_count: in
         name=record.name,
         header=header_text(record),
         tables="\n".join(_tables(signature, record.target)),
-        shapes="\n".join(_output_shapes(signature)),
+        input_shapes="\n".join(_shapes(signature.inputs, signature.dims)),
+        rooms="\n".join(_shapes((_room(port, signature) for port in signature.outputs), signature.dims)),
+        shapes="\n".join(_shapes(signature.outputs, signature.all_dims)),
+        bytes="\n".join(_bytes(signature.outputs, signature.all_dims)),
+        inner_dim_count=len(signature.inner_dims),
         dim_count=len(signature.dims),
         region_count=region_count,
     )
@@ -107,10 +134,22 @@ def _array(element: str, symbol: str, values: Iterable[object]) -> str:
     return f"const {element} {symbol}[] = {{{', '.join(map(str, values)) or 0}}};"  # C++ has no empty array
 
 
-def _output_shapes(signature: Signature) -> Iterator[str]:
-    names: dict[object, str] = {dim: f"dims[{i}]" for i, dim in enumerate(signature.dims)}
-    for output, port in enumerate(signature.outputs):
-        yield f"    case {output}:"
+def _shapes(ports: Iterable[Port], dims: tuple[Dim, ...]) -> Iterator[str]:
+    for position, port in enumerate(ports):
+        yield f"    case {position}:"
         for axis, size in enumerate(port.shape):
-            yield f"      shape[{axis}] = {c_index(size, names.__getitem__)};"
+            yield f"      shape[{axis}] = {_index(size, dims)};"
         yield "      break;"
+
+
+def _bytes(ports: Iterable[Port], dims: tuple[Dim, ...]) -> Iterator[str]:
+    for position, port in enumerate(ports):
+        yield f"    case {position}: return {_index(port.buffer.size * port.dtype.size, dims)};"
+
+
+def _room(port: Port, signature: Signature) -> Port:
+    return replace(port, shape=tuple(upper(n) if signature.is_found(n) else n for n in port.shape))
+
+
+def _index(index: Index, dims: tuple[Dim, ...]) -> str:
+    return c_index(index, lambda dim: f"dims[{dims.index(dim)}]")

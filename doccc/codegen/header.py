@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from doccc.codegen.formulas import formula_of
 from doccc.codegen.names import c_string
 from doccc.codegen.toolchain import INCLUDE
-from doccc.ir.index import Index, Symbolic
+from doccc.ir.index import Index, Symbolic, upper
 from doccc.ir.program import Port, Signature
 from doccc.options import TargetName
 from doccc.runtime.metadata import ABI_VERSION, DimRecord, SignatureRecord, TensorRecord
@@ -42,7 +43,8 @@ const char *{name}_last_error(void);
 
 const doccc_signature *{name}_signature(void);
 
-/* Writes the shape that an output has when the named dimensions are `dims`. */
+/* Writes the shape that an output has when the named dimensions are `dims`. Where the data decide a size,
+ * this is the room that the output needs, and a call's `output_shapes` gives the shape that it filled. */
 int {name}_output_shape(const int64_t *dims, int output, int64_t *shape);
 
 #ifdef __cplusplus
@@ -59,13 +61,16 @@ def describe(
     def size(index: Index) -> int | str:
         if not isinstance(index, Symbolic):
             return int(index)
+        if signature.is_found(index):
+            return f"at most {upper(index)}"
         text = index.text
         for dim in signature.dims:
             text = text.replace(dim.text, dim.name)
         return text
 
     def tensor(port: Port) -> TensorRecord:
-        return TensorRecord(port.name, tuple(map(size, port.shape)), port.dtype.numpy.name)
+        is_bounded = any(map(signature.is_found, port.shape))
+        return TensorRecord(port.name, tuple(map(size, port.shape)), port.dtype.numpy.name, is_bounded)
 
     return SignatureRecord(
         abi_version=ABI_VERSION,
@@ -76,6 +81,9 @@ def describe(
         dims=tuple(DimRecord(dim.name, dim.low, dim.high) for dim in signature.dims),
         inputs=tuple(map(tensor, signature.inputs)),
         outputs=tuple(map(tensor, signature.outputs)),
+        formulas={
+            str(size(n)): formula_of(n) for p in signature.inputs for n in p.shape if isinstance(n, Symbolic)
+        },
     )
 
 

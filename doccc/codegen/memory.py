@@ -1,13 +1,16 @@
 """Gives every buffer its place: with the caller, among the weights, or in one arena that buffers share."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
+from doccc.codegen.launches import Launch
+from doccc.ir.control import Block, Branch, Repeat, Step, scalar_of
 from doccc.ir.expr import Buffer, Space
-from doccc.ir.program import Signature
+from doccc.ir.index import Index
+from doccc.ir.program import Program
 from doccc.ir.types import Array
 
 ALIGNMENT = 256
@@ -15,10 +18,14 @@ ALIGNMENT = 256
 
 @dataclass(frozen=True)
 class Place:
-    """`offset` is a byte offset in the weights or the arena, or a position among the inputs or outputs."""
+    """`offset` is a byte offset in the weights or the arena, or a position among the inputs or outputs.
+
+    A window lies `shift` bytes further on.
+    """
 
     home: Literal["input", "output", "weights", "arena"]
     offset: int
+    shift: Index = 0
 
 
 @dataclass(frozen=True)
@@ -43,27 +50,30 @@ class Weights:
         return self.offsets[name]
 
 
-def plan_memory(
-    phases: Sequence[Iterable[Buffer]], signature: Signature, constants: Mapping[str, Array], weights: Weights
-) -> MemoryPlan:
-    """`phases` lists the buffers in use at each moment. One phase ends wholly before the next one begins.
+def plan_memory(phases: Sequence[Sequence[Launch]], program: Program, weights: Weights) -> MemoryPlan:
+    """`phases` groups the launches that may run at once. One ends wholly before the next one begins.
 
     Buffers are sized for the largest dimensions, and placed largest first at the lowest offset that is free
     for their whole life.
     """
+    signature = program.signature
     places = {port.storage: Place("input", n) for n, port in enumerate(signature.inputs)}
     places.update({port.storage: Place("output", n) for n, port in enumerate(signature.outputs)})
+    homes = {window.buffer.name: window.home for window in program.windows}
+    timeline = _Timeline(phases, program.steps)
     lives: dict[str, range] = {}
     sizes: dict[str, int] = {}
-    for moment, buffers in enumerate(phases):
-        for buffer in buffers:
+    for moment, buffers in enumerate(timeline.moments):
+        for buffer in (homes.get(buffer.name, buffer) for buffer in buffers):
             if buffer.space is Space.CONSTANT:
-                places[buffer.name] = Place("weights", weights.add(buffer.name, constants[buffer.name]))
+                offset = weights.add(buffer.name, program.constants[buffer.name])
+                places[buffer.name] = Place("weights", offset)
             elif buffer.name not in places:
                 lives[buffer.name] = range(lives.get(buffer.name, [moment])[0], moment + 1)
                 sizes[buffer.name] = _aligned(buffer.most_bytes)
+    lives = {name: timeline.through_loops(life) for name, life in lives.items()}
 
-    taken: list[set[tuple[int, int]]] = [set() for _ in phases]
+    taken: list[set[tuple[int, int]]] = [set() for _ in timeline.moments]
     arena_bytes = 0
     for name in sorted(lives, key=lambda name: -sizes[name]):
         offset = 0
@@ -75,7 +85,42 @@ def plan_memory(
             taken[moment].add((offset, offset + sizes[name]))
         places[name] = Place("arena", offset)
         arena_bytes = max(arena_bytes, offset + sizes[name])
+    for window in (window for window in program.windows if window.home.name in places):
+        places[window.buffer.name] = replace(
+            places[window.home.name], shift=window.offset * window.home.dtype.size
+        )
     return MemoryPlan(places, arena_bytes)
+
+
+class _Timeline:
+    """The buffers in use at each moment, with every loop's body written out once."""
+
+    def __init__(self, phases: Sequence[Sequence[Launch]], steps: Iterable[Step]) -> None:
+        self.moments: list[list[Buffer]] = []
+        self._loops: list[range] = []  # each after those inside it
+        self._phases = phases
+        self._add(steps)
+
+    def through_loops(self, life: range) -> range:
+        """A buffer that enters or leaves a loop lives through all of it, since its body runs again."""
+        for loop in self._loops:
+            if (life[0] in loop) != (life[-1] in loop):
+                life = range(min(life.start, loop.start), max(life.stop, loop.stop))
+        return life
+
+    def _add(self, steps: Iterable[Step]) -> None:
+        for step in steps:
+            start = len(self.moments)
+            if scalar := scalar_of(step):
+                self.moments.append([scalar])
+            if isinstance(step, Block):
+                phases = (phase for phase in self._phases if phase[0].region in step.regions)
+                self.moments += ([b for launch in phase for b in launch.arguments] for phase in phases)
+            elif isinstance(step, Branch):
+                self._add(step.then + step.otherwise)
+            elif isinstance(step, Repeat):
+                self._add(step.body)
+                self._loops.append(range(start, len(self.moments)))
 
 
 def _aligned(size: int) -> int:

@@ -11,9 +11,11 @@ import numpy as np
 
 from doccc.errors import InputError
 from doccc.frontend import symbolic
+from doccc.frontend.scopes import Scopes, assemble
 from doccc.frontend.sizes import Shape, broadcast, is_empty, require, text
 from doccc.ir import expr, interpreter
 from doccc.ir.addressing import atoms_of
+from doccc.ir.control import dims_set_by
 from doccc.ir.expr import Buffer, Const, Expr, Space
 from doccc.ir.index import Axis, Dim, Index, upper
 from doccc.ir.operations import Op, identity
@@ -108,6 +110,10 @@ class Graph:
         self.tied = tied
         self.source: Source | None = None
         self.inputs: list[Port] = []
+        self.inner_dims: list[Dim] = []
+        self.measured: list[Dim] = []  # the inner dimensions that one scalar sets, which may be tied
+        self.scopes = Scopes()
+        self._counters: dict[tuple[int, int], Dim] = {}
         self._nests: dict[str, Nest] = {}
         self._arrays: dict[str, Array] = {}
         self._elements: dict[str, list[Expr]] = {}
@@ -162,10 +168,31 @@ class Graph:
         combiner: Op | None = None,
     ) -> Tensor:
         require(value.dtype is dtype.value_type, f"expected {dtype} values, not {value.dtype}")
-        buffer = Buffer(f"t{next(self._numbers)}", tuple(axis.extent for axis in axes), dtype)
-        sources = (self.source,) if self.source else ()
-        self._nests[buffer.name] = Nest(axes, buffer, axes, value, over, combiner, sources=sources)
-        return Tensor(self, buffer)
+        buffer = self.buffer([axis.extent for axis in axes], dtype)
+        return self._add(Nest(axes, buffer, axes, value, over, combiner, sources=self._sources))
+
+    def stored(self, x: Tensor) -> Tensor:
+        """A copy that is made at this very place, for a loop or a branch to take."""
+        axes = _axes("i", x.shape)
+        return self._add(
+            Nest(axes, self.buffer(x.shape, x.dtype), axes, x[axes], sources=self._sources), stays=True
+        )
+
+    def buffer(self, shape: Sequence[Index], dtype: DType) -> Buffer:
+        return Buffer(f"t{next(self._numbers)}", tuple(shape), dtype)
+
+    def inner_dim(self, role: str, low: int, high: int) -> Dim:
+        """A new dimension for the program to set, named unlike any of the caller's."""
+        taken = {dim.name for dim in self.given_dims}
+        name = f"{role}{len(self.inner_dims)}"
+        while name in taken:
+            name += "_"
+        self.inner_dims.append(Dim(name, low, high))
+        return self.inner_dims[-1]
+
+    def counter(self, high: int) -> Dim:
+        """The counter of a loop that starts here. Like loops share one, so that they can share kernels."""
+        return self._counters.setdefault((self.scopes.depth, high), self.inner_dim("step", 0, high))
 
     def remark(self, message: str) -> None:
         self._remarks.append(Remark("analysis", "import", message, self.source))
@@ -188,9 +215,8 @@ class Graph:
 
     def inputs_behind(self, tensor: Tensor) -> list[str]:
         """The model's inputs on whose values the tensor depends."""
-        name = tensor.buffer.name
-        read = {name} | {read.buffer.name for nest in self._cone([name]) for read in nest.reads}
-        return [port.name for port in self.inputs if port.storage in read]
+        needed = self.scopes.needed([tensor.buffer.name], self._nests)
+        return [port.name for port in self.inputs if port.storage in needed]
 
     def finish(self, outputs: Iterable[tuple[str, Tensor]]) -> Program:
         """The program that computes `outputs`, without the nests that only served the import."""
@@ -200,15 +226,30 @@ class Graph:
             axes = _axes("i", tensor.shape)
             maker = self._nests.get(tensor.buffer.name)
             sources = maker.sources if maker else (Source(name),)
-            self._nests[port.storage] = Nest(axes, port.buffer, axes, tensor[axes], sources=sources)
+            self._add(Nest(axes, port.buffer, axes, tensor[axes], sources=sources))
             ports.append(port)
         require(ports, "the model has no outputs")
-        atoms = atoms_of(*(size for port in self.inputs for size in port.shape))
-        dims = tuple(dict.fromkeys(atom for atom in atoms if isinstance(atom, Dim)))
-        signature = Signature(dims, tuple(self.inputs), tuple(ports))
-        live = {nest.buffer.name for nest in self._cone(p.storage for p in ports if not is_empty(p.shape))}
-        nests = (nest for name, nest in self._nests.items() if name in live)
-        return Program(signature, ()).with_nests(nests, self._arrays, self._remarks)
+        wanted = [port.storage for port in ports if not is_empty(port.shape)]
+        live = self.scopes.needed([*wanted, *_dims_of(ports), *self.scopes.root.checks], self._nests)
+        nests, control = assemble(self.scopes, self._nests, live)
+        signature = Signature(self.given_dims, tuple(self.inputs), tuple(ports), dims_set_by(control))
+        windows = tuple(window for name, window in self.scopes.windows.items() if name in live)
+        return Program(signature, (), control=control, windows=windows).with_nests(
+            nests, self._arrays, self._remarks
+        )
+
+    @property
+    def _sources(self) -> tuple[Source, ...]:
+        return (self.source,) if self.source else ()
+
+    @property
+    def given_dims(self) -> tuple[Dim, ...]:
+        return _dims_of(self.inputs)
+
+    def _add(self, nest: Nest, stays: bool = False) -> Tensor:
+        self._nests[nest.buffer.name] = nest
+        self.scopes.place(nest, stays)
+        return Tensor(self, nest.buffer)
 
     def _cone(self, names: Iterable[str], settled: Callable[[str], bool] = lambda _: False) -> list[Nest]:
         """The nests that `names` depend on, each after those that it reads."""
@@ -227,8 +268,8 @@ class Graph:
     def _evaluate(self, name: str, symbolically: bool) -> bool:
         """Works out every nest behind `name`, to arrays where it can. Says whether `name` became one."""
         cone = self._cone([name], lambda n: n in self._arrays or (symbolically and n in self._elements))
-        inputs = {port.storage for port in self.inputs}
-        if any(read.buffer.name in inputs for nest in cone for read in nest.reads):
+        reads = (read.buffer.name for nest in cone for read in nest.reads)
+        if any(name not in self._nests and name not in self._arrays for name in reads):
             return False
         for nest in cone:
             target = nest.buffer
@@ -248,6 +289,11 @@ class Graph:
 def _axes(prefix: str, shape: Sequence[Index]) -> tuple[Axis, ...]:
     require(all(upper(size) >= 0 for size in shape), f"the shape {text(shape)} has a negative size")
     return tuple(Axis(f"{prefix}{number}", size) for number, size in enumerate(shape))
+
+
+def _dims_of(ports: Iterable[Port]) -> tuple[Dim, ...]:
+    atoms = atoms_of(*(size for port in ports for size in port.shape))
+    return tuple(dict.fromkeys(atom for atom in atoms if isinstance(atom, Dim)))
 
 
 def _is_static(nest: Nest) -> bool:

@@ -3,6 +3,7 @@
 Exporters often name sizes apart that the graph needs to be equal: the lengths of cached keys and values,
 or a mask's length and the sum of theirs. Where an operator finds such a pair, the later input size is
 tied to the earlier ones and the import starts again. The signature shows the tie, so calls are held to it.
+Sizes that the data decide are tied likewise, and checked as the model runs.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +24,9 @@ def with_tied_sizes(build: Callable[[Graph], Program]) -> Program:
         try:
             return build(graph)
         except SizeMismatchError as error:
-            tie = _solve(*error.sizes, [size for port in graph.inputs for size in port.shape])
+            is_found = any(atom in graph.inner_dims for atom in atoms_of(*error.sizes))
+            given = [size for port in graph.inputs for size in port.shape]
+            tie = _solve(*error.sizes, graph.measured if is_found else given)
             if tie is None or tie[0] in ties:
                 raise
             ties[tie[0]] = tie[1]

@@ -1,5 +1,6 @@
 """The meaning of the IR, in NumPy. It folds constants, packs weights and checks the passes."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from doccc.errors import InputError
 from doccc.ir.addressing import Guard, evaluate, extents, stride
+from doccc.ir.control import Block, Branch, Define, Repeat, Step, Window
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load
 from doccc.ir.index import Atom, Index
 from doccc.ir.operations import MEANINGS, Op, compute, identity
@@ -24,13 +26,31 @@ def run(program: Program, inputs: Sequence[Array], dims: Mapping[str, int] | Non
     for port, array in zip(signature.inputs, inputs, strict=True):
         memory[port.storage] = array
         values.update((s, n) for s, n in zip(port.shape, array.shape, strict=True) if isinstance(s, Atom))
-    machine = Machine(memory, values)
-    for region in program.regions:
-        machine.execute(region.body)
-        for buffer in region.buffers:
-            if buffer.is_private:
-                memory.pop(buffer.name, None)
+    machine = Machine(memory, values, program.windows)
+    _follow(program.steps, program, machine)
     return [machine.view(port.buffer) for port in signature.outputs]
+
+
+def _follow(steps: Iterable[Step], program: Program, machine: "Machine") -> None:
+    for step in steps:
+        match step:
+            case Block(regions):
+                for region in (program.regions[position] for position in regions):
+                    machine.forget(region.outputs)
+                    machine.execute(region.body)
+                    machine.forget(buffer for buffer in region.buffers if buffer.is_private)
+            case Repeat(counter, count, body, condition, trips):
+                done, (limit,) = 0, machine.sizes([count])
+                while done < limit and (condition is None or machine.view(condition).item()):
+                    machine.values[counter] = done
+                    _follow(body, program, machine)
+                    done += 1
+                if trips:
+                    machine.values[trips] = done
+            case Branch(condition, then, otherwise):
+                _follow(then if machine.view(condition).item() else otherwise, program, machine)
+            case Define(dim, scalar):
+                machine.values[dim] = min(max(machine.view(scalar).item(), dim.low), dim.high)
 
 
 def fold(nest: Nest, constants: Mapping[str, Array]) -> Array:
@@ -45,16 +65,27 @@ def fold(nest: Nest, constants: Mapping[str, Array]) -> Array:
 class Machine:
     """Storage by name, and the values of the dimensions and of the enclosing loops' axes."""
 
-    def __init__(self, memory: dict[str, Array], values: dict[Atom, Any]) -> None:
+    def __init__(
+        self, memory: dict[str, Array], values: dict[Atom, Any], windows: Iterable[Window] = ()
+    ) -> None:
         self.memory = memory
         self.values = values
+        self._windows = {window.buffer.name: window for window in windows}
+
+    def forget(self, buffers: Iterable[Buffer]) -> None:
+        for buffer in buffers:
+            self.memory.pop(buffer.name, None)
 
     def sizes(self, shape: Iterable[Index]) -> tuple[int, ...]:
         return tuple(int(evaluate(size, self.values)) for size in shape)
 
     def view(self, buffer: Buffer) -> Array:
         shape = self.sizes(buffer.shape)
-        if buffer.name not in self.memory:
+        if window := self._windows.get(buffer.name):
+            start, size = self.sizes([window.offset, buffer.size])
+            return self.view(window.home).reshape(-1)[start : start + size].reshape(shape)
+        # A home inside a loop may have another size in each iteration.
+        if buffer.name not in self.memory or self.memory[buffer.name].size != math.prod(shape):
             # NaN, so that an element read before it is written shows.
             poison = np.nan if buffer.dtype.is_float else 1
             self.memory[buffer.name] = np.full(shape, poison, buffer.dtype.numpy)

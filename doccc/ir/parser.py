@@ -8,6 +8,7 @@ from typing import Any
 
 from doccc.errors import InputError
 from doccc.ir.addressing import Guard, guard_of
+from doccc.ir.control import Block, Branch, Define, Repeat, Step, Window
 from doccc.ir.expr import Buffer, Expr, Gather, Space, apply, cast, const, holds, index_value, load
 from doccc.ir.index import Axis, Dim, Index, axes_of, maximum, minimum, upper
 from doccc.ir.operations import Op, arity
@@ -30,13 +31,19 @@ _DTYPES = {dtype.value: dtype for dtype in DType}
 def parse(text: str, constants: Mapping[str, Array] | None = None) -> Program:
     reader = _Reader()
     try:
-        for statement in ast.parse(text).body:
-            reader.top_level(statement)
+        steps = reader.steps(ast.parse(text).body)
     except (SyntaxError, KeyError, ValueError, TypeError) as error:
         line = getattr(error, "lineno", reader.line)
         raise InputError(f"line {line} of the IR text cannot be read: {error}") from error
-    signature = Signature(tuple(reader.dims.values()), *map(tuple, reader.ports.values()))
-    return Program(signature, tuple(reader.regions), dict(constants or {}))
+    dims = tuple(dim for dim in reader.dims.values() if dim not in reader.inner_dims)
+    inputs, outputs = map(tuple, reader.ports.values())
+    return Program(
+        Signature(dims, inputs, outputs, tuple(reader.inner_dims)),
+        tuple(reader.regions),
+        dict(constants or {}),
+        control=() if all(isinstance(step, Block) for step in steps) else steps,
+        windows=tuple(reader.windows),
+    )
 
 
 def _unexpected(node: ast.AST) -> ValueError:
@@ -56,23 +63,63 @@ class _Reader:
     def __init__(self) -> None:
         self.line = 0
         self.dims: dict[str, Dim] = {}
+        self.inner_dims: list[Dim] = []
+        self.windows: list[Window] = []
         self.ports: dict[str, list[Port]] = {"input": [], "output": []}
         self.regions: list[Region] = []
         self.buffers: dict[str, Buffer] = {}
         self.axes: dict[str, Axis] = {}
         self.values: dict[str, Expr] = {}
 
-    def top_level(self, node: ast.stmt) -> None:
+    def steps(self, body: list[ast.stmt]) -> tuple[Step, ...]:
+        steps: list[Step] = []
+        for step in filter(None, map(self.step, body)):
+            if isinstance(step, Block) and steps and isinstance(last := steps[-1], Block):
+                steps[-1] = Block(range(last.regions.start, step.regions.stop))
+            else:
+                steps.append(step)
+        return tuple(steps)
+
+    def step(self, node: ast.stmt) -> Step | None:
         self.line = node.lineno
         match node:
-            case ast.Expr(ast.Call(ast.Name("dim"), arguments)):
+            case ast.With([ast.withitem(ast.Call(ast.Name("region")))], body):
+                self.regions.append(Region(self.statements(body)))
+                return Block(range(len(self.regions) - 1, len(self.regions)))
+            case ast.With([ast.withitem(ast.Call(ast.Name("repeat"), [counter, count], keywords))], body):
+                options = {keyword.arg: keyword.value for keyword in keywords}
+                condition = (
+                    self.buffers[ast.unparse(options["condition"])] if "condition" in options else None
+                )
+                trips = self.inner_dim(options["trips"]) if "trips" in options else None
+                return Repeat(self.inner_dim(counter), self.index(count), self.steps(body), condition, trips)
+            case ast.If(ast.Name(name), then, otherwise):
+                return Branch(self.buffers[name], self.steps(then), self.steps(otherwise))
+            case ast.Expr(ast.Call(ast.Name("define"), [dim, ast.Name(name)])):
+                return Define(self.inner_dim(dim), self.buffers[name])
+        self.declaration(node)
+        return None
+
+    def inner_dim(self, node: ast.expr) -> Dim:
+        dim = self.index(node)
+        if not isinstance(dim, Dim) or dim not in self.inner_dims:
+            raise _unexpected(node)
+        return dim
+
+    def declaration(self, node: ast.stmt) -> None:
+        match node:
+            case ast.Expr(ast.Call(ast.Name("dim" | "inner_dim" as role), arguments)):
                 dim = Dim(*map(ast.literal_eval, arguments))
                 self.dims[dim.name] = dim
+                self.inner_dims += [dim] * (role == "inner_dim")
             case ast.Assign([ast.Name(name)], ast.Call(ast.Name("input" | "output" as role), [label, kind])):
                 buffer = self.declare(name, Space.GLOBAL, kind)
                 self.ports[role].append(Port(ast.literal_eval(label), buffer.shape, buffer.dtype, name))
-            case ast.With([ast.withitem(ast.Call(ast.Name("region")))], body):
-                self.regions.append(Region(self.statements(body)))
+            case ast.Assign([ast.Name(name)], ast.Call(ast.Name("window"), [kind, ast.Name(home), offset])):
+                buffer = self.declare(name, Space.GLOBAL, kind)
+                self.windows.append(Window(buffer, self.buffers[home], self.index(offset)))
+            case ast.Pass():
+                pass
             case _:
                 if self.statements([node]):
                     raise _unexpected(node)

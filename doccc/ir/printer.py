@@ -7,13 +7,15 @@
         for i, j, k in grid(8, 4, 16):
             y[i, j] = sum(x[i, k] * w[k, j], over=[k])
 
-A buffer is declared before its first use, and again wherever it is viewed in another shape.
+A buffer is declared before its first use, and again wherever it is viewed in another shape. Regions may
+stand under `with repeat(counter, count):` and `if scalar:`, and beside `define(dimension, scalar)`.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from doccc.ir.addressing import Guard, extents
+from doccc.ir.control import Block, Branch, Define, Repeat, Step, scalar_of
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load
 from doccc.ir.index import Index
 from doccc.ir.operations import Op
@@ -28,17 +30,47 @@ _LONGEST_OPERAND = 70
 def program_text(program: Program) -> str:
     signature = program.signature
     lines = [f"dim({dim.name!r}, {dim.low}, {dim.high})" for dim in signature.dims]
+    lines += [f"inner_dim({dim.name!r}, {dim.low}, {dim.high})" for dim in signature.inner_dims]
     declared: dict[str, Buffer] = {}
     for role, ports in (("input", signature.inputs), ("output", signature.outputs)):
         for port in ports:
             lines.append(f"{port.storage} = {role}({port.name!r}, {_type(port.buffer)})")
             declared[port.storage] = port.buffer
-    for region in program.regions:
-        lines.append("")
-        if region.sources:
-            lines.append("# " + ", ".join(repr(source.name) for source in region.sources))
-        lines.extend(_region(region, declared))
+    for window in program.windows:
+        lines.extend(_declarations([window.home], declared))
+        lines.append(
+            f"{window.buffer.name} = window({_type(window.buffer)}, {window.home.name}, {window.offset})"
+        )
+        declared[window.buffer.name] = window.buffer
+    lines.extend(_steps(program.steps, program, declared))
     return "\n".join(lines) + "\n"
+
+
+def _steps(steps: Iterable[Step], program: Program, declared: dict[str, Buffer]) -> Iterator[str]:
+    def indented(body: tuple[Step, ...]) -> Iterator[str]:
+        return _indented(_steps(body, program, declared) if body else ["pass"])
+
+    for step in steps:
+        yield from _declarations(filter(None, [scalar_of(step)]), declared)
+        match step:
+            case Block(regions):
+                for region in (program.regions[position] for position in regions):
+                    yield ""
+                    if region.sources:
+                        yield "# " + ", ".join(repr(source.name) for source in region.sources)
+                    yield from _region(region, declared)
+            case Repeat(counter, count, body, condition, trips):
+                options = f", condition={condition.name}" if condition else ""
+                options += f", trips={trips}" if trips else ""
+                yield f"with repeat({counter}, {count}{options}):"
+                yield from indented(body)
+            case Branch(condition, then, otherwise):
+                yield f"if {condition.name}:"
+                yield from indented(then)
+                yield "else:"
+                yield from indented(otherwise)
+            case Define(dim, scalar):
+                yield f"define({dim}, {scalar.name})"
 
 
 def region_text(region: Region) -> str:
@@ -60,7 +92,7 @@ def _declarations(buffers: Iterable[Buffer], declared: dict[str, Buffer]) -> Ite
 
 
 def _indented(lines: Iterable[str]) -> Iterator[str]:
-    return ("    " + line for line in lines)
+    return (line and "    " + line for line in lines)
 
 
 def _statements(body: Iterable[Stmt], declared: dict[str, Buffer]) -> Iterator[str]:

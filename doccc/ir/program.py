@@ -12,7 +12,8 @@ from enum import Enum
 from functools import cached_property
 from typing import Literal, TypeAlias
 
-from doccc.ir.addressing import Guard
+from doccc.ir.addressing import Guard, atoms_of
+from doccc.ir.control import Block, Step, Window
 from doccc.ir.expr import Buffer, Expr, Gather, Load, Space
 from doccc.ir.index import Axis, Dim, Index
 from doccc.ir.operations import Op
@@ -146,9 +147,20 @@ class Port:
 
 @dataclass(frozen=True)
 class Signature:
+    """The caller gives `dims`, and the program itself sets `inner_dims`, which may size its outputs."""
+
     dims: tuple[Dim, ...]
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+    inner_dims: tuple[Dim, ...] = ()
+
+    @property
+    def all_dims(self) -> tuple[Dim, ...]:
+        return self.dims + self.inner_dims
+
+    def is_found(self, size: Index) -> bool:
+        """Whether the data decide `size`, so that only a run can tell it."""
+        return any(atom in self.inner_dims for atom in atoms_of(size))
 
     @cached_property
     def storages(self) -> frozenset[str]:
@@ -168,16 +180,30 @@ class Remark:
 
 @dataclass(frozen=True)
 class Program:
-    """Regions in an order in which they can run. Each output has storage of its own."""
+    """Regions in an order in which they can run. Each output has storage of its own.
+
+    With no `control`, each region runs once.
+    """
 
     signature: Signature
     regions: tuple[Region, ...]
     constants: Mapping[str, Array] = field(default_factory=dict, compare=False)
     remarks: tuple[Remark, ...] = field(default=(), compare=False)
+    control: tuple[Step, ...] = ()
+    windows: tuple[Window, ...] = ()
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return self.control or (Block(range(len(self.regions))),)
 
     @property
     def nests(self) -> tuple[Nest, ...]:
         return tuple(nest for region in self.regions for nest in region.nests)
+
+    @property
+    def tables(self) -> set[str]:
+        """The buffers that gathers read. They must exist in memory, in their own order."""
+        return {read.buffer.name for nest in self.nests for read in nest.reads if isinstance(read, Gather)}
 
     def with_regions(
         self,

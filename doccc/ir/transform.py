@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from doccc.ir.addressing import extents, guard_of, ravel
-from doccc.ir.expr import Buffer, Expr, Gather, Load, Space, holds, load, where
+from doccc.ir.expr import Apply, Buffer, Expr, Gather, Load, Space, holds, load, where
 from doccc.ir.index import Axis, Index, axes_of, product, substitute
 from doccc.ir.operations import Op
 from doccc.ir.program import Loop, Nest, Program, Region, Source, Stmt, Tile
@@ -18,7 +18,8 @@ class Names:
 
     def __init__(self, program: Program) -> None:
         used = (buffer.name for region in program.regions for buffer in region.buffers)
-        self._taken = {*used, *program.signature.storages}
+        windows = (buffer.name for window in program.windows for buffer in (window.buffer, window.home))
+        self._taken = {*used, *windows, *program.signature.storages}
         self._counter = itertools.count()
 
     def fresh(self, prefix: str) -> str:
@@ -54,6 +55,15 @@ def result_of(nest: Nest) -> Expr:
 def indices_of(nest: Nest) -> list[Index]:
     """Every index in the nest: its store's, its guard's and its value's."""
     return [*nest.indices, *nest.guard, *(i for node in postorder(nest.value) for i in indices_in(node))]
+
+
+def may_fault(nest: Nest) -> bool:
+    """Whether the value must not be computed at points that the model does not compute."""
+    for node in postorder(nest.value):
+        divides = isinstance(node, Apply) and node.op in (Op.DIV, Op.REM) and node.dtype.is_integer
+        if divides or isinstance(node, Gather):
+            return True
+    return False
 
 
 def reindex(nest: Nest, mapping: Mapping[Axis, Index], axes: Iterable[Axis], over: Iterable[Axis]) -> Nest:

@@ -6,45 +6,113 @@ from typing import Any
 import numpy as np
 
 from doccc.errors import CompileError
-from doccc.ir.addressing import Guard, atoms_of, evaluate, within
-from doccc.ir.expr import Buffer, Load, Space
+from doccc.ir.addressing import Guard, atoms_of, evaluate, extents, is_multiple, within
+from doccc.ir.control import WINDOW_ALIGNMENT, Block, Branch, Define, Repeat, Step, blocks_in, scalar_of
+from doccc.ir.expr import Buffer, Gather, Load, Space
 from doccc.ir.index import Atom, Axis, Dim, Index, axes_of, is_nonnegative, upper
-from doccc.ir.program import Loop, Nest, Program, Stmt, Tile
+from doccc.ir.program import Loop, Nest, Program, Region, Stmt, Tile
 from doccc.ir.transform import indices_of
+from doccc.ir.types import DType
 
 _MOST_POINTS = 1 << 20
 
 
 def verify(program: Program) -> None:
     """Raises CompileError at the first fault."""
-    signature = program.signature
-    known = {port.storage: port.buffer for port in signature.inputs + signature.outputs}
+    positions = [position for block in blocks_in(program.steps) for position in block.regions]
+    _require(
+        positions == list(range(len(program.regions))), "the blocks do not hold each region once, in order"
+    )
+    signature, verifier = program.signature, _Verifier(program)
     filled = {port.storage for port in signature.inputs} | set(program.constants)
-    for region in program.regions:
+    verifier.steps(program.steps, filled, set(signature.inner_dims), ())
+    for port in signature.outputs:
+        is_written = port.storage in filled or not upper(port.buffer.size)
+        _require(is_written, f"the output {port.name!r} is never written")
+
+
+def _require(condition: object, fault: str) -> None:
+    if not condition:
+        raise CompileError(f"invalid IR: {fault}")
+
+
+class _Verifier:
+    """`filled` names what may be read, `unset` holds the dimensions with no value yet, and `given` holds."""
+
+    def __init__(self, program: Program) -> None:
+        self._regions = program.regions
+        self._windows = {window.buffer.name: window for window in program.windows}
+        self._elsewhere = program.signature.storages | set(self._windows)
+        ports = (port.buffer for port in program.signature.inputs + program.signature.outputs)
+        windows = (buffer for window in program.windows for buffer in (window.buffer, window.home))
+        self._known = {buffer.name: buffer for buffer in (*ports, *windows)}
+        self._written = {port.storage for port in program.signature.inputs} | set(program.constants)
+
+    def steps(self, steps: Iterable[Step], filled: set[str], unset: set[Dim], given: Guard) -> None:
+        for step in steps:
+            if scalar := scalar_of(step):
+                _require(scalar.name in filled, f"the host reads {scalar.name}, which has no writer")
+                _require((scalar.size, scalar.dtype) == (1, DType.I64), f"{scalar.name} is not one i64")
+                _require(
+                    scalar.name not in self._elsewhere, f"the host reads {scalar.name}, a port or a window"
+                )
+            match step:
+                case Block(regions):
+                    for position in regions:
+                        self._region(self._regions[position], filled, unset, given)
+                case Repeat(counter, count, body, _, trips):
+                    _require(counter in unset, f"{counter} is set twice")
+                    _require(unset.isdisjoint(atoms_of(count)), f"the count {count} is not set yet")
+                    _require(
+                        counter.low == 0 and upper(count) <= counter.high + 1,
+                        f"{counter} cannot count to {count}",
+                    )
+                    self._inner(body, filled, unset - {counter}, (*given, count - 1 - counter))
+                    unset -= {trips}
+                case Branch(_, then, otherwise):
+                    self._inner(then, filled, set(unset), given)
+                    self._inner(otherwise, filled, set(unset), given)
+                case Define(dim):
+                    _require(dim in unset, f"{dim} is set twice")
+                    unset.remove(dim)
+
+    def _inner(self, steps: Iterable[Step], filled: set[str], unset: set[Dim], given: Guard) -> None:
+        """Steps that may not run. Values leave them only through windows."""
+        inside = set(filled)
+        self.steps(steps, inside, unset, given)
+        filled |= inside & {b.name for w in self._windows.values() for b in (w.buffer, w.home)}
+
+    def _region(self, region: Region, filled: set[str], unset: set[Dim], given: Guard) -> None:
         for buffer in region.outputs:
-            if buffer.name in filled:
-                raise CompileError(f"invalid IR: {buffer.name} is written twice")
-        _verify_body(region.body, frozenset(), filled, known)
+            _require(buffer.name not in self._written, f"{buffer.name} is written twice")
+            self._written.add(buffer.name)
+        windows = [self._windows[buffer.name] for buffer in region.buffers if buffer.name in self._windows]
+        if unset:
+            used = [i for nest in region.nests for i in (*indices_of(nest), *extents(nest.all_axes))]
+            early = unset.intersection(atoms_of(*used, *(window.offset for window in windows)))
+            _require(not early, f"{min(map(str, early), default='')} is used where it is not set")
+        for window in windows:
+            name, offset, room = window.buffer.name, window.offset, window.home.size - window.buffer.size
+            _require(is_multiple(offset * window.home.dtype.size, WINDOW_ALIGNMENT), f"{name} is misaligned")
+            leaves = _can_fail(offset, given) or _can_fail(room - offset, given)
+            _require(not leaves, f"{name} goes outside {window.home.name}")
+        self._body(region.body, frozenset(), filled, given)
+        homes = {window.home.name for window in windows if window.buffer.name in filled}
+        filled.update(homes, (name for name, window in self._windows.items() if window.home.name in homes))
         for buffer in region.buffers:
             if buffer.is_private:
                 filled.discard(buffer.name)
-                known.pop(buffer.name, None)
-    for port in signature.outputs:
-        if port.storage not in filled and upper(port.buffer.size):
-            raise CompileError(f"invalid IR: the output {port.name!r} is never written")
+                self._known.pop(buffer.name, None)
 
-
-def _verify_body(
-    body: Iterable[Stmt], scope: frozenset[Axis], filled: set[str], known: dict[str, Buffer]
-) -> None:
-    for statement in body:
-        if isinstance(statement, Loop):
-            _verify_body(statement.body, scope | {statement.axis}, filled, known)
-            continue
-        nest = statement.nest if isinstance(statement, Tile) else statement
-        if fault := _structural_fault(nest, scope, filled, known) or _bounds_fault(nest):
-            raise CompileError(f"invalid IR: the nest that writes {nest.buffer.name} {fault}")
-        filled.add(nest.buffer.name)
+    def _body(self, body: Iterable[Stmt], scope: frozenset[Axis], filled: set[str], given: Guard) -> None:
+        for statement in body:
+            if isinstance(statement, Loop):
+                self._body(statement.body, scope | {statement.axis}, filled, given)
+                continue
+            nest = statement.nest if isinstance(statement, Tile) else statement
+            fault = _structural_fault(nest, scope, filled, self._known) or _bounds_fault(nest, given)
+            _require(not fault, f"the nest that writes {nest.buffer.name} {fault}")
+            filled.add(nest.buffer.name)
 
 
 def _structural_fault(
@@ -73,9 +141,10 @@ def _structural_fault(
     return None
 
 
-def _bounds_fault(nest: Nest) -> str | None:
+def _bounds_fault(nest: Nest, assumed: Guard) -> str | None:
     for access in (*nest.reads, nest):
-        guard = nest.guard + (access.guard if isinstance(access, Load) else ())
+        guard = assumed + nest.guard + (access.guard if isinstance(access, Load) else ())
+        guard += (access.limit - 1,) if isinstance(access, Gather) else ()  # an empty table is a fault
         for condition in within(access.indices, access.buffer.shape):
             if not any(is_nonnegative(condition - given) for given in guard) and _can_fail(condition, guard):
                 return f"goes outside {access.buffer.name}: {condition} can be negative"

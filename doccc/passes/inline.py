@@ -9,20 +9,20 @@ from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace
 
 from doccc.ir.addressing import extents, volume
-from doccc.ir.expr import Apply, Const, Expr, Gather, Load
+from doccc.ir.expr import Const, Expr, Load
 from doccc.ir.index import is_nonnegative
-from doccc.ir.operations import Op
 from doccc.ir.program import Nest, Program, merged_sources
-from doccc.ir.transform import axes_for, inlined, map_loads, reindex, result_of
+from doccc.ir.transform import axes_for, inlined, map_loads, may_fault, reindex, result_of
 from doccc.ir.traversal import axes_in, postorder
 
 # These bound the time that passes and compilers spend on one expression.
 _LARGEST_EXPRESSION = 400
 _LARGEST_FREE_EXPRESSION = 8
+_LARGEST_CHEAP_PART = 2
 
 
 def inline(program: Program) -> Program:
-    tables = {read.buffer.name for nest in program.nests for read in nest.reads if isinstance(read, Gather)}
+    tables = program.tables
     ports = program.signature.storages
     nests = _inline_views(program.nests, ports, tables)
     return program.with_nests(_inline_maps(nests, ports | tables))
@@ -44,7 +44,7 @@ def _inline_views(nests: Iterable[Nest], ports: Set[str], tables: Set[str]) -> l
     kept = []
     for original in nests:
         nest, name = with_inlined(original, views), original.buffer.name
-        if name not in ports and name not in tables and _is_free(nest):
+        if name not in ports and name not in tables and is_free(nest):
             views[name] = nest
         elif name in tables:
             kept.append(nest)
@@ -56,20 +56,12 @@ def _inline_views(nests: Iterable[Nest], ports: Set[str], tables: Set[str]) -> l
     return kept
 
 
-def _is_free(nest: Nest) -> bool:
+def is_free(nest: Nest) -> bool:
+    """Whether the nest is a view, or a function of its indices so cheap that every reader may repeat it."""
     if nest.combiner or may_fault(nest):
         return False
     is_small = len(postorder(nest.value)) <= _LARGEST_FREE_EXPRESSION
     return isinstance(nest.value, Load | Const) or (is_small and not nest.reads)
-
-
-def may_fault(nest: Nest) -> bool:
-    """Whether the value must not be computed at points that the model does not compute."""
-    for node in postorder(nest.value):
-        divides = isinstance(node, Apply) and node.op in (Op.DIV, Op.REM) and node.dtype.is_integer
-        if divides or isinstance(node, Gather):
-            return True
-    return False
 
 
 def _without_idle_axes(nest: Nest, may_shrink: bool) -> Nest:
@@ -107,4 +99,7 @@ def is_read_once(producer: Nest, reader: Nest) -> bool:
         return False
     if access.guard and may_fault(producer):
         return False
+    is_cheap_part = access.guard and len(postorder(producer.value)) <= _LARGEST_CHEAP_PART
+    if is_cheap_part and not reader.combiner and axes_in(access) == set(reader.axes):
+        return True  # A concatenation reads its part in vain elsewhere, but that beats a kernel for the part.
     return is_nonnegative(producer.buffer.size - volume(reader.all_axes))

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 
 from doccc.ir.addressing import mean_stride, ravel
-from doccc.ir.expr import Buffer, Expr, Gather, Load, Space
+from doccc.ir.expr import Buffer, Expr, Load, Space
 from doccc.ir.index import Axis, Index, Quotient, Remainder, axes_of, upper
 from doccc.ir.program import Nest, Program, Region, Remark
 from doccc.ir.transform import map_accesses
@@ -18,8 +18,7 @@ from doccc.passes.classify import as_attention, as_contraction, as_sum_of_produc
 
 
 def choose_layouts(program: Program) -> Program:
-    tables = {read.buffer.name for nest in program.nests for read in nest.reads if isinstance(read, Gather)}
-    fixed = tables | program.signature.storages
+    fixed = program.tables | program.signature.storages
     wanted = _depth_dimensions(program)
     orders: dict[str, list[int]] = {}
     regions = []

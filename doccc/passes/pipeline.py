@@ -1,10 +1,12 @@
 """The mid-end, from top to bottom."""
 
 from collections.abc import Callable
+from functools import partial
 
 from doccc.ir.program import Program
 from doccc.ir.types import DType
 from doccc.passes.algebra import rewrite_algebra
+from doccc.passes.blocks import in_each_block
 from doccc.passes.canonical import canonicalize
 from doccc.passes.fuse import FusionLimits, fuse
 from doccc.passes.inline import inline
@@ -29,10 +31,15 @@ def optimize(
     program: Program, limits: FusionLimits, multiply: DType, observe: Observer = lambda _, program: program
 ) -> Program:
     """From a front end's nests to canonical regions."""
-    program = observe("simplify", simplify(program))
-    program = observe("normalize", normalize(program))
-    program = observe("algebra", rewrite_algebra(program))
-    program = observe("fuse", fuse(program, limits))
-    program = observe("precision", set_precision(program, multiply))
-    program = observe("layout", choose_layouts(program))
-    return observe("canonical", canonicalize(program))
+    stages: dict[str, Callable[[Program], Program]] = {
+        "simplify": simplify,
+        "normalize": normalize,
+        "algebra": rewrite_algebra,
+        "fuse": partial(fuse, limits=limits),
+        "precision": partial(set_precision, multiply=multiply),
+        "layout": choose_layouts,
+        "canonical": canonicalize,
+    }
+    for name, stage in stages.items():
+        program = observe(name, in_each_block(program, stage))
+    return program

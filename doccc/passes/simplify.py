@@ -7,11 +7,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from doccc.ir.addressing import atoms_of, extents
-from doccc.ir.expr import Buffer, Load, Space
+from doccc.ir.expr import Buffer, Space
 from doccc.ir.index import Dim, upper
 from doccc.ir.interpreter import fold
 from doccc.ir.program import Nest, Program, merged_sources
 from doccc.ir.transform import indices_of, replace_buffers
+from doccc.passes.inline import is_free
 from doccc.passes.known import with_known_values
 
 _LARGEST_GROWN_CONSTANT = 1 << 22
@@ -19,6 +20,7 @@ _LARGEST_GROWN_CONSTANT = 1 << 22
 
 def simplify(program: Program) -> Program:
     constants = dict(program.constants)
+    tables = program.tables
     renamed: dict[str, Buffer] = {}
     distinct: dict[Nest, Nest] = {}
     for original in _live(program.nests, program.signature.storages):
@@ -26,7 +28,7 @@ def simplify(program: Program) -> Program:
         name = nest.buffer.name
         if name in program.signature.storages:
             distinct[nest] = nest
-        elif _is_foldable(nest):
+        elif _is_foldable(nest, is_table=name in tables):
             constants[name] = fold(nest, constants)
             renamed[name] = replace(nest.buffer, space=Space.CONSTANT)
         elif twin := distinct.get(key := replace(nest, buffer=replace(nest.buffer, name=""))):
@@ -47,7 +49,7 @@ def _live(nests: Iterable[Nest], outputs: Iterable[str]) -> list[Nest]:
     return kept[::-1]
 
 
-def _is_foldable(nest: Nest) -> bool:
+def _is_foldable(nest: Nest, is_table: bool) -> bool:
     if any(read.buffer.space is not Space.CONSTANT for read in nest.reads):
         return False
     if any(isinstance(atom, Dim) for atom in atoms_of(*indices_of(nest), *extents(nest.all_axes))):
@@ -55,6 +57,4 @@ def _is_foldable(nest: Nest) -> bool:
     size = upper(nest.buffer.size)
     if size <= max(1, sum(upper(read.buffer.size) for read in nest.reads)):
         return True
-    # A broadcast or a function of the indices costs nothing once it is inlined.
-    is_free = not nest.combiner and (not nest.reads or isinstance(nest.value, Load))
-    return not is_free and size <= _LARGEST_GROWN_CONSTANT
+    return (is_table or not is_free(nest)) and size <= _LARGEST_GROWN_CONSTANT

@@ -5,6 +5,7 @@ import zlib
 import msgspec
 
 from doccc.errors import InputError
+from doccc.options import Options
 from doccc.runtime.formulas import Formula
 from doccc.runtime.metadata import Metadata
 
@@ -20,13 +21,17 @@ class KernelListing(msgspec.Struct, frozen=True):
 
 
 class RegionListing(msgspec.Struct, frozen=True):
-    """`kernels` are positions among the appendix's. `arithmetic` is the type that it multiplies in."""
+    """`kernels` are positions among the appendix's. `arithmetic` is the type that it multiplies in.
+
+    `places` has, for each of its outputs, the home and the offset on each architecture.
+    """
 
     canonical: str
     kernels: list[int]
     arithmetic: str
     flops: Formula
     bytes: Formula
+    places: list[list[tuple[str, int]]]
 
 
 class _Versioned(msgspec.Struct, frozen=True):
@@ -36,6 +41,7 @@ class _Versioned(msgspec.Struct, frozen=True):
 class Appendix(_Versioned, frozen=True):
     regions: list[RegionListing]
     kernels: list[KernelListing]
+    options: Options  # those that shape the regions
 
     def packed(self) -> bytes:
         return zlib.compress(msgspec.json.encode(self), _COMPRESSION)

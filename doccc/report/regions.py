@@ -8,10 +8,12 @@ from typing import Any
 
 from doccc.codegen.backend import Account, Objects
 from doccc.codegen.launches import Kernel
-from doccc.ir.expr import Load
+from doccc.codegen.memory import MemoryPlan
+from doccc.ir.expr import Buffer, Load
 from doccc.ir.index import Dim
 from doccc.ir.printer import region_text
 from doccc.ir.program import Program, Region, Remark, Source
+from doccc.options import Options
 from doccc.passes.canonical import region_hash
 from doccc.passes.classify import Kind, kind_of
 from doccc.report import work
@@ -52,10 +54,10 @@ class _Entry:
         return list(dict.fromkeys(source.name for source in (self.source, *self.region.sources) if source))
 
 
-def describe_build(program: Program, plans: Sequence[Plan], objects: Objects) -> tuple[dict[str, Any], bytes]:
+def describe_build(program: Program, plans: Sequence[Plan], objects: Objects, options: Options) -> tuple[dict[str, Any], bytes]:
     """The report and the packed appendix. `program` holds the canonical regions."""
     entries = _entries(program, plans, objects.accounts)
-    appendix = _appendix(entries, program.signature.dims)
+    appendix = _appendix(entries, program.signature.dims, objects.memory, options)
     dims = {dim.name: [dim.low, dim.high] for dim in program.signature.dims}
     report = {
         "version": REPORT_VERSION,
@@ -102,7 +104,7 @@ def _region(entry: _Entry, listing: RegionListing, dims: Mapping[str, list[int]]
     }
 
 
-def _appendix(entries: Sequence[_Entry], dims: Sequence[Dim]) -> Appendix:
+def _appendix(entries: Sequence[_Entry], dims: Sequence[Dim], memory: Sequence[MemoryPlan], options: Options) -> Appendix:
     positions: dict[tuple[str, str], int] = {}
     kernels: list[KernelListing] = []
 
@@ -124,10 +126,15 @@ def _appendix(entries: Sequence[_Entry], dims: Sequence[Dim]) -> Appendix:
             arithmetic=str(work.arithmetic(entry.region, entry.kind)),
             flops=work.operations(entry.region, dims),
             bytes=work.traffic(entry.region, entry.kind, dims),
+            places=[[_place(plan, buffer) for plan in memory] for buffer in entry.region.outputs],
         )
         for entry in entries
     ]
-    return Appendix(APPENDIX_VERSION, regions, kernels)
+    return Appendix(APPENDIX_VERSION, regions, kernels, options)
+
+
+def _place(memory: MemoryPlan, buffer: Buffer) -> tuple[str, int]:
+    return memory.places[buffer.name].home, memory.places[buffer.name].offset
 
 
 def _remarks(entries: Sequence[_Entry], of_passes: Sequence[Remark]) -> list[dict[str, Any]]:

@@ -18,11 +18,13 @@ ffi = cffi.FFI()
 ffi.cdef("""
     typedef struct { size_t size; int32_t threads, device; } doccc_options;
     typedef struct {
-        size_t size; const int64_t *dims; uintptr_t stream; void *output_shapes; int64_t host_memory;
+        size_t size; const int64_t *dims; uintptr_t stream; int64_t **output_shapes; int64_t host_memory;
     } doccc_call;
+    typedef struct { int64_t region; const size_t *offsets; size_t bytes; uintptr_t data; } peek;
     typedef struct {
         int32_t version, region_count;
         int (*time_regions)(void *, uintptr_t *, uintptr_t *, doccc_call *, int, double *);
+        int (*peek)(void *, uintptr_t *, uintptr_t *, doccc_call *, peek *);
     } private_table;
 
     void *dlopen(const char *, int);
@@ -32,7 +34,7 @@ ffi.cdef("""
 """)
 _loader: Any = ffi.dlopen("libdl.so.2")
 
-_PRIVATE_VERSION = 1
+_PRIVATE_VERSION = 2
 _CALLERS_FAULT = (1, 2)  # DOCCC_INVALID_ARGUMENT and DOCCC_INVALID_DATA
 
 
@@ -82,6 +84,14 @@ class Context:
         self._library = library
         self._handle = created[0]
         self._call: Any = ffi.new("doccc_call *", {"size": ffi.sizeof("doccc_call")})
+        # Room for the shape of each output that the data size, and NULL for the others.
+        self._shapes = [
+            ffi.new("int64_t[]", len(tensor.shape)) if tensor.is_bounded else ffi.NULL
+            for tensor in library.signature.outputs
+        ]
+        if any(self._shapes):
+            self._shape_table = ffi.new("int64_t *[]", self._shapes)
+            self._call.output_shapes = self._shape_table
         self._turn = threading.Lock()  # any thread may synchronize, while another makes a call
         # Not at exit, when another thread may still be inside a call.
         weakref.finalize(self, _destroy, library, self._handle).atexit = False
@@ -92,12 +102,14 @@ class Context:
         if status:
             raise self._library.error(status)
 
+    def found_shapes(self) -> list[tuple[int, ...] | None]:
+        """The shapes that the last call gave the outputs that the data size."""
+        return [tuple(shape) if shape else None for shape in self._shapes]
+
     def time_regions(
         self, inputs: Sequence[int], outputs: Sequence[int], dims: Any, stream: int, host: bool, repeats: int
     ) -> list[float]:
-        table = self._library.private
-        if table.version != _PRIVATE_VERSION:
-            raise InputError("another version of doccc built this library: compile it again to time it")
+        table = self._private_table()
         seconds = ffi.new("double[]", table.region_count)
         call = self._describe(dims, stream, host)
         with self._turn:
@@ -106,11 +118,27 @@ class Context:
             raise self._library.error(status)
         return list(seconds)
 
+    def peek(
+        self, inputs: Sequence[int], outputs: Sequence[int], dims: Any, stream: int, host: bool, request: Any
+    ) -> None:
+        table = self._private_table()
+        with self._turn:
+            status = table.peek(self._handle, inputs, outputs, self._describe(dims, stream, host), request)
+        if status:
+            raise self._library.error(status)
+
     def synchronize(self) -> None:
         with self._turn:
             status = self._library.synchronize(self._handle)
         if status:
             raise self._library.error(status)
+
+    def _private_table(self) -> Any:
+        if self._library.private.version != _PRIVATE_VERSION:
+            raise InputError(
+                "another version of doccc built this library: compile it again to look inside it"
+            )
+        return self._library.private
 
     def _describe(self, dims: Any, stream: int, host: bool) -> Any:
         call = self._call

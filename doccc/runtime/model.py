@@ -15,7 +15,7 @@ import numpy as np
 from doccc.errors import DeviceError, InputError
 from doccc.runtime import gpu
 from doccc.runtime.arrays import HOST, NUMPY_DTYPES
-from doccc.runtime.library import Context, Library
+from doccc.runtime.library import Context, Library, ffi
 from doccc.runtime.metadata import TensorRecord, read_metadata
 from doccc.runtime.scratch import Scratch
 from doccc.runtime.session import Session, locate
@@ -128,6 +128,15 @@ class Model:
 
         self._bind(inputs).call(inputs, None, None, time)
         return seconds
+
+    def _peek(self, inputs: Sequence[Any], region: int, offsets: Sequence[int], into: Any) -> Sequence[Any]:
+        """Run up to the end of a region, and return the outputs as they then are.
+
+        The NumPy array `into` is filled from the arena, where it lies at one offset for each architecture.
+        """
+        places = ffi.new("size_t[]", list(offsets))
+        request = ffi.new("peek *", (region, places, into.nbytes, into.ctypes.data))
+        return self._bind(inputs).call(inputs, None, None, partial(Context.peek, request=request))
 
     def _bind(self, inputs: Sequence[Any]) -> Session:
         """Take hold of the device: the chosen one, or else the one that `inputs` are on."""

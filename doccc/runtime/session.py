@@ -4,6 +4,7 @@ A model on a GPU may take only tens of microseconds, so the path of a good call 
 only on shapes is cached, and messages are built only once something is wrong.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import lru_cache, partial
@@ -38,6 +39,7 @@ class Session:
     def __init__(self, library: Library, threads: int, device: int) -> None:
         self._inputs, self._outputs = library.signature.inputs, library.signature.outputs
         self._device = device
+        self._has_bounded = any(tensor.is_bounded for tensor in self._outputs)
         self._resolve = lru_cache(maxsize=256)(partial(resolve, library))
         self._create = partial(Context, library, threads, device)
         self._contexts: list[Context] = []
@@ -99,9 +101,9 @@ class Session:
         context = self._take_idle() or self._new_context()
         try:
             action(context, sources, targets, dims, stream, device == HOST)
+            return list(map(_filled_part, out, context.found_shapes())) if self._has_bounded else out
         finally:
             self._idle.append(context)
-        return out
 
     def _new_context(self) -> Context:
         self._contexts.append(context := self._create())
@@ -170,6 +172,11 @@ class Session:
                 raise InputError(f"output {tensor.name!r} must be contiguous, aligned and writable")
             addresses.append(address)
         return addresses
+
+
+def _filled_part(array: Any, shape: Shape | None) -> Any:
+    """A bounded output lies densely at the start of its array, in the shape that the call found."""
+    return array if shape is None else array.reshape(-1)[: math.prod(shape)].reshape(shape)
 
 
 def _fresh_address(framework: Framework, array: Any) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from doccc.errors import InputError
+from doccc.runtime.formulas import dims_in, value_of
 from doccc.runtime.library import Library, ffi
 from doccc.runtime.metadata import SignatureRecord
 
@@ -16,14 +17,15 @@ def spell_shape(shape: Sequence[int | str]) -> str:
 
 def resolve(library: Library, *shapes: Shape) -> tuple[Any, list[Shape]]:
     """The C array of dimensions, and the outputs' shapes, for inputs of these shapes."""
-    dims = ffi.new("int64_t[]", _read_dims(library.signature, shapes))
+    dims = ffi.new("int64_t[]", read_dims(library.signature, shapes))
     return dims, [library.output_shape(dims, output) for output in range(len(library.signature.outputs))]
 
 
-def _read_dims(signature: SignatureRecord, shapes: Sequence[Shape]) -> list[int]:
+def read_dims(signature: SignatureRecord, shapes: Sequence[Shape]) -> list[int]:
     declared = {dim.name: dim for dim in signature.dims}
     sizes = {dim.name: dim.min for dim in signature.dims if dim.min == dim.max}
     sources: dict[str, str] = {}
+    derived: list[tuple[str, int, str]] = []
     for tensor, shape in zip(signature.inputs, shapes, strict=True):
         has = f"input {tensor.name!r} has shape {spell_shape(shape)}"
         pairs = list(zip(tensor.shape, shape, strict=False))
@@ -32,12 +34,34 @@ def _read_dims(signature: SignatureRecord, shapes: Sequence[Shape]) -> list[int]
         for name, size in pairs:
             if isinstance(name, int):
                 continue
+            if name not in declared:
+                derived.append((name, size, has))
+                continue
             dim = declared[name]
             if not dim.min <= size <= dim.max:
                 raise InputError(f"{has}, but the library was built for {name} in {dim.min}..{dim.max}")
             sources.setdefault(name, tensor.name)
             if sizes.setdefault(name, size) != size:
                 raise InputError(f"{has}, but {name} is {sizes[name]} in input {sources[name]!r}")
+    for name, size, has in derived:
+        _match_formula(signature, name, size, sizes, has)
     if unknown := [name for name in declared if name not in sizes]:
         raise InputError(f"no input's shape gives the size of dimension {unknown[0]!r}")
     return [sizes[name] for name in declared]
+
+
+def _match_formula(signature: SignatureRecord, name: str, size: int, sizes: dict[str, int], has: str) -> None:
+    """Checks a size such as `past + new`. A dimension that no other size has given is solved for."""
+    formula = signature.formulas[name]
+    unknown = [dim for dim in signature.dims if dim.name in dims_in(formula) and dim.name not in sizes]
+    if not unknown:
+        if (wanted := value_of(formula, sizes)) != size:
+            raise InputError(f"{has}, but {name} is {wanted} by the other sizes")
+        return
+    dim, *others = unknown
+    if others:
+        raise InputError(f"{has}, which does not tell {dim.name} from {others[0].name}: fix one with --dim")
+    fitting = (n for n in range(dim.min, dim.max + 1) if value_of(formula, sizes | {dim.name: n}) == size)
+    if (found := next(fitting, None)) is None:
+        raise InputError(f"{has}, but {name} is never {size} for {dim.name} in {dim.min}..{dim.max}")
+    sizes[dim.name] = found

@@ -58,7 +58,7 @@ def test_a_region_is_judged_by_the_limit_that_binds_it():
 
     def judged(arithmetic):
         region = region_profile(
-            record, RegionListing("", [], arithmetic, ["*", "n", 100], 20), {"n": 4}, 8, peaks
+            record, RegionListing("", [], arithmetic, ["*", "n", 100], 20, []), {"n": 4}, 8, peaks
         )
         return region.bound, region.of_peak
 

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.emit.kernel import KernelSource
-from doccc.codegen.c_index import c_index
+from doccc.codegen.c_index import NameOf, c_index
 from doccc.codegen.c_text import Writer
+from doccc.codegen.flow import print_flow
 from doccc.codegen.launches import Kernel, Launch
 from doccc.codegen.memory import MemoryPlan
 from doccc.ir.index import Axis, Dim
+from doccc.ir.program import Program
 
 WEIGHTS_SYMBOL = "doccc_weights"
 
@@ -19,6 +21,7 @@ class Variant:
     """All that runs the model on one chip."""
 
     chip: Chip
+    program: Program
     launches: Sequence[Launch]
     kernels: Mapping[Kernel, KernelSource]
     memory: MemoryPlan
@@ -28,27 +31,25 @@ class Variant:
         return max((source.scratch_bytes for source in self.kernels.values()), default=0)
 
 
-def print_tables(
-    variants: Sequence[Variant], dims: Sequence[Dim], region_count: int, weight_bytes: int
-) -> str:
+def print_tables(variants: Sequence[Variant], region_count: int) -> str:
     out = Writer()
     out.line('#include "doccc/cpu/model.h"')
     out.line('#include "doccc/index.h"')
     out.line("using doccc::Place;")
     out.line(f'extern "C" const unsigned char {WEIGHTS_SYMBOL}[];')
-    plans = [_print_variant(out, variant, dims) for variant in variants]
+    plans = [_print_variant(out, variant) for variant in variants]
     out.line(f"static const doccc::Plan plans[] = {{{', '.join(plans)}}};")
     archs = " and ".join(variant.chip.name for variant in variants)
-    fields = f'"{archs}", plans, {len(plans)}, {region_count}, {WEIGHTS_SYMBOL}, {weight_bytes}'
+    fields = f'"{archs}", plans, {len(plans)}, {region_count}, {WEIGHTS_SYMBOL}'
     out.line(f"const doccc::Model doccc::model = {{{fields}}};")
     return out.text()
 
 
-def _print_variant(out: Writer, variant: Variant, dims: Sequence[Dim]) -> str:
+def _print_variant(out: Writer, variant: Variant) -> str:
     """Prints what the variant's doccc::Plan points to, and gives its initializer. No table may be empty."""
 
     def name_of(dim: Axis | Dim) -> str:
-        return f"dims[{dims.index(dim)}]"
+        return f"dims[{variant.program.signature.all_dims.index(dim)}]"
 
     level = variant.chip.level
     for kernel, source in variant.kernels.items():
@@ -60,12 +61,27 @@ def _print_variant(out: Writer, variant: Variant, dims: Sequence[Dim]) -> str:
             places = (variant.memory.places[buffer.name] for buffer in launch.arguments)
             out.line(" ".join(f"{{Place::{place.home}, {place.offset}}}," for place in places))
         out.line("{},")
+    movers = [_print_mover(out, variant, number, name_of) for number in range(len(variant.launches))]
     count = 0
     with out.block(f"static const doccc::Launch launches_{level}[] =", "};"):
-        for launch in variant.launches:
+        for launch, mover in zip(variant.launches, movers, strict=True):
             symbol = variant.kernels[launch.kernel].symbol
-            out.line(f"{{{symbol}, {symbol}_steps, {count}, {launch.region}}},")
+            out.line(f"{{{symbol}, {symbol}_steps, {count}, {launch.region}, {mover}}},")
             count += len(launch.arguments)
         out.line("{},")
-    tables = f"launches_{level}, {len(variant.launches)}, arguments_{level}, {count}"
+    flow = print_flow(out, level, variant.program, variant.launches, variant.memory)
+    tables = f"launches_{level}, {flow}, arguments_{level}, {count}"
     return f"{{doccc::Level::{level}, {tables}, {variant.memory.arena_bytes}, {variant.scratch_bytes}}}"
+
+
+def _print_mover(out: Writer, variant: Variant, number: int, name_of: NameOf) -> str:
+    """Prints one launch's `move_windows`, if it needs one, and gives its name."""
+    shifts = [variant.memory.places[buffer.name].shift for buffer in variant.launches[number].arguments]
+    if not any(shifts):
+        return "nullptr"
+    name = f"move_windows_{variant.chip.level}_{number}"
+    with out.block(f"static void {name}(void** arguments, void* const* places, const int64_t* dims)"):
+        for n, shift in enumerate(shifts):
+            if shift:
+                out.line(f"arguments[{n}] = static_cast<char*>(places[{n}]) + ({c_index(shift, name_of)});")
+    return name

@@ -9,10 +9,11 @@ from doccc.backend_cuda.emit.specialized import engine_copies
 from doccc.backend_cuda.phases import Role
 from doccc.codegen.c_index import c_index
 from doccc.codegen.c_text import Writer
+from doccc.codegen.flow import print_flow
 from doccc.codegen.launches import Kernel, Launch
 from doccc.codegen.memory import MemoryPlan, Place
 from doccc.ir.index import Axis, Dim, Index
-from doccc.ir.program import Signature, Tile
+from doccc.ir.program import Program, Signature, Tile
 from doccc.ir.types import DType
 
 _ELEMENTS = {DType.F16: "kF16", DType.BF16: "kBF16", DType.TF32: "kTF32"}
@@ -23,6 +24,7 @@ class Executable:
     """All that one architecture runs. `modules` holds the kernels of each fat binary, by its symbol."""
 
     chip: Chip
+    program: Program
     steps: Sequence[tuple[Launch, Role]]
     modules: Mapping[str, Sequence[Emitted]]
     memory: MemoryPlan
@@ -42,7 +44,10 @@ def host_source(
         _array(
             out, "size_t most_bytes", [str(p.buffer.most_bytes) for p in signature.inputs + signature.outputs]
         )
-        counts = (len(signature.dims), len(signature.inputs), len(signature.outputs), regions)
+        counts = (
+            *map(len, (signature.dims, signature.inner_dims, signature.inputs, signature.outputs)),
+            regions,
+        )
         members = ("plans", len(plans), "doccc_weights", weight_bytes, *counts, "most_bytes")
         out.line(f"const Library kLibrary = {_braced(members)};")
     return out.text()
@@ -62,7 +67,9 @@ class _PlanWriter:
     def __init__(self, out: Writer, executable: Executable, signature: Signature) -> None:
         self._out = out
         self._executable = executable
-        self._dims: dict[Axis | Dim, str] = {dim: f"frame.dims[{n}]" for n, dim in enumerate(signature.dims)}
+        self._dims: dict[Axis | Dim, str] = {
+            dim: f"frame.dims[{n}]" for n, dim in enumerate(signature.all_dims)
+        }
         self._kernels: dict[Kernel, tuple[int, Emitted]] = {}
 
     def write(self) -> str:
@@ -74,7 +81,7 @@ class _PlanWriter:
             self._executable.steps,
         )
         with out.block(f"namespace {chip.arch}"):
-            kernels = []
+            kernels: list[str] = []
             for module, emitted in ((n, e) for n, group in enumerate(modules.values()) for e in group):
                 self._kernels[emitted.kernel] = len(kernels), emitted
                 sizes = (emitted.team.block_threads, emitted.shared_bytes, emitted.team.split)
@@ -88,17 +95,23 @@ class _PlanWriter:
                 out.block("switch (step)"),
             ):
                 for position, (launch, role) in enumerate(steps):
-                    pointers = (_pointer(self._executable.memory.places[b.name]) for b in launch.arguments)
+                    pointers = (
+                        self._pointer(self._executable.memory.places[b.name]) for b in launch.arguments
+                    )
                     arguments = ", ".join(("frame", "launch", str(role.value), *pointers))
                     out.line(f"case {position}: return {launch.kernel.name}({arguments});")
+        memory, launches = self._executable.memory, [launch for launch, _ in steps]
+        flow = print_flow(out, chip.arch, self._executable.program, launches, memory)
         tables = (("modules", modules), ("kernels", kernels), ("steps", steps))
         counted = (item for name, table in tables for item in (f"{chip.arch}::{name}", len(table)))
         served = (f'"{chip.arch}"', chip.capability, chip.highest_capability)
-        return _braced((*served, *counted, self._executable.memory.arena_bytes, f"{chip.arch}::describe"))
+        return _braced((*served, *counted, flow, memory.arena_bytes, f"{chip.arch}::describe"))
 
     def _step(self, launch: Launch) -> str:
         homes = {self._executable.memory.places[buffer.name].home for buffer in launch.arguments}
-        return _braced((launch.region, bool(homes & {"input", "output"}), True))
+        # Code for an earlier chip has no instruction with which to wait, even when a later chip runs it.
+        starts_early = self._executable.chip.capability >= 90
+        return _braced((launch.region, bool(homes & {"input", "output"}), starts_early))
 
     def _index(self, index: Index) -> str:
         return c_index(index, self._dims.__getitem__)
@@ -138,8 +151,8 @@ class _PlanWriter:
             f"launch.window_map({tensor}, {_braced(arguments[name] for name in ('lower', 'upper', 'step'))});"
         )
 
-
-def _pointer(place: Place) -> str:
-    if place.home in ("input", "output"):
-        return f"frame.{place.home}s[{place.offset}]"
-    return f"frame.{place.home} + {place.offset}"
+    def _pointer(self, place: Place) -> str:
+        shift = f" + ({self._index(place.shift)})" if place.shift else ""
+        if place.home in ("input", "output"):
+            return f"frame.{place.home}s[{place.offset}]{shift}"
+        return f"frame.{place.home} + {place.offset}{shift}"

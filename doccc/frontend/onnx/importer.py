@@ -1,9 +1,10 @@
-"""Walks an ONNX graph, inlining its functions and the branches that shapes decide."""
+"""Walks an ONNX graph, inlining its functions."""
 
 import graphlib
 from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import onnx
@@ -100,7 +101,7 @@ class _Importer:
         missing: dict[str, list[str]] = defaultdict(list)
         for node, version in self._reachable(nodes, opset, ()):
             schema = schemas.schema_of(node.op_type, version) if node.domain in _STANDARD else None
-            is_known = schema and (node.op_type in (*TRANSLATIONS, "If") or schemas.has_body(schema))
+            is_known = schema and (node.op_type in TRANSLATIONS or schemas.has_body(schema))
             if not is_known or node.op_type in operators.REFUSED:
                 missing[f"{node.domain}.{node.op_type}".lstrip(".")].append(_name(node))
         if missing:
@@ -127,6 +128,13 @@ class _Importer:
     def run_graph(self, graph: onnx.GraphProto, weights: Mapping[str, Array], scope: _Scope) -> list[Value]:
         scope.values.update((name, self.graph.constant(array)) for name, array in weights.items())
         return self._run(graph.node, scope, [value.name for value in graph.output])
+
+    def _run_subgraph(self, outer: _Scope, graph: onnx.GraphProto, inputs: Sequence[Value]) -> list[Value]:
+        weights = _initializers(graph, self.path)
+        names = [value.name for value in graph.input if value.name not in weights]
+        require(len(names) == len(inputs), f"its subgraph takes {len(names)} inputs, not {len(inputs)}")
+        given: dict[str, Value | None] = dict(zip(names, inputs, strict=True))
+        return self.run_graph(graph, weights, replace(outer, values=outer.values.new_child(given)))
 
     def _run(self, nodes: Sequence[onnx.NodeProto], scope: _Scope, outputs: Sequence[str]) -> list[Value]:
         for node in _in_order(nodes):
@@ -157,12 +165,7 @@ class _Importer:
         is_current = oldest and oldest.since_version == schema.since_version
         require(is_current, f"opset {scope.opset} is too old; convert the model to {OLDEST_OPSET} or later")
         schemas.check(schema, node, inputs)
-        view = Node(self.graph, node, schema, scope.opset, self.path)
-        if node.op_type == "If":
-            assert isinstance(inputs[0], Tensor)
-            branch = view.get("then_branch" if view.array(inputs[0]).item() else "else_branch")
-            inner = replace(scope, values=scope.values.new_child())
-            return self.run_graph(branch, _initializers(branch, self.path), inner)
+        view = Node(self.graph, node, schema, scope.opset, self.path, partial(self._run_subgraph, scope))
         if node.op_type in TRANSLATIONS:
             results = TRANSLATIONS[node.op_type](view, *inputs)
             return results if isinstance(results, tuple) else (results,)

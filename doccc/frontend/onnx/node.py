@@ -47,6 +47,7 @@ class Node:
     schema: onnx.defs.OpSchema
     opset: int
     model_path: Path | None
+    run: Callable[[onnx.GraphProto, Sequence[Value]], list[Value]]  # imports a subgraph on its inputs
 
     @property
     def operator(self) -> str:
@@ -86,11 +87,11 @@ class Node:
             raise self._unknown(tensor)
         return array
 
-    def sizes(self, tensor: Tensor) -> list[Index]:
+    def sizes(self, tensor: Tensor, purpose: str = "") -> list[Index]:
         """An input that must be known at build time, if only in terms of the named dimensions."""
         sizes = self.graph.sizes(tensor)
         if sizes is None:
-            raise self._unknown(tensor)
+            raise self._unknown(tensor, purpose)
         return sizes
 
     def integers(self, tensor: Tensor | None, attribute: str) -> list[int] | None:
@@ -98,13 +99,15 @@ class Node:
         values: list[int] | None = self.get(attribute)
         return values if tensor is None else list(map(fixed, self.sizes(tensor)))
 
-    def _unknown(self, tensor: Tensor) -> InputError:
+    def _unknown(self, tensor: Tensor, purpose: str = "") -> InputError:
         inputs = self.graph.inputs_behind(tensor)
         if not inputs:
             return InputError(
                 "it needs a value that follows from an open dimension; fix that with --dim NAME=N"
             )
         names = ", ".join(map(repr, inputs))
-        error = NeedsValuesError(f"it needs at build time a value that depends on the data in {names}")
+        error = NeedsValuesError(
+            f"{purpose}it needs at build time a value that depends on the data in {names}"
+        )
         error.inputs = inputs
         return error

@@ -1,15 +1,20 @@
 """Operators that take positions from data."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from doccc.frontend.graph import Point, Tensor, combine, pointwise
-from doccc.frontend.ops import scalar, views
+from doccc.frontend.ops import prefix, scalar, sorting, views
 from doccc.frontend.sizes import axis_of, is_empty, replaced, require, same_shape, text
 from doccc.ir.addressing import within
 from doccc.ir.expr import Expr, const, holds, index_value, where
-from doccc.ir.index import Index, is_nonnegative, product
+from doccc.ir.index import Index, bounds, is_nonnegative, product, upper
 from doccc.ir.operations import Op, identity
 from doccc.ir.types import DType
+
+# A scatter compares every position with every index if either are this few, or the pairs are.
+_FEW_TO_COMPARE = 32
+_FEW_PAIRS = 1 << 14
 
 
 def wrapped(indices: Tensor, size: Index) -> Tensor:
@@ -94,13 +99,22 @@ def scatter(x: Tensor, indices: Tensor, updates: Tensor, axis: int, combiner: Op
     if is_empty(updates.shape):
         return x
     _check_covers(x, updates, axis)
-    graph.remark("this scatter compares every position along its axis with every index")
     # Through a gather, which faults on an index outside the axis.
     targets = take(iota(x, x.shape[axis]), indices, 0)
     if not same_shape(replaced(updates.shape, axis), replaced(x.shape, axis)):
         excess = replaced([a - b for a, b in zip(x.shape, updates.shape, strict=True)], axis, 0)
         targets = views.pad(views.expand(targets, updates.shape), [0] * x.rank, excess, -1)
         updates = views.pad(updates, [0] * x.rank, excess)
+
+    if bounds(count)[0] == 0:  # An update that is aimed at nothing, since no table may be empty.
+        zeros, one = [0] * x.rank, replaced([0] * x.rank, axis, 1)
+        targets = views.pad(views.expand(targets, replaced(targets.shape, axis, count)), zeros, one, -1)
+        updates, count = views.pad(updates, zeros, one), count + 1
+    lengths = upper(count), upper(x.shape[axis])
+    if min(lengths) > _FEW_TO_COMPARE and math.prod(lengths) > _FEW_PAIRS:
+        return _scatter_sorted(
+            x, views.expand(targets, replaced(targets.shape, axis, count)), updates, axis, combiner
+        )
 
     def if_aimed(i: Point, r: Point, value: Expr, otherwise: float) -> Expr:
         target = targets.stretched(replaced(i, axis, r[0]))
@@ -119,12 +133,38 @@ def scatter(x: Tensor, indices: Tensor, updates: Tensor, axis: int, combiner: Op
     writers = graph.reduce(
         Op.MAX, shape, [count], lambda i, r: if_aimed(i, r, index_value(r[0]), -1), DType.I64
     )
+    return _written(x, writers, updates, axis)
+
+
+def _scatter_sorted(x: Tensor, targets: Tensor, updates: Tensor, axis: int, combiner: Op | None) -> Tensor:
+    """Once the targets are sorted, those of one element lie together, and a binary search finds the last."""
+    keys, places = sorting.sort(views.swap(targets, axis, -1), -1)
+
+    def last_aimed(i: Point) -> Expr:
+        own = index_value(i[-1])
+        last = sorting.count_leading(keys, i, lambda key: scalar.less_equal(key, own)) - 1
+        found = last if combiner else sorting.at(places, i, last)
+        return where(scalar.equal(sorting.at(keys, i, last), own), found, -1)
+
+    writers = views.swap(x.graph.map((*keys.shape[:-1], x.shape[axis]), last_aimed, DType.I64), axis, -1)
+    if combiner is None:
+        return _written(x, writers, updates, axis)
+    order = views.expand(views.swap(places, axis, -1), updates.shape)
+    totals = prefix.within_groups(
+        combiner, take_along(updates, order, axis).widened(), views.swap(keys, axis, -1), axis
+    )
+    neutral = x.graph.full(x.shape, identity(combiner, x.dtype), totals.dtype)
+    return combine(combiner, x, _written(neutral, writers, totals, axis)).to(x.dtype)
+
+
+def _written(x: Tensor, writers: Tensor, updates: Tensor, axis: int) -> Tensor:
+    """`x`, but the update at each element's writer where that is not negative."""
 
     def value(i: Point) -> Expr:
         writer = writers.stretched(i)
         return where(scalar.less(writer, 0), x[i], updates.gather(i, axis, scalar.larger(writer, 0)))
 
-    return graph.map(x.shape, value, x.dtype)
+    return x.graph.map(x.shape, value, x.dtype)
 
 
 def put_points(

@@ -6,7 +6,7 @@ import numpy as np
 
 from doccc.frontend.graph import Point, Tensor, combine, pointwise
 from doccc.frontend.ops import scalar, views
-from doccc.frontend.sizes import axis_of, is_empty, replaced, require
+from doccc.frontend.sizes import axis_of, is_empty, require
 from doccc.ir.expr import Expr, index_value, where
 from doccc.ir.index import Index, product
 from doccc.ir.operations import Op, identity
@@ -92,26 +92,3 @@ def arg_extreme(combiner: Op, x: Tensor, axis: int, keep: bool = True, last: boo
         return where(matches(x[i], extreme.stretched(i)), index_value(i[axis]), identity(pick, DType.I64))
 
     return reduce(pick, x.graph.map(x.shape, position, DType.I64), [axis], keep)
-
-
-def cumulative(combiner: Op, x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
-    axis = axis_of(axis, x.rank)
-    x.graph.remark("each element of this running total is computed afresh, in time quadratic in the axis")
-
-    def value(i: Point, r: Point) -> Expr:
-        lead = (r[0] - i[axis] if reverse else i[axis] - r[0]) - exclusive
-        return x.load(replaced(i, axis, r[0]), [lead], identity(combiner, x.dtype))
-
-    return x.graph.reduce(combiner, x.shape, [x.shape[axis]], value, x.dtype)
-
-
-def cumulative_log_sum_exp(x: Tensor, axis: int) -> Tensor:
-    axis, wide = axis_of(axis, x.rank), x.widened()
-    shifts = _finite_or_zero(cumulative(Op.MAX, wide, axis))
-
-    def weight(i: Point, r: Point) -> Expr:
-        return scalar.exp(wide.load(replaced(i, axis, r[0]), [i[axis] - r[0]], -np.inf) - shifts[i])
-
-    return (
-        combine(Op.LOG, x.graph.reduce(Op.ADD, x.shape, [x.shape[axis]], weight, wide.dtype)) + shifts
-    ).to(x.dtype)

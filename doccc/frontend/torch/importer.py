@@ -10,14 +10,14 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from doccc.errors import InputError
 from doccc.frontend import diagnostics, ports
-from doccc.frontend.graph import Graph, Tensor
+from doccc.frontend.graph import Graph
 from doccc.frontend.sizes import require, same_shape, text
 from doccc.frontend.ties import with_tied_sizes
 from doccc.frontend.torch import exporting, operators
 from doccc.frontend.torch.call import TRANSLATIONS, Call, array_of, element_type
+from doccc.frontend.torch.control import HIGHER_ORDER, as_tensor
 from doccc.frontend.torch.guards import check_guards
 from doccc.frontend.torch.shapes import Symbols
-from doccc.ir.index import Symbolic
 from doccc.ir.program import Program
 from doccc.options import ImportOptions
 
@@ -53,7 +53,7 @@ def import_exported(program: Any, options: ImportOptions) -> Program:
         results = _Importer(graph).run(program.graph_module, list(arguments.values()))
         symbols.check_ranges(graph.tied)
         outputs = {
-            n: _as_tensor(graph, r)
+            n: as_tensor(graph, r)
             for n, r in zip(_output_names(program), results, strict=True)
             if r is not None
         }
@@ -81,12 +81,6 @@ def _translatable(program: Any) -> Any:
         )
         require(spec.kind == OutputKind.USER_OUTPUT, complaint)
     return program
-
-
-def _as_tensor(graph: Graph, value: Any) -> Tensor:
-    if isinstance(value, Tensor):
-        return value
-    return graph.size(value) if isinstance(value, Symbolic) else graph.constant(value)
 
 
 def _output_names(program: Any) -> list[str]:
@@ -132,7 +126,8 @@ def _is_translated(node: Any) -> bool:
     name = _name(node.target)
     if name == "wrap_with_autocast":
         return not node.args[2]
-    return name in TRANSLATIONS or name in _SCOPES or node.target is operator.getitem or _is_size(node)
+    is_known = name in TRANSLATIONS or name in _SCOPES or name in HIGHER_ORDER
+    return is_known or node.target is operator.getitem or _is_size(node)
 
 
 def _is_mutation(node: Any) -> bool:
@@ -186,6 +181,8 @@ class _Importer:
             return args[0][args[1]]
         if name in _SCOPES:
             return self.run(args[_SCOPES[name]], args[_SCOPES[name] + 1 :])
+        if name in HIGHER_ORDER:
+            return HIGHER_ORDER[name](self.graph, self.run, *args)
         if _is_size(node):
             return operators.size_arithmetic(self.graph, name, args)
         positional, named = list(args), {}

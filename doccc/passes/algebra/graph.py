@@ -10,10 +10,10 @@ from doccc.ir.expr import Buffer, Expr, Gather, Load, Space
 from doccc.ir.index import Axis
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest, Program, Remark, merged_sources
-from doccc.ir.transform import Names, axes_for, define, reindex
+from doccc.ir.transform import Names, axes_for, define, may_fault, reindex
 from doccc.ir.types import DType
 from doccc.passes.algebra.constants import Constants
-from doccc.passes.inline import is_read_once, may_fault, with_inlined
+from doccc.passes.inline import is_read_once, with_inlined
 
 
 class Graph:

@@ -17,11 +17,19 @@ struct Engine;
 struct Call {
   const void* const* inputs;
   void* const* outputs;
-  const int64_t* dims;  // one for each of the signature's dimensions
+  int64_t* dims;  // the signature's dimensions, and then the inner ones, which the engine sets
   const size_t* input_bytes;
-  const size_t* output_bytes;
+  const size_t* output_bytes;  // the room in each, where the data decide its size
   void* stream;
   bool host_memory;  // the engine copies to and from the device, waits, and reports any fault
+};
+
+// A part of the arena to copy out, once the regions up to and including `region` have run.
+struct Peek {
+  int64_t region;         // one that comes before any loop or branch
+  const size_t* offsets;  // for each of the library's architectures
+  size_t bytes;
+  void* data;  // on the host
 };
 
 // Provided by the ABI.
@@ -31,6 +39,9 @@ int fail(int status, const char* format, ...) __attribute__((format(printf, 2, 3
 
 // Turns a fault word into a status and a message. Zero gives DOCCC_OK.
 int report_fault(int fault);
+
+// How much of an output is filled, once the engine has set the inner dimensions.
+size_t filled_bytes(const int64_t* dims, int output);
 
 // Provided by the back end.
 
@@ -44,5 +55,7 @@ void destroy_engine(Engine* engine);
 
 // Writes the seconds that one run of each region takes, in the order of the report.
 int time_regions(Engine* engine, const Call& call, int repeats, double* seconds);
+
+int peek_engine(Engine* engine, const Call& call, const Peek& peek);
 
 }  // namespace doccc

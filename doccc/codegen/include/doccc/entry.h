@@ -12,7 +12,10 @@ namespace doccc {
 
 // Defined by the entry unit.
 extern const doccc_signature signature;
-void compute_output_shape(const int64_t* dims, int output, int64_t* shape);
+void compute_input_shape(const int64_t* dims, int input, int64_t* shape);
+extern const int inner_dim_count;
+void compute_output_room(const int64_t* dims, int output, int64_t* shape);   // from the caller's dimensions
+void compute_output_shape(const int64_t* dims, int output, int64_t* shape);  // from the inner ones too
 
 // The arrays are each call's scratch space, kept here so that a call allocates nothing.
 struct Context {
@@ -25,11 +28,12 @@ struct Context {
 
 // What doccc's own tools call. It is no part of the public ABI, so it has a version of its own.
 struct PrivateTable {
-  static constexpr int32_t current_version = 1;
+  static constexpr int32_t current_version = 2;
 
   int32_t version;
   int32_t region_count;
   int (*time_regions)(Context*, const void* const*, void* const*, doccc_call*, int, double*);
+  int (*peek)(Context*, const void* const*, void* const*, doccc_call*, const Peek*);
 };
 
 static thread_local char last_error[1024];
@@ -162,19 +166,14 @@ static int prepare(Context* context, const void* const* inputs, void* const* out
   int64_t* shape = context->shape;
   for (int i = 0; i < signature.input_count; ++i) {
     const doccc_tensor& tensor = *signature.inputs[i];
-    for (int axis = 0; axis < tensor.rank; ++axis) {
-      shape[axis] = tensor.dims[axis] < 0 ? tensor.shape[axis] : context->dims[tensor.dims[axis]];
-    }
+    compute_input_shape(context->dims, i, shape);
     if (int status = check_buffer("input", tensor, shape, inputs[i], context->input_bytes[i])) return status;
   }
   for (int i = 0; i < signature.output_count; ++i) {
     const doccc_tensor& tensor = *signature.outputs[i];
-    compute_output_shape(context->dims, i, shape);
+    compute_output_room(context->dims, i, shape);
     if (int status = check_buffer("output", tensor, shape, outputs[i], context->output_bytes[i])) {
       return status;
-    }
-    if (request.output_shapes && request.output_shapes[i]) {
-      memcpy(request.output_shapes[i], shape, tensor.rank * sizeof *shape);
     }
   }
   call = {inputs,         outputs, context->dims, context->input_bytes, context->output_bytes,
@@ -197,11 +196,12 @@ static int highest_rank() {
 static Context* allocate_context() {
   static_assert(sizeof(size_t) == sizeof(int64_t));
   const int rank = highest_rank();
-  const size_t words = signature.dim_count + rank + signature.input_count + signature.output_count;
+  const int dim_count = signature.dim_count + inner_dim_count;
+  const size_t words = dim_count + rank + signature.input_count + signature.output_count;
   Context* context = static_cast<Context*>(calloc(1, sizeof(Context) + words * sizeof(int64_t)));
   if (!context) return nullptr;
   context->dims = reinterpret_cast<int64_t*>(context + 1);
-  context->shape = context->dims + signature.dim_count;
+  context->shape = context->dims + dim_count;
   context->input_bytes = reinterpret_cast<size_t*>(context->shape + rank);
   context->output_bytes = context->input_bytes + signature.input_count;
   return context;
@@ -232,7 +232,11 @@ static int create(Handle** result, const doccc_options* given) {
 static int run(Context* context, const void* const* inputs, void* const* outputs, doccc_call* given) {
   Call call;
   if (int status = prepare(context, inputs, outputs, given, call)) return status;
-  return run_engine(context->engine, call);
+  if (int status = run_engine(context->engine, call)) return status;
+  for (int i = 0; given && given->output_shapes && i < signature.output_count; ++i) {
+    if (given->output_shapes[i]) compute_output_shape(call.dims, i, given->output_shapes[i]);
+  }
+  return DOCCC_OK;
 }
 
 static int time_each_region(Context* context, const void* const* inputs, void* const* outputs,
@@ -241,6 +245,13 @@ static int time_each_region(Context* context, const void* const* inputs, void* c
   Call call;
   if (int status = prepare(context, inputs, outputs, given, call)) return status;
   return time_regions(context->engine, call, repeats, seconds);
+}
+
+static int peek(Context* context, const void* const* inputs, void* const* outputs, doccc_call* given,
+                const Peek* request) {
+  Call call;
+  if (int status = prepare(context, inputs, outputs, given, call)) return status;
+  return peek_engine(context->engine, call, *request);
 }
 
 static int synchronize(Context* context) {
@@ -261,7 +272,7 @@ static int output_shape(const int64_t* given, int64_t* dims, int output, int64_t
   }
   if (!shape && signature.outputs[output]->rank > 0) return missing("the place for the shape");
   if (int status = read_dims(given, dims)) return status;
-  compute_output_shape(dims, output, shape);
+  compute_output_room(dims, output, shape);
   return DOCCC_OK;
 }
 

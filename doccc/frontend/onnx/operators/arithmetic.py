@@ -7,7 +7,7 @@ from functools import partial, reduce
 from doccc.frontend.graph import Tensor, combine, pointwise
 from doccc.frontend.onnx.loading import element_type
 from doccc.frontend.onnx.node import TRANSLATIONS, Node, translates
-from doccc.frontend.ops import indexing, reductions, scalar, views
+from doccc.frontend.ops import indexing, prefix, reductions, scalar, views
 from doccc.frontend.sizes import axis_of, fixed, require
 from doccc.ir.expr import Expr, apply, const, where
 from doccc.ir.operations import Op
@@ -146,10 +146,10 @@ def _arg_extreme(node: Node, x: Tensor) -> Tensor:
 def _cumulative(node: Node, x: Tensor, axis: Tensor) -> Tensor:
     (number,) = node.sizes(axis)
     op = Op.ADD if node.operator == "CumSum" else Op.MUL
-    return reductions.cumulative(op, x, fixed(number), bool(node.get("exclusive")), node.get("reverse"))
+    return prefix.cumulative(op, x, fixed(number), bool(node.get("exclusive")), node.get("reverse"))
 
 
-TRANSLATIONS["LogCumSumExp"] = lambda node, x: reductions.cumulative_log_sum_exp(x, node.get("axis"))
+TRANSLATIONS["LogCumSumExp"] = lambda node, x: prefix.cumulative_log_sum_exp(x, node.get("axis"))
 
 
 @translates("Softmax", "LogSoftmax", "Hardmax")

@@ -217,12 +217,6 @@ def _one_hot(node: Node, indices: Tensor, depth: Tensor, values: Tensor) -> Tens
     return pointwise(where, hot, views.select(values, 0, 1), views.select(values, 0, 0))
 
 
-@translates("Compress")
-def _compress(node: Node, x: Tensor, condition: Tensor) -> Tensor:
-    chosen = node.graph.constant(np.flatnonzero(node.array(condition)))
-    return indexing.take(x if node.get("axis") is not None else views.flatten(x), chosen, node.get("axis", 0))
-
-
 @translates("ReverseSequence")
 def _reverse_sequence(node: Node, x: Tensor, lengths: Tensor) -> Tensor:
     time, batch = node.get("time_axis"), node.get("batch_axis")

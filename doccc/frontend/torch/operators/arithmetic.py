@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from doccc.frontend.graph import Tensor, combine, pointwise
-from doccc.frontend.ops import normalization, reductions, scalar, views
+from doccc.frontend.ops import normalization, prefix, reductions, scalar, views
 from doccc.frontend.torch.call import Call, Scalar, promoted_type, translates
 from doccc.ir.expr import Expr, apply, const, where
 from doccc.ir.operations import Op
@@ -210,10 +210,10 @@ def _extreme(call: Call, x: Tensor, dim: int, keep: bool) -> tuple[Tensor, Tenso
 
 @translates("cumsum cumprod")
 def _cumulative(call: Call, x: Tensor, dim: int) -> Tensor:
-    return reductions.cumulative(_COMBINERS[call.operator], call.tensor(x), dim) if x.rank else x
+    return prefix.cumulative(_COMBINERS[call.operator], call.tensor(x), dim) if x.rank else x
 
 
-translates("logcumsumexp")(lambda call, x, dim: reductions.cumulative_log_sum_exp(x, dim) if x.rank else x)
+translates("logcumsumexp")(lambda call, x, dim: prefix.cumulative_log_sum_exp(x, dim) if x.rank else x)
 
 
 @translates("var.correction std.correction")

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
-from doccc.errors import InputError
 from doccc.frontend.graph import Point, Tensor, pointwise
-from doccc.frontend.ops import indexing, reductions, scalar, views
+from doccc.frontend.ops import indexing, prefix, scalar, selection, views
 from doccc.frontend.sizes import axis_of
 from doccc.frontend.torch.call import Call, Scalar, promoted_type, translates
 from doccc.ir.addressing import within
@@ -36,14 +33,12 @@ def _is_mask(index: Tensor | None) -> bool:
 
 
 def _without_masks(indices: Sequence[Tensor | None]) -> Iterator[Tensor | None]:
-    """A mask that is known at build time stands for the coordinates of its true elements."""
+    """A mask stands for the coordinates of its true elements."""
     for index in indices:
         if index is None or not _is_mask(index):
             yield index
-        elif (mask := index.graph.known(index)) is not None:
-            yield from map(index.graph.constant, np.nonzero(mask))
         else:
-            raise InputError("indexing by a mask makes a size depend on the data; use torch.where")
+            yield from selection.nonzero(index)
 
 
 def _adjacent(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[list[int], list[Tensor], int]:
@@ -116,7 +111,7 @@ def _scatter_reduce(
 @translates("masked_scatter")
 def _masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     chosen = views.flatten(views.expand(mask, x.shape))
-    ranks = reductions.cumulative(Op.ADD, chosen.to(DType.I64), 0, exclusive=True)
+    ranks = prefix.cumulative(Op.ADD, chosen.to(DType.I64), 0, exclusive=True)
     values = indexing.take(views.flatten(source), pointwise(where, chosen, ranks, 0), 0)
     return pointwise(where, mask, views.reshape(values, x.shape), x)
 

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from doccc.errors import InputError
-from doccc.frontend.graph import Graph, Tensor, combine
-from doccc.frontend.ops import views
+from doccc.frontend.graph import Graph, Tensor, combine, pointwise
+from doccc.frontend.ops import scalar, views
 from doccc.frontend.sizes import require
+from doccc.ir.expr import Expr
 from doccc.ir.index import Index, Symbolic, maximum, minimum, product
 from doccc.ir.operations import Op
 from doccc.ir.types import DType
@@ -33,6 +34,15 @@ _ON_FLOATS = {
     "pow": Op.POW,
     "_sym_sqrt": Op.SQRT,
 }
+_TESTS: dict[str, Callable[..., Expr]] = {
+    "eq": scalar.equal,
+    "ne": scalar.not_equal,
+    "lt": scalar.less,
+    "le": scalar.less_equal,
+    "gt": scalar.greater,
+    "ge": scalar.greater_equal,
+}
+_ON_TRUTHS = {"and_": Op.AND, "or_": Op.OR, "sym_not": Op.NOT}
 _TO_SIZES = {"ceil": Op.CEIL, "floor": Op.FLOOR, "trunc": Op.TRUNC, "sym_int": Op.TRUNC}
 
 
@@ -52,6 +62,10 @@ def size_arithmetic(graph: Graph, name: str, arguments: Sequence[Any]) -> Index 
     if name in _ON_SIZES and all(isinstance(argument, int | Symbolic) for argument in arguments):
         return _ON_SIZES[name](*arguments)
     floats = [graph.size(x, DType.F64) if isinstance(x, int | Symbolic) else x for x in arguments]
+    if name in _TESTS:
+        return pointwise(_TESTS[name], *(x.to(DType.F64) if isinstance(x, Tensor) else x for x in floats))
+    if name in _ON_TRUTHS:
+        return combine(_ON_TRUTHS[name], *(x.to(DType.BOOL) for x in floats))
     if name == "sym_float":
         return floats[0]
     if name in _ON_FLOATS:

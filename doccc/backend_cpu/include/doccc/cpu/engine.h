@@ -14,16 +14,14 @@ struct Engine {
   int threads;
   Pages arena;
   Pages scratch;
-  void** arguments;
+  void** arguments;  // a job's arguments, and then their places
 };
 
 namespace {
 
 Team team;
 
-// These change under the team's lock.
-int engine_count;
-Pages weights;
+int engine_count;  // changes under the team's lock
 
 pthread_once_t fork_handlers = PTHREAD_ONCE_INIT;
 
@@ -31,31 +29,11 @@ void register_fork_handlers() {
   pthread_atfork([] { team.lock(); }, [] { team.unlock(); }, [] { team.forget_threads(), team.unlock(); });
 }
 
-// The file's pages are small, and streaming large weights through them misses the TLB all the time. So they
-// are copied to huge pages, and given back piece by piece.
-bool load_weights() {
-  constexpr size_t piece = 8 << 20;
-  auto source = const_cast<unsigned char*>(model.weights);
-  if (model.weight_bytes < piece || getenv("NOHUGE")) {
-    weights.start = reinterpret_cast<char*>(source);
-    return true;
-  }
-  if (!weights.allocate(model.weight_bytes)) return false;
-  for (size_t done = 0; done < model.weight_bytes; done += piece) {
-    const size_t bytes = model.weight_bytes - done < piece ? model.weight_bytes - done : piece;
-    memcpy(weights.start + done, source + done, bytes);
-    if (bytes == piece) madvise(source + done, bytes, MADV_DONTNEED);
-  }
-  return true;
-}
-
-bool enrol() {
+void enrol() {
   pthread_once(&fork_handlers, register_fork_handlers);
   team.lock();
-  const bool is_loaded = engine_count > 0 || load_weights();
-  engine_count += is_loaded;
+  ++engine_count;
   team.unlock();
-  return is_loaded;
 }
 
 void free_engine(Engine* engine) {
@@ -69,16 +47,20 @@ void* address_of(Place place, const Engine& engine, const Call& call) {
   switch (place.home) {
     case Place::input: return const_cast<void*>(call.inputs[place.offset]);
     case Place::output: return call.outputs[place.offset];
-    case Place::weights: return weights.start + place.offset;
+    case Place::weights: return const_cast<unsigned char*>(model.weights) + place.offset;
     default: return engine.arena.start + place.offset;
   }
 }
 
-int run_model(Engine& engine, const Call& call, double* finish_times) {
+int run_model(Engine& engine, const Call& call, double* seconds, int last_region = model.region_count) {
   const Plan& plan = *engine.plan;
-  for (int i = 0; i < plan.argument_count; ++i)
-    engine.arguments[i] = address_of(plan.arguments[i], engine, call);
-  Job job{plan.launches, plan.launches + plan.launch_count, engine.arguments, call.dims, finish_times, 0};
+  void** const places = engine.arguments + plan.argument_count;
+  for (int i = 0; i < plan.argument_count; ++i) {
+    engine.arguments[i] = places[i] = address_of(plan.arguments[i], engine, call);
+  }
+  const Cursor first = Cursor::at_start(plan.flow, call.dims);
+  Job job{plan.launches, first, places, engine.arguments, engine.arena.start, seconds, last_region};
+  job.start();
 
   // The bits of a result must not depend on which thread computed it.
   const uint64_t callers_mode = float_mode();
@@ -104,13 +86,14 @@ int create_engine(Engine** result, const doccc_options& options) {
   const int threads = options.threads > 0 ? options.threads : usable_cores();
   engine->plan = plan;
   engine->threads = threads < Team::kMostThreads ? threads : Team::kMostThreads;
-  engine->arguments = static_cast<void**>(calloc(plan->argument_count + 1, sizeof(void*)));
+  engine->arguments = static_cast<void**>(calloc(2 * plan->argument_count + 1, sizeof(void*)));
   if (!engine->arguments || !engine->arena.allocate(plan->arena_bytes) ||
-      !engine->scratch.allocate(plan->scratch_bytes) || !enrol()) {
+      !engine->scratch.allocate(plan->scratch_bytes)) {
     free_engine(engine);
-    return fail(DOCCC_OUT_OF_MEMORY, "no memory is left for %zu bytes of workspace and %zu of weights",
-                plan->arena_bytes + plan->scratch_bytes, model.weight_bytes);
+    return fail(DOCCC_OUT_OF_MEMORY, "no memory is left for %zu bytes of workspace",
+                plan->arena_bytes + plan->scratch_bytes);
   }
+  enrol();
   *result = engine;
   return DOCCC_OK;
 }
@@ -122,33 +105,31 @@ int synchronize_engine(Engine*) { return DOCCC_OK; }
 void destroy_engine(Engine* engine) {
   free_engine(engine);
   team.lock();
-  if (--engine_count == 0) {
-    team.dismiss();
-    weights.release();
-  }
+  if (--engine_count == 0) team.dismiss();
   team.unlock();
 }
 
 // Regions are timed within whole runs, so that each finds the caches as it would in use. The least time
 // counts.
 int time_regions(Engine* engine, const Call& call, int repeats, double* seconds) {
-  const Plan& plan = *engine->plan;
-  auto times = static_cast<double*>(calloc(plan.launch_count + 1, sizeof(double)));
+  auto times = static_cast<double*>(calloc(model.region_count + 1, sizeof(double)));
   if (!times) return fail(DOCCC_OUT_OF_MEMORY, "no memory is left for the timings");
-  for (int region = 0; region < model.region_count; ++region) seconds[region] = 0;
   int status = DOCCC_OK;
-  for (int repeat = 0; repeat < repeats; ++repeat) {
-    times[0] = now();
-    if ((status = run_model(*engine, call, times + 1)) != DOCCC_OK) break;
-    for (int first = 0, end = 0; first < plan.launch_count; first = end) {
-      const int region = plan.launches[first].region;
-      while (end < plan.launch_count && plan.launches[end].region == region) ++end;
-      if (repeat == 0 || times[end] - times[first] < seconds[region])
-        seconds[region] = times[end] - times[first];
+  for (int repeat = 0; repeat < repeats && status == DOCCC_OK; ++repeat) {
+    status = run_model(*engine, call, times);
+    for (int region = 0; region < model.region_count; ++region) {
+      if (repeat == 0 || times[region] < seconds[region]) seconds[region] = times[region];
+      times[region] = 0;
     }
   }
   free(times);
   return status;
+}
+
+int peek_engine(Engine* engine, const Call& call, const Peek& peek) {
+  if (int status = run_model(*engine, call, nullptr, peek.region)) return status;
+  memcpy(peek.data, engine->arena.start + peek.offsets[engine->plan - model.plans], peek.bytes);
+  return DOCCC_OK;
 }
 
 }  // namespace doccc

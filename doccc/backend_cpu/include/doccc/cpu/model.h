@@ -4,6 +4,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "doccc/flow.h"
+
 namespace doccc {
 
 // Runs one step of a parallel loop. `scratch` belongs to the calling thread.
@@ -14,6 +16,8 @@ struct Launch {
   int64_t (*steps)(const int64_t* dims);
   int first_argument;
   int region;
+  // Null, or moves the arguments that are windows from their places to where they now lie.
+  void (*move_windows)(void** arguments, void* const* places, const int64_t* dims);
 };
 
 // `offset` counts bytes in the weights and the arena, and tensors among the inputs and outputs.
@@ -28,7 +32,7 @@ enum class Level { neon, avx2, avx512, avx512_bf16 };
 struct Plan {
   Level level;
   const Launch* launches;
-  int launch_count;
+  Flow flow;
   const Place* arguments;
   int argument_count;
   size_t arena_bytes;
@@ -41,7 +45,6 @@ struct Model {
   int plan_count;
   int region_count;
   const unsigned char* weights;
-  size_t weight_bytes;
 };
 
 extern const Model model;

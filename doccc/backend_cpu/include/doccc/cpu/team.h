@@ -9,35 +9,10 @@
 #include <pthread.h>
 #include <signal.h>
 
+#include "doccc/cpu/job.h"
 #include "doccc/cpu/system.h"
 
 namespace doccc {
-
-// One call of the model.
-struct Job {
-  const Launch* launch;
-  const Launch* end;
-  void* const* arguments;
-  const int64_t* dims;
-  double* finish_times;  // null, or one for each launch
-  int fault;
-
-  void run_step(int64_t step, char* scratch) {
-    launch->kernel(arguments + launch->first_argument, dims, step, scratch, &fault);
-  }
-
-  void finish_launch() {
-    if (finish_times) *finish_times++ = now();
-    ++launch;
-  }
-
-  // Runs launches on this thread, up to the first that has more than `limit` steps.
-  void run_alone(int64_t limit, char* scratch) {
-    for (int64_t steps; launch != end && (steps = launch->steps(dims)) <= limit; finish_launch()) {
-      for (int64_t step = 0; step < steps; ++step) run_step(step, scratch);
-    }
-  }
-};
 
 class Team {
  public:
@@ -46,7 +21,7 @@ class Team {
   // Calls take turns. The caller works too, as thread 0. False means that a thread could not be started.
   bool run(Job& job, int threads, char* scratch, size_t scratch_bytes) {
     job.run_alone(threads == 1 ? INT64_MAX : 1, scratch);
-    if (job.launch == job.end) return true;
+    if (!job.launch) return true;
     lock();
     const bool is_ready = hire(threads, scratch_bytes);
     if (is_ready) {
@@ -162,7 +137,7 @@ class Team {
     if (done == 0 || __atomic_sub_fetch(&unreported_, done, __ATOMIC_ACQ_REL) != 0) return;
     job_->finish_launch();
     job_->run_alone(1, scratch);
-    if (job_->launch != job_->end) return deal();
+    if (job_->launch) return deal();
     __atomic_store_n(&is_running_, false, __ATOMIC_RELEASE);
     announce();
   }
@@ -180,7 +155,7 @@ class Team {
   // Starts the job's current launch. Steps go in batches where there are very many.
   void deal() {
     const int threads = width();
-    steps_ = job_->launch->steps(job_->dims);
+    steps_ = job_->steps();
     batch_ = steps_ / (256 * threads) + 1;
     const int64_t count = (steps_ + batch_ - 1) / batch_;
     __atomic_store_n(&unreported_, count, __ATOMIC_RELAXED);

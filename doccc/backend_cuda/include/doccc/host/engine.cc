@@ -74,17 +74,12 @@ static void close(Engine& engine) {
   if (engine.fault) driver.free_host(engine.fault);
 }
 
-static int take_fault(Engine& engine) {
-  if (__atomic_load_n(engine.fault, __ATOMIC_ACQUIRE) == 0) return DOCCC_OK;
-  return report_fault(__atomic_exchange_n(engine.fault, 0, __ATOMIC_ACQ_REL));
-}
-
 static int wait_for_calls(Engine& engine) {
   if (engine.has_run) {
     RelaxedCapture relaxed;
     DOCCC_TRY(check(driver.synchronize_event(engine.last_call), "run the model"));
   }
-  return take_fault(engine);
+  return take_fault(engine.fault);
 }
 
 // Does `work(run)` between the copies that the call needs.
@@ -97,14 +92,14 @@ static int run_in(Workspace& workspace, Engine& engine, const Call& call, Work w
   char* const* outputs = inputs + kLibrary.input_count;
   const Frame frame = {
       gpu.weights, workspace.arena, inputs, outputs, call.dims, engine.fault_on_device, gpu.multiprocessors};
-  DOCCC_TRY(work(Run{gpu, engine.overlap, frame}));
+  DOCCC_TRY(work(Run{gpu, engine.overlap, frame, call.dims, engine.fault}));
   return deliver_outputs(workspace, call);
 }
 
 // Runs in the context's own workspace, and so after its last call, whichever stream that was on.
 template <class Work>
 static int run_in_turn(Engine& engine, const Call& call, Work work) {
-  DOCCC_TRY(take_fault(engine));
+  DOCCC_TRY(take_fault(engine.fault));
   const CUstream stream = stream_of(call);
   unsigned long long id;
   DOCCC_TRY(check(driver.get_stream_id(stream, &id), "use the stream"));
@@ -141,11 +136,14 @@ static int run_captured(Engine& engine, const Call& call, const Capture& capture
     return fail(DOCCC_INVALID_ARGUMENT,
                 "a call on host memory waits for its result, so it cannot be captured");
   }
+  if (engine.gpu->plan->flow.scalar_count > 0) {
+    return fail(DOCCC_INVALID_ARGUMENT,
+                "the data decide a branch, a loop or a size here, so a call waits and cannot be captured");
+  }
   Reservation* reservation;
   DOCCC_TRY(reserve(engine, capture.id, stream_of(call), reservation));
-  return run_in(reservation->workspace, engine, call, [&](const Run& run) {
-    return launch_steps(run, run.gpu.plan->step_count, stream_of(call), [](int, const Launch&) { return 0; });
-  });
+  return run_in(reservation->workspace, engine, call,
+                [&](const Run& run) { return launch_rest(run, run.start(), stream_of(call)); });
 }
 
 int create_engine(Engine** result, const doccc_options& options) {
@@ -170,7 +168,7 @@ int run_engine(Engine* engine, const Call& call) {
   return run_in_turn(*engine, call, [&](const Run& run) {
     const Graph* graph;
     DOCCC_TRY(engine->graphs.find(run, engine->workspace.addresses, engine->private_stream, graph));
-    return replay(*graph, stream_of(call));
+    return replay_and_finish(*graph, run, stream_of(call));
   });
 }
 
@@ -200,6 +198,23 @@ int time_regions(Engine* engine, const Call& call, int repeats, double* seconds)
   }
   DOCCC_TRY(run_in_turn(*engine, call, [&](const Run& run) {
     return RegionTimer(run, stream_of(call), engine->private_stream).measure(repeats, seconds);
+  }));
+  return wait_for_calls(*engine);
+}
+
+int peek_engine(Engine* engine, const Call& call, const Peek& peek) {
+  if (forked) return refuse_after_fork();
+  ContextScope scope(engine->gpu->context);
+  DOCCC_TRY(scope.status);
+  const Plan& plan = *engine->gpu->plan;
+  int count = 0;
+  while (count < plan.step_count && plan.steps[count].region <= peek.region) ++count;
+  DOCCC_TRY(run_in_turn(*engine, call, [&](const Run& run) -> int {
+    Cursor cursor = run.start();
+    DOCCC_TRY(launch_steps(run, cursor, count, stream_of(call)));
+    if (peek.bytes == 0) return DOCCC_OK;
+    const CUdeviceptr from = device_address(run.frame.arena + peek.offsets[&plan - kLibrary.plans]);
+    return check(driver.download(peek.data, from, peek.bytes, stream_of(call)), "copy from the workspace");
   }));
   return wait_for_calls(*engine);
 }

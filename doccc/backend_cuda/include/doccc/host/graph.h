@@ -1,5 +1,8 @@
 // The plan as a CUDA graph. A graph holds sizes and addresses: there is one for each recent set of
 // dimensions, and new addresses are patched into it.
+//
+// Loops are written out in it. It stops at the first scalar that the host must read, or once it has grown
+// large, and the steps that remain are launched directly.
 #pragma once
 
 #include "doccc/host/launch.h"
@@ -7,11 +10,20 @@
 
 namespace doccc {
 
+inline size_t all_dim_bytes() { return (kLibrary.dim_count + kLibrary.inner_dim_count) * sizeof(int64_t); }
+
+inline int copy_dims(int64_t*& copy, const int64_t* dims) {
+  DOCCC_TRY(allocate_zeros(copy, kLibrary.dim_count + kLibrary.inner_dim_count));
+  memcpy(copy, dims, all_dim_bytes());
+  return DOCCC_OK;
+}
+
 // A kernel whose arguments hold addresses of the caller's.
 struct CallerNode {
   int step;
   CUgraphNode node;
   unsigned char* arguments;  // as the instance has them
+  int64_t* dims;             // as they were at its launch
 };
 
 struct Graph {
@@ -19,6 +31,7 @@ struct Graph {
   CUgraphExec instance;  // null if no step has any blocks
   CallerNode* nodes;
   int node_count;
+  int next_step;  // where the run goes on, with the inner dimensions of `dims`
   int64_t* dims;
   char** addresses;  // of the buffers, as the instance has them
 };
@@ -27,14 +40,17 @@ struct Graph {
 inline void close(Graph& graph) {
   if (graph.instance) driver.destroy_instance(graph.instance);
   if (graph.definition) driver.destroy_graph(graph.definition);
-  for (int i = 0; i < graph.node_count; ++i) free(graph.nodes[i].arguments);
+  for (int i = 0; i < graph.node_count; ++i) {
+    free(graph.nodes[i].arguments);
+    free(graph.nodes[i].dims);
+  }
   free(graph.nodes);
   free(graph.dims);
   free(graph.addresses);
   graph = {};
 }
 
-inline int remember_node(Graph& graph, int step, const Launch& launch, CUstream stream) {
+inline int remember_node(Graph& graph, const Cursor& cursor, const Launch& launch, CUstream stream) {
   Capture capture = {};
   DOCCC_TRY(inspect(stream, capture));
   if (capture.last_node_count != 1) {
@@ -42,23 +58,25 @@ inline int remember_node(Graph& graph, int step, const Launch& launch, CUstream 
                 capture.last_node_count);
   }
   CallerNode& node = graph.nodes[graph.node_count++];
-  node.step = step;
+  node.step = cursor.step;
   node.node = capture.last_nodes[0];
   DOCCC_TRY(allocate_zeros(node.arguments, launch.size));
   memcpy(node.arguments, launch.arguments, launch.size);
-  return DOCCC_OK;
+  return copy_dims(node.dims, cursor.dims);
 }
 
-// Fills an empty graph with the first `count` steps. `stream` is one that nothing else uses.
+// Fills an empty graph with up to `count` of the first steps. `stream` is one that nothing else uses.
 inline int capture_steps(Graph& graph, const Run& run, int count, CUstream stream) {
   DOCCC_TRY(allocate_zeros(graph.nodes, count));
   RelaxedCapture relaxed;
   DOCCC_TRY(check(driver.begin_capture(stream, CU_STREAM_CAPTURE_MODE_RELAXED), "start a graph"));
   bool empty = true;
-  const int status = launch_steps(run, count, stream, [&](int step, const Launch& launch) -> int {
+  Cursor cursor = run.start();
+  const int status = launch_steps(run, cursor, count, stream, [&](int step, const Launch& launch) -> int {
     empty = false;
-    return run.gpu.plan->steps[step].touches_caller ? remember_node(graph, step, launch, stream) : DOCCC_OK;
+    return run.gpu.plan->steps[step].touches_caller ? remember_node(graph, cursor, launch, stream) : DOCCC_OK;
   });
+  graph.next_step = cursor.step;
   const CUresult ended = driver.end_capture(stream, &graph.definition);
   DOCCC_TRY(status);
   DOCCC_TRY(check(ended, "finish a graph"));
@@ -73,9 +91,16 @@ inline int replay(const Graph& graph, CUstream stream) {
   return graph.instance ? check(driver.launch_graph(graph.instance, stream), "launch the model") : DOCCC_OK;
 }
 
+inline int replay_and_finish(const Graph& graph, const Run& run, CUstream stream) {
+  DOCCC_TRY(replay(graph, stream));
+  memcpy(run.dims, graph.dims, all_dim_bytes());
+  return launch_rest(run, {&run.gpu.plan->flow, run.dims, graph.next_step}, stream);
+}
+
 // Launches that are already on a stream keep their arguments.
-inline int patch(const Graph& graph, CallerNode& node, const Run& run) {
+inline int patch(const Graph& graph, CallerNode& node, Run run) {
   Launch launch;
+  run.frame.dims = node.dims;
   DOCCC_TRY(describe(run, node.step, launch));
   if (memcmp(node.arguments, launch.arguments, launch.size) == 0) return DOCCC_OK;
   const Kernel& kernel = run.gpu.plan->kernels[launch.kernel];
@@ -110,6 +135,7 @@ class GraphCache {
 
  private:
   static constexpr int kCapacity = 32;
+  static constexpr int kMostRepeatedSteps = 4096;
 
   static size_t dim_bytes() { return kLibrary.dim_count * sizeof(int64_t); }
   static size_t address_bytes() { return buffer_count() * sizeof(char*); }
@@ -129,11 +155,12 @@ class GraphCache {
   }
 
   static int build(Graph& graph, const Run& run, char* const* addresses, CUstream stream) {
-    DOCCC_TRY(allocate_zeros(graph.dims, kLibrary.dim_count));
     DOCCC_TRY(allocate_zeros(graph.addresses, buffer_count()));
-    memcpy(graph.dims, run.frame.dims, dim_bytes());
     memcpy(graph.addresses, addresses, address_bytes());
-    return capture_steps(graph, run, run.gpu.plan->step_count, stream);
+    const Plan& plan = *run.gpu.plan;
+    const int count = plan.step_count + (plan.flow.is_straight ? 0 : kMostRepeatedSteps);
+    DOCCC_TRY(capture_steps(graph, run, count, stream));
+    return copy_dims(graph.dims, run.dims);
   }
 
   static int update(Graph& graph, const Run& run, char* const* addresses) {

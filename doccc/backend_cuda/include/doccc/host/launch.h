@@ -11,6 +11,10 @@ struct Run {
   const Gpu& gpu;
   bool overlap;  // whether steps that may start early do
   Frame frame;
+  int64_t* dims;  // the frame's, for a cursor to change
+  int* fault;     // the frame's, as the host sees it
+
+  Cursor start() const { return Cursor::at_start(gpu.plan->flow, dims); }
 };
 
 inline int describe(const Run& run, int step, Launch& launch) {
@@ -51,18 +55,48 @@ inline int launch_kernel(const Gpu& gpu, Launch& launch, bool early, CUstream st
                "launch a kernel");
 }
 
-// Launches the first `count` steps, and calls `launched(step, launch)` after each that has any blocks.
+// Takes up to `count` steps, as far as the end or the next scalar, and calls `launched(step, launch)` after
+// each that has any blocks.
 template <class Observer>
-int launch_steps(const Run& run, int count, CUstream stream, Observer launched) {
+int launch_steps(const Run& run, Cursor& cursor, int64_t count, CUstream stream, Observer launched) {
   Launch launch;
-  bool follows_step = false;  // whatever comes before the first step is the caller's, and may be no kernel
-  for (int step = 0; step < count; ++step) {
-    DOCCC_TRY(describe(run, step, launch));
+  bool follows_step = false;  // whatever comes before the first step may be no kernel
+  for (; count > 0 && cursor.is_at_launch(); --count, cursor.advance()) {
+    DOCCC_TRY(describe(run, cursor.step, launch));
     if (launch.blocks <= 0) continue;
-    const bool early = follows_step && run.overlap && run.gpu.plan->steps[step].starts_early;
+    const bool early = follows_step && run.overlap && run.gpu.plan->steps[cursor.step].starts_early;
     DOCCC_TRY(launch_kernel(run.gpu, launch, early, stream));
-    DOCCC_TRY(launched(step, launch));
+    DOCCC_TRY(launched(cursor.step, launch));
     follows_step = true;
+  }
+  return DOCCC_OK;
+}
+
+inline int launch_steps(const Run& run, Cursor& cursor, int64_t count, CUstream stream) {
+  return launch_steps(run, cursor, count, stream, [](int, const Launch&) { return DOCCC_OK; });
+}
+
+inline int take_fault(int* fault) {
+  if (__atomic_load_n(fault, __ATOMIC_ACQUIRE) == 0) return DOCCC_OK;
+  return report_fault(__atomic_exchange_n(fault, 0, __ATOMIC_ACQ_REL));
+}
+
+// Waits for the scalar at the cursor, and goes on as it says. After a fault it would mean nothing.
+inline int follow_scalar(const Run& run, Cursor& cursor, CUstream stream) {
+  RelaxedCapture relaxed;
+  int64_t scalar;
+  const CUdeviceptr address = device_address(run.frame.arena + cursor.scalar_offset());
+  DOCCC_TRY(check(driver.download(&scalar, address, sizeof scalar, stream), "read a condition or a size"));
+  DOCCC_TRY(check(driver.synchronize_stream(stream), "run the model"));
+  DOCCC_TRY(take_fault(run.fault));
+  cursor.advance(scalar);
+  return DOCCC_OK;
+}
+
+inline int launch_rest(const Run& run, Cursor cursor, CUstream stream) {
+  while (!cursor.has_ended()) {
+    DOCCC_TRY(cursor.is_at_scalar() ? follow_scalar(run, cursor, stream)
+                                    : launch_steps(run, cursor, INT64_MAX, stream));
   }
   return DOCCC_OK;
 }

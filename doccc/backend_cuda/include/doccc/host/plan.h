@@ -6,6 +6,8 @@
 
 #include <initializer_list>
 
+#include "doccc/flow.h"
+
 namespace doccc {
 
 // Where one call's data lie on the device. Each address is a multiple of 16.
@@ -78,6 +80,7 @@ struct Plan {
   int kernel_count;
   const Step* steps;
   int step_count;
+  Flow flow;
   size_t arena_bytes;
   void (*describe)(int step, const Frame& frame, Launch& launch);  // `launch` comes with `size` zero
 };
@@ -88,6 +91,7 @@ struct Library {
   const unsigned char* weights;
   size_t weight_bytes;
   int dim_count;
+  int inner_dim_count;
   int input_count;
   int output_count;
   int region_count;

@@ -1,5 +1,7 @@
 // Times each region in place, as the time that its steps add to a graph of all the steps before them.
 // A kernel timed alone would find its weights in the cache, and would overlap with no neighbour.
+//
+// Under control flow no such graphs exist, so each launch is timed alone and a region's are added up.
 #pragma once
 
 #include "doccc/host/graph.h"
@@ -21,11 +23,13 @@ class RegionTimer {
   int measure(int repeats, double* seconds) {
     DOCCC_TRY(check(driver.create_event(&start_, CU_EVENT_DEFAULT), "create an event"));
     DOCCC_TRY(check(driver.create_event(&end_, CU_EVENT_DEFAULT), "create an event"));
+    for (int region = 0; region < kLibrary.region_count; ++region) seconds[region] = 0;
+    if (!plan_.flow.is_straight) return time_each_launch(seconds);
+
     double whole = 0;
     DOCCC_TRY(time_steps(plan_.step_count, 1, whole));
     const int replays = affordable_replays(whole, repeats);
 
-    for (int region = 0; region < kLibrary.region_count; ++region) seconds[region] = 0;
     double before = 0;
     for (int step = 0; step < plan_.step_count; ++step) {
       if (!ends_region(step)) continue;
@@ -41,6 +45,23 @@ class RegionTimer {
  private:
   static constexpr int kTrials = 3;
   static constexpr double kBudgetSeconds = 1;
+
+  int time_each_launch(double* seconds) {
+    DOCCC_TRY(launch_rest(run_, run_.start(), stream_));  // warms up
+    for (Cursor cursor = run_.start(); !cursor.has_ended();) {
+      if (cursor.is_at_scalar()) {
+        DOCCC_TRY(follow_scalar(run_, cursor, stream_));
+        continue;
+      }
+      const int region = plan_.steps[cursor.step].region;
+      float milliseconds = 0;
+      DOCCC_TRY(check(driver.record_event(start_, stream_), "record an event"));
+      DOCCC_TRY(launch_steps(run_, cursor, 1, stream_));
+      DOCCC_TRY(time_since_start(milliseconds));
+      seconds[region] += milliseconds / 1e3;
+    }
+    return DOCCC_OK;
+  }
 
   bool ends_region(int step) const {
     return step + 1 == plan_.step_count || plan_.steps[step + 1].region != plan_.steps[step].region;
@@ -70,6 +91,10 @@ class RegionTimer {
     DOCCC_TRY(replay(graph, stream_));  // warms up, and keeps the GPU busy while the next are queued
     DOCCC_TRY(check(driver.record_event(start_, stream_), "record an event"));
     for (int i = 0; i < replays; ++i) DOCCC_TRY(replay(graph, stream_));
+    return time_since_start(milliseconds);
+  }
+
+  int time_since_start(float& milliseconds) {
     DOCCC_TRY(check(driver.record_event(end_, stream_), "record an event"));
     DOCCC_TRY(check(driver.synchronize_event(end_), "run the model"));
     return check(driver.get_elapsed_time(&milliseconds, start_, end_), "read the GPU's clock");

@@ -74,7 +74,7 @@ inline int stage_inputs(const Workspace& workspace, const Call& call) {
 inline int deliver_outputs(const Workspace& workspace, const Call& call) {
   for (int i = 0; i < kLibrary.output_count; ++i) {
     void* to = call.outputs[i];
-    const size_t bytes = call.output_bytes[i];
+    const size_t bytes = filled_bytes(call.dims, i);
     if (!needs_staging(call, to, bytes)) continue;
     const CUdeviceptr from = device_address(workspace.staging[kLibrary.input_count + i]);
     DOCCC_TRY(check(call.host_memory ? driver.download(to, from, bytes, stream_of(call))

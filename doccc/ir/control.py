@@ -1,0 +1,112 @@
+"""What the host does between kernels: loops, branches, and sizes that the data decide.
+
+Kernels know none of it. They see a loop's counter as one more dimension, and what a loop carries or
+gathers as ordinary buffers, which are windows that the host moves. Every scalar that the host reads is
+an I64.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from doccc.ir.expr import Buffer
+from doccc.ir.index import Dim, Index
+
+WINDOW_ALIGNMENT = 16  # bytes; kernels may count on it, as they do for any other buffer
+
+
+@dataclass(frozen=True)
+class Window:
+    """`buffer` is the part of `home` that starts `offset` elements in, at the dimensions of the moment.
+
+    Windows that one block touches must not overlap. A home is written only through its windows.
+    """
+
+    buffer: Buffer
+    home: Buffer
+    offset: Index
+
+
+@dataclass(frozen=True)
+class Block:
+    """Regions that run one after the other, by their positions in the program."""
+
+    regions: range
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Runs `body` with `counter` going from 0 up to but excluding `count`.
+
+    It ends sooner if `condition` is zero before an iteration. `trips` becomes the number that were run.
+    """
+
+    counter: Dim
+    count: Index
+    body: tuple[Step, ...]
+    condition: Buffer | None = None
+    trips: Dim | None = None
+
+
+@dataclass(frozen=True)
+class Branch:
+    condition: Buffer
+    then: tuple[Step, ...]
+    otherwise: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Define:
+    """Sets `dim` to the nearest value in its range to `scalar`."""
+
+    dim: Dim
+    scalar: Buffer
+
+
+Step: TypeAlias = Block | Repeat | Branch | Define
+
+
+def walk(steps: Iterable[Step]) -> Iterator[Step]:
+    """Every step at any depth, in the order of the text."""
+    for step in steps:
+        yield step
+        if isinstance(step, Repeat):
+            yield from walk(step.body)
+        elif isinstance(step, Branch):
+            yield from walk(step.then + step.otherwise)
+
+
+def blocks_in(steps: Iterable[Step]) -> list[Block]:
+    return [step for step in walk(steps) if isinstance(step, Block)]
+
+
+def scalar_of(step: Step) -> Buffer | None:
+    """What the host reads at this step."""
+    if isinstance(step, Block):
+        return None
+    return step.scalar if isinstance(step, Define) else step.condition
+
+
+def dims_set_by(steps: Iterable[Step]) -> tuple[Dim, ...]:
+    found: list[Dim | None] = []
+    for step in walk(steps):
+        if isinstance(step, Repeat):
+            found += [step.counter, step.trips]
+        elif isinstance(step, Define):
+            found.append(step.dim)
+    return tuple(dim for dim in dict.fromkeys(found) if dim)
+
+
+def map_blocks(steps: Iterable[Step], change: Callable[[Block], Block]) -> tuple[Step, ...]:
+    """Changes the blocks in the order of the text, and drops those that become empty."""
+
+    def changed(step: Step) -> Step:
+        if isinstance(step, Repeat):
+            return replace(step, body=map_blocks(step.body, change))
+        if isinstance(step, Branch):
+            return Branch(step.condition, map_blocks(step.then, change), map_blocks(step.otherwise, change))
+        return change(step) if isinstance(step, Block) else step
+
+    return tuple(step for step in map(changed, steps) if not isinstance(step, Block) or step.regions)
