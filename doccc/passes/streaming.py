@@ -7,7 +7,7 @@ recipe can stream over the keys.
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 
-from doccc.ir.expr import Apply, Const, Expr, where
+from doccc.ir.expr import Apply, Const, Expr, Load, where
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest, merged_sources
 from doccc.ir.transform import define, result_of
@@ -70,6 +70,11 @@ def _normalized(weight: Expr, total: Nest, value: Expr) -> Expr:
     match weight:
         case Apply(op=Op.ROUND_F16 | Op.ROUND_BF16, arguments=(inner,)):
             return _normalized(inner, total, value)
+        case Apply(op=Op.WHERE, arguments=(Load() as test, Const(value=0), inner)) if not (
+            test.buffer.is_private or axes_in(test) & set(total.over)
+        ):
+            # Zeros for a whole row, such as one whose mask hides every key.
+            return where(test, 0, _normalized(inner, total, value))
         case Apply(op=Op.WHERE, arguments=(Apply(op=Op.NOT, arguments=(test,)), Const(value=0), inner)):
             # Replacing NaN by zero. A row's weights are NaN all together, and exactly when their sum is.
             if isinstance(test, Apply) and test.op is Op.EQ and test.arguments == (inner, inner):

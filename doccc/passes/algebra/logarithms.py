@@ -16,7 +16,9 @@ from doccc.passes.algebra.graph import Graph
 
 def keep_small_terms(graph: Graph, nest: Nest) -> None:
     logarithms = [node for node in postorder(nest.value) if isinstance(node, Apply) and node.op is Op.LOG]
-    exact = {node: found for node in logarithms if (found := _exact(graph, node.arguments[0]))}
+    exact: dict[Expr, Expr] = {
+        node: found for node in logarithms if (found := _exact(graph, node.arguments[0]))
+    }
     if exact:
         graph.update(replace(nest, value=replace_nodes(nest.value, exact)))
         graph.remark(

@@ -1,0 +1,19 @@
+"""ONNX's Attention, in its streaming form."""
+
+import numpy as np
+
+import doccc
+from tests.frontend.support import draw, parse
+
+
+def test_a_mask_is_streamed_and_a_row_with_no_key_gives_zeros(target):
+    graph = """(float[1,2,32,16] q, float[1,2,48,16] k, float[1,2,48,16] v, bool[32,48] m) => (y) {
+        y = Attention(q, k, v, m) }"""
+    model = parse(graph, opset=23)
+    q, k, v = (x / 3 for x in draw(model)[:3])
+    mask = np.tri(32, 48, -1, bool)
+    library = doccc.compile(model, target=target)
+    assert "attention" in [region["kind"] for region in library.report["regions"]]
+    weights = np.exp(q @ k.swapaxes(2, 3) / 4) * mask
+    wanted = weights @ v / weights.sum(-1, keepdims=True).clip(1e-30)
+    assert np.linalg.norm(library(q, k, v, mask) - wanted) < 5e-3 * np.linalg.norm(wanted)
