@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import doccc
-from doccc.cli import bench, cache, compile, doctor, explain, profile, run, trace
+from doccc.cli import bench, cache, check, compile, doctor, explain, profile, run, trace
 from doccc.cli.failures import report_failure
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 app.command()(compile.compile)
 app.command()(run.run)
+app.command()(check.check)
 app.command()(bench.bench)
 app.command()(explain.explain)
 app.command()(profile.profile)

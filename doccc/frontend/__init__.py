@@ -16,14 +16,24 @@ _FUNCTION = re.compile(r"(.+\.py):([^:/]+)", re.DOTALL)
 
 def import_model(model: Any, example_inputs: Any, options: ImportOptions) -> Program:
     """`model` is a path, `file.py:function`, a ModelProto, an ExportedProgram, or a module with examples."""
+    loaded = load_model(model, example_inputs)
+    if _is_instance(loaded, "torch.export", "ExportedProgram"):
+        from doccc.frontend.torch.importer import import_exported
+
+        return import_exported(loaded, options)
+    from doccc.frontend.onnx.importer import import_onnx
+
+    return import_onnx(loaded, options)
+
+
+def load_model(model: Any, example_inputs: Any) -> Any:
+    """The model as an ExportedProgram, a ModelProto, or the path of an ONNX file."""
     path = _path_of(model)
     is_module = _is_instance(model, "torch.nn", "Module")
     if example_inputs is not None and not is_module:
         raise InputError("example inputs go only with a torch.nn.Module")
     if _is_instance(model, "onnx", "ModelProto") or (path and path.suffix.lower() == ".onnx"):
-        from doccc.frontend.onnx.importer import import_onnx
-
-        return import_onnx(_checked(path) if path else model, options)
+        return _checked(path) if path else model
     function = _FUNCTION.fullmatch(str(path)) if path else None
     if path and not function and _checked(path).suffix.lower() != ".pt2":
         raise InputError(f"{path} is not a model that doccc reads. {_advice(path)}")
@@ -33,14 +43,14 @@ def import_model(model: Any, example_inputs: Any, options: ImportOptions) -> Pro
             f"a model is a path, an onnx.ModelProto, a torch.nn.Module or an ExportedProgram; {what}"
         )
     try:
-        from doccc.frontend.torch import exporting, importer
+        from doccc.frontend.torch import exporting
     except ModuleNotFoundError as error:
         raise InputError(f"this model needs PyTorch: pip install 'doccc[torch]' ({error})") from error
     if function:
         model, example_inputs = exporting.call_function(_checked(Path(function[1])), function[2])
     elif path:
         model = exporting.load(path)
-    return importer.import_exported(exporting.exported(model, example_inputs), options)
+    return exporting.exported(model, example_inputs)
 
 
 def fingerprint(model: Any) -> str | None:

@@ -1,0 +1,1 @@
+"""`doccc check`: compares a library with its model's own framework, and finds where the two part."""

@@ -1,0 +1,94 @@
+"""The whole check, from top to bottom."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from doccc.check.frameworks import run_reference
+from doccc.check.locate import Finding, first_misread_node, first_wrong_region
+from doccc.check.measure import error_of, tolerance_of
+from doccc.codegen.header import describe
+from doccc.compiler import backend_for
+from doccc.errors import InputError
+from doccc.frontend import import_model, load_model
+from doccc.ir.program import Program, Source
+from doccc.ir.types import Array
+from doccc.options import ImportOptions
+from doccc.passes.pipeline import optimize
+from doccc.report.appendix import Appendix, read_appendix
+from doccc.runtime.metadata import Metadata
+from doccc.runtime.model import Model, load
+from doccc.runtime.shapes import read_dims
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Each output's error, by name. There is a `finding` exactly if one is over the tolerance."""
+
+    framework: str
+    errors: dict[str, float]
+    tolerance: float
+    finding: Finding | None
+
+
+def compare(metadata: Metadata, model: Any, inputs: Sequence[Array]) -> Comparison:
+    appendix, source = read_appendix(metadata), load_model(model, None)
+    imported = _imported(source, appendix.options.importing, metadata)
+    backend = backend_for(appendix.options)
+    program = optimize(imported, backend, backend.multiply)
+    tolerance = tolerance_of(program)
+    with load(metadata.path) as library:
+        outputs = library.run({port.name: x for port, x in zip(library.inputs, inputs, strict=True)})
+        reference = run_reference(source, inputs)
+        errors = dict(zip(outputs, map(error_of, outputs.values(), reference.outputs), strict=True))
+        if max(errors.values()) <= tolerance:
+            return Comparison(reference.framework, errors, tolerance, None)
+
+        sizes = read_dims(metadata.signature, [x.shape for x in inputs])
+        dims = dict(zip(library.dims, sizes, strict=True))
+        hashes = [region["hash"] for region in library.report["regions"]]
+        peek = partial(_peek, library, appendix, inputs)
+        finding = first_wrong_region(program, hashes, peek, inputs, dims, tolerance)
+    if finding is None:
+        values = run_reference(source, inputs, with_values=True).values
+        finding = _in_program(first_misread_node(imported, values, inputs, dims, tolerance), program)
+    return Comparison(reference.framework, errors, tolerance, finding)
+
+
+def _imported(source: Any, options: ImportOptions, metadata: Metadata) -> Program:
+    program, own = import_model(source, None, options), metadata.signature
+    theirs = describe(program.signature, own.name, own.target, own.machine, own.archs)
+    for role, mine, other in (
+        ("inputs", own.inputs, theirs.inputs),
+        ("outputs", own.outputs, theirs.outputs),
+    ):
+        if [(t.shape, t.dtype) for t in mine] != [(t.shape, t.dtype) for t in other]:
+            spelled = (", ".join(f"{t.dtype}{list(t.shape)}" for t in tensors) for tensors in (mine, other))
+            raise InputError(f"the library is another model's: its {role} are {', and not '.join(spelled)}")
+    return program
+
+
+def _peek(
+    library: Model, appendix: Appendix, inputs: Sequence[Array], region: int, number: int, like: Array
+) -> Array:
+    places = appendix.regions[region].places[number]
+    (home, position), offsets = places[0], [offset for _, offset in places]
+    result = np.empty(like.shape if home == "arena" else 0, like.dtype)
+    outputs = library._peek(inputs, region, offsets, result)
+    return result if home == "arena" else np.reshape(outputs[position], like.shape)
+
+
+def _in_program(node: Source | None, program: Program) -> Finding:
+    """What is left to say when every kernel does what its region says."""
+    if node:
+        region = next((n for n, region in enumerate(program.regions) if node in region.sources), None)
+        return Finding(region, [node], "doccc gives this node another meaning than the framework does")
+    if program.control:
+        return Finding(
+            None, [], "the regions before the first loop or branch are right, so it is a later one"
+        )
+    reason = "each region is right on its own inputs: their rounding adds up, or a rewrite of the model is at fault"
+    return Finding(None, [], reason)

@@ -1,0 +1,91 @@
+"""Runs a model in its own framework: ONNX Runtime with no optimizations, or eager PyTorch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from doccc.errors import InputError
+from doccc.ir.types import Array
+
+
+@dataclass(frozen=True)
+class Reference:
+    """`values` has the first result of each node, by the node's name, if those were asked for."""
+
+    framework: str
+    outputs: list[Array]
+    values: dict[str, Array]
+
+
+def run_reference(model: Any, inputs: Sequence[Array], with_values: bool = False) -> Reference:
+    """`model` is the path of an ONNX file, or an ExportedProgram."""
+    is_onnx = isinstance(model, Path)
+    framework = "ONNX Runtime" if is_onnx else "PyTorch"
+    try:
+        return Reference(framework, *(_run_onnx if is_onnx else _run_torch)(model, inputs, with_values))
+    except ModuleNotFoundError as error:
+        raise InputError(f"the check needs {framework}: pip install 'doccc[check]' ({error})") from error
+    except Exception as error:  # Neither framework has a base class for its errors.
+        raise InputError(f"{framework} cannot run the model on these inputs: {error}") from error
+
+
+def _run_onnx(path: Path, inputs: Sequence[Array], with_values: bool) -> tuple[list[Array], dict[str, Array]]:
+    import onnx
+    import onnxruntime
+
+    from doccc.frontend.onnx.specializing import free_inputs
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    model = onnx.load(path, load_external_data=with_values)
+    outputs = [value.name for value in model.graph.output]
+    feed = {value.name: array for value, array in zip(free_inputs(model), inputs, strict=True)}
+    nodes = {
+        n.name or n.output[0]: n.output[0] for n in model.graph.node if with_values and any(n.output[:1])
+    }
+    inner = [name for name in nodes.values() if name not in outputs]
+    model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, inner))
+    source = model.SerializeToString() if with_values else path
+    session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+    results = dict(zip(outputs + inner, session.run(outputs + inner, feed), strict=True))
+    values = {node: results[name] for node, name in nodes.items() if isinstance(results[name], np.ndarray)}
+    return [results[name] for name in outputs], values
+
+
+def _run_torch(
+    program: Any, inputs: Sequence[Array], with_values: bool
+) -> tuple[list[Array], dict[str, Array]]:
+    import torch
+    from torch.export.graph_signature import InputKind
+
+    from doccc.frontend.torch.call import array_of
+
+    values: dict[str, Array] = {}
+
+    class Recorder(torch.fx.Interpreter):  # type: ignore[misc]
+        def run_node(self, node: Any) -> Any:
+            result = super().run_node(node)
+            if with_values and node.op == "call_function" and torch.is_tensor(result):
+                values[node.name] = array_of(result).copy()  # a later operator may write to it
+            return result
+
+    weights, given = {**program.state_dict, **program.constants}, iter(inputs)
+
+    def argument(node: Any, spec: Any) -> Any:
+        example = node.meta["val"]
+        if spec.kind != InputKind.USER_INPUT:
+            return weights[spec.target]
+        if not torch.is_tensor(example):
+            return example
+        array = next(given)
+        bits = torch.from_numpy(array.view(f"i{array.itemsize}").copy())  # NumPy itself has no bfloat16
+        return bits.view(example.dtype).to(example.device)
+
+    arguments = map(argument, program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
+    with torch.no_grad():
+        results = Recorder(program.graph_module).run(*arguments)
+    return [array_of(y) if torch.is_tensor(y) else np.asarray(y) for y in results if y is not None], values

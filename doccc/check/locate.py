@@ -1,0 +1,89 @@
+"""Finds the first region of a library that is wrong.
+
+The model is taken through the passes again, with the options that the library records. Each of those regions
+is interpreted on what the library's own kernels left in memory, and compared with what the next one writes.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from doccc.check.measure import error_of
+from doccc.ir.control import Block
+from doccc.ir.index import Atom
+from doccc.ir.interpreter import Machine
+from doccc.ir.program import Program, Region, Source
+from doccc.ir.types import Array
+from doccc.passes.canonical import region_hash
+
+Peek = Callable[[int, int, Array], Array]
+"""Runs the library to the end of a region, and gives its nth output, which is like the given array."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    region: int | None
+    sources: Sequence[Source]
+    reason: str
+
+
+def first_wrong_region(
+    program: Program,
+    hashes: Sequence[str],
+    peek: Peek,
+    inputs: Sequence[Array],
+    dims: Mapping[str, int],
+    tolerance: float,
+) -> Finding | None:
+    """`program` is the model's canonical one, and `hashes` are those of the library's regions."""
+    machine = _machine(program, inputs, dims)
+    windows = {window.buffer.name for window in program.windows}  # what a loop carries has no fixed place
+    for position, region in _straight_regions(program):
+        if region_hash(region) not in hashes[position : position + 1]:
+            reason = (
+                "it is not what this model compiles to: another model, or another doccc, built the library"
+            )
+            return Finding(position, region.sources, reason)
+        machine.execute(region.body)
+        machine.forget(buffer for buffer in region.buffers if buffer.is_private)
+        for number, buffer in enumerate(region.outputs):
+            if buffer.name in windows:
+                continue
+            wanted = machine.view(buffer)
+            actual = machine.memory[buffer.name] = peek(position, number, wanted)
+            if (error := error_of(actual, wanted)) > tolerance:
+                reason = f"on the same inputs, its kernel and the model's arithmetic differ by {error:.1e}"
+                return Finding(position, region.sources, reason)
+    return None
+
+
+def first_misread_node(
+    imported: Program,
+    values: Mapping[str, Array],
+    inputs: Sequence[Array],
+    dims: Mapping[str, int],
+    tolerance: float,
+) -> Source | None:
+    """The first node whose value in the framework is none of those that the front end computes for it."""
+    machine = _machine(imported, inputs, dims)
+    errors: defaultdict[Source, list[float]] = defaultdict(list)
+    for _, region in _straight_regions(imported):
+        machine.execute(region.body)
+        for source in (source for source in region.sources if source.name in values):
+            wanted, results = values[source.name], map(machine.view, region.outputs)
+            alike = (y for y in results if (y.shape, y.dtype) == (wanted.shape, wanted.dtype))
+            errors[source] += (error_of(y, wanted) for y in alike)
+    return next((source for source, found in errors.items() if min(found, default=0) > tolerance), None)
+
+
+def _straight_regions(program: Program) -> Iterator[tuple[int, Region]]:
+    """The regions before the first loop or branch."""
+    first = program.steps[0]
+    return ((n, program.regions[n]) for n in (first.regions if isinstance(first, Block) else ()))
+
+
+def _machine(program: Program, inputs: Sequence[Array], dims: Mapping[str, int]) -> Machine:
+    signature = program.signature
+    given = {port.storage: array for port, array in zip(signature.inputs, inputs, strict=True)}
+    values: dict[Atom, int] = {dim: dims[dim.name] for dim in signature.dims}
+    return Machine({**program.constants, **given}, values, program.windows)

@@ -1,0 +1,42 @@
+"""`doccc check`."""
+
+from typing import Annotated
+
+import typer
+
+from doccc.cli.parsing import InputOption, LibraryArgument
+from doccc.cli.printing import print_table
+from doccc.cli.reporting import timed_inputs
+
+_BEYOND_SMALLEST = 2  # a size of 1 would hide a wrong stride
+
+
+def check(
+    library: LibraryArgument,
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="x.onnx, or trusted code: x.pt2 or file.py:function.")
+    ],
+    inputs: InputOption = None,
+    dim: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=N", help="The size of a dimension in made-up inputs.")
+    ] = None,
+) -> None:
+    """Compare a library with its model's own framework. On a mismatch, name the first wrong region."""
+    from doccc.check.compare import compare
+    from doccc.runtime.metadata import read_metadata
+
+    metadata = read_metadata(library)
+    given = {text.rpartition("=")[0] for text in dim or ()}
+    others = () if inputs else (d for d in metadata.signature.dims if d.name not in given)
+    sizes = [*(dim or ()), *(f"{d.name}={min(d.min + _BEYOND_SMALLEST, d.max)}" for d in others)]
+    result = compare(metadata, model, timed_inputs(metadata.signature, inputs, sizes))
+
+    rows = [
+        (name, f"{e:.1e}", "ok" if e <= result.tolerance else "WRONG") for name, e in result.errors.items()
+    ]
+    print_table([("output", f"error against {result.framework}", f"tolerance {result.tolerance:.0e}"), *rows])
+    if finding := result.finding:
+        where = "" if finding.region is None else f"the first wrong region is {finding.region}: "
+        print(f"\n{where}{finding.reason}")
+        print_table(("  node", s.name, f"{s.file}:{s.line}" if s.file else "") for s in finding.sources)
+        raise typer.Exit(1)
