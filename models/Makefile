@@ -1,5 +1,9 @@
 # make test        [TARGET=cpu|cuda] [MODELS="resnet18 bert"] [PRECISIONS="default bf16"]
+# make test-light  [TARGET=cpu|cuda]
+# make test-zoo    [TARGET=cpu|cuda] [ZOO="minilm gpt2"]
 # make bench       [TARGET=cpu|cuda] [CASES="resnet18:fp16:32 bert"]
+# make npbench     [TARGET=cpu|cuda] [KERNELS="gemm atax"]
+# make bench-ranges
 # make build-time
 # make export      [MODELS=...]
 # make clean
@@ -11,13 +15,26 @@ include ../venv.mk
 TARGET ?= cpu
 MODELS ?= resnet18 segformer
 
-.PHONY: test bench build-time export clean
+.PHONY: test test-light test-zoo bench bench-ranges npbench build-time export clean
 
 test: $(ENVIRONMENT)
 	$(PYTHON) check.py --target $(TARGET) --models $(MODELS) $(if $(PRECISIONS),--precisions $(PRECISIONS)) $(ARGS)
 
+test-light: $(ENVIRONMENT)
+	$(PYTHON) check_light.py --target $(TARGET) $(ARGS)
+
+test-zoo: $(ENVIRONMENT)
+	$(PYTHON) check_pretrained.py --target $(TARGET) $(if $(ZOO),--models $(ZOO))
+	$(if $(filter cpu,$(TARGET)),$(PYTHON) time_pretrained.py $(if $(ZOO),--models $(ZOO)) $(ARGS))
+
 bench: $(ENVIRONMENT)
 	$(PYTHON) bench.py --target $(TARGET) $(CASES) $(ARGS)
+
+npbench: $(ENVIRONMENT)
+	$(PYTHON) npbench.py --target $(TARGET) $(KERNELS) $(ARGS)
+
+bench-ranges: $(ENVIRONMENT)
+	$(PYTHON) time_ranges.py $(ARGS)
 
 build-time: $(ENVIRONMENT)
 	$(PYTHON) build_time.py $(ARGS)
