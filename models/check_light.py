@@ -22,7 +22,7 @@ MODELS = {path.stem.removeprefix("light_"): path for path in FILES}
 
 
 def seeded(path: Path) -> onnx.ModelProto:
-    """The model with drawn weights. It ends before its softmax, which would hide all but the largest logit."""
+    """The model with drawn weights. It ends before its softmax, which would hide the smaller logits."""
     model = onnx.load(path)
     graph, random = model.graph, np.random.default_rng(0)
     arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}

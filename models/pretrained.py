@@ -44,7 +44,7 @@ class Flat(nn.Module):
 
 
 class CachedDecoder(nn.Module):
-    """One step of a language model. Its cache is a key and a value for each layer, going in and coming out."""
+    """One step of a language model. Each layer's cached keys and values go in and come out."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()

@@ -90,5 +90,5 @@ def _in_program(node: Source | None, program: Program) -> Finding:
         return Finding(
             None, [], "the regions before the first loop or branch are right, so it is a later one"
         )
-    reason = "each region is right on its own inputs: their rounding adds up, or a rewrite of the model is at fault"
+    reason = "each region is right on its own inputs: their rounding adds up, or a pass is at fault"
     return Finding(None, [], reason)

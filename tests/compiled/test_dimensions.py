@@ -39,10 +39,11 @@ def test_batch_height_and_width(target):
 
 def test_attention_over_a_cache_that_may_be_empty(target):
     model = model_of(
-        """(float[n,new,32] x, float[n,2,past,16] keys, float[n,2,past,16] values, float[n,1,1,"past + new"] mask)
-        => (y, k, v) <float s = {0.01}> {
-        l = LayerNormalization(x, gain)  p = MatMul(l, w)  r = Reshape(p, heads)  q = Transpose<perm=[0,2,1,3]>(r)
-        k = Concat<axis=2>(keys, q)  u = Tanh(q)  v = Concat<axis=2>(values, u)  t = Transpose<perm=[0,1,3,2]>(k)
+        """(float[n,new,32] x, float[n,2,past,16] keys, float[n,2,past,16] values,
+        float[n,1,1,"past + new"] mask) => (y, k, v) <float s = {0.01}> {
+        l = LayerNormalization(x, gain)  p = MatMul(l, w)  r = Reshape(p, heads)
+        q = Transpose<perm=[0,2,1,3]>(r)  k = Concat<axis=2>(keys, q)  u = Tanh(q)
+        v = Concat<axis=2>(values, u)  t = Transpose<perm=[0,1,3,2]>(k)
         a = MatMul(q, t)  b = Mul(a, s)  c = Add(b, mask)  d = Softmax<axis=-1>(c)  y = MatMul(d, v) }""",
         gain=(32,),
         w=(32, 32),
