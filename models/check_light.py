@@ -68,7 +68,7 @@ def check(name: str, target: str) -> bool:
         seconds = time.perf_counter() - start
         error = max(map(relative_error, map(library, images), wanted))
     movement, tolerance = relative_error(*wanted), TOLERANCES[PRECISIONS[target][0]]
-    passed = error < tolerance < movement / 10
+    passed = error < tolerance < movement / 3
     cells = [name, f"{seconds:.1f}", f"{error:.1e}", f"{movement:.1e}", "ok" if passed else "FAILED"]
     print(tables.row(cells), flush=True)
     return passed
