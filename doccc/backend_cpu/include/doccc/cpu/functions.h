@@ -125,23 +125,27 @@ DOCCC_INLINE Floats polynomial(Floats x, float constant, Rest... rest) {
 // The approximations below are minimax fits. Their relative error, rounding included, is under 4e-7.
 
 DOCCC_INLINE Floats exp(Floats x) {
-  // A result that underflows is slow on some chips, and masked logits would make many.
-  const auto vanishes = x < -104.0f;
-  x = vanishes ? Floats{} : at_most(x, splat(89.0f));
-
   // x = n ln 2 + rest. Adding 1.5 * 2^23 rounds to an integer, and ln 2 comes in two parts.
-  const Floats shifted = x * 1.442695f + 0x1.8p23f;
+  const Floats limited = at_most(x, splat(89.0f));
+  const Floats shifted = limited * 1.442695f + 0x1.8p23f;
   const Floats n = shifted - 0x1.8p23f;
-  const Floats rest = x - n * 0x1.62ep-1f - n * 3.1946183e-5f;
-  Floats result = polynomial(rest, 1.0f, 0.9999997f, 0.4999915f, 0.16667637f, 0.041897967f, 0.0082903085f);
+  const Floats rest = limited - n * 0x1.62ep-1f - n * 3.1946183e-5f;
+  const Floats power = polynomial(rest, 1.0f, 0.9999997f, 0.4999915f, 0.16667637f, 0.041897967f, 0.0082903085f);
+
+  // Lanes that vanish are left out of the scaling: underflow is slow on some chips, and masks make much of it.
+  const Floats least = splat(-104.0f);
 #if defined(__AVX512F__)
-  asm("vscalefps %2, %1, %0" : "=v"(result) : "v"(result), "v"(n));
+  uint16_t kept;
+  Floats result;
+  asm("vcmpnltps %2, %1, %0" : "=Yk"(kept) : "v"(x), "v"(least));
+  asm("vscalefps %2, %1, %0%{%3%}%{z%}" : "=v"(result) : "v"(power), "v"(n), "Yk"(kept));
+  return result;
 #else
   // 2^n in two factors, since it may itself be out of range.
-  const Words biased = bit_cast<Words>(shifted) - bit_cast<uint32_t>(0x1.8p23f) + 2 * 127;
-  result = result * bit_cast<Floats>(biased / 2 << 23) * bit_cast<Floats>((biased - biased / 2) << 23);
+  const Words biased = x < least ? Words{} : bit_cast<Words>(shifted) - bit_cast<uint32_t>(0x1.8p23f) + 2 * 127;
+  const Floats half = bit_cast<Floats>(biased / 2 << 23), other = bit_cast<Floats>((biased - biased / 2) << 23);
+  return (x < least ? Floats{} : power) * half * other;
 #endif
-  return vanishes ? Floats{} : result;
 }
 
 // `value` where `x` is within the limit, and exactly 1 or -1 beyond it.
