@@ -2,12 +2,14 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from doccc.codegen.names import check_name
+from doccc.directives.reading import read_directives
 from doccc.errors import InputError
 from doccc.options import ImportOptions, Options, Precision, Progress, TargetName
 from doccc.report.remarks import RemarkFilter, remark_lines
@@ -32,6 +34,7 @@ def compile(
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     name: str | None = None,
+    schedule: PathLike | Mapping[str, Any] | None = None,
     remarks: bool = False,
     dump: PathLike | None = None,
     cache: bool = True,
@@ -57,6 +60,7 @@ def compile(
         dump=None if dump is None else _path("dump", dump),
         cache=bool(cache),
         jobs=None if jobs is None else _integer("jobs", jobs, least=1),
+        directives=read_directives(schedule),
     )
     if output is None:
         scratch = Scratch()
@@ -64,6 +68,8 @@ def compile(
     else:
         scratch, path = None, _path("output", output)
     build(model, example_inputs, options, path)
+    for warning in warnings_of(path, options):
+        warnings.warn(warning, stacklevel=2)
     if remarks:
         print_remarks(path, RemarkFilter())
     return Model(path, scratch=scratch)
@@ -80,6 +86,11 @@ def build(
     from doccc.compiler import compile_model
 
     compile_model(model, example_inputs, options, output, progress)
+
+
+def warnings_of(library: Path, options: Options) -> list[str]:
+    """About directives that had no effect. They are read from the library, so one from the cache has them."""
+    return list(read_metadata(library).report()["warnings"]) if options.directives else []
 
 
 def print_remarks(library: Path, wanted: RemarkFilter) -> None:

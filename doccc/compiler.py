@@ -11,9 +11,11 @@ import msgspec
 from doccc.codegen.backend import Backend
 from doccc.codegen.cache import Cache, digest
 from doccc.codegen.library import link_library
+from doccc.directives.steering import Steering
 from doccc.errors import CompileError
 from doccc.files import replacing
 from doccc.frontend import fingerprint, import_model
+from doccc.ir.program import Program
 from doccc.options import Options, Progress
 from doccc.passes.pipeline import optimize
 from doccc.report.dump import Dump
@@ -52,8 +54,9 @@ def _build(
     jobs = options.jobs or len(os.sched_getaffinity(0))
 
     program = dump.stage("import", import_model(model, example_inputs, options.importing))
-    program = optimize(program, backend, backend.multiply, dump.stage)
-    plans = [dump.plan("schedule", plan) for plan in backend.schedule(program)]
+    steering = steering_for(program, options, backend)
+    program = optimize(program, backend, backend.multiply, dump.stage, steering)
+    plans = [dump.plan("schedule", plan) for plan in backend.schedule(program, steering)]
     plans = [dump.plan("pack", pack_constants(plan)) for plan in plans]
     with tempfile.TemporaryDirectory(prefix="doccc-") as folder:
         build = partial(
@@ -61,7 +64,7 @@ def _build(
         )
         objects = backend.build(plans, lambda units: build(dump.sources(units)), jobs)
         recorded = Options(options.target, options.precision, backend.archs, options.importing)
-        report, appendix = describe_build(program, plans, objects, recorded)
+        report, appendix = describe_build(program, plans, objects, steering, recorded)
         link_library(
             output,
             name=options.name,
@@ -87,13 +90,18 @@ def backend_for(options: Options) -> Backend:
     return CpuBackend(options)
 
 
+def steering_for(program: Program, options: Options, backend: Backend) -> Steering:
+    ranges = {**options.importing.dims, **{dim.name: (dim.low, dim.high) for dim in program.signature.dims}}
+    return Steering(options.directives, options.target, backend.archs, ranges)
+
+
 def _library_key(model: Any, options: Options, backend: Backend, output: Path) -> str | None:
     """None where the stages must run: for a dump, and for a model that is code or lies in memory."""
     contents = fingerprint(model) if options.cache and options.dump is None else None
     if contents is None:
         return None
     choices = repr((options.target, options.precision, options.importing, options.name, output.name))
-    return digest(contents, choices, backend.key, _compiler_digest())
+    return digest(contents, choices, repr(options.directives), backend.key, _compiler_digest())
 
 
 @cache

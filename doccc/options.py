@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from doccc.directives.entries import Entry
+
 TargetName = Literal["cpu", "cuda"]
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
 
@@ -34,3 +36,4 @@ class Options:
     dump: Path | None = None
     cache: bool = True
     jobs: int | None = None
+    directives: tuple[Entry, ...] = ()

@@ -15,6 +15,7 @@ from doccc.codegen.backend import Compile, Objects
 from doccc.codegen.launches import launches_of
 from doccc.codegen.memory import Weights, plan_memory
 from doccc.codegen.toolchain import Toolchain, Unit
+from doccc.directives.steering import UNSTEERED, Steering
 from doccc.errors import InputError
 from doccc.ir.addressing import volume
 from doccc.ir.index import upper
@@ -61,8 +62,8 @@ class CpuBackend:
     def streams(self, attention: Attention) -> bool:
         return Streamed.suits(attention)
 
-    def schedule(self, program: Program) -> list[Plan]:
-        return [schedule(program, RECIPES, chip, chip.name) for chip in self.chips]
+    def schedule(self, program: Program, steering: Steering = UNSTEERED) -> list[Plan]:
+        return [schedule(program, RECIPES, chip, chip.name, steering) for chip in self.chips]
 
     def build(self, plans: Sequence[Plan], compile_units: Compile, jobs: int) -> Objects:
         weights = Weights()

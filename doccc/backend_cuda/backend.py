@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from doccc.backend_cuda.chip import Chip, chip_named
-from doccc.backend_cuda.emit.host import Executable, host_source
+from doccc.backend_cuda.emit.host import SIDE_STREAMS, Executable, host_source
 from doccc.backend_cuda.emit.kernel import Emitted, emit_kernel
 from doccc.backend_cuda.phases import form_phases, with_roles
 from doccc.backend_cuda.recipes import RECIPES
@@ -15,6 +15,7 @@ from doccc.codegen.backend import Compile, Objects
 from doccc.codegen.launches import launches_of
 from doccc.codegen.memory import Weights, plan_memory
 from doccc.codegen.toolchain import Toolchain, Unit
+from doccc.directives.steering import UNSTEERED, Steering
 from doccc.ir.control import blocks_in
 from doccc.ir.program import Program
 from doccc.ir.types import DType
@@ -58,8 +59,8 @@ class CudaBackend:
     def streams(self, attention: Attention) -> bool:
         return fits_attention(attention)
 
-    def schedule(self, program: Program) -> list[Plan]:
-        return [schedule(program, RECIPES, chip, chip.arch) for chip in self._chips]
+    def schedule(self, program: Program, steering: Steering = UNSTEERED) -> list[Plan]:
+        return [schedule(program, RECIPES, chip, chip.arch, steering, by_size=True) for chip in self._chips]
 
     def build(self, plans: Sequence[Plan], compile_units: Compile, jobs: int) -> Objects:
         weights = Weights()
@@ -98,7 +99,7 @@ def _executable(plan: Plan, chip: Chip, weights: Weights) -> Executable:
         for block in blocks_in(plan.program.steps)
         for phase in form_phases([launch for launch in launches if launch.region in block.regions])
     ]
-    memory = plan_memory(phases, plan.program, weights)
+    memory = plan_memory(phases, plan.program, weights, SIDE_STREAMS)
     kernels = [emit_kernel(kernel) for kernel in dict.fromkeys(launch.kernel for launch in launches)]
     count = min(-(-len(kernels) // _FEWEST_KERNELS_IN_A_UNIT), _MOST_UNITS)
     modules = {f"doccc_{chip.arch}_{number}": kernels[number::count] for number in range(count)}

@@ -38,7 +38,7 @@ def with_roles(phases: Sequence[Sequence[Launch]]) -> list[tuple[Launch, Role]]:
 
 def _can_lead(launch: Launch) -> bool:
     """A kernel with no blocks is not launched, and so would not wait for the phase before."""
-    return bounds(launch.kernel.loop.axis.extent)[0] > 0
+    return not launch.sizes and bounds(launch.kernel.loop.axis.extent)[0] > 0
 
 
 def _can_follow(launch: Launch) -> bool:

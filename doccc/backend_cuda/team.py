@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 
 from doccc.backend_cuda.chip import Chip
 from doccc.ir.index import Axis, Index, upper
-from doccc.ir.program import Loop
+from doccc.ir.program import Loop, Region
+from doccc.schedule.legality import require
 from doccc.schedule.recipe import Schedule
 
 ROW = "i"
@@ -29,6 +30,7 @@ class Team:
     `matrix` lays rows out as the tensor cores do. `copiers` are further threads that only drive the copy
     engine. With those, each of the `resident` blocks on a multiprocessor goes on from tile to tile, unless it
     is one of the `split` blocks of a cluster. A pipeline has `stages` buffers, and may be `unrolled`.
+    No thread has more than `max_registers`, unless that is zero.
     """
 
     threads: int
@@ -40,6 +42,7 @@ class Team:
     resident: int = 1
     split: int = 1
     unrolled: bool = False
+    max_registers: int = 0
 
     @property
     def block_threads(self) -> int:
@@ -53,7 +56,7 @@ class Team:
     def entry_registers(self) -> int:
         """The most that each thread may have as the kernel starts."""
         warps_per_scheduler = -(-self.block_threads * self.resident // WARPGROUP)
-        return min(REGISTERS // WARPGROUP // warps_per_scheduler // 8 * 8, 248)
+        return min(REGISTERS // WARPGROUP // warps_per_scheduler // 8 * 8, self.max_registers or 248)
 
     @property
     def registers(self) -> int:
@@ -101,3 +104,15 @@ class CudaSchedule(Schedule[Chip]):
     def team_for(self, loop: Loop) -> Team:
         """The team of one of the region's kernels."""
         return self.team
+
+    def check(self, region: Region, chip: Chip) -> None:
+        is_rounded = any(nest.multiply for nest in region.nests)
+        require(
+            is_rounded or not self.quick, "quick must be false where no factor is rounded to tf32 or 16 bits"
+        )
+
+    def spare_registers(self, region: Region, wanted: int) -> int:
+        """As many of `wanted` as the limit leaves over."""
+        if not self.max_registers:
+            return wanted
+        return min(wanted, max(self.max_registers - self.registers_needed(region), 0))

@@ -1,7 +1,7 @@
 """The whole check, from top to bottom."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,8 @@ from doccc.check.frameworks import run_reference
 from doccc.check.locate import Finding, first_misread_node, first_wrong_region
 from doccc.check.measure import error_of, tolerance_of
 from doccc.codegen.header import describe
-from doccc.compiler import backend_for
+from doccc.compiler import backend_for, steering_for
+from doccc.directives.reading import read_directives
 from doccc.errors import InputError
 from doccc.frontend import import_model, load_model
 from doccc.ir.program import Program, Source
@@ -37,8 +38,10 @@ class Comparison:
 def compare(metadata: Metadata, model: Any, inputs: Sequence[Array]) -> Comparison:
     appendix, source = read_appendix(metadata), load_model(model, None)
     imported = _imported(source, appendix.options.importing, metadata)
-    backend = backend_for(appendix.options)
-    program = optimize(imported, backend, backend.multiply)
+    directives = read_directives({"region": metadata.report()["directives"]})
+    options = replace(appendix.options, directives=directives)
+    backend = backend_for(options)
+    program = optimize(imported, backend, backend.multiply, steering=steering_for(imported, options, backend))
     tolerance = tolerance_of(program)
     with load(metadata.path) as library:
         outputs = library.run({port.name: x for port, x in zip(library.inputs, inputs, strict=True)})

@@ -42,6 +42,9 @@ def compile(
     name: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="What every C symbol starts with.")
     ] = None,
+    schedule: Annotated[
+        Path | None, typer.Option(metavar="FILE.toml", help="Directives that steer the schedule.")
+    ] = None,
     remarks: RemarksOption = False,
     remark_kind: RemarkKindOption = None,
     remark_pass: RemarkPassOption = None,
@@ -52,8 +55,9 @@ def compile(
     ] = None,
 ) -> None:
     """Compile each model to a shared library and a C header."""
-    from doccc.api import build, print_remarks
+    from doccc.api import build, print_remarks, warnings_of
     from doccc.codegen.names import check_name
+    from doccc.directives.reading import read_directives
 
     wanted = remark_filter(remarks, remark_kind, remark_pass)
     several = len(models) > 1
@@ -68,6 +72,7 @@ def compile(
         dump=dump,
         cache=not no_cache,
         jobs=jobs,
+        directives=read_directives(schedule),
     )
 
     statuses = set()
@@ -77,6 +82,8 @@ def compile(
         try:
             with _progress_bar(f"[{position}/{len(models)}] " * several + library.name) as progress:
                 build(model, None, own_options, library, progress)
+            for warning in warnings_of(library, options):
+                print(f"warning: {f'{model}: ' * several}{warning}", file=sys.stderr)
             if wanted:
                 print_remarks(library, wanted)
         except Exception as error:

@@ -2,7 +2,10 @@
 
 import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 from doccc.cli.parsing import JsonOption, LibraryArgument
 from doccc.cli.printing import print_table
@@ -27,6 +30,9 @@ def explain(
     library: LibraryArgument,
     as_json: JsonOption = False,
     html: HtmlOption = None,
+    schedule: Annotated[
+        Path | None, typer.Option(metavar="FILE.toml", help="Write the schedule as directives to edit.")
+    ] = None,
     remarks: RemarksOption = False,
     remark_kind: RemarkKindOption = None,
     remark_pass: RemarkPassOption = None,
@@ -38,10 +44,14 @@ def explain(
     if wanted and as_json:
         raise InputError("--json prints the whole report, remarks included: leave out the remarks' options")
     metadata = read_metadata(library)
+    check_outputs(library, html, schedule)
+    if schedule:
+        from doccc.directives.writing import schedule_text
+
+        write_text(schedule, schedule_text(metadata.report()))
     if html:
         from doccc.report.page import render_page
 
-        check_outputs(library, html)
         write_text(html, render_page(metadata))
     if as_json:
         print(json.dumps(metadata.report(), indent=2))

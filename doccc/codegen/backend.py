@@ -8,6 +8,7 @@ from typing import Protocol
 from doccc.codegen.launches import Launch
 from doccc.codegen.memory import MemoryPlan
 from doccc.codegen.toolchain import Built, Toolchain, Unit
+from doccc.directives.steering import Steering
 from doccc.ir.program import Program, Remark
 from doccc.ir.types import DType
 from doccc.passes.fuse import FusionLimits
@@ -52,7 +53,7 @@ class Backend(FusionLimits, Protocol):
     def key(self) -> str:
         """Everything about the chips and the compilers that changes the library."""
 
-    def schedule(self, program: Program) -> list[Plan]:
+    def schedule(self, program: Program, steering: Steering = ...) -> list[Plan]:
         """One plan for each architecture."""
 
     def build(self, plans: Sequence[Plan], compile_units: Compile, jobs: int) -> Objects:

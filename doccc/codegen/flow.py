@@ -4,6 +4,7 @@ It is a coroutine: plain loops and branches, which return at each step and are e
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 from doccc.codegen.c_index import c_index
 from doccc.codegen.c_text import Writer
@@ -28,7 +29,7 @@ def print_flow(
         out.line("return doccc::Flow::kEnd;")
     offsets = [memory.places[scalar.name].offset for scalar in printer.scalars]
     out.line(f"static const size_t {name}_scalars[] = {{{', '.join(map(str, offsets)) or 0}}};")
-    is_straight = "false" if program.control else "true"
+    is_straight = "false" if program.control or any(launch.sizes for launch in launches) else "true"
     return f"{{{name}_after, {len(launches)}, {name}_scalars, {len(offsets)}, {is_straight}}}"
 
 
@@ -44,8 +45,7 @@ class _Printer:
         for step in steps:
             match step:
                 case Block(regions):
-                    if own := [n for n, launch in enumerate(self._launches) if launch.region in regions]:
-                        out.line(f"return {own[0]}; case {own[-1]}:;")
+                    self._block(regions)
                 case Repeat():
                     self._repeat(step)
                 case Branch(condition, then, otherwise):
@@ -58,6 +58,14 @@ class _Printer:
                     self._read(scalar)
                     nearest = f"doccc::smaller(doccc::larger(scalar, {dim.low}), {dim.high})"
                     out.line(f"{self._index(dim)} = {nearest};")
+
+    def _block(self, regions: range) -> None:
+        own = (n for n, launch in enumerate(self._launches) if launch.region in regions)
+        for sizes, run in groupby(own, lambda n: self._launches[n].sizes):
+            numbers = list(run)
+            line = f"return {numbers[0]}; case {numbers[-1]}:;"
+            tests = (f"{low} <= {self._index(d)} && {self._index(d)} <= {high}" for d, low, high in sizes)
+            self._out.line(f"if ({' && '.join(tests)}) {{ {line} }}" if sizes else line)
 
     def _repeat(self, step: Repeat) -> None:
         counter = self._index(step.counter)

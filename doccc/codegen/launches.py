@@ -14,6 +14,7 @@ from doccc.ir.program import Loop, Region, Stmt
 from doccc.ir.transform import anonymous, flatten_accesses, indices_of
 from doccc.schedule.recipe import Schedule
 from doccc.schedule.scheduler import Plan
+from doccc.schedule.sizes import Sizes
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class Kernel:
 
     @cached_property
     def name(self) -> str:
-        key = hashlib.sha256(f"{region_text(self.region)}{self.schedule}".encode()).hexdigest()
+        limit = self.schedule.max_registers or ""
+        key = hashlib.sha256(f"{region_text(self.region)}{self.schedule}{limit}".encode()).hexdigest()
         return f"{self.schedule.recipe}_{key[:12]}"
 
     @cached_property
@@ -58,9 +60,12 @@ def _loop_extents(body: tuple[Stmt, ...]) -> list[Index]:
 
 @dataclass(frozen=True)
 class Launch:
+    """It is made only while the dimensions lie within `sizes`."""
+
     kernel: Kernel
     arguments: tuple[Buffer, ...]
     region: int
+    sizes: Sizes = ()
 
     @property
     def written(self) -> set[str]:
@@ -71,10 +76,12 @@ class Launch:
 def launches_of(plan: Plan) -> list[Launch]:
     kernels: dict[Kernel, Kernel] = {}
     launches = []
-    for position, (region, schedule) in enumerate(zip(plan.program.regions, plan.schedules, strict=True)):
-        for statement in region.body:
+    for position, (region, variants) in enumerate(zip(plan.program.regions, plan.variants, strict=True)):
+        owners = (variant for variant in variants for _ in range(variant.loops))
+        for statement, variant in zip(region.body, owners, strict=True):
             (loop,), originals = anonymous([statement])
             assert isinstance(loop, Loop), "constants are packed before kernels are made"
-            kernel = kernels.setdefault(Kernel(loop, schedule), Kernel(loop, schedule))
-            launches.append(Launch(kernel, tuple(originals[p.name] for p in kernel.parameters), position))
+            kernel = kernels.setdefault(Kernel(loop, variant.schedule), Kernel(loop, variant.schedule))
+            arguments = tuple(originals[parameter.name] for parameter in kernel.parameters)
+            launches.append(Launch(kernel, arguments, position, variant.sizes))
     return launches

@@ -1,5 +1,6 @@
 """Gives every buffer its place: with the caller, among the weights, or in one arena that buffers share."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -7,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from doccc.codegen.launches import Launch
-from doccc.ir.control import Block, Branch, Repeat, Step, scalar_of
+from doccc.ir.control import Block, Branch, Repeat, Step, Stream, scalar_of
 from doccc.ir.expr import Buffer, Space
 from doccc.ir.index import Index
 from doccc.ir.program import Program
@@ -20,7 +21,7 @@ ALIGNMENT = 256
 class Place:
     """`offset` is a byte offset in the weights or the arena, or a position among the inputs or outputs.
 
-    A window lies `shift` bytes further on.
+    A window, or a buffer of one chunk, lies `shift` bytes further on.
     """
 
     home: Literal["input", "output", "weights", "arena"]
@@ -50,11 +51,13 @@ class Weights:
         return self.offsets[name]
 
 
-def plan_memory(phases: Sequence[Sequence[Launch]], program: Program, weights: Weights) -> MemoryPlan:
+def plan_memory(
+    phases: Sequence[Sequence[Launch]], program: Program, weights: Weights, chunks_at_once: int = 1
+) -> MemoryPlan:
     """`phases` groups the launches that may run at once. One ends wholly before the next one begins.
 
     Buffers are sized for the largest dimensions, and placed largest first at the lowest offset that is free
-    for their whole life.
+    for their whole life. Each of a stream loop's chunks that run at once has a block for its own buffers.
     """
     signature = program.signature
     places = {port.storage: Place("input", n) for n, port in enumerate(signature.inputs)}
@@ -73,8 +76,29 @@ def plan_memory(phases: Sequence[Sequence[Launch]], program: Program, weights: W
                 sizes[buffer.name] = _aligned(buffer.most_bytes)
     lives = {name: timeline.through_loops(life) for name, life in lives.items()}
 
-    taken: list[set[tuple[int, int]]] = [set() for _ in timeline.moments]
-    arena_bytes = 0
+    within_blocks: dict[str, tuple[str, int, Index]] = {}
+    for loop, span in timeline.streams:
+        own = {name: life for name, life in lives.items() if life[0] in span and life[-1] in span}
+        offsets, size = _packed(own, sizes)
+        block = f"{loop.counter}"
+        lives = {name: life for name, life in lives.items() if name not in own} | {block: span}
+        sizes[block] = size * chunks_at_once
+        within_blocks |= {name: (block, offsets[name], loop.counter % chunks_at_once * size) for name in own}
+    offsets, arena_bytes = _packed(lives, sizes)
+    places |= {name: Place("arena", offset) for name, offset in offsets.items()}
+    for name, (block, offset, shift) in within_blocks.items():
+        places[name] = Place("arena", offsets[block] + offset, shift)
+    for window in (window for window in program.windows if window.home.name in places):
+        places[window.buffer.name] = replace(
+            places[window.home.name], shift=window.offset * window.home.dtype.size
+        )
+    return MemoryPlan(places, arena_bytes)
+
+
+def _packed(lives: Mapping[str, range], sizes: Mapping[str, int]) -> tuple[dict[str, int], int]:
+    """Each buffer's offset, and the bytes that they take together."""
+    taken: defaultdict[int, set[tuple[int, int]]] = defaultdict(set)
+    offsets: dict[str, int] = {}
     for name in sorted(lives, key=lambda name: -sizes[name]):
         offset = 0
         for start, end in sorted(set().union(*(taken[moment] for moment in lives[name]))):
@@ -83,13 +107,8 @@ def plan_memory(phases: Sequence[Sequence[Launch]], program: Program, weights: W
             offset = max(offset, end)
         for moment in lives[name]:
             taken[moment].add((offset, offset + sizes[name]))
-        places[name] = Place("arena", offset)
-        arena_bytes = max(arena_bytes, offset + sizes[name])
-    for window in (window for window in program.windows if window.home.name in places):
-        places[window.buffer.name] = replace(
-            places[window.home.name], shift=window.offset * window.home.dtype.size
-        )
-    return MemoryPlan(places, arena_bytes)
+        offsets[name] = offset
+    return offsets, max((offset + sizes[name] for name, offset in offsets.items()), default=0)
 
 
 class _Timeline:
@@ -97,6 +116,7 @@ class _Timeline:
 
     def __init__(self, phases: Sequence[Sequence[Launch]], steps: Iterable[Step]) -> None:
         self.moments: list[list[Buffer]] = []
+        self.streams: list[tuple[Stream, range]] = []
         self._loops: list[range] = []  # each after those inside it
         self._phases = phases
         self._add(steps)
@@ -121,6 +141,8 @@ class _Timeline:
             elif isinstance(step, Repeat):
                 self._add(step.body)
                 self._loops.append(range(start, len(self.moments)))
+                if isinstance(step, Stream):
+                    self.streams.append((step, self._loops[-1]))
 
 
 def _aligned(size: int) -> int:

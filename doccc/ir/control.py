@@ -51,6 +51,18 @@ class Repeat:
 
 
 @dataclass(frozen=True)
+class Stream(Repeat):
+    """A loop over chunks that do not depend on each other, so that they may run at once.
+
+    Together they fill each buffer that leaves the loop. Whatever else a chunk writes is its own.
+    `parts` names inputs that nothing has read before, each with a length n: chunk c reads only its elements
+    from c * n up to (c + 1) * n, and those parts cover it.
+    """
+
+    parts: tuple[tuple[str, Index], ...] = ()
+
+
+@dataclass(frozen=True)
 class Branch:
     condition: Buffer
     then: tuple[Step, ...]
@@ -80,6 +92,12 @@ def walk(steps: Iterable[Step]) -> Iterator[Step]:
 
 def blocks_in(steps: Iterable[Step]) -> list[Block]:
     return [step for step in walk(steps) if isinstance(step, Block)]
+
+
+def streams_in(steps: Iterable[Step]) -> dict[int, Stream]:
+    """The stream loop around each region that has one, by the region's position."""
+    loops = (step for step in walk(steps) if isinstance(step, Stream))
+    return {position: loop for loop in loops for block in blocks_in(loop.body) for position in block.regions}
 
 
 def scalar_of(step: Step) -> Buffer | None:

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from doccc.errors import InputError
 from doccc.ir.addressing import Guard, evaluate, extents, stride
-from doccc.ir.control import Block, Branch, Define, Repeat, Step, Window
+from doccc.ir.control import Block, Branch, Define, Repeat, Step, Stream, Window, blocks_in
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load
 from doccc.ir.index import Atom, Index
 from doccc.ir.operations import MEANINGS, Op, compute, identity
@@ -39,6 +39,13 @@ def _follow(steps: Iterable[Step], program: Program, machine: "Machine") -> None
                     machine.forget(region.outputs)
                     machine.execute(region.body)
                     machine.forget(buffer for buffer in region.buffers if buffer.is_private)
+            case Stream(counter, count, body):
+                inside = [program.regions[n] for block in blocks_in(body) for n in block.regions]
+                for chunk in range(*machine.sizes([count])):
+                    machine.values[counter] = chunk
+                    for region in inside:
+                        machine.execute(region.body)
+                        machine.forget(buffer for buffer in region.buffers if buffer.is_private)
             case Repeat(counter, count, body, condition, trips):
                 done, (limit,) = 0, machine.sizes([count])
                 while done < limit and (condition is None or machine.view(condition).item()):

@@ -8,7 +8,7 @@ from typing import Any
 
 from doccc.errors import InputError
 from doccc.ir.addressing import Guard, guard_of
-from doccc.ir.control import Block, Branch, Define, Repeat, Step, Window
+from doccc.ir.control import Block, Branch, Define, Repeat, Step, Stream, Window
 from doccc.ir.expr import Buffer, Expr, Gather, Space, apply, cast, const, holds, index_value, load
 from doccc.ir.index import Axis, Dim, Index, axes_of, maximum, minimum, upper
 from doccc.ir.operations import Op, arity
@@ -93,6 +93,9 @@ class _Reader:
                 )
                 trips = self.inner_dim(options["trips"]) if "trips" in options else None
                 return Repeat(self.inner_dim(counter), self.index(count), self.steps(body), condition, trips)
+            case ast.With([ast.withitem(ast.Call(ast.Name("stream"), [counter, count], keywords))], body):
+                parts = tuple((self.buffers[str(part.arg)].name, self.index(part.value)) for part in keywords)
+                return Stream(self.inner_dim(counter), self.index(count), self.steps(body), parts=parts)
             case ast.If(ast.Name(name), then, otherwise):
                 return Branch(self.buffers[name], self.steps(then), self.steps(otherwise))
             case ast.Expr(ast.Call(ast.Name("define"), [dim, ast.Name(name)])):

@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from doccc.ir.addressing import Guard, extents
-from doccc.ir.control import Block, Branch, Define, Repeat, Step, scalar_of
+from doccc.ir.control import Block, Branch, Define, Repeat, Step, Stream, scalar_of
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load
 from doccc.ir.index import Index
 from doccc.ir.operations import Op
@@ -59,6 +59,9 @@ def _steps(steps: Iterable[Step], program: Program, declared: dict[str, Buffer])
                     if region.sources:
                         yield "# " + ", ".join(repr(source.name) for source in region.sources)
                     yield from _region(region, declared)
+            case Stream(counter, count, body, parts=parts):
+                yield f"with stream({counter}, {count}{''.join(f', {name}={n}' for name, n in parts)}):"
+                yield from indented(body)
             case Repeat(counter, count, body, condition, trips):
                 options = f", condition={condition.name}" if condition else ""
                 options += f", trips={trips}" if trips else ""

@@ -126,6 +126,15 @@ class Region:
     def sources(self) -> tuple[Source, ...]:
         return merged_sources(self.nests)
 
+    @property
+    def node_names(self) -> list[str]:
+        return list(dict.fromkeys(source.name for source in self.sources))
+
+    def title(self, position: int) -> str:
+        """How a message names the region, which lies at `position` in its program."""
+        main = next((nest.sources[-1] for nest in self.nests if nest.sources), None)
+        return f"region {position} ({main.name!r})" if main else f"region {position}"
+
 
 def merged_sources(nests: Iterable[Nest]) -> tuple[Source, ...]:
     return tuple(dict.fromkeys(source for nest in nests for source in nest.sources))
@@ -204,6 +213,10 @@ class Program:
     def tables(self) -> set[str]:
         """The buffers that gathers read. They must exist in memory, in their own order."""
         return {read.buffer.name for nest in self.nests for read in nest.reads if isinstance(read, Gather)}
+
+    @property
+    def node_names(self) -> list[list[str]]:
+        return [region.node_names for region in self.regions]
 
     def with_regions(
         self,

@@ -7,7 +7,17 @@ import numpy as np
 
 from doccc.errors import CompileError
 from doccc.ir.addressing import Guard, atoms_of, evaluate, extents, is_multiple, within
-from doccc.ir.control import WINDOW_ALIGNMENT, Block, Branch, Define, Repeat, Step, blocks_in, scalar_of
+from doccc.ir.control import (
+    WINDOW_ALIGNMENT,
+    Block,
+    Branch,
+    Define,
+    Repeat,
+    Step,
+    Stream,
+    blocks_in,
+    scalar_of,
+)
 from doccc.ir.expr import Buffer, Gather, Load, Space
 from doccc.ir.index import Atom, Axis, Dim, Index, axes_of, is_nonnegative, upper
 from doccc.ir.program import Loop, Nest, Program, Region, Stmt, Tile
@@ -67,7 +77,8 @@ class _Verifier:
                         counter.low == 0 and upper(count) <= counter.high + 1,
                         f"{counter} cannot count to {count}",
                     )
-                    self._inner(body, filled, unset - {counter}, (*given, count - 1 - counter))
+                    visit = self.steps if isinstance(step, Stream) else self._inner
+                    visit(body, filled, unset - {counter}, (*given, count - 1 - counter))
                     unset -= {trips}
                 case Branch(_, then, otherwise):
                     self._inner(then, filled, set(unset), given)

@@ -14,7 +14,7 @@ from doccc.ir.types import Array
 def in_each_block(program: Program, run: Callable[[Program], Program]) -> Program:
     if not program.control:
         return run(program)
-    crossing = _crossing(program)
+    crossing = crossing_buffers(program)
     names = Names(program)
     regions: list[Region] = []
     constants: dict[str, Array] = {}
@@ -44,7 +44,7 @@ def _shared(regions: Iterable[Region]) -> dict[str, Buffer]:
     return {buffer.name: buffer for region in regions for buffer in region.buffers if not buffer.is_private}
 
 
-def _crossing(program: Program) -> set[str]:
+def crossing_buffers(program: Program) -> set[str]:
     """The buffers that anything outside one block knows of."""
     blocks = (_shared(program.regions[n] for n in block.regions) for block in blocks_in(program.control))
     uses = Counter(name for buffers in blocks for name in buffers)

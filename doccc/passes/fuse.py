@@ -16,6 +16,7 @@ from doccc.ir.index import upper
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest, Program, Region, Remark
 from doccc.ir.traversal import postorder
+from doccc.passes.barriers import Apart, nodes_apart
 from doccc.passes.classify import (
     Attention,
     Contraction,
@@ -48,7 +49,7 @@ class _Node:
     has_dependents: bool = False
 
 
-def fuse(program: Program, limits: FusionLimits) -> Program:
+def fuse(program: Program, limits: FusionLimits, apart: Apart = lambda _: False) -> Program:
     remarks: list[Remark] = []
     nests = program.nests
     streamed, absorbed = _streaming_groups(program, limits, remarks)
@@ -65,7 +66,9 @@ def fuse(program: Program, limits: FusionLimits) -> Program:
         producers = sorted(
             {home[read] for read in reads if read in home}, key=lambda n: (-n.depth, -n.position)
         )
-        node = None if name in streamed or _is_anchor(nest) else _join(nest, producers, limits, remarks)
+        node = (
+            None if name in streamed or _is_anchor(nest) else _join(nest, producers, limits, apart, remarks)
+        )
         if node is None:
             node = _Node(streamed.get(name) or Group(nest), next(clock), 0)
         for producer in (producer for producer in producers if producer is not node):
@@ -84,12 +87,14 @@ def _is_anchor(nest: Nest) -> bool:
 
 
 def _join(
-    nest: Nest, producers: Sequence[_Node], limits: FusionLimits, remarks: list[Remark]
+    nest: Nest, producers: Sequence[_Node], limits: FusionLimits, apart: Apart, remarks: list[Remark]
 ) -> _Node | None:
     """Adds `nest` to the deepest producer that can take it, which leaves the others free to run beside it."""
     reasons = []
     for node in producers:
         try:
+            if nodes_apart(nest, apart) != nodes_apart(node.group.nests[0], apart):
+                raise Refusal("a directive keeps them apart")
             if node.has_dependents and any(other.position > node.position for other in producers):
                 raise Refusal("it also needs a value that is computed later")
             member = node.group.aligned(nest)

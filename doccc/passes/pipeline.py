@@ -1,11 +1,13 @@
 """The mid-end, from top to bottom."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
+from doccc.directives.steering import UNSTEERED, Steering
 from doccc.ir.program import Program
 from doccc.ir.types import DType
 from doccc.passes.algebra import rewrite_algebra
+from doccc.passes.barriers import boundaries, keeping
 from doccc.passes.blocks import in_each_block
 from doccc.passes.canonical import canonicalize
 from doccc.passes.fuse import FusionLimits, fuse
@@ -13,9 +15,18 @@ from doccc.passes.inline import inline
 from doccc.passes.layout import choose_layouts
 from doccc.passes.precision import set_precision
 from doccc.passes.simplify import simplify
+from doccc.passes.stream_axes import find_cuts
+from doccc.passes.stream_loops import form_stream_loops
 
 Observer = Callable[[str, Program], Program]
 """Is shown the program after each stage, under that stage's name, and hands it back."""
+
+_MULTIPLY: dict[str | None, DType] = {
+    "fp32": DType.F32,
+    "tf32": DType.TF32,
+    "fp16": DType.F16,
+    "bf16": DType.BF16,
+}
 
 
 def normalize(program: Program) -> Program:
@@ -28,18 +39,34 @@ def normalize(program: Program) -> Program:
 
 
 def optimize(
-    program: Program, limits: FusionLimits, multiply: DType, observe: Observer = lambda _, program: program
+    program: Program,
+    limits: FusionLimits,
+    multiply: DType,
+    observe: Observer = lambda _, program: program,
+    steering: Steering = UNSTEERED,
 ) -> Program:
     """From a front end's nests to canonical regions."""
-    stages: dict[str, Callable[[Program], Program]] = {
-        "simplify": simplify,
-        "normalize": normalize,
-        "algebra": rewrite_algebra,
-        "fuse": partial(fuse, limits=limits),
-        "precision": partial(set_precision, multiply=multiply),
-        "layout": choose_layouts,
-        "canonical": canonicalize,
-    }
-    for name, stage in stages.items():
-        program = observe(name, in_each_block(program, stage))
-    return program
+
+    def stage(name: str, program: Program, run: Callable[[Program], Program]) -> Program:
+        return observe(name, in_each_block(program, run))
+
+    imported = program
+    program = stage("simplify", program, simplify)
+    apart = cache(steering.keeps_apart)
+    keep = partial(keeping, kept=boundaries(program, apart))
+    program = stage("normalize", program, partial(keep, run=normalize))
+    program = stage("algebra", program, partial(keep, run=rewrite_algebra))
+    program = stage("fuse", program, partial(fuse, limits=limits, apart=apart))
+    chosen = _precisions(program, steering)
+    program = stage("precision", program, partial(set_precision, multiply=multiply, chosen=chosen))
+    program, cuts = find_cuts(program, imported, steering)
+    program = stage("layout", program, choose_layouts)
+    if any(cuts):
+        program = observe("stream", form_stream_loops(program, cuts))
+    return stage("canonical", program, canonicalize)
+
+
+def _precisions(program: Program, steering: Steering) -> dict[str, DType]:
+    """The types that directives give to regions, by the names of their outputs."""
+    pairs = zip(program.regions, steering.deciding("precision", program.node_names), strict=True)
+    return {b.name: _MULTIPLY[entry.precision] for region, entry in pairs if entry for b in region.outputs}

@@ -4,6 +4,7 @@ Sums stay in float32. So do inputs and outputs, row statistics, softmax logits, 
 of every contraction without being one's operand: a mask of -1e12 must not become minus infinity.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from doccc.ir.expr import Buffer, Expr, Load, Space
@@ -17,13 +18,23 @@ from doccc.passes.classify import as_attention, as_sum_of_products, is_window, r
 _HALVES = (DType.F16, DType.BF16)
 
 
-def set_precision(program: Program, multiply: DType) -> Program:
-    """`multiply` is what float32 contractions may round their factors to."""
-    narrowed = _narrowed(program, multiply) if multiply in _HALVES else {}
+def set_precision(program: Program, multiply: DType, chosen: Mapping[str, DType] | None = None) -> Program:
+    """`multiply` is what float32 contractions may round their factors to.
+
+    `chosen` gives some regions another type, by their outputs' names. A buffer is stored narrow only if all
+    the regions that use it have that type.
+    """
+    chosen = chosen or {}
+    types = [next((chosen[b.name] for b in r.outputs if b.name in chosen), multiply) for r in program.regions]
+    pairs = list(zip(program.regions, types, strict=True))
+    narrowed: dict[str, Buffer] = {}
+    for half in (half for half in _HALVES if half in types):
+        others = {buffer.name for region, own in pairs if own is not half for buffer in region.buffers}
+        narrowed |= {name: buffer for name, buffer in _narrowed(program, half).items() if name not in others}
     regions = []
-    for region in program.regions:
+    for region, own in pairs:
         nests = [replace_buffers(nest, narrowed) for nest in region.nests]
-        regions.append(Region(tuple(_with_multiply(nest, multiply) for nest in nests)))
+        regions.append(Region(tuple(_with_multiply(nest, own) for nest in nests)))
     stores = (nest for nest in program.nests if nest.buffer.name in narrowed)
     return program.with_regions(regions, remarks=(_remark(n, narrowed[n.buffer.name]) for n in stores))
 

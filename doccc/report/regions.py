@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from doccc.codegen.backend import Account, Objects
 from doccc.codegen.launches import Kernel
 from doccc.codegen.memory import MemoryPlan
+from doccc.directives.steering import Steering
 from doccc.ir.expr import Buffer, Load
 from doccc.ir.index import Dim
 from doccc.ir.printer import region_text
@@ -22,6 +23,7 @@ from doccc.report.text import node_list
 from doccc.runtime.formulas import value_of
 from doccc.schedule.recipe import Schedule
 from doccc.schedule.scheduler import Plan
+from doccc.schedule.sizes import Sizes
 
 REPORT_VERSION = 1
 
@@ -31,7 +33,8 @@ class _Variant:
     arch: str
     schedule: Schedule[Any]
     accounts: Sequence[Account]
-    source: str = "default"
+    source: str
+    sizes: Sizes
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,9 @@ class _Entry:
         return list(dict.fromkeys(source.name for source in (self.source, *self.region.sources) if source))
 
 
-def describe_build(program: Program, plans: Sequence[Plan], objects: Objects, options: Options) -> tuple[dict[str, Any], bytes]:
+def describe_build(
+    program: Program, plans: Sequence[Plan], objects: Objects, steering: Steering, options: Options
+) -> tuple[dict[str, Any], bytes]:
     """The report and the packed appendix. `program` holds the canonical regions."""
     entries = _entries(program, plans, objects.accounts)
     appendix = _appendix(entries, program.signature.dims, objects.memory, options)
@@ -63,6 +68,8 @@ def describe_build(program: Program, plans: Sequence[Plan], objects: Objects, op
         "version": REPORT_VERSION,
         "regions": [_region(*pair, dims) for pair in zip(entries, appendix.regions, strict=True)],
         "remarks": _remarks(entries, program.remarks),
+        "directives": [entry.table for entry in steering.entries],
+        "warnings": list(steering.warnings(program.node_names)),
         "tuner": {"requests": 0, "measured": 0},
         "workspace_bytes": objects.workspace_bytes,
     }
@@ -72,13 +79,13 @@ def describe_build(program: Program, plans: Sequence[Plan], objects: Objects, op
 def _entries(program: Program, plans: Sequence[Plan], accounts: Sequence[Account]) -> list[_Entry]:
     found = defaultdict(list)
     for account in accounts:
-        found[account.arch, account.launch.region].append(account)
-    return [
-        _Entry(
-            n, region, kind_of(region), [_Variant(p.arch, p.schedules[n], found[p.arch, n]) for p in plans]
-        )
-        for n, region in enumerate(program.regions)
-    ]
+        found[account.arch, account.launch.region, account.launch.sizes].append(account)
+
+    def variants(n: int) -> list[_Variant]:
+        pairs = ((plan.arch, variant) for plan in plans for variant in plan.variants[n])
+        return [_Variant(arch, v.schedule, found[arch, n, v.sizes], v.source, v.sizes) for arch, v in pairs]
+
+    return [_Entry(n, region, kind_of(region), variants(n)) for n, region in enumerate(program.regions)]
 
 
 def _region(entry: _Entry, listing: RegionListing, dims: Mapping[str, list[int]]) -> dict[str, Any]:
@@ -93,9 +100,10 @@ def _region(entry: _Entry, listing: RegionListing, dims: Mapping[str, list[int]]
         "variants": [
             {
                 "arch": variant.arch,
-                "dims": dims,
+                "dims": {**dims, **{dim.name: [low, high] for dim, low, high in variant.sizes}},
                 "recipe": variant.schedule.recipe,
-                "parameters": asdict(variant.schedule),
+                "parameters": variant.schedule.parameters,
+                "max_registers": variant.schedule.max_registers or None,
                 "source": variant.source,
                 "registers": max((a.registers for a in variant.accounts if a.registers), default=None),
             }
@@ -104,7 +112,9 @@ def _region(entry: _Entry, listing: RegionListing, dims: Mapping[str, list[int]]
     }
 
 
-def _appendix(entries: Sequence[_Entry], dims: Sequence[Dim], memory: Sequence[MemoryPlan], options: Options) -> Appendix:
+def _appendix(
+    entries: Sequence[_Entry], dims: Sequence[Dim], memory: Sequence[MemoryPlan], options: Options
+) -> Appendix:
     positions: dict[tuple[str, str], int] = {}
     kernels: list[KernelListing] = []
 
@@ -180,8 +190,11 @@ def _of_region(entry: _Entry) -> Iterator[Remark]:
 
 
 def _of_variant(entry: _Entry, variant: _Variant) -> Iterator[Remark]:
-    parameters = ", ".join(f"{name}={value}" for name, value in asdict(variant.schedule).items())
+    parameters = ", ".join(f"{name}={value}" for name, value in variant.schedule.parameters.items())
     message = f"its {variant.source} schedule is {variant.schedule.recipe}({parameters})"
+    message += "".join(f", for {dim.name} from {low} to {high}" for dim, low, high in variant.sizes)
+    if limit := variant.schedule.max_registers:
+        message += f", within {limit} registers"
     yield Remark("analysis", "schedule", message, None)
     for account in variant.accounts[:-1]:
         size = sum(buffer.most_bytes for buffer in account.launch.kernel.region.outputs)

@@ -65,7 +65,7 @@ def test_each_form_of_winograd_equals_the_convolution(monkeypatch, size, precisi
     library = doccc.compile(model, precision=precision)
     plan = scheduled(model, "x86-64-v4+bf16", precision)
 
-    assert [schedule.recipe for schedule in plan.schedules].count("winograd") == len(FILTERS)
+    assert [variant.schedule.recipe for (variant,) in plan.variants].count("winograd") == len(FILTERS)
     assert "winograd" in recipes_of(library)
     assert not errors_over(TOLERANCES[precision], run(plan.program, inputs), answers)
     assert not errors_over(TOLERANCES[precision], library(*inputs), answers)
@@ -77,7 +77,7 @@ def test_winograd_is_chosen_only_where_its_larger_filters_pay(channels, side, re
         {"": convolution((1, channels, side, side), channels, (3, 3), "pads=[1, 1, 1, 1]")}
     )
 
-    assert scheduled(model, "x86-64-v4", "fp32").schedules[1].recipe == recipe
+    assert scheduled(model, "x86-64-v4", "fp32").variants[1][0].schedule.recipe == recipe
 
 
 @pytest.mark.parametrize("keys", [40, 1100])

@@ -73,6 +73,7 @@ CONTRACTIONS = {
     ),
     "patches that do not overlap": convolution((2, 32, 8, 12), 32, (4, 4), "strides=[4, 4]"),
     "grouped convolution": convolution((1, 48, 7, 7), 36, (3, 3), "group=3, pads=[1, 1, 1, 1]"),
+    "groups of three chunks": convolution((1, 72, 6, 5), 30, (3, 3), "group=3, strides=[2, 1]"),
     "three channels": Case(
         "c = Conv<strides=[2, 2], pads=[3, 3, 3, 3]>(x, w, b) y = Relu(c)",
         {"x": (1, 3, 29, 31)},
@@ -93,6 +94,8 @@ CONTRACTIONS = {
 
 ATTENTION = {
     "masked at length 197": attention(2, 197, 197, 64, _FIRST_KEYS_MASKED),
+    "a wide head": attention(1, 70, 130, 96),
+    "the widest head for warpgroups": attention(1, 33, 65, 128),
     "one query": attention(3, 1, 50, 32),
     "a ragged head": attention(1, 19, 7, 24),
 }
@@ -115,6 +118,9 @@ OTHERS = {
     ),
     "mean over the image": convolution(
         (2, 16, 7, 7), 24, (1, 1), then="r = Relu(c) y = GlobalAveragePool(r)"
+    ),
+    "mean over a large image": convolution(
+        (2, 8, 29, 31), 24, (1, 1), then="r = Relu(c) y = GlobalAveragePool(r)"
     ),
     "bilinear resize": Case(
         'y = Resize<mode="linear">(x, , , sizes)', {"x": (1, 3, 5, 7)}, {"sizes": [1, 3, 20, 14]}

@@ -69,12 +69,15 @@ def test_a_block_goes_on_from_tile_to_tile(emulator, monkeypatch):
         assert any(parameters.get("resident") == 4 for parameters in check(WIDE))
 
 
-def test_large_attention_tiles_and_jammed_windows_give_the_right_answer(cuda_device, monkeypatch):
+@pytest.mark.parametrize("warpgroups", [False, True])
+def test_large_attention_tiles_and_jammed_windows_give_the_right_answer(cuda_device, monkeypatch, warpgroups):
     streaming, elements = Streaming.default, Elements.default
 
     def large(region, chip):
         schedule = streaming(region, chip)
-        return schedule and replace(schedule, warps=4, slabs=2, keys=48, stages=3)
+        return schedule and replace(
+            schedule, warps=8 if warpgroups else 4, slabs=2 - warpgroups, keys=32, warpgroups=warpgroups
+        )
 
     def jammed(region, chip):
         return replace(elements(region, chip), vector=4, jam=4)

@@ -18,10 +18,12 @@ from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.transform import define, result_of
 from doccc.ir.traversal import substitute_axes
 from doccc.passes.classify import Attention, as_attention
+from doccc.schedule.legality import multiple, require, within
 from doccc.schedule.recipe import Schedule
 from doccc.schedule.tiling import Span, grid, mapping_of, tile_count, tiled, tiled_operand
 
 _MOST_KEYS = 512
+_MOST_QUERIES = 1024
 _WIDEST_HEAD = 1024
 
 
@@ -67,6 +69,20 @@ class Streamed(Schedule[Chip]):
         score, value = first.best_block(rows, keys, depth), second.best_block(rows, columns, keys)
         keys = even_size(keys, _MOST_KEYS, score.vectors * first.lanes)
         return cls(rows, keys, score.rows, score.vectors, value.rows, value.vectors)
+
+    @classmethod
+    def check_region(cls, region: Region, chip: Chip) -> None:
+        attention = as_attention(region)
+        require(attention and cls.suits(attention), "it needs attention")
+
+    def check(self, region: Region, chip: Chip) -> None:
+        attention = as_attention(region)
+        assert attention
+        first, second = Arithmetic.of(attention.scores.nest, chip), Arithmetic.of(attention.values.nest, chip)
+        first.check_block("score", self.score_rows, self.score_vectors)
+        second.check_block("value", self.value_rows, self.value_vectors)
+        within("queries", self.queries, 1, min(upper(volume(_queries(attention))), _MOST_QUERIES))
+        multiple("keys", self.keys, self.score_vectors * first.lanes, 8 * _MOST_KEYS)
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         attention = as_attention(region)

@@ -14,11 +14,14 @@ from doccc.ir.operations import identity
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.transform import reindex
 from doccc.passes.classify import row_axes
+from doccc.schedule.legality import require, within
 from doccc.schedule.recipe import Schedule
 from doccc.schedule.tiling import Span, element_axes, grid, mapping_of, tiled
 
 _LEAST_POINTS, _MOST_POINTS = 1 << 12, 1 << 15  # in one step of the parallel loop
 _WANTED_STEPS = 64
+_SIZE_SLACK = 64  # lets a block be whole vectors
+_LONGEST_STRIP = 1024
 _TRANSPOSED_WIDTH = 64
 _STRIP = 9  # points of a reduction that one chain of instructions does
 
@@ -61,6 +64,17 @@ class Blocks(Schedule[Chip]):
             limit = points
         size = max(extent if extent <= limit else even_size(extent, limit, min(limit, 16)), 1)
         return cls((*block_sizes(outer, points // size), size), strip)
+
+    @classmethod
+    def check_region(cls, region: Region, chip: Chip) -> None:
+        """It carries out every region."""
+
+    def check(self, region: Region, chip: Chip) -> None:
+        ends = [upper(axis.extent) for axis in _independent(region, _axis_order(region))]
+        require(len(self.sizes) == len(ends), f"sizes must have one size for each of the extents {ends}")
+        for position, (size, end) in enumerate(zip(self.sizes, ends, strict=True)):
+            within(f"sizes[{position}]", size, 1, end + _SIZE_SLACK)
+        within("strip", self.strip, 0, _LONGEST_STRIP)
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         order = _axis_order(region)

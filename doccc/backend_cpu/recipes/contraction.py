@@ -7,16 +7,20 @@ from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.recipes.cutting import block_counts, block_sizes, block_spans, inner_axes
 from doccc.backend_cpu.recipes.leaf import Arithmetic
 from doccc.backend_cpu.recipes.operands import has_gather, in_steps, packed, plain_left
-from doccc.backend_cpu.recipes.tile_model import Problem, Tiling, best_tiling
+from doccc.backend_cpu.recipes.tile_model import Problem, Tiling, best_tiling, ranked_tilings
 from doccc.backend_cpu.recipes.transposes import with_transposes
 from doccc.ir.addressing import volume
 from doccc.ir.expr import const
 from doccc.ir.index import Axis, upper
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.traversal import substitute_axes
-from doccc.passes.classify import as_attention, as_contraction, is_constant
+from doccc.passes.classify import as_attention, as_contraction, is_constant, row_axes
+from doccc.schedule.legality import Illegal, require, within
 from doccc.schedule.recipe import Schedule
 from doccc.schedule.tiling import Span, grid, mapping_of, tile_count, tiled, tiled_operand
+
+_LARGEST_TILE_BYTES = 16 << 20
+_LONGEST_DEPTH = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,34 @@ class Panels(Tiling, Schedule[Chip]):
         if upper(volume(contraction.rows)) <= 2 and not is_constant(contraction.right):
             return None  # packing would cost more than the product
         return cls(**vars(best_tiling(Problem.of(region, contraction, chip))[1]))
+
+    @classmethod
+    def candidates(cls, region: Region, chip: Chip) -> list[Self]:
+        contraction = as_contraction(region.nests[0])
+        assert contraction
+        return [cls(**vars(tiling)) for tiling in ranked_tilings(Problem.of(region, contraction, chip))]
+
+    @classmethod
+    def check_region(cls, region: Region, chip: Chip) -> None:
+        contraction = None if as_attention(region) else as_contraction(region.nests[0])
+        if contraction is None:
+            raise Illegal("it needs a contraction")
+        require(not has_gather(contraction), "it cannot take an operand that is gathered")
+        require(upper(volume(contraction.nest.all_axes)), "it cannot take an empty contraction")
+
+    def check(self, region: Region, chip: Chip) -> None:
+        contraction = as_contraction(region.nests[0])
+        assert contraction
+        arithmetic = Arithmetic.of(contraction.nest, chip)
+        arithmetic.check_block("block", self.block_rows, self.block_vectors)
+        count = upper(tile_count(contraction.columns, self.block_vectors * arithmetic.lanes))
+        within("panels", self.panels, 1, count)
+        require(
+            self.panels == count or not row_axes(region), f"it reduces whole rows, so panels must be {count}"
+        )
+        most = _LARGEST_TILE_BYTES // (self.panels * self.block_vectors * chip.vector_bytes)
+        within("rows", self.rows, 1, min(max(most, self.block_rows), upper(volume(contraction.rows))))
+        within("depth", self.depth, 1, _LONGEST_DEPTH)
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         contraction = as_contraction(region.nests[0])

@@ -11,6 +11,7 @@ from doccc.ir.index import Axis, Index
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest, Tile
 from doccc.ir.types import DType
+from doccc.schedule.legality import require, within
 
 _MOST_ROWS = 8  # each row's address takes a general register
 _MOST_VECTORS = 6
@@ -71,6 +72,14 @@ class Arithmetic:
             for vectors in range(1, _MOST_VECTORS + 1)
             for rows in range(min((self.chip.registers - 1) // vectors - 1, _MOST_ROWS), 0, -1)[:2]
         ]
+
+    def check_block(self, name: str, rows: int, vectors: int) -> None:
+        """Raises Illegal unless the block of the parameters that start with `name` fits the registers."""
+        within(f"{name}_rows", rows, 1, _MOST_ROWS)
+        within(f"{name}_vectors", vectors, 1, _MOST_VECTORS)
+        needed, registers = (rows + 1) * vectors + 1, self.chip.registers
+        cause = f"{name}_rows by {name}_vectors need {needed} vector registers, and the CPU has {registers}"
+        require(needed <= registers, cause)
 
     def best_block(self, rows: int, columns: int, depth: int) -> "RegisterBlock":
         return min(self.blocks, key=lambda block: self.cycles(block, rows, columns, depth))

@@ -96,6 +96,10 @@ def best_tiling(problem: Problem) -> tuple[float, Tiling]:
     return min(((_cycles(problem, tiling), tiling) for tiling in _tilings(problem)), key=lambda pair: pair[0])
 
 
+def ranked_tilings(problem: Problem) -> list[Tiling]:
+    return sorted(_tilings(problem), key=lambda tiling: _cycles(problem, tiling))
+
+
 def _tilings(problem: Problem) -> Iterator[Tiling]:
     arithmetic, chip = problem.arithmetic, problem.arithmetic.chip
     sizes = (problem.rows, problem.columns, problem.depth)

@@ -32,8 +32,11 @@ from doccc.ir.transform import define, guarded, result_of
 from doccc.ir.traversal import substitute_axes
 from doccc.ir.types import DType
 from doccc.passes.classify import Contraction, as_attention, as_contraction, row_axes
+from doccc.schedule.legality import one_of, require, within
 from doccc.schedule.recipe import Schedule
 from doccc.schedule.tiling import Span, grid, mapping_of, tiled, tiled_operand
+
+_MOST_PATCHES = 256
 
 
 @dataclass(frozen=True)
@@ -132,6 +135,32 @@ class Winograd(Schedule[Chip]):
             + streaming(filters, reads, groups, multiplying)
         )
         return balanced(problem.batch * groups * strips, problem.batch * (multiplying + rest))
+
+    @classmethod
+    def candidates(cls, region: Region, chip: Chip) -> list[Self]:
+        convolution = _Convolution.of(region)
+        assert convolution
+        problem = Problem.of(region, convolution.contraction, chip)
+        return sorted(cls._choices(convolution, problem), key=lambda c: c._cycles(convolution, problem))
+
+    @classmethod
+    def check_region(cls, region: Region, chip: Chip) -> None:
+        convolution = _Convolution.of(region)
+        is_suited = convolution and upper(volume(convolution.contraction.nest.all_axes))
+        require(is_suited, "it needs a float32 convolution with constant 3x3 filters at stride one")
+
+    def check(self, region: Region, chip: Chip) -> None:
+        convolution = _Convolution.of(region)
+        assert convolution
+        arithmetic = Arithmetic.of(convolution.contraction.nest, chip)
+        one_of("size", self.size, (2, 4))
+        require(self.size == 2 or arithmetic.right is DType.F32, "size 4 is too inexact for 16-bit operands")
+        within("patches", self.patches, 1, _MOST_PATCHES)
+        arithmetic.check_block("block", self.block_rows, self.block_vectors)
+        count = upper(
+            ceil_div(volume(convolution.contraction.columns), self.block_vectors * arithmetic.lanes)
+        )
+        one_of("panels", self.panels, [part for part in range(1, count + 1) if count % part == 0])
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         convolution = _Convolution.of(region)

@@ -12,9 +12,12 @@ from doccc.codegen.c_text import Writer
 from doccc.codegen.flow import print_flow
 from doccc.codegen.launches import Kernel, Launch
 from doccc.codegen.memory import MemoryPlan, Place
+from doccc.ir.control import streams_in
 from doccc.ir.index import Axis, Dim, Index
 from doccc.ir.program import Program, Signature, Tile
 from doccc.ir.types import DType
+
+SIDE_STREAMS = 2  # doccc::kSideStreamCount
 
 _ELEMENTS = {DType.F16: "kF16", DType.BF16: "kBF16", DType.TF32: "kTF32"}
 
@@ -70,6 +73,7 @@ class _PlanWriter:
         self._dims: dict[Axis | Dim, str] = {
             dim: f"frame.dims[{n}]" for n, dim in enumerate(signature.all_dims)
         }
+        self._streams = streams_in(executable.program.steps)
         self._kernels: dict[Kernel, tuple[int, Emitted]] = {}
 
     def write(self) -> str:
@@ -89,6 +93,8 @@ class _PlanWriter:
                 self._launcher(emitted)
             _array(out, "unsigned char* const modules", list(modules))
             _array(out, "Kernel kernels", kernels)
+            parts = self._parts()
+            _array(out, "Part parts", parts)
             _array(out, "Step steps", [self._step(launch) for launch, _ in steps])
             with (
                 out.block("static void describe(int step, const Frame& frame, Launch& launch)"),
@@ -102,7 +108,7 @@ class _PlanWriter:
                     out.line(f"case {position}: return {launch.kernel.name}({arguments});")
         memory, launches = self._executable.memory, [launch for launch, _ in steps]
         flow = print_flow(out, chip.arch, self._executable.program, launches, memory)
-        tables = (("modules", modules), ("kernels", kernels), ("steps", steps))
+        tables = (("modules", modules), ("kernels", kernels), ("steps", steps), ("parts", parts))
         counted = (item for name, table in tables for item in (f"{chip.arch}::{name}", len(table)))
         served = (f'"{chip.arch}"', chip.capability, chip.highest_capability)
         return _braced((*served, *counted, flow, memory.arena_bytes, f"{chip.arch}::describe"))
@@ -111,7 +117,20 @@ class _PlanWriter:
         homes = {self._executable.memory.places[buffer.name].home for buffer in launch.arguments}
         # Code for an earlier chip has no instruction with which to wait, even when a later chip runs it.
         starts_early = self._executable.chip.capability >= 90
-        return _braced((launch.region, bool(homes & {"input", "output"}), starts_early))
+        loop = self._streams.get(launch.region)
+        counter = list(self._dims).index(loop.counter) if loop else "kNoCounter"
+        return _braced((launch.region, bool(homes & {"input", "output"}), starts_early, counter))
+
+    def _parts(self) -> list[str]:
+        inputs = self._executable.program.signature.inputs
+        rows = []
+        for loop in dict.fromkeys(self._streams.values()):
+            lengths = dict(loop.parts)
+            for position, port in ((n, port) for n, port in enumerate(inputs) if port.storage in lengths):
+                size = self._index(lengths[port.storage] * port.dtype.size)
+                function = f"[](const Frame& frame) -> size_t {{ return {size}; }}"
+                rows.append(_braced((position, list(self._dims).index(loop.counter), function)))
+        return rows
 
     def _index(self, index: Index) -> str:
         return c_index(index, self._dims.__getitem__)

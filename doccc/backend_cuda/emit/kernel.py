@@ -1,6 +1,6 @@
 """Prints one kernel, with the struct of its arguments."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from doccc.backend_cuda.emit.specialized import Specialized, engine_copies
 from doccc.backend_cuda.emit.statements import Statements
@@ -26,7 +26,8 @@ class Emitted:
 
 def emit_kernel(kernel: Kernel) -> Emitted:
     assert isinstance(kernel.schedule, CudaSchedule)
-    team, loop = kernel.schedule.team_for(kernel.loop), kernel.loop
+    loop = kernel.loop
+    team = replace(kernel.schedule.team_for(loop), max_registers=kernel.schedule.max_registers)
     context = Context(team, kernel.index_type, kernel.schedule.quick)
     if team.copiers:
         specialized = Specialized(context, loop)
@@ -57,9 +58,12 @@ def _framed(kernel: Kernel, context: Context) -> str:
         for name in (*context.dims.values(), "role"):
             out.line(f"int64_t {name};")
     out.line()
-    with out.block(
-        f"DOCCC_KERNEL({kernel.name}, {kernel.name}_arguments, {team.block_threads}, {team.resident})"
-    ):
+    macro, bound = (
+        ("DOCCC_LIMITED_KERNEL", team.entry_registers)
+        if team.max_registers
+        else ("DOCCC_KERNEL", team.resident)
+    )
+    with out.block(f"{macro}({kernel.name}, {kernel.name}_arguments, {team.block_threads}, {bound})"):
         for name, c_type in (members | dict.fromkeys(context.dims.values(), context.index_type)).items():
             out.line(f"[[maybe_unused]] {c_type} const {name} = arguments.{name};")
         out.line(f"const {context.index_type} thread = doccc::thread_index();")

@@ -61,7 +61,8 @@ class Specialized(Statements):
     def tile(self, tile: Tile) -> None:
         """The sum over a cluster. A block that owns no rows is done once it has sent its part."""
         out, team = self.context.out, self.context.team
-        out.line(f"cluster.scatter({self._product.nest.buffer.name});")
+        (run,) = dict(tile.arguments)["run"]
+        out.line(f"cluster.scatter<{run}>({self._product.nest.buffer.name});")
         if owners(team.split) < team.split:
             out.line(f"if ({RANK} >= {owners(team.split)}) return order.finish();")
         out.line(f"cluster.gather<{team.vector}>({tile.nest.buffer.name});")

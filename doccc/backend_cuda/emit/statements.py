@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from doccc.backend_cuda.emit.nests import declare_local, emit_copy, emit_maps, emit_reduction
 from doccc.backend_cuda.emit.values import Context
+from doccc.backend_cuda.team import WARPGROUP
 from doccc.codegen.c_text import C_TYPES
 from doccc.ir.expr import Buffer, Load, Space
 from doccc.ir.index import Axis, axes_of
@@ -68,7 +69,11 @@ class Statements:
                     emit_maps(self.context, list(nests_in(statements)))
 
     def tile(self, tile: Tile) -> None:
-        self._multiply(tile)
+        if tile.instruction != "wgmma":
+            self._multiply(tile)
+            return
+        self._multiply(tile, f"doccc::warp_uniform(doccc::quotient(thread, {WARPGROUP}))")
+        self.context.out.line(f"doccc::finish_products({tile.nest.buffer.name});")
 
     def _multiply(self, tile: Tile, *extra: str) -> None:
         nest = tile.nest
@@ -92,13 +97,13 @@ class Statements:
                 context.bind(loop.axis, "0")
                 self.emit(copies)
                 out.line("doccc::commit_copies();")
-                self._wait_for_copies(0)
+                self._wait_for_copies(loop, 0)
                 self.emit(rest)
             return
         self.place_tiles(copies, stages)
         with context.loop(Axis("round", loop.axis.extent + stages - 1), "" if context.team.unrolled else "1"):
             with out.block(f"if (round >= {stages - 1})"):
-                self._wait_for_copies(stages - 2)
+                self._wait_for_copies(loop, stages - 2)
             with out.block(f"if (round < {steps})"):
                 context.bind(loop.axis, "round")
                 self.name_tiles(copies, f"unsigned(round) % {stages}")
@@ -110,8 +115,10 @@ class Statements:
                 self.name_tiles(copies, f"unsigned({loop.axis}) % {stages}")
                 self.emit(rest)
 
-    def _wait_for_copies(self, pending: int) -> None:
+    def _wait_for_copies(self, loop: Loop, pending: int) -> None:
         self.context.out.line(f"doccc::wait_for_copies<{pending}>();")
+        if any(isinstance(statement, Tile) and statement.instruction == "wgmma" for statement in loop.body):
+            self.context.out.line("doccc::publish_tiles();")
         self.context.out.line("doccc::sync_block();")
 
     def _wait_if_needed(self, statements: Sequence[Stmt]) -> None:

@@ -15,6 +15,7 @@ from doccc.backend_cuda.recipes.common import (
     shared_copy,
     with_some,
 )
+from doccc.backend_cuda.recipes.limits import MOST_STAGES, check_shared_memory, tiles_bytes, words
 from doccc.backend_cuda.recipes.warp import instruction_for, staged_type
 from doccc.backend_cuda.team import WARP, CudaSchedule, Team
 from doccc.ir.addressing import volume
@@ -26,9 +27,11 @@ from doccc.ir.transform import define, result_of
 from doccc.ir.traversal import axes_in
 from doccc.ir.types import DType
 from doccc.passes.classify import Attention, as_attention
+from doccc.schedule.legality import multiple, one_of, require, within
 from doccc.schedule.tiling import Span, grid, tile_count, tiled, tiled_operand
 
 _HEAD_UNIT = 16
+_WARPGROUP_REGISTERS = 32  # that a thread needs besides its sums
 _PRELOAD_REGISTERS = 32
 
 
@@ -41,7 +44,10 @@ def fits_attention(attention: Attention) -> bool:
 
 @dataclass(frozen=True)
 class Streaming(CudaSchedule):
-    """A block has 16 queries for each warp and slab. A step takes `keys` keys, with `stages` in flight."""
+    """A block has 16 queries for each warp and slab. A step takes `keys` keys, with `stages` in flight.
+
+    With `warpgroups`, each four warps multiply together, and read a step's keys and values only once.
+    """
 
     recipe = "attention"
 
@@ -49,10 +55,12 @@ class Streaming(CudaSchedule):
     slabs: int
     keys: int
     stages: int
+    warpgroups: bool = False
+    resident: int = 1
 
     @property
     def team(self) -> Team:
-        return Team(self.warps * WARP, 4, 2, matrix=True, stages=self.stages)
+        return Team(self.warps * WARP, 4, 2, matrix=True, stages=self.stages, resident=self.resident)
 
     @classmethod
     def default(cls, region: Region, chip: Chip) -> Self | None:
@@ -71,13 +79,63 @@ class Streaming(CudaSchedule):
         is_large = blocks(128) >= 3 * chip.multiprocessors and blocks(128) * 2 <= blocks(64) * 1.1
         slabs = 2 if is_large and is_small_head else 1
         warps = 4 if head_bytes <= 512 and blocks(64) >= chip.multiprocessors // 2 else 2
+        warpgroups = suits_warpgroups(attention, chip)
+        if warpgroups:
+            warps, slabs = 8 if is_large else 4, 1
         room = min(chip.shared_bytes_for(1), 96 << 10) - 16 * warps * slabs * head_bytes
-        most = min(128 if is_small_head and slabs == 1 else 64, room // (2 * key_bytes))
-        sizes = [n for n in (128, 64, 48, 32, 16) if n == 16 or n <= most]
+        most = min(128 if is_small_head and warps * slabs <= 4 else 64, room // (2 * key_bytes))
+        legal = (128, 96, 64, 32) if warpgroups else (128, 64, 48, 32, 16)
+        sizes = [n for n in legal if n <= max(most, legal[-1])]
         keys = min(sizes, key=lambda n: -(-length // n) * (n + 24))  # a step costs about as much as 24 keys
         deepest = 3 if blocks(16 * warps * slabs) > chip.multiprocessors else 5
         stages = max(min(-(-length // keys) + 1, deepest, room // (keys * key_bytes)), 2)
-        return cls(warps, slabs, keys, stages, quick=is_quick(region))
+        resident = 2 if warps == 8 and is_small_head else 1
+        return cls(warps, slabs, keys, stages, warpgroups, resident, quick=is_quick(region))
+
+    @classmethod
+    def candidates(cls, region: Region, chip: Chip) -> list[Self]:
+        """After the default come fewer queries and keys, and then shorter pipelines."""
+        default = cls.default(region, chip)
+        assert default
+        forms = dict.fromkeys((default, replace(default, warpgroups=False, resident=1)))
+        sizes = [n for n in (128, 96, 64, 48, 32, 16) if n <= default.keys]
+        smaller = [replace(form, slabs=1, keys=n) for form in forms for n in sizes]
+        return [default, *smaller, *(replace(each, stages=2) for each in smaller)]
+
+    @classmethod
+    def check_region(cls, region: Region, chip: Chip) -> None:
+        require(as_attention(region), "it needs attention")
+
+    def check(self, region: Region, chip: Chip) -> None:
+        super().check(region, chip)
+        attention = as_attention(region)
+        assert attention
+        within("warps", self.warps, 1, 8)
+        within("slabs", self.slabs, 1, 2)
+        multiple("keys", self.keys, _HEAD_UNIT, 256)
+        within("stages", self.stages, 2, MOST_STAGES)
+        within("resident", self.resident, 1, 16 // self.warps)
+        if self.warpgroups:
+            require(suits_warpgroups(attention, chip), "warpgroups need sm_90a and 16-bit heads of up to 128")
+            one_of("warps, with warpgroups,", self.warps, (4, 8))
+            multiple("keys, with warpgroups,", self.keys, 32, 256)
+            # ptxas spills nothing that one of their instructions uses.
+            sums = self.slabs * (self.keys + _padded(attention.values.columns)) // 2
+            registers = replace(self.team, max_registers=self.max_registers).registers
+            require(
+                sums + _WARPGROUP_REGISTERS <= registers,
+                f"{sums} sums are too many for {registers} registers",
+            )
+        key = _padded(attention.scores.depth) * staged_type(attention.scores.nest).size
+        value = _padded(attention.values.columns) * staged_type(attention.values.nest).size
+        stages = 1 if tile_count(attention.values.depth, self.keys) == 1 else self.stages
+        queries = tiles_bytes([16 * self.warps * self.slabs * key])
+        check_shared_memory(queries + stages * tiles_bytes([self.keys * key, self.keys * value]), chip)
+
+    def registers_needed(self, region: Region) -> int:
+        attention = as_attention(region)
+        assert attention
+        return 48 + self.slabs * (self.keys + _padded(attention.values.columns)) // 2 * words(region)
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         attention = as_attention(region)
@@ -116,22 +174,31 @@ class Streaming(CudaSchedule):
         peak = local("peak", (i,), total.dtype)
         softmax, weights = _online_softmax(logit, peak, total, result, (i, j, e))
         masks = [in_tile[nest] for nest in attention.logits]
-        early, masks = preloaded(masks, self.team, _PRELOAD_REGISTERS, [Space.GLOBAL, Space.CONSTANT])
+        spare = self.spare_registers(region, _PRELOAD_REGISTERS)
+        early, masks = preloaded(masks, self.team, spare, [Space.GLOBAL, Space.CONSTANT])
         body: tuple[Stmt, ...] = (
             key,
             value_tile,
             *early,
             filled(products, (i, j), 0),
-            _product(scores.nest, products, (i, j), result_of(query) * result_of(key), k),
+            self._product(scores.nest, products, (i, j), result_of(query) * result_of(key), k),
             *masks,
             *softmax,
-            _product(values.nest, result, (i, e), weights * result_of(value_tile), j),
+            self._product(values.nest, result, (i, e), weights * result_of(value_tile), j),
         )
         # The peak starts finite, so that masked keys give exp(-inf) rather than exp(-inf + inf).
         start = (filled(peak, (i,), float(np.finfo(peak.dtype.numpy).min)), filled(total, (i,), 0))
         steps = Loop(step, LoopKind.PIPELINED, body)
         epilogue = (in_tile[nest] for nest in attention.epilogue)
         return (Loop(block, LoopKind.PARALLEL, (*start, filled(result, (i, e), 0), query, steps, *epilogue)),)
+
+    def _product(
+        self, original: Nest, sums: Buffer, axes: tuple[Axis, Axis], value: Expr, over: Axis
+    ) -> Tile:
+        nest = replace(
+            original, axes=axes, buffer=sums, indices=axes, value=value, over=(over,), accumulates=True
+        )
+        return Tile("wgmma" if self.warpgroups else instruction_for(original), nest)
 
 
 def _online_softmax(
@@ -156,11 +223,11 @@ def _online_softmax(
     return nests, result_of(weights)
 
 
-def _product(original: Nest, sums: Buffer, axes: tuple[Axis, Axis], value: Expr, over: Axis) -> Tile:
-    nest = replace(
-        original, axes=axes, buffer=sums, indices=axes, value=value, over=(over,), accumulates=True
-    )
-    return Tile(instruction_for(original), nest)
+def suits_warpgroups(attention: Attention, chip: Chip) -> bool:
+    """Hopper reads values with their columns innermost only if they are halves."""
+    are_halves = {attention.scores.nest.multiply, attention.values.nest.multiply} <= {DType.F16, DType.BF16}
+    heads = _padded(attention.scores.depth), _padded(attention.values.columns)
+    return chip.is_hopper and are_halves and heads[0] <= 128 and heads[1] in (32, 64, 96, 128)
 
 
 def _batch_and_queries(attention: Attention) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:

@@ -8,28 +8,38 @@ from typing import Self
 
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.recipes.common import contiguous_types, is_quick, widest_vector, with_some
+from doccc.backend_cuda.recipes.limits import VECTORS, words
 from doccc.backend_cuda.team import CudaSchedule, Team
 from doccc.ir.addressing import extents, volume
-from doccc.ir.expr import apply
-from doccc.ir.index import Axis, Symbolic, upper
+from doccc.ir.expr import Space, apply
+from doccc.ir.index import Axis, Symbolic, ceil_div, upper
+from doccc.ir.operations import identity
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
-from doccc.ir.transform import replace_buffers, restate
+from doccc.ir.transform import define, guarded, may_fault, replace_buffers, restate, result_of
 from doccc.ir.traversal import substitute_axes
-from doccc.passes.classify import is_window
+from doccc.passes.classify import is_window, row_axes
+from doccc.schedule.legality import one_of, require, within
 from doccc.schedule.tiling import Span, element_axes, tile_count, tiled
 
 _LARGEST_UNROLLED_WINDOW = 27
 _THREADS = 128
+_MOST_JAM = 16
+_SHORTEST_PART = 32
+_MOST_PARTS = 64
 
 
 @dataclass(frozen=True)
 class Elements(CudaSchedule):
-    """With `jam` above one a thread computes that many neighbouring windows, which share their loads."""
+    """With `jam` above one a thread computes that many neighbouring windows, which share their loads.
+
+    With `parts` above one a first kernel reduces that many parts, so that few results still fill the chip.
+    """
 
     recipe = "elements"
 
     vector: int
     jam: int
+    parts: int = 1
 
     @property
     def team(self) -> Team:
@@ -47,18 +57,86 @@ class Elements(CudaSchedule):
             least = {8: 4 * enough, 4: enough // 2, 2: enough // 2}
             fits = (n for n in least if axes[-2].extent % n == 0 and count // vector // n >= least[n])
             jam = next(fits, 1)
-        while anchor.over and jam == 1 and vector > 1 and count // vector < enough:
+        parts = 1
+        if vector > 1 and can_reduce_in_parts(region):
+            parts = max(min(upper(volume(anchor.over)) // _SHORTEST_PART, 4 * enough * vector // count), 1)
+            parts = min(parts, _MOST_PARTS) if parts >= 4 else 1
+        while anchor.over and jam == 1 and vector > 1 and count * parts // vector < enough:
             vector //= 2
-        return cls(vector, jam, quick=is_quick(region))
+        return cls(vector, jam, parts, quick=is_quick(region))
+
+    @classmethod
+    def candidates(cls, region: Region, chip: Chip) -> list[Self]:
+        """Fewer windows come before narrower vectors, which would waste bandwidth."""
+        default = cls.default(region, chip)
+        vectors = [n for n in reversed(VECTORS) if n <= default.vector]
+        jams = [n for n in (8, 4, 2, 1) if n <= default.jam]
+        lighter = [replace(default, vector=vector, jam=jam) for vector in vectors for jam in jams]
+        return [*lighter, replace(default, parts=1)]
+
+    @classmethod
+    def check_region(cls, region: Region, chip: Chip) -> None:
+        require(not row_axes(region), "it cannot take a region that reduces rows and then ranges over them")
+
+    def check(self, region: Region, chip: Chip) -> None:
+        super().check(region, chip)
+        one_of("vector", self.vector, VECTORS)
+        within("jam", self.jam, 1, _MOST_JAM)
+        if self.jam > 1:
+            axes = element_axes(region)
+            require(len(axes) > 1, "jam must be 1, since the region has no second axis")
+            require(axes[-2].extent % self.jam == 0, f"jam must divide the extent {axes[-2].extent}")
+        within("parts", self.parts, 1, 4 * _MOST_PARTS)
+        if self.parts > 1:
+            require(can_reduce_in_parts(region), "parts must be 1, but for a reduction across its results")
+            require(self.jam == 1, "jam and parts cannot both be above 1")
+
+    def registers_needed(self, region: Region) -> int:
+        """Jammed windows hold their sums, one row of their inputs, and the weights that they share."""
+        taps = min(upper(volume(region.nests[0].over)), 9)
+        values = 2 * self.jam + 2 + taps if self.jam > 1 else 3 + taps // 3
+        return 12 + values * self.vector * words(region)
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         nests = [_unrolled(nest) if _is_small_window(nest) else nest for nest in region.nests]
         if self.jam > 1:
             nests = _jammed(nests, element_axes(region), self.jam)
+        if self.parts == 1:
+            return (self._kernel(nests),)
+        partial, final = _in_parts(nests[0], self.parts)
+        return self._kernel(partial), self._kernel([final, *nests[1:]])
+
+    def _kernel(self, nests: list[Nest]) -> Loop:
         axes, nests = with_some(nests[-1].axes, nests)
         column = Axis("j", _THREADS * self.vector)
         block = Axis("block", tile_count(axes, _THREADS * self.vector))
-        return (Loop(block, LoopKind.PARALLEL, tuple(tiled(nests, [Span.tile(axes, block, column)]))),)
+        return Loop(block, LoopKind.PARALLEL, tuple(tiled(nests, [Span.tile(axes, block, column)])))
+
+
+def can_reduce_in_parts(region: Region) -> bool:
+    """Whether the region is a reduction across results that lie together, such as a mean over an image."""
+    anchor, *rest = region.nests
+    if not (anchor.over and anchor.axes) or row_axes(region) or any(nest.over for nest in rest):
+        return False
+    return (
+        not may_fault(anchor)
+        and not _is_small_window(anchor)
+        and bool(contiguous_types([anchor], anchor.axes[-1]))
+    )
+
+
+def _in_parts(nest: Nest, count: int) -> tuple[list[Nest], Nest]:
+    """The nests that store each part's result, and the one that combines them."""
+    assert nest.combiner
+    part, step = Axis("share", count), Axis("step", ceil_div(volume(nest.over), count))
+    span = Span.tile(nest.over, part, step)
+    value = guarded(
+        substitute_axes(nest.value, span.mapping), span.guard, identity(nest.combiner, nest.value.dtype)
+    )
+    axes = (part, *nest.axes)
+    partial = define("partial", axes, value, over=(step,), combiner=nest.combiner)
+    stored = define("parts", axes, result_of(partial), Space.GLOBAL)
+    return [partial, stored], replace(nest, value=result_of(stored), over=(part,), multiply=None)
 
 
 def _is_small_window(nest: Nest) -> bool:

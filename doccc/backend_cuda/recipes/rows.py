@@ -5,17 +5,25 @@ from typing import Self
 
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.recipes.common import contiguous_types, is_quick, preloaded, widest_vector, with_some
+from doccc.backend_cuda.recipes.elements import can_reduce_in_parts
+from doccc.backend_cuda.recipes.limits import (
+    VECTORS,
+    words,
+)
 from doccc.backend_cuda.team import WARP, CudaSchedule, Team
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Space
 from doccc.ir.index import Axis, upper
 from doccc.ir.program import Loop, LoopKind, Region, Stmt
-from doccc.passes.classify import is_window, row_axes
+from doccc.passes.classify import as_attention, is_window, row_axes
+from doccc.schedule.legality import multiple, one_of, require, within
 from doccc.schedule.tiling import Span, element_axes, tile_count, tiled
 
 WIDEST_ROW = 16384  # that a block holds in registers
 _MOST_THREADS = 512
 _MOST_VECTORS = 4
+_MOST_VALUES = 128  # of one thread
+_SHARERS = tuple(1 << n for n in range(11))  # how many threads can share a row
 _PRELOAD_REGISTERS = 64
 
 
@@ -44,6 +52,7 @@ class Rows(CudaSchedule):
         dtypes = contiguous_types(region.nests, columns[-1])
         is_contiguous = bool(dtypes) and width >= WARP and not is_window(region.nests[0].value)
         has_few_results = count < chip.multiprocessors * WARP and width >= 8 * WARP
+        has_few_results &= not can_reduce_in_parts(region)
         if not (row_axes(region) or is_contiguous or has_few_results):
             return None
 
@@ -55,6 +64,36 @@ class Rows(CudaSchedule):
         vectors = -(-needed // per_row) if row_axes(region) else min(-(-needed // per_row), _MOST_VECTORS)
         threads = 2 * WARP if count * per_row >= chip.multiprocessors * 4 * WARP else WARP
         return cls(max(threads // per_row, 1), per_row, vector, vectors, quick=is_quick(region))
+
+    @classmethod
+    def candidates(cls, region: Region, chip: Chip) -> list[Self]:
+        """After the default, ever more threads share a row."""
+        columns = _columns(region)
+        vector = widest_vector(columns[-1].extent, contiguous_types(region.nests, columns[-1]))
+        records = [default] if (default := cls.default(region, chip)) else []
+        for lanes in (n for n in reversed(VECTORS) if n <= vector):
+            for per_row in (*_SHARERS[5:], *reversed(_SHARERS[:5])):
+                needed = max(-(-upper(volume(columns)) // (per_row * lanes)), 1)
+                vectors = needed if row_axes(region) else min(needed, _MOST_VECTORS)
+                records.append(cls(max(WARP // per_row, 1), per_row, lanes, vectors, quick=is_quick(region)))
+        return records
+
+    @classmethod
+    def check_region(cls, region: Region, chip: Chip) -> None:
+        require(_columns(region) and not as_attention(region), "it needs a reduction")
+
+    def check(self, region: Region, chip: Chip) -> None:
+        super().check(region, chip)
+        one_of("per_row", self.per_row, _SHARERS)
+        multiple("rows times per_row", self.rows * self.per_row, WARP, _SHARERS[-1])
+        one_of("vector", self.vector, VECTORS)
+        within("vectors", self.vectors, 1, _MOST_VALUES // self.vector)
+        width = upper(volume(row_axes(region)))
+        is_whole = self.per_row * self.vector * self.vectors >= width
+        require(is_whole, f"it holds whole rows, so per_row times vector times vectors must cover {width}")
+
+    def registers_needed(self, region: Region) -> int:
+        return 20 + 2 * self.vector * self.vectors * words(region)
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         columns, width = _columns(region), self.per_row * self.vector * self.vectors
@@ -68,7 +107,9 @@ class Rows(CudaSchedule):
         body = tiled(nests, spans)
         if not is_whole:  # then nothing but reductions ranges over the columns
             body = [replace(nest, over=(part, *nest.over)) if nest.over else nest for nest in body]
-        early, body = preloaded(body, self.team, _PRELOAD_REGISTERS, [Space.CONSTANT])
+        early, body = preloaded(
+            body, self.team, self.spare_registers(region, _PRELOAD_REGISTERS), [Space.CONSTANT]
+        )
         return (Loop(block, LoopKind.PARALLEL, (*early, *body)),)
 
 

@@ -1,12 +1,15 @@
 """Recognizes, from its flat address and guard, an operand that Hopper's copy engine can read."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from doccc.backend_cuda.recipes.windows import UNUSED_STRIDE, Slide, find_windows
-from doccc.ir.addressing import extents, is_multiple, stride, unravel, volume
+from doccc.ir.addressing import atoms_of, evaluate, extents, is_multiple, stride, unravel, volume
 from doccc.ir.expr import Load
-from doccc.ir.index import Axis, Index, axes_of, bounds, substitute, upper
+from doccc.ir.index import Axis, Dim, Index, axes_of, bounds, substitute, upper
 from doccc.schedule.tiling import Span, mapping_of
 
 Arguments = tuple[tuple[str, tuple[Index, ...]], ...]
@@ -15,6 +18,7 @@ _ALIGNMENT = 16
 _MOST_DIMENSIONS = 5
 _LONGEST_STEP = 8
 _FARTHEST_CORNER = 127
+_MOST_SIZES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -55,8 +59,12 @@ def as_windows(factor: Load, rows: Sequence[Axis], taps: Sequence[Axis], channel
     """The factor as sliding windows over a tensor whose channels lie together."""
     for windows in find_windows(factor, rows, taps) if stride(factor.address, channel) == 1 else ():
         image, slides = windows.image, (windows.across, windows.down)
-        offset = substitute(windows.origin, {image: 0, channel: 0})
-        sizes = (channel.extent, *(slide.size for slide in slides), image.extent)
+        # What is left of the origin picks a group of channels, if the contraction has groups.
+        offset = substitute(windows.origin, dict.fromkeys(axes_of(windows.origin), 0))
+        group = substitute(windows.origin, {image: 0, channel: 0}) - offset
+        if bounds(group)[0] < 0 or not is_multiple(group * factor.buffer.dtype.size, _ALIGNMENT):
+            continue
+        sizes = (upper(group) + channel.extent, *(slide.size for slide in slides), image.extent)
         strides = (
             *(slide.unit for slide in slides),
             stride(windows.origin, image) if image in rows else UNUSED_STRIDE,
@@ -68,7 +76,12 @@ def as_windows(factor: Load, rows: Sequence[Axis], taps: Sequence[Axis], channel
                 ("upper", tuple(slide.upper for slide in slides)),
                 ("step", tuple(slide.step for slide in slides)),
             )
-            position = (channel, *(s.start for s in slides), image, *(s.tap * s.dilation for s in slides))
+            position = (
+                group + channel,
+                *(s.start for s in slides),
+                image,
+                *(s.tap * s.dilation for s in slides),
+            )
             return Tensor(
                 "windows", description, tuple(substitute(index, windows.absent) for index in position)
             )
@@ -77,9 +90,16 @@ def as_windows(factor: Load, rows: Sequence[Axis], taps: Sequence[Axis], channel
 
 def _is_within_limits(slide: Slide) -> bool:
     offsets = (slide.lower, slide.upper, upper(slide.tap * slide.dilation))
-    return slide.step <= _LONGEST_STEP and all(
-        isinstance(n, int) and abs(n) <= _FARTHEST_CORNER for n in offsets
-    )
+    return slide.step <= _LONGEST_STEP and all(map(_is_near, offsets))
+
+
+def _is_near(offset: Index) -> bool:
+    """Tries every size, since intervals cannot see that 2 * (n // 2) - n is small."""
+    dims = list({atom for atom in atoms_of(offset) if isinstance(atom, Dim)})
+    if math.prod(dim.high - dim.low + 1 for dim in dims) > _MOST_SIZES:
+        return False
+    sizes = np.meshgrid(*(np.arange(dim.low, dim.high + 1) for dim in dims), sparse=True)
+    return bool(np.abs(evaluate(offset, dict(zip(dims, sizes, strict=True)))).max() <= _FARTHEST_CORNER)
 
 
 def _described(

@@ -3,7 +3,7 @@
 An operand may be any expression, since a thread can compute what it cannot copy.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from doccc.backend_cuda.chip import Chip
@@ -24,6 +24,15 @@ from doccc.backend_cuda.recipes.contraction import (
     operand_row,
     tiled_contraction,
 )
+from doccc.backend_cuda.recipes.limits import (
+    MOST_STAGES,
+    check_columns,
+    check_epilogue_vector,
+    check_shared_memory,
+    checked_contraction,
+    tiles_bytes,
+    words,
+)
 from doccc.backend_cuda.team import WARP, CudaSchedule, Team
 from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import Expr, Load, Space
@@ -31,12 +40,15 @@ from doccc.ir.index import Axis, upper
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
 from doccc.ir.types import DType
 from doccc.passes.classify import Contraction, row_axes
+from doccc.schedule.legality import multiple, require, within
 from doccc.schedule.tiling import tile_count
 
 _STEP_BYTES = 128
 _PIPELINE_BYTES = 96 << 10
 _LONGEST_UNROLLED_DEPTH = 200
 _PRELOAD_REGISTERS = 48
+_MOST_SUMS = 512
+_MOST_RESIDENT_WARPS = 32
 
 
 @dataclass(frozen=True)
@@ -94,6 +106,50 @@ class WarpTiles(CudaSchedule):
         vector = epilogue_vector(region, contraction)
         return cls(warps, slabs, columns, depth, stages, unrolled, resident, vector, quick=is_quick(region))
 
+    @classmethod
+    def candidates(cls, region: Region, chip: Chip) -> list[Self]:
+        """After the default come smaller tiles, and then shorter pipelines."""
+        default = cls.default(region, chip)
+        assert default
+        shapes = _tile_shapes(region, checked_contraction(region), unrolled=False)
+        smaller = [
+            replace(default, warps=w, slabs=s, columns=n) for w, s, n in shapes if s * n < default._sums
+        ]
+        depth = min(default.depth, 32)
+        shorter = (replace(each, depth=depth, stages=2, unrolled=False) for each in (default, *smaller))
+        return [default, *smaller, *shorter]
+
+    @classmethod
+    def check_region(cls, region: Region, chip: Chip) -> None:
+        checked_contraction(region)
+
+    def check(self, region: Region, chip: Chip) -> None:
+        super().check(region, chip)
+        contraction = checked_contraction(region)
+        size = staged_type(contraction.nest).size
+        within("warps", self.warps, 1, 16)
+        within("slabs", self.slabs, 1, 4)
+        check_columns(region, contraction, self.columns)
+        require(self._sums <= _MOST_SUMS, f"slabs times columns must be at most {_MOST_SUMS}")
+        is_depth_first = not has_weights(contraction) and _has_columns_last(contraction)
+        multiple("depth", self.depth, max(32 // size, 8 if is_depth_first else 1), 1024)
+        within("stages", self.stages, 2, MOST_STAGES)
+        within("resident", self.resident, 1, min(_MOST_RESIDENT_WARPS // self.warps, 16))
+        check_epilogue_vector(contraction, self.vector)
+        steps = Depth((), contraction.depth, self.depth).steps
+        is_short = upper(steps * self.depth) <= 2 * _LONGEST_UNROLLED_DEPTH
+        require(is_short or not self.unrolled, "unrolled must be false, since the depth is long")
+        stage = tiles_bytes(n * self.depth * size for n in (16 * self.warps * self.slabs, self.columns))
+        check_shared_memory(stage * (1 if steps == 1 else self.stages), chip)
+
+    def registers_needed(self, region: Region) -> int:
+        return 40 + 8 * self.slabs + self._sums // 2 * words(region)
+
+    @property
+    def _sums(self) -> int:
+        """Of two neighbouring threads."""
+        return self.slabs * self.columns
+
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         contraction = tiled_contraction(region)
         assert contraction
@@ -116,9 +172,8 @@ class WarpTiles(CudaSchedule):
             right_factor = right.buffer[axes]
         product = Tile(instruction_for(contraction.nest), tiling.product(left.buffer[i, k], right_factor, k))
 
-        early, epilogue = preloaded(
-            tiling.epilogue, self.team, _PRELOAD_REGISTERS // self.resident, [Space.CONSTANT]
-        )
+        spare = self.spare_registers(region, _PRELOAD_REGISTERS // self.resident)
+        early, epilogue = preloaded(tiling.epilogue, self.team, spare, [Space.CONSTANT])
         steps = Loop(step, LoopKind.PIPELINED, (right, left, product))
         body: tuple[Stmt, ...] = (*early, filled(tiling.sums, (i, j), 0), steps, *epilogue)
         return (*packing, Loop(tiling.block, LoopKind.PARALLEL, body))

@@ -15,6 +15,13 @@ from doccc.backend_cuda.recipes.contraction import (
     operand_row,
 )
 from doccc.backend_cuda.recipes.elements import Elements
+from doccc.backend_cuda.recipes.limits import (
+    MOST_STAGES,
+    check_columns,
+    check_epilogue_vector,
+    check_shared_memory,
+    checked_contraction,
+)
 from doccc.backend_cuda.recipes.operands import Operands, operands_of
 from doccc.backend_cuda.recipes.warpgroup_cost import WORKING_REGISTERS, Problem, Shape, estimate
 from doccc.backend_cuda.team import RANK, WARP, WARPGROUP, CudaSchedule, Team, cluster_slot_bytes, owners
@@ -23,10 +30,12 @@ from doccc.ir.index import Axis, Index, Symbolic
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
 from doccc.ir.transform import define
 from doccc.passes.classify import row_axes
+from doccc.schedule.legality import one_of, require, within
 
 _MOST_SUMS = 128  # registers of a thread
 _INSTRUCTION_REGISTERS = 32  # ptxas wants one wgmma, and these, to fit the registers at entry
-_MOST_STAGES = 12
+_SHAPES = ((1, 1), (2, 1), (3, 1), (1, 2), (2, 2))  # groups and slabs
+_SPLITS = (1, 2, 3, 4, 5, 6, 8)
 _CLUSTER_VECTOR = 4  # sums that one instruction sends to another block
 _BARRIER_BYTES = 256
 _STAGING = Elements(vector=4, jam=1, quick=False)
@@ -60,10 +69,12 @@ class WarpgroupTiles(CudaSchedule):
 
     @property
     def team(self) -> Team:
-        copiers = WARPGROUP if self.sums > 96 else WARP
+        # Handing registers over would wait for ever if a limit left the block fewer than it counts on.
+        copiers = WARPGROUP if self.sums > 96 and not self.max_registers else WARP
         threads, per_row = self.groups * WARPGROUP, 4 if self.split == 1 else 2 * owners(self.split)
         is_matrix = self.split == 1
-        return Team(threads, per_row, self.vector, is_matrix, self.stages, copiers, self.resident, self.split)
+        team = Team(threads, per_row, self.vector, is_matrix, self.stages, copiers, self.resident, self.split)
+        return replace(team, max_registers=self.max_registers)
 
     def team_for(self, loop: Loop) -> Team:
         return self.team if any(isinstance(statement, Loop) for statement in loop.body) else _STAGING.team
@@ -94,30 +105,68 @@ class WarpgroupTiles(CudaSchedule):
         widths = [width] if row_axes(region) else range(COLUMN_UNIT, min(width, 256) + 1, COLUMN_UNIT)
         is_static = not isinstance(operands.depth.steps, Symbolic)
         can_split = is_static and operands.right is None
-        splits = [n for n in (1, 2, 3, 4, 5, 6, 8) if n == 1 or (can_split and problem.steps % n == 0)]
-        shapes = ((1, 1), (2, 1), (3, 1), (1, 2), (2, 2))
+        splits = [n for n in _SPLITS if n == 1 or (can_split and problem.steps % n == 0)]
         for (groups, slabs), columns, split, resident in itertools.product(
-            shapes, widths, splits, (1, 2, 3, 4)
+            _SHAPES, widths, splits, (1, 2, 3, 4)
         ):
             rows = 64 * groups * slabs
             room = chip.shared_bytes_for(resident) - _BARRIER_BYTES - cluster_slot_bytes(rows, columns, split)
             turns = 1 if split > 1 else -(-problem.tiles(rows, columns) // (chip.multiprocessors * resident))
             steps = problem.steps // split * turns
-            stages = min(room // ((rows + columns) * problem.step_bytes), steps, _MOST_STAGES)
+            stages = min(room // ((rows + columns) * problem.step_bytes), steps, MOST_STAGES)
             lanes = vector if split == 1 else math.gcd(vector, 4, columns // (2 * owners(split)))
             schedule = cls(groups, slabs, columns, stages, split, resident, lanes, quick=quick)
-            team = schedule.team
-            has_registers = schedule.sums <= min(team.registers - problem.working_registers, _MOST_SUMS)
-            has_registers &= columns // 2 + _INSTRUCTION_REGISTERS <= team.entry_registers
             is_pipelined = stages >= min(steps, 3) and (is_static or stages > 1)
-            if has_registers and is_pipelined and (split == 1 or slabs == 1):
+            if schedule._has_registers(problem) and is_pipelined and (split == 1 or slabs == 1):
                 yield schedule
+
+    def _has_registers(self, problem: Problem) -> bool:
+        team = self.team
+        holds_sums = self.sums <= min(team.registers - problem.working_registers, _MOST_SUMS)
+        return holds_sums and self.columns // 2 + _INSTRUCTION_REGISTERS <= team.entry_registers
+
+    @classmethod
+    def check_region(cls, region: Region, chip: Chip) -> None:
+        require(chip.is_hopper, "it needs sm_90a")
+        checked_contraction(region)
+        require(operands_of(region), "it needs tf32 or 16-bit operands that the copy engine can read")
+
+    def check(self, region: Region, chip: Chip) -> None:
+        super().check(region, chip)
+        operands = operands_of(region)
+        assert operands
+        problem, steps = Problem.of(region, operands.contraction, operands.depth), operands.depth.steps
+        require((self.groups, self.slabs) in _SHAPES, f"groups and slabs must be one of {_SHAPES}")
+        check_columns(region, operands.contraction, self.columns)
+        within("resident", self.resident, 1, 4)
+        one_of("split", self.split, _SPLITS)
+        if self.split == 1:
+            check_epilogue_vector(operands.contraction, self.vector)
+        else:
+            can_split = not isinstance(steps, Symbolic) and operands.right is None and self.slabs == 1
+            require(can_split, "a split needs constant weights, a fixed depth and one slab")
+            require(steps % self.split == 0, f"split must divide the depth's {steps} steps")
+            share = self.columns // (2 * owners(self.split))
+            one_of("vector, with this split,", self.vector, [n for n in (1, 2, 4) if share % n == 0])
+        # A stage is released one step late, so a second step needs a second stage.
+        within("stages", self.stages, 1 if steps == self.split else 2, MOST_STAGES)
+        ring = self.stages * (self.rows + self.columns) * problem.step_bytes
+        slots = cluster_slot_bytes(self.rows, self.columns, self.split)
+        check_shared_memory(ring + slots + _BARRIER_BYTES, chip, self.resident)
+        cause = (
+            f"{self.sums} sums for each thread are too many beside its other work in {self.team.registers}"
+        )
+        require(
+            self._has_registers(problem), f"{cause} registers: take a smaller tile or fewer resident blocks"
+        )
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         operands = operands_of(region)
         assert operands
         depth, dtype = operands.depth, operands.dtype
-        packing_vector = self.vector if self.split == 1 else _CLUSTER_VECTOR
+        packing_vector = self.vector
+        if self.split > 1:  # as without a split where it can be, so that both share one copy of the weights
+            packing_vector = max(epilogue_vector(region, operands.contraction), _CLUSTER_VECTOR)
         tiling = Tiling(region, operands.contraction, self.rows, self.columns, packing_vector)
         rank, step = Axis(RANK, self.split), Axis("step", depth.steps // self.split)
         number: Index = rank * step.extent + step if self.split > 1 else step
@@ -148,7 +197,9 @@ class WarpgroupTiles(CudaSchedule):
         product = Tile("wgmma", replace(tiling.product(*factors, k), buffer=sums))
         main: tuple[Stmt, ...] = (Loop(step, LoopKind.PIPELINED, (left, right, product)),)
         if self.split > 1:
-            totals = Tile("cluster_sum", define(tiling.sums.name, (i, j), sums[i, j]))
+            totals = Tile(
+                "cluster_sum", define(tiling.sums.name, (i, j), sums[i, j]), (("run", (packing_vector,)),)
+            )
             main = (Loop(rank, LoopKind.CLUSTER, main), totals)
         spare = self.team.registers - self.sums - WORKING_REGISTERS
         early, epilogue = preloaded(tiling.epilogue, self.team, spare, [Space.CONSTANT, Space.GLOBAL])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from doccc.ir.addressing import guard_of, stride
 from doccc.ir.expr import Load
-from doccc.ir.index import Axis, Index, axes_of, substitute, total
+from doccc.ir.index import Axis, Index, axes_of, is_nonnegative, substitute, total, upper
 
 UNUSED_STRIDE = 16  # of a dimension of size one; it suits the copy engine in any type
 
@@ -22,7 +22,7 @@ class Slide:
     dilation: int
     lower: Index
     size: Index
-    unit: int
+    unit: Index
 
     @property
     def start(self) -> Index:
@@ -66,22 +66,25 @@ def find_windows(factor: Load, rows: Sequence[Axis], taps: Sequence[Axis]) -> It
 
 
 def _slide(factor: Load, axis: Axis, tap: Axis | None) -> Slide | None:
+    """The caller checks the result against the whole address and guard."""
     along = stride(factor.address, axis) if axis.extent != 1 else 0
     within = stride(factor.address, tap) if tap else 0
-    if not isinstance(along, int) or not isinstance(within, int) or min(along, within) < 0:
+    if along is None or within is None or not (is_nonnegative(along) and is_nonnegative(within)):
         return None
     # The guard, where there is one, is in elements of this dimension. Otherwise any common unit will do.
-    unit = math.gcd(along, within) or UNUSED_STRIDE
+    common = math.gcd(upper(along), upper(within)) or 1
+    step, dilation = upper(along) // common, upper(within) // common
     lower: Index = 0
     room: Index | None = None
     for condition in (c for c in factor.guard if axes_of(c) & {axis, tap}):
-        rate = stride(condition, tap or axis)
-        if not isinstance(rate, int) or not 0 < abs(rate) <= (within or along):
+        rates = stride(condition, axis), stride(condition, tap) if tap else 0
+        if not (isinstance(rates[0], int) and isinstance(rates[1], int)):
             return None
-        unit = (within or along) // abs(rate)
+        step, dilation = abs(rates[0]), abs(rates[1])
         constant = substitute(condition, dict.fromkeys(axes_of(condition), 0))
-        lower, room = (constant, room) if rate > 0 else (lower, constant)
-    step, dilation = along // unit or 1, within // unit
+        lower, room = (constant, room) if rates[0] + rates[1] > 0 else (lower, constant)
+    unit = within // dilation if dilation else along // step if step else UNUSED_STRIDE
+    step = step or 1
     last_tap = (tap.extent - 1) * dilation if tap else 0
     size = lower + 1 + ((axis.extent - 1) * step + last_tap if room is None else room)
     return Slide(axis, tap or 0, step, dilation, lower, size, unit)

@@ -5,7 +5,7 @@ namespace emulator {
 
 namespace {
 
-enum Purpose { kShuffle, kUniform, kLoad, kLoadTransposed, kMma };
+enum Purpose { kShuffle, kUniform, kLoad, kLoadTransposed, kGatherLeft, kMma };
 
 // The last lane to come calls `act` with a function that gives each lane's operands.
 template <class Operands, class Act>
@@ -98,7 +98,30 @@ uint64_t checksum(const Tile& a, const Tile& b, int columns) {
   return sum;
 }
 
+// One column of a tile of halves whose columns are innermost, in panels as wide as the swizzle.
+Row column_across(Factor factor, uint64_t descriptor, int column) {
+  const uint32_t width = 256 >> (descriptor >> 62), byte = 2 * column;
+  const auto field = [&](int shift) { return uint32_t(descriptor >> shift & 0x3FFF) << 4; };
+  uint16_t halves[16];
+  for (int depth = 0; depth < 16; ++depth) {
+    const uint32_t row = field(0) + byte / width * field(16) + depth / 8 * field(32) + depth % 8 * width;
+    memcpy(halves + depth, shared_at(*self->block, swizzled(row + byte % width, width), 2), 2);
+  }
+  return decode(factor, halves, halves + 8);
+}
+
+void complete_from_registers(const Product& product) {
+  const Row top = decode(product.factor, product.left[0], product.left[2]);
+  const Row bottom = decode(product.factor, product.left[1], product.left[3]);
+  for (int i = 0; i < product.columns / 4; ++i) {
+    const Row column = column_across(product.factor, product.b, i / 2 * 8 + here->thread % 4 * 2 + i % 2);
+    product.top[i] += dot(top, column);
+    product.bottom[i] += dot(bottom, column);
+  }
+}
+
 void complete(const Product& product) {
+  if (!product.a) return complete_from_registers(product);
   const Tile a(product.a, 64), b(product.b, product.columns);
   if (checksum(a, b, product.columns) != product.checksum)
     fault("a tile changed while a wgmma was reading it");
@@ -184,7 +207,21 @@ void begin_products() { self->has_begun_products = true; }
 void wgmma(Factor factor, int columns, float* top, float* bottom, uint64_t a, uint64_t b) {
   if (!self->has_begun_products) fault("its first wgmma came before begin_products");
   const uint64_t sum = checksum(Tile(a, 64), Tile(b, columns), columns);
-  self->products.operations.push_back({factor, columns, top, bottom, a, b, sum});
+  self->products.operations.push_back({factor, columns, top, bottom, a, b, sum, {}});
+}
+
+void wgmma_from_registers(Factor factor, int columns, float* top, float* bottom, const uint32_t* a, uint64_t b) {
+  if (!self->has_begun_products) fault("its first wgmma came before begin_products");
+  struct {
+    const uint32_t* words;
+    Product product;
+  } operands = {a, {factor, columns, top, bottom, 0, b, 0, {}}};
+  as_warp(operands, "wgmma", kGatherLeft, [](auto of) {
+    for (int lane = 0; lane < kWarp; ++lane) {
+      for (int i = 0; i < 16; ++i) of(lane).product.left[i / 4][i % 4] = of(lane / 4 * 4 + i % 4).words[i / 4];
+    }
+  });
+  self->products.operations.push_back(operands.product);
 }
 
 void commit_products() { self->products.commit(); }

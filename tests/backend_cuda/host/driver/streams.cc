@@ -45,12 +45,15 @@ struct CUstream_st {
   unsigned long long capture_id = 0;
   CUgraph graph = nullptr;
   CUgraphNode last_node = nullptr;
+  CUstream origin = nullptr;  // of a stream that a captured event has drawn into a capture
+  bool is_joined = true;      // whether the origin has waited for all that it has captured
 };
 
 struct CUevent_st {
   bool timed;
   std::shared_ptr<Queue> queue = std::make_shared<Queue>();
   size_t position = 0;
+  CUstream captured_on = nullptr;
   std::shared_ptr<Clock::time_point> time = std::make_shared<Clock::time_point>();
 };
 
@@ -106,11 +109,34 @@ CUresult enqueue(CUstream handle, CUgraphNode_st node) {
     return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
   if (stream.graph) {
     node.position = stream.graph->nodes.size();
+    stream.is_joined = !stream.origin;
     stream.last_node = &stream.graph->nodes.emplace_back(std::move(node));
   } else {
     stream.queue->waiting.push_back(std::move(node));
   }
   return CUDA_SUCCESS;
+}
+
+// A graph's nodes run in the order of their capture, which every wait already agrees with.
+CUresult wait_in_capture(CUstream_st& stream, CUstream_st& other) {
+  if (!other.graph || (stream.graph && stream.graph != other.graph)) return CUDA_ERROR_STREAM_CAPTURE_MERGE;
+  if (other.origin == &stream) other.is_joined = true;
+  if (stream.graph) return CUDA_SUCCESS;
+  stream.capture_status = other.capture_status;
+  stream.capture_mode = other.capture_mode;
+  stream.capture_id = other.capture_id;
+  stream.graph = other.graph;
+  stream.origin = other.origin ? other.origin : &other;
+  return CUDA_SUCCESS;
+}
+
+// Ends the capture on the streams that forked from `origin`, and spoils it unless all have joined.
+void release_forks(CUstream origin) {
+  for (CUstream stream : streams) {
+    if (stream->origin != origin) continue;
+    if (!stream->is_joined) origin->capture_status = CU_STREAM_CAPTURE_STATUS_INVALIDATED;
+    *stream = {stream->id, stream->queue};
+  }
 }
 
 void* on_host(CUdeviceptr address) { return reinterpret_cast<void*>(address); }
@@ -239,7 +265,8 @@ CUresult cuEventDestroy_v2(CUevent event) {
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
   ENTER_WITH_CONTEXT();
-  REQUIRE(!is_capturing(stream));
+  event->captured_on = is_capturing(stream) ? stream : nullptr;
+  if (event->captured_on) return event->timed ? spoil(*stream, __func__) : CUDA_SUCCESS;
   enqueue(stream, {{}, [time = event->time] { *time = Clock::now(); }});
   event->queue = resolve(stream).queue;
   event->position = event->queue->end();
@@ -248,6 +275,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
   ENTER_WITH_CONTEXT();
+  if (event->captured_on) return wait_in_capture(resolve(stream), *event->captured_on);
   if (is_capturing(stream)) return CUDA_ERROR_STREAM_CAPTURE_ISOLATION;
   return enqueue(stream, {{}, [recorded = *event] { advance(*recorded.queue, recorded.position); }});
 }
@@ -308,7 +336,8 @@ CUresult cuStreamBeginCapture_v2(CUstream stream, CUstreamCaptureMode mode) {
 
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
   ENTER_WITH_CONTEXT();
-  REQUIRE(is_capturing(stream));
+  REQUIRE(is_capturing(stream) && !stream->origin);
+  release_forks(stream);
   stream->last_node = nullptr;
   *graph = std::exchange(stream->graph, nullptr);
   if (std::exchange(stream->capture_status, CU_STREAM_CAPTURE_STATUS_NONE) ==

@@ -7,6 +7,10 @@
 #define DOCCC_KERNEL(name, Arguments, threads, blocks) \
   extern "C" __global__ void __launch_bounds__(threads, blocks) name(const __grid_constant__ Arguments arguments)
 
+// nvcc refuses a register limit beside launch bounds, so `registers` must itself leave room for the threads.
+#define DOCCC_LIMITED_KERNEL(name, Arguments, threads, registers) \
+  extern "C" __global__ void __maxnreg__(registers) name(const __grid_constant__ Arguments arguments)
+
 namespace doccc {
 
 DOCCC_INLINE int thread_index() { return threadIdx.x; }

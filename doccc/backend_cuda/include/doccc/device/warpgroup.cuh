@@ -2,7 +2,7 @@
 #pragma once
 
 #include "doccc/device/hopper.cuh"
-#include "doccc/device/shared_tile.cuh"
+#include "doccc/device/mma.cuh"
 #include "doccc/device/wgmma.cuh"
 
 namespace doccc {
@@ -44,28 +44,63 @@ struct Ring {
   }
 };
 
-// Start address, the distance between groups of eight rows, and the width of the swizzle.
+template <int R, int C>
+DOCCC_INLINE void pin_all(float (&sums)[R][C]) {
+#pragma unroll
+  for (int n = 0; n < R * C; n++) pin(sums[n / C][n % C]);
+}
+
+// A tile from `row` on: its address, the distances between its panels and between its groups of eight rows,
+// and the width of its swizzle. Addresses and distances count in 16 bytes.
 template <class Tile>
 DOCCC_INLINE uint64_t describe(Tile tile, int row) {
-  static_assert(Tile::kRowBytes == Tile::kPanelBytes);
-  constexpr uint64_t kSwizzle = Tile::kRowBytes == 128 ? 1 : Tile::kRowBytes == 64 ? 2 : 3;
-  constexpr uint64_t kGroupDistance = 8 * Tile::kRowBytes / 16;
-  const uint32_t start = (shared_address(tile.data) + row * Tile::kRowBytes) % 0x40000 / 16;
-  return start | uint64_t(1) << 16 | kGroupDistance << 32 | kSwizzle << 62;
+  constexpr uint64_t kSwizzle = Tile::kPanelBytes == 128 ? 1 : Tile::kPanelBytes == 64 ? 2 : 3;
+  constexpr uint64_t kPanelDistance = Tile::kRows * Tile::kPanelBytes / 16;
+  constexpr uint64_t kGroupDistance = 8 * Tile::kPanelBytes / 16;
+  const uint32_t start = (shared_address(tile.data) + row * Tile::kPanelBytes) % 0x40000 / 16;
+  return start | kPanelDistance << 16 | kGroupDistance << 32 | kSwizzle << 62;
+}
+
+// What a descriptor gains from the start of a row to its byte `offset`.
+template <class Tile>
+DOCCC_INLINE unsigned along_row(unsigned offset) {
+  return (offset / Tile::kPanelBytes * Tile::kRows * Tile::kPanelBytes + offset % Tile::kPanelBytes) / 16;
 }
 
 // Starts to add the product of two tiles to the sums. `group` is this thread's warpgroup.
-template <class Multiply, int R, int C, class Left, class Right>
-DOCCC_INLINE void multiply_wgmma(float (&sums)[R][C], Left left, Right right, int group) {
+template <class Multiply, int R, int C, class T, int ROWS, int DEPTH, class Right>
+DOCCC_INLINE void multiply_wgmma(float (&sums)[R][C], SharedTile<T, ROWS, DEPTH> left, Right right, int group) {
+  using Left = decltype(left);
   const uint64_t b = describe(right, 0);
   begin_products();
 #pragma unroll
-  for (unsigned step = 0; step < Left::kRowBytes / 32; step++) {
+  for (unsigned offset = 0; offset < Left::kRowBytes; offset += 32) {
 #pragma unroll
     for (int slab = 0; slab < R / 2; slab++) {
-      const uint64_t a = describe(left, slab * (Left::kRows / (R / 2)) + group * 64);
-      wgmma(Multiply{}, sums[2 * slab], sums[2 * slab + 1], a + 2 * step, b + 2 * step);
+      const uint64_t a = describe(left, slab * (ROWS / (R / 2)) + group * 64) + along_row<Left>(offset);
+      wgmma(Multiply{}, sums[2 * slab], sums[2 * slab + 1], a, b + along_row<Right>(offset));
     }
+  }
+  commit_products();
+}
+
+// The same, where the left operand is another product's sums, and `right` is [depth][column].
+template <class Multiply, int R, int C, int LEFT_C, class Right>
+DOCCC_INLINE void multiply_wgmma(float (&sums)[R][C], const float (&left)[R][LEFT_C], Right right, int) {
+  constexpr int kSteps = LEFT_C / 4, kSlabs = R / 2;
+  uint32_t a[kSteps * kSlabs][4];
+#pragma unroll
+  for (int n = 0; n < kSteps * kSlabs; n++) {
+    left_fragment<Multiply, R>(a[n], left, n % kSlabs, n / kSlabs);
+#pragma unroll
+    for (uint32_t& word : a[n]) pin(word);
+  }
+  pin_all(sums);
+  begin_products();
+#pragma unroll
+  for (int n = 0; n < kSteps * kSlabs; n++) {
+    const int slab = n % kSlabs;
+    wgmma(Multiply{}, sums[2 * slab], sums[2 * slab + 1], a[n], describe(right, n / kSlabs * 16));
   }
   commit_products();
 }
@@ -73,8 +108,7 @@ DOCCC_INLINE void multiply_wgmma(float (&sums)[R][C], Left left, Right right, in
 template <int R, int C>
 DOCCC_INLINE void finish_products(float (&sums)[R][C]) {
   wait_for_products<0>();
-#pragma unroll
-  for (int n = 0; n < R * C; n++) pin(sums[n / C][n % C]);
+  pin_all(sums);
 }
 
 // Adds up the sums of a cluster's SPLIT blocks in a fixed order. The tile's rows are dealt out among the first
@@ -93,14 +127,17 @@ struct ClusterSum {
     if (rank < OWNERS) arrive_expecting(arrived, SPLIT * kShare * COLUMNS * sizeof(float));
   }
 
-  // The weights are packed so that each four of a lane's sums are neighbouring columns.
+  // The weights are packed so that each RUN of a lane's sums are neighbouring columns.
+  template <int RUN>
   DOCCC_INLINE void scatter(const float (&sums)[2][COLUMNS / 4]) const {
 #pragma unroll
     for (int r = 0; r < 2; r++) {
       const unsigned row = first_row_of_warp<ROWS, 2>(0) + 8 * r + thread_index() % 32 / 4;
-      float* slot = slots + (rank * kShare + row % kShare) * kPitch + thread_index() % 4 * 4;
+      float* slot = slots + (rank * kShare + row % kShare) * kPitch + thread_index() % 4 * RUN;
 #pragma unroll
-      for (int c = 0; c < COLUMNS / 4; c += 4) send(slot + 4 * c, arrived, row / kShare, &sums[r][c]);
+      for (int c = 0; c < COLUMNS / 4; c += 4) {
+        send(slot + c / RUN * 4 * RUN + c % RUN, arrived, row / kShare, &sums[r][c]);
+      }
     }
   }
 

@@ -17,6 +17,10 @@ DOCCC_INLINE void wait_for_products() {
 
 // Keeps the compiler from moving a use of `sum` across the wait beside it.
 DOCCC_INLINE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+DOCCC_INLINE void pin(uint32_t& word) { asm volatile("" : "+r"(word)::"memory"); }
+
+// Shows this thread's writes to shared memory to the products that follow the next barrier.
+DOCCC_INLINE void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 #define DOCCC_NAMES_32 "%2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17"
 #define DOCCC_NAMES_64 \
@@ -67,5 +71,21 @@ DOCCC_WGMMA_WIDTH(160)
 DOCCC_WGMMA_WIDTH(192)
 DOCCC_WGMMA_WIDTH(224)
 DOCCC_WGMMA_WIDTH(256)
+
+// The same for halves, where `a` is in registers as for `mma`, and `b` has its columns innermost.
+#define DOCCC_WGMMA_FROM_REGISTERS(T, N, rest)                                                              \
+  DOCCC_INLINE void wgmma(T, float (&top)[N / 4], float (&bottom)[N / 4], uint32_t (&a)[4], uint64_t b) {   \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." #T "." #T " {" DOCCC_NAMES_##N "}, {%0, " \
+                 rest "}, %1, 1, 1, 1, 1;"                                                                  \
+                 : "+r"(a[0]), "+l"(b), DOCCC_SUMS_##N                                                      \
+                 : "r"(a[1]), "r"(a[2]), "r"(a[3]));                                                        \
+  }
+
+#define DOCCC_WGMMA_HEAD(N, rest) DOCCC_WGMMA_FROM_REGISTERS(f16, N, rest) DOCCC_WGMMA_FROM_REGISTERS(bf16, N, rest)
+
+DOCCC_WGMMA_HEAD(32, "%18, %19, %20")
+DOCCC_WGMMA_HEAD(64, "%34, %35, %36")
+DOCCC_WGMMA_HEAD(96, "%50, %51, %52")
+DOCCC_WGMMA_HEAD(128, "%66, %67, %68")
 
 }  // namespace doccc

@@ -91,8 +91,10 @@ void Launch::window_map(const Tensor& tensor, const Windows& windows) {
   append_map(*this, tensor, [&](CUtensorMap* map, const TensorDescription& t) {
     if (t.rank != 4) return CUDA_ERROR_INVALID_VALUE;
     const cuuint32_t steps[] = {1, cuuint32_t(windows.step[0]), cuuint32_t(windows.step[1]), 1};
+    const int lower[] = {int(windows.lower[0]), int(windows.lower[1])};
+    const int upper[] = {int(windows.upper[0]), int(windows.upper[1])};
     return driver.encode_windows(map, t.type, t.rank, const_cast<char*>(tensor.data), t.sizes,
-                                 t.stride_bytes + 1, windows.lower, windows.upper, t.row_elements,
+                                 t.stride_bytes + 1, lower, upper, t.row_elements,
                                  tensor.rows, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, t.swizzle,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   });

@@ -82,23 +82,24 @@ static int wait_for_calls(Engine& engine) {
   return take_fault(engine.fault);
 }
 
-// Does `work(run)` between the copies that the call needs.
+// Does `work(run)` between the copies that the call needs. `in_parts` leaves some uploads to the run.
 template <class Work>
-static int run_in(Workspace& workspace, Engine& engine, const Call& call, Work work) {
-  DOCCC_TRY(place_buffers(workspace, call));
-  DOCCC_TRY(stage_inputs(workspace, call));
+static int run_in(Workspace& workspace, Engine& engine, const Call& call, Work work, bool in_parts = false) {
   const Gpu& gpu = *engine.gpu;
+  DOCCC_TRY(place_buffers(workspace, call));
+  DOCCC_TRY(stage_inputs(workspace, call, *gpu.plan, in_parts));
   char* const* inputs = workspace.addresses;
   char* const* outputs = inputs + kLibrary.input_count;
   const Frame frame = {
       gpu.weights, workspace.arena, inputs, outputs, call.dims, engine.fault_on_device, gpu.multiprocessors};
-  DOCCC_TRY(work(Run{gpu, engine.overlap, frame, call.dims, engine.fault}));
+  const Call* uploading = in_parts ? &call : nullptr;
+  DOCCC_TRY(work(Run{gpu, engine.overlap, frame, call.dims, engine.fault, workspace.side, uploading}));
   return deliver_outputs(workspace, call);
 }
 
 // Runs in the context's own workspace, and so after its last call, whichever stream that was on.
 template <class Work>
-static int run_in_turn(Engine& engine, const Call& call, Work work) {
+static int run_in_turn(Engine& engine, const Call& call, Work work, bool in_parts = false) {
   DOCCC_TRY(take_fault(engine.fault));
   const CUstream stream = stream_of(call);
   unsigned long long id;
@@ -107,7 +108,7 @@ static int run_in_turn(Engine& engine, const Call& call, Work work) {
     DOCCC_TRY(check(driver.wait_for_event(stream, engine.last_call, 0), "wait for the last call"));
   }
   // Even a call that fails may have left work on the stream.
-  const int status = run_in(engine.workspace, engine, call, work);
+  const int status = run_in(engine.workspace, engine, call, work, in_parts);
   const CUresult recorded = driver.record_event(engine.last_call, stream);
   engine.has_run = true;
   engine.last_stream = id;
@@ -165,6 +166,11 @@ int run_engine(Engine* engine, const Call& call) {
   Capture capture = {};
   DOCCC_TRY(inspect(stream_of(call), capture));
   if (capture.status != CU_STREAM_CAPTURE_STATUS_NONE) return run_captured(*engine, call, capture);
+  if (call.host_memory && engine->gpu->plan->part_count > 0) {
+    // No graph: the host copies each chunk's inputs while the GPU works on the chunk before.
+    const auto launch_all = [&](const Run& run) { return launch_rest(run, run.start(), stream_of(call)); };
+    return run_in_turn(*engine, call, launch_all, true);
+  }
   return run_in_turn(*engine, call, [&](const Run& run) {
     const Graph* graph;
     DOCCC_TRY(engine->graphs.find(run, engine->workspace.addresses, engine->private_stream, graph));
@@ -207,9 +213,12 @@ int peek_engine(Engine* engine, const Call& call, const Peek& peek) {
   ContextScope scope(engine->gpu->context);
   DOCCC_TRY(scope.status);
   const Plan& plan = *engine->gpu->plan;
-  int count = 0;
-  while (count < plan.step_count && plan.steps[count].region <= peek.region) ++count;
   DOCCC_TRY(run_in_turn(*engine, call, [&](const Run& run) -> int {
+    // Counted on a first walk, since the sizes decide which of a region's variants runs.
+    int count = 0;
+    for (Cursor at = run.start(); at.is_at_launch(); at.advance(), ++count) {
+      if (plan.steps[at.step].region > peek.region) break;
+    }
     Cursor cursor = run.start();
     DOCCC_TRY(launch_steps(run, cursor, count, stream_of(call)));
     if (peek.bytes == 0) return DOCCC_OK;

@@ -72,10 +72,11 @@ inline int capture_steps(Graph& graph, const Run& run, int count, CUstream strea
   DOCCC_TRY(check(driver.begin_capture(stream, CU_STREAM_CAPTURE_MODE_RELAXED), "start a graph"));
   bool empty = true;
   Cursor cursor = run.start();
-  const int status = launch_steps(run, cursor, count, stream, [&](int step, const Launch& launch) -> int {
+  const auto launched = [&](int step, const Launch& launch, CUstream own) -> int {
     empty = false;
-    return run.gpu.plan->steps[step].touches_caller ? remember_node(graph, cursor, launch, stream) : DOCCC_OK;
-  });
+    return run.gpu.plan->steps[step].touches_caller ? remember_node(graph, cursor, launch, own) : DOCCC_OK;
+  };
+  const int status = launch_steps(run, cursor, count, stream, launched);
   graph.next_step = cursor.step;
   const CUresult ended = driver.end_capture(stream, &graph.definition);
   DOCCC_TRY(status);

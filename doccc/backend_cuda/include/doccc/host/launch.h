@@ -3,6 +3,7 @@
 
 #include "doccc/host/arguments.h"
 #include "doccc/host/gpu.h"
+#include "doccc/host/workspace.h"
 
 namespace doccc {
 
@@ -13,6 +14,8 @@ struct Run {
   Frame frame;
   int64_t* dims;  // the frame's, for a cursor to change
   int* fault;     // the frame's, as the host sees it
+  const SideStreams& side;
+  const Call* uploading;  // the call whose inputs are copied chunk by chunk, if there is one
 
   Cursor start() const { return Cursor::at_start(gpu.plan->flow, dims); }
 };
@@ -55,25 +58,40 @@ inline int launch_kernel(const Gpu& gpu, Launch& launch, bool early, CUstream st
                "launch a kernel");
 }
 
-// Takes up to `count` steps, as far as the end or the next scalar, and calls `launched(step, launch)` after
-// each that has any blocks.
 template <class Observer>
-int launch_steps(const Run& run, Cursor& cursor, int64_t count, CUstream stream, Observer launched) {
+int launch_along(Route& route, const Run& run, Cursor& cursor, int64_t count, Observer launched) {
+  const Plan& plan = *run.gpu.plan;
   Launch launch;
-  bool follows_step = false;  // whatever comes before the first step may be no kernel
+  bool follows_step = false;  // whatever comes before a stream's first step may be no kernel
   for (; count > 0 && cursor.is_at_launch(); --count, cursor.advance()) {
+    const Step& step = plan.steps[cursor.step];
+    bool turns;
+    DOCCC_TRY(route.follow(cursor, step.counter, turns));
+    if (turns) follows_step = false;
+    if (turns && run.uploading) {
+      DOCCC_TRY(upload_parts(plan, run.frame, *run.uploading, step.counter, route.stream));
+    }
     DOCCC_TRY(describe(run, cursor.step, launch));
     if (launch.blocks <= 0) continue;
-    const bool early = follows_step && run.overlap && run.gpu.plan->steps[cursor.step].starts_early;
-    DOCCC_TRY(launch_kernel(run.gpu, launch, early, stream));
-    DOCCC_TRY(launched(cursor.step, launch));
+    DOCCC_TRY(launch_kernel(run.gpu, launch, follows_step && run.overlap && step.starts_early, route.stream));
+    DOCCC_TRY(launched(cursor.step, launch, route.stream));
     follows_step = true;
   }
   return DOCCC_OK;
 }
 
+// Takes up to `count` steps, as far as the end or the next scalar, and calls `launched(step, launch, on)`
+// after each that has any blocks. Even if it fails, the rest of `stream` follows all that it launched.
+template <class Observer>
+int launch_steps(const Run& run, Cursor& cursor, int64_t count, CUstream stream, Observer launched) {
+  Route route(run.side, stream);
+  const int status = launch_along(route, run, cursor, count, launched);
+  const int joined = route.join();
+  return status ? status : joined;
+}
+
 inline int launch_steps(const Run& run, Cursor& cursor, int64_t count, CUstream stream) {
-  return launch_steps(run, cursor, count, stream, [](int, const Launch&) { return DOCCC_OK; });
+  return launch_steps(run, cursor, count, stream, [](int, const Launch&, CUstream) { return DOCCC_OK; });
 }
 
 inline int take_fault(int* fault) {

@@ -37,9 +37,9 @@ struct Tensor {
 // The positions of a window over a tensor of (channel, x, y, image): from `lower` to the last element plus
 // `upper`, in steps of `step`. Each holds x and then y.
 struct Windows {
-  int lower[2];
-  int upper[2];
-  int step[2];
+  int64_t lower[2];
+  int64_t upper[2];
+  int64_t step[2];
 };
 
 // One launch. A kernel takes one struct, whose members are appended in order with their natural alignment.
@@ -64,10 +64,22 @@ struct Kernel {
   int cluster;
 };
 
+// With two, one chunk's copies and idle multiprocessors are hidden by the other's work. Each costs memory.
+constexpr int kSideStreamCount = 2;
+constexpr int kNoCounter = -1;
+
 struct Step {
   int region;
   bool touches_caller;  // reads an input or writes an output, so it changes with their addresses
   bool starts_early;    // may start before the step ahead of it has ended, on a GPU that can
+  int counter;          // the position among the dimensions of its stream loop's counter
+};
+
+// An input that a stream loop is the first to read, each chunk taking the next `bytes` of it.
+struct Part {
+  int input;
+  int counter;
+  size_t (*bytes)(const Frame& frame);
 };
 
 struct Plan {
@@ -80,6 +92,8 @@ struct Plan {
   int kernel_count;
   const Step* steps;
   int step_count;
+  const Part* parts;
+  int part_count;
   Flow flow;
   size_t arena_bytes;
   void (*describe)(int step, const Frame& frame, Launch& launch);  // `launch` comes with `size` zero

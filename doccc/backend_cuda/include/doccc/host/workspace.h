@@ -4,6 +4,7 @@
 
 #include "doccc/host/driver.h"
 #include "doccc/host/plan.h"
+#include "doccc/host/side_streams.h"
 
 namespace doccc {
 
@@ -14,17 +15,20 @@ struct Workspace {
   char* arena;
   char** staging;    // for each buffer; allocated on first need, at its largest size
   char** addresses;  // where kernels find each buffer during this call
+  SideStreams side;
 };
 
 inline int open(Workspace& workspace, const Plan& plan) {
   DOCCC_TRY(allocate_zeros(workspace.staging, buffer_count()));
   DOCCC_TRY(allocate_zeros(workspace.addresses, buffer_count()));
+  DOCCC_TRY(open(workspace.side, plan));
   return allocate_on_device(workspace.arena, plan.arena_bytes + kSlackBytes, "the workspace");
 }
 
 inline void close(Workspace& workspace) {
   for (int i = 0; workspace.staging && i < buffer_count(); ++i) free_on_device(workspace.staging[i]);
   free_on_device(workspace.arena);
+  close(workspace.side);
   free(workspace.staging);
   free(workspace.addresses);
 }
@@ -58,11 +62,34 @@ inline int place_buffers(Workspace& workspace, const Call& call) {
 
 inline CUstream stream_of(const Call& call) { return static_cast<CUstream>(call.stream); }
 
-inline int stage_inputs(const Workspace& workspace, const Call& call) {
+inline bool comes_in_parts(const Plan& plan, int input) {
+  for (int i = 0; i < plan.part_count; ++i) {
+    if (plan.parts[i].input == input) return true;
+  }
+  return false;
+}
+
+// Uploads what the current chunk of one stream loop reads.
+inline int upload_parts(const Plan& plan, const Frame& frame, const Call& call, int counter,
+                        CUstream stream) {
+  for (const Part* part = plan.parts; part < plan.parts + plan.part_count; ++part) {
+    if (part->counter != counter) continue;
+    const size_t length = part->bytes(frame), start = frame.dims[counter] * length;
+    const size_t left = call.input_bytes[part->input] - start, bytes = left < length ? left : length;
+    if (bytes == 0) continue;
+    const char* from = static_cast<const char*>(call.inputs[part->input]) + start;
+    const CUdeviceptr to = device_address(frame.inputs[part->input] + start);
+    DOCCC_TRY(check(driver.upload(to, from, bytes, stream), "copy an input"));
+  }
+  return DOCCC_OK;
+}
+
+// With `in_parts`, it leaves out the inputs that `upload_parts` will copy.
+inline int stage_inputs(const Workspace& workspace, const Call& call, const Plan& plan, bool in_parts) {
   for (int i = 0; i < kLibrary.input_count; ++i) {
     const void* from = call.inputs[i];
     const size_t bytes = call.input_bytes[i];
-    if (!needs_staging(call, from, bytes)) continue;
+    if (!needs_staging(call, from, bytes) || (in_parts && comes_in_parts(plan, i))) continue;
     const CUdeviceptr to = device_address(workspace.staging[i]);
     DOCCC_TRY(check(call.host_memory ? driver.upload(to, from, bytes, stream_of(call))
                                      : driver.copy(to, device_address(from), bytes, stream_of(call)),

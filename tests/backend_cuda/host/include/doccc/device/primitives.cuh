@@ -11,6 +11,10 @@
   const emulator::Kernel name = {name##_entry, sizeof(Arguments), threads};                           \
   static void name##_body(const Arguments& arguments)
 
+#define DOCCC_LIMITED_KERNEL(name, Arguments, threads, registers)                      \
+  static_assert((threads + 127) / 128 * 128 * ((registers + 7) / 8 * 8) <= 64 * 1024); \
+  DOCCC_KERNEL(name, Arguments, threads, 1)
+
 namespace doccc {
 
 constexpr emulator::Factor factor_of(f16) { return emulator::Factor::kF16; }

@@ -1,0 +1,49 @@
+"""The checks that several recipes make of a record."""
+
+from collections.abc import Iterable
+
+from doccc.backend_cuda.chip import Chip
+from doccc.backend_cuda.recipes.contraction import COLUMN_UNIT, has_weights, tiled_contraction
+from doccc.ir.addressing import volume
+from doccc.ir.index import upper
+from doccc.ir.program import Region
+from doccc.passes.classify import Contraction, as_attention, row_axes
+from doccc.schedule.legality import Illegal, multiple, one_of, require
+
+VECTORS = (1, 2, 4, 8)
+MOST_STAGES = 12
+_WIDEST_TILE = 256
+_TILE_ALIGNMENT = 1024
+
+
+def words(region: Region) -> int:
+    """The registers that one of the region's values takes."""
+    return 2 if any(nest.value.dtype.is_float and nest.value.dtype.size == 8 for nest in region.nests) else 1
+
+
+def checked_contraction(region: Region) -> Contraction:
+    contraction = None if as_attention(region) else tiled_contraction(region)
+    if contraction is None:
+        raise Illegal("it needs a contraction that is large enough for matrix tiles")
+    return contraction
+
+
+def check_columns(region: Region, contraction: Contraction, columns: int) -> None:
+    multiple("columns", columns, COLUMN_UNIT, _WIDEST_TILE)
+    width = upper(volume(contraction.columns))
+    require(columns >= width or not row_axes(region), f"it reduces whole rows, so columns must cover {width}")
+
+
+def check_epilogue_vector(contraction: Contraction, vector: int) -> None:
+    one_of("vector", vector, (2, 4, 8))
+    require(vector == 2 or has_weights(contraction), "vector must be 2 unless the weights are constant")
+
+
+def tiles_bytes(sizes: Iterable[int]) -> int:
+    return sum(-(-size // _TILE_ALIGNMENT) * _TILE_ALIGNMENT for size in sizes)
+
+
+def check_shared_memory(needed: int, chip: Chip, resident: int = 1) -> None:
+    room = chip.shared_bytes_for(resident)
+    cause = f"it needs {needed:,} bytes of shared memory, and a block may have {room:,}"
+    require(needed <= room, f"{cause}: take a smaller tile or fewer stages")

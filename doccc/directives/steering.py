@@ -1,0 +1,89 @@
+"""Which directives bear on which region of one build."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from doccc.directives.entries import Entry, Ranges
+from doccc.directives.reading import unknown_name
+
+Nodes = Sequence[Sequence[str]]
+"""The names of each region's source nodes, with the regions in the order that they run."""
+
+# These shape the regions themselves, which all of a library's architectures and sizes share.
+SHARED_KEYS = ("fuse", "precision", "stream")
+_LIMITED_API = "cuda"
+
+
+@dataclass(frozen=True)
+class Steering:
+    """`ranges` has each of the model's named dimensions, even one that an option has fixed."""
+
+    entries: Sequence[Entry] = ()
+    target: str = "cpu"
+    archs: Sequence[str] = ()
+    ranges: Ranges = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for entry in self.entries:
+            if unknown := [name for name in entry.dims if name not in self.ranges]:
+                raise entry.error(f"dims has the {unknown_name('dimension', unknown[0], self.ranges)}")
+        for entry in self._in_force:
+            shared = [key for key in SHARED_KEYS if getattr(entry, key) is not None]
+            if shared and not self._is_unlimited(entry):
+                raise entry.error(
+                    f"{shared[0]} holds for all of a library's architectures and sizes: "
+                    "leave out arch and dims, or build a library for just those"
+                )
+            if entry.precision == "tf32" and self.target == "cpu":
+                raise entry.error("CPUs have no tf32: the cpu target takes fp32, fp16 or bf16")
+
+    def keeps_apart(self, node: str) -> bool:
+        says = [entry.fuse for entry in self._in_force if entry.fuse is not None and entry.matches(node)]
+        return bool(says) and not says[-1]
+
+    def selections(self, nodes: Nodes, arch: str | None = None) -> list[list[Entry]]:
+        """Each region's entries in the file's order: for one architecture, or else for any."""
+        selections: list[list[Entry]] = [[] for _ in nodes]
+        for entry in self._in_force:
+            if arch is None or entry.arch in (None, arch):
+                for position in selected(entry, nodes):
+                    selections[position].append(entry)
+        return selections
+
+    def deciding(self, key: str, nodes: Nodes) -> list[Entry | None]:
+        """For each region, the last of its entries that sets `key`."""
+        setting = ([e for e in entries if getattr(e, key) is not None] for entries in self.selections(nodes))
+        return [entries[-1] if entries else None for entries in setting]
+
+    def warnings(self, nodes: Nodes) -> Iterator[str]:
+        apis = dict.fromkeys(api for entry in self.entries for api in entry.max_registers)
+        for api in (api for api in apis if api != _LIMITED_API):
+            yield f"max_registers: {api} has no control of registers, so its limit is ignored"
+        for arch in dict.fromkeys(entry.arch for entry in self.entries):
+            if arch and arch not in self.archs:
+                yield f"entries for arch {arch!r} are not used: the library is for {', '.join(self.archs)}"
+        for entry in (entry for entry in self._in_force if not selected(entry, nodes)):
+            lacking = "no node that is in a region" if entry.part is None else f"no part {entry.part}"
+            yield f"{entry.title} matches nothing: there is {lacking} for it. `doccc explain` lists the nodes"
+
+    @property
+    def _in_force(self) -> list[Entry]:
+        def meets_sizes(entry: Entry) -> bool:
+            pairs = ((wanted, self.ranges[name]) for name, wanted in entry.dims.items())
+            return all(low <= own[1] and own[0] <= high for (low, high), own in pairs)
+
+        return [entry for entry in self.entries if entry.arch in (None, *self.archs) and meets_sizes(entry)]
+
+    def _is_unlimited(self, entry: Entry) -> bool:
+        pairs = ((wanted, self.ranges[name]) for name, wanted in entry.dims.items())
+        has_all_sizes = all(low <= own[0] and own[1] <= high for (low, high), own in pairs)
+        return has_all_sizes and (entry.arch is None or len(self.archs) == 1)
+
+
+UNSTEERED = Steering()
+
+
+def selected(entry: Entry, nodes: Nodes) -> list[int]:
+    """The positions of the regions that an entry selects. One with no node is matched by "*" alone."""
+    positions = [n for n, names in enumerate(nodes) if any(map(entry.matches, names or [""]))]
+    return positions if entry.part is None else positions[entry.part : entry.part + 1]
