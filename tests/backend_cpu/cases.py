@@ -37,6 +37,10 @@ ATTENTION = cases.ATTENTION | {
 }
 
 OTHERS = cases.OTHERS | {
+    "a window far larger than the image": Case(
+        "y = MaxPool<kernel_shape=[900, 900], strides=[900, 900], pads=[2, 0, 893, 895]>(x)",
+        {"x": (1, 3, 5, 5)},
+    ),
     "a transpose": Case("t = Transpose<perm=[0, 2, 1]>(x) y = Exp(t)", {"x": (2, 131, 75)}),
     "a sum with a transpose": Case("t = Transpose(x) y = Add(t, z)", {"x": (33, 70), "z": (70, 33)}),
     "vector times matrix": Case("y = MatMul(v, a)", {"v": (301,), "a": (301, 150)}),

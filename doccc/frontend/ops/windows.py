@@ -137,7 +137,15 @@ def image_to_columns(x: Tensor, windows: Sequence[Window]) -> Tensor:
 def pool(combiner: Op, x: Tensor, windows: Sequence[Window]) -> Tensor:
     """The largest element (MAX) or the sum (ADD) of each window, without its padding."""
     fill = x.dtype.lowest if combiner is Op.MAX else 0
-    sizes = [w.size for w in windows]
+    # Some models pool a whole image with a window that is far larger, most of which never meets it.
+    reaches = [
+        ceil_div(upper(w.before + n), w.dilation)
+        for w, n in zip(windows, x.shape[-len(windows) :], strict=True)
+    ]
+    sizes = [
+        minimum(w.size, reach) if isinstance(w.size, int) else w.size
+        for w, reach in zip(windows, reaches, strict=True)
+    ]
     return x.graph.reduce(
         combiner, _counts(x, windows), sizes, lambda i, r: _padded(x, _under(windows, i, r), fill), x.dtype
     )
