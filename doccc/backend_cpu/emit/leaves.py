@@ -5,7 +5,7 @@ from doccc.backend_cpu.emit.scalars import element
 from doccc.backend_cpu.emit.scope import Scope, loops
 from doccc.backend_cpu.lanes import conditions_at, least, limits_of
 from doccc.backend_cpu.recipes.leaf import Family, parse_instruction
-from doccc.backend_cpu.recipes.transposes import TRANSPOSE
+from doccc.backend_cpu.recipes.transposes import INTERLEAVE, TRANSPOSE
 from doccc.codegen.c_text import C_TYPES
 from doccc.ir.addressing import ravel, stride, volume
 from doccc.ir.expr import Load
@@ -21,6 +21,8 @@ def print_tile(scope: Scope, tile: Tile, chip: Chip) -> None:
     with scope.block(f"if ({scope.guard(outside)})" if outside else "") as body:
         if tile.instruction == TRANSPOSE:
             _transpose(body, nest)
+        elif tile.instruction == INTERLEAVE:
+            _interleave(body, nest)
         else:
             _multiply(body, tile, chip)
 
@@ -36,6 +38,19 @@ def _transpose(scope: Scope, nest: Nest) -> None:
         ends = (least(limits_of(axis, conditions_at(axis, (), nest.guard))[0]) for axis in square)
         sizes = ", ".join(map(body.index, ends))
         body.line(f"doccc::transpose<{C_TYPES[nest.buffer.dtype]}>({sizes}, source, target);")
+
+
+def _interleave(scope: Scope, nest: Nest) -> None:
+    *outer, column, pair = nest.axes
+    assert isinstance(nest.value, Load)
+    with loops(scope, outer, ()) as body:
+
+        def start(access: Load | Nest, half: int) -> str:
+            indices = tuple(substitute(index, {column: 0, pair: half}) for index in access.indices)
+            return f"&{element(body, access.buffer, indices)}"
+
+        rows = f"{start(nest.value, 0)}, {start(nest.value, 1)}"
+        body.line(f"doccc::interleave({rows}, {body.index(column.extent)}, {start(nest, 0)});")
 
 
 def _multiply(scope: Scope, tile: Tile, chip: Chip) -> None:

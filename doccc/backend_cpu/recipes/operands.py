@@ -4,18 +4,21 @@ The left factor is read where it lies if it can be. The right one is always pack
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.recipes.blocks import in_advance
 from doccc.backend_cpu.recipes.leaf import Arithmetic
+from doccc.backend_cpu.recipes.transposes import INTERLEAVE, with_transposes
 from doccc.backend_cpu.recipes.windows import find_windows
 from doccc.ir.addressing import atoms_of, extents, mean_stride, stride
 from doccc.ir.expr import Expr, Gather, Load, Space
 from doccc.ir.index import Axis, Dim, Index, axes_of, ceil_div, substitute
-from doccc.ir.program import Stmt
-from doccc.ir.transform import define, guarded, indices_of, result_of
+from doccc.ir.program import Loop, LoopKind, Nest, Stmt, Tile
+from doccc.ir.transform import define, guarded, indices_of, reindex, result_of
 from doccc.ir.traversal import accesses, axes_in, substitute_axes
 from doccc.passes.classify import Contraction, is_constant
+from doccc.schedule.tiling import grid
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,21 @@ def packed(
     is_static = not any(isinstance(atom, Dim) for atom in atoms_of(*indices_of(nest), *extents(axes)))
     if is_static and is_constant(value):
         nest = define(name, axes, value, Space.CONSTANT, arithmetic.right)
+    elif arithmetic.pair and len(inner) > 1:
+        return Operand(result_of(nest), (_in_pairs(nest, len(inner) + 1, arithmetic.chip),))
     return Operand(result_of(nest), in_advance(nest, arithmetic.chip))
+
+
+def _in_pairs(nest: Nest, rank: int, chip: Chip) -> Loop:
+    """Packs one panel of `rank` dimensions in each step: first with its depth whole, and then interleaved."""
+    outer, (*others, pairs, column, pair) = nest.axes[:-rank], nest.axes[-rank:]
+    step, numbers = grid("step", *extents(outer))
+    nest = reindex(nest, dict(zip(outer, numbers, strict=True)), nest.axes[-rank:], ())
+    whole = Axis("unpaired_depth", pairs.extent * 2)
+    value = substitute_axes(nest.value, {pairs: whole // 2, pair: whole % 2})
+    plain = define(f"{nest.buffer.name}_unpaired", (*others, whole, column), value)
+    interleaved = Tile(INTERLEAVE, replace(nest, value=plain.buffer[(*others, pairs * 2 + pair, column)]))
+    return Loop(step, LoopKind.PARALLEL, (*with_transposes([plain], chip), interleaved))
 
 
 def has_gather(contraction: Contraction) -> bool:

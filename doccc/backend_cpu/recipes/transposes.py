@@ -12,7 +12,7 @@ from doccc.ir.program import Nest, Stmt, Tile
 from doccc.ir.transform import define, result_of
 from doccc.ir.traversal import replace_nodes
 
-TRANSPOSE = "transpose"
+TRANSPOSE, INTERLEAVE = "transpose", "interleave"
 
 
 def with_transposes(nests: Iterable[Nest], chip: Chip) -> list[Stmt]:

@@ -1,7 +1,7 @@
-// The leaf that turns a tile on its side, a square of vectors at a time.
+// The leaves that move elements from lane to lane.
 #pragma once
 
-#include "doccc/cpu/vector.h"
+#include "doccc/cpu/narrow.h"
 
 namespace doccc {
 
@@ -41,6 +41,15 @@ DOCCC_INLINE void transpose(int64_t height, int64_t width, Source source, Target
         if (i + k < height) simd::store(target(i + k, j), square[k], simd::Range{0, width - j});
       }
     }
+  }
+}
+
+// Rounds two rows of whole vectors to bfloat16, and stores their elements in turn, as dot products read them.
+DOCCC_INLINE void interleave(const float* even, const float* odd, int64_t width, bf16* pairs) {
+  for (int64_t j = 0; j < width; j += simd::kLanes<simd::Floats>) {
+    const simd::Words low = simd::zero_extended(simd::to_bf16(simd::load(even + j, simd::All{})));
+    const simd::Words high = simd::zero_extended(simd::to_bf16(simd::load(odd + j, simd::All{})));
+    simd::write(pairs + 2 * j, low | high << 16, simd::All{});
   }
 }
 
