@@ -91,9 +91,10 @@ def stride(index: Index, axis: Axis) -> Index | None:
 
 def mean_stride(index: Index, axis: Axis) -> float:
     """How far `index` moves on average with a step of `axis`, at the largest sizes. For heuristics."""
-    values: dict[Atom, Any] = {a: a.high if isinstance(a, Dim) else 0 for a in atoms_of(index)}
+    # The other axes are halfway, since at its start an axis may be clamped or reflected.
+    values: dict[Atom, Any] = {a: upper(a) if isinstance(a, Dim) else upper(a) // 2 for a in atoms_of(index)}
     last = max(upper(axis.extent) - 1, 1)
-    return float(abs(evaluate(index, {**values, axis: last}) - evaluate(index, values))) / last
+    return float(abs(evaluate(index, {**values, axis: last}) - evaluate(index, {**values, axis: 0}))) / last
 
 
 def is_multiple(index: Index, factor: int) -> bool:
