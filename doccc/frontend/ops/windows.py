@@ -105,9 +105,44 @@ def conv_transpose(
         point, guard = _covering(windows, x.shape[2:], i[1 + len(split) :], r[1:])
         return x.load((i[0], channel, *point), guard) * weight[(channel, i[len(split)], *r[1:])]
 
+    is_strided = any(w.stride > 1 for w in windows) and all(w.dilation == 1 for w in windows)
+    if is_strided and filters != 1:
+        return _in_phases(x, weight, bias, windows, tuple(split), tuple(image))
     sums = x.graph.reduce(Op.ADD, [x.shape[0], *split, *image], [depth, *kernel], value, x.dtype.value_type)
     sums = views.reshape(sums, [x.shape[0], groups * filters, *image])
     return add_bias(sums, bias and views.along(bias, 1, x.rank), x.dtype)
+
+
+def _in_phases(
+    x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], split: Shape, image: Shape
+) -> Tensor:
+    """A strided deconvolution as a plain convolution that gives each phase of the stride filters of its own.
+
+    Spelled directly, all but one in `stride` of its taps along each axis would multiply a zero.
+    """
+    rank, lead, depth = len(windows), 1 + len(split), x.shape[1] // product(split[:-1])
+    strides = [w.stride for w in windows]
+    taps = [ceil_div(w.size, w.stride) for w in windows]
+    cells = [ceil_div(w.before % w.stride + n, w.stride) for w, n in zip(windows, image, strict=True)]
+
+    def value(i: Point, r: Point) -> Expr:
+        channel = r[0] + (i[1] * depth if len(split) > 1 else 0)
+        back = [count - 1 - tap for count, tap in zip(taps, r[1:], strict=True)]
+        point = [q + w.before // w.stride - b for w, q, b in zip(windows, i[lead:-rank], back, strict=True)]
+        offsets = [b * s + phase for b, s, phase in zip(back, strides, i[-rank:], strict=True)]
+        return _padded(x, (i[0], channel, *point)) * _padded(weight, (channel, i[lead - 1], *offsets))
+
+    shape = [x.shape[0], *split, *cells, *strides]
+    sums = x.graph.reduce(Op.ADD, shape, [depth, *taps], value, x.dtype.value_type)
+    sums = views.reshape(sums, [x.shape[0], product(split), *cells, *strides])
+    sums = add_bias(sums, bias and views.along(bias, 1, sums.rank), x.dtype)
+
+    def element(i: Point) -> Expr:
+        places = [j + w.before % w.stride for w, j in zip(windows, i[2:], strict=True)]
+        parts = [(place // s, place % s) for place, s in zip(places, strides, strict=True)]
+        return sums[(*i[:2], *(cell for cell, _ in parts), *(phase for _, phase in parts))]
+
+    return x.graph.map([*sums.shape[:2], *image], element, x.dtype)
 
 
 def columns_to_image(x: Tensor, image: Sequence[Index], windows: Sequence[Window]) -> Tensor:
