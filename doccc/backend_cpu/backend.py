@@ -54,7 +54,7 @@ class CpuBackend:
 
     def holds_rows(self, anchor: Contraction | None, width: int) -> bool:
         if anchor is None:
-            return width <= 1 << 16
+            return width <= 1 << 13  # longer rows are few, and their maps are better spread over the threads
         # Each tile of rows then reads all the weights, so they must stay in the cache or serve many rows.
         weights = width * upper(volume(anchor.depth)) * self.multiply.size
         return width <= 1024 and (weights <= self.chips[0].l2 // 2 or upper(volume(anchor.rows)) >= 2048)

@@ -13,6 +13,11 @@ CONTRACTIONS = cases.CONTRACTIONS | {
     "a dilated window over a signal": Case(
         "y = Conv<dilations=[3], pads=[4, 2]>(x, w)", {"x": (2, 3, 41)}, {"w": (5, 3, 3)}
     ),
+    "a strided deconvolution": Case(
+        "y = ConvTranspose<group=2, strides=[2, 3], pads=[3, 1, 0, 2], output_padding=[1, 0]>(x, w, b)",
+        {"x": (2, 6, 5, 4)},
+        {"w": (6, 5, 5, 4), "b": (10,)},
+    ),
     "weights on the left": Case("y = MatMul(w, x)", {"x": (21, 45)}, {"w": (35, 21)}),
     "a residual that lies across the tile": Case(
         "c = Conv(x, w) y = Add(c, x)", {"x": (1, 35, 6, 7)}, {"w": (35, 35, 1, 1)}
@@ -24,6 +29,12 @@ FILTERS = {
     "no padding, and a residual": convolution(
         (1, 32, 10, 14), 32, (3, 3), "", "r = Add(c, side) y = Relu(r)", side=(1, 32, 8, 12)
     ),
+    "a reflected border": Case(
+        'a = Conv(x, first) t = Tanh(a) p = Pad<mode="reflect">(t, pads) y = Conv(p, w)',
+        {"x": (1, 16, 6, 7)},
+        {"first": (16, 16, 1, 1), "pads": [0, 0, 1, 1, 0, 0, 1, 1], "w": (9, 16, 3, 3)},
+    ),
+    "narrow groups": convolution((1, 24, 5, 6), 30, (3, 3), f"group=6, {_SAME}"),
     "groups": convolution((1, 20, 6, 5), 36, (3, 3), f"group=2, {_SAME}"),
     "channels first": Case("y = Conv<pads=[2, 0, 0, 1]>(x, w)", {"x": (1, 3, 5, 6)}, {"w": (5, 3, 3, 3)}),
 }

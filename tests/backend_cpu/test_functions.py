@@ -10,17 +10,35 @@ import pytest
 import doccc
 from tests.backend_cpu.support import require_chip
 
-_EDGES = [0, -0.0, np.inf, -np.inf, np.nan, 1e-30, 3e38, -3e38, 88.7, 88.8, -103, -105, 65520, 1 + 2**-8]
+_EDGES = [
+    0,
+    -0.0,
+    np.inf,
+    -np.inf,
+    np.nan,
+    1e-30,
+    1e-42,
+    3e38,
+    -3e38,
+    88.7,
+    88.8,
+    -103,
+    -105,
+    65520,
+    1 + 2**-8,
+]
 X = np.float32([*_EDGES, *np.linspace(-9, 9, 20001), *np.linspace(-110, 95, 20001), *np.logspace(-9, 0, 99)])
 ROWS = np.float32(np.random.default_rng(0).standard_normal((37, 37)))
 ROWS[np.diag_indices(36)] = np.nan  # in every lane, and in the tail
 
 _TEXT = f"""<ir_version: 10, opset_import: ["": 20]>
     functions (float[{X.size}] x, float[37, 37] rows) => (
+        float[?] expm1, float[?] log, float[?] log1p,
         float[?] exp, float[?] erf, float[?] tanh, float[?] relu, float[?] larger, float[?] smaller,
         float16[?] half, bfloat16[?] brain, float[?] along, float[?] down
     ) <int64[1] first = {{0}}, int64[1] last = {{1}}> {{
         exp = Exp(x) erf = Erf(x) tanh = Tanh(x) relu = Relu(x)
+        expm1 = Elu(x) log = Log(x) log1p = Softplus(x)
         root = Sqrt(x) larger = Max(x, root) smaller = Min(root, x)
         half = Cast<to=10>(x) brain = Cast<to=16>(x)
         along = ReduceMax<keepdims=0>(rows, last) down = ReduceMin<keepdims=0>(rows, first)
@@ -40,6 +58,20 @@ def test_approximations_are_within_a_few_roundings(results, name, exact):
     with np.errstate(all="ignore"):
         expected = np.float32(exact(np.float64(X)))
     np.testing.assert_allclose(results[name], expected, rtol=5e-7, atol=2e-45)
+
+
+@pytest.mark.parametrize(
+    ("name", "exact"),
+    [
+        ("expm1", lambda x: np.where(x > 0, x, np.expm1(x))),
+        ("log", np.log),
+        ("log1p", lambda x: np.logaddexp(0, x)),
+    ],
+)
+def test_logarithms_and_their_kin_keep_small_results_accurate(results, name, exact):
+    with np.errstate(all="ignore"):
+        expected = np.float32(exact(np.float64(X)))
+    np.testing.assert_allclose(results[name], expected, rtol=1e-6, atol=2e-45)
 
 
 @pytest.mark.parametrize("name", ["erf", "tanh"])

@@ -16,10 +16,11 @@ from doccc.ir.operations import Op
 from doccc.ir.types import DType
 
 _ARITHMETIC = {Op.NEG, Op.ABS, Op.SQRT, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MAX, Op.MIN, Op.EQ, Op.LT, Op.LE}
+_FUNCTIONS = {Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.ERF, Op.TANH}
 _OPERATIONS = {  # by the type of the last operand
     DType.BOOL: {Op.NOT, Op.AND, Op.OR, Op.XOR, Op.EQ, Op.WHERE},
     DType.F64: _ARITHMETIC | {Op.WHERE},
-    DType.F32: _ARITHMETIC | {Op.WHERE, Op.EXP, Op.ERF, Op.TANH, Op.ROUND_F16, Op.ROUND_BF16},
+    DType.F32: _ARITHMETIC | _FUNCTIONS | {Op.WHERE, Op.ROUND_F16, Op.ROUND_BF16},
 }
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from doccc.ir.addressing import stride
+from doccc.ir.addressing import atoms_of, stride
 from doccc.ir.expr import Expr, Load
 from doccc.ir.index import Axis, Index, upper
 from doccc.ir.program import Nest
@@ -60,6 +60,7 @@ def with_taps_apart(nest: Nest, taps: int) -> Nest:
 
 def _candidates(value: Expr, rows: Sequence[Axis], depth: Sequence[Axis]) -> Iterator[Window]:
     indices = dict.fromkeys(index for node in postorder(value) for index in indices_in(node))
+    indices.update(dict.fromkeys(part for atom in atoms_of(*indices) for part in atom.operands))
     found: list[Window] = []
     for output, tap, index in ((o, t, i) for o in rows for t in depth for i in indices):
         a, b = stride(index, output), stride(index, tap)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from doccc.backend_cpu.chip import Chip
+from doccc.backend_cpu.lanes import lane_stride
 from doccc.backend_cpu.recipes.filtering import FILTER_TRANSFORMS, transform_input, transform_output
 from doccc.backend_cpu.recipes.leaf import Arithmetic, RegisterBlock
 from doccc.backend_cpu.recipes.operands import has_gather, in_steps
@@ -22,6 +23,7 @@ from doccc.backend_cpu.recipes.tile_model import (
     streaming,
     tile_heights,
 )
+from doccc.backend_cpu.recipes.widening import with_wide_groups
 from doccc.backend_cpu.recipes.windows import Window, find_windows, with_taps_apart
 from doccc.ir.addressing import Guard, atoms_of, extents, guard_of, unravel, volume
 from doccc.ir.expr import Buffer, Expr, Load, Space, const, holds, where
@@ -29,7 +31,7 @@ from doccc.ir.index import Axis, Dim, Index, ceil_div, product, total, upper
 from doccc.ir.operations import Op
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.transform import define, guarded, result_of
-from doccc.ir.traversal import substitute_axes
+from doccc.ir.traversal import accesses, substitute_axes
 from doccc.ir.types import DType
 from doccc.passes.classify import Contraction, as_attention, as_contraction, row_axes
 from doccc.schedule.legality import one_of, require, within
@@ -44,6 +46,7 @@ class _Convolution:
     """`padded` is the left factor over the windows' axes, the channel and the images."""
 
     contraction: Contraction
+    epilogue: tuple[Nest, ...]
     padded: Expr
     windows: tuple[Window, ...]
     channel: Axis
@@ -51,10 +54,14 @@ class _Convolution:
 
     @staticmethod
     def of(region: Region) -> "_Convolution | None":
-        found = as_contraction(with_taps_apart(region.nests[0], 3))
+        found = as_contraction(region.nests[0])
+        if not found or row_axes(region) or as_attention(region):
+            return None
+        anchor, *rest = with_wide_groups(region, found).nests
+        found = as_contraction(with_taps_apart(anchor, 3))
         if not found or len(found.depth) != 3 or has_gather(found):
             return None
-        if row_axes(region) or as_attention(region) or found.nest.value.dtype is not DType.F32:
+        if found.nest.value.dtype is not DType.F32:
             return None
         right = found.right
         if not (isinstance(right, Load) and right.buffer.space is Space.CONSTANT):
@@ -70,7 +77,12 @@ class _Convolution:
         (channel,) = set(found.depth) - {window.tap for window in windows}
         images = tuple(axis for axis in found.rows if all(axis is not window.output for window in windows))
         windows.sort(key=lambda window: found.rows.index(window.output))
-        return _Convolution(found, padded, tuple(windows), channel, images)
+        return _Convolution(found, tuple(rest), padded, tuple(windows), channel, images)
+
+    @property
+    def has_channels_last(self) -> bool:
+        loads = (read for read in accesses(self.padded) if isinstance(read, Load))
+        return all(lane_stride(read.address, self.channel, 8) in (0, 1) for read in loads)
 
     def patch_counts(self, size: int) -> tuple[Index, ...]:
         return (volume(self.images), *(ceil_div(window.output.extent, size) for window in self.windows))
@@ -127,7 +139,8 @@ class Winograd(Schedule[Chip]):
         strips, own = panels // self.panels, inputs / groups + sums
         reads = min(groups, 2) if filters / strips + own <= room else groups
         moving = strips * inputs / CACHED if own <= room else inputs * (strips + panels) / DEMANDED
-        vectors = count * points * (strips * -(-channels // arithmetic.lanes) + panels * self.block_vectors)
+        loads = -(-channels // arithmetic.lanes) if convolution.has_channels_last else 2 * channels
+        vectors = count * points * (strips * loads + panels * self.block_vectors)
         rest = (
             2 * vectors
             + count * panels * STEP_CYCLES
@@ -165,12 +178,12 @@ class Winograd(Schedule[Chip]):
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         convolution = _Convolution.of(region)
         assert convolution
-        return _Builder(self, convolution, region, chip).statements()
+        return _Builder(self, convolution, chip).statements()
 
 
 class _Builder:
-    def __init__(self, schedule: Winograd, convolution: _Convolution, region: Region, chip: Chip) -> None:
-        self.schedule, self.convolution, self.region = schedule, convolution, region
+    def __init__(self, schedule: Winograd, convolution: _Convolution, chip: Chip) -> None:
+        self.schedule, self.convolution = schedule, convolution
         self.arithmetic = Arithmetic.of(convolution.contraction.nest, chip)
         self.side = schedule.size + 2
         self.counts = convolution.patch_counts(schedule.size)
@@ -286,7 +299,7 @@ class _Builder:
         nests = (
             *(Nest((line, column), half, (i, line, column), value) for i, value in enumerate(down)),
             *(Nest((y, column), result, (y, j, column), value) for j, value in enumerate(along)),
-            *tiled(self.region.nests[1:], spans),
+            *tiled(convolution.epilogue, spans),
         )
         return tuple(replace(nest, guard=guard_of((*nest.guard, *self._exists(patch)))) for nest in nests)
 

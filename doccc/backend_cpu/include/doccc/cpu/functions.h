@@ -122,7 +122,8 @@ DOCCC_INLINE Floats polynomial(Floats x, float constant, Rest... rest) {
   }
 }
 
-// The approximations below are minimax fits. Their relative error, rounding included, is under 4e-7.
+// The approximations below have a relative error under 1e-6, rounding included. Those of exp, erf and tanh
+// are minimax fits.
 
 DOCCC_INLINE Floats exp(Floats x) {
   // x = n ln 2 + rest. Adding 1.5 * 2^23 rounds to an integer, and ln 2 comes in two parts.
@@ -130,9 +131,11 @@ DOCCC_INLINE Floats exp(Floats x) {
   const Floats shifted = limited * 1.442695f + 0x1.8p23f;
   const Floats n = shifted - 0x1.8p23f;
   const Floats rest = limited - n * 0x1.62ep-1f - n * 3.1946183e-5f;
-  const Floats power = polynomial(rest, 1.0f, 0.9999997f, 0.4999915f, 0.16667637f, 0.041897967f, 0.0082903085f);
+  const Floats power =
+      polynomial(rest, 1.0f, 0.9999997f, 0.4999915f, 0.16667637f, 0.041897967f, 0.0082903085f);
 
-  // Lanes that vanish are left out of the scaling: underflow is slow on some chips, and masks make much of it.
+  // Lanes that vanish are left out of the scaling: underflow is slow on some chips, and masks make much of
+  // it.
   const Floats least = splat(-104.0f);
 #if defined(__AVX512F__)
   uint16_t kept;
@@ -142,10 +145,36 @@ DOCCC_INLINE Floats exp(Floats x) {
   return result;
 #else
   // 2^n in two factors, since it may itself be out of range.
-  const Words biased = x < least ? Words{} : bit_cast<Words>(shifted) - bit_cast<uint32_t>(0x1.8p23f) + 2 * 127;
-  const Floats half = bit_cast<Floats>(biased / 2 << 23), other = bit_cast<Floats>((biased - biased / 2) << 23);
+  const Words biased =
+      x < least ? Words{} : bit_cast<Words>(shifted) - bit_cast<uint32_t>(0x1.8p23f) + 2 * 127;
+  const Floats half = bit_cast<Floats>(biased / 2 << 23),
+               other = bit_cast<Floats>((biased - biased / 2) << 23);
   return (x < least ? Floats{} : power) * half * other;
 #endif
+}
+
+DOCCC_INLINE Floats expm1(Floats x) {
+  const Floats near =
+      polynomial(x, 1.0f, 0.50000006f, 0.16666664f, 0.04166536f, 8.333579e-3f, 1.3996176e-3f, 1.984981e-4f);
+  return abs(x) < 0.5f ? x * near : exp(x) - 1.0f;
+}
+
+DOCCC_INLINE Floats log(Floats x) {
+  // x = m 2^n, where m lies between the roots of a half and of two. Denormals are scaled up first.
+  const auto is_tiny = x < 0x1p-126f;
+  const Words bits = bit_cast<Words>(is_tiny ? x * 0x1p23f : x);
+  const Mask<float> exponent = bit_cast<Mask<float>>(bits - bit_cast<uint32_t>(0.70710677f)) >> 23;
+  const Floats m = bit_cast<Floats>(bits - (bit_cast<Words>(exponent) << 23));
+  const Floats n = __builtin_convertvector(is_tiny ? exponent - 23 : exponent, Floats);
+
+  const Floats s = (m - 1.0f) / (m + 1.0f);  // log m = 2 atanh s
+  const Floats result = n * 0.6931472f + s * polynomial(s * s, 2.0f, 2.0f / 3, 2.0f / 5, 2.0f / 7, 2.0f / 9);
+  return x > 0.0f ? (x < INFINITY ? result : x) : x == 0.0f ? splat(-INFINITY) : splat(NAN);
+}
+
+DOCCC_INLINE Floats log1p(Floats x) {
+  const Floats sum = 1.0f + x, rough = log(sum);
+  return abs(rough) < INFINITY ? rough + (x - (sum - 1.0f)) / sum : rough;  // puts back what the sum lost
 }
 
 // `value` where `x` is within the limit, and exactly 1 or -1 beyond it.
