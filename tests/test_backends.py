@@ -65,3 +65,30 @@ def test_torch_compile_passes_numbers_through_a_graph_break(backend):
     compiled = torch.compile(function, backend=backend, dynamic=True)
     for x, scale in ((torch.randn(3), 0.3), (torch.randn(3), 0.7)):
         torch.testing.assert_close(compiled(x, scale), function(x, scale))
+
+
+def test_torch_compile_keeps_strides_views_and_writes_to_inputs(backend):
+    def function(x):
+        turned, row = (x.mul_(2) + 1).t(), x[0]
+        torch._dynamo.graph_break()
+        return turned.t().view(-1), row.neg_()
+
+    ours, theirs = (torch.arange(6.0).reshape(3, 2) for _ in range(2))
+    torch.testing.assert_close(torch.compile(function, backend=backend)(ours), function(theirs))
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_torch_compile_takes_the_fused_transformer_layers(backend):
+    layers = [
+        torch.nn.TransformerEncoderLayer(8, 2, 16, 0, name, batch_first=True, norm_first=first).eval()
+        for name, first in (("relu", False), ("gelu", True))
+    ]
+
+    def function(x, padding, ahead):
+        x = layers[1](layers[0](x, src_key_padding_mask=padding), ahead)
+        mixed = torch.nn.functional.scaled_dot_product_attention(*[x[None]] * 3, is_causal=True)
+        return *layers[0].self_attn(x, x, x), mixed
+
+    inputs = torch.randn(2, 5, 8), torch.arange(5) > torch.tensor([[2], [4]]), torch.ones(5, 5).triu(1).bool()
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(function, backend=backend)(*inputs), function(*inputs))

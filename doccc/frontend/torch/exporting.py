@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 from doccc.errors import InputError
 from doccc.frontend.sizes import require
+from doccc.frontend.torch.decompositions import DECOMPOSITIONS
 
 
 def exported(model: Any, examples: Any) -> Any:
@@ -108,7 +109,7 @@ def _blaming(what: str) -> Iterator[None]:
 def decomposed(program: Any, is_kept: Callable[[Any], bool]) -> Any:
     """The program free of mutation, with the operators that are not kept broken into simpler ones."""
     rules = torch.export.default_decompositions().materialize()
-    rules = {op: rule for op, rule in rules.items() if not is_kept(op)}
+    rules = {op: rule for op, rule in rules.items() if not is_kept(op)} | DECOMPOSITIONS
     with _blaming("PyTorch could not decompose the program"):
         return _without_dropout(program).run_decompositions(rules)
 

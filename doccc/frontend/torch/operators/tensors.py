@@ -17,7 +17,7 @@ from doccc.ir.types import DType
 
 translates(
     "alias clone contiguous detach lift_fresh_copy _to_copy to.device to.dtype "
-    "to.dtype_layout to.other type_as"
+    "to.dtype_layout to.other type_as prims::convert_element_type"
 )(lambda call, x, *_, copy=False: call.tensor(x))
 translates("view view_copy reshape _unsafe_view")(lambda call, x, shape: views.reshape(x, shape))
 translates("view_as reshape_as")(lambda call, x, like: views.reshape(x, like.shape))
@@ -27,7 +27,6 @@ translates("permute permute_copy")(lambda call, x, order: views.permute(x, order
 translates("transpose.int")(lambda call, x, a, b: views.swap(x, a, b) if x.rank else x)
 translates("t numpy_T")(lambda call, x: views.permute(x, range(x.rank)[::-1]))
 translates("expand_as")(lambda call, x, like: views.expand(x, like.shape))
-translates("select.int")(lambda call, x, dim, index: views.select(x, dim, index))
 translates("stack")(lambda call, parts, dim: views.stack([call.tensor(part) for part in parts], dim))
 translates("split_with_sizes")(lambda call, x, sizes, dim: views.split(x, dim, sizes))
 translates("unbind.int unbind_copy.int")(

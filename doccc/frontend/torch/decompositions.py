@@ -1,0 +1,67 @@
+"""The fused operators of torch.nn's transformer layers, which PyTorch has no decompositions for.
+
+Their arguments are named as in ATen's schemas.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+_KEY_PADDING = 1  # the mask_type of a mask [batch, keys]; the others broadcast to the scores
+
+
+def _attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    embed_dim: int,
+    num_head: int,
+    qkv_weight: Any,
+    qkv_bias: Any,
+    proj_weight: Any,
+    proj_bias: Any,
+    mask: Any = None,
+    need_weights: bool = True,
+    average_attn_weights: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Any, Any]:
+    projected = map(functional.linear, (query, key, value), qkv_weight.chunk(3), qkv_bias.chunk(3))
+    q, k, v = (x.unflatten(-1, (num_head, -1)).transpose(1, 2) for x in projected)
+    scores = q @ k.mT / math.sqrt(embed_dim // num_head)
+    if mask is not None:
+        hidden = mask[:, None, None] if mask_type == _KEY_PADDING else mask
+        scores = scores.masked_fill(hidden.bool(), -math.inf)
+    weights = scores.softmax(-1)
+    result = functional.linear((weights @ v).transpose(1, 2).flatten(2), proj_weight, proj_bias)
+    if not need_weights:
+        return result, result.new_empty(0)
+    return result, weights.mean(1) if average_attn_weights else weights
+
+
+def _encoder_layer(src: Any, embed_dim: int, num_heads: int, *rest: Any) -> Any:
+    projections, (use_gelu, norm_first, eps), norms, feeding = rest[:4], rest[4:7], rest[7:11], rest[11:15]
+    mask, mask_type = (*rest[15:], None, None)[:2]
+
+    def attend(x: Any) -> Any:
+        arguments = (x, x, x, embed_dim, num_heads, *projections, mask, False, False, mask_type)
+        return _attention(*arguments)[0]
+
+    def feed(x: Any) -> Any:
+        activation = functional.gelu if use_gelu else functional.relu
+        return functional.linear(activation(functional.linear(x, *feeding[:2])), *feeding[2:])
+
+    for layer, weight, bias in ((attend, *norms[:2]), (feed, *norms[2:])):
+        if norm_first:
+            src = src + layer(functional.layer_norm(src, [embed_dim], weight, bias, eps))
+        else:
+            src = functional.layer_norm(src + layer(src), [embed_dim], weight, bias, eps)
+    return src
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten._native_multi_head_attention.default: _attention,
+    torch.ops.aten._transformer_encoder_layer_fwd.default: _encoder_layer,
+}
