@@ -3,7 +3,8 @@
 # make test-zoo    [TARGET=cpu|cuda] [ZOO="minilm gpt2"]
 # make bench       [TARGET=cpu|cuda] [CASES="resnet18:fp16:32 bert"]
 # make npbench     [TARGET=cpu|cuda] [KERNELS="gemm atax"]
-# make bench-ranges
+# make bench-ranges [TARGET=cpu|cuda]
+# make steering    [TARGET=cpu|cuda]
 # make build-time
 # make export      [MODELS=...]
 # make clean
@@ -15,7 +16,7 @@ include ../venv.mk
 TARGET ?= cpu
 MODELS ?= resnet18 segformer
 
-.PHONY: test test-light test-zoo bench bench-ranges npbench build-time export clean
+.PHONY: test test-light test-zoo bench bench-ranges npbench steering build-time export clean
 
 test: $(ENVIRONMENT)
 	$(PYTHON) check.py --target $(TARGET) --models $(MODELS) $(if $(PRECISIONS),--precisions $(PRECISIONS)) $(ARGS)
@@ -34,7 +35,10 @@ npbench: $(ENVIRONMENT)
 	$(PYTHON) npbench.py --target $(TARGET) $(KERNELS) $(ARGS)
 
 bench-ranges: $(ENVIRONMENT)
-	$(PYTHON) time_ranges.py $(ARGS)
+	$(PYTHON) $(if $(filter cuda,$(TARGET)),time_ranges_cuda.py,time_ranges.py) $(ARGS)
+
+steering: $(ENVIRONMENT)
+	$(PYTHON) steering.py --target $(TARGET) $(ARGS)
 
 build-time: $(ENVIRONMENT)
 	$(PYTHON) build_time.py $(ARGS)

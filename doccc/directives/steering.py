@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from doccc.directives.entries import Entry, Ranges
 from doccc.directives.reading import unknown_name
@@ -37,8 +38,9 @@ class Steering:
             if entry.precision == "tf32" and self.target == "cpu":
                 raise entry.error("CPUs have no tf32: the cpu target takes fp32, fp16 or bf16")
 
-    def keeps_apart(self, node: str) -> bool:
-        says = [entry.fuse for entry in self._in_force if entry.fuse is not None and entry.matches(node)]
+    def keeps_apart(self, names: tuple[str, ...]) -> bool:
+        """Whether the node that goes by these names must share no kernel with another."""
+        says = [e.fuse for e in self._in_force if e.fuse is not None and any(map(e.matches, names))]
         return bool(says) and not says[-1]
 
     def selections(self, nodes: Nodes, arch: str | None = None) -> list[list[Entry]]:
@@ -66,7 +68,7 @@ class Steering:
             lacking = "no node that is in a region" if entry.part is None else f"no part {entry.part}"
             yield f"{entry.title} matches nothing: there is {lacking} for it. `doccc explain` lists the nodes"
 
-    @property
+    @cached_property
     def _in_force(self) -> list[Entry]:
         def meets_sizes(entry: Entry) -> bool:
             pairs = ((wanted, self.ranges[name]) for name, wanted in entry.dims.items())

@@ -13,14 +13,14 @@ _LIBRARY = re.compile(r".*/(?:site|dist)-packages/")
 _MOST_NAMES = 5
 
 
-def source_of(name: str, stack_trace: str | None) -> Source:
+def source_of(name: str, stack_trace: str | None, module: str | None = None) -> Source:
     """The node, at the innermost frame outside PyTorch. No folder of the exporter's machine is kept."""
     for path, line in reversed(_FRAME.findall(stack_trace or "")):
         path = path.replace("\\", "/")
         file = _LIBRARY.sub("", path) if _LIBRARY.match(path) else path.rpartition("/")[2]
         if not file.startswith(("torch/", "<")):
-            return Source(name, file, int(line))
-    return Source(name)
+            return Source(name, file, int(line), module)
+    return Source(name, module=module)
 
 
 @contextmanager

@@ -23,11 +23,17 @@ from doccc.ir.types import Array, DType
 
 @dataclass(frozen=True)
 class Source:
-    """A node of the user's model. The file's path is relative."""
+    """A node of the user's model. The file's path is relative. `module` is its place in a PyTorch model."""
 
     name: str
     file: str | None = None
     line: int | None = None
+    module: str | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What a directive may call it. PyTorch only numbers its nodes, so their modules say more."""
+        return (self.name, f"/{self.module}/{self.name}") if self.module else (self.name,)
 
 
 @dataclass(frozen=True)
@@ -128,7 +134,7 @@ class Region:
 
     @property
     def node_names(self) -> list[str]:
-        return list(dict.fromkeys(source.name for source in self.sources))
+        return list(dict.fromkeys(name for source in self.sources for name in source.names))
 
     def title(self, position: int) -> str:
         """How a message names the region, which lies at `position` in its program."""

@@ -6,12 +6,12 @@ from dataclasses import replace
 from doccc.ir.expr import Load
 from doccc.ir.program import Nest, Port, Program
 
-Apart = Callable[[str], bool]
-"""Whether the node of this name must share no kernel with another."""
+Apart = Callable[[tuple[str, ...]], bool]
+"""Whether the node with these names must share no kernel with another."""
 
 
 def nodes_apart(nest: Nest, apart: Apart) -> frozenset[str]:
-    return frozenset(source.name for source in nest.sources if apart(source.name))
+    return frozenset(source.name for source in nest.sources if apart(source.names))
 
 
 def boundaries(program: Program, apart: Apart) -> set[str]:

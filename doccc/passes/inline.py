@@ -11,7 +11,7 @@ from dataclasses import replace
 from doccc.ir.addressing import extents, volume
 from doccc.ir.expr import Const, Expr, Load
 from doccc.ir.index import is_nonnegative
-from doccc.ir.program import Nest, Program, merged_sources
+from doccc.ir.program import Nest, Program, Source, merged_sources
 from doccc.ir.transform import axes_for, inlined, map_loads, may_fault, reindex, result_of
 from doccc.ir.traversal import axes_in, postorder
 
@@ -41,11 +41,15 @@ def with_inlined(nest: Nest, producers: Mapping[str, Nest]) -> Nest:
 
 def _inline_views(nests: Iterable[Nest], ports: Set[str], tables: Set[str]) -> list[Nest]:
     views: dict[str, Nest] = {}
+    credited: dict[str, tuple[Source, ...]] = {}
     kept = []
     for original in nests:
         nest, name = with_inlined(original, views), original.buffer.name
+        credited[name] = nest.sources
         if name not in ports and name not in tables and is_free(nest):
-            views[name] = nest
+            # A node that ends in a view of its own result has done its work there, and not in the reader.
+            done = {source for read in nest.reads for source in credited.get(read.buffer.name, ())}
+            views[name] = replace(nest, sources=tuple(s for s in nest.sources if s not in done))
         elif name in tables:
             kept.append(nest)
         else:

@@ -38,15 +38,18 @@ def choose(
     if wish.recipe:
         require(wish.recipe in by_name, unknown_name("recipe", wish.recipe, by_name))
         return _completed(by_name[wish.recipe], region, chip, wish)
+    faults = []
     for default in filter(None, (recipe.default(region, chip) for recipe in recipes)):
         if wish == Wish():
             return default
         try:
             return _completed(type(default), region, chip, wish)
-        except Illegal:
+        except Illegal as fault:
+            faults.append(fault)
             if wish.parameters:  # a limit alone may be met by a plainer recipe
-                raise
-    require(wish == Wish(), f"no recipe can keep to {wish.max_registers} registers")
+                break
+    if faults:
+        raise faults[0]
     raise CompileError(f"no recipe suits the region of {', '.join(repr(s.name) for s in region.sources)}")
 
 

@@ -53,12 +53,12 @@ def directed(*entries):
     return {"region": list(entries)}
 
 
-def planned(model, *entries, target="cpu", arch=None, precision=None, dims=None):
-    """The plan for one architecture, with no compiler run."""
+def planned(model, *entries, target="cpu", arch=None, precision=None, dims=None, scheduled=True):
+    """The plan for one architecture, or else the canonical program, with no compiler run."""
     archs = (arch or {"cpu": "x86-64-v4", "cuda": "sm_90a"}[target],)
     directives = read_directives(directed(*entries))
     options = Options(target, precision, archs, ImportOptions(dims or {}), directives=directives)
     backend, imported = backend_for(options), import_model(model, None, options.importing)
     steering = steering_for(imported, options, backend)
-    (plan,) = backend.schedule(optimize(imported, backend, backend.multiply, steering=steering), steering)
-    return pack_constants(plan)
+    program = optimize(imported, backend, backend.multiply, steering=steering)
+    return pack_constants(backend.schedule(program, steering)[0]) if scheduled else program

@@ -15,7 +15,13 @@ from doccc.backend_cuda.recipes.common import (
     shared_copy,
     with_some,
 )
-from doccc.backend_cuda.recipes.limits import MOST_STAGES, check_shared_memory, tiles_bytes, words
+from doccc.backend_cuda.recipes.limits import (
+    MOST_STAGES,
+    check_matrix_registers,
+    check_shared_memory,
+    tiles_bytes,
+    words,
+)
 from doccc.backend_cuda.recipes.warp import instruction_for, staged_type
 from doccc.backend_cuda.team import WARP, CudaSchedule, Team
 from doccc.ir.addressing import volume
@@ -110,6 +116,7 @@ class Streaming(CudaSchedule):
         super().check(region, chip)
         attention = as_attention(region)
         assert attention
+        check_matrix_registers(attention.scores, self.max_registers)
         within("warps", self.warps, 1, 8)
         within("slabs", self.slabs, 1, 2)
         multiple("keys", self.keys, _HEAD_UNIT, 256)

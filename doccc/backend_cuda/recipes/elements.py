@@ -94,8 +94,8 @@ class Elements(CudaSchedule):
     def registers_needed(self, region: Region) -> int:
         """Jammed windows hold their sums, one row of their inputs, and the weights that they share."""
         taps = min(upper(volume(region.nests[0].over)), 9)
-        values = 2 * self.jam + 2 + taps if self.jam > 1 else 3 + taps // 3
-        return 12 + values * self.vector * words(region)
+        values = 2 * self.jam + 2 + taps if self.jam > 1 else 2 + 2 * taps // 3
+        return 12 + taps + values * self.vector * words(region)
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         nests = [_unrolled(nest) if _is_small_window(nest) else nest for nest in region.nests]

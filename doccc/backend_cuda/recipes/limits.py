@@ -13,6 +13,7 @@ from doccc.schedule.legality import Illegal, multiple, one_of, require
 VECTORS = (1, 2, 4, 8)
 MOST_STAGES = 12
 _WIDEST_TILE = 256
+_FEWEST_MATRIX_REGISTERS = 32
 _TILE_ALIGNMENT = 1024
 
 
@@ -26,6 +27,12 @@ def checked_contraction(region: Region) -> Contraction:
     if contraction is None:
         raise Illegal("it needs a contraction that is large enough for matrix tiles")
     return contraction
+
+
+def check_matrix_registers(contraction: Contraction, limit: int) -> None:
+    """ptxas spills whatever else does not fit, but not the operands of one instruction."""
+    is_enough = not limit or limit >= _FEWEST_MATRIX_REGISTERS or contraction.nest.multiply is None
+    require(is_enough, f"the tensor cores need at least {_FEWEST_MATRIX_REGISTERS} registers, not {limit}")
 
 
 def check_columns(region: Region, contraction: Contraction, columns: int) -> None:

@@ -28,6 +28,7 @@ from doccc.backend_cuda.recipes.limits import (
     MOST_STAGES,
     check_columns,
     check_epilogue_vector,
+    check_matrix_registers,
     check_shared_memory,
     checked_contraction,
     tiles_bytes,
@@ -127,6 +128,7 @@ class WarpTiles(CudaSchedule):
         super().check(region, chip)
         contraction = checked_contraction(region)
         size = staged_type(contraction.nest).size
+        check_matrix_registers(contraction, self.max_registers)
         within("warps", self.warps, 1, 16)
         within("slabs", self.slabs, 1, 4)
         check_columns(region, contraction, self.columns)

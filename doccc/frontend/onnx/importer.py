@@ -1,6 +1,7 @@
 """Walks an ONNX graph, inlining its functions."""
 
 import graphlib
+import re
 from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -139,7 +140,7 @@ class _Importer:
     def _run(self, nodes: Sequence[onnx.NodeProto], scope: _Scope, outputs: Sequence[str]) -> list[Value]:
         for node in _in_order(nodes):
             trace = next((p.value for p in node.metadata_props if p.key.endswith("stack_trace")), None)
-            source = scope.owner or diagnostics.source_of(scope.prefix + _name(node), trace)
+            source = scope.owner or diagnostics.source_of(scope.prefix + _name(node), trace, _module(node))
             with diagnostics.importing(self.graph, source, node.op_type):
                 results = self._call(_resolved(node, scope), [*map(scope.value, node.input)], scope, source)
                 require(not any(node.output[len(results) :]), f"it has only {len(results)} outputs")
@@ -186,6 +187,13 @@ class _Importer:
             for own, name in zip(function.output, node.output, strict=False)
         ]
         return self._run(function.node, scope, wanted)
+
+
+def _module(node: onnx.NodeProto) -> str | None:
+    """PyTorch's exporter lists the paths of the modules around a node, and then the node's own name."""
+    scopes = next((p.value for p in node.metadata_props if p.key.endswith("name_scopes")), "")
+    paths: list[str] = re.findall(r"'([^']*)'", scopes)
+    return paths[-2] if len(paths) > 1 else None
 
 
 def _name(node: onnx.NodeProto) -> str:

@@ -169,7 +169,8 @@ class _Importer:
                 values[node] = getattr(module, node.target)
             elif node.op == "call_function" and node in live:
                 args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
-                source = diagnostics.source_of(node.name, node.meta.get("stack_trace"))
+                paths = [None, *(path for path, _ in node.meta.get("nn_module_stack", {}).values())]
+                source = diagnostics.source_of(node.name, node.meta.get("stack_trace"), paths[-1])
                 with diagnostics.importing(self.graph, source, _name(node.target)):
                     values[node] = self._call(node, args, kwargs)
         return torch.fx.map_arg(module.graph.output_node().args[0], values.__getitem__)
