@@ -1,4 +1,4 @@
-"""Eleven of NPBench's kernels in float64: compiled from PyTorch, checked and timed beside NumPy.
+"""Twelve of NPBench's kernels in float64: compiled from PyTorch, checked and timed beside NumPy.
 
 Each is written once from its mathematical definition, over either library. Every array is a run-time operand.
 """
@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import tables
 from accuracy import Array, relative_error
+from adi import adi
 
 ALPHA, BETA = 1.5, 1.2
 TOLERANCE = 1e-12
@@ -99,6 +100,7 @@ class Kernel:
 KERNELS = {
     kernel.function.__name__: kernel
     for kernel in (
+        Kernel(adi, [(200, 200)]),
         Kernel(atax, [(10000, 12500), (12500,)]),
         Kernel(gemm, [(2500, 3000), (3000, 2750), (2500, 2750)]),
         Kernel(gemver, [(3000, 3000), *[(3000,)] * 8]),
