@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 
 from doccc.ir.addressing import mean_stride, ravel
-from doccc.ir.expr import Buffer, Expr, Load, Space
+from doccc.ir.expr import Buffer, Expr, Gather, Load, Space
 from doccc.ir.index import Axis, Index, Quotient, Remainder, axes_of, upper
 from doccc.ir.program import Nest, Program, Region, Remark
 from doccc.ir.transform import map_accesses
@@ -50,7 +50,13 @@ def axis_order(region: Region) -> list[Axis]:
     leading = {contraction.left} if contraction else set()
     loads.sort(key=lambda read: (read not in leading, -len(axes_of(read.address)), -upper(read.buffer.size)))
     stores = [ravel(nest.indices, nest.buffer.shape) for nest in region.nests if not nest.buffer.is_private]
-    addresses = [*(read.address for read in loads), *stores]
+    tables = (read for nest in region.nests for read in nest.reads if isinstance(read, Gather))
+    rows = (ravel(read.indices, read.buffer.shape) for read in tables)
+    # Where whole rows are gathered, they come before the positions, which would put them across the grain.
+    dense = [row for row in rows if not contraction and any(mean_stride(row, a) == 1 for a in axes_of(row))]
+    widest = max(map(len, map(axes_of, dense)), default=0)
+    wider = sum(len(axes_of(read.address)) > widest for read in loads)
+    addresses = [*(r.address for r in loads[:wider]), *dense, *(r.address for r in loads[wider:]), *stores]
 
     def strides(axis: Axis) -> list[float]:
         # An axis that an address does not use goes outside those that it does.
