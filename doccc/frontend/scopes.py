@@ -12,7 +12,7 @@ from typing import TypeAlias
 from doccc.ir.addressing import atoms_of, extents
 from doccc.ir.control import Block, Branch, Define, Repeat, Step, Window, map_blocks, scalar_of
 from doccc.ir.expr import Buffer, Const, Gather, Load, Space
-from doccc.ir.index import Dim, Index
+from doccc.ir.index import Dim, Index, is_nonnegative
 from doccc.ir.program import Nest
 from doccc.ir.transform import indices_of, may_fault, replace_buffers, result_of
 
@@ -21,7 +21,7 @@ from doccc.ir.transform import indices_of, may_fault, replace_buffers, result_of
 class Scope:
     """The model itself, a loop's body or a branch's arm: the names of its nests, and the steps among them."""
 
-    is_loop: bool = False
+    remaining: Index | None = None  # in a loop, how many iterations may follow this one
     items: list[str | Construct] = field(default_factory=list)
     checks: list[Construct] = field(default_factory=list)
     positions: dict[str, Buffer] = field(default_factory=dict)  # of the true elements of masks, by name
@@ -67,6 +67,11 @@ class Scopes:
         """Says that the things have their values only in the current scope."""
         self._depths.update(dict.fromkeys(things, self.depth))
 
+    def proves(self, *conditions: Index) -> bool:
+        """Whether none of the indices is negative here, where each counter is below its loop's count."""
+        known = [0, *(scope.remaining for scope in self._open if scope.remaining is not None)]
+        return all(any(is_nonnegative(condition - fact) for fact in known) for condition in conditions)
+
     def is_visible(self, sizes: Iterable[Index]) -> bool:
         return all(self._depths.get(dim, 0) <= self.depth for dim in _dims_in(sizes))
 
@@ -75,7 +80,7 @@ class Scopes:
         depth = self.depth
         if depth and not (stays or may_fault(nest)):
             needed = max((self._depths.get(thing, 0) for thing in _operands(nest)), default=0)
-            while depth > needed and self._open[depth].is_loop:
+            while depth > needed and self._open[depth].remaining is not None:
                 depth -= 1
         self._depths[nest.buffer.name] = depth
         self._open[depth].items.append(nest.buffer.name)

@@ -19,7 +19,7 @@ from doccc.ir.control import (
     scalar_of,
 )
 from doccc.ir.expr import Buffer, Gather, Load, Space
-from doccc.ir.index import Atom, Axis, Dim, Index, axes_of, is_nonnegative, upper
+from doccc.ir.index import Atom, Axis, Dim, Index, axes_of, bounds, is_nonnegative, upper
 from doccc.ir.program import Loop, Nest, Program, Region, Stmt, Tile
 from doccc.ir.transform import indices_of
 from doccc.ir.types import DType
@@ -153,6 +153,7 @@ def _structural_fault(
 
 
 def _bounds_fault(nest: Nest, assumed: Guard) -> str | None:
+    assumed += tuple(extent - 1 for extent in extents(nest.all_axes) if bounds(extent)[0] < 1)
     for access in (*nest.reads, nest):
         guard = assumed + nest.guard + (access.guard if isinstance(access, Load) else ())
         guard += (access.limit - 1,) if isinstance(access, Gather) else ()  # an empty table is a fault

@@ -85,11 +85,12 @@ def region_profile(
     seconds: float,
     peaks: Peaks | Unknown,
 ) -> RegionProfile:
-    flops, size = value_of(listing.flops, dims), value_of(listing.bytes, dims)
+    runs = 1 if listing.runs is None else value_of(listing.runs, dims)
+    flops, size = runs * value_of(listing.flops, dims), runs * value_of(listing.bytes, dims)
     bound: Literal["arithmetic", "memory"] | None = None
     of_peak = None
     if isinstance(peaks, Peaks):
         computing, moving = flops / peaks.flops_per_second[listing.arithmetic], size / peaks.bytes_per_second
         bound = "arithmetic" if computing > moving else "memory"
-        of_peak = max(computing, moving) / seconds if seconds else None
+        of_peak = max(computing, moving) / seconds if seconds and listing.runs is not None else None
     return RegionProfile(record["id"], record["kind"], record["nodes"], seconds, flops, size, bound, of_peak)

@@ -23,7 +23,8 @@ class KernelListing(msgspec.Struct, frozen=True):
 class RegionListing(msgspec.Struct, frozen=True):
     """`kernels` are positions among the appendix's. `arithmetic` is the type that it multiplies in.
 
-    `places` has, for each of its outputs, the home and the offset on each architecture.
+    `places` has, for each of its outputs, the home and the offset on each architecture. The work is that
+    of one run, and `runs` is how many a call makes, or None where the data decide that or its size.
     """
 
     canonical: str
@@ -32,6 +33,7 @@ class RegionListing(msgspec.Struct, frozen=True):
     flops: Formula
     bytes: Formula
     places: list[list[tuple[str, int]]]
+    runs: Formula | None = 1
 
 
 class _Versioned(msgspec.Struct, frozen=True):

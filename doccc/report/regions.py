@@ -3,15 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from doccc.codegen.backend import Account, Objects
 from doccc.codegen.launches import Kernel
 from doccc.codegen.memory import MemoryPlan
 from doccc.directives.steering import Steering
+from doccc.ir.control import streams_in
 from doccc.ir.expr import Buffer, Load
-from doccc.ir.index import Dim
 from doccc.ir.printer import region_text
 from doccc.ir.program import Program, Region, Remark, Source
 from doccc.options import Options
@@ -62,7 +62,7 @@ def describe_build(
 ) -> tuple[dict[str, Any], bytes]:
     """The report and the packed appendix. `program` holds the canonical regions."""
     entries = _entries(program, plans, objects.accounts)
-    appendix = _appendix(entries, program.signature.dims, objects.memory, options)
+    appendix = _appendix(entries, program, objects.memory, options)
     dims = {dim.name: [dim.low, dim.high] for dim in program.signature.dims}
     report = {
         "version": REPORT_VERSION,
@@ -113,8 +113,9 @@ def _region(entry: _Entry, listing: RegionListing, dims: Mapping[str, list[int]]
 
 
 def _appendix(
-    entries: Sequence[_Entry], dims: Sequence[Dim], memory: Sequence[MemoryPlan], options: Options
+    entries: Sequence[_Entry], program: Program, memory: Sequence[MemoryPlan], options: Options
 ) -> Appendix:
+    dims, runs, loops = program.signature.dims, work.runs(program), streams_in(program.steps)
     positions: dict[tuple[str, str], int] = {}
     kernels: list[KernelListing] = []
 
@@ -134,9 +135,12 @@ def _appendix(
             canonical=region_text(entry.region),
             kernels=[position_of(account) for variant in entry.variants for account in variant.accounts],
             arithmetic=str(work.arithmetic(entry.region, entry.kind)),
-            flops=work.operations(entry.region, dims),
-            bytes=work.traffic(entry.region, entry.kind, dims),
+            flops=work.over_chunks(partial(work.operations, entry.region), dims, loops.get(entry.id)),
+            bytes=work.over_chunks(
+                partial(work.traffic, entry.region, entry.kind), dims, loops.get(entry.id)
+            ),
             places=[[_place(plan, buffer) for plan in memory] for buffer in entry.region.outputs],
+            runs=runs[entry.id],
         )
         for entry in entries
     ]

@@ -4,14 +4,15 @@ A schedule may do more: it pads tiles and reads operands again. Winograd's recip
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from doccc.codegen.formulas import formula_of
 from doccc.ir.addressing import atoms_of, volume
+from doccc.ir.control import Block, Branch, Repeat, Step, Stream, streams_in
 from doccc.ir.expr import Apply, Expr, Space
 from doccc.ir.index import Atom, Axis, Dim, Index, axes_of, substitute
 from doccc.ir.operations import Op
-from doccc.ir.program import Region
+from doccc.ir.program import Program, Region
 from doccc.ir.traversal import axes_in, indices_in, postorder
 from doccc.ir.types import DType
 from doccc.passes.classify import Kind
@@ -53,6 +54,48 @@ def traffic(region: Region, kind: Kind, dims: Sequence[Dim]) -> Formula:
     )
     stores = (_formula(buffer.size * buffer.dtype.size, dims) for buffer in region.outputs)
     return _sum((*loads, *stores))
+
+
+def over_chunks(
+    measure: Callable[[Sequence[Dim]], Formula], dims: Sequence[Dim], loop: Stream | None
+) -> Formula:
+    """What `measure` gives for a region, summed over the chunks of its stream loop if it has one."""
+    if loop is None:
+        return measure(dims)
+    name, each = loop.counter.name, measure((*dims, loop.counter))
+
+    def at(chunk: Formula, formula: Formula) -> Formula:
+        if isinstance(formula, list):
+            return [formula[0], *(at(chunk, operand) for operand in formula[1:])]
+        return chunk if formula == name else formula
+
+    count = _formula(loop.count, dims)
+    before_last: Formula = ["max", ["+", count, -1], 0]  # those chunks are all alike
+    return ["+", ["*", before_last, at(0, each)], ["*", ["min", count, 1], at(before_last, each)]]
+
+
+def runs(program: Program) -> list[Formula | None]:
+    """How often a call runs each region. None where the data decide that, or the region's size.
+
+    All the chunks of a stream loop make one run.
+    """
+    chunks = {loop.counter for loop in streams_in(program.steps).values()}
+    found = set(program.signature.inner_dims) - chunks
+
+    def counts(steps: Iterable[Step], count: Index | None) -> Iterator[Index | None]:
+        for step in steps:
+            if isinstance(step, Block):
+                sizes = (volume(program.regions[n].nests[0].all_axes) for n in step.regions)
+                yield from (count if found.isdisjoint(atoms_of(size)) else None for size in sizes)
+            elif isinstance(step, Branch):
+                yield from counts(step.then + step.otherwise, None)
+            elif isinstance(step, Stream):
+                yield from counts(step.body, count)
+            elif isinstance(step, Repeat):
+                is_known = not (step.condition or program.signature.is_found(step.count))
+                yield from counts(step.body, count * step.count if is_known and count else None)
+
+    return [None if count is None else formula_of(count) for count in counts(program.steps, 1)]
 
 
 def arithmetic(region: Region, kind: Kind) -> DType:

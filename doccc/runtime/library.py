@@ -83,15 +83,14 @@ class Context:
             raise library.error(status)
         self._library = library
         self._handle = created[0]
-        self._call: Any = ffi.new("doccc_call *", {"size": ffi.sizeof("doccc_call")})
         # Room for the shape of each output that the data size, and NULL for the others.
         self._shapes = [
             ffi.new("int64_t[]", len(tensor.shape)) if tensor.is_bounded else ffi.NULL
             for tensor in library.signature.outputs
         ]
-        if any(self._shapes):
-            self._shape_table = ffi.new("int64_t *[]", self._shapes)
-            self._call.output_shapes = self._shape_table
+        self._shape_table = ffi.new("int64_t *[]", self._shapes) if any(self._shapes) else ffi.NULL
+        fields = {"size": ffi.sizeof("doccc_call"), "output_shapes": self._shape_table}
+        self._call: Any = ffi.new("doccc_call *", fields)
         self._turn = threading.Lock()  # any thread may synchronize, while another makes a call
         # Not at exit, when another thread may still be inside a call.
         weakref.finalize(self, _destroy, library, self._handle).atexit = False

@@ -118,7 +118,7 @@ class Model:
         return f"<doccc.Model {str(self.path)!r} for {self.target}{', closed' * self._closed}>"
 
     def _time_regions(self, *inputs: Any, repeats: int = 20) -> list[float]:
-        """The seconds that one run of each region takes, in the order of the report."""
+        """The seconds that each region takes in one call, in the order of the report."""
         seconds: list[float] = []
 
         def time(

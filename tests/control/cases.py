@@ -12,6 +12,7 @@ from torch._higher_order_ops.map import map as map_over
 from torch._higher_order_ops.scan import scan
 
 from doccc.frontend.torch.call import array_of
+from doccc.frontend.torch.exporting import exported
 from tests.frontend.support import draw, onnx_runtime, parse
 from tests.frontend.torch_support import Function, normal
 
@@ -20,7 +21,6 @@ from tests.frontend.torch_support import Function, normal
 class Case:
     model: object
     runs: list  # of (inputs, expected outputs)
-    examples: object = None
     dims: dict = field(default_factory=dict)
 
 
@@ -39,7 +39,7 @@ def torch_case(module, *feeds):
     with torch.no_grad():
         results = [torch.utils._pytree.tree_leaves(module.eval()(*feed)) for feed in feeds]
     runs = [([*map(array_of, feed)], [*map(array_of, ys)]) for feed, ys in zip(feeds, results, strict=True)]
-    return Case(module, runs, feeds[0])
+    return Case(exported(module, feeds[0]), runs)
 
 
 COUNTED = """(float[T, B, 6] x, float[B, 6] a, float[B, 6] b, float[6, 6] w) => (first, second, ys, sums) {
@@ -108,7 +108,8 @@ DETECTIONS = """(float[2, 150, 4] boxes, float[2, 3, 150] scores, int64[1] most,
     overlap = Constant <value_floats = [0.1]> ()
     picks = NonMaxSuppression(boxes, scores, most, overlap, least)
     k = Constant <value_ints = [7]> ()
-    rounded = Round(scores)
+    rows = Flatten <axis = 0> (scores)
+    rounded = Round(rows)
     values, places = TopK(rounded, k)
 }"""
 

@@ -13,7 +13,7 @@ from tests.frontend.support import assert_same, imported
 @pytest.mark.parametrize("name", NAMES)
 def test_the_interpreter_agrees_and_the_text_reads_back(name):
     chosen = case(name)
-    program = imported(chosen.model, chosen.examples, dims=chosen.dims)
+    program = imported(chosen.model, dims=chosen.dims)
     assert parse(program_text(program)) == program
     for inputs, expected in chosen.runs:
         assert_same(run(program, inputs), expected)
@@ -21,7 +21,7 @@ def test_the_interpreter_agrees_and_the_text_reads_back(name):
 
 def assert_library_agrees(name, **options):
     chosen = case(name)
-    with doccc.compile(chosen.model, chosen.examples, dims=chosen.dims, precision="fp32", **options) as model:
+    with doccc.compile(chosen.model, dims=chosen.dims, precision="fp32", **options) as model:
         for inputs, expected in [*chosen.runs, chosen.runs[0]]:
             assert_same(model(*inputs), expected)
 

@@ -121,12 +121,12 @@ def test_an_ill_formed_graph_is_an_input_error(body, message):
 
 
 def test_all_unsupported_operators_are_listed_at_once():
-    model = parse("(float[3] x) => (y) { a = NonZero(x) b = NonZero(x) c = local.Magic(x) y = Det(c) }")
+    model = parse("(float[3] x) => (y) { a = Bernoulli(x) b = Bernoulli(x) c = local.Magic(x) y = Det(c) }")
     with pytest.raises(InputError) as caught:
         imported(model)
     assert str(caught.value).splitlines()[1:] == [
+        "  Bernoulli (it is random): 'a', 'b'",
         "  Det (it needs a factorization): 'y'",
-        "  NonZero (the data decide its size): 'a', 'b'",
         "  local.Magic: 'c'",
     ]
 

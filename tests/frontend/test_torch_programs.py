@@ -129,12 +129,8 @@ def test_every_alias_sees_a_write(function):
         (torch.nn.Dropout(), r"eval\(\)"),
         (torch.nn.BatchNorm1d(4), r"eval\(\)"),
         (
-            Function(lambda x: (x.sort(), x.nonzero(), torch.rand_like(x))),
-            r"(?s)nonzero.*rand_like.*sort \(it sorts",
-        ),
-        (
-            Function(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))),
-            r"cond \(it is control flow",
+            Function(lambda x: (x.repeat_interleave(x[0].long(), 1), torch.rand_like(x))),
+            r"(?s)rand_like \(it is random.*repeat_interleave.Tensor \(nothing bounds its size",
         ),
         (Function(lambda x: x if x.sum() > 0 else -x), "could not trace"),
     ],

@@ -38,8 +38,9 @@ def loop(
     The state lies in two slots that take turns, so an iteration copies nothing. Where it is stacked too,
     the stack itself holds it.
     """
-    count, scope = maximum(count, 0), Scope(is_loop=True)
+    count = maximum(count, 0)
     counter = graph.counter(max(upper(count) - 1, 0))
+    scope = Scope(remaining=count - 1 - counter)
     current = [Tensor(graph, graph.buffer(x.shape, x.dtype)) for x in state]
     with graph.scopes.inside(scope):
         graph.scopes.bind(counter, *(x.buffer.name for x in current))
@@ -149,13 +150,8 @@ def scan(
     for x in sequences:
         require_equal(x.shape[0], count, f"it scans {text(count)} and {text(x.shape[0])} elements together")
     return loop(
-        sequences[0].graph, count, state, lambda n, old: body(old, [element(x, n) for x in sequences])
+        sequences[0].graph, count, state, lambda n, old: body(old, [views.select(x, 0, n) for x in sequences])
     )
-
-
-def element(x: Tensor, position: Index) -> Tensor:
-    """`x[position]`, where a loop keeps the position inside the axis although its range alone would not."""
-    return x.graph.map(x.shape[1:], lambda i: x[(position, *i)], x.dtype)
 
 
 def branch(

@@ -8,6 +8,7 @@ from doccc.frontend.sizes import axis_of, is_empty, replaced
 from doccc.ir.expr import Expr, apply, where
 from doccc.ir.index import Index, ceil_div, upper
 from doccc.ir.operations import Op, identity
+from doccc.ir.types import DType
 
 _LONGEST_DIRECT = 64
 _BLOCK = 16
@@ -25,36 +26,35 @@ def _running(combiner: Op, x: Tensor, axis: int, lag: int) -> Tensor:
     """Each element combines its block up to itself with the running total of the blocks before."""
     graph, length, neutral = x.graph, x.shape[axis], identity(combiner, x.dtype)
 
-    def element(i: Point, position: Index, last: Index) -> Expr:
-        return x.load(replaced(i, axis, position), [last - position], neutral)
+    def element(point: Point, position: Index) -> Expr:
+        return x.load(replaced(point, axis, position), [length - 1 - position], neutral)
+
+    def up_to(last: Index, position: Index, value: Expr) -> Expr:
+        """A choice rather than a guard, so that the load is the same for a whole vector of results."""
+        is_due = scalar.less_equal(scalar.number(position + lag, DType.I32), scalar.number(last, DType.I32))
+        return where(is_due, value, neutral)
 
     if upper(length) <= _LONGEST_DIRECT:
         return graph.reduce(
-            combiner, x.shape, [length], lambda i, r: element(i, r[0], i[axis] - lag), x.dtype
+            combiner, x.shape, [length], lambda i, r: up_to(i[axis], r[0], element(i, r[0])), x.dtype
         )
 
     def in_block(i: Point, r: Point) -> Expr:
-        position, last = i[axis] * _BLOCK + r[0], i[axis + 1] - lag
-        return x.load(
-            replaced(replaced(i, axis + 1), axis, position), [last - r[0], length - 1 - position], neutral
-        )
+        return element(i, i[axis] * _BLOCK + r[0])
+
+    def in_part(i: Point, r: Point) -> Expr:
+        return up_to(i[axis + 1], r[0], in_block(replaced(i, axis + 1), r))
 
     blocks = ceil_div(length, _BLOCK)
-    totals = graph.reduce(
-        combiner,
-        replaced(x.shape, axis, blocks),
-        [_BLOCK],
-        lambda i, r: element(i, i[axis] * _BLOCK + r[0], length - 1),
-        x.dtype,
-    )
+    totals = graph.reduce(combiner, replaced(x.shape, axis, blocks), [_BLOCK], in_block, x.dtype)
     before = _running(combiner, totals, axis, 1)
-    parts = graph.reduce(combiner, replaced(x.shape, axis, blocks, _BLOCK), [_BLOCK], in_block, x.dtype)
+    parts = graph.reduce(combiner, replaced(x.shape, axis, blocks, _BLOCK), [_BLOCK], in_part, x.dtype)
     whole = combine(combiner, views.unsqueeze(before, [axis + 1]), parts)
     return views.strided(views.flatten(whole, axis, axis + 1), axis, 0, length)
 
 
 def within_groups(combiner: Op, x: Tensor, keys: Tensor, axis: int) -> Tensor:
-    """Running totals that start again wherever the sorted `keys` change. These broadcast along other axes."""
+    """Running totals that start again wherever the sorted `keys` change. These may broadcast."""
     neutral, reach = identity(combiner, x.dtype), 1
 
     def reaching(old: Tensor, stride: int) -> Tensor:

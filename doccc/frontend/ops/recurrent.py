@@ -24,7 +24,7 @@ def run(
 
     def body(counter: Index, old: list[Tensor]) -> control.Iteration:
         time = steps - 1 - counter if reverse else counter
-        new = cell(control.element(projected, time), old)
+        new = cell(views.select(projected, 0, time), old)
         if limits is None:
             return control.Iteration(new, new[:1])
         is_active = pointwise(lambda limit: scalar.less(index_value(time), limit), limits)

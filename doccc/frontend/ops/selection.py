@@ -97,10 +97,10 @@ def _lexical_order(columns: Tensor) -> Tensor:
     """The order of a matrix's columns: a stable sort by each row in turn, from the last."""
     rows, length = columns.shape
     if rows == 1:
-        return sorting.sort(control.element(columns, 0), 0)[1]
+        return sorting.sort(views.select(columns, 0, 0), 0)[1]
 
     def body(counter: Index, state: list[Tensor]) -> control.Iteration:
-        row = indexing.take(control.element(columns, rows - 1 - counter), state[0], 0)
+        row = indexing.take(views.select(columns, 0, rows - 1 - counter), state[0], 0)
         return control.Iteration([indexing.take(state[0], sorting.sort(row, 0)[1], 0)])
 
     return control.loop(columns.graph, rows, [indexing.iota(columns, length)], body)[0][0]

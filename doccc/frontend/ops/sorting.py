@@ -4,11 +4,12 @@ Short runs are sorted by counting, and then merged in pairs. Each element of a m
 binary search, so a merge is one kernel with no order among its points.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from doccc.frontend.graph import Point, Tensor
+from doccc.frontend.graph import Point, Tensor, pointwise
 from doccc.frontend.ops import scalar, views
 from doccc.frontend.sizes import axis_of, equal, is_empty, replaced, require, text
 from doccc.ir.expr import Expr, cast, const, holds, index_value, where
@@ -18,6 +19,8 @@ from doccc.ir.types import DType
 
 _LONGEST_COUNTED = 128
 _FIRST_RUN = 32
+_SHORTEST_SIFTED = 512
+_LEAST_SIFTED_BLOCK = 4
 
 Order: TypeAlias = Callable[[Expr, Expr], Expr]
 """Whether the first value goes strictly before the second."""
@@ -74,14 +77,53 @@ def sort(x: Tensor, axis: int, order: Order = ascending, count: Index | None = N
     require(is_possible, f"it cannot take {text(count)} of {text(length)} elements")
     if is_empty(shape := replaced(x.shape, axis, count)):
         return x.graph.full(shape, 0, x.dtype), x.graph.full(shape, 0, DType.I64)
-    run = length if upper(length) <= _LONGEST_COUNTED else _FIRST_RUN
-    runs = _counted(views.swap(x, axis, -1), run, count, order)
+    last = views.swap(x, axis, -1)
+    # Without axes of size one, a merge's search and its gathers are one kernel.
+    rows = views.reshape(last, [*(size for size in last.shape[:-1] if size != 1), length])
+    is_few = upper(length) >= max(_SHORTEST_SIFTED, upper(count) * _LEAST_SIFTED_BLOCK**2)
+    results = (_sifted if is_few else _merged)(rows, order, count)
+    keys, places = (views.swap(views.reshape(y, (*last.shape[:-1], count)), axis, -1) for y in results)
+    return keys, places
+
+
+def _merged(x: Tensor, order: Order, count: Index) -> tuple[Tensor, Tensor]:
+    length = x.shape[-1]
+    runs = _counted(x, length if upper(length) <= _LONGEST_COUNTED else _FIRST_RUN, count, order)
     while upper(runs.run) < upper(length):
         runs = runs.merged(order)
-    keys, places = (
-        views.swap(views.strided(y, x.rank - 1, 0, count), axis, -1) for y in (runs.keys, runs.places)
-    )
-    return keys, places
+    return views.strided(runs.keys, x.rank - 1, 0, count), views.strided(runs.places, x.rank - 1, 0, count)
+
+
+def _sifted(x: Tensor, order: Order, count: Index) -> tuple[Tensor, Tensor]:
+    """The best `count` elements lie in the `count` blocks with the best leaders, so only those are sorted."""
+    graph, (*rows, length) = x.graph, x.shape
+    size = 1 << (upper(length) // upper(count)).bit_length() // 2
+    blocks = ceil_div(length, size)
+    worst = x.dtype.lowest if order is descending else math.nan if x.dtype.is_float else x.dtype.highest
+
+    def over_blocks(combiner: Op, value: Callable[[Expr], Expr], dtype: DType) -> Tensor:
+        def element(i: Point, r: Point) -> Expr:
+            position = i[-1] * size + r[0]
+            return value(x.load((*i[:-1], position), [length - 1 - position], worst))
+
+        return graph.reduce(combiner, (*rows, blocks), [size], element, dtype)
+
+    if order is descending or not x.dtype.is_float:
+        leaders = over_blocks(Op.MAX if order is descending else Op.MIN, lambda value: value, x.dtype)
+    else:  # MIN would pick a NaN, which leads only where there is nothing else.
+        least = over_blocks(Op.MIN, lambda value: where(scalar.is_nan(value), math.inf, value), x.dtype)
+        leaders = pointwise(where, over_blocks(Op.MIN, scalar.is_nan, DType.BOOL), math.nan, least)
+    # Back in their own order, so that equal elements keep theirs, and what pads the last block comes last.
+    kept = minimum(count, blocks)
+    chosen, _ = _merged(_merged(leaders, order, kept)[1], ascending, kept)
+    origins = graph.map((*rows, kept, size), lambda i: chosen[i[:-1]] * size + index_value(i[-1]), DType.I64)
+    origins = views.flatten(origins, -2)
+
+    def candidate(i: Point) -> Expr:
+        return where(scalar.less(origins[i], index_value(length)), at(x, i, origins[i]), worst)
+
+    keys, places = _merged(graph.map(origins.shape, candidate, x.dtype), order, count)
+    return keys, _taken(origins, places)
 
 
 @dataclass(frozen=True)
@@ -120,15 +162,13 @@ class _Runs:
                 scalar.either(scalar.less_equal(left_count, taken), is_right), right + other, left + taken
             )
 
-        sources = graph.map((*self.keys.shape[:-1], pairs, new), source, DType.I64)
+        sources = views.flatten(graph.map((*self.keys.shape[:-1], pairs, new), source, DType.I64), -2)
         keys, places = (_taken(x, sources) for x in (self.keys, self.places))
         return _Runs(keys, places, self.length, run, self.wanted)
 
 
 def _taken(x: Tensor, sources: Tensor) -> Tensor:
-    """`sources` has one axis for the runs and one within them, and the result joins the two."""
-    taken = x.graph.map(sources.shape, lambda i: at(x, i[:-1], sources[i]), x.dtype)
-    return views.flatten(taken, -2)
+    return x.graph.map(sources.shape, lambda i: at(x, i, sources[i]), x.dtype)
 
 
 def _counted(x: Tensor, run: Index, wanted: Index, order: Order) -> _Runs:
@@ -153,4 +193,5 @@ def _counted(x: Tensor, run: Index, wanted: Index, order: Order) -> _Runs:
 
     found = graph.reduce(Op.MIN, (*rows, runs, minimum(run, wanted)), [run], position, DType.I32)
     places = graph.map(found.shape, lambda i: cast(found[i], DType.I64) + index_value(i[-2] * run), DType.I64)
-    return _Runs(_taken(x, places), views.flatten(places, -2), length, run, wanted)
+    places = views.flatten(places, -2)
+    return _Runs(_taken(x, places), places, length, run, wanted)

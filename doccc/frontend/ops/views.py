@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from doccc.errors import InputError
 from doccc.frontend.graph import Graph, Point, Tensor
 from doccc.frontend.sizes import (
     Shape,
@@ -126,20 +127,23 @@ def slice_bounds(size: Index, start: Index, stop: Index, step: int) -> tuple[Ind
 
 def sliced(x: Tensor, axis: int, start: Index, stop: Index, step: int = 1) -> Tensor:
     axis = axis_of(axis, x.rank)
+    if step == 1 and x.graph.scopes.proves(start, stop - start, x.shape[axis] - stop):
+        return strided(x, axis, start, stop - start)
     start, count = slice_bounds(x.shape[axis], start, stop, step)
     return strided(x, axis, start, count, step if count != 1 else 1)
 
 
-def is_position(size: Index, index: Index) -> bool:
-    """Whether `index`, which counts from the end if negative, exists at every value of the dimensions."""
-    return not within([index], [size]) or not within([index + size], [size])
+def position_of(x: Tensor, axis: int, index: Index) -> Index | None:
+    """`index`, which may count from the end; None unless it exists at every value of the dimensions."""
+    size = x.shape[axis]
+    return next((at for at in (index, index + size) if x.graph.scopes.proves(at, size - 1 - at)), None)
 
 
 def select(x: Tensor, axis: int, index: Index) -> Tensor:
     axis = axis_of(axis, x.rank)
-    size = x.shape[axis]
-    require(is_position(size, index), f"the index {text(index)} may lie outside an axis of size {text(size)}")
-    position = index + size if is_negative(index) else index
+    position = position_of(x, axis, index)
+    if position is None:
+        raise InputError(f"the index {text(index)} may lie outside an axis of size {text(x.shape[axis])}")
     return x.graph.map(replaced(x.shape, axis), lambda i: x[(*i[:axis], position, *i[axis:])], x.dtype)
 
 

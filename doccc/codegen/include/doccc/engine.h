@@ -53,7 +53,7 @@ int synchronize_engine(Engine* engine);
 // The library may be unloaded after its last engine is destroyed, so no thread of its own may outlive that.
 void destroy_engine(Engine* engine);
 
-// Writes the seconds that one run of each region takes, in the order of the report.
+// Writes the seconds that each region takes in one call, over all its runs, in the order of the report.
 int time_regions(Engine* engine, const Call& call, int repeats, double* seconds);
 
 int peek_engine(Engine* engine, const Call& call, const Peek& peek);

@@ -168,7 +168,7 @@ def _space_to_depth(node: Node, x: Tensor) -> Tensor:
 def _gather(node: Node, x: Tensor, indices: Tensor) -> Tensor:
     axis = axis_of(node.get("axis"), x.rank)
     position = node.graph.sizes(indices) if indices.rank == 0 else None
-    if position is not None and views.is_position(x.shape[axis], position[0]):
+    if position is not None and views.position_of(x, axis, position[0]) is not None:
         return views.select(x, axis, position[0])
     return indexing.take(x, indexing.wrapped(indices, x.shape[axis]), axis)
 

@@ -8,7 +8,7 @@ from doccc.frontend.graph import Point, Tensor, pointwise
 from doccc.frontend.ops import indexing, prefix, scalar, selection, views
 from doccc.frontend.sizes import axis_of
 from doccc.frontend.torch.call import Call, Scalar, promoted_type, translates
-from doccc.ir.addressing import within
+from doccc.ir.addressing import atoms_of, within
 from doccc.ir.expr import Expr, cast, holds, where
 from doccc.ir.index import Index
 from doccc.ir.operations import Op, identity
@@ -21,6 +21,16 @@ translates("embedding")(lambda call, table, indices, *_: indexing.take(table, in
 def _gather(call: Call, x: Tensor, dim: int, indices: Tensor, sparse_grad: bool = False) -> Tensor:
     table, positions = (t if t.rank else views.flatten(t) for t in (x, indices))
     return views.reshape(indexing.take_along(table, positions, dim), indices.shape)
+
+
+@translates("select.int")
+def _select(call: Call, x: Tensor, dim: int, index: Index | Tensor) -> Tensor:
+    """An index that the data decide, or that picks from as many as they do, is checked as the model runs."""
+    if not isinstance(index, Tensor):
+        is_found = any(atom in x.graph.inner_dims for atom in atoms_of(index, x.shape[dim]))
+        if not is_found or views.position_of(x, dim, index) is not None:
+            return views.select(x, dim, index)
+    return indexing.take(x, indexing.wrapped(call.tensor(index, DType.I64), x.shape[dim]), dim)
 
 
 @translates("index_select")
