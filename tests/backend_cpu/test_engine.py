@@ -11,6 +11,7 @@ import pytest
 
 import doccc
 from doccc.backend_cpu.backend import INCLUDE
+from doccc.codegen import toolchain
 from tests.backend_cpu.cases import FILTERS, SAMPLE
 from tests.backend_cpu.support import build_client, on_x86, outputs_of, run_client
 from tests.backend_cuda.cases import combined, errors_over
@@ -75,7 +76,12 @@ def quota_reader(tmp_path_factory):
     program = tmp_path_factory.mktemp("quota") / "quota"
     source = """#include "doccc/cpu/system.h"
         int main(int, char** arguments) { return doccc::within_quotas(64, arguments[1], arguments[2]); }"""
-    subprocess.run(["g++", f"-I{INCLUDE}", "-xc++", "-", "-o", program], input=source, text=True, check=True)
+    subprocess.run(
+        ["g++", f"-I{INCLUDE}", f"-I{toolchain.INCLUDE}", "-xc++", "-", "-o", program],
+        input=source,
+        text=True,
+        check=True,
+    )
     return program
 
 

@@ -7,9 +7,9 @@ from doccc.backend_cpu.lanes import conditions_at, least, limits_of
 from doccc.backend_cpu.recipes.leaf import Family, parse_instruction
 from doccc.backend_cpu.recipes.transposes import INTERLEAVE, TRANSPOSE
 from doccc.codegen.c_text import C_TYPES
-from doccc.ir.addressing import ravel, stride, volume
+from doccc.ir.addressing import atoms_of, ravel, stride, volume
 from doccc.ir.expr import Load
-from doccc.ir.index import Index, axes_of, substitute, upper
+from doccc.ir.index import Dim, Index, axes_of, ceil_div, substitute, upper
 from doccc.ir.program import Nest, Tile
 
 _LINE_BYTES = 64
@@ -43,7 +43,7 @@ def _transpose(scope: Scope, nest: Nest) -> None:
 def _interleave(scope: Scope, nest: Nest) -> None:
     *outer, column, pair = nest.axes
     assert isinstance(nest.value, Load)
-    with loops(scope, outer, ()) as body:
+    with loops(scope, outer, nest.guard) as body:
 
         def start(access: Load | Nest, half: int) -> str:
             indices = tuple(substitute(index, {column: 0, pair: half}) for index in access.indices)
@@ -75,7 +75,8 @@ def _multiply(scope: Scope, tile: Tile, chip: Chip) -> None:
     target = ravel(nest.indices, nest.buffer.shape)
     corner = scope.index(substitute(target, {row: 0, column: 0}))
     sums = f"{{{nest.buffer.name} + ({corner}), {stride(target, row)}, {str(nest.accumulates).lower()}}}"
-    ahead = _prefetch(scope, tile, right, -(-upper(row.extent) // block_rows))
+    step_bytes = upper(volume((column, *nest.over[len(depth) :]))) * right.buffer.dtype.size
+    ahead = _prefetch(scope, nest, right, step_bytes, ceil_div(least(ends), block_rows))
     count = scope.index(least(ends))
 
     with scope.block(f"auto row_offset = [&](int64_t {row.name})", [row], end="};") as body:
@@ -91,16 +92,15 @@ def _multiply(scope: Scope, tile: Tile, chip: Chip) -> None:
     scope.line(f"{function}({left.buffer.name}, {count}, {sums}, {ahead}, row_offset, walk);")
 
 
-def _prefetch(scope: Scope, tile: Tile, right: Load, blocks: int) -> str:
-    """Panels lie in the order of their use, so the next one is fetched while the blocks go over this one."""
-    nest = tile.nest
+def _prefetch(scope: Scope, nest: Nest, right: Load, step_bytes: int, blocks: Index) -> str:
+    """Panels lie in the order of their use, so the next one is fetched while `blocks` go over this one."""
     panel: Index = volume((*nest.over, nest.axes[1]))
     if right.buffer.is_private or panel == right.buffer.size:
         return "doccc::Prefetch<0>{}"
-    step_bytes = upper(nest.axes[1].extent) * right.buffer.dtype.size
-    step_bytes *= 2 if parse_instruction(tile.instruction)[0] is Family.DOT_BF16 else 1
-    share = -(-step_bytes // blocks)
+    # Where the caller decides the rows, each step makes enough requests for a single block.
+    is_open = any(isinstance(atom, Dim) for atom in atoms_of(blocks))
+    requests = ceil_div(step_bytes, _LINE_BYTES * (1 if is_open else upper(blocks)))
     start = scope.index(substitute(right.address, dict.fromkeys(nest.all_axes, 0)) + panel)
-    return (
-        f"doccc::Prefetch<{-(-share // _LINE_BYTES)}>{{uintptr_t({right.buffer.name} + ({start})), {share}}}"
-    )
+    divisor = f"{requests} * doccc::larger({scope.index(blocks if is_open else upper(blocks))}, 1)"
+    spacing = f"{step_bytes - 1} / ({divisor}) + 1"
+    return f"doccc::Prefetch<{requests}>{{uintptr_t(&{right.buffer.name}[{start}]), {spacing}}}"

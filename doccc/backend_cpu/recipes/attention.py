@@ -140,13 +140,14 @@ class _Builder:
         panel, column = Axis("panel", schedule.keys // width), Axis("column", width)
         keys = Span(scores.columns, self.keys.start + panel * width, column)
         outer = (*self.heads.axes, self.chunk, panel)
-        panels = packed("keys", tiled_operand(right, [keys]), outer, (*depth, column), arithmetic)
+        has_keys = volume(scores.columns) - 1 - keys.start
+        panels = packed("keys", tiled_operand(right, [keys]), outer, (*depth, column), arithmetic, [has_keys])
         self.preparation += [*staged.preparation, *panels.preparation]
 
         place = mapping_of([self.heads, self.rows])
         product = substitute_axes(left, place) * substitute_axes(panels.value, place)
         target = replace(scores.nest.buffer, shape=self.weights.shape), (self.row, panel * width + column)
-        guard = (*self.rows.guard, volume(scores.columns) - 1 - keys.start)
+        guard = (*self.rows.guard, has_keys)
         leaf = arithmetic.tile(schedule.score_rows, (self.row, column), target, product, depth, guard)
         return Loop(panel, LoopKind.SERIAL, (leaf,))
 
@@ -195,12 +196,14 @@ class _Builder:
         key: Index = depth * size + total(arithmetic.pair)
         spans = [Span(self.keys.axes, self.keys.start + key), Span.tile(values.columns, panel, column)]
         outer = (*self.heads.axes, self.chunk, panel)
-        panels = packed("values", tiled_operand(values.right, spans), outer, (depth, column), arithmetic)
+        has_key = volume(self.keys.axes) - 1 - self.keys.start - depth * size
+        right = tiled_operand(values.right, spans)
+        panels = packed("values", right, outer, (depth, column), arithmetic, [has_key])
         self.preparation += panels.preparation
 
         product = self.weights[self.row, key] * substitute_axes(panels.value, self.heads.mapping)
         target = self.sums, (self.row, panel * self.width + column)
-        guard = (*self.rows.guard, volume(self.keys.axes) - 1 - self.keys.start - depth * size)
+        guard = (*self.rows.guard, has_key)
         axes = (self.row, column)
         leaf = arithmetic.tile(
             self.schedule.value_rows, axes, target, product, [depth], guard, self.is_online

@@ -108,6 +108,6 @@ class Panels(Tiling, Schedule[Chip]):
         body: list[Stmt] = [Loop(chunk, LoopKind.SERIAL, (Loop(panel, LoopKind.SERIAL, (leaf,)),))]
         if accumulates:
             everywhere = (row, Axis("across", self.panels * width))
-            body.insert(0, Nest(everywhere, sums, everywhere, const(0, sums.dtype)))
+            body.insert(0, Nest(everywhere, sums, everywhere, const(0, sums.dtype), guard=rows.guard))
         body += with_transposes(tiled(region.nests[1:], [batch, rows, columns]), chip)
         return (*staged.preparation, *panels.preparation, Loop(step, LoopKind.PARALLEL, tuple(body)))

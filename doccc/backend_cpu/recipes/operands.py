@@ -3,7 +3,7 @@
 The left factor is read where it lies if it can be. The right one is always packed, in the order of its use.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from doccc.backend_cpu.chip import Chip
@@ -11,7 +11,7 @@ from doccc.backend_cpu.recipes.blocks import in_advance
 from doccc.backend_cpu.recipes.leaf import Arithmetic
 from doccc.backend_cpu.recipes.transposes import INTERLEAVE, with_transposes
 from doccc.backend_cpu.recipes.windows import find_windows
-from doccc.ir.addressing import atoms_of, extents, mean_stride, stride
+from doccc.ir.addressing import atoms_of, extents, guard_of, mean_stride, stride
 from doccc.ir.expr import Expr, Gather, Load, Space
 from doccc.ir.index import Axis, Dim, Index, axes_of, ceil_div, substitute
 from doccc.ir.program import Loop, LoopKind, Nest, Stmt, Tile
@@ -80,11 +80,19 @@ def in_steps(
 
 
 def packed(
-    name: str, value: Expr, outer: Sequence[Axis], inner: Sequence[Axis], arithmetic: Arithmetic
+    name: str,
+    value: Expr,
+    outer: Sequence[Axis],
+    inner: Sequence[Axis],
+    arithmetic: Arithmetic,
+    used: Iterable[Index] = (),
 ) -> Operand:
-    """`value` stored along those of the `outer` axes that it uses, and all the `inner` ones."""
+    """`value` stored along those of the `outer` axes that it uses, and all the `inner` ones.
+
+    At run time, only the part where the guard `used` holds is stored.
+    """
     axes = [*(axis for axis in outer if axis in axes_in(value)), *inner, *arithmetic.pair]
-    nest = define(name, axes, value, Space.GLOBAL, arithmetic.right)
+    nest = replace(define(name, axes, value, Space.GLOBAL, arithmetic.right), guard=guard_of(used))
     is_static = not any(isinstance(atom, Dim) for atom in atoms_of(*indices_of(nest), *extents(axes)))
     if is_static and is_constant(value):
         nest = define(name, axes, value, Space.CONSTANT, arithmetic.right)
@@ -99,8 +107,8 @@ def _in_pairs(nest: Nest, rank: int, chip: Chip) -> Loop:
     step, numbers = grid("step", *extents(outer))
     nest = reindex(nest, dict(zip(outer, numbers, strict=True)), nest.axes[-rank:], ())
     whole = Axis("unpaired_depth", pairs.extent * 2)
-    value = substitute_axes(nest.value, {pairs: whole // 2, pair: whole % 2})
-    plain = define(f"{nest.buffer.name}_unpaired", (*others, whole, column), value)
+    plain = reindex(nest, {pairs: whole // 2, pair: whole % 2}, (*others, whole, column), ())
+    plain = replace(define(f"{nest.buffer.name}_unpaired", plain.axes, plain.value), guard=plain.guard)
     interleaved = Tile(INTERLEAVE, replace(nest, value=plain.buffer[(*others, pairs * 2 + pair, column)]))
     return Loop(step, LoopKind.PARALLEL, (*with_transposes([plain], chip), interleaved))
 

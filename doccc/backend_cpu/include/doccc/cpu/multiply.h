@@ -40,17 +40,16 @@ struct DotBf16 {
 };
 #endif
 
-// Memory to be brought into the second-level cache, `Lines` requests with each step.
-template <int Lines>
+// Memory to be brought into the second-level cache, with so many requests at each step.
+template <int Requests>
 struct Prefetch {
   uintptr_t next;
-  int64_t stride;
+  int64_t spacing;
 
   DOCCC_INLINE void step() {
 #pragma GCC unroll 8
-    for (int line = 0; line < Lines; ++line)
-      __builtin_prefetch(reinterpret_cast<void*>(next + 64 * line), 0, 2);
-    next += stride;
+    for (int i = 0; i < Requests; ++i) __builtin_prefetch(reinterpret_cast<void*>(next + i * spacing), 0, 2);
+    next += Requests * spacing;
   }
 };
 
