@@ -2,7 +2,7 @@
 
 import typer
 
-from doccc.cli.printing import quantity
+from doccc.report.text import quantity
 
 app = typer.Typer(help="Manage the build cache.", no_args_is_help=True, rich_markup_mode=None)
 

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import typer
 
-from doccc.cli.printing import print_table, quantity
+from doccc.cli.printing import print_table
 from doccc.errors import CompileError, DeviceError, Error
+from doccc.report.text import quantity
 
 _VECTOR_FEATURES = ("avx512f", "avx2", "fma", "f16c", "asimd")
 

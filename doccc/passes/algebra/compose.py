@@ -32,7 +32,7 @@ def compose(graph: Graph, nest: Nest) -> None:
     if axes_of(*rows.values()) & depth or axes_of(*columns.values()) - depth:
         return
     if upper(volume(nest.axes + first.depth)) >= upper(volume(producer.all_axes) + volume(nest.all_axes)):
-        graph.remark(nest, "not composed with the contraction before it: that would be more work", "missed")
+        graph.remark(nest, "not composed with the contraction before it: that would be more work", "analysis")
         return
 
     inner = {axis: Axis(f"inner_{axis.name}", axis.extent) for axis in first.depth}
@@ -42,7 +42,7 @@ def compose(graph: Graph, nest: Nest) -> None:
     shift = offset if is_zero(offset) else graph.constants.shift(nest.axes, offset * second.right, nest.over)
     if weights is None or shift is None:
         graph.remark(
-            nest, "not composed with the contraction before it: weights out of a safe range", "missed"
+            nest, "not composed with the contraction before it: weights out of a safe range", "analysis"
         )
         return
     composed = graph.add(

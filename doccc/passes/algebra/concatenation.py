@@ -35,7 +35,9 @@ def split_concatenation(graph: Graph, nest: Nest) -> None:
         # Each further part stores and reloads a partial sum, in place of the concatenation.
         traffic = (len(parts) - 1) * upper(nest.buffer.size)
         if traffic > upper(joined.buffer.size) and not any(find_resampling(graph, part) for part in parts):
-            graph.remark(nest, "not split over the concatenation: the partial sums would be larger", "missed")
+            graph.remark(
+                nest, "not split over the concatenation: the partial sums would be larger", "analysis"
+            )
             return
         result: Expr = const(0, left.dtype)
         for part in parts:

@@ -99,7 +99,7 @@ class Graph:
             for reader in readers:
                 self.update(with_inlined(reader, {name: nest}))
 
-    def remark(self, nest: Nest, message: str, kind: Literal["passed", "missed"] = "passed") -> None:
+    def remark(self, nest: Nest, message: str, kind: Literal["passed", "analysis"] = "passed") -> None:
         self._remarks.append(Remark(kind, "algebra", message, nest.sources[-1] if nest.sources else None))
 
     def program(self) -> Program:

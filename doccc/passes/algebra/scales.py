@@ -41,15 +41,15 @@ def fold_scale(graph: Graph, nest: Nest) -> None:
     if not uses or all(use.scale is const(1, weights.dtype) for use in uses):
         return
     if len({use.scale for use in uses}) > 1:
-        graph.remark(nest, "scale not folded into the weights: the readers scale differently", "missed")
+        graph.remark(nest, "scale not folded into the weights: the readers scale differently", "analysis")
         return
     if upper(volume(axes_in(weights))) > upper(weights.buffer.size):
-        graph.remark(nest, "scale not folded into the weights: they would grow", "missed")
+        graph.remark(nest, "scale not folded into the weights: they would grow", "analysis")
         return
     scaled = graph.constants.weights(nest.all_axes, weights * uses[0].scale, weights.buffer.dtype)
     shifts = {use: shift for use in uses if (shift := graph.constants.shift(nest.axes, use.shift))}
     if scaled is None or len(shifts) < len(uses):
-        graph.remark(nest, "scale not folded into the weights: they would leave a safe range", "missed")
+        graph.remark(nest, "scale not folded into the weights: they would leave a safe range", "analysis")
         return
 
     graph.update(replace(nest, value=products.left * scaled))

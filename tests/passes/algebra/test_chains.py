@@ -45,7 +45,7 @@ def test_a_padded_convolution_splits_over_a_concatenation(rewritten):
 def test_partial_sums_larger_than_the_concatenation_are_refused(rewritten):
     result = rewritten(concatenated(filters=16))
     assert result.is_unchanged
-    assert result.said("missed", "partial sums would be larger")
+    assert result.said("analysis", "partial sums would be larger")
 
 
 def test_a_concatenation_that_is_needed_anyway_stays(rewritten):
@@ -164,7 +164,7 @@ def test_two_contractions_become_one(rewritten, between, values):
 def test_a_low_rank_pair_stays_apart(rewritten):
     result = rewritten(chained(2))
     assert result.is_unchanged
-    assert result.said("missed", "more work")
+    assert result.said("analysis", "more work")
 
 
 @pytest.mark.parametrize("between", ["tanh(acc[i, j])", "acc[i, j] + p[i]", "acc[i, j] + acc[0, j]"])
@@ -175,7 +175,7 @@ def test_only_a_shift_by_column_may_lie_between(rewritten, between):
 def test_a_product_of_narrow_weights_must_fit(rewritten):
     result = rewritten(chained(8, dtype="f16"), v=200, w=200)
     assert result.is_unchanged
-    assert result.said("missed", "safe range")
+    assert result.said("analysis", "safe range")
 
 
 PYRAMID = f"""

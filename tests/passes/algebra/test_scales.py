@@ -69,14 +69,14 @@ def test_all_readers_must_scale_alike(rewritten, scale, folds):
             z[i, j] = (acc[i, j] + b[j]) * {scale} + y[i, j]"""
     result = rewritten(after_matmul("exp(acc[i, j] * s[j])", more=second))
     assert result.is_unchanged != folds
-    assert result.said("missed", "scale differently") != folds
+    assert result.said("analysis", "scale differently") != folds
 
 
 @pytest.mark.parametrize("scale", [1e6, 1e-6, np.inf, np.nan])
 def test_narrow_weights_neither_overflow_nor_vanish(rewritten, scale):
     result = rewritten(after_matmul("acc[i, j] * s[j]", "f16"), s=scale)
     assert result.is_unchanged
-    assert result.said("missed", "safe range")
+    assert result.said("analysis", "safe range")
 
 
 def test_narrow_weights_stay_narrow_and_their_shift_is_wide(rewritten):
