@@ -93,11 +93,16 @@ def schedule(
         place = f"{region.title(position)} on {arch}"
         statements: list[Stmt] = []
         own: list[Variant] = []
+        numbers: dict[Schedule[Chip], int] = {}
         for sizes, chosen, source in directed(body, entries, place) if entries else defaults(body):
             result = applied(body, chosen)
-            # A local's name stands for one buffer throughout the region, whichever variant uses it.
-            added = (b for b in result.buffers if b.name not in originals and (own or not b.is_private))
+            added = (b for b in result.buffers if b.name not in originals and not b.is_private)
             buffers = {**originals, **{b.name: replace(b, name=names.fresh(f"{b.name}_")) for b in added}}
+            # Each schedule has locals of its own. Their names must not differ between equal kernels.
+            if number := numbers.setdefault(chosen, len(numbers)):
+                buffers |= {
+                    b.name: replace(b, name=f"{b.name}_v{number}") for b in result.buffers if b.is_private
+                }
             statements += replace_buffers_in(result.body, buffers)
             own.append(Variant(chosen, source, sizes, sum(isinstance(s, Loop) for s in result.body)))
         regions.append(Region(tuple(statements)))
