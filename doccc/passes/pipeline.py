@@ -56,7 +56,7 @@ def optimize(
     keep = partial(keeping, kept=boundaries(program, apart))
     program = stage("normalize", program, partial(keep, run=normalize))
     program = stage("algebra", program, partial(keep, run=rewrite_algebra))
-    program = stage("fuse", program, partial(fuse, limits=limits, apart=apart))
+    program = stage("fuse", program, partial(keep, run=partial(fuse, limits=limits, apart=apart)))
     chosen = _precisions(program, steering)
     program = stage("precision", program, partial(set_precision, multiply=multiply, chosen=chosen))
     program, cuts = find_cuts(program, imported, steering)

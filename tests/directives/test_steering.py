@@ -121,6 +121,17 @@ def test_nodes_are_kept_apart_from_fusion_and_from_algebra(entries, expected):
     assert error_of(run(program, [drawn((6, 16))]), SCALED, drawn((6, 16))) < 1e-5
 
 
+def test_a_softmax_that_is_kept_apart_is_not_streamed_as_attention():
+    nodes = "scores = MatMul(x, a) weights = Softmax(scores) y = MatMul(weights, b)"
+    model = named_model("(float[6, 16] x) => (float[6, 16] y)", nodes, a=(16, 32), b=(32, 16))
+    together, apart = (
+        planned(model, {"match": "weights", "fuse": f}, scheduled=False) for f in (True, False)
+    )
+
+    assert len(together.regions) == 1
+    assert apart.node_names == [["scores"], ["weights"], ["y"]]
+
+
 @pytest.mark.parametrize(
     ("whole", "entry", "multiplies", "stored"),
     [

@@ -1,5 +1,8 @@
 """Stream loops: their meaning in the interpreter, their memory, and both engines."""
 
+import random
+from contextlib import suppress
+
 import numpy as np
 import pytest
 
@@ -16,6 +19,7 @@ from doccc.runtime.library import Context, Library, ffi
 from doccc.runtime.metadata import read_metadata
 from tests.backend_cuda.driver import Driver
 from tests.directives.support import directed, drawn, error_of, layers, named_model, planned
+from tests.random_graphs import assert_matches, random_graph
 
 
 def streamed(match="*", axis=0, chunks=3):
@@ -137,6 +141,8 @@ def test_the_cpu_runs_chunks_in_turn_at_any_size():
     model = convolutions("batch")
     library = doccc.compile(model, dims={"batch": (0, 11)}, schedule=directed(streamed(chunks=4)))
 
+    first = library.report["regions"][0]
+    assert first["flops"] == 11 * 7 * 6 * 16 * (2 * 8 + 1)  # of all chunks: products, sums and the ReLU
     assert library(drawn((0, 8, 7, 6))).shape == (0, 8, 7, 6)
     for batch in (1, 3, 4, 11):
         x = drawn((batch, 8, 7, 6), batch)
@@ -189,3 +195,26 @@ def test_chunks_fork_from_and_join_the_callers_stream_or_its_capture(path):
         driver.wait(stream)
         for x, _, (output,) in (captured, *calls):
             assert error_of(driver.read(output, (13, 37, 24)), model, x) < 2e-3
+
+
+def random_directives(model, seed):
+    """Some nodes kept apart, and for most regions a stream loop along an axis that it can split."""
+    draw = random.Random(seed)
+    names = [node.name or node.output[0] for node in model.graph.node]
+    entries = [{"match": name, "fuse": False} for name in names if draw.random() < 0.1]
+    chunks = draw.randint(2, 4)
+    for part in range(len(planned(model, *entries, scheduled=False).regions)):
+        entry = streamed(axis=draw.choice((0, 0, 1, -1)), chunks=chunks) | {"part": part}
+        with suppress(doccc.InputError):
+            planned(model, *entries, entry, scheduled=False)
+            entries.append(entry)
+    return entries
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_graphs_keep_their_meaning(seed):
+    graph = random_graph(seed)
+    program = planned(graph.model, *random_directives(graph.model, seed)).program
+
+    verify(program)
+    assert_matches(graph, run(program, graph.inputs), 1e-4)
