@@ -88,7 +88,7 @@ class Streaming(CudaSchedule):
         warpgroups = suits_warpgroups(attention, chip)
         if warpgroups:
             warps, slabs = 8 if is_large else 4, 1
-        room = min(chip.shared_bytes_for(1), 96 << 10) - 16 * warps * slabs * head_bytes
+        room = min(chip.shared_bytes_for(1), 112 << 10) - 16 * warps * slabs * head_bytes
         most = min(128 if is_small_head and warps * slabs <= 4 else 64, room // (2 * key_bytes))
         legal = (128, 96, 64, 32) if warpgroups else (128, 64, 48, 32, 16)
         sizes = [n for n in legal if n <= max(most, legal[-1])]

@@ -44,7 +44,7 @@ struct Wrapping<T, false, true> {
 template <class T>
 using wrapping = typename Wrapping<T>::type;
 
-#define DOCCC_FROM_LIBM(name, function)                          \
+#define DOCCC_FROM_LIBM(name, function)                         \
   DOCCC_INLINE float name(float x) { return ::function##f(x); } \
   DOCCC_INLINE double name(double x) { return ::function(x); }
 

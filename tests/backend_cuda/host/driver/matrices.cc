@@ -210,7 +210,8 @@ void wgmma(Factor factor, int columns, float* top, float* bottom, uint64_t a, ui
   self->products.operations.push_back({factor, columns, top, bottom, a, b, sum, {}});
 }
 
-void wgmma_from_registers(Factor factor, int columns, float* top, float* bottom, const uint32_t* a, uint64_t b) {
+void wgmma_from_registers(Factor factor, int columns, float* top, float* bottom, const uint32_t* a,
+                          uint64_t b) {
   if (!self->has_begun_products) fault("its first wgmma came before begin_products");
   struct {
     const uint32_t* words;
@@ -218,7 +219,8 @@ void wgmma_from_registers(Factor factor, int columns, float* top, float* bottom,
   } operands = {a, {factor, columns, top, bottom, 0, b, 0, {}}};
   as_warp(operands, "wgmma", kGatherLeft, [](auto of) {
     for (int lane = 0; lane < kWarp; ++lane) {
-      for (int i = 0; i < 16; ++i) of(lane).product.left[i / 4][i % 4] = of(lane / 4 * 4 + i % 4).words[i / 4];
+      for (int i = 0; i < 16; ++i)
+        of(lane).product.left[i / 4][i % 4] = of(lane / 4 * 4 + i % 4).words[i / 4];
     }
   });
   self->products.operations.push_back(operands.product);

@@ -39,7 +39,8 @@ void mma(Factor factor, float* top, float* bottom, const uint32_t* a, uint32_t b
 
 void begin_products();
 void wgmma(Factor factor, int columns, float* top, float* bottom, uint64_t a, uint64_t b);
-void wgmma_from_registers(Factor factor, int columns, float* top, float* bottom, const uint32_t* a, uint64_t b);
+void wgmma_from_registers(Factor factor, int columns, float* top, float* bottom, const uint32_t* a,
+                          uint64_t b);
 void commit_products();
 void wait_for_products(int pending);
 

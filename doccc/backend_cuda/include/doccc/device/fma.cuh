@@ -1,4 +1,5 @@
-// The leaf for strict float32 and float64: adds the product of two tiles to the sums with plain multiply-adds.
+// The leaf for strict float32 and float64: adds the product of two tiles to the sums with plain
+// multiply-adds.
 #pragma once
 
 #include "doccc/device/shared_tile.cuh"
@@ -29,12 +30,13 @@ DOCCC_INLINE void multiply_fma(T (&sums)[R][C], SharedTile<T, ROWS, DEPTH> left,
     Lanes<T, kChunk> rows[R];
 #pragma unroll
     for (int r = 0; r < R; r++) {
-      rows[r] = load<kChunk>(left.at(first_row_of_warp<ROWS, R>(r / 2) + r % 2 * 8 + lane / 4, depth));
+      rows[r] =
+          load<kChunk>(left.from_row(first_row_of_warp<ROWS, R>(r / 2) + r % 2 * 8).at(lane / 4, depth));
     }
     if constexpr (DEPTH_LAST) {
 #pragma unroll
       for (int c = 0; c < C; c++) {
-        const auto column = load<kChunk>(right.at(c / 2 * 8 + lane % 4 * 2 + c % 2, depth));
+        const auto column = load<kChunk>(right.from_row(c / 2 * 8).at(lane % 4 * 2 + c % 2, depth));
 #pragma unroll
         for (int n = 0; n < R * kChunk; n++) sums[n % R][c] += rows[n % R][n / R] * column[n / R];
       }

@@ -22,7 +22,8 @@ DOCCC_INLINE bool elect_one() {
 }
 
 DOCCC_INLINE void initialize(Barrier* barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals)
+               : "memory");
 }
 
 // Shows this thread's new barriers to the copy engine and to the cluster.
@@ -33,7 +34,8 @@ DOCCC_INLINE void arrive(Barrier* barrier) {
 }
 
 DOCCC_INLINE void arrive_expecting(Barrier* barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
+               "r"(bytes)
                : "memory");
 }
 
@@ -47,7 +49,9 @@ DOCCC_INLINE void wait(Barrier* barrier, int parity) {
       : "memory");
 }
 
-DOCCC_INLINE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+DOCCC_INLINE void prefetch(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
 
 #define DOCCC_COPY(rank, mode) \
   "cp.async.bulk.tensor." #rank "d.shared::cluster.global" mode ".mbarrier::complete_tx::bytes "
@@ -60,8 +64,8 @@ DOCCC_INLINE void copy_box(void* to, const TensorMap& map, Barrier* barrier, con
     asm volatile(DOCCC_COPY(2, "") "[%0], [%1, {%3, %4}], [%2];" ::DOCCC_COPY_OPERANDS, "r"(c[0]), "r"(c[1])
                  : "memory");
   } else if constexpr (RANK == 3) {
-    asm volatile(DOCCC_COPY(3, "") "[%0], [%1, {%3, %4, %5}], [%2];" ::DOCCC_COPY_OPERANDS, "r"(c[0]), "r"(c[1]),
-                 "r"(c[2])
+    asm volatile(DOCCC_COPY(3, "") "[%0], [%1, {%3, %4, %5}], [%2];" ::DOCCC_COPY_OPERANDS, "r"(c[0]),
+                 "r"(c[1]), "r"(c[2])
                  : "memory");
   } else if constexpr (RANK == 4) {
     asm volatile(DOCCC_COPY(4, "") "[%0], [%1, {%3, %4, %5, %6}], [%2];" ::DOCCC_COPY_OPERANDS, "r"(c[0]),
@@ -86,7 +90,9 @@ DOCCC_INLINE void copy_windows(void* to, const TensorMap& map, Barrier* barrier,
 #undef DOCCC_COPY_OPERANDS
 
 // Every thread of every block in the cluster takes part.
-DOCCC_INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+DOCCC_INLINE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
 
 // Where `pointer` lies in the shared memory of the cluster's block `rank`.
 DOCCC_INLINE uint32_t remote_address(const void* pointer, int rank) {
@@ -97,10 +103,11 @@ DOCCC_INLINE uint32_t remote_address(const void* pointer, int rank) {
 
 // Starts to store four floats in block `rank`. Their 16 bytes count towards that block's `barrier`.
 DOCCC_INLINE void send(void* to, Barrier* barrier, int rank, const float* values) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::
-                   "r"(remote_address(to, rank)),
-               "r"(remote_address(barrier, rank)), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
-               : "memory");
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
+          remote_address(to, rank)),
+      "r"(remote_address(barrier, rank)), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+      : "memory");
 }
 
 // A whole warpgroup gives up registers, or takes those that another gave up.

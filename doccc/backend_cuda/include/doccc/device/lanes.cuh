@@ -57,11 +57,14 @@ template <class T, int N>
 struct alignas(2 * N < 16 ? 2 * N : 16) Lanes<T, N, true> {
   uint32_t pairs[N / 2];
 
-  DOCCC_INLINE float operator[](int lane) const { return widen(T{uint16_t(pairs[lane / 2] >> lane % 2 * 16)}); }
+  DOCCC_INLINE float operator[](int lane) const {
+    return widen(T{uint16_t(pairs[lane / 2] >> lane % 2 * 16)});
+  }
 
   DOCCC_INLINE void set(const float* values) {
 #pragma unroll
-    for (int pair = 0; pair < N / 2; pair++) pairs[pair] = narrow_pair(T{}, values[2 * pair], values[2 * pair + 1]);
+    for (int pair = 0; pair < N / 2; pair++)
+      pairs[pair] = narrow_pair(T{}, values[2 * pair], values[2 * pair + 1]);
   }
 };
 

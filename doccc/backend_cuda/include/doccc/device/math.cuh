@@ -18,7 +18,8 @@ DOCCC_INLINE float exp(float x) { return approximate_exp2(x * 1.44269504f); }
 DOCCC_INLINE float tanh(float x) { return approximate_tanh(x); }
 DOCCC_INLINE float div(float a, float b) { return a * approximate_reciprocal(b); }
 
-// The hyperbolic tangent of an odd polynomial, fitted for the smallest largest error: 4e-5, before tanh's own.
+// The hyperbolic tangent of an odd polynomial, fitted for the smallest largest error: 4e-5, before tanh's
+// own.
 DOCCC_INLINE float erf(float x) {
   const float square = minimum(x * x, 16.0f);
   return approximate_tanh(x * (1.12814029f + square * (0.104090830f + square * -0.00179082447f)));

@@ -15,15 +15,16 @@ DOCCC_INLINE void round_fragment(uint32_t (&fragment)[4], float) {
 
 // One slab's part of the left operand, over the 32 bytes of depth of `step`.
 template <class Multiply, int R, class T, int ROWS, int DEPTH>
-DOCCC_INLINE void left_fragment(uint32_t (&fragment)[4], SharedTile<T, ROWS, DEPTH> left, int slab, int step) {
+DOCCC_INLINE void left_fragment(uint32_t (&fragment)[4], SharedTile<T, ROWS, DEPTH> left, int slab,
+                                int step) {
   const int lane = thread_index() % 32;
-  const int row = first_row_of_warp<ROWS, R>(slab) + lane % 16;
-  load_matrices<false>(fragment, left.at(row, (2 * step + lane / 16) * (16 / sizeof(T))));
+  const auto rows = left.from_row(first_row_of_warp<ROWS, R>(slab));
+  load_matrices<false>(fragment, rows.at(lane % 16, (2 * step + lane / 16) * (16 / sizeof(T))));
   round_fragment(fragment, T{});
 }
 
-// The same, where the left operand is another product's sums. For tf32 a lane holds depths 2t and 2t + 1 where
-// the instruction expects t and t + 4, so the right operand is read in that order too.
+// The same, where the left operand is another product's sums. For tf32 a lane holds depths 2t and 2t + 1
+// where the instruction expects t and t + 4, so the right operand is read in that order too.
 template <class Multiply, int R, int C>
 DOCCC_INLINE void left_fragment(uint32_t (&fragment)[4], const float (&left)[R][C], int slab, int step) {
 #pragma unroll
@@ -40,18 +41,20 @@ DOCCC_INLINE void left_fragment(uint32_t (&fragment)[4], const float (&left)[R][
 
 // Sixteen columns of the right operand, from `column` on.
 template <bool DEPTH_LAST, bool PAIRED_DEPTH, class T, int ROWS, int COLUMNS>
-DOCCC_INLINE void right_fragment(uint32_t (&fragment)[4], SharedTile<T, ROWS, COLUMNS> right, int column, int step) {
+DOCCC_INLINE void right_fragment(uint32_t (&fragment)[4], SharedTile<T, ROWS, COLUMNS> right, int column,
+                                 int step) {
   const int lane = thread_index() % 32;
   if constexpr (DEPTH_LAST) {
-    const int row = column + lane / 16 * 8 + lane % 8;
-    load_matrices<false>(fragment, right.at(row, (2 * step + lane / 8 % 2) * (16 / sizeof(T))));
+    const int row = lane / 16 * 8 + lane % 8, depth = (2 * step + lane / 8 % 2) * (16 / sizeof(T));
+    load_matrices<false>(fragment, right.from_row(column).at(row, depth));
   } else if constexpr (is_half<T>) {
-    load_matrices<true>(fragment, right.at(16 * step + lane % 16, column + lane / 16 * 8));
+    load_matrices<true>(fragment, right.from_row(16 * step).at(lane % 16, column + lane / 16 * 8));
   } else {
 #pragma unroll
     for (int part = 0; part < 4; part++) {
       const int depth = PAIRED_DEPTH ? lane % 4 * 2 + part % 2 : lane % 4 + part % 2 * 4;
-      fragment[part] = reinterpret<uint32_t>(*right.at(8 * step + depth, column + part / 2 * 8 + lane / 4));
+      fragment[part] =
+          reinterpret<uint32_t>(*right.from_row(8 * step).at(depth, column + part / 2 * 8 + lane / 4));
     }
   }
   round_fragment(fragment, T{});

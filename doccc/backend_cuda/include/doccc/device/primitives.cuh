@@ -4,8 +4,9 @@
 
 #include "doccc/scalar.h"
 
-#define DOCCC_KERNEL(name, Arguments, threads, blocks) \
-  extern "C" __global__ void __launch_bounds__(threads, blocks) name(const __grid_constant__ Arguments arguments)
+#define DOCCC_KERNEL(name, Arguments, threads, blocks)          \
+  extern "C" __global__ void __launch_bounds__(threads, blocks) \
+      name(const __grid_constant__ Arguments arguments)
 
 // nvcc refuses a register limit beside launch bounds, so `registers` must itself leave room for the threads.
 #define DOCCC_LIMITED_KERNEL(name, Arguments, threads, registers) \
@@ -79,11 +80,11 @@ DOCCC_INLINE void load_matrices(uint32_t (&m)[4], const void* row) {
 
 // Adds the product of 16 rows and 8 columns, over 32 bytes of depth. `top` and `bottom` are this lane's two
 // sums in row lane / 4, and in the row eight further down.
-#define DOCCC_MMA(T, instruction)                                                                             \
-  DOCCC_INLINE void mma(T, float* top, float* bottom, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {     \
-    asm("mma.sync.aligned." instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"    \
-        : "+f"(top[0]), "+f"(top[1]), "+f"(bottom[0]), "+f"(bottom[1])                                        \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                                      \
+#define DOCCC_MMA(T, instruction)                                                                          \
+  DOCCC_INLINE void mma(T, float* top, float* bottom, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {  \
+    asm("mma.sync.aligned." instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(top[0]), "+f"(top[1]), "+f"(bottom[0]), "+f"(bottom[1])                                     \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                                   \
   }
 
 DOCCC_MMA(f16, "m16n8k16.row.col.f32.f16.f16.f32")
@@ -135,11 +136,11 @@ DOCCC_INLINE float minimum(float a, float b) {
 }
 
 // One instruction each. The first two are good to 22 bits and flush subnormals; tanh is good to 11 bits.
-#define DOCCC_APPROXIMATE(name, instruction)            \
-  DOCCC_INLINE float name(float x) {                    \
-    float result;                                       \
+#define DOCCC_APPROXIMATE(name, instruction)             \
+  DOCCC_INLINE float name(float x) {                     \
+    float result;                                        \
     asm(instruction " %0, %1;" : "=f"(result) : "f"(x)); \
-    return result;                                      \
+    return result;                                       \
   }
 
 DOCCC_APPROXIMATE(approximate_exp2, "ex2.approx.ftz.f32")

@@ -5,8 +5,9 @@
 
 namespace doccc {
 
-// Columns are cut into panels of up to 128 bytes. Within a panel, the 16-byte chunks of each row are swizzled,
-// so that the same chunk of eight consecutive rows falls in eight different banks. `data` is aligned to 1024.
+// Columns are cut into panels of up to 128 bytes. Within a panel, the 16-byte chunks of each row are
+// swizzled, so that the same chunk of eight consecutive rows falls in eight different banks. `data` is
+// aligned to 1024.
 template <class T, int ROWS, int COLUMNS>
 struct SharedTile {
   using Element = T;
@@ -19,15 +20,19 @@ struct SharedTile {
   char* data;
 
   DOCCC_INLINE T* at(unsigned row, unsigned column) const {
-    const unsigned byte = column * sizeof(T);
-    const unsigned swizzle = row % 8 * kPanelBytes / 128 * 16;
-    return reinterpret_cast<T*>(data + (byte / kPanelBytes * ROWS + row) * kPanelBytes + (byte % kPanelBytes ^ swizzle));
+    const unsigned byte = column * sizeof(T), swizzle = row % 8 * kPanelBytes / 128 * 16;
+    const unsigned start = (byte / kPanelBytes * ROWS + row) * kPanelBytes;
+    return reinterpret_cast<T*>(data + start + (byte % kPanelBytes ^ swizzle));
   }
+
+  // The tile from row `first` on, a multiple of eight. A constant here becomes an instruction's own offset,
+  // where in `at` it would take a register for each address.
+  DOCCC_INLINE SharedTile from_row(unsigned first) const { return {data + first * kPanelBytes}; }
 };
 
 // All matrix leaves keep a tile's sums in `sums[R][C]`, the same way. Each warp has 16 rows of each slab, and
-// a lane has two of those: lane / 4, and the row eight further down. Of each eight rows of the right operand, a
-// lane has the sums for 2 * (lane % 4) and the one after it.
+// a lane has two of those: lane / 4, and the row eight further down. Of each eight rows of the right operand,
+// a lane has the sums for 2 * (lane % 4) and the one after it.
 template <int ROWS, int R>
 DOCCC_INLINE int first_row_of_warp(int slab) {
   return slab * (ROWS / (R / 2)) + thread_index() / 32 * 16;

@@ -69,7 +69,8 @@ DOCCC_INLINE unsigned along_row(unsigned offset) {
 
 // Starts to add the product of two tiles to the sums. `group` is this thread's warpgroup.
 template <class Multiply, int R, int C, class T, int ROWS, int DEPTH, class Right>
-DOCCC_INLINE void multiply_wgmma(float (&sums)[R][C], SharedTile<T, ROWS, DEPTH> left, Right right, int group) {
+DOCCC_INLINE void multiply_wgmma(float (&sums)[R][C], SharedTile<T, ROWS, DEPTH> left, Right right,
+                                 int group) {
   using Left = decltype(left);
   const uint64_t b = describe(right, 0);
   begin_products();
@@ -111,8 +112,8 @@ DOCCC_INLINE void finish_products(float (&sums)[R][C]) {
   pin_all(sums);
 }
 
-// Adds up the sums of a cluster's SPLIT blocks in a fixed order. The tile's rows are dealt out among the first
-// OWNERS blocks, so all of an owner's threads have a part in the epilogue of its few rows.
+// Adds up the sums of a cluster's SPLIT blocks in a fixed order. The tile's rows are dealt out among the
+// first OWNERS blocks, so all of an owner's threads have a part in the epilogue of its few rows.
 template <int SPLIT, int OWNERS, int ROWS, int COLUMNS>
 struct ClusterSum {
   static constexpr int kShare = ROWS / OWNERS;

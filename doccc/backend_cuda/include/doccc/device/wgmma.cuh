@@ -34,9 +34,11 @@ DOCCC_INLINE void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;
 #define DOCCC_NAMES_192 \
   DOCCC_NAMES_160 ", %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97"
 #define DOCCC_NAMES_224 \
-  DOCCC_NAMES_192 ", %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113"
+  DOCCC_NAMES_192       \
+      ", %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113"
 #define DOCCC_NAMES_256 \
-  DOCCC_NAMES_224 ", %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129"
+  DOCCC_NAMES_224       \
+      ", %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129"
 
 #define DOCCC_SUMS_AT(n) "+f"(top[n]), "+f"(top[n + 1]), "+f"(bottom[n]), "+f"(bottom[n + 1])
 #define DOCCC_SUMS_FROM(n) DOCCC_SUMS_AT(n), DOCCC_SUMS_AT(n + 2), DOCCC_SUMS_AT(n + 4), DOCCC_SUMS_AT(n + 6)
@@ -52,13 +54,13 @@ DOCCC_INLINE void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;
 // Starts to add the product of 64 rows and N columns, over 32 bytes of depth. `a` and `b` describe tiles in
 // shared memory with the depth innermost. The sums lie as for `mma`, with 16 rows to each warp. The
 // descriptors pass as outputs only so that the sums' numbers do not depend on N.
-#define DOCCC_WGMMA(T, N, types, options)                                                               \
-  DOCCC_INLINE void wgmma(T, float (&top)[N / 4], float (&bottom)[N / 4], uint64_t a, uint64_t b) {     \
+#define DOCCC_WGMMA(T, N, types, options)                                                                \
+  DOCCC_INLINE void wgmma(T, float (&top)[N / 4], float (&bottom)[N / 4], uint64_t a, uint64_t b) {      \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #N types " {" DOCCC_NAMES_##N "}, %0, %1, " options \
-                 : "+l"(a), "+l"(b), DOCCC_SUMS_##N);                                                   \
+                 : "+l"(a), "+l"(b), DOCCC_SUMS_##N);                                                    \
   }
 
-#define DOCCC_WGMMA_WIDTH(N)                                 \
+#define DOCCC_WGMMA_WIDTH(N)                                  \
   DOCCC_WGMMA(f16, N, "k16.f32.f16.f16", "1, 1, 1, 0, 0;")    \
   DOCCC_WGMMA(bf16, N, "k16.f32.bf16.bf16", "1, 1, 1, 0, 0;") \
   DOCCC_WGMMA(tf32, N, "k8.f32.tf32.tf32", "1, 1, 1;")
@@ -73,15 +75,16 @@ DOCCC_WGMMA_WIDTH(224)
 DOCCC_WGMMA_WIDTH(256)
 
 // The same for halves, where `a` is in registers as for `mma`, and `b` has its columns innermost.
-#define DOCCC_WGMMA_FROM_REGISTERS(T, N, rest)                                                              \
-  DOCCC_INLINE void wgmma(T, float (&top)[N / 4], float (&bottom)[N / 4], uint32_t (&a)[4], uint64_t b) {   \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." #T "." #T " {" DOCCC_NAMES_##N "}, {%0, " \
-                 rest "}, %1, 1, 1, 1, 1;"                                                                  \
-                 : "+r"(a[0]), "+l"(b), DOCCC_SUMS_##N                                                      \
-                 : "r"(a[1]), "r"(a[2]), "r"(a[3]));                                                        \
+#define DOCCC_WGMMA_FROM_REGISTERS(T, N, rest)                                                            \
+  DOCCC_INLINE void wgmma(T, float (&top)[N / 4], float (&bottom)[N / 4], uint32_t (&a)[4], uint64_t b) { \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." #T "." #T " {" DOCCC_NAMES_##N         \
+                 "}, {%0, " rest "}, %1, 1, 1, 1, 1;"                                                     \
+                 : "+r"(a[0]), "+l"(b), DOCCC_SUMS_##N                                                    \
+                 : "r"(a[1]), "r"(a[2]), "r"(a[3]));                                                      \
   }
 
-#define DOCCC_WGMMA_HEAD(N, rest) DOCCC_WGMMA_FROM_REGISTERS(f16, N, rest) DOCCC_WGMMA_FROM_REGISTERS(bf16, N, rest)
+#define DOCCC_WGMMA_HEAD(N, rest) \
+  DOCCC_WGMMA_FROM_REGISTERS(f16, N, rest) DOCCC_WGMMA_FROM_REGISTERS(bf16, N, rest)
 
 DOCCC_WGMMA_HEAD(32, "%18, %19, %20")
 DOCCC_WGMMA_HEAD(64, "%34, %35, %36")
