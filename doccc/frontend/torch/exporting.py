@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 from doccc.errors import InputError
 from doccc.frontend.sizes import require
+from doccc.frontend.torch import inference
 from doccc.frontend.torch.decompositions import DECOMPOSITIONS
 
 
@@ -28,7 +29,7 @@ def exported(model: Any, examples: Any) -> Any:
         args, kwargs = (), dict(examples)
     else:
         args, kwargs = tuple(examples) if isinstance(examples, tuple | list) else (examples,), {}
-    with _blaming("torch.export could not trace the module"), torch.no_grad():
+    with _blaming("torch.export could not trace the module"), torch.no_grad(), inference.corrected():
         return torch.export.export(model, args, kwargs, strict=False)
 
 
@@ -110,7 +111,13 @@ def decomposed(program: Any, is_kept: Callable[[Any], bool]) -> Any:
     """The program free of mutation, with the operators that are not kept broken into simpler ones."""
     rules = torch.export.default_decompositions().materialize()
     rules = {op: rule for op, rule in rules.items() if not is_kept(op)} | DECOMPOSITIONS
-    with _blaming("PyTorch could not decompose the program"):
+    complaint = "PyTorch could not decompose the program"
+    if mistaken := next(filter(inference.is_mistaken, program.graph.nodes), None):
+        complaint = (
+            f"the program relies on a wrong type or shape that torch.export gave node {mistaken.name!r}; "
+            "compile the module itself, or export it with PyTorch 2.13 or later"
+        )
+    with _blaming(complaint), inference.corrected():
         return _without_dropout(program).run_decompositions(rules)
 
 

@@ -13,7 +13,7 @@ from doccc.frontend import diagnostics, ports
 from doccc.frontend.graph import Graph
 from doccc.frontend.sizes import require, same_shape, text
 from doccc.frontend.ties import with_tied_sizes
-from doccc.frontend.torch import exporting, operators
+from doccc.frontend.torch import exporting, inference, operators
 from doccc.frontend.torch.call import TRANSLATIONS, Call, array_of, element_type
 from doccc.frontend.torch.control import HIGHER_ORDER, as_tensor
 from doccc.frontend.torch.guards import check_guards
@@ -67,7 +67,10 @@ def import_exported(program: Any, options: ImportOptions) -> Program:
 def _translatable(program: Any) -> Any:
     """The program, in pure operators that all have translations."""
     # Decomposing traces the whole model again, which takes far longer than the import.
-    if any(not _is_translated(node) or _mutates_shared(node) for node in _calls(program.graph_module)):
+    if any(
+        not _is_translated(node) or _mutates_shared(node) or inference.is_mistaken(node)
+        for node in _calls(program.graph_module)
+    ):
         program = exporting.decomposed(program, lambda op: _name(op) in TRANSLATIONS)
     missing: dict[str, list[str]] = defaultdict(list)
     for node in _calls(program.graph_module):
