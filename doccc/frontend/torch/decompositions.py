@@ -46,7 +46,7 @@ def _encoder_layer(src: Any, embed_dim: int, num_heads: int, *rest: Any) -> Any:
     mask, mask_type = (*rest[15:], None, None)[:2]
 
     def attend(x: Any) -> Any:
-        arguments = (x, x, x, embed_dim, num_heads, *projections, mask, False, False, mask_type)
+        arguments: Any = (x, x, x, embed_dim, num_heads, *projections, mask, False, False, mask_type)
         return _attention(*arguments)[0]
 
     def feed(x: Any) -> Any:
