@@ -80,3 +80,8 @@ def test_a_program_that_relies_on_a_mistake_is_refused():
     program = with_float_places(lambda x: x.unique(return_counts=True)[1].float(), (normal(3, 4),))
     with pytest.raises(InputError, match=r"wrong type or shape .* '_unique2'; compile the module itself"):
         imported(program)
+
+
+@pytest.mark.parametrize("shape", [(), (7,), (3, 4)])
+def test_counts_without_an_inverse(shape):
+    assert_matches_eager(lambda x: x.round().unique(return_counts=True), normal(*shape))

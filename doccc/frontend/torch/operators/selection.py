@@ -64,9 +64,8 @@ def _nonzero(call: Call, x: Tensor) -> Tensor:
 def _unique(call: Call, x: Tensor, is_sorted: bool, wants_inverse: bool, wants_counts: bool) -> list[Tensor]:
     values, _, inverse, counts = selection.unique(views.flatten(x), 0)
     nothing = call.graph.full([0], 0, DType.I64)
-    has_inverse = call.result[1].dim() == x.rank and (wants_inverse or wants_counts)
     return [
         values,
-        views.reshape(inverse, x.shape) if has_inverse else nothing,
+        views.reshape(inverse, x.shape) if wants_inverse else nothing,
         counts if wants_counts else nothing,
     ]
