@@ -30,8 +30,10 @@ def thread_ids():
 def threads_started_by(model):
     before = thread_ids()
     inputs = layer_inputs(200)
-    check_layers(model(*inputs), *inputs)
-    return thread_ids() - before
+    outputs = model(*inputs)
+    started = thread_ids() - before  # before the check, since NumPy starts threads too
+    check_layers(outputs, *inputs)
+    return started
 
 
 def eventually(condition):

@@ -59,7 +59,7 @@ class Arithmetic:
             each = max(
                 count * block.vectors / 2, 0.6 * (count + block.vectors + 1), 2 * block.vectors, latency
             )
-            return steps * (each + 0.3 * block.vectors) + count * block.vectors + 10 if count else 0
+            return steps * (each + 0.2 * block.vectors + 0.55) + count * block.vectors + 25 if count else 0
 
         whole, tail = divmod(rows, block.rows)
         return -(-columns // (block.vectors * self.lanes)) * (whole * for_block(block.rows) + for_block(tail))
