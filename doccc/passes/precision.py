@@ -34,7 +34,9 @@ def set_precision(program: Program, multiply: DType, chosen: Mapping[str, DType]
     regions = []
     for region, own in pairs:
         nests = [replace_buffers(nest, narrowed) for nest in region.nests]
-        regions.append(Region(tuple(_with_multiply(nest, own) for nest in nests)))
+        if not (own is DType.F32 and _attends_to_fp16(region)):
+            nests = [_with_multiply(nest, own) for nest in nests]
+        regions.append(Region(tuple(nests)))
     stores = (nest for nest in program.nests if nest.buffer.name in narrowed)
     return program.with_regions(regions, remarks=(_remark(n, narrowed[n.buffer.name]) for n in stores))
 
@@ -43,6 +45,12 @@ def _remark(store: Nest, narrow: Buffer) -> Remark:
     saved = store.buffer.most_bytes - narrow.most_bytes
     message = f"stores its result as {narrow.dtype}, which saves {saved:,} bytes"
     return Remark("passed", "precision", message, store.sources[-1] if store.sources else None)
+
+
+def _attends_to_fp16(region: Region) -> bool:
+    """Multiplying in the values' own type would round the softmax's weights, which fp32 does not allow."""
+    attention = as_attention(region)
+    return attention is not None and _stored_type(attention.values.right) is DType.F16
 
 
 def _with_multiply(nest: Nest, multiply: DType) -> Nest:
