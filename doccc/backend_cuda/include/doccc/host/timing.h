@@ -30,16 +30,22 @@ class RegionTimer {
     DOCCC_TRY(time_steps(plan_.step_count, 1, whole));
     const int replays = affordable_replays(whole, repeats);
 
-    double before = 0;
-    for (int step = 0; step < plan_.step_count; ++step) {
+    // From the end, since a disturbance only ever adds time: no graph can take longer than a longer one.
+    double later = 0;
+    int later_region = -1;
+    for (int step = plan_.step_count - 1; step >= 0; --step) {
       if (!ends_region(step)) continue;
-      double after = 0;
-      DOCCC_TRY(time_steps(step + 1, replays, after));
-      if (after < before) after = before;  // noise must not make a time negative
-      seconds[plan_.steps[step].region] += after - before;
-      before = after;
+      double so_far = 0;
+      DOCCC_TRY(time_steps(step + 1, replays, so_far));
+      if (later_region >= 0) {
+        if (so_far > later) so_far = later;
+        seconds[later_region] += later - so_far;
+      }
+      later = so_far;
+      later_region = plan_.steps[step].region;
     }
-    return DOCCC_OK;
+    if (later_region >= 0) seconds[later_region] += later;
+    return time_steps(plan_.step_count, 1, whole);
   }
 
  private:
