@@ -28,7 +28,11 @@ from doccc.options import ImportOptions
 from tests.merged import run_merged
 
 PASSED, REFUSED, EXACT, WRONG = "passed", "refused", "exact", "wrong"
+ONNX_RELEASE = tuple(map(int, onnx.__version__.split(".")[:2]))
 _CASES_IN_A_LIBRARY = 48
+
+# Until 1.24 corrected it, this case's indices counted in the inferred shape and not in the output's.
+_MISTAKEN = {"test_maxunpool_export_with_output_shape"} if ONNX_RELEASE < (1, 24) else set()
 
 
 @dataclass(frozen=True)
@@ -101,7 +105,7 @@ def cases():
         inputs, outputs = ([_plain_array(value) for value in values] for values in case.data_sets[0])
         are_tensors = all(value.type.HasField("tensor_type") for value in (*graph.input, *graph.output))
         is_plain = are_tensors and all(x is not None for x in inputs + outputs)
-        if is_plain and not any(node.domain for node in graph.node):
+        if is_plain and not any(node.domain for node in graph.node) and case.name not in _MISTAKEN:
             operator = last_nodes.get(case.name.partition("_expanded")[0], last_nodes[case.name])
             found[case.name] = Case(case.name, operator, case.model, inputs, outputs, case.rtol, case.atol)
     return found

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from doccc.errors import InputError
-from tests.node_cases import PASSED, WRONG, cases, judge
+from tests.node_cases import ONNX_RELEASE, PASSED, WRONG, cases, judge
 
 # Their tolerances leave no room for a sum or a difference that loses its small part.
 DELICATE = (
@@ -23,6 +23,8 @@ def test_nine_in_ten_are_imported_and_the_others_are_refused():
 
 def test_one_case_of_each_operator_is_right_on_the_cpu():
     each = {case.operator: name for name, case in cases().items() if "_expanded" not in name}
-    verdicts = judge([*each.values(), *DELICATE], "cpu")
+    is_older = ONNX_RELEASE < (1, 24)  # and so may lack some of them
+    delicate = [name for name in DELICATE if name in cases() or not is_older]
+    verdicts = judge([*each.values(), *delicate], "cpu")
     assert {name: reason for name, (verdict, reason) in verdicts.items() if verdict == WRONG} == {}
-    assert all(verdicts[name][0] == PASSED for name in DELICATE)
+    assert all(verdicts[name][0] == PASSED for name in delicate)
