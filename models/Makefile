@@ -42,6 +42,7 @@ steering: $(ENVIRONMENT)
 
 build-time: $(ENVIRONMENT)
 	$(PYTHON) build_time.py $(ARGS)
+	$(PYTHON) build_depth.py
 
 export: $(ENVIRONMENT)
 	$(PYTHON) export.py $(MODELS) $(ARGS)

@@ -64,9 +64,8 @@ def schedule(
         return choose(Region(body), recipes, chip, wish)
 
     @cache
-    def defaults(body: Body) -> list[tuple[Sizes, Schedule[Chip], str]]:
-        parts = defaults_by_size(Region(body), dims if by_size else (), recipes, chip)
-        return [(sizes, chosen, "default") for sizes, chosen in parts]
+    def defaults(body: Body) -> list[tuple[Sizes, Schedule[Chip]]]:
+        return defaults_by_size(Region(body), dims if by_size else (), recipes, chip)
 
     def directed(
         body: Body, entries: Sequence[Entry], place: str
@@ -94,7 +93,12 @@ def schedule(
         statements: list[Stmt] = []
         own: list[Variant] = []
         numbers: dict[Schedule[Chip], int] = {}
-        for sizes, chosen, source in directed(body, entries, place) if entries else defaults(body):
+        if any(Wish().amended(entry, steering.target) != Wish() for entry in entries):
+            choices = list(directed(body, entries, place))
+        else:
+            source = "directive" if any(entry.shapes_regions for entry in entries) else "default"
+            choices = [(sizes, chosen, source) for sizes, chosen in defaults(body)]
+        for sizes, chosen, source in choices:
             result = applied(body, chosen)
             added = (b for b in result.buffers if b.name not in originals and not b.is_private)
             buffers = {**originals, **{b.name: replace(b, name=names.fresh(f"{b.name}_")) for b in added}}
