@@ -6,6 +6,7 @@
 # make bench-ranges [TARGET=cpu|cuda]
 # make steering    [TARGET=cpu|cuda]
 # make build-time
+# make peak-memory
 # make export      [MODELS=...]
 # make clean
 #
@@ -16,7 +17,7 @@ include ../venv.mk
 TARGET ?= cpu
 MODELS ?= resnet18 segformer
 
-.PHONY: test test-light test-zoo bench bench-ranges npbench steering build-time export clean
+.PHONY: test test-light test-zoo bench bench-ranges npbench steering build-time peak-memory export clean
 
 test: $(ENVIRONMENT)
 	$(PYTHON) check.py --target $(TARGET) --models $(MODELS) $(if $(PRECISIONS),--precisions $(PRECISIONS)) $(ARGS)
@@ -43,6 +44,9 @@ steering: $(ENVIRONMENT)
 build-time: $(ENVIRONMENT)
 	$(PYTHON) build_time.py $(ARGS)
 	$(PYTHON) build_depth.py
+
+peak-memory: $(ENVIRONMENT)
+	$(PYTHON) peak_memory.py $(ARGS)
 
 export: $(ENVIRONMENT)
 	$(PYTHON) export.py $(MODELS) $(ARGS)
