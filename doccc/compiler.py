@@ -11,6 +11,7 @@ import msgspec
 from doccc.codegen.backend import Backend
 from doccc.codegen.cache import Cache, digest
 from doccc.codegen.library import link_library
+from doccc.codegen.toolchain import environment_digest
 from doccc.directives.steering import Steering
 from doccc.errors import CompileError
 from doccc.files import replacing
@@ -20,7 +21,7 @@ from doccc.options import Options, Progress
 from doccc.passes.pipeline import optimize
 from doccc.report.dump import Dump
 from doccc.report.regions import describe_build
-from doccc.schedule.scheduler import pack_constants
+from doccc.schedule.packing import pack_constants
 
 
 def compile_model(
@@ -101,7 +102,8 @@ def _library_key(model: Any, options: Options, backend: Backend, output: Path) -
     if contents is None:
         return None
     choices = repr((options.target, options.precision, options.importing, options.name, output.name))
-    return digest(contents, choices, repr(options.directives), backend.key, _compiler_digest())
+    tools = digest(backend.key, environment_digest(), _compiler_digest())
+    return digest(contents, choices, repr(options.directives), tools)
 
 
 @cache

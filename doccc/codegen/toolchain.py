@@ -51,6 +51,10 @@ class Built:
     stderr: str
 
 
+def environment_digest() -> str:
+    return digest(*(os.environ.get(name, "") for name in _VARIABLES_THAT_COMPILERS_READ))
+
+
 def find_nvcc() -> Path | None:
     """nvcc from CUDA_HOME, else from PATH, else from NVIDIA's wheels, else from its usual folder."""
     if home := os.environ.get("CUDA_HOME"):
@@ -163,7 +167,7 @@ class Toolchain:
             self.nvcc_version if unit.language == "cuda" else "",
             self.cxx_version,
             digest(*self.cxx[1:], *_flags(unit)),
-            digest(*(os.environ.get(name, "") for name in _VARIABLES_THAT_COMPILERS_READ)),
+            environment_digest(),
             *(headers[include] for include in (*unit.includes, INCLUDE)),
         )
 

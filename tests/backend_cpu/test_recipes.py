@@ -15,7 +15,7 @@ from doccc.ir.printer import program_text
 from doccc.ir.verifier import verify
 from doccc.options import ImportOptions, Options
 from doccc.passes.pipeline import optimize
-from doccc.schedule.scheduler import pack_constants
+from doccc.schedule.packing import pack_constants
 from tests.backend_cpu.cases import EVERYTHING, FAMILIES, FILTERS, TOLERANCES
 from tests.backend_cpu.support import require_chip
 from tests.backend_cuda.cases import Case, attention, combined, convolution, errors_over

@@ -11,7 +11,7 @@ from doccc.ir.printer import program_text
 from doccc.ir.verifier import verify
 from doccc.options import ImportOptions, Options
 from doccc.passes.pipeline import optimize
-from doccc.schedule.scheduler import pack_constants
+from doccc.schedule.packing import pack_constants
 from tests.backend_cuda.cases import ATTENTION, CONTRACTIONS, OTHERS, STAGED, combined, errors_over
 
 # Two or three layers, so well inside what whole models are allowed.

@@ -20,7 +20,7 @@ FAKE_DRIVER = """
 #include <stdlib.h>
 #include <string.h>
 #define SUCCEEDS(name) int name() { return 0; }
-SUCCEEDS(cuInit) SUCCEEDS(cuCtxGetDevice) SUCCEEDS(cuDeviceGet) SUCCEEDS(cuCtxSynchronize)
+SUCCEEDS(cuInit) SUCCEEDS(cuCtxGetCurrent) SUCCEEDS(cuDeviceGet) SUCCEEDS(cuCtxSynchronize)
 SUCCEEDS(cuDevicePrimaryCtxRetain) SUCCEEDS(cuDevicePrimaryCtxRelease_v2)
 SUCCEEDS(cuCtxPushCurrent_v2) SUCCEEDS(cuCtxPopCurrent_v2)
 int cuMemAlloc_v2(void** p, size_t bytes) { memset(*p = malloc(bytes), 0xff, bytes); return 0; }

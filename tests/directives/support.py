@@ -9,7 +9,7 @@ from doccc.directives.reading import read_directives
 from doccc.frontend import import_model
 from doccc.options import ImportOptions, Options
 from doccc.passes.pipeline import optimize
-from doccc.schedule.scheduler import pack_constants
+from doccc.schedule.packing import pack_constants
 
 
 def named_model(signature, nodes, **weights):

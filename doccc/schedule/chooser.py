@@ -1,0 +1,77 @@
+"""Chooses a region's schedules over all its sizes: what directives ask for, or else the defaults."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from itertools import accumulate
+from typing import Generic
+
+from doccc.directives.entries import Entry
+from doccc.ir.index import Dim
+from doccc.ir.program import Region
+from doccc.schedule.choice import Wish, choose
+from doccc.schedule.legality import Illegal
+from doccc.schedule.recipe import Chip, Schedule
+from doccc.schedule.sizes import Sizes, cut, defaults_by_size
+
+
+class Chooser(Generic[Chip]):
+    """It remembers its answers, so regions should come with anonymous buffers."""
+
+    def __init__(
+        self,
+        recipes: Sequence[type[Schedule[Chip]]],
+        chip: Chip,
+        dims: Sequence[Dim],
+        api: str,
+        by_size: bool,
+    ) -> None:
+        self._dims = dims
+        self._amended = partial(Wish.amended, api=api)
+        self._wished = cache(lambda region, wish: choose(region, recipes, chip, wish))
+        self._defaults = cache(
+            lambda region: defaults_by_size(region, dims if by_size else (), recipes, chip)
+        )
+
+    def choices(
+        self, region: Region, entries: Sequence[Entry], place: str
+    ) -> Iterator[tuple[Sizes, Schedule[Chip], str]]:
+        """The schedule for each part of the sizes, and where it came from. `place` is for errors."""
+        if all(self._amended(Wish(), entry) == Wish() for entry in entries):
+            yield from ((sizes, chosen, _source(Wish(), entries)) for sizes, chosen in self._defaults(region))
+            return
+        for sizes, applying in _by_sizes(entries, self._dims):
+            wishes = list(accumulate(applying, self._amended, initial=Wish()))
+            try:
+                chosen = self._wished(region, wishes[-1])
+            except Illegal as fault:
+                entry = _culprit(applying, wishes, partial(self._wished, region), fault)
+                raise entry.error(f"illegal schedule for {place}: {fault}") from None
+            yield sizes, chosen, _source(wishes[-1], applying)
+
+
+def _source(wish: Wish, entries: Sequence[Entry]) -> str:
+    return "directive" if wish != Wish() or any(entry.shapes_regions for entry in entries) else "default"
+
+
+def _by_sizes(entries: Sequence[Entry], dims: Sequence[Dim]) -> Iterator[tuple[Sizes, list[Entry]]]:
+    """Cuts the dimensions' ranges wherever an entry's range ends, and gives each part's entries."""
+    starts = {}
+    for dim in dims:
+        ranges = [entry.dims[dim.name] for entry in entries if dim.name in entry.dims]
+        starts[dim] = {n for low, high in ranges for n in (low, high + 1) if dim.low < n <= dim.high}
+    for sizes in cut(starts):
+        yield sizes, [entry for entry in entries if all(entry.covers(d.name, n) for d, n, _ in sizes)]
+
+
+def _culprit(
+    entries: Sequence[Entry], wishes: Sequence[Wish], attempt: Callable[[Wish], object], fault: Illegal
+) -> Entry:
+    """The entry from which on the wish has had this fault. `wishes` has the one before each entry."""
+    for entry, before in reversed(list(zip(entries, wishes, strict=False))):
+        try:
+            attempt(before)
+        except Illegal as earlier:
+            if earlier.args == fault.args:
+                continue
+        return entry
+    raise AssertionError("a default is always legal")

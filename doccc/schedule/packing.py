@@ -1,0 +1,48 @@
+"""Packs the constants as the recipes declare."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from doccc.ir.expr import Buffer, Space
+from doccc.ir.interpreter import fold
+from doccc.ir.program import Nest, Region, Stmt
+from doccc.ir.transform import replace_buffers_in
+from doccc.ir.types import Array
+from doccc.schedule.scheduler import Plan
+
+
+def pack_constants(plan: Plan) -> Plan:
+    """Runs the nests that write constants. Each constant is then named by its bytes, so equal ones merge."""
+    packed: dict[str, Array] = {}
+    regions = [_with_packed(region, plan.program.constants, packed) for region in plan.program.regions]
+    return replace(plan, program=replace(plan.program, regions=tuple(regions), constants=packed))
+
+
+def _with_packed(region: Region, given: Mapping[str, Array], packed: dict[str, Array]) -> Region:
+    constants = {buffer.name: given[buffer.name] for buffer in region.buffers if buffer.name in given}
+    distinct: dict[Nest, Buffer] = {}  # a region's variants mostly pack alike
+    twins: dict[str, Buffer] = {}
+    body: list[Stmt] = []
+    for statement in region.body:
+        (statement,) = replace_buffers_in([statement], twins)
+        if not (isinstance(statement, Nest) and statement.buffer.space is Space.CONSTANT):
+            body.append(statement)
+            continue
+        buffer = statement.buffer
+        first = distinct.setdefault(replace(statement, buffer=replace(buffer, name="")), buffer)
+        if first == buffer:
+            constants[buffer.name] = fold(statement, constants)
+        else:
+            twins[buffer.name] = first
+    used = (buffer for buffer in Region(tuple(body)).buffers if buffer.space is Space.CONSTANT)
+    return Region(replace_buffers_in(body, {b.name: _stored(b, constants, packed) for b in used}))
+
+
+def _stored(buffer: Buffer, constants: Mapping[str, Array], packed: dict[str, Array]) -> Buffer:
+    data = np.ascontiguousarray(constants[buffer.name]).reshape(-1)
+    name = f"{buffer.dtype}_{hashlib.sha256(data.view(np.uint8).data).hexdigest()[:20]}"
+    packed.setdefault(name, data)
+    return replace(buffer, name=name)
