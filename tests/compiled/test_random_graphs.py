@@ -63,6 +63,11 @@ def test_compiled_graphs_agree_with_onnx_runtime(target, ranged):
     assert list(faults(range(first, first + 6), target, ranged=ranged)) == []
 
 
+def test_a_concatenation_of_padded_rows_builds():
+    """Its conditions are the same in every lane, which once crashed the C++ compiler."""
+    assert list(faults([2313], "cpu")) == []
+
+
 def _faults_on_device(seeds, arguments):
     with cuda_device() if arguments.target == "cuda" else nullcontext():
         return list(faults(seeds, arguments.target, arguments.precision, arguments.ranged))

@@ -50,7 +50,7 @@ DOCCC_INLINE Vector<T> splat(T value) {
 
 template <class T>
 DOCCC_INLINE Mask<T> splat_mask(bool value) {
-  return value ? ~Mask<T>{} : Mask<T>{};
+  return Mask<T>{} - int(value);  // GCC 12 can crash on a choice between two constant vectors
 }
 
 // The lanes that an access may touch: all of them, or those from `first` up to `last`. Either bound may
