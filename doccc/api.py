@@ -39,6 +39,7 @@ def compile(
     dump: PathLike | None = None,
     cache: bool = True,
     jobs: int | None = None,
+    emit_source: PathLike | None = None,
 ) -> Model:
     """Compile a model to a shared library, and return it ready to call.
 
@@ -61,6 +62,7 @@ def compile(
         cache=bool(cache),
         jobs=None if jobs is None else _integer("jobs", jobs, least=1),
         directives=read_directives(schedule),
+        emit_source=None if emit_source is None else _path("emit_source", emit_source),
     )
     if output is None:
         scratch = Scratch()

@@ -97,8 +97,9 @@ def steering_for(program: Program, options: Options, backend: Backend) -> Steeri
 
 
 def _library_key(model: Any, options: Options, backend: Backend, output: Path) -> str | None:
-    """None where the stages must run: for a dump, and for a model that is code or lies in memory."""
-    contents = fingerprint(model) if options.cache and options.dump is None else None
+    """None where the stages must run: to write their files, and for a model that is code or in memory."""
+    writes_stages = options.dump is not None or options.emit_source is not None
+    contents = fingerprint(model) if options.cache and not writes_stages else None
     if contents is None:
         return None
     choices = repr((options.target, options.precision, options.importing, options.name, output.name))

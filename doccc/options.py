@@ -37,3 +37,4 @@ class Options:
     cache: bool = True
     jobs: int | None = None
     directives: tuple[Entry, ...] = ()
+    emit_source: Path | None = None

@@ -49,6 +49,9 @@ def compile(
     remark_kind: RemarkKindOption = None,
     remark_pass: RemarkPassOption = None,
     dump: Annotated[Path | None, typer.Option(metavar="DIR", help="Write each stage's program here.")] = None,
+    emit_source: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write sources, weights and a Makefile here.")
+    ] = None,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the cache.")] = False,
     jobs: Annotated[
         int | None, typer.Option("-j", "--jobs", min=1, metavar="N", help="How many compilers run at once.")
@@ -73,11 +76,12 @@ def compile(
         cache=not no_cache,
         jobs=jobs,
         directives=read_directives(schedule),
+        emit_source=emit_source,
     )
 
     statuses = set()
     for position, (library, model) in enumerate(_destinations(models, output).items(), start=1):
-        own_options = replace(options, dump=dump / library.stem) if dump and several else options
+        own_options = _with_own_folders(options, library.stem) if several else options
         start = time.perf_counter()
         try:
             with _progress_bar(f"[{position}/{len(models)}] " * several + library.name) as progress:
@@ -93,6 +97,12 @@ def compile(
             print(f"{library}: {size}, built for {target} in {seconds:.1f} s", flush=True)
     # The status blames the input only if every failure does.
     raise typer.Exit(min(statuses, default=0))
+
+
+def _with_own_folders(options: Options, name: str) -> Options:
+    """Each of several models dumps and emits into a folder of its own."""
+    dump, sources = options.dump, options.emit_source
+    return replace(options, dump=dump and dump / name, emit_source=sources and sources / name)
 
 
 def _destinations(models: Sequence[str], output: str | None) -> dict[Path, str]:
