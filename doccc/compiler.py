@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from doccc.backends import backend_for
 from doccc.codegen.backend import Backend
 from doccc.codegen.cache import Cache, digest
 from doccc.codegen.library import link_library
@@ -22,6 +23,7 @@ from doccc.passes.pipeline import optimize
 from doccc.report.dump import Dump
 from doccc.report.regions import describe_build
 from doccc.schedule.packing import pack_constants
+from doccc.schedule.scheduler import schedule
 
 
 def compile_model(
@@ -57,7 +59,7 @@ def _build(
     program = dump.stage("import", import_model(model, example_inputs, options.importing))
     steering = steering_for(program, options, backend)
     program = optimize(program, backend, backend.multiply, dump.stage, steering)
-    plans = [dump.plan("schedule", plan) for plan in backend.schedule(program, steering)]
+    plans = [dump.plan("schedule", schedule(program, arch, steering)) for arch in backend.architectures]
     plans = [dump.plan("pack", pack_constants(plan)) for plan in plans]
     with tempfile.TemporaryDirectory(prefix="doccc-") as folder:
         build = partial(
@@ -79,16 +81,6 @@ def _build(
             toolchain=backend.toolchain,
             cache=store,
         )
-
-
-def backend_for(options: Options) -> Backend:
-    if options.target == "cuda":
-        from doccc.backend_cuda.backend import CudaBackend
-
-        return CudaBackend(options)
-    from doccc.backend_cpu.backend import CpuBackend
-
-    return CpuBackend(options)
 
 
 def steering_for(program: Program, options: Options, backend: Backend) -> Steering:

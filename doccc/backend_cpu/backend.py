@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from doccc.backend_cpu.chip import Chip, chips_for
+from doccc.backend_cpu.chip import Chip, chips_for, host_name, host_runs
 from doccc.backend_cpu.emit.kernel import print_kernel
 from doccc.backend_cpu.emit.tables import WEIGHTS_SYMBOL, Variant, print_tables
 from doccc.backend_cpu.recipes.attention import Streamed
@@ -15,16 +15,15 @@ from doccc.codegen.backend import Compile, Objects
 from doccc.codegen.launches import launches_of
 from doccc.codegen.memory import Weights, plan_memory
 from doccc.codegen.toolchain import Toolchain, Unit
-from doccc.directives.steering import UNSTEERED, Steering
 from doccc.errors import InputError
 from doccc.ir.addressing import volume
 from doccc.ir.index import upper
-from doccc.ir.program import Program
 from doccc.ir.types import DType
 from doccc.options import Options
 from doccc.passes.classify import Attention, Contraction
+from doccc.schedule.architecture import Architecture
 from doccc.schedule.recipe import Schedule
-from doccc.schedule.scheduler import Plan, schedule
+from doccc.schedule.scheduler import Plan
 
 INCLUDE = Path(__file__).parent / "include"
 RECIPES: tuple[type[Schedule[Chip]], ...] = (Streamed, Winograd, Panels, Blocks)
@@ -41,6 +40,9 @@ class CpuBackend:
             raise InputError(f"CPUs have no {options.precision}: the cpu target takes fp32, fp16 or bf16")
         self.multiply = _MULTIPLY[options.precision]
         self.chips = chips_for(options.archs)
+        self.architectures: Sequence[Architecture[Chip]] = [
+            Architecture(chip.name, chip, RECIPES) for chip in self.chips
+        ]
         self.toolchain = Toolchain(self.chips[0].machine)
 
     @property
@@ -62,8 +64,8 @@ class CpuBackend:
     def streams(self, attention: Attention) -> bool:
         return Streamed.suits(attention)
 
-    def schedule(self, program: Program, steering: Steering = UNSTEERED) -> list[Plan]:
-        return [schedule(program, RECIPES, chip, chip.name, steering) for chip in self.chips]
+    def device(self, arch: str) -> str | None:
+        return host_name() if any(chip.name == arch and host_runs(chip) for chip in self.chips) else None
 
     def build(self, plans: Sequence[Plan], compile_units: Compile, jobs: int) -> Objects:
         weights = Weights()

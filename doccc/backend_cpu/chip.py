@@ -1,7 +1,9 @@
 """The architectures that `--arch` names, and what recipes need to know of them."""
 
+import os
 import platform
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from doccc.errors import InputError
@@ -46,6 +48,8 @@ CHIPS = (
     Chip("aarch64", "aarch64", "neon", ("-march=armv8-a",), frozenset(), 16, 32, l1=64 * _KIB),
 )
 _NAMES = ", ".join(chip.name for chip in CHIPS)
+# A virtual machine may give every generation one name, and Arm's cores have none.
+_MODEL_FACTS = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
 
 
 def chips_for(archs: tuple[str, ...]) -> tuple[Chip, ...]:
@@ -58,14 +62,34 @@ def chips_for(archs: tuple[str, ...]) -> tuple[Chip, ...]:
 
 def host_chip() -> Chip:
     try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        chip = _best(platform.machine(), set(_host_facts().get("flags", "").split()))
     except OSError as error:
         raise InputError(f"cannot tell what CPU this is ({error.strerror}): give one of {_NAMES}") from error
-    flags = next((line.split() for line in lines if line.startswith("flags")), [])
-    chip = _best(platform.machine(), set(flags))
     if chip is None:
         raise InputError(f"this CPU has neither AVX2 nor NEON: build for another, one of {_NAMES}")
     return replace(chip, l1=_cache_bytes(0) or chip.l1, l2=_cache_bytes(2) or chip.l2)
+
+
+def host_runs(chip: Chip) -> bool:
+    try:
+        flags = set(_host_facts().get("flags", "").split())
+    except OSError:
+        return False
+    return chip.machine == platform.machine() and chip.features <= flags
+
+
+def host_name() -> str:
+    """The processor's model, and how many cores this process has. The best schedule depends on both."""
+    facts = _host_facts()
+    model = " ".join(facts[key] for key in _MODEL_FACTS if key in facts) or platform.machine()
+    return f"{model}, {len(os.sched_getaffinity(0))} cores"
+
+
+@cache
+def _host_facts() -> dict[str, str]:
+    """What the kernel says of the first core."""
+    lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
 
 
 def _named(arch: str) -> Chip:

@@ -15,14 +15,13 @@ from doccc.codegen.backend import Compile, Objects
 from doccc.codegen.launches import launches_of
 from doccc.codegen.memory import Weights, plan_memory
 from doccc.codegen.toolchain import Toolchain, Unit
-from doccc.directives.steering import UNSTEERED, Steering
 from doccc.ir.control import blocks_in
-from doccc.ir.program import Program
 from doccc.ir.types import DType
 from doccc.options import Options
 from doccc.passes.classify import Attention, Contraction
 from doccc.runtime.gpu import list_gpus
-from doccc.schedule.scheduler import Plan, schedule
+from doccc.schedule.architecture import Architecture
+from doccc.schedule.scheduler import Plan
 
 INCLUDE = Path(__file__).parent / "include"
 
@@ -39,6 +38,9 @@ class CudaBackend:
         self.multiply = _MULTIPLY[options.precision]
         chips = map(chip_named, options.archs or _default_archs())
         self._chips = sorted(chips, key=lambda chip: (-chip.capability, not chip.is_hopper))
+        self.architectures: Sequence[Architecture[Chip]] = [
+            Architecture(chip.arch, chip, RECIPES, by_size=True) for chip in self._chips
+        ]
 
     @property
     def archs(self) -> tuple[str, ...]:
@@ -59,8 +61,14 @@ class CudaBackend:
     def streams(self, attention: Attention) -> bool:
         return fits_attention(attention)
 
-    def schedule(self, program: Program, steering: Steering = UNSTEERED) -> list[Plan]:
-        return [schedule(program, RECIPES, chip, chip.arch, steering, by_size=True) for chip in self._chips]
+    def device(self, arch: str) -> str | None:
+        """Only the first visible GPU counts."""
+        chip = chip_named(arch)
+        for gpu in list_gpus()[:1]:
+            major, minor = gpu.capability
+            if chip.capability <= 10 * major + minor <= chip.highest_capability:
+                return gpu.name
+        return None
 
     def build(self, plans: Sequence[Plan], compile_units: Compile, jobs: int) -> Objects:
         weights = Weights()

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from doccc.backends import backend_for
 from doccc.check.frameworks import run_reference
 from doccc.check.locate import Finding, first_misread_node, first_wrong_region
-from doccc.check.measure import error_of, tolerance_of
 from doccc.codegen.header import describe
-from doccc.compiler import backend_for, steering_for
+from doccc.compiler import steering_for
 from doccc.directives.reading import read_directives
 from doccc.errors import InputError
 from doccc.frontend import import_model, load_model
+from doccc.ir.accuracy import error_of, tolerance_of
 from doccc.ir.program import Program, Source
 from doccc.ir.types import Array
 from doccc.options import ImportOptions

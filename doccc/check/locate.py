@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from doccc.check.measure import error_of
+from doccc.ir.accuracy import error_of
 from doccc.ir.control import Block
 from doccc.ir.index import Atom
 from doccc.ir.interpreter import Machine

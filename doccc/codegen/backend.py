@@ -3,15 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from doccc.codegen.launches import Launch
 from doccc.codegen.memory import MemoryPlan
 from doccc.codegen.toolchain import Built, Toolchain, Unit
-from doccc.directives.steering import Steering
-from doccc.ir.program import Program, Remark
+from doccc.ir.program import Remark
 from doccc.ir.types import DType
 from doccc.passes.fuse import FusionLimits
+from doccc.schedule.architecture import Architecture
 from doccc.schedule.scheduler import Plan
 
 Compile = Callable[[Sequence[Unit]], list[Built]]
@@ -44,6 +44,7 @@ class Backend(FusionLimits, Protocol):
     """One target, set up from the user's options. Its constructor refuses those that it cannot serve."""
 
     toolchain: Toolchain
+    architectures: Sequence[Architecture[Any]]  # the most demanding first
     multiply: DType  # what float32 contractions may round their factors to
 
     @property
@@ -53,8 +54,8 @@ class Backend(FusionLimits, Protocol):
     def key(self) -> str:
         """Everything about the chips and the compilers that changes the library."""
 
-    def schedule(self, program: Program, steering: Steering = ...) -> list[Plan]:
-        """One plan for each architecture."""
+    def device(self, arch: str) -> str | None:
+        """The name of this machine's processor, if that can run the architecture's code."""
 
     def build(self, plans: Sequence[Plan], compile_units: Compile, jobs: int) -> Objects:
         """Emits and compiles the kernels, and the engine of doccc/engine.h that runs them."""

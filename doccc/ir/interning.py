@@ -1,10 +1,12 @@
 """Hash-consing, so that equal nodes are one object and a DAG compares in constant time."""
 
+import threading
 from collections.abc import Hashable
 from typing import Any
 from weakref import WeakValueDictionary
 
 _nodes: "WeakValueDictionary[Hashable, Any]" = WeakValueDictionary()
+_adding = threading.RLock()
 
 
 class Interned(type):
@@ -15,5 +17,6 @@ class Interned(type):
         key = (cls, *[repr(field) if isinstance(field, float) else field for field in fields])
         node = _nodes.get(key)
         if node is None:
-            node = _nodes[key] = super().__call__(*fields)
+            with _adding:  # or two threads could each make their own
+                node = _nodes.setdefault(key, super().__call__(*fields))
         return node

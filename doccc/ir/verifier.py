@@ -1,12 +1,10 @@
 """Checks that a program is well formed: scopes, types, order of writes and reads, and bounds."""
 
-from collections.abc import Iterable
-from typing import Any
-
-import numpy as np
+from collections.abc import Iterable, Mapping, Sequence
 
 from doccc.errors import CompileError
-from doccc.ir.addressing import Guard, atoms_of, evaluate, extents, is_multiple, within
+from doccc.ir.addressing import Guard, atoms_of, extents, is_multiple, within
+from doccc.ir.bounds import can_be_negative
 from doccc.ir.control import (
     WINDOW_ALIGNMENT,
     Block,
@@ -19,21 +17,25 @@ from doccc.ir.control import (
     scalar_of,
 )
 from doccc.ir.expr import Buffer, Gather, Load, Space
-from doccc.ir.index import Atom, Axis, Dim, Index, axes_of, bounds, is_nonnegative, upper
+from doccc.ir.index import Axis, Dim, Index, axes_of, bounds, is_nonnegative, upper
 from doccc.ir.program import Loop, Nest, Program, Region, Stmt, Tile
 from doccc.ir.transform import indices_of
 from doccc.ir.types import DType
 
-_MOST_POINTS = 1 << 20
+Points = Sequence[Mapping[Dim, int]]
 
 
-def verify(program: Program) -> None:
-    """Raises CompileError at the first fault."""
+def verify(program: Program, exact_at: Points = ()) -> None:
+    """Raises CompileError at the first fault.
+
+    A bound that the index algebra cannot prove is tried at the smallest and the largest sizes, on a sample
+    of the points if they are many. At the sizes `exact_at`, it must be shown to hold at every point.
+    """
     positions = [position for block in blocks_in(program.steps) for position in block.regions]
     _require(
         positions == list(range(len(program.regions))), "the blocks do not hold each region once, in order"
     )
-    signature, verifier = program.signature, _Verifier(program)
+    signature, verifier = program.signature, _Verifier(program, exact_at)
     filled = {port.storage for port in signature.inputs} | set(program.constants)
     verifier.steps(program.steps, filled, set(signature.inner_dims), ())
     for port in signature.outputs:
@@ -49,7 +51,8 @@ def _require(condition: object, fault: str) -> None:
 class _Verifier:
     """`filled` names what may be read, `unset` holds the dimensions with no value yet, and `given` holds."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, exact_at: Points) -> None:
+        self._exact_at = exact_at
         self._regions = program.regions
         self._windows = {window.buffer.name: window for window in program.windows}
         self._elsewhere = program.signature.storages | set(self._windows)
@@ -121,7 +124,8 @@ class _Verifier:
                 self._body(statement.body, scope | {statement.axis}, filled, given)
                 continue
             nest = statement.nest if isinstance(statement, Tile) else statement
-            fault = _structural_fault(nest, scope, filled, self._known) or _bounds_fault(nest, given)
+            fault = _structural_fault(nest, scope, filled, self._known)
+            fault = fault or _bounds_fault(nest, given, self._exact_at)
             _require(not fault, f"the nest that writes {nest.buffer.name} {fault}")
             filled.add(nest.buffer.name)
 
@@ -152,37 +156,22 @@ def _structural_fault(
     return None
 
 
-def _bounds_fault(nest: Nest, assumed: Guard) -> str | None:
+def _bounds_fault(nest: Nest, assumed: Guard, exact_at: Points) -> str | None:
     assumed += tuple(extent - 1 for extent in extents(nest.all_axes) if bounds(extent)[0] < 1)
     for access in (*nest.reads, nest):
         guard = assumed + nest.guard + (access.guard if isinstance(access, Load) else ())
         guard += (access.limit - 1,) if isinstance(access, Gather) else ()  # an empty table is a fault
         for condition in within(access.indices, access.buffer.shape):
-            if not any(is_nonnegative(condition - given) for given in guard) and _can_fail(condition, guard):
+            is_given = any(is_nonnegative(condition - given) for given in guard)
+            if not is_given and _can_fail(condition, guard, exact_at):
                 return f"goes outside {access.buffer.name}: {condition} can be negative"
     return None
 
 
-def _can_fail(condition: Index, guard: Guard) -> bool:
-    """Looks for a point where the guard holds and `condition` does not: everywhere, or on a large sample."""
-    axes = sorted(axes_of(condition, *guard), key=str)
-    dims = {a for a in atoms_of(condition, *guard, *(axis.extent for axis in axes)) if isinstance(a, Dim)}
-    for pick in (max, min) if dims else (max,):
-        values: dict[Atom, Any] = {dim: pick(dim.low, dim.high) for dim in dims}
-        sizes = [int(evaluate(axis.extent, values)) for axis in axes]
-        if 0 in sizes:
-            continue
-        if np.prod(sizes, dtype=float) <= _MOST_POINTS:
-            values.update(zip(axes, np.indices(sizes, sparse=True), strict=True))
-        else:  # Faults gather at the ends of the axes, so half of the draws land there.
-            random = np.random.default_rng(0)
-            for axis, size in zip(axes, sizes, strict=True):
-                values[axis] = random.integers(-size // 2, size + size // 2, _MOST_POINTS // 16).clip(
-                    0, size - 1
-                )
-        failing = np.asarray(evaluate(condition, values) < 0)
-        for given in guard:
-            failing = failing & (evaluate(given, values) >= 0)
-        if failing.any():
-            return True
-    return False
+def _can_fail(condition: Index, guard: Guard, exact_at: Points = ()) -> bool:
+    if exact_at:
+        return any(can_be_negative(condition, guard, sizes) is not False for sizes in exact_at)
+    axes = axes_of(condition, *guard)
+    dims = {a for a in atoms_of(condition, *guard, *extents(axes)) if isinstance(a, Dim)}
+    ends = ({dim: pick(dim.low, dim.high) for dim in dims} for pick in ((max, min) if dims else (max,)))
+    return any(can_be_negative(condition, guard, sizes) for sizes in ends)

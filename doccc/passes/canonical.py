@@ -15,7 +15,7 @@ from doccc.ir.index import Axis, Dim, Index, axes_of, substitute, upper
 from doccc.ir.interpreter import fold
 from doccc.ir.operations import COMMUTATIVE
 from doccc.ir.printer import region_text
-from doccc.ir.program import Program, Region
+from doccc.ir.program import Nest, Program, Region
 from doccc.ir.transform import (
     Names,
     anonymous,
@@ -27,7 +27,6 @@ from doccc.ir.transform import (
     restate,
 )
 from doccc.ir.traversal import indices_in, postorder, rewrite
-from doccc.ir.types import Array
 from doccc.passes.axes import joined, split_away_division
 from doccc.passes.layout import axis_order
 
@@ -36,13 +35,19 @@ def canonicalize(program: Program) -> Program:
     constants, names = dict(program.constants), Names(program)
     regions = []
     for region in program.regions:
-        region = _flattened(region, Space.GLOBAL)
-        # Merging can turn the division of a sum into that of one axis, which then splits in its turn.
-        region = _split(_merged(_split(region)))
-        region = _flattened(_with_constants_in_order(region, constants, names), Space.CONSTANT)
-        region = _merged(region)
-        regions.append(_renamed(region))
+        region, copies = canonical_region(region, names)
+        constants |= {copy.buffer.name: fold(copy, constants) for copy in copies}
+        regions.append(region)
     return program.with_regions(regions, constants)
+
+
+def canonical_region(region: Region, names: Names) -> tuple[Region, list[Nest]]:
+    """The region in canonical form, and the nests that fill the reordered constants that it now reads."""
+    region = _flattened(region, Space.GLOBAL)
+    # Merging can turn the division of a sum into that of one axis, which then splits in its turn.
+    region = _split(_merged(_split(region)))
+    region, copies = _with_constants_in_order(region, names)
+    return _renamed(_merged(_flattened(region, Space.CONSTANT))), copies
 
 
 def region_hash(region: Region) -> str:
@@ -71,9 +76,9 @@ def _split(region: Region) -> Region:
     return _restated(region, {}, axis_order(region))
 
 
-def _with_constants_in_order(region: Region, constants: dict[str, Array], names: Names) -> Region:
+def _with_constants_in_order(region: Region, names: Names) -> tuple[Region, list[Nest]]:
     order = axis_order(region)
-    moved: dict[Expr, Expr] = {}
+    copies: dict[Expr, Nest] = {}
 
     def reorder(access: Load) -> Expr:
         axes = [axis for axis in order if axis in axes_of(access.address)]
@@ -83,13 +88,11 @@ def _with_constants_in_order(region: Region, constants: dict[str, Array], names:
         is_in_order = access.address == ravel(axes, extents(axes)) and volume(axes) == access.buffer.size
         if is_in_order or upper(volume(axes)) > upper(access.buffer.size):
             return access
-        if access not in moved:
-            copy = define(names.fresh("c"), axes, access, Space.CONSTANT, access.buffer.dtype)
-            constants[copy.buffer.name] = fold(copy, constants)
-            moved[access] = copy.buffer[axes]
-        return moved[access]
+        if access not in copies:
+            copies[access] = define(names.fresh("c"), axes, access, Space.CONSTANT, access.buffer.dtype)
+        return copies[access].buffer[axes]
 
-    return Region(tuple(map_loads(nest, reorder) for nest in region.nests))
+    return Region(tuple(map_loads(nest, reorder) for nest in region.nests)), list(copies.values())
 
 
 def _merged(region: Region) -> Region:

@@ -1,43 +1,43 @@
-"""Chooses a region's schedules over all its sizes: what directives ask for, or else the defaults."""
+"""Chooses a region's schedules over all its sizes: what directives ask for, else advice, else the defaults."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from itertools import accumulate
-from typing import Generic
+from typing import Any, NamedTuple
 
 from doccc.directives.entries import Entry
 from doccc.ir.index import Dim
 from doccc.ir.program import Region
+from doccc.schedule.architecture import Architecture
 from doccc.schedule.choice import Wish, choose
 from doccc.schedule.legality import Illegal
-from doccc.schedule.recipe import Chip, Schedule
+from doccc.schedule.recipe import Schedule
 from doccc.schedule.sizes import Sizes, cut, defaults_by_size
 
 
-class Chooser(Generic[Chip]):
+class Choice(NamedTuple):
+    """A region's schedule at some sizes, and where it came from."""
+
+    sizes: Sizes
+    schedule: Schedule[Any]
+    source: str
+
+
+class Chooser:
     """It remembers its answers, so regions should come with anonymous buffers."""
 
-    def __init__(
-        self,
-        recipes: Sequence[type[Schedule[Chip]]],
-        chip: Chip,
-        dims: Sequence[Dim],
-        api: str,
-        by_size: bool,
-    ) -> None:
+    def __init__(self, arch: Architecture[Any], dims: Sequence[Dim], api: str) -> None:
         self._dims = dims
         self._amended = partial(Wish.amended, api=api)
-        self._wished = cache(lambda region, wish: choose(region, recipes, chip, wish))
-        self._defaults = cache(
-            lambda region: defaults_by_size(region, dims if by_size else (), recipes, chip)
-        )
+        self._wished = cache(lambda region, wish: choose(region, arch.recipes, arch.chip, wish))
+        self._defaults = cache(lambda region: defaults_by_size(region, dims, arch))
 
     def choices(
-        self, region: Region, entries: Sequence[Entry], place: str
-    ) -> Iterator[tuple[Sizes, Schedule[Chip], str]]:
-        """The schedule for each part of the sizes, and where it came from. `place` is for errors."""
+        self, region: Region, entries: Sequence[Entry], place: str, advice: Sequence[Choice] = ()
+    ) -> Iterator[Choice]:
+        """One for each part of the sizes. `place` is for errors."""
         if all(self._amended(Wish(), entry) == Wish() for entry in entries):
-            yield from ((sizes, chosen, _source(Wish(), entries)) for sizes, chosen in self._defaults(region))
+            yield from self._advised(region, advice, _source(Wish(), entries))
             return
         for sizes, applying in _by_sizes(entries, self._dims):
             wishes = list(accumulate(applying, self._amended, initial=Wish()))
@@ -46,7 +46,14 @@ class Chooser(Generic[Chip]):
             except Illegal as fault:
                 entry = _culprit(applying, wishes, partial(self._wished, region), fault)
                 raise entry.error(f"illegal schedule for {place}: {fault}") from None
-            yield sizes, chosen, _source(wishes[-1], applying)
+            yield Choice(sizes, chosen, _source(wishes[-1], applying))
+
+    def _advised(self, region: Region, advice: Sequence[Choice], source: str) -> list[Choice]:
+        if whole := [choice for choice in advice if not choice.sizes]:
+            return whole[:1]
+        parts = {frozenset(choice.sizes): choice for choice in advice}
+        defaults = (Choice(sizes, default, source) for sizes, default in self._defaults(region))
+        return [parts.get(frozenset(default.sizes), default) for default in defaults]
 
 
 def _source(wish: Wish, entries: Sequence[Entry]) -> str:

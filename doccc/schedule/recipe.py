@@ -19,6 +19,7 @@ class Schedule(ABC, Generic[Chip]):
     """
 
     recipe: ClassVar[str]
+    has_tiles: ClassVar[bool] = True  # whether it uses the matrix instructions
 
     max_registers: int = field(default=0, kw_only=True, repr=False)
 

@@ -1,17 +1,24 @@
 """Schedules all regions of a program in one step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from types import MappingProxyType
 from typing import Any
 
 from doccc.directives.steering import UNSTEERED, Steering
 from doccc.ir.expr import Buffer
 from doccc.ir.program import Loop, Program, Region, Stmt
 from doccc.ir.transform import Names, anonymous, replace_buffers_in
-from doccc.schedule.chooser import Chooser
-from doccc.schedule.recipe import Chip, Schedule
+from doccc.schedule.architecture import Architecture
+from doccc.schedule.chooser import Choice, Chooser
+from doccc.schedule.recipe import Schedule
 from doccc.schedule.sizes import Sizes
+
+Advice = Mapping[tuple[str, int], Sequence[Choice]]
+"""Legal schedules to take in place of defaults, by architecture and by the region's position."""
+
+NO_ADVICE: Advice = MappingProxyType({})
 
 
 @dataclass(frozen=True)
@@ -34,40 +41,45 @@ class Plan:
 
 
 def schedule(
-    program: Program,
-    recipes: Sequence[type[Schedule[Chip]]],
-    chip: Chip,
-    arch: str,
-    steering: Steering = UNSTEERED,
-    by_size: bool = False,
+    program: Program, arch: Architecture[Any], steering: Steering = UNSTEERED, advice: Advice = NO_ADVICE
 ) -> Plan:
-    """Gives each region what directives ask for, or else a default. Equal regions are scheduled once.
+    """Gives each region what directives ask for, or else what the tuner advises, or else a default."""
+    chooser = Chooser(arch, program.signature.dims, steering.target)
+    selections = steering.selections(program.node_names, arch.name)
 
-    `by_size` lets the default vary over the ranges of named dimensions. It suits a target whose schedules
-    share their packed weights.
+    def choose(position: int, region: Region) -> Iterable[Choice]:
+        place = f"{program.regions[position].title(position)} on {arch.name}"
+        return chooser.choices(region, selections[position], place, advice.get((arch.name, position), ()))
+
+    return apply_choices(program, arch, choose)
+
+
+def apply_choices(
+    program: Program, arch: Architecture[Any], choose: Callable[[int, Region], Iterable[Choice]]
+) -> Plan:
+    """`choose` is shown each region's position, and the region with anonymous buffers.
+
+    Equal regions with equal choices are scheduled once.
     """
-    chooser = Chooser(recipes, chip, program.signature.dims, steering.target, by_size)
 
     @cache
-    def applied(region: Region, chosen: Schedule[Chip]) -> Region:
-        return Region(chosen.apply(region, chip))
+    def applied(region: Region, chosen: Schedule[Any]) -> Region:
+        return Region(chosen.apply(region, arch.chip))
 
     names = Names(program)
     regions, variants = [], []
-    selections = steering.selections(program.node_names, arch)
-    for position, (region, entries) in enumerate(zip(program.regions, selections, strict=True)):
+    for position, region in enumerate(program.regions):
         body, originals = anonymous(region.body)
         statements: list[Stmt] = []
         own: list[Variant] = []
-        numbers: dict[Schedule[Chip], int] = {}
-        place = f"{region.title(position)} on {arch}"
-        for sizes, chosen, source in chooser.choices(Region(body), entries, place):
+        numbers: dict[Schedule[Any], int] = {}
+        for sizes, chosen, source in choose(position, Region(body)):
             result = applied(Region(body), chosen)
             statements += _named(result, originals, names, numbers.setdefault(chosen, len(numbers)))
             own.append(Variant(chosen, source, sizes, sum(isinstance(s, Loop) for s in result.body)))
         regions.append(Region(tuple(statements)))
         variants.append(tuple(own))
-    return Plan(arch, program.with_regions(regions), tuple(variants))
+    return Plan(arch.name, program.with_regions(regions), tuple(variants))
 
 
 def _named(scheduled: Region, originals: Mapping[str, Buffer], names: Names, number: int) -> tuple[Stmt, ...]:

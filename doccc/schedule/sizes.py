@@ -5,11 +5,13 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from doccc.ir.addressing import atoms_of, extents
+from doccc.ir.expr import Gather
 from doccc.ir.index import Dim
 from doccc.ir.parser import parse
 from doccc.ir.printer import region_text
 from doccc.ir.program import Region
 from doccc.ir.transform import indices_of
+from doccc.schedule.architecture import Architecture
 from doccc.schedule.choice import choose
 from doccc.schedule.recipe import Chip, Schedule
 
@@ -28,12 +30,13 @@ def cut(starts: Mapping[Dim, Iterable[int]]) -> Iterator[Sizes]:
 
 
 def defaults_by_size(
-    region: Region, dims: Sequence[Dim], recipes: Sequence[type[Schedule[Chip]]], chip: Chip
+    region: Region, dims: Sequence[Dim], arch: Architecture[Chip]
 ) -> list[tuple[Sizes, Schedule[Chip]]]:
     """Each part gets the default for its own largest sizes, if that is legal for the whole region."""
+    recipes, chip = arch.recipes, arch.chip
     general = choose(region, recipes, chip)
     parts = []
-    for sizes in cut(_starts(region, dims)):
+    for sizes in cut(_starts(region, dims) if arch.by_size else {}):
         chosen = choose(_narrowed(region, sizes), recipes, chip) if sizes else general
         parts.append((sizes, general if sizes and chosen.fault(region, chip) else chosen))
     if len({chosen for _, chosen in parts}) == 1:
@@ -57,12 +60,18 @@ def _starts(region: Region, dims: Sequence[Dim]) -> dict[Dim, set[int]]:
     return {}
 
 
+def dims_of(region: Region) -> set[Dim]:
+    indices = (index for nest in region.nests for index in (*indices_of(nest), *extents(nest.all_axes)))
+    shapes = (size for buffer in region.buffers for size in buffer.shape)
+    gathers = (read for nest in region.nests for read in nest.reads if isinstance(read, Gather))
+    limits = (index for gather in gathers for index in (gather.step, gather.limit))
+    return {atom for atom in atoms_of(*indices, *shapes, *limits) if isinstance(atom, Dim)}
+
+
 def _narrowed(region: Region, sizes: Sizes) -> Region:
     """The region with its dimensions' ranges ending where `sizes` do."""
     highs = {dim: high for dim, _, high in sizes}
-    indices = (index for nest in region.nests for index in (*indices_of(nest), *extents(nest.all_axes)))
-    shapes = (size for buffer in region.buffers for size in buffer.shape)
-    dims = {atom for atom in atoms_of(*indices, *shapes) if isinstance(atom, Dim)}
+    dims = dims_of(region)
     declarations = "".join(f"dim({dim.name!r}, {dim.low}, {highs.get(dim, dim.high)})\n" for dim in dims)
     (narrowed,) = parse(declarations + region_text(region)).regions
     return narrowed

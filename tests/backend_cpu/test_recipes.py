@@ -16,6 +16,7 @@ from doccc.ir.verifier import verify
 from doccc.options import ImportOptions, Options
 from doccc.passes.pipeline import optimize
 from doccc.schedule.packing import pack_constants
+from doccc.schedule.scheduler import schedule
 from tests.backend_cpu.cases import EVERYTHING, FAMILIES, FILTERS, TOLERANCES
 from tests.backend_cpu.support import require_chip
 from tests.backend_cuda.cases import Case, attention, combined, convolution, errors_over
@@ -25,7 +26,7 @@ from tests.random_graphs import assert_matches, random_graph
 def scheduled(model, arch, precision):
     backend = CpuBackend(Options("cpu", precision, (arch,)))
     program = optimize(import_model(model, None, ImportOptions()), backend, backend.multiply)
-    (plan,) = backend.schedule(program)
+    plan = schedule(program, *backend.architectures)
     return pack_constants(plan)
 
 

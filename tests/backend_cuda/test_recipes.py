@@ -12,6 +12,7 @@ from doccc.ir.verifier import verify
 from doccc.options import ImportOptions, Options
 from doccc.passes.pipeline import optimize
 from doccc.schedule.packing import pack_constants
+from doccc.schedule.scheduler import schedule
 from tests.backend_cuda.cases import ATTENTION, CONTRACTIONS, OTHERS, STAGED, combined, errors_over
 
 # Two or three layers, so well inside what whole models are allowed.
@@ -25,7 +26,7 @@ def test_scheduled_regions_mean_what_the_model_means(family, arch, precision):
     model, inputs, answers = combined(FAMILIES[family])
     backend = CudaBackend(Options("cuda", precision, (arch,)))
     program = optimize(import_model(model, None, ImportOptions()), backend, backend.multiply)
-    (plan,) = backend.schedule(program)
+    plan = schedule(program, *backend.architectures)
     scheduled = pack_constants(plan).program
 
     verify(scheduled)

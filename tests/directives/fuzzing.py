@@ -13,7 +13,7 @@ from doccc.backend_cpu import backend as cpu
 from doccc.backend_cpu.chip import chips_for
 from doccc.backend_cuda import recipes as cuda
 from doccc.backend_cuda.chip import chip_named
-from doccc.compiler import backend_for
+from doccc.backends import backend_for
 from doccc.frontend import import_model
 from doccc.options import ImportOptions, Options
 from doccc.passes.pipeline import optimize

@@ -4,12 +4,14 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from doccc.compiler import backend_for, steering_for
+from doccc.backends import backend_for
+from doccc.compiler import steering_for
 from doccc.directives.reading import read_directives
 from doccc.frontend import import_model
 from doccc.options import ImportOptions, Options
 from doccc.passes.pipeline import optimize
 from doccc.schedule.packing import pack_constants
+from doccc.schedule.scheduler import schedule
 
 
 def named_model(signature, nodes, **weights):
@@ -61,4 +63,4 @@ def planned(model, *entries, target="cpu", arch=None, precision=None, dims=None,
     backend, imported = backend_for(options), import_model(model, None, options.importing)
     steering = steering_for(imported, options, backend)
     program = optimize(imported, backend, backend.multiply, steering=steering)
-    return pack_constants(backend.schedule(program, steering)[0]) if scheduled else program
+    return pack_constants(schedule(program, backend.architectures[0], steering)) if scheduled else program

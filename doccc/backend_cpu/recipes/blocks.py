@@ -35,6 +35,7 @@ class Blocks(Schedule[Chip]):
     """
 
     recipe = "blocks"
+    has_tiles = False
     sizes: tuple[int, ...]
     strip: int = 0
 

@@ -36,6 +36,7 @@ class Elements(CudaSchedule):
     """
 
     recipe = "elements"
+    has_tiles = False
 
     vector: int
     jam: int

@@ -32,6 +32,7 @@ class Rows(CudaSchedule):
     """A block has `rows` rows of `per_row` threads. Each thread holds `vectors` vectors at a time."""
 
     recipe = "rows"
+    has_tiles = False
 
     rows: int
     per_row: int

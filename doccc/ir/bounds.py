@@ -1,0 +1,70 @@
+"""Searches for a point at which an index is negative although its guard holds."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from doccc.ir.addressing import Guard, evaluate, stride
+from doccc.ir.index import Atom, Axis, Dim, Index, axes_of, product, terms_of, total
+
+_MOST_POINTS = 1 << 21
+_SAMPLES = 1 << 16
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Some of an index's terms and of its guard's conditions, which share no axis with the others."""
+
+    axes: frozenset[Axis]
+    terms: tuple[Index, ...] = ()
+    guard: Guard = ()
+
+
+def can_be_negative(index: Index, guard: Guard, sizes: Mapping[Dim, int]) -> bool | None:
+    """None if there are too many points to try them all, and a sample of them holds no fault."""
+    least, is_exact = 0, True
+    for part in _independent_parts(index, guard):
+        values: dict[Atom, Any] = {**sizes}  # type: ignore[dict-item]
+        axes = sorted(part.axes, key=str)
+        extents = [int(evaluate(axis.extent, values)) for axis in axes]
+        if min(extents, default=1) <= 0:
+            return False
+        positions, are_all = _positions(part, axes, extents)
+        values.update(zip(axes, positions, strict=True))
+        is_exact &= are_all
+        found, *conditions = np.broadcast_arrays(
+            *(evaluate(i, values) for i in (total(part.terms), *part.guard))
+        )
+        found = found[np.all([condition >= 0 for condition in conditions], axis=0)] if conditions else found
+        if not found.size:
+            return False if are_all else None
+        least += int(found.min())
+    return True if least < 0 else False if is_exact else None
+
+
+def _independent_parts(index: Index, guard: Guard) -> list[_Part]:
+    """The index is least where each part is, so the parts can be searched one at a time."""
+    terms = (coefficient * product(monomial) for monomial, coefficient in terms_of(index).items())
+    pieces = [_Part(axes_of(term), terms=(term,)) for term in terms]
+    pieces += [_Part(axes_of(condition), guard=(condition,)) for condition in guard]
+    parts: list[_Part] = []
+    for piece in pieces:
+        for other in [other for other in parts if other.axes & piece.axes]:
+            parts.remove(other)
+            piece = _Part(piece.axes | other.axes, piece.terms + other.terms, piece.guard + other.guard)
+        parts.append(piece)
+    return parts
+
+
+def _positions(part: _Part, axes: Sequence[Axis], extents: Sequence[int]) -> tuple[Sequence[Any], bool]:
+    """The values to try for each axis, and whether the least of the part is sure to be among them."""
+    if len(axes) == 1 and not part.guard and stride(total(part.terms), axes[0]) is not None:
+        return [np.array([0, extents[0] - 1])], True
+    if math.prod(extents) <= _MOST_POINTS:
+        return np.indices(extents, sparse=True), True
+    # Faults gather at the ends of the axes, so half of the draws land there.
+    random = np.random.default_rng(0)
+    return [random.integers(-n // 2, n + n // 2, _SAMPLES).clip(0, n - 1) for n in extents], False
