@@ -1,21 +1,17 @@
 """The whole pipeline, from a model to a shared library."""
 
 import os
-import tempfile
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from doccc.backends import backend_for
 from doccc.codegen.backend import Backend
 from doccc.codegen.cache import Cache, digest
-from doccc.codegen.library import link_library
-from doccc.codegen.toolchain import environment_digest
+from doccc.codegen.export import Export
+from doccc.codegen.library import link_library, restore_library
+from doccc.codegen.toolchain import environment_digest, scratch_folder
 from doccc.directives.steering import Steering
-from doccc.errors import CompileError
-from doccc.files import replacing
 from doccc.frontend import fingerprint, import_model
 from doccc.ir.program import Program
 from doccc.options import Options, Progress
@@ -33,15 +29,8 @@ def compile_model(
     backend = backend_for(options)
     store = Cache(enabled=options.cache)
     key = _library_key(model, options, backend, output)
-    files = (output, output.with_suffix(".h"))
-    if key and (entry := store.find(key)):
-        for path, contents in zip(files, msgspec.msgpack.decode(entry), strict=True):
-            _restore(path, contents)
-        return
-    _build(model, example_inputs, options, backend, store, output, progress)
-    if key and output.stat().st_size < store.limit // 4:
-        store.fetch(key, lambda: msgspec.msgpack.encode([path.read_bytes() for path in files]))
-        store.trim()
+    if not (key and restore_library(output, store, key)):
+        _build(model, example_inputs, options, backend, store, key, output, progress)
 
 
 def _build(
@@ -50,10 +39,11 @@ def _build(
     options: Options,
     backend: Backend,
     store: Cache,
+    key: str | None,
     output: Path,
     progress: Progress | None,
 ) -> None:
-    dump = Dump(options.dump, progress)
+    dump, export = Dump(options.dump, progress), Export(options.emit_source, backend.toolchain)
     jobs = options.jobs or len(os.sched_getaffinity(0))
 
     program = dump.stage("import", import_model(model, example_inputs, options.importing))
@@ -61,11 +51,9 @@ def _build(
     program = optimize(program, backend, backend.multiply, dump.stage, steering)
     plans = [dump.plan("schedule", schedule(program, arch, steering)) for arch in backend.architectures]
     plans = [dump.plan("pack", pack_constants(plan)) for plan in plans]
-    with tempfile.TemporaryDirectory(prefix="doccc-") as folder:
-        build = partial(
-            backend.toolchain.build, folder=Path(folder), cache=store, jobs=jobs, progress=progress
-        )
-        objects = backend.build(plans, lambda units: build(dump.sources(units)), jobs)
+    with scratch_folder() as folder:
+        build = partial(backend.toolchain.build, folder=folder, cache=store, jobs=jobs, progress=progress)
+        objects = backend.build(plans, lambda units: export.record(units, build(dump.sources(units))), jobs)
         recorded = Options(options.target, options.precision, backend.archs, options.importing)
         report, appendix = describe_build(program, plans, objects, steering, recorded)
         link_library(
@@ -80,6 +68,8 @@ def _build(
             blobs=objects.blobs,
             toolchain=backend.toolchain,
             cache=store,
+            key=key,
+            export=export,
         )
 
 
@@ -103,11 +93,3 @@ def _library_key(model: Any, options: Options, backend: Backend, output: Path) -
 def _compiler_digest() -> str:
     files = sorted(p for p in Path(__file__).parent.rglob("*") if p.suffix in (".py", ".h", ".cuh", ".cc"))
     return digest(*(path.read_bytes() for path in files))
-
-
-def _restore(path: Path, contents: bytes) -> None:
-    try:
-        with replacing(path.absolute()) as draft:
-            draft.write_bytes(contents)
-    except OSError as error:
-        raise CompileError(f"cannot write {path}: {error.strerror}") from error

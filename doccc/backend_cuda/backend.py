@@ -84,7 +84,7 @@ class CudaBackend:
         )
 
         built = dict(zip(modules, binaries, strict=True))
-        blobs = {symbol: [(0, memoryview(binary.path.read_bytes()))] for symbol, binary in built.items()}
+        blobs = {symbol: binary.path for symbol, binary in built.items()}
         return Objects(
             files=[built_tables.path, built_engine.path],
             blobs={"doccc_weights": weights.pieces, **blobs},

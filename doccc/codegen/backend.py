@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from doccc.codegen.launches import Launch
+from doccc.codegen.linking import Blob
 from doccc.codegen.memory import MemoryPlan
 from doccc.codegen.toolchain import Built, Toolchain, Unit
 from doccc.ir.program import Remark
@@ -34,7 +35,7 @@ class Objects:
     """What is linked into the library besides the C ABI, and an account of each launch."""
 
     files: Sequence[Path]
-    blobs: Mapping[str, Sequence[tuple[int, memoryview]]]
+    blobs: Mapping[str, Blob]
     workspace_bytes: int
     accounts: Sequence[Account]
     memory: Sequence[MemoryPlan]  # for each plan

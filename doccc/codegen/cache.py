@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -9,10 +10,11 @@ from pathlib import Path
 import filelock
 import platformdirs
 
-from doccc.errors import CompileError
-from doccc.files import replacing
+from doccc.errors import CompileError, InputError
+from doccc.files import remove_abandoned_drafts, replacing
 
-DEFAULT_LIMIT = 2_000_000_000
+_DEFAULT_LIMIT = "2GB"
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?))?B?")
 _ENTRIES = "build-v1"  # named for the format: a SHA-256 of the key and the payload, then the payload
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -30,20 +32,18 @@ def digest(*parts: str | bytes) -> str:
 class Cache:
     """A folder of entries that any number of threads and processes may share."""
 
-    def __init__(
-        self, folder: Path | None = None, *, enabled: bool = True, limit: int = DEFAULT_LIMIT
-    ) -> None:
+    def __init__(self, folder: Path | None = None, *, enabled: bool = True, limit: int | None = None) -> None:
         self.folder = folder or Path(
             os.environ.get("DOCCC_CACHE_DIR") or platformdirs.user_cache_dir("doccc")
         )
         self.enabled = enabled
-        self.limit = limit
+        self.limit = _chosen_limit() if limit is None else limit
 
     def fetch(self, key: str, build: Callable[[], bytes]) -> bytes:
         """The entry for `key`, a `digest`. If it is missing or corrupt, `build` makes it."""
         if not self.enabled:
             return build()
-        entry = self.folder / _ENTRIES / key[:3] / key
+        entry = self._entry(key)
         if (payload := _read(entry)) is not None:
             return payload
         try:
@@ -63,7 +63,7 @@ class Cache:
 
     def find(self, key: str) -> bytes | None:
         """The entry for `key`, if it is there and whole."""
-        return _read(self.folder / _ENTRIES / key[:3] / key) if self.enabled else None
+        return _read(self._entry(key)) if self.enabled else None
 
     def size(self) -> int:
         return sum(status.st_size for _, status in self._entries())
@@ -72,6 +72,7 @@ class Cache:
         """Drop the entries that were used longest ago, until the rest fit the limit."""
         if not self.enabled:
             return
+        remove_abandoned_drafts(self.folder / _ENTRIES, within="*")
         kept = 0
         for entry, status in sorted(self._entries(), key=lambda pair: -pair[1].st_mtime_ns):
             kept += status.st_size
@@ -81,10 +82,14 @@ class Cache:
 
     def clear(self) -> int:
         """Drop every entry, and nothing else that the folder holds. Returns the bytes freed."""
+        remove_abandoned_drafts(self.folder / _ENTRIES, within="*")
         entries = self._entries()
         for entry, _ in entries:
             entry.unlink(missing_ok=True)
         return sum(status.st_size for _, status in entries)
+
+    def _entry(self, key: str) -> Path:
+        return self.folder / _ENTRIES / key[:3] / key
 
     def _entries(self) -> list[tuple[Path, os.stat_result]]:
         entries = []
@@ -92,6 +97,15 @@ class Cache:
             with suppress(FileNotFoundError):  # another process dropped it
                 entries.append((entry, entry.stat()))
         return entries
+
+
+def _chosen_limit() -> int:
+    setting = os.environ.get("DOCCC_CACHE_SIZE") or _DEFAULT_LIMIT
+    found = _SIZE.fullmatch(setting.strip().upper())
+    if not found:
+        raise InputError(f"DOCCC_CACHE_SIZE must be a size such as 500MB or 10GB, not {setting!r}")
+    number, prefix, is_binary = found.groups()
+    return int(float(number) * (1024 if is_binary else 1000) ** " KMGT".index(prefix or " "))
 
 
 def _checksum(key: str, payload: bytes) -> bytes:

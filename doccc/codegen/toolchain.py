@@ -2,13 +2,16 @@
 
 import os
 import platform
+import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -26,6 +29,7 @@ INCLUDE = Path(__file__).parent / "include"
 CXX_FLAGS = ("-std=c++17", "-O2", "-fPIC", "-fno-exceptions", "-fno-rtti", "-fvisibility=hidden")
 NVCC_FLAGS = ("-std=c++17",)
 
+_CAUSE = re.compile("error|undefined|No space left", re.IGNORECASE)
 _VARIABLES_THAT_COMPILERS_READ = ("CPATH", "CPLUS_INCLUDE_PATH", "NVCC_APPEND_FLAGS", "NVCC_PREPEND_FLAGS")
 
 
@@ -42,6 +46,14 @@ class Unit:
     flags: tuple[str, ...] = ()
     includes: tuple[Path, ...] = ()
 
+    @property
+    def file_name(self) -> str:
+        return "unit.cu" if self.language == "cuda" else "unit.cc"
+
+    @property
+    def all_flags(self) -> tuple[str, ...]:
+        return (*(NVCC_FLAGS if self.language == "cuda" else CXX_FLAGS), *self.flags)
+
 
 @dataclass(frozen=True)
 class Built:
@@ -53,6 +65,22 @@ class Built:
 
 def environment_digest() -> str:
     return digest(*(os.environ.get(name, "") for name in _VARIABLES_THAT_COMPILERS_READ))
+
+
+def headers_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.suffix in (".h", ".cuh", ".hpp", ".cc"))
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder, which is blamed for whatever the block cannot write."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="doccc-") as name:
+            yield Path(name)
+    except OSError as error:
+        raise CompileError(
+            f"cannot write temporary files: {error.strerror}. Make room for them, or move them with TMPDIR."
+        ) from error
 
 
 def find_nvcc() -> Path | None:
@@ -76,7 +104,7 @@ class Toolchain:
     def cxx(self) -> tuple[str, ...]:
         """The C++ compiler's command: CXX if it builds for this toolchain's machine, or else g++."""
         native = self.machine == platform.machine()
-        if words := shlex.split(os.environ.get("CXX", "")):
+        if words := _command_in(os.environ.get("CXX", "")):
             command = (_locate(words[0], "CXX names it; correct or unset CXX"), *words[1:])
             if native or run([*command, "-dumpmachine"]).stdout.startswith(self.machine):
                 return command
@@ -153,12 +181,14 @@ class Toolchain:
         cache.trim()
         return [futures[key].result() for key in keys]
 
+    def is_toolkits(self, folder: Path) -> bool:
+        """No unit can name that folder before `cuda_include` is read, so a CPU build never looks for nvcc."""
+        return folder == vars(self).get("cuda_include")
+
     def _digest_headers(self, folder: Path) -> str:
-        # The toolkit's thousands of headers change only with its version. No unit can name their folder
-        # before `cuda_include` has been read, and a CPU build must not look for nvcc.
-        if folder == vars(self).get("cuda_include"):
-            return self.nvcc_version
-        files = sorted(path for path in folder.rglob("*") if path.suffix in (".h", ".cuh", ".hpp", ".cc"))
+        if self.is_toolkits(folder):
+            return self.nvcc_version  # its thousands of headers change only with that
+        files = headers_in(folder)
         return digest(*(digest(str(path.relative_to(folder)), path.read_bytes()) for path in files))
 
     def _key(self, unit: Unit, headers: dict[Path, str]) -> str:
@@ -166,20 +196,19 @@ class Toolchain:
             unit.source,
             self.nvcc_version if unit.language == "cuda" else "",
             self.cxx_version,
-            digest(*self.cxx[1:], *_flags(unit)),
+            digest(*self.cxx[1:], *unit.all_flags),
             environment_digest(),
             *(headers[include] for include in (*unit.includes, INCLUDE)),
         )
 
     def _compile(self, unit: Unit) -> bytes:
         # Compilers write the names of files into their output, so every name that they see is relative.
-        with tempfile.TemporaryDirectory(prefix="doccc-") as name:
-            folder = Path(name)
-            command = [*self._command(unit), *_flags(unit)]
+        with scratch_folder() as folder:
+            command = [*self._command(unit), *unit.all_flags]
             for position, include in enumerate((*unit.includes, INCLUDE)):
                 (folder / f"include{position}").symlink_to(include.absolute())
                 command.append(f"-Iinclude{position}")
-            source = "unit.cu" if unit.language == "cuda" else "unit.cc"
+            source = unit.file_name
             (folder / source).write_text(unit.source, encoding="utf-8")
             stderr = run([*command, source, "-o", "unit.out"], folder, keep=[source, "include*"]).stderr
             return msgspec.msgpack.encode(((folder / "unit.out").read_bytes(), stderr))
@@ -197,25 +226,47 @@ def run(
     """Run a compiler in `folder`. If it fails, its log is saved, with the files that match `keep`."""
     try:
         result = subprocess.run(
-            command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+            command,
+            cwd=folder,
+            # nvcc hands the paths of its own temporary files to a shell, which would read quotes in them.
+            env=os.environ | {"TMPDIR": "."} if folder else None,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
         )
     except OSError as error:
         raise CompileError(f"cannot run {command[0]}: {error.strerror}") from error
     if result.returncode == 0:
         return result
-
-    log = Path(tempfile.mkdtemp(prefix="doccc-failed-")) / "build.log"
+    program = Path(command[0]).name
+    if result.returncode == -signal.SIGINT:
+        raise CompileError(f"{program} was interrupted")
     output = result.stdout + result.stderr
-    log.write_text(f"{shlex.join(command)}\n\n{output}", encoding="utf-8", errors="replace")
-    for path in (path for pattern in keep if folder for path in folder.glob(pattern)):
-        shutil.copy(path, log.parent / path.name, follow_symlinks=False)
     lines = output.splitlines() or [f"exit status {result.returncode}"]
-    cause = next((line for line in lines if "error" in line or "undefined" in line), lines[0])
-    raise CompileError(f"{Path(command[0]).name} failed: {cause.strip()}\nThe whole log is in {log}")
+    cause = next((line for line in lines if _CAUSE.search(line)), lines[0])
+    kept = [path for pattern in keep if folder for path in folder.glob(pattern)]
+    raise CompileError(f"{program} failed: {cause.strip()}\n{_save_log(command, output, kept)}")
 
 
-def _flags(unit: Unit) -> tuple[str, ...]:
-    return (*(NVCC_FLAGS if unit.language == "cuda" else CXX_FLAGS), *unit.flags)
+def _save_log(command: Sequence[str], output: str, files: Sequence[Path]) -> str:
+    """Gives a sentence that says where it is."""
+    try:
+        log = Path(tempfile.mkdtemp(prefix="doccc-failed-")) / "build.log"
+        log.write_text(f"{shlex.join(command)}\n\n{output}", encoding="utf-8", errors="replace")
+        for path in files:
+            shutil.copy(path, log.parent / path.name, follow_symlinks=False)
+    except OSError as error:
+        return f"Its log could not be saved: {error.strerror}"
+    return f"The whole log is in {log}"
+
+
+def _command_in(setting: str) -> list[str]:
+    """One program's path, whatever it holds, or else a shell's words."""
+    try:
+        return [setting] if shutil.which(setting) else shlex.split(setting)
+    except ValueError as error:
+        raise CompileError(f"CXX is not a command ({error}): correct or unset it") from error
 
 
 def _locate(program: str, advice: str) -> str:

@@ -1,0 +1,149 @@
+"""`--emit-source`: sources, weights and a Makefile, which build the same library without doccc."""
+
+import os
+import platform
+import shlex
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from doccc.codegen.linking import ASSEMBLE_ARGUMENTS, DATA_OBJECT, Blob, blob_file, link_arguments
+from doccc.codegen.toolchain import INCLUDE, Built, Toolchain, Unit, headers_in
+from doccc.errors import CompileError, InputError
+from doccc.files import replacing
+
+_MARK = "# Written by doccc."
+_MAKEFILE, _SOURCES, _HEADERS, _DATA = map(Path, ("Makefile", "src", "include", "data"))
+_CUDA_SETTINGS = (
+    "NVCC ?= $(if $(CUDA_HOME),'$(CUDA_HOME)/bin/nvcc',nvcc)",
+    "CUDA_INCLUDES ?= $(shell $(NVCC) --dryrun -E -x cu /dev/null 2>&1 | sed -n 's/^.. INCLUDES=//p')",
+    "# nvcc takes its host compiler as one word.",
+    "NVCC_HOST = $(if $(word 2,$(CXX)),,-ccbin $(CXX))",
+)
+
+
+class Export:
+    """It is shown each unit as that is built, and then the link. With no folder, it does nothing."""
+
+    def __init__(self, folder: Path | None, toolchain: Toolchain) -> None:
+        self._folder = folder
+        self._toolchain = toolchain
+        self._units: dict[Path, Unit] = {}
+        if folder:
+            _claim(folder)
+
+    def record(self, units: Sequence[Unit], built: list[Built]) -> list[Built]:
+        self._units.update((one.path, unit) for one, unit in zip(built, units, strict=True))
+        return built
+
+    def write(
+        self, library: Path, header: str, objects: Sequence[Path], blobs: Mapping[str, Blob], data: Path
+    ) -> None:
+        """Takes the files out of `data`, the folder in which the library was linked."""
+        if not (folder := self._folder):
+            return
+        compiled = {s: blob for s, blob in blobs.items() if isinstance(blob, Path) and blob in self._units}
+        products = {path: _SOURCES / str(number) / "unit.o" for number, path in enumerate(objects)}
+        sources = [(self._units[path], product.parent, product) for path, product in products.items()]
+        sources += [(self._units[p], _SOURCES / s, _DATA / blob_file(s)) for s, p in compiled.items()]
+        made = [*(product for _, _, product in sources), _DATA / DATA_OBJECT]
+        stored = sorted(path for path in data.iterdir() if _DATA / path.name not in made)
+        includes = dict.fromkeys([INCLUDE, *(path for unit, _, _ in sources for path in unit.includes)])
+        needs_cuda = bool(compiled) or any(map(self._toolchain.is_toolkits, includes))
+        lines = [
+            *self._settings(needs_cuda),
+            *_link_rules(library.name, [*products.values()], made),
+            *_data_rule([*(path.name for path in stored), *map(blob_file, compiled)]),
+            *(line for source in sources for line in self._unit_rule(*source)),
+        ]
+        with _writing(folder):
+            # Until the last step, make stops rather than build from a mix of old and new files.
+            _write(folder / _MAKEFILE, f"{_MARK}\n$(error These files are not whole: export them again)\n")
+            for include in (path for path in includes if not self._toolchain.is_toolkits(path)):
+                for path in headers_in(include):
+                    _write(folder / _HEADERS / path.relative_to(include), path.read_text(encoding="utf-8"))
+            for unit, home, _ in sources:
+                _write(folder / home / unit.file_name, unit.source)
+            (folder / _DATA).mkdir(exist_ok=True)
+            for path in stored:
+                shutil.move(path, folder / _DATA / path.name)
+            _write(folder / library.with_suffix(".h").name, header)
+            _write(folder / _MAKEFILE, "\n".join(lines) + "\n")
+
+    def _settings(self, needs_cuda: bool) -> list[str]:
+        machine = self._toolchain.machine
+        return [
+            f"{_MARK} `make` builds the library for {machine}, with CXX{' and NVCC' * needs_cuda}.",
+            *(() if machine == platform.machine() else [f"CXX = {machine}-linux-gnu-g++"]),
+            *(_CUDA_SETTINGS if needs_cuda else ()),
+            f"HEADERS := $(shell find {_HEADERS} -type f)",
+        ]
+
+    def _unit_rule(self, unit: Unit, home: Path, product: Path) -> list[str]:
+        """Compilers write a source's name into their output, so each runs in its source's folder."""
+        compiler = "$(CXX) -c" if unit.language == "c++" else "TMPDIR=. $(NVCC) $(NVCC_HOST)"
+        toolkit = " $(CUDA_INCLUDES)" * any(map(self._toolchain.is_toolkits, unit.includes))
+        include, output = (os.path.relpath(path, home) for path in (_HEADERS, product))
+        arguments = _words([*unit.all_flags, f"-I{include}", unit.file_name, "-o", output])
+        return [
+            "",
+            f"{product}: {home / unit.file_name} $(HEADERS)",
+            f"\tcd {home} && {compiler}{toolkit} {arguments}",
+        ]
+
+
+def _claim(folder: Path) -> None:
+    """Refuses a folder in which an export would replace somebody else's files."""
+    with _writing(folder, InputError):
+        folder.mkdir(parents=True, exist_ok=True)
+        makefile = folder / _MAKEFILE
+        if makefile.is_file() and makefile.read_bytes().startswith(_MARK.encode()):
+            return
+        for name in (_MAKEFILE, _SOURCES, _HEADERS, _DATA):
+            if os.path.lexists(folder / name):
+                raise InputError(f"{folder / name} is not from doccc: write the sources to another folder")
+
+
+def _link_rules(name: str, objects: Sequence[Path], made: Sequence[Path]) -> list[str]:
+    """The library's own name is no target, because make cannot spell every file's."""
+    if "\n" in name:
+        raise InputError(f"a Makefile cannot name the library {name!r}: leave out the line break")
+    return [
+        "",
+        ".PHONY: library clean",
+        ".DELETE_ON_ERROR:",
+        "",
+        f"library: {' '.join(map(str, objects))} {_DATA / DATA_OBJECT}",
+        f"\t$(CXX) {_words(link_arguments(name, [*map(str, objects)], _DATA, f'./{name}'))}",
+        "",
+        "clean:",
+        f"\trm -f {_words([f'./{name}', *map(str, made)])}",
+    ]
+
+
+def _data_rule(files: Iterable[str]) -> list[str]:
+    return [
+        "",
+        f"{_DATA / DATA_OBJECT}: {' '.join(str(_DATA / name) for name in files)}",
+        f"\tcd {_DATA} && $(CXX) {_words(ASSEMBLE_ARGUMENTS)}",
+    ]
+
+
+def _words(arguments: Iterable[str]) -> str:
+    """Quoted for the shell, and then for make."""
+    return shlex.join(arguments).replace("$", "$$")
+
+
+def _write(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8", errors="surrogateescape")
+
+
+@contextmanager
+def _writing(folder: Path, kind: type[Exception] = CompileError) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"cannot write the sources to {folder}: {error.strerror}") from error
