@@ -23,10 +23,9 @@ class Analysis:
     @property
     def notes(self) -> list[str]:
         """What the user should know before trusting the result."""
-        notes = []
-        if self.found.method == "single-pass":
-            notes.append("no repetition found but a model's layers, so the whole trace is one iteration")
-        if self.found.evidence == Evidence.TOKENS and not any(each.phase for each in self.iterations):
+        notes = [self.found.doubt] if self.found.doubt else []
+        told = any(each.phase or each.batch for each in self.iterations)
+        if self.found.evidence == Evidence.TOKENS and not told:
             notes.append(
                 "nothing tells prefill from decode; record with record_shapes=True, or annotate them"
             )

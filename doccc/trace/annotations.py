@@ -15,6 +15,7 @@ Phase = Literal["prefill", "decode"]
 _DETAILS = re.compile(r"\[.*?\]|\(.*?\)")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _STEP_WORDS = {"step", "iter", "iteration", "batch"}
+_LAYER_WORDS = {"layer", "layers", "block", "blocks"}
 # Inference servers count the requests of each phase in a step's name.
 _REQUESTS = re.compile(r"context_(\d+).*generation_(\d+)")
 
@@ -25,6 +26,7 @@ class Family(NamedTuple):
     name: str
     spans: Spans
     names_a_step: bool
+    names_a_layer: bool
 
 
 def families(timeline: Timeline) -> Iterator[Family]:
@@ -37,7 +39,8 @@ def families(timeline: Timeline) -> Iterator[Family]:
         name = events.names[events.name[members[0]]]
         words = _words(name)
         is_step = phase_named(name) is not None or not _STEP_WORDS.isdisjoint(words)
-        yield Family(name, timeline.without_idle(events.spans(members)), is_step and "optimizer" not in words)
+        spans = timeline.without_idle(events.spans(members))
+        yield Family(name, spans, is_step and "optimizer" not in words, not _LAYER_WORDS.isdisjoint(words))
 
 
 def annotation_rows(timeline: Timeline) -> Ints:

@@ -11,6 +11,10 @@ from doccc.trace.timeline import Timeline
 
 #: No layer has this many convolutions and attentions.
 _MIXERS_OF_A_MODEL = 16
+#: The most products and convolutions in one layer: a gated transformer block with its attention written out.
+_STEPS_OF_A_LAYER = 10
+#: How much longer than other pauses those between passes are. One or two long ones can be chance.
+_MARGIN_OF_MANY_SEAMS, _MARGIN_OF_FEW_SEAMS = 1.1, 1.5
 
 
 class Evidence(IntEnum):
@@ -65,6 +69,25 @@ class Judge:
             return Evidence.REPEATS
         return Evidence.LAYERS
 
+    def may_be_layer(self, spans: Spans) -> bool:
+        """Whether the last repeat is small enough for a layer, and could take its own output as its input."""
+        products, mixers, attentions = self._counts_in_last(spans, Role.PRODUCT, Role.MIXER, Role.ATTENTION)
+        has_stem = products > 0 and mixers > attentions
+        if has_stem or attentions > 1 or not 0 < products + mixers <= _STEPS_OF_A_LAYER:
+            return False
+        events = self._timeline.events
+        rows = np.flatnonzero((events.shape > 0) & (spans[np.array([-1])].locate(events.start) >= 0))
+        shapes = (events.shapes[shape] for shape in events.shape[rows[np.argsort(events.start[rows])]])
+        weights = [shape.weight for shape in shapes if len(shape.weight) > 1]
+        return not weights or weights[0][1] in (1, weights[-1][0])  # A depthwise filter takes any width.
+
+    def is_transformer_block(self, spans: Spans) -> bool:
+        """Of repeats that may be layers: whether they attend and normalize, and so are no model alone."""
+        return all(self._counts_in_last(spans, Role.ATTENTION, Role.NORM))
+
+    def _counts_in_last(self, spans: Spans, *roles: Role) -> list[int]:
+        return [int(spans.count(self._timeline.times_of(role))[-1]) for role in roles]
+
     def _inside_module(self, spans: Spans) -> bool:
         holder = self._modules.locate(spans.start)
         inside = holder >= 0
@@ -77,7 +100,25 @@ class Judge:
         if not _most(last > first):
             return None
         names = self._module_names[first[last > first]]
-        return _most(names == most_common(names))
+        # Spans with no module in them are what a loop does between its passes, as a beam search does.
+        return _most(names == most_common(names)) and _nearly_all(last > first)
+
+
+def passes_by_pauses(layers: Spans) -> Spans | None:
+    """Groups identical layers into passes, if the host pauses longer after every so many of them.
+
+    Leaving a model and entering it again takes more Python than going from one layer to the next.
+    """
+    pauses = np.append(0, layers.start[1:] - layers.end[:-1])  # before each layer
+    depths = np.arange(2, len(layers) // 2 + 1)
+    for depth in depths[len(layers) % depths == 0]:
+        table = pauses.reshape(-1, depth)
+        # The first pass runs cold, so a seam is set beside the pass after it, and only the pause before it.
+        seams, others = table[1:, 0], np.maximum(table[1:, 1:].max(axis=1), table[:-1, -1])
+        margin = _MARGIN_OF_MANY_SEAMS if len(seams) > 2 else _MARGIN_OF_FEW_SEAMS
+        if (seams > margin * others).mean() >= 0.75:
+            return Spans(layers.start[::depth], layers.end[depth - 1 :: depth])
+    return None
 
 
 def _most(flags: Mask) -> bool:

@@ -5,13 +5,16 @@ from enum import Enum
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+_ATTENTION = r"attention|attn|fmha|flash|transformer_encoder_layer"
+
 
 class Role(Enum):
     """A part that every model of some kind has, as a pattern over operator and kernel names."""
 
     EMBEDDING = r"^(?!.*(rotary|rope|backward)).*(embedding|indexselect)"
     PRODUCT = r"linear(?<!bilinear)|matmul|::(add|b|badd|baddb)?mm$|gemm|gemv|nvjet|^cijk|lstm|::gru"
-    MIXER = r"conv(?!ert)|attention|attn|fmha|flash|transformer_encoder_layer"
+    ATTENTION = _ATTENTION
+    MIXER = rf"conv(?!ert)|{_ATTENTION}"
     NORM = r"(layer|batch|group|rms|instance)_?norm"
     SOFTMAX = r"softmax"
     SAMPLING = r"argmax|multinomial|sampling"
@@ -28,7 +31,7 @@ class Shape(NamedTuple):
 
     leading: int = 0
     length: int = 0  # The tokens of each sequence that the operator handles.
-    weight: tuple[int, ...] = ()
+    weight: tuple[int, ...] = ()  # The outputs' width comes first, and then the inputs'.
 
 
 _MEMORY = re.compile(
@@ -58,18 +61,23 @@ def shape_of(name: str, inputs: Any) -> Shape:
     """Reads an operator's "Input Dims": one list for each input, empty for a scalar."""
     if not isinstance(inputs, list) or _moves_memory(name):
         return Shape()
-    tensors = [
-        tuple(dims) if isinstance(dims, list) and all(type(size) is int for size in dims) else ()
-        for dims in inputs
-    ]
+    tensors = [_sizes(dims) for dims in inputs]
     weight: tuple[int, ...] = ()
     if name in _OPERANDS and len(tensors) > max(_OPERANDS[name]):
         activation, weight = (tensors[position] for position in _OPERANDS[name])
+        weight = weight[::-1] if name == "aten::addmm" else weight
     else:
         activation = next(filter(None, tensors), ())
     if not activation:
         return Shape(weight=weight)
     return Shape(activation[0], _sequence_length(name, activation), weight)
+
+
+def _sizes(dims: Any) -> tuple[int, ...]:
+    try:
+        return tuple(map(int, dims)) if isinstance(dims, list) else ()
+    except (TypeError, ValueError):  # The input is a list of tensors.
+        return ()
 
 
 def _sequence_length(name: str, activation: tuple[int, ...]) -> int:

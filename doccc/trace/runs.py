@@ -7,6 +7,7 @@ a few passes over the sequence.
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -34,7 +35,7 @@ class Calls:
     def runs(self) -> Iterator[tuple[Ints, Ints]]:
         """Yields the proposed runs, each as the starts and the stops of its repeats."""
         seen = set()
-        for occurrences in self._anchors():
+        for occurrences in chain(self._anchors(), self._exact_period()):
             cuts = self._rewind(occurrences)
             key = (len(cuts), hash(cuts.tobytes()))
             if key not in seen:
@@ -75,6 +76,19 @@ class Calls:
                 starts = np.sort(first[counts == count])
                 for start in np.unique(starts[[0, len(starts) // 2]]):
                     yield np.flatnonzero(patterns == patterns[start])
+
+    def _exact_period(self) -> Iterator[Ints]:
+        """The cuts of a sequence that repeats exactly, between calls that it makes only once.
+
+        A stack of identical layers that ends a little differently has no pattern of its own but the seam.
+        """
+        common = np.flatnonzero(np.bincount(self.tokens)[self.tokens] > 1)
+        body = self.tokens[common[0] : common[-1] + 1] if len(common) else common
+        periods = np.arange(1, len(body) // 2 + 1)
+        for period in periods[len(body) % periods == 0]:
+            if np.array_equal(body[period:], body[:-period]):
+                yield common[0] + np.arange(0, len(body), period)
+                return
 
     def _rewind(self, cuts: Ints) -> Ints:
         """Moves the cuts back over the calls that come before all of them."""

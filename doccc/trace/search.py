@@ -1,14 +1,14 @@
 """Finds a trace's iterations: from its annotations, or else from what repeats in its call tree."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from doccc.errors import InputError
 from doccc.trace.annotations import families
 from doccc.trace.events import Kind, grouped
-from doccc.trace.layers import Evidence, Judge
+from doccc.trace.layers import Evidence, Judge, passes_by_pauses
 from doccc.trace.runs import Calls
 from doccc.trace.spans import Ints, Spans, disjoint, most_common
 from doccc.trace.timeline import Timeline
@@ -17,6 +17,7 @@ from doccc.trace.timeline import Timeline
 _HELPER_SHARE = 0.02
 #: A trace with fewer of a model's operators than this, and no repetition, is not a model's run.
 _SMALLEST_MODEL = 4
+_REMEDY = "to be sure, annotate each step or record with with_stack=True"
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Candidate:
     spans: Spans
     coverage: float
     evidence: Evidence
+    doubt: str | None = None  # What the user should know before trusting it.
 
 
 def find_iterations(timeline: Timeline, use_annotations: bool) -> Candidate:
@@ -41,11 +43,29 @@ class _Search:
         steps, others = self._annotated() if use_annotations else ([], [])
         if steps:
             return _finest(steps, slack=0.2)
-        rows = _top_level_rows(self._timeline)
-        found = _choose(list(self._repeated(rows)))
+        repeated = list(self._repeated(_top_level_rows(self._timeline)))
+        found = _choose(repeated)
+        if found and found.evidence == Evidence.REPEATS and self._judge.may_be_layer(found.spans):
+            found = self._passes_of(found, repeated)
         # Other annotations may mark only a part of each iteration, such as its forward pass.
         others = [other for other in others if other.coverage >= (0.9 * found.coverage if found else 0.5)]
         return _choose(others) or found or self._single_pass()
+
+    def _passes_of(self, layer: Candidate, repeated: list[Candidate]) -> Candidate:
+        """Settles repeats that may be a stack of identical layers, with no stem or head to mark a pass."""
+        calls = [each for each in repeated if each.method == "repeated-call"]
+        callers = [each for each in calls if len(each.spans) < len(layer.spans)]
+        if callers := [each for each in callers if each.coverage >= 0.98 * layer.coverage]:
+            return _finest(callers, slack=0.02)
+        count = len(layer.spans)
+        if passes := passes_by_pauses(layer.spans):
+            doubt = f"only the host's pauses group {count} identical layers into {len(passes)} iterations"
+            return replace(
+                layer, method="repeated-run", marker=None, spans=passes, doubt=f"{doubt}; {_REMEDY}"
+            )
+        if self._judge.is_transformer_block(layer.spans):
+            return self._whole(f"{count} identical transformer blocks are taken as one iteration; {_REMEDY}")
+        return replace(layer, doubt=f"the {count} iterations may be a model's identical layers; {_REMEDY}")
 
     def _candidate(self, method: str, marker: str | None, spans: Spans) -> Candidate:
         return Candidate(method, marker, spans, self._timeline.coverage(spans), self._judge.evidence(spans))
@@ -53,13 +73,15 @@ class _Search:
     def _annotated(self) -> tuple[list[Candidate], list[Candidate]]:
         """The annotations that call themselves steps, and the others that repeat."""
         steps, others = [], []
-        for name, spans, names_a_step in families(self._timeline):
+        for name, spans, names_a_step, names_a_layer in families(self._timeline):
             if len(spans) < (1 if names_a_step else 2):
                 continue
             candidate = self._candidate("annotations", name, spans)
             if name.startswith("ProfilerStep#") or (names_a_step and candidate.coverage >= 0.5):
                 steps.append(candidate)
-            elif len(spans) > 1 and candidate.evidence > Evidence.LAYERS:
+            elif len(spans) > 1 and candidate.evidence > (
+                Evidence.REPEATS if names_a_layer else Evidence.LAYERS
+            ):
                 others.append(candidate)
         return steps, others
 
@@ -93,15 +115,17 @@ class _Search:
             yield "repeated-run", None, disjoint(events.start[rows[first]], events.end[rows[last - 1]])
 
     def _single_pass(self) -> Candidate:
-        timeline, events = self._timeline, self._timeline.events
         if len(self._judge.model_times) < _SMALLEST_MODEL:
             raise InputError(
-                f"{timeline.path} has no repetition: no annotation marks a step, and no repeating calls "
-                "carry half of its work; record several iterations, or call the profiler's step() after each"
+                f"{self._timeline.path} has no repetition: no annotation marks a step, and no repeating "
+                "calls carry half of its work; record several iterations, or annotate each step"
             )
-        calls = timeline.searched
+        return self._whole("no repetition found but a model's layers, so the whole trace is one iteration")
+
+    def _whole(self, doubt: str) -> Candidate:
+        events, calls = self._timeline.events, self._timeline.searched
         whole = Spans(events.start[calls].min(keepdims=True), events.end[calls].max(keepdims=True) + 1)
-        return self._candidate("single-pass", None, whole)
+        return replace(self._candidate("single-pass", None, whole), doubt=doubt)
 
 
 def _choose(candidates: list[Candidate]) -> Candidate | None:

@@ -45,6 +45,14 @@ def test_begin_and_end_events_make_a_span(tmp_path):
     assert (summary["method"], column(summary, "kernels")) == ("annotations", [16, 15, 15])
 
 
+@pytest.mark.parametrize("number", [float, str])
+def test_sizes_that_another_tool_wrote_again_still_tell_batch_and_phase(tmp_path, number):
+    trace = generation([(5, 1)])
+    trace.events = json.loads(json.dumps(trace.events), parse_int=number)
+    summary = trace.split(tmp_path)
+    assert (column(summary, "batch"), column(summary, "phase")) == ([2, 2], ["prefill", "decode"])
+
+
 BAD = [
     (b"", "not a trace: the file is empty"),
     (b"name,time\nconv,3\n", "not a trace"),

@@ -74,6 +74,69 @@ def test_distinct_modules_under_one_wrapper_are_layers(tmp_path):
     assert trace.split(tmp_path)["method"] == "single-pass"
 
 
+def bare_stack(passes, layer, pause=0, depth=4):
+    """A model with no stem and no head, and `pause` microseconds of Python between its passes."""
+    trace = Recorder()
+    for _ in range(passes):
+        with trace.frame("model.py(9): forward"):
+            for number in range(depth):
+                with trace.annotation(f"layer_{number}"), trace.frame("model.py(1): layer"):
+                    layer(trace)
+        trace.now += pause
+    return trace
+
+
+def block(trace):
+    for name in ("layer_norm", "scaled_dot_product_attention", "linear"):
+        trace.operator(name, [2, 9, 64], [64, 64])
+
+
+def dense(trace, outputs=64):
+    trace.operator("linear", [2, 64], [outputs, 64])
+    trace.operator("relu", [2, outputs])
+
+
+@pytest.mark.parametrize("without", [STACKS, ANNOTATIONS + STACKS], ids=["annotated", "operators"])
+@pytest.mark.parametrize(("layer", "kernels"), [(block, 12), (dense, 8)])
+@pytest.mark.parametrize("passes", [2, 6])
+def test_pauses_group_identical_layers_into_passes(tmp_path, without, layer, kernels, passes):
+    summary = bare_stack(passes, layer, pause=20).split(tmp_path, without)
+    assert column(summary, "kernels") == [kernels] * passes
+    assert "only the host's pauses" in summary["notes"][0]
+
+
+def test_a_function_groups_identical_layers_that_are_no_modules(tmp_path):
+    summary = bare_stack(3, dense).split(tmp_path, ANNOTATIONS)
+    assert (summary["marker"], column(summary, "kernels")) == ("model.py(9): forward", [8] * 3)
+
+
+def test_a_transformer_block_is_never_an_iteration(tmp_path):
+    summary = bare_stack(1, block).split(tmp_path, ANNOTATIONS + STACKS)
+    assert (summary["method"], column(summary, "kernels")) == ("single-pass", [12])
+
+
+def test_repeats_that_may_be_layers_are_noted(tmp_path):
+    summary = bare_stack(1, dense).split(tmp_path, ANNOTATIONS + STACKS)
+    assert column(summary, "kernels") == [2] * 4
+    assert "may be a model's identical layers" in summary["notes"][0]
+
+
+def test_repeats_that_cannot_feed_each_other_are_iterations_whatever_the_pauses(tmp_path):
+    summary = bare_stack(3, lambda trace: dense(trace, 10), pause=20).split(tmp_path, ANNOTATIONS + STACKS)
+    assert (column(summary, "kernels"), summary["notes"]) == ([2] * 12, [])
+
+
+@pytest.mark.parametrize("passes", [2, 5])
+def test_a_last_layer_with_no_activation_marks_the_end_of_a_pass(tmp_path, passes):
+    trace = Recorder()
+    trace.operator("randn")
+    for _ in range(passes):
+        for _ in range(5):
+            dense(trace)
+        trace.operator("linear", [2, 64], [64, 64])
+    assert column(trace.split(tmp_path), "kernels") == [11] * passes
+
+
 @pytest.mark.parametrize("name", ["layer_{}", "forward", "whole"])
 def test_annotations_of_parts_or_of_the_whole_do_not_mark_iterations(tmp_path, name):
     trace = Recorder()
