@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from doccc.codegen.linking import ASSEMBLE_ARGUMENTS, DATA_OBJECT, Blob, blob_file, link_arguments
+from doccc.codegen.linking import Blob, Data, assemble_arguments, blob_file, link_arguments, object_of
 from doccc.codegen.toolchain import INCLUDE, Built, Toolchain, Unit, headers_in
 from doccc.errors import CompileError, InputError
 from doccc.files import replacing
@@ -38,23 +38,23 @@ class Export:
         return built
 
     def write(
-        self, library: Path, header: str, objects: Sequence[Path], blobs: Mapping[str, Blob], data: Path
+        self, library: Path, header: str, objects: Sequence[Path], blobs: Mapping[str, Blob], data: Data
     ) -> None:
-        """Takes the files out of `data`, the folder in which the library was linked."""
+        """Takes the files of `data` out of their folder."""
         if not (folder := self._folder):
             return
         compiled = {s: blob for s, blob in blobs.items() if isinstance(blob, Path) and blob in self._units}
         products = {path: _SOURCES / str(number) / "unit.o" for number, path in enumerate(objects)}
         sources = [(self._units[path], product.parent, product) for path, product in products.items()]
         sources += [(self._units[p], _SOURCES / s, _DATA / blob_file(s)) for s, p in compiled.items()]
-        made = [*(product for _, _, product in sources), _DATA / DATA_OBJECT]
-        stored = sorted(path for path in data.iterdir() if _DATA / path.name not in made)
+        made = [*(product for _, _, product in sources), *(_DATA / object_of(s) for s in data.sources)]
+        stored = sorted(path for path in data.folder.iterdir() if _DATA / path.name not in made)
         includes = dict.fromkeys([INCLUDE, *(path for unit, _, _ in sources for path in unit.includes)])
         needs_cuda = bool(compiled) or any(map(self._toolchain.is_toolkits, includes))
         lines = [
             *self._settings(needs_cuda),
-            *_link_rules(library.name, [*products.values()], made),
-            *_data_rule([*(path.name for path in stored), *map(blob_file, compiled)]),
+            *_link_rules(library.name, [*products.values()], data, made),
+            *_data_rules(data, [*(path.name for path in stored), *map(blob_file, compiled)]),
             *(line for source in sources for line in self._unit_rule(*source)),
         ]
         with _writing(folder):
@@ -105,7 +105,7 @@ def _claim(folder: Path) -> None:
                 raise InputError(f"{folder / name} is not from doccc: write the sources to another folder")
 
 
-def _link_rules(name: str, objects: Sequence[Path], made: Sequence[Path]) -> list[str]:
+def _link_rules(name: str, objects: Sequence[Path], data: Data, made: Sequence[Path]) -> list[str]:
     """The library's own name is no target, because make cannot spell every file's."""
     if "\n" in name:
         raise InputError(f"a Makefile cannot name the library {name!r}: leave out the line break")
@@ -114,20 +114,19 @@ def _link_rules(name: str, objects: Sequence[Path], made: Sequence[Path]) -> lis
         ".PHONY: library clean",
         ".DELETE_ON_ERROR:",
         "",
-        f"library: {' '.join(map(str, objects))} {_DATA / DATA_OBJECT}",
-        f"\t$(CXX) {_words(link_arguments(name, [*map(str, objects)], _DATA, f'./{name}'))}",
+        f"library: {' '.join(map(str, made))}",
+        f"\t$(CXX) {_words(link_arguments(name, [*map(str, objects)], data, _DATA, f'./{name}'))}",
         "",
         "clean:",
         f"\trm -f {_words([f'./{name}', *map(str, made)])}",
     ]
 
 
-def _data_rule(files: Iterable[str]) -> list[str]:
-    return [
-        "",
-        f"{_DATA / DATA_OBJECT}: {' '.join(str(_DATA / name) for name in files)}",
-        f"\tcd {_DATA} && $(CXX) {_words(ASSEMBLE_ARGUMENTS)}",
-    ]
+def _data_rules(data: Data, files: Iterable[str]) -> Iterator[str]:
+    yield from ("", f"DATA = {' '.join(str(_DATA / name) for name in files)}")
+    for source in data.sources:
+        yield f"{_DATA / object_of(source)}: $(DATA)"
+        yield f"\tcd {_DATA} && $(CXX) {_words(assemble_arguments(source))}"
 
 
 def _words(arguments: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """Links a back end's objects, its weights and the C ABI into one shared library."""
 
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,11 +8,11 @@ from typing import Any
 
 import msgspec
 
-from doccc.codegen.cache import Cache
+from doccc.codegen.cache import Cache, digest
 from doccc.codegen.entry import EXPORTS, entry_source
 from doccc.codegen.export import Export
 from doccc.codegen.header import describe, header_text
-from doccc.codegen.linking import ASSEMBLE_ARGUMENTS, DATA_SOURCE, Blob, link_arguments, write_data
+from doccc.codegen.linking import Blob, assemble_arguments, link_arguments, write_data
 from doccc.codegen.names import check_name, name_for
 from doccc.codegen.toolchain import Toolchain, Unit, run, scratch_folder
 from doccc.errors import CompileError
@@ -19,8 +20,6 @@ from doccc.files import remove_abandoned_drafts, replacing_both
 from doccc.ir.program import Signature
 from doccc.options import TargetName
 from doccc.runtime.metadata import APPENDIX_SECTION, REPORT_SECTION, SIGNATURE_SECTION
-
-_LARGEST_CACHED = 500_000_000  # bytes; an entry passes through memory
 
 
 def link_library(
@@ -52,31 +51,33 @@ def link_library(
     sections |= {APPENDIX_SECTION: appendix} if appendix else {}
     with _publishing(output) as (header, library):
         header.write_text(declarations, encoding="utf-8")
-        with scratch_folder() as folder, scratch_folder() as data:
+        with scratch_folder() as folder, scratch_folder() as home:
             (built,) = export.record([entry], toolchain.build([entry], folder, cache))
             files = [built.path, *dict.fromkeys(objects)]
-            write_data(data, blobs, sections, (f"{name}_{suffix}" for suffix in EXPORTS), toolchain.machine)
-            run([*toolchain.cxx, *ASSEMBLE_ARGUMENTS], data, keep=[DATA_SOURCE])
+            data = write_data(home, blobs, sections, [f"{name}_{s}" for s in EXPORTS], toolchain.machine)
+            for source in data.sources:
+                run([*toolchain.cxx, *assemble_arguments(source)], home, keep=[source])
             inputs = [str(path.absolute()) for path in files]
-            run([*toolchain.cxx, *link_arguments(output.name, inputs, Path(), str(library))], data)
+            run([*toolchain.cxx, *link_arguments(output.name, inputs, data, Path(), str(library))], home)
             export.write(output, declarations, files, blobs, data)
         # From the drafts, since another build may replace `output` at any time.
-        if key and library.stat().st_size < min(cache.limit // 4, _LARGEST_CACHED):
-            cache.fetch(key, lambda: msgspec.msgpack.encode((header.read_bytes(), library.read_bytes())))
+        if key and library.stat().st_size < cache.limit // 4:
+            cache.add_file(digest(key, "header"), header)
+            cache.add_file(key, library)
             cache.trim()
 
 
 def restore_library(output: Path, cache: Cache, key: str) -> bool:
     """Write the library `output` and its header from the cache, if they are there."""
-    entry = cache.find(key)
-    if entry is None:
-        return False
-    declarations, code = msgspec.msgpack.decode(entry, type=tuple[memoryview, memoryview])
-    with _publishing(output) as (header, library):
-        header.write_bytes(declarations)
-        library.write_bytes(code)
-        mode = library.stat().st_mode
-        library.chmod(mode | (mode & 0o444) >> 2)  # as the linker leaves it: whoever may read it may run it
+    declarations = cache.find(digest(key, "header"))
+    with cache.opened(key) as code:
+        if declarations is None or code is None:
+            return False
+        with _publishing(output) as (header, library), library.open("wb") as file:
+            header.write_bytes(declarations)
+            shutil.copyfileobj(code, file)
+            mode = library.stat().st_mode
+            library.chmod(mode | (mode & 0o444) >> 2)  # as the linker leaves it: readers may run it
     return True
 
 

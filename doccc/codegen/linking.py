@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -11,23 +12,60 @@ from doccc.ir.types import Array
 # A file, or pieces at byte offsets with zeros between them. Pieces are taken one at a time.
 Blob = Path | Iterable[tuple[int, bytes | bytearray | memoryview | Array]]
 
-DATA_SOURCE, DATA_OBJECT, EXPORT_LIST = "data.s", "data.o", "exports.map"
-ASSEMBLE_ARGUMENTS = ("-c", DATA_SOURCE, "-o", DATA_OBJECT)
-
 _PAGE_BYTES = 4096
-_LINK_FLAGS = ("-shared", "-static-libgcc", "-Wl,--as-needed,-z,defs,-z,noexecstack,-z,relro")
+_BYTES_IN_AN_OBJECT = 1 << 27  # the assembler and the linker each hold an object's section in memory
+_LINK_FLAGS = (
+    "-shared",
+    "-static-libgcc",
+    "-Wl,--as-needed,-z,defs,-z,noexecstack,-z,relro",
+    "-Wl,--build-id=none",  # to hash the library, the linker would read all the weights into memory
+)
 _SYSTEM_LIBRARIES = ("-lm", "-ldl", "-pthread")
 
+# Code reaches only 2 GB. So blobs lie after all else, with the largest last, which keeps the start of each
+# in reach. On x86-64 the linker does that for .lrodata by itself.
+_PLACEMENT = """SECTIONS {
+  .lrodata ALIGN(CONSTANT(MAXPAGESIZE)) + (. & (CONSTANT(MAXPAGESIZE) - 1)) : { *(.lrodata) }
+} INSERT AFTER .bss;
+"""
 
-def link_arguments(soname: str, objects: Sequence[str], data: Path, output: str) -> list[str]:
-    """`data` is the folder that `write_data` filled, once it is assembled."""
-    # -Xlinker passes the file's name whole, where -Wl would split it at commas.
-    naming = [f"-Wl,--version-script={data / EXPORT_LIST}", "-Xlinker", f"-soname={soname}"]
-    return [*_LINK_FLAGS, *naming, *objects, str(data / DATA_OBJECT), *_SYSTEM_LIBRARIES, "-o", output]
+
+@dataclass(frozen=True)
+class Data:
+    """What a link takes besides code, by the names of files in `folder`."""
+
+    folder: Path
+    sources: Sequence[str]  # assembly, in the order of the link
+    scripts: Mapping[str, str]  # by the linker's option
+
+
+def object_of(source: str) -> str:
+    return f"{Path(source).stem}.o"
 
 
 def blob_file(symbol: str) -> str:
     return f"{symbol}.blob"
+
+
+def assemble_arguments(source: str) -> list[str]:
+    return ["-c", source, "-o", object_of(source)]
+
+
+def link_arguments(soname: str, code: Sequence[str], data: Data, place: Path, output: str) -> list[str]:
+    """`place` is where the linker finds the files of `data`, assembled."""
+    scripts = [f"-Wl,{option}={place / name}" for option, name in data.scripts.items()]
+    objects = [*code, *(str(place / object_of(source)) for source in data.sources)]
+    # -Xlinker passes the file's name whole, where -Wl would split it at commas.
+    return [
+        *_LINK_FLAGS,
+        *scripts,
+        "-Xlinker",
+        f"-soname={soname}",
+        *objects,
+        *_SYSTEM_LIBRARIES,
+        "-o",
+        output,
+    ]
 
 
 def write_data(
@@ -36,32 +74,53 @@ def write_data(
     sections: Mapping[str, bytes],
     exports: Iterable[str],
     machine: str,
-) -> None:
+) -> Data:
     """Writes assembly that holds the blobs as hidden symbols, and the sections, which are never loaded."""
-    (folder / EXPORT_LIST).write_text(
-        f"{{ global: {' '.join(f'{name};' for name in exports)} local: *; }};\n"
-    )
-    lines = [f'.file "{DATA_SOURCE}"', '.section .note.GNU-stack, "", %progbits']
+    scripts = {"--version-script": "exports.map"}
+    (folder / "exports.map").write_text(f"{{ global: {' '.join(f'{s};' for s in exports)} local: *; }};\n")
+    if machine != "x86_64":
+        scripts["--script"] = "placement.ld"
+        (folder / "placement.ld").write_text(_PLACEMENT)
+
+    sizes = {symbol: _write_blob(folder / blob_file(symbol), blob) for symbol, blob in blobs.items()}
+    bodies = _in_objects(sizes)
     for section, contents in sections.items():
         file = f"{section.lstrip('.')}.section"
         (folder / file).write_bytes(contents)
-        lines += [f'.section {section}, "", %progbits', f'.incbin "{file}"']
+        bodies[0] += [f'.section {section}, "", %progbits', f'.incbin "{file}"']
+    sources = [f"data{number}.s" for number in range(len(bodies))]
+    for source, body in zip(sources, bodies, strict=True):
+        head = [
+            f'.file "{source}"',
+            '.section .note.GNU-stack, "", %progbits',
+            f""".section .lrodata, "{"al" if machine == "x86_64" else "a"}", %progbits""",
+        ]
+        (folder / source).write_text("\n".join([*head, *body]) + "\n")
+    return Data(folder, sources, scripts)
 
-    # Code reaches only 2 GB on x86-64. There the linker puts .lrodata after all else, and with the
-    # largest blob last, the start of every blob stays in reach.
-    lines.append('.section .lrodata, "al", %progbits' if machine == "x86_64" else ".section .rodata")
-    sizes = {symbol: _write_blob(folder / blob_file(symbol), blob) for symbol, blob in blobs.items()}
+
+def _in_objects(sizes: Mapping[str, int]) -> list[list[str]]:
+    """The assembly of each object. A large blob goes on in the next ones, which follow with no gap."""
+    bodies: list[list[str]] = [[]]
     for symbol in sorted(sizes, key=sizes.__getitem__):
-        lines += [
+        size, file = sizes[symbol], blob_file(symbol)
+        bodies[-1] += [
             f".balign {_PAGE_BYTES}",
             f".globl {symbol}",
             f".hidden {symbol}",
             f".type {symbol}, %object",
             f"{symbol}:",
-            f'.incbin "{blob_file(symbol)}"',
-            f".size {symbol}, . - {symbol}",
         ]
-    (folder / DATA_SOURCE).write_text("\n".join(lines) + "\n")
+        if size <= _BYTES_IN_AN_OBJECT:
+            bodies[-1] += [f'.incbin "{file}"', f".size {symbol}, . - {symbol}"]
+            continue
+        parts = (
+            f'.incbin "{file}", {start}, {min(size - start, _BYTES_IN_AN_OBJECT)}'
+            for start in range(0, size, _BYTES_IN_AN_OBJECT)
+        )
+        bodies[-1] += [f".size {symbol}, {size}", next(parts)]
+        bodies += ([part] for part in parts)
+    return bodies
 
 
 def _write_blob(path: Path, blob: Blob) -> int:
