@@ -1,6 +1,7 @@
 # make test        [TARGET=cpu|cuda] [MODELS="resnet18 bert"] [PRECISIONS="default bf16"]
 # make test-light  [TARGET=cpu|cuda]
 # make test-zoo    [TARGET=cpu|cuda] [ZOO="minilm gpt2"]
+# make test-seeded [TARGET=cpu|cuda] [ZOO=...]
 # make bench       [TARGET=cpu|cuda] [CASES="resnet18:fp16:32 bert"]
 # make npbench     [TARGET=cpu|cuda] [KERNELS="gemm atax"]
 # make bench-ranges [TARGET=cpu|cuda]
@@ -17,7 +18,7 @@ include ../venv.mk
 TARGET ?= cpu
 MODELS ?= resnet18 segformer
 
-.PHONY: test test-light test-zoo bench bench-ranges npbench steering build-time peak-memory export clean
+.PHONY: test test-light test-zoo test-seeded bench bench-ranges npbench steering build-time peak-memory export clean
 
 test: $(ENVIRONMENT)
 	$(PYTHON) check.py --target $(TARGET) --models $(MODELS) $(if $(PRECISIONS),--precisions $(PRECISIONS)) $(ARGS)
@@ -29,6 +30,9 @@ test-zoo: $(ENVIRONMENT)
 	$(PYTHON) check_pretrained.py --target $(TARGET) $(if $(ZOO),--models $(ZOO))
 	$(if $(filter cpu,$(TARGET)),$(PYTHON) time_pretrained.py $(if $(ZOO),--models $(ZOO)) $(ARGS))
 
+test-seeded: $(ENVIRONMENT)
+	$(PYTHON) check_pretrained.py --seeded --target $(TARGET) $(if $(ZOO),--models $(ZOO)) $(ARGS)
+
 bench: $(ENVIRONMENT)
 	$(PYTHON) bench.py --target $(TARGET) $(CASES) $(ARGS)
 
@@ -36,7 +40,7 @@ npbench: $(ENVIRONMENT)
 	$(PYTHON) npbench.py --target $(TARGET) $(KERNELS) $(ARGS)
 
 bench-ranges: $(ENVIRONMENT)
-	$(PYTHON) $(if $(filter cuda,$(TARGET)),time_ranges_cuda.py,time_ranges.py) $(ARGS)
+	$(PYTHON) time_ranges.py --target $(TARGET) $(ARGS)
 
 steering: $(ENVIRONMENT)
 	$(PYTHON) steering.py --target $(TARGET) $(ARGS)

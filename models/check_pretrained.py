@@ -1,4 +1,4 @@
-"""Compile published models with their own weights, and compare each library with its source framework.
+"""Compile published models, and compare each library with its source framework.
 
 The libraries stay in build/pretrained, where time_pretrained.py finds them.
 """
@@ -7,35 +7,82 @@ import argparse
 import logging
 import sys
 import time
-import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import as_completed
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tables
+import workers
 from accuracy import PRECISIONS, TOLERANCES, Array, relative_error
+from cases import FRONT_ENDS
+from export import BUILD
 
 import doccc
 
-FOLDER = Path(__file__).resolve().parent / "build" / "pretrained"
+FOLDER = BUILD / "pretrained"
 NAMES = ("minilm", "resnet50", "vit", "bert", "gpt2", "whisper", "detr", "dinov2")
 NEW_TOKENS = 20
 
-Pair = tuple[Sequence[Array], Sequence[Array]]  # inputs, and the source framework's outputs
-Route = tuple[str, Callable[..., doccc.Model], Sequence[Pair], Callable[[doccc.Model], str | None]]
-"""A front end, the build, the samples, and a last check, which names a fault if it finds one."""
+
+class Subject(NamedTuple):
+    """What to compile, and the inputs to try with the source framework's outputs for them."""
+
+    model: Any
+    dims: dict[str, tuple[int, int]]
+    pairs: Sequence[tuple[Sequence[Array], Sequence[Array]]]
+    last_check: Callable[[doccc.Model], str | None] = lambda _: None  # Names a fault, if it finds one.
 
 
-def minilm_routes() -> Iterator[Route]:
+@dataclass(frozen=True)
+class Check:
+    name: str
+    front_end: str
+    target: str
+    precision: str
+    seeded: bool
+
+    def run(self) -> tuple[float, float, str | None]:
+        """The seconds of the build, the worst error, and the fault if there is one."""
+        stem = (BUILD / "seeded" if self.seeded else FOLDER) / self.name
+        stem.parent.mkdir(parents=True, exist_ok=True)
+        path = stem.with_suffix(".onnx") if self.front_end == "onnx" else None
+        if path and self.name == "minilm" and not self.seeded:
+            subject = published_minilm(path)
+        else:
+            subject = exported(self.name, self.seeded, path)
+        if path:
+            np.savez(stem, *subject.pairs[0][0])
+        tolerance = TOLERANCES[self.precision]
+        first, second = (outputs[0] for _, outputs in subject.pairs[:2])
+        if first.shape == second.shape and (movement := relative_error(second, first)) < 3 * tolerance:
+            raise ValueError(f"another input moves the output by {movement:.3f}: too weak a check")
+
+        options: dict[str, Any] = {"target": self.target, "precision": self.precision, "dims": subject.dims}
+        start = time.perf_counter()
+        with doccc.compile(
+            subject.model, output=f"{stem}-{self.front_end}-{self.target}.so", **options
+        ) as model:
+            seconds, errors = time.perf_counter() - start, []
+            for inputs, wanted in subject.pairs:
+                outputs = model.run({port.name: x for port, x in zip(model.inputs, inputs, strict=True)})
+                errors += [relative_error(*pair) for pair in zip(outputs.values(), wanted, strict=True)]
+            worst = float(np.max(errors))
+            fault = subject.last_check(model) if worst < tolerance else "over the tolerance"
+        return seconds, worst, fault
+
+
+def published_minilm(path: Path) -> Subject:
     """The ONNX file as it is published, with open batch and length."""
     import onnxruntime
     from huggingface_hub import hf_hub_download
     from pretrained import SENTENCES
     from transformers import AutoTokenizer
 
-    name, path = "Xenova/all-MiniLM-L6-v2", FOLDER / "minilm.onnx"
+    name = "Xenova/all-MiniLM-L6-v2"
     path.unlink(missing_ok=True)
     path.symlink_to(hf_hub_download(name, "onnx/model.onnx"))
     tokenizer, session = AutoTokenizer.from_pretrained(name), onnxruntime.InferenceSession(path)
@@ -44,35 +91,35 @@ def minilm_routes() -> Iterator[Route]:
         encoded = tokenizer(texts, padding=True, return_tensors="np", return_token_type_ids=True)
         feed = {port.name: encoded[port.name] for port in session.get_inputs()}
         pairs.append((list(feed.values()), session.run(None, feed)))
-    dims = {"batch_size": (1, 32), "sequence_length": (1, 512)}
-    yield "onnx", partial(doccc.compile, path, dims=dims), pairs, lambda _: None
+    return Subject(path, {"batch_size": (1, 32), "sequence_length": (1, 512)}, pairs)
 
 
-def exported_routes(name: str) -> Iterator[Route]:
+def exported(name: str, seeded: bool, onnx_path: Path | None) -> Subject:
+    """The model through `torch.export`, and from there to ONNX if there is a path for that."""
     import pretrained
     import torch
 
-    source = pretrained.MODELS[name]()
+    source = pretrained.MODELS[name](seeded)
     pairs = [([x.numpy() for x in s], [y.numpy() for y in source.module(*s)]) for s in source.samples]
-    last_check = partial(generation_fault, source) if name == "gpt2" else lambda _: None
     shapes = torch.export.ShapesCollection()
     for tensor, axes in zip(source.samples[0], source.ranges, strict=False):
         shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
     program = torch.export.export(source.module, source.samples[0], dynamic_shapes=shapes or None)
-    inputs = [
-        node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs
-    ]
+    inputs = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+    # An ONNX file keeps the names of the symbols. From torch.export, each is named after its first place.
     by_symbol, by_place = {}, {}
-    for port, tensor, axes in zip(program.graph_signature.user_inputs, inputs, source.ranges, strict=False):
+    for node, axes in zip(inputs, source.ranges, strict=False):
         for axis, sizes in axes.items():
-            if (symbol := tensor.shape[axis].node.expr).is_Symbol and str(symbol) not in by_symbol:
-                by_symbol[str(symbol)] = by_place[f"{port}_{axis}"] = sizes
-    yield "torch", partial(doccc.compile, program, dims=by_place), pairs, last_check
-
-    path = FOLDER / f"{name}.onnx"
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It warns of every optional package it lacks.
-    torch.onnx.export(program, f=path, verbose=False)
-    yield "onnx", partial(doccc.compile, path, dims=by_symbol), pairs, last_check
+            if (symbol := node.meta["val"].shape[axis].node.expr).is_Symbol and str(symbol) not in by_symbol:
+                by_symbol[str(symbol)] = by_place[f"{node.name}_{axis}"] = sizes
+    subject = Subject(program, by_place, pairs)
+    if onnx_path:
+        logging.getLogger("torch.onnx").setLevel(
+            logging.ERROR
+        )  # It warns of every optional package it lacks.
+        torch.onnx.export(program, f=onnx_path, verbose=False)
+        subject = Subject(onnx_path, by_symbol, pairs)
+    return subject._replace(last_check=partial(generation_fault, source)) if name == "gpt2" else subject
 
 
 def generation_fault(source: Any, model: doccc.Model) -> str | None:
@@ -89,40 +136,36 @@ def generation_fault(source: Any, model: doccc.Model) -> str | None:
     return None if tokens == wanted else f"it generates {tokens}, not {wanted}"
 
 
-def check(name: str, route: Route, target: str) -> bool:
-    """Prints one row, and says whether it passed."""
-    front_end, build, pairs, last_check = route
-    start = time.perf_counter()
-    with build(target=target, output=FOLDER / f"{name}-{front_end}-{target}.so") as model:
-        seconds, errors = time.perf_counter() - start, []
-        for inputs, wanted in pairs:
-            outputs = model.run({port.name: x for port, x in zip(model.inputs, inputs, strict=True)})
-            errors += map(relative_error, outputs.values(), wanted)
-        fault = (
-            "over the tolerance" if max(errors) >= TOLERANCES[PRECISIONS[target][0]] else last_check(model)
-        )
-    np.savez(FOLDER / f"{name}.npz", *pairs[0][0])
-    result = f"FAILED: {fault}" if fault else "ok"
-    print(tables.row([name, front_end, f"{seconds:.1f}", f"{max(errors):.1e}", result]), flush=True)
-    return not fault
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", choices=PRECISIONS, default="cpu")
     parser.add_argument("--models", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--precision", choices=TOLERANCES, help="default: the target's")
+    parser.add_argument("--seeded", action="store_true", help="seed the weights, and download nothing")
+    parser.add_argument("--jobs", type=int, help="processes at a time (default: one for each core)")
+    parser.add_argument("--timeout", type=float, default=1800, help="seconds for one row")
     arguments = parser.parse_args()
-    FOLDER.mkdir(parents=True, exist_ok=True)
+    precision = arguments.precision or PRECISIONS[arguments.target][0]
+    checks = [
+        Check(name, front_end, arguments.target, precision, arguments.seeded)
+        for name in dict.fromkeys(arguments.models)
+        for front_end in (("onnx",) if name == "minilm" else FRONT_ENDS)
+    ]
     print(tables.header(["Model", "Front end", "Build, s", "Error", "Result"]), flush=True)
     failures = 0
-    for name in arguments.models:
-        try:
-            for route in minilm_routes() if name == "minilm" else exported_routes(name):
-                failures += not check(name, route, arguments.target)
-        except Exception as error:  # One model's failure must not hide the others' results.
-            traceback.print_exc()
-            print(tables.row([name, "", "", "", f"FAILED: {type(error).__name__}"]), flush=True)
-            failures += 1
+    with workers.pool(len(checks), arguments.jobs) as pool:
+        pending = {pool.submit(pool.run, check, arguments.timeout): check for check in checks}
+        for done in as_completed(pending):
+            check = pending[done]
+            try:
+                seconds, worst, fault = done.result()
+                cells = [f"{seconds:.1f}", f"{worst:.1e}"]
+            except workers.WorkerError as error:
+                print(f"{check.name} through {check.front_end}: {error}", file=sys.stderr, flush=True)
+                cells, fault = ["", ""], error.summary
+            failures += fault is not None
+            result = f"FAILED: {fault}" if fault else "ok"
+            print(tables.row([check.name, check.front_end, *cells, result]), flush=True)
     return 1 if failures else 0
 
 

@@ -1,15 +1,17 @@
-"""Published models with their own weights, as `make test-zoo` checks them.
+"""Published models, with their own weights or with seeded ones, as `make test-zoo` checks them.
 
 Each is a module of transformers behind a wrapper that takes and gives plain tensors.
 """
 
 import re
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
+import zoo
 from torch import Tensor, nn
 
 SENTENCES = (
@@ -65,35 +67,69 @@ class CachedDecoder(nn.Module):
         return [torch.zeros(shape) for _ in range(2 * config.n_layer)]
 
 
-def resnet50() -> Pretrained:
-    model = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+def load(architecture: Any, name: str, seeded: bool, **settings: Any) -> nn.Module:
+    """The checkpoint `name`, or its architecture: `settings` are where that leaves the class's defaults."""
+    if not seeded:
+        return architecture.from_pretrained(name)
+    model = architecture(architecture.config_class(**settings)).eval().requires_grad_(False)
+    zoo.seed_weights(model, (torch.cat([image for (image,) in photographs(224, 224)]),))
+    return model
+
+
+def tokenize(name: str, seeded: bool, text: str) -> Tensor:
+    """One row of tokens. Seeded weights know no language, so for them each word is hashed to a token."""
+    if seeded:
+        return torch.tensor([[1 + zlib.crc32(word.encode()) % 30_000 for word in text.split()]])
+    return transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+
+
+def padded(rows: Sequence[Tensor], length: int) -> tuple[Tensor, Tensor]:
+    """A batch of BERT's tokens, where 0 is the padding, and its mask."""
+    tokens = torch.cat([nn.functional.pad(row, (0, length - row.shape[1])) for row in rows])
+    return tokens, (tokens != 0).long()
+
+
+def minilm(seeded: bool) -> Pretrained:
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}
+    module = Flat(
+        load(transformers.BertModel, name, seeded, **sizes), "input_ids attention_mask", "last_hidden_state"
+    )
+    rows = [tokenize(name, seeded, text) for text in SENTENCES]
+    batches = [(rows, 24), ([rows[0][:, :1]], 1), ((rows * 11)[:32], 40), ([rows[0].repeat(1, 40)], 512)]
+    return Pretrained(module, [padded(*batch) for batch in batches], [{0: (1, 32), 1: (1, 512)}] * 2)
+
+
+def resnet50(seeded: bool) -> Pretrained:
+    model = load(transformers.ResNetForImageClassification, "microsoft/resnet-50", seeded, num_labels=1000)
     return Pretrained(Flat(model, "pixel_values", "logits"), photographs(224, 224))
 
 
-def vit() -> Pretrained:
-    model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
+def vit(seeded: bool) -> Pretrained:
+    model = load(
+        transformers.ViTForImageClassification, "google/vit-base-patch16-224", seeded, num_labels=1000
+    )
     return Pretrained(Flat(model, "pixel_values", "logits"), photographs(224, 224))
 
 
-def dinov2() -> Pretrained:
-    model = transformers.Dinov2Model.from_pretrained("facebook/dinov2-small")
+def dinov2(seeded: bool) -> Pretrained:
+    sizes = {"hidden_size": 384, "num_attention_heads": 6, "image_size": 518, "patch_size": 14}
+    model = load(transformers.Dinov2Model, "facebook/dinov2-small", seeded, **sizes)
     return Pretrained(Flat(model, "pixel_values", "last_hidden_state pooler_output"), photographs(224, 224))
 
 
-def bert() -> Pretrained:
+def bert(seeded: bool) -> Pretrained:
     name = "google-bert/bert-base-uncased"
-    model = transformers.BertModel.from_pretrained(name)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = load(transformers.BertModel, name, seeded)
     texts = (" ".join(SENTENCES * 2), SENTENCES[1])
-    encoded = [tokenizer(text, padding="max_length", max_length=128, return_tensors="pt") for text in texts]
     module = Flat(model, "input_ids attention_mask", "last_hidden_state pooler_output")
-    return Pretrained(module, [(each.input_ids, each.attention_mask) for each in encoded])
+    return Pretrained(module, [padded([tokenize(name, seeded, text)], 128) for text in texts])
 
 
-def gpt2() -> Pretrained:
+def gpt2(seeded: bool) -> Pretrained:
     name = "openai-community/gpt2"
-    module = CachedDecoder(transformers.GPT2LMHeadModel.from_pretrained(name))
-    tokens = transformers.AutoTokenizer.from_pretrained(name)(SENTENCES[1], return_tensors="pt").input_ids
+    module = CachedDecoder(load(transformers.GPT2LMHeadModel, name, seeded))
+    tokens = tokenize(name, seeded, SENTENCES[1])
     mask = torch.ones_like(tokens)
 
     def step(known: int) -> tuple[Tensor, ...]:
@@ -105,8 +141,8 @@ def gpt2() -> Pretrained:
     return Pretrained(module, samples, [{1: new}, {1: total}, *({2: past} for _ in module.empty_cache())])
 
 
-def whisper() -> Pretrained:
-    model = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
+def whisper(seeded: bool) -> Pretrained:
+    model = load(transformers.WhisperForConditionalGeneration, "openai/whisper-tiny", seeded)
     seconds = torch.arange(16_000 * 8) / 16_000
     sounds = [torch.sin(pitch * seconds**2) * torch.sin(9 * seconds) for pitch in (400, 1500)]
     listen = transformers.WhisperFeatureExtractor()
@@ -116,22 +152,32 @@ def whisper() -> Pretrained:
     return Pretrained(module, [(each, start) for each in features])
 
 
-def detr() -> Pretrained:
+def detr(seeded: bool) -> Pretrained:
+    name, backbone = "facebook/detr-resnet-50", transformers.ResNetConfig(out_indices=[4])
+    if seeded:
+        model = load(
+            transformers.DetrForObjectDetection, name, seeded, backbone_config=backbone, num_labels=91
+        )
+    else:
+        model = _published_detr(name, backbone)
+    return Pretrained(Flat(model, "pixel_values", "logits pred_boxes"), photographs(384, 512))
+
+
+def _published_detr(name: str, backbone: Any) -> nn.Module:
     """The checkpoint's backbone is timm's. This one is transformers' own ResNet-50, under other names."""
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
 
-    name = "facebook/detr-resnet-50"
     settings, _ = transformers.DetrConfig.get_config_dict(name)
     settings = {key: value for key, value in settings.items() if "backbone" not in key}
-    config = transformers.DetrConfig(**settings, backbone_config=transformers.ResNetConfig(out_indices=[4]))
+    config = transformers.DetrConfig(**settings, backbone_config=backbone)
     weights = {_from_timm(k): v for k, v in load_file(hf_hub_download(name, "model.safetensors")).items()}
     model, loaded = transformers.DetrForObjectDetection.from_pretrained(
         None, config=config, state_dict=weights, output_loading_info=True
     )
     if loaded["missing_keys"]:
         raise ValueError(f"the checkpoint lacks {sorted(loaded['missing_keys'])}")
-    return Pretrained(Flat(model, "pixel_values", "logits pred_boxes"), photographs(384, 512))
+    return model
 
 
 def _from_timm(key: str) -> str:
@@ -153,6 +199,6 @@ def photographs(height: int, width: int) -> list[tuple[Tensor, ...]]:
     return [(((x - 0.45) / 0.225).contiguous(),) for x in resized]
 
 
-MODELS: dict[str, Callable[[], Pretrained]] = {
-    function.__name__: function for function in (resnet50, vit, bert, gpt2, whisper, detr, dinov2)
+MODELS: dict[str, Callable[[bool], Pretrained]] = {
+    function.__name__: function for function in (minilm, resnet50, vit, bert, gpt2, whisper, detr, dinov2)
 }

@@ -1,85 +1,154 @@
-"""Time CPU libraries that serve a range of sizes, beside libraries built for one size."""
+"""Time libraries that serve a range of sizes, beside libraries built for one size."""
 
 import argparse
-import os
-from collections.abc import Callable, Iterator
+import contextlib
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import numpy as np
 import tables
+import workers
 from accuracy import TOLERANCES, Array, relative_error
+from export import BUILD
 from time_pretrained import least_seconds
 
 import doccc
+from doccc.options import Precision, TargetName
+from doccc.runtime.metadata import read_metadata
+from doccc.runtime.timing import prepared_calls
+
+Sizes = tuple[int, ...]
 
 
-class Ranged(NamedTuple):
-    """`sizes` has one value for each of the `ranges`, and `draw` makes the inputs for those."""
+@dataclass(frozen=True)
+class Subject:
+    """`ranges` has the names of each open dimension. Each of `sizes` has a value for each of those."""
 
-    name: str
-    model: Any
-    ranges: dict[str, tuple[int, int]]
-    sizes: list[tuple[int, ...]]
-    draw: Callable[..., list[Array]]
+    load: Callable[[], Any]
+    ranges: dict[tuple[str, ...], tuple[int, int]]
+    sizes: list[Sizes]
+    draw: Callable[[Sizes], list[Array]]
 
 
-def subjects() -> Iterator[Ranged]:
-    import torch
-    import zoo
+def published_minilm() -> str:
     from huggingface_hub import hf_hub_download
 
-    random = np.random.default_rng(0)
-    yield Ranged(
-        "minilm",
-        hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
-        {"batch_size": (1, 32), "sequence_length": (1, 512)},
+    return str(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+
+
+def exported(name: str, open_axes: Sequence[int]) -> Any:
+    import torch
+    import zoo
+
+    network, examples = zoo.MODELS[name](2)
+    shapes = [dict.fromkeys(open_axes, torch.export.Dim.DYNAMIC)] * len(examples)
+    # To find a pool's size, PyTorch 2.11 branches on a remainder, and then holds the program to that branch.
+    with mock.patch("torch._meta_registrations.div_rtn", operator.floordiv):
+        return torch.export.export(network, examples, dynamic_shapes=shapes)
+
+
+def draw_tokens(sizes: Sizes) -> list[Array]:
+    return [np.random.default_rng(0).integers(30_000, size=sizes), np.ones(sizes, np.int64)]
+
+
+def draw_images(sizes: Sizes) -> list[Array]:
+    return [np.random.default_rng(0).standard_normal((sizes[0], 3, *sizes[1:]), np.float32)]
+
+
+SUBJECTS = {
+    "minilm": Subject(
+        published_minilm,
+        {("batch_size",): (1, 32), ("sequence_length",): (1, 512)},
         [(1, 16), (1, 128), (8, 64), (1, 512)],
-        lambda *shape: [random.integers(30_000, size=shape), np.ones(shape, int), np.zeros(shape, int)],
-    )
-    open_axes = dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)
-    yield Ranged(
-        "resnet18",
-        torch.export.export(*zoo.resnet18(batch=2), dynamic_shapes=[open_axes]),
-        {"image_0": (1, 8), "image_2": (64, 512), "image_3": (64, 512)},
+        lambda sizes: [*draw_tokens(sizes), np.zeros(sizes, np.int64)],
+    ),
+    "bert": Subject(
+        partial(exported, "bert", (0, 1)),
+        {("input_ids_0", "attention_mask_0"): (1, 32), ("input_ids_1",): (1, 512)},
+        [(1, 128), (8, 64), (32, 128)],
+        draw_tokens,
+    ),
+    "resnet18": Subject(
+        partial(exported, "resnet18", (0, 2, 3)),
+        {("image_0",): (1, 8), ("image_2",): (64, 512), ("image_3",): (64, 512)},
         [(1, 224, 224), (4, 160, 288)],
-        lambda batch, height, width: [random.standard_normal((batch, 3, height, width), np.float32)],
-    )
+        draw_images,
+    ),
+}
+DEFAULT_SUBJECTS = {"cpu": ("minilm", "resnet18"), "cuda": ("bert", "resnet18")}
+PRECISIONS: dict[TargetName, Precision] = {"cpu": "fp32", "cuda": "fp16"}
+CALLS_IN_A_ROW = {"cpu": 1, "cuda": 200}  # so that a GPU's time is not that of waiting for it
 
 
-def contests(threads: int) -> Iterator[tuple[str, list[Callable[[], Any]]]]:
-    """A title, and calls of the static and the ranged library that give the same answer."""
+@dataclass(frozen=True)
+class Build:
+    """The library for `sizes`, or with none for the whole range."""
 
-    def build(model: Any, dims: Any) -> doccc.Model:
-        built = doccc.compile(model, dims=dims)
-        return doccc.load(built.path, threads=threads)
+    target: TargetName
+    name: str
+    sizes: Sizes = ()
 
-    for subject in subjects():
-        ranged = build(subject.model, subject.ranges)
-        for sizes in subject.sizes:
-            static = build(subject.model, dict(zip(subject.ranges, sizes, strict=True)))
-            inputs = subject.draw(*sizes)
-            if (error := relative_error(ranged(*inputs), static(*inputs))) >= TOLERANCES["fp32"]:
-                raise SystemExit(f"the two builds of {subject.name} differ by {error:.1e} at {sizes}")
-            yield (
-                f"{subject.name} at {'x'.join(map(str, sizes))}",
-                [partial(m, *inputs) for m in (static, ranged)],
-            )
+    @property
+    def label(self) -> str:
+        return "x".join(map(str, self.sizes)) or "ranged"
+
+    def run(self) -> Path:
+        subject = SUBJECTS[self.name]
+        values = zip(subject.ranges, self.sizes or subject.ranges.values(), strict=True)
+        dims: dict[str, Any] = {name: value for names, value in values for name in names}
+        path = BUILD / f"{self.name}-{self.target}-{self.label}.so"
+        precision = PRECISIONS[self.target]
+        doccc.compile(subject.load(), target=self.target, precision=precision, dims=dims, output=path).close()
+        return path
 
 
-def main() -> None:
+def contest(build: Build, libraries: Sequence[Path], rounds: int) -> list[float]:
+    """The seconds of a call of the static library and of the ranged one, which must give the same answer."""
+    inputs, count = SUBJECTS[build.name].draw(build.sizes), CALLS_IN_A_ROW[build.target]
+    static, ranged = (doccc.load(path)(*inputs) for path in libraries)
+    if not (error := relative_error(ranged, static)) < TOLERANCES[PRECISIONS[build.target]]:
+        raise ValueError(f"the two builds differ by {error:.1e}")
+    with contextlib.ExitStack() as stack:
+        prepared = [stack.enter_context(prepared_calls(read_metadata(path), inputs)) for path in libraries]
+        times = least_seconds([partial(time_calls, count) for _, time_calls in prepared], rounds)
+    return [seconds / count for seconds in times]
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--target", choices=PRECISIONS, default="cpu")
+    parser.add_argument("--models", nargs="+", choices=SUBJECTS)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--timeout", type=float, default=900, help="seconds for one build")
     arguments = parser.parse_args()
+    target, names = arguments.target, arguments.models or DEFAULT_SUBJECTS[arguments.target]
+    BUILD.mkdir(exist_ok=True)
+    statics = [Build(target, name, sizes) for name in names for sizes in SUBJECTS[name].sizes]
+    builds = [*(Build(target, name) for name in names), *statics]
+    with workers.pool(len(builds), None) as pool:
+        pending = {build: pool.submit(pool.run, build, arguments.timeout) for build in builds}
+        wait(pending.values())  # Nothing is timed while a compiler runs.
+
     print(tables.header(["Case", "Static, ms", "Ranged, ms", "Ratio"]), flush=True)
-    for title, runs in contests(arguments.threads):
-        static, ranged = least_seconds(runs, arguments.rounds)
-        print(
-            tables.row([title, f"{static * 1e3:.2f}", f"{ranged * 1e3:.2f}", f"{ranged / static:.2f}"]),
-            flush=True,
-        )
+    failures = 0
+    for build in statics:
+        try:
+            libraries = [pending[each].result() for each in (build, Build(target, build.name))]
+            static, ranged = contest(build, libraries, arguments.rounds)
+            cells = [f"{static * 1e3:.3f}", f"{ranged * 1e3:.3f}", f"{ranged / static:.2f}"]
+        except (workers.WorkerError, doccc.Error, ValueError) as error:
+            print(error, file=sys.stderr)
+            cells, failures = ["", "", f"FAILED: {workers.describe(error)}"], failures + 1
+        print(tables.row([f"{build.name} at {build.label}", *cells]), flush=True)
+    return 1 if failures else 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

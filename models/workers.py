@@ -1,6 +1,7 @@
 """Work in child processes, so that a crash or a hang costs one row of a table and not the others."""
 
 import contextlib
+import copy
 import math
 import multiprocessing
 import os
@@ -78,6 +79,11 @@ class Pool:
         worker = Worker(factory, *arguments)
         self._workers.append(worker)
         return worker
+
+    def run(self, job: Any, timeout: float) -> Any:
+        """The result of `job.run()`, from a worker of its own."""
+        with contextlib.closing(self.start(copy.copy, job)) as worker:
+            return worker.call("run", timeout)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

@@ -196,9 +196,14 @@ def hub_file(repository: str, name: str, otherwise: str) -> Path | None:
 def _example(network: Network, batch: int) -> Example:
     network.eval().requires_grad_(False)
     if network.weights == SEEDED:
-        _draw_weights(network)
-        _calibrate_batch_norms(network)
+        seed_weights(network, network.draw_inputs(batch=4, seed=1000))
     return network, network.draw_inputs(batch)
+
+
+def seed_weights(network: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    """Draws every parameter, and fits the batch norms to `inputs`."""
+    _draw_weights(network)
+    _calibrate_batch_norms(network, inputs)
 
 
 def _draw_images(batch: int, side: int, seed: int) -> Tensor:
@@ -217,7 +222,7 @@ def _draw_images(batch: int, side: int, seed: int) -> Tensor:
     return 1.5 * draw(3, 1, 1) * stripes + noise[0] + noise[1] + 0.3 * noise[2] + 0.1 * noise[3]
 
 
-def _draw_weights(network: Network) -> None:
+def _draw_weights(network: nn.Module) -> None:
     """Make every parameter count in the output.
 
     The usual initialization has zero biases, unit scales and nearly uniform attention, so a compiler
@@ -237,11 +242,13 @@ def _draw_weights(network: Network) -> None:
                 parameter.normal_(0.5, 0.1, generator=generator)
             elif isinstance(module, nn.Conv2d | nn.Linear) and name == "weight":
                 parameter.normal_(0.0, gain * parameter[0].numel() ** -0.5, generator=generator)
+            elif type(module).__name__ == "Conv1D" and name == "weight":  # GPT-2's transposed linear layer
+                parameter.normal_(0.0, len(parameter) ** -0.5, generator=generator)
             else:
                 parameter.normal_(0.0, 0.1, generator=generator)
 
 
-def _calibrate_batch_norms(network: Network) -> None:
+def _calibrate_batch_norms(network: nn.Module, inputs: tuple[Tensor, ...]) -> None:
     """Give each batch norm the statistics of what really reaches it."""
     norms = [module for module in network.modules() if isinstance(module, nn.BatchNorm2d)]
     if not norms:
@@ -249,5 +256,5 @@ def _calibrate_batch_norms(network: Network) -> None:
     for norm in norms:
         norm.momentum = 1.0
         norm.train()
-    network(*network.draw_inputs(batch=4, seed=1000))
+    network(*inputs)
     network.eval()
