@@ -1,12 +1,15 @@
 """`doccc.compile`: checks what the user asked for, and runs the compiler."""
 
+import math
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from numbers import Integral
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 from doccc.codegen.names import check_name
 from doccc.directives.reading import read_directives
@@ -17,8 +20,17 @@ from doccc.runtime.metadata import read_metadata
 from doccc.runtime.model import Model
 from doccc.runtime.scratch import Scratch
 
+if TYPE_CHECKING:
+    from doccc.executors.interface import Executor
+
 PathLike = str | os.PathLike[str]
 T = TypeVar("T")
+
+Finish = Callable[[Progress | None], None]
+"""Writes a library and its header."""
+
+Start = Callable[[Any, Any, Options, Path], Finish]
+"""Takes a model, its example inputs, the options and the library's path."""
 
 
 def compile(
@@ -35,6 +47,9 @@ def compile(
     output_names: Sequence[str] | None = None,
     name: str | None = None,
     schedule: PathLike | Mapping[str, Any] | None = None,
+    tune: float | None = None,
+    tuner: str | None = None,
+    cluster: str | None = None,
     remarks: bool = False,
     dump: PathLike | None = None,
     cache: bool = True,
@@ -62,6 +77,9 @@ def compile(
         cache=bool(cache),
         jobs=None if jobs is None else _integer("jobs", jobs, least=1),
         directives=read_directives(schedule),
+        tune=tune,
+        tuner=None if tuner is None else _text("tuner", tuner),
+        cluster=None if cluster is None else _text("cluster", cluster),
         emit_source=None if emit_source is None else _path("emit_source", emit_source),
     )
     if output is None:
@@ -70,35 +88,84 @@ def compile(
     else:
         scratch, path = None, _path("output", output)
     build(model, example_inputs, options, path)
-    for warning in warnings_of(path, options):
+    for warning in warnings_of(path):
         warnings.warn(warning, stacklevel=2)
     if remarks:
         print_remarks(path, RemarkFilter())
     return Model(path, scratch=scratch)
 
 
-def build(
-    model: Any, example_inputs: Any, options: Options, output: Path, progress: Progress | None = None
-) -> None:
-    """Write the library `output` and its header. A bad path is refused before any work is done."""
+def build(model: Any, example_inputs: Any, options: Options, output: Path) -> None:
+    """Write the library `output` and its header."""
+    with builder(options) as start:
+        start(model, example_inputs, options, output)(None)
+
+
+@contextmanager
+def builder(options: Options) -> Iterator[Start]:
+    """Gives a function that starts a build with these options, or with others that differ only in folders.
+
+    On a cluster the builds that have been started run at once. Here, each runs when it is finished.
+    """
+    _check_tuning(options)
+    with ExitStack() as stack:
+        executor = None
+        if options.cluster and not options.tune:
+            from doccc.executors import executor_for
+
+            executor = stack.enter_context(executor_for(options.cluster))
+        yield partial(_start, executor)
+
+
+def _start(
+    executor: "Executor | None", model: Any, example_inputs: Any, options: Options, output: Path
+) -> Finish:
+    """A bad path is refused before any work is done."""
     if isinstance(model, os.PathLike):
         model = os.fspath(model)
     _prepare_output(output, Path(model) if isinstance(model, str) else None)
+    if executor:
+        from doccc.batch import finish_build, start_build
+
+        task = start_build(model, options, output, executor)
+        return lambda progress: finish_build(task, output)
 
     from doccc.compiler import compile_model
 
-    compile_model(model, example_inputs, options, output, progress)
+    return partial(compile_model, model, example_inputs, options, output)
 
 
-def warnings_of(library: Path, options: Options) -> list[str]:
-    """About directives that had no effect. They are read from the library, so one from the cache has them."""
-    return list(read_metadata(library).report()["warnings"]) if options.directives else []
+def warnings_of(library: Path) -> list[str]:
+    """Of directives and of the tuner. They are read from the library, so one from the cache has them."""
+    return list(read_metadata(library).report()["warnings"])
 
 
 def print_remarks(library: Path, wanted: RemarkFilter) -> None:
     """They are read from the library, so one from the cache has them too."""
     for line in remark_lines(read_metadata(library).report(), wanted):
         print(line, file=sys.stderr)
+
+
+def _check_tuning(options: Options) -> None:
+    seconds = options.tune
+    if seconds is not None and (
+        isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < seconds < math.inf
+    ):
+        raise InputError(f"tune must be a positive number of seconds, not {seconds!r}")
+    if options.tuner is not None:
+        from doccc.tuner.client import Client
+
+        Client(options.tuner)
+    if options.cluster is None:
+        return
+    if not options.cluster:
+        raise InputError("the cluster's address is empty")
+    if options.tuner:
+        raise InputError(
+            "a tuner's server does the measuring: give the cluster to `doccc tuner serve` instead"
+        )
+    if not options.tune and (options.dump or options.emit_source):
+        raise InputError("a model that is compiled on a cluster cannot dump its stages or emit its sources")
 
 
 def _prepare_output(output: Path, source: Path | None) -> None:
@@ -134,6 +201,12 @@ def _path(keyword: str, value: object) -> Path:
     if not isinstance(value, str | os.PathLike):
         raise InputError(f"{keyword} must be a path, not {value!r}")
     return Path(value)
+
+
+def _text(keyword: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise InputError(f"{keyword} must be a string, not {value!r}")
+    return value
 
 
 def _names(keyword: str, value: object) -> tuple[str, ...] | None:

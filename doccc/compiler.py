@@ -20,6 +20,7 @@ from doccc.report.dump import Dump
 from doccc.report.regions import describe_build
 from doccc.schedule.packing import pack_constants
 from doccc.schedule.scheduler import schedule
+from doccc.tuner.consult import consult, store_state
 
 
 def compile_model(
@@ -49,13 +50,18 @@ def _build(
     program = dump.stage("import", import_model(model, example_inputs, options.importing))
     steering = steering_for(program, options, backend)
     program = optimize(program, backend, backend.multiply, dump.stage, steering)
-    plans = [dump.plan("schedule", schedule(program, arch, steering)) for arch in backend.architectures]
+    tuner = consult(program, backend, options, progress)
+    plans = [
+        dump.plan("schedule", schedule(program, a, steering, tuner.advice)) for a in backend.architectures
+    ]
     plans = [dump.plan("pack", pack_constants(plan)) for plan in plans]
     with scratch_folder() as folder:
         build = partial(backend.toolchain.build, folder=folder, cache=store, jobs=jobs, progress=progress)
         objects = backend.build(plans, lambda units: export.record(units, build(dump.sources(units))), jobs)
         recorded = Options(options.target, options.precision, backend.archs, options.importing)
-        report, appendix = describe_build(program, plans, objects, steering, recorded)
+        report, appendix = describe_build(
+            program, plans, objects, steering, recorded, tuner.account, tuner.warnings
+        )
         link_library(
             output,
             name=options.name,
@@ -79,14 +85,15 @@ def steering_for(program: Program, options: Options, backend: Backend) -> Steeri
 
 
 def _library_key(model: Any, options: Options, backend: Backend, output: Path) -> str | None:
-    """None where the stages must run: to write their files, and for a model that is code or in memory."""
+    """None where the stages must run: to write their files, to tune, or for a model that is not a file."""
     writes_stages = options.dump is not None or options.emit_source is not None
-    contents = fingerprint(model) if options.cache and not writes_stages else None
-    if contents is None:
+    tuned = store_state(options) if options.cache and not writes_stages else None
+    contents = tuned and fingerprint(model)
+    if not (tuned and contents):
         return None
     choices = repr((options.target, options.precision, options.importing, options.name, output.name))
     tools = digest(backend.key, environment_digest(), _compiler_digest())
-    return digest(contents, choices, repr(options.directives), tools)
+    return digest(contents, choices, repr(options.directives), tuned, tools)
 
 
 @cache

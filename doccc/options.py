@@ -38,3 +38,7 @@ class Options:
     jobs: int | None = None
     directives: tuple[Entry, ...] = ()
     emit_source: Path | None = None
+    tune: float | None = None  # seconds
+    tuner: str | None = None
+    cluster: str | None = None
+    store: Path | None = None  # of tuned schedules, if not the one beside the cache

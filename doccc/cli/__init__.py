@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import doccc
-from doccc.cli import bench, cache, check, compile, doctor, explain, profile, run, trace
+from doccc.cli import bench, cache, check, compile, doctor, explain, profile, run, trace, tuner
 from doccc.cli.failures import report_failure
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ app.command()(explain.explain)
 app.command()(profile.profile)
 app.command()(doctor.doctor)
 app.add_typer(trace.app, name="trace")
+app.add_typer(tuner.app, name="tuner")
 app.add_typer(cache.app, name="cache")
 
 

@@ -45,6 +45,15 @@ def compile(
     schedule: Annotated[
         Path | None, typer.Option(metavar="FILE.toml", help="Directives that steer the schedule.")
     ] = None,
+    tune: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Search this long for faster schedules.")
+    ] = None,
+    tuner: Annotated[
+        str | None, typer.Option(metavar="URL", help="A server that has schedules, and measures with --tune.")
+    ] = None,
+    cluster: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler, whose workers tune or compile.")
+    ] = None,
     remarks: RemarksOption = False,
     remark_kind: RemarkKindOption = None,
     remark_pass: RemarkPassOption = None,
@@ -58,7 +67,7 @@ def compile(
     ] = None,
 ) -> None:
     """Compile each model to a shared library and a C header."""
-    from doccc.api import build, print_remarks, warnings_of
+    from doccc.api import builder, print_remarks, warnings_of
     from doccc.codegen.names import check_name
     from doccc.directives.reading import read_directives
 
@@ -77,24 +86,37 @@ def compile(
         jobs=jobs,
         directives=read_directives(schedule),
         emit_source=emit_source,
+        tune=tune,
+        tuner=tuner,
+        cluster=cluster,
     )
 
-    statuses = set()
-    for position, (library, model) in enumerate(_destinations(models, output).items(), start=1):
-        own_options = _with_own_folders(options, library.stem) if several else options
-        start = time.perf_counter()
+    destinations, statuses = _destinations(models, output), set()
+
+    @contextmanager
+    def reporting(model: str) -> Iterator[None]:
         try:
-            with _progress_bar(f"[{position}/{len(models)}] " * several + library.name) as progress:
-                build(model, None, own_options, library, progress)
-            for warning in warnings_of(library, options):
-                print(f"warning: {f'{model}: ' * several}{warning}", file=sys.stderr)
-            if wanted:
-                print_remarks(library, wanted)
+            yield
         except Exception as error:
             statuses.add(report_failure(error, debug=bool(context.obj), subject=model if several else None))
-        else:
-            size, seconds = quantity(library.stat().st_size, "B"), time.perf_counter() - start
-            print(f"{library}: {size}, built for {target} in {seconds:.1f} s", flush=True)
+
+    with builder(options) as start:
+        started = {}
+        for library, model in destinations.items():
+            with reporting(model):
+                own = _with_own_folders(options, library.stem) if several else options
+                started[library] = start(model, None, own, library)
+        for position, (library, finish) in enumerate(started.items(), start=1):
+            model, beginning = destinations[library], time.perf_counter()
+            with reporting(model):
+                with _progress_bar(f"[{position}/{len(started)}] " * several + library.name) as progress:
+                    finish(progress)
+                for warning in warnings_of(library):
+                    print(f"warning: {f'{model}: ' * several}{warning}", file=sys.stderr)
+                if wanted:
+                    print_remarks(library, wanted)
+                size, seconds = quantity(library.stat().st_size, "B"), time.perf_counter() - beginning
+                print(f"{library}: {size}, built for {target} in {seconds:.1f} s", flush=True)
     # The status blames the input only if every failure does.
     raise typer.Exit(min(statuses, default=0))
 

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 
@@ -73,12 +73,17 @@ def restore_library(output: Path, cache: Cache, key: str) -> bool:
     with cache.opened(key) as code:
         if declarations is None or code is None:
             return False
-        with _publishing(output) as (header, library), library.open("wb") as file:
-            header.write_bytes(declarations)
-            shutil.copyfileobj(code, file)
-            mode = library.stat().st_mode
-            library.chmod(mode | (mode & 0o444) >> 2)  # as the linker leaves it: readers may run it
+        write_library(output, code, declarations)
     return True
+
+
+def write_library(output: Path, code: BinaryIO, declarations: bytes) -> None:
+    """Write a library that was linked before, and its header."""
+    with _publishing(output) as (header, library), library.open("wb") as file:
+        header.write_bytes(declarations)
+        shutil.copyfileobj(code, file)
+        mode = library.stat().st_mode
+        library.chmod(mode | (mode & 0o444) >> 2)  # as the linker leaves it: readers may run it
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Reads the text that `printer` writes. The text is parsed as Python, and never run."""
 
 import ast
+import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -10,7 +11,7 @@ from doccc.errors import InputError
 from doccc.ir.addressing import Guard, guard_of
 from doccc.ir.control import Block, Branch, Define, Repeat, Step, Stream, Window
 from doccc.ir.expr import Buffer, Expr, Gather, Space, apply, cast, const, holds, index_value, load
-from doccc.ir.index import Axis, Dim, Index, axes_of, maximum, minimum, upper
+from doccc.ir.index import Axis, Dim, Index, axes_of, maximum, minimum, terms_of, upper
 from doccc.ir.operations import Op, arity
 from doccc.ir.printer import REDUCTIONS
 from doccc.ir.program import Loop, LoopKind, Nest, Port, Program, Region, Signature, Stmt, Tile
@@ -26,13 +27,15 @@ _ARITHMETIC: dict[type[ast.operator], Callable[[Any, Any], Any]] = {
 }
 _COMBINERS = {name: op for op, name in REDUCTIONS.items()}
 _DTYPES = {dtype.value: dtype for dtype in DType}
+_MOST_TERMS = 256
+_HIGHEST_DEGREE = 12
 
 
 def parse(text: str, constants: Mapping[str, Array] | None = None) -> Program:
     reader = _Reader()
     try:
         steps = reader.steps(ast.parse(text).body)
-    except (SyntaxError, KeyError, ValueError, TypeError) as error:
+    except (SyntaxError, KeyError, ValueError, TypeError, ArithmeticError) as error:
         line = getattr(error, "lineno", reader.line)
         raise InputError(f"line {line} of the IR text cannot be read: {error}") from error
     dims = tuple(dim for dim in reader.dims.values() if dim not in reader.inner_dims)
@@ -57,6 +60,20 @@ def _items(node: ast.expr) -> list[ast.expr]:
 def _number(node: ast.expr) -> float:
     text = ast.unparse(node)
     return float(text) if text.lstrip("-") in ("inf", "nan") else ast.literal_eval(node)
+
+
+def _dim(name: object, low: object, high: object) -> Dim:
+    if not (isinstance(name, str) and type(low) is int and type(high) is int and 0 <= low <= high):
+        raise ValueError("a dimension needs a name, and its smallest and largest size")
+    return Dim(name, low, high)
+
+
+def _check_product(*factors: Index) -> None:
+    """Products are multiplied out, so a short text could stand for a vast polynomial."""
+    terms = [terms_of(factor) for factor in factors]
+    degree = sum(max(map(len, own), default=0) for own in terms)
+    if math.prod(map(len, terms)) > _MOST_TERMS or degree > _HIGHEST_DEGREE:
+        raise ValueError(f"a product of indices is past {_MOST_TERMS} terms or degree {_HIGHEST_DEGREE}")
 
 
 class _Reader:
@@ -112,7 +129,7 @@ class _Reader:
     def declaration(self, node: ast.stmt) -> None:
         match node:
             case ast.Expr(ast.Call(ast.Name("dim" | "inner_dim" as role), arguments)):
-                dim = Dim(*map(ast.literal_eval, arguments))
+                dim = _dim(*map(ast.literal_eval, arguments))
                 self.dims[dim.name] = dim
                 self.inner_dims += [dim] * (role == "inner_dim")
             case ast.Assign([ast.Name(name)], ast.Call(ast.Name("input" | "output" as role), [label, kind])):
@@ -241,11 +258,13 @@ class _Reader:
                 return self.axes[name]
             case ast.UnaryOp(ast.USub(), operand):
                 return -self.index(operand)
-            case ast.BinOp(left, op, right):
-                second = self.index(right)
+            case ast.BinOp(left, op, right) if not isinstance(op, ast.Div):
+                first, second = self.index(left), self.index(right)
+                if isinstance(op, ast.Mult):
+                    _check_product(first, second)
                 if isinstance(op, ast.FloorDiv | ast.Mod) and (axes_of(second) or upper(second) < 1):
                     raise ValueError(f"the divisor {second} is not a positive size")
-                result: Index = _ARITHMETIC[type(op)](self.index(left), second)
+                result: Index = _ARITHMETIC[type(op)](first, second)
                 return result
             case ast.Call(ast.Name("dim"), [name_node]):
                 return self.dims[ast.literal_eval(name_node)]

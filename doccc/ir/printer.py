@@ -17,10 +17,13 @@ from collections.abc import Iterable, Iterator
 from doccc.ir.addressing import Guard, extents
 from doccc.ir.control import Block, Branch, Define, Repeat, Step, Stream, scalar_of
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load
-from doccc.ir.index import Index
+from doccc.ir.index import Dim, Index
 from doccc.ir.operations import Op
 from doccc.ir.program import Loop, Nest, Program, Region, Stmt, Tile
 from doccc.ir.traversal import postorder
+
+IR_VERSION = 1
+"""Of the text form. Tuning stores keep such text, so every later parser must still read it."""
 
 INFIX = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/"}
 REDUCTIONS = {Op.ADD: "sum", Op.MUL: "product", Op.MAX: "largest", Op.MIN: "smallest"}
@@ -29,8 +32,7 @@ _LONGEST_OPERAND = 70
 
 def program_text(program: Program) -> str:
     signature = program.signature
-    lines = [f"dim({dim.name!r}, {dim.low}, {dim.high})" for dim in signature.dims]
-    lines += [f"inner_dim({dim.name!r}, {dim.low}, {dim.high})" for dim in signature.inner_dims]
+    lines = dim_declarations(signature.dims, signature.inner_dims)
     declared: dict[str, Buffer] = {}
     for role, ports in (("input", signature.inputs), ("output", signature.outputs)):
         for port in ports:
@@ -44,6 +46,11 @@ def program_text(program: Program) -> str:
         declared[window.buffer.name] = window.buffer
     lines.extend(_steps(program.steps, program, declared))
     return "\n".join(lines) + "\n"
+
+
+def dim_declarations(dims: Iterable[Dim], inner_dims: Iterable[Dim] = ()) -> list[str]:
+    roles = (("dim", dims), ("inner_dim", inner_dims))
+    return [f"{role}({dim.name!r}, {dim.low}, {dim.high})" for role, own in roles for dim in own]
 
 
 def _steps(steps: Iterable[Step], program: Program, declared: dict[str, Buffer]) -> Iterator[str]:

@@ -35,6 +35,7 @@ class _Variant:
     accounts: Sequence[Account]
     source: str
     sizes: Sizes
+    evidence: Mapping[str, object]
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,18 @@ class _Entry:
 
 
 def describe_build(
-    program: Program, plans: Sequence[Plan], objects: Objects, steering: Steering, options: Options
+    program: Program,
+    plans: Sequence[Plan],
+    objects: Objects,
+    steering: Steering,
+    options: Options,
+    tuner: Mapping[str, Any],
+    warnings: Sequence[str],
 ) -> tuple[dict[str, Any], bytes]:
-    """The report and the packed appendix. `program` holds the canonical regions."""
+    """The report and the packed appendix. `program` holds the canonical regions.
+
+    `tuner` and `warnings` are the tuner's own account.
+    """
     entries = _entries(program, plans, objects.accounts)
     appendix = _appendix(entries, program, objects.memory, options)
     dims = {dim.name: [dim.low, dim.high] for dim in program.signature.dims}
@@ -69,8 +79,8 @@ def describe_build(
         "regions": [_region(*pair, dims) for pair in zip(entries, appendix.regions, strict=True)],
         "remarks": _remarks(entries, program.remarks),
         "directives": [entry.table for entry in steering.entries],
-        "warnings": list(steering.warnings(program.node_names)),
-        "tuner": {"requests": 0, "measured": 0},
+        "warnings": [*steering.warnings(program.node_names), *warnings],
+        "tuner": tuner,
         "workspace_bytes": objects.workspace_bytes,
     }
     return report, appendix.packed()
@@ -83,7 +93,10 @@ def _entries(program: Program, plans: Sequence[Plan], accounts: Sequence[Account
 
     def variants(n: int) -> list[_Variant]:
         pairs = ((plan.arch, variant) for plan in plans for variant in plan.variants[n])
-        return [_Variant(arch, v.schedule, found[arch, n, v.sizes], v.source, v.sizes) for arch, v in pairs]
+        return [
+            _Variant(arch, v.schedule, found[arch, n, v.sizes], v.source, v.sizes, v.evidence)
+            for arch, v in pairs
+        ]
 
     return [_Entry(n, region, kind_of(region), variants(n)) for n, region in enumerate(program.regions)]
 
@@ -105,6 +118,7 @@ def _region(entry: _Entry, listing: RegionListing, dims: Mapping[str, list[int]]
                 "parameters": variant.schedule.parameters,
                 "max_registers": variant.schedule.max_registers or None,
                 "source": variant.source,
+                **variant.evidence,
                 "registers": max((a.registers for a in variant.accounts if a.registers), default=None),
             }
             for variant in entry.variants
@@ -199,6 +213,10 @@ def _of_variant(entry: _Entry, variant: _Variant) -> Iterator[Remark]:
     message += "".join(f", for {dim.name} from {low} to {high}" for dim, low, high in variant.sizes)
     if limit := variant.schedule.max_registers:
         message += f", within {limit} registers"
+    if "neighbour" in variant.evidence:
+        message += ", from the region {neighbour} at a distance of {distance}".format_map(variant.evidence)
+    if "gain" in variant.evidence:
+        message += ", measured at {gain} times the default's speed".format_map(variant.evidence)
     yield Remark("analysis", "schedule", message, None)
     for account in variant.accounts[:-1]:
         size = sum(buffer.most_bytes for buffer in account.launch.kernel.region.outputs)

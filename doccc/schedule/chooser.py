@@ -1,8 +1,9 @@
-"""Chooses a region's schedules over all its sizes: what directives ask for, else advice, else the defaults."""
+"""Chooses a region's schedules over all its sizes: by directives, else by advice, else the defaults."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from itertools import accumulate
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from doccc.directives.entries import Entry
@@ -16,11 +17,12 @@ from doccc.schedule.sizes import Sizes, cut, defaults_by_size
 
 
 class Choice(NamedTuple):
-    """A region's schedule at some sizes, and where it came from."""
+    """A region's schedule at some sizes, where it came from, and what the tuner knows in its favour."""
 
     sizes: Sizes
     schedule: Schedule[Any]
     source: str
+    evidence: Mapping[str, object] = MappingProxyType({})
 
 
 class Chooser:

@@ -56,6 +56,10 @@ class Schedule(ABC, Generic[Chip]):
             return str(cause)
         return None
 
+    def plainest(self, region: Region, chip: Chip) -> Self:
+        """One spelling for all the legal records that give this one's kernels."""
+        return self
+
     def registers_needed(self, region: Region) -> int:
         """About how many registers each thread wants in order not to spill, where they can be limited."""
         return 0

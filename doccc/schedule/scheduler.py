@@ -29,6 +29,7 @@ class Variant:
     source: str
     sizes: Sizes
     loops: int
+    evidence: Mapping[str, object]
 
 
 @dataclass(frozen=True)
@@ -73,10 +74,11 @@ def apply_choices(
         statements: list[Stmt] = []
         own: list[Variant] = []
         numbers: dict[Schedule[Any], int] = {}
-        for sizes, chosen, source in choose(position, Region(body)):
+        for sizes, chosen, source, evidence in choose(position, Region(body)):
             result = applied(Region(body), chosen)
             statements += _named(result, originals, names, numbers.setdefault(chosen, len(numbers)))
-            own.append(Variant(chosen, source, sizes, sum(isinstance(s, Loop) for s in result.body)))
+            loops = sum(isinstance(statement, Loop) for statement in result.body)
+            own.append(Variant(chosen, source, sizes, loops, evidence))
         regions.append(Region(tuple(statements)))
         variants.append(tuple(own))
     return Plan(arch.name, program.with_regions(regions), tuple(variants))

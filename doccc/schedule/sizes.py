@@ -8,7 +8,7 @@ from doccc.ir.addressing import atoms_of, extents
 from doccc.ir.expr import Gather
 from doccc.ir.index import Dim
 from doccc.ir.parser import parse
-from doccc.ir.printer import region_text
+from doccc.ir.printer import dim_declarations, region_text
 from doccc.ir.program import Region
 from doccc.ir.transform import indices_of
 from doccc.schedule.architecture import Architecture
@@ -71,7 +71,6 @@ def dims_of(region: Region) -> set[Dim]:
 def _narrowed(region: Region, sizes: Sizes) -> Region:
     """The region with its dimensions' ranges ending where `sizes` do."""
     highs = {dim: high for dim, _, high in sizes}
-    dims = dims_of(region)
-    declarations = "".join(f"dim({dim.name!r}, {dim.low}, {highs.get(dim, dim.high)})\n" for dim in dims)
-    (narrowed,) = parse(declarations + region_text(region)).regions
+    dims = (Dim(dim.name, dim.low, highs.get(dim, dim.high)) for dim in dims_of(region))
+    (narrowed,) = parse("\n".join((*dim_declarations(dims), region_text(region)))).regions
     return narrowed

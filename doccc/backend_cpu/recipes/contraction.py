@@ -68,6 +68,14 @@ class Panels(Tiling, Schedule[Chip]):
         within("rows", self.rows, 1, min(max(most, self.block_rows), upper(volume(contraction.rows))))
         within("depth", self.depth, 1, _LONGEST_DEPTH)
 
+    def plainest(self, region: Region, chip: Chip) -> Self:
+        contraction = as_contraction(region.nests[0])
+        assert contraction
+        width = self.panels * self.block_vectors * Arithmetic.of(contraction.nest, chip).lanes
+        counts = (tile_count(contraction.rows, self.rows), tile_count(contraction.columns, width))
+        depth = min(self.depth, upper(volume(contraction.depth)))
+        return replace(self, depth=depth, rows_outer=self.rows_outer or 1 in counts)
+
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         contraction = as_contraction(region.nests[0])
         assert contraction

@@ -1,0 +1,91 @@
+"""The task that builds a rehearsal with given schedules."""
+
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from doccc.backends import backend_for
+from doccc.codegen.backend import Backend, Objects
+from doccc.codegen.cache import Cache
+from doccc.codegen.library import link_library
+from doccc.codegen.toolchain import Built, Unit
+from doccc.ir.addressing import evaluate
+from doccc.ir.index import Atom
+from doccc.ir.program import Region
+from doccc.options import Options, TargetName
+from doccc.schedule.chooser import Choice
+from doccc.schedule.packing import pack_constants
+from doccc.schedule.scheduler import Plan, apply_choices
+from doccc.tuner.messages import Part, Record
+from doccc.tuner.rehearsal import Scene, apart, joined_program, staged
+from doccc.tuner.space import schedule_of
+from doccc.tuner.subject import points_of, sizes_of
+from doccc.tuner.timing import Libraries, Library
+
+
+@dataclass(frozen=True)
+class Casting:
+    """Each scene's schedules, for parts that cover its sizes. Those `shown` have their results checked."""
+
+    target: TargetName
+    arch: str
+    scenes: Sequence[Scene]
+    schedules: Sequence[Sequence[tuple[Part, Record]]]
+    shown: Collection[int]
+
+
+def build(casting: Casting, folder: Path | None, jobs: int, uses_cache: bool) -> Libraries:
+    """The libraries are left in `folder`. With none, their contents are returned."""
+    backend, store = backend_for(Options(casting.target, archs=(casting.arch,))), Cache(enabled=uses_cache)
+    (arch,) = backend.architectures
+    program = joined_program(casting.scenes)
+
+    def choose(position: int, region: Region) -> Iterator[Choice]:
+        _, dims = staged(casting.scenes[position].text, casting.scenes[position].dims)
+        for part, record in casting.schedules[position]:
+            yield Choice(sizes_of(part, dims), schedule_of(record, region, arch), "tuned")
+
+    joined = pack_constants(apply_choices(program, arch, choose))
+    plans = {
+        "joined": joined,
+        "apart": replace(joined, program=apart(program, joined.program, casting.shown)),
+    }
+    work = Path(tempfile.mkdtemp())  # a task's temporary folder goes when the task ends
+    compiled: dict[Unit, Built] = {}
+
+    def compile_units(units: Sequence[Unit]) -> list[Built]:
+        """The two plans have the same kernels, which are compiled once even with no cache."""
+        new = [unit for unit in units if unit not in compiled]
+        compiled.update(zip(new, backend.toolchain.build(new, work, store, jobs=jobs), strict=True))
+        return [compiled[unit] for unit in units]
+
+    libraries = []
+    for name, plan in plans.items():
+        path = (folder or work) / f"{name}.so"
+        _link(plan, backend.build([plan], compile_units, jobs), casting.target, backend, store, path)
+        libraries.append(Library(path if folder else path.read_bytes(), _shapes(plan)))
+    return Libraries(*libraries)
+
+
+def _link(
+    plan: Plan, objects: Objects, target: TargetName, backend: Backend, store: Cache, path: Path
+) -> None:
+    link_library(
+        path,
+        name=None,
+        target=target,
+        archs=backend.archs,
+        signature=plan.program.signature,
+        report={"regions": [{}] * len(plan.program.regions)},
+        objects=objects.files,
+        blobs=objects.blobs,
+        toolchain=backend.toolchain,
+        cache=store,
+    )
+
+
+def _shapes(plan: Plan) -> list[list[tuple[int, ...]]]:
+    signature = plan.program.signature
+    points: list[dict[Atom, int]] = [dict(sizes.items()) for sizes in points_of(signature.dims)]
+    return [[tuple(int(evaluate(n, at)) for n in port.shape) for port in signature.inputs] for at in points]

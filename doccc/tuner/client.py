@@ -1,0 +1,118 @@
+"""Talks to a tuner's server. It trusts neither the server's pace nor its words."""
+
+import http.client
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+import msgspec
+
+from doccc.errors import InputError
+from doccc.tuner.messages import Answer, Job, Refusal
+
+T = TypeVar("T")
+
+TOKEN_VARIABLE = "DOCCC_TUNER_TOKEN"
+REPLY_SECONDS = 15
+OVERTIME_SECONDS = 600  # that a job may spend in the queue, and that it may run past its budget
+_POLL_SECONDS = 0.5
+_LARGEST_REPLY = 16 << 20
+_LONGEST_MESSAGE = 300
+
+
+class Unanswered(Exception):
+    """The server is down or slow, refuses, or talks nonsense."""
+
+
+def printable(text: str) -> str:
+    """Another machine's words, made safe for a terminal."""
+    return "".join(c if c.isprintable() else " " for c in text[:_LONGEST_MESSAGE])
+
+
+class Client:
+    def __init__(self, url: str) -> None:
+        try:
+            parts = urlsplit(url)
+            self._host, self._port = parts.hostname or "", parts.port
+        except ValueError as error:
+            raise InputError(f"the tuner's URL cannot be read: {error}") from error
+        if parts.username is not None:
+            raise InputError(f"the tuner's URL must hold no credentials: put the token in {TOKEN_VARIABLE}")
+        if parts.scheme not in ("http", "https") or not self._host or parts.query or parts.fragment:
+            raise InputError(f"the tuner's URL must be like http://host:port, not {url!r}")
+        self.url, self._is_secure, self._root = url, parts.scheme == "https", parts.path.rstrip("/") + "/v1"
+
+    def look_up(self, request: bytes) -> Answer:
+        return self._call("POST", "/schedules", Answer, request)
+
+    def tune(self, request: bytes, seconds: float, report: Callable[[float], None]) -> Answer:
+        """Follows the job to its end. One that is abandoned is cancelled."""
+        job = self._call("POST", f"/jobs?seconds={seconds:f}", Job, request)
+        path, deadline = f"/jobs/{job.id}", time.monotonic() + OVERTIME_SECONDS
+        try:
+            for state in ("queued", "running"):
+                while job.state == state:
+                    if time.monotonic() > deadline:
+                        raise Unanswered(f"the job has been {state} for too long")
+                    report(job.spent)
+                    time.sleep(_POLL_SECONDS)
+                    job = self._call("GET", path, Job)
+                deadline = time.monotonic() + seconds + OVERTIME_SECONDS
+        except BaseException:
+            with suppress(Unanswered):
+                self._call("DELETE", path, Job, seconds=2)
+            raise
+        if job.answer is None:
+            raise Unanswered(printable(job.error or "the job ended with no answer"))
+        return job.answer
+
+    def _call(
+        self, method: str, path: str, kind: type[T], body: bytes | None = None, seconds: float = 0
+    ) -> T:
+        status, reply = self._exchange(method, self._root + path, body, seconds or REPLY_SECONDS)
+        try:
+            if status in (200, 202):
+                return msgspec.json.decode(reply, type=kind)
+            detail = msgspec.json.decode(reply, type=Refusal).detail
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            raise Unanswered(printable(f"its reply (status {status}) cannot be read: {error}")) from error
+        raise Unanswered(printable(f"it refused with status {status}: {detail}"))
+
+    def _exchange(self, method: str, path: str, body: bytes | None, seconds: float) -> tuple[int, bytes]:
+        """It follows no redirect, which would carry the token elsewhere."""
+        headers = {"Content-Type": "application/json"}
+        if token := os.environ.get(TOKEN_VARIABLE, "").strip():
+            if not (token.isascii() and token.isprintable()):
+                raise InputError(f"{TOKEN_VARIABLE} must be printable ASCII")
+            headers["Authorization"] = f"Bearer {token}"
+        kind = http.client.HTTPSConnection if self._is_secure else http.client.HTTPConnection
+        deadline = time.monotonic() + seconds
+        try:
+            with closing(kind(self._host, self._port, timeout=seconds)) as connection:
+                connection.connect()
+                # A socket's timeout is for each read, so alone it would let a server trickle for ever.
+                watch = threading.Timer(deadline - time.monotonic(), _cut, [connection.sock])
+                watch.start()
+                try:
+                    with suppress(BrokenPipeError, ConnectionResetError):  # a refusal may come before the end
+                        connection.request(method, path, body, headers)
+                    response = connection.getresponse()
+                    reply = response.read(_LARGEST_REPLY)
+                finally:
+                    watch.cancel()
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            if time.monotonic() < deadline:
+                raise Unanswered(printable(getattr(error, "strerror", None) or repr(error))) from error
+        if time.monotonic() >= deadline:
+            raise Unanswered(f"it did not answer within {seconds:g} s")
+        return response.status, reply
+
+
+def _cut(line: socket.socket) -> None:
+    with suppress(OSError):
+        line.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,162 @@
+"""The tuner's part in a build: one request for the whole program, and a check of every answer."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from doccc.codegen.backend import Backend
+from doccc.executors import executor_for
+from doccc.ir.index import Dim
+from doccc.ir.program import Program, Region
+from doccc.ir.transform import anonymous
+from doccc.options import Options, Progress
+from doccc.schedule.architecture import Architecture
+from doccc.schedule.chooser import Choice
+from doccc.schedule.legality import Illegal, require
+from doccc.tuner import service
+from doccc.tuner.client import Client, Unanswered, printable
+from doccc.tuner.messages import Answer, Chip, RegionAnswer, Request, Result
+from doccc.tuner.request import ordered_dims, request_for
+from doccc.tuner.space import schedule_of
+from doccc.tuner.store import Store, StoreError
+from doccc.tuner.subject import sizes_of
+
+
+@dataclass
+class Consultation:
+    """The advice for the scheduler, and the rest for the report."""
+
+    advice: dict[tuple[str, int], list[Choice]] = field(default_factory=dict)
+    account: dict[str, Any] = field(default_factory=lambda: {"requests": 0, "measured": 0})
+    warnings: list[str] = field(default_factory=list)
+
+
+def store_state(options: Options) -> str | None:
+    """What the answers for a build depend on besides its program; None if they cannot be foreseen."""
+    try:
+        return None if options.tune or options.tuner else Store(options.store).digest()
+    except StoreError:
+        return None
+
+
+def consult(program: Program, backend: Backend, options: Options, progress: Progress | None) -> Consultation:
+    """`program` holds canonical regions. With no tuner named, the local store answers."""
+    result, store = Consultation(), Store(options.store)
+    if not (options.tune or options.tuner or store.path.exists()):
+        return result
+    chips = [Chip(arch, None if options.archs else backend.device(arch)) for arch in backend.archs]
+
+    def report(spent: float) -> None:
+        if progress and options.tune:
+            progress("tune", round(min(spent, options.tune)), round(options.tune))
+
+    report(0)
+    if options.tuner:
+        request = request_for(program, options.target, chips)
+        answer = _ask_server(request, options.tuner, options.tune, report, result)
+    elif options.tune:
+        request = request_for(program, options.target, chips)
+        with executor_for(options.cluster, options.jobs) as executor:
+            answer = service.tune(request, options.tune, store, executor, options.cache, report)
+    else:
+        try:
+            if not any(store.devices(arch) for arch in backend.archs):
+                return result
+            request = request_for(program, options.target, chips)
+            answer = service.answer(request, store)
+        except StoreError as error:
+            result.warnings.append(f"{error}. The build uses default schedules")
+            return result
+    if answer:
+        _adopt(answer, request, program, backend, options, result)
+    return result
+
+
+def _ask_server(
+    request: Request, url: str, seconds: float | None, report: Callable[[float], None], result: Consultation
+) -> Answer | None:
+    body, client = msgspec.json.encode(request), Client(url)
+    exchange = {
+        "url": client.url,
+        "sha256": hashlib.sha256(body).hexdigest(),
+        "bytes": len(body),
+        "regions": len(request.regions),
+        "seconds": seconds,
+        "error": None,
+    }
+    result.account |= {"requests": 1, "exchanges": [exchange]}
+    try:
+        answer = client.tune(body, seconds, report) if seconds else client.look_up(body)
+        if [len(chip.regions) for chip in answer.chips] != [len(request.regions)] * len(request.chips):
+            raise Unanswered("its answer is for another program")
+    except Unanswered as error:
+        exchange["error"] = str(error)
+        result.warnings.append(
+            f"the tuner at {client.url} gave no schedules: {error}. The build uses defaults"
+        )
+        return None
+    return answer
+
+
+def _adopt(
+    answer: Answer,
+    request: Request,
+    program: Program,
+    backend: Backend,
+    options: Options,
+    result: Consultation,
+) -> None:
+    """Turns the records that are legal into advice, and notes each region's outcome."""
+    teller = f"the tuner at {Client(options.tuner).url}" if options.tuner else "the tuning store"
+    regions = [Region(anonymous(region.body)[0]) for region in program.regions]
+    outcomes, faults = [], []
+    for arch, chip in zip(backend.architectures, answer.chips, strict=True):
+        checked: dict[Region, list[Choice] | str] = {}
+        for position, (region, use) in enumerate(zip(regions, request.program, strict=True)):
+            told = chip.regions[use.region]
+            if region not in checked:
+                checked[region] = _choices(told, region, ordered_dims(region, program.signature), arch)
+            choices, cause = checked[region], told.refusal
+            if isinstance(choices, str):
+                outcome, cause = "illegal", choices
+                faults.append(f"{program.regions[position].title(position)}: {cause}")
+            else:
+                outcome = choices[0].source if choices else "refused" if cause else "unknown"
+                result.advice[arch.name, position] = choices
+            place = {"region": position, "arch": arch.name, "device": chip.device, "hash": told.hash}
+            outcomes.append({**place, "outcome": outcome, "cause": cause and printable(cause)})
+
+    result.warnings += [
+        f"{teller}: {printable(text)}" if options.tuner else text for text in answer.warnings[:16]
+    ]
+    if faults:
+        result.warnings.append(
+            f"{teller} gave illegal schedules for {len(faults)} regions, which keep their defaults. "
+            f"The first is {printable(faults[0])}"
+        )
+    # A store that knows nothing of use leaves the library as it would be with no store.
+    if options.tune or options.tuner or faults or any(result.advice.values()):
+        result.account |= {"measured": answer.measured, "outcomes": outcomes}
+
+
+def _choices(
+    told: RegionAnswer, region: Region, dims: Sequence[Dim], arch: Architecture[Any]
+) -> list[Choice] | str:
+    """The region's advice, or why it is illegal."""
+    try:
+        return [_choice(each, region, dims, arch) for each in told.results]
+    except Illegal as fault:
+        return str(fault)
+
+
+def _choice(told: Result, region: Region, dims: Sequence[Dim], arch: Architecture[Any]) -> Choice:
+    require(
+        all(position < len(dims) for position, _, _ in told.sizes), "it is for a dimension that is not there"
+    )
+    evidence: dict[str, object] = {"gain": told.gain}
+    if told.source == "transferred":
+        evidence |= {"neighbour": told.neighbour, "distance": told.distance}
+    return Choice(sizes_of(told.sizes, dims), schedule_of(told.schedule, region, arch), told.source, evidence)

@@ -1,0 +1,143 @@
+"""A stand-in for a model: its regions, in its order and joined as in it, over made-up weights.
+
+A region that is timed there finds its weights as cold, and its inputs as warm, as it does in the model.
+"""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from doccc.ir.addressing import volume
+from doccc.ir.expr import Buffer, Space
+from doccc.ir.index import Dim, upper
+from doccc.ir.parser import parse
+from doccc.ir.program import Port, Program, Region, Signature
+from doccc.ir.transform import replace_buffers_in
+from doccc.ir.types import Array, DType
+from doccc.tuner.messages import Request
+from doccc.tuner.noise import noise
+from doccc.tuner.request import with_dim_names
+from doccc.tuner.subject import Subject, read_region
+
+# Repeats of a region are left out once their weights are more than any cache holds, or they are many.
+_REPEATED_BYTES = 128 << 20
+_MOST_REPEATS = 16
+
+
+@dataclass(frozen=True)
+class Scene:
+    """One run of a region. It is plain data, which can be sent to another process.
+
+    `buffers` and `dims` number its own across the rehearsal. A constant has no number.
+    """
+
+    text: str
+    buffers: tuple[int | None, ...]
+    dims: tuple[int, ...]
+
+
+def scenes_of(request: Request, subjects: Sequence[Subject]) -> list[Scene]:
+    """`subjects` are those of the request's regions."""
+    scenes: list[Scene] = []
+    counts: dict[str, int] = {}
+    dims: dict[tuple[int, int, int], int] = {}
+    repeated = 0
+    for use in request.program:
+        subject = subjects[use.region]
+        count = counts[subject.hash] = counts.get(subject.hash, 0) + 1
+        if subject.refusal or count > _MOST_REPEATS or (count > 1 and repeated > _REPEATED_BYTES):
+            continue
+        if count > 1:
+            repeated += sum(b.most_bytes for b in subject.region.inputs if b.space is Space.CONSTANT)
+        buffers = tuple(None if origin is None else use.buffers[origin] for origin in subject.origins)
+        ranges = ((n, dim.low, dim.high) for n, dim in zip(use.dims, subject.signature.all_dims, strict=True))
+        scenes.append(
+            Scene(subject.text, buffers, tuple(dims.setdefault(each, len(dims)) for each in ranges))
+        )
+    return scenes
+
+
+def memory_bytes(scenes: Sequence[Scene]) -> int:
+    """What all of the scenes' buffers take, if none shares its memory."""
+    return sum(b.most_bytes for scene in scenes for b in read_region(scene.text).regions[0].buffers)
+
+
+def scene_of_output(name: str) -> int:
+    return int(name.removeprefix("s").partition("_")[0])
+
+
+@cache
+def staged(text: str, dims: tuple[int, ...]) -> tuple[Region, tuple[Dim, ...]]:
+    """A scene's region, over the rehearsal's dimensions, and those dimensions."""
+    program = parse(with_dim_names(text, {f"d{position}": f"d{n}" for position, n in enumerate(dims)}))
+    by_name = {dim.name: dim for dim in program.signature.all_dims}
+    return program.regions[0], tuple(by_name[f"d{n}"] for n in dims)
+
+
+def joined_program(scenes: Sequence[Scene]) -> Program:
+    """Each region reads what the earlier ones wrote. Whatever none of them wrote is an input."""
+    known: dict[object, Buffer] = {}
+    inputs: list[Buffer] = []
+    unread: dict[str, Buffer] = {}
+    regions, constants = [], {}
+    for position, scene in enumerate(scenes):
+        region, _ = staged(scene.text, scene.dims)
+        names: dict[str, Buffer] = {}
+        for number, buffer in zip(scene.buffers, _outside(region), strict=True):
+            own, key = replace(buffer, name=f"s{position}_{buffer.name}"), (number, buffer.size, buffer.dtype)
+            if buffer.space is Space.CONSTANT:
+                constants[own.name] = _weights(region, buffer, own.name)
+            elif buffer in region.outputs:
+                known[key] = unread[own.name] = own
+            elif key in known and known[key] not in names.values():
+                own = known[key]
+                unread.pop(own.name, None)
+            else:
+                known[key] = own
+                inputs.append(own)
+            names[buffer.name] = own
+        regions.append(Region(replace_buffers_in(region.body, names)))
+    dims = dict.fromkeys(dim for scene in scenes for dim in staged(scene.text, scene.dims)[1])
+    return Program(_signature(tuple(dims), inputs, unread.values()), tuple(regions), constants)
+
+
+def apart(joined: Program, scheduled: Program, shown: Collection[int]) -> Program:
+    """The kernels of `scheduled`, each on inputs of the program, so that a wrong result does not spread.
+
+    Its outputs are those of the regions `shown`. Its inputs do not depend on the schedules.
+    """
+    inputs: dict[object, Buffer] = {}
+    regions = []
+    for region, kernels in zip(joined.regions, scheduled.regions, strict=True):
+        names = {}
+        for order, buffer in enumerate(b for b in region.inputs if b.space is Space.GLOBAL):
+            fresh = replace(buffer, name=f"given{len(inputs)}")
+            names[buffer.name] = inputs.setdefault((order, buffer.size, buffer.dtype), fresh)
+        regions.append(Region(replace_buffers_in(kernels.body, names)))
+    outputs = (buffer for position in sorted(shown) for buffer in joined.regions[position].outputs)
+    signature = _signature(joined.signature.dims, inputs.values(), outputs)
+    return replace(scheduled, signature=signature, regions=tuple(regions))
+
+
+def _signature(dims: tuple[Dim, ...], inputs: Iterable[Buffer], outputs: Iterable[Buffer]) -> Signature:
+    """Each dimension also has an input of its own, which only tells its size."""
+
+    def ports(buffers: Iterable[Buffer]) -> tuple[Port, ...]:
+        return tuple(
+            Port(b.name, b.shape, DType.F32 if b.dtype is DType.TF32 else b.dtype, b.name) for b in buffers
+        )
+
+    rulers = [Buffer(f"size_{dim.name}", (dim,), DType.U8) for dim in dims]
+    return Signature(dims, ports([*rulers, *inputs]), ports(outputs))
+
+
+def _outside(region: Region) -> Iterator[Buffer]:
+    return (buffer for buffer in region.buffers if not buffer.is_private)
+
+
+def _weights(region: Region, buffer: Buffer, name: str) -> Array:
+    """Scaled so that a sum of their products is about as large as its other factor."""
+    reading = (nest for nest in region.nests if any(read.buffer.name == buffer.name for read in nest.reads))
+    depth = max(upper(volume(nest.over)) for nest in reading)
+    return noise(name, upper(buffer.size), buffer.dtype.numpy, 1 / math.sqrt(max(depth, 1)))

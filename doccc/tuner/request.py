@@ -1,0 +1,86 @@
+"""States a program as a request, which holds none of the model's names, paths or weights."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+
+from doccc.ir.expr import Const, Expr, Load, const, load
+from doccc.ir.index import Dim
+from doccc.ir.parser import parse
+from doccc.ir.printer import IR_VERSION, dim_declarations, region_text
+from doccc.ir.program import Program, Region, Signature
+from doccc.ir.transform import anonymous
+from doccc.ir.traversal import rewrite
+from doccc.options import TargetName
+from doccc.report import work
+from doccc.runtime.formulas import value_of
+from doccc.schedule.sizes import dims_of
+from doccc.tuner.messages import Chip, Request, Use
+
+_PLAIN_NUMBERS = (0, 0.5, 1, 2)
+_STAND_IN = 0.75
+_HUGE = 1e30  # from here on a number is a floor or a mask, which a recipe may look for
+
+
+def request_for(program: Program, target: TargetName, chips: Sequence[Chip]) -> Request:
+    """`program` holds canonical regions. Its loops and branches show only in how often each one runs."""
+    signature = program.signature
+    largest = {dim.name: dim.high for dim in signature.all_dims}
+    texts: dict[str, int] = {}
+    buffers: dict[str, int] = {}
+
+    @cache
+    def stated(region: Region) -> tuple[int, tuple[int, ...]]:
+        dims = ordered_dims(region, signature)
+        text = nameless_text(_without_numbers(region), dims, signature.inner_dims)
+        return texts.setdefault(text, len(texts)), tuple(map(signature.all_dims.index, dims))
+
+    uses = []
+    for region, runs in zip(program.regions, work.runs(program), strict=True):
+        body, originals = anonymous(region.body)
+        number, dims = stated(Region(body))
+        own = tuple(buffers.setdefault(buffer.name, len(buffers)) for buffer in originals.values())
+        uses.append(Use(number, own, dims, 1 if runs is None else value_of(runs, largest)))
+    return Request(target, tuple(chips), IR_VERSION, tuple(texts), tuple(uses))
+
+
+def ordered_dims(region: Region, signature: Signature) -> tuple[Dim, ...]:
+    """The region's dimensions, in the order in which its text declares them."""
+    used = dims_of(region) if signature.all_dims else set()
+    return tuple(dim for dim in signature.all_dims if dim in used)
+
+
+def nameless_text(region: Region, dims: Sequence[Dim], inner: Sequence[Dim]) -> str:
+    """The region's text, with its dimensions declared as d0, d1, ..."""
+    declarations = dim_declarations([d for d in dims if d not in inner], [d for d in dims if d in inner])
+    if not dims:
+        return region_text(region)
+    names = {dim.name: f"d{position}" for position, dim in enumerate(dims)}
+    program = parse(with_dim_names("\n".join((*declarations, region_text(region))), names))
+    # An index's terms are sorted by their names, so it takes a second printing to forget the old ones.
+    declarations = dim_declarations(program.signature.dims, program.signature.inner_dims)
+    return "\n".join((*declarations, region_text(*program.regions)))
+
+
+def with_dim_names(text: str, names: Mapping[str, str]) -> str:
+    """Renames dimensions in text that the printer wrote."""
+    spelled = {f"dim({old!r}": f"dim({new!r}" for old, new in names.items()}
+    return re.sub("|".join(map(re.escape, spelled)), lambda found: spelled[found[0]], text) if names else text
+
+
+def _without_numbers(region: Region) -> Region:
+    """A weight with one value has become a number in the region's text. No schedule depends on which."""
+
+    def blank(number: Const) -> float:
+        size = abs(number.value)
+        is_telling = number.dtype.is_float and size not in _PLAIN_NUMBERS and size < _HUGE
+        return math.copysign(_STAND_IN, number.value) if is_telling else number.value
+
+    def rule(node: Expr) -> Expr:
+        if isinstance(node, Load) and node.guard:
+            return load(node.buffer, node.indices, node.guard, blank(node.fill))
+        return const(blank(node), node.dtype) if isinstance(node, Const) else node
+
+    return Region(tuple(replace(nest, value=rewrite(nest.value, rule)) for nest in region.nests))

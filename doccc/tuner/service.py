@@ -1,0 +1,134 @@
+"""Answers a request from a store, after a search if one is wanted. A build and the server both call this."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from doccc.backends import backend_for
+from doccc.errors import Error, InputError
+from doccc.executors.interface import Device, Executor, device_here
+from doccc.options import Options
+from doccc.schedule.architecture import Architecture
+from doccc.schedule.sizes import defaults_by_size
+from doccc.tuner.messages import Answer, Chip, ChipAnswer, RegionAnswer, Request, Result
+from doccc.tuner.rehearsal import scenes_of
+from doccc.tuner.search import Search, Setting
+from doccc.tuner.slot import Slot
+from doccc.tuner.space import Space
+from doccc.tuner.store import Best, Store, StoreError, Topic
+from doccc.tuner.subject import Subject, part_of, points_of, subject_of
+from doccc.tuner.transfer import transferred
+
+
+def answer(request: Request, store: Store, devices: Sequence[Device] = ()) -> Answer:
+    """`devices` are those that have just been searched on."""
+    searched = {device.arch: device.name for device in devices}
+    chips = []
+    for chip in request.chips:
+        device = searched.get(chip.arch) or chip.device or _likeliest_device(request, chip, store)
+        known = store.results(chip.arch, device) if device else []
+        arch = _architecture(request, chip.arch)
+        regions = (
+            _region_answer(subject_of(text), known, arch, chip.arch in searched) for text in request.regions
+        )
+        chips.append(ChipAnswer(device, tuple(regions)))
+    return Answer(tuple(chips))
+
+
+def devices_for(request: Request, executor: Executor) -> list[Device]:
+    """A device for each of the request's chips that can be measured. Raises InputError if none can."""
+    devices = []
+    for chip in request.chips:
+        at_hand = executor.devices(request.target, chip.arch)
+        devices += [device for device in at_hand if chip.device in (None, device.name)][:1]
+    if not devices:
+        wanted = " or ".join(chip.device or chip.arch for chip in request.chips)
+        raise InputError(f"tuning needs a machine with {wanted} to measure on, and there is none")
+    return devices
+
+
+def tune(
+    request: Request,
+    seconds: float,
+    store: Store,
+    executor: Executor,
+    uses_cache: bool = True,
+    report: Callable[[float], None] = lambda _: None,
+) -> Answer:
+    """The chips share the seconds. `report` is told those spent after each round, and may raise to end it."""
+    start, devices = time.monotonic(), devices_for(request, executor)
+    store.prepare()
+    lacking = {chip.arch for chip in request.chips} - {device.arch for device in devices}
+    warnings = [f"{arch} was not tuned: no machine at hand can run its code" for arch in sorted(lacking)]
+    measured = 0
+    for position, device in enumerate(devices):
+        setting = Setting(device, executor, store, uses_cache, lambda: report(time.monotonic() - start))
+        search = _search(request, setting)
+        try:
+            search.run((start + seconds - time.monotonic()) / (len(devices) - position))
+        except StoreError:
+            raise
+        except Error as error:
+            warnings.append(f"tuning for {device.arch} ended early: {str(error).splitlines()[0]}")
+        measured += search.measured
+    return Answer(answer(request, store, devices).chips, measured, tuple(warnings))
+
+
+def _architecture(request: Request, name: str) -> Architecture[Any]:
+    """This machine's own has its real cache sizes, as a build with no --arch would."""
+    own = backend_for(Options(request.target)).architectures if device_here(request.target, name) else ()
+    named = backend_for(Options(request.target, archs=(name,))).architectures
+    return next(arch for arch in (*own, *named) if arch.name == named[0].name)
+
+
+def _likeliest_device(request: Request, chip: Chip, store: Store) -> str | None:
+    names, own = store.devices(chip.arch), device_here(request.target, chip.arch)
+    return own.name if own and own.name in names else next(iter(names), None)
+
+
+def _region_answer(
+    subject: Subject, known: Sequence[Best], arch: Architecture[Any], was_searched: bool
+) -> RegionAnswer:
+    own = [Result("tuned", b.schedule, round(b.gain, 3), b.sizes) for b in known if b.hash == subject.hash]
+    results = own or filter(None, [transferred(subject, known, arch)])
+    return RegionAnswer(subject.hash, tuple(results), subject.refusal if was_searched else None)
+
+
+def _search(request: Request, setting: Setting) -> Search:
+    subjects = [subject_of(text) for text in request.regions]
+    scenes = scenes_of(request, subjects)
+    places: defaultdict[str, list[int]] = defaultdict(list)
+    for position, scene in enumerate(scenes):
+        places[scene.text].append(position)
+    runs: Counter[str] = Counter()
+    for use in request.program:
+        runs[subjects[use.region].text] += use.runs
+    weights = [max(runs[scene.text], 1) / len(places[scene.text]) for scene in scenes]
+
+    device, store = setting.device, setting.store
+    arch, known = _architecture(request, device.arch), store.results(device.arch, device.name)
+    count = len(
+        points_of(
+            [dim for subject in subjects if subject.text in places for dim in subject.signature.all_dims]
+        )
+    )
+    slots = []
+    for subject in {subject.text: subject for subject in subjects if subject.text in places}.values():
+        hints = [result.schedule for result in _region_answer(subject, known, arch, False).results]
+        for slot in _slots(subject, places[subject.text], count, arch, device):
+            slot.recall(store.measurements(slot.topic), hints)
+            slots.append(slot)
+    return Search(setting, scenes, weights, slots)
+
+
+def _slots(
+    subject: Subject, scenes: Sequence[int], count: int, arch: Architecture[Any], device: Device
+) -> Iterator[Slot]:
+    """One for each part of the sizes that has a default of its own. The rehearsal has `count` points."""
+    dims = subject.signature.all_dims
+    points = points_of(dims) if dims else [{}] * count
+    for sizes, default in defaults_by_size(subject.region, subject.signature.dims, arch):
+        inside = [n for n, at in enumerate(points) if all(low <= at[d] <= high for d, low, high in sizes)]
+        topic = Topic(subject, part_of(sizes, dims), device.arch, device.name)
+        yield Slot(topic, Space(subject.region, arch, default), scenes, inside)

@@ -1,0 +1,114 @@
+"""The schedules that are worth trying on a region, and how to get from one to another."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from doccc.ir.program import Region
+from doccc.schedule.architecture import Architecture
+from doccc.schedule.choice import Wish, choose
+from doccc.schedule.legality import Illegal
+from doccc.schedule.recipe import Schedule
+from doccc.tuner.messages import Record
+
+_FIXED = "quick"  # this parameter trades accuracy for speed, which tuning must not
+_STEPS = (1 / 2, 2 / 3, 3 / 2, 2)
+_RIVALS_SHARE = 0.2
+
+
+def record_of(schedule: Schedule[Any]) -> Record:
+    return Record(schedule.recipe, schedule.parameters)
+
+
+def schedule_of(record: Record, region: Region, arch: Architecture[Any]) -> Schedule[Any]:
+    """Raises Illegal unless the record suits the region. A parameter that it lacks takes its default."""
+    return choose(region, arch.recipes, arch.chip, Wish(record.recipe, tuple(record.parameters.items())))
+
+
+class Space:
+    def __init__(self, region: Region, arch: Architecture[Any], default: Schedule[Any]) -> None:
+        self._region, self._arch = region, arch
+        self.default = default.plainest(region, arch.chip)
+
+    @cached_property
+    def _ranked(self) -> dict[str, Sequence[Schedule[Any]]]:
+        """Each suitable recipe's candidates, as its model of the chip ranks them."""
+        ranked = {}
+        for recipe in (r for r in self._arch.recipes if r.has_tiles or not self.default.has_tiles):
+            try:
+                recipe.check_region(self._region, self._arch.chip)
+            except Illegal:
+                continue
+            if candidates := recipe.candidates(self._region, self._arch.chip):
+                ranked[recipe.recipe] = candidates
+        return ranked
+
+    def read(self, record: Record) -> Schedule[Any]:
+        """Raises Illegal."""
+        return schedule_of(record, self._region, self._arch)
+
+    def legal(self, schedule: Schedule[Any]) -> Schedule[Any] | None:
+        """The schedule in its one spelling, if it is legal."""
+        region, chip = self._region, self._arch.chip
+        return None if schedule.fault(region, chip) else schedule.plainest(region, chip)
+
+    def favoured(self, chance: random.Random) -> Schedule[Any] | None:
+        """One that a recipe's model thinks well of. Mostly, the recipe is the default's."""
+        rivals = [name for name in self._ranked if name != self.default.recipe]
+        name = chance.choice(rivals) if rivals and chance.random() < _RIVALS_SHARE else self.default.recipe
+        ranked = self._ranked.get(name, [self.default])
+        rank = int(chance.expovariate(1 / max(len(ranked) / 16, 4)))
+        return self.legal(ranked[rank % len(ranked)])
+
+    def varied(self, schedule: Schedule[Any], chance: random.Random) -> Schedule[Any] | None:
+        """The schedule with one parameter moved a step, and any others that must follow it."""
+        name = chance.choice([name for name in schedule.parameters if name != _FIXED])
+        ranked = self._ranked.get(schedule.recipe, ())
+        value = _moved(getattr(schedule, name), {getattr(other, name) for other in ranked}, chance)
+        moved = replace(schedule, **{name: value})
+        alike = [other for other in ranked if getattr(other, name) == value]
+        return self.legal(moved) or self._nearest(record_of(moved), alike)
+
+    def adapted(self, record: Record) -> Schedule[Any] | None:
+        """The legal schedule that is most like a record which was made for another region.
+
+        A recipe's own candidates come first, because their tiles divide this region evenly.
+        """
+        ranked = self._ranked.get(record.recipe, ())
+        if len(ranked) > 1:
+            return self._nearest(record, ranked)
+        try:
+            return self.read(record)
+        except Illegal:
+            return None
+
+    def _nearest(self, record: Record, candidates: Sequence[Schedule[Any]]) -> Schedule[Any] | None:
+        ordered = sorted(candidates, key=lambda other: sum(_differences(record, other)))
+        return next(filter(None, map(self.legal, ordered[:8])), None)
+
+
+def _moved(value: Any, known: set[Any], chance: random.Random) -> Any:
+    """A value near this one: a multiple, or the next among the `known` ones."""
+    if isinstance(value, bool):
+        return not value
+    if isinstance(value, tuple):
+        position = chance.randrange(len(value)) if value else None
+        return tuple(_moved(n, set(), chance) if i == position else n for i, n in enumerate(value))
+    below, above = sorted(n for n in known if n < value)[-2:], sorted(n for n in known if n > value)[:2]
+    nearby = (value - 1, value + 1) if value <= 8 else ()
+    return chance.choice(
+        sorted({*below, *above, *nearby, *(round(value * step) for step in _STEPS)} - {value})
+    )
+
+
+def _differences(record: Record, schedule: Schedule[Any]) -> Iterator[float]:
+    """For each number, by how many doublings the two differ."""
+    for name, own in schedule.parameters.items():
+        other = record.parameters.get(name, own)
+        pairs = zip(
+            *(value if isinstance(value, tuple) else (value,) for value in (own, other)), strict=False
+        )
+        yield from (abs(math.log2(max(a, 0.5) / max(b, 0.5))) for a, b in pairs)

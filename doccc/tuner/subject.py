@@ -1,0 +1,94 @@
+"""A region as the tuner knows it: read from text, in canonical form, and under the tuner's own names."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from doccc.errors import CompileError, InputError
+from doccc.ir.expr import Space
+from doccc.ir.index import Dim
+from doccc.ir.parser import parse
+from doccc.ir.program import Nest, Port, Program, Region, Signature
+from doccc.ir.transform import Names, anonymous, may_fault
+from doccc.ir.verifier import verify
+from doccc.passes.canonical import canonical_region
+from doccc.schedule.sizes import Sizes
+from doccc.tuner.messages import Part
+from doccc.tuner.request import nameless_text
+
+
+@dataclass(frozen=True)
+class Subject:
+    """`origins` has, for each buffer, its position in the text that was read. A constant has none."""
+
+    text: str
+    region: Region
+    signature: Signature
+    origins: tuple[int | None, ...]
+
+    @cached_property
+    def hash(self) -> str:
+        return hashlib.sha256(self.text.encode()).hexdigest()[:16]
+
+    @cached_property
+    def refusal(self) -> str | None:
+        """Why the region must not be built and run on made-up data, if there is a reason."""
+        dims, region = self.signature.all_dims, self.region
+        if any(map(may_fault, region.nests)):
+            return "it gathers, or divides integers, which made-up data would turn into faults"
+        inputs = (buffer for buffer in region.inputs if buffer.space is Space.GLOBAL)
+        ports = tuple(Port(buffer.name, buffer.shape, buffer.dtype, buffer.name) for buffer in inputs)
+        constants = {buffer.name: np.empty(0) for buffer in region.inputs if buffer.space is Space.CONSTANT}
+        try:
+            verify(Program(Signature(dims, ports, ()), (region,), constants), exact_at=points_of(dims))
+        except CompileError as error:
+            return str(error)
+        return None
+
+
+def points_of(dims: Sequence[Dim]) -> list[dict[Dim, int]]:
+    """The sizes at which regions are run: all the smallest that are not zero, the middle, and the largest."""
+    least = {dim: min(max(dim.low, 1), dim.high) for dim in dims}
+    middle = {dim: math.isqrt(least[dim] * dim.high) for dim in dims}
+    return [least, middle, {dim: dim.high for dim in dims}] if dims else [{}]
+
+
+def part_of(sizes: Sizes, dims: Sequence[Dim]) -> Part:
+    return tuple((dims.index(dim), low, high) for dim, low, high in sizes)
+
+
+def sizes_of(part: Part, dims: Sequence[Dim]) -> Sizes:
+    return tuple((dims[position], low, high) for position, low, high in part)
+
+
+@lru_cache(maxsize=4096)
+def read_region(text: str) -> Program:
+    """Raises InputError unless the text holds dimensions, and one region that has not been scheduled."""
+    program = parse(text)
+    if len(program.regions) != 1 or program.control or program.windows or program.signature.storages:
+        raise InputError("a region's text must hold only its dimensions, its buffers and the region")
+    (region,) = program.regions
+    if not all(isinstance(statement, Nest) for statement in region.body):
+        raise InputError("a region must not have been scheduled")
+    if not region.outputs or any(buffer.space is not Space.GLOBAL for buffer in region.outputs):
+        raise InputError("a region must write to memory, and not to a constant")
+    if any(buffer.space is Space.SHARED for buffer in region.buffers):
+        raise InputError("a region must not use shared memory")
+    return program
+
+
+@lru_cache(maxsize=4096)
+def subject_of(text: str) -> Subject:
+    program = read_region(text)
+    signature, given = program.signature, program.regions[0]
+    canonical, _ = canonical_region(given, Names(program))
+    body, originals = anonymous(canonical.body)
+    outside = [buffer.name for buffer in given.buffers if not buffer.is_private]
+    origins = tuple(outside.index(b.name) if b.space is Space.GLOBAL else None for b in originals.values())
+    own_text = nameless_text(Region(body), signature.all_dims, signature.inner_dims)
+    own = read_region(own_text)
+    return Subject(own_text, own.regions[0], own.signature, origins)

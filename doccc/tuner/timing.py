@@ -1,0 +1,104 @@
+"""The tasks that run a rehearsal's libraries. They import nothing of the compiler, and so start quickly."""
+
+import math
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from doccc.ir.types import Array
+from doccc.runtime.metadata import read_metadata
+from doccc.runtime.model import Model, load
+from doccc.runtime.timing import prepared_calls, repeat
+from doccc.tuner.noise import noise, sketch
+
+_TURN_SECONDS = 0.02  # one library's turn, before the other has its own
+_FEWEST_REPEATS, _MOST_REPEATS = 3, 50
+_FEWEST_TURNS = 3
+
+Sketches = dict[tuple[int, str], Array]
+"""By the point at which they were taken, and the name of the output."""
+
+
+@dataclass(frozen=True)
+class Library:
+    """A file, or its contents where machines share none. `shapes` has its inputs' at each point."""
+
+    code: Path | bytes
+    shapes: Sequence[Sequence[tuple[int, ...]]]
+
+
+@dataclass(frozen=True)
+class Libraries:
+    joined: Library
+    apart: Library
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Seconds by point and by region, and the time of the trial's whole call over the baseline's."""
+
+    baseline: Array
+    trial: Array
+    whole_ratio: float
+    sketches: Sketches
+
+
+def results_of(libraries: Libraries) -> Sketches:
+    sketches: Sketches = {}
+    with load(_file(libraries.apart)) as model:
+        for point, shapes in enumerate(libraries.apart.shapes):
+            outputs = model.run(
+                {t.name: x for t, x in zip(model.inputs, _inputs(model, shapes), strict=True)}
+            )
+            sketches |= {(point, name): sketch(values) for name, values in outputs.items()}
+    return sketches
+
+
+def compare(baseline: Libraries, trial: Libraries, seconds: float, times_whole: bool) -> Comparison:
+    """The two take turns, so that whatever else the machine does falls on both."""
+    sketches = results_of(trial)
+    models = [load(_file(libraries.joined)) for libraries in (baseline, trial)]
+    times, ratios = [], []
+    for shapes in baseline.joined.shapes:
+        inputs, share = _inputs(models[0], shapes), seconds / len(baseline.joined.shapes)
+        call = sum(models[0]._time_regions(*inputs, repeats=2))
+        repeats = min(max(round(_TURN_SECONDS / max(call, 1e-9)), _FEWEST_REPEATS), _MOST_REPEATS)
+        turns = repeat(partial(_region_seconds, models, inputs, repeats), share, _FEWEST_TURNS)
+        times.append(np.median(turns, axis=0))
+        ratios.append(_whole_ratio(models, inputs, repeats, share) if times_whole else math.nan)
+    by_model = np.stack(times, axis=1)
+    return Comparison(by_model[0], by_model[1], math.prod(ratios) ** (1 / len(ratios)), sketches)
+
+
+def _region_seconds(models: Sequence[Model], inputs: Sequence[Array], repeats: int) -> list[list[float]]:
+    return [model._time_regions(*inputs, repeats=repeats) for model in models]
+
+
+def _whole_ratio(models: Sequence[Model], inputs: Sequence[Array], calls: int, seconds: float) -> float:
+    first, second = (prepared_calls(read_metadata(model.path), inputs) for model in models)
+    with first as (_, time_baseline), second as (_, time_trial):
+
+        def turn() -> float:
+            # Each one's first call brings its own data back into the caches.
+            _, before, _, after = time_baseline(), time_baseline(calls), time_trial(), time_trial(calls)
+            return after / before
+
+        return float(np.median(repeat(turn, seconds, 2 * _FEWEST_TURNS + 1)))
+
+
+def _inputs(model: Model, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
+    pairs = zip(model.inputs, shapes, strict=True)
+    return [noise(tensor.name, math.prod(shape), tensor.dtype).reshape(shape) for tensor, shape in pairs]
+
+
+def _file(library: Library) -> Path:
+    """A task's temporary folder goes when the task ends."""
+    if isinstance(library.code, Path):
+        return library.code
+    path = Path(tempfile.mkdtemp(), "trial.so")
+    path.write_bytes(library.code)
+    return path

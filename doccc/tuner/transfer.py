@@ -1,0 +1,32 @@
+"""Gives a region that was never measured the schedule of the most similar one that was."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from doccc.schedule.architecture import Architecture
+from doccc.schedule.choice import choose
+from doccc.tuner.features import features_of
+from doccc.tuner.messages import Result
+from doccc.tuner.space import Space, record_of
+from doccc.tuner.store import Best
+from doccc.tuner.subject import Subject
+
+NEAR_ENOUGH = 2.0
+
+
+def transferred(subject: Subject, known: Sequence[Best], arch: Architecture[Any]) -> Result | None:
+    """A neighbour on which nothing beat the default passes that on: the region takes its own default."""
+    whole = [best for best in known if not best.sizes]
+    if not whole or (arch.by_size and subject.signature.dims):  # its defaults may differ over the sizes
+        return None
+    features = features_of(subject)
+    nearest = min(whole, key=lambda best: (features.distance(best.features), best.hash))
+    if (distance := features.distance(nearest.features)) > NEAR_ENOUGH:
+        return None
+    space = Space(subject.region, arch, choose(subject.region, arch.recipes, arch.chip))
+    schedule = space.adapted(nearest.schedule) if nearest.gain > 1 else space.default
+    if schedule is None:
+        return None
+    return Result(
+        "transferred", record_of(schedule), round(nearest.gain, 3), (), nearest.hash, round(distance, 3)
+    )
