@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from doccc.errors import InputError
+from doccc.frontend.model_files import checked, unknown_kind
 from doccc.ir.program import Program
 from doccc.options import ImportOptions
 
@@ -33,10 +34,10 @@ def load_model(model: Any, example_inputs: Any) -> Any:
     if example_inputs is not None and not is_module:
         raise InputError("example inputs go only with a torch.nn.Module")
     if _is_instance(model, "onnx", "ModelProto") or (path and path.suffix.lower() == ".onnx"):
-        return _checked(path) if path else model
+        return checked(path) if path else model
     function = _FUNCTION.fullmatch(str(path)) if path else None
-    if path and not function and _checked(path).suffix.lower() != ".pt2":
-        raise InputError(f"{path} is not a model that doccc reads. {_advice(path)}")
+    if path and not function and checked(path).suffix.lower() != ".pt2":
+        raise unknown_kind(path)
     if not (path or is_module or _is_instance(model, "torch.export", "ExportedProgram")):
         what = "a state dict holds only weights" if isinstance(model, dict) else f"not {type(model).__name__}"
         raise InputError(
@@ -47,10 +48,21 @@ def load_model(model: Any, example_inputs: Any) -> Any:
     except ModuleNotFoundError as error:
         raise InputError(f"this model needs PyTorch: pip install 'doccc[torch]' ({error})") from error
     if function:
-        model, example_inputs = exporting.call_function(_checked(Path(function[1])), function[2])
+        model, example_inputs = exporting.call_function(checked(Path(function[1])), function[2])
     elif path:
         model = exporting.load(path)
     return exporting.exported(model, example_inputs)
+
+
+def files_of(model: str | Path) -> dict[str, Path]:
+    """A model's own file and those of its external data, by their names in its folder."""
+    function = _FUNCTION.fullmatch(str(model))
+    path = checked(Path(function[1] if function else model))
+    if path.suffix.lower() != ".onnx":
+        return {path.name: path}
+    from doccc.frontend.onnx.loading import data_files
+
+    return {path.name: path, **data_files(path)}
 
 
 def fingerprint(model: Any) -> str | None:
@@ -58,13 +70,8 @@ def fingerprint(model: Any) -> str | None:
     path = _path_of(model)
     if path is None or path.suffix.lower() not in (".onnx", ".pt2"):
         return None
-    files = [_checked(path)]
-    if path.suffix.lower() == ".onnx":
-        from doccc.frontend.onnx.loading import data_files
-
-        files += data_files(path)
     digest = hashlib.sha256()
-    for file in files:
+    for file in files_of(path).values():
         with file.open("rb") as stream:
             digest.update(hashlib.file_digest(stream, "sha256").digest())
     return digest.hexdigest()
@@ -77,27 +84,3 @@ def _path_of(model: Any) -> Path | None:
 def _is_instance(model: Any, module: str, name: str) -> bool:
     """An object of a framework's class implies that the framework is loaded, so this imports nothing."""
     return module in sys.modules and isinstance(model, getattr(sys.modules[module], name))
-
-
-def _checked(path: Path) -> Path:
-    try:
-        with path.open("rb") as stream:
-            start = stream.read(64)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    if not start:
-        raise InputError(f"{path} is empty")
-    if start.startswith(b"version https://git-lfs"):
-        raise InputError(f"{path} is a Git LFS pointer, not the model itself; fetch that with `git lfs pull`")
-    return path
-
-
-def _advice(path: Path) -> str:
-    if path.suffix == ".py":
-        return f"Name the function that returns (module, example_inputs), as in {path}:function"
-    if path.suffix in (".pt", ".pth", ".bin", ".ckpt", ".safetensors"):
-        return (
-            "A state dict or checkpoint holds weights but no graph: load it into its module, and save that "
-            "with torch.export.save as a .pt2 file"
-        )
-    return "Give an .onnx file, a .pt2 file or file.py:function"

@@ -10,17 +10,16 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from doccc.errors import InputError
-from doccc.frontend import symbolic
+from doccc.frontend import limits, symbolic
 from doccc.frontend.scopes import Scopes, assemble
 from doccc.frontend.sizes import Shape, broadcast, is_empty, require, text
-from doccc.ir import expr, interpreter
+from doccc.ir import expr, folding, interpreter
 from doccc.ir.addressing import atoms_of
 from doccc.ir.control import dims_set_by
 from doccc.ir.expr import Buffer, Const, Expr, Space
 from doccc.ir.index import Axis, Dim, Index, upper
 from doccc.ir.operations import Op, identity
 from doccc.ir.program import Nest, Port, Program, Remark, Signature, Source
-from doccc.ir.traversal import indices_in, postorder
 from doccc.ir.types import Array, DType
 
 Point: TypeAlias = tuple[Index, ...]
@@ -117,10 +116,13 @@ class Graph:
         self._nests: dict[str, Nest] = {}
         self._arrays: dict[str, Array] = {}
         self._elements: dict[str, list[Expr]] = {}
+        self._weight_elements = 0
+        self._foldable: set[str] = set()  # the constants, and the nests that the passes will turn into more
         self._remarks: list[Remark] = []
         self._numbers = itertools.count()
 
     def input(self, name: str, shape: Sequence[Index], dtype: DType) -> Tensor:
+        limits.check_tensor(shape, dtype.size)
         self.inputs.append(Port(name, tuple(map(self.tied, shape)), dtype, f"in{len(self.inputs)}"))
         return Tensor(self, self.inputs[-1].buffer)
 
@@ -130,7 +132,10 @@ class Graph:
         if dtype is None:
             raise InputError(f"the element type {array.dtype} is not supported")
         buffer = Buffer(f"c{next(self._numbers)}", array.shape, dtype, Space.CONSTANT)
+        limits.check_rank(array.ndim)
         self._arrays[buffer.name] = array
+        self._foldable.add(buffer.name)
+        self._weight_elements += array.size
         return Tensor(self, buffer)
 
     def full(self, shape: Sequence[Index], value: float, dtype: DType) -> Tensor:
@@ -179,6 +184,7 @@ class Graph:
         )
 
     def buffer(self, shape: Sequence[Index], dtype: DType) -> Buffer:
+        limits.check_tensor(shape, dtype.size)
         return Buffer(f"t{next(self._numbers)}", tuple(shape), dtype)
 
     def inner_dim(self, role: str, low: int, high: int) -> Dim:
@@ -249,7 +255,18 @@ class Graph:
     def _add(self, nest: Nest, stays: bool = False) -> Tensor:
         self._nests[nest.buffer.name] = nest
         self.scopes.place(nest, stays)
+        self._limit_folding(nest)
         return Tensor(self, nest.buffer)
+
+    def _limit_folding(self, nest: Nest) -> None:
+        """Constants that are joined with each other again and again outgrow any memory."""
+        if any(read.buffer.name not in self._foldable for read in nest.reads) or not folding.is_static(nest):
+            return
+        size = upper(nest.buffer.size)
+        if size <= folding.LARGEST_GROWN_CONSTANT or not folding.grows(nest):
+            self._foldable.add(nest.buffer.name)
+            if size > self._weight_elements:
+                limits.check_folded(size)
 
     def _cone(self, names: Iterable[str], settled: Callable[[str], bool] = lambda _: False) -> list[Nest]:
         """The nests that `names` depend on, each after those that it reads."""
@@ -273,7 +290,9 @@ class Graph:
             return False
         for nest in cone:
             target = nest.buffer
-            if _is_static(nest) and all(read.buffer.name in self._arrays for read in nest.reads):
+            if folding.is_static(nest) and all(read.buffer.name in self._arrays for read in nest.reads):
+                if not folding.is_affordable(nest):
+                    raise limits.too_much_folding()
                 self._arrays[target.name] = interpreter.fold(nest, self._arrays)
             elif symbolically and (found := symbolic.elements(nest, self._arrays, self._elements)):
                 self._elements[target.name] = found
@@ -287,6 +306,7 @@ class Graph:
 
 
 def _axes(prefix: str, shape: Sequence[Index]) -> tuple[Axis, ...]:
+    limits.check_rank(len(shape))
     require(all(upper(size) >= 0 for size in shape), f"the shape {text(shape)} has a negative size")
     return tuple(Axis(f"{prefix}{number}", size) for number, size in enumerate(shape))
 
@@ -294,9 +314,3 @@ def _axes(prefix: str, shape: Sequence[Index]) -> tuple[Axis, ...]:
 def _dims_of(ports: Iterable[Port]) -> tuple[Dim, ...]:
     atoms = atoms_of(*(size for port in ports for size in port.shape))
     return tuple(dict.fromkeys(atom for atom in atoms if isinstance(atom, Dim)))
-
-
-def _is_static(nest: Nest) -> bool:
-    indices = [index for node in postorder(nest.value) for index in indices_in(node)]
-    indices += [axis.extent for axis in nest.all_axes]
-    return not any(isinstance(atom, Dim) for atom in atoms_of(*indices))

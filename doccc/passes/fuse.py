@@ -29,6 +29,10 @@ from doccc.passes.classify import (
 from doccc.passes.group import Group, Refusal
 from doccc.passes.streaming import chain_from, streaming_group
 
+# The time that this pass and the compilers spend on one region grows with the square of its size.
+_MOST_NESTS = 48
+_MOST_OPERATIONS = 1000
+
 
 class FusionLimits(Protocol):
     """What a target's recipes can carry out, and find worth it."""
@@ -97,6 +101,8 @@ def _join(
                 raise Refusal("a directive keeps them apart")
             if node.has_dependents and any(other.position > node.position for other in producers):
                 raise Refusal("it also needs a value that is computed later")
+            if len(node.group.members) >= _MOST_NESTS or node.group.operations >= _MOST_OPERATIONS:
+                raise Refusal("that region is already as large as one kernel should be")
             member = node.group.aligned(nest)
             _check_shape(Region((*node.group.nests, member.nest)), limits)
         except Refusal as refusal:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from doccc.ir.addressing import ravel
 from doccc.ir.expr import Buffer, Expr, Gather, Load
 from doccc.ir.index import Axis, Index, axes_of
 from doccc.ir.program import Nest, Region
 from doccc.ir.transform import define, map_loads, reindex, result_of
+from doccc.ir.traversal import postorder
 from doccc.passes.axes import invert
 
 
@@ -28,7 +30,7 @@ class Member:
         local = define(f"{nest.buffer.name}_local", nest.axes, nest.value)
         return Member(replace(nest, buffer=local.buffer, indices=nest.axes), nest.buffer, nest.indices)
 
-    @property
+    @cached_property
     def address(self) -> Index:
         return ravel(self.indices, self.buffer.shape)
 
@@ -36,6 +38,7 @@ class Member:
 class Group:
     def __init__(self, anchor: Nest) -> None:
         self.members: dict[str, Member] = {}
+        self.operations = 0
         self.add(Member.of(anchor))
 
     @property
@@ -44,6 +47,7 @@ class Group:
 
     def add(self, member: Member) -> None:
         self.members[member.buffer.name] = member
+        self.operations += len(postorder(member.nest.value))
 
     def aligned(self, nest: Nest, own: Set[Axis] = frozenset()) -> Member:
         """`nest` over the group's axes. It must read each member only where that member is computed.

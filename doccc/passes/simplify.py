@@ -6,16 +6,14 @@ Folding trades file size for run time, so it stops at results that are much larg
 from collections.abc import Iterable
 from dataclasses import replace
 
-from doccc.ir.addressing import atoms_of, extents
 from doccc.ir.expr import Buffer, Space
-from doccc.ir.index import Dim, upper
+from doccc.ir.folding import LARGEST_GROWN_CONSTANT, grows, is_affordable, is_static
+from doccc.ir.index import upper
 from doccc.ir.interpreter import fold
 from doccc.ir.program import Nest, Program, merged_sources
-from doccc.ir.transform import indices_of, replace_buffers
+from doccc.ir.transform import replace_buffers
 from doccc.passes.inline import is_free
 from doccc.passes.known import with_known_values
-
-_LARGEST_GROWN_CONSTANT = 1 << 22
 
 
 def simplify(program: Program) -> Program:
@@ -52,9 +50,7 @@ def _live(nests: Iterable[Nest], outputs: Iterable[str]) -> list[Nest]:
 def _is_foldable(nest: Nest, is_table: bool) -> bool:
     if any(read.buffer.space is not Space.CONSTANT for read in nest.reads):
         return False
-    if any(isinstance(atom, Dim) for atom in atoms_of(*indices_of(nest), *extents(nest.all_axes))):
+    if not (is_static(nest) and is_affordable(nest)):
         return False
-    size = upper(nest.buffer.size)
-    if size <= max(1, sum(upper(read.buffer.size) for read in nest.reads)):
-        return True
-    return (is_table or not is_free(nest)) and size <= _LARGEST_GROWN_CONSTANT
+    is_small = upper(nest.buffer.size) <= LARGEST_GROWN_CONSTANT
+    return not grows(nest) or (is_small and (is_table or not is_free(nest)))

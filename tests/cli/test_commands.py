@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 import doccc
-from doccc.cli import main
 from doccc.options import ImportOptions, Options
 from tests.toy import REPORT, build_toy, check_toy, toy_inputs
 
@@ -27,19 +26,6 @@ int cuMemAlloc_v2(void** p, size_t bytes) { memset(*p = malloc(bytes), 0xff, byt
 int cuMemFree_v2(void* p) { free(p); return 0; }
 int cuMemcpyHtoD_v2(void* to, const void* from, size_t bytes) { memcpy(to, from, bytes); return 0; }
 """
-
-
-@pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def invoke(*words):
-        with pytest.raises(SystemExit) as caught:
-            main([str(word) for word in words])
-        out, err = capsys.readouterr()
-        return SimpleNamespace(status=caught.value.code or 0, out=out, err=err)
-
-    return invoke
 
 
 @pytest.fixture

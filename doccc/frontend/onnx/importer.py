@@ -11,7 +11,7 @@ from pathlib import Path
 import onnx
 
 from doccc.errors import InputError
-from doccc.frontend import diagnostics, ports
+from doccc.frontend import diagnostics, limits, ports
 from doccc.frontend.graph import Graph, Tensor
 from doccc.frontend.onnx import operators, schemas
 from doccc.frontend.onnx.inputs import input_shapes
@@ -100,7 +100,10 @@ class _Importer:
 
     def check_supported(self, nodes: Iterable[onnx.NodeProto], opset: int) -> None:
         missing: dict[str, list[str]] = defaultdict(list)
-        for node, version in self._reachable(nodes, opset, ()):
+        for count, (node, version) in enumerate(self._reachable(nodes, opset), start=1):
+            limits.check_nodes(count)
+            if self._function(node):
+                continue
             schema = schemas.schema_of(node.op_type, version) if node.domain in _STANDARD else None
             is_known = schema and (node.op_type in TRANSLATIONS or schemas.has_body(schema))
             if not is_known or node.op_type in operators.REFUSED:
@@ -109,19 +112,24 @@ class _Importer:
             raise diagnostics.unsupported(missing, operators.REFUSED)
 
     def _reachable(
-        self, nodes: Iterable[onnx.NodeProto], opset: int, callers: tuple[onnx.FunctionProto, ...]
+        self,
+        nodes: Iterable[onnx.NodeProto],
+        opset: int,
+        callers: Sequence[onnx.FunctionProto] = (),
+        depth: int = 0,
     ) -> Iterator[tuple[onnx.NodeProto, int]]:
+        """Each node with its opset, as often as it will be imported."""
+        limits.check_nesting(depth)
         for node in nodes:
+            yield node, opset
             if function := self._function(node):
                 require(
                     all(function is not f for f in callers), f"the function {function.name!r} calls itself"
                 )
                 version = _opset(function.opset_import) or opset
-                yield from self._reachable(function.node, version, (*callers, function))
-            else:
-                yield node, opset
-            for attribute in node.attribute:
-                yield from self._reachable(attribute.g.node, opset, callers)
+                yield from self._reachable(function.node, version, (*callers, function), depth + 1)
+            for graph in _subgraphs(node):
+                yield from self._reachable(graph.node, opset, callers, depth + 1)
 
     def _function(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
         return self.functions.get((node.domain, node.op_type, node.overload))
@@ -214,9 +222,13 @@ def _resolved(node: onnx.NodeProto, scope: _Scope) -> onnx.NodeProto:
     return resolved
 
 
+def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+
+
 def _reads(node: onnx.NodeProto) -> Iterator[str]:
     yield from node.input
-    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+    for graph in _subgraphs(node):
         own = {name for inner in graph.node for name in inner.output}
         yield from (name for inner in graph.node for name in _reads(inner) if name not in own)
 

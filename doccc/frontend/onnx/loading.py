@@ -1,6 +1,7 @@
 """Reading ONNX files and the tensors in them."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from doccc.errors import InputError
+from doccc.frontend import limits
+from doccc.frontend.model_files import start_of
 from doccc.frontend.sizes import require
 from doccc.ir.types import Array, DType
 
@@ -18,6 +21,8 @@ def read_model(path: Path) -> onnx.ModelProto:
     try:
         return onnx.load_model_from_string(path.read_bytes())
     except DecodeError as error:
+        if "MaxDepth" in str(error):
+            limits.check_nesting(limits.MOST_NESTING + 1)
         raise InputError(f"{path} is not an ONNX model, or is cut off") from error
 
 
@@ -51,8 +56,9 @@ def array_of(tensor: onnx.TensorProto, model_path: Path | None) -> Array:
 
 def dense_array(sparse: onnx.SparseTensorProto, model_path: Path | None) -> Array:
     values, indices = array_of(sparse.values, model_path), array_of(sparse.indices, model_path)
-    array = np.zeros(sparse.dims, values.dtype)
+    limits.check_folded(math.prod(sparse.dims))
     try:
+        array = np.zeros(sparse.dims, values.dtype)
         array.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), array.shape)] = (
             values
         )
@@ -61,29 +67,34 @@ def dense_array(sparse: onnx.SparseTensorProto, model_path: Path | None) -> Arra
     return array
 
 
-def data_files(path: Path) -> list[Path]:
-    """The files of external data that the model at `path` names."""
+def data_files(path: Path) -> dict[str, Path]:
+    """The files of external data that the model at `path` names, by the locations that it gives."""
     model = read_model(path)
     tensors = [*_graph_tensors(model.graph), *(t for f in model.functions for t in _node_tensors(f.node))]
-    return sorted({_data_file(tensor, path) for tensor in tensors if _is_external(tensor)})
+    return {_location(tensor): _data_file(tensor, path) for tensor in tensors if _is_external(tensor)}
 
 
 def _is_external(tensor: onnx.TensorProto) -> bool:
     return tensor.data_location == onnx.TensorProto.EXTERNAL
 
 
+def _location(tensor: onnx.TensorProto) -> str:
+    return next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
+
+
 def _data_file(tensor: onnx.TensorProto, model_path: Path | None) -> Path:
     if model_path is None:
         raise InputError(f"the data of {tensor.name!r} are in another file: give the model's path instead")
-    location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
+    location = _location(tensor)
     require(location and "\0" not in location, f"the external data of {tensor.name!r} have no location")
-    file = (model_path.parent / location).resolve()
+    named = model_path.parent / location
+    file = Path(os.path.realpath(named))  # `resolve` may raise at a loop of links
     # A download cache links the model and its data, side by side, into one other folder.
     inside = file.is_relative_to(model_path.parent.resolve()) or file.parent == model_path.resolve().parent
     require(inside, f"the external data at {location!r} lie outside the model's folder")
-    require(
-        file.is_file(), f"the model keeps its weights in {model_path.parent / location}, which is missing"
-    )
+    is_there = os.access(file, os.F_OK) and file.is_file()  # `is_file` alone raises at too long a name
+    require(is_there, f"the model keeps its weights in {named}, which is missing")
+    start_of(named)
     return file
 
 

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from doccc.frontend import limits
 from doccc.frontend.graph import Point, Tensor
 from doccc.frontend.ops import reductions, scalar
 from doccc.frontend.sizes import equal, replaced, require
 from doccc.ir.addressing import evaluate
 from doccc.ir.expr import Expr, cast, const, where
-from doccc.ir.index import Axis, Index, bounds, maximum, minimum, terms_of, upper
+from doccc.ir.index import Axis, Index, bounds, is_nonnegative, maximum, minimum, terms_of, upper
 from doccc.ir.operations import Op
 from doccc.ir.types import DType
 
@@ -50,6 +51,7 @@ class Resampling:
 
 def scaled(size: Index, scale: float, precision: type[np.floating[Any]]) -> Index:
     """`floor(size * scale)`, where the framework multiplies in `precision`."""
+    limits.check_folded(upper(size) - bounds(size)[0])
     sizes = np.arange(bounds(size)[0], upper(size) + 1)
     results = np.floor(sizes.astype(precision) * precision(scale))
     if isinstance(size, int):
@@ -78,6 +80,12 @@ def _is_identity(x: Tensor, resampling: Resampling) -> bool:
     return is_diagonal and equal(resampling.size, x.shape[resampling.axis])
 
 
+def _safe_line(x: Tensor, resampling: Resampling) -> Line | None:
+    """None if the axis can be empty while its result is not. A gather then reports that at run time."""
+    old, new = x.shape[resampling.axis], resampling.size
+    return resampling.line if is_nonnegative(old - 1) or is_nonnegative(old * upper(new) - new) else None
+
+
 def nearest(x: Tensor, resamplings: Sequence[Resampling], rounding: str) -> Tensor:
     """`rounding` is floor, ceil, round_prefer_floor or round_prefer_ceil."""
     for resampling in resamplings:
@@ -87,7 +95,7 @@ def nearest(x: Tensor, resamplings: Sequence[Resampling], rounding: str) -> Tens
 
 
 def _nearest_along(x: Tensor, resampling: Resampling, rounding: str) -> Tensor:
-    axis, size, line = resampling.axis, resampling.size, resampling.line
+    axis, size, line = resampling.axis, resampling.size, _safe_line(x, resampling)
     last, shape = x.shape[axis] - 1, replaced(x.shape, axis, size)
     shift = {"floor": 0, "ceil": 0, "round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}[rounding]
     rounds_up = rounding in ("ceil", "round_prefer_floor")
@@ -116,7 +124,7 @@ def _nearest_along(x: Tensor, resampling: Resampling, rounding: str) -> Tensor:
 
 def linear(x: Tensor, resamplings: Sequence[Resampling]) -> Tensor:
     resamplings = [resampling for resampling in resamplings if not _is_identity(x, resampling)]
-    lines = {resampling.axis: resampling.line for resampling in resamplings if resampling.line is not None}
+    lines = {resampling.axis: line for resampling in resamplings if (line := _safe_line(x, resampling))}
     if len(lines) < len(resamplings) or not lines:
         return filtered(x, resamplings, triangle, 1)
 

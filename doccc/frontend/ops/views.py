@@ -1,6 +1,7 @@
 """Operators that only move elements, by maps of their indices."""
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 from doccc.errors import InputError
 from doccc.frontend.graph import Graph, Point, Tensor
@@ -18,7 +19,7 @@ from doccc.frontend.sizes import (
 )
 from doccc.ir.addressing import ravel, unravel, within
 from doccc.ir.expr import Expr, holds, index_value, where
-from doccc.ir.index import Index, bounds, ceil_div, maximum, minimum, product, total
+from doccc.ir.index import Index, bounds, ceil_div, is_nonnegative, maximum, minimum, product, total
 from doccc.ir.types import DType
 
 
@@ -150,7 +151,8 @@ def select(x: Tensor, axis: int, index: Index) -> Tensor:
 def split(x: Tensor, axis: int, sizes: Sequence[Index]) -> list[Tensor]:
     axis = axis_of(axis, x.rank)
     require_equal(total(sizes), x.shape[axis], f"cannot split {text(x.shape[axis])} into {text(sizes)}")
-    return [strided(x, axis, total(sizes[:part]), size) for part, size in enumerate(sizes)]
+    starts = accumulate(sizes, initial=0)
+    return [strided(x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
 def flip(x: Tensor, axis: int) -> Tensor:
@@ -189,19 +191,20 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
         for own, wanted in zip(replaced(part.shape, axis), replaced(first.shape, axis), strict=True):
             require_equal(own, wanted, complaint)
     lengths = [part.shape[axis] for part in parts]
+    starts = list(accumulate(lengths, initial=0))
 
     def value(i: Point) -> Expr:
         result: Expr | None = None
         for number, part in reversed(list(enumerate(parts))):
             if not is_empty(part.shape):
-                position = i[axis] - total(lengths[:number])
+                position = i[axis] - starts[number]
                 inside = within([position], [lengths[number]])
                 element = part.load(replaced(i, axis, position), inside)
                 result = element if result is None else where(holds(inside), element, result)
         assert result is not None
         return result
 
-    return first.graph.map(replaced(first.shape, axis, total(lengths)), value, first.dtype)
+    return first.graph.map(replaced(first.shape, axis, starts[-1]), value, first.dtype)
 
 
 def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -227,6 +230,9 @@ def pad_from_edges(x: Tensor, before: Sequence[Index], after: Sequence[Index], m
     require(mode in ("edge", "reflect", "wrap"), f"there is no padding mode {mode!r}")
     shape = [a + size + b for a, size, b in zip(before, x.shape, after, strict=True)]
     require(is_empty(shape) or not is_empty(x.shape), "an empty tensor has no edge to pad from")
+    for axis, size in enumerate(x.shape):
+        if not is_nonnegative(size - shape[axis]):
+            x = never_empty(x, axis)
 
     def source(position: Index, size: Index) -> Index:
         if not within([position], [size]):
@@ -239,6 +245,15 @@ def pad_from_edges(x: Tensor, before: Sequence[Index], after: Sequence[Index], m
     return x.graph.map(
         shape, lambda i: x[[source(j - a, n) for j, a, n in zip(i, before, x.shape, strict=True)]], x.dtype
     )
+
+
+def never_empty(x: Tensor, axis: int) -> Tensor:
+    """`x`, or a fault at run time if the axis is empty."""
+    axis = axis_of(axis, x.rank)
+    if is_empty(x.shape) or is_nonnegative(x.shape[axis] - 1):
+        return x
+    shape = replaced(x.shape, axis, maximum(x.shape[axis], 1))
+    return x.graph.map(shape, lambda i: x.gather(i, axis, index_value(i[axis])), x.dtype)
 
 
 def depth_to_space(x: Tensor, block: int, channels_first: bool) -> Tensor:

@@ -65,8 +65,6 @@ def load(path: Path) -> Any:
         programs = [
             name for name in archive.namelist() if "/models/" in f"/{name}" and name.endswith(".json")
         ]
-        is_checkpoint = not programs and any(name.endswith("data.pkl") for name in archive.namelist())
-        require(not is_checkpoint, f"{path} holds a state dict or checkpoint; use torch.export.save instead")
         changed = {name: text for name in programs if (text := _without_unknown_classes(archive.read(name)))}
         if not changed:
             return torch.export.load(path)

@@ -9,7 +9,7 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
 from doccc.errors import InputError
-from doccc.frontend import diagnostics, ports
+from doccc.frontend import diagnostics, limits, ports
 from doccc.frontend.graph import Graph
 from doccc.frontend.sizes import require, same_shape, text
 from doccc.frontend.ties import with_tied_sizes
@@ -66,6 +66,7 @@ def import_exported(program: Any, options: ImportOptions) -> Program:
 
 def _translatable(program: Any) -> Any:
     """The program, in pure operators that all have translations."""
+    limits.check_nodes(sum(1 for _ in _calls(program.graph_module)))
     # Decomposing traces the whole model again, which takes far longer than the import.
     if any(
         not _is_translated(node) or _mutates_shared(node) or inference.is_mistaken(node)
@@ -117,10 +118,11 @@ def _is_size(node: Any) -> bool:
     return isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
-def _calls(module: Any) -> Iterator[Any]:
+def _calls(module: Any, depth: int = 0) -> Iterator[Any]:
+    limits.check_nesting(depth)
     for node in module.graph.nodes:
         if node.op == "get_attr" and isinstance(body := getattr(module, node.target), torch.fx.GraphModule):
-            yield from _calls(body)
+            yield from _calls(body, depth + 1)
         elif node.op == "call_function" and not _name(node.target).startswith(_ASSERTIONS):
             yield node
 

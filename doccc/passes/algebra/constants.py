@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from doccc.ir.addressing import atoms_of, extents
 from doccc.ir.expr import Buffer, Expr, Load, Space, const
-from doccc.ir.index import Axis, Dim
+from doccc.ir.folding import is_affordable, is_static
+from doccc.ir.index import Axis
 from doccc.ir.interpreter import fold
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest
-from doccc.ir.transform import Names, define, indices_of
+from doccc.ir.transform import Names, define
 from doccc.ir.traversal import axes_in
 from doccc.ir.types import Array, DType
 from doccc.passes.classify import Contraction, as_sum_of_products
@@ -44,9 +44,9 @@ class Constants:
     def table(
         self, axes: Sequence[Axis], value: Expr, dtype: DType | None = None, over: Sequence[Axis] = ()
     ) -> Buffer | None:
-        """`value` at each point of `axes`, summed along `over`. None if it depends on a named dimension."""
+        """`value` at each point of `axes`, summed along `over`. None if it cannot be folded."""
         nest = define("", axes, value, Space.CONSTANT, dtype, over, Op.ADD if over else None)
-        if any(isinstance(atom, Dim) for atom in atoms_of(*indices_of(nest), *extents(nest.all_axes))):
+        if not (is_static(nest) and is_affordable(nest)):
             return None
         if nest not in self._folded:
             self._folded[nest] = self._add(nest.buffer, fold(nest, self.arrays))

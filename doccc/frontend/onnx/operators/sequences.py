@@ -1,5 +1,6 @@
 """Sequences and optional values. They exist only during the import, so their lengths must be known then."""
 
+from doccc.frontend import limits
 from doccc.frontend.graph import Tensor
 from doccc.frontend.onnx.node import TRANSLATIONS, Node, translates
 from doccc.frontend.ops import views
@@ -39,5 +40,7 @@ def _split(node: Node, x: Tensor, split: Tensor | None = None) -> list[Tensor]:
     if split and split.rank:
         return views.split(x, axis, node.sizes(split))
     length, each = fixed(x.shape[axis]), node.array(split).item() if split else 1
-    parts = views.split(x, axis, [min(each, length - start) for start in range(0, length, each)])
+    starts = range(0, length, each)
+    limits.check_nodes(len(starts))
+    parts = views.split(x, axis, [min(each, length - start) for start in starts])
     return parts if split or node.get("keepdims") else [views.squeeze(part, [axis]) for part in parts]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from doccc.errors import InputError
+from doccc.frontend import limits
 from doccc.frontend.graph import Point, Tensor, pointwise
 from doccc.frontend.onnx.loading import element_type
 from doccc.frontend.onnx.node import TRANSLATIONS, Node, Value, translates
@@ -180,6 +181,7 @@ def _gather_elements(node: Node, x: Tensor, indices: Tensor) -> Tensor:
 
 
 def _coordinates(indices: Tensor) -> list[Tensor]:
+    limits.check_rank(fixed(indices.shape[-1]))
     return [views.select(indices, -1, column) for column in range(fixed(indices.shape[-1]))]
 
 
