@@ -6,7 +6,7 @@ import numpy as np
 
 from doccc.trace.events import Kind
 from doccc.trace.operators import Role
-from doccc.trace.spans import Ints, Mask, Spans, most_common
+from doccc.trace.spans import Ints, Mask, Spans, most_common, proper_divisors
 from doccc.trace.timeline import Timeline
 
 #: No layer has this many convolutions and attentions.
@@ -110,8 +110,7 @@ def passes_by_pauses(layers: Spans) -> Spans | None:
     Leaving a model and entering it again takes more Python than going from one layer to the next.
     """
     pauses = np.append(0, layers.start[1:] - layers.end[:-1])  # before each layer
-    depths = np.arange(2, len(layers) // 2 + 1)
-    for depth in depths[len(layers) % depths == 0]:
+    for depth in proper_divisors(len(layers))[1:]:
         table = pauses.reshape(-1, depth)
         # The first pass runs cold, so a seam is set beside the pass after it, and only the pause before it.
         seams, others = table[1:, 0], np.maximum(table[1:, 1:].max(axis=1), table[:-1, -1])

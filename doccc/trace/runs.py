@@ -11,7 +11,7 @@ from itertools import chain
 
 import numpy as np
 
-from doccc.trace.spans import Ints, Mask, most_common, running_total
+from doccc.trace.spans import Ints, Mask, most_common, proper_divisors, running_total
 
 _PATTERN_LENGTHS = (1, 2, 4, 8, 16)
 _COUNTS_TRIED = 24
@@ -23,9 +23,9 @@ class Calls:
 
     def __init__(self, tokens: Ints, work: Ints) -> None:
         self._work = work
-        self.tokens = np.unique(tokens, return_inverse=True)[1].astype(np.int64)
+        self.tokens = _renumbered(tokens)
         # Sums of random numbers, which wrap around, tell two collections of calls apart.
-        values = np.random.default_rng(0).integers(2**62, size=len(tokens))
+        values = np.random.default_rng(0).integers(2**62, size=self.tokens.max(initial=0) + 1)
         self._total = running_total(values[self.tokens])
 
     def fingerprints(self, first: Ints, last: Ints) -> Ints:
@@ -67,9 +67,11 @@ class Calls:
         patterns = self.tokens
         for length in _PATTERN_LENGTHS:
             if length > 1:
-                pairs = patterns[: -length // 2] * len(self.tokens) + patterns[length // 2 :]
-                patterns = np.unique(pairs, return_inverse=True)[1]
-            _, first, counts = np.unique(patterns, return_index=True, return_counts=True)
+                half = length // 2
+                patterns = _renumbered(patterns[:-half] * np.int64(len(self.tokens)) + patterns[half:])
+            counts = np.bincount(patterns)
+            first = np.full(len(counts), len(patterns))
+            np.minimum.at(first, patterns, np.arange(len(patterns)))
             # The true number of iterations is a count that many patterns share.
             distinct, support = np.unique(counts[counts > 1], return_counts=True)
             for count in distinct[np.argsort(-support * distinct, kind="stable")[:_COUNTS_TRIED]]:
@@ -82,12 +84,14 @@ class Calls:
 
         A stack of identical layers that ends a little differently has no pattern of its own but the seam.
         """
-        common = np.flatnonzero(np.bincount(self.tokens)[self.tokens] > 1)
-        body = self.tokens[common[0] : common[-1] + 1] if len(common) else common
-        periods = np.arange(1, len(body) // 2 + 1)
-        for period in periods[len(body) % periods == 0]:
+        repeats = (np.bincount(self.tokens) > 1)[self.tokens]
+        if not repeats.any():
+            return
+        start = repeats.argmax()
+        body = self.tokens[start : len(repeats) - repeats[::-1].argmax()]
+        for period in proper_divisors(len(body)):
             if np.array_equal(body[period:], body[:-period]):
-                yield common[0] + np.arange(0, len(body), period)
+                yield start + np.arange(0, len(body), period)
                 return
 
     def _rewind(self, cuts: Ints) -> Ints:
@@ -125,7 +129,7 @@ class Calls:
 
     def _without_strays(self, first: Ints, last: Ints) -> Ints:
         """Ends each repeat at its last call of a kind that most repeats make."""
-        repeat = np.searchsorted(first, self._by_token, side="right") - 1
+        repeat = np.searchsorted(first, self._by_token, side="right").astype(np.int32) - 1
         token = self.tokens[self._by_token]
         new = np.append(True, (np.diff(repeat) != 0) | (np.diff(token) != 0)) & (repeat >= 0)
         in_most = 2 * np.bincount(token[new], minlength=token[-1] + 1) > len(first)
@@ -134,4 +138,9 @@ class Calls:
 
     @cached_property
     def _by_token(self) -> Ints:
-        return np.argsort(self.tokens, kind="stable")
+        return np.argsort(self.tokens, kind="stable").astype(np.int32)
+
+
+def _renumbered(values: Ints) -> Ints:
+    """The rank of each value among the distinct ones. `np.unique` would take four times the memory for it."""
+    return np.searchsorted(np.unique(values), values).astype(np.int32)

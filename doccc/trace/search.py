@@ -172,16 +172,16 @@ def _top_level_rows(timeline: Timeline) -> Ints:
     calls = timeline.is_module | (timeline.searched & ~events.of_kind(Kind.FRAME))
     if not timeline.on_device:
         calls &= timeline.is_module | timeline.is_kernel
-    return events.outermost(np.flatnonzero(calls & busy[events.thread]))
+    return events.outermost(np.flatnonzero(calls & busy[events.thread]).astype(np.int32))
 
 
 def _tokens(timeline: Timeline, rows: Ints) -> Ints:
     """Calls are equal if their names are, and the shapes of their weights. A launch goes by its kernel."""
     events = timeline.events
     name = events.name.copy()
-    launches, first = np.unique(timeline.launch, return_index=True)
-    bare = events.kind[launches] == Kind.RUNTIME
-    name[launches[bare]] = events.name[timeline.work[first[bare]]]
+    bare = events.kind[timeline.launch] == Kind.RUNTIME
+    launches, first = np.unique(timeline.launch[bare], return_index=True)
+    name[launches] = events.name[timeline.work[bare][first]]
     weights: dict[tuple[int, ...], int] = {}
     weight = np.array([weights.setdefault(shape.weight, len(weights)) for shape in events.shapes])
     return np.asarray(weight[events.shape[rows]] * len(events.names) + name[rows])

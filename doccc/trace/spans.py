@@ -1,11 +1,13 @@
 """Intervals of time, in nanoseconds, many at once."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
+Ints = NDArray[np.signedinteger[Any]]
 Mask = NDArray[np.bool_]
 
 
@@ -49,6 +51,12 @@ def disjoint(start: Ints, end: Ints) -> Spans:
 def running_total(values: Ints) -> Ints:
     """The sums of all prefixes, so that `total[j] - total[i]` is the sum of `values[i:j]`."""
     return np.concatenate((np.zeros(1, values.dtype), np.cumsum(values)))
+
+
+def proper_divisors(number: int) -> list[int]:
+    """The lengths that go into `number` exactly, and at least twice, from the shortest."""
+    small = [length for length in range(1, math.isqrt(number) + 1) if number % length == 0]
+    return sorted({*small, *(number // length for length in small)} - {number})
 
 
 def most_common(values: Ints) -> int:

@@ -45,8 +45,10 @@ class Timeline:
 
         work = np.flatnonzero(self.is_work & (self.time != UNPLACED))
         #: The rows of the work in order of launch, and of the call that launched each.
-        self.work = work[np.lexsort((events.start[work], self.time[work]))]
-        self.launch: Ints = np.where(launcher[self.work] >= 0, launcher[self.work], self.work)
+        self.work = work[np.lexsort((events.start[work], self.time[work]))].astype(np.int32)
+        self.launch: Ints = np.where(launcher[self.work] >= 0, launcher[self.work], self.work).astype(
+            np.int32
+        )
         self.work_time = self.time[self.work]
         self.work_duration = events.end[self.work] - events.start[self.work]
         self._total = running_total(self.work_duration)
