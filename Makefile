@@ -2,7 +2,7 @@ include venv.mk
 
 TARGET ?= cpu
 
-.PHONY: test test-onnx lint demo
+.PHONY: test test-onnx test-large test-install lint demo
 
 test: lint
 	$(PYTHON) -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
@@ -10,6 +10,14 @@ test: lint
 # All of ONNX's operator tests, through compiled libraries. TARGET is cpu or cuda.
 test-onnx: $(ENVIRONMENT)
 	$(PYTHON) -m tests.node_cases --target $(TARGET) $(if $(filter cpu,$(TARGET)),--table docs/onnx-tests.md) $(ARGS)
+
+# Weights over 2 GB, and the compiler's peak memory. It needs 6 GB of memory and 10 GB of temporary files.
+test-large: $(ENVIRONMENT)
+	$(PYTHON) -m tests.runtime.large_weights --target $(TARGET) $(ARGS)
+
+# Installs from a wheel and from the last commit, into new environments. It needs the package index.
+test-install: $(ENVIRONMENT)
+	$(PYTHON) -m tests.installing
 
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check

@@ -1,21 +1,26 @@
 """The meaning of the IR, in NumPy. It folds constants, packs weights and checks the passes."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from doccc.errors import InputError
-from doccc.ir.addressing import Guard, evaluate, extents, stride
+from doccc.ir.addressing import Guard, evaluate, extents, stride, unravel
 from doccc.ir.control import Block, Branch, Define, Repeat, Step, Stream, Window, blocks_in
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load
 from doccc.ir.index import Atom, Index
 from doccc.ir.operations import MEANINGS, Op, compute, identity
 from doccc.ir.program import Loop, Nest, Program, Stmt, Tile
+from doccc.ir.transform import map_loads
 from doccc.ir.traversal import postorder
 from doccc.ir.types import Array
+
+_BLOCK_POINTS = 1 << 20
 
 
 def run(program: Program, inputs: Sequence[Array], dims: Mapping[str, int] | None = None) -> list[Array]:
@@ -63,10 +68,37 @@ def _follow(steps: Iterable[Step], program: Program, machine: "Machine") -> None
 def fold(nest: Nest, constants: Mapping[str, Array]) -> Array:
     """What a nest that reads only constants writes. A mere change of view copies nothing."""
     machine = Machine({read.buffer.name: constants[read.buffer.name] for read in nest.reads}, {})
-    if nest.indices == nest.axes and not nest.guard:
+    if nest.indices != nest.axes or nest.guard:
+        machine.execute([nest])
+        return machine.view(nest.buffer)
+    shape = machine.sizes(extents(nest.axes))
+    if math.prod(shape) <= _BLOCK_POINTS:
         return nest.buffer.dtype.round(_Points(machine, nest).result())
-    machine.execute([nest])
-    return machine.view(nest.buffer)
+    nest = map_loads(nest, lambda access: _as_stored(access, constants[access.buffer.name]))
+    if (view := _Points(machine, nest).as_view()) is not None:
+        return view
+    # Each step of the value, and each index, takes an array as large as the block.
+    result = np.empty(shape, nest.buffer.dtype.numpy)
+    for block in _blocks(shape):
+        result[block] = nest.buffer.dtype.round(_Points(machine, nest, block).result())
+    return result
+
+
+def _as_stored(access: Load, array: Array) -> Expr:
+    """The load in the array's own shape, if giving that the buffer's shape would copy all of it."""
+    if array.flags.c_contiguous or array.shape == access.buffer.shape:
+        return access
+    buffer = replace(access.buffer, shape=array.shape)
+    return Load(buffer, unravel(access.address, array.shape), access.guard, access.fill)
+
+
+def _blocks(shape: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:
+    """Cuts the leading axes until no piece has more than _BLOCK_POINTS."""
+    cut = next(d for d in range(len(shape)) if math.prod(shape[d + 1 :]) <= _BLOCK_POINTS)
+    step = _BLOCK_POINTS // math.prod(shape[cut + 1 :])
+    for outer in np.ndindex(shape[:cut]):
+        for start in range(0, shape[cut], step):
+            yield (*(slice(i, i + 1) for i in outer), slice(start, min(start + step, shape[cut])))
 
 
 class Machine:
@@ -96,7 +128,8 @@ class Machine:
             # NaN, so that an element read before it is written shows.
             poison = np.nan if buffer.dtype.is_float else 1
             self.memory[buffer.name] = np.full(shape, poison, buffer.dtype.numpy)
-        return self.memory[buffer.name].reshape(shape)
+        self.memory[buffer.name] = array = self.memory[buffer.name].reshape(shape)  # copies at most once
+        return array
 
     def execute(self, body: Iterable[Stmt]) -> None:
         for statement in body:
@@ -109,14 +142,35 @@ class Machine:
 
 
 class _Points:
-    """All points of one nest at once. Arrays have one dimension for each axis, and broadcast."""
+    """All points of one nest at once, or those in a block of its first axes.
 
-    def __init__(self, machine: Machine, nest: Nest) -> None:
+    Arrays have one dimension for each axis, and broadcast.
+    """
+
+    def __init__(self, machine: Machine, nest: Nest, block: tuple[slice, ...] = ()) -> None:
         self.machine = machine
         self.nest = nest
-        self.shape = machine.sizes(extents(nest.all_axes))
-        grid = np.ogrid[tuple(slice(size) for size in self.shape)] if self.shape else ()
-        self.values = machine.values | dict(zip(nest.all_axes, grid, strict=True))
+        whole = machine.sizes(extents(nest.all_axes[len(block) :]))
+        self.ranges = (*block, *(slice(0, size) for size in whole))
+        self.shape = tuple(part.stop - part.start for part in self.ranges)
+
+    @cached_property
+    def values(self) -> dict[Atom, Any]:
+        grid = np.ogrid[self.ranges] if self.ranges else ()
+        return self.machine.values | dict(zip(self.nest.all_axes, grid, strict=True))
+
+    def as_view(self) -> Array | None:
+        """What the nest stores, if that is only another view of what it loads."""
+        nest, node = self.nest, self.nest.value
+        if (
+            nest.over
+            or not isinstance(node, Load)
+            or node.guard
+            or node.buffer.dtype is not nest.buffer.dtype
+        ):
+            return None
+        view = self._strided(self.machine.view(node.buffer), node.indices)
+        return None if view is None else np.broadcast_to(view, self.shape)
 
     def store(self) -> None:
         nest, target = self.nest, self.machine.view(self.nest.buffer)
@@ -243,7 +297,7 @@ class _Points:
         if not indices or any(step is None for row in strides for step in row):
             return None
         steps = np.array([self.machine.sizes(s for s in row if s is not None) for row in strides], np.int64)
-        origin = self.machine.values | dict.fromkeys(axes, 0)
+        origin = self.machine.values | {a: part.start for a, part in zip(axes, self.ranges, strict=True)}
         first = np.array([evaluate(index, origin) for index in indices])
         reach = steps * (np.array(self.shape, np.int64) - 1)
         lowest, highest = first + reach.clip(max=0).sum(1), first + reach.clip(min=0).sum(1)

@@ -1,10 +1,13 @@
 """The interpreter against NumPy written out directly."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
 from doccc.errors import InputError
-from doccc.ir.interpreter import run
+from doccc.ir import interpreter
+from doccc.ir.interpreter import fold, run
 from doccc.ir.types import DType
 from tests.programs import program_of
 
@@ -12,9 +15,18 @@ X = np.random.default_rng(0).normal(size=(4, 6)).astype(np.float32)
 PADDED = np.pad(X, [(0, 0), (1, 1)])
 
 
+def with_ports(shape, body, x, dtype, x_shape=None):
+    source = f'x = input("x", {DType.of(x.dtype)}{x_shape or list(x.shape)})'
+    return program_of(f'{source}\ny = output("y", {dtype}[{shape}])\n{body}')
+
+
 def computed(shape, body, x=X, dtype="f32"):
-    header = f'x = input("x", {DType.of(x.dtype)}{list(x.shape)})\ny = output("y", {dtype}[{shape}])\n'
-    return run(program_of(header + body), [x])[0]
+    return run(with_ports(shape, body, x, dtype), [x])[0]
+
+
+def folded(shape, body, x, dtype="f32", x_shape=None):
+    (nest,) = with_ports(shape, body, x, dtype, x_shape).nests
+    return fold(nest, {"x": x})
 
 
 @pytest.mark.parametrize(
@@ -40,9 +52,33 @@ def computed(shape, body, x=X, dtype="f32"):
         ),
     ],
 )
-def test_a_nest_means_what_numpy_computes(loops, value, expected):
-    actual = computed(", ".join(map(str, expected.shape)), f"for {loops}:\n  y[i, j] = {value}")
-    np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-6)
+def test_a_nest_means_what_numpy_computes_whole_and_in_blocks(loops, value, expected, monkeypatch):
+    shape, body = ", ".join(map(str, expected.shape)), f"for {loops}:\n  y[i, j] = {value}"
+    np.testing.assert_allclose(computed(shape, body), expected, rtol=1e-5, atol=1e-6)
+    for points in (1, 5, 18):
+        monkeypatch.setattr(interpreter, "_BLOCK_POINTS", points)
+        np.testing.assert_allclose(folded(shape, body, X), expected, rtol=1e-5, atol=1e-6)
+
+
+def test_a_large_fold_takes_little_more_memory_than_its_result(monkeypatch):
+    monkeypatch.setattr(interpreter, "_BLOCK_POINTS", 1 << 12)
+    x = np.random.default_rng(0).random((1000, 1001), np.float32).T
+    body = """for p, k, c in grid(16, 1001, 64):
+        y[p, k, c] = x[k * 1000 + p * 64 + c] if p * 64 + c < 1000 else 0.0"""
+    tracemalloc.start()
+    try:
+        packed = folded("16, 1001, 64", body, x, x_shape=[x.size])
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_array_equal(packed, np.pad(x, [(0, 0), (0, 24)]).reshape(1001, 16, 64).swapaxes(0, 1))
+    assert peak < 1.2 * packed.nbytes
+
+
+def test_a_large_change_of_view_copies_nothing():
+    x = np.zeros((1100, 1000), np.float16)
+    view = folded("1000, 1100", "for i, j in grid(1000, 1100):\n  y[i, j] = x[j, i]", x, "f16")
+    assert np.shares_memory(view, x)
 
 
 def test_loops_with_guarded_tails_accumulate():
