@@ -6,6 +6,7 @@ import onnx
 import doccc
 
 WIDTH, ENTRIES, LARGEST_BATCH = 64, 5, 200
+DIMS = {"batch": (0, LARGEST_BATCH)}
 
 _random = np.random.default_rng(0)
 _WEIGHTS = {
@@ -20,11 +21,15 @@ _TEXT = f"""<ir_version: 10, opset_import: ["": 20]>
     }}"""
 
 
-def compile_layers(output, **options):
+def layers_model():
     model = onnx.parser.parse_model(_TEXT)
     constants = _WEIGHTS | {"table": _TABLE}
     model.graph.initializer.extend(onnx.numpy_helper.from_array(a, name) for name, a in constants.items())
-    doccc.compile(model, output=output, dims={"batch": (0, LARGEST_BATCH)}, **options).close()
+    return model
+
+
+def compile_layers(output, **options):
+    doccc.compile(layers_model(), output=output, dims=DIMS, **options).close()
     return output
 
 

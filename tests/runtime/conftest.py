@@ -1,6 +1,9 @@
 import pytest
 
 import doccc
+from tests.backend_cuda.conftest import cuda_device  # noqa: F401
+from tests.compiled.conftest import target  # noqa: F401
+from tests.layers import compile_layers
 from tests.toy import build_toy
 
 
@@ -13,3 +16,9 @@ def library(tmp_path_factory):
 def model(library):
     with doccc.load(library) as model:
         yield model
+
+
+@pytest.fixture(scope="module")
+def layers(target, tmp_path_factory):  # noqa: F811
+    """The path of a compiled library, for each target."""
+    return compile_layers(tmp_path_factory.mktemp(target) / "layers.so", target=target)

@@ -35,7 +35,7 @@ def element(scope: Scope, buffer: Buffer, indices: tuple[Index, ...]) -> str:
 
 
 def widened(text: str, stored: DType) -> str:
-    return text if stored is stored.value_type else f"doccc::widen({text})"
+    return text if stored is stored.value_type and stored is not DType.BOOL else f"doccc::widen({text})"
 
 
 def narrowed(text: str, stored: DType) -> str:

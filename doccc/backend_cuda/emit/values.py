@@ -12,8 +12,8 @@ from doccc.codegen.c_index import c_guard, c_index
 from doccc.codegen.c_text import C_TYPES, Writer, c_call, c_const
 from doccc.ir.addressing import Guard, guard_of, is_multiple, stride
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load, const
-from doccc.ir.index import Axis, Dim, Index, axes_of, substitute
-from doccc.ir.operations import Op
+from doccc.ir.index import Axis, Dim, Index, axes_of, is_nonnegative, substitute
+from doccc.ir.operations import Op, can_fault
 from doccc.ir.traversal import indices_in, postorder
 from doccc.ir.types import DType
 
@@ -133,11 +133,14 @@ class Values:
                 element = f"doccc::widen({node.buffer.name}[{context.index(node.address)}])"
                 return self._if(node.guard + self._guard, element, node.fill)
             case Gather():
-                position = f"doccc::checked({operands[0]}, {context.index(node.limit)}, fault)"
+                limit = context.index(node.limit)
+                position = f"doccc::checked({operands[0]}, {limit}, fault)"
                 address = f"{context.index(node.indices[0])} + {position} * ({context.index(node.step)})"
-                return self._if(
-                    self._guard, f"doccc::widen({node.buffer.name}[{address}])", const(0, node.dtype)
-                )
+                element = f"doccc::widen({node.buffer.name}[{address}])"
+                if not is_nonnegative(node.limit - 1):  # an empty table has no element for a bad index
+                    refusal = f"{C_TYPES[node.dtype]}(doccc::checked(0, 0, fault))"
+                    element = f"({limit} > 0 ? {element} : {refusal})"
+                return self._if(self._guard, element, const(0, node.dtype))
         assert isinstance(node, Apply)
         call = c_call(node, operands)
         if context.quick and node.op in _QUICK and node.dtype is DType.F32:
@@ -161,7 +164,7 @@ class Values:
 def _needs_guard(node: Expr) -> bool:
     """Whether the node reads memory or may fault."""
     if isinstance(node, Apply):
-        return node.op in (Op.DIV, Op.REM) and node.dtype.is_integer
+        return can_fault(node.op, node.dtype)
     return isinstance(node, Load | Gather) and not node.buffer.is_private
 
 

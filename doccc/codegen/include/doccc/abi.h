@@ -17,7 +17,7 @@ enum doccc_status {
   DOCCC_DEVICE_ERROR = 5        /* the driver or the system failed */
 };
 
-/* Numbered as in ONNX's TensorProto. A bool is one byte, 0 or 1. */
+/* Numbered as in ONNX's TensorProto. A bool is one byte, and is true unless it is 0. */
 enum doccc_dtype {
   DOCCC_FLOAT32 = 1,
   DOCCC_UINT8 = 2,

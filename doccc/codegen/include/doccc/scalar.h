@@ -23,6 +23,9 @@ struct tf32 {
   float value;
 };
 
+// A caller's bool may be any byte, and C++ gives a meaning to only two.
+DOCCC_INLINE bool widen(const bool& x) { return reinterpret_cast<const uint8_t&>(x) != 0; }
+
 template <class T>
 constexpr bool is_float = T(0.5) != T(0) && T(0.5) != T(1);
 template <class T>
@@ -130,6 +133,11 @@ DOCCC_INLINE T div(T a, T b, int* fault) {
 template <class T>
 DOCCC_INLINE T rem(T a, T b, int* fault) {
   return sub(a, mul(div(a, b, fault), b));
+}
+
+DOCCC_INLINE int64_t same_size(int64_t a, int64_t b, int* fault) {
+  if (a != b) raise_fault(fault, DOCCC_FAULT_SIZES);
+  return a;
 }
 
 // A gather's position, or zero and a fault.

@@ -137,6 +137,7 @@ def _reduce(node: Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
 @translates("ArgMax", "ArgMin")
 def _arg_extreme(node: Node, x: Tensor) -> Tensor:
     op = Op.MAX if node.operator == "ArgMax" else Op.MIN
+    x = views.never_empty(x, node.get("axis"))
     return reductions.arg_extreme(
         op, x, node.get("axis"), node.get("keepdims"), node.get("select_last_index")
     )

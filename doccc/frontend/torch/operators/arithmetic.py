@@ -197,10 +197,9 @@ def _mean(call: Call, x: Tensor, dims: Any = None, keep: bool = False) -> Tensor
 @translates("argmax argmin")
 def _arg_extreme(call: Call, x: Tensor, dim: int | None, keep: bool) -> Tensor:
     if dim is not None and x.rank:
-        return reductions.arg_extreme(_COMBINERS[call.operator], x, dim, keep)
-    return views.reshape(
-        reductions.arg_extreme(_COMBINERS[call.operator], views.flatten(x), 0), [1] * x.rank * keep
-    )
+        return reductions.arg_extreme(_COMBINERS[call.operator], views.never_empty(x, dim), dim, keep)
+    flat = views.never_empty(views.flatten(x), 0)
+    return views.reshape(reductions.arg_extreme(_COMBINERS[call.operator], flat, 0), [1] * x.rank * keep)
 
 
 @translates("max.dim min.dim")

@@ -1,0 +1,95 @@
+"""Data that would make compiled code trap or stray, on both targets."""
+
+import numpy as np
+import pytest
+
+import doccc
+from tests.frontend.support import assert_same, draw, onnx_runtime, parse
+from tests.runtime.faults import (
+    DIVISORS,
+    INDICES,
+    WIDTH,
+    check_faults,
+    compile_faults,
+    good_inputs,
+    spoiled,
+)
+
+
+@pytest.fixture(scope="module")
+def model(target, tmp_path_factory):
+    with doccc.load(compile_faults(tmp_path_factory.mktemp("faults") / "faults.so", target=target)) as model:
+        yield model
+
+
+def assert_faults_and_recovers(model, inputs, message):
+    with pytest.raises(doccc.InputError, match=message):
+        model.run(inputs)
+    good = good_inputs()
+    check_faults(model.run(good).values(), good)
+
+
+@pytest.mark.parametrize("name", INDICES)
+def test_an_index_out_of_range_is_an_error(model, name):
+    size = {"narrow": 9, "point": WIDTH}.get(name, 7)
+    limits = np.iinfo(good_inputs()[name].dtype)
+    for value in (size, -size - 1, limits.max, limits.min, min(1 << 32, limits.max)):
+        assert_faults_and_recovers(model, spoiled(name, value), "index is out of range")
+
+
+def test_no_index_is_in_the_range_of_an_empty_table(model):
+    inputs = good_inputs() | {"open_table": np.zeros((0, WIDTH), np.float32)}
+    assert_faults_and_recovers(model, inputs, "index is out of range")
+
+
+@pytest.mark.parametrize("name", DIVISORS)
+def test_integer_division_by_zero_is_an_error(model, name):
+    assert_faults_and_recovers(model, spoiled(name, 0), "integer division by zero")
+
+
+@pytest.mark.parametrize("lowest", [-(1 << 31), -(1 << 63)])
+def test_the_lowest_integer_over_minus_one_wraps(model, lowest):
+    inputs = spoiled("dividend", lowest)
+    inputs["by32"][-1] = inputs["by64"][-1] = -1
+    inputs["dividend"][:-1] = 0
+    outputs = model.run(inputs)
+    assert (outputs["r32"][-1], outputs["total"].item()) == (0, lowest if lowest == -(1 << 63) else 0)
+
+
+NEED_AN_ELEMENT = {
+    "wide": "Gather(wide, first)",
+    "edge": 'Pad <mode = "edge"> (edge, pads)',
+    "wrap": 'Pad <mode = "wrap"> (wrap, pads)',
+    "reflect": 'Pad <mode = "reflect"> (reflect, pads)',
+    "nearest": "Resize(nearest, , , sizes)",
+    "linear": 'Resize <mode = "linear"> (linear, , , sizes)',
+    "largest": "ArgMax(largest)",
+}
+
+
+def test_an_operator_that_needs_an_element_refuses_an_axis_that_is_empty_at_run_time(target):
+    widths = dict.fromkeys(NEED_AN_ELEMENT, 4) | {"wide": 100_000}  # beyond the end of any workspace
+    ports = ", ".join(f"float[{name}_rows, {width}] {name}" for name, width in widths.items())
+    graph = parse(f"""({ports}) => ({", ".join(f"{name}_y" for name in widths)}) {{
+        first = Constant <value_ints = [0]> ()
+        pads = Constant <value_ints = [2, 0, 1, 0]> ()
+        sizes = Constant <value_ints = [6, 4]> ()
+        {" ".join(f"{name}_y = {node}" for name, node in NEED_AN_ELEMENT.items())}
+    }}""")
+    dims = {f"{name}_rows": (0, 5) for name in widths}
+    inputs = dict(zip(widths, draw(graph, **dict.fromkeys(dims, 3)), strict=True))
+    with doccc.compile(graph, target=target, dims=dims) as model:
+        for name, array in inputs.items():
+            with pytest.raises(doccc.InputError, match="index is out of range"):
+                model.run(inputs | {name: array[:0]})
+        assert_same(model(*inputs.values()), onnx_runtime(graph, inputs.values()))
+
+
+def test_any_byte_but_zero_is_true(target):
+    graph = parse("""(bool[48] x, float[2] table) => (inverse, number, chosen, found) {
+        inverse = Not(x) number = Cast <to = 7> (x) chosen = Gather(table, number) found = NonZero(x)
+    }""")
+    x, table = np.uint8([0, 1, 2, 255] * 12), np.float32([3, 4])
+    with doccc.compile(graph, target=target) as model:
+        outputs, expected = model(x.view(bool), table), onnx_runtime(graph, [x != 0, table])
+    assert [y.tobytes() for y in outputs] == [y.tobytes() for y in expected]
