@@ -64,7 +64,7 @@ int {name}_run({name}_context* context, const void* const* inputs, void* const* 
 }}
 int {name}_synchronize({name}_context* context) {{ return doccc::entry::synchronize(context); }}
 void {name}_destroy({name}_context* context) {{ doccc::entry::destroy(context); }}
-const char* {name}_last_error(void) {{ return doccc::last_error; }}
+const char* {name}_last_error(void) {{ return doccc::last_error(); }}
 const doccc_signature* {name}_signature(void) {{ return &doccc::signature; }}
 int {name}_output_shape(const int64_t* dims, int output, int64_t* shape) {{
   int64_t checked[{dim_count} + 1];

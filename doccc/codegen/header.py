@@ -1,6 +1,7 @@
 """What a library tells its callers: the signature in its ELF section, and the C99 header."""
 
 from collections.abc import Sequence
+from typing import cast
 
 from doccc.codegen.formulas import formula_of
 from doccc.codegen.names import c_string
@@ -8,7 +9,7 @@ from doccc.codegen.toolchain import INCLUDE
 from doccc.ir.index import Index, Symbolic, upper
 from doccc.ir.program import Port, Signature
 from doccc.options import TargetName
-from doccc.runtime.metadata import ABI_VERSION, DimRecord, SignatureRecord, TensorRecord
+from doccc.runtime.metadata import ABI_VERSION, DimRecord, DTypeName, SignatureRecord, TensorRecord
 
 _HEADER = """\
 /* A model compiled by doccc for {target}.
@@ -70,7 +71,8 @@ def describe(
 
     def tensor(port: Port) -> TensorRecord:
         is_bounded = any(map(signature.is_found, port.shape))
-        return TensorRecord(port.name, tuple(map(size, port.shape)), port.dtype.numpy.name, is_bounded)
+        dtype = cast(DTypeName, port.dtype.numpy.name)
+        return TensorRecord(port.name, tuple(map(size, port.shape)), dtype, is_bounded)
 
     return SignatureRecord(
         abi_version=ABI_VERSION,

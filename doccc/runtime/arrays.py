@@ -4,21 +4,20 @@ import sys
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import Any
+from typing import Any, get_args
 
 import ml_dtypes
 import numpy as np
+
+from doccc.runtime.metadata import DTypeName
 
 # Where an array lies is a GPU's ordinal, or one of these.
 HOST = -1
 ELSEWHERE = -2
 
-_NAMES = (
-    *("bool", "float16", "float32", "float64"),
-    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-)
-NUMPY_DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in _NAMES}
-NUMPY_DTYPES["bfloat16"] = np.dtype(ml_dtypes.bfloat16)
+NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
+    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in get_args(DTypeName)
+}
 
 
 class Framework(ABC):
@@ -38,9 +37,6 @@ class Framework(ABC):
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Any: ...
-
-    def is_writable(self, array: Any) -> bool:
-        return True
 
 
 class GpuFramework(Framework):
@@ -71,9 +67,6 @@ class NumPy(Framework):
     def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Any:
         return np.empty(shape, self.dtypes[dtype])
 
-    def is_writable(self, array: Any) -> bool:
-        return bool(array.flags.writeable)
-
 
 class Torch(GpuFramework):
     def __init__(self, torch: Any) -> None:
@@ -85,6 +78,8 @@ class Torch(GpuFramework):
         return array.get_device() if array.is_cuda else HOST if array.is_cpu else ELSEWHERE
 
     def address(self, array: Any) -> int | None:
+        if array.is_nested:
+            raise RuntimeError("it is a nested tensor")
         # A tensor with the "neg" bit set holds the negations of its values.
         if array.layout is not self._torch.strided or not array.is_contiguous() or array.is_neg():
             return None

@@ -1,6 +1,7 @@
 """The little that Python itself asks of NVIDIA's driver."""
 
 import ctypes
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -47,10 +48,15 @@ def _describe(cuda: ctypes.CDLL, ordinal: int) -> Gpu:
     return Gpu(name.value.decode(errors="replace"), (major.value, minor.value))
 
 
+_first_user = cache(os.getpid)
+
+
 def current_device() -> int:
     """The ordinal of the GPU that this thread is using, or else the first's."""
     device, context = ctypes.c_int(), ctypes.c_void_p()
     cuda = driver()
+    if _first_user() != os.getpid():
+        return 0  # the child of a fork must not call the driver, and the library will tell it so
     # Asking for the device with no context would be an error in the eyes of compute-sanitizer.
     if cuda and cuda.cuCtxGetCurrent(ctypes.byref(context)) == 0 and context:
         cuda.cuCtxGetDevice(ctypes.byref(device))

@@ -2,15 +2,16 @@
 
 import os
 import platform
-import threading
 import weakref
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import cffi
 
 from doccc.errors import DeviceError, Error, InputError
+from doccc.runtime.forks import Locking
 from doccc.runtime.metadata import Metadata
 
 # These mirror abi.h and entry.h, with addresses as integers so that a call needs no casts.
@@ -33,6 +34,7 @@ ffi.cdef("""
     const char *dlerror(void);
 """)
 _loader: Any = ffi.dlopen("libdl.so.2")
+_dlerror = _loader.dlerror  # looking it up would clear the message that it is asked for
 
 _PRIVATE_VERSION = 2
 _CALLERS_FAULT = (1, 2)  # DOCCC_INVALID_ARGUMENT and DOCCC_INVALID_DATA
@@ -73,10 +75,11 @@ class Library:
         return ffi.cast(c_type, address)
 
 
-class Context:
+class Context(Locking):
     """One context of a library. It serves one call at a time, and is destroyed with its last reference."""
 
     def __init__(self, library: Library, threads: int, device: int) -> None:
+        super().__init__()  # any thread may synchronize, while another makes a call
         options = ffi.new("doccc_options *", (ffi.sizeof("doccc_options"), threads, device))
         created = ffi.new("void **")
         if status := library.create(created, options):
@@ -91,12 +94,11 @@ class Context:
         self._shape_table = ffi.new("int64_t *[]", self._shapes) if any(self._shapes) else ffi.NULL
         fields = {"size": ffi.sizeof("doccc_call"), "output_shapes": self._shape_table}
         self._call: Any = ffi.new("doccc_call *", fields)
-        self._turn = threading.Lock()  # any thread may synchronize, while another makes a call
         # Not at exit, when another thread may still be inside a call.
         weakref.finalize(self, _destroy, library, self._handle).atexit = False
 
     def run(self, inputs: Sequence[int], outputs: Sequence[int], dims: Any, stream: int, host: bool) -> None:
-        with self._turn:
+        with self._lock:
             status = self._library.run(self._handle, inputs, outputs, self._describe(dims, stream, host))
         if status:
             raise self._library.error(status)
@@ -111,7 +113,7 @@ class Context:
         table = self._private_table()
         seconds = ffi.new("double[]", table.region_count)
         call = self._describe(dims, stream, host)
-        with self._turn:
+        with self._lock:
             status = table.time_regions(self._handle, inputs, outputs, call, repeats, seconds)
         if status:
             raise self._library.error(status)
@@ -121,13 +123,13 @@ class Context:
         self, inputs: Sequence[int], outputs: Sequence[int], dims: Any, stream: int, host: bool, request: Any
     ) -> None:
         table = self._private_table()
-        with self._turn:
+        with self._lock:
             status = table.peek(self._handle, inputs, outputs, self._describe(dims, stream, host), request)
         if status:
             raise self._library.error(status)
 
     def synchronize(self) -> None:
-        with self._turn:
+        with self._lock:
             status = self._library.synchronize(self._handle)
         if status:
             raise self._library.error(status)
@@ -156,14 +158,30 @@ def _open(metadata: Metadata) -> Any:
     # dlopen answers a name that it has seen with the library that it loaded then, even if the file has
     # been rebuilt since. Spelling the inode into the name, in steps that go nowhere, tells the two apart.
     detour = "".join("./" if bit == "1" else "/" for bit in f"{metadata.inode:b}")
-    handle = _loader.dlopen(os.fsencode(f"{path.parent}/{detour}{path.name}"), os.RTLD_NOW | os.RTLD_LOCAL)
-    if not handle:
-        raise DeviceError(f"cannot load {path}: {_text(_loader.dlerror()).replace(f'/{detour}', '/')}")
+    with _plain_name(path) as plain:
+        name = f"{plain.parent}/{detour}{plain.name}"
+        handle = _loader.dlopen(os.fsencode(name), os.RTLD_NOW | os.RTLD_LOCAL)
+        if not handle:
+            raise DeviceError(f"cannot load {path}: {_text(_dlerror()).removeprefix(f'{name}: ')}")
     with suppress(OSError):
         if path.stat().st_ino == metadata.inode:
             return handle
     _loader.dlclose(handle)
     raise InputError(f"{path} was replaced while it was being loaded: load it again")
+
+
+@contextmanager
+def _plain_name(path: Path) -> Iterator[Path]:
+    """dlopen expands $ORIGIN, $LIB and $PLATFORM, and would then load a file that was never checked."""
+    if "$" not in str(path):
+        yield path
+        return
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    with file:
+        yield Path(f"/proc/self/fd/{file.fileno()}")
 
 
 def _text(pointer: Any) -> str:

@@ -1,9 +1,10 @@
 """What a library says about itself in its ELF sections: its signature, its report and its appendix."""
 
 import os
+import stat
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 
@@ -15,6 +16,13 @@ ABI_VERSION = 1
 SIGNATURE_SECTION = ".doccc.signature"
 REPORT_SECTION = ".doccc.report"
 APPENDIX_SECTION = ".doccc.appendix"
+
+DTypeName: TypeAlias = Literal[
+    "bool",
+    "float16", "bfloat16", "float32", "float64",
+    "int8", "int16", "int32", "int64",
+    "uint8", "uint16", "uint32", "uint64",
+]  # fmt: skip
 
 
 class DimRecord(msgspec.Struct, frozen=True):
@@ -28,7 +36,7 @@ class TensorRecord(msgspec.Struct, frozen=True, omit_defaults=True):
 
     name: str
     shape: tuple[int | str, ...]
-    dtype: str
+    dtype: DTypeName
     is_bounded: bool = False  # the data decide a size, which reads `at most N`
 
 
@@ -67,11 +75,15 @@ class Metadata:
 def read_metadata(path: Path) -> Metadata:
     """Read a library's sections, running none of its code. Any file but a whole doccc library is refused."""
     try:
+        if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
+            raise InputError(f"{path} is not a shared library")
         with path.open("rb") as file:
             inode = os.fstat(file.fileno()).st_ino
             sections = read_sections(file, ".doccc.")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise InputError(f"cannot read {str(path)!r}: {error}") from error
     if SIGNATURE_SECTION not in sections or REPORT_SECTION not in sections:
         raise InputError(f"{path} is not a library that doccc compiled")
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ import numpy as np
 from doccc.errors import DeviceError, InputError
 from doccc.runtime import gpu
 from doccc.runtime.arrays import HOST, NUMPY_DTYPES
+from doccc.runtime.forks import Locking
 from doccc.runtime.library import Context, Library, ffi
 from doccc.runtime.metadata import TensorRecord, read_metadata
 from doccc.runtime.scratch import Scratch
@@ -44,12 +44,13 @@ def load(path: str | os.PathLike[str], *, threads: int | None = None, device: ob
     return model
 
 
-class Model:
+class Model(Locking):
     """A compiled model, from `doccc.load` or `doccc.compile`. Several threads may call it at once."""
 
     def __init__(
         self, path: Path, *, threads: int | None = None, device: object = None, scratch: Scratch | None = None
     ) -> None:
+        super().__init__()
         self._metadata = read_metadata(path)
         signature = self._metadata.signature
         self.path = self._metadata.path
@@ -61,7 +62,6 @@ class Model:
         self._threads = _check_threads(threads)
         self._device = _check_device(device, self.target)
         self._scratch = scratch
-        self._binding = threading.Lock()
         self._session: Session | None = None
         self._closed = False
         # Mapping the file now keeps this model whole if the path is rebuilt before the first call. A library
@@ -99,7 +99,7 @@ class Model:
 
     def close(self) -> None:
         """Free the library and its memory, as soon as the calls under way have returned."""
-        with self._binding:
+        with self._lock:
             self._closed = True
             self._session = self._library = self._scratch = None
 
@@ -140,7 +140,7 @@ class Model:
 
     def _bind(self, inputs: Sequence[Any]) -> Session:
         """Take hold of the device: the chosen one, or else the one that `inputs` are on."""
-        with self._binding:
+        with self._lock:
             if self._closed:
                 raise InputError(f"the model {self.path} is closed")
             if self._session is None:

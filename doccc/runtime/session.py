@@ -84,13 +84,19 @@ class Session:
     ) -> Sequence[Any]:
         if len(inputs) != len(self._inputs):
             raise InputError(_wrong_count("input", self._inputs, len(inputs)))
-        copies: list[Any] = []  # keeps them alive until the call has been made
-        shapes, sources = [], []
+        shapes = []
+        sources: list[Any] = []  # None for an input that must be copied, once its shape is known to be right
+        for tensor, array in zip(self._inputs, inputs, strict=True):
+            place, address = self._check("input", tensor, array)
+            sources.append(address if place == device else None)
+            shapes.append(array.shape)
+        dims, output_shapes = self._resolve(*shapes)
         try:
-            for tensor, array in zip(self._inputs, inputs, strict=True):
-                sources.append(self._input_address(tensor, array, framework, device, copies))
-                shapes.append(array.shape)
-            dims, output_shapes = self._resolve(*shapes)
+            copies = []  # keeps them alive until the call has been made
+            while None in sources:
+                position = sources.index(None)
+                copy, sources[position] = _copy(inputs[position], framework, device)
+                copies.append(copy)
             if out is None:
                 out, targets = self._allocate(output_shapes, framework, device)
             else:
@@ -115,7 +121,8 @@ class Session:
         except IndexError:
             return None
 
-    def _check(self, role: str, tensor: TensorRecord, array: Any) -> tuple[Framework, int]:
+    def _check(self, role: str, tensor: TensorRecord, array: Any) -> tuple[int, int | None]:
+        """The array's device, and its address if a kernel can use it as it is."""
         framework = framework_of(array.__class__)
         if framework is None:
             kind = type(array).__name__
@@ -128,22 +135,10 @@ class Session:
             raise InputError(
                 f"{role} {tensor.name!r} is on {place}, but the model is on {_spell_device(self._device)}"
             )
-        return framework, device
-
-    def _input_address(
-        self, tensor: TensorRecord, array: Any, caller: Framework, device: int, copies: list[Any]
-    ) -> int:
-        framework, place = self._check("input", tensor, array)
-        address = framework.address(array)
-        if address is None:
-            copies.append(array := framework.dense_copy(array))
-            address = _fresh_address(framework, array)
-        if place != device:
-            assert isinstance(caller, GpuFramework)
-            data: Any = ffi.buffer(ffi.cast("char *", address), array.nbytes)
-            copies.append(array := caller.upload(np.frombuffer(data, np.uint8), device))
-            address = _fresh_address(caller, array)
-        return address
+        try:
+            return device, framework.address(array)
+        except RuntimeError as error:  # as for a nested tensor, or one inside torch.vmap
+            raise InputError(f"{role} {tensor.name!r} is not a plain array: {error}") from error
 
     def _allocate(
         self, shapes: list[Shape], framework: Framework, device: int
@@ -159,7 +154,7 @@ class Session:
             raise InputError(_wrong_count("output", self._outputs, len(out)))
         addresses = []
         for tensor, array, shape in zip(self._outputs, out, shapes, strict=True):
-            framework, place = self._check("output", tensor, array)
+            place, address = self._check("output", tensor, array)
             if place != device:
                 raise InputError(f"output {tensor.name!r} is on the CPU, but other arrays are on a GPU")
             if array.shape != shape:
@@ -167,11 +162,25 @@ class Session:
                     f"output {tensor.name!r} has shape {spell_shape(array.shape)}, "
                     f"but must have {spell_shape(shape)}"
                 )
-            address = framework.address(array)
-            if address is None or not framework.is_writable(array):
+            if address is None or (isinstance(array, np.ndarray) and not array.flags.writeable):
                 raise InputError(f"output {tensor.name!r} must be contiguous, aligned and writable")
             addresses.append(address)
         return addresses
+
+
+def _copy(array: Any, caller: Framework, device: int) -> tuple[Any, int]:
+    """A dense copy on the call's device, and its address."""
+    framework = framework_of(array.__class__)
+    assert framework is not None
+    if framework.address(array) is None:
+        array = framework.dense_copy(array)
+    address = _fresh_address(framework, array)
+    if framework.device(array) == device:
+        return array, address
+    assert isinstance(caller, GpuFramework)
+    data: Any = ffi.buffer(ffi.cast("char *", address), array.nbytes)
+    uploaded = caller.upload(np.frombuffer(data, np.uint8), device)
+    return uploaded, _fresh_address(caller, uploaded)
 
 
 def _filled_part(array: Any, shape: Shape | None) -> Any:

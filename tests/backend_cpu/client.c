@@ -21,7 +21,7 @@ int main(int count, char **arguments) {
   for (int i = 0; i < signature->output_count; ++i) outputs[i] = malloc(bytes_of(signature->outputs[i]));
 
   /* One context for each argument, all alive together and called in turn. */
-  model_context *contexts[8];
+  model_context *contexts[8] = {0};
   int status = DOCCC_OK;
   for (int i = 1; i < count && status == DOCCC_OK; ++i) {
     doccc_options options = DOCCC_OPTIONS_INIT;
@@ -31,11 +31,11 @@ int main(int count, char **arguments) {
       status = model_run(contexts[j], (const void *const *)inputs, outputs, NULL);
     }
   }
+  for (int i = 1; i < count; ++i) model_destroy(contexts[i]);
   if (status != DOCCC_OK) {
     fprintf(stderr, "%s\n", model_last_error());
     return status;
   }
-  for (int i = 1; i < count; ++i) model_destroy(contexts[i]);
   for (int i = 0; i < signature->output_count; ++i) {
     fwrite(outputs[i], 1, bytes_of(signature->outputs[i]), stdout);
   }

@@ -6,16 +6,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import doccc
 from doccc.backend_cpu.backend import INCLUDE
 from doccc.codegen import toolchain
-from tests.backend_cpu.cases import FILTERS, SAMPLE
-from tests.backend_cpu.support import build_client, on_x86, outputs_of, run_client
-from tests.backend_cuda.cases import combined, errors_over
-from tests.layers import ENTRIES, check_layers, compile_layers, layer_inputs
+from tests.backend_cpu.cases import SAMPLE
+from tests.backend_cuda.cases import combined
+from tests.layers import check_layers, compile_layers, layer_inputs
 
 
 @pytest.fixture(scope="module")
@@ -131,32 +129,8 @@ def test_a_forked_child_starts_a_team_of_its_own(path):
         assert not threads_started_by(model)
 
 
-def test_a_fault_is_reported_and_the_next_call_works(path):
-    with doccc.load(path, threads=2) as model:
-        x, at = layer_inputs()
-        with pytest.raises(doccc.InputError, match="index"):
-            model(x, np.where(np.arange(len(at)) == 9, ENTRIES, at))
-        check_layers(model(x, at), x, at)
-
-
 def test_timing_gives_each_region_a_time(path):
     with doccc.load(path) as model:
         seconds = model._time_regions(*layer_inputs(), repeats=2)
         assert len(seconds) == len(model.report["regions"])
         assert min(seconds) > 0
-
-
-@on_x86
-@pytest.mark.parametrize(
-    ("sanitizers", "cases"),
-    [("address,undefined -fno-sanitize-address-use-after-scope", SAMPLE), ("thread", FILTERS)],
-)
-def test_kernels_and_the_team_are_clean_under_sanitizers(tmp_path, monkeypatch, sanitizers, cases):
-    """With AVX2, since the sanitizers cannot see into AVX-512's masked accesses."""
-    flags = f"-fsanitize={sanitizers} -fno-sanitize-recover=all"
-    monkeypatch.setenv("CXX", f"g++ {flags}")
-    model, inputs, answers = combined(cases)
-    client = build_client(tmp_path, model, ["gcc", *flags.split()], archs=("x86-64-v3",))
-    result = run_client([client, "4", "2", "7"], inputs)
-
-    assert not errors_over(1e-5, outputs_of(result, answers), answers)

@@ -1,6 +1,7 @@
 """Calls with NumPy and torch arrays, good and bad."""
 
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import doccc
-from tests.toy import REPORT, check_toy, toy_inputs
+from tests.toy import REPORT, SOURCE, build_toy, check_toy, toy_inputs
 
 X, INDEX = toy_inputs()
 
@@ -120,6 +121,9 @@ def test_run_goes_by_name(model):
             toy_inputs(65537),
             "input 'x' has shape (65537, 3), but the library was built for batch in 0..65536",
         ),
+        ((np.broadcast_to(X[0], (1 << 50, 3)), INDEX), "built for batch in 0..65536"),
+        ((X, INDEX, X), "but got 3"),
+        ((None, INDEX), "not NoneType"),
         ((torch.empty(4, 3, device="meta"), INDEX), "input 'x' is on meta, but the model is on the CPU"),
         ((X, INDEX + 3), "index is out of range"),
     ],
@@ -128,6 +132,16 @@ def test_a_bad_input_is_named_and_the_model_goes_on(model, inputs, message):
     with pytest.raises(doccc.InputError, match=re.escape(message)):
         model(*inputs)
     check_toy(model(X, INDEX), X, INDEX)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_tensor_with_no_plain_memory_is_named(model):
+    x = torch.from_numpy(X)
+    for layout in (torch.strided, torch.jagged):
+        with pytest.raises(doccc.InputError, match="input 'x' is not a plain array"):
+            model(torch.nested.nested_tensor(list(x), layout=layout), INDEX)
+    with pytest.raises(doccc.InputError, match="input 'x' is not a plain array"):
+        torch.vmap(lambda item: model(item, INDEX))(x[None])
 
 
 @pytest.mark.parametrize(
@@ -144,6 +158,35 @@ def test_a_bad_input_is_named_and_the_model_goes_on(model, inputs, message):
 def test_a_bad_out_is_named(model, scaled, message):
     with pytest.raises(doccc.InputError, match=re.escape(message)):
         model(X, INDEX, out=(scaled, *fresh_outputs()[1:]))
+
+
+def test_out_may_touch_an_input_but_share_no_byte_with_it(model):
+    memory = np.tile(X.reshape(-1), 2)
+    x, others = memory[:12].reshape(4, 3), fresh_outputs()[1:]
+    with pytest.raises(doccc.InputError, match="output 'scaled' overlaps input 'x'"):
+        model(x, INDEX, out=(memory[11:23].reshape(4, 3), *others))
+    np.testing.assert_array_equal(x, X)
+    check_toy(model(x, INDEX, out=(memory[12:].reshape(4, 3), *others)), X, INDEX)
+
+
+def test_out_may_overlap_an_input_that_is_copied(model):
+    memory = X[::-1].copy()
+    check_toy(model(memory[::-1], INDEX, out=(memory, *fresh_outputs()[1:])), X, INDEX)
+
+
+def test_a_call_releases_the_gil(tmp_path):
+    """The engine writes an output, and then waits until this thread has answered through an input."""
+    waiting = """*static_cast<volatile int64_t*>(call.outputs[2]) = -7;
+        for (int i = 0; i < 20000 && *static_cast<const volatile int64_t*>(index) < 0; ++i) usleep(1000);"""
+    source = "#include <unistd.h>\n" + SOURCE.replace("int fault = 0;", f"{waiting} int fault = 0;")
+    index, out = np.full_like(INDEX, -1), [np.zeros_like(y) for y in fresh_outputs()]
+    with doccc.load(build_toy(tmp_path / "toy.so", source=source)) as model, ThreadPoolExecutor(1) as pool:
+        call = pool.submit(model, X, index, out=out)
+        while out[2][0] != -7 and not call.done():
+            time.sleep(0.001)
+        index[1:] = INDEX[1:]
+        index[0] = INDEX[0]
+        check_toy(call.result(), X, INDEX)
 
 
 def test_threads_may_call_at_once(model):

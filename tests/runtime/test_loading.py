@@ -1,7 +1,10 @@
 """A library's life: refusing, loading, loading again, pickling and closing."""
 
-import multiprocessing
+import os
 import pickle
+import platform
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -38,31 +41,12 @@ def test_the_last_close_unloads_the_library(tmp_path):
     assert not is_mapped(path)
 
 
-def test_many_loads_leave_no_files_or_mappings_behind(library):
-    def held():
-        return len(list(Path("/proc/self/fd").iterdir())), Path("/proc/self/maps").read_text().count("toy.so")
-
-    before = held()
-    for _ in range(200):
-        doccc.load(library)(*INPUTS)
-    assert all(now <= then for now, then in zip(held(), before, strict=True))
-
-
 def test_a_model_pickles_as_its_absolute_path_and_its_options(library, monkeypatch, tmp_path):
     monkeypatch.chdir(library.parent)
     data = pickle.dumps(doccc.load(library.name, threads=3))
     monkeypatch.chdir(tmp_path)
     assert len(data) < 1000
     assert check_toy(pickle.loads(data)(*INPUTS), *INPUTS).threads == 3
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_can_call(model):
-    model(*INPUTS)
-    child = multiprocessing.get_context("fork").Process(target=lambda: check_toy(model(*INPUTS), *INPUTS))
-    child.start()
-    child.join()
-    assert child.exitcode == 0
 
 
 def test_the_thread_count_comes_from_the_option_or_else_the_variable(library, monkeypatch):
@@ -86,6 +70,18 @@ def test_a_bad_option_is_refused(library, options):
         doccc.load(library, **options)
 
 
+@pytest.fixture(scope="module")
+def marking_library(tmp_path_factory):
+    """It makes a folder named `ran` as soon as it is loaded."""
+    marks = '#include <sys/stat.h>\n__attribute__((constructor)) static void mark() { mkdir("ran", 0700); }\n'
+    return build_toy(tmp_path_factory.mktemp("marking") / "toy.so", source=marks + SOURCE)
+
+
+def with_a_longer_first_segment(data):
+    """As if a tool had added to the library, after its list of sections, and that part were lost."""
+    return data[:96] + (len(data) + 1).to_bytes(8, "little") + data[104:]
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -94,30 +90,63 @@ def test_a_bad_option_is_refused(library, options):
         (lambda data: data[:20], "cut short"),
         (lambda data: data[: len(data) // 2], "cut short"),
         (lambda data: data[:-1], "cut short"),
+        (with_a_longer_first_segment, "cut short"),
+        (lambda data: data[: len(data) // 2].ljust(len(data), b"\0"), "not a library that doccc compiled"),
         (lambda data: data.replace(b".doccc.", b".other."), "not a library that doccc compiled"),
         (lambda data: data.replace(b'"abi_version":1', b'"abi_version":2'), "ABI version 2"),
         (lambda data: data.replace(b'"inputs":', b'"inputs";'), "damaged signature"),
+        (lambda data: data.replace(b'"float32"', b'"float99"'), "damaged signature"),
     ],
 )
-def test_a_bad_file_is_refused(library, tmp_path, damage, message):
-    (tmp_path / "bad.so").write_bytes(damage(library.read_bytes()))
-    with pytest.raises(doccc.InputError, match=message):
-        doccc.load(tmp_path / "bad.so")
-
-
-def test_a_missing_file_is_refused(tmp_path):
-    with pytest.raises(doccc.InputError, match="No such file"):
-        doccc.load(tmp_path / "absent.so")
-
-
-def test_reading_the_metadata_runs_no_code(tmp_path, monkeypatch):
+def test_a_bad_file_is_refused_before_its_code_runs(marking_library, tmp_path, monkeypatch, damage, message):
     monkeypatch.chdir(tmp_path)
-    marks = '#include <sys/stat.h>\n__attribute__((constructor)) static void mark() { mkdir("ran", 0700); }\n'
-    path = build_toy(tmp_path / "toy.so", source=marks + SOURCE)
-    assert read_metadata(path).report()["workspace_bytes"] == 128
+    Path("bad.so").write_bytes(damage(marking_library.read_bytes()))
+    with pytest.raises(doccc.InputError, match=message):
+        doccc.load("bad.so")
     assert not Path("ran").exists()
-    doccc.load(path)
+
+
+def test_reading_the_metadata_runs_no_code(marking_library, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert read_metadata(marking_library).report()["workspace_bytes"] == 128
+    assert not Path("ran").exists()
+    doccc.load(marking_library)
     assert Path("ran").exists()
+
+
+def test_what_is_no_file_is_refused(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for name, message in {
+        "absent.so": "No such file",
+        "\0": "null",
+        "": "not a shared",
+        "pipe": "not a",
+    }.items():
+        with pytest.raises(doccc.InputError, match=message):
+            doccc.load(tmp_path / name)
+
+
+def test_a_library_for_another_kind_of_machine_is_refused(library, tmp_path):
+    ours = f'"machine":"{platform.machine()}"'.encode()
+    (tmp_path / "other.so").write_bytes(library.read_bytes().replace(ours, ours[:-2] + b'?"'))
+    with pytest.raises(doccc.DeviceError, match=f"and this machine is {platform.machine()}"):
+        doccc.load(tmp_path / "other.so")
+
+
+def test_a_library_that_needs_a_newer_glibc_says_so(library, tmp_path):
+    (tmp_path / "new.so").write_bytes(library.read_bytes().replace(b"GLIBC_2.", b"GLIBC_9."))
+    script = "import sys, doccc; doccc.load(sys.argv[1])"  # a process's first failure to load is special
+    result = subprocess.run(
+        [sys.executable, "-c", script, tmp_path / "new.so"], capture_output=True, text=True
+    )
+    assert re.search("DeviceError: cannot load .*GLIBC_9", result.stderr)
+
+
+@pytest.mark.parametrize("name", ["$LIB/toy.so", "${ORIGIN}/toy.so", "$PLATFORM.so"])
+def test_a_path_is_not_expanded(library, tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    shutil.copy(library, tmp_path / name)
+    check_toy(doccc.load(tmp_path / name)(*INPUTS), *INPUTS)
 
 
 def test_loading_imports_no_compiler_and_no_framework(library):

@@ -70,6 +70,10 @@ class Emulator:
         """The allocations, modules, streams, events and graphs that have not been freed."""
         return self._library.emulator_count_live_objects()
 
+    def environment(self):
+        """The variables that give another process an emulated Hopper."""
+        return {"LD_LIBRARY_PATH": str(self.path.parent)}
+
     def _apply(self):
         capability, multiprocessors, memory_bytes = self._settings.values()
         seed = ctypes.c_uint64(int(os.environ.get("DOCCC_EMULATOR_SEED", "0")))

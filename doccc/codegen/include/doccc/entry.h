@@ -1,12 +1,10 @@
 // The C ABI, over a back end's engine. Only a library's generated entry unit includes this.
 #pragma once
 
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "doccc/engine.h"
+#include "doccc/last_error.h"
 
 namespace doccc {
 
@@ -36,19 +34,6 @@ struct PrivateTable {
   int (*peek)(Context*, const void* const*, void* const*, doccc_call*, const Peek*);
 };
 
-static thread_local char last_error[1024];
-
-int fail(int status, const char* format, ...) {
-  // The arguments may point into the last message.
-  char message[sizeof last_error] = {};
-  va_list arguments;
-  va_start(arguments, format);
-  vsnprintf(message, sizeof message, format, arguments);
-  va_end(arguments);
-  memcpy(last_error, message, sizeof message);
-  return status;
-}
-
 int report_fault(int fault) {
   switch (fault) {
     case 0:
@@ -57,6 +42,8 @@ int report_fault(int fault) {
       return fail(DOCCC_INVALID_DATA, "a gather or scatter index is out of range");
     case DOCCC_FAULT_DIVISION:
       return fail(DOCCC_INVALID_DATA, "integer division by zero");
+    case DOCCC_FAULT_SIZES:
+      return fail(DOCCC_INVALID_DATA, "two sizes that the data decide differ, but the model needs them equal");
     default:
       return fail(DOCCC_DEVICE_ERROR, "a kernel raised the unknown fault %d", fault);
   }
@@ -220,7 +207,7 @@ static int create(Handle** result, const doccc_options* given) {
   }
 
   Context* context = allocate_context();
-  if (!context) return fail(DOCCC_OUT_OF_MEMORY, "there is no memory left for a context");
+  if (!context) return fail(DOCCC_OUT_OF_MEMORY, "no memory is left for a context");
   if (int status = create_engine(&context->engine, options)) {
     free(context);
     return status;

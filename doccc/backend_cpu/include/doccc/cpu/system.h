@@ -17,6 +17,13 @@
 #include <cpuid.h>
 #endif
 
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes)
+#define ASAN_UNPOISON_MEMORY_REGION(start, bytes)
+#endif
+
 namespace doccc {
 
 #if defined(__x86_64__)
@@ -161,10 +168,13 @@ struct Pages {
       start += -reinterpret_cast<uintptr_t>(start) % huge;
       madvise(start, length - huge, MADV_HUGEPAGE);
     }
+    ASAN_POISON_MEMORY_REGION(mapping, mapped_bytes);
+    ASAN_UNPOISON_MEMORY_REGION(start, bytes);
     return true;
   }
 
   void release() {
+    ASAN_UNPOISON_MEMORY_REGION(mapping, mapped_bytes);
     if (mapping) munmap(mapping, mapped_bytes);
     *this = {};
   }

@@ -1,0 +1,24 @@
+"""Locks that the child of a fork can take, whichever of the parent's threads held them."""
+
+import os
+import threading
+import weakref
+
+
+class Locking:
+    """An object with a lock of its own."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        _instances.add(self)
+
+
+_instances: weakref.WeakSet[Locking] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    for instance in _instances:
+        instance._lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)
