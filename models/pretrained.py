@@ -128,9 +128,13 @@ def bert(seeded: bool) -> Pretrained:
 
 def gpt2(seeded: bool) -> Pretrained:
     name = "openai-community/gpt2"
-    module = CachedDecoder(load(transformers.GPT2LMHeadModel, name, seeded))
-    tokens = tokenize(name, seeded, SENTENCES[1])
-    mask = torch.ones_like(tokens)
+    return cached_decoding(
+        load(transformers.GPT2LMHeadModel, name, seeded), tokenize(name, seeded, SENTENCES[1])
+    )
+
+
+def cached_decoding(model: nn.Module, tokens: Tensor) -> Pretrained:
+    module, mask = CachedDecoder(model), torch.ones_like(tokens)
 
     def step(known: int) -> tuple[Tensor, ...]:
         _, *cache = module(tokens[:, :known], mask[:, :known], *module.empty_cache())

@@ -1,12 +1,17 @@
 """`doccc profile` on real libraries. No test depends on how long anything takes."""
 
 import json
+import re
+import shlex
+import shutil
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from doccc.profile import probes
 from doccc.profile.measure import region_profile
@@ -14,6 +19,11 @@ from doccc.profile.peaks import Peaks
 from doccc.report.appendix import RegionListing
 from tests.backend_cuda.host import cuda_device
 from tests.report.support import HOSTILE, Page, build, cli, layer_work
+
+
+def examples(page, language):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8")
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +61,20 @@ def test_the_table_the_trace_and_the_page_tell_of_every_region(library, tmp_path
     assert all(
         0 < float(circle[key].rstrip("%")) < 100 for circle in page.all("circle") for key in ("cx", "cy")
     )
+
+
+def test_the_manuals_examples_run(library, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(library, "model.so")
+    (recording,) = examples("traces.md", "python")
+    exec(recording, {"torch": torch, "module": torch.nn.Linear(8, 4), "example": torch.ones(3, 8)})
+    for block in (*examples("traces.md", "sh"), *examples("profiling.md", "sh")):
+        for line in block.splitlines():
+            result = cli(*shlex.split(line, comments=True)[1:])
+            assert (line, result.status, result.err) == (line, 0, "")
+    iterations = json.loads(Path("steps/summary.json").read_text())["iterations"]
+    assert [each["batch"] for each in iterations] == [3] * 5
+    assert "B/A" in result.out
 
 
 def test_a_region_is_judged_by_the_limit_that_binds_it():

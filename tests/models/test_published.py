@@ -1,0 +1,66 @@
+"""The scripts for published models and for ranges, on small stand-ins and with no download."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import check_pretrained
+import numpy as np
+import pretrained
+import pytest
+import time_pretrained
+import time_ranges
+import torch
+import transformers
+import zoo
+from check_pretrained import Check
+from time_ranges import Build, Subject, contest
+
+ROOT = Path(__file__).parents[2]
+
+
+def small_gpt2(seeded):
+    sizes = {"n_embd": 16, "n_head": 2, "n_layer": 1}
+    return pretrained.cached_decoding(
+        pretrained.load(transformers.GPT2LMHeadModel, "unused", seeded, **sizes), torch.arange(1, 9)[None]
+    )
+
+
+def test_the_script_knows_every_model():
+    assert tuple(pretrained.MODELS) == check_pretrained.NAMES
+
+
+def test_a_seeded_language_model_generates_the_same_tokens(tmp_path, monkeypatch):
+    monkeypatch.setattr(check_pretrained, "BUILD", tmp_path)
+    monkeypatch.setitem(pretrained.MODELS, "gpt2", small_gpt2)
+    _, error, fault = Check("gpt2", "torch", "cpu", "fp32", seeded=True).run()
+    assert (error < 1e-4, fault) == (True, None)
+
+
+def test_a_ranged_library_is_timed_only_if_it_agrees_with_the_static_one(tmp_path, monkeypatch):
+    class Pool(torch.nn.Module):
+        def forward(self, image):
+            return scale * torch.nn.functional.max_pool2d(image, 3, stride=2, padding=1)
+
+    monkeypatch.setitem(zoo.MODELS, "pool", lambda batch: (Pool(), (torch.zeros(batch, 3, 16, 16),)))
+    image = np.linspace(1, 2, 2 * 3 * 9 * 16, dtype=np.float32).reshape(2, 3, 9, 16)
+    subject = Subject(
+        lambda: time_ranges.exported("pool", [2]), {("image_2",): (8, 32)}, [], lambda _: [image]
+    )
+    monkeypatch.setitem(time_ranges.SUBJECTS, "pool", subject)
+    monkeypatch.setattr(time_ranges, "BUILD", tmp_path)
+    monkeypatch.setattr(time_pretrained, "PAUSE_SECONDS", 0)
+    static, scale = Build("cpu", "pool", (9,)), 1
+    ranged = Build("cpu", "pool").run()
+    assert len(contest(static, [static.run(), ranged], rounds=1)) == 2
+    scale = 2
+    with pytest.raises(ValueError, match=r"differ by 5\.0e-01"):
+        contest(static, [static.run(), ranged], rounds=1)
+
+
+def test_the_manuals_make_commands_run_scripts_that_exist():
+    commands = re.findall(r"`(make -C models .*?)`", (ROOT / "docs/models.md").read_text(encoding="utf-8"))
+    assert commands
+    for command in commands:
+        recipe = subprocess.check_output([*command.split(), "-ns", "PYTHON=python"], cwd=ROOT, text=True)
+        assert (ROOT / "models" / re.search(r"python (\S+)", recipe)[1]).exists()
