@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from doccc import CompileError
+from doccc import CompileError, InputError
 from doccc.codegen.cache import Cache, digest
 
 KEY = digest("key")
@@ -75,13 +75,51 @@ def test_trimming_drops_what_was_used_longest_ago(tmp_path):
     assert [len(cache.fetch(key, bytes)) for key in keys] == [1000, 0, 1000]
 
 
-def test_clearing_spares_other_files_in_the_folder(tmp_path):
-    (tmp_path / "notes.txt").write_text("mine")
-    cache = Cache(tmp_path)
+@pytest.mark.parametrize("drop", [Cache.clear, Cache.trim])
+def test_dropping_entries_spares_the_tuners_store_and_other_files(tmp_path, drop):
+    others = [tmp_path / name for name in ("notes.txt", *(f"tuning.sqlite{s}" for s in ("", "-wal", "-shm")))]
+    for path in others:
+        path.write_text("mine")
+    cache = Cache(tmp_path, limit=0)
     cache.fetch(KEY, lambda: bytes(1000))
-    assert cache.clear() >= 1000
-    assert cache.size() == 0
-    assert (tmp_path / "notes.txt").read_text() == "mine"
+    drop(cache)
+    assert (cache.size(), cache.find(KEY)) == (0, None)
+    assert {path.read_text() for path in others} == {"mine"}
+
+
+@pytest.mark.parametrize("drop", [Cache.clear, Cache.trim])
+def test_an_older_format_and_what_a_killed_build_left_are_dropped(tmp_path, drop):
+    folder = tmp_path / "build-v1" / KEY[:3]
+    folder.mkdir(parents=True)
+    abandoned, in_use = (folder / f".doccc-{digit * 16}.tmp" for digit in "01")
+    for path in (folder / KEY, abandoned, in_use):
+        path.write_text("data")
+    os.utime(abandoned, (0, 0))
+    drop(Cache(tmp_path, limit=0))
+    assert list(folder.iterdir()) == [in_use]
+
+
+@pytest.mark.parametrize(
+    ("setting", "limit"),
+    [
+        ("", 2 * 10**9),
+        ("0", 0),
+        ("1234", 1234),
+        ("500MB", 5 * 10**8),
+        (" 1.5 g ", 15 * 10**8),
+        ("2KiB", 2048),
+    ],
+)
+def test_the_user_sets_the_limit(monkeypatch, setting, limit):
+    monkeypatch.setenv("DOCCC_CACHE_SIZE", setting)
+    assert Cache().limit == limit
+
+
+@pytest.mark.parametrize("setting", ["big", "-1", "1,5GB", "5XB"])
+def test_a_limit_that_is_no_size_is_refused(monkeypatch, setting):
+    monkeypatch.setenv("DOCCC_CACHE_SIZE", setting)
+    with pytest.raises(InputError, match="DOCCC_CACHE_SIZE must be a size"):
+        Cache()
 
 
 def test_an_unusable_folder_says_how_to_move_the_cache(tmp_path):

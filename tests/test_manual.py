@@ -1,0 +1,69 @@
+"""Runs the examples of the command line and of docs/extending.md."""
+
+import re
+import shlex
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from doccc.frontend.onnx import importer as onnx_importer
+from doccc.frontend.torch import importer as torch_importer
+from tests.cli.conftest import cli  # noqa: F401
+from tests.frontend.support import parse
+
+ROOT = Path(__file__).parents[1]
+SECTIONS = re.split(r"^## ", (ROOT / "docs/extending.md").read_text(), flags=re.MULTILINE)[1:]
+
+# These wait for clients, need a server, or run for as long as they are told to.
+NOT_RUN = {"serve", "--tuner", "--cluster", "--tune", "--install-completion"}
+
+
+def blocks(text, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+def commands(page):
+    text = "".join(blocks((ROOT / page).read_text(), "sh")).replace("\\\n", " ")
+    for line in (line for line in text.splitlines() if line.startswith("doccc ")):
+        words = shlex.split(line, comments=True)[1:]
+        if not NOT_RUN & set(words):
+            yield pytest.param(words, id=" ".join(words), marks=[pytest.mark.nvcc] * ("cuda" in words))
+
+
+def make_file(name, has_open_batch):
+    """What an example takes to be there."""
+    if name.endswith(".onnx"):
+        batch = "batch" if has_open_batch else 1
+        onnx.save(parse(f"(float[{batch}, 4] image) => (float[{batch}, 4] y) {{ y = Relu(image) }}"), name)
+    elif name.endswith(".pt2"):
+        torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(1, 4),)), name)
+    elif name.endswith(".npy"):
+        np.save(name.partition("=")[2], np.ones((1, 4), np.float32))
+    elif ".py:" in name:
+        file, function = name.split(":")
+        Path(file).write_text(f"import torch\ndef {function}(): return torch.nn.ReLU(), torch.ones(1, 4)")
+
+
+@pytest.mark.parametrize("words", [*commands("README.md"), *commands("docs/cli.md")])
+def test_a_command_of_the_manual_works(cli, monkeypatch, words):  # noqa: F811
+    monkeypatch.setattr("doccc.cli.bench._SECONDS", 0.01)
+    takes_library = len(words) > 1 and words[1].endswith(".so")
+    for word in words:
+        make_file(word, has_open_batch=takes_library or "--dim" in words)
+    if takes_library:
+        make_file("source.onnx", has_open_batch=True)
+        assert cli("compile", "source.onnx", "-o", words[1], "--dim", "batch=1..32").status == 0
+    result = cli(*words)
+    assert (result.status, result.err, bool(result.out)) == (0, "", True)
+
+
+@pytest.mark.parametrize("section", SECTIONS, ids=lambda section: section.partition("\n")[0])
+def test_an_example_of_extending_works(section):
+    code = "\n".join(blocks(section, "python"))
+    assert "assert" in code
+    with mock.patch.dict(onnx_importer.TRANSLATIONS), mock.patch.dict(torch_importer.TRANSLATIONS):
+        exec(compile(code, "docs/extending.md", "exec", dont_inherit=True), {"__name__": __name__})
