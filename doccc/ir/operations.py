@@ -55,6 +55,7 @@ class Op(Enum):
     XOR = "bit_xor"
     SHL = "shift_left"  # a count outside the type's width shifts every bit out
     SHR = "shift_right"
+    SAME_SIZE = "same_size"  # the first of two I64s, and a fault unless they are equal
     EQ = "equal"  # comparisons give bool
     LT = "less"
     LE = "less_equal"
@@ -68,6 +69,10 @@ COMMUTATIVE = frozenset({Op.ADD, Op.MUL, Op.MAX, Op.MIN, Op.AND, Op.OR, Op.XOR, 
 def arity(op: Op) -> int:
     """`Op` lists the unary operations first, then the binary ones from ADD on."""
     return 3 if op is Op.WHERE else 1 if list(Op).index(op) < list(Op).index(Op.ADD) else 2
+
+
+def can_fault(op: Op, dtype: DType) -> bool:
+    return op in (Op.DIV, Op.REM, Op.SAME_SIZE) and dtype.is_integer
 
 
 def identity(combiner: Op, dtype: DType) -> float:
@@ -88,6 +93,12 @@ def _remainder(a: Array, b: Array) -> Any:
 
 def _divide(a: Array, b: Array) -> Any:
     return a / b if a.dtype.kind == "f" else (a - _remainder(a, b)) // b
+
+
+def _same_size(a: Array, b: Array) -> Array:
+    if (a != b).any():
+        raise InputError("two sizes that the data decide differ, where they must be equal")
+    return a
 
 
 MEANINGS: dict[Op, Any] = {
@@ -133,6 +144,7 @@ MEANINGS: dict[Op, Any] = {
     Op.XOR: np.bitwise_xor,
     Op.SHL: np.left_shift,
     Op.SHR: np.right_shift,
+    Op.SAME_SIZE: _same_size,
     Op.EQ: np.equal,
     Op.LT: np.less,
     Op.LE: np.less_equal,

@@ -7,7 +7,7 @@ from dataclasses import replace
 from doccc.ir.addressing import extents, guard_of, ravel
 from doccc.ir.expr import Apply, Buffer, Expr, Gather, Load, Space, holds, load, where
 from doccc.ir.index import Axis, Index, axes_of, product, substitute
-from doccc.ir.operations import Op
+from doccc.ir.operations import Op, can_fault
 from doccc.ir.program import Loop, Nest, Program, Region, Source, Stmt, Tile
 from doccc.ir.traversal import indices_in, postorder, rewrite, substitute_axes
 from doccc.ir.types import DType
@@ -60,8 +60,7 @@ def indices_of(nest: Nest) -> list[Index]:
 def may_fault(nest: Nest) -> bool:
     """Whether the value must not be computed at points that the model does not compute."""
     for node in postorder(nest.value):
-        divides = isinstance(node, Apply) and node.op in (Op.DIV, Op.REM) and node.dtype.is_integer
-        if divides or isinstance(node, Gather):
+        if isinstance(node, Gather) or (isinstance(node, Apply) and can_fault(node.op, node.dtype)):
             return True
     return False
 

@@ -121,6 +121,19 @@ def test_a_fault_ends_a_loop_and_leaves_the_context_usable(chase):
     np.testing.assert_equal(chase(LINKS, np.array(0)), (0, [[0, 2, 3, 5]]))
 
 
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_found_sizes_that_differ_are_named_as_the_cause(request, target):
+    if target == "cuda":
+        request.getfixturevalue("cuda_device")
+    text = "(int64[4] x, int64[4] y) => (z) { a = NonZero(x)  b = NonZero(y)  z = Add(a, b) }"
+    two, other_two, three, none = np.array([[1, 0, 1, 0], [0, 1, 0, 1], [1, 1, 1, 0], [0, 0, 0, 0]])
+    with doccc.compile(parse(text), target=target) as model:
+        for inputs in ((two, three), (three, two), (none, two), (two, none)):
+            with pytest.raises(doccc.InputError, match="two sizes that the data decide differ"):
+                model(*inputs)
+        assert (model(two, other_two).tolist(), model(none, none).tolist()) == ([[1, 5]], [[]])
+
+
 def test_a_bounded_output_fills_the_start_of_the_callers_array(chase):
     room = np.full((1, 6), -1)
     _, linked = chase(LINKS, np.array(0), out=(np.array(0), room))

@@ -135,7 +135,7 @@ def test_found_sizes_that_must_agree_are_checked_as_the_model_runs():
     x, y, none = torch.tensor([[1.0, -1, 2, 0], [0, 3, 0, 4], [0, 0, 0, 0]])
     assert_gives(program, [x, y], torch.tensor([4.0, 6]))
     for inputs in ([x, none], [none, y]):
-        with pytest.raises(InputError):
+        with pytest.raises(InputError, match="two sizes that the data decide differ"):
             run(program, [tensor.numpy() for tensor in inputs])
 
 

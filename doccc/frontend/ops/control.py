@@ -3,14 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from doccc.frontend.graph import Graph, Point, Tensor
+from doccc.frontend.graph import Graph, Point, Tensor, combine
 from doccc.frontend.ops import views
 from doccc.frontend.scopes import Construct, Scope
 from doccc.frontend.sizes import Shape, equal, is_empty, require, require_equal, same_shape, text
 from doccc.ir.addressing import atoms_of, ravel
 from doccc.ir.control import WINDOW_ALIGNMENT, Branch, Define, Repeat, Window
-from doccc.ir.expr import Buffer, Expr, index_value
+from doccc.ir.expr import Buffer, Expr
 from doccc.ir.index import Dim, Index, bounds, ceil_div, maximum, minimum, product, upper
+from doccc.ir.operations import Op
 from doccc.ir.types import DType
 
 UNBOUNDED = 1 << 62
@@ -233,8 +234,6 @@ def size_from(scalar: Tensor, most: int) -> Index:
     require(
         is_set and graph.scopes.is_visible([size]), f"its size must be {text(size)}, which is found later"
     )
-    # Through a gather, which faults unless the two agree.
-    zero = graph.constant([0], DType.I64)
-    checked = graph.map((), lambda _: zero.gather((0,), 0, value[()] - index_value(size)), DType.I64)
+    checked = combine(Op.SAME_SIZE, value, graph.size(size))
     graph.scopes.add_check(Construct(Define(dim, graph.stored(checked).buffer)))
     return size

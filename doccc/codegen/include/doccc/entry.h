@@ -43,7 +43,7 @@ int report_fault(int fault) {
     case DOCCC_FAULT_DIVISION:
       return fail(DOCCC_INVALID_DATA, "integer division by zero");
     case DOCCC_FAULT_SIZES:
-      return fail(DOCCC_INVALID_DATA, "two sizes that the data decide differ, but the model needs them equal");
+      return fail(DOCCC_INVALID_DATA, "two sizes that the data decide differ, where they must be equal");
     default:
       return fail(DOCCC_DEVICE_ERROR, "a kernel raised the unknown fault %d", fault);
   }
