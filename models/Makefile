@@ -6,6 +6,7 @@
 # make npbench     [TARGET=cpu|cuda] [KERNELS="gemm atax"]
 # make bench-ranges [TARGET=cpu|cuda]
 # make steering    [TARGET=cpu|cuda]
+# make tuning      [TARGET=cpu|cuda]
 # make build-time
 # make peak-memory
 # make export      [MODELS=...]
@@ -18,7 +19,7 @@ include ../venv.mk
 TARGET ?= cpu
 MODELS ?= resnet18 segformer
 
-.PHONY: test test-light test-zoo test-seeded bench bench-ranges npbench steering build-time peak-memory export clean
+.PHONY: test test-light test-zoo test-seeded bench bench-ranges npbench steering tuning build-time peak-memory export clean
 
 test: $(ENVIRONMENT)
 	$(PYTHON) check.py --target $(TARGET) --models $(MODELS) $(if $(PRECISIONS),--precisions $(PRECISIONS)) $(ARGS)
@@ -44,6 +45,9 @@ bench-ranges: $(ENVIRONMENT)
 
 steering: $(ENVIRONMENT)
 	$(PYTHON) steering.py --target $(TARGET) $(ARGS)
+
+tuning: $(ENVIRONMENT)
+	$(PYTHON) tuning.py --target $(TARGET) $(ARGS)
 
 build-time: $(ENVIRONMENT)
 	$(PYTHON) build_time.py $(ARGS)

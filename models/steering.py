@@ -5,13 +5,11 @@ Every library's result is checked against eager PyTorch. The CPU has no register
 
 import argparse
 import multiprocessing
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -20,13 +18,13 @@ import zoo
 from accuracy import allow_tf32
 from tables import header, row
 from torch import Tensor, nn
+from turns import seconds_of
 
 import doccc
 
 LIMITS = (96, 64, 40, 24)
 CHUNKS = (4, 8)
 BATCHES = {"cuda": 256, "cpu": 16}
-ROUNDS = 7
 
 
 class Depthwise(nn.Module):  # type: ignore[misc]
@@ -77,22 +75,6 @@ def limited_builds() -> list[Build]:
 def streamed_builds(target: str) -> list[Build]:
     chunked = (Build(str(n), "resnet18", target, {"stream": {"axis": 0, "chunks": n}}) for n in CHUNKS)
     return [Build("1", "resnet18", target), *chunked]
-
-
-def seconds_of(calls: Sequence[Callable[[], object]], repeats: int, target: str) -> list[float]:
-    """The median time of each call, in rounds that take them in turn."""
-    wait = torch.cuda.synchronize if target == "cuda" else lambda: None
-    times: list[list[float]] = [[] for _ in calls]
-    for _ in range(ROUNDS):
-        for call, own in zip(calls, times, strict=True):
-            call()
-            wait()
-            start = time.perf_counter()
-            for _ in range(repeats):
-                call()
-            wait()
-            own.append((time.perf_counter() - start) / repeats)
-    return [median(own) for own in times]
 
 
 def checked(builds: Sequence[Build], libraries: Sequence[doccc.Model], with_host_arrays: bool) -> Tensor:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from doccc.backends import backend_for
 from doccc.errors import CompileError
 from doccc.options import Options, TargetName
 
@@ -31,6 +30,8 @@ class Device:
 
 
 def device_here(target: TargetName, arch: str) -> Device | None:
+    from doccc.backends import backend_for  # here, so that a task which only measures starts quickly
+
     name = backend_for(Options(target, archs=(arch,))).device(arch)
     return None if name is None else Device(target, arch, name)
 

@@ -18,9 +18,9 @@ from doccc.schedule.chooser import Choice
 from doccc.schedule.packing import pack_constants
 from doccc.schedule.scheduler import Plan, apply_choices
 from doccc.tuner.messages import Part, Record
-from doccc.tuner.rehearsal import Scene, apart, joined_program, staged
+from doccc.tuner.rehearsal import Scene, apart, joined_program, rehearsed_points, staged
 from doccc.tuner.space import schedule_of
-from doccc.tuner.subject import points_of, sizes_of
+from doccc.tuner.subject import sizes_of
 from doccc.tuner.timing import Libraries, Library
 
 
@@ -42,7 +42,8 @@ def build(casting: Casting, folder: Path | None, jobs: int, uses_cache: bool) ->
     program = joined_program(casting.scenes)
 
     def choose(position: int, region: Region) -> Iterator[Choice]:
-        _, dims = staged(casting.scenes[position].text, casting.scenes[position].dims)
+        scene = casting.scenes[position]
+        dims = staged(scene.text, scene.dims).signature.all_dims
         for part, record in casting.schedules[position]:
             yield Choice(sizes_of(part, dims), schedule_of(record, region, arch), "tuned")
 
@@ -64,7 +65,7 @@ def build(casting: Casting, folder: Path | None, jobs: int, uses_cache: bool) ->
     for name, plan in plans.items():
         path = (folder or work) / f"{name}.so"
         _link(plan, backend.build([plan], compile_units, jobs), casting.target, backend, store, path)
-        libraries.append(Library(path if folder else path.read_bytes(), _shapes(plan)))
+        libraries.append(Library(path if folder else path.read_bytes(), _shapes(plan, casting.scenes)))
     return Libraries(*libraries)
 
 
@@ -85,7 +86,7 @@ def _link(
     )
 
 
-def _shapes(plan: Plan) -> list[list[tuple[int, ...]]]:
-    signature = plan.program.signature
-    points: list[dict[Atom, int]] = [dict(sizes.items()) for sizes in points_of(signature.dims)]
-    return [[tuple(int(evaluate(n, at)) for n in port.shape) for port in signature.inputs] for at in points]
+def _shapes(plan: Plan, scenes: Sequence[Scene]) -> list[list[tuple[int, ...]]]:
+    inputs = plan.program.signature.inputs
+    points: list[dict[Atom, int]] = [dict(sizes.items()) for sizes in rehearsed_points(scenes)]
+    return [[tuple(int(evaluate(size, at)) for size in port.shape) for port in inputs] for at in points]

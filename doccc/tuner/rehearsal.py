@@ -6,7 +6,7 @@ A region that is timed there finds its weights as cold, and its inputs as warm, 
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import lru_cache
 
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Buffer, Space
@@ -18,7 +18,7 @@ from doccc.ir.types import Array, DType
 from doccc.tuner.messages import Request
 from doccc.tuner.noise import noise
 from doccc.tuner.request import with_dim_names
-from doccc.tuner.subject import Subject, read_region
+from doccc.tuner.subject import Subject, points_of, read_region
 
 # Repeats of a region are left out once their weights are more than any cache holds, or they are many.
 _REPEATED_BYTES = 128 << 20
@@ -41,7 +41,7 @@ def scenes_of(request: Request, subjects: Sequence[Subject]) -> list[Scene]:
     """`subjects` are those of the request's regions."""
     scenes: list[Scene] = []
     counts: dict[str, int] = {}
-    dims: dict[tuple[int, int, int], int] = {}
+    dims: dict[object, int] = {}
     repeated = 0
     for use in request.program:
         subject = subjects[use.region]
@@ -51,7 +51,9 @@ def scenes_of(request: Request, subjects: Sequence[Subject]) -> list[Scene]:
         if count > 1:
             repeated += sum(b.most_bytes for b in subject.region.inputs if b.space is Space.CONSTANT)
         buffers = tuple(None if origin is None else use.buffers[origin] for origin in subject.origins)
-        ranges = ((n, dim.low, dim.high) for n, dim in zip(use.dims, subject.signature.all_dims, strict=True))
+        # A request may give one number to dimensions that differ, and those must stay apart.
+        pairs = zip(use.dims, subject.signature.all_dims, strict=True)
+        ranges = ((n, dim.low, dim.high, dim in subject.signature.inner_dims) for n, dim in pairs)
         scenes.append(
             Scene(subject.text, buffers, tuple(dims.setdefault(each, len(dims)) for each in ranges))
         )
@@ -67,12 +69,18 @@ def scene_of_output(name: str) -> int:
     return int(name.removeprefix("s").partition("_")[0])
 
 
-@cache
-def staged(text: str, dims: tuple[int, ...]) -> tuple[Region, tuple[Dim, ...]]:
-    """A scene's region, over the rehearsal's dimensions, and those dimensions."""
-    program = parse(with_dim_names(text, {f"d{position}": f"d{n}" for position, n in enumerate(dims)}))
-    by_name = {dim.name: dim for dim in program.signature.all_dims}
-    return program.regions[0], tuple(by_name[f"d{n}"] for n in dims)
+def rehearsed_points(scenes: Sequence[Scene]) -> list[dict[Dim, int]]:
+    signatures = [staged(scene.text, scene.dims).signature for scene in scenes]
+    dims = dict.fromkeys(dim for signature in signatures for dim in signature.all_dims)
+    inner = {dim for signature in signatures for dim in signature.inner_dims}
+    outer = tuple(dim for dim in dims if dim not in inner)
+    return points_of(Signature(outer, (), (), tuple(dim for dim in dims if dim in inner)))
+
+
+@lru_cache(maxsize=4096)
+def staged(text: str, dims: tuple[int, ...]) -> Program:
+    """A scene's region, over the rehearsal's dimensions."""
+    return parse(with_dim_names(text, {f"d{position}": f"d{n}" for position, n in enumerate(dims)}))
 
 
 def joined_program(scenes: Sequence[Scene]) -> Program:
@@ -82,7 +90,7 @@ def joined_program(scenes: Sequence[Scene]) -> Program:
     unread: dict[str, Buffer] = {}
     regions, constants = [], {}
     for position, scene in enumerate(scenes):
-        region, _ = staged(scene.text, scene.dims)
+        (region,) = staged(scene.text, scene.dims).regions
         names: dict[str, Buffer] = {}
         for number, buffer in zip(scene.buffers, _outside(region), strict=True):
             own, key = replace(buffer, name=f"s{position}_{buffer.name}"), (number, buffer.size, buffer.dtype)
@@ -98,8 +106,8 @@ def joined_program(scenes: Sequence[Scene]) -> Program:
                 inputs.append(own)
             names[buffer.name] = own
         regions.append(Region(replace_buffers_in(region.body, names)))
-    dims = dict.fromkeys(dim for scene in scenes for dim in staged(scene.text, scene.dims)[1])
-    return Program(_signature(tuple(dims), inputs, unread.values()), tuple(regions), constants)
+    dims = tuple(rehearsed_points(scenes)[0])
+    return Program(_signature(dims, inputs, unread.values()), tuple(regions), constants)
 
 
 def apart(joined: Program, scheduled: Program, shown: Collection[int]) -> Program:

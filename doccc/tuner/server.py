@@ -107,7 +107,7 @@ def make_app(store: Store, cluster: str | None, token: str, limits: Limits) -> f
     _refuse(app, StoreError, 500)
     _refuse(app, QueueFull, 429, f"the queue is full, with {limits.queue} jobs")
     _refuse(app, RequestValidationError, 422, "seconds must be a positive number")
-    app.openapi_schema = _description(app)
+    app.openapi = lambda: _description(app)  # type: ignore[method-assign]
     return app
 
 
@@ -179,13 +179,15 @@ def _described(gives: type, takes: type | None = None, status: int = 200) -> dic
     def content(kind: type) -> dict[str, Any]:
         return {"content": {"application/json": {"schema": {"$ref": _REFERENCE.format(name=kind.__name__)}}}}
 
-    responses = {str(status): content(gives), "4XX": {"description": "Refused", **content(Refusal)}}
+    refused = {"description": "Refused", **content(Refusal)}
+    responses = {str(status): content(gives), "4XX": refused}
     return {"responses": responses} | ({"requestBody": {"required": True, **content(takes)}} if takes else {})
 
 
 def _description(app: fastapi.FastAPI) -> dict[str, Any]:
     description = get_openapi(title="doccc tuner", version=doccc.__version__, routes=app.routes)
     _, schemas = msgspec.json.schema_components([Request, Job, Limits, Refusal], ref_template=_REFERENCE)
+    schemas["HTTPValidationError"] = schemas["Refusal"]  # FastAPI's name for one that it raises itself
     token = {"token": {"type": "http", "scheme": "bearer"}}
     return description | {
         "components": {"schemas": schemas, "securitySchemes": token},

@@ -12,7 +12,7 @@ from doccc.options import Options
 from doccc.schedule.architecture import Architecture
 from doccc.schedule.sizes import defaults_by_size
 from doccc.tuner.messages import Answer, Chip, ChipAnswer, RegionAnswer, Request, Result
-from doccc.tuner.rehearsal import scenes_of
+from doccc.tuner.rehearsal import rehearsed_points, scenes_of
 from doccc.tuner.search import Search, Setting
 from doccc.tuner.slot import Slot
 from doccc.tuner.space import Space
@@ -108,11 +108,7 @@ def _search(request: Request, setting: Setting) -> Search:
 
     device, store = setting.device, setting.store
     arch, known = _architecture(request, device.arch), store.results(device.arch, device.name)
-    count = len(
-        points_of(
-            [dim for subject in subjects if subject.text in places for dim in subject.signature.all_dims]
-        )
-    )
+    count = len(rehearsed_points(scenes))
     slots = []
     for subject in {subject.text: subject for subject in subjects if subject.text in places}.values():
         hints = [result.schedule for result in _region_answer(subject, known, arch, False).results]
@@ -127,7 +123,7 @@ def _slots(
 ) -> Iterator[Slot]:
     """One for each part of the sizes that has a default of its own. The rehearsal has `count` points."""
     dims = subject.signature.all_dims
-    points = points_of(dims) if dims else [{}] * count
+    points = points_of(subject.signature) if dims else [{}] * count
     for sizes, default in defaults_by_size(subject.region, subject.signature.dims, arch):
         inside = [n for n, at in enumerate(points) if all(low <= at[d] <= high for d, low, high in sizes)]
         topic = Topic(subject, part_of(sizes, dims), device.arch, device.name)

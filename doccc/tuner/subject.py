@@ -44,17 +44,27 @@ class Subject:
         ports = tuple(Port(buffer.name, buffer.shape, buffer.dtype, buffer.name) for buffer in inputs)
         constants = {buffer.name: np.empty(0) for buffer in region.inputs if buffer.space is Space.CONSTANT}
         try:
-            verify(Program(Signature(dims, ports, ()), (region,), constants), exact_at=points_of(dims))
+            verify(
+                Program(Signature(dims, ports, ()), (region,), constants), exact_at=points_of(self.signature)
+            )
         except CompileError as error:
             return str(error)
         return None
 
 
-def points_of(dims: Sequence[Dim]) -> list[dict[Dim, int]]:
-    """The sizes at which regions are run: all the smallest that are not zero, the middle, and the largest."""
-    least = {dim: min(max(dim.low, 1), dim.high) for dim in dims}
-    middle = {dim: math.isqrt(least[dim] * dim.high) for dim in dims}
-    return [least, middle, {dim: dim.high for dim in dims}] if dims else [{}]
+def points_of(signature: Signature) -> list[dict[Dim, int]]:
+    """The sizes at which regions are run: all the smallest that are not zero, the middle, and the largest.
+
+    A dimension that the program sets may be a loop's counter, so it stays one below the loop's length.
+    """
+
+    def sizes(dim: Dim) -> tuple[int, ...]:
+        shift = int(dim in signature.inner_dims)
+        least, most = min(max(dim.low + shift, 1), dim.high + shift), dim.high + shift
+        return least - shift, math.isqrt(least * most) - shift, dim.high
+
+    dims = signature.all_dims
+    return [{dim: sizes(dim)[point] for dim in dims} for point in range(3 if dims else 1)]
 
 
 def part_of(sizes: Sizes, dims: Sequence[Dim]) -> Part:

@@ -1,0 +1,54 @@
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from doccc.tuner.store import Store
+from tests.backend_cuda.conftest import cuda_device
+from tests.cli.conftest import cli
+
+__all__ = ["cli", "cuda_device"]
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    """The local store, of this test alone. The run's cache of compiled units is still shared."""
+    shared, own = Path(os.environ["DOCCC_CACHE_DIR"], "build-v1"), tmp_path / "cache"
+    shared.mkdir(exist_ok=True)
+    own.mkdir()
+    (own / shared.name).symlink_to(shared)
+    monkeypatch.setenv("DOCCC_CACHE_DIR", str(own))
+    return Store()
+
+
+@pytest.fixture
+def spawn():
+    """Starts Python with these arguments, and ends it with the test."""
+    with ExitStack() as stack:
+
+        def start(*arguments, **options):
+            command = [sys.executable, *map(str, arguments)]
+            process = stack.enter_context(
+                subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options)
+            )
+            stack.callback(process.kill)
+            return process
+
+        yield start
+
+
+@pytest.fixture
+def serve(spawn, tmp_path):
+    """Starts `doccc tuner serve` on a free port of the loopback address."""
+
+    def start(*words, **options):
+        path = tmp_path / "served.sqlite"
+        command = "from doccc.cli import main; main()"
+        process = spawn("-c", command, "tuner", "serve", "--port", 0, "--store", path, *words, **options)
+        return SimpleNamespace(url=process.stdout.readline().split()[-1], store=Store(path), process=process)
+
+    return start

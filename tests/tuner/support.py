@@ -1,0 +1,115 @@
+"""Requests for small models, and executors that need no other process."""
+
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+
+from doccc.backends import backend_for
+from doccc.executors.interface import Device, device_here
+from doccc.options import Options
+from doccc.schedule.choice import choose
+from doccc.tuner.building import build
+from doccc.tuner.messages import Chip
+from doccc.tuner.request import request_for
+from doccc.tuner.space import Space, record_of
+from doccc.tuner.store import Topic
+from doccc.tuner.subject import subject_of
+from doccc.tuner.timing import Comparison, results_of
+from tests.directives.support import named_model, planned
+
+ARCH = "x86-64-v3"
+
+
+def product(rows=40, depth=48, columns=64):
+    signature = f"(float[{rows}, {depth}] x) => (float[{rows}, {columns}] y)"
+    return named_model(signature, "p = MatMul(x, w) y = Relu(p)", w=(depth, columns))
+
+
+def request_of(model, target="cpu", arch=ARCH, **options):
+    return request_for(
+        planned(model, target=target, arch=arch, scheduled=False, **options), target, [Chip(arch)]
+    )
+
+
+def space_of(subject, target="cpu", arch=ARCH):
+    (found,) = backend_for(Options(target, archs=(arch,))).architectures
+    return Space(subject.region, found, choose(subject.region, found.recipes, found.chip))
+
+
+def put_result(store, model, gain=1.25, device="a test's chip", target="cpu", arch=ARCH, **parameters):
+    """Stores the default of the model's first region, with some parameters changed, as its best."""
+    subject = subject_of(request_of(model, target, arch).regions[0])
+    record = record_of(space_of(subject, target, arch).default)
+    record.parameters.update(parameters)
+    store.record(results=[(Topic(subject, (), arch, device), record, gain)])
+    return subject
+
+
+def variants(model):
+    return [variant for region in model.report["regions"] for variant in region["variants"]]
+
+
+class Done:
+    """A task that has run already."""
+
+    def __init__(self, function, arguments):
+        self.value = self.error = None
+        try:
+            self.value = function(*(a.result() if isinstance(a, Done) else a for a in arguments))
+        except Exception as error:
+            self.error = error
+
+    def wait(self):
+        if self.error:
+            raise self.error
+
+    def result(self):
+        self.wait()
+        return self.value
+
+
+class Inline:
+    """Runs tasks in this process, where a test's patches and the emulator hold."""
+
+    width = 1
+
+    def __init__(self, folder):
+        self.folder = Path(tempfile.mkdtemp(dir=folder))
+
+    def devices(self, target, arch):
+        return [device_here(target, arch)]
+
+    def start(self, function, *arguments, seconds, device=None):
+        with mock.patch.object(tempfile, "tempdir", str(self.folder)):
+            return Done(function, arguments)
+
+
+class Simulated:
+    """Builds nothing. `cost(scene, record)` gives a region's time, and may raise as a crash would."""
+
+    width, folder = 2, None
+
+    def __init__(self, cost, is_wrong=lambda scene, record: False, whole_ratio=None):
+        self.cost, self.is_wrong, self.whole_ratio = cost, is_wrong, whole_ratio
+        self.castings = []
+
+    def devices(self, target, arch):
+        return [Device(target, arch, "a simulated chip")]
+
+    def start(self, function, *arguments, seconds, device=None):
+        return Done({build: self._build, results_of: self._results}.get(function, self._compare), arguments)
+
+    def _build(self, casting, *_):
+        self.castings.append(casting)
+        return SimpleNamespace(records=[own[0][1] for own in casting.schedules], shown=casting.shown)
+
+    def _results(self, built):
+        values = {n: 1 + self.is_wrong(n, built.records[n]) for n in built.shown}
+        return {(0, f"s{n}_p0"): np.array([[value, 2.0], [0, 0]]) for n, value in values.items()}
+
+    def _compare(self, baseline, trial, *_):
+        before, after = (np.array([[self.cost(*p) for p in enumerate(b.records)]]) for b in (baseline, trial))
+        return Comparison(before, after, self.whole_ratio or after.sum() / before.sum(), self._results(trial))

@@ -1,0 +1,118 @@
+"""The search's decisions, against a simulated chip whose best schedule is known."""
+
+import math
+from collections import Counter
+
+import pytest
+
+from doccc.executors.interface import TaskFailed, WorkersLost
+from doccc.tuner import service, slot
+from doccc.tuner.store import Topic
+from doccc.tuner.subject import subject_of
+from tests.directives.support import named_model
+from tests.tuner.support import ARCH, Simulated, request_of
+
+BEST_ROWS = 3
+ENOUGH_SECONDS = 3600  # the search ends when it stops making progress
+
+
+@pytest.fixture(scope="module")
+def two_products():
+    nodes = "a = MatMul(x, u) b = Tanh(a) y = MatMul(b, v)"
+    return request_of(named_model("(float[96, 64] x) => (float[96, 48] y)", nodes, u=(64, 128), v=(128, 48)))
+
+
+@pytest.fixture(autouse=True)
+def little_patience(monkeypatch):
+    monkeypatch.setattr(slot, "_PATIENCE_FOR_ALL", 80)
+
+
+def cost(scene, record):
+    return 1 + abs(math.log2(record.parameters["block_rows"] / BEST_ROWS))
+
+
+def results(answer):
+    return [region.results[0] for region in answer.chips[0].regions]
+
+
+def history(store, request, region):
+    return store.measurements(Topic(subject_of(request.regions[region]), (), ARCH, "a simulated chip"))
+
+
+def test_it_finds_the_best_schedule_and_stores_its_gain(two_products, store):
+    answer = service.tune(two_products, ENOUGH_SECONDS, store, Simulated(cost))
+    for region, result in enumerate(results(answer)):
+        default = history(store, two_products, region)[0].baseline
+        assert result.schedule.parameters["block_rows"] == BEST_ROWS != default.parameters["block_rows"]
+        assert result.gain == pytest.approx(cost(region, default), abs=1e-3)
+    assert answer.measured == sum(len(history(store, two_products, n)) for n in (0, 1))
+    assert results(service.answer(two_products, store)) == results(answer)
+
+
+def test_the_budget_goes_to_the_region_that_takes_the_time(two_products, store):
+    service.tune(two_products, ENOUGH_SECONDS, store, Simulated(lambda scene, _: 1000 if scene else 1))
+    assert len(history(store, two_products, 1)) > 5 * len(history(store, two_products, 0))
+
+
+def test_a_spent_budget_allows_one_round(two_products, store):
+    chip = Simulated(lambda *_: 1)
+    assert service.tune(two_products, 1e-6, store, chip).measured == 2
+    assert len(chip.castings) == 2
+
+
+def test_a_crash_costs_only_the_candidate_at_fault(two_products, store):
+    def crashing(scene, record):
+        if scene == 0 and record.parameters["block_rows"] == BEST_ROWS:
+            raise TaskFailed("its process ended (Segmentation fault)")
+        return cost(scene, record)
+
+    first, second = results(service.tune(two_products, ENOUGH_SECONDS, store, Simulated(crashing)))
+    assert first.schedule.parameters["block_rows"] != BEST_ROWS == second.schedule.parameters["block_rows"]
+    failed = [each for each in history(store, two_products, 0) if each.failure]
+    assert {(each.schedule.parameters["block_rows"], each.failure[-8:]) for each in failed} == {
+        (3, "n fault)")
+    }
+    assert not any(each.failure for each in history(store, two_products, 1))
+
+
+def test_a_fast_schedule_with_a_wrong_result_is_never_taken(two_products, store):
+    chip = Simulated(cost, is_wrong=lambda _, record: record.parameters["block_rows"] == BEST_ROWS)
+    for result in results(service.tune(two_products, ENOUGH_SECONDS, store, chip)):
+        assert result.schedule.parameters["block_rows"] != BEST_ROWS
+    assert any("differs from the default" in (each.failure or "") for each in history(store, two_products, 0))
+
+
+def test_the_untuned_model_is_kept_if_it_is_faster_as_a_whole(two_products, store):
+    answer = service.tune(two_products, ENOUGH_SECONDS, store, Simulated(cost, whole_ratio=1.02))
+    for region, result in enumerate(results(answer)):
+        assert (result.schedule, result.gain) == (history(store, two_products, region)[0].baseline, 1)
+
+
+def test_an_interrupted_search_loses_nothing_and_the_next_goes_on(two_products, store):
+    chip = Simulated(cost)
+
+    def interrupt(_):
+        if len(chip.castings) > 30:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        service.tune(two_products, ENOUGH_SECONDS, store, chip, report=interrupt)
+    assert len(history(store, two_products, 0)) == len(chip.castings) - 1
+    assert all(result.gain > 1 for result in results(service.answer(two_products, store)))
+
+    service.tune(two_products, ENOUGH_SECONDS, store, Simulated(cost))
+    counts = Counter(str(each.schedule) for each in history(store, two_products, 0) if each.ratio >= 1)
+    assert set(counts.values()) == {1}
+
+
+def test_losing_every_worker_ends_the_search_with_a_warning(two_products, store):
+    def fragile(scene, record):
+        if len(chip.castings) > 4:
+            raise WorkersLost("no worker is left")
+        return 1
+
+    chip = Simulated(fragile)
+    answer = service.tune(two_products, ENOUGH_SECONDS, store, chip)
+    assert answer.warnings == (f"tuning for {ARCH} ended early: no worker is left",)
+    assert answer.measured == 6
+    assert not any(each.failure for each in history(store, two_products, 0))

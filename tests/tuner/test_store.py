@@ -1,0 +1,143 @@
+"""The store, and what builds make of it: stored schedules, and transferred ones."""
+
+import signal
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+import onnx
+import pytest
+
+import doccc
+from doccc.tuner import service
+from doccc.tuner.messages import Chip
+from doccc.tuner.store import Store, StoreError
+from tests.directives.support import directed, drawn, error_of
+from tests.tuner.support import ARCH, product, put_result, request_of, variants
+
+# It is killed with a transaction open, and so large that SQLite has begun to write it into the file.
+DYING_WRITER = """
+import os, signal, sys
+from pathlib import Path
+from doccc.tuner.messages import Record
+from doccc.tuner.store import Measurement, Store, Topic
+from doccc.tuner.subject import subject_of
+
+def measurements():
+    topic, record = Topic(subject_of(sys.argv[2]), (), "arch", "device"), Record("panels", {})
+    yield from [(topic, Measurement(record, record, None, "x" * 10_000))] * 1000
+    os.kill(os.getpid(), signal.SIGKILL)
+
+Store(Path(sys.argv[1])).record(measurements())
+"""
+
+
+def execute(store, script):
+    with closing(sqlite3.connect(store.path)) as database:
+        database.executescript(script)
+
+
+def found(store, model):
+    return service.answer(request_of(model), store).chips[0].regions[0].results
+
+
+def test_a_stored_schedule_is_used_even_if_the_library_was_cached(store, tmp_path):
+    onnx.save(product(), path := tmp_path / "m.onnx")
+    doccc.compile(path, arch=ARCH)
+    put_result(store, product(), block_rows=2, rows=7)
+    model, x = doccc.compile(path, arch=ARCH), drawn((40, 48))
+    (variant,) = variants(model)
+    assert (variant["source"], variant["gain"], variant["parameters"]["rows"]) == ("tuned", 1.25, 7)
+    assert error_of(model(x), product(), x) < 1e-6
+
+    (steered,) = variants(
+        doccc.compile(path, arch=ARCH, schedule=directed({"match": "*", "recipe": "blocks"}))
+    )
+    assert (steered["source"], steered["recipe"]) == ("directive", "blocks")
+
+
+def test_results_are_for_one_chip(store):
+    put_result(store, product(), rows=7, device="one")
+    put_result(store, product(), rows=9, device="another")
+    request = request_of(product())
+
+    def rows(device):
+        answer = service.answer(msgspec.structs.replace(request, chips=(Chip(ARCH, device),)), store)
+        return [result.schedule.parameters["rows"] for result in answer.chips[0].regions[0].results]
+
+    assert (rows("one"), rows("another"), rows("a third"), rows(None)) == ([7], [9], [], [9])
+
+
+def test_a_region_takes_its_nearest_neighbours_schedule_made_legal(store):
+    near = put_result(store, product(60, 48, 64), block_rows=3, block_vectors=3, rows=60, panels=1)
+    put_result(store, product(100, 48, 64), block_rows=6, block_vectors=2, rows=6, panels=1)
+    model, x = doccc.compile(product(), arch=ARCH), drawn((40, 48))
+    (variant,) = variants(model)
+    assert (variant["source"], variant["neighbour"], variant["gain"]) == ("transferred", near.hash, 1.25)
+    assert 0 < variant["distance"] < 1
+    assert (variant["parameters"]["block_vectors"], variant["parameters"]["rows"]) == (3, 40)
+    assert any(f"from the region {near.hash}" in remark["message"] for remark in model.report["remarks"])
+    assert error_of(model(x), product(), x) < 1e-6
+
+
+def test_a_store_with_nothing_near_changes_no_byte(store, tmp_path):
+    doccc.compile(product(), arch=ARCH, output=tmp_path / "before" / "m.so")
+    put_result(store, product(4000, 48, 64), block_rows=2)
+    doccc.compile(product(), arch=ARCH, output=tmp_path / "after" / "m.so")
+    assert (tmp_path / "before" / "m.so").read_bytes() == (tmp_path / "after" / "m.so").read_bytes()
+
+
+def test_a_store_of_the_first_version_opens_whole(store):
+    execute(store, Path(__file__).with_name("store-1.sql").read_text())
+    (result,) = found(store, product())
+    assert (result.source, result.schedule.parameters["rows"], result.gain) == ("tuned", 7, 1.25)
+
+
+def test_regions_are_hashed_again_when_the_canonical_form_has_changed(store):
+    put_result(store, product(), rows=7)
+    execute(
+        store,
+        "UPDATE regions SET hash = 'stale', features = '', hash_version = 0, text = replace(text, 'i0', 'a')",
+    )
+    assert [(result.source, result.schedule.parameters["rows"]) for result in found(store, product())] == [
+        ("tuned", 7)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda store: execute(store, "PRAGMA user_version = 2"), "a later doccc"),
+        (lambda store: execute(store, "PRAGMA application_id = 1"), "not a tuning store"),
+        (lambda store: execute(store, "UPDATE results SET schedule = '['"), "cannot be used"),
+        (lambda store: store.path.write_text("some notes\n" * 20), "cannot be used"),
+    ],
+)
+def test_a_store_that_cannot_be_read_gives_a_warning_and_stays_as_it_is(store, damage, cause):
+    put_result(store, product(), rows=7)
+    damage(store)
+    before = store.path.read_bytes()
+    with pytest.warns(UserWarning, match=cause):
+        assert variants(doccc.compile(product(), arch=ARCH))[0]["source"] == "default"
+    with pytest.raises(StoreError, match=cause):
+        store.results(ARCH, "a test's chip")
+    assert store.path.read_bytes() == before
+
+
+def test_a_kill_in_the_middle_of_a_write_loses_nothing(store, spawn):
+    subject = put_result(store, product(), rows=7)
+    size, digest = store.path.stat().st_size, store.digest()
+    assert spawn("-c", DYING_WRITER, store.path, subject.text).wait() == -signal.SIGKILL
+    assert store.path.stat().st_size > size
+    assert store.digest() == digest
+    assert store.path.stat().st_size == size
+    put_result(store, product(), rows=9)
+    assert found(store, product())[0].schedule.parameters["rows"] == 9
+
+
+def test_clearing_the_cache_leaves_the_store(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("DOCCC_CACHE_DIR", str(tmp_path))
+    put_result(store := Store(), product())
+    assert cli("cache", "clear").status == 0
+    assert found(store, product())
