@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from doccc.codegen.c_index import fits_int32
-from doccc.ir.addressing import atoms_of, extents
+from doccc.ir.addressing import dims_in, extents
 from doccc.ir.expr import Buffer
 from doccc.ir.index import Dim, Index
 from doccc.ir.printer import region_text
@@ -40,7 +40,7 @@ class Kernel:
 
     @cached_property
     def dims(self) -> frozenset[Dim]:
-        return frozenset(atom for atom in atoms_of(*self._indices) if isinstance(atom, Dim))
+        return frozenset(dims_in(*self._indices))
 
     @cached_property
     def index_type(self) -> str:

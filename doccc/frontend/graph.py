@@ -14,7 +14,7 @@ from doccc.frontend import limits, symbolic
 from doccc.frontend.scopes import Scopes, assemble
 from doccc.frontend.sizes import Shape, broadcast, is_empty, require, text
 from doccc.ir import expr, folding, interpreter
-from doccc.ir.addressing import atoms_of
+from doccc.ir.addressing import dims_in
 from doccc.ir.control import dims_set_by
 from doccc.ir.expr import Buffer, Const, Expr, Space
 from doccc.ir.index import Axis, Dim, Index, upper
@@ -312,5 +312,4 @@ def _axes(prefix: str, shape: Sequence[Index]) -> tuple[Axis, ...]:
 
 
 def _dims_of(ports: Iterable[Port]) -> tuple[Dim, ...]:
-    atoms = atoms_of(*(size for port in ports for size in port.shape))
-    return tuple(dict.fromkeys(atom for atom in atoms if isinstance(atom, Dim)))
+    return dims_in(*(size for port in ports for size in port.shape))

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from doccc.ir.addressing import atoms_of, extents
+from doccc.ir.addressing import dims_in, extents
 from doccc.ir.control import Block, Branch, Define, Repeat, Step, Window, map_blocks, scalar_of
 from doccc.ir.expr import Buffer, Const, Gather, Load, Space
 from doccc.ir.index import Dim, Index, is_nonnegative
@@ -73,7 +73,7 @@ class Scopes:
         return all(any(is_nonnegative(condition - fact) for fact in known) for condition in conditions)
 
     def is_visible(self, sizes: Iterable[Index]) -> bool:
-        return all(self._depths.get(dim, 0) <= self.depth for dim in _dims_in(sizes))
+        return all(self._depths.get(dim, 0) <= self.depth for dim in dims_in(*sizes))
 
     def place(self, nest: Nest, stays: bool = False) -> None:
         """A nest moves out of the loops that do not change it, unless it could fault where they never run."""
@@ -90,7 +90,7 @@ class Scopes:
         step = construct.step
         self.current.items.append(construct)
         self._needs[construct] += [scalar.name for scalar in [scalar_of(step)] if scalar]
-        self._needs[construct] += _dims_in([step.count] if isinstance(step, Repeat) else [])
+        self._needs[construct] += dims_in(step.count) if isinstance(step, Repeat) else ()
         self._needs[construct] += (check for body in construct.bodies for check in body.checks)
         results: list[Thing] = [*(home.name for home in homes), *filter(None, [dim])]
         for result in results:
@@ -105,7 +105,7 @@ class Scopes:
     def add_window(self, window: Window, is_written: bool) -> None:
         name, home = window.buffer.name, window.home.name
         self.windows[name] = window
-        self._needs[name] += [home, *_dims_in([window.offset, *window.buffer.shape])]
+        self._needs[name] += [home, *dims_in(window.offset, *window.buffer.shape)]
         self._needs[home] += [name] * is_written
 
     def needed(self, things: Iterable[Thing], nests: Mapping[str, Nest]) -> set[Thing]:
@@ -123,12 +123,8 @@ class Scopes:
         return found
 
 
-def _dims_in(indices: Iterable[Index]) -> list[Dim]:
-    return [atom for atom in atoms_of(*indices) if isinstance(atom, Dim)]
-
-
 def _operands(nest: Nest) -> list[Thing]:
-    dims = _dims_in([*indices_of(nest), *extents(nest.all_axes)])
+    dims = dims_in(*indices_of(nest), *extents(nest.all_axes))
     return [*(read.buffer.name for read in nest.reads), *dims]
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from doccc.errors import InputError
-from doccc.ir.addressing import atoms_of, evaluate
+from doccc.ir.addressing import atoms_of, dims_in, evaluate
 from doccc.ir.index import Atom, Binary, Dim, Index, is_nonnegative, terms_of, upper
 
 Shape: TypeAlias = tuple[Index, ...]
@@ -103,7 +103,6 @@ def text(value: Index | Sequence[Index]) -> str:
     if isinstance(value, Sequence):
         return f"[{', '.join(map(text, value))}]"
     result = str(value)
-    for atom in atoms_of(value):
-        if isinstance(atom, Dim):
-            result = result.replace(str(atom), atom.name)
+    for dim in dims_in(value):
+        result = result.replace(str(dim), dim.name)
     return result

@@ -77,6 +77,11 @@ def atoms_of(*indices: Index) -> Iterator[Atom]:
             yield from atoms_of(*index.operands)
 
 
+def dims_in(*indices: Index) -> tuple[Dim, ...]:
+    """The named dimensions among the atoms, in the order of their first use."""
+    return tuple(dict.fromkeys(atom for atom in atoms_of(*indices) if isinstance(atom, Dim)))
+
+
 def stride(index: Index, axis: Axis) -> Index | None:
     """How much `index` grows with each step of `axis`; None if that is not the same everywhere."""
     parts: list[Index] = []

@@ -1,9 +1,7 @@
 """Which nests over constants can be worked out at build time. The front ends and the passes agree on it."""
 
-from doccc.ir.addressing import atoms_of, extents, volume
-from doccc.ir.expr import Apply
-from doccc.ir.index import Dim, upper
-from doccc.ir.operations import Op
+from doccc.ir.addressing import dims_in, extents, volume
+from doccc.ir.index import upper
 from doccc.ir.program import Nest
 from doccc.ir.transform import indices_of
 from doccc.ir.traversal import axes_in
@@ -15,7 +13,7 @@ _MOST_FOLDED_PRODUCTS = 1 << 38
 
 def is_static(nest: Nest) -> bool:
     """Whether no named dimension changes it."""
-    return not any(isinstance(atom, Dim) for atom in atoms_of(*indices_of(nest), *extents(nest.all_axes)))
+    return not dims_in(*indices_of(nest), *extents(nest.all_axes))
 
 
 def grows(nest: Nest) -> bool:
@@ -25,9 +23,8 @@ def grows(nest: Nest) -> bool:
 def is_affordable(nest: Nest) -> bool:
     """Whether the interpreter can fold it in little more time and memory than its operands take."""
     most, points = max(MOST_FOLDED_ELEMENTS, _elements_read(nest)), upper(volume(nest.all_axes))
-    value = nest.value
-    if nest.combiner is Op.ADD and isinstance(value, Apply) and value.op is Op.MUL and value.dtype.is_float:
-        arrays = (nest.axes, *map(axes_in, value.operands))  # the products are never all made at once
+    if nest.sums_products:
+        arrays = (nest.axes, *map(axes_in, nest.value.operands))  # the products are never all made at once
         return points <= _MOST_FOLDED_PRODUCTS and all(upper(volume(axes)) <= most for axes in arrays)
     return points <= most
 

@@ -14,7 +14,7 @@ from typing import Literal, TypeAlias
 
 from doccc.ir.addressing import Guard, atoms_of
 from doccc.ir.control import Block, Step, Window
-from doccc.ir.expr import Buffer, Expr, Gather, Load, Space
+from doccc.ir.expr import Apply, Buffer, Expr, Gather, Load, Space
 from doccc.ir.index import Axis, Dim, Index
 from doccc.ir.operations import Op
 from doccc.ir.traversal import accesses
@@ -63,6 +63,17 @@ class Nest:
     @property
     def all_axes(self) -> tuple[Axis, ...]:
         return self.axes + self.over
+
+    @property
+    def source(self) -> Source | None:
+        """The node that a remark about it names."""
+        return self.sources[-1] if self.sources else None
+
+    @property
+    def sums_products(self) -> bool:
+        """In floating point, as a contraction or a filter does."""
+        is_product = isinstance(self.value, Apply) and self.value.op is Op.MUL
+        return self.combiner is Op.ADD and is_product and self.value.dtype.is_float
 
 
 class LoopKind(Enum):

@@ -9,9 +9,9 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from doccc.ir.addressing import atoms_of, extents, ravel, volume
+from doccc.ir.addressing import dims_in, extents, ravel, volume
 from doccc.ir.expr import Apply, Const, Expr, Gather, Load, Space
-from doccc.ir.index import Axis, Dim, Index, axes_of, substitute, upper
+from doccc.ir.index import Axis, Index, axes_of, substitute, upper
 from doccc.ir.interpreter import fold
 from doccc.ir.operations import COMMUTATIVE
 from doccc.ir.printer import region_text
@@ -82,7 +82,7 @@ def _with_constants_in_order(region: Region, names: Names) -> tuple[Region, list
 
     def reorder(access: Load) -> Expr:
         axes = [axis for axis in order if axis in axes_of(access.address)]
-        is_static = not any(isinstance(atom, Dim) for atom in atoms_of(access.address, *extents(axes)))
+        is_static = not dims_in(access.address, *extents(axes))
         if access.buffer.space is not Space.CONSTANT or access.guard or not is_static:
             return access
         is_in_order = access.address == ravel(axes, extents(axes)) and volume(axes) == access.buffer.size

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from doccc.ir.addressing import volume
-from doccc.ir.expr import Apply, Const, Expr, Load, Space
+from doccc.ir.expr import Apply, Const, Expr, Gather, Load, Space
 from doccc.ir.index import Axis, upper
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest, Region
@@ -49,25 +49,23 @@ def is_constant(value: Expr) -> bool:
 
 def is_window(value: Expr) -> bool:
     """Whether `value` is padded, or reads some elements more than once."""
-    return any(
-        (isinstance(access, Load) and bool(access.guard))
-        or upper(volume(axes_in(access))) > upper(access.buffer.size)
-        for access in accesses(value)
-    )
+    return any((isinstance(read, Load) and read.guard) or rereads(read) for read in accesses(value))
+
+
+def rereads(access: Load | Gather) -> bool:
+    """Whether it has more points than its buffer has elements."""
+    return upper(volume(axes_in(access))) > upper(access.buffer.size)
 
 
 def as_sum_of_products(nest: Nest) -> Contraction | None:
     """Any floating-point sum of products, even one with no columns: a dot product or a depthwise filter."""
-    value = nest.value
-    if not (
-        nest.combiner is Op.ADD and isinstance(value, Apply) and value.op is Op.MUL and value.dtype.is_float
-    ):
+    if not nest.sums_products:
         return None
 
     def likeness_to_weights(factor: Expr) -> tuple[bool, ...]:
         return is_constant(factor), not is_window(factor), bool(axes_in(factor) & set(nest.axes[-1:]))
 
-    left, right = sorted(value.operands, key=likeness_to_weights)
+    left, right = sorted(nest.value.operands, key=likeness_to_weights)
     only_left, only_right = axes_in(left) - axes_in(right), axes_in(right) - axes_in(left)
     return Contraction(
         nest,

@@ -188,4 +188,4 @@ def _exponentiates(nest: Nest) -> bool:
 
 
 def _remark(kind: Literal["missed", "analysis"], message: str, nest: Nest) -> Remark:
-    return Remark(kind, "fuse", message, nest.sources[-1] if nest.sources else None)
+    return Remark(kind, "fuse", message, nest.source)

@@ -109,11 +109,11 @@ def _conversions_of_loads(nest: Nest, fixed: Set[str], wanted: Mapping[str, set[
                 f"converts the layout of a {_spelled(buffer, long)} operand as it loads it "
                 f"({buffer.most_bytes:,} bytes): the dimension that it sums over is not the last"
             )
-            yield Remark("analysis", "layout", message, nest.sources[-1] if nest.sources else None)
+            yield Remark("analysis", "layout", message, nest.source)
 
 
 def _conversions_of_store(nest: Nest, order: Sequence[int], is_fixed: bool) -> Iterator[Remark]:
-    buffer, source = nest.buffer, nest.sources[-1] if nest.sources else None
+    buffer, source = nest.buffer, nest.source
     long = [d for d in order if buffer.shape[d] != 1]
     if long == sorted(long):
         return

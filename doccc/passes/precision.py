@@ -44,7 +44,7 @@ def set_precision(program: Program, multiply: DType, chosen: Mapping[str, DType]
 def _remark(store: Nest, narrow: Buffer) -> Remark:
     saved = store.buffer.most_bytes - narrow.most_bytes
     message = f"stores its result as {narrow.dtype}, which saves {saved:,} bytes"
-    return Remark("passed", "precision", message, store.sources[-1] if store.sources else None)
+    return Remark("passed", "precision", message, store.source)
 
 
 def _attends_to_fp16(region: Region) -> bool:

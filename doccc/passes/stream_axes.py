@@ -34,7 +34,7 @@ def find_cuts(program: Program, imported: Program, steering: Steering) -> tuple[
             region = regions[position]
             store = next(nest for nest in region.nests if not nest.buffer.is_private)
             # A buffer that a pass added stands for the result of its last node.
-            stands_for = results.get(store.sources[-1]) if store.sources else None
+            stands_for = results.get(store.source) if store.source else None
             shape = shapes.get(store.buffer.name, stands_for or store.buffer.shape)
             try:
                 dimension = _dimension(entry.stream.axis, shape, store.buffer.shape)

@@ -117,7 +117,7 @@ class _Builder:
         region = self.regions[position] = _chunked(region, cut, loop.counter)
         stores = (nest for nest in region.nests if not nest.buffer.is_private)
         loop.written |= {nest.buffer.name: _slab_of(nest, loop.counter) for nest in stores}
-        source = next((nest.sources[-1] for nest in region.nests if nest.sources), None)
+        source = next((nest.source for nest in region.nests if nest.source), None)
         self.remarks.append(Remark("passed", "schedule", message, source))
 
     def _parts(self, loop: _Loop) -> Iterator[tuple[str, Index]]:

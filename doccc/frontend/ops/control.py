@@ -7,7 +7,7 @@ from doccc.frontend.graph import Graph, Point, Tensor, combine
 from doccc.frontend.ops import views
 from doccc.frontend.scopes import Construct, Scope
 from doccc.frontend.sizes import Shape, equal, is_empty, require, require_equal, same_shape, text
-from doccc.ir.addressing import atoms_of, ravel
+from doccc.ir.addressing import dims_in, ravel
 from doccc.ir.control import WINDOW_ALIGNMENT, Branch, Define, Repeat, Window
 from doccc.ir.expr import Buffer, Expr
 from doccc.ir.index import Dim, Index, bounds, ceil_div, maximum, minimum, product, upper
@@ -228,9 +228,7 @@ def size_from(scalar: Tensor, most: int) -> Index:
     if size is dim:
         graph.scopes.add(Construct(Define(dim, graph.stored(value).buffer)), (), dim)
         return dim
-    is_set = all(
-        atom in (*graph.given_dims, *graph.inner_dims) for atom in atoms_of(size) if isinstance(atom, Dim)
-    )
+    is_set = set(dims_in(size)) <= {*graph.given_dims, *graph.inner_dims}
     require(
         is_set and graph.scopes.is_visible([size]), f"its size must be {text(size)}, which is found later"
     )

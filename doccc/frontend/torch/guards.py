@@ -15,7 +15,7 @@ import numpy as np
 from doccc.errors import InputError
 from doccc.frontend.graph import Graph, Tensor
 from doccc.frontend.sizes import require_equal
-from doccc.ir.addressing import atoms_of, evaluate
+from doccc.ir.addressing import dims_in, evaluate
 from doccc.ir.index import Atom, Dim, Index
 
 _SIZE = re.compile(r"\bL((?:\[[^\]]+\]|\.\w+)+?)\.size\(\)\[(\d+)\]")
@@ -76,15 +76,13 @@ def _ordered_sides(guard: _Guard) -> list[tuple[Index, Index]]:
         case ast.Compare(left=left, ops=[op], comparators=[right]):
             if all(isinstance(node, plain + operands) for node in ast.walk(guard.formula)):
                 a, b = _function(left)(guard.sizes), _function(right)(guard.sizes)
-                return [(a, b)] * isinstance(op, ast.LtE | ast.Eq) + [(b, a)] * isinstance(
-                    op, ast.GtE | ast.Eq
-                )
+                return {ast.LtE: [(a, b)], ast.GtE: [(b, a)], ast.Eq: [(a, b), (b, a)]}.get(type(op), [])
     return []
 
 
 def _counterexample(guard: _Guard) -> list[int] | None:
     holds = _function(guard.formula)
-    points = _points(list(dict.fromkeys(atom for atom in atoms_of(*guard.sizes) if isinstance(atom, Dim))))
+    points = _points(dims_in(*guard.sizes))
     rows = np.transpose(np.broadcast_arrays(*(np.atleast_1d(evaluate(size, points)) for size in guard.sizes)))
     return next((row for row in rows.tolist() if min(row) >= SMALLEST_TRACED and not holds(row)), None)
 

@@ -13,6 +13,8 @@ from doccc.frontend.torch.guards import SMALLEST_TRACED
 from doccc.ir.index import Dim, Index, bounds, maximum, minimum, product, total
 from doccc.options import ImportOptions
 
+_ARITHMETIC = ("Add", "Mul", "Max", "Min", "FloorDiv", "CleanDiv", "Mod", "PythonMod", "Pow", "PowByNatural")
+
 
 class Symbols:
     """The program's symbols. `torch.export` keeps no names, so each is `INPUT_AXIS`, after its first place.
@@ -75,18 +77,7 @@ class Symbols:
         if formula.is_Symbol:
             raise InputError("a size depends on the data")
         kind = type(formula).__name__
-        if kind not in (
-            "Add",
-            "Mul",
-            "Max",
-            "Min",
-            "FloorDiv",
-            "CleanDiv",
-            "Mod",
-            "PythonMod",
-            "Pow",
-            "PowByNatural",
-        ):
+        if kind not in _ARITHMETIC:
             raise InputError(
                 f"the size {formula} is not integer arithmetic; fix its dimensions with --dim NAME=N"
             )

@@ -12,7 +12,7 @@ from doccc.ir.traversal import accesses, axes_in, substitute_axes
 from doccc.passes.algebra.affine import as_affine, indices_along, is_zero
 from doccc.passes.algebra.constants import with_weights
 from doccc.passes.algebra.graph import Graph
-from doccc.passes.classify import Contraction
+from doccc.passes.classify import Contraction, rereads
 
 
 def compose(graph: Graph, nest: Nest) -> None:
@@ -55,6 +55,7 @@ def compose(graph: Graph, nest: Nest) -> None:
 def _plain(nest: Nest) -> Contraction | None:
     """A contraction in which all rows share their weights."""
     found = with_weights(nest)
-    if not found or found[0].batch or not found[0].columns:
+    if not found:
         return None
-    return found[0] if upper(volume(axes_in(found[1]))) <= upper(found[1].buffer.size) else None
+    products, weights = found
+    return products if products.columns and not (products.batch or rereads(weights)) else None

@@ -100,7 +100,7 @@ class Graph:
                 self.update(with_inlined(reader, {name: nest}))
 
     def remark(self, nest: Nest, message: str, kind: Literal["passed", "analysis"] = "passed") -> None:
-        self._remarks.append(Remark(kind, "algebra", message, nest.sources[-1] if nest.sources else None))
+        self._remarks.append(Remark(kind, "algebra", message, nest.source))
 
     def program(self) -> Program:
         """The nests in their old order, with each new one just before its first reader."""

@@ -6,16 +6,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from doccc.ir.addressing import volume
 from doccc.ir.expr import Apply, Expr, Load, apply, const
-from doccc.ir.index import Axis, Index, upper
+from doccc.ir.index import Axis, Index
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest
-from doccc.ir.traversal import axes_in, replace_nodes, substitute_axes
+from doccc.ir.traversal import replace_nodes, substitute_axes
 from doccc.passes.algebra.affine import indices_along, is_zero, pulled_back, users_in
 from doccc.passes.algebra.constants import used_axes, with_weights
 from doccc.passes.algebra.graph import Graph
-from doccc.passes.classify import is_constant
+from doccc.passes.classify import is_constant, rereads
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +42,7 @@ def fold_scale(graph: Graph, nest: Nest) -> None:
     if len({use.scale for use in uses}) > 1:
         graph.remark(nest, "scale not folded into the weights: the readers scale differently", "analysis")
         return
-    if upper(volume(axes_in(weights))) > upper(weights.buffer.size):
+    if rereads(weights):
         graph.remark(nest, "scale not folded into the weights: they would grow", "analysis")
         return
     scaled = graph.constants.weights(nest.all_axes, weights * uses[0].scale, weights.buffer.dtype)

@@ -8,7 +8,6 @@ import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from doccc.ir.addressing import volume
 from doccc.ir.expr import Buffer, Expr, Gather, Load, const
 from doccc.ir.index import Axis, Index, total, upper
 from doccc.ir.program import Nest
@@ -17,7 +16,7 @@ from doccc.passes.algebra.affine import is_zero
 from doccc.passes.algebra.constants import used_axes, with_weights
 from doccc.passes.algebra.graph import Graph
 from doccc.passes.algebra.scales import affine_uses
-from doccc.passes.classify import Contraction, as_contraction
+from doccc.passes.classify import Contraction, as_contraction, rereads
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ def _as_sibling(graph: Graph, nest: Nest) -> _Sibling | None:
     if not found or not found[0].columns or graph.is_output(nest):
         return None
     products, weights = found
-    if upper(volume(axes_in(weights))) > upper(weights.buffer.size):
+    if rereads(weights):
         return None
     if _is_only_multiplied(graph, nest):
         return _Sibling(products, weights, const(0, weights.dtype), nest, nest.axes)

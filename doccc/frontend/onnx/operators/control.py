@@ -129,7 +129,8 @@ def _activations(node: Node, directions: int) -> list[list[recurrent.Activation]
             raise InputError(f"there is no activation {name!r}")
         function, defaults = _ACTIVATIONS[name.lower()]
         values = [next(given, default) for given, default in zip(parameters, defaults, strict=False)]
-        clip = node.get("clip", math.inf) if position % len(usual) != len("fg") else math.inf
+        is_of_memory = position % len(usual) == 2
+        clip = math.inf if is_of_memory else node.get("clip", math.inf)
         return lambda x: function(x if clip == math.inf else scalar.clamp(x, -clip, clip), *values)
 
     functions = [activation(position, name.decode()) for position, name in enumerate(names)]

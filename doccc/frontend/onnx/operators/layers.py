@@ -147,10 +147,9 @@ def _batch_norm(
 ) -> Tensor | tuple[Tensor, ...]:
     epsilon, momentum = node.get("epsilon"), node.get("momentum")
     if not node.get("spatial", 1):
-        flat = [views.flatten(x, 1), *map(views.flatten, (weight, bias, mean, variance))]
-        return views.reshape(
-            normalization.batch_norm(flat[0], flat[1], flat[2], flat[3], flat[4], epsilon), x.shape
-        )
+        weight, bias, mean, variance = map(views.flatten, (weight, bias, mean, variance))
+        flat = normalization.batch_norm(views.flatten(x, 1), weight, bias, mean, variance, epsilon)
+        return views.reshape(flat, x.shape)
     if not node.get("training_mode"):
         return normalization.batch_norm(x, weight, bias, mean, variance, epsilon)
     seen = normalization.batch_statistics(x)

@@ -20,6 +20,10 @@ def _spread(node: Node, parameter: Tensor, x: Tensor) -> Tensor:
     return node.graph.map(x.shape, lambda i: parameter[replaced(i, axis, i[axis] // block)], parameter.dtype)
 
 
+def _chosen_type(node: Node, attribute: str, otherwise: DType) -> DType:
+    return element_type(code) if (code := node.get(attribute)) else otherwise
+
+
 def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
     return x.to(DType.I32) if zero is None else x.to(DType.I32) - zero.to(DType.I32)
 
@@ -34,14 +38,8 @@ def _saturated(steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
 
 @translates("QuantizeLinear")
 def _quantize(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
-    dtype = (
-        zero.dtype
-        if zero
-        else element_type(node.get("output_dtype"))
-        if node.get("output_dtype")
-        else DType.U8
-    )
-    precision = element_type(node.get("precision")) if node.get("precision") else scale.dtype
+    dtype = zero.dtype if zero else _chosen_type(node, "output_dtype", DType.U8)
+    precision = _chosen_type(node, "precision", scale.dtype)
     precision = precision if precision.is_float else DType.F64
     return _saturated(
         x.to(precision) / _spread(node, scale, x).to(precision), zero and _spread(node, zero, x), dtype
@@ -51,7 +49,7 @@ def _quantize(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) 
 @translates("DequantizeLinear")
 def _dequantize(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     node.graph.remark("the operators that read this quantized tensor run in floating point")
-    dtype = element_type(node.get("output_dtype")) if node.get("output_dtype") else scale.dtype
+    dtype = _chosen_type(node, "output_dtype", scale.dtype)
     return (_centred(x, zero and _spread(node, zero, x)).to(DType.F32) * _spread(node, scale, x)).to(dtype)
 
 
