@@ -125,7 +125,7 @@ class _Verifier:
                 continue
             nest = statement.nest if isinstance(statement, Tile) else statement
             fault = _structural_fault(nest, scope, filled, self._known)
-            fault = fault or _bounds_fault(nest, given, self._exact_at)
+            fault = fault or bounds_fault(nest, given, self._exact_at)
             _require(not fault, f"the nest that writes {nest.buffer.name} {fault}")
             filled.add(nest.buffer.name)
 
@@ -156,7 +156,7 @@ def _structural_fault(
     return None
 
 
-def _bounds_fault(nest: Nest, assumed: Guard, exact_at: Points) -> str | None:
+def bounds_fault(nest: Nest, assumed: Guard = (), exact_at: Points = ()) -> str | None:
     assumed += tuple(extent - 1 for extent in extents(nest.all_axes) if bounds(extent)[0] < 1)
     for access in (*nest.reads, nest):
         guard = assumed + nest.guard + (access.guard if isinstance(access, Load) else ())
