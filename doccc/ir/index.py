@@ -11,10 +11,13 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TypeAlias
 
 from doccc.ir.interning import Interned
+
+# Passes rebuild the same few indices many times over, and equal ones are one object.
+_remembered = lru_cache(maxsize=1 << 14, typed=True)
 
 
 class Symbolic(metaclass=Interned):
@@ -156,6 +159,11 @@ def upper(index: Index) -> int:
 
 
 def total(indices: Iterable[Index]) -> Index:
+    return _total(*indices)
+
+
+@_remembered
+def _total(*indices: Index) -> Index:
     terms: Terms = {}
     for index in indices:
         for monomial, coefficient in terms_of(index).items():
@@ -182,6 +190,7 @@ def maximum(a: Index, b: Index) -> Index:
     return b if is_nonnegative(b - a) else a if is_nonnegative(a - b) else Maximum(*sorted((a, b), key=str))
 
 
+@_remembered
 def is_nonnegative(index: Index) -> bool:
     """Whether `index >= 0` can be proved. False means unknown."""
     if not isinstance(index, Symbolic):
@@ -237,6 +246,7 @@ def _monomial(atoms: Iterable[Atom]) -> Monomial:
     return tuple(sorted(atoms, key=lambda atom: atom.text))
 
 
+@_remembered
 def _multiply(a: Index, b: Index) -> Index:
     terms: Terms = {}
     for left, x in terms_of(a).items():
@@ -294,6 +304,7 @@ def _fixed_quotient(index: Index, divisor: Index) -> int | None:
     return low if low == high else None
 
 
+@_remembered
 def _quotient(index: Index, divisor: Index) -> Index:
     whole, rest = split_multiples(index, divisor)
     if (fixed := _fixed_quotient(rest, divisor)) is not None:
@@ -308,6 +319,7 @@ def _quotient(index: Index, divisor: Index) -> Index:
     return whole + Quotient(rest, divisor)
 
 
+@_remembered
 def _remainder(index: Index, divisor: Index) -> Index:
     _, rest = split_multiples(index, divisor)
     if (fixed := _fixed_quotient(rest, divisor)) is not None:
