@@ -116,9 +116,7 @@ def show_server(bench: Bench) -> None:
         finally:
             server.terminate()
     alone, asking = (median(times) for times in zip(*pairs, strict=True))
-    print(
-        f"SegFormer builds in {alone:.2f} s, and in {asking:.2f} s with a warm server: {asking - alone:+.2f} s"
-    )
+    print(f"SegFormer builds in {alone:.2f} s, and in {asking:.2f} s with a warm server")
 
 
 def main() -> None:

@@ -89,6 +89,11 @@ def _row(region: Mapping[str, Any]) -> tuple[object, ...]:
         region["kind"],
         quantity(region["flops"], "FLOP"),
         quantity(region["bytes"], "B"),
-        ", ".join(dict.fromkeys(variant["recipe"] for variant in region["variants"])),
+        ", ".join(dict.fromkeys(map(_schedule, region["variants"]))),
         node_list(region["nodes"]),
     )
+
+
+def _schedule(variant: Mapping[str, Any]) -> str:
+    recipe, source = variant["recipe"], variant.get("source", "default")
+    return str(recipe) if source == "default" else f"{recipe} ({source})"
