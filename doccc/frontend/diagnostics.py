@@ -6,7 +6,11 @@ from contextlib import contextmanager
 
 from doccc.errors import InputError
 from doccc.frontend.graph import Graph
-from doccc.ir.program import Source
+from doccc.frontend.sizes import text
+from doccc.ir.addressing import dims_in, extents
+from doccc.ir.program import Program, Source
+from doccc.ir.transform import indices_of
+from doccc.ir.verifier import bounds_fault
 
 _FRAME = re.compile(r'File "([^"\n]+)", line (\d+)')
 _LIBRARY = re.compile(r".*/(?:site|dist)-packages/")
@@ -31,18 +35,36 @@ def importing(graph: Graph, source: Source, operator: str) -> Iterator[None]:
     disagree surfaces as one of Python's own errors.
     """
     outer, graph.source = graph.source, source
-    place = f" at {source.file}:{source.line}" if source.file else ""
+    node = f"node {source.name!r} ({operator}){_place(source)}"
     try:
         yield
     except InputError as error:
-        error.args = (f"node {source.name!r} ({operator}){place}: {error}",)
+        error.args = (f"{node}: {error}",)
         raise
     except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-        raise InputError(
-            f"node {source.name!r} ({operator}){place}: its operands and attributes do not fit ({error})"
-        ) from error
+        raise InputError(f"{node}: its operands and attributes do not fit ({error})") from error
     finally:
         graph.source = outer
+
+
+def check_reads(program: Program) -> Program:
+    """Refuses a node whose operands' shapes disagree so that it would read outside one of them.
+
+    Open sizes are tried at the ends of their ranges, unless a loop or a branch may rule those out.
+    """
+    for nest in program.nests:
+        is_conditional = program.control and dims_in(*indices_of(nest), *extents(nest.all_axes))
+        if nest.source and not is_conditional and bounds_fault(nest):
+            shapes = ", ".join(dict.fromkeys(text(read.buffer.shape) for read in nest.reads))
+            raise InputError(
+                f"node {nest.source.name!r}{_place(nest.source)}: the shapes of its operands do not fit, "
+                f"so it would read outside one of {shapes}"
+            )
+    return program
+
+
+def _place(source: Source) -> str:
+    return f" at {source.file}:{source.line}" if source.file else ""
 
 
 def unsupported(nodes: Mapping[str, Sequence[str]], reasons: Mapping[str, str]) -> InputError:

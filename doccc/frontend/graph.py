@@ -49,7 +49,7 @@ class Tensor:
         return self.load(point if isinstance(point, Sequence) else (point,))
 
     def load(self, point: Sequence[Index], guard: Iterable[Index] = (), fill: float = 0) -> Expr:
-        require(len(point) == self.rank, f"expected a tensor of rank {len(point)}, not {text(self.shape)}")
+        self._require_rank(len(point))
         if is_empty(self.shape):
             return expr.const(fill, self.dtype.value_type)
         return expr.load(self.buffer, point, guard, fill)
@@ -61,6 +61,7 @@ class Tensor:
 
     def gather(self, point: Sequence[Index], axis: int, position: Expr) -> Expr:
         """The element at `point`, but at `position` along `axis`."""
+        self._require_rank(len(point))
         require(not is_empty(self.shape), f"nothing can be gathered from the shape {text(self.shape)}")
         return expr.gather(self.buffer, (*point[:axis], 0, *point[axis + 1 :]), axis, position)
 
@@ -84,6 +85,10 @@ class Tensor:
 
     def __truediv__(self, other: Operand) -> Tensor:
         return combine(Op.DIV, self, other)
+
+    def _require_rank(self, rank: int) -> None:
+        if rank != self.rank:
+            raise InputError(f"expected a tensor of rank {rank}, not {text(self.shape)}")
 
 
 def pointwise(function: Callable[..., Expr], *operands: Operand, dtype: DType | None = None) -> Tensor:

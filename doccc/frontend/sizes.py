@@ -10,7 +10,7 @@ import numpy as np
 
 from doccc.errors import InputError
 from doccc.ir.addressing import atoms_of, dims_in, evaluate
-from doccc.ir.index import Atom, Binary, Dim, Index, is_nonnegative, terms_of, upper
+from doccc.ir.index import Atom, Binary, Dim, Index, is_nonnegative, maximum, terms_of, upper
 
 Shape: TypeAlias = tuple[Index, ...]
 
@@ -57,6 +57,12 @@ def same_shape(a: Sequence[Index], b: Sequence[Index]) -> bool:
 
 def is_empty(shape: Iterable[Index]) -> bool:
     return any(upper(size) <= 0 for size in shape)
+
+
+def or_empty(size: Index) -> Index:
+    """`size`, or zero at dimensions so small that it would be negative."""
+    require(upper(size) >= 0, f"the result would have the size {text(size)}")
+    return maximum(size, 0)
 
 
 def is_negative(index: Index) -> bool:

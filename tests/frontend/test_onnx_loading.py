@@ -120,6 +120,39 @@ def test_an_ill_formed_graph_is_an_input_error(body, message):
         imported(parse(f"(float[2,3] x) => (float[2,3] y) {{ {body} }}"))
 
 
+@pytest.mark.parametrize(
+    ("inputs", "node", "message"),
+    [
+        ("float[2,1,3,2] a, float[1,2,4,2] b", "GridSample(a, b)", r"outside one of .*\[1, 2, 4, 2\]"),
+        ("float[n,1,3,2] a, float[1,2,4,2] b", "GridSample(a, b)", "outside one of"),
+        ("float[3,4] a, int64[2] b", "ReverseSequence<batch_axis=0, time_axis=1>(a, b)", "outside one of"),
+        ("float[1,4] a, int64[1,6] b, float[1,7] c", "ScatterElements<axis=1>(a, b, c)", "outside one of"),
+        ("float[3,4,5] a, float[3,2] b, int64[3] c", "TensorScatter(a, b, c)", "rank 3"),
+        (
+            "float[1,2,3,3] a, float[1,2,2,2] b, float[1,16,2,2] c",
+            "DeformConv<offset_group=5>(a, b, c)",
+            "5 groups",
+        ),
+    ],
+)
+def test_operands_that_disagree_are_refused_and_never_read_out_of_bounds(inputs, node, message):
+    model = parse(f"({inputs}) => (y) {{ y = {node} }}", opset=24)
+    with pytest.raises(InputError, match=f"node 'y'.*{message}"):
+        imported(model, dims={"n": (1, 4)} if "[n," in inputs else {})
+
+
+@pytest.mark.parametrize("text", [b"Add", b"add.data", b"label"])
+def test_a_name_that_is_not_utf8_is_refused(saved, text):
+    model = onnx.load(saved, load_external_data=False)
+    model.graph.node[0].name, model.graph.doc_string = "label", "notes"
+    data = model.SerializeToString().replace(b"notes", b"n\xf6tes")
+    saved.write_bytes(data)
+    assert imported(saved).nests
+    saved.write_bytes(data.replace(text, b"\xff" + text[1:]))
+    with pytest.raises(InputError, match="not in UTF-8"):
+        imported(fingerprint(saved) and saved)
+
+
 def test_all_unsupported_operators_are_listed_at_once():
     model = parse("(float[3] x) => (y) { a = Bernoulli(x) b = Bernoulli(x) c = local.Magic(x) y = Det(c) }")
     with pytest.raises(InputError) as caught:

@@ -15,7 +15,7 @@ from doccc.frontend import diagnostics, limits, ports
 from doccc.frontend.graph import Graph, Tensor
 from doccc.frontend.onnx import operators, schemas
 from doccc.frontend.onnx.inputs import input_shapes
-from doccc.frontend.onnx.loading import array_of, dense_array, element_type, read_model
+from doccc.frontend.onnx.loading import array_of, check_text, dense_array, element_type, read_model
 from doccc.frontend.onnx.node import TRANSLATIONS, Node, Value
 from doccc.frontend.sizes import require
 from doccc.frontend.ties import with_tied_sizes
@@ -33,6 +33,8 @@ def import_onnx(model: onnx.ModelProto | Path, options: ImportOptions) -> Progra
     path = model if isinstance(model, Path) else None
     proto = read_model(model) if isinstance(model, Path) else model
     require(proto.graph.output, f"{path or 'the model'} has no graph with outputs")
+    limits.check_nodes(len(proto.graph.node))
+    check_text(proto)
     opset, newest = _opset(proto.opset_import), min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
     require(opset, f"{path or 'the model'} names no opset; the file may be cut off")
     require(opset <= newest, f"the model has opset {opset}, but the newest that doccc knows is {newest}")
@@ -54,7 +56,7 @@ def import_onnx(model: onnx.ModelProto | Path, options: ImportOptions) -> Progra
         results = _Importer(graph, proto, path).run_graph(proto.graph, weights, scope)
         return graph.finish(zip(output_names, map(_checked_output, proto.graph.output, results), strict=True))
 
-    return with_tied_sizes(build)
+    return diagnostics.check_reads(with_tied_sizes(build))
 
 
 def _initializers(graph: onnx.GraphProto, path: Path | None) -> dict[str, Array]:

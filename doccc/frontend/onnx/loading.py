@@ -4,10 +4,11 @@ import math
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from doccc.errors import InputError
 from doccc.frontend import limits
@@ -24,6 +25,25 @@ def read_model(path: Path) -> onnx.ModelProto:
         if "MaxDepth" in str(error):
             limits.check_nesting(limits.MOST_NESTING + 1)
         raise InputError(f"{path} is not an ONNX model, or is cut off") from error
+
+
+def check_text(model: onnx.ModelProto) -> None:
+    """Protocol Buffers hand over a string that is not UTF-8 as bytes. Nothing reads a `doc_string`."""
+    waiting: list[Any] = [model.graph, *model.functions, *model.opset_import]
+    while waiting:
+        match waiting.pop():
+            case bytes() as name:
+                raise _not_text(name)
+            case onnx.TensorProto() as tensor:  # listing its fields would copy its data
+                waiting += [tensor.name, *tensor.external_data]
+            case Message() as message:
+                for field, value in message.ListFields():
+                    if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) and field.name != "doc_string":
+                        waiting += [value] if isinstance(value, str | bytes | Message) else value
+
+
+def _not_text(name: bytes) -> InputError:
+    return InputError(f"the model is damaged, or its names are not in UTF-8: it holds {name[:60]!r}")
 
 
 def element_type(code: int) -> DType:
@@ -79,7 +99,10 @@ def _is_external(tensor: onnx.TensorProto) -> bool:
 
 
 def _location(tensor: onnx.TensorProto) -> str:
-    return next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
+    location: str | bytes = next((e.value for e in tensor.external_data if e.key == "location"), "")
+    if isinstance(location, bytes):
+        raise _not_text(location)
+    return location
 
 
 def _data_file(tensor: onnx.TensorProto, model_path: Path | None) -> Path:

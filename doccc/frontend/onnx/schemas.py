@@ -37,9 +37,13 @@ def body_of(
         body = schema.get_function_with_opset_version(version)
     else:
         types = [_type_of(value).SerializeToString() for value in inputs]
-        body = schema.get_context_dependent_function_with_opset_version(
-            version, node.SerializeToString(), types
-        )
+        build = schema.get_context_dependent_function_with_opset_version
+        try:
+            body = build(version, node.SerializeToString(), types)
+        except (onnx.shape_inference.InferenceError, RuntimeError) as error:
+            raise InputError(
+                f"ONNX does not define it for these operands and attributes ({error})"
+            ) from error
     require(body, "ONNX does not define it for these operands and attributes")
     function: onnx.FunctionProto = onnx.FunctionProto.FromString(body)
     function.attribute_proto.extend(

@@ -118,6 +118,8 @@ def deform_conv(
     """A convolution in which `offsets` move each tap of each window, and `mask` weights it."""
     (filters, depth, *kernel), image, pixels = weight.shape, x.shape[2:], views.flatten(x, 2)
     counts, rank = offsets.shape[2:], len(image)
+    for channels, count in ((x.shape[1], offset_groups), (filters, groups)):
+        require(count > 0 and channels % count == 0, f"{text(channels)} channels do not form {count} groups")
 
     def sample(i: Point) -> Expr:
         tap, window = i[2 : 2 + rank], i[2 + rank :]

@@ -12,6 +12,7 @@ from doccc.frontend.sizes import (
     equal,
     is_empty,
     is_negative,
+    or_empty,
     replaced,
     require,
     require_equal,
@@ -168,7 +169,7 @@ def tile(x: Tensor, repeats: Sequence[Index]) -> Tensor:
 def unfold(x: Tensor, axis: int, size: Index, step: int) -> Tensor:
     """The windows along `axis`, with the elements of each in a new last axis."""
     axis = axis_of(axis, x.rank)
-    shape = (*replaced(x.shape, axis, (x.shape[axis] - size) // step + 1), size)
+    shape = (*replaced(x.shape, axis, or_empty((x.shape[axis] - size) // step + 1)), size)
     return x.graph.map(shape, lambda i: x[replaced(i[:-1], axis, i[axis] * step + i[-1])], x.dtype)
 
 
@@ -228,7 +229,7 @@ def pad(x: Tensor, before: Sequence[Index], after: Sequence[Index], fill: Tensor
 def pad_from_edges(x: Tensor, before: Sequence[Index], after: Sequence[Index], mode: str) -> Tensor:
     """Pads with the tensor's own elements: `edge`, `reflect` or `wrap`."""
     require(mode in ("edge", "reflect", "wrap"), f"there is no padding mode {mode!r}")
-    shape = [a + size + b for a, size, b in zip(before, x.shape, after, strict=True)]
+    shape = [or_empty(a + size + b) for a, size, b in zip(before, x.shape, after, strict=True)]
     require(is_empty(shape) or not is_empty(x.shape), "an empty tensor has no edge to pad from")
     for axis, size in enumerate(x.shape):
         if not is_nonnegative(size - shape[axis]):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from doccc.frontend.graph import Point, Tensor, pointwise
 from doccc.frontend.ops import reductions, scalar, views
 from doccc.frontend.ops.contractions import add_bias
-from doccc.frontend.sizes import Shape, equal, require, text
+from doccc.frontend.sizes import Shape, equal, or_empty, require, text
 from doccc.ir.addressing import Guard, ravel, unravel, within
 from doccc.ir.expr import Expr, holds, index_value, where
 from doccc.ir.index import Index, ceil_div, maximum, minimum, product, upper
@@ -96,7 +96,8 @@ def conv_transpose(
     fits = x.rank == weight.rank and equal(x.shape[1], channels) and channels % groups == 0
     require(fits, f"cannot deconvolve {text(x.shape)} with {text(weight.shape)} in {groups} groups")
     image = [
-        (n - 1) * w.stride + w.span - w.before - w.after for w, n in zip(windows, x.shape[2:], strict=True)
+        or_empty((n - 1) * w.stride + w.span - w.before - w.after)
+        for w, n in zip(windows, x.shape[2:], strict=True)
     ]
     split, depth = [groups, filters] if groups > 1 else [filters], channels // groups
 

@@ -7,7 +7,7 @@ import math
 from doccc.frontend.graph import Point, Tensor
 from doccc.frontend.onnx.node import Node, translates
 from doccc.frontend.ops import scalar, views
-from doccc.frontend.sizes import axis_of, replaced, require
+from doccc.frontend.sizes import axis_of, or_empty, replaced, require
 from doccc.ir.expr import Expr, apply, holds, where
 from doccc.ir.index import Index, minimum
 from doccc.ir.operations import Op
@@ -46,7 +46,7 @@ def _transform(x: Tensor, axis: int, length: Index, inverse: bool, onesided: boo
 def _dft(node: Node, x: Tensor, length: Tensor | None = None, axis: Tensor | None = None) -> Tensor:
     number = axis_of(node.array(axis).item() if axis else node.get("axis", -2), x.rank)
     inverse, onesided = node.get("inverse"), node.get("onesided")
-    natural = 2 * (x.shape[number] - 1) if inverse and onesided else x.shape[number]
+    natural = or_empty(2 * (x.shape[number] - 1)) if inverse and onesided else x.shape[number]
     return _transform(x, number, node.sizes(length)[0] if length else natural, inverse, onesided)
 
 
@@ -56,7 +56,7 @@ def _stft(
 ) -> Tensor:
     (hop,), (batch, samples, parts) = node.sizes(step), x.shape
     size = node.sizes(length)[0] if length else window.shape[0] if window else samples
-    shape = [batch, (samples - size) // hop + 1, size, parts]
+    shape = [batch, or_empty((samples - size) // hop + 1), size, parts]
     frames = node.graph.map(shape, lambda i: x[i[0], i[1] * hop + i[2], i[3]], x.dtype)
     return _transform(
         frames * views.along(window, 2, 4) if window else frames, 2, size, False, node.get("onesided")

@@ -11,7 +11,7 @@ from doccc.frontend.graph import Point, Tensor, pointwise
 from doccc.frontend.onnx.loading import element_type
 from doccc.frontend.onnx.node import TRANSLATIONS, Node, Value, translates
 from doccc.frontend.ops import indexing, scalar, views
-from doccc.frontend.sizes import axis_of, fixed, require, text
+from doccc.frontend.sizes import axis_of, fixed, or_empty, require, text
 from doccc.ir.expr import Expr, cast, holds, index_value, where
 from doccc.ir.index import Index, ceil_div, maximum, minimum, product
 from doccc.ir.operations import Op
@@ -247,7 +247,9 @@ def _tensor_scatter(node: Node, cache: Tensor, update: Tensor, starts: Tensor | 
     room, length = cache.shape[axis], update.shape[axis]
     is_circular = node.choice("mode", "linear", "circular") == "circular"
     # Through a gather, which faults where the update would run past the end.
-    firsts = starts if is_circular else indexing.take(indexing.iota(cache, room - length + 1), starts, 0)
+    firsts = (
+        starts if is_circular else indexing.take(indexing.iota(cache, or_empty(room - length + 1)), starts, 0)
+    )
 
     def value(i: Point) -> Expr:
         offset = scalar.modulo(index_value(i[axis]) - firsts[i[0]], index_value(room))
