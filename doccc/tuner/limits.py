@@ -6,15 +6,12 @@ import math
 from msgspec import Struct
 
 from doccc.errors import InputError
-from doccc.ir.addressing import atoms_of, extents
-from doccc.ir.index import axes_of, bounds, upper
+from doccc.ir.addressing import extents
+from doccc.ir.index import axes_of, upper
 from doccc.ir.printer import IR_VERSION
 from doccc.ir.program import Program
-from doccc.ir.transform import indices_of
 from doccc.tuner.messages import Request
 from doccc.tuner.subject import read_region
-
-_LARGEST_INDEX = 1 << 48  # far from where 64-bit arithmetic would wrap
 
 
 class Limits(Struct, frozen=True):
@@ -25,6 +22,7 @@ class Limits(Struct, frozen=True):
     depth: int = 100  # of the syntax of a region's text
     axes: int = 24  # of one region, and so the rank of its buffers
     dims: int = 6  # of one region
+    elements: int = 1 << 40  # of one buffer
     memory_bytes: int = 16 << 30  # of all the buffers of the regions that a job runs
     queue: int = 16  # jobs that wait or run
     seconds: int = 3600  # of one job
@@ -32,7 +30,7 @@ class Limits(Struct, frozen=True):
 
 class PastLimit(InputError):
     def __init__(self, what: str, amount: float, limit: int) -> None:
-        super().__init__(f"{what} is {amount:,.0f}, and the limit is {limit:,}")
+        super().__init__(f"{what} is {round(amount):,}, and the limit is {limit:,}")
 
 
 def within(what: str, amount: float, limit: int) -> None:
@@ -71,11 +69,7 @@ def _read(text: str, limits: Limits) -> Program:
     sizes = [*extents(axes), *(size for buffer in views for size in buffer.shape)]
     if any(upper(size) < 0 for size in sizes) or axes_of(*sizes):
         raise InputError("a size must not be negative, or depend on a loop")
-    indices = [*sizes, *(index for nest in region.nests for index in indices_of(nest))]
-    parts = [*indices, *(operand for atom in atoms_of(*indices) for operand in (atom, *atom.operands))]
-    volumes = [math.prod(map(upper, buffer.shape)) for buffer in views]
-    if any(abs(end) > _LARGEST_INDEX for part in (*parts, *volumes) for end in bounds(part)):
-        raise InputError(f"an index or a size must not be past {_LARGEST_INDEX:,}")
+    within("the size of a buffer", max(math.prod(map(upper, b.shape)) for b in views), limits.elements)
     return program
 
 

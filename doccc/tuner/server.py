@@ -82,7 +82,7 @@ def make_app(store: Store, cluster: str | None, token: str, limits: Limits) -> f
 
     @app.post("/v1/jobs", status_code=202, openapi_extra=_described(Job, takes=Request, status=202))
     async def add_job(
-        call: fastapi.Request, seconds: Annotated[float, fastapi.Query(gt=0)]
+        call: fastapi.Request, seconds: Annotated[float, fastapi.Query(gt=0, allow_inf_nan=False)]
     ) -> fastapi.Response:
         """Queues a search. Ask after the job until it is done: one that no one follows is cancelled."""
         within("the number of seconds", seconds, limits.seconds)

@@ -9,16 +9,20 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from doccc.errors import CompileError, InputError
+from doccc.ir.addressing import atoms_of, extents
 from doccc.ir.expr import Space
-from doccc.ir.index import Dim
+from doccc.ir.index import Dim, bounds
 from doccc.ir.parser import parse
 from doccc.ir.program import Nest, Port, Program, Region, Signature
-from doccc.ir.transform import Names, anonymous, may_fault
+from doccc.ir.transform import Names, anonymous, indices_of, may_fault
 from doccc.ir.verifier import verify
 from doccc.passes.canonical import canonical_region
 from doccc.schedule.sizes import Sizes
 from doccc.tuner.messages import Part
 from doccc.tuner.request import nameless_text
+
+_LARGEST_DIM = 1 << 27
+_LARGEST_INDEX = 1 << 48  # far from where 64-bit arithmetic would wrap, and mislead the verifier
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Subject:
         dims, region = self.signature.all_dims, self.region
         if any(map(may_fault, region.nests)):
             return "it gathers, or divides integers, which made-up data would turn into faults"
+        if any(dim.high > _LARGEST_DIM for dim in dims) or _largest_index(region) > _LARGEST_INDEX:
+            return "it has a range or an index that is too large to run"
         inputs = (buffer for buffer in region.inputs if buffer.space is Space.GLOBAL)
         ports = tuple(Port(buffer.name, buffer.shape, buffer.dtype, buffer.name) for buffer in inputs)
         constants = {buffer.name: np.empty(0) for buffer in region.inputs if buffer.space is Space.CONSTANT}
@@ -50,6 +56,12 @@ class Subject:
         except CompileError as error:
             return str(error)
         return None
+
+
+def _largest_index(region: Region) -> int:
+    indices = [index for nest in region.nests for index in (*indices_of(nest), *extents(nest.all_axes))]
+    parts = (operand for atom in atoms_of(*indices) for operand in atom.operands)
+    return max((abs(end) for part in (*indices, *parts) for end in bounds(part)), default=0)
 
 
 def points_of(signature: Signature) -> list[dict[Dim, int]]:

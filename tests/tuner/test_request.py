@@ -76,6 +76,7 @@ def test_ranges_and_layouts_are_part_of_the_hash():
             "goes outside",
         ),
         (1 << 24, "4096, 4096", "(x[i * j - 5] if i * j >= 1 else 0.0)", "goes outside"),
+        (4096, "64, 64", f"x[i * {1 << 64}]", "too large"),
         (4096, "64, 64", "gather(x[0], index(i * j), dimension=0, step=1, limit=9999)", "it gathers"),
     ],
 )

@@ -109,7 +109,7 @@ def test_requests_past_a_limit_or_with_no_sense_are_refused(serve):
         (413, "seconds", "/v1/jobs?seconds=1e9", body_of()),
         (422, "seconds", "/v1/jobs?seconds=-1", body_of()),
         (422, "product of indices", "/v1/schedules", body_of(value=f"x[{wide}]")),
-        (422, "must not be past", "/v1/schedules", body_of(value=f"x[i * {1 << 63}]")),
+        (413, "size of a buffer", "/v1/schedules", body_of(size=1 << 70)),
         (422, "cannot be read", "/v1/schedules", body_of("import os")),
         (
             422,
