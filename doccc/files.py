@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import secrets
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -40,7 +39,7 @@ def remove_abandoned_drafts(folder: Path, within: str = ".") -> None:
 
 @contextmanager
 def _draft_of(path: Path) -> Iterator[Path]:
-    draft = path.with_name(_DRAFT.format(secrets.token_hex(8)))
+    draft = path.with_name(_DRAFT.format(os.urandom(8).hex()))
     try:
         yield draft
     finally:

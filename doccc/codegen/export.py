@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from doccc.codegen.linking import Blob, Data, assemble_arguments, blob_file, link_arguments, object_of
 from doccc.codegen.toolchain import INCLUDE, Built, Toolchain, Unit, headers_in
@@ -21,6 +22,14 @@ _CUDA_SETTINGS = (
     "# nvcc takes its host compiler as one word.",
     "NVCC_HOST = $(if $(word 2,$(CXX)),,-ccbin $(CXX))",
 )
+
+
+class _Source(NamedTuple):
+    """A unit, the folder that it lies in, and the file that make compiles it to."""
+
+    unit: Unit
+    home: Path
+    product: Path
 
 
 class Export:
@@ -43,33 +52,44 @@ class Export:
         """Takes the files of `data` out of their folder."""
         if not (folder := self._folder):
             return
-        compiled = {s: blob for s, blob in blobs.items() if isinstance(blob, Path) and blob in self._units}
-        products = {path: _SOURCES / str(number) / "unit.o" for number, path in enumerate(objects)}
-        sources = [(self._units[path], product.parent, product) for path, product in products.items()]
-        sources += [(self._units[p], _SOURCES / s, _DATA / blob_file(s)) for s, p in compiled.items()]
-        made = [*(product for _, _, product in sources), *(_DATA / object_of(s) for s in data.sources)]
-        stored = sorted(path for path in data.folder.iterdir() if _DATA / path.name not in made)
-        includes = dict.fromkeys([INCLUDE, *(path for unit, _, _ in sources for path in unit.includes)])
-        needs_cuda = bool(compiled) or any(map(self._toolchain.is_toolkits, includes))
+        code = [
+            _Source(self._units[path], _SOURCES / str(number), _SOURCES / str(number) / "unit.o")
+            for number, path in enumerate(objects)
+        ]
+        kernels = [
+            _Source(self._units[blob], _SOURCES / symbol, _DATA / blob_file(symbol))
+            for symbol, blob in blobs.items()
+            if isinstance(blob, Path) and blob in self._units
+        ]
+        sources = code + kernels
+        made = [*(source.product for source in sources), *(_DATA / object_of(s) for s in data.sources)]
+        stored = sorted({_DATA / path.name for path in data.folder.iterdir()} - set(made))
         lines = [
-            *self._settings(needs_cuda),
-            *_link_rules(library.name, [*products.values()], data, made),
-            *_data_rules(data, [*(path.name for path in stored), *map(blob_file, compiled)]),
-            *(line for source in sources for line in self._unit_rule(*source)),
+            *self._settings(needs_cuda=any(map(self._needs_cuda, sources))),
+            *_link_rules(library.name, [source.product for source in code], data, made),
+            *_data_rules(data, [*stored, *(source.product for source in kernels)]),
+            *(line for source in sources for line in self._unit_rule(source)),
         ]
         with _writing(folder):
             # Until the last step, make stops rather than build from a mix of old and new files.
             _write(folder / _MAKEFILE, f"{_MARK}\n$(error These files are not whole: export them again)\n")
-            for include in (path for path in includes if not self._toolchain.is_toolkits(path)):
-                for path in headers_in(include):
-                    _write(folder / _HEADERS / path.relative_to(include), path.read_text(encoding="utf-8"))
-            for unit, home, _ in sources:
-                _write(folder / home / unit.file_name, unit.source)
+            self._write_sources(folder, sources)
             (folder / _DATA).mkdir(exist_ok=True)
             for path in stored:
-                shutil.move(path, folder / _DATA / path.name)
+                shutil.move(data.folder / path.name, folder / path)
             _write(folder / library.with_suffix(".h").name, header)
             _write(folder / _MAKEFILE, "\n".join(lines) + "\n")
+
+    def _write_sources(self, folder: Path, sources: Sequence[_Source]) -> None:
+        includes = {INCLUDE, *(path for source in sources for path in source.unit.includes)}
+        for include in (path for path in includes if not self._toolchain.is_toolkits(path)):
+            for path in headers_in(include):
+                _write(folder / _HEADERS / path.relative_to(include), path.read_text(encoding="utf-8"))
+        for unit, home, _ in sources:
+            _write(folder / home / unit.file_name, unit.source)
+
+    def _needs_cuda(self, source: _Source) -> bool:
+        return source.unit.language == "cuda" or any(map(self._toolchain.is_toolkits, source.unit.includes))
 
     def _settings(self, needs_cuda: bool) -> list[str]:
         machine = self._toolchain.machine
@@ -80,16 +100,19 @@ class Export:
             f"HEADERS := $(shell find {_HEADERS} -type f)",
         ]
 
-    def _unit_rule(self, unit: Unit, home: Path, product: Path) -> list[str]:
+    def _unit_rule(self, source: _Source) -> list[str]:
         """Compilers write a source's name into their output, so each runs in its source's folder."""
-        compiler = "$(CXX) -c" if unit.language == "c++" else "TMPDIR=. $(NVCC) $(NVCC_HOST)"
-        toolkit = " $(CUDA_INCLUDES)" * any(map(self._toolchain.is_toolkits, unit.includes))
+        unit, home, product = source
+        if unit.language == "cuda":
+            compiler = "TMPDIR=. $(NVCC) $(NVCC_HOST)"
+        else:
+            compiler = "$(CXX) -c $(CUDA_INCLUDES)" if self._needs_cuda(source) else "$(CXX) -c"
         include, output = (os.path.relpath(path, home) for path in (_HEADERS, product))
         arguments = _words([*unit.all_flags, f"-I{include}", unit.file_name, "-o", output])
         return [
             "",
             f"{product}: {home / unit.file_name} $(HEADERS)",
-            f"\tcd {home} && {compiler}{toolkit} {arguments}",
+            f"\tcd {home} && {compiler} {arguments}",
         ]
 
 
@@ -122,8 +145,8 @@ def _link_rules(name: str, objects: Sequence[Path], data: Data, made: Sequence[P
     ]
 
 
-def _data_rules(data: Data, files: Iterable[str]) -> Iterator[str]:
-    yield from ("", f"DATA = {' '.join(str(_DATA / name) for name in files)}")
+def _data_rules(data: Data, files: Iterable[Path]) -> Iterator[str]:
+    yield from ("", f"DATA = {' '.join(map(str, files))}")
     for source in data.sources:
         yield f"{_DATA / object_of(source)}: $(DATA)"
         yield f"\tcd {_DATA} && $(CXX) {_words(assemble_arguments(source))}"

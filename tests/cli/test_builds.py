@@ -128,7 +128,7 @@ def test_a_signal_leaves_the_old_library_and_a_usable_cache(cli, old, tmp_path, 
 )
 def test_a_disk_that_takes_no_more_leaves_the_old_library(cli, old, tmp_path, scratch, most_bytes, is_cached):
     """A limit on the size of files makes writes fail part way, as a full disk does."""
-    save_model("m.onnx", scale=2, columns=(columns := 1024 + 32 * is_cached))
+    save_model("m.onnx", scale=2, columns=(columns := 1024 + most_bytes // 1000 + is_cached))
     if is_cached:
         assert cli("compile", "m.onnx").status == 0
     build = start(
