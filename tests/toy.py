@@ -45,6 +45,7 @@ REPORT = {
         {"id": 1, "kind": "map", "nodes": ["pick"], "flops": 0, "bytes": 16, "variants": [{"recipe": "b"}]},
     ],
     "remarks": [],
+    "warnings": [],
     "workspace_bytes": 128,
 }
 TOOLCHAIN = Toolchain()
