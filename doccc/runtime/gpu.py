@@ -48,7 +48,7 @@ def _describe(cuda: ctypes.CDLL, ordinal: int) -> Gpu:
     return Gpu(name.value.decode(errors="replace"), (major.value, minor.value))
 
 
-_first_user = cache(os.getpid)
+_first_user = cache(os.getpid)  # the process that first asked for its device
 
 
 def current_device() -> int:

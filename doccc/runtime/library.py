@@ -61,10 +61,13 @@ class Library:
         """The exception for a status that this thread was just given."""
         return (InputError if status in _CALLERS_FAULT else DeviceError)(_text(self._last_error()))
 
+    def check(self, status: int) -> None:
+        if status:
+            raise self.error(status)
+
     def output_shape(self, dims: Any, output: int) -> tuple[int, ...]:
         shape = ffi.new("int64_t[]", len(self.signature.outputs[output].shape))
-        if status := self._output_shape(dims, output, shape):
-            raise self.error(status)
+        self.check(self._output_shape(dims, output, shape))
         return tuple(shape)
 
     def _symbol(self, suffix: str, c_type: str) -> Any:
@@ -82,8 +85,7 @@ class Context(Locking):
         super().__init__()  # any thread may synchronize, while another makes a call
         options = ffi.new("doccc_options *", (ffi.sizeof("doccc_options"), threads, device))
         created = ffi.new("void **")
-        if status := library.create(created, options):
-            raise library.error(status)
+        library.check(library.create(created, options))
         self._library = library
         self._handle = created[0]
         # Room for the shape of each output that the data size, and NULL for the others.
@@ -112,11 +114,9 @@ class Context(Locking):
     ) -> list[float]:
         table = self._private_table()
         seconds = ffi.new("double[]", table.region_count)
-        call = self._describe(dims, stream, host)
         with self._lock:
-            status = table.time_regions(self._handle, inputs, outputs, call, repeats, seconds)
-        if status:
-            raise self._library.error(status)
+            call = self._describe(dims, stream, host)
+            self._library.check(table.time_regions(self._handle, inputs, outputs, call, repeats, seconds))
         return list(seconds)
 
     def peek(
@@ -124,15 +124,12 @@ class Context(Locking):
     ) -> None:
         table = self._private_table()
         with self._lock:
-            status = table.peek(self._handle, inputs, outputs, self._describe(dims, stream, host), request)
-        if status:
-            raise self._library.error(status)
+            call = self._describe(dims, stream, host)
+            self._library.check(table.peek(self._handle, inputs, outputs, call, request))
 
     def synchronize(self) -> None:
         with self._lock:
-            status = self._library.synchronize(self._handle)
-        if status:
-            raise self._library.error(status)
+            self._library.check(self._library.synchronize(self._handle))
 
     def _private_table(self) -> Any:
         if self._library.private.version != _PRIVATE_VERSION:
@@ -148,6 +145,7 @@ class Context(Locking):
 
 
 def _destroy(library: Library, handle: Any) -> None:
+    """Holding `library` keeps its code loaded until this has run."""
     library.destroy(handle)
 
 

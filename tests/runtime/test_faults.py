@@ -85,6 +85,24 @@ def test_an_operator_that_needs_an_element_refuses_an_axis_that_is_empty_at_run_
         assert_same(model(*inputs.values()), onnx_runtime(graph, inputs.values()))
 
 
+def test_an_input_too_small_for_a_result_gives_an_empty_one(target):
+    graph = parse("""(float[1, 1, n, n] image, float[1, n, 1] signal) => (spread, total, cropped, frames) {
+        w = Constant <value = float[1, 1, 1, 1] {2}> ()
+        spread = ConvTranspose <strides = [2, 2], pads = [3, 3, 3, 3]> (image, w)
+        total = ReduceSum(spread)
+        pads = Constant <value_ints = [0, 0, -3, -3, 0, 0, 0, 0]> ()
+        cropped = Pad <mode = "edge"> (image, pads)
+        hop = Constant <value_int = 2> ()
+        length = Constant <value_int = 8> ()
+        frames = STFT(signal, hop, , length)
+    }""")
+    with doccc.compile(graph, target=target, precision="fp32", dims={"n": (1, 12)}) as model:
+        spread, total, cropped, frames = model(*draw(graph, n=1))
+        assert (spread.size, total.item(), cropped.size, frames.size) == (0, 0, 0, 0)
+        inputs = draw(graph, n=12)
+        assert_same(model(*inputs), onnx_runtime(graph, inputs))
+
+
 def test_any_byte_but_zero_is_true(target):
     graph = parse("""(bool[48] x, float[2] table) => (inverse, number, chosen, found) {
         inverse = Not(x) number = Cast <to = 7> (x) chosen = Gather(table, number) found = NonZero(x)
