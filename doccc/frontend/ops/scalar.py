@@ -133,6 +133,14 @@ def leaky_relu(x: Expr, slope: Expr | float) -> Expr:
     return where(less(x, 0), x * slope, x)
 
 
+def thresholded_relu(x: Expr, threshold: float) -> Expr:
+    return where(less(threshold, x), x, 0)
+
+
+def softsign(x: Expr) -> Expr:
+    return x / (1 + absolute(x))
+
+
 def elu(x: Expr, alpha: float, scale: float = 1, input_scale: float = 1) -> Expr:
     return where(less(0, x), x, expm1(x * input_scale) * alpha) * scale
 

@@ -226,6 +226,12 @@ def pad(x: Tensor, before: Sequence[Index], after: Sequence[Index], fill: Tensor
     return x.graph.map(shape, value, x.dtype)
 
 
+def crop_and_pad(x: Tensor, before: Sequence[Index], after: Sequence[Index], mode: str) -> Tensor:
+    """As `pad_from_edges`, but negative amounts crop first, so that the new edge is the one that repeats."""
+    cropped = pad(x, [minimum(n, 0) for n in before], [minimum(n, 0) for n in after])
+    return pad_from_edges(cropped, [maximum(n, 0) for n in before], [maximum(n, 0) for n in after], mode)
+
+
 def pad_from_edges(x: Tensor, before: Sequence[Index], after: Sequence[Index], mode: str) -> Tensor:
     """Pads with the tensor's own elements: `edge`, `reflect` or `wrap`."""
     require(mode in ("edge", "reflect", "wrap"), f"there is no padding mode {mode!r}")

@@ -9,7 +9,7 @@ from doccc.frontend.onnx.loading import element_type
 from doccc.frontend.onnx.node import TRANSLATIONS, Node, translates
 from doccc.frontend.ops import indexing, prefix, reductions, scalar, views
 from doccc.frontend.sizes import axis_of, fixed, require
-from doccc.ir.expr import Expr, apply, const, where
+from doccc.ir.expr import Expr, apply, const
 from doccc.ir.operations import Op
 from doccc.ir.types import DType
 
@@ -42,8 +42,8 @@ _POINTWISE: dict[str, tuple[Callable[..., Expr], str]] = {
     "Sigmoid": (scalar.sigmoid, ""),
     "Sign": (scalar.sign, ""),
     "Softplus": (scalar.softplus, ""),
-    "Softsign": (lambda x: x / (1 + scalar.absolute(x)), ""),
-    "ThresholdedRelu": (lambda x, alpha: where(scalar.less(alpha, x), x, 0), "alpha"),
+    "Softsign": (scalar.softsign, ""),
+    "ThresholdedRelu": (scalar.thresholded_relu, "alpha"),
 }
 
 

@@ -109,9 +109,9 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Expr], tuple[float, ...]]] = {
     "scaledtanh": (lambda x, alpha, beta: scalar.tanh(x * beta) * alpha, (1, 1)),
     "sigmoid": (scalar.sigmoid, ()),
     "softplus": (scalar.softplus, ()),
-    "softsign": (lambda x: x / (1 + scalar.absolute(x)), ()),
+    "softsign": (scalar.softsign, ()),
     "tanh": (scalar.tanh, ()),
-    "thresholdedrelu": (lambda x, alpha: where(scalar.less(alpha, x), x, 0), (1,)),
+    "thresholdedrelu": (scalar.thresholded_relu, (1,)),
 }
 _USUAL_ACTIVATIONS = {"RNN": [b"Tanh"], "GRU": [b"Sigmoid", b"Tanh"], "LSTM": [b"Sigmoid", b"Tanh", b"Tanh"]}
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}

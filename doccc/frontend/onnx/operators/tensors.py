@@ -132,11 +132,7 @@ def _pad(
     )
     mode = node.choice("mode", "constant", "edge", "reflect", "wrap")
     if mode != "constant":
-        # Negative amounts crop first, so that the new edge is the one that repeats.
-        cropped = views.pad(x, [minimum(n, 0) for n in before], [minimum(n, 0) for n in after])
-        return views.pad_from_edges(
-            cropped, [maximum(n, 0) for n in before], [maximum(n, 0) for n in after], mode
-        )
+        return views.crop_and_pad(x, before, after, mode)
     if value is None or value.shape == (0,):
         return views.pad(x, before, after, node.get("value", 0))
     known = node.graph.known(value)

@@ -8,6 +8,7 @@ from typing import Any
 from doccc.frontend.graph import Tensor, combine, pointwise
 from doccc.frontend.ops import normalization, prefix, reductions, scalar, views
 from doccc.frontend.torch.call import Call, Scalar, promoted_type, translates
+from doccc.frontend.torch.operators.numbers import COMPARISONS
 from doccc.ir.expr import Expr, apply, const, where
 from doccc.ir.operations import Op
 from doccc.ir.types import DType
@@ -98,15 +99,6 @@ _POINTWISE: dict[str, Callable[..., Expr]] = {
     "gelu": lambda x, approximate="none": scalar.gelu(x, approximate),
 }
 
-_COMPARISONS: dict[str, Callable[..., Expr]] = {
-    "eq": scalar.equal,
-    "ne": scalar.not_equal,
-    "lt": scalar.less,
-    "le": scalar.less_equal,
-    "gt": scalar.greater,
-    "ge": scalar.greater_equal,
-}
-
 
 def _promoting(
     function: Callable[..., Expr], call: Call, *operands: Tensor | Scalar, **options: Any
@@ -123,10 +115,10 @@ for _operators, _function in _POINTWISE.items():
     translates(_operators)(partial(_promoting, _function))
 
 
-@translates(_binary(*_COMPARISONS))
+@translates(_binary(*COMPARISONS))
 def _compare(call: Call, a: Tensor, b: Tensor | Scalar) -> Tensor:
     dtype = promoted_type(a, b)
-    return pointwise(_COMPARISONS[call.operator], a.to(dtype), call.tensor(b, dtype))
+    return pointwise(COMPARISONS[call.operator], a.to(dtype), call.tensor(b, dtype))
 
 
 translates("isnan")(lambda call, x: pointwise(scalar.is_nan, x))

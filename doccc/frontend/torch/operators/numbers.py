@@ -34,7 +34,7 @@ _ON_FLOATS = {
     "pow": Op.POW,
     "_sym_sqrt": Op.SQRT,
 }
-_TESTS: dict[str, Callable[..., Expr]] = {
+COMPARISONS: dict[str, Callable[..., Expr]] = {
     "eq": scalar.equal,
     "ne": scalar.not_equal,
     "lt": scalar.less,
@@ -62,8 +62,10 @@ def size_arithmetic(graph: Graph, name: str, arguments: Sequence[Any]) -> Index 
     if name in _ON_SIZES and all(isinstance(argument, int | Symbolic) for argument in arguments):
         return _ON_SIZES[name](*arguments)
     floats = [graph.size(x, DType.F64) if isinstance(x, int | Symbolic) else x for x in arguments]
-    if name in _TESTS:
-        return pointwise(_TESTS[name], *(x.to(DType.F64) if isinstance(x, Tensor) else x for x in floats))
+    if name in COMPARISONS:
+        return pointwise(
+            COMPARISONS[name], *(x.to(DType.F64) if isinstance(x, Tensor) else x for x in floats)
+        )
     if name in _ON_TRUTHS:
         return combine(_ON_TRUTHS[name], *(x.to(DType.BOOL) for x in floats))
     if name == "sym_float":

@@ -195,8 +195,5 @@ def _pad(call: Call, x: Tensor, pads: Sequence[Index], mode: str, value: float |
         return _constant_pad(call, x, pads, value or 0)
     before, after = _amounts(x, pads)
     if mode == "circular":
-        x = views.pad(x, [minimum(n, 0) for n in before], [minimum(n, 0) for n in after])
-        return views.pad_from_edges(
-            x, [maximum(n, 0) for n in before], [maximum(n, 0) for n in after], "wrap"
-        )
+        return views.crop_and_pad(x, before, after, "wrap")
     return views.pad_from_edges(x, before, after, "edge" if mode == "replicate" else mode)
