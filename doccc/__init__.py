@@ -7,13 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from doccc.errors import CompileError, DeviceError, Error, InputError
+from doccc.version import VERSION
 
 if TYPE_CHECKING:
     from doccc import onnx_backend
     from doccc.api import compile
     from doccc.runtime.model import Model, load
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = ["CompileError", "DeviceError", "Error", "InputError", "Model", "compile", "load", "onnx_backend"]
 
 # Imported on first use, so that loading a library never imports the compiler.

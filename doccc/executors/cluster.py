@@ -8,11 +8,11 @@ from typing import Any, Generic, TypeVar
 
 import distributed
 
-import doccc
-from doccc.errors import CompileError, InputError
+from doccc.errors import CompileError, Error, InputError
 from doccc.executors.child import call_in_child
 from doccc.executors.interface import Device, TaskFailed, WorkersLost, device_here
 from doccc.options import TargetName
+from doccc.version import VERSION
 
 T = TypeVar("T")
 
@@ -99,10 +99,8 @@ class Cluster:
 
     def _check_versions(self) -> None:
         for worker, version in self._ask(_version).items():
-            if version != doccc.__version__ and not isinstance(version, OSError):  # that one has just left
-                raise CompileError(
-                    f"the worker {worker} needs doccc {doccc.__version__}, and answers: {version}"
-                )
+            if version != VERSION and not isinstance(version, OSError):  # that one has just left
+                raise CompileError(f"the worker {worker} needs doccc {VERSION}, and answers: {version}")
 
 
 class _Task(Generic[T]):
@@ -126,7 +124,7 @@ class _Task(Generic[T]):
             error = self.future.exception()
         if isinstance(error, distributed.KilledWorker):
             raise TaskFailed("each worker that ran it died") from error
-        if isinstance(error, doccc.Error):
+        if isinstance(error, Error):
             raise error
         if error:
             raise WorkersLost(
@@ -153,4 +151,4 @@ def _call(function: Callable[..., T], seconds: float | None, device: Device | No
 
 
 def _version() -> str:
-    return doccc.__version__
+    return VERSION

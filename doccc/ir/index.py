@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import TypeAlias
@@ -332,7 +332,12 @@ def _remainder(index: Index, divisor: Index) -> Index:
     return Remainder(rest, divisor)
 
 
-_BUILDERS = {Quotient: _quotient, Remainder: _remainder, Minimum: minimum, Maximum: maximum}
+_BUILDERS: dict[type[Binary], Callable[[Index, Index], Index]] = {
+    Quotient: _quotient,
+    Remainder: _remainder,
+    Minimum: minimum,
+    Maximum: maximum,
+}
 
 
 def _extreme(index: Index, highest: bool) -> Index:

@@ -14,7 +14,6 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.openapi.utils import get_openapi
 
-import doccc
 from doccc.errors import InputError
 from doccc.tuner import service
 from doccc.tuner.client import TOKEN_VARIABLE
@@ -24,6 +23,7 @@ from doccc.tuner.messages import Answer, Job, Refusal, Request
 from doccc.tuner.rehearsal import memory_bytes, scenes_of
 from doccc.tuner.store import Store, StoreError
 from doccc.tuner.subject import subject_of
+from doccc.version import VERSION
 
 T = TypeVar("T")
 
@@ -185,7 +185,7 @@ def _described(gives: type, takes: type | None = None, status: int = 200) -> dic
 
 
 def _description(app: fastapi.FastAPI) -> dict[str, Any]:
-    description = get_openapi(title="doccc tuner", version=doccc.__version__, routes=app.routes)
+    description = get_openapi(title="doccc tuner", version=VERSION, routes=app.routes)
     _, schemas = msgspec.json.schema_components([Request, Job, Limits, Refusal], ref_template=_REFERENCE)
     schemas["HTTPValidationError"] = schemas["Refusal"]  # FastAPI's name for one that it raises itself
     token = {"token": {"type": "http", "scheme": "bearer"}}

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from doccc.codegen import cache
 from doccc.tuner.store import Store
 from tests.backend_cuda.conftest import cuda_device
 from tests.cli.conftest import cli
@@ -17,7 +18,7 @@ __all__ = ["cli", "cuda_device"]
 @pytest.fixture
 def store(tmp_path, monkeypatch):
     """The local store, of this test alone. The run's cache of compiled units is still shared."""
-    shared, own = Path(os.environ["DOCCC_CACHE_DIR"], "build-v1"), tmp_path / "cache"
+    shared, own = Path(os.environ["DOCCC_CACHE_DIR"], cache._ENTRIES), tmp_path / "cache"
     shared.mkdir(exist_ok=True)
     own.mkdir()
     (own / shared.name).symlink_to(shared)
