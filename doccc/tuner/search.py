@@ -21,17 +21,16 @@ from doccc.schedule.recipe import Schedule
 from doccc.tuner.building import Casting, build
 from doccc.tuner.messages import Part, Record
 from doccc.tuner.rehearsal import Scene, scene_of_output
-from doccc.tuner.slot import LEAST_GAIN, Slot
+from doccc.tuner.slot import Slot
 from doccc.tuner.space import record_of
 from doccc.tuner.store import Measurement, Store
 from doccc.tuner.timing import Comparison, Libraries, Sketches, compare, results_of
 
 _MOST_AT_ONCE = 8  # trials in a round; each build holds a copy of the weights
-_TIMING_SECONDS, _FINAL_TIMING_SECONDS = 0.4, 1.5
+_TIMING_SECONDS, _FINAL_TIMING_SECONDS = 0.6, 3
 # A task may take this many times as long as the baseline's did, and this many seconds more.
 _SLOWDOWN, _GRACE_SECONDS = 10, 20
 _FIRST_LIMIT_SECONDS = 600
-_TICK_SECONDS = 1e-7  # a region can be too quick for the clock
 
 
 class Candidate(NamedTuple):
@@ -109,8 +108,9 @@ class Search:
                 continue
             for slot in slots:
                 ratios = [self._verdict(each, outcome)[0] for each in trial if each.slot is slot]
-                gain = len(ratios) / sum(ratio or np.inf for ratio in ratios)
-                results[slot] = (slot.best, gain) if gain >= LEAST_GAIN**0.5 else results[slot]
+                # Either figure alone may have been lucky.
+                gain = min(len(ratios) / sum(ratio or np.inf for ratio in ratios), slot.gain(slot.best))
+                results[slot] = (slot.best, gain) if gain > 1 else results[slot]
         rows = [(slot.topic, record_of(schedule), gain) for slot, (schedule, gain) in results.items()]
         self._setting.store.record(results=rows)
 
@@ -166,7 +166,7 @@ class Search:
             slot.is_open &= telling.issuperset(slot.scenes)
 
     def _weigh(self, comparison: Comparison) -> None:
-        seconds = (comparison.baseline + _TICK_SECONDS) * self._weights
+        seconds = comparison.seconds * self._weights
         shares = seconds / seconds.sum(axis=1, keepdims=True) / len(seconds)
         for slot in self._slots:
             slot.share = float(shares[np.ix_(slot.points, slot.scenes)].sum()) if slot.points else 0
@@ -180,10 +180,7 @@ class Search:
                 error = error_of(sketch[0], reference[0]) if (sketch[1] == reference[1]).all() else np.inf
                 if error > slot.tolerance:
                     return None, f"its result differs from the default's by {error:.1e}"
-        trial, baseline = (
-            t[slot.points, scene] + _TICK_SECONDS for t in (comparison.trial, comparison.baseline)
-        )
-        return float(np.exp(np.log(trial / baseline).mean())), None
+        return float(np.exp(np.log(comparison.ratios[slot.points, scene]).mean())), None
 
     def _record(self, verdicts: Sequence[tuple[Candidate, float | None, str | None]]) -> None:
         """What one trial showed is stored at once, so that an interrupted search loses none of it."""

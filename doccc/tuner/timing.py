@@ -16,8 +16,9 @@ from doccc.runtime.timing import prepared_calls, repeat
 from doccc.tuner.noise import noise, sketch
 
 _TURN_SECONDS = 0.02  # one library's turn, before the other has its own
-_FEWEST_REPEATS, _MOST_REPEATS = 3, 50
-_FEWEST_TURNS = 3
+_FEWEST_REPEATS, _MOST_REPEATS = 2, 50
+_FEWEST_TURNS = 5
+_TICK_SECONDS = 1e-7  # a region can be too quick for the clock
 
 Sketches = dict[tuple[int, str], Array]
 """By the point at which they were taken, and the name of the output."""
@@ -39,10 +40,10 @@ class Libraries:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Seconds by point and by region, and the time of the trial's whole call over the baseline's."""
+    """By point and by region: the baseline's seconds, and the trial's time over them."""
 
-    baseline: Array
-    trial: Array
+    seconds: Array
+    ratios: Array
     whole_ratio: float
     sketches: Sketches
 
@@ -62,16 +63,17 @@ def compare(baseline: Libraries, trial: Libraries, seconds: float, times_whole: 
     """The two take turns, so that whatever else the machine does falls on both."""
     sketches = results_of(trial)
     models = [load(_file(libraries.joined)) for libraries in (baseline, trial)]
-    times, ratios = [], []
+    times, ratios, wholes = [], [], []
     for shapes in baseline.joined.shapes:
         inputs, share = _inputs(models[0], shapes), seconds / len(baseline.joined.shapes)
         call = sum(models[0]._time_regions(*inputs, repeats=2))
-        repeats = min(max(round(_TURN_SECONDS / max(call, 1e-9)), _FEWEST_REPEATS), _MOST_REPEATS)
+        repeats = min(max(round(_TURN_SECONDS / (call + _TICK_SECONDS)), _FEWEST_REPEATS), _MOST_REPEATS)
         turns = repeat(partial(_region_seconds, models, inputs, repeats), share, _FEWEST_TURNS)
-        times.append(np.median(turns, axis=0))
-        ratios.append(_whole_ratio(models, inputs, repeats, share) if times_whole else math.nan)
-    by_model = np.stack(times, axis=1)
-    return Comparison(by_model[0], by_model[1], math.prod(ratios) ** (1 / len(ratios)), sketches)
+        before, after = np.array(turns).swapaxes(0, 1) + _TICK_SECONDS
+        times.append(np.median(before, axis=0))
+        ratios.append(np.median(after / before, axis=0))
+        wholes.append(_whole_ratio(models, inputs, repeats, share) if times_whole else math.nan)
+    return Comparison(np.array(times), np.array(ratios), math.prod(wholes) ** (1 / len(wholes)), sketches)
 
 
 def _region_seconds(models: Sequence[Model], inputs: Sequence[Array], repeats: int) -> list[list[float]]:
@@ -87,7 +89,7 @@ def _whole_ratio(models: Sequence[Model], inputs: Sequence[Array], calls: int, s
             _, before, _, after = time_baseline(), time_baseline(calls), time_trial(), time_trial(calls)
             return after / before
 
-        return float(np.median(repeat(turn, seconds, 2 * _FEWEST_TURNS + 1)))
+        return float(np.median(repeat(turn, seconds, _FEWEST_TURNS)))
 
 
 def _inputs(model: Model, shapes: Sequence[tuple[int, ...]]) -> list[Array]:

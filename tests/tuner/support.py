@@ -112,4 +112,6 @@ class Simulated:
 
     def _compare(self, baseline, trial, *_):
         before, after = (np.array([[self.cost(*p) for p in enumerate(b.records)]]) for b in (baseline, trial))
-        return Comparison(before, after, self.whole_ratio or after.sum() / before.sum(), self._results(trial))
+        return Comparison(
+            before, after / before, self.whole_ratio or after.sum() / before.sum(), self._results(trial)
+        )
