@@ -92,9 +92,13 @@ DOCCC_INLINE void multiply_block(const Left* left, int64_t first, int64_t last,
                                  Walk walk) {
   Block<Family, Rows, Vectors, Left, Ahead> block{ahead, {}, {}};
   auto sum = [&](int i, int j) { return out.first + (first + i) * out.stride + j * block.kLanes; };
+  // If g++ could relate this to the loops outside, it would give each row a register and spill them. As it
+  // is, rows that lie evenly are constant offsets from one.
+  const Left* origin = left + row_offset(first);
+  asm("" : "+r"(origin));
 #pragma GCC unroll 16
   for (int i = 0; i < Rows; ++i) {
-    block.rows[i] = left + row_offset(first + smaller(i, last));
+    block.rows[i] = origin + (row_offset(first + smaller(i, last)) - row_offset(first));
 #pragma GCC unroll 8
     for (int j = 0; j < Vectors; ++j) {
       if (out.accumulates && i <= last) block.sums[i][j] = simd::load(sum(i, j), simd::All{});
