@@ -12,8 +12,10 @@ import time
 from collections import Counter
 from functools import cache, partial
 from statistics import median
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import torch
 import zoo
 from accuracy import TOLERANCES, eager_output, relative_error
@@ -25,8 +27,8 @@ import doccc
 
 PARTS = ("gain", "transfer", "server")
 PRECISIONS = {"cpu": "fp32", "cuda": "fp16"}
-REPEATS = {"cpu": 4, "cuda": 50}
-ROUNDS = 41
+REPEATS = {"cpu": 2, "cuda": 50}
+ROUNDS, COPIES = 21, 3
 HEADLINES = ("resnet18", "segformer")
 TEACHERS, PUPILS = ("resnet18", "bert"), ("resnet50", "vit")
 
@@ -59,23 +61,31 @@ class Bench:
     def measured(self, name: str) -> str:
         return (self.folder / name / f"{name}.done").read_text()
 
-    def milliseconds(self, name: str, *models: doccc.Model) -> list[float]:
+    def gains(self, name: str, *models: doccc.Model) -> list[str]:
+        """The default build's milliseconds, then the gain of that build again, and then each model's.
+
+        Where a file's pages lie in memory moves its time by about 1%, so each is timed in several copies.
+        """
         _, inputs, answer = exported(name)
-        given = [x.to(self.target) for x in inputs]
-        for model in models:
-            error = relative_error(model(*given).cpu().numpy(), answer)
-            if not error < TOLERANCES[PRECISIONS[self.target]]:
-                raise SystemExit(f"{name} has an error of {error:.1e}")
-        calls = [partial(model, *given) for model in models]
-        return [1e3 * seconds for seconds in seconds_of(calls, REPEATS[self.target], self.target, ROUNDS)]
+        given, default = [x.to(self.target) for x in inputs], self.build(name, "empty")
+        with TemporaryDirectory() as folder:
+            paths = [model.path for model in (default, default, *models)] * COPIES
+            copies = [doccc.load(shutil.copy(path, Path(folder, f"{n}.so"))) for n, path in enumerate(paths)]
+            for model in copies:
+                error = relative_error(model(*given).cpu().numpy(), answer)
+                if not error < TOLERANCES[PRECISIONS[self.target]]:
+                    raise SystemExit(f"{name} has an error of {error:.1e}")
+            calls = [partial(model, *given) for model in copies]
+            rounds = [seconds_of(calls, REPEATS[self.target], self.target, rounds=1) for _ in range(ROUNDS)]
+        times = np.reshape(rounds, (ROUNDS * COPIES, -1))
+        gains = np.median(times[:, :1] / times[:, 1:], axis=0) - 1
+        return [f"{1e3 * np.median(times[:, 0]):.3g}", *(f"{gain:+.1%}" for gain in gains)]
 
 
 def show_gain(bench: Bench) -> None:
-    print(header(["Model", "Default, ms", "Tuned, ms", "Gain", "Measurements"]))
+    print(header(["Model", "Default, ms", "Default again", "Tuned", "Measurements"]))
     for name in HEADLINES:
-        tuned = bench.tuned(name, name)
-        before, after = bench.milliseconds(name, bench.build(name, "empty"), tuned)
-        print(row([name, f"{before:.3f}", f"{after:.3f}", f"{before / after - 1:.1%}", bench.measured(name)]))
+        print(row([name, *bench.gains(name, bench.tuned(name, name)), bench.measured(name)]))
 
 
 def show_transfer(bench: Bench) -> None:
@@ -85,13 +95,12 @@ def show_transfer(bench: Bench) -> None:
         shutil.copytree(bench.folder / first, bench.folder / "teachers")
     for name in others:
         bench.tuned(name, "teachers")
-    print(header(["Model", "Default, ms", "Gain by transfer", "Gain by its own tuning", "Regions"]))
+    print(header(["Model", "Default, ms", "Default again", "By transfer", "By its own tuning", "Regions"]))
     for name in PUPILS:
         own, taught = bench.tuned(name, name), bench.build(name, "teachers")
-        before, *after = bench.milliseconds(name, bench.build(name, "empty"), taught, own)
         sources = Counter(v["source"] for region in taught.report["regions"] for v in region["variants"])
         regions = ", ".join(f"{count} {source}" for source, count in sorted(sources.items()))
-        print(row([name, f"{before:.3f}", *(f"{before / each - 1:.1%}" for each in after), regions]))
+        print(row([name, *bench.gains(name, taught, own), regions]))
 
 
 def show_server(bench: Bench) -> None:

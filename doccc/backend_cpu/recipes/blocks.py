@@ -77,6 +77,13 @@ class Blocks(Schedule[Chip]):
             within(f"sizes[{position}]", size, 1, end + _SIZE_SLACK)
         within("strip", self.strip, 0, _LONGEST_STRIP)
 
+    def plainest(self, region: Region, chip: Chip) -> Self:
+        return (
+            self
+            if any(upper(volume(nest.over)) > _STRIP for nest in region.nests)
+            else replace(self, strip=0)
+        )
+
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         order = _axis_order(region)
         axes = _independent(region, order)
