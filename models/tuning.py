@@ -11,6 +11,7 @@ import sys
 import time
 from collections import Counter
 from functools import cache, partial
+from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
