@@ -18,9 +18,9 @@ from doccc.backend_cuda.team import COLUMNS, ROW, WARP, Team
 from doccc.codegen.backend import Account
 from doccc.codegen.launches import Launch
 from doccc.codegen.toolchain import Built
-from doccc.ir.addressing import Guard, atoms_of, evaluate, guard_of, ravel, stride
+from doccc.ir.addressing import Guard, dims_in, evaluate, guard_of, ravel, stride
 from doccc.ir.expr import Buffer, Load, Space
-from doccc.ir.index import Atom, Axis, Dim, Index, substitute, upper
+from doccc.ir.index import Atom, Axis, Index, substitute, upper
 from doccc.ir.program import Loop, LoopKind, Nest, Remark, Signature, Stmt, Tile
 from doccc.ir.types import DType
 
@@ -177,7 +177,7 @@ def _access(team: Team, nest: Nest, access: Nest | Load, verb: str) -> _Access:
     """Places the first warp of the first block as the emitter does, and looks at its addresses."""
     buffer, thread = access.buffer, np.arange(WARP)
     address, guard = ravel(access.indices, buffer.shape), guard_of((*access.guard, *nest.guard))
-    point: dict[Atom, Any] = defaultdict(int, {a: a.high for a in atoms_of(address) if isinstance(a, Dim)})
+    point: dict[Atom, Any] = defaultdict(int, {dim: dim.high for dim in dims_in(address)})
     if nest.buffer.space is Space.SHARED:
         (row, column), lanes = nest.axes, VECTOR_BYTES // nest.buffer.dtype.size
         is_whole = _is_whole(team, column, lanes, address, guard)

@@ -14,7 +14,7 @@ from doccc.ir.addressing import Guard, evaluate, extents, stride, unravel
 from doccc.ir.control import Block, Branch, Define, Repeat, Step, Stream, Window, blocks_in
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load
 from doccc.ir.index import Atom, Index
-from doccc.ir.operations import MEANINGS, Op, compute, identity
+from doccc.ir.operations import MEANINGS, compute, identity
 from doccc.ir.program import Loop, Nest, Program, Stmt, Tile
 from doccc.ir.transform import map_loads
 from doccc.ir.traversal import postorder
@@ -194,8 +194,7 @@ class _Points:
             return np.full(self.shape[:rank], empty, nest.value.dtype.numpy)
         if nest.combiner is None:
             return np.broadcast_to(self._evaluate(nest.value), self.shape)
-        is_product = isinstance(nest.value, Apply) and nest.value.op is Op.MUL
-        if nest.combiner is Op.ADD and is_product and nest.value.dtype.is_float:
+        if nest.sums_products:
             return self._contract()
         neutral = np.asarray(identity(nest.combiner, nest.value.dtype), nest.value.dtype.numpy)
         values = np.where(self._holds(nest.guard), self._evaluate(nest.value), neutral)

@@ -8,7 +8,8 @@
             y[i, j] = sum(x[i, k] * w[k, j], over=[k])
 
 A buffer is declared before its first use, and again wherever it is viewed in another shape. Regions may
-stand under `with repeat(counter, count):` and `if scalar:`, and beside `define(dimension, scalar)`.
+stand under `with repeat(counter, count):`, `with stream(counter, count):` and `if scalar:`, and beside
+`define(dimension, scalar)`.
 """
 
 from collections import Counter

@@ -115,7 +115,7 @@ def nests_in(body: Iterable[Stmt]) -> Iterator[Nest]:
 
 @dataclass(frozen=True)
 class Region:
-    """The statements that become one kernel."""
+    """The statements that become one kernel, and any that prepare its operands."""
 
     body: tuple[Stmt, ...]
 
@@ -144,13 +144,17 @@ class Region:
         return merged_sources(self.nests)
 
     @property
+    def source(self) -> Source | None:
+        """The node that stands for the whole region."""
+        return next((nest.source for nest in self.nests if nest.source), None)
+
+    @property
     def node_names(self) -> list[str]:
         return list(dict.fromkeys(name for source in self.sources for name in source.names))
 
     def title(self, position: int) -> str:
         """How a message names the region, which lies at `position` in its program."""
-        main = next((nest.sources[-1] for nest in self.nests if nest.sources), None)
-        return f"region {position} ({main.name!r})" if main else f"region {position}"
+        return f"region {position} ({self.source.name!r})" if self.source else f"region {position}"
 
 
 def merged_sources(nests: Iterable[Nest]) -> tuple[Source, ...]:

@@ -54,6 +54,14 @@ def axes_in(*roots: Expr) -> frozenset[Axis]:
     return axes_of(*(index for node in postorder(*roots) for index in indices_in(node)))
 
 
+def dependence(root: Expr) -> dict[Expr, frozenset[Axis]]:
+    """The axes that each node depends on, operands first."""
+    axes: dict[Expr, frozenset[Axis]] = {}
+    for node in postorder(root):
+        axes[node] = axes_of(*indices_in(node)).union(*(axes[operand] for operand in node.operands))
+    return axes
+
+
 def with_operands(node: Expr, operands: Iterable[Expr]) -> Expr:
     operands = tuple(operands)
     if operands == node.operands:

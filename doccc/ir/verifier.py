@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from doccc.errors import CompileError
-from doccc.ir.addressing import Guard, atoms_of, extents, is_multiple, within
+from doccc.ir.addressing import Guard, atoms_of, dims_in, extents, is_multiple, within
 from doccc.ir.bounds import can_be_negative
 from doccc.ir.control import (
     WINDOW_ALIGNMENT,
@@ -49,7 +49,7 @@ def _require(condition: object, fault: str) -> None:
 
 
 class _Verifier:
-    """`filled` names what may be read, `unset` holds the dimensions with no value yet, and `given` holds."""
+    """`filled` may be read, the dimensions in `unset` have no value yet, and the guard `given` holds."""
 
     def __init__(self, program: Program, exact_at: Points) -> None:
         self._exact_at = exact_at
@@ -172,6 +172,6 @@ def _can_fail(condition: Index, guard: Guard, exact_at: Points = ()) -> bool:
     if exact_at:
         return any(can_be_negative(condition, guard, sizes) is not False for sizes in exact_at)
     axes = axes_of(condition, *guard)
-    dims = {a for a in atoms_of(condition, *guard, *extents(axes)) if isinstance(a, Dim)}
+    dims = dims_in(condition, *guard, *extents(axes))
     ends = ({dim: pick(dim.low, dim.high) for dim in dims} for pick in ((max, min) if dims else (max,)))
     return any(can_be_negative(condition, guard, sizes) for sizes in ends)

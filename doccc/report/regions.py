@@ -1,4 +1,4 @@
-"""The report that a library carries, and its appendix. Only this module walks a program and its plans."""
+"""The report that a library carries, and its appendix."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ from doccc.directives.steering import Steering
 from doccc.ir.control import streams_in
 from doccc.ir.expr import Buffer, Load
 from doccc.ir.printer import region_text
-from doccc.ir.program import Program, Region, Remark, Source
+from doccc.ir.program import Program, Region, Remark
 from doccc.options import Options
 from doccc.passes.canonical import region_hash
 from doccc.passes.classify import Kind, kind_of
@@ -21,21 +21,15 @@ from doccc.report import work
 from doccc.report.appendix import APPENDIX_VERSION, Appendix, KernelListing, RegionListing
 from doccc.report.text import node_list
 from doccc.runtime.formulas import value_of
-from doccc.schedule.recipe import Schedule
-from doccc.schedule.scheduler import Plan
-from doccc.schedule.sizes import Sizes
+from doccc.schedule.scheduler import Plan, Variant
 
 REPORT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class _Variant:
+class _Variant(Variant):
     arch: str
-    schedule: Schedule[Any]
     accounts: Sequence[Account]
-    source: str
-    sizes: Sizes
-    evidence: Mapping[str, object]
 
 
 @dataclass(frozen=True)
@@ -48,14 +42,10 @@ class _Entry:
     variants: Sequence[_Variant]
 
     @property
-    def source(self) -> Source | None:
-        """The node that stands for the whole region."""
-        return next((nest.sources[-1] for nest in self.region.nests if nest.sources), None)
-
-    @property
     def nodes(self) -> list[str]:
-        """That node comes first, ahead of the views that it reads through."""
-        return list(dict.fromkeys(source.name for source in (self.source, *self.region.sources) if source))
+        """The node that stands for the region comes first, ahead of the views that it reads through."""
+        sources = (self.region.source, *self.region.sources)
+        return list(dict.fromkeys(source.name for source in sources if source))
 
 
 def describe_build(
@@ -93,10 +83,7 @@ def _entries(program: Program, plans: Sequence[Plan], accounts: Sequence[Account
 
     def variants(n: int) -> list[_Variant]:
         pairs = ((plan.arch, variant) for plan in plans for variant in plan.variants[n])
-        return [
-            _Variant(arch, v.schedule, found[arch, n, v.sizes], v.source, v.sizes, v.evidence)
-            for arch, v in pairs
-        ]
+        return [_Variant(**vars(v), arch=arch, accounts=found[arch, n, v.sizes]) for arch, v in pairs]
 
     return [_Entry(n, region, kind_of(region), variants(n)) for n, region in enumerate(program.regions)]
 
@@ -169,7 +156,7 @@ def _remarks(entries: Sequence[_Entry], of_passes: Sequence[Remark]) -> list[dic
     """In the order of the regions, after those about nodes that left no region."""
     # A node may be spread over several regions. The one that it stands for has the best claim.
     homes = {source: entry.id for entry in entries for source in entry.region.sources}
-    homes |= {entry.source: entry.id for entry in entries if entry.source}
+    homes |= {entry.region.source: entry.id for entry in entries if entry.region.source}
     placed: list[tuple[Remark, int | None, str | None]] = [
         (remark, homes.get(remark.source) if remark.source else None, None) for remark in of_passes
     ]
@@ -181,7 +168,7 @@ def _remarks(entries: Sequence[_Entry], of_passes: Sequence[Remark]) -> list[dic
 
     records = []
     for remark, region, arch in sorted(dict.fromkeys(placed), key=lambda p: -1 if p[1] is None else p[1]):
-        source = remark.source or (None if region is None else entries[region].source)
+        source = remark.source or (None if region is None else entries[region].region.source)
         records.append(
             {
                 "kind": remark.kind,

@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from doccc.codegen.formulas import formula_of
-from doccc.ir.addressing import atoms_of, volume
+from doccc.ir.addressing import atoms_of, dims_in, volume
 from doccc.ir.control import Block, Branch, Repeat, Step, Stream, streams_in
 from doccc.ir.expr import Apply, Expr, Space
-from doccc.ir.index import Atom, Axis, Dim, Index, axes_of, substitute
+from doccc.ir.index import Atom, Dim, Index, substitute
 from doccc.ir.operations import Op
 from doccc.ir.program import Program, Region
-from doccc.ir.traversal import axes_in, indices_in, postorder
+from doccc.ir.traversal import axes_in, dependence
 from doccc.ir.types import DType
 from doccc.passes.classify import Kind
 from doccc.runtime.formulas import Formula
@@ -29,11 +29,9 @@ def operations(region: Region, dims: Sequence[Dim]) -> Formula:
     """
     counts: list[Index] = []
     for nest in region.nests:
-        used: dict[Expr, frozenset[Axis]] = {}
-        for node in postorder(nest.value):
-            used[node] = axes_of(*indices_in(node)).union(*(used[operand] for operand in node.operands))
+        for node, axes in dependence(nest.value).items():
             if isinstance(node, Apply) and node.dtype.is_float and node.op not in _MOVES:
-                counts.append(volume(used[node]))
+                counts.append(volume(axes))
         if nest.combiner and nest.value.dtype.is_float:
             counts.append(volume(nest.all_axes))
     return _sum(_formula(count, dims) for count in counts)
@@ -115,5 +113,5 @@ def _sum(terms: Iterable[Formula]) -> Formula:
 
 def _formula(index: Index, dims: Sequence[Dim]) -> Formula:
     """A dimension other than the caller's `dims` is set by the data, and counts at its largest."""
-    inner: dict[Atom, Index] = {a: a.high for a in atoms_of(index) if isinstance(a, Dim) and a not in dims}
+    inner: dict[Atom, Index] = {dim: dim.high for dim in dims_in(index) if dim not in dims}
     return formula_of(substitute(index, inner) if inner else index)

@@ -13,8 +13,9 @@ Chip = TypeVar("Chip")
 
 @dataclass(frozen=True)
 class Schedule(ABC, Generic[Chip]):
-    """A subclass is a recipe, and an instance is one choice of its parameters: integers, flags and names.
+    """A subclass is a recipe, and an instance is one choice of its parameters.
 
+    Those are integers, flags and tuples of integers.
     `max_registers` limits each thread of the region's kernels, on a target that can. Zero is no limit.
     """
 

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from doccc.ir.addressing import atoms_of, extents
+from doccc.ir.addressing import atoms_of, dims_in, extents
 from doccc.ir.expr import Gather
 from doccc.ir.index import Dim
 from doccc.ir.parser import parse
@@ -65,7 +65,7 @@ def dims_of(region: Region) -> set[Dim]:
     shapes = (size for buffer in region.buffers for size in buffer.shape)
     gathers = (read for nest in region.nests for read in nest.reads if isinstance(read, Gather))
     limits = (index for gather in gathers for index in (gather.step, gather.limit))
-    return {atom for atom in atoms_of(*indices, *shapes, *limits) if isinstance(atom, Dim)}
+    return set(dims_in(*indices, *shapes, *limits))
 
 
 def _narrowed(region: Region, sizes: Sizes) -> Region:

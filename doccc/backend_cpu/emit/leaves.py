@@ -7,9 +7,9 @@ from doccc.backend_cpu.lanes import conditions_at, least, limits_of
 from doccc.backend_cpu.recipes.leaf import Family, parse_instruction
 from doccc.backend_cpu.recipes.transposes import INTERLEAVE, TRANSPOSE
 from doccc.codegen.c_text import C_TYPES
-from doccc.ir.addressing import atoms_of, ravel, stride, volume
+from doccc.ir.addressing import dims_in, ravel, stride, volume
 from doccc.ir.expr import Load
-from doccc.ir.index import Dim, Index, axes_of, ceil_div, substitute, upper
+from doccc.ir.index import Index, axes_of, ceil_div, substitute, upper
 from doccc.ir.program import Nest, Tile
 
 _LINE_BYTES = 64
@@ -98,7 +98,7 @@ def _prefetch(scope: Scope, nest: Nest, right: Load, step_bytes: int, blocks: In
     if right.buffer.is_private or panel == right.buffer.size:
         return "doccc::Prefetch<0>{}"
     # Where the caller decides the rows, each step makes enough requests for a single block.
-    is_open = any(isinstance(atom, Dim) for atom in atoms_of(blocks))
+    is_open = bool(dims_in(blocks))
     requests = ceil_div(step_bytes, _LINE_BYTES * (1 if is_open else upper(blocks)))
     start = scope.index(substitute(right.address, dict.fromkeys(nest.all_axes, 0)) + panel)
     divisor = f"{requests} * doccc::larger({scope.index(blocks if is_open else upper(blocks))}, 1)"

@@ -4,17 +4,9 @@ from doccc.backend_cpu.emit.scope import Scope
 from doccc.codegen.c_text import C_TYPES, c_call, c_const
 from doccc.ir.addressing import ravel
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load
-from doccc.ir.index import Axis, Index, axes_of, is_nonnegative, product
-from doccc.ir.traversal import indices_in, postorder
+from doccc.ir.index import Index, is_nonnegative, product
+from doccc.ir.traversal import dependence
 from doccc.ir.types import DType
-
-
-def dependence(*roots: Expr) -> dict[Expr, frozenset[Axis]]:
-    """The axes that each node depends on, operands first."""
-    axes: dict[Expr, frozenset[Axis]] = {}
-    for node in postorder(*roots):
-        axes[node] = axes_of(*indices_in(node)).union(*(axes[operand] for operand in node.operands))
-    return axes
 
 
 def scalar(scope: Scope, root: Expr) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from doccc.backend_cpu.emit.scalars import dependence, element, gather_offset, narrowed, scalar
+from doccc.backend_cpu.emit.scalars import element, gather_offset, narrowed, scalar
 from doccc.backend_cpu.emit.scope import Scope
 from doccc.backend_cpu.lanes import lane_stride, least
 from doccc.codegen.c_text import C_TYPES, c_const
@@ -13,6 +13,7 @@ from doccc.ir.addressing import Guard, ravel
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, Load
 from doccc.ir.index import Axis, Index, is_nonnegative, maximum
 from doccc.ir.operations import Op
+from doccc.ir.traversal import dependence
 from doccc.ir.types import DType
 
 _ARITHMETIC = {Op.NEG, Op.ABS, Op.SQRT, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MAX, Op.MIN, Op.EQ, Op.LT, Op.LE}

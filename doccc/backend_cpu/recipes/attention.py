@@ -168,16 +168,14 @@ class _Builder:
         exponential = define("exponential", [row, key], apply(Op.EXP, peak.value - result_of(shift)))
         weights = Nest((row, key), self.weights, (row, key), result_of(exponential))
         added = Nest((row,), self.total, (row,), result_of(exponential), (key,), Op.ADD)
+        if self.is_online:
+            added = replace(added, buffer=replace(self.total, name="added"))
+        weighing = (replace(nest, guard=peak.guard) for nest in (exponential, weights, added))
+        nests = [*logits, peak, shift, *weighing]
         if not self.is_online:
-            return [
-                *logits,
-                peak,
-                shift,
-                *(replace(nest, guard=peak.guard) for nest in (exponential, weights, added)),
-            ]
+            return nests
 
         scale = define("scale", [row], apply(Op.EXP, self.peak[row] - result_of(shift)))
-        added = replace(added, buffer=replace(self.total, name="added"))
         everywhere = (row, self.across)
         updates = (
             scale,
@@ -185,8 +183,7 @@ class _Builder:
             Nest((row,), self.total, (row,), self.total[row] * result_of(scale) + result_of(added)),
             Nest(everywhere, self.sums, everywhere, self.sums[everywhere] * result_of(scale)),
         )
-        weighing = (replace(nest, guard=peak.guard) for nest in (exponential, weights, added))
-        return [*logits, peak, shift, *weighing, *map(for_rows, updates)]
+        return [*nests, *map(for_rows, updates)]
 
     def _values(self) -> Loop:
         values, arithmetic = self.attention.values, self.second

@@ -11,11 +11,12 @@ from doccc.backend_cpu.recipes.blocks import in_advance
 from doccc.backend_cpu.recipes.leaf import Arithmetic
 from doccc.backend_cpu.recipes.transposes import INTERLEAVE, with_transposes
 from doccc.backend_cpu.recipes.windows import find_windows
-from doccc.ir.addressing import atoms_of, extents, guard_of, mean_stride, stride
+from doccc.ir.addressing import extents, guard_of, mean_stride, stride
 from doccc.ir.expr import Expr, Gather, Load, Space
-from doccc.ir.index import Axis, Dim, Index, axes_of, ceil_div, substitute
+from doccc.ir.folding import is_static
+from doccc.ir.index import Axis, Index, axes_of, ceil_div, substitute
 from doccc.ir.program import Loop, LoopKind, Nest, Stmt, Tile
-from doccc.ir.transform import define, guarded, indices_of, reindex, result_of
+from doccc.ir.transform import define, guarded, reindex, result_of
 from doccc.ir.traversal import accesses, axes_in, substitute_axes
 from doccc.passes.classify import Contraction, is_constant
 from doccc.schedule.tiling import grid
@@ -93,8 +94,7 @@ def packed(
     """
     axes = [*(axis for axis in outer if axis in axes_in(value)), *inner, *arithmetic.pair]
     nest = replace(define(name, axes, value, Space.GLOBAL, arithmetic.right), guard=guard_of(used))
-    is_static = not any(isinstance(atom, Dim) for atom in atoms_of(*indices_of(nest), *extents(axes)))
-    if is_static and is_constant(value):
+    if is_static(nest) and is_constant(value):
         nest = define(name, axes, value, Space.CONSTANT, arithmetic.right)
     elif arithmetic.pair and len(inner) > 1:
         return Operand(result_of(nest), (_in_pairs(nest, len(inner) + 1, arithmetic.chip),))

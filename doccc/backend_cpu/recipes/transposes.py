@@ -26,8 +26,9 @@ def _turned(nest: Nest, name: str, chip: Chip) -> Iterator[Stmt]:
     last, lanes = nest.axes[-1], chip.lanes(nest.value.dtype)
     replacements: dict[Expr, Expr] = {}
     for read in nest.reads:
-        is_alike = isinstance(read, Load) and read.dtype is nest.value.dtype
-        if is_alike and isinstance(read, Load) and (along := _crosses(read.address, nest, lanes)):
+        if not isinstance(read, Load) or read.dtype is not nest.value.dtype:
+            continue
+        if along := _crosses(read.address, nest, lanes):
             axes = [axis for axis in nest.axes if axis in axes_of(read.address, *read.guard, *nest.guard)]
             turned = replace(define(f"{name}_{len(replacements)}", axes, read), guard=nest.guard)
             if nest.value is read and _is_plain_store(nest, last, lanes):

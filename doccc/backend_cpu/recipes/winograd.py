@@ -25,9 +25,9 @@ from doccc.backend_cpu.recipes.tile_model import (
 )
 from doccc.backend_cpu.recipes.widening import with_wide_groups
 from doccc.backend_cpu.recipes.windows import Window, find_windows, with_taps_apart
-from doccc.ir.addressing import Guard, atoms_of, extents, guard_of, unravel, volume
+from doccc.ir.addressing import Guard, dims_in, extents, guard_of, unravel, volume
 from doccc.ir.expr import Buffer, Expr, Load, Space, const, holds, where
-from doccc.ir.index import Axis, Dim, Index, ceil_div, product, total, upper
+from doccc.ir.index import Axis, Index, ceil_div, product, total, upper
 from doccc.ir.operations import Op
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.transform import define, guarded, result_of
@@ -66,10 +66,7 @@ class _Convolution:
         right = found.right
         if not (isinstance(right, Load) and right.buffer.space is Space.CONSTANT):
             return None
-        if any(
-            isinstance(atom, Dim)
-            for atom in atoms_of(right.address, *extents(found.batch + found.columns + found.depth))
-        ):
+        if dims_in(right.address, *extents(found.batch + found.columns + found.depth)):
             return None
         padded, windows = find_windows(found.left, found.rows, found.depth)
         if [(window.stride, window.dilation, window.tap.extent) for window in windows] != [(1, 1, 3)] * 2:

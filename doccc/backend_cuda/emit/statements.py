@@ -5,17 +5,16 @@ from collections.abc import Iterable, Sequence
 
 from doccc.backend_cuda.emit.nests import declare_local, emit_copy, emit_maps, emit_reduction
 from doccc.backend_cuda.emit.values import Context
+from doccc.backend_cuda.recipes.limits import tiles_bytes
 from doccc.backend_cuda.team import WARPGROUP
 from doccc.codegen.c_text import C_TYPES
 from doccc.ir.expr import Buffer, Load, Space
 from doccc.ir.index import Axis, axes_of
 from doccc.ir.program import Loop, Nest, Stmt, Tile, nests_in
 
-_TILE_ALIGNMENT = 1024
-
 
 def tile_bytes(buffer: Buffer) -> int:
-    return -(-buffer.most_bytes // _TILE_ALIGNMENT) * _TILE_ALIGNMENT
+    return tiles_bytes([buffer.most_bytes])
 
 
 def is_copy(statement: Stmt) -> bool:

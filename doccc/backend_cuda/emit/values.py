@@ -44,10 +44,9 @@ class Context:
         self.out.line(f"[[maybe_unused]] const {self.index_type} {axis} = {value};")
 
     @contextmanager
-    def loop(self, axis: Axis, unroll: str | None = "") -> Iterator[None]:
-        """`unroll` is the pragma's argument, and None leaves it to the compiler."""
-        if unroll is not None:
-            self.out.line(f"#pragma unroll {unroll}".rstrip())
+    def loop(self, axis: Axis, unroll: str = "") -> Iterator[None]:
+        """`unroll` is the pragma's argument. With none, the loop is unrolled in full."""
+        self.out.line(f"#pragma unroll {unroll}".rstrip())
         with self.out.block(
             f"for ({self.index_type} {axis} = 0; {axis} < {self.index(axis.extent)}; {axis}++)"
         ):

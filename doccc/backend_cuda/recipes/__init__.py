@@ -1,4 +1,4 @@
-"""The CUDA recipes. A region takes the first that suits it, and the last suits every region."""
+"""The CUDA recipes. A region takes the first that suits it, and one of the last two always does."""
 
 from doccc.backend_cuda.recipes.attention import Streaming
 from doccc.backend_cuda.recipes.elements import Elements

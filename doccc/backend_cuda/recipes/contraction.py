@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from doccc.backend_cuda.recipes.common import VECTOR_BYTES, contiguous_types, round_up, with_some
-from doccc.ir.addressing import atoms_of, extents, volume
+from doccc.ir.addressing import dims_in, extents, volume
 from doccc.ir.expr import Buffer, Expr, Space, load
-from doccc.ir.index import Axis, Dim, Index, ceil_div, upper
+from doccc.ir.index import Axis, Index, ceil_div, upper
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest, Region
 from doccc.ir.transform import define
@@ -32,7 +32,7 @@ def has_weights(contraction: Contraction) -> bool:
     right = contraction.right
     indices = [index for node in postorder(right) for index in indices_in(node)]
     sizes = extents((*axes_in(right), *contraction.batch, *contraction.depth))
-    return is_constant(right) and not any(isinstance(atom, Dim) for atom in atoms_of(*indices, *sizes))
+    return is_constant(right) and not dims_in(*indices, *sizes)
 
 
 def epilogue_vector(region: Region, contraction: Contraction) -> int:

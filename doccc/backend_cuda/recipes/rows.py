@@ -6,10 +6,7 @@ from typing import Self
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.recipes.common import contiguous_types, is_quick, preloaded, widest_vector, with_some
 from doccc.backend_cuda.recipes.elements import can_reduce_in_parts
-from doccc.backend_cuda.recipes.limits import (
-    VECTORS,
-    words,
-)
+from doccc.backend_cuda.recipes.limits import VECTORS, words
 from doccc.backend_cuda.team import WARP, CudaSchedule, Team
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Space

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from doccc.backend_cuda.recipes.windows import UNUSED_STRIDE, Slide, find_windows
-from doccc.ir.addressing import atoms_of, evaluate, extents, is_multiple, stride, unravel, volume
+from doccc.ir.addressing import dims_in, evaluate, extents, is_multiple, stride, unravel, volume
 from doccc.ir.expr import Load
-from doccc.ir.index import Axis, Dim, Index, axes_of, bounds, substitute, upper
+from doccc.ir.index import Axis, Index, axes_of, bounds, substitute, upper
 from doccc.schedule.tiling import Span, mapping_of
 
 Arguments = tuple[tuple[str, tuple[Index, ...]], ...]
@@ -95,7 +95,7 @@ def _is_within_limits(slide: Slide) -> bool:
 
 def _is_near(offset: Index) -> bool:
     """Tries every size, since intervals cannot see that 2 * (n // 2) - n is small."""
-    dims = list({atom for atom in atoms_of(offset) if isinstance(atom, Dim)})
+    dims = dims_in(offset)
     if math.prod(dim.high - dim.low + 1 for dim in dims) > _MOST_SIZES:
         return False
     sizes = np.meshgrid(*(np.arange(dim.low, dim.high + 1) for dim in dims), sparse=True)

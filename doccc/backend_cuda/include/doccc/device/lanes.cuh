@@ -73,7 +73,7 @@ DOCCC_INLINE Lanes<T, N> load(const T* from) {
   return *reinterpret_cast<const Lanes<T, N>*>(from);
 }
 
-// `fill` must be a value that T can hold.
+// Unless `wanted`, it gives `fill` and reads nothing.
 template <int N, class T>
 DOCCC_INLINE Lanes<T, N> load(const T* from, bool wanted, Lanes<T, N> fill) {
   if (wanted) fill = load<N>(from);
