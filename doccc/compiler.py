@@ -57,7 +57,7 @@ def _build(
     plans = [dump.plan("pack", pack_constants(plan)) for plan in plans]
     with scratch_folder() as folder:
         build = partial(backend.toolchain.build, folder=folder, cache=store, jobs=jobs, progress=progress)
-        objects = backend.build(plans, lambda units: export.record(units, build(dump.sources(units))), jobs)
+        objects = backend.build(plans, lambda units: export.record(units, build(dump.sources(units))))
         recorded = Options(options.target, options.precision, backend.archs, options.importing)
         report, appendix = describe_build(
             program, plans, objects, steering, recorded, tuner.account, tuner.warnings
@@ -87,7 +87,7 @@ def steering_for(program: Program, options: Options, backend: Backend) -> Steeri
 def _library_key(model: Any, options: Options, backend: Backend, output: Path) -> str | None:
     """None where the stages must run: to write their files, to tune, or for a model that is not a file."""
     writes_stages = options.dump is not None or options.emit_source is not None
-    tuned = store_state(options) if options.cache and not writes_stages else None
+    tuned = store_state(options, backend) if options.cache and not writes_stages else None
     contents = tuned and fingerprint(model)
     if not (tuned and contents):
         return None

@@ -17,7 +17,7 @@ import filelock
 
 from doccc.codegen.cache import digest
 from doccc.errors import Error
-from doccc.executors.interface import Device, TaskFailed
+from doccc.executors.interface import Device, TaskFailed, WorkersLost
 
 T = TypeVar("T")
 
@@ -63,7 +63,7 @@ def _lock_of(device: Device) -> filelock.BaseFileLock:
 
 def _check(is_cancelled: Callable[[], bool]) -> None:
     if is_cancelled():
-        raise TaskFailed("it was cancelled")
+        raise WorkersLost("it was cancelled")
 
 
 def _run(folder: Path, seconds: float | None, is_cancelled: Callable[[], bool]) -> int:

@@ -23,8 +23,8 @@ _PATIENCE_SECONDS = 30  # for a worker to join, or to take the place of the last
 class Cluster:
     folder = None
 
-    def __init__(self, address: str) -> None:
-        self.address = address
+    def __init__(self, address: str, is_cancelled: Callable[[], bool]) -> None:
+        self.address, self._is_cancelled = address, is_cancelled
         try:
             self.client = distributed.Client(address, timeout=_CONNECTING_SECONDS, set_as_default=False)
         except ValueError as error:
@@ -79,6 +79,8 @@ class Cluster:
 
     @contextmanager
     def connected(self) -> Iterator[None]:
+        if self._is_cancelled():
+            raise WorkersLost("it was cancelled")
         try:
             if self.client.status != "running":
                 raise ConnectionError("its scheduler does not answer")
@@ -147,7 +149,10 @@ class _Task(Generic[T]):
 
 
 def _call(function: Callable[..., T], seconds: float | None, device: Device | None, *arguments: Any) -> T:
-    return call_in_child(function, arguments, seconds, device)
+    """Dask cannot stop a task that runs. It marks one that no client wants any more."""
+    worker = distributed.get_worker()
+    task = worker.state.tasks[worker.get_current_task()]
+    return call_in_child(function, arguments, seconds, device, lambda: task.state == "cancelled")
 
 
 def _version() -> str:

@@ -17,7 +17,7 @@ class TaskFailed(CompileError):
 
 
 class WorkersLost(CompileError):
-    """No worker is left that could run a task. The task itself is not at fault."""
+    """No worker is left that could run a task, or it was cancelled. The task itself is not at fault."""
 
 
 @dataclass(frozen=True)

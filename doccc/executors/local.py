@@ -28,12 +28,13 @@ class _Task(Generic[T]):
 
 
 class LocalPool:
-    def __init__(self, jobs: int | None = None) -> None:
+    def __init__(self, jobs: int | None, is_cancelled: Callable[[], bool]) -> None:
         self.width = jobs or len(os.sched_getaffinity(0))
         self._temporary = tempfile.TemporaryDirectory(prefix="doccc-")
         self.folder = Path(self._temporary.name)
         self._threads = ThreadPoolExecutor(self.width)
         self._closed = threading.Event()
+        self._has_ended = lambda: self._closed.is_set() or is_cancelled()
 
     def devices(self, target: TargetName, arch: str) -> list[Device]:
         return [device] if (device := device_here(target, arch)) else []
@@ -42,9 +43,7 @@ class LocalPool:
         self, function: Callable[..., T], *arguments: Any, seconds: float | None, device: Device | None = None
     ) -> _Task[T]:
         values = [value.result() if isinstance(value, _Task) else value for value in arguments]
-        return _Task(
-            self._threads.submit(call_in_child, function, values, seconds, device, self._closed.is_set)
-        )
+        return _Task(self._threads.submit(call_in_child, function, values, seconds, device, self._has_ended))
 
     def close(self) -> None:
         self._closed.set()

@@ -25,6 +25,15 @@ class Choice(NamedTuple):
     evidence: Mapping[str, object] = MappingProxyType({})
 
 
+class Hint(NamedTuple):
+    """The tuner's advice for some sizes. With no schedule, it says that the default is the best it knows."""
+
+    sizes: Sizes
+    schedule: Schedule[Any] | None
+    source: str
+    evidence: Mapping[str, object]
+
+
 class Chooser:
     """It remembers its answers, so regions should come with anonymous buffers."""
 
@@ -35,7 +44,7 @@ class Chooser:
         self._defaults = cache(lambda region: defaults_by_size(region, dims, arch))
 
     def choices(
-        self, region: Region, entries: Sequence[Entry], place: str, advice: Sequence[Choice] = ()
+        self, region: Region, entries: Sequence[Entry], place: str, advice: Sequence[Hint] = ()
     ) -> Iterator[Choice]:
         """One for each part of the sizes. `place` is for errors."""
         if all(self._amended(Wish(), entry) == Wish() for entry in entries):
@@ -50,12 +59,12 @@ class Chooser:
                 raise entry.error(f"illegal schedule for {place}: {fault}") from None
             yield Choice(sizes, chosen, _source(wishes[-1], applying))
 
-    def _advised(self, region: Region, advice: Sequence[Choice], source: str) -> list[Choice]:
-        if whole := [choice for choice in advice if not choice.sizes]:
-            return whole[:1]
-        parts = {frozenset(choice.sizes): choice for choice in advice}
-        defaults = (Choice(sizes, default, source) for sizes, default in self._defaults(region))
-        return [parts.get(frozenset(default.sizes), default) for default in defaults]
+    def _advised(self, region: Region, advice: Sequence[Hint], source: str) -> Iterator[Choice]:
+        hints = {frozenset(hint.sizes): hint for hint in advice}
+        whole = hints.get(frozenset(), Hint((), None, source, {}))
+        for sizes, default in [((), whole.schedule)] if whole.schedule else self._defaults(region):
+            hint = hints.get(frozenset(sizes), whole)
+            yield Choice(sizes, hint.schedule or default, hint.source, hint.evidence)
 
 
 def _source(wish: Wish, entries: Sequence[Entry]) -> str:

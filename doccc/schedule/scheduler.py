@@ -11,11 +11,11 @@ from doccc.ir.expr import Buffer
 from doccc.ir.program import Loop, Program, Region, Stmt
 from doccc.ir.transform import Names, anonymous, replace_buffers_in
 from doccc.schedule.architecture import Architecture
-from doccc.schedule.chooser import Choice, Chooser
+from doccc.schedule.chooser import Choice, Chooser, Hint
 from doccc.schedule.recipe import Schedule
 from doccc.schedule.sizes import Sizes
 
-Advice = Mapping[tuple[str, int], Sequence[Choice]]
+Advice = Mapping[tuple[str, int], Sequence[Hint]]
 """Legal schedules to take in place of defaults, by architecture and by the region's position."""
 
 NO_ADVICE: Advice = MappingProxyType({})

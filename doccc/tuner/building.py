@@ -64,7 +64,7 @@ def build(casting: Casting, folder: Path | None, jobs: int, uses_cache: bool) ->
     libraries = []
     for name, plan in plans.items():
         path = (folder or work) / f"{name}.so"
-        _link(plan, backend.build([plan], compile_units, jobs), casting.target, backend, store, path)
+        _link(plan, backend.build([plan], compile_units), casting.target, backend, store, path)
         libraries.append(Library(path if folder else path.read_bytes(), _shapes(plan, casting.scenes)))
     return Libraries(*libraries)
 

@@ -20,7 +20,7 @@ T = TypeVar("T")
 TOKEN_VARIABLE = "DOCCC_TUNER_TOKEN"
 REPLY_SECONDS = 15
 OVERTIME_SECONDS = 600  # that a job may spend in the queue, and that it may run past its budget
-_POLL_SECONDS = 0.5
+_POLL_SECONDS, _RETRY_SECONDS = 0.5, 3
 _LARGEST_REPLY = 16 << 20
 _LONGEST_MESSAGE = 300
 
@@ -61,7 +61,7 @@ class Client:
                         raise Unanswered(f"the job has been {state} for too long")
                     report(job.spent)
                     time.sleep(_POLL_SECONDS)
-                    job = self._call("GET", path, Job)
+                    job = self._poll(path)
                 deadline = time.monotonic() + seconds + OVERTIME_SECONDS
         except BaseException:
             with suppress(Unanswered):
@@ -70,6 +70,13 @@ class Client:
         if job.answer is None:
             raise Unanswered(printable(job.error or "the job ended with no answer"))
         return job.answer
+
+    def _poll(self, path: str) -> Job:
+        """One lost reply should not cost a long search."""
+        with suppress(Unanswered):
+            return self._call("GET", path, Job)
+        time.sleep(_RETRY_SECONDS)
+        return self._call("GET", path, Job)
 
     def _call(
         self, method: str, path: str, kind: type[T], body: bytes | None = None, seconds: float = 0

@@ -3,18 +3,20 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import msgspec
 
 from doccc.codegen.backend import Backend
+from doccc.codegen.cache import digest
 from doccc.executors import executor_for
 from doccc.ir.index import Dim
 from doccc.ir.program import Program, Region
 from doccc.ir.transform import anonymous
 from doccc.options import Options, Progress
 from doccc.schedule.architecture import Architecture
-from doccc.schedule.chooser import Choice
+from doccc.schedule.chooser import Hint
 from doccc.schedule.legality import Illegal, require
 from doccc.tuner import service
 from doccc.tuner.client import Client, Unanswered, printable
@@ -29,15 +31,22 @@ from doccc.tuner.subject import sizes_of
 class Consultation:
     """The advice for the scheduler, and the rest for the report."""
 
-    advice: dict[tuple[str, int], list[Choice]] = field(default_factory=dict)
+    advice: dict[tuple[str, int], list[Hint]] = field(default_factory=dict)
     account: dict[str, Any] = field(default_factory=lambda: {"requests": 0, "measured": 0})
     warnings: list[str] = field(default_factory=list)
 
 
-def store_state(options: Options) -> str | None:
+def store_state(options: Options, backend: Backend) -> str | None:
     """What the answers for a build depend on besides its program; None if they cannot be foreseen."""
+    if options.tune or options.tuner:
+        return None
+    store = Store(options.store)
     try:
-        return None if options.tune or options.tuner else Store(options.store).digest()
+        if not _has_results(store, backend):
+            return "untuned"
+        return digest(
+            store.digest(), repr(_chips(options, backend)), repr(list(map(backend.device, backend.archs)))
+        )
     except StoreError:
         return None
 
@@ -45,34 +54,38 @@ def store_state(options: Options) -> str | None:
 def consult(program: Program, backend: Backend, options: Options, progress: Progress | None) -> Consultation:
     """`program` holds canonical regions. With no tuner named, the local store answers."""
     result, store = Consultation(), Store(options.store)
-    if not (options.tune or options.tuner or store.path.exists()):
-        return result
-    chips = [Chip(arch, None if options.archs else backend.device(arch)) for arch in backend.archs]
+
+    @cache
+    def request() -> Request:
+        return request_for(program, options.target, _chips(options, backend))
 
     def report(spent: float) -> None:
         if progress and options.tune:
             progress("tune", round(min(spent, options.tune)), round(options.tune))
 
     report(0)
+    answer = None
     if options.tuner:
-        request = request_for(program, options.target, chips)
-        answer = _ask_server(request, options.tuner, options.tune, report, result)
+        answer = _ask_server(request(), options.tuner, options.tune, report, result)
     elif options.tune:
-        request = request_for(program, options.target, chips)
         with executor_for(options.cluster, options.jobs) as executor:
-            answer = service.tune(request, options.tune, store, executor, options.cache, report)
+            answer = service.tune(request(), options.tune, store, executor, options.cache, report)
     else:
         try:
-            if not any(store.devices(arch) for arch in backend.archs):
-                return result
-            request = request_for(program, options.target, chips)
-            answer = service.answer(request, store)
+            answer = service.answer(request(), store) if _has_results(store, backend) else None
         except StoreError as error:
             result.warnings.append(f"{error}. The build uses default schedules")
-            return result
     if answer:
-        _adopt(answer, request, program, backend, options, result)
+        _adopt(answer, request(), program, backend, options, result)
     return result
+
+
+def _has_results(store: Store, backend: Backend) -> bool:
+    return any(map(store.devices, backend.archs))
+
+
+def _chips(options: Options, backend: Backend) -> list[Chip]:
+    return [Chip(arch, None if options.archs else backend.device(arch)) for arch in backend.archs]
 
 
 def _ask_server(
@@ -114,18 +127,18 @@ def _adopt(
     regions = [Region(anonymous(region.body)[0]) for region in program.regions]
     outcomes, faults = [], []
     for arch, chip in zip(backend.architectures, answer.chips, strict=True):
-        checked: dict[Region, list[Choice] | str] = {}
+        checked: dict[Region, list[Hint] | str] = {}
         for position, (region, use) in enumerate(zip(regions, request.program, strict=True)):
             told = chip.regions[use.region]
             if region not in checked:
-                checked[region] = _choices(told, region, ordered_dims(region, program.signature), arch)
-            choices, cause = checked[region], told.refusal
-            if isinstance(choices, str):
-                outcome, cause = "illegal", choices
+                checked[region] = _hints(told, region, ordered_dims(region, program.signature), arch)
+            hints, cause = checked[region], told.refusal
+            if isinstance(hints, str):
+                outcome, cause = "illegal", hints
                 faults.append(f"{program.regions[position].title(position)}: {cause}")
             else:
-                outcome = choices[0].source if choices else "refused" if cause else "unknown"
-                result.advice[arch.name, position] = choices
+                outcome = hints[0].source if hints else "refused" if cause else "unknown"
+                result.advice[arch.name, position] = hints
             place = {"region": position, "arch": arch.name, "device": chip.device, "hash": told.hash}
             outcomes.append({**place, "outcome": outcome, "cause": cause and printable(cause)})
 
@@ -142,21 +155,22 @@ def _adopt(
         result.account |= {"measured": answer.measured, "outcomes": outcomes}
 
 
-def _choices(
+def _hints(
     told: RegionAnswer, region: Region, dims: Sequence[Dim], arch: Architecture[Any]
-) -> list[Choice] | str:
+) -> list[Hint] | str:
     """The region's advice, or why it is illegal."""
     try:
-        return [_choice(each, region, dims, arch) for each in told.results]
+        return [_hint(each, region, dims, arch) for each in told.results]
     except Illegal as fault:
         return str(fault)
 
 
-def _choice(told: Result, region: Region, dims: Sequence[Dim], arch: Architecture[Any]) -> Choice:
+def _hint(told: Result, region: Region, dims: Sequence[Dim], arch: Architecture[Any]) -> Hint:
     require(
         all(position < len(dims) for position, _, _ in told.sizes), "it is for a dimension that is not there"
     )
     evidence: dict[str, object] = {"gain": told.gain}
     if told.source == "transferred":
         evidence |= {"neighbour": told.neighbour, "distance": told.distance}
-    return Choice(sizes_of(told.sizes, dims), schedule_of(told.schedule, region, arch), told.source, evidence)
+    schedule = schedule_of(told.schedule, region, arch) if told.schedule else None
+    return Hint(sizes_of(told.sizes, dims), schedule, told.source, evidence)

@@ -23,10 +23,6 @@ class QueueFull(Exception):
     pass
 
 
-class _Cancelled(Exception):
-    pass
-
-
 @dataclass
 class _Entry:
     id: str
@@ -72,7 +68,7 @@ class Jobs:
         return entry.job
 
     def cancel(self, name: str) -> Job:
-        """A search ends after its round, and keeps what it has measured. Raises KeyError."""
+        """Its search keeps what it has measured. Raises KeyError."""
         entry = self._entries[name]
         entry.outcome = entry.outcome or "the job was cancelled"
         return entry.job
@@ -84,21 +80,20 @@ class Jobs:
         self._runner.shutdown(cancel_futures=True)
 
     def _run(self, entry: _Entry, request: Request) -> None:
-        def check(spent: float) -> None:
+        def is_cancelled() -> bool:
             if time.monotonic() - entry.asked > _ABANDONED_SECONDS:
                 entry.outcome = entry.outcome or "the job was cancelled, because no one was following it"
-            if entry.outcome:
-                raise _Cancelled
+            return entry.outcome is not None
 
+        if is_cancelled():
+            return
+        entry.started = time.monotonic()
         try:
-            check(0)
-            entry.started = time.monotonic()
-            with executor_for(self._cluster) as executor:
-                entry.outcome = service.tune(request, entry.seconds, self._store, executor, report=check)
-        except _Cancelled:
-            pass
+            with executor_for(self._cluster, is_cancelled=is_cancelled) as executor:
+                answer = service.tune(request, entry.seconds, self._store, executor)
+            entry.outcome = entry.outcome or answer
         except Error as error:
-            entry.outcome = str(error)
+            entry.outcome = entry.outcome or str(error)
         except Exception as error:
             _log.exception("job %s failed", entry.id)
             entry.outcome = f"internal error, {type(error).__name__}: {error}"

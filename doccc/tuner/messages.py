@@ -52,10 +52,13 @@ class Request(Struct, frozen=True):
 
 
 class Result(Struct, frozen=True, omit_defaults=True):
-    """`gain` is the default's time over the schedule's, on the region where it was measured."""
+    """`gain` is the default's time over the schedule's, on the region where it was measured.
+
+    With no `schedule`, nothing has beaten the default, and the build takes its own.
+    """
 
     source: Literal["tuned", "transferred"]
-    schedule: Record
+    schedule: Record | None
     gain: Amount
     sizes: Part = ()
     neighbour: Hash | None = None

@@ -20,8 +20,7 @@ from doccc.schedule.sizes import dims_of
 from doccc.tuner.messages import Chip, Request, Use
 
 _PLAIN_NUMBERS = (0, 0.5, 1, 2)
-_STAND_IN = 0.75
-_HUGE = 1e30  # from here on a number is a floor or a mask, which a recipe may look for
+_FLOOR = 3e38  # stands for the largest floats, which recipes look for
 
 
 def request_for(program: Program, target: TargetName, chips: Sequence[Chip]) -> Request:
@@ -75,8 +74,10 @@ def _without_numbers(region: Region) -> Region:
 
     def blank(number: Const) -> float:
         size = abs(number.value)
-        is_telling = number.dtype.is_float and size not in _PLAIN_NUMBERS and size < _HUGE
-        return math.copysign(_STAND_IN, number.value) if is_telling else number.value
+        if size in _PLAIN_NUMBERS or not math.isfinite(size):
+            return number.value
+        stand_in = (_FLOOR if size > _FLOOR / 3 else 0.75) if number.dtype.is_float else 3
+        return stand_in if number.value > 0 else -stand_in
 
     def rule(node: Expr) -> Expr:
         if isinstance(node, Load) and node.guard:

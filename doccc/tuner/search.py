@@ -23,14 +23,15 @@ from doccc.tuner.messages import Part, Record
 from doccc.tuner.rehearsal import Scene, scene_of_output
 from doccc.tuner.slot import Slot
 from doccc.tuner.space import record_of
-from doccc.tuner.store import Measurement, Store
-from doccc.tuner.timing import Comparison, Libraries, Sketches, compare, results_of
+from doccc.tuner.store import Finding, Measurement, Standing, Store
+from doccc.tuner.timing import Comparison, Libraries, Sketches, compare
 
 _MOST_AT_ONCE = 8  # trials in a round; each build holds a copy of the weights
 _TIMING_SECONDS, _FINAL_TIMING_SECONDS = 0.6, 3
 # A task may take this many times as long as the baseline's did, and this many seconds more.
-_SLOWDOWN, _GRACE_SECONDS = 10, 20
-_FIRST_LIMIT_SECONDS = 600
+_SLOWDOWN, _GRACE_SECONDS = 5, 15
+_BASELINE_SECONDS = 1800
+_CLEAR_LOSS = 0.98
 
 
 class Candidate(NamedTuple):
@@ -64,23 +65,31 @@ class Search:
         self._retries: deque[Trial] = deque()
         self._baseline: Task[Libraries] | None = None
         self._reference: Sketches = {}
-        self._limit: float = _FIRST_LIMIT_SECONDS
+        self._build_limit = self._timing_limit = float(_BASELINE_SECONDS)
         self._folders: list[Path] = []
+        self._failures: list[str] = []
+        self._unconfirmed: str | None = None
 
     def run(self, seconds: float) -> None:
         """It always makes one round, and one more if that finds a gain to confirm."""
         start = time.monotonic()
-        spent = longest = 0.0
-        width = min(self._setting.executor.width, _MOST_AT_ONCE)
-        while not spent or spent + 2 * longest + 2 * _FINAL_TIMING_SECONDS < seconds:
-            count = width if self._baseline else max(width - 1, 1)
+        spent = usual = 0.0
+        count = 1  # rounds grow by doubling, so that each shows about how long the next will take
+        while not spent or spent + 2 * usual + 2 * _FINAL_TIMING_SECONDS < seconds:
             if not (trials := list(filter(None, (self._next_trial() for _ in range(count))))):
                 break
-            self._round(trials)
-            now = time.monotonic() - start
-            spent, longest = now, max(now - spent, longest * 0.8)
+            is_whole, now = self._round(trials), time.monotonic() - start
+            if is_whole:  # one that waited out a hang says nothing of the next
+                usual = max(now - spent, usual * 0.8)
+            spent, count = now, min(2 * count, self._setting.executor.width, _MOST_AT_ONCE)
             self._setting.report()
         self._confirm()
+
+    def troubles(self) -> Iterator[str]:
+        if self._failures:
+            yield f"{len(self._failures)} trials or candidates failed. The first: {self._failures[0]}"
+        if self._unconfirmed:
+            yield f"its winners are not used, since they could not be confirmed: {self._unconfirmed}"
 
     def _next_trial(self) -> Trial:
         if self._retries:
@@ -88,60 +97,72 @@ class Search:
         proposals = ((slot, scene, slot.propose()) for slot in self._slots for scene in slot.scenes)
         return [Candidate(slot, scene, schedule) for slot, scene, schedule in proposals if schedule]
 
-    def _round(self, trials: Sequence[Trial]) -> None:
+    def _round(self, trials: Sequence[Trial]) -> bool:
+        """Whether all the trials ran."""
+        is_whole = True
         for trial, outcome in self._outcomes(trials, is_final=False):
             if isinstance(outcome, Comparison):
-                self._weigh(outcome)
                 self._record([(each, *self._verdict(each, outcome)) for each in trial if each.slot.is_open])
-            elif len(trial) == 1:
+                continue
+            is_whole = False
+            if len(trial) == 1:
                 self._record([(trial[0], None, outcome)])
             else:  # Halving finds the one that is at fault, and loses none of the others.
+                self._failures.append(outcome)
                 self._retries += (trial[: len(trial) // 2], trial[len(trial) // 2 :])
+        return is_whole
 
     def _confirm(self) -> None:
         """Measures the tuned model against the untuned one, and keeps only what makes it faster."""
         slots = [slot for slot in self._slots if slot.is_open and slot.best != slot.default]
         trial = [Candidate(slot, scene, slot.best) for slot in slots for scene in slot.scenes]
-        results = {slot: (slot.default, 1.0) for slot in slots}
         for _, outcome in self._outcomes([trial] if trial else [], is_final=True):
-            if isinstance(outcome, str) or outcome.whole_ratio >= 1:
-                continue
-            for slot in slots:
-                ratios = [self._verdict(each, outcome)[0] for each in trial if each.slot is slot]
-                # Either figure alone may have been lucky.
-                gain = min(len(ratios) / sum(ratio or np.inf for ratio in ratios), slot.gain(slot.best))
-                results[slot] = (slot.best, gain) if gain > 1 else results[slot]
-        rows = [(slot.topic, record_of(schedule), gain) for slot, (schedule, gain) in results.items()]
-        self._setting.store.record(results=rows)
+            if isinstance(outcome, str):
+                self._unconfirmed = outcome
+                findings = [Finding(slot.topic, Standing.PROVISIONAL) for slot in slots]
+            else:
+                findings = [self._finding(slot, outcome) for slot in slots]
+            self._setting.store.record(findings=findings)
+
+    def _finding(self, slot: Slot, final: Comparison) -> Finding:
+        ratios = [self._verdict(Candidate(slot, scene, slot.best), final)[0] for scene in slot.scenes]
+        # Either figure alone may have been lucky.
+        gain = min(len(ratios) / sum(ratio or np.inf for ratio in ratios), slot.gain(slot.best))
+        if gain > 1 and final.whole_ratio < 1:
+            return Finding(slot.topic, Standing.CONFIRMED, record_of(slot.best), gain)
+        return Finding(slot.topic, Standing.CONFIRMED if gain < _CLEAR_LOSS else Standing.DECLINED)
 
     def _outcomes(self, trials: Sequence[Trial], is_final: bool) -> Iterator[tuple[Trial, Comparison | str]]:
         """Each trial's comparison with the baseline, or why there is none."""
         if not trials:
             return
-        executor, device, start = self._setting.executor, self._setting.device, time.monotonic()
-        is_first = self._baseline is None
+        executor, start, is_first = self._setting.executor, time.monotonic(), self._baseline is None
         jobs = max(executor.width // (len(trials) + is_first), 1) if executor.folder else 1
         if self._baseline is None:
             self._baseline = self._build(None, jobs)
             self._folders.clear()  # the baseline's stays to the end
         builds = [self._build(trial, jobs) for trial in trials]
-        failures = [_failure(task) for task in builds]
         if is_first:
             self._baseline.wait()
-            self._take_reference(
-                executor.start(results_of, self._baseline, seconds=self._limit, device=device)
-            )
-            self._limit = _GRACE_SECONDS + _SLOWDOWN * (time.monotonic() - start)
-        timing = (_FINAL_TIMING_SECONDS if is_final else _TIMING_SECONDS, is_final)
-        outcomes = [
-            failure
-            or executor.start(compare, self._baseline, task, *timing, seconds=self._limit, device=device)
-            for task, failure in zip(builds, failures, strict=True)
-        ]
-        for trial, outcome in zip(trials, outcomes, strict=True):
+            # Later builds have fewer cores each.
+            self._build_limit = _GRACE_SECONDS + _SLOWDOWN * jobs * (time.monotonic() - start)
+        failures = [_failure(task) for task in builds]
+        if is_first:
+            self._calibrate(self._baseline)
+        # One machine takes its trials in order, so that each is stored as it ends. A cluster takes them all.
+        pairs = zip(builds, failures, strict=True)
+        outcomes = (failure or self._compare(task, is_final) for task, failure in pairs)
+        for trial, outcome in zip(trials, outcomes if executor.folder else list(outcomes), strict=True):
             yield trial, outcome if isinstance(outcome, str) else _failure(outcome) or outcome.result()
         while self._folders:
             shutil.rmtree(self._folders.pop())
+
+    def _compare(self, built: Task[Libraries], is_final: bool) -> Task[Comparison]:
+        seconds = _FINAL_TIMING_SECONDS if is_final else _TIMING_SECONDS
+        limit, setting = self._timing_limit + _SLOWDOWN * seconds, self._setting
+        return setting.executor.start(
+            compare, self._baseline, built, seconds, is_final, seconds=limit, device=setting.device
+        )
 
     def _build(self, trial: Trial | None, jobs: int) -> Task[Libraries]:
         """Regions that the trial leaves alone have their best so far; with no trial, their defaults."""
@@ -156,19 +177,24 @@ class Search:
         folder = None
         if setting.executor.folder:
             self._folders.append(folder := Path(tempfile.mkdtemp(dir=setting.executor.folder)))
-        return setting.executor.start(build, casting, folder, jobs, setting.uses_cache, seconds=self._limit)
+        return setting.executor.start(
+            build, casting, folder, jobs, setting.uses_cache, seconds=self._build_limit
+        )
 
-    def _take_reference(self, task: Task[Sketches]) -> None:
-        """A region whose results on made-up data are all NaN or all zero cannot be checked, or tuned."""
-        self._reference = task.result()
-        telling = {scene_of_output(name) for (_, name), sketch in self._reference.items() if sketch[0].any()}
-        for slot in self._slots:
-            slot.is_open &= telling.issuperset(slot.scenes)
+    def _calibrate(self, baseline: Task[Libraries]) -> None:
+        """Compares the baseline with itself, for its results and each region's share of the time.
 
-    def _weigh(self, comparison: Comparison) -> None:
-        seconds = comparison.seconds * self._weights
+        A region whose results on made-up data are all NaN or all zero cannot be checked, or tuned.
+        """
+        start = time.monotonic()
+        own = self._compare(baseline, is_final=False).result()
+        self._timing_limit = _GRACE_SECONDS + _SLOWDOWN * (time.monotonic() - start)
+        self._reference = own.sketches
+        telling = {scene_of_output(name) for (_, name), sketch in own.sketches.items() if sketch[0].any()}
+        seconds = own.seconds * self._weights
         shares = seconds / seconds.sum(axis=1, keepdims=True) / len(seconds)
         for slot in self._slots:
+            slot.is_open &= telling.issuperset(slot.scenes)
             slot.share = float(shares[np.ix_(slot.points, slot.scenes)].sum()) if slot.points else 0
 
     def _verdict(self, candidate: Candidate, comparison: Comparison) -> tuple[float | None, str | None]:
@@ -188,12 +214,17 @@ class Search:
         for (slot, _, schedule), ratio, failure in verdicts:
             slot.learn(schedule, ratio)
             self.measured += ratio is not None
+            self._failures += [failure] if failure else []
             measurements.append(
                 (slot.topic, Measurement(record_of(slot.default), record_of(schedule), ratio, failure))
             )
         slots = dict.fromkeys(candidate.slot for candidate, _, _ in verdicts)
-        results = [(slot.topic, record_of(slot.proven), slot.gain(slot.proven)) for slot in slots]
-        self._setting.store.record(measurements, results)
+        self._setting.store.record(measurements, map(_provisional, slots))
+
+
+def _provisional(slot: Slot) -> Finding:
+    record = None if slot.proven == slot.default else record_of(slot.proven)
+    return Finding(slot.topic, Standing.PROVISIONAL, record, slot.gain(slot.proven))
 
 
 def _failure(task: Task[Any]) -> str | None:

@@ -72,6 +72,7 @@ def tune(
         except Error as error:
             warnings.append(f"tuning for {device.arch} ended early: {str(error).splitlines()[0]}")
         measured += search.measured
+        warnings += (f"tuning for {device.arch}: {trouble}" for trouble in search.troubles())
     return Answer(answer(request, store, devices).chips, measured, tuple(warnings))
 
 
@@ -111,7 +112,7 @@ def _search(request: Request, setting: Setting) -> Search:
     count = len(rehearsed_points(scenes))
     slots = []
     for subject in {subject.text: subject for subject in subjects if subject.text in places}.values():
-        hints = [result.schedule for result in _region_answer(subject, known, arch, False).results]
+        hints = [r.schedule for r in _region_answer(subject, known, arch, False).results if r.schedule]
         for slot in _slots(subject, places[subject.text], count, arch, device):
             slot.recall(store.measurements(slot.topic), hints)
             slots.append(slot)

@@ -40,12 +40,18 @@ class Slot:
         self._fruitless = 0
         self._chance = random.Random(topic.subject.hash)
 
-    def recall(self, measurements: Iterable[Measurement], hints: Iterable[Record]) -> None:
-        """Goes on from earlier searches. The `hints` are tried first."""
+    def recall(self, measurements: Sequence[Measurement], hints: Iterable[Record]) -> None:
+        """Goes on from earlier searches. The `hints` are tried first.
+
+        A failure may have been the machine's, so it counts only against a schedule that could otherwise win.
+        """
         baseline = record_of(self.default)
         for each in (each for each in measurements if each.baseline == baseline):
             with suppress(Illegal):
-                self.learn(self.space.read(each.schedule), each.ratio)
+                schedule = self.space.read(each.schedule)
+                if each.ratio or schedule in self._ratios:
+                    self.learn(schedule, each.ratio)
+        self._chance.seed(f"{self.topic.subject.hash} {len(measurements)}")
         for record in hints:
             with suppress(Illegal):
                 self._hints.append(self.space.read(record))

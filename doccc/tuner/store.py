@@ -4,6 +4,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ _SCHEMA = (
     "CREATE INDEX measurements_by_region ON measurements (region)",
     """CREATE TABLE results (
         region INTEGER NOT NULL REFERENCES regions, arch TEXT NOT NULL, device TEXT NOT NULL,
-        sizes TEXT NOT NULL, schedule TEXT NOT NULL, gain REAL NOT NULL,
+        sizes TEXT NOT NULL, schedule TEXT, gain REAL NOT NULL, standing INTEGER NOT NULL,
         UNIQUE (arch, device, region, sizes))""",
     f"PRAGMA application_id = {_APPLICATION}",
     f"PRAGMA user_version = {SCHEMA_VERSION}",
@@ -64,12 +65,30 @@ class Measurement:
     failure: str | None = None
 
 
+class Standing(IntEnum):
+    """A result replaces only one whose standing is no higher."""
+
+    PROVISIONAL = 0  # the best so far, of a search that may yet be interrupted
+    DECLINED = 1  # a search ended, and its winners did not make its model faster
+    CONFIRMED = 2
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A topic's best schedule and its gain; or no schedule, where that is the default."""
+
+    topic: Topic
+    standing: Standing
+    schedule: Record | None = None
+    gain: float = 1
+
+
 @dataclass(frozen=True)
 class Best:
     hash: str
     features: Features
     sizes: Part
-    schedule: Record
+    schedule: Record | None
     gain: float
 
 
@@ -87,9 +106,8 @@ class Store:
     def record(
         self,
         measurements: Iterable[tuple[Topic, Measurement]] = (),
-        results: Iterable[tuple[Topic, Record, float]] = (),
+        findings: Iterable[Finding] = (),
     ) -> None:
-        """Adds the measurements, and replaces the topics' best schedules and their gains."""
         with self._writing() as database:
             for topic, each in measurements:
                 row = (*_key(database, topic), _json(each.baseline), _json(each.schedule))
@@ -97,9 +115,15 @@ class Store:
                     "INSERT INTO measurements VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
                     (*row, each.ratio, each.failure),
                 )
-            for topic, schedule, gain in results:
-                row = (*_key(database, topic), _json(schedule), gain)
-                database.execute("INSERT OR REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?)", row)
+            for found in findings:
+                key, schedule = _key(database, found.topic), found.schedule and _json(found.schedule)
+                database.execute(
+                    "DELETE FROM results "
+                    "WHERE (region, arch, device, sizes) = (?, ?, ?, ?) AND standing <= ?",
+                    (*key, found.standing),
+                )
+                row = (*key, schedule, found.gain, found.standing)
+                database.execute("INSERT OR IGNORE INTO results VALUES (?, ?, ?, ?, ?, ?, ?)", row)
 
     def measurements(self, topic: Topic) -> list[Measurement]:
         rows = self._rows(
@@ -114,8 +138,8 @@ class Store:
         """Where two regions have come to share a hash, the later result counts."""
         rows = self._rows(
             "SELECT hash, features, sizes, schedule, gain FROM results JOIN regions ON region = id "
-            "WHERE arch = ? AND device = ? ORDER BY results.rowid",
-            (arch, device),
+            "WHERE arch = ? AND device = ? AND hash_version = ? ORDER BY results.rowid",
+            (arch, device, HASH_VERSION),
         )
         with self._explained():
             found = (
@@ -123,7 +147,7 @@ class Store:
                     hash,
                     msgspec.json.decode(features, type=Features),
                     msgspec.json.decode(sizes, type=Part),
-                    _record(schedule),
+                    schedule and _record(schedule),
                     gain,
                 )
                 for hash, features, sizes, schedule, gain in rows
@@ -141,13 +165,17 @@ class Store:
 
     def copy(self) -> bytes | None:
         """The whole store at one moment, as a file's contents."""
-        if not self.path.exists():
+        if not self._exists():
             return None
         with self._opened() as database:
             return database.serialize() if self._has_tables(database) else None
 
+    def _exists(self) -> bool:
+        with self._explained():
+            return self.path.exists()
+
     def _rows(self, query: str, values: tuple[object, ...]) -> list[Any]:
-        if not self.path.exists():
+        if not self._exists():
             return []
         with self._opened() as database:
             if not self._has_tables(database):
@@ -177,7 +205,9 @@ class Store:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
+        except StoreError:
+            raise
+        except (sqlite3.Error, OSError, msgspec.DecodeError, InputError) as error:
             raise StoreError(f"the tuning store {self.path} cannot be used: {error}") from error
 
     def _has_tables(self, database: sqlite3.Connection) -> bool:
@@ -192,9 +222,9 @@ class Store:
 
 
 def _hash_again(database: sqlite3.Connection) -> None:
-    """Keys the regions that an earlier release stored as this one would. Their text stays as it is."""
-    query = "SELECT id, text FROM regions WHERE hash_version < ?"
-    for number, text in database.execute(query, (HASH_VERSION,)).fetchall():
+    """Keys the regions that another release stored as this one would. Their text stays as it is."""
+    query = "SELECT id, text FROM regions WHERE hash_version != ? AND ir_version <= ?"
+    for number, text in database.execute(query, (HASH_VERSION, IR_VERSION)).fetchall():
         subject = subject_of(text)
         database.execute(
             "UPDATE regions SET hash = ?, features = ?, hash_version = ? WHERE id = ?",

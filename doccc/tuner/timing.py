@@ -16,9 +16,10 @@ from doccc.runtime.timing import prepared_calls, repeat
 from doccc.tuner.noise import noise, sketch
 
 _TURN_SECONDS = 0.02  # one library's turn, before the other has its own
-_FEWEST_REPEATS, _MOST_REPEATS = 2, 50
+_FEWEST_CALLS, _MOST_CALLS = 2, 50
+_GPU_REPEATS = 8  # a GPU replays a graph for each region, so each repeat is many calls
 _FEWEST_TURNS = 5
-_TICK_SECONDS = 1e-7  # a region can be too quick for the clock
+_TICK_SECONDS = 1e-7
 
 Sketches = dict[tuple[int, str], Array]
 """By the point at which they were taken, and the name of the output."""
@@ -48,7 +49,7 @@ class Comparison:
     sketches: Sketches
 
 
-def results_of(libraries: Libraries) -> Sketches:
+def _results_of(libraries: Libraries) -> Sketches:
     sketches: Sketches = {}
     with load(_file(libraries.apart)) as model:
         for point, shapes in enumerate(libraries.apart.shapes):
@@ -61,18 +62,22 @@ def results_of(libraries: Libraries) -> Sketches:
 
 def compare(baseline: Libraries, trial: Libraries, seconds: float, times_whole: bool) -> Comparison:
     """The two take turns, so that whatever else the machine does falls on both."""
-    sketches = results_of(trial)
+    sketches = _results_of(trial)
     models = [load(_file(libraries.joined)) for libraries in (baseline, trial)]
     times, ratios, wholes = [], [], []
     for shapes in baseline.joined.shapes:
         inputs, share = _inputs(models[0], shapes), seconds / len(baseline.joined.shapes)
-        call = sum(models[0]._time_regions(*inputs, repeats=2))
-        repeats = min(max(round(_TURN_SECONDS / (call + _TICK_SECONDS)), _FEWEST_REPEATS), _MOST_REPEATS)
+        call = sum(models[0]._time_regions(*inputs, repeats=2)) + _TICK_SECONDS
+        calls = min(max(round(_TURN_SECONDS / call), _FEWEST_CALLS), _MOST_CALLS)
+        repeats = _GPU_REPEATS if models[0].target == "cuda" else calls
         turns = repeat(partial(_region_seconds, models, inputs, repeats), share, _FEWEST_TURNS)
-        before, after = np.array(turns).swapaxes(0, 1) + _TICK_SECONDS
-        times.append(np.median(before, axis=0))
-        ratios.append(np.median(after / before, axis=0))
-        wholes.append(_whole_ratio(models, inputs, repeats, share) if times_whole else math.nan)
+        before, after = np.array(turns).swapaxes(0, 1)
+        times.append(np.median(before, axis=0) + _TICK_SECONDS)
+        # A region that showed no time at all tells nothing.
+        ratios.append(
+            np.median(np.divide(after, before, np.ones_like(after), where=after * before > 0), axis=0)
+        )
+        wholes.append(_whole_ratio(models, inputs, calls, share) if times_whole else math.nan)
     return Comparison(np.array(times), np.array(ratios), math.prod(wholes) ** (1 / len(wholes)), sketches)
 
 

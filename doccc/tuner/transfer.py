@@ -23,10 +23,10 @@ def transferred(subject: Subject, known: Sequence[Best], arch: Architecture[Any]
     nearest = min(whole, key=lambda best: (features.distance(best.features), best.hash))
     if (distance := features.distance(nearest.features)) > NEAR_ENOUGH:
         return None
-    space = Space(subject.region, arch, choose(subject.region, arch.recipes, arch.chip))
-    schedule = space.adapted(nearest.schedule) if nearest.gain > 1 else space.default
-    if schedule is None:
-        return None
-    return Result(
-        "transferred", record_of(schedule), round(nearest.gain, 3), (), nearest.hash, round(distance, 3)
-    )
+    record = None
+    if nearest.schedule:
+        space = Space(subject.region, arch, choose(subject.region, arch.recipes, arch.chip))
+        if (schedule := space.adapted(nearest.schedule)) is None:
+            return None
+        record = record_of(schedule)
+    return Result("transferred", record, round(nearest.gain, 3), (), nearest.hash, round(distance, 3))

@@ -21,9 +21,9 @@ with region():
 ',1,'39d5f64c3a7136fc','{"family":"contraction f32 elements 0 ranges","vector":[0.0,5.321928094887363,6.0,5.584962500721156,0.0,0.0,1.5195779698029714,1.0]}',1);
 CREATE TABLE results (
         region INTEGER NOT NULL REFERENCES regions, arch TEXT NOT NULL, device TEXT NOT NULL,
-        sizes TEXT NOT NULL, schedule TEXT NOT NULL, gain REAL NOT NULL,
+        sizes TEXT NOT NULL, schedule TEXT, gain REAL NOT NULL, standing INTEGER NOT NULL,
         UNIQUE (arch, device, region, sizes));
-INSERT INTO "results" VALUES(1,'x86-64-v3','a test''s chip','[]','{"recipe":"panels","parameters":{"block_rows":5,"block_vectors":2,"rows":7,"panels":4,"depth":48,"rows_outer":true}}',1.25);
+INSERT INTO "results" VALUES(1,'x86-64-v3','a test''s chip','[]','{"recipe":"panels","parameters":{"block_rows":5,"block_vectors":2,"rows":7,"panels":4,"depth":48,"rows_outer":true}}',1.25,2);
 CREATE INDEX regions_by_hash ON regions (hash);
 CREATE INDEX measurements_by_region ON measurements (region);
 COMMIT;

@@ -15,9 +15,9 @@ from doccc.tuner.building import build
 from doccc.tuner.messages import Chip
 from doccc.tuner.request import request_for
 from doccc.tuner.space import Space, record_of
-from doccc.tuner.store import Topic
+from doccc.tuner.store import Finding, Standing, Topic
 from doccc.tuner.subject import subject_of
-from doccc.tuner.timing import Comparison, results_of
+from doccc.tuner.timing import Comparison
 from tests.directives.support import named_model, planned
 
 ARCH = "x86-64-v3"
@@ -44,7 +44,7 @@ def put_result(store, model, gain=1.25, device="a test's chip", target="cpu", ar
     subject = subject_of(request_of(model, target, arch).regions[0])
     record = record_of(space_of(subject, target, arch).default)
     record.parameters.update(parameters)
-    store.record(results=[(Topic(subject, (), arch, device), record, gain)])
+    store.record(findings=[Finding(Topic(subject, (), arch, device), Standing.CONFIRMED, record, gain)])
     return subject
 
 
@@ -100,7 +100,7 @@ class Simulated:
         return [Device(target, arch, "a simulated chip")]
 
     def start(self, function, *arguments, seconds, device=None):
-        return Done({build: self._build, results_of: self._results}.get(function, self._compare), arguments)
+        return Done(self._build if function is build else self._compare, arguments)
 
     def _build(self, casting, *_):
         self.castings.append(casting)

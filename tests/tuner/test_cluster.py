@@ -83,7 +83,9 @@ def test_a_search_goes_on_when_a_worker_is_killed_midway(start_cluster, store, m
         assert [each.failure for each in kept] == [None] * 3
 
 
-def test_measurements_go_only_to_the_right_chip_and_one_at_a_time(start_cluster):
+def test_measurements_go_only_to_the_right_chip_one_at_a_time_and_end_with_the_client(
+    start_cluster, tmp_path
+):
     cores = sorted(os.sched_getaffinity(0))
     if len(cores) < 2:
         pytest.skip("workers differ here by their number of cores")
@@ -92,6 +94,10 @@ def test_measurements_go_only_to_the_right_chip_and_one_at_a_time(start_cluster)
         started = [executor.start(tasks.interval, seconds=None, device=device) for device in devices * 2]
         intervals = [task.result() for task in started]
         assert executor.devices("cpu", "aarch64") == []
+        unfinished, note = executor.start(tasks.hang, tmp_path / "note", seconds=None), tmp_path / "note"
+        running = tasks.eventually(lambda: note.exists() and note.read_text().split())
+        assert not unfinished.future.done()
+    assert tasks.eventually(lambda: all(map(tasks.has_ended, running)))
     assert [worker for _, _, worker in intervals] == ["0", "1", "0", "1"]
     assert all(earlier[1] <= later[0] for earlier, later in itertools.pairwise(sorted(intervals)))
 

@@ -33,6 +33,15 @@ def test_equal_programs_give_equal_bytes_whatever_their_names_and_weights():
     assert not any(word in first for word in (b"secret", b"batch", b"length", b"0.318"))
 
 
+def test_integers_and_huge_floats_stay_behind_too():
+    nodes = "a = Add(x, offset) b = Cast<to=1>(a) y = Min(b, most)"
+    model = named_model(
+        "(int32[9] x) => (float[9] y)", nodes, offset=np.int32(123456), most=np.float32(1.25e35)
+    )
+    (text,) = request_of(model).regions
+    assert not any(word in text for word in ("123456", "e+3"))
+
+
 def test_a_request_holds_each_distinct_region_once_and_how_they_are_joined():
     nodes = "a = MatMul(x, u) b = Tanh(a) c = MatMul(b, v) y = Tanh(c)"
     request = request_of(named_model("(float[9, 32] x) => (float[9, 32] y)", nodes, u=(32, 32), v=(32, 32)))

@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from doccc.executors.interface import TaskFailed, WorkersLost
-from doccc.tuner import service, slot
+from doccc.tuner import search, service, slot
 from doccc.tuner.store import Topic
 from doccc.tuner.subject import subject_of
 from tests.directives.support import named_model
@@ -84,8 +85,53 @@ def test_a_fast_schedule_with_a_wrong_result_is_never_taken(two_products, store)
 
 def test_the_untuned_model_is_kept_if_it_is_faster_as_a_whole(two_products, store):
     answer = service.tune(two_products, ENOUGH_SECONDS, store, Simulated(cost, whole_ratio=1.02))
-    for region, result in enumerate(results(answer)):
-        assert (result.schedule, result.gain) == (history(store, two_products, region)[0].baseline, 1)
+    assert [(result.schedule, result.gain) for result in results(answer)] == [(None, 1)] * 2
+
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        service.tune(two_products, ENOUGH_SECONDS, store, Simulated(cost), report=interrupt)
+    assert results(service.answer(two_products, store)) == results(answer)
+
+
+def test_what_was_confirmed_outlasts_a_later_search_that_is_not(two_products, store):
+    confirmed = results(service.tune(two_products, ENOUGH_SECONDS, store, Simulated(cost)))
+    assert results(service.tune(two_products, 1e-6, store, Simulated(cost, whole_ratio=1.02))) == confirmed
+
+    def failing_at_last(scene, record):
+        if len(chip.castings) == 3:
+            raise TaskFailed("no space is left")
+        return cost(scene, record)
+
+    answer = service.tune(two_products, 1e-6, store, chip := Simulated(failing_at_last))
+    assert results(answer) == confirmed
+    assert "could not be confirmed: no space is left" in answer.warnings[0]
+
+
+def test_waiting_out_a_hang_does_not_end_the_search(two_products, store, monkeypatch):
+    clock = [1.0]
+    monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+
+    def hanging(scene, record):
+        clock[0] += 1
+        if scene == 0 and record == chip.castings[1].schedules[0][0][1]:
+            clock[0] += 120
+            raise TaskFailed("it ran for more than 120 s")
+        return 1
+
+    answer = service.tune(two_products, 300, store, chip := Simulated(hanging))
+    assert answer.measured > 10
+    assert "it ran for more than 120 s" in answer.warnings[0]
+
+
+def test_a_machine_that_can_run_nothing_blames_no_candidate(two_products, store):
+    def broken(*_):
+        raise TaskFailed("no space is left")
+
+    answer = service.tune(two_products, ENOUGH_SECONDS, store, Simulated(broken))
+    assert answer.warnings == (f"tuning for {ARCH} ended early: no space is left",)
+    assert not history(store, two_products, 0)
 
 
 def test_an_interrupted_search_loses_nothing_and_the_next_goes_on(two_products, store):

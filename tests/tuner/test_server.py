@@ -15,6 +15,7 @@ import doccc
 from doccc.tuner.client import Client, Unanswered
 from doccc.tuner.limits import Limits
 from tests.directives.support import drawn, error_of, layers
+from tests.tuner import tasks
 from tests.tuner.support import ARCH, product, put_result, request_of, variants
 
 MAP = """
@@ -146,6 +147,10 @@ def test_a_full_queue_refuses_until_a_job_is_cancelled(serve, tmp_path):
     assert call(server, "GET", path)[1]["state"] == "queued"
     assert call(server, "DELETE", path)[1]["error"] == "the job was cancelled"
     assert call(server, "POST", "/v1/jobs?seconds=1", request)[0] == 202
+    assert call(server, "DELETE", f"/v1/jobs/{replies[0][1]['id']}")[1]["state"] == "failed"
+    assert tasks.eventually(
+        lambda: call(server, "GET", f"/v1/jobs/{replies[2][1]['id']}")[1]["state"] == "running"
+    )
     assert call(server, "GET", "/v1/jobs/0")[0] == 404
 
 

@@ -10,9 +10,12 @@ import onnx
 import pytest
 
 import doccc
+from doccc.backends import backend_for
+from doccc.options import Options
 from doccc.tuner import service
 from doccc.tuner.messages import Chip
-from doccc.tuner.store import Store, StoreError
+from doccc.tuner.store import Finding, Standing, Store, StoreError, Topic
+from doccc.tuner.subject import subject_of
 from tests.directives.support import directed, drawn, error_of
 from tests.tuner.support import ARCH, product, put_result, request_of, variants
 
@@ -69,6 +72,22 @@ def test_results_are_for_one_chip(store):
     assert (rows("one"), rows("another"), rows("a third"), rows(None)) == ([7], [9], [], [9])
 
 
+def test_a_cached_library_is_not_taken_for_another_device(store, tmp_path, monkeypatch):
+    onnx.save(product(), path := tmp_path / "m.onnx")
+    backend = backend_for(Options())
+    put_result(store, product(), arch=backend.archs[0], device=backend.device(*backend.archs), rows=7)
+    assert variants(doccc.compile(path))[0]["source"] == "tuned"
+    monkeypatch.setattr("doccc.backend_cpu.backend.host_name", lambda: "another")
+    assert variants(doccc.compile(path))[0]["source"] == "default"
+
+
+def test_where_the_default_won_a_build_takes_its_own(store):
+    (default,) = variants(doccc.compile(product(), arch=ARCH))
+    topic = Topic(subject_of(request_of(product()).regions[0]), (), ARCH, "a test's chip")
+    store.record(findings=[Finding(topic, Standing.DECLINED)])
+    assert variants(doccc.compile(product(), arch=ARCH)) == [default | {"source": "tuned", "gain": 1}]
+
+
 def test_a_region_takes_its_nearest_neighbours_schedule_made_legal(store):
     near = put_result(store, product(60, 48, 64), block_rows=3, block_vectors=3, rows=60, panels=1)
     put_result(store, product(100, 48, 64), block_rows=6, block_vectors=2, rows=6, panels=1)
@@ -94,11 +113,13 @@ def test_a_store_of_the_first_version_opens_whole(store):
     assert (result.source, result.schedule.parameters["rows"], result.gain) == ("tuned", 7, 1.25)
 
 
-def test_regions_are_hashed_again_when_the_canonical_form_has_changed(store):
+@pytest.mark.parametrize("version", [0, 99])
+def test_regions_are_hashed_again_when_the_canonical_form_has_changed(store, version):
     put_result(store, product(), rows=7)
     execute(
         store,
-        "UPDATE regions SET hash = 'stale', features = '', hash_version = 0, text = replace(text, 'i0', 'a')",
+        f"UPDATE regions SET hash = '', features = '', hash_version = {version}, "
+        "text = replace(text, 'i0', 'a')",
     )
     assert [(result.source, result.schedule.parameters["rows"]) for result in found(store, product())] == [
         ("tuned", 7)
