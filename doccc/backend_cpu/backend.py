@@ -18,9 +18,9 @@ from doccc.codegen.toolchain import Toolchain, Unit
 from doccc.errors import InputError
 from doccc.ir.addressing import volume
 from doccc.ir.index import upper
-from doccc.ir.types import DType
 from doccc.options import Options
 from doccc.passes.classify import Attention, Contraction
+from doccc.passes.precision import MULTIPLY
 from doccc.schedule.architecture import Architecture
 from doccc.schedule.recipe import Schedule
 from doccc.schedule.scheduler import Plan
@@ -28,7 +28,6 @@ from doccc.schedule.scheduler import Plan
 INCLUDE = Path(__file__).parent / "include"
 RECIPES: tuple[type[Schedule[Chip]], ...] = (Streamed, Winograd, Panels, Blocks)
 
-_MULTIPLY = {None: DType.F32, "fp32": DType.F32, "fp16": DType.F16, "bf16": DType.BF16}
 _KERNEL_FLAGS = ("-fno-math-errno", "-fno-strict-aliasing", "-ffp-contract=fast", "-Wno-psabi")
 _KERNEL_PRELUDE = '#include "doccc/cpu/kernel.h"\n\nnamespace simd = doccc::simd;\n\n'
 _UNIT_CHARACTERS = 40_000  # about two seconds of compiling
@@ -36,9 +35,9 @@ _UNIT_CHARACTERS = 40_000  # about two seconds of compiling
 
 class CpuBackend:
     def __init__(self, options: Options) -> None:
-        if options.precision not in _MULTIPLY:
+        if options.precision == "tf32":
             raise InputError(f"CPUs have no {options.precision}: the cpu target takes fp32, fp16 or bf16")
-        self.multiply = _MULTIPLY[options.precision]
+        self.multiply = MULTIPLY[options.precision or "fp32"]
         self.chips = chips_for(options.archs)
         self.architectures: Sequence[Architecture[Chip]] = [
             Architecture(chip.name, chip, RECIPES) for chip in self.chips
@@ -67,7 +66,7 @@ class CpuBackend:
     def device(self, arch: str) -> str | None:
         return host_name() if any(chip.name == arch and host_runs(chip) for chip in self.chips) else None
 
-    def build(self, plans: Sequence[Plan], compile_units: Compile, jobs: int) -> Objects:
+    def build(self, plans: Sequence[Plan], compile_units: Compile) -> Objects:
         weights = Weights()
         variants = [_variant(plan, chip, weights) for plan, chip in zip(plans, self.chips, strict=True)]
         program = plans[0].program

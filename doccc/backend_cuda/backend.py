@@ -19,13 +19,13 @@ from doccc.ir.control import blocks_in
 from doccc.ir.types import DType
 from doccc.options import Options
 from doccc.passes.classify import Attention, Contraction
+from doccc.passes.precision import MULTIPLY
 from doccc.runtime.gpu import list_gpus
 from doccc.schedule.architecture import Architecture
 from doccc.schedule.scheduler import Plan
 
 INCLUDE = Path(__file__).parent / "include"
 
-_MULTIPLY = {None: DType.TF32, "tf32": DType.TF32, "fp32": DType.F32, "fp16": DType.F16, "bf16": DType.BF16}
 _WITHOUT_A_GPU = ("sm_90a", "sm_80")
 # nvcc takes about as long to start as to build one kernel, so a unit holds several.
 _FEWEST_KERNELS_IN_A_UNIT = 2
@@ -35,7 +35,7 @@ _MOST_UNITS = 8
 class CudaBackend:
     def __init__(self, options: Options) -> None:
         self.toolchain = Toolchain()
-        self.multiply = _MULTIPLY[options.precision]
+        self.multiply = MULTIPLY[options.precision or "tf32"]
         chips = map(chip_named, options.archs or _default_archs())
         self._chips = sorted(chips, key=lambda chip: (-chip.capability, not chip.is_hopper))
         self.architectures: Sequence[Architecture[Chip]] = [
@@ -70,7 +70,7 @@ class CudaBackend:
                 return gpu.name
         return None
 
-    def build(self, plans: Sequence[Plan], compile_units: Compile, jobs: int) -> Objects:
+    def build(self, plans: Sequence[Plan], compile_units: Compile) -> Objects:
         weights = Weights()
         executables = [
             _executable(plan, chip, weights) for plan, chip in zip(plans, self._chips, strict=True)

@@ -58,5 +58,5 @@ class Backend(FusionLimits, Protocol):
     def device(self, arch: str) -> str | None:
         """The name of this machine's processor, if that can run the architecture's code."""
 
-    def build(self, plans: Sequence[Plan], compile_units: Compile, jobs: int) -> Objects:
+    def build(self, plans: Sequence[Plan], compile_units: Compile) -> Objects:
         """Emits and compiles the kernels, and the engine of doccc/engine.h that runs them."""

@@ -13,20 +13,13 @@ from doccc.passes.canonical import canonicalize
 from doccc.passes.fuse import FusionLimits, fuse
 from doccc.passes.inline import inline
 from doccc.passes.layout import choose_layouts
-from doccc.passes.precision import set_precision
+from doccc.passes.precision import MULTIPLY, set_precision
 from doccc.passes.simplify import simplify
 from doccc.passes.stream_axes import find_cuts
 from doccc.passes.stream_loops import form_stream_loops
 
 Observer = Callable[[str, Program], Program]
 """Is shown the program after each stage, under that stage's name, and hands it back."""
-
-_MULTIPLY: dict[str | None, DType] = {
-    "fp32": DType.F32,
-    "tf32": DType.TF32,
-    "fp16": DType.F16,
-    "bf16": DType.BF16,
-}
 
 
 def normalize(program: Program) -> Program:
@@ -69,4 +62,4 @@ def optimize(
 def _precisions(program: Program, steering: Steering) -> dict[str, DType]:
     """The types that directives give to regions, by the names of their outputs."""
     pairs = zip(program.regions, steering.deciding("precision", program.node_names), strict=True)
-    return {b.name: _MULTIPLY[entry.precision] for region, entry in pairs if entry for b in region.outputs}
+    return {b.name: MULTIPLY[entry.precision] for region, entry in pairs if entry for b in region.outputs}

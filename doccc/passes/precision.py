@@ -15,6 +15,14 @@ from doccc.ir.transform import replace_buffers
 from doccc.ir.types import DType
 from doccc.passes.classify import as_attention, as_sum_of_products, is_window, row_axes
 
+MULTIPLY: dict[str | None, DType] = {
+    "fp32": DType.F32,
+    "tf32": DType.TF32,
+    "fp16": DType.F16,
+    "bf16": DType.BF16,
+}
+"""What contractions round their factors to, by the name of the precision."""
+
 _HALVES = (DType.F16, DType.BF16)
 
 
