@@ -71,11 +71,11 @@ class Search:
         self._unconfirmed: str | None = None
 
     def run(self, seconds: float) -> None:
-        """It always makes one round, and one more if that finds a gain to confirm."""
+        """It always makes one round, and confirms any gain that it finds."""
         start = time.monotonic()
         spent = usual = 0.0
         count = 1  # rounds grow by doubling, so that each shows about how long the next will take
-        while not spent or spent + 2 * usual + 2 * _FINAL_TIMING_SECONDS < seconds:
+        while not spent or spent + 2.5 * usual + 4 * _FINAL_TIMING_SECONDS < seconds:
             if not (trials := list(filter(None, (self._next_trial() for _ in range(count))))):
                 break
             is_whole, now = self._round(trials), time.monotonic() - start
@@ -113,24 +113,35 @@ class Search:
         return is_whole
 
     def _confirm(self) -> None:
-        """Measures the tuned model against the untuned one, and keeps only what makes it faster."""
+        """Drops the winners that do not win among the others, and keeps the rest if the whole is faster."""
         slots = [slot for slot in self._slots if slot.is_open and slot.best != slot.default]
-        trial = [Candidate(slot, scene, slot.best) for slot in slots for scene in slot.scenes]
-        for _, outcome in self._outcomes([trial] if trial else [], is_final=True):
-            if isinstance(outcome, str):
-                self._unconfirmed = outcome
-                findings = [Finding(slot.topic, Standing.PROVISIONAL) for slot in slots]
-            else:
-                findings = [self._finding(slot, outcome) for slot in slots]
-            self._setting.store.record(findings=findings)
+        final = self._together(slots)
+        gains = {slot: self._gain(slot, final) for slot in slots} if final else {}
+        kept = [slot for slot in gains if gains[slot] > 1]
+        if final and kept != slots:
+            final = self._together(kept)
 
-    def _finding(self, slot: Slot, final: Comparison) -> Finding:
+        def finding(slot: Slot) -> Finding:
+            if final and final.whole_ratio < 1 and slot in kept:
+                return Finding(slot.topic, Standing.CONFIRMED, record_of(slot.best), gains[slot])
+            if slot not in gains:
+                return Finding(slot.topic, Standing.PROVISIONAL)
+            return Finding(slot.topic, Standing.CONFIRMED if gains[slot] < _CLEAR_LOSS else Standing.DECLINED)
+
+        self._setting.store.record(findings=map(finding, slots))
+
+    def _together(self, slots: Sequence[Slot]) -> Comparison | None:
+        """Times the model that has these slots' winners, and defaults elsewhere, against the untuned one."""
+        trial = [Candidate(slot, scene, slot.best) for slot in slots for scene in slot.scenes]
+        outcomes = [outcome for _, outcome in self._outcomes([trial] if trial else [], is_final=True)]
+        if outcomes and isinstance(outcomes[0], str):
+            self._unconfirmed = outcomes[0]
+        return next((outcome for outcome in outcomes if isinstance(outcome, Comparison)), None)
+
+    def _gain(self, slot: Slot, final: Comparison) -> float:
+        """The lower of the search's figure and the last, since either alone may have been lucky."""
         ratios = [self._verdict(Candidate(slot, scene, slot.best), final)[0] for scene in slot.scenes]
-        # Either figure alone may have been lucky.
-        gain = min(len(ratios) / sum(ratio or np.inf for ratio in ratios), slot.gain(slot.best))
-        if gain > 1 and final.whole_ratio < 1:
-            return Finding(slot.topic, Standing.CONFIRMED, record_of(slot.best), gain)
-        return Finding(slot.topic, Standing.CONFIRMED if gain < _CLEAR_LOSS else Standing.DECLINED)
+        return min(len(ratios) / sum(ratio or np.inf for ratio in ratios), slot.gain(slot.best))
 
     def _outcomes(self, trials: Sequence[Trial], is_final: bool) -> Iterator[tuple[Trial, Comparison | str]]:
         """Each trial's comparison with the baseline, or why there is none."""
@@ -139,9 +150,9 @@ class Search:
         executor, start, is_first = self._setting.executor, time.monotonic(), self._baseline is None
         jobs = max(executor.width // (len(trials) + is_first), 1) if executor.folder else 1
         if self._baseline is None:
-            self._baseline = self._build(None, jobs)
+            self._baseline = self._build(None, jobs, is_final)
             self._folders.clear()  # the baseline's stays to the end
-        builds = [self._build(trial, jobs) for trial in trials]
+        builds = [self._build(trial, jobs, is_final) for trial in trials]
         if is_first:
             self._baseline.wait()
             # Later builds have fewer cores each.
@@ -164,12 +175,12 @@ class Search:
             compare, self._baseline, built, seconds, is_final, seconds=limit, device=setting.device
         )
 
-    def _build(self, trial: Trial | None, jobs: int) -> Task[Libraries]:
-        """Regions that the trial leaves alone have their best so far; with no trial, their defaults."""
+    def _build(self, trial: Trial | None, jobs: int, is_final: bool) -> Task[Libraries]:
+        """No trial is the baseline. During the search, regions that a trial leaves alone have their best."""
         setting, tried = self._setting, {(each.slot, each.scene): each.schedule for each in trial or ()}
         schedules: list[list[tuple[Part, Record]]] = [[] for _ in self._scenes]
         for slot in self._slots:
-            usual = slot.default if trial is None else slot.proven
+            usual = slot.default if trial is None or is_final else slot.proven
             for scene in slot.scenes:
                 schedules[scene].append((slot.topic.sizes, record_of(tried.get((slot, scene), usual))))
         shown: Collection[int] = range(len(self._scenes)) if trial is None else {each.scene for each in trial}

@@ -95,6 +95,20 @@ def test_the_untuned_model_is_kept_if_it_is_faster_as_a_whole(two_products, stor
     assert results(service.answer(two_products, store)) == results(answer)
 
 
+def test_a_winner_that_loses_in_the_end_does_not_cost_the_others_theirs(two_products, store):
+    chip = Simulated(cost)
+    compare = chip._compare
+
+    def turning(baseline, trial, seconds, is_final):
+        if is_final:
+            chip.cost = lambda n, record: cost(n, record) + 9 * (n == 0 and record != baseline.records[0])
+        return compare(baseline, trial)
+
+    chip._compare = turning
+    first, second = results(service.tune(two_products, ENOUGH_SECONDS, store, chip))
+    assert (first.schedule, second.schedule.parameters["block_rows"]) == (None, BEST_ROWS)
+
+
 def test_what_was_confirmed_outlasts_a_later_search_that_is_not(two_products, store):
     confirmed = results(service.tune(two_products, ENOUGH_SECONDS, store, Simulated(cost)))
     assert results(service.tune(two_products, 1e-6, store, Simulated(cost, whole_ratio=1.02))) == confirmed
