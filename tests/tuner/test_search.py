@@ -135,7 +135,9 @@ def test_waiting_out_a_hang_does_not_end_the_search(two_products, store, monkeyp
         return 1
 
     answer = service.tune(two_products, 300, store, chip := Simulated(hanging))
-    assert answer.measured > 10
+    first, second = (history(store, two_products, region) for region in (0, 1))
+    assert [bool(each.failure) for each in first[:2]] == [True, False]
+    assert second[0].schedule == chip.castings[1].schedules[1][0][1]  # it shared the trial that hung
     assert "it ran for more than 120 s" in answer.warnings[0]
 
 
