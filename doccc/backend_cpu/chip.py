@@ -62,7 +62,7 @@ def chips_for(archs: tuple[str, ...]) -> tuple[Chip, ...]:
 
 def host_chip() -> Chip:
     try:
-        chip = _best(platform.machine(), set(_host_facts().get("flags", "").split()))
+        chip = _best(platform.machine(), _host_features())
     except OSError as error:
         raise InputError(f"cannot tell what CPU this is ({error.strerror}): give one of {_NAMES}") from error
     if chip is None:
@@ -72,7 +72,7 @@ def host_chip() -> Chip:
 
 def host_runs(chip: Chip) -> bool:
     try:
-        flags = set(_host_facts().get("flags", "").split())
+        flags = _host_features()
     except OSError:
         return False
     return chip.machine == platform.machine() and chip.features <= flags
@@ -83,6 +83,10 @@ def host_name() -> str:
     facts = _host_facts()
     model = " ".join(facts[key] for key in _MODEL_FACTS if key in facts) or platform.machine()
     return f"{model}, {len(os.sched_getaffinity(0))} cores"
+
+
+def _host_features() -> set[str]:
+    return set(_host_facts().get("flags", "").split())
 
 
 @cache

@@ -36,7 +36,7 @@ class Kernel:
 
     @cached_property
     def parameters(self) -> tuple[Buffer, ...]:
-        return tuple(buffer for buffer in self.region.buffers if not buffer.is_private)
+        return self.region.parameters
 
     @cached_property
     def dims(self) -> frozenset[Dim]:

@@ -89,7 +89,7 @@ def region_text(region: Region) -> str:
 
 
 def _region(region: Region, declared: dict[str, Buffer]) -> Iterator[str]:
-    yield from _declarations((b for b in region.buffers if not b.is_private), declared)
+    yield from _declarations(region.parameters, declared)
     yield "with region():"
     yield from _indented(_declarations((b for b in region.buffers if b.is_private), declared))
     yield from _indented(_statements(region.body, declared))

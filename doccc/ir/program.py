@@ -130,6 +130,11 @@ class Region:
         return tuple({buffer.name: buffer for buffer in touched}.values())
 
     @cached_property
+    def parameters(self) -> tuple[Buffer, ...]:
+        """The buffers that lie outside the region, in order of first use."""
+        return tuple(buffer for buffer in self.buffers if not buffer.is_private)
+
+    @cached_property
     def outputs(self) -> tuple[Buffer, ...]:
         written = {nest.buffer.name for nest in self.nests}
         return tuple(b for b in self.buffers if b.name in written and not b.is_private)

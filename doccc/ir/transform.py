@@ -148,7 +148,7 @@ def replace_buffers_in(body: Iterable[Stmt], buffers: Mapping[str, Buffer]) -> t
 
 def anonymous(body: Sequence[Stmt]) -> tuple[tuple[Stmt, ...], dict[str, Buffer]]:
     """`body` with the buffers outside it named p0, p1, ..., and the buffer that each name stands for."""
-    outside = (buffer for buffer in Region(tuple(body)).buffers if not buffer.is_private)
+    outside = Region(tuple(body)).parameters
     originals = {f"p{position}": buffer for position, buffer in enumerate(outside)}
     renamed = {buffer.name: replace(buffer, name=name) for name, buffer in originals.items()}
     return replace_buffers_in(body, renamed), originals

@@ -123,7 +123,7 @@ def _adopt(
     result: Consultation,
 ) -> None:
     """Turns the records that are legal into advice, and notes each region's outcome."""
-    teller = f"the tuner at {Client(options.tuner).url}" if options.tuner else "the tuning store"
+    teller = f"the tuner at {options.tuner}" if options.tuner else "the tuning store"
     regions = [Region(anonymous(region.body)[0]) for region in program.regions]
     outcomes, faults = [], []
     for arch, chip in zip(backend.architectures, answer.chips, strict=True):

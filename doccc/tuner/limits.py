@@ -49,7 +49,7 @@ def admit(request: Request, limits: Limits) -> None:
         if use.region >= len(programs):
             raise InputError(f"the program uses region {use.region}, which is not in the request")
         program = programs[use.region]
-        buffers = sum(not buffer.is_private for buffer in program.regions[0].buffers)
+        buffers = len(program.regions[0].parameters)
         if (len(use.buffers), len(use.dims)) != (buffers, len(program.signature.all_dims)):
             raise InputError(f"a use of region {use.region} must number each of its buffers and dimensions")
         if len(set(use.dims)) < len(use.dims):

@@ -4,7 +4,7 @@ A region that is timed there finds its weights as cold, and its inputs as warm, 
 """
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -92,7 +92,7 @@ def joined_program(scenes: Sequence[Scene]) -> Program:
     for position, scene in enumerate(scenes):
         (region,) = staged(scene.text, scene.dims).regions
         names: dict[str, Buffer] = {}
-        for number, buffer in zip(scene.buffers, _outside(region), strict=True):
+        for number, buffer in zip(scene.buffers, region.parameters, strict=True):
             own, key = replace(buffer, name=f"s{position}_{buffer.name}"), (number, buffer.size, buffer.dtype)
             if buffer.space is Space.CONSTANT:
                 constants[own.name] = _weights(region, buffer, own.name)
@@ -138,10 +138,6 @@ def _signature(dims: tuple[Dim, ...], inputs: Iterable[Buffer], outputs: Iterabl
 
     rulers = [Buffer(f"size_{dim.name}", (dim,), DType.U8) for dim in dims]
     return Signature(dims, ports([*rulers, *inputs]), ports(outputs))
-
-
-def _outside(region: Region) -> Iterator[Buffer]:
-    return (buffer for buffer in region.buffers if not buffer.is_private)
 
 
 def _weights(region: Region, buffer: Buffer, name: str) -> Array:

@@ -53,9 +53,9 @@ def ordered_dims(region: Region, signature: Signature) -> tuple[Dim, ...]:
 
 def nameless_text(region: Region, dims: Sequence[Dim], inner: Sequence[Dim]) -> str:
     """The region's text, with its dimensions declared as d0, d1, ..."""
-    declarations = dim_declarations([d for d in dims if d not in inner], [d for d in dims if d in inner])
     if not dims:
         return region_text(region)
+    declarations = dim_declarations([d for d in dims if d not in inner], [d for d in dims if d in inner])
     names = {dim.name: f"d{position}" for position, dim in enumerate(dims)}
     program = parse(with_dim_names("\n".join((*declarations, region_text(region))), names))
     # An index's terms are sorted by their names, so it takes a second printing to forget the old ones.

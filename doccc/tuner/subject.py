@@ -109,7 +109,7 @@ def subject_of(text: str) -> Subject:
     signature, given = program.signature, program.regions[0]
     canonical, _ = canonical_region(given, Names(program))
     body, originals = anonymous(canonical.body)
-    outside = [buffer.name for buffer in given.buffers if not buffer.is_private]
+    outside = [buffer.name for buffer in given.parameters]
     origins = tuple(outside.index(b.name) if b.space is Space.GLOBAL else None for b in originals.values())
     own_text = nameless_text(Region(body), signature.all_dims, signature.inner_dims)
     own = read_region(own_text)
