@@ -17,7 +17,9 @@ HERE = Path(__file__).resolve().parent
 BUILD = HERE / "build"
 
 # The keys of zoo.MODELS, repeated so that reading a command line does not import torch.
-MODEL_NAMES = ("resnet18", "segformer", "resnet50", "bert", "vit")
+HEADLINES = ("resnet18", "segformer", "resnet50", "bert", "vit")
+OTHERS = ("mobilenet", "efficientnet", "regnet", "convnext", "unet", "swin", "mobilevit", "llama")
+MODEL_NAMES = (*HEADLINES, *OTHERS)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import tables
 from accuracy import Array
-from export import MODEL_NAMES, export
+from export import HEADLINES, MODEL_NAMES, export
 
 CALLS = 5
 
@@ -36,7 +36,7 @@ def main() -> None:
     import doccc
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODEL_NAMES, default=MODEL_NAMES)
+    parser.add_argument("--models", nargs="+", choices=MODEL_NAMES, default=HEADLINES)
     print(tables.header(["Model", "doccc, MB", "ONNX Runtime, MB"]), flush=True)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for name in parser.parse_args().models:

@@ -82,9 +82,62 @@ def vit(batch: int = 1) -> Example:
     return _example(ImageLogits(ViTForImageClassification(config), side=224), batch)
 
 
-MODELS: dict[str, Callable[[int], Example]] = {
-    function.__name__: function for function in (resnet18, segformer, resnet50, bert, vit)
-}
+def mobilenet(batch: int = 1) -> Example:
+    """MobileNetV2 at 224x224, seeded: depthwise windows between narrow contractions."""
+    return _classifier("mobilenet_v2", batch)
+
+
+def efficientnet(batch: int = 1) -> Example:
+    """EfficientNet-B0 at 224x224, seeded: 5x5 depthwise windows, SiLU and squeeze-and-excitation."""
+    sizes = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280, "image_size": 224}
+    return _classifier("efficientnet", batch, **sizes)
+
+
+def regnet(batch: int = 1) -> Example:
+    """RegNetY-4GF at 224x224, seeded: grouped convolutions."""
+    return _classifier("regnet", batch)
+
+
+def convnext(batch: int = 1) -> Example:
+    """ConvNeXt-T at 224x224, seeded: 7x7 depthwise windows and LayerNorm."""
+    return _classifier("convnext", batch)
+
+
+def unet(batch: int = 1) -> Example:
+    """A U-Net at 256x256, seeded: pools, transposed convolutions and concatenations."""
+    return _example(UNet(), batch)
+
+
+def swin(batch: int = 1) -> Example:
+    """Swin-T at 224x224, seeded: attention in shifted windows."""
+    return _classifier("swin", batch)
+
+
+def mobilevit(batch: int = 1) -> Example:
+    """MobileViT-S at 256x256, seeded: attention over unfolded patches, with heads of 36 to 60."""
+    return _classifier("mobilevit", batch, side=256)
+
+
+def llama(batch: int = 1) -> Example:
+    """Eight Llama layers of width 768 on 128 tokens, seeded: causal attention, shared keys and rotations."""
+    from transformers import AutoConfig, AutoModel
+
+    sizes = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 8, "vocab_size": 8000}
+    heads = {"num_attention_heads": 12, "num_key_value_heads": 4}
+    config = AutoConfig.for_model("llama", use_cache=False, **sizes, **heads)
+    return _example(TextEncoder(AutoModel.from_config(config), config.vocab_size), batch)
+
+
+def _classifier(kind: str, batch: int, side: int = 224, **settings: float) -> Example:
+    from transformers import AutoConfig, AutoModelForImageClassification
+
+    config = AutoConfig.for_model(kind, num_labels=1000, **settings)
+    return _example(ImageLogits(AutoModelForImageClassification.from_config(config), side), batch)
+
+
+_HEADLINES = (resnet18, segformer, resnet50, bert, vit)
+_OTHERS = (mobilenet, efficientnet, regnet, convnext, unet, swin, mobilevit, llama)
+MODELS: dict[str, Callable[[int], Example]] = {each.__name__: each for each in (*_HEADLINES, *_OTHERS)}
 
 
 class BasicBlock(nn.Module):  # type: ignore[misc]
@@ -126,6 +179,36 @@ class ResNet18(Network):
 
     def draw_inputs(self, batch: int, seed: int = 0) -> tuple[Tensor, ...]:
         return (_draw_images(batch, 224, seed),)
+
+
+class UNet(Network):
+    def __init__(self) -> None:
+        super().__init__()
+        widths = (32, 64, 128, 256)
+        self.down = nn.ModuleList(map(_twice_convolved, (3, *widths), widths))
+        self.up = nn.ModuleList(nn.ConvTranspose2d(2 * n, n, 2, stride=2) for n in widths[-2::-1])
+        self.merge = nn.ModuleList(_twice_convolved(2 * n, n) for n in widths[-2::-1])
+        self.head = nn.Conv2d(widths[0], 4, 1)
+
+    def forward(self, image: Tensor) -> Tensor:
+        levels = [self.down[0](image)]
+        for block in self.down[1:]:
+            levels.append(block(functional.max_pool2d(levels[-1], 2)))
+        x = levels.pop()
+        for up, merge in zip(self.up, self.merge, strict=True):
+            x = merge(torch.cat([levels.pop(), up(x)], dim=1))
+        logits: Tensor = self.head(x)
+        return logits
+
+    def draw_inputs(self, batch: int, seed: int = 0) -> tuple[Tensor, ...]:
+        return (_draw_images(batch, 256, seed),)
+
+
+def _twice_convolved(inputs: int, outputs: int) -> nn.Module:
+    layers: list[nn.Module] = []
+    for width in (inputs, outputs):
+        layers += [nn.Conv2d(width, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
+    return nn.Sequential(*layers)
 
 
 class ImageLogits(Network):
