@@ -103,15 +103,17 @@ def _default_archs() -> tuple[str, ...]:
 def _executable(plan: Plan, chip: Chip, weights: Weights) -> Executable:
     launches = launches_of(plan)
     phases = [
-        phase
+        with_roles(phase)
         for block in blocks_in(plan.program.steps)
         for phase in form_phases([launch for launch in launches if launch.region in block.regions])
     ]
-    memory = plan_memory(phases, plan.program, weights, SIDE_STREAMS)
+    memory = plan_memory(
+        [[launch for launch, _ in phase] for phase in phases], plan.program, weights, SIDE_STREAMS
+    )
     kernels = [emit_kernel(kernel) for kernel in dict.fromkeys(launch.kernel for launch in launches)]
     count = min(-(-len(kernels) // _FEWEST_KERNELS_IN_A_UNIT), _MOST_UNITS)
     modules = {f"doccc_{chip.arch}_{number}": kernels[number::count] for number in range(count)}
-    return Executable(chip, plan.program, with_roles(phases), modules, memory)
+    return Executable(chip, plan.program, [step for phase in phases for step in phase], modules, memory)
 
 
 def _device_unit(kernels: Iterable[Emitted], chip: Chip) -> Unit:

@@ -1,7 +1,9 @@
 """Lets kernels that do not depend on each other run side by side. doccc/device/order.cuh says how."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from enum import Enum
+from itertools import groupby, zip_longest
 
 from doccc.backend_cuda.emit.specialized import engine_copies
 from doccc.codegen.launches import Launch
@@ -15,30 +17,50 @@ class Role(Enum):
     FOLLOWS = 2
 
 
-def form_phases(launches: Sequence[Launch]) -> list[list[Launch]]:
-    """Groups of consecutive launches of which none reads what another writes."""
-    phases: list[list[Launch]] = []
-    for launch in launches:
-        written = {name for other in phases[-1] for name in other.written} if phases else set()
-        is_independent = not any(buffer.name in written for buffer in launch.arguments)
-        if phases and is_independent and _can_lead(phases[-1][0]) and _can_follow(launch):
-            phases[-1].append(launch)
-        else:
-            phases.append([launch])
+@dataclass(frozen=True)
+class Turn:
+    """Launches that take one place in the order, each at its own sizes. If `is_filled`, one always does."""
+
+    launches: Sequence[Launch]
+    is_filled: bool
+
+
+Phase = list[Turn]
+
+
+def form_phases(launches: Sequence[Launch]) -> list[Phase]:
+    """Groups of consecutive turns of which none reads what another writes."""
+    phases: list[Phase] = []
+    written: set[str] = set()
+    for turn in _turns(launches):
+        is_independent = not any(b.name in written for launch in turn.launches for b in launch.arguments)
+        if not (
+            phases and is_independent and _can_lead(phases[-1][0]) and all(map(_can_follow, turn.launches))
+        ):
+            phases.append([])
+            written.clear()
+        phases[-1].append(turn)
+        written.update(*(launch.written for launch in turn.launches))
     return phases
 
 
-def with_roles(phases: Sequence[Sequence[Launch]]) -> list[tuple[Launch, Role]]:
+def with_roles(phase: Phase) -> list[tuple[Launch, Role]]:
+    first = Role.LEADS if len(phase) > 1 else Role.ALONE
     return [
-        (launch, Role.FOLLOWS if position else Role.LEADS if len(phase) > 1 else Role.ALONE)
-        for phase in phases
-        for position, launch in enumerate(phase)
+        (launch, Role.FOLLOWS if n else first) for n, turn in enumerate(phase) for launch in turn.launches
     ]
 
 
-def _can_lead(launch: Launch) -> bool:
+def _turns(launches: Sequence[Launch]) -> Iterator[Turn]:
+    for _, region in groupby(launches, lambda launch: launch.region):
+        variants = [list(own) for _, own in groupby(region, lambda launch: launch.sizes)]
+        for alternatives in zip_longest(*variants):
+            yield Turn([launch for launch in alternatives if launch], all(alternatives))
+
+
+def _can_lead(turn: Turn) -> bool:
     """A kernel with no blocks is not launched, and so would not wait for the phase before."""
-    return not launch.sizes and bounds(launch.kernel.loop.axis.extent)[0] > 0
+    return turn.is_filled and all(bounds(launch.kernel.loop.axis.extent)[0] > 0 for launch in turn.launches)
 
 
 def _can_follow(launch: Launch) -> bool:

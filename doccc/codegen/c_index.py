@@ -19,21 +19,23 @@ from doccc.ir.index import (
 )
 
 NameOf = Callable[[Axis | Dim], str]
+Shortcut = Callable[[Binary], str | None]
+"""Gives a cheaper expression for an operation, if it has one."""
 
 
-def c_index(index: Index, name_of: NameOf) -> str:
+def c_index(index: Index, name_of: NameOf, shortcut: Shortcut = lambda _: None) -> str:
     """An expression that may need parentheses around it."""
     text = ""
     for monomial, coefficient in terms_of(index).items():
-        factors = [_atom(atom, name_of) for atom in monomial]
+        factors = [_atom(atom, name_of, shortcut) for atom in monomial]
         if abs(coefficient) != 1 or not factors:
             factors.append(str(abs(coefficient)))
         text += (" - " if coefficient < 0 else " + ") + " * ".join(factors)
     return "-" + text[3:] if text.startswith(" - ") else text[3:] or "0"
 
 
-def c_guard(guard: Guard, name_of: NameOf) -> str:
-    return " && ".join(f"{c_index(condition, name_of)} >= 0" for condition in guard) or "true"
+def c_guard(guard: Guard, name_of: NameOf, shortcut: Shortcut = lambda _: None) -> str:
+    return " && ".join(f"{c_index(condition, name_of, shortcut)} >= 0" for condition in guard) or "true"
 
 
 def fits_int32(indices: Iterable[Index]) -> bool:
@@ -47,13 +49,16 @@ def fits_int32(indices: Iterable[Index]) -> bool:
     return all(magnitude(index) < 1 << 31 for index in distinct | parts)
 
 
-def _atom(atom: Atom, name_of: NameOf) -> str:
+def _atom(atom: Atom, name_of: NameOf, shortcut: Shortcut) -> str:
     if isinstance(atom, Axis | Dim):
         return name_of(atom)
     assert isinstance(atom, Binary)
+    if text := shortcut(atom):
+        return text
     if isinstance(atom, Quotient | Remainder):
         function = "quotient" if isinstance(atom, Quotient) else "remainder"
         function = function if is_nonnegative(atom.left) else f"floor_{function}"
     else:
         function = "smaller" if isinstance(atom, Minimum) else "larger"
-    return f"doccc::{function}({c_index(atom.left, name_of)}, {c_index(atom.right, name_of)})"
+    left, right = (c_index(operand, name_of, shortcut) for operand in atom.operands)
+    return f"doccc::{function}({left}, {right})"

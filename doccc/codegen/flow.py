@@ -13,6 +13,7 @@ from doccc.codegen.memory import MemoryPlan
 from doccc.ir.control import Block, Branch, Define, Repeat, Step
 from doccc.ir.expr import Buffer
 from doccc.ir.index import Index
+from doccc.ir.measures import index_of
 from doccc.ir.program import Program
 
 
@@ -29,7 +30,7 @@ def print_flow(
         out.line("return doccc::Flow::kEnd;")
     offsets = [memory.places[scalar.name].offset for scalar in printer.scalars]
     out.line(f"static const size_t {name}_scalars[] = {{{', '.join(map(str, offsets)) or 0}}};")
-    is_straight = "false" if program.control or any(launch.sizes for launch in launches) else "true"
+    is_straight = "false" if program.control else "true"
     return f"{{{name}_after, {len(launches)}, {name}_scalars, {len(offsets)}, {is_straight}}}"
 
 
@@ -64,7 +65,8 @@ class _Printer:
         for sizes, run in groupby(own, lambda n: self._launches[n].sizes):
             numbers = list(run)
             line = f"return {numbers[0]}; case {numbers[-1]}:;"
-            tests = (f"{low} <= {self._index(d)} && {self._index(d)} <= {high}" for d, low, high in sizes)
+            values = ((low, self._index(index_of(measure)), high) for measure, low, high in sizes)
+            tests = (f"{low} <= {value} && {value} <= {high}" for low, value, high in values)
             self._out.line(f"if ({' && '.join(tests)}) {{ {line} }}" if sizes else line)
 
     def _repeat(self, step: Repeat) -> None:

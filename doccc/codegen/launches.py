@@ -9,12 +9,12 @@ from doccc.codegen.c_index import fits_int32
 from doccc.ir.addressing import dims_in, extents
 from doccc.ir.expr import Buffer
 from doccc.ir.index import Dim, Index
+from doccc.ir.measures import Sizes
 from doccc.ir.printer import region_text
 from doccc.ir.program import Loop, Region, Stmt
 from doccc.ir.transform import anonymous, flatten_accesses, indices_of
 from doccc.schedule.recipe import Schedule
 from doccc.schedule.scheduler import Plan
-from doccc.schedule.sizes import Sizes
 
 
 @dataclass(frozen=True)

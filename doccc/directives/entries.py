@@ -59,9 +59,5 @@ class Entry:
         """A name with brackets in it may be given as it is."""
         return name == self.match or fnmatchcase(name, self.match)
 
-    def covers(self, dim: str, size: int) -> bool:
-        low, high = self.dims.get(dim, (size, size))
-        return low <= size <= high
-
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.origin}: {self.title}: {cause}")

@@ -6,6 +6,8 @@ from functools import cached_property
 
 from doccc.directives.entries import Entry, Ranges
 from doccc.directives.reading import unknown_name
+from doccc.ir.index import Dim, bounds
+from doccc.ir.measures import TIMES, Measure, Sizes, index_of
 
 Nodes = Sequence[Sequence[str]]
 """The names of each region's source nodes, with the regions in the order that they run."""
@@ -26,7 +28,8 @@ class Steering:
 
     def __post_init__(self) -> None:
         for entry in self.entries:
-            if unknown := [name for name in entry.dims if name not in self.ranges]:
+            names = (name for key in entry.dims for name in self._factors(key))
+            if unknown := [name for name in names if name not in self.ranges]:
                 raise entry.error(f"dims has the {unknown_name('dimension', unknown[0], self.ranges)}")
         for entry in self._in_force:
             shared = [key for key in SHARED_KEYS if getattr(entry, key) is not None]
@@ -57,6 +60,15 @@ class Steering:
         setting = ([e for e in entries if getattr(e, key) is not None] for entries in self.selections(nodes))
         return [entries[-1] if entries else None for entries in setting]
 
+    def sizes_of(self, entry: Entry) -> Sizes:
+        """The ranges that its `dims` give, with each product's factors in the model's order."""
+
+        def measure(key: str) -> Measure:
+            names = sorted(self._factors(key), key=list(self.ranges).index)
+            return tuple(Dim(name, *self.ranges[name]) for name in names)
+
+        return tuple((measure(key), low, high) for key, (low, high) in entry.dims.items())
+
     def warnings(self, nodes: Nodes) -> Iterator[str]:
         apis = dict.fromkeys(api for entry in self.entries for api in entry.max_registers)
         for api in (api for api in apis if api != _LIMITED_API):
@@ -71,15 +83,20 @@ class Steering:
     @cached_property
     def _in_force(self) -> list[Entry]:
         def meets_sizes(entry: Entry) -> bool:
-            pairs = ((wanted, self.ranges[name]) for name, wanted in entry.dims.items())
-            return all(low <= own[1] and own[0] <= high for (low, high), own in pairs)
+            return all(low <= own[1] and own[0] <= high for low, high, own in self._compared(entry))
 
         return [entry for entry in self.entries if entry.arch in (None, *self.archs) and meets_sizes(entry)]
 
     def _is_unlimited(self, entry: Entry) -> bool:
-        pairs = ((wanted, self.ranges[name]) for name, wanted in entry.dims.items())
-        has_all_sizes = all(low <= own[0] and own[1] <= high for (low, high), own in pairs)
+        has_all_sizes = all(low <= own[0] and own[1] <= high for low, high, own in self._compared(entry))
         return has_all_sizes and (entry.arch is None or len(self.archs) == 1)
+
+    def _compared(self, entry: Entry) -> Iterator[tuple[int, int, tuple[int, int]]]:
+        """Each of the entry's ranges, beside the library's own."""
+        return ((low, high, bounds(index_of(measure))) for measure, low, high in self.sizes_of(entry))
+
+    def _factors(self, key: str) -> list[str]:
+        return [key] if key in self.ranges else key.split(TIMES)
 
 
 UNSTEERED = Steering()

@@ -12,6 +12,7 @@ from doccc.codegen.memory import MemoryPlan
 from doccc.directives.steering import Steering
 from doccc.ir.control import streams_in
 from doccc.ir.expr import Buffer, Load
+from doccc.ir.measures import name_of
 from doccc.ir.printer import region_text
 from doccc.ir.program import Program, Region, Remark
 from doccc.options import Options
@@ -100,7 +101,7 @@ def _region(entry: _Entry, listing: RegionListing, dims: Mapping[str, list[int]]
         "variants": [
             {
                 "arch": variant.arch,
-                "dims": {**dims, **{dim.name: [low, high] for dim, low, high in variant.sizes}},
+                "dims": {**dims, **{name_of(measure): [low, high] for measure, low, high in variant.sizes}},
                 "recipe": variant.schedule.recipe,
                 "parameters": variant.schedule.parameters,
                 "max_registers": variant.schedule.max_registers or None,
@@ -197,7 +198,7 @@ def _of_region(entry: _Entry) -> Iterator[Remark]:
 def _of_variant(entry: _Entry, variant: _Variant) -> Iterator[Remark]:
     parameters = ", ".join(f"{name}={value}" for name, value in variant.schedule.parameters.items())
     message = f"its {variant.source} schedule is {variant.schedule.recipe}({parameters})"
-    message += "".join(f", for {dim.name} from {low} to {high}" for dim, low, high in variant.sizes)
+    message += "".join(f", for {name_of(m)} from {low} to {high}" for m, low, high in variant.sizes)
     if limit := variant.schedule.max_registers:
         message += f", within {limit} registers"
     if "neighbour" in variant.evidence:

@@ -1,19 +1,22 @@
 """Chooses a region's schedules over all its sizes: by directives, else by advice, else the defaults."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
-from itertools import accumulate
+from itertools import accumulate, chain, compress
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from doccc.directives.entries import Entry
+from doccc.directives.steering import Steering
 from doccc.ir.index import Dim
+from doccc.ir.measures import Measure, Sizes
 from doccc.ir.program import Region
 from doccc.schedule.architecture import Architecture
 from doccc.schedule.choice import Wish, choose
 from doccc.schedule.legality import Illegal
 from doccc.schedule.recipe import Schedule
-from doccc.schedule.sizes import Sizes, cut, defaults_by_size
+from doccc.schedule.sizes import cut, defaults_by_size
 
 
 class Choice(NamedTuple):
@@ -37,9 +40,9 @@ class Hint(NamedTuple):
 class Chooser:
     """It remembers its answers, so regions should come with anonymous buffers."""
 
-    def __init__(self, arch: Architecture[Any], dims: Sequence[Dim], api: str) -> None:
-        self._dims = dims
-        self._amended = partial(Wish.amended, api=api)
+    def __init__(self, arch: Architecture[Any], dims: Sequence[Dim], steering: Steering) -> None:
+        self._steering = steering
+        self._amended = partial(Wish.amended, api=steering.target)
         self._wished = cache(lambda region, wish: choose(region, arch.recipes, arch.chip, wish))
         self._defaults = cache(lambda region: defaults_by_size(region, dims, arch))
 
@@ -50,7 +53,7 @@ class Chooser:
         if all(self._amended(Wish(), entry) == Wish() for entry in entries):
             yield from self._advised(region, advice, _source(Wish(), entries))
             return
-        for sizes, applying in _by_sizes(entries, self._dims):
+        for sizes, applying in _by_sizes(entries, self._steering):
             wishes = list(accumulate(applying, self._amended, initial=Wish()))
             try:
                 chosen = self._wished(region, wishes[-1])
@@ -71,14 +74,16 @@ def _source(wish: Wish, entries: Sequence[Entry]) -> str:
     return "directive" if wish != Wish() or any(entry.shapes_regions for entry in entries) else "default"
 
 
-def _by_sizes(entries: Sequence[Entry], dims: Sequence[Dim]) -> Iterator[tuple[Sizes, list[Entry]]]:
-    """Cuts the dimensions' ranges wherever an entry's range ends, and gives each part's entries."""
-    starts = {}
-    for dim in dims:
-        ranges = [entry.dims[dim.name] for entry in entries if dim.name in entry.dims]
-        starts[dim] = {n for low, high in ranges for n in (low, high + 1) if dim.low < n <= dim.high}
+def _by_sizes(entries: Sequence[Entry], steering: Steering) -> Iterator[tuple[Sizes, list[Entry]]]:
+    """Cuts the measures' ranges wherever an entry's range ends, and gives each part's entries."""
+    limits = [steering.sizes_of(entry) for entry in entries]
+    starts: defaultdict[Measure, set[int]] = defaultdict(set)
+    for measure, low, high in chain.from_iterable(limits):
+        starts[measure] |= {low, high + 1}
     for sizes in cut(starts):
-        yield sizes, [entry for entry in entries if all(entry.covers(d.name, n) for d, n, _ in sizes)]
+        firsts = {measure: first for measure, first, _ in sizes}
+        holding = (all(low <= firsts.get(m, low) <= high for m, low, high in own) for own in limits)
+        yield sizes, list(compress(entries, holding))
 
 
 def _culprit(

@@ -8,12 +8,12 @@ from typing import Any
 
 from doccc.directives.steering import UNSTEERED, Steering
 from doccc.ir.expr import Buffer
+from doccc.ir.measures import Sizes
 from doccc.ir.program import Loop, Program, Region, Stmt
 from doccc.ir.transform import Names, anonymous, replace_buffers_in
 from doccc.schedule.architecture import Architecture
 from doccc.schedule.chooser import Choice, Chooser, Hint
 from doccc.schedule.recipe import Schedule
-from doccc.schedule.sizes import Sizes
 
 Advice = Mapping[tuple[str, int], Sequence[Hint]]
 """Legal schedules to take in place of defaults, by architecture and by the region's position."""
@@ -45,7 +45,7 @@ def schedule(
     program: Program, arch: Architecture[Any], steering: Steering = UNSTEERED, advice: Advice = NO_ADVICE
 ) -> Plan:
     """Gives each region what directives ask for, or else what the tuner advises, or else a default."""
-    chooser = Chooser(arch, program.signature.dims, steering.target)
+    chooser = Chooser(arch, program.signature.dims, steering)
     selections = steering.selections(program.node_names, arch.name)
 
     def choose(position: int, region: Region) -> Iterable[Choice]:

@@ -1,12 +1,18 @@
-"""Defaults for parts of the dimensions' ranges, since a tile for the largest size is wasted on small ones."""
+"""Defaults for parts of the dimensions' ranges, since a tile for the largest size is wasted on small ones.
+
+What suits a region depends on how long its loops are, and not on which dimension made them so. So the ranges
+that are cut are those of products, such as a batch times a length.
+"""
 
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 
-from doccc.ir.addressing import atoms_of, dims_in, extents
+from doccc.ir.addressing import dims_in, extents
 from doccc.ir.expr import Gather
-from doccc.ir.index import Dim
+from doccc.ir.index import Axis, Dim, bounds, terms_of
+from doccc.ir.measures import Measure, Sizes, index_of
 from doccc.ir.parser import parse
 from doccc.ir.printer import dim_declarations, region_text
 from doccc.ir.program import Region
@@ -15,17 +21,18 @@ from doccc.schedule.architecture import Architecture
 from doccc.schedule.choice import choose
 from doccc.schedule.recipe import Chip, Schedule
 
-Sizes = tuple[tuple[Dim, int, int], ...]
-"""Inclusive ranges of some dimensions. The others may have any size."""
-
-_MOST_PARTS = 32
-_WIDEST_RATIO = 32  # below the largest size over this, a range is not cut further
+_MOST_PARTS = 200
+_RATIOS = (2, 4, 16, 256)  # of neighbouring parts' ends: the first that gives few enough parts
 
 
-def cut(starts: Mapping[Dim, Iterable[int]]) -> Iterator[Sizes]:
-    """All combinations of the dimensions' parts, where a new part begins at each of `starts`."""
-    edges = {dim: [dim.low, *sorted(own), dim.high + 1] for dim, own in starts.items() if own}
-    ranges = ([(dim, low, end - 1) for low, end in itertools.pairwise(own)] for dim, own in edges.items())
+def cut(starts: Mapping[Measure, Iterable[int]]) -> Iterator[Sizes]:
+    """All combinations of the measures' parts, where a new part begins at each of `starts`."""
+    ranges = []
+    for measure, own in starts.items():
+        first, last = bounds(index_of(measure))
+        edges = [first, *sorted(start for start in set(own) if first < start <= last), last + 1]
+        if len(edges) > 2:
+            ranges.append([(measure, low, end - 1) for low, end in itertools.pairwise(edges)])
     return itertools.product(*ranges)
 
 
@@ -35,29 +42,16 @@ def defaults_by_size(
     """Each part gets the default for its own largest sizes, if that is legal for the whole region."""
     recipes, chip = arch.recipes, arch.chip
     general = choose(region, recipes, chip)
-    parts = []
-    for sizes in cut(_starts(region, dims) if arch.by_size else {}):
-        chosen = choose(_narrowed(region, sizes), recipes, chip) if sizes else general
-        parts.append((sizes, general if sizes and chosen.fault(region, chip) else chosen))
+
+    @cache
+    def default_within(*narrow: Dim) -> Schedule[Chip]:
+        chosen = choose(_narrowed(region, narrow), recipes, chip) if narrow else general
+        return general if narrow and chosen.fault(region, chip) else chosen
+
+    parts = [(s, default_within(*_largest(s))) for s in cut(_starts(region, dims) if arch.by_size else {})]
     if len({chosen for _, chosen in parts}) == 1:
         return [((), parts[0][1])]
-    result = []
-    for (outer, chosen), run in itertools.groupby(parts, lambda part: (part[0][:-1], part[1])):
-        last = [sizes[-1] for sizes, _ in run]
-        result.append(((*outer, (last[0][0], last[0][1], last[-1][2])), chosen))
-    return result
-
-
-def _starts(region: Region, dims: Sequence[Dim]) -> dict[Dim, set[int]]:
-    """Cuts the ranges that size the region's loops at equal ratios, down from their largest sizes."""
-    used = set(atoms_of(*(size for nest in region.nests for size in extents(nest.all_axes))))
-    for ratio in (2, 4, _WIDEST_RATIO):
-        divisors = [n for n in (ratio**power for power in range(1, 6)) if n < _WIDEST_RATIO] + [_WIDEST_RATIO]
-        ends = {dim: {max(dim.high // n, 1) for n in divisors} for dim in dims if dim in used}
-        starts = {dim: {end + 1 for end in own if dim.low <= end < dim.high} for dim, own in ends.items()}
-        if math.prod(len(own) + 1 for own in starts.values()) <= _MOST_PARTS:
-            return starts
-    return {}
+    return _joined(parts)
 
 
 def dims_of(region: Region) -> set[Dim]:
@@ -68,9 +62,62 @@ def dims_of(region: Region) -> set[Dim]:
     return set(dims_in(*indices, *shapes, *limits))
 
 
-def _narrowed(region: Region, sizes: Sizes) -> Region:
-    """The region with its dimensions' ranges ending where `sizes` do."""
-    highs = {dim: high for dim, _, high in sizes}
-    dims = (Dim(dim.name, dim.low, highs.get(dim, dim.high)) for dim in dims_of(region))
-    (narrowed,) = parse("\n".join((*dim_declarations(dims), region_text(region)))).regions
+def _starts(region: Region, dims: Sequence[Dim]) -> dict[Measure, list[int]]:
+    """Parts end at powers, so that the sizes that are used most get the schedule of a static build."""
+    groups = (axes for nest in region.nests for axes in (nest.axes, nest.over))
+    found = (measure for axes in groups for measure in _measures(axes, dims))
+    measures = sorted(dict.fromkeys(filter(None, found)), key=len)
+    for ratio in _RATIOS:
+        powers = [ratio**n for n in range(64)]
+        ranges = {measure: range(*bounds(index_of(measure))) for measure in measures}
+        starts = {measure: [end + 1 for end in powers if end in own] for measure, own in ranges.items()}
+        if math.prod(len(own) + 1 for own in starts.values()) <= _MOST_PARTS:
+            return starts
+    return {}
+
+
+def _measures(axes: Sequence[Axis], dims: Sequence[Dim]) -> list[Measure]:
+    """One for all that the axes multiply together, and one for each dimension in a sum of several."""
+    factors: set[Dim] = set()
+    addends: set[Dim] = set()
+    for extent in extents(axes):
+        own = set(dims_in(extent))
+        is_product = any(set(dims_in(*term)) == own for term in terms_of(extent))
+        (factors if is_product else addends).update(own)
+    return [tuple(dim for dim in dims if dim in factors), *((dim,) for dim in dims if dim in addends)]
+
+
+def _largest(sizes: Sizes) -> list[Dim]:
+    """The dimensions, with ranges that end where the measures come nearest to the ends of their own."""
+    highs: dict[Dim, int] = {}
+    for measure, _, most in sizes:
+        free = [dim for dim in measure if dim not in highs]
+        highs |= {dim: dim.high for dim in free}
+        for dim in free:
+            others = math.prod(highs[other] for other in measure if other is not dim)
+            # Only the last may fall short, since the others leave it the rest to make up.
+            wanted = most // others if dim is free[-1] else -(-most // others)
+            highs[dim] = min(max(wanted, dim.low, 1), dim.high)
+    return [Dim(dim.name, dim.low, high) for dim, high in highs.items()]
+
+
+def _narrowed(region: Region, narrow: Sequence[Dim]) -> Region:
+    dims = {dim.name: dim for dim in (*dims_of(region), *narrow)}
+    (narrowed,) = parse("\n".join((*dim_declarations(dims.values()), region_text(region)))).regions
     return narrowed
+
+
+def _joined(parts: Sequence[tuple[Sizes, Schedule[Chip]]]) -> list[tuple[Sizes, Schedule[Chip]]]:
+    """Joins the parts that have one schedule, and that meet along one measure and agree in the others."""
+    joined = dict(parts)
+    for position in reversed(range(len(parts[0][0]))):
+        ending: dict[object, Sizes] = {}  # each part so far, by what a part that goes on from it would have
+        for sizes, chosen in list(joined.items()):
+            before, (measure, low, high), after = sizes[:position], sizes[position], sizes[position + 1 :]
+            whole = sizes
+            if earlier := ending.get((before, low, after, chosen)):
+                del joined[earlier], joined[sizes]
+                whole = (*before, (measure, earlier[position][1], high), *after)
+                joined[whole] = chosen
+            ending[before, high + 1, after, chosen] = whole
+    return sorted(joined.items(), key=lambda part: [low for _, low, _ in part[0]])

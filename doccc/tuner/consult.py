@@ -166,9 +166,8 @@ def _hints(
 
 
 def _hint(told: Result, region: Region, dims: Sequence[Dim], arch: Architecture[Any]) -> Hint:
-    require(
-        all(position < len(dims) for position, _, _ in told.sizes), "it is for a dimension that is not there"
-    )
+    positions = (position for factors, _, _ in told.sizes for position in factors)
+    require(all(position < len(dims) for position in positions), "it is for a dimension that is not there")
     evidence: dict[str, object] = {"gain": told.gain}
     if told.source == "transferred":
         evidence |= {"neighbour": told.neighbour, "distance": told.distance}

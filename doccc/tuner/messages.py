@@ -11,8 +11,8 @@ Name = Annotated[str, Meta(max_length=200)]
 Hash = Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]
 Amount = Annotated[float, Meta(ge=0, le=1e9)]
 
-Part = tuple[tuple[Count, Count, Count], ...]
-"""For some of a region's dimensions: its position, and a range. The others may have any size."""
+Part = tuple[tuple[tuple[Count, ...], Count, Count], ...]
+"""For some products of a region's dimensions: the factors' positions, and a range. All else has any size."""
 
 
 class Record(Struct, frozen=True):

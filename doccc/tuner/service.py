@@ -8,6 +8,7 @@ from typing import Any
 from doccc.backends import backend_for
 from doccc.errors import Error, InputError
 from doccc.executors.interface import Device, Executor, device_here
+from doccc.ir.measures import lies_within
 from doccc.options import Options
 from doccc.schedule.architecture import Architecture
 from doccc.schedule.sizes import defaults_by_size
@@ -126,6 +127,6 @@ def _slots(
     dims = subject.signature.all_dims
     points = points_of(subject.signature) if dims else [{}] * count
     for sizes, default in defaults_by_size(subject.region, subject.signature.dims, arch):
-        inside = [n for n, at in enumerate(points) if all(low <= at[d] <= high for d, low, high in sizes)]
+        inside = [n for n, at in enumerate(points) if lies_within(at, sizes)]
         topic = Topic(subject, part_of(sizes, dims), device.arch, device.name)
         yield Slot(topic, Space(subject.region, arch, default), scenes, inside)

@@ -12,12 +12,12 @@ from doccc.errors import CompileError, InputError
 from doccc.ir.addressing import atoms_of, extents
 from doccc.ir.expr import Space
 from doccc.ir.index import Dim, bounds
+from doccc.ir.measures import Sizes
 from doccc.ir.parser import parse
 from doccc.ir.program import Nest, Port, Program, Region, Signature
 from doccc.ir.transform import Names, anonymous, indices_of, may_fault
 from doccc.ir.verifier import verify
 from doccc.passes.canonical import canonical_region
-from doccc.schedule.sizes import Sizes
 from doccc.tuner.messages import Part
 from doccc.tuner.request import nameless_text
 
@@ -80,11 +80,11 @@ def points_of(signature: Signature) -> list[dict[Dim, int]]:
 
 
 def part_of(sizes: Sizes, dims: Sequence[Dim]) -> Part:
-    return tuple((dims.index(dim), low, high) for dim, low, high in sizes)
+    return tuple((tuple(map(dims.index, measure)), low, high) for measure, low, high in sizes)
 
 
 def sizes_of(part: Part, dims: Sequence[Dim]) -> Sizes:
-    return tuple((dims[position], low, high) for position, low, high in part)
+    return tuple((tuple(dims[n] for n in positions), low, high) for positions, low, high in part)
 
 
 @lru_cache(maxsize=4096)

@@ -151,8 +151,10 @@ class _PlanWriter:
                 out.line(self._tensor_map(copy))
             for name in (*(buffer.name for buffer in kernel.parameters), "frame.fault"):
                 out.line(f"launch.pointer({name});")
-            for value in (*(self._dims[dim] for dim in emitted.dims), "role"):
+            for value in (*map(self._index, emitted.sizes), "role"):
                 out.line(f"launch.integer({value});")
+            for value in map(self._index, emitted.divisors):
+                out.line(f"launch.divisor({value});")
 
     def _tensor_map(self, copy: Tile) -> str:
         fixed = (argument for argument in copy.arguments if argument[0] != "corner")

@@ -8,20 +8,21 @@ from doccc.backend_cuda.emit.values import Context
 from doccc.backend_cuda.team import WARP, CudaSchedule, Team
 from doccc.codegen.c_text import C_TYPES, Writer
 from doccc.codegen.launches import Kernel
-from doccc.ir.index import Dim
+from doccc.ir.index import Index
 
 _WIDEST_VALUE = 8
 
 
 @dataclass(frozen=True)
 class Emitted:
-    """The arguments are, in order: tensor maps, buffers, the fault word, dimensions, and the role."""
+    """The arguments are, in order: tensor maps, buffers, the fault word, sizes, the role, and divisors."""
 
     kernel: Kernel
     team: Team
     source: str
     shared_bytes: int
-    dims: tuple[Dim, ...]
+    sizes: tuple[Index, ...]
+    divisors: tuple[Index, ...]
 
 
 def emit_kernel(kernel: Kernel) -> Emitted:
@@ -40,7 +41,8 @@ def emit_kernel(kernel: Kernel) -> Emitted:
         statements.declare_locals(loop.body)
         statements.emit(loop.body)
         shared_bytes = statements.shared_bytes
-    return Emitted(kernel, team, _framed(kernel, context), shared_bytes, tuple(context.dims))
+    source = _framed(kernel, context)
+    return Emitted(kernel, team, source, shared_bytes, tuple(context.sizes), tuple(context.divisors))
 
 
 def _framed(kernel: Kernel, context: Context) -> str:
@@ -50,13 +52,13 @@ def _framed(kernel: Kernel, context: Context) -> str:
         for buffer in kernel.parameters
     }
     members["fault"] = "int*"
+    sizes = dict.fromkeys(context.sizes.values(), context.index_type)
+    divisors = dict.fromkeys(context.divisors.values(), "doccc::Divisor")
     with out.block(f"struct {kernel.name}_arguments", "};"):
         for number in range(len(engine_copies(kernel.loop.body))):
             out.line(f"doccc::TensorMap map{number};")
-        for name, c_type in members.items():
+        for name, c_type in (members | dict.fromkeys((*sizes, "role"), "int64_t") | divisors).items():
             out.line(f"{c_type} {name};")
-        for name in (*context.dims.values(), "role"):
-            out.line(f"int64_t {name};")
     out.line()
     macro, bound = (
         ("DOCCC_LIMITED_KERNEL", team.entry_registers)
@@ -64,7 +66,7 @@ def _framed(kernel: Kernel, context: Context) -> str:
         else ("DOCCC_KERNEL", team.resident)
     )
     with out.block(f"{macro}({kernel.name}, {kernel.name}_arguments, {team.block_threads}, {bound})"):
-        for name, c_type in (members | dict.fromkeys(context.dims.values(), context.index_type)).items():
+        for name, c_type in (members | sizes | divisors).items():
             out.line(f"[[maybe_unused]] {c_type} const {name} = arguments.{name};")
         out.line(f"const {context.index_type} thread = doccc::thread_index();")
         out.line("const doccc::Order order{int(arguments.role)};")

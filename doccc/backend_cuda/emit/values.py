@@ -12,7 +12,18 @@ from doccc.codegen.c_index import c_guard, c_index
 from doccc.codegen.c_text import C_TYPES, Writer, c_call, c_const
 from doccc.ir.addressing import Guard, guard_of, is_multiple, stride
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load, const
-from doccc.ir.index import Axis, Dim, Index, axes_of, is_nonnegative, substitute
+from doccc.ir.index import (
+    Atom,
+    Axis,
+    Binary,
+    Index,
+    Quotient,
+    Remainder,
+    Symbolic,
+    axes_of,
+    is_nonnegative,
+    substitute,
+)
 from doccc.ir.operations import Op, can_fault
 from doccc.ir.traversal import indices_in, postorder
 from doccc.ir.types import DType
@@ -22,23 +33,37 @@ _QUICK = (Op.EXP, Op.ERF, Op.TANH, Op.DIV)
 
 @dataclass
 class Context:
-    """What all of one kernel's printing shares. `quick` allows the functions of `doccc::quick`."""
+    """What all of one kernel's printing shares. `quick` allows the functions of `doccc::quick`.
+
+    The host works out the `sizes` and the `divisors` that depend on named dimensions, and passes them in.
+    """
 
     team: Team
     index_type: str
     quick: bool
     out: Writer = field(default_factory=Writer)
-    dims: dict[Dim, str] = field(default_factory=dict)
+    sizes: dict[Index, str] = field(default_factory=dict)
+    divisors: dict[Index, str] = field(default_factory=dict)
     numbers: Iterator[int] = field(default_factory=count)
 
-    def name_of(self, atom: Axis | Dim) -> str:
-        return atom.name if isinstance(atom, Axis) else self.dims.setdefault(atom, f"dim{len(self.dims)}")
-
     def index(self, index: Index) -> str:
-        return c_index(index, self.name_of)
+        return c_index(index, self._name_of, self._shortcut)
 
     def guard(self, guard: Guard) -> str:
-        return c_guard(guard, self.name_of)
+        return c_guard(guard, self._name_of, self._shortcut)
+
+    def _name_of(self, atom: Atom) -> str:
+        return atom.name if isinstance(atom, Axis) else self.sizes.setdefault(atom, f"size{len(self.sizes)}")
+
+    def _shortcut(self, atom: Binary) -> str | None:
+        if not atom.axes:
+            return self._name_of(atom)
+        divides_by_size = isinstance(atom, Quotient | Remainder) and isinstance(atom.right, Symbolic)
+        if not (divides_by_size and self.index_type == "int" and is_nonnegative(atom.left)):
+            return None
+        function = "quotient" if isinstance(atom, Quotient) else "remainder"
+        divisor = self.divisors.setdefault(atom.right, f"divisor{len(self.divisors)}")
+        return f"doccc::{function}({self.index(atom.left)}, {divisor})"
 
     def bind(self, axis: Axis, value: str) -> None:
         self.out.line(f"[[maybe_unused]] const {self.index_type} {axis} = {value};")

@@ -15,7 +15,7 @@ struct Flow {
   int launch_count;
   const size_t* scalars;  // where each int64_t lies in the arena
   int scalar_count;
-  bool is_straight;  // each launch runs once, in order
+  bool is_straight;  // launches run in order, and none runs twice
 };
 
 // The step to take next. Its number and `dims` are all that is needed to resume a run.

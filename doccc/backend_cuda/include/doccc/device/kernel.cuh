@@ -5,3 +5,4 @@
 #include "doccc/device/math.cuh"
 #include "doccc/device/mma.cuh"
 #include "doccc/device/order.cuh"
+#include "doccc/divisor.h"

@@ -10,7 +10,6 @@ namespace doccc {
 // aligned to 1024.
 template <class T, int ROWS, int COLUMNS>
 struct SharedTile {
-  using Element = T;
   static constexpr int kRows = ROWS;
   static constexpr int kColumns = COLUMNS;
   static constexpr unsigned kRowBytes = COLUMNS * sizeof(T);

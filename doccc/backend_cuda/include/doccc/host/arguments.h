@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "doccc/divisor.h"
 #include "doccc/host/driver.h"
 #include "doccc/host/plan.h"
 
@@ -75,6 +76,13 @@ void Launch::pointer(const void* address) {
 
 void Launch::integer(int64_t value) {
   if (void* member = append(*this, sizeof value)) memcpy(member, &value, sizeof value);
+}
+
+void Launch::divisor(int64_t value) {
+  const Divisor prepared = divisor_of(value);
+  for (uint32_t part : {prepared.value, prepared.reciprocal, prepared.shift}) {
+    if (void* member = append(*this, sizeof part)) memcpy(member, &part, sizeof part);
+  }
 }
 
 void Launch::box_map(const Tensor& tensor) {

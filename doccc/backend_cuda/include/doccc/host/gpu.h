@@ -71,15 +71,9 @@ inline int choose_plan(Gpu& gpu) {
 }
 
 inline int load_kernel(const Kernel& kernel, CUmodule module, CUfunction& function) {
-  constexpr int largest_portable_cluster = 8;
-  const auto allow = [&](CUfunction_attribute attribute, int value, const char* action) {
-    return check(driver.set_function_attribute(function, attribute, value), action);
-  };
   DOCCC_TRY(check(driver.get_function(&function, module, kernel.name), "load a kernel"));
-  if (kernel.cluster > largest_portable_cluster) {
-    DOCCC_TRY(allow(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1, "give a kernel its cluster"));
-  }
-  return allow(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes,
+  const CUfunction_attribute most_shared = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+  return check(driver.set_function_attribute(function, most_shared, kernel.shared_bytes),
                "give a kernel its shared memory");
 }
 

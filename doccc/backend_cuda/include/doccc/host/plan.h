@@ -52,6 +52,7 @@ struct Launch {
 
   void pointer(const void* address);
   void integer(int64_t value);
+  void divisor(int64_t value);
   void box_map(const Tensor& tensor);
   void window_map(const Tensor& tensor, const Windows& windows);
 };

@@ -14,6 +14,7 @@ class RegionTimer {
       : run_(run), plan_(*run.gpu.plan), stream_(stream), private_stream_(private_stream) {}
   RegionTimer(const RegionTimer&) = delete;
   ~RegionTimer() {
+    free(regions_);
     for (CUevent event : {start_, end_}) {
       if (event) driver.destroy_event(event);
     }
@@ -26,15 +27,21 @@ class RegionTimer {
     for (int region = 0; region < kLibrary.region_count; ++region) seconds[region] = 0;
     if (!plan_.flow.is_straight) return time_each_launch(seconds);
 
+    // The sizes decide which of a region's variants runs.
+    DOCCC_TRY(allocate_zeros(regions_, plan_.step_count));
+    int count = 0;
+    for (Cursor at = run_.start(); at.is_at_launch(); at.advance()) {
+      regions_[count++] = plan_.steps[at.step].region;
+    }
     double whole = 0;
-    DOCCC_TRY(time_steps(plan_.step_count, 1, whole));
+    DOCCC_TRY(time_steps(count, 1, whole));
     const int replays = affordable_replays(whole, repeats);
 
     // From the end, since a disturbance only ever adds time: no graph can take longer than a longer one.
     double later = 0;
     int later_region = -1;
-    for (int step = plan_.step_count - 1; step >= 0; --step) {
-      if (!ends_region(step)) continue;
+    for (int step = count - 1; step >= 0; --step) {
+      if (regions_[step] == later_region) continue;
       double so_far = 0;
       DOCCC_TRY(time_steps(step + 1, replays, so_far));
       if (later_region >= 0) {
@@ -42,10 +49,10 @@ class RegionTimer {
         seconds[later_region] += later - so_far;
       }
       later = so_far;
-      later_region = plan_.steps[step].region;
+      later_region = regions_[step];
     }
     if (later_region >= 0) seconds[later_region] += later;
-    return time_steps(plan_.step_count, 1, whole);
+    return time_steps(count, 1, whole);
   }
 
  private:
@@ -67,10 +74,6 @@ class RegionTimer {
       seconds[region] += milliseconds / 1e3;
     }
     return DOCCC_OK;
-  }
-
-  bool ends_region(int step) const {
-    return step + 1 == plan_.step_count || plan_.steps[step + 1].region != plan_.steps[step].region;
   }
 
   // One count serves every graph, so that what each trial costs besides cancels in the differences.
@@ -111,6 +114,7 @@ class RegionTimer {
   const Plan& plan_;
   CUstream stream_;
   CUstream private_stream_;
+  int* regions_ = nullptr;  // of the steps that run
   CUevent start_ = nullptr;
   CUevent end_ = nullptr;
 };
