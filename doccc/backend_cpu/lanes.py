@@ -35,3 +35,10 @@ def least(indices: Sequence[Index]) -> Index:
 def conditions_at(axis: Axis, inner: Iterable[Axis], guard: Guard) -> Guard:
     """The conditions that can first be tested in the loop over `axis`, which has the `inner` loops in it."""
     return tuple(c for c in guard if axis in axes_of(c) and axes_of(c).isdisjoint(inner))
+
+
+def is_rectangle(guard: Guard, *axes: Axis) -> bool:
+    """Whether the guard only ends each of the two axes early."""
+    if any(set(axes) <= axes_of(condition) for condition in guard):
+        return False
+    return not any(limits_of(axis, conditions_at(axis, (), guard))[1] for axis in axes)

@@ -52,6 +52,19 @@ OTHERS = cases.OTHERS | {
         "y = MaxPool<kernel_shape=[900, 900], strides=[900, 900], pads=[2, 0, 893, 895]>(x)",
         {"x": (1, 3, 5, 5)},
     ),
+    "windows left over from their runs": convolution(
+        (1, 20, 4, 19), 20, (5, 5), "group=20, strides=[1, 2], pads=[2, 1, 2, 7]"
+    ),
+    "windows in runs, with rows normalized": convolution(
+        (1, 16, 3, 9),
+        16,
+        (2, 3),
+        "group=16",
+        "r = Transpose<perm=[0, 2, 3, 1]>(c) y = LayerNormalization(r, b)",
+    ),
+    "pooling in runs, larger than the cache": convolution(
+        (1, 3, 67, 131), 32, (1, 1), then=f"y = MaxPool<kernel_shape=[3, 3], strides=[2, 2], {_SAME}>(c)"
+    ),
     "a transpose": Case("t = Transpose<perm=[0, 2, 1]>(x) y = Exp(t)", {"x": (2, 131, 75)}),
     "a sum with a transpose": Case("t = Transpose(x) y = Add(t, z)", {"x": (33, 70), "z": (70, 33)}),
     "vector times matrix": Case("y = MatMul(v, a)", {"v": (301,), "a": (301, 150)}),

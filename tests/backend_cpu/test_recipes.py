@@ -99,6 +99,7 @@ def test_one_library_serves_the_whole_range_of_its_dimensions(precision):
     cases = {
         "attention": attention(2, 11, 11, 16),
         "convolution": convolution((2, 32, 11, 11), 32, (3, 3), "pads=[1, 1, 1, 1]"),
+        "stencil": convolution((2, 16, 11, 11), 16, (3, 3), "group=16, pads=[1, 1, 1, 1]"),
         "product": Case(
             "m = Gemm<transB=1>(a, b) p = Gemm(m, b) y = Softmax<axis=0>(p)", {"a": (2, 5), "b": (11, 5)}
         ),

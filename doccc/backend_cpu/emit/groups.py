@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from doccc.backend_cpu.chip import Chip
-from doccc.backend_cpu.lanes import conditions_at, lane_stride, limits_of
+from doccc.backend_cpu.lanes import conditions_at, is_rectangle, lane_stride, limits_of
+from doccc.backend_cpu.recipes.windows import run_length, slides_along
 from doccc.ir.addressing import Guard, ravel
 from doccc.ir.expr import Apply, Expr, Load
 from doccc.ir.index import Axis, axes_of, upper
@@ -27,6 +28,16 @@ class Group:
     dtype: DType | None
     nests: list[Nest] = field(default_factory=list)
 
+    @property
+    def run(self) -> int:
+        """If the first member slides a window along the last axis but one, how many points go together."""
+        first = self.nests[0]
+        if not self.dtype or len(self.axes) < 2 or self.reduces_across(first) or _updates(first):
+            return 1
+        pixel, last = self.axes[-2:]
+        is_plain = first.guard == self.guard and is_rectangle(self.guard, pixel, last)
+        return run_length(upper(pixel.extent)) if is_plain and slides_along(first, pixel) else 1
+
     def reduces_across(self, nest: Nest) -> bool:
         return nest.axes != self.axes
 
@@ -38,6 +49,8 @@ class Group:
     def admits(self, nest: Nest) -> bool:
         """Whether running `nest` point by point among the members gives what running it after them does."""
         if _is_read(nest, self.nests) or _updates(nest) or any(map(_updates, self.nests)):
+            return False
+        if nest.over and self.run > 1:
             return False
         for member in self.nests:
             if member.buffer.name == nest.buffer.name and not _are_apart(member, nest):

@@ -1,11 +1,12 @@
 """Prints a group of nests as one set of loops."""
 
 from collections.abc import Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.emit.groups import Group
+from doccc.backend_cpu.emit.prefetch import Place, new_places, print_prefetches
 from doccc.backend_cpu.emit.scalars import element, narrowed, scalar
 from doccc.backend_cpu.emit.scope import Scope, loops
 from doccc.backend_cpu.emit.vectors import Vectors
@@ -13,10 +14,11 @@ from doccc.backend_cpu.lanes import conditions_at, least, limits_of
 from doccc.codegen.c_text import C_TYPES, c_const
 from doccc.ir.addressing import Guard, guard_of, is_multiple, stride, volume
 from doccc.ir.expr import Const, Expr, Load, const, load
-from doccc.ir.index import Index, axes_of, is_nonnegative, substitute, upper
+from doccc.ir.index import Axis, Index, axes_of, is_nonnegative, maximum, substitute, upper
 from doccc.ir.operations import identity
 from doccc.ir.program import Nest
-from doccc.ir.transform import map_loads, result_of
+from doccc.ir.transform import map_loads, reindex, result_of
+from doccc.ir.traversal import substitute_axes
 
 _MOST_UNROLLED_POINTS = 9
 _FEW_VECTORS = 4
@@ -24,11 +26,17 @@ _FEW_VECTORS = 4
 
 @dataclass(frozen=True)
 class GroupPrinter:
-    """`stored` names the buffers that must reach memory. The others are passed on in registers."""
+    """`stored` names the buffers that must reach memory. The others are passed on in registers.
+
+    The first `abreast` members are neighbouring windows, which are reduced in one loop to share their loads.
+    The places `ahead` are prefetched in the innermost loop.
+    """
 
     group: Group
     stored: Set[str]
     chip: Chip
+    abreast: int = 0
+    ahead: tuple[Place, ...] = ()
 
     def print(self, scope: Scope) -> None:
         axes, guard = self.group.axes, self.group.guard
@@ -36,6 +44,10 @@ class GroupPrinter:
         depth = len(reductions[0].axes) if reductions else max(len(axes) - 1, 0)
         outside = tuple(condition for condition in guard if axes_of(condition).isdisjoint(axes))
         head = f"if ({scope.guard(outside)})" if outside else ""
+        if self.group.run > 1:
+            with scope.block(head) as body, loops(body, axes[:-2], guard, axes[-2:]) as body:
+                self._in_runs(body)
+            return
         with scope.block(head) as body, loops(body, axes[:depth], guard, axes[depth:]) as body:
             totals = {
                 nest: body.define(f"simd::splat({c_const(_identity(nest))})", "auto") for nest in reductions
@@ -49,6 +61,30 @@ class GroupPrinter:
                 assert nest.combiner
                 combine = f"[](auto a, auto b) {{ return simd::{nest.combiner.value}(a, b); }}"
                 self._store(body, nest, body.define(f"simd::reduce({total}, {combine})"), None)
+
+    def _in_runs(self, scope: Scope) -> None:
+        """The last two loops, with a copy of each member for each point of a run."""
+        group, length = self.group, self.group.run
+        *outer, pixel, last = group.axes
+        ends, _ = limits_of(pixel, conditions_at(pixel, (), group.guard))
+        end, run = least(ends), Axis(f"{pixel.name}_run", pixel.extent // length)
+        axes, guard = (*outer, run, last), tuple(c for c in group.guard if pixel not in axes_of(c))
+        copies = [
+            reindex(replace(nest, guard=guard), {pixel: run * length + offset}, axes, nest.over)
+            for nest in group.nests
+            for offset in range(length)
+        ]
+        ahead = tuple(
+            (buffer, substitute(address, {pixel: (run + 1) * length + offset}))
+            for buffer, address in new_places(group.nests, pixel, self.chip)
+            for offset in range(length)
+        )
+        printer = replace(self, group=Group(axes, guard, group.dtype, copies), abreast=length, ahead=ahead)
+        with scope.loop(run, end // length) as body:
+            printer._innermost(body, {})
+        if not all(is_multiple(e, length) for e in ends):
+            with scope.loop(pixel, end, start=maximum(end // length * length, 0)) as body:
+                self._innermost(body, {})
 
     def _innermost(self, scope: Scope, totals: dict[Nest, str]) -> None:
         """What does not vary in this loop is computed before it, once it is known not to be empty."""
@@ -70,10 +106,11 @@ class GroupPrinter:
                         before.loop(axis, stop, lanes, fence=False, start=start) as body,
                         body.provided(others) as body,
                     ):
+                        print_prefetches(body, self.ahead)
                         self._points(body, nests, vectors, totals)
 
         has_points = guard_of([end - 1])
-        interior = () if totals else self._interior()
+        interior = () if totals or self.abreast else self._interior()
         tests = [f"if ({scope.guard((*has_points, *interior))})", f"if ({scope.guard(has_points)})"]
         if interior:
             print_loop(tests[0], [map_loads(nest, self._unguarded) for nest in self.group.nests])
@@ -104,6 +141,7 @@ class GroupPrinter:
     def _points(
         self, scope: Scope, nests: list[Nest], vectors: Vectors | None, totals: dict[Nest, str]
     ) -> None:
+        windows = _reduced_abreast(scope, nests[: self.abreast], vectors) if self.abreast else {}
         for nest in nests:
             if nest in totals:
                 assert vectors
@@ -114,7 +152,7 @@ class GroupPrinter:
                 source = f"{scope.guard(read.guard)} ? {source} : {C_TYPES[read.buffer.dtype]}{{}}"
                 scope.line(f"{element(scope, nest.buffer, nest.indices)} = {source};")
             else:
-                value = (
+                value = windows.get(nest) or (
                     self._reduced(scope, nest, vectors) if nest.over else _value(scope, nest.value, vectors)
                 )
                 value = value if value.isidentifier() else scope.define(value)
@@ -138,6 +176,18 @@ class GroupPrinter:
             vectors.store(scope, nest.buffer, nest.indices, value)
         else:
             scope.line(f"{element(scope, nest.buffer, nest.indices)} = {narrowed(value, nest.buffer.dtype)};")
+
+
+def _reduced_abreast(scope: Scope, nests: list[Nest], vectors: Vectors | None) -> dict[Nest, str]:
+    """The last reduced axis is written out, so that what several windows load is loaded once."""
+    totals = {nest: scope.define(_value(scope, _identity(nest), vectors), "auto") for nest in nests}
+    *outer, tap = nests[0].over
+    with loops(scope, outer, ()) as body:
+        for position in range(upper(tap.extent)):
+            for nest, total in totals.items():
+                value = _value(body, substitute_axes(nest.value, {tap: position}), vectors)
+                body.line(f"{total} = {_combined(nest, total, value, vectors)};")
+    return totals
 
 
 def _value(scope: Scope, value: Expr, vectors: Vectors | None) -> str:

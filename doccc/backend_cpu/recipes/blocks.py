@@ -7,6 +7,7 @@ from typing import Self
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.recipes.cutting import block_counts, block_sizes, block_spans, even_size, inner_axes
 from doccc.backend_cpu.recipes.transposes import with_transposes
+from doccc.backend_cpu.recipes.windows import run_length, slides_along
 from doccc.ir.addressing import guard_of, ravel, stride, volume
 from doccc.ir.expr import Load, Space, const
 from doccc.ir.index import Axis, axes_of, upper
@@ -45,9 +46,12 @@ class Blocks(Schedule[Chip]):
         axes = _independent(region, order)
         work = max(upper(volume(nest.all_axes)) for nest in region.nests)
         points = min(max(work // _WANTED_STEPS, _LEAST_POINTS), _MOST_POINTS)
+        reduced_points = min(max(work // _WANTED_STEPS, points), 4 * _MOST_POINTS)
+        if len(order) > 1 and order[-2] in axes and slides_along(region.nests[0], order[-2]):
+            return cls(_whole_runs(axes, order, reduced_points * upper(volume(order)) // max(work, 1)))
         strip = _STRIP if order and any(_wants_strips(nest, order[-1]) for nest in region.nests) else 0
         if strip:
-            points = min(max(work // _WANTED_STEPS, points), 4 * _MOST_POINTS)
+            points = reduced_points
         if row_axes(region):
             # Whole rows pass through a few locals, which should stay in the first-level cache.
             points = min(points, chip.l1 // 16 * work // max(upper(volume(order)), 1))
@@ -101,6 +105,18 @@ def in_advance(nest: Nest, chip: Chip) -> tuple[Stmt, ...]:
     if nest.buffer.space is Space.CONSTANT:
         return (nest,)
     return Blocks.default(Region((nest,)), chip).apply(Region((nest,)), chip)
+
+
+def _whole_runs(axes: Sequence[Axis], order: Sequence[Axis], points: int) -> tuple[int, ...]:
+    """A stencil's block of about `points`, which has at least one run of windows to share their loads."""
+    pixel, channel = order[-2:]
+    length, width = upper(pixel.extent), max(upper(channel.extent), 1)
+    run = run_length(length)
+    if channel in axes:
+        width = min(width, even_size(width, points // run, 16))
+    pixels = max(min(length, even_size(length, points // width, run)), 1)
+    outer = block_sizes(axes[: axes.index(pixel)], points // (width * pixels) if pixels == length else 1)
+    return (*outer, pixels, width) if channel in axes else (*outer, pixels)
 
 
 def _axis_order(region: Region) -> list[Axis]:

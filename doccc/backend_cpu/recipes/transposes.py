@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from doccc.backend_cpu.chip import Chip
-from doccc.backend_cpu.lanes import conditions_at, lane_stride, limits_of
+from doccc.backend_cpu.lanes import is_rectangle, lane_stride
 from doccc.ir.addressing import ravel
 from doccc.ir.expr import Expr, Load
 from doccc.ir.index import Axis, Index, axes_of, upper
@@ -56,16 +56,9 @@ def _crosses(address: Index, nest: Nest, lanes: int) -> Axis | None:
         return None
     for axis in nest.axes[:-1]:
         is_worth = 2 * min(upper(axis.extent), lanes) * min(upper(last.extent), lanes) >= lanes * lanes // 2
-        if lane_stride(address, axis, lanes) == 1 and is_worth and _is_rectangle(nest, axis, last):
+        if lane_stride(address, axis, lanes) == 1 and is_worth and is_rectangle(nest.guard, axis, last):
             return axis
     return None
-
-
-def _is_rectangle(nest: Nest, *axes: Axis) -> bool:
-    """Whether the guard only ends each of the two axes early."""
-    if any(set(axes) <= axes_of(condition) for condition in nest.guard):
-        return False
-    return not any(limits_of(axis, conditions_at(axis, (), nest.guard))[1] for axis in axes)
 
 
 def _is_plain_store(nest: Nest, axis: Axis, lanes: int) -> bool:

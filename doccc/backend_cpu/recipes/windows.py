@@ -11,6 +11,9 @@ from doccc.ir.program import Nest
 from doccc.ir.transform import reindex
 from doccc.ir.traversal import indices_in, postorder, substitute_axes
 
+_MOST_TAPS = 15
+_LONGEST_RUN = 8  # each window takes a register for its total, and one for an input
+
 
 @dataclass(frozen=True)
 class Window:
@@ -56,6 +59,25 @@ def with_taps_apart(nest: Nest, taps: int) -> Nest:
     if not any(stride(a, both) == 1 and stride(a, x) == channel.extent for a in addresses for x in nest.axes):
         return nest
     return reindex(nest, {both: tap * channel.extent + channel}, nest.axes, (outer, tap, channel))
+
+
+def slides_along(nest: Nest, axis: Axis) -> bool:
+    """Whether neighbours along `axis` reduce some of the same elements, over a short last axis of taps."""
+    taps = nest.over[-1].extent if nest.over else None
+    if not isinstance(taps, int) or taps > _MOST_TAPS:
+        return False
+    loads = (read for read in nest.reads if isinstance(read, Load))
+    return any(find_windows(read, [axis], nest.over[-1:])[1] for read in loads)
+
+
+def run_length(extent: int) -> int:
+    """How many windows, of `extent` in a row, to reduce together. Those left over go one at a time."""
+
+    def loads(length: int) -> int:
+        runs, others = divmod(extent, length)
+        return runs * (length + 2) + others * 3  # for a row of three taps
+
+    return min(range(1, _LONGEST_RUN + 1), key=loads)
 
 
 def _candidates(value: Expr, rows: Sequence[Axis], depth: Sequence[Axis]) -> Iterator[Window]:

@@ -6,6 +6,16 @@
 
 #include "doccc/scalar.h"
 
+namespace doccc {
+
+// Brings an element's line into the second-level cache. It may lie outside its buffer.
+template <class T>
+DOCCC_INLINE void prefetch(const T* buffer, int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(buffer) + offset * sizeof(T)), 0, 2);
+}
+
+}  // namespace doccc
+
 namespace doccc::simd {
 
 #if defined(__AVX512F__)
