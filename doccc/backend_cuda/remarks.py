@@ -12,6 +12,7 @@ import numpy as np
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.emit.host import Executable
 from doccc.backend_cuda.emit.kernel import Emitted
+from doccc.backend_cuda.emit.nests import copy_lanes
 from doccc.backend_cuda.emit.values import Context, Values
 from doccc.backend_cuda.recipes.common import VECTOR_BYTES
 from doccc.backend_cuda.team import COLUMNS, ROW, WARP, Team
@@ -101,13 +102,10 @@ def _matrix(emitted: Emitted, chip: Chip) -> Iterator[Remark]:
         dtype = tile.nest.multiply or tile.nest.value.dtype
         shape = "x".join(str(axis.extent) for axis in tile.nest.all_axes)
         done = f"multiplies {dtype} tiles of {shape} with {tile.instruction}"
-        if dtype is DType.F64:
-            message = f"{done}, without tensor cores. Convert the model to float32 if it can bear that"
-            yield Remark("missed", "matrix", message, None)
-        elif tile.instruction == "fma":
+        if tile.instruction == "fma":
             message = f"{done}; --precision tf32, fp16 or bf16 would let it use tensor cores"
             yield Remark("analysis", "matrix", message, None)
-        elif tile.instruction == "mma" and chip.is_hopper and len(products) == 1:
+        elif tile.instruction == "mma" and chip.is_hopper and len(products) == 1 and dtype is not DType.F64:
             needs = f"stored operands of its type, whose depth lies together in runs of {VECTOR_BYTES} bytes"
             yield Remark("passed", "matrix", f"{done}; wgmma would need {needs}", None)
         else:
@@ -179,7 +177,7 @@ def _access(team: Team, nest: Nest, access: Nest | Load, verb: str) -> _Access:
     address, guard = ravel(access.indices, buffer.shape), guard_of((*access.guard, *nest.guard))
     point: dict[Atom, Any] = defaultdict(int, {dim: dim.high for dim in dims_in(address)})
     if nest.buffer.space is Space.SHARED:
-        (row, column), lanes = nest.axes, VECTOR_BYTES // nest.buffer.dtype.size
+        (row, column), lanes = nest.axes, copy_lanes(Context(team, "int", quick=False), nest)
         is_whole = _is_whole(team, column, lanes, address, guard)
         rows, chunks = upper(row.extent), upper(column.extent) // lanes
         point[row] = thread // chunks if is_whole else thread % rows

@@ -15,6 +15,7 @@ from doccc.ir.program import Nest
 from doccc.ir.transform import reindex, result_of
 
 _LONGEST_UNROLLED_LOOP = 64
+_COPY_BYTES = (16, 8, 4)
 
 
 def declare_local(context: Context, nest: Nest) -> None:
@@ -66,14 +67,19 @@ def emit_reduction(context: Context, nest: Nest) -> None:
         out.line(f"{target} = {f'{combine}({target}, partial)' if nest.accumulates else 'partial'};")
 
 
+def copy_lanes(context: Context, nest: Nest) -> int:
+    """How many of a shared tile's elements a thread moves at once: 16 bytes, unless fewer lie together."""
+    size = nest.buffer.dtype.size
+    widths = [count // size for count in _COPY_BYTES if count > size and _is_raw_copy(nest)]
+    return next((n for n in widths if _is_whole(context, _in_chunks(nest, n))), _COPY_BYTES[0] // size)
+
+
 def emit_copy(context: Context, nest: Nest) -> None:
-    """Fills a shared tile, 16 bytes a thread at a time, asynchronously if they lie together in memory."""
-    out, threads, width = context.out, context.team.threads, 16 // nest.buffer.dtype.size
-    row, column = nest.axes
-    chunk, lane = Axis("chunk", column.extent // width), Axis("v", width)
-    moved = reindex(nest, {column: chunk * width + lane}, (row, chunk, lane), ())
-    values, source = Values(context, lane, ()), moved.value
-    is_whole = isinstance(source, Load) and values.is_whole(source.address, source.guard)
+    """Fills a shared tile a chunk at a time, asynchronously if each chunk lies together in memory."""
+    out, threads, width = context.out, context.team.threads, copy_lanes(context, nest)
+    moved = _in_chunks(nest, width)
+    (row, chunk, lane), source = moved.axes, moved.value
+    values, is_whole = Values(context, lane, ()), _is_whole(context, moved)
     chunks = upper(row.extent * chunk.extent)
     turn = Axis("turn", -(-chunks // threads))
     number = turn * threads + _thread(context)
@@ -84,10 +90,10 @@ def emit_copy(context: Context, nest: Nest) -> None:
         context.bind(row, context.index(number // chunk.extent if is_whole else number % row.extent))
         context.bind(chunk, context.index(number % chunk.extent if is_whole else number // row.extent))
         target = f"{nest.buffer.name}.at({row}, chunk * {width})"
-        if is_whole and isinstance(source, Load) and _is_raw_copy(source, nest):
+        if is_whole and isinstance(source, Load) and _is_raw_copy(nest):
             pointer = f"{source.buffer.name} + (wanted ? {values.first(source.address)} : 0)"
             out.line(f"const bool wanted = {values.common_guard(source.guard)};")
-            out.line(f"doccc::copy_async({target}, {pointer}, wanted);")
+            out.line(f"doccc::copy_async<{width * nest.buffer.dtype.size}>({target}, {pointer}, wanted);")
             return
         values.prepare(source)
         out.line(f"{C_TYPES[source.dtype]} lanes[{width}];")
@@ -96,8 +102,21 @@ def emit_copy(context: Context, nest: Nest) -> None:
         out.line(f"doccc::store<{width}>({target}, lanes);")
 
 
-def _is_raw_copy(source: Load, nest: Nest) -> bool:
-    return source.buffer.dtype is nest.buffer.dtype and source.fill.value == 0
+def _in_chunks(copy: Nest, width: int) -> Nest:
+    row, column = copy.axes
+    chunk, lane = Axis("chunk", column.extent // width), Axis("v", width)
+    return reindex(copy, {column: chunk * width + lane}, (row, chunk, lane), ())
+
+
+def _is_whole(context: Context, chunks: Nest) -> bool:
+    source = chunks.value
+    values = Values(context, chunks.axes[-1], ())
+    return isinstance(source, Load) and values.is_whole(source.address, source.guard)
+
+
+def _is_raw_copy(copy: Nest) -> bool:
+    source = copy.value
+    return isinstance(source, Load) and source.buffer.dtype is copy.buffer.dtype and source.fill.value == 0
 
 
 def _in_registers(context: Context, nest: Nest) -> Nest:

@@ -7,13 +7,14 @@ from doccc.backend_cuda.recipes.contraction import COLUMN_UNIT, has_weights, til
 from doccc.ir.addressing import volume
 from doccc.ir.index import upper
 from doccc.ir.program import Region
+from doccc.ir.types import DType
 from doccc.passes.classify import Contraction, as_attention, row_axes
 from doccc.schedule.legality import Illegal, multiple, one_of, require
 
 VECTORS = (1, 2, 4, 8)
 MOST_STAGES = 12
 _WIDEST_TILE = 256
-_FEWEST_MATRIX_REGISTERS = 32
+_FEWEST_MATRIX_REGISTERS = {DType.F16: 32, DType.BF16: 32, DType.TF32: 32, DType.F64: 48}
 _TILE_ALIGNMENT = 1024
 
 
@@ -31,8 +32,8 @@ def checked_contraction(region: Region) -> Contraction:
 
 def check_matrix_registers(contraction: Contraction, limit: int) -> None:
     """ptxas spills whatever else does not fit, but not the operands of one instruction."""
-    is_enough = not limit or limit >= _FEWEST_MATRIX_REGISTERS or contraction.nest.multiply is None
-    require(is_enough, f"the tensor cores need at least {_FEWEST_MATRIX_REGISTERS} registers, not {limit}")
+    fewest = _FEWEST_MATRIX_REGISTERS.get(contraction.nest.multiply or contraction.nest.value.dtype, 0)
+    require(not limit or limit >= fewest, f"the tensor cores need at least {fewest} registers, not {limit}")
 
 
 def check_columns(region: Region, contraction: Contraction, columns: int) -> None:

@@ -84,7 +84,7 @@ class WarpTiles(CudaSchedule):
         if contraction is None:
             return None
         size = (contraction.nest.multiply or contraction.nest.value.dtype).size
-        length = round_up(max(upper(volume(contraction.depth)), 1), 32 // size)
+        length = round_up(max(upper(volume(contraction.depth)), 1), _depth_unit(size))
         is_scattered = not _runs_along(contraction.left, contraction.depth[-1], VECTOR_BYTES // size)
         unrolled = is_scattered and length <= _LONGEST_UNROLLED_DEPTH and size < 8
 
@@ -133,8 +133,7 @@ class WarpTiles(CudaSchedule):
         within("slabs", self.slabs, 1, 4)
         check_columns(region, contraction, self.columns)
         require(self._sums <= _MOST_SUMS, f"slabs times columns must be at most {_MOST_SUMS}")
-        is_depth_first = not has_weights(contraction) and _has_columns_last(contraction)
-        multiple("depth", self.depth, max(32 // size, 8 if is_depth_first else 1), 1024)
+        multiple("depth", self.depth, _depth_unit(size), 1024)
         within("stages", self.stages, 2, MOST_STAGES)
         within("resident", self.resident, 1, min(_MOST_RESIDENT_WARPS // self.warps, 16))
         check_epilogue_vector(contraction, self.vector)
@@ -184,7 +183,7 @@ class WarpTiles(CudaSchedule):
 def _tile_shapes(region: Region, contraction: Contraction, unrolled: bool) -> list[tuple[int, int, int]]:
     """Warps, slabs and columns whose sums fit the registers, from the largest tile."""
     width = round_up(upper(volume(contraction.columns)), COLUMN_UNIT)
-    widest = 128 if contraction.nest.multiply else 256 // contraction.nest.value.dtype.size
+    widest = 128 if contraction.nest.multiply else 64
     shapes = [(4, 2, 128), (4, 2, 64), (4, 1, 64), (4, 1, 32), (2, 1, 32)]
     shapes = [(w, s, width if row_axes(region) else min(n, width)) for w, s, n in shapes if n <= widest]
     shapes = [(warps, slabs, columns) for warps, slabs, columns in shapes if slabs == 1 or columns <= widest]
@@ -193,12 +192,17 @@ def _tile_shapes(region: Region, contraction: Contraction, unrolled: bool) -> li
 
 
 def instruction_for(nest: Nest) -> str:
-    return "mma" if nest.multiply else "fma"
+    return "mma" if nest.multiply or nest.value.dtype is DType.F64 else "fma"
 
 
 def staged_type(nest: Nest) -> DType:
     """Float32 is copied as it is, and rounded to tf32 on its way to the tensor cores."""
     return nest.value.dtype if nest.multiply in (None, DType.TF32) else nest.multiply
+
+
+def _depth_unit(size: int) -> int:
+    """One instruction's depth, for elements of this size."""
+    return max(32 // size, 8)
 
 
 def _runs_along(factor: Expr, axis: Axis, length: int) -> bool:

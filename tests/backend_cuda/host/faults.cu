@@ -73,7 +73,7 @@ CASE(skips_sync_block) {
 CASE(waits_for_too_few_copies) {
   wait_for_previous_kernel();
   for (int group = 0; group < 2; group++) {
-    copy_async(shared + 512 * group + 4 * t, input, true);
+    copy_async<16>(shared + 512 * group + 4 * t, input, true);
     commit_copies();
   }
   wait_for_copies<1>();

@@ -31,7 +31,6 @@ struct CUfunc_st {
   const emulator::Kernel* kernel;
   std::string name;
   int most_shared_bytes = 48 << 10;
-  int largest_cluster = 8;
 };
 
 namespace emulator {

@@ -148,19 +148,20 @@ Transfer tensor_transfer(void* to, const void* map_pointer, uint32_t kind, int r
 
 }  // namespace
 
-void copy_async(void* to, const void* from, bool wanted) {
-  checked_address(to, 16, 16);
-  if (reinterpret_cast<uintptr_t>(from) % 16) fault("copy_async's source %p is misaligned", from);
+void copy_async(void* to, const void* from, int bytes, bool wanted) {
+  checked_address(to, bytes, bytes);
+  if (reinterpret_cast<uintptr_t>(from) % bytes) fault("copy_async's source %p is misaligned", from);
   if (wanted) touch(from);
-  memset(to, kPoison, 16);
-  self->copies.operations.push_back({to, wanted ? from : nullptr});
+  memset(to, kPoison, bytes);
+  self->copies.operations.push_back({to, wanted ? from : nullptr, bytes});
 }
 
 void commit_copies() { self->copies.commit(); }
 
 void wait_for_copies(int pending) {
-  self->copies.complete_all_but(
-      pending, [](const Copy& copy) { copy.from ? memcpy(copy.to, copy.from, 16) : memset(copy.to, 0, 16); });
+  self->copies.complete_all_but(pending, [](const Copy& copy) {
+    copy.from ? memcpy(copy.to, copy.from, copy.bytes) : memset(copy.to, 0, copy.bytes);
+  });
 }
 
 void initialize(void* barrier, int arrivals) {

@@ -280,10 +280,6 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
   ENTER_WITH_CONTEXT();
-  if (attribute == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED) {
-    function->largest_cluster = value ? kLargestCluster : 8;
-    return CUDA_SUCCESS;
-  }
   REQUIRE(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
   REQUIRE(value >= 0 && value <= most_shared_bytes());
   function->most_shared_bytes = value;

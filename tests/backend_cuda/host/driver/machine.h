@@ -15,7 +15,7 @@
 namespace emulator {
 
 constexpr int kPoison = 0xFF;  // bytes of this are a NaN in every format
-constexpr int kWarp = 32, kWarpgroup = 128, kMostThreads = 1024, kLargestCluster = 16;
+constexpr int kWarp = 32, kWarpgroup = 128, kMostThreads = 1024, kLargestCluster = 8;
 constexpr uint32_t kFirstSharedAddress = 1024;  // the system keeps what lies below
 
 // What the stand-in keeps in a CUtensorMap.
@@ -94,6 +94,7 @@ struct Groups {
 struct Copy {
   void* to;
   const void* from;  // null for zeros
+  int bytes;
 };
 
 struct Product {

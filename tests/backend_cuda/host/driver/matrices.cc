@@ -5,7 +5,7 @@ namespace emulator {
 
 namespace {
 
-enum Purpose { kShuffle, kUniform, kLoad, kLoadTransposed, kGatherLeft, kMma };
+enum Purpose { kShuffle, kUniform, kLoad, kLoadTransposed, kGatherLeft, kDoubleMma, kMma };
 
 // The last lane to come calls `act` with a function that gives each lane's operands.
 template <class Operands, class Act>
@@ -197,6 +197,25 @@ void mma(Factor factor, float* top, float* bottom, const uint32_t* a, uint32_t b
       for (int i = 0; i < 2; ++i) {
         of(lane).top[i] += dot(tops[lane / 4], columns[lane % 4 * 2 + i]);
         of(lane).bottom[i] += dot(bottoms[lane / 4], columns[lane % 4 * 2 + i]);
+      }
+    }
+  });
+}
+
+// Lane l holds depths l % 4 and four further on, of A's row and B's column l / 4.
+void mma(double* top, double* bottom, const double* a, double b0, double b1) {
+  struct {
+    double* sums[2];
+    double a[4], b[2];
+  } operands = {{top, bottom}, {a[0], a[1], a[2], a[3]}, {b0, b1}};
+  as_warp(operands, "mma", kDoubleMma, [](auto of) {
+    for (int lane = 0; lane < kWarp; ++lane) {
+      for (int sum = 0; sum < 4; ++sum) {
+        const int half = sum / 2, column = lane % 4 * 2 + sum % 2;
+        for (int depth = 0; depth < 8; ++depth) {
+          const double left = of(lane / 4 * 4 + depth % 4).a[depth / 4 * 2 + half];
+          of(lane).sums[half][sum % 2] += left * of(column * 4 + depth % 4).b[depth / 4];
+        }
       }
     }
   });

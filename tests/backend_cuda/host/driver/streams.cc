@@ -148,7 +148,7 @@ CUresult describe_grid(Grid& grid, CUfunction function, const Config& config, in
   const int blocks = config.gridDimX, threads = config.blockDimX, shared_bytes = config.sharedMemBytes;
   REQUIRE(blocks > 0 && threads > 0 && threads <= kernel.most_threads && threads <= kMostThreads);
   REQUIRE(shared_bytes <= function->most_shared_bytes);
-  REQUIRE(cluster >= 1 && cluster <= function->largest_cluster && blocks % cluster == 0);
+  REQUIRE(cluster >= 1 && cluster <= kLargestCluster && blocks % cluster == 0);
   REQUIRE(kernel.argument_bytes <= 4096);
   const char* bytes = static_cast<const char*>(arguments[0]);
   grid = {&kernel,

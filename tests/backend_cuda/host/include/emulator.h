@@ -36,6 +36,7 @@ uint32_t shuffle_xor(uint32_t value, int mask);
 int warp_uniform(int value);
 void load_matrices(uint32_t* fragments, const void* row, bool transposed);
 void mma(Factor factor, float* top, float* bottom, const uint32_t* a, uint32_t b0, uint32_t b1);
+void mma(double* top, double* bottom, const double* a, double b0, double b1);
 
 void begin_products();
 void wgmma(Factor factor, int columns, float* top, float* bottom, uint64_t a, uint64_t b);
@@ -44,7 +45,7 @@ void wgmma_from_registers(Factor factor, int columns, float* top, float* bottom,
 void commit_products();
 void wait_for_products(int pending);
 
-void copy_async(void* to, const void* from, bool wanted);
+void copy_async(void* to, const void* from, int bytes, bool wanted);
 void commit_copies();
 void wait_for_copies(int pending);
 

@@ -4,5 +4,6 @@
 #include "doccc/device/fma.cuh"
 #include "doccc/device/math.cuh"
 #include "doccc/device/mma.cuh"
+#include "doccc/device/mma_f64.cuh"
 #include "doccc/device/order.cuh"
 #include "doccc/divisor.h"

@@ -47,11 +47,18 @@ DOCCC_INLINE void wait_for_previous_kernel() {
 #endif
 }
 
-// Starts to copy 16 bytes to shared memory, or to write zeros there if `wanted` is false.
+// Starts to copy 4, 8 or 16 bytes to shared memory, or to write zeros there if `wanted` is false.
+template <int BYTES>
 DOCCC_INLINE void copy_async(void* to, const void* from, bool wanted) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(wanted ? 16 : 0)
-               : "memory");
+  const uint32_t address = shared_address(to), count = wanted ? BYTES : 0;
+  if constexpr (BYTES == 16) {  // only these can go around L1
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(count)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(from), "n"(BYTES),
+                 "r"(count)
+                 : "memory");
+  }
 }
 
 DOCCC_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -92,6 +99,24 @@ DOCCC_MMA(bf16, "m16n8k16.row.col.f32.bf16.bf16.f32")
 DOCCC_MMA(tf32, "m16n8k8.row.col.f32.tf32.tf32.f32")
 
 #undef DOCCC_MMA
+
+// The same in float64, over eight depths. Before Hopper an instruction takes eight rows and four depths.
+DOCCC_INLINE void mma(double* top, double* bottom, const double (&a)[4], double b0, double b1) {
+#if __CUDA_ARCH__ >= 900
+  asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+d"(top[0]), "+d"(top[1]), "+d"(bottom[0]), "+d"(bottom[1])
+      : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b0), "d"(b1));
+#else
+#pragma unroll
+  for (int part = 0; part < 4; part++) {
+    double* sums = part % 2 ? bottom : top;
+    asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+        : "+d"(sums[0]), "+d"(sums[1])
+        : "d"(a[part]), "d"(part < 2 ? b0 : b1));
+  }
+#endif
+}
 
 DOCCC_INLINE float widen(f16 x) {
   float result;

@@ -31,8 +31,12 @@ inline uint32_t shuffle_xor(uint32_t value, int mask) { return emulator::shuffle
 inline int warp_uniform(int value) { return emulator::warp_uniform(value); }
 inline void launch_next_kernel() { emulator::launch_next_kernel(); }
 inline void wait_for_previous_kernel() { emulator::wait_for_previous_kernel(); }
-inline void copy_async(void* to, const void* from, bool wanted) { emulator::copy_async(to, from, wanted); }
 inline void commit_copies() { emulator::commit_copies(); }
+
+template <int BYTES>
+void copy_async(void* to, const void* from, bool wanted) {
+  emulator::copy_async(to, from, BYTES, wanted);
+}
 
 template <int PENDING>
 void wait_for_copies() {
@@ -47,6 +51,10 @@ void load_matrices(uint32_t (&m)[4], const void* row) {
 template <class T>
 void mma(T type, float* top, float* bottom, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   emulator::mma(factor_of(type), top, bottom, a, b0, b1);
+}
+
+inline void mma(double* top, double* bottom, const double (&a)[4], double b0, double b1) {
+  emulator::mma(top, bottom, a, b0, b1);
 }
 
 inline float widen(f16 x) { return emulator::widen_half(x.bits); }
