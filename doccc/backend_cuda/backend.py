@@ -9,13 +9,16 @@ from doccc.backend_cuda.emit.kernel import Emitted, emit_kernel
 from doccc.backend_cuda.phases import form_phases, with_roles
 from doccc.backend_cuda.recipes import RECIPES
 from doccc.backend_cuda.recipes.attention import fits_attention
+from doccc.backend_cuda.recipes.elements import SMALL_WINDOW
 from doccc.backend_cuda.recipes.rows import WIDEST_ROW
 from doccc.backend_cuda.remarks import accounts_of
 from doccc.codegen.backend import Compile, Objects
 from doccc.codegen.launches import launches_of
 from doccc.codegen.memory import Weights, plan_memory
 from doccc.codegen.toolchain import Toolchain, Unit
+from doccc.ir.addressing import volume
 from doccc.ir.control import blocks_in
+from doccc.ir.index import upper
 from doccc.ir.types import DType
 from doccc.options import Options
 from doccc.passes.classify import Attention, Contraction
@@ -54,6 +57,8 @@ class CudaBackend:
         """After a contraction, a row must fit the sums of one tile."""
         if anchor is None:
             return width <= WIDEST_ROW
+        if not anchor.columns:  # a large window gains more by sharing its loads with its neighbours
+            return width <= WIDEST_ROW and upper(volume(anchor.depth)) <= SMALL_WINDOW
         if anchor.nest.value.dtype is DType.F64:
             return width <= 64
         return width <= (128 if self.multiply is DType.F32 else 256)

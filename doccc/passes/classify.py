@@ -9,7 +9,7 @@ from doccc.ir.index import Axis, upper
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest, Region
 from doccc.ir.transform import result_of
-from doccc.ir.traversal import accesses, axes_in
+from doccc.ir.traversal import accesses, axes_in, postorder
 
 
 class Kind(Enum):
@@ -45,6 +45,10 @@ class Contraction:
 
 def is_constant(value: Expr) -> bool:
     return all(access.buffer.space is Space.CONSTANT for access in accesses(value))
+
+
+def exponentiates(nest: Nest) -> bool:
+    return any(isinstance(node, Apply) and node.op is Op.EXP for node in postorder(nest.value))
 
 
 def is_window(value: Expr) -> bool:

@@ -11,11 +11,8 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from doccc.ir.addressing import volume
-from doccc.ir.expr import Apply
 from doccc.ir.index import upper
-from doccc.ir.operations import Op
 from doccc.ir.program import Nest, Program, Region, Remark
-from doccc.ir.traversal import postorder
 from doccc.passes.barriers import Apart, nodes_apart
 from doccc.passes.classify import (
     Attention,
@@ -23,6 +20,7 @@ from doccc.passes.classify import (
     as_attention,
     as_contraction,
     as_sum_of_products,
+    exponentiates,
     is_window,
     row_axes,
 )
@@ -38,7 +36,10 @@ class FusionLimits(Protocol):
     """What a target's recipes can carry out, and find worth it."""
 
     def holds_rows(self, anchor: Contraction | None, width: int) -> bool:
-        """Whether one kernel should keep whole rows of `width` elements, made by `anchor` if there is one."""
+        """Whether one kernel should keep whole rows of `width` elements, made by `anchor` if there is one.
+
+        An anchor with no columns is a depthwise filter.
+        """
 
     def streams(self, attention: Attention) -> bool: ...
 
@@ -138,7 +139,7 @@ def _check_shape(region: Region, limits: FusionLimits) -> None:
     if _is_anchor(anchor) and not (products and columns == set(products.columns or products.batch)):
         raise Refusal("it reduces along axes that the producer spreads over many tiles")
     width = upper(volume(columns))
-    if not limits.holds_rows(as_contraction(anchor), width):
+    if not limits.holds_rows(products if _is_anchor(anchor) else None, width):
         raise Refusal(f"rows of {width} elements do not fit one tile")
 
 
@@ -174,17 +175,13 @@ def _streaming_groups(
                 advice = "Use more heads that are each narrower, in float32 or a 16-bit type"
                 raise Refusal("the target has no recipe for heads of this size and type")
         except Refusal as refusal:
-            if any(_exponentiates(nests[member]) for member in inner):  # a pool also takes a maximum
+            if any(exponentiates(nests[member]) for member in inner):  # a pool also takes a maximum
                 message = f"attention is not streamed, so its scores go through memory: {refusal}. {advice}"
                 remarks.append(_remark("missed", message, nest))
         else:
             groups[last] = group
             absorbed.update(inner)
     return groups, absorbed
-
-
-def _exponentiates(nest: Nest) -> bool:
-    return any(isinstance(node, Apply) and node.op is Op.EXP for node in postorder(nest.value))
 
 
 def _remark(kind: Literal["missed", "analysis"], message: str, nest: Nest) -> Remark:

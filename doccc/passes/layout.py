@@ -5,11 +5,12 @@ stages see only addresses. A region writes in the order that it reads, with its 
 contraction that reads the result wants its depth there. Inputs, outputs and gathered tables keep their order.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 
-from doccc.ir.addressing import mean_stride, ravel
+from doccc.ir.addressing import atoms_of, mean_stride, ravel
 from doccc.ir.expr import Buffer, Expr, Gather, Load, Space
 from doccc.ir.index import Axis, Index, Quotient, Remainder, axes_of, upper
 from doccc.ir.program import Nest, Program, Region, Remark
@@ -19,7 +20,7 @@ from doccc.passes.classify import as_attention, as_contraction, as_sum_of_produc
 
 def choose_layouts(program: Program) -> Program:
     fixed = program.tables | program.signature.storages
-    wanted = _depth_dimensions(program)
+    wanted, digits = _depth_dimensions(program), _digit_dimensions(program)
     orders: dict[str, list[int]] = {}
     regions = []
     remarks: list[Remark] = []
@@ -29,6 +30,9 @@ def choose_layouts(program: Program) -> Program:
             remarks += _conversions_of_loads(nest, fixed, wanted)
             if nest.buffer.space is Space.GLOBAL:
                 order = _dimension_order(nest, rank, wanted[nest.buffer.name])
+                for high, low in digits[nest.buffer.name]:
+                    order.remove(low)
+                    order.insert(order.index(high) + 1, low)
                 remarks += _conversions_of_store(nest, order, nest.buffer.name in fixed)
                 if nest.buffer.name not in fixed:
                     orders[nest.buffer.name] = order
@@ -81,6 +85,21 @@ def _depth_dimensions(program: Program) -> Mapping[str, set[int]]:
                 d for d, axes in enumerate(used) if axes and axes <= set(products.depth)
             }
     return wanted
+
+
+def _digit_dimensions(program: Program) -> Mapping[str, list[tuple[int, int]]]:
+    """For each buffer, the pairs of dimensions that a window reads at x // n and at x % n.
+
+    Side by side they need no division. Other readers can split an axis instead, but there x is a sum.
+    """
+    digits: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
+    for nest in (nest for nest in program.nests if nest.combiner):
+        for read in (read for read in nest.reads if isinstance(read, Load)):
+            for (high, upper_digit), (low, digit) in itertools.permutations(enumerate(read.indices), 2):
+                is_digit = isinstance(digit, Remainder) and len(axes_of(digit)) > 1
+                if is_digit and digit not in set(atoms_of(upper_digit * read.buffer.shape[low] + digit)):
+                    digits[read.buffer.name].append((high, low))
+    return digits
 
 
 def _dimension_order(store: Nest, rank: Mapping[Axis, int], innermost: set[int]) -> list[int]:

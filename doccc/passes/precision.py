@@ -4,7 +4,7 @@ Sums stay in float32. So do inputs and outputs, row statistics, softmax logits, 
 of every contraction without being one's operand: a mask of -1e12 must not become minus infinity.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from doccc.ir.expr import Buffer, Expr, Load, Space
@@ -13,7 +13,7 @@ from doccc.ir.operations import Op
 from doccc.ir.program import Nest, Program, Region, Remark
 from doccc.ir.transform import replace_buffers
 from doccc.ir.types import DType
-from doccc.passes.classify import as_attention, as_sum_of_products, is_window, row_axes
+from doccc.passes.classify import as_attention, as_sum_of_products, exponentiates, is_window, row_axes
 
 MULTIPLY: dict[str | None, DType] = {
     "fp32": DType.F32,
@@ -105,9 +105,21 @@ def _narrowed(program: Program, dtype: DType) -> dict[str, Buffer]:
 
 def _logits(program: Program) -> set[str]:
     """The buffers that reach a softmax other than as a contraction's factors. Any of them may hold a mask."""
+    exponents = _reaching(program, _exponentiates)
+
+    def takes_softmax(region: Region) -> bool:
+        """A softmax over long or strided rows finds their peaks in a region of its own, as a pool does."""
+        finds_peaks = any(nest.combiner is Op.MAX and not is_window(nest.value) for nest in region.nests)
+        return finds_peaks and (_exponentiates(region) or any(b.name in exponents for b in region.outputs))
+
+    return _reaching(program, takes_softmax)
+
+
+def _reaching(program: Program, is_goal: Callable[[Region], bool]) -> set[str]:
+    """The buffers whose values reach such a region without being multiplied in a contraction."""
     found: set[str] = set()
     for region in reversed(program.regions):
-        if _takes_softmax(region) or any(buffer.name in found for buffer in region.outputs):
+        if is_goal(region) or any(buffer.name in found for buffer in region.outputs):
             factors = {read.buffer.name for nest in region.nests if _multiplies(nest) for read in nest.reads}
             found.update(buffer.name for buffer in region.inputs if buffer.name not in factors)
     return found
@@ -119,6 +131,5 @@ def _multiplies(nest: Nest) -> bool:
     return bool(products and (products.rows or products.columns))
 
 
-def _takes_softmax(region: Region) -> bool:
-    """A softmax over long or strided rows finds their peaks in a region of its own."""
-    return any(nest.combiner is Op.MAX and not is_window(nest.value) for nest in region.nests)
+def _exponentiates(region: Region) -> bool:
+    return any(map(exponentiates, region.nests))

@@ -84,6 +84,7 @@ CONTRACTIONS = {
     ),
     "matmul with GELU": linear(197, 160, 96),
     "prime sizes": linear(67, 37, 53),
+    "a depth that is copied four bytes at a time": linear(35, 58, 32),
     "one row": linear(1, 256, 100),
     "rows normalized in the epilogue": linear(70, 160, 160, _NORM, scale=(160,), shift=(160,)),
     "ragged rows normalized in the epilogue": linear(9, 24, 24, _NORM, scale=(24,), shift=(24,)),
@@ -98,6 +99,7 @@ ATTENTION = {
     "the widest head for warpgroups": attention(1, 33, 65, 128),
     "one query": attention(3, 1, 50, 32),
     "a ragged head": attention(1, 19, 7, 24),
+    "a head that is copied eight bytes at a time": attention(2, 21, 40, 36),
 }
 
 # Large enough that Hopper first copies the left operand into a form that its copy engine reads.
@@ -106,6 +108,16 @@ STAGED = {
     "patches of an input": Case(
         "y = Conv<strides=[14, 14]>(x, w)", {"x": (2, 3, 224, 224)}, {"w": (168, 3, 14, 14)}
     ),
+    "strided and dilated windows over an input": Case(
+        "y = Conv<strides=[2, 1], dilations=[1, 3], pads=[1, 2, 0, 3]>(x, w)",
+        {"x": (2, 21, 59, 43)},
+        {"w": (120, 21, 3, 3)},
+    ),
+    "windows over a repeated image": Case(
+        'r = Resize<mode="nearest">(x, , , sizes) y = Conv<pads=[1, 1, 1, 1]>(r, w)',
+        {"x": (1, 40, 23, 25)},
+        {"w": (64, 40, 3, 3), "sizes": [1, 40, 46, 50]},
+    ),
 }
 
 OTHERS = {
@@ -113,6 +125,14 @@ OTHERS = {
         (2, 24, 12, 16), 24, (3, 3), "group=24, pads=[1, 1, 1, 1]", "y = Gelu(c)"
     ),
     "wide depthwise": convolution((1, 7, 9, 9), 7, (7, 7), "group=7, pads=[3, 3, 3, 3]"),
+    "wide depthwise, normalized": convolution(
+        (1, 8, 6, 11),
+        8,
+        (5, 5),
+        "group=8, pads=[2, 2, 2, 2]",
+        "p = Transpose<perm=[0, 2, 3, 1]>(c) y = LayerNormalization(p, scale)",
+        scale=(8,),
+    ),
     "max pool": Case(
         "y = MaxPool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]>(x)", {"x": (1, 3, 11, 13)}
     ),
@@ -130,6 +150,7 @@ OTHERS = {
     "softmax of a narrow row": Case("y = Softmax(x)", {"x": (37, 3)}),
     "a long sum": Case("y = ReduceL2<keepdims=0>(x, axes)", {"x": (2, 9001)}, {"axes": [1]}),
     "matrix times vector": Case("y = MatMul(a, v)", {"a": (41, 300), "v": (300,)}),
+    "vector times matrix": Case("y = MatMul(v, a)", {"v": (2100,), "a": (2100, 600)}),
     "gather": Case("y = Gather(table, at)", {"at": np.array([[4, -1, 0]])}, {"table": (11, 24)}),
     "one element": Case("y = Sigmoid(x)", {"x": (1,)}),
 }

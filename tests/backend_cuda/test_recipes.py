@@ -51,5 +51,7 @@ def test_staged_operands_reach_the_copy_engine(cuda_device, precision):
     model, inputs, answers = combined(STAGED)
     library = doccc.compile(model, target="cuda", arch="sm_90a", precision=precision)
 
-    assert [region["variants"][0]["recipe"] for region in library.report["regions"]] == ["warpgroup"] * 2
+    assert [region["variants"][0]["recipe"] for region in library.report["regions"]] == ["warpgroup"] * len(
+        STAGED
+    )
     assert not errors_over(TOLERANCES[precision], library(*inputs), answers)

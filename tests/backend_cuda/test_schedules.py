@@ -75,22 +75,28 @@ def test_large_attention_tiles_and_jammed_windows_give_the_right_answer(cuda_dev
 
     def large(region, chip):
         schedule = streaming(region, chip)
-        return schedule and replace(
-            schedule, warps=8 if warpgroups else 4, slabs=2 - warpgroups, keys=32, warpgroups=warpgroups
-        )
+        if schedule and schedule.warpgroups and warpgroups:
+            return replace(schedule, warps=8, keys=32)
+        return schedule and replace(schedule, warps=4, slabs=2, keys=32, warpgroups=False)
 
     def jammed(region, chip):
-        return replace(elements(region, chip), vector=4, jam=4)
+        schedule = elements(region, chip)
+        wanted = replace(schedule, vector=4, jam=4)
+        return schedule if wanted.fault(region, chip) else wanted
 
     monkeypatch.setattr(Streaming, "default", large)
     monkeypatch.setattr(Elements, "default", jammed)
-    parameters = check({**ATTENTION, "depthwise": OTHERS["depthwise with GELU"]})
+    windows = {name: case for name, case in OTHERS.items() if "depthwise" in name}
+    parameters = check(ATTENTION | windows)
 
-    assert any(chosen.get("jam") == 4 for chosen in parameters)
+    assert sum(chosen.get("jam") == 4 for chosen in parameters) >= len(windows)
 
 
-@pytest.mark.parametrize(("name", "tolerance"), [("double", 1e-13), ("float16", 3e-3)])
-def test_a_model_keeps_its_own_type(cuda_device, name, tolerance):
+@pytest.mark.parametrize(
+    ("name", "arch", "tolerance"),
+    [("double", "sm_90a", 1e-13), ("double", "sm_80", 1e-13), ("float16", "sm_90a", 3e-3)],
+)
+def test_a_model_keeps_its_own_type(cuda_device, name, arch, tolerance):
     model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 20]>
         model ({name}[37, 24] q, {name}[45, 24] k, {name}[45, 40] v, {name}[40, 19] w)
         => ({name}[37, 19] y) {{
@@ -102,7 +108,7 @@ def test_a_model_keeps_its_own_type(cuda_device, name, tolerance):
     weights = np.exp(q.astype(np.float64) @ k.T.astype(np.float64))
     answer = weights / weights.sum(1, keepdims=True) @ v @ w
 
-    output = doccc.compile(model, target="cuda", arch="sm_90a")(*inputs)
+    output = doccc.compile(model, target="cuda", arch=arch)(*inputs)
 
     assert output.dtype == name
     assert not errors_over(tolerance, [output], {"y": answer})

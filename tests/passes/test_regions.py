@@ -146,3 +146,25 @@ def test_tf32_changes_no_storage():
     program = optimized(CONVOLUTIONS, DType.TF32, 5e-3)
     assert {buffer.dtype for region in program.regions for buffer in region.buffers} == {DType.F32}
     assert [region.nests[0].multiply for region in program.regions] == [DType.TF32] * 2
+
+
+def test_what_a_pool_with_no_overlap_reads_is_stored_narrow():
+    model = model_of(
+        """(float[1,4,8,8] x) => (y) {
+        a = Conv(x, w)  p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(a)
+        b = Conv(p, w)  y = Sigmoid(b) }""",
+        w=(4, 4, 1, 1),
+    )
+    program = optimized(model, DType.F16, 2e-3)
+    assert [buffer.dtype for region in program.regions[:2] for buffer in region.outputs] == [DType.F16] * 2
+
+
+def test_a_window_reads_a_strided_deconvolution_with_no_division():
+    model = model_of(
+        """(float[1,8,5,6] x) => (y) {
+        a = ConvTranspose<strides=[2,2]>(x, up)  b = Relu(a)  y = Conv<pads=[1,1,1,1]>(b, w) }""",
+        up=(8, 4, 2, 2),
+        w=(4, 4, 3, 3),
+    )
+    window = as_contraction(optimized(model).regions[-1].nests[0])
+    assert sorted(stride(window.left.address, axis) for axis in window.depth) == [1, 4, 48]

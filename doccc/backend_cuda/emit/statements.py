@@ -9,8 +9,10 @@ from doccc.backend_cuda.recipes.limits import tiles_bytes
 from doccc.backend_cuda.team import WARPGROUP
 from doccc.codegen.c_text import C_TYPES
 from doccc.ir.expr import Buffer, Load, Space
-from doccc.ir.index import Axis, axes_of
-from doccc.ir.program import Loop, Nest, Stmt, Tile, nests_in
+from doccc.ir.index import Axis, axes_of, upper
+from doccc.ir.program import Loop, LoopKind, Nest, Stmt, Tile, nests_in
+
+_FEW_STEPS = 7  # a serial loop of no more is unrolled
 
 
 def tile_bytes(buffer: Buffer) -> int:
@@ -54,6 +56,9 @@ class Statements:
             statements = list(run)
             self._wait_if_needed(statements)
             match statements[0]:
+                case Loop(kind=LoopKind.SERIAL) as loop:
+                    with self.context.loop(loop.axis, "" if upper(loop.axis.extent) <= _FEW_STEPS else "1"):
+                        self.emit(loop.body)
                 case Loop() as loop:
                     self.loop(loop)
                 case Tile() as tile:

@@ -3,27 +3,31 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Self
 
 from doccc.backend_cuda.chip import Chip
-from doccc.backend_cuda.recipes.common import contiguous_types, is_quick, widest_vector, with_some
+from doccc.backend_cuda.recipes.common import contiguous_types, is_quick, round_up, widest_vector, with_some
 from doccc.backend_cuda.recipes.limits import VECTORS, words
 from doccc.backend_cuda.team import CudaSchedule, Team
 from doccc.ir.addressing import extents, volume
-from doccc.ir.expr import Space, apply
-from doccc.ir.index import Axis, Symbolic, ceil_div, upper
+from doccc.ir.expr import Space, apply, const
+from doccc.ir.index import Axis, bounds, ceil_div, minimum, upper
 from doccc.ir.operations import identity
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.transform import define, guarded, may_fault, replace_buffers, restate, result_of
-from doccc.ir.traversal import substitute_axes
+from doccc.ir.traversal import axes_in, substitute_axes
 from doccc.passes.classify import is_window, row_axes
 from doccc.schedule.legality import one_of, require, within
 from doccc.schedule.tiling import Span, element_axes, tile_count, tiled
 
-_LARGEST_UNROLLED_WINDOW = 27
+SMALL_WINDOW = 9  # taps, which are all loaded at once
+_LONGEST_WINDOW_ROW = 27
+_LARGEST_WINDOW = 256
 _THREADS = 128
 _MOST_JAM = 16
+_MOST_OVERLAP = 1.13
+_LINE = "line"
 _SHORTEST_PART = 32
 _MOST_PARTS = 64
 
@@ -52,11 +56,12 @@ class Elements(CudaSchedule):
         vector = widest_vector(axes[-1].extent, contiguous_types(region.nests, axes[-1])) if axes else 1
         count, enough = upper(volume(axes)), chip.multiprocessors * _THREADS
         jam = 1
-        if len(axes) > 1 and _is_small_window(anchor):
+        if len(axes) > 1 and _unrolled_taps(anchor):
             # Narrower vectors leave registers for more windows, which saves more loads.
             vector = min(vector, 4)
-            least = {8: 4 * enough, 4: enough // 2, 2: enough // 2}
-            fits = (n for n in least if axes[-2].extent % n == 0 and count // vector // n >= least[n])
+            most = 4 * enough if upper(volume(anchor.over)) <= SMALL_WINDOW else enough
+            least = {8: most, 7: most, 4: enough // 2, 2: enough // 2}
+            fits = (n for n in least if _jams_well(axes[-2], n) and count // vector // n >= least[n])
             jam = next(fits, 1)
         parts = 1
         if vector > 1 and can_reduce_in_parts(region):
@@ -71,7 +76,7 @@ class Elements(CudaSchedule):
         """Fewer windows come before narrower vectors, which would waste bandwidth."""
         default = cls.default(region, chip)
         vectors = [n for n in reversed(VECTORS) if n <= default.vector]
-        jams = [n for n in (8, 4, 2, 1) if n <= default.jam]
+        jams = [n for n in (8, 7, 4, 2, 1) if n <= default.jam]
         lighter = [replace(default, vector=vector, jam=jam) for vector in vectors for jam in jams]
         return [*lighter, replace(default, parts=1)]
 
@@ -86,7 +91,7 @@ class Elements(CudaSchedule):
         if self.jam > 1:
             axes = element_axes(region)
             require(len(axes) > 1, "jam must be 1, since the region has no second axis")
-            require(axes[-2].extent % self.jam == 0, f"jam must divide the extent {axes[-2].extent}")
+            require(_can_jam(axes[-2], self.jam), f"jam must not exceed the extent {axes[-2].extent}")
         within("parts", self.parts, 1, 4 * _MOST_PARTS)
         if self.parts > 1:
             require(can_reduce_in_parts(region), "parts must be 1, but for a reduction across its results")
@@ -94,24 +99,29 @@ class Elements(CudaSchedule):
 
     def registers_needed(self, region: Region) -> int:
         """Jammed windows hold their sums, one row of their inputs, and the weights that they share."""
-        taps = min(upper(volume(region.nests[0].over)), 9)
+        anchor = region.nests[0]
+        taps = min(upper(volume(_unrolled_taps(anchor) or anchor.over)), SMALL_WINDOW)
         values = 2 * self.jam + 2 + taps if self.jam > 1 else 2 + 2 * taps // 3
         return 12 + taps + values * self.vector * words(region)
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
-        nests = [_unrolled(nest) if _is_small_window(nest) else nest for nest in region.nests]
+        nests = [part for nest in region.nests for part in _unrolled(nest)]
         if self.jam > 1:
             nests = _jammed(nests, element_axes(region), self.jam)
         if self.parts == 1:
             return (self._kernel(nests),)
-        partial, final = _in_parts(nests[0], self.parts)
-        return self._kernel(partial), self._kernel([final, *nests[1:]])
+        shares, final = _in_parts(nests[0], self.parts)
+        return self._kernel(shares), self._kernel([final, *nests[1:]])
 
     def _kernel(self, nests: list[Nest]) -> Loop:
         axes, nests = with_some(nests[-1].axes, nests)
         column = Axis("j", _THREADS * self.vector)
         block = Axis("block", tile_count(axes, _THREADS * self.vector))
-        return Loop(block, LoopKind.PARALLEL, tuple(tiled(nests, [Span.tile(axes, block, column)])))
+        body: list[Stmt] = []
+        for line, run in itertools.groupby(tiled(nests, [Span.tile(axes, block, column)]), _line_of):
+            together = tuple(run)
+            body += [Loop(line, LoopKind.SERIAL, together)] if line else together
+        return Loop(block, LoopKind.PARALLEL, tuple(body))
 
 
 def can_reduce_in_parts(region: Region) -> bool:
@@ -121,7 +131,7 @@ def can_reduce_in_parts(region: Region) -> bool:
         return False
     return (
         not may_fault(anchor)
-        and not _is_small_window(anchor)
+        and not _unrolled_taps(anchor)
         and bool(contiguous_types([anchor], anchor.axes[-1]))
     )
 
@@ -135,34 +145,63 @@ def _in_parts(nest: Nest, count: int) -> tuple[list[Nest], Nest]:
         substitute_axes(nest.value, span.mapping), span.guard, identity(nest.combiner, nest.value.dtype)
     )
     axes = (part, *nest.axes)
-    partial = define("partial", axes, value, over=(step,), combiner=nest.combiner)
-    stored = define("parts", axes, result_of(partial), Space.GLOBAL)
-    return [partial, stored], replace(nest, value=result_of(stored), over=(part,), multiply=None)
+    share = define("partial", axes, value, over=(step,), combiner=nest.combiner)
+    stored = define("parts", axes, result_of(share), Space.GLOBAL)
+    return [share, stored], replace(nest, value=result_of(stored), over=(part,), multiply=None)
 
 
-def _is_small_window(nest: Nest) -> bool:
+def _unrolled_taps(nest: Nest) -> tuple[Axis, ...]:
+    """All the axes of a small window, and the innermost ones of a larger."""
     size = volume(nest.over)
-    is_small = not isinstance(size, Symbolic) and 0 < size <= _LARGEST_UNROLLED_WINDOW
-    return bool(nest.over) and is_small and is_window(nest.value)
+    if not (nest.over and isinstance(size, int) and 0 < size <= _LARGEST_WINDOW and is_window(nest.value)):
+        return ()
+    endings = (nest.over[start:] for start in range(len(nest.over)))
+    last = nest.over[-1:] if upper(nest.over[-1].extent) <= _LONGEST_WINDOW_ROW else ()
+    return next((taps for taps in endings if upper(volume(taps)) <= SMALL_WINDOW), last)
 
 
-def _unrolled(nest: Nest) -> Nest:
-    combiner = nest.combiner
-    assert combiner
-    points = itertools.product(*(range(upper(size)) for size in extents(nest.over)))
-    terms = (substitute_axes(nest.value, dict(zip(nest.over, point, strict=True))) for point in points)
-    value = reduce(lambda total, term: apply(combiner, total, term), terms)
-    return replace(nest, value=value, over=(), combiner=None, multiply=None)
+def _unrolled(nest: Nest) -> list[Nest]:
+    """A window as maps. Those that use the axis `_LINE` must run in a loop over it."""
+    taps, combiner = _unrolled_taps(nest), nest.combiner
+    if not (taps and combiner):
+        return [nest]
+    outer = nest.over[: -len(taps)]
+    value = substitute_axes(nest.value, Span(outer, Axis(_LINE, volume(outer))).mapping)
+    points = itertools.product(*(range(upper(size)) for size in extents(taps)))
+    terms = [substitute_axes(value, dict(zip(taps, point, strict=True))) for point in points]
+    as_map = partial(replace, nest, over=(), combiner=None, multiply=None)
+    if not outer:
+        return [as_map(value=reduce(partial(apply, combiner), terms))]
+    start = const(identity(combiner, value.dtype), value.dtype)
+    return [as_map(value=start), as_map(value=reduce(partial(apply, combiner), terms, result_of(nest)))]
+
+
+def _line_of(nest: Nest) -> Axis | None:
+    return next((axis for axis in axes_in(nest.value) if axis.name == _LINE), None)
+
+
+def _can_jam(axis: Axis, count: int) -> bool:
+    return axis.extent % count == 0 or bounds(axis.extent)[0] >= count
+
+
+def _jams_well(axis: Axis, count: int) -> bool:
+    size = upper(axis.extent)
+    return _can_jam(axis, count) and round_up(size, count) <= _MOST_OVERLAP * size
 
 
 def _jammed(nests: Sequence[Nest], axes: Sequence[Axis], count: int) -> list[Nest]:
-    """A copy of the nests for each of `count` neighbours along the last axis but one."""
-    group = Axis(axes[-2].name, axes[-2].extent // count)
+    """A copy of each nest for each of `count` neighbours along the last axis but one.
+
+    A last group that would pass the end overlaps the one before it instead, so that no load needs a guard.
+    """
+    along = axes[-2]
+    group = Axis(along.name, ceil_div(along.extent, count))
+    first = minimum(group * count, along.extent - count)
     order = [*axes[:-2], group, axes[-1], *dict.fromkeys(axis for nest in nests for axis in nest.over)]
-    result = []
-    for neighbour in range(count):
-        private = (nest.buffer for nest in nests if nest.buffer.is_private)
+    private = [nest.buffer for nest in nests if nest.buffer.is_private]
+
+    def copy(nest: Nest, neighbour: int) -> Nest:
         own = {buffer.name: replace(buffer, name=f"{buffer.name}_{neighbour}") for buffer in private}
-        mapping = {axes[-2]: group * count + neighbour}
-        result += [restate(replace_buffers(nest, own), mapping, order) for nest in nests]
-    return result
+        return restate(replace_buffers(nest, own), {along: first + neighbour}, order)
+
+    return [copy(nest, neighbour) for nest in nests for neighbour in range(count)]

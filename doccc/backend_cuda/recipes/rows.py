@@ -8,10 +8,10 @@ from doccc.backend_cuda.recipes.common import contiguous_types, is_quick, preloa
 from doccc.backend_cuda.recipes.elements import can_reduce_in_parts
 from doccc.backend_cuda.recipes.limits import VECTORS, words
 from doccc.backend_cuda.team import WARP, CudaSchedule, Team
-from doccc.ir.addressing import volume
-from doccc.ir.expr import Space
-from doccc.ir.index import Axis, upper
-from doccc.ir.program import Loop, LoopKind, Region, Stmt
+from doccc.ir.addressing import stride, volume
+from doccc.ir.expr import Load, Space
+from doccc.ir.index import Axis, axes_of, upper
+from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.passes.classify import as_attention, is_window, row_axes
 from doccc.schedule.legality import multiple, one_of, require, within
 from doccc.schedule.tiling import Span, element_axes, tile_count, tiled
@@ -22,6 +22,8 @@ _MOST_VECTORS = 4
 _MOST_VALUES = 128  # of one thread
 _SHARERS = tuple(1 << n for n in range(11))  # how many threads can share a row
 _PRELOAD_REGISTERS = 64
+_SCATTERED_LOADS = 8  # that a thread has in flight
+_MOST_REQUESTS = 4000  # to one multiprocessor's cache, which serves about one a cycle
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,10 @@ class Rows(CudaSchedule):
         width = max(upper(volume(columns)), 1)
         count = upper(volume(axis for axis in element_axes(region) if axis not in columns))
         dtypes = contiguous_types(region.nests, columns[-1])
-        is_contiguous = bool(dtypes) and width >= WARP and not is_window(region.nests[0].value)
+        is_contiguous = bool(dtypes) and width >= WARP and not _reads_across(region.nests[0], columns[-1])
+        if not is_contiguous and can_reduce_in_parts(region):
+            return cls._across_results(count, width, chip, is_quick(region))
         has_few_results = count < chip.multiprocessors * WARP and width >= 8 * WARP
-        has_few_results &= not can_reduce_in_parts(region)
         if not (row_axes(region) or is_contiguous or has_few_results):
             return None
 
@@ -62,6 +65,16 @@ class Rows(CudaSchedule):
         vectors = -(-needed // per_row) if row_axes(region) else min(-(-needed // per_row), _MOST_VECTORS)
         threads = 2 * WARP if count * per_row >= chip.multiprocessors * 4 * WARP else WARP
         return cls(max(threads // per_row, 1), per_row, vector, vectors, quick=is_quick(region))
+
+    @classmethod
+    def _across_results(cls, count: int, width: int, chip: Chip, quick: bool) -> Self | None:
+        """A row's threads then load from far apart. If few do, that beats a long loop or two kernels."""
+        per_row = min(_power_of_two(-(-width // _SCATTERED_LOADS)), _MOST_THREADS)
+        requests = -(-count // chip.multiprocessors) * width * min(per_row, WARP) // WARP
+        if per_row < 4 or requests > _MOST_REQUESTS:
+            return None
+        vectors = min(-(-width // per_row), _SCATTERED_LOADS)
+        return cls(max(4 * WARP // per_row, 1), per_row, 1, vectors, quick=quick)
 
     @classmethod
     def candidates(cls, region: Region, chip: Chip) -> list[Self]:
@@ -113,6 +126,14 @@ class Rows(CudaSchedule):
 
 def _columns(region: Region) -> tuple[Axis, ...]:
     return row_axes(region) or region.nests[0].over
+
+
+def _reads_across(nest: Nest, axis: Axis) -> bool:
+    """Whether it is a window, or its largest operand runs along its results instead, as in `x @ matrix`."""
+    loads = [read for read in nest.reads if isinstance(read, Load) and axis in axes_of(read.address)]
+    largest = max(loads, key=lambda read: upper(read.buffer.size), default=None)
+    is_across = largest and nest.axes and axis in nest.over and stride(largest.address, nest.axes[-1]) == 1
+    return bool(is_across) or is_window(nest.value)
 
 
 def _power_of_two(least: int) -> int:

@@ -1,47 +1,96 @@
-"""Copies a left operand that the copy engine cannot read, such as an input of another type, into a matrix.
+"""Copies a left operand that the copy engine cannot read, such as an input of another type, so that it can.
 
 That costs a kernel and a pass over the operand, so it is only for large contractions that reuse each element
-many times. Overlapping windows are never staged: the copy would be larger than the operand.
+many times. Windows that overlap are copied as the image that they slide over, and all else as a matrix.
 """
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from doccc.backend_cuda.recipes.common import VECTOR_BYTES, round_up
 from doccc.backend_cuda.recipes.contraction import has_weights
 from doccc.ir.addressing import extents, ravel, unravel, volume
-from doccc.ir.expr import Buffer
-from doccc.ir.index import Axis, upper
+from doccc.ir.expr import Buffer, Expr
+from doccc.ir.index import Axis, Index, upper
 from doccc.ir.program import Nest
-from doccc.ir.transform import guarded, result_of
+from doccc.ir.transform import guarded
 from doccc.ir.traversal import accesses, substitute_axes
 from doccc.ir.types import DType
 from doccc.passes.classify import Contraction
 
 _FEWEST_PRODUCTS = 50_000_000
-_FEWEST_COLUMNS = 128
+_FEWEST_USES = 128  # of each element of the copy
+_FEWEST_CHANNELS = 16
+_STEPS_AND_DILATIONS = (*((step, 1) for step in range(1, 5)), *((1, dilation) for dilation in range(2, 37)))
+
+
+class _Slide(NamedTuple):
+    """The factor depends on the two axes only through `position`."""
+
+    row: Axis
+    tap: Axis
+    step: int
+    dilation: int
+
+    @property
+    def position(self) -> Index:
+        return self.row * self.step + self.tap * self.dilation
+
+    @property
+    def axis(self) -> Axis:
+        """It runs over the positions."""
+        last = (self.row.extent - 1) * self.step + (self.tap.extent - 1) * self.dilation
+        return Axis(self.row.name, last + 1)
+
+    @property
+    def mapping(self) -> dict[Axis, Index]:
+        return {self.row: self.axis, self.tap: 0} if self.step == 1 else {self.row: 0, self.tap: self.axis}
 
 
 def staged(contraction: Contraction, dtype: DType) -> tuple[Nest, Contraction] | None:
     """The nest that copies the left factor, stored as `dtype`, and the contraction that reads the copy."""
-    if not _is_worth_staging(contraction):
+    elements = upper(volume((*contraction.rows, *contraction.depth)))
+    products = elements * upper(volume(contraction.columns))
+    if contraction.batch or not has_weights(contraction) or products < _FEWEST_PRODUCTS:
         return None
-    length = upper(volume(contraction.depth))
-    depth = Axis("depth", round_up(length, VECTOR_BYTES // dtype.size))
-    mapping = dict(zip(contraction.depth, unravel(depth, extents(contraction.depth)), strict=True))
+    overlaps = elements > sum(upper(access.buffer.size) for access in accesses(contraction.left))
+    slides = _slides(contraction) if overlaps else {}
+    taps = [slide.tap for slide in slides.values()]
+    channels = [axis for axis in contraction.depth if axis not in taps]
+    length = upper(volume(channels))
+    channel = Axis("depth", round_up(length, VECTOR_BYTES // dtype.size))
+    axes = (*(slides[row].axis if row in slides else row for row in contraction.rows), channel)
+    is_image = bool(slides) and length >= _FEWEST_CHANNELS
+    if (overlaps and not is_image) or products < _FEWEST_USES * upper(volume(axes[:-1])) * length:
+        return None
+
+    mapping = dict(zip(channels, unravel(channel, extents(channels)), strict=True))
     left, right = (
-        guarded(substitute_axes(factor, mapping), [length - 1 - depth], 0)
+        guarded(substitute_axes(factor, mapping), [length - 1 - channel], 0)
         for factor in (contraction.left, contraction.right)
     )
-    axes = (*contraction.rows, depth)
+    for slide in slides.values():
+        left = substitute_axes(left, slide.mapping)
     copy = Nest(axes, Buffer("staged", (volume(axes),), dtype), (ravel(axes, extents(axes)),), left)
-    nest = replace(contraction.nest, value=result_of(copy) * right, over=(depth,))
-    return copy, replace(contraction, nest=nest, left=result_of(copy), right=right)
+    positions = (*(slides[row].position if row in slides else row for row in contraction.rows), channel)
+    left = copy.buffer[ravel(positions, extents(axes))]
+    nest = replace(contraction.nest, value=left * right, over=(*taps, channel))
+    return copy, replace(contraction, nest=nest, left=left, right=right)
 
 
-def _is_worth_staging(contraction: Contraction) -> bool:
-    if contraction.batch or not has_weights(contraction):
-        return False
-    elements = upper(volume((*contraction.rows, *contraction.depth)))
-    columns = upper(volume(contraction.columns))
-    source = sum(upper(access.buffer.size) for access in accesses(contraction.left))
-    return elements <= source and columns >= _FEWEST_COLUMNS and elements * columns >= _FEWEST_PRODUCTS
+def _slides(contraction: Contraction) -> dict[Axis, _Slide]:
+    found: dict[Axis, _Slide] = {}
+    for row in contraction.rows:
+        free = [tap for tap in contraction.depth if all(tap is not slide.tap for slide in found.values())]
+        if slide := _slide_along(contraction.left, row, free):
+            found[row] = slide
+    return found
+
+
+def _slide_along(factor: Expr, row: Axis, taps: Sequence[Axis]) -> _Slide | None:
+    for (step, dilation), tap in itertools.product(_STEPS_AND_DILATIONS, taps):
+        if substitute_axes(factor, {row: row + dilation, tap: tap - step}) is factor:
+            return _Slide(row, tap, step, dilation)
+    return None
