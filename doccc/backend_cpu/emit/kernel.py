@@ -84,12 +84,16 @@ def _read_from_memory(steps: Sequence[_Step]) -> Iterator[str]:
                 at_hand.add(nest.buffer.name)
 
 
-def _print(scope: Scope, steps: Sequence[_Step], in_memory: set[str], chip: Chip) -> None:
-    for step in steps:
+def _print(
+    scope: Scope, steps: Sequence[_Step], in_memory: set[str], chip: Chip, afterwards: Sequence[Nest] = ()
+) -> None:
+    for position, step in enumerate(steps):
+        groups = (group for group in steps[position + 1 :] if isinstance(group, Group))
+        later = [*(nest for group in groups for nest in group.nests), *afterwards]
         if isinstance(step, _Serial):
             with scope.loop(step.axis, step.axis.extent) as body:
-                _print(body, step.body, in_memory, chip)
+                _print(body, step.body, in_memory, chip, later)
         elif isinstance(step, Tile):
-            print_tile(scope, step, chip)
+            print_tile(scope, step, later, chip)
         else:
             GroupPrinter(step, in_memory, chip).print(scope)

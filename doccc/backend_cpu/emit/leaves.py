@@ -1,6 +1,9 @@
 """Prints a Tile as a call of its leaf, in doccc/cpu/multiply.h or transpose.h."""
 
+from collections.abc import Sequence
+
 from doccc.backend_cpu.chip import Chip
+from doccc.backend_cpu.emit.prefetch import print_left_prefetch, print_result_prefetches
 from doccc.backend_cpu.emit.scalars import element
 from doccc.backend_cpu.emit.scope import Scope, loops
 from doccc.backend_cpu.lanes import conditions_at, least, limits_of
@@ -15,7 +18,8 @@ from doccc.ir.program import Nest, Tile
 _LINE_BYTES = 64
 
 
-def print_tile(scope: Scope, tile: Tile, chip: Chip) -> None:
+def print_tile(scope: Scope, tile: Tile, later: Sequence[Nest], chip: Chip) -> None:
+    """The `later` nests follow the tile in its step."""
     nest = tile.nest
     outside = [condition for condition in nest.guard if axes_of(condition).isdisjoint(nest.all_axes)]
     with scope.block(f"if ({scope.guard(outside)})" if outside else "") as body:
@@ -24,7 +28,7 @@ def print_tile(scope: Scope, tile: Tile, chip: Chip) -> None:
         elif tile.instruction == INTERLEAVE:
             _interleave(body, nest)
         else:
-            _multiply(body, tile, chip)
+            _multiply(body, tile, later, chip)
 
 
 def _transpose(scope: Scope, nest: Nest) -> None:
@@ -53,7 +57,7 @@ def _interleave(scope: Scope, nest: Nest) -> None:
         body.line(f"doccc::interleave({rows}, {body.index(column.extent)}, {start(nest, 0)});")
 
 
-def _multiply(scope: Scope, tile: Tile, chip: Chip) -> None:
+def _multiply(scope: Scope, tile: Tile, later: Sequence[Nest], chip: Chip) -> None:
     family, block_rows = parse_instruction(tile.instruction)
     nest, (row, column) = tile.nest, tile.nest.axes
     left, right = nest.value.operands
@@ -88,8 +92,12 @@ def _multiply(scope: Scope, tile: Tile, chip: Chip) -> None:
         body.line(
             f"block.step({body.index(depth_offset)}, &{right.buffer.name}[{body.index(right_address)}]);"
         )
+    head = f"auto prefetch_row = [&](int64_t {row.name}) __attribute__((always_inline))"
+    with scope.block(head, [row], end="};") as body:
+        print_result_prefetches(body, nest, later, chip)
+        print_left_prefetch(body, nest, substitute(row_offset, {row: row + block_rows}), depth, chip)
     function = f"doccc::multiply<{c_family}, {block_rows}, {vectors}, {tail}>"
-    scope.line(f"{function}({left.buffer.name}, {count}, {sums}, {ahead}, row_offset, walk);")
+    scope.line(f"{function}({left.buffer.name}, {count}, {sums}, {ahead}, row_offset, walk, prefetch_row);")
 
 
 def _prefetch(scope: Scope, nest: Nest, right: Load, step_bytes: int, blocks: Index) -> str:

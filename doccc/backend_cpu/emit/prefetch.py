@@ -1,20 +1,21 @@
 """Asks early for memory that is walked in an order which the processor's own prefetcher does not follow."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.emit.scope import Scope
 from doccc.backend_cpu.lanes import lane_stride
 from doccc.backend_cpu.recipes.windows import find_windows
-from doccc.ir.addressing import ravel
+from doccc.ir.addressing import guard_of, ravel, stride, volume
 from doccc.ir.expr import Buffer, Load
-from doccc.ir.index import Axis, Index, axes_of, substitute
+from doccc.ir.index import Axis, Index, axes_of, substitute, upper
 from doccc.ir.program import Nest
 
 Place = tuple[Buffer, Index]
 
 _LONGEST_STRIDE = 2
+_MOST_ROW_BYTES = 1024  # the processor follows a longer row by itself
 
 
 def new_places(nests: Iterable[Nest], pixel: Axis, chip: Chip) -> Iterator[Place]:
@@ -23,11 +24,7 @@ def new_places(nests: Iterable[Nest], pixel: Axis, chip: Chip) -> Iterator[Place
         places = [(nest.buffer, ravel(nest.indices, nest.buffer.shape))]
         for read in (read for read in nest.reads if isinstance(read, Load)):
             places += [(read.buffer, address) for address in _newly_read(read, nest, pixel)]
-        for buffer, address in places:
-            is_vector = lane_stride(address, nest.axes[-1], chip.lanes(nest.value.dtype)) == 1
-            is_large = not buffer.is_private and buffer.most_bytes > chip.l2
-            if is_vector and is_large and pixel in axes_of(address):
-                yield buffer, address
+        yield from (place for place in places if _is_streamed(place, pixel, nest.axes[-1], chip))
 
 
 def _newly_read(read: Load, nest: Nest, pixel: Axis) -> Iterator[Index]:
@@ -38,6 +35,48 @@ def _newly_read(read: Load, nest: Nest, pixel: Axis) -> Iterator[Index]:
         yield substitute(read.address, dict(zip(nest.over, taps, strict=True)))
 
 
-def print_prefetches(scope: Scope, places: Iterable[Place]) -> None:
+def print_result_prefetches(scope: Scope, leaf: Nest, later: Sequence[Nest], chip: Chip) -> None:
+    """What the `later` nests read and write along one row of a leaf's panel."""
+    row, column = leaf.axes
+    readers = (nest for nest in later if any(read.buffer.name == leaf.buffer.name for read in nest.reads))
+    axes = next((nest.all_axes for nest in readers), ())
+    if len(axes) != 2 or axes[0] is not row:
+        return
+    places = []
+    for nest in (nest for nest in later if nest.all_axes == axes):
+        places.append((nest.buffer, ravel(nest.indices, nest.buffer.shape)))
+        places += [(read.buffer, read.address) for read in nest.reads if isinstance(read, Load)]
+    start = {axes[1]: _first_column(leaf)}
+    chosen = (place for place in places if _is_streamed(place, row, axes[1], chip))
+    print_prefetches(scope, ((buffer, substitute(at, start)) for buffer, at in chosen), upper(column.extent))
+
+
+def print_left_prefetch(scope: Scope, leaf: Nest, start: Index, depth: Sequence[Axis], chip: Chip) -> None:
+    """The row of a leaf's left operand at `start`. Panels after the first find it in the cache."""
+    left = leaf.value.operands[0]
+    assert isinstance(left, Load)
+    count = upper(volume(leaf.over))
+    is_dense = len(depth) == 1 and stride(left.address, depth[0]) == volume(leaf.over[1:])
+    if is_dense and count * left.buffer.dtype.size <= _MOST_ROW_BYTES and _is_large(left.buffer, chip):
+        with scope.provided(guard_of([-_first_column(leaf)])) as body:
+            print_prefetches(body, [(left.buffer, start)], count)
+
+
+def print_prefetches(scope: Scope, places: Iterable[Place], count: int = 1) -> None:
     for buffer, address in dict.fromkeys(places):
-        scope.line(f"doccc::prefetch({buffer.name}, {scope.index(address)});")
+        scope.line(f"doccc::prefetch({buffer.name}, {scope.index(address)}, {count});")
+
+
+def _first_column(leaf: Nest) -> Index:
+    return substitute(leaf.indices[-1], {leaf.axes[-1]: 0})
+
+
+def _is_streamed(place: Place, outer: Axis, last: Axis, chip: Chip) -> bool:
+    """Whether each point of `outer` has vectors of its own along `last`, which are not in the cache."""
+    buffer, address = place
+    is_vector = lane_stride(address, last, chip.lanes(buffer.dtype)) == 1
+    return _is_large(buffer, chip) and is_vector and outer in axes_of(address)
+
+
+def _is_large(buffer: Buffer, chip: Chip) -> bool:
+    return not buffer.is_private and buffer.most_bytes > chip.l2 // 2

@@ -115,12 +115,15 @@ DOCCC_INLINE void multiply_block(const Left* left, int64_t first, int64_t last,
 }
 
 // Computes `count` rows of sums, `Rows` at a time. `walk` calls its argument's `step` all along the depth.
-// `Tail` is how many rows can be left over, or -1 if that is not known.
-template <class Family, int Rows, int Vectors, int Tail, class Left, class Ahead, class RowOffset, class Walk>
+// `Tail` is how many rows can be left over, or -1 if that is not known. `prefetch_row` asks for memory that
+// is needed once a row is done.
+template <class Family, int Rows, int Vectors, int Tail, class Left, class Ahead, class RowOffset, class Walk,
+          class PrefetchRow>
 DOCCC_INLINE void multiply(const Left* left, int64_t count, Sums<typename Family::Sum> out, Ahead ahead,
-                           RowOffset row_offset, Walk walk) {
+                           RowOffset row_offset, Walk walk, PrefetchRow prefetch_row) {
   int64_t first = 0;
   for (; first + Rows <= count; first += Rows) {
+    for (int i = 0; i < Rows; ++i) prefetch_row(first + i);
     multiply_block<Family, Rows, Vectors>(left, first, Rows - 1, out, ahead, row_offset, walk);
   }
   if constexpr (Tail != 0) {

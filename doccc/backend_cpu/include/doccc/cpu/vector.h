@@ -8,10 +8,15 @@
 
 namespace doccc {
 
-// Brings an element's line into the second-level cache. It may lie outside its buffer.
+// Brings `count` elements into the second-level cache. They may lie outside their buffer.
+// g++ drops a call of a function that only prefetches, so a lambda around this must be always_inline too.
 template <class T>
-DOCCC_INLINE void prefetch(const T* buffer, int64_t offset) {
-  __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(buffer) + offset * sizeof(T)), 0, 2);
+DOCCC_INLINE void prefetch(const T* buffer, int64_t offset, int count) {
+  const uintptr_t start = uintptr_t(buffer) + offset * sizeof(T);
+#pragma GCC unroll 16
+  for (uintptr_t byte = 0; byte < count * sizeof(T); byte += 64) {
+    __builtin_prefetch(reinterpret_cast<void*>(start + byte), 0, 2);
+  }
 }
 
 }  // namespace doccc
