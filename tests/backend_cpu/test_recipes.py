@@ -69,7 +69,9 @@ def test_each_form_of_winograd_equals_the_convolution(monkeypatch, size, precisi
     assert [variant.schedule.recipe for (variant,) in plan.variants].count("winograd") == len(FILTERS)
     assert "winograd" in recipes_of(library)
     assert not errors_over(TOLERANCES[precision], run(plan.program, inputs), answers)
-    assert not errors_over(TOLERANCES[precision], library(*inputs), answers)
+    for threads in (1, 3):  # they decide which steps find their inputs already transformed
+        outputs = doccc.load(library.path, threads=threads)(*inputs)
+        assert not errors_over(TOLERANCES[precision], outputs, answers)
 
 
 @pytest.mark.parametrize(("channels", "side", "recipe"), [(64, 40, "winograd"), (512, 2, "panels")])

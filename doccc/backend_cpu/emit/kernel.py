@@ -8,10 +8,11 @@ from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.emit.groups import Group, groups_of
 from doccc.backend_cpu.emit.leaves import print_tile
 from doccc.backend_cpu.emit.nests import GroupPrinter
+from doccc.backend_cpu.emit.reuse import keys_of, shared_start
 from doccc.backend_cpu.emit.scope import Scope
 from doccc.codegen.c_text import C_TYPES
 from doccc.codegen.launches import Kernel
-from doccc.ir.index import Axis, Dim
+from doccc.ir.index import Axis, Dim, Index, substitute
 from doccc.ir.program import Loop, Nest, Stmt, Tile
 
 _ALIGNMENT = 64
@@ -34,15 +35,14 @@ _Step = Group | Tile | _Serial
 
 
 def print_kernel(kernel: Kernel, dims: Mapping[Dim, int], chip: Chip) -> KernelSource:
-    steps = _grouped(kernel.loop.body, chip)
-    in_memory = {buffer.name for buffer in kernel.parameters} | set(_read_from_memory(steps))
+    step, shared = kernel.loop.axis, shared_start(kernel.loop)
+    start, rest = _grouped(shared, chip), _grouped(kernel.loop.body[len(shared) :], chip)
+    in_memory = {buffer.name for buffer in kernel.parameters} | set(_read_from_memory([*start, *rest]))
     symbol = f"{kernel.name}_{chip.level}"
-    parameters = (
-        f"void* const* arguments, const int64_t* dims, int64_t {kernel.loop.axis.name}, char* scratch"
-    )
+    parameters = f"void* const* arguments, const int64_t* dims, int64_t {step.name}, int64_t previous"
     file = Scope(dims)
     scratch_bytes = 0
-    with file.block(f"void {symbol}({parameters}, int* fault)") as function:
+    with file.block(f"void {symbol}({parameters}, char* scratch, int* fault)") as function:
         for position, buffer in enumerate(kernel.parameters):
             c_type = f"{'' if buffer in kernel.region.outputs else 'const '}{C_TYPES[buffer.dtype]}*"
             function.line(f"const auto {buffer.name} = static_cast<{c_type}>(arguments[{position}]);")
@@ -53,9 +53,19 @@ def print_kernel(kernel: Kernel, dims: Mapping[Dim, int], chip: Chip) -> KernelS
             )
             scratch_bytes += -(-buffer.most_bytes // _ALIGNMENT) * _ALIGNMENT
         body = Scope(dims)
-        _print(body, steps, in_memory, chip)
+        if start:
+            with body.block(f"if ({_differs(body, step, keys_of(shared, step))})") as inner:
+                _print(inner, start, in_memory, chip)
+        _print(body, rest, in_memory, chip)
         function.lines += body.lines
     return KernelSource(symbol, "\n".join(file.lines) + "\n", scratch_bytes)
+
+
+def _differs(scope: Scope, step: Axis, keys: Sequence[Index]) -> str:
+    """Whether the thread has run no step of this launch yet, or its last had other keys."""
+    earlier = {step: Axis("previous", step.extent)}
+    tests = (f"{scope.index(key)} != {scope.index(substitute(key, earlier))}" for key in keys)
+    return " || ".join(["previous < 0", *tests])
 
 
 def _grouped(body: Sequence[Stmt], chip: Chip) -> list[_Step]:

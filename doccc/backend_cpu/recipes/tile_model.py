@@ -18,6 +18,7 @@ DEMANDED = 12  # from there on demand
 MEMORY = 7  # prefetched from memory
 REMOTE = 6  # on demand from the cache of the core that wrote them
 STEP_CYCLES = 150
+MACHINES = ((2, 0.9), (16, 0.1))  # the cores that a default serves, and how much each number counts
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def _is_across(nest: Nest, contraction: Contraction) -> bool:
 
 def balanced(steps: int, cycles: float) -> float:
     """`cycles` of work in equal steps, plus the threads' idle time on a small and a large machine."""
-    return sum(share * cycles / steps * -(-steps // cores) * cores for cores, share in ((2, 0.9), (16, 0.1)))
+    return sum(share * cycles / steps * -(-steps // cores) * cores for cores, share in MACHINES)
 
 
 def tile_heights(rows: int, block_rows: int, most: int) -> list[int]:

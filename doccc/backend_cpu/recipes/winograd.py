@@ -16,6 +16,7 @@ from doccc.backend_cpu.recipes.operands import has_gather, in_steps
 from doccc.backend_cpu.recipes.tile_model import (
     CACHED,
     DEMANDED,
+    MACHINES,
     STEP_CYCLES,
     Problem,
     balanced,
@@ -89,7 +90,8 @@ class _Convolution:
 class Winograd(Schedule[Chip]):
     """Patches have `size` outputs a side. A step transforms `patches` of them, for `panels` of filters.
 
-    Steps that share patches transform them again, which costs less than fetching them from another core.
+    Steps that share patches follow each other, and a thread transforms them once for all that it runs. That
+    costs less than fetching them from another core.
     """
 
     recipe = "winograd"
@@ -134,10 +136,14 @@ class Winograd(Schedule[Chip]):
         inputs = points * count * channels * arithmetic.left.size
         sums = points * self.patches * width * 4
         strips, own = panels // self.panels, inputs / groups + sums
-        reads = min(groups, 2) if filters / strips + own <= room else groups
-        moving = strips * inputs / CACHED if own <= room else inputs * (strips + panels) / DEMANDED
+        reads = min(groups, 2) if filters + own <= room else groups
+        # Wherever one thread's steps end and another's begin, a group is transformed again.
+        transforms = sum(
+            share * min(strips, 1 + (cores - 1) / (problem.batch * groups)) for cores, share in MACHINES
+        )
+        moving = transforms * inputs / CACHED if own <= room else inputs * (transforms + panels) / DEMANDED
         loads = -(-channels // arithmetic.lanes) if convolution.has_channels_last else 2 * channels
-        vectors = count * points * (strips * loads + panels * self.block_vectors)
+        vectors = count * points * (transforms * loads + panels * self.block_vectors)
         rest = (
             2 * vectors
             + count * panels * STEP_CYCLES
@@ -189,7 +195,7 @@ class _Builder:
         self.patch, self.point = Axis("patch", schedule.patches), Axis("point", self.side**2)
         batch, groups = convolution.contraction.batch, ceil_div(product(self.counts), schedule.patches)
         strips = self.panel.extent // schedule.panels
-        self.step, (item, self.strip, self.group) = grid("step", volume(batch), strips, groups)
+        self.step, (item, self.group, self.strip) = grid("step", volume(batch), groups, strips)
         self.batch = Span(batch, item)
 
         # Rows a whole number of pages apart would all fall into one set of the cache.

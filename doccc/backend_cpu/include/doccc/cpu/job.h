@@ -26,8 +26,8 @@ struct Job {
 
   int64_t steps() const { return launch->steps(cursor.dims); }
 
-  void run_step(int64_t step, char* scratch) {
-    launch->kernel(arguments + launch->first_argument, cursor.dims, step, scratch, &fault);
+  void run_step(int64_t step, int64_t previous, char* scratch) {
+    launch->kernel(arguments + launch->first_argument, cursor.dims, step, previous, scratch, &fault);
   }
 
   void finish_launch() {
@@ -43,7 +43,7 @@ struct Job {
   // Runs launches on this thread, up to the first that has more than `limit` steps.
   void run_alone(int64_t limit, char* scratch) {
     for (int64_t count; launch && (count = steps()) <= limit; finish_launch()) {
-      for (int64_t step = 0; step < count; ++step) run_step(step, scratch);
+      for (int64_t step = 0; step < count; ++step) run_step(step, step - 1, scratch);
     }
   }
 

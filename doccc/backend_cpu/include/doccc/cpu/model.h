@@ -8,8 +8,10 @@
 
 namespace doccc {
 
-// Runs one step of a parallel loop. `scratch` belongs to the calling thread.
-using Kernel = void(void* const* arguments, const int64_t* dims, int64_t step, char* scratch, int* fault);
+// Runs one step of a parallel loop. `scratch` belongs to the calling thread, and is as the step `previous`
+// of the same launch left it. That is -1 in a thread's first step.
+using Kernel = void(void* const* arguments, const int64_t* dims, int64_t step, int64_t previous,
+                    char* scratch, int* fault);
 
 struct Launch {
   Kernel* kernel;

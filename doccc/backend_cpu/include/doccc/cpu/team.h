@@ -126,12 +126,14 @@ class Team {
   // launch cannot end.
   void work(int me, char* scratch) {
     const int threads = width();
-    int64_t done = 0;
+    int64_t done = 0, previous = -1;
     for (int i = 0; i < threads; ++i) {
       Run& run = members_[(me + i) % threads].run;
       for (int64_t step; (step = take(run, i == 0)) >= 0; ++done) {
-        for (int64_t s = step * batch_; s < (step + 1) * batch_ && s < steps_; ++s)
-          job_->run_step(s, scratch);
+        for (int64_t s = step * batch_; s < (step + 1) * batch_ && s < steps_; ++s) {
+          job_->run_step(s, previous, scratch);
+          previous = s;
+        }
       }
     }
     if (done == 0 || __atomic_sub_fetch(&unreported_, done, __ATOMIC_ACQ_REL) != 0) return;
