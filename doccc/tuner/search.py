@@ -147,26 +147,37 @@ class Search:
         """Each trial's comparison with the baseline, or why there is none."""
         if not trials:
             return
-        executor, start, is_first = self._setting.executor, time.monotonic(), self._baseline is None
-        jobs = max(executor.width // (len(trials) + is_first), 1) if executor.folder else 1
-        if self._baseline is None:
-            self._baseline = self._build(None, jobs, is_final)
-            self._folders.clear()  # the baseline's stays to the end
-        builds = [self._build(trial, jobs, is_final) for trial in trials]
-        if is_first:
-            self._baseline.wait()
-            # Later builds have fewer cores each.
-            self._build_limit = _GRACE_SECONDS + _SLOWDOWN * jobs * (time.monotonic() - start)
-        failures = [_failure(task) for task in builds]
-        if is_first:
-            self._calibrate(self._baseline)
-        # One machine takes its trials in order, so that each is stored as it ends. A cluster takes them all.
-        pairs = zip(builds, failures, strict=True)
+        builds = self._builds(trials, is_final) if self._baseline else self._first_builds(trials, is_final)
+        pairs = [(task, _failure(task)) for task in builds]
         outcomes = (failure or self._compare(task, is_final) for task, failure in pairs)
-        for trial, outcome in zip(trials, outcomes if executor.folder else list(outcomes), strict=True):
+        # One machine takes its trials in order, so that each is stored as it ends. A cluster takes them all.
+        is_local = self._setting.executor.folder is not None
+        for trial, outcome in zip(trials, outcomes if is_local else list(outcomes), strict=True):
             yield trial, outcome if isinstance(outcome, str) else _failure(outcome) or outcome.result()
         while self._folders:
             shutil.rmtree(self._folders.pop())
+
+    def _first_builds(self, trials: Sequence[Trial], is_final: bool) -> list[Task[Libraries]]:
+        """The baseline is built beside them, and measured once they have left the machine quiet."""
+        start, jobs = time.monotonic(), self._jobs(len(trials) + 1)
+        self._baseline = self._build(None, jobs, is_final)
+        self._folders.clear()  # the baseline's stays to the end
+        builds = [self._build(trial, jobs, is_final) for trial in trials]
+        self._baseline.wait()
+        # Later builds have fewer cores each.
+        self._build_limit = _GRACE_SECONDS + _SLOWDOWN * jobs * (time.monotonic() - start)
+        for task in builds:
+            _failure(task)
+        self._calibrate(self._baseline)
+        return builds
+
+    def _builds(self, trials: Sequence[Trial], is_final: bool) -> list[Task[Libraries]]:
+        return [self._build(trial, self._jobs(len(trials)), is_final) for trial in trials]
+
+    def _jobs(self, builds: int) -> int:
+        """The cores for each of so many builds. A cluster's task has one."""
+        executor = self._setting.executor
+        return max(executor.width // builds, 1) if executor.folder else 1
 
     def _compare(self, built: Task[Libraries], is_final: bool) -> Task[Comparison]:
         seconds = _FINAL_TIMING_SECONDS if is_final else _TIMING_SECONDS
