@@ -1,5 +1,6 @@
 """The recipe for attention. The scores of a few queries against a chunk of keys never leave the cache."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -10,14 +11,14 @@ from doccc.backend_cpu.recipes.cutting import even_size
 from doccc.backend_cpu.recipes.leaf import Arithmetic
 from doccc.backend_cpu.recipes.operands import has_gather, in_steps, packed, plain_left
 from doccc.backend_cpu.recipes.transposes import with_transposes
-from doccc.ir.addressing import volume
-from doccc.ir.expr import Buffer, Space, apply, const
+from doccc.ir.addressing import guard_of, volume
+from doccc.ir.expr import Buffer, Expr, Space, apply, const
 from doccc.ir.index import Axis, Index, ceil_div, total, upper
 from doccc.ir.operations import Op
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.transform import define, result_of
 from doccc.ir.traversal import substitute_axes
-from doccc.passes.classify import Attention, as_attention
+from doccc.passes.classify import Attention, as_attention, is_constant
 from doccc.schedule.legality import multiple, require, within
 from doccc.schedule.recipe import Schedule
 from doccc.schedule.tiling import Span, grid, mapping_of, tile_count, tiled, tiled_operand
@@ -25,6 +26,7 @@ from doccc.schedule.tiling import Span, grid, mapping_of, tile_count, tiled, til
 _MOST_KEYS = 512
 _MOST_QUERIES = 1024
 _WIDEST_HEAD = 1024
+_FEW_TILES = 8
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,8 @@ class _Builder:
         self.schedule, self.attention, self.chip = schedule, attention, chip
         queries, keys = _queries(attention), attention.scores.columns
         heads = tuple(axis for axis in attention.peak.axes if axis not in queries)
-        self.step, (head, tile) = grid("step", volume(heads), tile_count(queries, schedule.queries))
+        self.tiles = tile_count(queries, schedule.queries)
+        self.step, (head, tile) = grid("step", volume(heads), self.tiles)
         self.row, self.key = Axis("row", schedule.queries), Axis("key", schedule.keys)
         self.chunk = Axis(
             "chunk", 1 if upper(volume(keys)) <= schedule.keys else tile_count(keys, schedule.keys)
@@ -109,6 +112,7 @@ class _Builder:
         self.heads, self.rows = Span(heads, head), Span.tile(queries, tile, self.row)
         self.keys = Span.tile(keys, self.chunk if self.is_online else 0, self.key)
         self.preparation: list[Stmt] = []
+        self.packing: list[Stmt] = []
 
         self.second = Arithmetic.of(attention.values.nest, chip)
         self.width = schedule.value_vectors * self.second.lanes
@@ -129,7 +133,21 @@ class _Builder:
         chunks = Loop(self.chunk, LoopKind.SERIAL, (self._scores(), *self._softmax(), self._values()))
         columns = Span.tile(self.attention.values.columns, 0, self.across)
         rest = with_transposes(tiled(self.attention.epilogue, [self.heads, self.rows, columns]), self.chip)
-        return (*self.preparation, Loop(self.step, LoopKind.PARALLEL, (*start, chunks, *rest)))
+        return (*self.preparation, Loop(self.step, LoopKind.PARALLEL, (*self.packing, *start, chunks, *rest)))
+
+    def _packed(
+        self, name: str, value: Expr, panel: Axis, inner: Sequence[Axis], arithmetic: Arithmetic, used: Index
+    ) -> Expr:
+        """A small head that few steps read is packed in their scratch, and any other by a loop of its own."""
+        of_head = substitute_axes(value, self.heads.mapping)
+        local = define(name, (panel, *inner), of_head, dtype=arithmetic.right)
+        is_small = not self.is_online and local.buffer.most_bytes <= self.chip.l2 // 8
+        if is_small and upper(self.tiles) <= _FEW_TILES and not (arithmetic.pair or is_constant(value)):
+            self.packing += with_transposes([replace(local, guard=guard_of([used]))], self.chip)
+            return result_of(local)
+        panels = packed(name, value, (*self.heads.axes, self.chunk, panel), inner, arithmetic, [used])
+        self.preparation += panels.preparation
+        return substitute_axes(panels.value, self.heads.mapping)
 
     def _scores(self) -> Loop:
         scores, schedule = self.attention.scores, self.schedule
@@ -139,13 +157,14 @@ class _Builder:
         width = schedule.score_vectors * arithmetic.lanes
         panel, column = Axis("panel", schedule.keys // width), Axis("column", width)
         keys = Span(scores.columns, self.keys.start + panel * width, column)
-        outer = (*self.heads.axes, self.chunk, panel)
         has_keys = volume(scores.columns) - 1 - keys.start
-        panels = packed("keys", tiled_operand(right, [keys]), outer, (*depth, column), arithmetic, [has_keys])
-        self.preparation += [*staged.preparation, *panels.preparation]
+        self.preparation += staged.preparation
+        panels = self._packed(
+            "keys", tiled_operand(right, [keys]), panel, (*depth, column), arithmetic, has_keys
+        )
 
         place = mapping_of([self.heads, self.rows])
-        product = substitute_axes(left, place) * substitute_axes(panels.value, place)
+        product = substitute_axes(left, place) * panels
         target = replace(scores.nest.buffer, shape=self.weights.shape), (self.row, panel * width + column)
         guard = (*self.rows.guard, has_keys)
         leaf = arithmetic.tile(schedule.score_rows, (self.row, column), target, product, depth, guard)
@@ -192,13 +211,11 @@ class _Builder:
         depth = Axis("depth", self.key.extent // size)
         key: Index = depth * size + total(arithmetic.pair)
         spans = [Span(self.keys.axes, self.keys.start + key), Span.tile(values.columns, panel, column)]
-        outer = (*self.heads.axes, self.chunk, panel)
         has_key = volume(self.keys.axes) - 1 - self.keys.start - depth * size
         right = tiled_operand(values.right, spans)
-        panels = packed("values", right, outer, (depth, column), arithmetic, [has_key])
-        self.preparation += panels.preparation
+        panels = self._packed("values", right, panel, (depth, column), arithmetic, has_key)
 
-        product = self.weights[self.row, key] * substitute_axes(panels.value, self.heads.mapping)
+        product = self.weights[self.row, key] * panels
         target = self.sums, (self.row, panel * self.width + column)
         guard = (*self.rows.guard, has_key)
         axes = (self.row, column)
