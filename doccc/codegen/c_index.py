@@ -1,8 +1,8 @@
-"""Indices and guards as C++ expressions. The functions that they call are in doccc/index.h."""
+"""Indices as C++ expressions. The functions that they call are in doccc/index.h."""
 
 from collections.abc import Callable, Iterable
 
-from doccc.ir.addressing import Guard, atoms_of
+from doccc.ir.addressing import atoms_of
 from doccc.ir.index import (
     Atom,
     Axis,
@@ -32,10 +32,6 @@ def c_index(index: Index, name_of: NameOf, shortcut: Shortcut = lambda _: None) 
             factors.append(str(abs(coefficient)))
         text += (" - " if coefficient < 0 else " + ") + " * ".join(factors)
     return "-" + text[3:] if text.startswith(" - ") else text[3:] or "0"
-
-
-def c_guard(guard: Guard, name_of: NameOf, shortcut: Shortcut = lambda _: None) -> str:
-    return " && ".join(f"{c_index(condition, name_of, shortcut)} >= 0" for condition in guard) or "true"
 
 
 def fits_int32(indices: Iterable[Index]) -> bool:

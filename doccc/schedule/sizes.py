@@ -22,7 +22,9 @@ from doccc.schedule.choice import choose
 from doccc.schedule.recipe import Chip, Schedule
 
 _MOST_PARTS = 200
-_RATIOS = (2, 4, 16, 256)  # of neighbouring parts' ends: the first that gives few enough parts
+_POWERS = [2**n for n in range(63)]
+# Where parts may end: the first of these that gives few enough.
+_ENDS = (sorted((*_POWERS, *(3 * n for n in _POWERS))), _POWERS, _POWERS[::2], _POWERS[::4], _POWERS[::8])
 
 
 def cut(starts: Mapping[Measure, Iterable[int]]) -> Iterator[Sizes]:
@@ -63,14 +65,13 @@ def dims_of(region: Region) -> set[Dim]:
 
 
 def _starts(region: Region, dims: Sequence[Dim]) -> dict[Measure, list[int]]:
-    """Parts end at powers, so that the sizes that are used most get the schedule of a static build."""
+    """Parts end at round numbers, so that the sizes that are used most get a static build's schedule."""
     groups = (axes for nest in region.nests for axes in (nest.axes, nest.over))
     found = (measure for axes in groups for measure in _measures(axes, dims))
     measures = sorted(dict.fromkeys(filter(None, found)), key=len)
-    for ratio in _RATIOS:
-        powers = [ratio**n for n in range(64)]
-        ranges = {measure: range(*bounds(index_of(measure))) for measure in measures}
-        starts = {measure: [end + 1 for end in powers if end in own] for measure, own in ranges.items()}
+    ranges = {measure: range(*bounds(index_of(measure))) for measure in measures}
+    for ends in _ENDS:
+        starts = {measure: [end + 1 for end in ends if end in own] for measure, own in ranges.items()}
         if math.prod(len(own) + 1 for own in starts.values()) <= _MOST_PARTS:
             return starts
     return {}

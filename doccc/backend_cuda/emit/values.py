@@ -8,7 +8,7 @@ from itertools import count
 import numpy as np
 
 from doccc.backend_cuda.team import ROW, Team
-from doccc.codegen.c_index import c_guard, c_index
+from doccc.codegen.c_index import c_index
 from doccc.codegen.c_text import C_TYPES, Writer, c_call, c_const
 from doccc.ir.addressing import Guard, guard_of, is_multiple, stride
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load, const
@@ -50,7 +50,8 @@ class Context:
         return c_index(index, self._name_of, self._shortcut)
 
     def guard(self, guard: Guard) -> str:
-        return c_guard(guard, self._name_of, self._shortcut)
+        """With && nvcc would branch, and then wait for each guarded load before it starts the next."""
+        return " & ".join(f"({self.index(condition)} >= 0)" for condition in guard) or "true"
 
     def _name_of(self, atom: Atom) -> str:
         return atom.name if isinstance(atom, Axis) else self.sizes.setdefault(atom, f"size{len(self.sizes)}")
@@ -154,8 +155,10 @@ class Values:
             case Load() if node.buffer.is_private:
                 return self._if(node.guard, context.register(node.buffer, node.indices), node.fill)
             case Load():
-                element = f"doccc::widen({node.buffer.name}[{context.index(node.address)}])"
-                return self._if(node.guard + self._guard, element, node.fill)
+                address, guard = context.index(node.address), node.guard + self._guard
+                if guard:  # nvcc shares no arithmetic between the branches of different guards
+                    address = self._name(context.index_type, address)
+                return self._if(guard, f"doccc::widen({node.buffer.name}[{address}])", node.fill)
             case Gather():
                 limit = context.index(node.limit)
                 position = f"doccc::checked({operands[0]}, {limit}, fault)"

@@ -12,7 +12,7 @@ from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import Load, Space
 from doccc.ir.index import Axis, axes_of, upper
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
-from doccc.passes.classify import as_attention, is_window, row_axes
+from doccc.passes.classify import as_attention, exponentiates, is_window, row_axes
 from doccc.schedule.legality import multiple, one_of, require, within
 from doccc.schedule.tiling import Span, element_axes, tile_count, tiled
 
@@ -23,7 +23,7 @@ _MOST_VALUES = 128  # of one thread
 _SHARERS = tuple(1 << n for n in range(11))  # how many threads can share a row
 _PRELOAD_REGISTERS = 64
 _SCATTERED_LOADS = 8  # that a thread has in flight
-_MOST_REQUESTS = 4000  # to one multiprocessor's cache, which serves about one a cycle
+_MOST_REQUESTS = 1400  # to one multiprocessor's cache: that many take as long as a second kernel
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Rows(CudaSchedule):
         dtypes = contiguous_types(region.nests, columns[-1])
         is_contiguous = bool(dtypes) and width >= WARP and not _reads_across(region.nests[0], columns[-1])
         if not is_contiguous and can_reduce_in_parts(region):
-            return cls._across_results(count, width, chip, is_quick(region))
+            return cls._across_results(region, count, width, chip)
         has_few_results = count < chip.multiprocessors * WARP and width >= 8 * WARP
         if not (row_axes(region) or is_contiguous or has_few_results):
             return None
@@ -67,14 +67,15 @@ class Rows(CudaSchedule):
         return cls(max(threads // per_row, 1), per_row, vector, vectors, quick=is_quick(region))
 
     @classmethod
-    def _across_results(cls, count: int, width: int, chip: Chip, quick: bool) -> Self | None:
+    def _across_results(cls, region: Region, count: int, width: int, chip: Chip) -> Self | None:
         """A row's threads then load from far apart. If few do, that beats a long loop or two kernels."""
         per_row = min(_power_of_two(-(-width // _SCATTERED_LOADS)), _MOST_THREADS)
         requests = -(-count // chip.multiprocessors) * width * min(per_row, WARP) // WARP
-        if per_row < 4 or requests > _MOST_REQUESTS:
+        is_slow_in_series = exponentiates(region.nests[0])
+        if per_row < 4 or requests > _MOST_REQUESTS * (3 if is_slow_in_series else 1):
             return None
         vectors = min(-(-width // per_row), _SCATTERED_LOADS)
-        return cls(max(4 * WARP // per_row, 1), per_row, 1, vectors, quick=quick)
+        return cls(max(4 * WARP // per_row, 1), per_row, 1, vectors, quick=is_quick(region))
 
     @classmethod
     def candidates(cls, region: Region, chip: Chip) -> list[Self]:
