@@ -155,6 +155,9 @@ def _cycles(problem: Problem, tiling: Tiling) -> float:
     sums = tiling.rows * width * arithmetic.left.value_type.size
     if sums * min(problem.passes, 3) > chip.l1:
         cycles += sums * row_tiles * strips * (problem.passes + chunks / 2) / CACHED
+    if right_tile <= chip.l1 / 2 and right_tile + left_tile + 2 * sums > chip.l1:
+        # A shallow product could keep its operands, its sums and its results in the first-level cache.
+        cycles += 2 * sums * row_tiles * strips / CACHED
     cycles += strips * (problem.rows * problem.row_cycles + row_tiles * STEP_CYCLES * problem.passes)
     if problem.stores_across:
         cycles += problem.columns * row_tiles * (40 + 8 * -(-tiling.rows // arithmetic.lanes))
