@@ -61,6 +61,10 @@ class Schedule(ABC, Generic[Chip]):
         """One spelling for all the legal records that give this one's kernels."""
         return self
 
+    def expected_time(self, region: Region, chip: Chip) -> float | None:
+        """In units that only compare this recipe's records. None if it has no model of the chip for that."""
+        return None
+
     def registers_needed(self, region: Region) -> int:
         """About how many registers each thread wants in order not to spill, where they can be limited."""
         return 0

@@ -17,6 +17,7 @@ from doccc.tuner.messages import Record
 _FIXED = "quick"  # this parameter trades accuracy for speed, which tuning must not
 _STEPS = (1 / 2, 2 / 3, 3 / 2, 2)
 _RIVALS_SHARE = 0.2
+_CLEARLY_SLOWER = 1.1
 
 
 def record_of(schedule: Schedule[Any]) -> Record:
@@ -84,6 +85,13 @@ class Space:
             return self.read(record)
         except Illegal:
             return None
+
+    def seems_slower(self, schedule: Schedule[Any]) -> bool:
+        """Whether the recipe's model puts it clearly behind the default, as one more wave of tiles does."""
+        if schedule.recipe != self.default.recipe:
+            return False
+        own, usual = (each.expected_time(self._region, self._arch.chip) for each in (schedule, self.default))
+        return bool(own and usual and own > _CLEARLY_SLOWER * usual)
 
     def _nearest(self, record: Record, candidates: Sequence[Schedule[Any]]) -> Schedule[Any] | None:
         ordered = sorted(candidates, key=lambda other: sum(_differences(record, other)))

@@ -12,10 +12,11 @@ from doccc.tuner.store import Best
 from doccc.tuner.subject import Subject
 
 NEAR_ENOUGH = 2.0
+_LASTING_GAIN = 1.05  # a smaller one does not survive a change of shape
 
 
 def transferred(subject: Subject, known: Sequence[Best], arch: Architecture[Any]) -> Result | None:
-    """A neighbour on which nothing beat the default passes that on: the region takes its own default."""
+    """The region takes its own default if nothing clearly beat the neighbour's, or what did is unsuited."""
     whole = [best for best in known if not best.sizes]
     if not whole or (arch.by_size and subject.signature.dims):  # its defaults may differ over the sizes
         return None
@@ -24,9 +25,9 @@ def transferred(subject: Subject, known: Sequence[Best], arch: Architecture[Any]
     if (distance := features.distance(nearest.features)) > NEAR_ENOUGH:
         return None
     record = None
-    if nearest.schedule:
+    if nearest.schedule and nearest.gain >= _LASTING_GAIN:
         space = Space(subject.region, arch, choose(subject.region, arch.recipes, arch.chip))
         if (schedule := space.adapted(nearest.schedule)) is None:
             return None
-        record = record_of(schedule)
+        record = None if space.seems_slower(schedule) else record_of(schedule)
     return Result("transferred", record, round(nearest.gain, 3), (), nearest.hash, round(distance, 3))

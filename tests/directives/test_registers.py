@@ -47,7 +47,7 @@ def test_ptxas_keeps_each_limited_region_under_its_limit_and_no_other(tmp_path):
 def test_a_limit_too_low_for_the_tensor_cores_gets_a_plain_recipe():
     ((variant,), *_) = planned(layers(), limited("first", cuda=24), target="cuda").variants
 
-    assert (variant.schedule.recipe, variant.schedule.max_registers) == ("rows", 24)
+    assert (variant.schedule.recipe, variant.schedule.max_registers) == ("elements", 24)
 
 
 def test_a_limited_kernel_hands_no_registers_over():

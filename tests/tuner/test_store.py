@@ -100,6 +100,17 @@ def test_a_region_takes_its_nearest_neighbours_schedule_made_legal(store):
     assert error_of(model(x), product(), x) < 1e-6
 
 
+@pytest.mark.parametrize(("rows", "is_taken"), [(120, True), (197, False)])
+def test_a_neighbours_tile_is_not_taken_where_it_would_need_a_second_wave(store, rows, is_taken):
+    chip, tile = {"target": "cuda", "arch": "sm_90a"}, {"groups": 1, "slabs": 1, "columns": 64, "resident": 1}
+    put_result(store, product(128, 768, 2304), **chip, **tile, split=1)
+    (answered,) = service.answer(request_of(product(rows, 768, 2304), **chip), store).chips
+    (result,) = answered.regions[0].results
+
+    assert result.source == "transferred"
+    assert tile.items() <= result.schedule.parameters.items() if is_taken else result.schedule is None
+
+
 def test_a_store_with_nothing_near_changes_no_byte(store, tmp_path):
     doccc.compile(product(), arch=ARCH, output=tmp_path / "before" / "m.so")
     put_result(store, product(4000, 48, 64), block_rows=2)

@@ -27,6 +27,8 @@ _LARGEST_WINDOW = 256
 _THREADS = 128
 _MOST_JAM = 16
 _MOST_OVERLAP = 1.13
+# From the best: a vector, a jam, and the fewest blocks for each multiprocessor at which they pay.
+_WINDOW_TILES = ((4, 8, 4), (4, 7, 4), (4, 4, 2.5), (2, 4, 2.5), (4, 2, 2.5), (2, 2, 0.5))
 _LINE = "line"
 _SHORTEST_PART = 32
 _MOST_PARTS = 64
@@ -57,12 +59,7 @@ class Elements(CudaSchedule):
         count, enough = upper(volume(axes)), chip.multiprocessors * _THREADS
         jam = 1
         if len(axes) > 1 and _unrolled_taps(anchor):
-            # Narrower vectors leave registers for more windows, which saves more loads.
-            vector = min(vector, 4)
-            most = 4 * enough if upper(volume(anchor.over)) <= SMALL_WINDOW else enough
-            least = {8: most, 7: most, 4: enough // 2, 2: enough // 2}
-            fits = (n for n in least if _jams_well(axes[-2], n) and count // vector // n >= least[n])
-            jam = next(fits, 1)
+            vector, jam = _window_tile(anchor, axes[-2], vector, count / enough)
         parts = 1
         if vector > 1 and can_reduce_in_parts(region):
             parts = max(min(upper(volume(anchor.over)) // _SHORTEST_PART, 4 * enough * vector // count), 1)
@@ -184,9 +181,19 @@ def _can_jam(axis: Axis, count: int) -> bool:
     return axis.extent % count == 0 or bounds(axis.extent)[0] >= count
 
 
-def _jams_well(axis: Axis, count: int) -> bool:
-    size = upper(axis.extent)
-    return _can_jam(axis, count) and round_up(size, count) <= _MOST_OVERLAP * size
+def _window_tile(window: Nest, along: Axis, widest: int, fill: float) -> tuple[int, int]:
+    """The vector and the jam. `fill` is the results for each thread, with one block on each multiprocessor.
+
+    Narrow vectors leave registers for more windows, which saves more loads. A large window has so many to
+    save that it is worth leaving the chip fewer blocks.
+    """
+    size, is_small = upper(along.extent), upper(volume(window.over)) <= SMALL_WINDOW
+    for vector, jam, blocks in _WINDOW_TILES:
+        lanes = min(vector, widest)
+        is_even = _can_jam(along, jam) and round_up(size, jam) <= (1 if jam % 2 else _MOST_OVERLAP) * size
+        if is_even and fill / lanes / jam >= (blocks if is_small else min(blocks, 1)):
+            return lanes, jam
+    return min(widest, 4), 1
 
 
 def _jammed(nests: Sequence[Nest], axes: Sequence[Axis], count: int) -> list[Nest]:

@@ -94,6 +94,11 @@ class WarpgroupTiles(CudaSchedule):
         legal = cls._legal(region, operands, problem, chip)
         return sorted(legal, key=lambda schedule: estimate(problem, schedule.shape, chip))
 
+    def expected_time(self, region: Region, chip: Chip) -> float:
+        operands = operands_of(region)
+        assert operands
+        return estimate(Problem.of(region, operands.contraction, operands.depth), self.shape, chip)
+
     @property
     def shape(self) -> Shape:
         return Shape(self.groups, self.rows, self.columns, self.stages, self.split, self.resident)

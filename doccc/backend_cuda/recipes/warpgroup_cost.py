@@ -28,7 +28,7 @@ _EPILOGUE_BYTE_RATE = 50
 _CLUSTER_RATE = 19
 _CLUSTER_LATENCY = 630
 _TILE_LATENCY = 660
-_LATE_START = 190  # of a kernel whose shared memory leaves no room to start beside the one before
+_LATE_START = 190  # of a kernel whose blocks find no room to start beside the one before
 _LATE_WEIGHTS = 100  # where the ring cannot take all of a tile's weights before that one ends
 _MULTIPROCESSORS_IN_CLUSTERS = 120
 
@@ -109,5 +109,6 @@ def estimate(problem: Problem, shape: Shape, chip: Chip) -> float:
 
     throughput = crowded * max(loop, epilogue) + 0.5 * min(loop, epilogue) + summing
     latency = rounds * (max(loop, steps * _COPY_LATENCY / shape.stages) + epilogue + summing + _TILE_LATENCY)
-    delays = _LATE_START * (shared_bytes > chip.shared_bytes_for(2)) + _LATE_WEIGHTS * (steps > shape.stages)
+    starts_late = shared_bytes > chip.shared_bytes_for(2) and 2 * blocks > chip.multiprocessors
+    delays = _LATE_START * starts_late + _LATE_WEIGHTS * (steps > shape.stages)
     return math.pow(throughput**4 + latency**4, 0.25) + delays
