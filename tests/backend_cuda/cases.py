@@ -73,6 +73,8 @@ CONTRACTIONS = {
     ),
     "patches that do not overlap": convolution((2, 32, 8, 12), 32, (4, 4), "strides=[4, 4]"),
     "grouped convolution": convolution((1, 48, 7, 7), 36, (3, 3), "group=3, pads=[1, 1, 1, 1]"),
+    "narrow groups": convolution((2, 64, 7, 5), 64, (3, 3), "group=16, pads=[1, 1, 1, 1]"),
+    "narrow groups that join into one": convolution((1, 24, 9, 5), 15, (3, 3), "group=3, strides=[2, 2]"),
     "groups of three chunks": convolution((1, 72, 6, 5), 30, (3, 3), "group=3, strides=[2, 1]"),
     "three channels": Case(
         "c = Conv<strides=[2, 2], pads=[3, 3, 3, 3]>(x, w, b) y = Relu(c)",

@@ -4,6 +4,7 @@ import pytest
 
 import doccc
 from doccc.backend_cuda.backend import CudaBackend
+from doccc.backend_cuda.recipes.operands import operands_of
 from doccc.frontend import import_model
 from doccc.ir.interpreter import run
 from doccc.ir.parser import parse
@@ -14,6 +15,7 @@ from doccc.passes.pipeline import optimize
 from doccc.schedule.packing import pack_constants
 from doccc.schedule.scheduler import schedule
 from tests.backend_cuda.cases import ATTENTION, CONTRACTIONS, OTHERS, STAGED, combined, errors_over
+from tests.directives.support import planned
 
 # Two or three layers, so well inside what whole models are allowed.
 TOLERANCES = {"fp32": 1e-5, "tf32": 2e-3, "fp16": 2e-3, "bf16": 1.5e-2}
@@ -44,6 +46,14 @@ def test_kernels_give_the_right_answer(cuda_device, family, arch, precision):
     library = doccc.compile(model, target="cuda", arch=arch, precision=precision)
 
     assert not errors_over(TOLERANCES[precision], library(*inputs), answers)
+
+
+def test_narrow_groups_reach_the_copy_engine_in_full_rows():
+    model, _, _ = combined({"narrow": CONTRACTIONS["narrow groups"]})
+    program = planned(model, target="cuda", precision="fp16", scheduled=False)
+    operands = operands_of(program.regions[-1])
+
+    assert (operands.depth.width, operands.contraction.batch[0].extent) == (32, 2)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "tf32"])

@@ -90,14 +90,14 @@ class WarpgroupTiles(CudaSchedule):
         operands = operands_of(region) if chip.is_hopper else None
         if operands is None:
             return []
-        problem = Problem.of(region, operands.contraction, operands.depth)
+        problem = Problem.of(operands)
         legal = cls._legal(region, operands, problem, chip)
         return sorted(legal, key=lambda schedule: estimate(problem, schedule.shape, chip))
 
     def expected_time(self, region: Region, chip: Chip) -> float:
         operands = operands_of(region)
         assert operands
-        return estimate(Problem.of(region, operands.contraction, operands.depth), self.shape, chip)
+        return estimate(Problem.of(operands), self.shape, chip)
 
     @property
     def shape(self) -> Shape:
@@ -105,7 +105,7 @@ class WarpgroupTiles(CudaSchedule):
 
     @classmethod
     def _legal(cls, region: Region, operands: Operands, problem: Problem, chip: Chip) -> Iterator[Self]:
-        vector, quick = epilogue_vector(region, operands.contraction), is_quick(region)
+        vector, quick = epilogue_vector(operands.region, operands.contraction), is_quick(region)
         width = round_up(problem.columns, COLUMN_UNIT)
         widths = [width] if row_axes(region) else range(COLUMN_UNIT, min(width, 256) + 1, COLUMN_UNIT)
         is_static = not isinstance(operands.depth.steps, Symbolic)
@@ -140,7 +140,7 @@ class WarpgroupTiles(CudaSchedule):
         super().check(region, chip)
         operands = operands_of(region)
         assert operands
-        problem, steps = Problem.of(region, operands.contraction, operands.depth), operands.depth.steps
+        problem, steps = Problem.of(operands), operands.depth.steps
         require((self.groups, self.slabs) in _SHAPES, f"groups and slabs must be one of {_SHAPES}")
         check_columns(region, operands.contraction, self.columns)
         within("resident", self.resident, 1, 4)
@@ -171,8 +171,8 @@ class WarpgroupTiles(CudaSchedule):
         depth, dtype = operands.depth, operands.dtype
         packing_vector = self.vector
         if self.split > 1:  # as without a split where it can be, so that both share one copy of the weights
-            packing_vector = max(epilogue_vector(region, operands.contraction), _CLUSTER_VECTOR)
-        tiling = Tiling(region, operands.contraction, self.rows, self.columns, packing_vector)
+            packing_vector = max(epilogue_vector(operands.region, operands.contraction), _CLUSTER_VECTOR)
+        tiling = Tiling(operands.region, operands.contraction, self.rows, self.columns, packing_vector)
         rank, step = Axis(RANK, self.split), Axis("step", depth.steps // self.split)
         number: Index = rank * step.extent + step if self.split > 1 else step
         i, j, k, spans = tiling.i, tiling.j, depth.axis, depth.spans(number)

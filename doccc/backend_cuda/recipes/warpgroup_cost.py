@@ -8,14 +8,12 @@ import math
 from dataclasses import dataclass
 
 from doccc.backend_cuda.chip import Chip
-from doccc.backend_cuda.recipes.contraction import Depth
+from doccc.backend_cuda.recipes.operands import Operands
 from doccc.backend_cuda.team import REGISTERS, WARP, WARPGROUP, cluster_slot_bytes, owners
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Apply, Space
 from doccc.ir.index import upper
-from doccc.ir.program import Region
 from doccc.ir.traversal import postorder
-from doccc.passes.classify import Contraction
 
 WORKING_REGISTERS = 48  # of each thread, besides its sums
 
@@ -47,7 +45,8 @@ class Problem:
     accesses: int
 
     @staticmethod
-    def of(region: Region, contraction: Contraction, depth: Depth) -> "Problem":
+    def of(operands: Operands) -> "Problem":
+        region, contraction, depth = operands.region, operands.contraction, operands.depth
         groups = (contraction.batch, contraction.rows, contraction.columns)
         batch, rows, columns = (upper(volume(axes)) for axes in groups)
         assert contraction.nest.multiply

@@ -1,0 +1,43 @@
+"""Joins the narrow groups of a grouped convolution into wider ones, whose weights are zero between them.
+
+A tile is at least 32 columns wide, and the copy engine takes as long over a short row as over a full one. So
+the products with those zeros cost nothing that a narrow group would not have wasted.
+"""
+
+from dataclasses import replace
+
+from doccc.backend_cuda.recipes.contraction import COLUMN_UNIT, has_weights, tiled_contraction
+from doccc.ir.addressing import stride
+from doccc.ir.expr import Load
+from doccc.ir.index import Axis, upper
+from doccc.ir.program import Region
+from doccc.ir.transform import guarded, restate
+from doccc.ir.traversal import substitute_axes
+from doccc.passes.classify import row_axes
+
+
+def with_joined_groups(region: Region) -> Region:
+    """The region itself, unless its anchor has weights for narrow groups."""
+    found = tiled_contraction(region)
+    if not (found and found.batch and has_weights(found)) or row_axes(region):
+        return region
+    group, column, channel = found.batch[-1], found.columns[-1], found.depth[-1]
+    most = COLUMN_UNIT // max(upper(column.extent), upper(channel.extent), 1)
+    count = next((n for n in range(most, 1, -1) if group.extent % n == 0), 1)
+    lie_together = isinstance(found.left, Load) and stride(found.left.address, group) == channel.extent
+    if count == 1 or len(found.columns) > 1 or not lie_together:
+        return region
+
+    wide_group = Axis(group.name, group.extent // count)
+    wide_column, wide_channel = (Axis(axis.name, axis.extent * count) for axis in (column, channel))
+    first = wide_group * count if wide_group.extent != 1 else 0
+    writing, reading = wide_column // column.extent, wide_channel // channel.extent
+    results = {group: first + writing, column: wide_column % column.extent}
+    within = {channel: wide_channel % channel.extent}
+    left = substitute_axes(found.left, {group: first + reading, **within})
+    right = guarded(substitute_axes(found.right, results | within), [writing - reading, reading - writing], 0)
+
+    renamed = {group: wide_group, column: wide_column}
+    order = [renamed.get(axis, axis) for axis in dict.fromkeys(a for n in region.nests for a in n.all_axes)]
+    anchor, *rest = (restate(nest, results, order) for nest in region.nests)
+    return Region((replace(anchor, value=left * right, over=(*anchor.over[:-1], wide_channel)), *rest))
