@@ -63,7 +63,7 @@ OTHERS = cases.OTHERS | {
         "r = Transpose<perm=[0, 2, 3, 1]>(c) y = LayerNormalization(r, b)",
     ),
     "pooling in runs, larger than the cache": convolution(
-        (1, 3, 67, 131), 32, (1, 1), then=f"y = MaxPool<kernel_shape=[3, 3], strides=[2, 2], {_SAME}>(c)"
+        (1, 3, 67, 131), 32, (1, 1), then=f"y = MaxPool<kernel_shape=[3, 4], strides=[2, 2], {_SAME}>(c)"
     ),
     "a transpose": Case("t = Transpose<perm=[0, 2, 1]>(x) y = Exp(t)", {"x": (2, 131, 75)}),
     "a sum with a transpose": Case("t = Transpose(x) y = Add(t, z)", {"x": (33, 70), "z": (70, 33)}),

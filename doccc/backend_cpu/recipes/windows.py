@@ -62,12 +62,16 @@ def with_taps_apart(nest: Nest, taps: int) -> Nest:
 
 
 def slides_along(nest: Nest, axis: Axis) -> bool:
-    """Whether neighbours along `axis` reduce some of the same elements, over a short last axis of taps."""
+    """Whether neighbours along `axis` share at least half of a short last axis of taps.
+
+    Those that share less are bound by memory, which is faster to read a window at a time.
+    """
     taps = nest.over[-1].extent if nest.over else None
     if not isinstance(taps, int) or taps > _MOST_TAPS:
         return False
     loads = (read for read in nest.reads if isinstance(read, Load))
-    return any(find_windows(read, [axis], nest.over[-1:])[1] for read in loads)
+    windows = (window for read in loads for window in find_windows(read, [axis], nest.over[-1:])[1])
+    return any(2 * window.stride <= taps for window in windows)
 
 
 def run_length(extent: int) -> int:
