@@ -1,6 +1,6 @@
 """Directives as checked data."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -9,8 +9,13 @@ from doccc.errors import InputError
 
 VERSION = 1
 
+# These shape the regions themselves, which all of a library's architectures and sizes share.
+SHARED_KEYS = ("fuse", "precision", "stream")
+
 Parameter = bool | int | tuple[int, ...]
 Ranges = Mapping[str, tuple[int, int]]
+Nodes = Sequence[Sequence[str]]
+"""The names of each region's source nodes, with the regions in the order that they run."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,11 @@ class Entry:
     def matches(self, name: str) -> bool:
         """A name with brackets in it may be given as it is."""
         return name == self.match or fnmatchcase(name, self.match)
+
+    def selects(self, nodes: Nodes) -> list[int]:
+        """The positions of its regions. One with no node is matched by "*" alone."""
+        positions = [n for n, names in enumerate(nodes) if any(map(self.matches, names or [""]))]
+        return positions if self.part is None else positions[self.part : self.part + 1]
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.origin}: {self.title}: {cause}")

@@ -4,16 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from doccc.directives.entries import Entry, Ranges
+from doccc.directives.entries import SHARED_KEYS, Entry, Nodes, Ranges
 from doccc.directives.reading import unknown_name
 from doccc.ir.index import Dim, bounds
 from doccc.ir.measures import TIMES, Measure, Sizes, index_of
 
-Nodes = Sequence[Sequence[str]]
-"""The names of each region's source nodes, with the regions in the order that they run."""
-
-# These shape the regions themselves, which all of a library's architectures and sizes share.
-SHARED_KEYS = ("fuse", "precision", "stream")
 _LIMITED_API = "cuda"
 
 
@@ -51,7 +46,7 @@ class Steering:
         selections: list[list[Entry]] = [[] for _ in nodes]
         for entry in self._in_force:
             if arch is None or entry.arch in (None, arch):
-                for position in selected(entry, nodes):
+                for position in entry.selects(nodes):
                     selections[position].append(entry)
         return selections
 
@@ -76,7 +71,7 @@ class Steering:
         for arch in dict.fromkeys(entry.arch for entry in self.entries):
             if arch and arch not in self.archs:
                 yield f"entries for arch {arch!r} are not used: the library is for {', '.join(self.archs)}"
-        for entry in (entry for entry in self._in_force if not selected(entry, nodes)):
+        for entry in (entry for entry in self._in_force if not entry.selects(nodes)):
             lacking = "no node that is in a region" if entry.part is None else f"no part {entry.part}"
             yield f"{entry.title} matches nothing: there is {lacking} for it. `doccc explain` lists the nodes"
 
@@ -100,9 +95,3 @@ class Steering:
 
 
 UNSTEERED = Steering()
-
-
-def selected(entry: Entry, nodes: Nodes) -> list[int]:
-    """The positions of the regions that an entry selects. One with no node is matched by "*" alone."""
-    positions = [n for n, names in enumerate(nodes) if any(map(entry.matches, names or [""]))]
-    return positions if entry.part is None else positions[entry.part : entry.part + 1]

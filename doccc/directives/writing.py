@@ -4,12 +4,11 @@ import glob
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from doccc.directives.entries import VERSION, Entry
-from doccc.directives.steering import SHARED_KEYS, selected
+from doccc.directives.entries import SHARED_KEYS, VERSION, Entry, Nodes
 
 _HEADING = "# Give this file to `doccc compile --schedule`, with the same model and options as before."
 _SELECTING_KEYS = ("match", "part", "arch", "dims")
@@ -36,13 +35,13 @@ def schedule_text(report: Mapping[str, Any]) -> str:
     return "\n".join(parts)
 
 
-def _selectors(nodes: Sequence[Sequence[str]]) -> Iterator[Entry]:
+def _selectors(nodes: Nodes) -> Iterator[Entry]:
     """For each region, an entry that selects it alone. A node may lie in several regions."""
     spread = Counter(name for names in nodes for name in names)
     for position, names in enumerate(nodes):
         name = min(filter(None, names), key=spread.__getitem__, default=None)
         entry = Entry(0, "", "*" if name is None else glob.escape(name))
-        positions = selected(entry, nodes)
+        positions = entry.selects(nodes)
         yield entry if positions == [position] else replace(entry, part=positions.index(position))
 
 

@@ -85,7 +85,7 @@ def assert_built_with_defaults(cli, url, cause, *words):
         (advises(rows=[1]), "rows must be an integer"),
         (advises("winograd"), "it needs a float32 convolution"),
         (advises("#include\n"), "illegal schedules for 1 regions"),
-        (advises(sizes=[[0, 1, 2]]), "a dimension that is not there"),
+        (advises(sizes=[[[0], 1, 2]]), "a dimension that is not there"),
     ],
 )
 def test_nonsense(cli, pretending, reply, cause):
