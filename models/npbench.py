@@ -19,7 +19,7 @@ from adi import adi
 
 ALPHA, BETA = 1.5, 1.2
 TOLERANCE = 1e-12
-PAUSE_SECONDS = 0.4  # Each engine's threads spin for a while after a call, and would slow the next.
+PAUSE_SECONDS = {"cpu": 0.4, "cuda": 0}  # A CPU engine's threads spin after a call, and would slow the next.
 
 Arrays = tuple[Any, ...]
 
@@ -135,11 +135,11 @@ def engines_for(kernel: Kernel, model: Any, inputs: list[Array], target: str) ->
     return [partial(finished, model), partial(finished, partial(kernel.function, torch))]
 
 
-def time_in_turn(engines: list[Callable[[], Any]], rounds: int) -> list[float]:
+def time_in_turn(engines: list[Callable[[], Any]], rounds: int, pause: float) -> list[float]:
     seconds: list[list[float]] = [[] for _ in engines]
     for _ in range(rounds):
         for engine, times in zip(engines, seconds, strict=True):
-            time.sleep(PAUSE_SECONDS)
+            time.sleep(pause)
             engine()  # Wakes threads.
             start = time.perf_counter()
             engine()
@@ -166,9 +166,8 @@ def main() -> int:
         inputs = kernel.draw_inputs()
         with kernel.compile(inputs, arguments.target) as model:
             error = worst_error(model(*inputs), kernel.function(np, *inputs))
-            ours, theirs = time_in_turn(
-                engines_for(kernel, model, inputs, arguments.target), arguments.rounds
-            )
+            engines = engines_for(kernel, model, inputs, arguments.target)
+            ours, theirs = time_in_turn(engines, arguments.rounds, PAUSE_SECONDS[arguments.target])
         ratios.append(theirs / ours)
         failures += error >= TOLERANCE
         verdict = f"{error:.1e}{', OVER THE TOLERANCE' * (error >= TOLERANCE)}"
