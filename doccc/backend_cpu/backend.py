@@ -50,7 +50,7 @@ class CpuBackend:
 
     @property
     def key(self) -> str:
-        chips = [(chip.name, chip.l1, chip.l2) for chip in self.chips]
+        chips = [(chip.name, chip.l1, chip.l2, chip.cores) for chip in self.chips]
         return f"{chips} {self.toolchain.cxx[1:]} {self.toolchain.cxx_version}"
 
     def holds_rows(self, anchor: Contraction | None, width: int) -> bool:

@@ -25,6 +25,7 @@ class Chip:
     registers: int
     l1: int = 32 * _KIB
     l2: int = 1024 * _KIB
+    cores: int = 8
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.value_type.size
@@ -67,7 +68,7 @@ def host_chip() -> Chip:
         raise InputError(f"cannot tell what CPU this is ({error.strerror}): give one of {_NAMES}") from error
     if chip is None:
         raise InputError(f"this CPU has neither AVX2 nor NEON: build for another, one of {_NAMES}")
-    return replace(chip, l1=_cache_bytes(0) or chip.l1, l2=_cache_bytes(2) or chip.l2)
+    return replace(chip, l1=_cache_bytes(0) or chip.l1, l2=_cache_bytes(2) or chip.l2, cores=_host_cores())
 
 
 def host_runs(chip: Chip) -> bool:
@@ -82,7 +83,11 @@ def host_name() -> str:
     """The processor's model, and how many cores this process has. The best schedule depends on both."""
     facts = _host_facts()
     model = " ".join(facts[key] for key in _MODEL_FACTS if key in facts) or platform.machine()
-    return f"{model}, {len(os.sched_getaffinity(0))} cores"
+    return f"{model}, {_host_cores()} cores"
+
+
+def _host_cores() -> int:
+    return len(os.sched_getaffinity(0))
 
 
 def _host_features() -> set[str]:

@@ -78,7 +78,7 @@ def tune(
 
 
 def _architecture(request: Request, name: str) -> Architecture[Any]:
-    """This machine's own has its real cache sizes, as a build with no --arch would."""
+    """This machine's own has its real caches and cores, as a build with no --arch would."""
     own = backend_for(Options(request.target)).architectures if device_here(request.target, name) else ()
     named = backend_for(Options(request.target, archs=(name,))).architectures
     return next(arch for arch in (*own, *named) if arch.name == named[0].name)

@@ -1,7 +1,8 @@
 """Chooses a contraction's tiles from a model of the multipliers, the caches and the threads."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.recipes.leaf import Arithmetic, RegisterBlock
@@ -18,7 +19,9 @@ DEMANDED = 12  # from there on demand
 MEMORY = 7  # prefetched from memory
 REMOTE = 6  # on demand from the cache of the core that wrote them
 STEP_CYCLES = 150
-MACHINES = ((2, 0.9), (16, 0.1))  # the cores that a default serves, and how much each number counts
+
+_OTHER_MACHINES = ((2, 0.1), (16, 0.1))  # the cores that a library may also meet, and how much each counts
+_MOST_CORES = 32  # tiles for more would be too small for the calls that take only some of them
 
 
 @dataclass(frozen=True)
@@ -79,9 +82,27 @@ def _is_across(nest: Nest, contraction: Contraction) -> bool:
     return not nest.buffer.is_private and any(stride(address, axis) == 1 for axis in contraction.rows)
 
 
-def balanced(steps: int, cycles: float) -> float:
-    """`cycles` of work in equal steps, plus the threads' idle time on a small and a large machine."""
-    return sum(share * cycles / steps * -(-steps // cores) * cores for cores, share in MACHINES)
+def balanced(steps: int, chip: Chip, cycles_on: Callable[[int], float]) -> float:
+    """The cycles of work in equal steps, plus the threads' idle time, on the chip's cores and on others.
+
+    Among many cores some are slow, as when a neighbour shares one, and the last step ends that much later.
+    """
+    total = 0.0
+    for cores, share in _machines(min(chip.cores, _MOST_CORES)).items():
+        rounds = -(-steps // cores) + max(0.5 - 1 / cores, 0)
+        total += share * cycles_on(cores) / steps * rounds * cores
+    return total
+
+
+@cache
+def _machines(cores: int) -> dict[int, float]:
+    others = {count: share for count, share in _OTHER_MACHINES if count != cores}
+    return {cores: 1 - sum(others.values()), **others}
+
+
+def _readers(cores: int, outer: int, inner: int) -> tuple[float, float]:
+    """How many threads read each outer tile of a grid, and each inner one. They take runs of its steps."""
+    return min(max(cores / outer, 1), inner), min(cores, outer)
 
 
 def tile_heights(rows: int, block_rows: int, most: int) -> list[int]:
@@ -118,7 +139,7 @@ def _tilings(problem: Problem) -> Iterator[Tiling]:
                     yield Tiling(block.rows, block.vectors, rows, panels, depth, rows_outer)
 
 
-def streaming(size: float, reads: int, uses: int, multiplying: float) -> float:
+def streaming(size: float, reads: float, uses: int, multiplying: float) -> float:
     """The cycles lost to a prefetched operand, which is fetched for `reads` of its `uses`.
 
     Only the multiplications of the use that fetches it can hide that.
@@ -143,14 +164,7 @@ def _cycles(problem: Problem, tiling: Tiling) -> float:
     if left_tile / chunks > room:
         left_reads = strips * tiling.panels
     right_reads = 1 if (right if tiling.rows_outer else right_tile) + left_tile <= room else row_tiles
-    # The threads share out the outer tiles, so each of them reads all of the other operand.
-    if tiling.rows_outer and row_tiles > 1:
-        right_reads = max(right_reads, 2)
-    cycles = (
-        multiplying + streaming(right, right_reads, row_tiles, multiplying) + left * left_reads / DEMANDED
-    )
-    if strips > 1 and (row_tiles == 1 or not tiling.rows_outer):
-        cycles += left / REMOTE
+    cycles = multiplying + left * left_reads / DEMANDED
 
     sums = tiling.rows * width * arithmetic.left.value_type.size
     if sums * min(problem.passes, 3) > chip.l1:
@@ -161,4 +175,14 @@ def _cycles(problem: Problem, tiling: Tiling) -> float:
     cycles += strips * (problem.rows * problem.row_cycles + row_tiles * STEP_CYCLES * problem.passes)
     if problem.stores_across:
         cycles += problem.columns * row_tiles * (40 + 8 * -(-tiling.rows // arithmetic.lanes))
-    return balanced(problem.batch * row_tiles * strips, problem.batch * cycles)
+
+    def cycles_on(cores: int) -> float:
+        sharing = -(-cores // problem.batch)
+        if tiling.rows_outer:
+            of_left, of_right = _readers(sharing, row_tiles, strips)
+        else:
+            of_right, of_left = _readers(sharing, strips, row_tiles)
+        fetching = streaming(right, max(right_reads, of_right), row_tiles, multiplying)
+        return problem.batch * (cycles + fetching + (of_left - 1) * left / REMOTE)
+
+    return balanced(problem.batch * row_tiles * strips, chip, cycles_on)

@@ -16,7 +16,6 @@ from doccc.backend_cpu.recipes.operands import has_gather, in_steps
 from doccc.backend_cpu.recipes.tile_model import (
     CACHED,
     DEMANDED,
-    MACHINES,
     STEP_CYCLES,
     Problem,
     balanced,
@@ -136,21 +135,19 @@ class Winograd(Schedule[Chip]):
         inputs = points * count * channels * arithmetic.left.size
         sums = points * self.patches * width * 4
         strips, own = panels // self.panels, inputs / groups + sums
-        reads = min(groups, 2) if filters + own <= room else groups
-        # Wherever one thread's steps end and another's begin, a group is transformed again.
-        transforms = sum(
-            share * min(strips, 1 + (cores - 1) / (problem.batch * groups)) for cores, share in MACHINES
-        )
-        moving = transforms * inputs / CACHED if own <= room else inputs * (transforms + panels) / DEMANDED
         loads = -(-channels // arithmetic.lanes) if convolution.has_channels_last else 2 * channels
-        vectors = count * points * (transforms * loads + panels * self.block_vectors)
-        rest = (
-            2 * vectors
-            + count * panels * STEP_CYCLES
-            + moving
-            + streaming(filters, reads, groups, multiplying)
-        )
-        return balanced(problem.batch * groups * strips, problem.batch * (multiplying + rest))
+
+        def cycles_on(cores: int) -> float:
+            # Wherever one thread's steps end and another's begin, a group is transformed again.
+            transforms = min(strips, 1 + (cores - 1) / (problem.batch * groups))
+            vectors = count * points * (transforms * loads + panels * self.block_vectors)
+            moving = transforms / CACHED if own <= room else (transforms + panels) / DEMANDED
+            reads = min(groups, cores) if filters + own <= room else groups
+            fetching = streaming(filters, reads, groups, multiplying)
+            rest = 2 * vectors + count * panels * STEP_CYCLES + inputs * moving + fetching
+            return problem.batch * (multiplying + rest)
+
+        return balanced(problem.batch * groups * strips, arithmetic.chip, cycles_on)
 
     @classmethod
     def candidates(cls, region: Region, chip: Chip) -> list[Self]:

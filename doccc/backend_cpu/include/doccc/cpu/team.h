@@ -59,7 +59,8 @@ class Team {
 
  private:
   static constexpr int kDismissed = -1;
-  static constexpr double kSpinSeconds = 300e-6;  // before a thread with a core of its own sleeps
+  static constexpr double kSpinSeconds = 300e-6;  // before a thread with a core of its own gives it up
+  static constexpr double kYieldSeconds = 5e-3;   // before it sleeps, if the job is still running
 
   // The steps from `next` up to `end` are still to be taken. Both change in one atomic operation.
   struct alignas(8) Run {
@@ -182,11 +183,15 @@ class Team {
     if (__atomic_load_n(&sleepers_, __ATOMIC_SEQ_CST)) wake_all(&news_);
   }
 
+  // Waking a sleeper takes about as long as a small launch, so within a job a thread only offers its core.
   void await_news(int seen) {
-    const double until = __atomic_load_n(&is_crowded_, __ATOMIC_RELAXED) ? 0 : now() + kSpinSeconds;
-    while (news() == seen) {
-      if (now() < until) {
+    const bool has_core = !__atomic_load_n(&is_crowded_, __ATOMIC_RELAXED);
+    for (const double start = now(); news() == seen;) {
+      const double waited = now() - start;
+      if (has_core && waited < kSpinSeconds) {
         for (int i = 0; i < 8 && news() == seen; ++i) relax();
+      } else if (has_core && waited < kYieldSeconds && __atomic_load_n(&is_running_, __ATOMIC_RELAXED)) {
+        sched_yield();
       } else {
         __atomic_add_fetch(&sleepers_, 1, __ATOMIC_SEQ_CST);
         sleep_on(&news_, seen);
