@@ -1,5 +1,7 @@
 """ATen's operators against eager PyTorch. Each case is one export that returns many results."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn import functional as nn
@@ -219,3 +221,20 @@ def test_linspace_converts_its_bounds_first(dtype):
         return [torch.linspace(a, b, steps, dtype=dtype) for a, b in bounds for steps in (0, 1, 2, 7)]
 
     assert_matches_eager(forward, torch.tensor(-3.7), torch.tensor(10.6))
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.parametrize("is_decomposed", [False, True])
+def test_embedding_bags_may_be_ragged_empty_and_padded(mode, is_decomposed):
+    def forward(table, indices, offsets, weights):
+        bag, matrix = partial(nn.embedding_bag, weight=table, mode=mode), indices.view(4, 10)
+        return (
+            *(bag(matrix), bag(matrix, padding_idx=-1), bag(indices, offsets=torch.arange(0, 40, 7))),
+            *(bag(indices, offsets=offsets[:-1], padding_idx=2), bag(indices[:3], offsets=offsets[:1])),
+            bag(indices.int(), offsets=offsets.int(), include_last_offset=True),
+            nn.embedding_bag(indices, table, offsets, mode="sum", per_sample_weights=weights),
+            table.lerp(table, 0.5) if is_decomposed else table,
+        )
+
+    offsets = torch.tensor([0, 1, 1, 2, 30, 40])
+    assert_matches_eager(forward, normal(6, 3), torch.arange(40) * 2 % 7 % 6, offsets, normal(40))

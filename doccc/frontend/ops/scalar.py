@@ -174,3 +174,10 @@ def gelu(x: Expr, approximate: str) -> Expr:
         # (1 + tanh(u)) / 2 as a logistic function, in which nothing cancels for negative x.
         return x / (1 + exp((x + x * x * x * 0.044715) * -math.sqrt(8 / math.pi)))
     return x * 0.5 * (1 + apply(Op.ERF, x * math.sqrt(0.5)))
+
+
+def hypot(a: Expr, b: Expr) -> Expr:
+    a, b = absolute(a), absolute(b)
+    long = larger(a, b)
+    ratio = where(equal(a, b), 1, smaller(a, b) / long)
+    return where(either(is_inf(a), is_inf(b)), math.inf, long * sqrt(1 + ratio * ratio))

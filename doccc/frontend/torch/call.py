@@ -27,11 +27,11 @@ DTYPES: dict[Any, DType] = {
 _TORCH_DTYPES = {dtype: theirs for theirs, dtype in DTYPES.items()}
 
 
-def translates(operators: str) -> Callable[[_T], _T]:
+def translates(operators: str, table: dict[str, Translation] = TRANSLATIONS) -> Callable[[_T], _T]:
     """Registers a translation for each `name.overload`; a bare name stands for the default overload."""
 
     def register(translation: _T) -> _T:
-        TRANSLATIONS.update(dict.fromkeys(operators.split(), translation))
+        table.update(dict.fromkeys(operators.split(), translation))
         return translation
 
     return register
@@ -77,9 +77,9 @@ class Call:
 
     @property
     def dtype(self) -> DType:
-        """The type of the first result. It settles type promotion and any `dtype` argument."""
+        """The type of the first result, or of its parts. It settles promotion and any `dtype` argument."""
         first = self.result[0] if isinstance(self.result, tuple | list) else self.result
-        return element_type(first.dtype)
+        return element_type(first.dtype.to_real())
 
     def tensor(self, value: Tensor | Scalar, dtype: DType | None = None) -> Tensor:
         """`value` in the result's type, or in `dtype`."""

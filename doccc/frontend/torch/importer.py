@@ -14,7 +14,8 @@ from doccc.frontend.graph import Graph
 from doccc.frontend.sizes import require, same_shape, text
 from doccc.frontend.ties import with_tied_sizes
 from doccc.frontend.torch import exporting, inference, operators
-from doccc.frontend.torch.call import TRANSLATIONS, Call, array_of, element_type
+from doccc.frontend.torch.call import TRANSLATIONS, Call, element_type
+from doccc.frontend.torch.complex_numbers import COMPLEX_TRANSLATIONS, Complex, constant, is_complex
 from doccc.frontend.torch.control import HIGHER_ORDER, as_tensor
 from doccc.frontend.torch.guards import check_guards
 from doccc.frontend.torch.shapes import Symbols
@@ -25,6 +26,7 @@ from doccc.options import ImportOptions
 _IGNORED_ARGUMENTS = {"device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory", "implicit"}
 _ASSERTIONS = ("_assert_", "sym_constrain_range")
 _SCOPES = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}  # the position of the body
+_NO_COMPLEX_PORTS = "is complex; pass it in the form that torch.view_as_real gives"
 
 
 def import_exported(program: Any, options: ImportOptions) -> Program:
@@ -42,16 +44,18 @@ def import_exported(program: Any, options: ImportOptions) -> Program:
     def argument(graph: Graph, node: Any) -> Any:
         example = node.meta["val"]
         if node in names:
+            require(not example.is_complex(), f"input {names[node]!r} {_NO_COMPLEX_PORTS}")
             return graph.input(names[node], symbols.shape(example.shape), element_type(example.dtype))
         if specs[node].kind == InputKind.USER_INPUT:
             return graph.tied(symbols.size(example)) if isinstance(example, torch.SymInt) else example
-        return graph.constant(array_of(weights[specs[node].target])) if node.users else None
+        return constant(graph, weights[specs[node].target]) if node.users else None
 
     def build(graph: Graph) -> Program:
         arguments = {node: argument(graph, node) for node in specs}
         check_guards(graph, guards, {node.name: arguments[node] for node in given})
         results = _Importer(graph).run(program.graph_module, list(arguments.values()))
         symbols.check_ranges(graph.tied)
+        require(not any(isinstance(result, Complex) for result in results), f"an output {_NO_COMPLEX_PORTS}")
         outputs = {
             n: as_tensor(graph, r)
             for n, r in zip(_output_names(program), results, strict=True)
@@ -76,7 +80,7 @@ def _translatable(program: Any) -> Any:
     missing: dict[str, list[str]] = defaultdict(list)
     for node in _calls(program.graph_module):
         if not _is_translated(node):
-            missing[_name(node.target)].append(node.name)
+            missing[_name(node.target) + " of complex numbers" * is_complex(node)].append(node.name)
     if missing:
         raise diagnostics.unsupported(missing, operators.REFUSED)
     for spec in program.graph_signature.output_specs:
@@ -131,8 +135,10 @@ def _is_translated(node: Any) -> bool:
     name = _name(node.target)
     if name == "wrap_with_autocast":
         return not node.args[2]
-    is_known = name in TRANSLATIONS or name in _SCOPES or name in HIGHER_ORDER
-    return is_known or node.target is operator.getitem or _is_size(node)
+    is_known = (
+        name in COMPLEX_TRANSLATIONS if is_complex(node) else name in TRANSLATIONS or name in HIGHER_ORDER
+    )
+    return is_known or name in _SCOPES or node.target is operator.getitem or _is_size(node)
 
 
 def _is_mutation(node: Any) -> bool:
@@ -199,7 +205,8 @@ class _Importer:
             elif formal.name not in _IGNORED_ARGUMENTS and value != formal.default_value:
                 named[formal.name] = value
         call = Call(self.graph, name.partition(".")[0], node)
-        return self._checked(TRANSLATIONS[name](call, *positional, **named), expected)
+        translation = (COMPLEX_TRANSLATIONS if is_complex(node) else TRANSLATIONS)[name]
+        return self._checked(translation(call, *positional, **named), expected)
 
     def _checked(self, result: Any, expected: Any) -> Any:
         """The result in the type that PyTorch inferred. Its shape must be PyTorch's too."""
@@ -211,7 +218,7 @@ class _Importer:
             result.shape, expected.shape
         ):
             raise InputError(f"it gives the shape {text(result.shape)}, not PyTorch's {list(expected.shape)}")
-        return result.to(element_type(expected.dtype))
+        return result.to(element_type(expected.dtype.to_real()))
 
 
 def _live(graph: Any) -> set[Any]:

@@ -3,13 +3,14 @@
 An operator with no translation here is first decomposed by PyTorch into Core ATen operators.
 """
 
-from doccc.frontend.torch.operators import arithmetic, indices, layers, recurrent, selection, tensors
+from doccc.frontend.torch.operators import arithmetic, bags, indices, layers, recurrent, selection, tensors
 from doccc.frontend.torch.operators.numbers import size_arithmetic
 
 __all__ = [
     "MAY_RETURN_OPERAND",
     "REFUSED",
     "arithmetic",
+    "bags",
     "indices",
     "layers",
     "recurrent",

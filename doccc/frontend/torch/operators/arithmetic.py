@@ -36,15 +36,6 @@ def _softplus(x: Expr, beta: Expr, threshold: Expr) -> Expr:
     return where(scalar.less(threshold, x * beta), x, scalar.softplus(x * beta) / beta)
 
 
-def _hypot(a: Expr, b: Expr) -> Expr:
-    a, b = scalar.absolute(a), scalar.absolute(b)
-    long = scalar.larger(a, b)
-    ratio = where(scalar.equal(a, b), 1, scalar.smaller(a, b) / long)
-    return where(
-        scalar.either(scalar.is_inf(a), scalar.is_inf(b)), math.inf, long * scalar.sqrt(1 + ratio * ratio)
-    )
-
-
 def _ignoring_nan(op: Op) -> Callable[[Expr, Expr], Expr]:
     return lambda a, b: where(scalar.is_nan(a), b, where(scalar.is_nan(b), a, apply(op, a, b)))
 
@@ -75,7 +66,8 @@ _POINTWISE: dict[str, Callable[..., Expr]] = {
     "fmax": _ignoring_nan(Op.MAX),
     "fmin": _ignoring_nan(Op.MIN),
     "pow.Tensor_Tensor pow.Scalar": scalar.power,
-    "hypot": _hypot,
+    "hypot": scalar.hypot,
+    "_neg_view": partial(apply, Op.NEG),
     "square": lambda x: x * x,
     "log2": lambda x: scalar.log(x) / math.log(2),
     "log10": lambda x: scalar.log(x) / math.log(10),
