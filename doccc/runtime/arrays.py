@@ -2,6 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, get_args
@@ -36,7 +37,8 @@ class Framework(ABC):
     def dense_copy(self, array: Any) -> Any: ...
 
     @abstractmethod
-    def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Any: ...
+    def allocate(self, shape: tuple[int, ...], dtype: str, device: int) -> tuple[Any, int]:
+        """A new array, and its address."""
 
 
 class GpuFramework(Framework):
@@ -64,8 +66,9 @@ class NumPy(Framework):
     def dense_copy(self, array: Any) -> Any:
         return np.array(array, order="C")
 
-    def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Any:
-        return np.empty(shape, self.dtypes[dtype])
+    def allocate(self, shape: tuple[int, ...], dtype: str, device: int) -> tuple[Any, int]:
+        array = np.empty(shape, self.dtypes[dtype])
+        return array, array.ctypes.data
 
 
 class Torch(GpuFramework):
@@ -80,17 +83,22 @@ class Torch(GpuFramework):
     def address(self, array: Any) -> int | None:
         if array.is_nested:
             raise RuntimeError("it is a nested tensor")
-        # A tensor with the "neg" bit set holds the negations of its values.
-        if array.layout is not self._torch.strided or not array.is_contiguous() or array.is_neg():
+        if array.layout is not self._torch.strided:
             return None
         address: int = array.data_ptr()
-        return None if address % array.itemsize else address
+        is_dense, itemsize = array.is_contiguous(), array.itemsize
+        span = array.numel() if is_dense else _span(array.shape, array.stride())
+        if span and (array.storage_offset() + span) * itemsize > array.untyped_storage().nbytes():
+            raise RuntimeError("its storage has been freed or shrunk")
+        # A tensor with the "neg" bit set holds the negations of its values.
+        return address if is_dense and not (address % itemsize or array.is_neg()) else None
 
     def dense_copy(self, array: Any) -> Any:
         return array.detach().to_dense().clone(memory_format=self._torch.contiguous_format)
 
-    def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Any:
-        return self._torch.empty(shape, dtype=self.dtypes[dtype], device=self._torch_device(device))
+    def allocate(self, shape: tuple[int, ...], dtype: str, device: int) -> tuple[Any, int]:
+        array = self._torch.empty(size=shape, dtype=self.dtypes[dtype], device=self._torch_device(device))
+        return array, array.data_ptr()
 
     def upload(self, data: np.ndarray[Any, Any], device: int) -> Any:
         return self._torch.from_numpy(data).to(self._torch_device(device))
@@ -105,6 +113,11 @@ class Torch(GpuFramework):
         wrapped = cuda.ExternalStream(stream, device) if stream else cuda.default_stream(device)
         scope: AbstractContextManager[object] = cuda.stream(wrapped)
         return scope
+
+
+def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie from a tensor's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 class CuPy(GpuFramework):
@@ -122,9 +135,10 @@ class CuPy(GpuFramework):
         with array.device:
             return array.copy(order="C")
 
-    def empty(self, shape: tuple[int, ...], dtype: str, device: int) -> Any:
+    def allocate(self, shape: tuple[int, ...], dtype: str, device: int) -> tuple[Any, int]:
         with self._cupy.cuda.Device(device):
-            return self._cupy.empty(shape, self.dtypes[dtype])
+            array = self._cupy.empty(shape, self.dtypes[dtype])
+        return array, array.data.ptr
 
     def upload(self, data: np.ndarray[Any, Any], device: int) -> Any:
         with self._cupy.cuda.Device(device):

@@ -145,8 +145,9 @@ class Session:
     ) -> tuple[list[Any], list[int]]:
         arrays, addresses = [], []
         for tensor, shape in zip(self._outputs, shapes, strict=True):
-            arrays.append(array := framework.empty(shape, tensor.dtype, device))
-            addresses.append(_fresh_address(framework, array))
+            array, address = framework.allocate(shape, tensor.dtype, device)
+            arrays.append(array)
+            addresses.append(address)
         return arrays, addresses
 
     def _output_addresses(self, out: Sequence[Any], shapes: list[Shape], device: int) -> list[int]:

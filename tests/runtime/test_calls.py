@@ -144,6 +144,14 @@ def test_a_tensor_with_no_plain_memory_is_named(model):
         torch.vmap(lambda item: model(item, INDEX))(x[None])
 
 
+@pytest.mark.parametrize("size", [0, 56])
+def test_a_view_of_a_storage_that_has_shrunk_is_named(model, size):
+    for view in (torch.zeros(5, 3)[1:], torch.zeros(3, 5).T[1:]):
+        view.untyped_storage().resize_(size)
+        with pytest.raises(doccc.InputError, match=r"input 'x' .* freed or shrunk"):
+            model(view, INDEX)
+
+
 @pytest.mark.parametrize(
     ("scaled", "message"),
     [
