@@ -31,8 +31,13 @@ PASSED, REFUSED, EXACT, WRONG = "passed", "refused", "exact", "wrong"
 ONNX_RELEASE = tuple(map(int, onnx.__version__.split(".")[:2]))
 _CASES_IN_A_LIBRARY = 48
 
-# Until 1.24 corrected it, this case's indices counted in the inferred shape and not in the output's.
-_MISTAKEN = {"test_maxunpool_export_with_output_shape"} if ONNX_RELEASE < (1, 24) else set()
+# The first counted its indices in the inferred shape. The others aligned corners to a fractional size.
+_CORRECTED_IN_1_24 = {
+    "test_maxunpool_export_with_output_shape",
+    "test_resize_downsample_scales_cubic_align_corners",
+    "test_resize_downsample_scales_linear_align_corners",
+}
+_MISTAKEN = _CORRECTED_IN_1_24 if ONNX_RELEASE < (1, 24) else set()
 
 
 @dataclass(frozen=True)
