@@ -1,6 +1,7 @@
 """The whole pipeline, from a model to a shared library."""
 
 import os
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from doccc.options import Options, Progress
 from doccc.passes.pipeline import optimize
 from doccc.report.dump import Dump
 from doccc.report.regions import describe_build
-from doccc.schedule.packing import pack_constants
+from doccc.schedule.packing import pack_constants, set_aside
 from doccc.schedule.scheduler import schedule
 from doccc.tuner.consult import consult, store_state
 
@@ -54,8 +55,10 @@ def _build(
     plans = [
         dump.plan("schedule", schedule(program, a, steering, tuner.advice)) for a in backend.architectures
     ]
-    plans = [dump.plan("pack", pack_constants(plan)) for plan in plans]
     with scratch_folder() as folder:
+        plans = [*(set_aside(pack_constants(plan), folder) for plan in plans[:-1]), pack_constants(plans[-1])]
+        plans = [dump.plan("pack", plan) for plan in plans]
+        program = replace(program, constants={})  # frees those that were packed into others
         build = partial(backend.toolchain.build, folder=folder, cache=store, jobs=jobs, progress=progress)
         objects = backend.build(plans, lambda units: export.record(units, build(dump.sources(units))))
         recorded = Options(options.target, options.precision, backend.archs, options.importing)

@@ -14,9 +14,9 @@ from doccc.frontend import limits, symbolic
 from doccc.frontend.scopes import Scopes, assemble
 from doccc.frontend.sizes import Shape, broadcast, is_empty, require, text
 from doccc.ir import expr, folding, interpreter
-from doccc.ir.addressing import dims_in
+from doccc.ir.addressing import dims_in, ravel
 from doccc.ir.control import dims_set_by
-from doccc.ir.expr import Buffer, Const, Expr, Space
+from doccc.ir.expr import Buffer, Const, Expr, Load, Space
 from doccc.ir.index import Axis, Dim, Index, upper
 from doccc.ir.operations import Op, identity
 from doccc.ir.program import Nest, Port, Program, Remark, Signature, Source
@@ -223,6 +223,15 @@ class Graph:
         if tensor.buffer.name not in self._elements:
             return None
         return symbolic.as_indices(self._elements[tensor.buffer.name])
+
+    def before_reshaping(self, tensor: Tensor) -> Tensor:
+        """The tensor that this one is a reshaping of, or else this one."""
+        nest = self._nests.get(tensor.buffer.name)
+        if nest is None or nest.over or not isinstance(source := nest.value, Load) or source.guard:
+            return tensor
+        is_whole = (source.buffer.size, source.buffer.dtype) == (nest.buffer.size, nest.buffer.dtype)
+        is_in_order = source.address == ravel(nest.axes, tensor.shape)
+        return Tensor(self, source.buffer) if is_whole and is_in_order else tensor
 
     def inputs_behind(self, tensor: Tensor) -> list[str]:
         """The model's inputs on whose values the tensor depends."""

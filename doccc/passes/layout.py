@@ -61,12 +61,16 @@ def axis_order(region: Region) -> list[Axis]:
     widest = max(map(len, map(axes_of, dense)), default=0)
     wider = sum(len(axes_of(read.address)) > widest for read in loads)
     addresses = [*(r.address for r in loads[:wider]), *dense, *(r.address for r in loads[wider:]), *stores]
+    along_rows = {axis for row in dense for axis in axes_of(row) if mean_stride(row, axis) == 1}
+    along_rows -= axes_of(*addresses[:wider])
 
     def strides(axis: Axis) -> list[float]:
         # An axis that an address does not use goes outside those that it does.
         return [-mean_stride(a, axis) if axis in axes_of(a) else -float("inf") for a in addresses]
 
-    return sorted(axes, key=lambda axis: (axis in innermost, axis in inner, strides(axis)))
+    return sorted(
+        axes, key=lambda axis: (axis in innermost, axis in inner, axis in along_rows, strides(axis))
+    )
 
 
 def _depth_dimensions(program: Program) -> Mapping[str, set[int]]:

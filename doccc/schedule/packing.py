@@ -1,8 +1,11 @@
 """Packs the constants as the recipes declare."""
 
 import hashlib
+import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import accumulate
+from pathlib import Path
 
 import numpy as np
 
@@ -13,12 +16,30 @@ from doccc.ir.transform import replace_buffers_in
 from doccc.ir.types import Array
 from doccc.schedule.scheduler import Plan
 
+_MOST_HELD_BYTES = 1 << 26
+
 
 def pack_constants(plan: Plan) -> Plan:
     """Runs the nests that write constants. Each constant is then named by its bytes, so equal ones merge."""
     packed: dict[str, Array] = {}
     regions = [_with_packed(region, plan.program.constants, packed) for region in plan.program.regions]
     return replace(plan, program=replace(plan.program, regions=tuple(regions), constants=packed))
+
+
+def set_aside(plan: Plan, folder: Path) -> Plan:
+    """Moves large constants to a file, so that they take no memory while another plan is packed."""
+    constants = plan.program.constants
+    if sum(data.nbytes for data in constants.values()) <= _MOST_HELD_BYTES:
+        return plan
+    with tempfile.TemporaryFile(dir=folder) as file:
+        ends = list(accumulate(file.write(data.view(np.uint8).data) for data in constants.values()))
+        file.flush()
+        stored = np.memmap(file, np.uint8, "r")
+    mapped = {
+        name: stored[end - data.nbytes : end].view(data.dtype)
+        for (name, data), end in zip(constants.items(), ends, strict=True)
+    }
+    return replace(plan, program=replace(plan.program, constants=mapped))
 
 
 def _with_packed(region: Region, given: Mapping[str, Array], packed: dict[str, Array]) -> Region:

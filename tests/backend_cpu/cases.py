@@ -81,6 +81,17 @@ OTHERS = cases.OTHERS | {
     "integers among floats": Case(
         "q = Div(n, d) f = Cast<to=1>(q) y = Mul(f, x)", {"x": (45,), "n": np.arange(-20, 25)}, {"d": [3]}
     ),
+    "bytes among floats": Case(
+        """w = Mul(x, scale) b = Cast<to=3>(w) u = Cast<to=2>(b) s = Add(u, n) f = Cast<to=1>(s)
+        p = Pad(n, pads, fill) g = Cast<to=1>(p) y = Add(f, g)""",
+        {"x": (3, 37), "n": np.arange(200, 237, dtype=np.uint8)},
+        {"scale": np.float32(16), "pads": [2, -2], "fill": np.uint8(7)},
+    ),
+    "roundings and waves": Case(
+        """a = Floor(n) b = Ceil(n) c = Round(n) s = Sin(x) k = Cos(x) e = Exp(x) p = Pow(e, x)
+        y = Sum(a, b, c, s, k, p)""",
+        {"x": (37,), "n": np.arange(-18, 19, dtype=np.float32) / 4},
+    ),
     "products of doubles": Case(
         """p = Cast<to=11>(a) q = Cast<to=11>(b) m = Gemm<transB=1>(p, q) t = Transpose(m)
         s = Softmax(t) y = Cast<to=1>(s)""",
@@ -102,6 +113,8 @@ SAMPLE = {
         "several chunks of keys, the first all masked",
         "depthwise with GELU",
         "a transpose",
+        "bytes among floats",
+        "roundings and waves",
         "a choice by a mask",
         "products of doubles",
     )

@@ -25,18 +25,28 @@ _EDGES = [
     -103,
     -105,
     65520,
+    2.5,
+    -3.5,
     1 + 2**-8,
 ]
 X = np.float32([*_EDGES, *np.linspace(-9, 9, 20001), *np.linspace(-110, 95, 20001), *np.logspace(-9, 0, 99)])
+Y = np.float32(
+    np.random.default_rng(1).choice([*_EDGES, *range(-30, 30), *np.linspace(-40, 40, 999)], X.size)
+)
 ROWS = np.float32(np.random.default_rng(0).standard_normal((37, 37)))
 ROWS[np.diag_indices(36)] = np.nan  # in every lane, and in the tail
 
 _TEXT = f"""<ir_version: 10, opset_import: ["": 20]>
-    functions (float[{X.size}] x, float[37, 37] rows) => (
+    functions (float[{X.size}] x, float[{X.size}] y, float[37, 37] rows) => (
         float[?] expm1, float[?] log, float[?] log1p,
         float[?] exp, float[?] erf, float[?] tanh, float[?] relu, float[?] larger, float[?] smaller,
-        float16[?] half, bfloat16[?] brain, float[?] along, float[?] down
-    ) <int64[1] first = {{0}}, int64[1] last = {{1}}> {{
+        float16[?] half, bfloat16[?] brain, float[?] along, float[?] down,
+        float[?] sin, float[?] cos, float[?] far, float[?] fraction, float[?] power,
+        float[?] rint, float[?] floor, float[?] ceil, int8[?] signed, uint8[?] unsigned
+    ) <int64[1] first = {{0}}, int64[1] last = {{1}}, float scale = {{16384}}, float rate = {{0.3}}> {{
+        sin = Sin(x) cos = Cos(x) wide = Mul(x, scale) far = Sin(wide)
+        fraction = Pow(x, rate) power = Pow(x, y)
+        rint = Round(x) floor = Floor(x) ceil = Ceil(x) signed = Cast<to=3>(x) unsigned = Cast<to=2>(wide)
         exp = Exp(x) erf = Erf(x) tanh = Tanh(x) relu = Relu(x)
         expm1 = Elu(x) log = Log(x) log1p = Softplus(x)
         root = Sqrt(x) larger = Max(x, root) smaller = Min(root, x)
@@ -48,7 +58,9 @@ _TEXT = f"""<ir_version: 10, opset_import: ["": 20]>
 @pytest.fixture(scope="module", params=["x86-64-v4+bf16", "x86-64-v3"])
 def results(request):
     require_chip(request.param)
-    return doccc.compile(onnx.parser.parse_model(_TEXT), arch=request.param).run({"x": X, "rows": ROWS})
+    return doccc.compile(onnx.parser.parse_model(_TEXT), arch=request.param).run(
+        {"x": X, "y": Y, "rows": ROWS}
+    )
 
 
 @pytest.mark.parametrize(
@@ -65,6 +77,11 @@ def test_approximations_are_within_a_few_roundings(results, name, exact):
     [
         ("expm1", lambda x: np.where(x > 0, x, np.expm1(x))),
         ("log", np.log),
+        ("sin", np.sin),
+        ("cos", np.cos),
+        ("far", lambda x: np.sin(np.float64(np.float32(x * 16384)))),
+        ("fraction", lambda x: x ** np.float64(np.float32(0.3))),
+        ("power", lambda x: x ** np.float64(Y)),
         ("log1p", lambda x: np.logaddexp(0, x)),
     ],
 )
@@ -78,6 +95,17 @@ def test_logarithms_and_their_kin_keep_small_results_accurate(results, name, exa
 def test_saturating_functions_reach_one_exactly(results, name):
     far = np.abs(X) > 9
     np.testing.assert_array_equal(results[name][far], np.sign(X[far]))
+
+
+@pytest.mark.parametrize("name", ["rint", "floor", "ceil"])
+def test_roundings_are_exact(results, name):
+    np.testing.assert_array_equal(results[name], getattr(np, name)(X))
+
+
+def test_bytes_wrap_around(results):
+    for name, scale in (("signed", 1), ("unsigned", 16384)):
+        whole = np.where(np.abs(X) < 1e9, X, 0).astype(float) * scale
+        np.testing.assert_array_equal(results[name], whole.astype(np.int64).astype(results[name].dtype))
 
 
 def test_extremes_propagate_nan_from_either_side(results):

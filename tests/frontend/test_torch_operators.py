@@ -238,3 +238,13 @@ def test_embedding_bags_may_be_ragged_empty_and_padded(mode, is_decomposed):
 
     offsets = torch.tensor([0, 1, 1, 2, 30, 40])
     assert_matches_eager(forward, normal(6, 3), torch.arange(40) * 2 % 7 % 6, offsets, normal(40))
+
+
+@pytest.mark.parametrize("shape", [(2, 12, 23, 29), (1, 6, 9001), (1, 12, 131, 127)])
+def test_groups_that_are_narrow_or_long_are_normalized_by_channel(shape):
+    def forward(x, w, b):
+        as_exported = nn.instance_norm(x.reshape(len(x), 3, -1)).reshape(x.shape)
+        statistics = torch.native_group_norm(x, w, b, len(x), len(w), x[0, 0].numel(), 3, 1e-5)
+        return nn.group_norm(x, 3, w, b), nn.group_norm(x, 1), as_exported, statistics
+
+    assert_matches_eager(forward, normal(*shape) + 1, normal(shape[1]), normal(shape[1]).flip(0))

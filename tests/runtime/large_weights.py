@@ -110,8 +110,6 @@ def holds(name, gigabytes, target, folder):
     size = sum(weight.nbytes for weight in weights)
     command = [sys.executable, "-m", "doccc", "compile", source, "--target", target, "-o", library]
     can_run = target == "cpu" or list_gpus()
-    if not can_run:
-        command += ["--arch", "sm_90a"]  # the default would be two, each with its own copy of the weights
     ratio = peak_bytes_of(command, folder / "cache") / size
     print(f"{name}: {size / 1e9:.2f} GB of weights, and the compiler peaks at {ratio:.2f} times that")
     if not can_run:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from doccc.backend_cpu.chip import Chip
+from doccc.backend_cpu.emit.vectors import BYTES
 from doccc.backend_cpu.lanes import conditions_at, is_rectangle, lane_stride, limits_of
 from doccc.backend_cpu.recipes.windows import run_length, slides_along
 from doccc.ir.addressing import Guard, ravel
@@ -81,13 +82,18 @@ def groups_of(nests: Iterable[Nest], chip: Chip) -> list[Group]:
 
 def _group_for(nest: Nest, chip: Chip) -> Group:
     """Vectors lie along the nest's last axis or its last reduced one, whichever suits its accesses."""
-    dtype = nest.value.dtype
+    dtype = DType.F32 if _rounds_to_bytes(nest) else nest.value.dtype
     options = [axes for axes in dict.fromkeys((nest.axes, nest.all_axes)) if axes and dtype.is_float]
     costs = {axes: _cost(nest, axes, chip.lanes(dtype)) for axes in options if _has_plain_end(nest, axes)}
     axes = min(costs, key=costs.__getitem__, default=nest.axes)
     if axes not in costs or costs[axes] >= _cost(nest, nest.axes, 1):
         return Group(nest.axes, _guard_over(nest, nest.axes), None)
     return Group(axes, _guard_over(nest, axes), dtype)
+
+
+def _rounds_to_bytes(nest: Nest) -> bool:
+    is_map = nest.value.dtype in BYTES and not nest.combiner
+    return is_map and isinstance(nest.value, Apply) and nest.value.operands[-1].dtype is DType.F32
 
 
 def _guard_over(nest: Nest, axes: Sequence[Axis]) -> Guard:

@@ -17,19 +17,21 @@ from doccc.ir.traversal import dependence
 from doccc.ir.types import DType
 
 _ARITHMETIC = {Op.NEG, Op.ABS, Op.SQRT, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MAX, Op.MIN, Op.EQ, Op.LT, Op.LE}
-_FUNCTIONS = {Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.ERF, Op.TANH}
+_ROUNDINGS = {Op.RINT, Op.FLOOR, Op.CEIL, Op.TRUNC}
+_FUNCTIONS = {Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.ERF, Op.TANH, Op.SIN, Op.COS, Op.POW}
 _OPERATIONS = {  # by the type of the last operand
     DType.BOOL: {Op.NOT, Op.AND, Op.OR, Op.XOR, Op.EQ, Op.WHERE},
     DType.F64: _ARITHMETIC | {Op.WHERE},
-    DType.F32: _ARITHMETIC | _FUNCTIONS | {Op.WHERE, Op.ROUND_F16, Op.ROUND_BF16},
+    DType.F32: _ARITHMETIC | _ROUNDINGS | _FUNCTIONS | {Op.WHERE, Op.ROUND_F16, Op.ROUND_BF16},
 }
+BYTES = (DType.I8, DType.U8)
 
 
 @dataclass(frozen=True)
 class Vectors:
     """The body of a loop that steps along `axis` by `lanes`. It has an `end` if that can be mid-vector.
 
-    Values of type `dtype` are vectors, and truth values are masks.
+    Values of type `dtype` are vectors, and truth values are masks. Vectors of float32 also hold bytes.
     """
 
     axis: Axis
@@ -45,7 +47,7 @@ class Vectors:
             return names.get(node) or self.splat(scalar(scope, node), node.dtype)
 
         for node, axes in depends.items():
-            if self.axis not in axes or node.dtype not in (self.dtype, DType.BOOL):
+            if self.axis not in axes or not self._holds(node.dtype):
                 continue
             home = scope.home(axes)
             if (self, node) not in home.known:
@@ -59,7 +61,8 @@ class Vectors:
         return name_of(root)
 
     def splat(self, text: str, dtype: DType) -> str:
-        return f"simd::splat_mask<{self._c_type}>({text})" if dtype is DType.BOOL else f"simd::splat({text})"
+        function = f"splat_mask<{self._c_type}>" if dtype is DType.BOOL else f"splat<{self._c_type}>"
+        return f"simd::{function}({text})"
 
     def only_active(self, scope: Scope, value: str, otherwise: Const) -> str:
         """`value`, with another in the lanes past the loop's end."""
@@ -85,13 +88,22 @@ class Vectors:
     def _stride(self, index: Index) -> Index | None:
         return lane_stride(index, self.axis, self.lanes)
 
+    def _holds(self, dtype: DType) -> bool:
+        return dtype in (self.dtype, DType.BOOL) or (self.dtype is DType.F32 and dtype in BYTES)
+
     def _is_native(self, node: Expr) -> bool:
-        if not isinstance(node, Apply) or any(x.dtype not in (self.dtype, DType.BOOL) for x in node.operands):
+        if not isinstance(node, Apply) or not all(self._holds(x.dtype) for x in node.operands):
             return False
-        return node.op in _OPERATIONS[node.operands[-1].dtype]
+        if node.op is Op.CAST:
+            return DType.BOOL not in (node.dtype, node.operands[0].dtype)
+        return node.op in _OPERATIONS.get(node.operands[-1].dtype, ())
 
     def _call(self, node: Apply, operands: list[str]) -> str:
         name, last = node.op.value, node.operands[-1]
+        if node.op is Op.CAST:
+            return (
+                f"simd::wrapped<{C_TYPES[node.dtype]}>({operands[0]})" if node.dtype in BYTES else operands[0]
+            )
         if node.op in (Op.MAX, Op.MIN) and isinstance(last, Const) and not math.isnan(last.value):
             name = "at_least" if node.op is Op.MAX else "at_most"
         return f"simd::{name}({', '.join(operands)})"

@@ -9,11 +9,12 @@ from doccc.backend_cpu.recipes.cutting import block_counts, block_sizes, block_s
 from doccc.backend_cpu.recipes.transposes import with_transposes
 from doccc.backend_cpu.recipes.windows import run_length, slides_along
 from doccc.ir.addressing import guard_of, ravel, stride, volume
-from doccc.ir.expr import Load, Space, const
+from doccc.ir.expr import Gather, Load, Space, const
 from doccc.ir.index import Axis, axes_of, upper
 from doccc.ir.operations import identity
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.transform import reindex
+from doccc.ir.traversal import axes_in
 from doccc.passes.classify import row_axes
 from doccc.schedule.legality import require, within
 from doccc.schedule.recipe import Schedule
@@ -25,6 +26,7 @@ _SIZE_SLACK = 64  # lets a block be whole vectors
 _LONGEST_STRIP = 1024
 _TRANSPOSED_WIDTH = 64
 _STRIP = 9  # points of a reduction that one chain of instructions does
+_GATHER_COST = 8  # of an element that is gathered alone, where one that is loaded alone costs 2
 
 
 @dataclass(frozen=True)
@@ -133,7 +135,7 @@ def _unit_strides(region: Region, axis: Axis) -> int:
     """How many elements in memory would be accessed in vectors along `axis`. Stores count for more."""
     count = 0
     for nest in region.nests:
-        count += 2 * _vector_loads([nest], axis)
+        count += 2 * _vector_loads([nest], axis) + _GATHER_COST * _gathered_rows(nest, axis)
         if not nest.buffer.is_private and stride(ravel(nest.indices, nest.buffer.shape), axis) == 1:
             count += 3 * upper(volume(nest.axes))
     return count * min(upper(axis.extent), 16)
@@ -144,6 +146,13 @@ def _vector_loads(nests: Iterable[Nest], axis: Axis) -> int:
     loads = (read for nest in nests for read in nest.reads if isinstance(read, Load))
     chosen = (read for read in loads if not read.buffer.is_private and stride(read.address, axis) == 1)
     return sum(upper(volume(axes_of(read.address))) for read in chosen)
+
+
+def _gathered_rows(nest: Nest, axis: Axis) -> int:
+    """How many elements are gathered in rows that lie along `axis`."""
+    gathers = (read for read in nest.reads if isinstance(read, Gather) and axis not in axes_in(read.position))
+    count = sum(stride(ravel(read.indices, read.buffer.shape), axis) == 1 for read in gathers)
+    return count * upper(volume(nest.all_axes))
 
 
 def _wants_strips(nest: Nest, last: Axis) -> bool:

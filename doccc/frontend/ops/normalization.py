@@ -1,15 +1,19 @@
 """Normalizations. Their statistics are at least float32, and the variance is taken about the mean."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from doccc.frontend.graph import Point, Tensor, pointwise
 from doccc.frontend.ops import reductions, scalar, views
-from doccc.frontend.sizes import replaced
+from doccc.frontend.sizes import fixed, replaced, require, text
 from doccc.ir.addressing import within
 from doccc.ir.expr import Expr
-from doccc.ir.index import Index, product
+from doccc.ir.index import Index, product, upper
 from doccc.ir.operations import Op
+
+_LONGEST_ROW = 1 << 14
+_NARROWEST_VECTOR = 8
+_FEWEST_PIXELS = 512  # that repay the kernels which only add up a group's channels
 
 
 class Normalized(NamedTuple):
@@ -49,12 +53,61 @@ def group_norm(
     x: Tensor, groups: Index, weight: Tensor | None, bias: Tensor | None, epsilon: float
 ) -> Normalized:
     """`weight` and `bias` have one element for each channel."""
+    shape = x.shape
+    require(shape[1] % groups == 0, f"{text(shape[1])} channels do not form {text(groups)} groups")
+    x, weight, bias = _with_original_channels(x, weight, bias)
     batch, channels, *image = x.shape
-    grouped = views.reshape(x.widened(), (batch, groups, channels // groups, *image))
-    values, *statistics = layer_norm(grouped, range(2, grouped.rank), None, None, epsilon)
+    if _suits_channels(channels // groups, upper(product(image))):
+        values, *statistics = _normalized_by_channel(x.widened(), groups, epsilon)
+    else:
+        grouped = views.reshape(x.widened(), (batch, groups, channels // groups, *image))
+        values, *statistics = layer_norm(grouped, range(2, grouped.rank), None, None, epsilon)
     weight, bias = (p and views.along(p, 1, x.rank) for p in (weight, bias))
     result = _affine(views.reshape(values, x.shape), weight, bias).to(x.dtype)
-    return Normalized(result, *(views.reshape(s, (batch, groups)) for s in statistics))
+    return Normalized(views.reshape(result, shape), *(views.reshape(s, (batch, groups)) for s in statistics))
+
+
+def _with_original_channels(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Exporters reshape an image so that each group is one channel. This undoes that."""
+    graph, original = x.graph, x.graph.before_reshaping(x)
+    if original.rank < 3 or original.shape[0] != x.shape[0] or original.shape[1] % x.shape[1] != 0:
+        return x, weight, bias
+    width = original.shape[1] // x.shape[1]
+    known = {p: values for p in (weight, bias) if p and (values := graph.known(p)) is not None}
+    if width == 1 or not isinstance(width, int) or any(p and p not in known for p in (weight, bias)):
+        return x, weight, bias
+    weight, bias = (p and graph.constant(known[p].repeat(width)) for p in (weight, bias))
+    return original, weight, bias
+
+
+def _suits_channels(width: Index, pixels: int) -> bool:
+    """Whether a group's channels are too few for a vector, or its elements too many for one kernel."""
+    if not isinstance(width, int) or pixels < _FEWEST_PIXELS:
+        return False
+    return 1 < width < _NARROWEST_VECTOR or width * pixels > _LONGEST_ROW
+
+
+def _normalized_by_channel(x: Tensor, groups: Index, epsilon: float) -> Normalized:
+    """Each channel gets a copy of its group's statistics, so that no pass over the image sees the groups."""
+    width = x.shape[1] // groups
+    count = scalar.number(width * product(x.shape[2:]), x.dtype)
+
+    def mean_of(value: Callable[[Point], Expr]) -> Tensor:
+        sums = x.graph.reduce(Op.ADD, x.shape[:2], x.shape[2:], lambda i, r: value(i + r), x.dtype)
+        totals = x.graph.reduce(
+            Op.ADD, sums.shape, [width], lambda i, r: sums[i[0], i[1] // width * width + r[0]], x.dtype
+        )
+        return pointwise(lambda total: total / count, totals)
+
+    def centred(i: Point) -> Expr:
+        return x[i] - mean[i[:2]]
+
+    mean = mean_of(x.__getitem__)
+    inverse = pointwise(scalar.rsqrt, mean_of(lambda i: centred(i) * centred(i)) + epsilon)
+    values = x.graph.map(x.shape, lambda i: centred(i) * inverse[i[:2]], x.dtype)
+    return Normalized(values, *(views.strided(s, 1, 0, groups, fixed(width)) for s in (mean, inverse)))
 
 
 def batch_norm(

@@ -28,10 +28,15 @@ def _linear_taps(place: Expr) -> list[_Tap]:
     return [_Tap(low, 1 - (place - low)), _Tap(low + 1, place - low)]
 
 
+def _pixels(x: Tensor) -> Tensor:
+    """The flat images with their channels last, so that one position gathers a whole row."""
+    return views.swap(views.flatten(x, 2), 1, 2)
+
+
 def _terms(
     pixels: Tensor, row: Point, image: Sequence[Index], taps: Sequence[list[_Tap]], start: Expr | None = None
 ) -> list[Expr]:
-    """Each combination of taps, weighted, from the flat image at `pixels[row]`. Outside it lie zeros."""
+    """Each combination of taps, weighted, for the batch item and channel in `row`. Outside it lie zeros."""
     terms = []
     for corner in itertools.product(*taps):
         position: Expr = start or const(0, DType.I64)
@@ -43,14 +48,16 @@ def _terms(
             position = position * index_value(size) + cast(where(fits, tap.pixel, 0), DType.I64)
             inside = scalar.both(inside, fits)
         weight = cast(reduce(Expr.__mul__, (tap.weight for tap in corner)), pixels.dtype.value_type)
-        terms.append(where(inside, weight * pixels.gather((*row, 0), len(row), position), 0))
+        terms.append(
+            where(inside, weight * pixels.gather((*row[:-1], 0, row[-1]), len(row) - 1, position), 0)
+        )
     return terms
 
 
 def grid_sample(x: Tensor, grid: Tensor, mode: str, padding: str, corners: bool) -> Tensor:
     """`mode` is linear, nearest or cubic; `padding` is zeros, border or reflection."""
     require(x.dtype.is_float, "sampling integers is not supported")
-    image, pixels = x.shape[2:], views.flatten(x, 2)
+    image, pixels = x.shape[2:], _pixels(x)
     require(
         grid.shape[-1] == len(image) == grid.rank - 2, f"the grid {text(grid.shape)} does not fit the image"
     )
@@ -85,7 +92,7 @@ def roi_align(
     x: Tensor, boxes: Tensor, owners: Tensor, size: Sequence[int], samples: int, combiner: Op, centred: bool
 ) -> Tensor:
     """Pools `samples` by `samples` points in each bin of each box (x1, y1, x2, y2), which is in pixels."""
-    image, pixels = x.shape[2:], views.flatten(views.swap(x, 0, 1), 1)
+    image, pixels = x.shape[2:], views.flatten(_pixels(x), 0, 1)
 
     def taps(box: Index, axis: int, cell: Index, sample: Index) -> list[_Tap]:
         start, stop = (boxes[box, corner + 1 - axis] - 0.5 * centred for corner in (0, 2))
@@ -116,7 +123,7 @@ def deform_conv(
     offset_groups: int,
 ) -> Tensor:
     """A convolution in which `offsets` move each tap of each window, and `mask` weights it."""
-    (filters, depth, *kernel), image, pixels = weight.shape, x.shape[2:], views.flatten(x, 2)
+    (filters, depth, *kernel), image, pixels = weight.shape, x.shape[2:], _pixels(x)
     counts, rank = offsets.shape[2:], len(image)
     for channels, count in ((x.shape[1], offset_groups), (filters, groups)):
         require(count > 0 and channels % count == 0, f"{text(channels)} channels do not form {count} groups")

@@ -19,14 +19,19 @@ _SHORTEST_REDUCTION = 1 << 16  # Below this, a second kernel costs more than it 
 _SHORTEST_PART = 1 << 12
 _WANTED_PARTS = 512  # over all results: a few for each multiprocessor of a large GPU
 
+_FEWEST_CHANNELS = 8
+_LONGEST_ROW = 1 << 14  # that may still be fused with what reads its result
+_SHORTEST_IMAGE_PART = 1 << 8
+_MOST_IMAGE_PARTS = 1 << 16  # over all channels
+
 
 def split_long_reduction(graph: Graph, nest: Nest) -> None:
     results, length = max(upper(volume(nest.axes)), 1), volume(nest.over)
     if not nest.combiner or not isinstance(length, int) or as_contraction(nest):
         return
-    if results > _MOST_RESULTS or length < _SHORTEST_REDUCTION:
+    wanted = _wanted_parts(results, length, is_image=len(nest.over) > 1)
+    if wanted < 2:
         return
-    wanted = min(_WANTED_PARTS // results, length // _SHORTEST_PART)
     # Outer axes are shared out whole, and the next one is cut, so that each part stays contiguous.
     position = max(n for n in range(len(nest.over)) if upper(volume(nest.over[:n])) <= wanted)
     whole, (axis, *rest) = nest.over[:position], nest.over[position:]
@@ -46,6 +51,15 @@ def split_long_reduction(graph: Graph, nest: Nest) -> None:
     over = axes_for(extents(parts), "r")
     graph.update(replace(nest, value=partial[nest.axes + over], over=over))
     graph.remark(nest, f"split a long reduction into {volume(parts)} parts")
+
+
+def _wanted_parts(results: int, length: int, is_image: bool) -> int:
+    """An image's channels may lie side by side in memory. Neighbouring results then share one worker."""
+    if is_image and results >= _FEWEST_CHANNELS and length > _LONGEST_ROW:
+        return min(_WANTED_PARTS, length // _SHORTEST_IMAGE_PART, _MOST_IMAGE_PARTS // results)
+    if results > _MOST_RESULTS or length < _SHORTEST_REDUCTION:
+        return 1
+    return min(_WANTED_PARTS // results, length // _SHORTEST_PART)
 
 
 def _part_count(size: int, wanted: int) -> int:

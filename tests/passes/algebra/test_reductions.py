@@ -19,8 +19,9 @@ def reduction(rows, shape, function="sum", dtype="f32", value="x[i, j, k]"):
         reduction(2, "3, 30011", value="exp(x[i, j, k])"),
         reduction(1, "1, 65537", "largest", value="neg(exp(x[i, j, k]))"),
         reduction(2, "257, 257", dtype="i32"),
+        reduction(65, "130, 129", value="abs(x[i, j, k])"),
     ],
-    ids=["even", "odd", "largest", "integers"],
+    ids=["even", "odd", "largest", "integers", "channels"],
 )
 def test_a_long_reduction_gets_partial_results(rewritten, text):
     partial, final = rewritten(text).after.nests
@@ -28,7 +29,7 @@ def test_a_long_reduction_gets_partial_results(rewritten, text):
     assert volume(final.over) >= 8
 
 
-@pytest.mark.parametrize(("rows", "shape"), [(2, "64, 64"), (65, "256, 256")])
+@pytest.mark.parametrize(("rows", "shape"), [(2, "64, 64"), (65, "64, 256")])
 def test_a_short_reduction_or_one_with_many_results_stays_whole(rewritten, rows, shape):
     assert rewritten(reduction(rows, shape, dtype="i8")).is_unchanged
 

@@ -102,6 +102,28 @@ DOCCC_INLINE V at_most(V x, V limit) {
 
 #endif
 
+#if defined(__AVX512F__)
+#define DOCCC_ROUND(x86_mode, arm_name) asm("vrndscaleps $" #x86_mode ", %1, %0" : "=v"(x) : "v"(x))
+#elif defined(__x86_64__)
+#define DOCCC_ROUND(x86_mode, arm_name) asm("vroundps $" #x86_mode ", %1, %0" : "=x"(x) : "x"(x))
+#else
+#define DOCCC_ROUND(x86_mode, arm_name) asm(#arm_name " %0.4s, %1.4s" : "=w"(x) : "w"(x))
+#endif
+
+#define DOCCC_ROUNDING(name, x86_mode, arm_name) \
+  DOCCC_INLINE Floats name(Floats x) {           \
+    DOCCC_ROUND(x86_mode, arm_name);             \
+    return x;                                    \
+  }
+
+DOCCC_ROUNDING(rint, 8, frintn)
+DOCCC_ROUNDING(floor, 9, frintm)
+DOCCC_ROUNDING(ceil, 10, frintp)
+DOCCC_ROUNDING(trunc, 11, frintz)
+
+#undef DOCCC_ROUNDING
+#undef DOCCC_ROUND
+
 template <class V>
 DOCCC_INLINE V maximum(V a, V b) {
   return b != b ? b : at_least(a, b);
@@ -159,14 +181,21 @@ DOCCC_INLINE Floats expm1(Floats x) {
   return abs(x) < 0.5f ? x * near : exp(x) - 1.0f;
 }
 
-DOCCC_INLINE Floats log(Floats x) {
-  // x = m 2^n, where m lies between the roots of a half and of two. Denormals are scaled up first.
+struct Binary {
+  Floats m, n;
+};
+
+// x = m 2^n, where m lies between the roots of a half and of two. Denormals are scaled up first.
+DOCCC_INLINE Binary binary_form(Floats x) {
   const auto is_tiny = x < 0x1p-126f;
   const Words bits = bit_cast<Words>(is_tiny ? x * 0x1p23f : x);
   const Mask<float> exponent = bit_cast<Mask<float>>(bits - bit_cast<uint32_t>(0.70710677f)) >> 23;
   const Floats m = bit_cast<Floats>(bits - (bit_cast<Words>(exponent) << 23));
-  const Floats n = __builtin_convertvector(is_tiny ? exponent - 23 : exponent, Floats);
+  return {m, __builtin_convertvector(is_tiny ? exponent - 23 : exponent, Floats)};
+}
 
+DOCCC_INLINE Floats log(Floats x) {
+  const auto [m, n] = binary_form(x);
   const Floats s = (m - 1.0f) / (m + 1.0f);  // log m = 2 atanh s
   const Floats result = n * 0.6931472f + s * polynomial(s * s, 2.0f, 2.0f / 3, 2.0f / 5, 2.0f / 7, 2.0f / 9);
   return x > 0.0f ? (x < INFINITY ? result : x) : x == 0.0f ? splat(-INFINITY) : splat(NAN);
@@ -175,6 +204,55 @@ DOCCC_INLINE Floats log(Floats x) {
 DOCCC_INLINE Floats log1p(Floats x) {
   const Floats sum = 1.0f + x, rough = log(sum);
   return abs(rough) < INFINITY ? rough + (x - (sum - 1.0f)) / sum : rough;  // puts back what the sum lost
+}
+
+using Doubles = Vector<double, kLanes<Floats>>;
+
+DOCCC_INLINE Doubles widened(Floats x) { return __builtin_convertvector(x, Doubles); }
+DOCCC_INLINE Floats narrowed(Doubles x) { return __builtin_convertvector(x, Floats); }
+
+// `fast`, with `exact(lane)` in the lanes that are not usual.
+template <class Exact>
+DOCCC_INLINE Floats mended(Floats fast, Mask<float> is_usual, Exact exact) {
+  if (__builtin_expect(!reduce(is_usual, [](auto a, auto b) { return a & b; }), false)) {
+    for (int lane = 0; lane < kLanes<Floats>; ++lane) fast[lane] = is_usual[lane] ? fast[lane] : exact(lane);
+  }
+  return fast;
+}
+
+// exp(y log x). The product is in double precision, since its absolute error is the result's relative one.
+DOCCC_INLINE Floats pow(Floats x, Floats y) {
+  const auto [m, n] = binary_form(x);
+  const Doubles s = widened(m - 1.0f) / (widened(m) + 1.0);
+  const Floats square = narrowed(s * s);
+  const Floats tail = polynomial(square, 2.0f / 5, 2.0f / 7, 2.0f / 9, 2.0f / 11, 2.0f / 13);
+  const Floats rest = square * square * tail;
+  const Doubles product = widened(y) * (widened(n) * M_LN2 + s * (2.0 + 2.0 / 3 * s * s + widened(rest)));
+  const Floats high = narrowed(product), low = narrowed(product - widened(high));
+  const auto is_zero = (bit_cast<Mask<float>>(x) == 0) & (y > 0.0f);
+  const auto is_usual = (x > 0.0f) & (x < INFINITY) & (abs(high) < 87.0f);
+  const Floats fast = is_zero ? Floats{} : exp(high) * (1.0f + low);
+  return mended(fast, is_usual | is_zero, [&](int lane) { return ::powf(x[lane], y[lane]); });
+}
+
+// sin(x + pi / 2 * quarters), for an x of under a million.
+DOCCC_INLINE Floats turned_sine(Floats x, int quarters) {
+  // x = n pi / 2 + rest. The first part of pi / 2 is short enough for an exact product.
+  const Floats shifted = x * float(M_2_PI) + 0x1.8p23f;
+  const Doubles n = widened(shifted - 0x1.8p23f);
+  const Floats rest = narrowed(widened(x) - n * 0x1.921fb544p0 - n * 0x1.0b4611a626331p-34), s = rest * rest;
+  const Floats sine = rest * polynomial(s, 1.0f, -1.0f / 6, 1.0f / 120, -1.0f / 5040, 1.0f / 362880);
+  const Floats cosine = polynomial(s, 1.0f, -0.5f, 1.0f / 24, -1.0f / 720, 1.0f / 40320, -1.0f / 3628800);
+  const Words quarter = bit_cast<Words>(shifted) + quarters;
+  return bit_cast<Floats>(bit_cast<Words>(quarter % 2 != 0 ? cosine : sine) ^ (quarter / 2 << 31));
+}
+
+DOCCC_INLINE Floats sin(Floats x) {
+  return mended(turned_sine(x, 0), abs(x) < 1e6f, [&](int lane) { return ::sinf(x[lane]); });
+}
+
+DOCCC_INLINE Floats cos(Floats x) {
+  return mended(turned_sine(x, 1), abs(x) < 1e6f, [&](int lane) { return ::cosf(x[lane]); });
 }
 
 // `value` where `x` is within the limit, and exactly 1 or -1 beyond it.

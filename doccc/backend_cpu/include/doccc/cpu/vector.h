@@ -172,6 +172,47 @@ DOCCC_INLINE void store(double* to, Vector<double> value, Lanes lanes) {
   write(to, value, lanes);
 }
 
+// Bytes are held as floats. T is int8_t or uint8_t.
+
+template <class T>
+using Bytes = Vector<T, kLanes<Floats>>;
+
+template <class T>
+DOCCC_INLINE Floats from_bytes(Bytes<T> x) {
+  return __builtin_convertvector(__builtin_convertvector(x, Vector<int32_t>), Floats);
+}
+
+template <class T>
+DOCCC_INLINE Bytes<T> to_bytes(Floats x) {
+  return __builtin_convertvector(__builtin_convertvector(x, Vector<int32_t>), Bytes<T>);
+}
+
+// As doccc::cast. A float too large for 32 bits is a multiple of 256.
+template <class T>
+DOCCC_INLINE Floats wrapped(Floats x) {
+  return from_bytes<T>(to_bytes<T>(x > -0x1p31f && x < 0x1p31f ? x : Floats{}));
+}
+
+template <class Lanes>
+DOCCC_INLINE Floats load(const int8_t* from, Lanes lanes) {
+  return from_bytes<int8_t>(read<Bytes<int8_t>>(from, lanes));
+}
+
+template <class Lanes>
+DOCCC_INLINE Floats load(const uint8_t* from, Lanes lanes) {
+  return from_bytes<uint8_t>(read<Bytes<uint8_t>>(from, lanes));
+}
+
+template <class Lanes>
+DOCCC_INLINE void store(int8_t* to, Floats value, Lanes lanes) {
+  write(to, to_bytes<int8_t>(value), lanes);
+}
+
+template <class Lanes>
+DOCCC_INLINE void store(uint8_t* to, Floats value, Lanes lanes) {
+  write(to, to_bytes<uint8_t>(value), lanes);
+}
+
 // Combines the lanes, always in the same order.
 template <class V, class Combine>
 DOCCC_INLINE auto reduce(V value, Combine combine) {
