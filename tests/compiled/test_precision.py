@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.frontend.support import draw, onnx_runtime
+import doccc
+from tests.frontend.support import draw, onnx_runtime, parse
 from tests.merged import run_merged
 from tests.passes.models import model_of
 
@@ -66,3 +67,13 @@ def test_large_values_survive_fp16(target, name):
     for number, outputs in enumerate(run_merged(runs, target=target, precision="fp16")):
         for result, wanted in zip(outputs, onnx_runtime(*runs[number]), strict=True):
             assert np.linalg.norm(result - wanted) < 1e-2 * np.linalg.norm(wanted), number
+
+
+def test_a_product_of_bytes_is_exact_beyond_what_float32_holds(target):
+    model = parse("(uint8[9,3001] a, uint8[3001,20] b, uint8 zero) => (y) { y = MatMulInteger(a, b, zero) }")
+    a, b = (np.random.default_rng(0).integers(200, 256, shape, np.uint8) for shape in ((9, 3001), (3001, 20)))
+    with doccc.compile(model, target=target, precision="fp16") as library:
+        np.testing.assert_array_equal(
+            library(a, b, np.uint8(3)), (np.int32(a) - 3) @ np.int32(b), strict=True
+        )
+        assert "contraction" in [region["kind"] for region in library.report["regions"]]

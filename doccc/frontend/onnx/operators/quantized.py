@@ -1,4 +1,4 @@
-"""Quantized operators."""
+"""Quantized operators. Sums of bytes' products are exact in float64, where they get the fast recipes."""
 
 from doccc.frontend.graph import Tensor, pointwise
 from doccc.frontend.onnx.loading import element_type
@@ -25,7 +25,14 @@ def _chosen_type(node: Node, attribute: str, otherwise: DType) -> DType:
 
 
 def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
-    return x.to(DType.I32) if zero is None else x.to(DType.I32) - zero.to(DType.I32)
+    """In float32, which holds the difference of two short integers exactly."""
+    exact = DType.F32 if x.dtype.size <= 2 else DType.I32
+    return (x.to(exact) if zero is None else x.to(exact) - zero.to(exact)).to(DType.F32)
+
+
+def _factor(node: Node, x: Tensor, zero: Tensor | None) -> Tensor:
+    node.graph.remark("this product of integers runs in floating point")
+    return _centred(x, zero).to(DType.F64)
 
 
 def _saturated(steps: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
@@ -50,7 +57,7 @@ def _quantize(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) 
 def _dequantize(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     node.graph.remark("the operators that read this quantized tensor run in floating point")
     dtype = _chosen_type(node, "output_dtype", scale.dtype)
-    return (_centred(x, zero and _spread(node, zero, x)).to(DType.F32) * _spread(node, scale, x)).to(dtype)
+    return (_centred(x, zero and _spread(node, zero, x)) * _spread(node, scale, x)).to(dtype)
 
 
 def _by_row(parameter: Tensor) -> Tensor:
@@ -61,14 +68,16 @@ def _by_row(parameter: Tensor) -> Tensor:
 def _matmul_integer(
     node: Node, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    return contractions.matmul(_centred(a, a_zero and _by_row(a_zero)), _centred(b, b_zero))
+    sums = contractions.matmul(_factor(node, a, a_zero and _by_row(a_zero)), _factor(node, b, b_zero))
+    return sums.to(DType.I32)
 
 
 @translates("ConvInteger")
 def _conv_integer(
     node: Node, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None
 ) -> Tensor:
-    return conv(node, _centred(x, x_zero), _centred(w, w_zero and views.along(w_zero, 0, w.rank)))
+    sums = conv(node, _factor(node, x, x_zero), _factor(node, w, w_zero and views.along(w_zero, 0, w.rank)))
+    return sums.to(DType.I32)
 
 
 @translates("QLinearMatMul")
