@@ -3,10 +3,15 @@
 import pytest
 
 import doccc
+from doccc.backend_cpu.backend import CpuBackend
 from doccc.backend_cpu.chip import chips_for
+from doccc.frontend import import_model
+from doccc.options import ImportOptions, Options
+from doccc.passes.pipeline import optimize
+from doccc.schedule.scheduler import schedule
 from tests.backend_cpu.cases import SAMPLE, TOLERANCES
 from tests.backend_cpu.support import build_client, on_x86, outputs_of, require, run_client
-from tests.backend_cuda.cases import combined, errors_over, linear
+from tests.backend_cuda.cases import combined, convolution, errors_over, linear
 
 DOCCC_UNSUPPORTED_DEVICE = 4
 
@@ -21,6 +26,26 @@ DOCCC_UNSUPPORTED_DEVICE = 4
 )
 def test_a_processor_stands_for_its_best_level(archs, names):
     assert [chip.name for chip in chips_for(archs)] == names
+
+
+@on_x86
+def test_weights_that_were_set_aside_for_one_architecture_reach_the_library(tmp_path, monkeypatch):
+    model, libraries = combined({"": linear(9, 70, 100)})[0], []
+    for most in (1 << 30, 0):
+        monkeypatch.setattr("doccc.schedule.packing._MOST_HELD_BYTES", most)
+        doccc.compile(model, arch=["x86-64-v4", "x86-64-v3"], precision="bf16", output=tmp_path / "m.so")
+        libraries.append((tmp_path / "m.so").read_bytes())
+    assert libraries[0] == libraries[1]
+
+
+@pytest.mark.parametrize("cores", [2, 16, 32])
+def test_the_default_has_a_step_for_each_core_of_the_building_machine(monkeypatch, cores):
+    monkeypatch.setattr("doccc.backend_cpu.chip._host_cores", lambda: cores)
+    backend = CpuBackend(Options("cpu"))
+    model = combined({"": convolution((1, 256, 14, 14), 256, (3, 3), "pads=[1, 1, 1, 1]")})[0]
+    program = optimize(import_model(model, None, ImportOptions()), backend, backend.multiply)
+    last = schedule(program, *backend.architectures).program.regions[-1].body[-1]
+    assert last.axis.extent >= cores
 
 
 @pytest.mark.parametrize(
