@@ -135,6 +135,16 @@ OTHERS = {
         "p = Transpose<perm=[0, 2, 3, 1]>(c) y = LayerNormalization(p, scale)",
         scale=(8,),
     ),
+    "narrow groups normalized": convolution(
+        (2, 3, 23, 25),
+        12,
+        (1, 1),
+        then="""g = Reshape(c, groups) n = InstanceNormalization(g, scale, scale) s = Shape(c)
+        y = Reshape(n, s)""",
+        groups=[0, 4, -1],
+        scale=(4,),
+    ),
+    "rows of channels sampled": Case("y = GridSample(x, grid)", {"x": (2, 20, 5, 7), "grid": (2, 3, 19, 2)}),
     "max pool": Case(
         "y = MaxPool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]>(x)", {"x": (1, 3, 11, 13)}
     ),

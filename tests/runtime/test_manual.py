@@ -42,6 +42,8 @@ def resnet(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("cuda_device")
 def test_the_python_examples(resnet):
+    if "doccc" not in torch.compiler.list_backends():
+        pytest.skip("the package is not installed, so torch.compile cannot find its entry point")
     image = np.random.default_rng(0).integers(0, 9, (1, 3, 224, 224)).astype(np.float32)
     module, example = torch.nn.Linear(3, 2).eval(), torch.ones(4, 3)
     names = {"image": image, "buffer": np.empty((1, 1000), np.float32), "proto": resnet}
