@@ -17,7 +17,7 @@ from doccc.codegen.memory import Weights, plan_memory
 from doccc.codegen.toolchain import Toolchain, Unit
 from doccc.errors import InputError
 from doccc.ir.addressing import volume
-from doccc.ir.index import upper
+from doccc.ir.index import bounds, upper
 from doccc.options import Options
 from doccc.passes.classify import Attention, Contraction
 from doccc.passes.precision import MULTIPLY
@@ -58,7 +58,7 @@ class CpuBackend:
             return width <= 1 << 13  # longer rows are few, and their maps are better spread over the threads
         # Each tile of rows then reads all the weights, so they must stay in the cache or serve many rows.
         weights = width * upper(volume(anchor.depth)) * self.multiply.size
-        return width <= 1024 and (weights <= self.chips[0].l2 // 2 or upper(volume(anchor.rows)) >= 2048)
+        return width <= 1024 and (weights <= self.chips[0].l2 // 2 or bounds(volume(anchor.rows))[0] >= 2048)
 
     def streams(self, attention: Attention) -> bool:
         return Streamed.suits(attention)

@@ -42,7 +42,7 @@ class CudaBackend:
         chips = map(chip_named, options.archs or _default_archs())
         self._chips = sorted(chips, key=lambda chip: (-chip.capability, not chip.is_hopper))
         self.architectures: Sequence[Architecture[Chip]] = [
-            Architecture(chip.arch, chip, RECIPES, by_size=True) for chip in self._chips
+            Architecture(chip.arch, chip, RECIPES, packs_alike=True) for chip in self._chips
         ]
 
     @property

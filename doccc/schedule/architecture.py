@@ -11,11 +11,11 @@ from doccc.schedule.recipe import Chip, Schedule
 class Architecture(Generic[Chip]):
     """A region takes the first of the `recipes` that suits it.
 
-    `by_size` lets the default vary over the ranges of named dimensions. It suits a target whose schedules
-    share their packed weights.
+    With `packs_alike`, all of a recipe's schedules read the same packed weights. Each part of a range of
+    sizes can then have a default that is chosen freely.
     """
 
     name: str
     chip: Chip
     recipes: Sequence[type[Schedule[Chip]]]
-    by_size: bool = False
+    packs_alike: bool = False

@@ -1,7 +1,7 @@
 """What a recipe is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -21,6 +21,7 @@ class Schedule(ABC, Generic[Chip]):
 
     recipe: ClassVar[str]
     has_tiles: ClassVar[bool] = True  # whether it uses the matrix instructions
+    runs_in_waves: ClassVar[bool] = False  # whether one tile too many can nearly double its time
 
     max_registers: int = field(default=0, kw_only=True, repr=False)
 
@@ -64,6 +65,10 @@ class Schedule(ABC, Generic[Chip]):
     def expected_time(self, region: Region, chip: Chip) -> float | None:
         """In units that only compare this recipe's records. None if it has no model of the chip for that."""
         return None
+
+    def packing(self, region: Region, chip: Chip) -> Hashable:
+        """Equal for the recipe's records that one library may hold for different sizes, sharing weights."""
+        return self
 
     def registers_needed(self, region: Region) -> int:
         """About how many registers each thread wants in order not to spill, where they can be limited."""

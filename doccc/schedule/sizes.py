@@ -19,9 +19,12 @@ from doccc.ir.program import Region
 from doccc.ir.transform import indices_of
 from doccc.schedule.architecture import Architecture
 from doccc.schedule.choice import choose
+from doccc.schedule.legality import Illegal
 from doccc.schedule.recipe import Chip, Schedule
 
 _MOST_PARTS = 200
+_MOST_RANKED_PARTS = 16  # where all of a recipe's candidates are ranked for each
+_NEARLY = 1.04
 _POWERS = [2**n for n in range(63)]
 # Where parts may end: the first of these that gives few enough.
 _ENDS = (sorted((*_POWERS, *(3 * n for n in _POWERS))), _POWERS, _POWERS[::2], _POWERS[::4], _POWERS[::8])
@@ -41,19 +44,54 @@ def cut(starts: Mapping[Measure, Iterable[int]]) -> Iterator[Sizes]:
 def defaults_by_size(
     region: Region, dims: Sequence[Dim], arch: Architecture[Chip]
 ) -> list[tuple[Sizes, Schedule[Chip]]]:
-    """Each part gets the default for its own largest sizes, if that is legal for the whole region."""
-    recipes, chip = arch.recipes, arch.chip
-    general = choose(region, recipes, chip)
+    """Each part gets a schedule for its own largest sizes, which is legal for the whole region."""
+    chip, general = arch.chip, choose(region, arch.recipes, arch.chip)
 
     @cache
     def default_within(*narrow: Dim) -> Schedule[Chip]:
-        chosen = choose(_narrowed(region, narrow), recipes, chip) if narrow else general
+        chosen = choose(_narrowed(region, narrow), arch.recipes, chip) if narrow else general
         return general if narrow and chosen.fault(region, chip) else chosen
 
-    parts = [(s, default_within(*_largest(s))) for s in cut(_starts(region, dims) if arch.by_size else {})]
+    if arch.packs_alike:
+        parts = [(s, default_within(*_largest(s))) for s in cut(_starts(region, dims, _MOST_PARTS))]
+    elif (own := [dim for dim in dims if dim in dims_of(region)]) and general.expected_time(region, chip):
+        typical = default_within(*(Dim(dim.name, dim.low, _middle(dim)) for dim in own))
+        anchor = typical if typical.expected_time(region, chip) else general
+        parts = _packed_like(anchor, region, chip, list(cut(_starts(region, dims, _MOST_RANKED_PARTS))))
+    else:
+        parts = [((), general)]
     if len({chosen for _, chosen in parts}) == 1:
         return [((), parts[0][1])]
     return _joined(parts)
+
+
+def _middle(dim: Dim) -> int:
+    return min(math.isqrt(max(dim.low, 1) * dim.high) + 1, dim.high)
+
+
+def _packed_like(
+    anchor: Schedule[Chip], region: Region, chip: Chip, parts: Sequence[Sizes]
+) -> list[tuple[Sizes, Schedule[Chip]]]:
+    """Each part's best schedule over the anchor's weights, or one in use already that is nearly as good."""
+    packing, chosen = anchor.packing(region, chip), dict[Sizes, Schedule[Chip]]()
+    for sizes in reversed(parts):  # a large tile also serves sizes that do not fill it
+        narrow = _narrowed(region, _largest(sizes))
+        if not _suits(anchor, narrow, chip):  # as when it is empty
+            continue
+        ranked = anchor.candidates(narrow, chip)
+        alike = (c for c in ranked if c.packing(region, chip) == packing and not c.fault(region, chip))
+        options = dict.fromkeys((*reversed(chosen.values()), anchor, next(alike, anchor)))
+        times = {option: option.expected_time(narrow, chip) or 0 for option in options}
+        chosen[sizes] = next(option for option in times if times[option] <= _NEARLY * min(times.values()))
+    return [(sizes, chosen.get(sizes, anchor)) for sizes in parts]
+
+
+def _suits(schedule: Schedule[Chip], region: Region, chip: Chip) -> bool:
+    try:
+        schedule.check_region(region, chip)
+    except Illegal:
+        return False
+    return True
 
 
 def dims_of(region: Region) -> set[Dim]:
@@ -64,7 +102,7 @@ def dims_of(region: Region) -> set[Dim]:
     return set(dims_in(*indices, *shapes, *limits))
 
 
-def _starts(region: Region, dims: Sequence[Dim]) -> dict[Measure, list[int]]:
+def _starts(region: Region, dims: Sequence[Dim], most_parts: int) -> dict[Measure, list[int]]:
     """Parts end at round numbers, so that the sizes that are used most get a static build's schedule."""
     groups = (axes for nest in region.nests for axes in (nest.axes, nest.over))
     found = (measure for axes in groups for measure in _measures(axes, dims))
@@ -72,7 +110,7 @@ def _starts(region: Region, dims: Sequence[Dim]) -> dict[Measure, list[int]]:
     ranges = {measure: range(*bounds(index_of(measure))) for measure in measures}
     for ends in _ENDS:
         starts = {measure: [end + 1 for end in ends if end in own] for measure, own in ranges.items()}
-        if math.prod(len(own) + 1 for own in starts.values()) <= _MOST_PARTS:
+        if math.prod(len(own) + 1 for own in starts.values()) <= most_parts:
             return starts
     return {}
 

@@ -88,7 +88,7 @@ class Space:
 
     def seems_slower(self, schedule: Schedule[Any]) -> bool:
         """Whether the recipe's model puts it clearly behind the default, as one more wave of tiles does."""
-        if schedule.recipe != self.default.recipe:
+        if schedule.recipe != self.default.recipe or not schedule.runs_in_waves:
             return False
         own, usual = (each.expected_time(self._region, self._arch.chip) for each in (schedule, self.default))
         return bool(own and usual and own > _CLEARLY_SLOWER * usual)

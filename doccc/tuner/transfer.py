@@ -18,7 +18,7 @@ _LASTING_GAIN = 1.05  # a smaller one does not survive a change of shape
 def transferred(subject: Subject, known: Sequence[Best], arch: Architecture[Any]) -> Result | None:
     """The region takes its own default if nothing clearly beat the neighbour's, or what did is unsuited."""
     whole = [best for best in known if not best.sizes]
-    if not whole or (arch.by_size and subject.signature.dims):  # its defaults may differ over the sizes
+    if not whole or subject.signature.dims:  # its defaults may differ over the sizes
         return None
     features = features_of(subject)
     nearest = min(whole, key=lambda best: (features.distance(best.features), best.hash))

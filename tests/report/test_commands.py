@@ -35,8 +35,9 @@ def test_a_remark_starts_with_its_line_or_else_its_node(built, report):
 
 def test_every_region_says_where_its_schedule_came_from(report):
     told = [remark for remark in report["remarks"] if remark["pass"] == "schedule"]
-    for region, remark in zip(report["regions"], told, strict=True):
-        assert f"default schedule is {region['variants'][0]['recipe']}(" in remark["message"]
+    variants = [variant for region in report["regions"] for variant in region["variants"]]
+    for variant, remark in zip(variants, told, strict=True):
+        assert f"default schedule is {variant['recipe']}(" in remark["message"]
     assert all(remark["kind"] in KINDS and remark["pass"] in PASSES for remark in report["remarks"])
 
 

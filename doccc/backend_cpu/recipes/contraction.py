@@ -1,5 +1,6 @@
 """The recipe for contractions: matrix products, and convolutions computed directly."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -7,7 +8,7 @@ from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.recipes.cutting import block_counts, block_sizes, block_spans, inner_axes
 from doccc.backend_cpu.recipes.leaf import Arithmetic
 from doccc.backend_cpu.recipes.operands import has_gather, in_steps, packed, plain_left
-from doccc.backend_cpu.recipes.tile_model import Problem, Tiling, best_tiling, ranked_tilings
+from doccc.backend_cpu.recipes.tile_model import Problem, Tiling, best_tiling, cycles_of, ranked_tilings
 from doccc.backend_cpu.recipes.transposes import with_transposes
 from doccc.ir.addressing import volume
 from doccc.ir.expr import const
@@ -76,6 +77,21 @@ class Panels(Tiling, Schedule[Chip]):
         depth = min(self.depth, upper(volume(contraction.depth)))
         return replace(self, depth=depth, rows_outer=self.rows_outer or 1 in counts)
 
+    def expected_time(self, region: Region, chip: Chip) -> float:
+        contraction = as_contraction(region.nests[0])
+        assert contraction
+        return cycles_of(Problem.of(region, contraction, chip), self)
+
+    def packing(self, region: Region, chip: Chip) -> Hashable:
+        """Whole panels follow each other however they are grouped."""
+        contraction = as_contraction(region.nests[0])
+        assert contraction
+        if not is_constant(contraction.right):
+            return None
+        if upper(volume(contraction.depth)) <= self.depth * Arithmetic.of(contraction.nest, chip).step:
+            return self.block_vectors
+        return self.block_vectors, self.panels, self.depth
+
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         contraction = as_contraction(region.nests[0])
         assert contraction
@@ -89,10 +105,13 @@ class Panels(Tiling, Schedule[Chip]):
         sizes = block_sizes(depth, self.depth)
         chunk, numbers = grid("chunk", *block_counts(depth, sizes))
         depth_spans = block_spans(depth, sizes, numbers)
-        panel_span = Span.tile(contraction.columns, strip * self.panels + panel, column)
-        right = tiled_operand(right, [*depth_spans, panel_span])
-        outer, inner = (*contraction.batch, strip, chunk, panel), (*inner_axes(depth_spans), column)
-        panels = packed("panels", right, outer, inner, arithmetic)
+        # With one chunk the order of use is that of the columns, and the last strip needs no padding.
+        number = Axis("number", tile_count(contraction.columns, width))
+        order = (number,) if chunk.extent == 1 else (strip, chunk, panel)
+        position = number if chunk.extent == 1 else strip * self.panels + panel
+        right = tiled_operand(right, [*depth_spans, Span.tile(contraction.columns, position, column)])
+        inner = (*inner_axes(depth_spans), column)
+        panels = packed("panels", right, (*contraction.batch, *order), inner, arithmetic)
 
         counts = (tile_count(contraction.rows, self.rows), strip.extent)
         step, (item, *tiles) = grid(
@@ -104,6 +123,7 @@ class Panels(Tiling, Schedule[Chip]):
 
         sums = replace(contraction.nest.buffer, shape=(self.rows, self.panels * width))
         place = {**mapping_of([batch, rows, *depth_spans]), strip: column_tile}
+        place[number] = column_tile * self.panels + panel
         product = substitute_axes(left, place) * substitute_axes(panels.value, place)
         has_columns = volume(contraction.columns) - 1 - columns.start - panel * width
         guard = (*rows.guard, has_columns, *(condition for span in depth_spans for condition in span.guard))

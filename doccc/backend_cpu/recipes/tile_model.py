@@ -115,11 +115,13 @@ def tile_heights(rows: int, block_rows: int, most: int) -> list[int]:
 
 
 def best_tiling(problem: Problem) -> tuple[float, Tiling]:
-    return min(((_cycles(problem, tiling), tiling) for tiling in _tilings(problem)), key=lambda pair: pair[0])
+    return min(
+        ((cycles_of(problem, tiling), tiling) for tiling in _tilings(problem)), key=lambda pair: pair[0]
+    )
 
 
 def ranked_tilings(problem: Problem) -> list[Tiling]:
-    return sorted(_tilings(problem), key=lambda tiling: _cycles(problem, tiling))
+    return sorted(_tilings(problem), key=lambda tiling: cycles_of(problem, tiling))
 
 
 def _tilings(problem: Problem) -> Iterator[Tiling]:
@@ -149,7 +151,7 @@ def streaming(size: float, reads: float, uses: int, multiplying: float) -> float
     return stalls + (first + (reads - 1) * again) / 4
 
 
-def _cycles(problem: Problem, tiling: Tiling) -> float:
+def cycles_of(problem: Problem, tiling: Tiling) -> float:
     arithmetic, chip = problem.arithmetic, problem.arithmetic.chip
     block = RegisterBlock(tiling.block_rows, tiling.block_vectors)
     width = tiling.panels * block.vectors * arithmetic.lanes

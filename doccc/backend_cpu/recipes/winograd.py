@@ -4,7 +4,7 @@ The output is cut into square patches. The inputs of each patch are transformed,
 with transformed filters in one contraction over the channels for each point, and transformed back.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -174,6 +174,15 @@ class Winograd(Schedule[Chip]):
             ceil_div(volume(convolution.contraction.columns), self.block_vectors * arithmetic.lanes)
         )
         one_of("panels", self.panels, [part for part in range(1, count + 1) if count % part == 0])
+
+    def expected_time(self, region: Region, chip: Chip) -> float:
+        convolution = _Convolution.of(region)
+        assert convolution
+        return self._cycles(convolution, Problem.of(region, convolution.contraction, chip))
+
+    def packing(self, region: Region, chip: Chip) -> Hashable:
+        """Each `size` has filters of its own, but the wrong one would take up to twice the time."""
+        return self.block_vectors
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         convolution = _Convolution.of(region)

@@ -49,6 +49,7 @@ class WarpgroupTiles(CudaSchedule):
     """
 
     recipe = "warpgroup"
+    runs_in_waves = True
 
     groups: int
     slabs: int
