@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import operator
 import sys
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass
@@ -17,7 +18,6 @@ import tables
 import workers
 from accuracy import TOLERANCES, Array, relative_error
 from export import BUILD
-from time_pretrained import least_seconds
 
 import doccc
 from doccc.options import Precision, TargetName
@@ -85,6 +85,7 @@ SUBJECTS = {
 DEFAULT_SUBJECTS = {"cpu": ("minilm", "resnet18"), "cuda": ("bert", "resnet18")}
 PRECISIONS: dict[TargetName, Precision] = {"cpu": "fp32", "cuda": "fp16"}
 CALLS_IN_A_ROW = {"cpu": 1, "cuda": 200}  # so that a GPU's time is not that of waiting for it
+PAUSE_SECONDS = 0.002  # for the other library's threads to stop spinning
 
 
 @dataclass(frozen=True)
@@ -109,23 +110,28 @@ class Build:
         return path
 
 
-def contest(build: Build, libraries: Sequence[Path], rounds: int) -> list[float]:
-    """The seconds of a call of the static library and of the ranged one, which must give the same answer."""
+def contest(build: Build, libraries: Sequence[Path], rounds: int) -> Array:
+    """Each round's seconds for a call of the static library and of the ranged one, which must agree."""
     inputs, count = SUBJECTS[build.name].draw(build.sizes), CALLS_IN_A_ROW[build.target]
     static, ranged = (doccc.load(path)(*inputs) for path in libraries)
     if not (error := relative_error(ranged, static)) < TOLERANCES[PRECISIONS[build.target]]:
         raise ValueError(f"the two builds differ by {error:.1e}")
     with contextlib.ExitStack() as stack:
         prepared = [stack.enter_context(prepared_calls(read_metadata(path), inputs)) for path in libraries]
-        times = least_seconds([partial(time_calls, count) for _, time_calls in prepared], rounds)
-    return [seconds / count for seconds in times]
+        return np.array([[turn(time_calls, count) for _, time_calls in prepared] for _ in range(rounds)])
+
+
+def turn(time_calls: Callable[[int], float], count: int) -> float:
+    time.sleep(PAUSE_SECONDS)
+    time_calls(1)  # Wakes threads, fills caches.
+    return time_calls(count) / count
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", choices=PRECISIONS, default="cpu")
     parser.add_argument("--models", nargs="+", choices=SUBJECTS)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=101)
     parser.add_argument("--timeout", type=float, default=900, help="seconds for one build")
     arguments = parser.parse_args()
     target, names = arguments.target, arguments.models or DEFAULT_SUBJECTS[arguments.target]
@@ -141,8 +147,9 @@ def main() -> int:
     for build in statics:
         try:
             libraries = [pending[each].result() for each in (build, Build(target, build.name))]
-            static, ranged = contest(build, libraries, arguments.rounds)
-            cells = [f"{static * 1e3:.3f}", f"{ranged * 1e3:.3f}", f"{ranged / static:.2f}"]
+            static, ranged = contest(build, libraries, arguments.rounds).T
+            cells = [f"{np.median(each) * 1e3:.3f}" for each in (static, ranged)]
+            cells.append(f"{np.median(ranged / static):.2f}")
         except (workers.WorkerError, doccc.Error, ValueError) as error:
             print(error, file=sys.stderr)
             cells, failures = ["", "", f"FAILED: {workers.describe(error)}"], failures + 1
