@@ -24,7 +24,7 @@ from doccc.schedule.recipe import Chip, Schedule
 
 _MOST_PARTS = 200
 _MOST_RANKED_PARTS = 16  # where all of a recipe's candidates are ranked for each
-_NEARLY = 1.04
+_NEARLY = 1.04  # of the best time
 _POWERS = [2**n for n in range(63)]
 # Where parts may end: the first of these that gives few enough.
 _ENDS = (sorted((*_POWERS, *(3 * n for n in _POWERS))), _POWERS, _POWERS[::2], _POWERS[::4], _POWERS[::8])
@@ -73,7 +73,8 @@ def _packed_like(
     anchor: Schedule[Chip], region: Region, chip: Chip, parts: Sequence[Sizes]
 ) -> list[tuple[Sizes, Schedule[Chip]]]:
     """Each part's best schedule over the anchor's weights, or one in use already that is nearly as good."""
-    packing, chosen = anchor.packing(region, chip), dict[Sizes, Schedule[Chip]]()
+    packing = anchor.packing(region, chip)
+    chosen: dict[Sizes, Schedule[Chip]] = {}
     for sizes in reversed(parts):  # a large tile also serves sizes that do not fill it
         narrow = _narrowed(region, _largest(sizes))
         if not _suits(anchor, narrow, chip):  # as when it is empty

@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+import torch
 
 import doccc
 from tests.frontend.support import draw, onnx_runtime, parse
+from tests.frontend.torch_support import normal
 from tests.merged import run_merged
 from tests.passes.models import model_of
 
@@ -77,3 +79,13 @@ def test_a_product_of_bytes_is_exact_beyond_what_float32_holds(target):
             library(a, b, np.uint8(3)), (np.int32(a) - 3) @ np.int32(b), strict=True
         )
         assert "contraction" in [region["kind"] for region in library.report["regions"]]
+
+
+def test_the_sums_of_a_groups_channels_stay_wide_over_a_range_of_images(target):
+    module = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 1), torch.nn.GroupNorm(4, 8)).requires_grad_(False)
+    sizes = (dict.fromkeys((2, 3), torch.export.Dim.DYNAMIC),)
+    program = torch.export.export(module, (normal(2, 3, 9, 8),), dynamic_shapes=sizes)
+    dims = {"input_2": (2, 50), "input_3": (2, 50)}
+    with doccc.compile(program, target=target, precision="fp16", dims=dims) as library:
+        for x in (normal(2, 3, 2, 3) * 100, normal(2, 3, 47, 50) * 100 + 100):
+            assert (library(x) - module(x)).norm() < 1e-2 * module(x).norm()

@@ -75,6 +75,16 @@ def test_a_compiled_spectrogram_takes_a_range_of_lengths():
             torch.testing.assert_close(model(x), forward(x))
 
 
+def test_a_spectrogram_is_filtered_and_turned_back():
+    def forward(x, gains):
+        window = torch.hann_window(16)
+        return torch.istft(
+            torch.stft(x, 16, 4, window=window, return_complex=True) * gains, 16, 4, window=window
+        )
+
+    assert_matches_eager(forward, normal(2, 64), normal(9, 1))
+
+
 def test_a_rotary_embedding_with_a_complex_buffer():
     class Rotary(torch.nn.Module):
         def __init__(self):

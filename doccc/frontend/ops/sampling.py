@@ -48,9 +48,8 @@ def _terms(
             position = position * index_value(size) + cast(where(fits, tap.pixel, 0), DType.I64)
             inside = scalar.both(inside, fits)
         weight = cast(reduce(Expr.__mul__, (tap.weight for tap in corner)), pixels.dtype.value_type)
-        terms.append(
-            where(inside, weight * pixels.gather((*row[:-1], 0, row[-1]), len(row) - 1, position), 0)
-        )
+        pixel = pixels.gather((*row[:-1], 0, row[-1]), len(row) - 1, position)
+        terms.append(where(inside, weight * pixel, 0))
     return terms
 
 

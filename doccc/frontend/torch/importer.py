@@ -135,10 +135,9 @@ def _is_translated(node: Any) -> bool:
     name = _name(node.target)
     if name == "wrap_with_autocast":
         return not node.args[2]
-    is_known = (
-        name in COMPLEX_TRANSLATIONS if is_complex(node) else name in TRANSLATIONS or name in HIGHER_ORDER
-    )
-    return is_known or name in _SCOPES or node.target is operator.getitem or _is_size(node)
+    if name in _SCOPES or node.target is operator.getitem or _is_size(node):
+        return True
+    return name in COMPLEX_TRANSLATIONS if is_complex(node) else name in TRANSLATIONS or name in HIGHER_ORDER
 
 
 def _is_mutation(node: Any) -> bool:
