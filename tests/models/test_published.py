@@ -8,7 +8,6 @@ import check_pretrained
 import numpy as np
 import pretrained
 import pytest
-import time_pretrained
 import time_ranges
 import torch
 import transformers
@@ -49,10 +48,9 @@ def test_a_ranged_library_is_timed_only_if_it_agrees_with_the_static_one(tmp_pat
     )
     monkeypatch.setitem(time_ranges.SUBJECTS, "pool", subject)
     monkeypatch.setattr(time_ranges, "BUILD", tmp_path)
-    monkeypatch.setattr(time_pretrained, "PAUSE_SECONDS", 0)
     static, scale = Build("cpu", "pool", (9,)), 1
     ranged = Build("cpu", "pool").run()
-    assert len(contest(static, [static.run(), ranged], rounds=1)) == 2
+    assert contest(static, [static.run(), ranged], rounds=3).shape == (3, 2)
     scale = 2
     with pytest.raises(ValueError, match=r"differ by 5\.0e-01"):
         contest(static, [static.run(), ranged], rounds=1)
