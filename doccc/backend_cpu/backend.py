@@ -10,6 +10,7 @@ from doccc.backend_cpu.recipes.attention import Streamed
 from doccc.backend_cpu.recipes.blocks import Blocks
 from doccc.backend_cpu.recipes.contraction import Panels
 from doccc.backend_cpu.recipes.winograd import Winograd
+from doccc.backend_cpu.recipes.winograd_1d import Winograd1d
 from doccc.backend_cpu.remarks import accounts_of
 from doccc.codegen.backend import Compile, Objects
 from doccc.codegen.launches import launches_of
@@ -26,7 +27,7 @@ from doccc.schedule.recipe import Schedule
 from doccc.schedule.scheduler import Plan
 
 INCLUDE = Path(__file__).parent / "include"
-RECIPES: tuple[type[Schedule[Chip]], ...] = (Streamed, Winograd, Panels, Blocks)
+RECIPES: tuple[type[Schedule[Chip]], ...] = (Streamed, Winograd, Winograd1d, Panels, Blocks)
 
 _KERNEL_FLAGS = ("-fno-math-errno", "-fno-strict-aliasing", "-ffp-contract=fast", "-Wno-psabi")
 _KERNEL_PRELUDE = '#include "doccc/cpu/kernel.h"\n\nnamespace simd = doccc::simd;\n\n'

@@ -39,6 +39,24 @@ FILTERS = {
     "channels first": Case("y = Conv<pads=[2, 0, 0, 1]>(x, w)", {"x": (1, 3, 5, 6)}, {"w": (5, 3, 3, 3)}),
 }
 
+WINDOWS = {
+    "a strided stem": Case(
+        "y = Conv<strides=[2, 2], pads=[3, 3, 3, 3]>(x, w)", {"x": (2, 3, 23, 18)}, {"w": (20, 3, 7, 7)}
+    ),
+    "a stride of four": Case("y = Conv<strides=[4, 4]>(x, w)", {"x": (1, 2, 41, 14)}, {"w": (5, 2, 11, 11)}),
+    "five taps, and a residual": convolution(
+        (1, 9, 13, 8), 33, (5, 5), "", "r = Add(c, side) y = Relu(r)", side=(1, 33, 9, 4)
+    ),
+    "along the rows only": convolution((2, 8, 3, 17), 19, (1, 7), "pads=[0, 3, 0, 2]"),
+    "dilated groups": convolution((1, 12, 19, 9), 34, (3, 3), "group=2, dilations=[3, 2], pads=[3, 0, 1, 2]"),
+    "a long filter over a signal": Case(
+        "y = Conv<dilations=[2], pads=[20, 0]>(x, w)", {"x": (2, 3, 53)}, {"w": (17, 3, 11)}
+    ),
+    "a volume": Case(
+        "y = Conv<pads=[1, 1, 1, 1, 1, 1]>(x, w)", {"x": (1, 4, 7, 4, 5)}, {"w": (6, 4, 3, 3, 3)}
+    ),
+}
+
 _LATE_KEYS = np.where(np.arange(1201) < 700, -np.inf, 0).astype(np.float32)
 _CAUSAL = np.triu(np.full((37, 37), -np.inf, np.float32), 1)
 

@@ -7,6 +7,8 @@ import pytest
 
 import doccc
 from doccc.backend_cpu.backend import CpuBackend
+from doccc.backend_cpu.recipes import winograd_1d
+from doccc.backend_cpu.recipes.patches import filterings
 from doccc.backend_cpu.recipes.winograd import Winograd
 from doccc.frontend import import_model
 from doccc.ir.interpreter import run
@@ -17,7 +19,7 @@ from doccc.options import ImportOptions, Options
 from doccc.passes.pipeline import optimize
 from doccc.schedule.packing import pack_constants
 from doccc.schedule.scheduler import schedule
-from tests.backend_cpu.cases import EVERYTHING, FAMILIES, FILTERS, TOLERANCES
+from tests.backend_cpu.cases import EVERYTHING, FAMILIES, FILTERS, TOLERANCES, WINDOWS
 from tests.backend_cpu.support import require_chip
 from tests.backend_cuda.cases import Case, attention, combined, convolution, errors_over
 from tests.random_graphs import assert_matches, random_graph
@@ -74,13 +76,42 @@ def test_each_form_of_winograd_equals_the_convolution(monkeypatch, size, precisi
         assert not errors_over(TOLERANCES[precision], outputs, answers)
 
 
-@pytest.mark.parametrize(("channels", "side", "recipe"), [(64, 40, "winograd"), (512, 2, "panels")])
-def test_winograd_is_chosen_only_where_its_larger_filters_pay(channels, side, recipe):
+@pytest.mark.parametrize("rank", [0, 2, -1])
+def test_each_way_to_cut_one_window_equals_the_convolution(monkeypatch, rank):
+    monkeypatch.setattr(Winograd, "default", lambda *_: None)
+    monkeypatch.setattr(winograd_1d, "_WORTHWHILE", np.inf)
+    monkeypatch.setattr(winograd_1d, "filterings", lambda window: [filterings(window)[rank]])
+    model, inputs, answers = combined(WINDOWS)
+    plan = scheduled(model, "x86-64-v3", "fp32")
+
+    verify(plan.program)
+    assert [variant.schedule.recipe for (variant,) in plan.variants].count("winograd_1d") == len(WINDOWS)
+    assert not errors_over(TOLERANCES["fp32"], run(plan.program, inputs), answers)
+    assert not errors_over(TOLERANCES["fp32"], doccc.compile(model)(*inputs), answers)
+
+
+@pytest.mark.parametrize(
+    ("channels", "side", "taps", "recipe"),
+    [(64, 40, 3, "winograd"), (64, 40, 5, "winograd_1d"), (512, 2, 3, "panels"), (256, 3, 5, "panels")],
+)
+def test_winograd_is_chosen_only_where_its_larger_filters_pay(channels, side, taps, recipe):
     model, _, _ = combined(
-        {"": convolution((1, channels, side, side), channels, (3, 3), "pads=[1, 1, 1, 1]")}
+        {"": convolution((1, channels, side, side), channels, (taps, taps), "pads=[1, 1, 1, 1]")}
     )
 
     assert scheduled(model, "x86-64-v4", "fp32").variants[1][0].schedule.recipe == recipe
+
+
+def test_silent_frames_of_a_signal_stay_zero_beside_loud_ones(monkeypatch):
+    monkeypatch.setattr(winograd_1d, "_WORTHWHILE", np.inf)
+    model, (signal,), _ = combined(
+        {"": Case("y = Conv<strides=[16]>(x, w)", {"x": (1, 1, 1024)}, {"w": (66, 1, 64)})}
+    )
+    signal[..., 16 * 9 :] = 0
+    frames = doccc.compile(model)(signal)
+
+    assert frames[..., :9].all()
+    assert not frames[..., 9:].any()
 
 
 @pytest.mark.parametrize("keys", [40, 1100])
@@ -101,6 +132,7 @@ def test_one_library_serves_the_whole_range_of_its_dimensions(precision):
     cases = {
         "attention": attention(2, 11, 11, 16),
         "convolution": convolution((2, 32, 11, 11), 32, (3, 3), "pads=[1, 1, 1, 1]"),
+        "window": convolution((2, 32, 11, 11), 64, (7, 7), "strides=[2, 1], pads=[3, 3, 3, 3]"),
         "stencil": convolution((2, 16, 11, 11), 16, (3, 3), "group=16, pads=[1, 1, 1, 1]"),
         "product": Case(
             "m = Gemm<transB=1>(a, b) p = Gemm(m, b) y = Softmax<axis=0>(p)", {"a": (2, 5), "b": (11, 5)}
@@ -117,7 +149,8 @@ def test_one_library_serves_the_whole_range_of_its_dimensions(precision):
     )
     session = onnxruntime.InferenceSession(model.SerializeToString())
 
-    assert recipes_of(library) == {"blocks", "panels", "streamed", "winograd"}
+    assert recipes_of(library) - {"winograd_1d"} == {"blocks", "panels", "streamed", "winograd"}
+    assert ("winograd_1d" in recipes_of(library)) == (precision == "fp32")
     for batch, length, width in [(1, 1, 1), (9, 37, 30), (2, 600, 3), (3, 321, 7)]:
         sizes, random = {"batch": batch, "length": length, "width": width}, np.random.default_rng(length)
         feeds = {

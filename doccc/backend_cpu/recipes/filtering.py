@@ -1,35 +1,79 @@
-"""Winograd's minimal filtering algorithms F(m, 3), which give m outputs of three taps for m + 2 products."""
+"""Winograd's minimal filtering, which gives m outputs of a filter with r taps for m + r - 1 products.
 
-from collections.abc import Sequence
+The filter and the inputs are taken as polynomials, and multiplied at zero, at pairs of opposite points and at
+infinity. A pair's two values share their even and odd parts.
+"""
 
-from doccc.ir.expr import Expr
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
-# Each row weighs the three taps. The rows are the filter's values at 0, 1, -1, 2, -2 and infinity.
-FILTER_TRANSFORMS = {
-    2: ((1, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 2, -1 / 2, 1 / 2), (0, 0, 1)),
-    4: (
-        (1 / 4, 0, 0),
-        (-1 / 6, -1 / 6, -1 / 6),
-        (-1 / 6, 1 / 6, -1 / 6),
-        (1 / 24, 1 / 12, 1 / 6),
-        (1 / 24, -1 / 12, 1 / 6),
-        (0, 0, 1),
-    ),
-}
+from doccc.ir.expr import Expr, const, holds, where
+from doccc.ir.index import Index
+from doccc.ir.types import DType
+
+_PAIRS = (1, 2, 1 / 2)  # any more would magnify rounding errors too much for float32
+POINTS = (4, 6, 8)
 
 
-def transform_input(d: Sequence[Expr]) -> list[Expr]:
-    if len(d) == 4:
-        return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
-    even, odd = d[4] - 4 * d[2], d[3] - 4 * d[1]
-    near, far = d[4] - d[2], d[3] - d[1]
-    first, last = 4 * d[0] + (d[4] - 5 * d[2]), 4 * d[1] + (d[5] - 5 * d[3])
-    return [first, even + odd, even - odd, near + 2 * far, near - 2 * far, last]
+@dataclass(frozen=True)
+class Filtering:
+    size: int
+    taps: int
+
+    @property
+    def points(self) -> int:
+        return self.size + self.taps - 1
+
+    @property
+    def _pairs(self) -> Sequence[float]:
+        assert self.points in POINTS
+        return _PAIRS[: self.points // 2 - 1]
+
+    def weight(self, point: Index, tap: Index) -> Expr:
+        """What a tap counts for in the filter's value at a point."""
+        finite = [0, *(sign * x for x in self._pairs for sign in (1, -1))]
+        rows = [[x**k / math.prod(x - y for y in finite if y != x) for k in range(self.taps)] for x in finite]
+        rows.append([k == self.taps - 1 for k in range(self.taps)])
+        value: Expr = const(0, DType.F32)
+        for i, row in enumerate(rows):
+            for k, entry in enumerate(row):
+                value = where(holds([point - i, i - point, tap - k, k - tap]), float(entry), value)
+        return value
+
+    def inputs(self, values: Sequence[Expr]) -> list[Expr]:
+        """The value at each point, from as many neighbouring inputs."""
+        paired = []
+        for x in self._pairs:
+            weights = _vanishing_at(y for y in self._pairs if y != x)
+            even, odd = _weighted(weights, values[2:-1:2]), _weighted(weights, values[1:-1:2])
+            paired += [_weighted([1, x], [even, odd]), _weighted([1, -x], [even, odd])]
+        weights = _vanishing_at(self._pairs)
+        return [_weighted(weights, values[::2]), *paired, _weighted(weights, values[1::2])]
+
+    def outputs(self, products: Sequence[Expr]) -> list[Expr]:
+        zero, *paired, infinity = products
+        pairs = list(zip(paired[::2], paired[1::2], strict=True))
+        parts = [a + b for a, b in pairs], [a - b for a, b in pairs]
+        outputs = [_weighted([x**i for x in self._pairs], parts[i % 2]) for i in range(self.size)]
+        outputs[0] += zero
+        outputs[-1] += infinity
+        return outputs
 
 
-def transform_output(m: Sequence[Expr]) -> list[Expr]:
-    even, odd = m[1] + m[2], m[1] - m[2]
-    if len(m) == 4:
-        return [m[0] + even, odd - m[3]]
-    far_even, far_odd = m[3] + m[4], m[3] - m[4]
-    return [m[0] + even + far_even, odd + 2 * far_odd, even + 4 * far_even, odd + 8 * far_odd + m[5]]
+def _vanishing_at(pairs: Iterable[float]) -> list[float]:
+    """The coefficients of 1, x², x⁴ and so on, in the least polynomial that is zero at these pairs."""
+    result = [1.0]
+    for x in pairs:
+        result = [lower - x * x * same for lower, same in zip([0, *result], [*result, 0], strict=True)]
+    return result
+
+
+def _weighted(weights: Sequence[float], values: Sequence[Expr]) -> Expr:
+    """The terms that need no multiplication come first, so that every other is one fused multiply-add."""
+    (weight, value), *others = sorted(zip(weights, values, strict=True), key=lambda term: term[0] != 1)
+    total = value if weight == 1 else weight * value
+    for weight, value in others:
+        term = value if abs(weight) == 1 else abs(weight) * value
+        total = total + term if weight > 0 else total - term
+    return total

@@ -11,13 +11,14 @@ from doccc.backend_cpu.recipes.blocks import in_advance
 from doccc.backend_cpu.recipes.leaf import Arithmetic
 from doccc.backend_cpu.recipes.transposes import INTERLEAVE, with_transposes
 from doccc.backend_cpu.recipes.windows import find_windows
-from doccc.ir.addressing import extents, guard_of, mean_stride, stride
+from doccc.ir.addressing import dims_in, extents, guard_of, mean_stride, stride, volume
 from doccc.ir.expr import Expr, Gather, Load, Space
 from doccc.ir.folding import is_static
-from doccc.ir.index import Axis, Index, axes_of, ceil_div, substitute
+from doccc.ir.index import Axis, Index, axes_of, ceil_div, substitute, upper
 from doccc.ir.program import Loop, LoopKind, Nest, Stmt, Tile
 from doccc.ir.transform import define, guarded, reindex, result_of
 from doccc.ir.traversal import accesses, axes_in, substitute_axes
+from doccc.ir.types import DType
 from doccc.passes.classify import Contraction, is_constant
 from doccc.schedule.tiling import grid
 
@@ -116,3 +117,13 @@ def _in_pairs(nest: Nest, rank: int, chip: Chip) -> Loop:
 def has_gather(contraction: Contraction) -> bool:
     """Whether a factor takes its indices from data, so that it must not be computed past its ends."""
     return any(isinstance(read, Gather) for read in contraction.nest.reads)
+
+
+def has_fixed_filters(contraction: Contraction) -> bool:
+    """Whether it is a float32 product with weights that can be transformed at build time."""
+    nest, right = contraction.nest, contraction.right
+    if not (isinstance(right, Load) and right.buffer.space is Space.CONSTANT) or has_gather(contraction):
+        return False
+    if dims_in(right.address, *extents(contraction.batch + contraction.columns + contraction.depth)):
+        return False
+    return nest.value.dtype is DType.F32 and upper(volume(nest.all_axes)) > 0

@@ -75,6 +75,12 @@ class Problem:
             row_cycles=30 + 3 * scalars,
         )
 
+    @property
+    def blocks(self) -> list[RegisterBlock]:
+        """The register blocks that multiply it fastest."""
+        sizes = (self.rows, self.columns, self.depth)
+        return sorted(self.arithmetic.blocks, key=lambda block: self.arithmetic.cycles(block, *sizes))[:4]
+
 
 def _is_across(nest: Nest, contraction: Contraction) -> bool:
     """Whether the nest stores to memory that is contiguous along the rows rather than the columns."""
@@ -126,8 +132,7 @@ def ranked_tilings(problem: Problem) -> list[Tiling]:
 
 def _tilings(problem: Problem) -> Iterator[Tiling]:
     arithmetic, chip = problem.arithmetic, problem.arithmetic.chip
-    sizes = (problem.rows, problem.columns, problem.depth)
-    for block in sorted(arithmetic.blocks, key=lambda block: arithmetic.cycles(block, *sizes))[:4]:
+    for block in problem.blocks:
         width = block.vectors * arithmetic.lanes
         count = -(-problem.columns // width)
         # A chunk of a panel and the next, which is being prefetched, leave most of the cache to the rows.

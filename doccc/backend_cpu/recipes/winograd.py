@@ -4,15 +4,15 @@ The output is cut into square patches. The inputs of each patch are transformed,
 with transformed filters in one contraction over the channels for each point, and transformed back.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.lanes import lane_stride
-from doccc.backend_cpu.recipes.filtering import FILTER_TRANSFORMS, transform_input, transform_output
+from doccc.backend_cpu.recipes.filtering import Filtering
 from doccc.backend_cpu.recipes.leaf import Arithmetic, RegisterBlock
-from doccc.backend_cpu.recipes.operands import has_gather, in_steps
+from doccc.backend_cpu.recipes.operands import has_fixed_filters, in_steps
 from doccc.backend_cpu.recipes.tile_model import (
     CACHED,
     DEMANDED,
@@ -25,8 +25,8 @@ from doccc.backend_cpu.recipes.tile_model import (
 )
 from doccc.backend_cpu.recipes.widening import with_wide_groups
 from doccc.backend_cpu.recipes.windows import Window, find_windows, with_taps_apart
-from doccc.ir.addressing import Guard, dims_in, extents, guard_of, unravel, volume
-from doccc.ir.expr import Buffer, Expr, Load, Space, const, holds, where
+from doccc.ir.addressing import Guard, guard_of, unravel, volume
+from doccc.ir.expr import Buffer, Expr, Load, Space
 from doccc.ir.index import Axis, Index, ceil_div, product, total, upper
 from doccc.ir.operations import Op
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
@@ -59,14 +59,7 @@ class _Convolution:
             return None
         anchor, *rest = with_wide_groups(region, found).nests
         found = as_contraction(with_taps_apart(anchor, 3))
-        if not found or len(found.depth) != 3 or has_gather(found):
-            return None
-        if found.nest.value.dtype is not DType.F32:
-            return None
-        right = found.right
-        if not (isinstance(right, Load) and right.buffer.space is Space.CONSTANT):
-            return None
-        if dims_in(right.address, *extents(found.batch + found.columns + found.depth)):
+        if not found or len(found.depth) != 3 or not has_fixed_filters(found):
             return None
         padded, windows = find_windows(found.left, found.rows, found.depth)
         if [(window.stride, window.dilation, window.tap.extent) for window in windows] != [(1, 1, 3)] * 2:
@@ -103,7 +96,7 @@ class Winograd(Schedule[Chip]):
     @classmethod
     def default(cls, region: Region, chip: Chip) -> Self | None:
         convolution = _Convolution.of(region)
-        if not convolution or not upper(volume(convolution.contraction.nest.all_axes)):
+        if not convolution:
             return None
         problem = Problem.of(region, convolution.contraction, chip)
         costs = {
@@ -158,9 +151,8 @@ class Winograd(Schedule[Chip]):
 
     @classmethod
     def check_region(cls, region: Region, chip: Chip) -> None:
-        convolution = _Convolution.of(region)
-        is_suited = convolution and upper(volume(convolution.contraction.nest.all_axes))
-        require(is_suited, "it needs a float32 convolution with constant 3x3 filters at stride one")
+        cause = "it needs a float32 convolution with constant 3x3 filters at stride one"
+        require(_Convolution.of(region), cause)
 
     def check(self, region: Region, chip: Chip) -> None:
         convolution = _Convolution.of(region)
@@ -194,7 +186,8 @@ class _Builder:
     def __init__(self, schedule: Winograd, convolution: _Convolution, chip: Chip) -> None:
         self.schedule, self.convolution = schedule, convolution
         self.arithmetic = Arithmetic.of(convolution.contraction.nest, chip)
-        self.side = schedule.size + 2
+        self.filtering = Filtering(schedule.size, taps=3)
+        self.side = self.filtering.points
         self.counts = convolution.patch_counts(schedule.size)
         self.column = Axis("column", schedule.block_vectors * self.arithmetic.lanes)
         self.panel = Axis("panel", ceil_div(volume(convolution.contraction.columns), self.column.extent))
@@ -233,10 +226,10 @@ class _Builder:
 
     def _filters(self) -> tuple[list[Nest], Expr, Axis]:
         """The nests that transform and pack the filters, a load of the result, and the axis of its depth."""
-        convolution, matrix = self.convolution, FILTER_TRANSFORMS[self.schedule.size]
+        convolution = self.convolution
         taps = [window.tap for window in convolution.windows]
         first, second = (
-            _entry(matrix, row, tap)
+            self.filtering.weight(row, tap)
             for row, tap in zip(unravel(self.point, (self.side, self.side)), taps, strict=True)
         )
         weights = define("weights", [self.point, *taps], first * second, Space.CONSTANT)
@@ -268,8 +261,8 @@ class _Builder:
             return guarded(value, inside, 0)
 
         half = Buffer("half_input", (side, side, self.row_length), DType.F32, Space.LOCAL)
-        down = transform_input([element(i, line) for i in range(side)])
-        along = transform_input([half[line, j, channel] for j in range(side)])
+        down = self.filtering.inputs([element(i, line) for i in range(side)])
+        along = self.filtering.inputs([half[line, j, channel] for j in range(side)])
         inputs = replace(self.inputs, shape=(side, side, *self.inputs.shape[1:]))
         return (
             *(Nest((line, channel), half, (i, line, channel), v, guard=guard) for i, v in enumerate(down)),
@@ -292,8 +285,8 @@ class _Builder:
         line, y, x = Axis("line", side), Axis("y", size), Axis("x", size)
         half = Buffer("half_output", (size, side, column.extent), DType.F32, Space.LOCAL)
         result = replace(convolution.contraction.nest.buffer, shape=(size, size, column.extent))
-        down = transform_output([self.sums[self.patch, i * side + line, column] for i in range(side)])
-        along = transform_output([half[y, j, column] for j in range(side)])
+        down = self.filtering.outputs([self.sums[self.patch, i * side + line, column] for i in range(side)])
+        along = self.filtering.outputs([half[y, j, column] for j in range(side)])
 
         image, *corner = unravel(patch, self.counts)
         spans = [
@@ -317,11 +310,3 @@ def _skewed(length: int, dtype: DType) -> int:
     """The elements in an odd number of cache lines that hold `length`."""
     line = 64 // dtype.size
     return (-(-length // line) | 1) * line
-
-
-def _entry(matrix: Sequence[Sequence[float]], row: Index, column: Index) -> Expr:
-    value: Expr = const(0, DType.F32)
-    for i, entries in enumerate(matrix):
-        for j, entry in enumerate(entries):
-            value = where(holds([row - i, i - row, column - j, j - column]), entry, value)
-    return value

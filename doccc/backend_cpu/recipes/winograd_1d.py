@@ -1,0 +1,171 @@
+"""The recipe that has Winograd's saving along one window, which may be long, strided or dilated."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+from doccc.backend_cpu.chip import Chip
+from doccc.backend_cpu.recipes.blocks import Blocks
+from doccc.backend_cpu.recipes.filtering import Filtering
+from doccc.backend_cpu.recipes.leaf import Arithmetic
+from doccc.backend_cpu.recipes.operands import has_fixed_filters
+from doccc.backend_cpu.recipes.patches import Convolution, Patches, filterings
+from doccc.backend_cpu.recipes.tile_model import (
+    DEMANDED,
+    Problem,
+    Tiling,
+    best_tiling,
+    cycles_of,
+    tile_heights,
+)
+from doccc.backend_cpu.recipes.transposes import with_transposes
+from doccc.ir.addressing import extents, volume
+from doccc.ir.expr import Buffer, Space
+from doccc.ir.index import Axis, upper
+from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
+from doccc.ir.transform import result_of
+from doccc.ir.traversal import substitute_axes
+from doccc.ir.types import DType
+from doccc.passes.classify import as_attention, as_contraction, row_axes
+from doccc.schedule.legality import one_of, require, within
+from doccc.schedule.recipe import Schedule
+from doccc.schedule.tiling import Span, grid, mapping_of, tile_count, tiled
+
+_MOST_ROWS = 256
+_RIVALS = 4  # of the ways to cut a window
+_WORTHWHILE = 0.9  # of the direct product's time
+
+
+@dataclass(frozen=True)
+class Winograd1d(Schedule[Chip]):
+    """A patch has `size` outputs of `taps` taps. A step multiplies `rows` patches by one panel of filters.
+
+    The inputs are transformed first, by a parallel loop of their own. With `rows_outer`, consecutive steps
+    share their patches, not their filters.
+    """
+
+    recipe = "winograd_1d"
+    size: int
+    taps: int
+    block_rows: int
+    block_vectors: int
+    rows: int
+    rows_outer: bool
+
+    @classmethod
+    def default(cls, region: Region, chip: Chip) -> Self | None:
+        if not (convolution := _convolution(region, chip)):
+            return None
+        cycles, best = min(cls._choices(region, convolution, chip), key=lambda pair: pair[0])
+        direct, _ = best_tiling(Problem.of(region, convolution.contraction, chip))
+        return best if cycles < _WORTHWHILE * direct else None
+
+    @classmethod
+    def candidates(cls, region: Region, chip: Chip) -> list[Self]:
+        convolution = _convolution(region, chip)
+        assert convolution
+        return [choice for _, choice in sorted(cls._choices(region, convolution, chip), key=lambda p: p[0])]
+
+    @classmethod
+    def _choices(cls, region: Region, convolution: Convolution, chip: Chip) -> Iterator[tuple[float, Self]]:
+        for filtering in filterings(convolution.window)[:_RIVALS]:
+            model = _Model.of(region, Patches(convolution, filtering), chip)
+            for block in model.problem.blocks:
+                for rows in tile_heights(model.problem.rows, block.rows, _MOST_ROWS):
+                    for outer in (True, False):
+                        choice = cls(filtering.size, filtering.taps, block.rows, block.vectors, rows, outer)
+                        yield model.cycles(choice), choice
+
+    @classmethod
+    def check_region(cls, region: Region, chip: Chip) -> None:
+        cause = "it needs a float32 convolution with constant filters, whose windows overlap"
+        require(_convolution(region, chip), cause)
+
+    def check(self, region: Region, chip: Chip) -> None:
+        convolution = _convolution(region, chip)
+        assert convolution
+        ways = filterings(convolution.window)
+        one_of("taps", self.taps, sorted({way.taps for way in ways}))
+        one_of("size", self.size, sorted(way.size for way in ways if way.taps == self.taps))
+        Arithmetic.of(region.nests[0], chip).check_block("block", self.block_rows, self.block_vectors)
+        within("rows", self.rows, 1, _MOST_ROWS)
+
+    def expected_time(self, region: Region, chip: Chip) -> float:
+        return _Model.of(region, self._patches(region, chip), chip).cycles(self)
+
+    def packing(self, region: Region, chip: Chip) -> Hashable:
+        return self.size, self.taps, self.block_vectors
+
+    def _patches(self, region: Region, chip: Chip) -> Patches:
+        convolution = _convolution(region, chip)
+        assert convolution
+        return Patches(convolution, Filtering(self.size, self.taps))
+
+    def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
+        patches = self._patches(region, chip)
+        found, point = patches.convolution.contraction, patches.point
+        arithmetic = Arithmetic.of(found.nest, chip)
+        width = self.block_vectors * arithmetic.lanes
+        row, column = Axis("row", self.rows), Axis("column", width)
+        panel = Axis("panel", tile_count(found.columns, width))
+        inputs = patches.transformed_inputs()
+        weights, filters = patches.transformed_filters(panel, column)
+
+        order = 1 if self.rows_outer else -1
+        counts = (tile_count(patches.rows, self.rows), panel.extent)
+        step, (item, *tiles) = grid("step", volume(found.batch), *counts[::order])
+        row_tile, column_tile = tiles[::order]
+        batch, rows = Span(found.batch, item), Span.tile(patches.rows, row_tile, row)
+        columns = Span.tile(found.columns, column_tile, column)
+
+        sums = Buffer("sums", extents((row, point, column)), DType.F32, Space.LOCAL)
+        place = {**mapping_of([batch, rows]), panel: column_tile}
+        product = substitute_axes(patches.left, place) * substitute_axes(result_of(filters), place)
+        target = sums, (row, point, column)
+        leaf = arithmetic.tile(self.block_rows, (row, column), target, product, patches.depth, rows.guard)
+
+        result = replace(found.nest.buffer, shape=extents((patches.output, row, column)))
+        values = patches.filtering.outputs([sums[row, i, column] for i in range(patches.filtering.points)])
+        outputs = (
+            Nest((row, column), result, (i, row, column), value, guard=rows.guard)
+            for i, value in enumerate(values)
+        )
+        spans = [batch, Span((patches.output,), 0, patches.output), rows, columns]
+        epilogue = with_transposes(tiled(patches.epilogue(region.nests[1:]), spans), chip)
+        body = (Loop(point, LoopKind.SERIAL, (leaf,)), *outputs, *epilogue)
+        staging = Blocks.default(inputs, chip).apply(inputs, chip)
+        return (weights, filters, *staging, Loop(step, LoopKind.PARALLEL, body))
+
+
+def _convolution(region: Region, chip: Chip) -> Convolution | None:
+    found = None if row_axes(region) or as_attention(region) else as_contraction(region.nests[0])
+    if found and has_fixed_filters(found) and Arithmetic.of(found.nest, chip).right is DType.F32:
+        return Convolution.of(found)
+    return None
+
+
+@dataclass(frozen=True)
+class _Model:
+    """The products cost what one contraction would, whose tiles have a panel for each point."""
+
+    problem: Problem
+    points: int
+    transforming: float
+
+    @staticmethod
+    def of(region: Region, patches: Patches, chip: Chip) -> "_Model":
+        direct, points = Problem.of(region, patches.convolution.contraction, chip), patches.filtering.points
+        rows, depth = upper(volume(patches.rows)), upper(volume(patches.depth))
+        stored, lanes = patches.inputs.most_bytes, direct.arithmetic.lanes
+        left_bytes, row_cycles = stored // direct.batch, direct.row_cycles * patches.filtering.size
+        problem = replace(direct, rows=rows, depth=depth, left_bytes=left_bytes, row_cycles=row_cycles)
+        inputs = stored / DEMANDED + 2 * upper(patches.inputs.size) / (1 if patches.reads_across else lanes)
+        outputs = 5 * direct.batch * rows * points * -(-direct.columns // lanes)
+        return _Model(problem, points, inputs + outputs)
+
+    def cycles(self, choice: Winograd1d) -> float:
+        problem, width = self.problem, choice.block_vectors * self.problem.arithmetic.lanes
+        wide = replace(problem, columns=-(-problem.columns // width) * width * self.points)
+        block = choice.block_rows, choice.block_vectors
+        tiling = Tiling(*block, choice.rows, self.points, problem.depth, choice.rows_outer)
+        return cycles_of(wide, tiling) + self.transforming
