@@ -17,9 +17,10 @@ from doccc.ir import expr, folding, interpreter
 from doccc.ir.addressing import dims_in, ravel
 from doccc.ir.control import dims_set_by
 from doccc.ir.expr import Buffer, Const, Expr, Load, Space
-from doccc.ir.index import Axis, Dim, Index, upper
+from doccc.ir.index import Axis, Dim, Index, axes_of, upper
 from doccc.ir.operations import Op, identity
 from doccc.ir.program import Nest, Port, Program, Remark, Signature, Source
+from doccc.ir.traversal import indices_in, postorder
 from doccc.ir.types import Array, DType
 
 Point: TypeAlias = tuple[Index, ...]
@@ -232,6 +233,22 @@ class Graph:
         is_whole = (source.buffer.size, source.buffer.dtype) == (nest.buffer.size, nest.buffer.dtype)
         is_in_order = source.address == ravel(nest.axes, tensor.shape)
         return Tensor(self, source.buffer) if is_whole and is_in_order else tensor
+
+    def repeated_axes(self, tensor: Tensor) -> set[int]:
+        """The axes along which the integer maps behind a tensor only repeat its elements."""
+        repeated: dict[str, set[int]] = {}
+
+        def used(node: Expr) -> Iterable[Index]:
+            unused = repeated.get(node.buffer.name, ()) if isinstance(node, Load) else ()
+            return (index for position, index in enumerate(indices_in(node)) if position not in unused)
+
+        def is_opaque(name: str) -> bool:
+            return bool(self._nests[name].over) or self._nests[name].buffer.dtype.is_float
+
+        for nest in self._cone([tensor.buffer.name], is_opaque):
+            varying = axes_of(*(index for node in postorder(nest.value) for index in used(node)))
+            repeated[nest.buffer.name] = {n for n, axis in enumerate(nest.axes) if axis not in varying}
+        return repeated.get(tensor.buffer.name, set())
 
     def inputs_behind(self, tensor: Tensor) -> list[str]:
         """The model's inputs on whose values the tensor depends."""

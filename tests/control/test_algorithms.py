@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from doccc.frontend.graph import Graph
-from doccc.frontend.ops import indexing, prefix, sorting
+from doccc.frontend.ops import indexing, prefix, sorting, views
 from doccc.ir.addressing import volume
 from doccc.ir.index import Dim, minimum, upper
 from doccc.ir.interpreter import run
@@ -85,6 +85,32 @@ def test_a_scatter_of_rows_takes_its_updates_in_order(combiner, function):
         for (row,), update in zip(at, updates, strict=True):
             expected[row] = function(expected[row], update)
         np.testing.assert_equal(run(program, [x, at, updates]), [expected])
+
+
+@pytest.mark.parametrize("count", [7, 300])
+def test_an_index_that_is_expanded_along_its_row_is_sought_once(count):
+    def expanded(x, at, updates):
+        at = indexing.wrapped(views.expand(views.reshape(at, (count, 1)), updates.shape), 90)
+        return [indexing.scatter(x, at, updates, 0, Op.ADD), indexing.scatter(x, at, updates, 0, None)]
+
+    def shifted(x, at, updates):
+        at = views.reshape(at, (count, 1)) + indexing.iota(at, 5)
+        return [indexing.scatter(x, at, updates, 0, Op.ADD)]
+
+    ports = ((90, 5), DType.F64), ((count,), DType.I64), ((count, 5), DType.F64)
+    random = np.random.default_rng(count)
+    x, at, updates = np.ones((90, 5)), random.integers(0, 85, count), random.integers(9, size=(count, 5)) / 2
+    added, written, diagonal = x.copy(), x.copy(), x.copy()
+    np.add.at(added, at, updates)
+    np.add.at(diagonal, (at[:, None] + np.arange(5), np.arange(5)), updates)
+    written[at] = updates
+    program = program_of(expanded, *ports)
+
+    np.testing.assert_equal(run(program, [x, at, updates]), [added, written])
+    np.testing.assert_equal(run(program_of(shifted, *ports), [x, at, updates]), [diagonal])
+    searches = [nest for nest in program.nests if nest.over and not nest.buffer.dtype.is_float]
+    assert searches
+    assert all(5 not in nest.buffer.shape for nest in searches)
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,9 @@ def scatter(x: Tensor, indices: Tensor, updates: Tensor, axis: int, combiner: Op
     if is_empty(updates.shape):
         return x
     _check_covers(x, updates, axis)
+    for other in sorted(graph.repeated_axes(indices) - {axis}):  # so that a row's one index is sought once
+        if bounds(indices.shape[other])[0] > 1:
+            indices = views.strided(indices, other, 0, 1)
     # Through a gather, which faults on an index outside the axis.
     targets = take(iota(x, x.shape[axis]), indices, 0)
     if not same_shape(replaced(updates.shape, axis), replaced(x.shape, axis)):
