@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doccc.errors import InputError
-from doccc.runtime.arrays import NUMPY_DTYPES
+from doccc.runtime.arrays import numpy_dtype
 from doccc.runtime.formulas import value_of
 from doccc.runtime.metadata import SignatureRecord
 
@@ -45,7 +45,7 @@ def sample_inputs(signature: SignatureRecord, dims: Mapping[str, tuple[int, int]
     for tensor in signature.inputs:
         shape = [value_of(signature.formulas[n], sizes) if isinstance(n, str) else n for n in tensor.shape]
         values = random.standard_normal(shape) if "float" in tensor.dtype else np.ones(shape)
-        arrays.append(np.asarray(values, NUMPY_DTYPES[tensor.dtype]))
+        arrays.append(np.asarray(values, numpy_dtype(tensor.dtype)))
     return arrays
 
 
@@ -58,4 +58,4 @@ def _read(path: Path, dtype: str) -> NDArray[Any]:
     except ValueError as error:
         raise InputError(f"{path} is not a .npy array: {error}") from error
     # The format has no name for bfloat16, and stores it as pairs of bytes.
-    return array.view(NUMPY_DTYPES[dtype]) if dtype == "bfloat16" and array.dtype == "V2" else array
+    return array.view(numpy_dtype(dtype)) if dtype == "bfloat16" and array.dtype == "V2" else array

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from doccc.compiler import compile_model
 from doccc.options import Options, Precision, TargetName
-from doccc.runtime.arrays import NUMPY_DTYPES
+from doccc.runtime.arrays import numpy_dtype
 from doccc.runtime.metadata import read_metadata
 from doccc.runtime.timing import time_library
 
@@ -56,7 +56,7 @@ def bytes_per_second(target: TargetName) -> float:
 
 def _noise(shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
     """Zeros would draw less power, and so run at a higher clock than any model does."""
-    values = np.random.default_rng(0).standard_normal(65537).astype(NUMPY_DTYPES[dtype])
+    values = np.random.default_rng(0).standard_normal(65537).astype(numpy_dtype(dtype))
     return np.resize(values, shape)
 
 

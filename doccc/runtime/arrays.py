@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, get_args
 
-import ml_dtypes
 import numpy as np
 
 from doccc.runtime.metadata import DTypeName
@@ -16,15 +15,22 @@ from doccc.runtime.metadata import DTypeName
 HOST = -1
 ELSEWHERE = -2
 
-NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
-    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in get_args(DTypeName)
-}
+
+@cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # It can take most of a second, and few libraries need it.
+
+        narrow: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return narrow
+    return np.dtype(name)
 
 
 class Framework(ABC):
     """Its arrays have `dtype`, `shape`, `itemsize` and `nbytes`; the rest differs, and is here."""
 
-    dtypes: dict[str, Any] = NUMPY_DTYPES
+    def dtype(self, name: str) -> Any:
+        return numpy_dtype(name)
 
     @abstractmethod
     def device(self, array: Any) -> int: ...
@@ -67,15 +73,18 @@ class NumPy(Framework):
         return np.array(array, order="C")
 
     def allocate(self, shape: tuple[int, ...], dtype: str, device: int) -> tuple[Any, int]:
-        array = np.empty(shape, self.dtypes[dtype])
+        array = np.empty(shape, numpy_dtype(dtype))
         return array, array.ctypes.data
 
 
 class Torch(GpuFramework):
     def __init__(self, torch: Any) -> None:
         self._torch = torch
-        self.dtypes = {name: getattr(torch, name) for name in NUMPY_DTYPES}
+        self._dtypes = {name: getattr(torch, name) for name in get_args(DTypeName)}
         self._torch_device = cache(lambda at: torch.device("cpu") if at == HOST else torch.device("cuda", at))
+
+    def dtype(self, name: str) -> Any:
+        return self._dtypes[name]
 
     def device(self, array: Any) -> int:
         return array.get_device() if array.is_cuda else HOST if array.is_cpu else ELSEWHERE
@@ -97,7 +106,7 @@ class Torch(GpuFramework):
         return array.detach().to_dense().clone(memory_format=self._torch.contiguous_format)
 
     def allocate(self, shape: tuple[int, ...], dtype: str, device: int) -> tuple[Any, int]:
-        array = self._torch.empty(size=shape, dtype=self.dtypes[dtype], device=self._torch_device(device))
+        array = self._torch.empty(size=shape, dtype=self._dtypes[dtype], device=self._torch_device(device))
         return array, array.data_ptr()
 
     def upload(self, data: np.ndarray[Any, Any], device: int) -> Any:
@@ -137,7 +146,7 @@ class CuPy(GpuFramework):
 
     def allocate(self, shape: tuple[int, ...], dtype: str, device: int) -> tuple[Any, int]:
         with self._cupy.cuda.Device(device):
-            array = self._cupy.empty(shape, self.dtypes[dtype])
+            array = self._cupy.empty(shape, numpy_dtype(dtype))
         return array, array.data.ptr
 
     def upload(self, data: np.ndarray[Any, Any], device: int) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 
 from doccc.errors import DeviceError, InputError
 from doccc.runtime import gpu
-from doccc.runtime.arrays import HOST, NUMPY_DTYPES
+from doccc.runtime.arrays import HOST, numpy_dtype
 from doccc.runtime.forks import Locking
 from doccc.runtime.library import Context, Library, ffi
 from doccc.runtime.metadata import TensorRecord, read_metadata
@@ -166,7 +166,7 @@ class Model(Locking):
 
 
 def _tensor(record: TensorRecord) -> Tensor:
-    return Tensor(record.name, record.shape, NUMPY_DTYPES[record.dtype])
+    return Tensor(record.name, record.shape, numpy_dtype(record.dtype))
 
 
 def _check_threads(threads: object) -> int | None:

@@ -127,7 +127,7 @@ class Session:
         if framework is None:
             kind = type(array).__name__
             raise InputError(f"{role} {tensor.name!r} must be a NumPy, torch or CuPy array, not {kind}")
-        if array.dtype != framework.dtypes[tensor.dtype]:
+        if array.dtype != framework.dtype(tensor.dtype):
             raise InputError(f"{role} {tensor.name!r} has type {array.dtype}, but must have {tensor.dtype}")
         device = framework.device(array)
         if device != self._device and device != HOST:

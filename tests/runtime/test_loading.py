@@ -153,4 +153,4 @@ def test_loading_imports_no_compiler_and_no_framework(library):
     script = "import sys, doccc; doccc.load(sys.argv[1]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script, library], text=True).split()
     assert "doccc.runtime.model" in modules
-    assert not {"onnx", "torch", "cupy", "doccc.api", "doccc.ir", "doccc.codegen"} & set(modules)
+    assert not {"onnx", "torch", "cupy", "ml_dtypes", "doccc.api", "doccc.ir", "doccc.codegen"} & set(modules)
