@@ -121,9 +121,8 @@ class Patches:
         taps = Span((window.tap,), (self.part * tap.extent + tap) * window.stride + self.phase)
         right = tiled_operand(found.right, [taps, Span.tile(found.columns, panel, column)])
         axes = [*found.batch, panel, self.point, *self.depth, column]
-        return weights, define(
-            "filters", axes, result_of(weights) * right, Space.CONSTANT, None, [tap], Op.ADD
-        )
+        term = result_of(weights) * right
+        return weights, define("filters", axes, term, Space.CONSTANT, over=[tap], combiner=Op.ADD)
 
     def epilogue(self, nests: Sequence[Nest]) -> Iterator[Nest]:
         """The region's later nests, over the patches and their outputs."""
