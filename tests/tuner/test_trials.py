@@ -11,6 +11,7 @@ import pytest
 import doccc
 from doccc.backend_cpu.recipes.contraction import Panels
 from doccc.ir.transform import map_nests
+from doccc.schedule.choice import choose
 from doccc.tuner import service
 from doccc.tuner.noise import noise, sketch
 from doccc.tuner.store import Topic
@@ -57,10 +58,13 @@ def test_tuning_keeps_the_result_and_later_builds_use_it_with_no_search(cli, sto
 def test_a_kernel_that_is_wrong_in_one_region_is_caught_there_alone(store, tmp_path, monkeypatch):
     request, honest = request_of(layers()), Panels.apply
     first = subject_of(request.regions[0])
+    # Where ARCH is this machine's own, the search starts from the default for its real cores and caches.
+    arch = service._architecture(request, ARCH)
+    default = choose(first.region, arch.recipes, arch.chip).plainest(first.region, arch.chip)
 
     def faulty(self, region, chip):
         body = honest(self, region, chip)
-        if region != first.region or self == space_of(first).default:
+        if region != first.region or self == default:
             return body
         return map_nests(
             body, lambda n: replace(n, value=n.value * 1.001) if n.buffer in region.outputs else n
