@@ -35,9 +35,16 @@ class Casting:
     shown: Collection[int]
 
 
+def backend_of(target: TargetName, arch: str) -> Backend:
+    """For this machine's own CPU it has the real caches and cores, as a build with no --arch would."""
+    named = backend_for(Options(target, archs=(arch,)))
+    own = backend_for(Options(target)) if named.device(arch) else named
+    return own if own.archs == named.archs else named
+
+
 def build(casting: Casting, folder: Path | None, jobs: int, uses_cache: bool) -> Libraries:
     """The libraries are left in `folder`. With none, their contents are returned."""
-    backend, store = backend_for(Options(casting.target, archs=(casting.arch,))), Cache(enabled=uses_cache)
+    backend, store = backend_of(casting.target, casting.arch), Cache(enabled=uses_cache)
     (arch,) = backend.architectures
     program = joined_program(casting.scenes)
 

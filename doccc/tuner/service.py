@@ -5,13 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from doccc.backends import backend_for
 from doccc.errors import Error, InputError
 from doccc.executors.interface import Device, Executor, device_here
 from doccc.ir.measures import lies_within
-from doccc.options import Options
 from doccc.schedule.architecture import Architecture
 from doccc.schedule.sizes import defaults_by_size
+from doccc.tuner.building import backend_of
 from doccc.tuner.messages import Answer, Chip, ChipAnswer, RegionAnswer, Request, Result
 from doccc.tuner.rehearsal import rehearsed_points, scenes_of
 from doccc.tuner.search import Search, Setting
@@ -78,10 +77,7 @@ def tune(
 
 
 def _architecture(request: Request, name: str) -> Architecture[Any]:
-    """This machine's own has its real caches and cores, as a build with no --arch would."""
-    own = backend_for(Options(request.target)).architectures if device_here(request.target, name) else ()
-    named = backend_for(Options(request.target, archs=(name,))).architectures
-    return next(arch for arch in (*own, *named) if arch.name == named[0].name)
+    return backend_of(request.target, name).architectures[0]
 
 
 def _likeliest_device(request: Request, chip: Chip, store: Store) -> str | None:

@@ -62,8 +62,8 @@ def _results_of(libraries: Libraries) -> Sketches:
 
 def compare(baseline: Libraries, trial: Libraries, seconds: float, times_whole: bool) -> Comparison:
     """The two take turns, so that whatever else the machine does falls on both."""
-    sketches = _results_of(trial)
     models = [load(_file(libraries.joined)) for libraries in (baseline, trial)]
+    sketches = _results_of(trial)  # with those loaded, a GPU's context is made only once
     times, ratios, wholes = [], [], []
     for shapes in baseline.joined.shapes:
         inputs, share = _inputs(models[0], shapes), seconds / len(baseline.joined.shapes)

@@ -9,6 +9,8 @@ import onnx
 import pytest
 
 import doccc
+from doccc.backend_cpu import chip as chips
+from doccc.backend_cpu.emit import prefetch
 from doccc.backend_cpu.recipes.contraction import Panels
 from doccc.ir.transform import map_nests
 from doccc.schedule.choice import choose
@@ -74,6 +76,14 @@ def test_a_kernel_that_is_wrong_in_one_region_is_caught_there_alone(store, tmp_p
     answer = service.tune(request, ONE_ROUND, store, Inline(tmp_path))
     found = failures(store, request, answer.chips[0].device)
     assert found == ["its result differs from the default's by 1.0e-03", None, None]
+
+
+def test_trials_are_emitted_for_the_caches_that_the_build_will_have(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(chips, "_cache_bytes", lambda level: 48 << (10 + 2 * level))
+    own, seen = chips.host_chip(), set()
+    monkeypatch.setattr(prefetch, "_is_large", lambda buffer, chip: seen.add(chip))
+    service.tune(request_of(layers(), arch=own.name), ONE_ROUND, store, Inline(tmp_path))
+    assert seen == {own}
 
 
 def test_ranges_loops_and_gathers(store):
