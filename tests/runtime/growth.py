@@ -61,8 +61,15 @@ def live(path, step):
         call(model, step, LARGEST if model.target == "cpu" else 1)  # enough to start the team
 
 
+def hold_context(driver):
+    """As a framework does. Else each unload would end the GPU's context, and hide what was left in it."""
+    assert driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0) == 0
+
+
 def main(path, what, count):
     driver = gpu.driver()
+    if driver:
+        hold_context(driver)
     action = partial(call, doccc.load(path, threads=2)) if what == "calls" else partial(live, path)
     for step in range(count // 10):
         action(step)
