@@ -16,6 +16,7 @@ from regions import Ceilings, RegionTime, region_times
 from workers import describe
 
 DOCCC = "doccc"
+PROFILE_TURNS = 5  # A GPU's clock moves under load, which spoils some regions of each turn.
 
 Engine = Callable[[], Any]
 """Runs the model once on the case's inputs, and returns its output."""
@@ -122,7 +123,8 @@ class Trial(ABC):
 
     def profile(self) -> tuple[list[RegionTime], Ceilings]:
         time.sleep(self.pause_seconds)
-        seconds = self.model._time_regions(*self.inputs, repeats=20)
+        turns = [self.model._time_regions(*self.inputs, repeats=20) for _ in range(PROFILE_TURNS)]
+        seconds = [median(own) for own in zip(*turns, strict=True)]
         time.sleep(self.pause_seconds)
         ceilings = self.ceilings()
         return region_times(self.model.report["regions"], seconds, ceilings), ceilings
