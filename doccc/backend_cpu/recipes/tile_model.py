@@ -19,6 +19,7 @@ DEMANDED = 12  # from there on demand
 MEMORY = 7  # prefetched from memory
 REMOTE = 6  # on demand from the cache of the core that wrote them
 STEP_CYCLES = 150
+SHARED_CACHE_BYTES = 4 << 20  # for each core
 
 _OTHER_MACHINES = ((2, 0.1), (16, 0.1))  # the cores that a library may also meet, and how much each counts
 _MOST_CORES = 32  # tiles for more would be too small for the calls that take only some of them

@@ -16,6 +16,8 @@ from doccc.backend_cpu.recipes.operands import has_fixed_filters, in_steps
 from doccc.backend_cpu.recipes.tile_model import (
     CACHED,
     DEMANDED,
+    SHARED,
+    SHARED_CACHE_BYTES,
     STEP_CYCLES,
     Problem,
     balanced,
@@ -134,10 +136,17 @@ class Winograd(Schedule[Chip]):
             # Wherever one thread's steps end and another's begin, a group is transformed again.
             transforms = min(strips, 1 + (cores - 1) / (problem.batch * groups))
             vectors = count * points * (transforms * loads + panels * self.block_vectors)
-            moving = transforms / CACHED if own <= room else (transforms + panels) / DEMANDED
+            moving = inputs * transforms / (CACHED if own <= room else DEMANDED)
+            if own > room:  # Each panel reads the inputs again, in an order that the processor follows.
+                moving += panels * inputs / SHARED / 4
             reads = min(groups, cores) if filters + own <= room else groups
             fetching = streaming(filters, reads, groups, multiplying)
-            rest = 2 * vectors + count * panels * STEP_CYCLES + inputs * moving + fetching
+            if filters > cores * SHARED_CACHE_BYTES:
+                # Each group reads them from memory, and has only its own products to hide that behind.
+                sizes = (self.patches, count - self.patches * (groups - 1))
+                whole, last = (streaming(filters, 1, 1, multiplying * size / count) for size in sizes)
+                fetching = (groups - 1) * whole + last
+            rest = 2 * vectors + count * panels * STEP_CYCLES + moving + fetching
             return problem.batch * (multiplying + rest)
 
         return balanced(problem.batch * groups * strips, arithmetic.chip, cycles_on)
