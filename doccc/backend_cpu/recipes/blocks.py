@@ -65,6 +65,9 @@ class Blocks(Schedule[Chip]):
         extent = upper(last.extent)
         if outer and 8 * _unit_strides(region, outer[-1]) > _unit_strides(region, last):
             limit = _TRANSPOSED_WIDTH
+        elif strip and not outer and work > chip.l2:
+            # Only these blocks can be shared out, and memory is fastest in runs of several pages.
+            limit = min(max(extent // min(2 * chip.cores, 16), 64), 4096)
         elif _vector_loads(region.nests, last):
             limit = max(points, min(max(extent // 16, 64), 1024))  # long runs of memory, but enough steps
         else:

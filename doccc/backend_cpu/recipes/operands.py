@@ -22,6 +22,9 @@ from doccc.ir.types import DType
 from doccc.passes.classify import Contraction, is_constant
 from doccc.schedule.tiling import grid
 
+_LINE_BYTES = 64
+_FEWEST_COLUMNS_TO_TURN, _LEAST_DEPTH_TO_TURN = 128, 64
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -37,7 +40,8 @@ def plain_left(name: str, contraction: Contraction, arithmetic: Arithmetic) -> O
     For dot products, the last axis of the depth is contiguous, and has a zero after it if its extent is odd.
     """
     left, last = contraction.left, contraction.depth[-1]
-    if _is_plain(contraction, arithmetic):
+    is_turned = _is_worth_turning(contraction)
+    if _is_plain(contraction, arithmetic) and not is_turned:
         return Operand(left)
     value, windows = find_windows(left, contraction.nest.axes, contraction.depth)
     if arithmetic.pair and any(window.tap is last and window.dilation != 1 for window in windows):
@@ -47,7 +51,7 @@ def plain_left(name: str, contraction: Contraction, arithmetic: Arithmetic) -> O
     }
     positions.update({window.axis: window.position for window in windows})
     address = next((read.address for read in accesses(value) if isinstance(read, Load)), 0)
-    axes = sorted(positions, key=lambda axis: -mean_stride(address, axis))
+    axes = sorted(positions, key=lambda axis: (is_turned and axis is last, -mean_stride(address, axis)))
     if arithmetic.pair:
         inner = next((window.axis for window in windows if window.tap is last), last)
         longer = Axis(f"{inner.name}_even", inner.extent + last.extent % 2)
@@ -56,6 +60,16 @@ def plain_left(name: str, contraction: Contraction, arithmetic: Arithmetic) -> O
         positions[longer] = positions.get(inner, inner)
     staged = define(name, axes, value, Space.GLOBAL, arithmetic.left)
     return Operand(staged.buffer[[positions[axis] for axis in axes]], in_advance(staged, arithmetic.chip))
+
+
+def _is_worth_turning(contraction: Contraction) -> bool:
+    """Whether many panels would each meet a new cache line of the left factor at every step of the depth."""
+    if len(contraction.depth) > 1 or upper(volume(contraction.columns)) < _FEWEST_COLUMNS_TO_TURN:
+        return False
+    (depth,) = contraction.depth
+    loads = (read for read in accesses(contraction.left) if isinstance(read, Load))
+    is_across = any(mean_stride(read.address, depth) * read.buffer.dtype.size > _LINE_BYTES for read in loads)
+    return is_across and upper(depth.extent) >= _LEAST_DEPTH_TO_TURN
 
 
 def _is_plain(contraction: Contraction, arithmetic: Arithmetic) -> bool:
