@@ -151,7 +151,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kernels", nargs="*", metavar="KERNEL", help=f"default: {' '.join(KERNELS)}")
     parser.add_argument("--target", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     if unknown := set(arguments.kernels) - set(KERNELS):
         parser.error(f"there is no kernel {min(unknown)}")
@@ -160,7 +160,7 @@ def main() -> int:
 
     peer = "NumPy" if arguments.target == "cpu" else "PyTorch"
     print(tables.header(["Kernel", "doccc, ms", f"{peer}, ms", "Ratio", "Error"]), flush=True)
-    ratios, failures = [], 0
+    ratios, failures = {}, 0
     for name in arguments.kernels or KERNELS:
         kernel = KERNELS[name]
         inputs = kernel.draw_inputs()
@@ -168,12 +168,15 @@ def main() -> int:
             error = worst_error(model(*inputs), kernel.function(np, *inputs))
             engines = engines_for(kernel, model, inputs, arguments.target)
             ours, theirs = time_in_turn(engines, arguments.rounds, PAUSE_SECONDS[arguments.target])
-        ratios.append(theirs / ours)
+        ratios[name] = theirs / ours
         failures += error >= TOLERANCE
         verdict = f"{error:.1e}{', OVER THE TOLERANCE' * (error >= TOLERANCE)}"
-        cells = [name, f"{ours * 1e3:#.4g}", f"{theirs * 1e3:#.4g}", f"{ratios[-1]:.2f}x", verdict]
+        cells = [name, f"{ours * 1e3:#.4g}", f"{theirs * 1e3:#.4g}", f"{ratios[name]:.2f}x", verdict]
         print(tables.row(cells), flush=True)
-    print(f"\nMedians of {arguments.rounds} rounds. Geometric mean: {geometric_mean(ratios):.2f}x.")
+    print(f"\nMedians of {arguments.rounds} rounds.")
+    ratios.pop("adi", None)  # Its peer spends its time in Python's loops.
+    if ratios:
+        print(f"Geometric mean, without adi: {geometric_mean(ratios.values()):.2f}x.")
     return 1 if failures else 0
 
 
