@@ -35,6 +35,8 @@ _UNIT_CHARACTERS = 40_000  # about two seconds of compiling
 
 
 class CpuBackend:
+    skips_unread = True
+
     def __init__(self, options: Options) -> None:
         if options.precision == "tf32":
             raise InputError(f"CPUs have no {options.precision}: the cpu target takes fp32, fp16 or bf16")

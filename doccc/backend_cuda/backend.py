@@ -36,6 +36,8 @@ _MOST_UNITS = 8
 
 
 class CudaBackend:
+    skips_unread = False
+
     def __init__(self, options: Options) -> None:
         self.toolchain = Toolchain()
         self.multiply = MULTIPLY[options.precision or "tf32"]

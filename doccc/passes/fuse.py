@@ -35,6 +35,9 @@ _MOST_OPERATIONS = 1000
 class FusionLimits(Protocol):
     """What a target's recipes can carry out, and find worth it."""
 
+    skips_unread: bool
+    """Whether a contraction leaves out the tiles that no result depends on."""
+
     def holds_rows(self, anchor: Contraction | None, width: int) -> bool:
         """Whether one kernel should keep whole rows of `width` elements, made by `anchor` if there is one.
 

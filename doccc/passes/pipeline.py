@@ -17,6 +17,7 @@ from doccc.passes.precision import MULTIPLY, set_precision
 from doccc.passes.simplify import simplify
 from doccc.passes.stream_axes import find_cuts
 from doccc.passes.stream_loops import form_stream_loops
+from doccc.passes.unread import mask_unread
 
 Observer = Callable[[str, Program], Program]
 """Is shown the program after each stage, under that stage's name, and hands it back."""
@@ -50,6 +51,8 @@ def optimize(
     program = stage("normalize", program, partial(keep, run=normalize))
     program = stage("algebra", program, partial(keep, run=rewrite_algebra))
     program = stage("fuse", program, partial(keep, run=partial(fuse, limits=limits, apart=apart)))
+    if limits.skips_unread:
+        program = stage("unread", program, mask_unread)
     chosen = _precisions(program, steering)
     program = stage("precision", program, partial(set_precision, multiply=multiply, chosen=chosen))
     program, cuts = find_cuts(program, imported, steering)

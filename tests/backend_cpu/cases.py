@@ -19,6 +19,19 @@ CONTRACTIONS = cases.CONTRACTIONS | {
         {"w": (6, 5, 5, 4), "b": (10,)},
     ),
     "weights on the left": Case("y = MatMul(w, x)", {"x": (21, 45)}, {"w": (35, 21)}),
+    "a left factor that lies across its depth": Case(
+        "y = Gemm<transA=1>(a, b)", {"a": (67, 37), "b": (67, 131)}
+    ),
+    "a triangle of a product": Case(
+        "m = MatMul(a, b) t = Tanh(m) y = Trilu<upper=0>(t, k)",
+        {"a": (2, 53, 9), "b": (2, 9, 150)},
+        {"k": np.int64(31)},
+    ),
+    "a band of a transposed product": Case(
+        "m = MatMul(a, w) t = Transpose(m) u = Trilu(t, low) y = Trilu<upper=0>(u, high)",
+        {"a": (101, 7)},
+        {"w": (7, 139), "low": np.int64(-20), "high": np.int64(3)},
+    ),
     "a residual that lies across the tile": Case(
         "c = Conv(x, w) y = Add(c, x)", {"x": (1, 35, 6, 7)}, {"w": (35, 35, 1, 1)}
     ),

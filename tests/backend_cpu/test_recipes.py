@@ -1,5 +1,7 @@
 """Every recipe, through the interpreter and as emitted kernels."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -11,6 +13,8 @@ from doccc.backend_cpu.recipes import winograd_1d
 from doccc.backend_cpu.recipes.patches import filterings
 from doccc.backend_cpu.recipes.winograd import Winograd
 from doccc.frontend import import_model
+from doccc.ir.addressing import evaluate
+from doccc.ir.index import axes_of
 from doccc.ir.interpreter import run
 from doccc.ir.parser import parse
 from doccc.ir.printer import program_text
@@ -25,11 +29,11 @@ from tests.backend_cuda.cases import Case, attention, combined, convolution, err
 from tests.random_graphs import assert_matches, random_graph
 
 
-def scheduled(model, arch, precision):
+def scheduled(model, arch, precision, **chip):
     backend = CpuBackend(Options("cpu", precision, (arch,)))
     program = optimize(import_model(model, None, ImportOptions()), backend, backend.multiply)
-    plan = schedule(program, *backend.architectures)
-    return pack_constants(plan)
+    (architecture,) = backend.architectures
+    return pack_constants(schedule(program, replace(architecture, chip=replace(architecture.chip, **chip))))
 
 
 def recipes_of(library):
@@ -100,6 +104,24 @@ def test_winograd_is_chosen_only_where_its_larger_filters_pay(channels, side, ta
     )
 
     assert scheduled(model, "x86-64-v4", "fp32").variants[1][0].schedule.recipe == recipe
+
+
+def test_filters_that_no_cache_holds_are_read_once_for_a_small_image():
+    model, _, _ = combined({"": convolution((1, 256, 14, 14), 256, (3, 3), "pads=[1, 1, 1, 1]")})
+    chosen = scheduled(model, "x86-64-v3", "fp32", cores=2).variants[1][0].schedule
+
+    assert chosen.patches >= (-(-14 // chosen.size)) ** 2
+
+
+def test_tiles_beyond_a_mask_are_not_multiplied():
+    model, _, _ = combined({"": EVERYTHING["a triangle of a product"]})
+    leaf = next(nest for nest in scheduled(model, "x86-64-v3", "fp32").program.nests if nest.sums_products)
+    outer = sorted(axes_of(*leaf.guard) - set(leaf.all_axes), key=str)
+    places = dict(zip(outer, np.indices([axis.extent for axis in outer]), strict=True))
+    conditions = [c for c in leaf.guard if axes_of(c) <= set(outer)]
+    runs = np.logical_and.reduce(np.broadcast_arrays(*(evaluate(c, places) >= 0 for c in conditions)))
+
+    assert 0.3 < runs.mean() < 0.6
 
 
 def test_silent_frames_of_a_signal_stay_zero_beside_loud_ones(monkeypatch):

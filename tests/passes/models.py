@@ -21,6 +21,7 @@ class Limits:
 
     widest_row: int = 1024
     has_attention: bool = True
+    skips_unread: bool = True
 
     def holds_rows(self, anchor, width):
         return width <= self.widest_row

@@ -1,6 +1,6 @@
 """The recipe for contractions: matrix products, and convolutions computed directly."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -10,12 +10,13 @@ from doccc.backend_cpu.recipes.leaf import Arithmetic
 from doccc.backend_cpu.recipes.operands import has_gather, in_steps, packed, plain_left
 from doccc.backend_cpu.recipes.tile_model import Problem, Tiling, best_tiling, cycles_of, ranked_tilings
 from doccc.backend_cpu.recipes.transposes import with_transposes
-from doccc.ir.addressing import volume
+from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import const
-from doccc.ir.index import Axis, upper
+from doccc.ir.index import Axis, Index, substitute, upper
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.traversal import substitute_axes
 from doccc.passes.classify import as_attention, as_contraction, is_constant, row_axes
+from doccc.passes.unread import needed_where
 from doccc.schedule.legality import Illegal, require, within
 from doccc.schedule.recipe import Schedule
 from doccc.schedule.tiling import Span, grid, mapping_of, tile_count, tiled, tiled_operand
@@ -127,6 +128,8 @@ class Panels(Tiling, Schedule[Chip]):
         product = substitute_axes(left, place) * substitute_axes(panels.value, place)
         has_columns = volume(contraction.columns) - 1 - columns.start - panel * width
         guard = (*rows.guard, has_columns, *(condition for span in depth_spans for condition in span.guard))
+        corner = mapping_of([batch, rows, Span(contraction.columns, columns.start + panel * width, column)])
+        guard += tuple(_somewhere((substitute(c, corner) for c in needed_where(region)), (row, column)))
         target = sums, (row, panel * width + column)
         accumulates = chunk.extent != 1
         leaf = arithmetic.tile(
@@ -139,3 +142,11 @@ class Panels(Tiling, Schedule[Chip]):
             body.insert(0, Nest(everywhere, sums, everywhere, const(0, sums.dtype), guard=rows.guard))
         body += with_transposes(tiled(region.nests[1:], [batch, rows, columns]), chip)
         return (*staged.preparation, *panels.preparation, Loop(step, LoopKind.PARALLEL, tuple(body)))
+
+
+def _somewhere(conditions: Iterable[Index], axes: Sequence[Axis]) -> Iterator[Index]:
+    """Each condition that is linear in the axes, at the corner where it is likeliest to hold."""
+    for condition in conditions:
+        steps = {axis: step for axis in axes if isinstance(step := stride(condition, axis), int)}
+        if len(steps) == len(axes):
+            yield substitute(condition, {axis: axis.extent - 1 if steps[axis] > 0 else 0 for axis in axes})
