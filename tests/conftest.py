@@ -1,13 +1,15 @@
-"""What every test shares: a cache of the run's own, and the markers for nvcc and a GPU."""
+"""What all tests share: a cache of their own, the markers for nvcc and a GPU, devices and the command."""
 
 import os
 import shutil
 import tempfile
+from types import SimpleNamespace
 
 import pytest
 
+from doccc.cli import main
 from doccc.codegen.toolchain import find_nvcc
-from doccc.runtime.gpu import list_gpus
+from tests.backend_cuda import host
 
 
 def pytest_configure(config):
@@ -19,9 +21,52 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("nvcc") and find_nvcc() is None:
+    if item.get_closest_marker("nvcc"):
+        require_nvcc()
+    if item.get_closest_marker("gpu") and not host.has_real_gpu():
+        pytest.skip("there is no NVIDIA GPU")
+
+
+def require_nvcc():
+    if find_nvcc() is None:
         if os.environ.get("CI"):
             pytest.fail("nvcc was not found, and CI must run the CUDA tests")
         pytest.skip("nvcc was not found")
-    if item.get_closest_marker("gpu") and not list_gpus():
-        pytest.skip("there is no NVIDIA GPU")
+
+
+@pytest.fixture(scope="module")
+def cuda_device():
+    """Under this, CUDA libraries compile and run. It is the Emulator, or None on a machine with a GPU."""
+    require_nvcc()  # the engine needs the toolkit's cuda.h
+    with host.cuda_device() as emulator:
+        yield emulator
+
+
+@pytest.fixture
+def emulator(cuda_device):
+    """For tests that look inside the driver, or that would cost a real GPU its context."""
+    if cuda_device is None:
+        pytest.skip("this machine has a real GPU")
+    return cuda_device
+
+
+@pytest.fixture(scope="module", params=["cpu", "cuda"])
+def target(request):
+    """With no GPU, CUDA is emulated."""
+    if request.param == "cuda":
+        request.getfixturevalue("cuda_device")
+    return request.param
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def invoke(*words):
+        with pytest.raises(SystemExit) as caught:
+            main([str(word) for word in words])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=caught.value.code or 0, out=out, err=err)
+
+    return invoke

@@ -12,7 +12,6 @@ import torch
 
 from doccc.frontend.onnx import importer as onnx_importer
 from doccc.frontend.torch import importer as torch_importer
-from tests.cli.conftest import cli  # noqa: F401
 from tests.frontend.support import parse
 
 ROOT = Path(__file__).parents[1]
@@ -49,7 +48,7 @@ def make_file(name, has_open_batch):
 
 
 @pytest.mark.parametrize("words", [*commands("README.md"), *commands("docs/cli.md")])
-def test_a_command_of_the_manual_works(cli, monkeypatch, words):  # noqa: F811
+def test_a_command_of_the_manual_works(cli, monkeypatch, words):
     monkeypatch.setattr("doccc.cli.bench._SECONDS", 0.01)
     takes_library = len(words) > 1 and words[1].endswith(".so")
     for word in words:

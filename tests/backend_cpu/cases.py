@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tests.backend_cuda import cases
-from tests.backend_cuda.cases import Case, attention, convolution, linear
+from tests import cases
+from tests.cases import Case, attention, convolution, linear
 
 _SAME = "pads=[1, 1, 1, 1]"
 

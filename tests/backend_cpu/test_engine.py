@@ -12,7 +12,7 @@ import doccc
 from doccc.backend_cpu.backend import INCLUDE
 from doccc.codegen import toolchain
 from tests.backend_cpu.cases import SAMPLE
-from tests.backend_cuda.cases import combined
+from tests.cases import combined
 from tests.layers import check_layers, compile_layers, layer_inputs
 
 

@@ -1,8 +1,8 @@
 """With named dimensions, small sizes keep the cores busy, and the variants share their weights."""
 
 import doccc
-from tests.backend_cuda.test_ranges import RANGES, running, wide
 from tests.directives.support import drawn, error_of, planned
+from tests.ranges import RANGES, running, wide
 
 
 def test_a_small_size_has_several_steps_and_the_weights_are_stored_once():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import doccc
-from tests.backend_cuda.cases import CONTRACTIONS, combined
+from tests.cases import CONTRACTIONS, combined
 from tests.layers import ENTRIES, check_layers, compile_layers, layer_inputs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.nvcc]

@@ -9,25 +9,9 @@ from doccc.backend_cuda.phases import Role, form_phases, with_roles
 from doccc.codegen.launches import launches_of
 from doccc.codegen.toolchain import INCLUDE as COMMON_INCLUDE
 from doccc.directives.writing import schedule_text
-from doccc.ir.measures import lies_within, name_of
+from doccc.ir.measures import name_of
 from tests.directives.support import drawn, error_of, named_model, planned
-
-RANGES = {"batch": (1, 32), "length": (1, 512)}
-
-
-def wide(batch="batch", length="length"):
-    return named_model(
-        f"(float[{batch}, {length}, 64] x) => (y)",
-        "a = MatMul(x, first) t = Tanh(a) y = MatMul(t, second)",
-        first=(64, 2048),
-        second=(2048, 512),
-    )
-
-
-def running(plan, **sizes):
-    """Each region's variants whose ranges hold these sizes."""
-    point = {dim: sizes[dim.name] for dim in plan.program.signature.dims}
-    return [[variant for variant in own if lies_within(point, variant.sizes)] for own in plan.variants]
+from tests.ranges import RANGES, running, wide
 
 
 def test_where_a_product_is_a_power_of_two_the_schedule_is_the_static_one():

@@ -14,7 +14,7 @@ from doccc.options import ImportOptions, Options
 from doccc.passes.pipeline import optimize
 from doccc.schedule.packing import pack_constants
 from doccc.schedule.scheduler import schedule
-from tests.backend_cuda.cases import ATTENTION, CONTRACTIONS, OTHERS, STAGED, combined, errors_over
+from tests.cases import ATTENTION, CONTRACTIONS, OTHERS, STAGED, combined, errors_over
 from tests.directives.support import planned
 
 # Two or three layers, so well inside what whole models are allowed.

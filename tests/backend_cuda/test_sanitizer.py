@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import doccc
-from tests.backend_cuda.cases import ATTENTION, CONTRACTIONS, OTHERS, STAGED, combined, errors_over
+from tests.cases import ATTENTION, CONTRACTIONS, OTHERS, STAGED, combined, errors_over
 
 
 @pytest.mark.gpu

@@ -8,7 +8,6 @@ import torch
 import doccc
 from doccc.cli import main
 from doccc.frontend.onnx.node import TRANSLATIONS
-from tests.backend_cuda.conftest import cuda_device  # noqa: F401
 from tests.passes.models import model_of
 
 LAYERS = """(float[n,8] x) => (y) {

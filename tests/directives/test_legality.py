@@ -4,7 +4,7 @@ import pytest
 
 from tests.backend_cpu.cases import ATTENTION, SAMPLE
 from tests.backend_cpu.support import require_chip
-from tests.backend_cuda.cases import combined, errors_over
+from tests.cases import combined, errors_over
 from tests.directives.fuzzing import TOLERANCES, randomly_scheduled, recipes_for, regions_of
 
 FEW = {name: SAMPLE[name] for name in ("ragged rows normalized in the epilogue", "ragged patches")}

@@ -1,8 +1,6 @@
 import pytest
 
 import doccc
-from tests.backend_cuda.conftest import cuda_device  # noqa: F401
-from tests.compiled.conftest import target  # noqa: F401
 from tests.layers import compile_layers
 from tests.toy import build_toy
 
@@ -19,6 +17,6 @@ def model(library):
 
 
 @pytest.fixture(scope="module")
-def layers(target, tmp_path_factory):  # noqa: F811
+def layers(target, tmp_path_factory):
     """The path of a compiled library, for each target."""
     return compile_layers(tmp_path_factory.mktemp(target) / "layers.so", target=target)

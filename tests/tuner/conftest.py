@@ -9,10 +9,6 @@ import pytest
 
 from doccc.codegen import cache
 from doccc.tuner.store import Store
-from tests.backend_cuda.conftest import cuda_device
-from tests.cli.conftest import cli
-
-__all__ = ["cli", "cuda_device"]
 
 
 @pytest.fixture
