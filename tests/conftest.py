@@ -3,12 +3,11 @@
 import os
 import shutil
 import tempfile
-from types import SimpleNamespace
 
 import pytest
 
-from doccc.cli import main
 from doccc.codegen.toolchain import find_nvcc
+from tests import commands
 from tests.backend_cuda import host
 
 
@@ -59,14 +58,7 @@ def target(request):
 
 
 @pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
-    """Runs a command in this process, in an empty folder."""
+def cli(tmp_path, monkeypatch):
+    """Runs commands in an empty folder."""
     monkeypatch.chdir(tmp_path)
-
-    def invoke(*words):
-        with pytest.raises(SystemExit) as caught:
-            main([str(word) for word in words])
-        out, err = capsys.readouterr()
-        return SimpleNamespace(status=caught.value.code or 0, out=out, err=err)
-
-    return invoke
+    return commands.cli

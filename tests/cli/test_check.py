@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import doccc
-from doccc.cli import main
 from doccc.frontend.onnx.node import TRANSLATIONS
+from tests.commands import cli
 from tests.passes.models import model_of
 
 LAYERS = """(float[n,8] x) => (y) {
@@ -15,14 +15,13 @@ LAYERS = """(float[n,8] x) => (y) {
 
 
 @pytest.fixture
-def check(tmp_path, capsys):
+def check(tmp_path):
     def run(library, model, *options):
         if isinstance(model, onnx.ModelProto):
             onnx.save(model, tmp_path / "model.onnx")
             model = tmp_path / "model.onnx"
-        with pytest.raises(SystemExit) as caught:
-            main(["check", str(library.path), str(model), *options])
-        return caught.value.code or 0, "".join(capsys.readouterr())
+        result = cli("check", library.path, model, *options)
+        return result.status, result.out + result.err
 
     return run
 
@@ -39,10 +38,7 @@ def nodes(text):
     return [line.split()[1] for line in text.splitlines() if line.startswith("  node")]
 
 
-@pytest.mark.parametrize("target", ["cpu", "cuda"])
-def test_the_region_with_another_weight_is_named(check, request, target):
-    if target == "cuda":
-        request.getfixturevalue("cuda_device")
+def test_the_region_with_another_weight_is_named(check, target):
     library, model = compiled(target, arch=["sm_90a", "sm_80"] if target == "cuda" else None), layers()
     status, text = check(library, model)
     assert (status, "WRONG" in text) == (0, False)

@@ -94,9 +94,8 @@ def test_a_traceback_needs_debug(cli, requests):
     assert "Traceback" in cli("--debug", "explain", "absent.so").err
 
 
-def test_progress_shows_on_a_terminal(cli, requests, monkeypatch):
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    assert "m.so: linking" in cli("compile", "m.onnx").err
+def test_progress_shows_on_a_terminal(cli, requests):
+    assert "m.so: linking" in cli("compile", "m.onnx", on_terminal=True).err
 
 
 @pytest.mark.parametrize(

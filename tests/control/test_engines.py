@@ -121,10 +121,7 @@ def test_a_fault_ends_a_loop_and_leaves_the_context_usable(chase):
     np.testing.assert_equal(chase(LINKS, np.array(0)), (0, [[0, 2, 3, 5]]))
 
 
-@pytest.mark.parametrize("target", ["cpu", "cuda"])
-def test_found_sizes_that_differ_are_named_as_the_cause(request, target):
-    if target == "cuda":
-        request.getfixturevalue("cuda_device")
+def test_found_sizes_that_differ_are_named_as_the_cause(target):
     text = "(int64[4] x, int64[4] y) => (z) { a = NonZero(x)  b = NonZero(y)  z = Add(a, b) }"
     two, other_two, three, none = np.array([[1, 0, 1, 0], [0, 1, 0, 1], [1, 1, 1, 0], [0, 0, 0, 0]])
     with doccc.compile(parse(text), target=target) as model:

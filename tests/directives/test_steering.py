@@ -7,7 +7,6 @@ import onnx
 import pytest
 
 import doccc
-from doccc.cli import main
 from doccc.directives.entries import Entry
 from doccc.directives.reading import read_directives
 from doccc.directives.steering import Steering
@@ -18,6 +17,7 @@ from doccc.ir.types import DType
 from doccc.ir.verifier import verify
 from doccc.report.appendix import read_appendix
 from doccc.runtime.metadata import read_metadata
+from tests.commands import cli
 from tests.directives.support import directed, drawn, error_of, layers, named_model, planned
 
 
@@ -204,12 +204,6 @@ def test_written_entries_select_one_region_each_whatever_the_nodes_are_called():
     assert Entry(1, "", "a[0]").matches("a[0]")
 
 
-def command(*words):
-    with pytest.raises(SystemExit) as exit_:
-        main(list(map(str, words)))
-    return exit_.value.code
-
-
 FIRST_FILE = """
 [[region]]
 match = "squashed"
@@ -228,20 +222,21 @@ match = "absent"
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
-def test_the_schedule_that_explain_writes_gives_the_same_kernels(cuda_device, tmp_path, capsys, target):
+def test_the_schedule_that_explain_writes_gives_the_same_kernels(cuda_device, tmp_path, target):
     onnx.save(layers("batch"), tmp_path / "model.onnx")
     (tmp_path / "first.toml").write_text(FIRST_FILE)
     library = tmp_path / "model.so"
 
     def kernels(schedule):
         options = ("--target", target, "--dim", "batch=1..4", "--schedule", tmp_path / schedule)
-        assert command("compile", tmp_path / "model.onnx", "-o", library, *options) == 0
-        return read_appendix(read_metadata(library)).kernels, capsys.readouterr().err
+        result = cli("compile", tmp_path / "model.onnx", "-o", library, *options)
+        assert result.status == 0
+        return read_appendix(read_metadata(library)).kernels, result.err
 
     built, warnings = kernels("first.toml")
     assert "warning: entry 4 (match = 'absent') matches nothing" in warnings
     assert kernels("first.toml") == (built, warnings)  # from the cache
-    assert command("explain", library, "--schedule", tmp_path / "second.toml") == 0
+    assert cli("explain", library, "--schedule", tmp_path / "second.toml").status == 0
     assert kernels("second.toml") == (built, "")
     variants = (v for region in read_metadata(library).report()["regions"] for v in region["variants"])
     assert {variant["source"] for variant in variants} == {"directive"}

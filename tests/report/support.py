@@ -1,14 +1,11 @@
-"""A small model whose work is known, with names that would be markup, and a way to run commands."""
+"""A small model whose work is known, with names that would be markup, and a reader of pages."""
 
-import io
-from contextlib import redirect_stderr, redirect_stdout
 from html.parser import HTMLParser
 from types import SimpleNamespace
 
 import onnx
-import pytest
 
-from doccc.cli import main
+from tests.commands import cli
 from tests.passes.models import model_of
 
 DEPTH, COLUMNS, LARGEST_BATCH = 32, 48, 64
@@ -41,13 +38,6 @@ def build(folder, *words):
 def layer_work(batch):
     """Its operations and its bytes."""
     return batch * COLUMNS * (2 * DEPTH + 1), 4 * (batch * DEPTH + (DEPTH + 1 + batch) * COLUMNS)
-
-
-def cli(*words):
-    out, err = io.StringIO(), io.StringIO()
-    with redirect_stdout(out), redirect_stderr(err), pytest.raises(SystemExit) as caught:
-        main([str(word) for word in words])
-    return SimpleNamespace(status=caught.value.code or 0, out=out.getvalue(), err=err.getvalue())
 
 
 class Page(HTMLParser):
