@@ -18,7 +18,7 @@ from doccc.runtime.timing import prepared_calls, repeat
 _SECONDS = 1.0
 _FEWEST_ITERATIONS, _MOST_ITERATIONS = 5, 20
 # The runs behind one measurement. A GPU's region is a small difference between two graphs' times.
-_REPEATS = {"cpu": 3, "cuda": 20}
+_REPEATS = {"cpu": 3, "cuda": 10}
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from doccc.runtime.metadata import read_metadata
 from doccc.runtime.session import Session
 from doccc.runtime.timing import time_library
 from tests.backend_cuda.driver import Driver
+from tests.directives.support import drawn, named_model
 from tests.layers import (
     ENTRIES,
     LARGEST_BATCH,
@@ -310,6 +311,14 @@ def test_timing_gives_each_region_a_time_and_leaves_the_right_outputs(driver, co
     assert len(seconds) == len(read_metadata(path).report()["regions"])
     assert min(seconds) >= 0 < seconds[0]
     call.check()
+
+
+def test_regions_are_timed_right_while_the_clock_swings(emulator):
+    nodes = " ".join(f"p{n} = MatMul(x{n}, w) x{n + 1} = Relu(p{n})" for n in range(20))
+    model = named_model("(float[16, 16] x0) => (float[16, 16] x20)", nodes, w=(16, 16))
+    seconds = doccc.compile(model, target="cuda")._time_regions(drawn((16, 16)), repeats=1)
+    assert len(seconds) == 20
+    assert set(np.round(seconds, 6)) == {1e-3, 1.25e-3}
 
 
 def test_a_library_is_timed_on_device_copies_of_its_inputs(path):

@@ -1,6 +1,5 @@
 // The stand-in's streams, events and graphs. Work runs only once something waits for it, so work that is
 // not ordered before a wait has not happened after it.
-#include <chrono>
 #include <functional>
 #include <list>
 #include <memory>
@@ -33,8 +32,6 @@ struct Queue {
   size_t end() const { return finished + waiting.size(); }
 };
 
-using Clock = std::chrono::steady_clock;
-
 static unsigned long long last_id;
 
 struct CUstream_st {
@@ -54,7 +51,7 @@ struct CUevent_st {
   std::shared_ptr<Queue> queue = std::make_shared<Queue>();
   size_t position = 0;
   CUstream captured_on = nullptr;
-  std::shared_ptr<Clock::time_point> time = std::make_shared<Clock::time_point>();
+  std::shared_ptr<double> time = std::make_shared<double>();
 };
 
 namespace {
@@ -65,6 +62,15 @@ thread_local CUstreamCaptureMode thread_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 // A real GPU is lost after a fault. This one reports it at the next wait and goes on, to serve the next test.
 std::string kernel_error;
+
+// Time passes only in kernels. Each takes 1 ms, or 1.25 in the spells when a real GPU would hold back its clock.
+double milliseconds;
+
+void tick() {
+  constexpr int kKernelsInASpell = 400;
+  static long kernels;
+  milliseconds += kernels++ / kKernelsInASpell % 2 ? 1.25 : 1;
+}
 
 CUstream_st& resolve(CUstream stream) {
   return stream == nullptr || stream == CU_STREAM_LEGACY ? default_stream : *stream;
@@ -81,6 +87,7 @@ void advance(Queue& queue, size_t position) {
       node.other();
     } else if (kernel_error.empty()) {
       kernel_error = execute(node.grid);
+      tick();
     }
   }
 }
@@ -267,7 +274,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
   ENTER_WITH_CONTEXT();
   event->captured_on = is_capturing(stream) ? stream : nullptr;
   if (event->captured_on) return event->timed ? spoil(*stream, __func__) : CUDA_SUCCESS;
-  enqueue(stream, {{}, [time = event->time] { *time = Clock::now(); }});
+  enqueue(stream, {{}, [time = event->time] { *time = milliseconds; }});
   event->queue = resolve(stream).queue;
   event->position = event->queue->end();
   return CUDA_SUCCESS;
@@ -296,7 +303,7 @@ extern "C" __attribute__((visibility("default"))) CUresult cuEventElapsedTime(fl
     REQUIRE(event->timed && event->position > 0);
     if (event->queue->finished < event->position) return CUDA_ERROR_NOT_READY;
   }
-  *ms = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
+  *ms = *end->time - *start->time;
   return CUDA_SUCCESS;
 }
 

@@ -1,8 +1,11 @@
 // Times each region in place, as the time that its steps add to a graph of all the steps before them.
 // A kernel timed alone would find its weights in the cache, and would overlap with no neighbour.
+// The two graphs take turns, because the clock of a GPU at its power limit swings by more than a region takes.
 //
 // Under control flow no such graphs exist, so each launch is timed alone and a region's are added up.
 #pragma once
+
+#include <algorithm>
 
 #include "doccc/host/graph.h"
 
@@ -14,6 +17,8 @@ class RegionTimer {
       : run_(run), plan_(*run.gpu.plan), stream_(stream), private_stream_(private_stream) {}
   RegionTimer(const RegionTimer&) = delete;
   ~RegionTimer() {
+    close(shorter_);
+    close(longer_);
     free(regions_);
     for (CUevent event : {start_, end_}) {
       if (event) driver.destroy_event(event);
@@ -34,29 +39,25 @@ class RegionTimer {
       regions_[count++] = plan_.steps[at.step].region;
     }
     double whole = 0;
-    DOCCC_TRY(time_steps(count, 1, whole));
+    DOCCC_TRY(capture_steps(longer_, run_, count, private_stream_));
+    DOCCC_TRY(time_replays(longer_, 1, whole));
+    close(longer_);
     const int replays = affordable_replays(whole, repeats);
 
-    // From the end, since a disturbance only ever adds time: no graph can take longer than a longer one.
-    double later = 0;
-    int later_region = -1;
-    for (int step = count - 1; step >= 0; --step) {
-      if (regions_[step] == later_region) continue;
-      double so_far = 0;
-      DOCCC_TRY(time_steps(step + 1, replays, so_far));
-      if (later_region >= 0) {
-        if (so_far > later) so_far = later;
-        seconds[later_region] += later - so_far;
-      }
-      later = so_far;
-      later_region = regions_[step];
+    double excess = 0;  // A region that seems to save time shows as 0, and the next has that much less.
+    for (int step = 0; step < count; ++step) {
+      if (step + 1 < count && regions_[step + 1] == regions_[step]) continue;
+      double added = 0;
+      DOCCC_TRY(extend_to(step + 1));
+      DOCCC_TRY(time_difference(replays, added));
+      seconds[regions_[step]] += std::max(added - excess, 0.0);
+      excess = std::max(excess - added, 0.0);
     }
-    if (later_region >= 0) seconds[later_region] += later;
-    return time_steps(count, 1, whole);
+    return DOCCC_OK;
   }
 
  private:
-  static constexpr int kTrials = 3;
+  static constexpr int kTurns = 3;
   static constexpr double kBudgetSeconds = 1;
 
   int time_each_launch(double* seconds) {
@@ -67,46 +68,57 @@ class RegionTimer {
         continue;
       }
       const int region = plan_.steps[cursor.step].region;
-      float milliseconds = 0;
+      double launch = 0;
       DOCCC_TRY(check(driver.record_event(start_, stream_), "record an event"));
       DOCCC_TRY(launch_steps(run_, cursor, 1, stream_));
-      DOCCC_TRY(time_since_start(milliseconds));
-      seconds[region] += milliseconds / 1e3;
+      DOCCC_TRY(time_since_start(launch));
+      seconds[region] += launch;
     }
     return DOCCC_OK;
   }
 
-  // One count serves every graph, so that what each trial costs besides cancels in the differences.
+  // One count serves every graph, so that what each turn costs besides cancels in the differences.
   int affordable_replays(double whole, int repeats) const {
-    const double seconds_per_replay = kTrials * kLibrary.region_count * whole / 2;
+    const double seconds_per_replay = kTurns * kLibrary.region_count * whole;
     if (seconds_per_replay * repeats <= kBudgetSeconds) return repeats;
     return 1 + int(kBudgetSeconds / seconds_per_replay);
   }
 
-  int time_steps(int count, int replays, double& seconds) {
-    Graph graph = {};
-    int status = capture_steps(graph, run_, count, private_stream_);
-    for (int trial = 0; trial < kTrials && status == DOCCC_OK; ++trial) {
-      float milliseconds = 0;
-      status = time_replays(graph, replays, milliseconds);
-      const double each = milliseconds / 1e3 / replays;
-      if (trial == 0 || each < seconds) seconds = each;
-    }
-    close(graph);
-    return status;
+  int extend_to(int count) {
+    close(shorter_);
+    std::swap(shorter_, longer_);
+    return capture_steps(longer_, run_, count, private_stream_);
   }
 
-  int time_replays(const Graph& graph, int replays, float& milliseconds) {
+  int time_difference(int replays, double& median) {
+    double differences[kTurns];
+    for (double& difference : differences) {
+      double shorter = 0, longer = 0;
+      if (shorter_.instance) DOCCC_TRY(time_replays(shorter_, replays, shorter));
+      DOCCC_TRY(time_replays(longer_, replays, longer));
+      difference = longer - shorter;
+    }
+    std::sort(differences, differences + kTurns);
+    median = differences[kTurns / 2];
+    return DOCCC_OK;
+  }
+
+  int time_replays(const Graph& graph, int replays, double& each) {
     DOCCC_TRY(replay(graph, stream_));  // warms up, and keeps the GPU busy while the next are queued
     DOCCC_TRY(check(driver.record_event(start_, stream_), "record an event"));
     for (int i = 0; i < replays; ++i) DOCCC_TRY(replay(graph, stream_));
-    return time_since_start(milliseconds);
+    DOCCC_TRY(time_since_start(each));
+    each /= replays;
+    return DOCCC_OK;
   }
 
-  int time_since_start(float& milliseconds) {
+  int time_since_start(double& seconds) {
+    float milliseconds = 0;
     DOCCC_TRY(check(driver.record_event(end_, stream_), "record an event"));
     DOCCC_TRY(check(driver.synchronize_event(end_), "run the model"));
-    return check(driver.get_elapsed_time(&milliseconds, start_, end_), "read the GPU's clock");
+    DOCCC_TRY(check(driver.get_elapsed_time(&milliseconds, start_, end_), "read the GPU's clock"));
+    seconds = milliseconds / 1e3;
+    return DOCCC_OK;
   }
 
   RelaxedCapture relaxed_;
@@ -115,6 +127,7 @@ class RegionTimer {
   CUstream stream_;
   CUstream private_stream_;
   int* regions_ = nullptr;  // of the steps that run
+  Graph shorter_ = {}, longer_ = {};
   CUevent start_ = nullptr;
   CUevent end_ = nullptr;
 };
