@@ -2,9 +2,10 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
+from types import SimpleNamespace
 from typing import Any, get_args
 
 import numpy as np
@@ -156,9 +157,15 @@ class CuPy(GpuFramework):
     def current_stream(self, device: int) -> int:
         return int(self._cupy.cuda.get_current_stream(device).ptr)
 
-    def using_stream(self, stream: int, device: int) -> AbstractContextManager[object]:
-        scope: AbstractContextManager[object] = self._cupy.cuda.ExternalStream(stream, device)
-        return scope
+    @contextmanager
+    def using_stream(self, stream: int, device: int) -> Iterator[None]:
+        cuda = self._cupy.cuda
+        if hasattr(cuda.Stream, "from_external"):  # since CuPy 14, which deprecates ExternalStream
+            wrapped = cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream)))
+        else:
+            wrapped = cuda.ExternalStream(stream, device)
+        with cuda.Device(device), wrapped:
+            yield
 
 
 NUMPY = NumPy()

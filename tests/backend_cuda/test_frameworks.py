@@ -151,6 +151,7 @@ def test_cupy_arrays_give_cupy_arrays(model, cupy):
     check_layers([output.get() for output in out], *inputs)
 
 
+@pytest.mark.filterwarnings("error::DeprecationWarning")
 @pytest.mark.parametrize("named", [False, True])
 def test_a_call_is_captured_from_cupys_stream(model, cupy, named):
     """Only work that is on the stream ends up in the graph."""

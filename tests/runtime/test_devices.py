@@ -30,7 +30,7 @@ class FakeCuPy:
         self.ndarray, self.stream, self.streams_of_allocations = Array, 77, []
         self.cuda = SimpleNamespace(
             Device=nullcontext,
-            ExternalStream=self._using,
+            Stream=SimpleNamespace(from_external=lambda other: self._using(other.__cuda_stream__()[1])),
             get_current_stream=lambda device: SimpleNamespace(ptr=self.stream),
         )
 
@@ -42,7 +42,7 @@ class FakeCuPy:
         return self.ndarray(data.copy())
 
     @contextmanager
-    def _using(self, stream, device):
+    def _using(self, stream, device=None):
         before, self.stream = self.stream, stream
         yield
         self.stream = before
@@ -74,7 +74,10 @@ def test_device_arrays_go_uncopied_on_the_current_stream(cuda_library, cupy):
 
 
 @pytest.mark.parametrize("stream", [5, SimpleNamespace(ptr=5), SimpleNamespace(cuda_stream=5)])
-def test_a_given_stream_serves_the_call_and_its_allocations(cuda_library, cupy, stream):
+@pytest.mark.parametrize("release", [13, 14])
+def test_a_given_stream_serves_the_call_and_its_allocations(cuda_library, cupy, stream, release):
+    if release < 14:
+        cupy.cuda.Stream, cupy.cuda.ExternalStream = object, cupy._using
     outputs = doccc.load(cuda_library, device=1)(cupy.ndarray(X), cupy.ndarray(INDEX), stream=stream)
     assert check_toy(outputs, X, INDEX).stream == 5
     assert (cupy.streams_of_allocations, cupy.stream) == ([5, 5, 5], 77)
