@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ from doccc.tuner.rehearsal import Scene, scene_of_output
 from doccc.tuner.slot import Slot
 from doccc.tuner.space import record_of
 from doccc.tuner.store import Finding, Measurement, Standing, Store
-from doccc.tuner.timing import Comparison, Libraries, Sketches, compare
+from doccc.tuner.timing import SPANS, Comparison, Libraries, Sketches, compare
 
 _MOST_AT_ONCE = 8  # trials in a round; each build holds a copy of the weights
 _TIMING_SECONDS, _FINAL_TIMING_SECONDS = 0.6, 3
@@ -62,6 +63,8 @@ class Search:
     ) -> None:
         self.measured = 0
         self._setting, self._scenes, self._weights, self._slots = setting, scenes, weights, slots
+        self._span = SPANS[setting.device.target]
+        self._offsets = cycle(range(self._span))
         self._retries: deque[Trial] = deque()
         self._baseline: Task[Libraries] | None = None
         self._reference: Sketches = {}
@@ -74,7 +77,8 @@ class Search:
         """It always makes one round, and confirms any gain that it finds."""
         start = time.monotonic()
         spent = usual = 0.0
-        count = 1  # rounds grow by doubling, so that each shows about how long the next will take
+        # The first round reaches every region. Rounds double, so each shows how long the next will take.
+        count = self._span
         while not spent or spent + 2.5 * usual + 4 * _FINAL_TIMING_SECONDS < seconds:
             if not (trials := list(filter(None, (self._next_trial() for _ in range(count))))):
                 break
@@ -94,7 +98,12 @@ class Search:
     def _next_trial(self) -> Trial:
         if self._retries:
             return self._retries.popleft()
-        proposals = ((slot, scene, slot.propose()) for slot in self._slots for scene in slot.scenes)
+        return next(filter(None, map(self._proposals, islice(self._offsets, self._span))), [])
+
+    def _proposals(self, offset: int) -> Trial:
+        """They lie a span apart, so that each is alone in the time by which it is judged."""
+        places = ((slot, n) for slot in self._slots for n in slot.scenes if n % self._span == offset)
+        proposals = ((slot, scene, slot.propose()) for slot, scene in places)
         return [Candidate(slot, scene, schedule) for slot, scene, schedule in proposals if schedule]
 
     def _round(self, trials: Sequence[Trial]) -> bool:
@@ -187,11 +196,14 @@ class Search:
         )
 
     def _build(self, trial: Trial | None, jobs: int, is_final: bool) -> Task[Libraries]:
-        """No trial is the baseline. During the search, regions that a trial leaves alone have their best."""
+        """No trial is the baseline.
+
+        During the search, regions that a trial leaves alone have their best, unless spans include them.
+        """
         setting, tried = self._setting, {(each.slot, each.scene): each.schedule for each in trial or ()}
         schedules: list[list[tuple[Part, Record]]] = [[] for _ in self._scenes]
         for slot in self._slots:
-            usual = slot.default if trial is None or is_final else slot.proven
+            usual = slot.default if trial is None or is_final or self._span > 1 else slot.proven
             for scene in slot.scenes:
                 schedules[scene].append((slot.topic.sizes, record_of(tried.get((slot, scene), usual))))
         shown: Collection[int] = range(len(self._scenes)) if trial is None else {each.scene for each in trial}

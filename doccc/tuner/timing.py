@@ -17,9 +17,12 @@ from doccc.tuner.noise import noise, sketch
 
 _TURN_SECONDS = 0.02  # one library's turn, before the other has its own
 _FEWEST_CALLS, _MOST_CALLS = 2, 50
-_GPU_REPEATS = 8  # a GPU replays a graph for each region, so each repeat is many calls
+_GPU_REPEATS = 4  # a GPU replays graphs for each region, so each repeat is many calls
 _FEWEST_TURNS = 5
 _TICK_SECONDS = 1e-7
+
+SPANS = {"cpu": 1, "cuda": 2}
+"""Over how many regions a schedule is judged. A GPU's kernel decides how early the next one can start."""
 
 Sketches = dict[tuple[int, str], Array]
 """By the point at which they were taken, and the name of the output."""
@@ -41,7 +44,7 @@ class Libraries:
 
 @dataclass(frozen=True)
 class Comparison:
-    """By point and by region: the baseline's seconds, and the trial's time over them."""
+    """By point and by region: the baseline's seconds, and the ratio of the two's times for its span."""
 
     seconds: Array
     ratios: Array
@@ -71,14 +74,22 @@ def compare(baseline: Libraries, trial: Libraries, seconds: float, times_whole: 
         calls = min(max(round(_TURN_SECONDS / call), _FEWEST_CALLS), _MOST_CALLS)
         repeats = _GPU_REPEATS if models[0].target == "cuda" else calls
         turns = repeat(partial(_region_seconds, models, inputs, repeats), share, _FEWEST_TURNS)
-        before, after = np.array(turns).swapaxes(0, 1)
-        times.append(np.median(before, axis=0) + _TICK_SECONDS)
+        times.append(np.median(turns, axis=0)[0] + _TICK_SECONDS)
+        before, after = over_spans(np.array(turns), SPANS[models[0].target]).swapaxes(0, 1)
         # A region that showed no time at all tells nothing.
         ratios.append(
             np.median(np.divide(after, before, np.ones_like(after), where=after * before > 0), axis=0)
         )
         wholes.append(_whole_ratio(models, inputs, calls, share) if times_whole else math.nan)
     return Comparison(np.array(times), np.array(ratios), math.prod(wholes) ** (1 / len(wholes)), sketches)
+
+
+def over_spans(seconds: Array, span: int) -> Array:
+    """Along the last axis, the sums of `span` regions from each one on."""
+    sums = seconds.copy()
+    for offset in range(1, span):
+        sums[..., :-offset] += seconds[..., offset:]
+    return sums
 
 
 def _region_seconds(models: Sequence[Model], inputs: Sequence[Array], repeats: int) -> list[list[float]]:

@@ -17,7 +17,7 @@ from doccc.tuner.request import request_for
 from doccc.tuner.space import Space, record_of
 from doccc.tuner.store import Finding, Standing, Topic
 from doccc.tuner.subject import subject_of
-from doccc.tuner.timing import Comparison
+from doccc.tuner.timing import SPANS, Comparison, over_spans
 from tests.directives.support import named_model, planned
 
 ARCH = "x86-64-v3"
@@ -102,16 +102,21 @@ class Simulated:
     def start(self, function, *arguments, seconds, device=None):
         return Done(self._build if function is build else self._compare, arguments)
 
+    def costs(self, records):
+        return [self.cost(scene, record) for scene, record in enumerate(records)]
+
     def _build(self, casting, *_):
         self.castings.append(casting)
-        return SimpleNamespace(records=[own[0][1] for own in casting.schedules], shown=casting.shown)
+        records = [own[0][1] for own in casting.schedules]
+        return SimpleNamespace(records=records, shown=casting.shown, span=SPANS[casting.target])
 
     def _results(self, built):
         values = {n: 1 + self.is_wrong(n, built.records[n]) for n in built.shown}
         return {(0, f"s{n}_p0"): np.array([[value, 2.0], [0, 0]]) for n, value in values.items()}
 
     def _compare(self, baseline, trial, *_):
-        before, after = (np.array([[self.cost(*p) for p in enumerate(b.records)]]) for b in (baseline, trial))
+        before, after = (np.array([self.costs(built.records)], float) for built in (baseline, trial))
+        ratios = over_spans(after, trial.span) / over_spans(before, trial.span)
         return Comparison(
-            before, after / before, self.whole_ratio or after.sum() / before.sum(), self._results(trial)
+            before, ratios, self.whole_ratio or after.sum() / before.sum(), self._results(trial)
         )

@@ -17,10 +17,15 @@ BEST_ROWS = 3
 ENOUGH_SECONDS = 3600  # the search ends when it stops making progress
 
 
+def products_request(**options):
+    nodes = "a = MatMul(x, u) b = Tanh(a) y = MatMul(b, v)"
+    model = named_model("(float[96, 64] x) => (float[96, 48] y)", nodes, u=(64, 128), v=(128, 48))
+    return request_of(model, **options)
+
+
 @pytest.fixture(scope="module")
 def two_products():
-    nodes = "a = MatMul(x, u) b = Tanh(a) y = MatMul(b, v)"
-    return request_of(named_model("(float[96, 64] x) => (float[96, 48] y)", nodes, u=(64, 128), v=(128, 48)))
+    return products_request()
 
 
 @pytest.fixture(autouse=True)
@@ -59,6 +64,19 @@ def test_a_spent_budget_allows_one_round(two_products, store):
     chip = Simulated(lambda *_: 1)
     assert service.tune(two_products, 1e-6, store, chip).measured == 2
     assert len(chip.castings) == 2
+
+
+def test_on_a_gpu_a_schedule_answers_for_what_it_costs_the_next_region(store):
+    def costs(records):
+        """The widest tile is the fastest, but holds up the second region by more than it saves."""
+        return {96: [3, 4], 128: [2, 7]}.get(records[0].parameters["columns"], [4, 4])
+
+    request, chip = products_request(target="cuda", arch="sm_90a"), Simulated(None)
+    chip.costs = costs
+    assert service.tune(request, 1e-6, store, chip).measured == 2
+    first, second = results(service.tune(request, ENOUGH_SECONDS, store, chip))
+    assert (first.schedule.parameters["columns"], first.gain) == (96, round(8 / 7, 3))
+    assert second.schedule is None
 
 
 def test_a_crash_costs_only_the_candidate_at_fault(two_products, store):
