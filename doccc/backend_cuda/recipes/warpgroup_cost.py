@@ -1,7 +1,8 @@
 """How long a tile shape takes on Hopper. It only ranks the shapes of one contraction.
 
-The constants were fitted so that the ranking matches the times of some 2,000 shapes on an H200, each measured
-in its place in a convolutional or transformer network. They are effective rates, not the hardware's own.
+The constants were fitted to the times of some 7,000 shapes on Hopper, each measured in its place in a
+convolutional or transformer network, together with the kernel after it. They are effective rates, not the
+hardware's own.
 """
 
 import math
@@ -14,6 +15,7 @@ from doccc.ir.addressing import volume
 from doccc.ir.expr import Apply, Space
 from doccc.ir.index import upper
 from doccc.ir.traversal import postorder
+from doccc.passes.classify import row_axes
 
 WORKING_REGISTERS = 48  # of each thread, besides its sums
 
@@ -30,6 +32,23 @@ _LATE_START = 190  # of a kernel whose blocks find no room to start beside the o
 _LATE_WEIGHTS = 100  # where the ring cannot take all of a tile's weights before that one ends
 _MULTIPROCESSORS_IN_CLUSTERS = 120
 
+# What each of these adds, in cycles, however well the parts of a pipeline overlap.
+_PIPELINE_CYCLE = 0.35
+_MULTIPLYING_CYCLE = 0.4
+_STEP = 63
+_OPERATION = 0.0041  # of one warpgroup's epilogue
+_REDUCED_ELEMENT = 0.21  # likewise
+_LAST_EPILOGUE_BYTE = 0.017
+_CLUSTER_SUM = 0.31
+_CLUSTER_BLOCK = 143
+_RESIDENT_BLOCK = 54
+
+# The same, for the mean over all multiprocessors.
+_MEAN_COPIED_BYTE = 0.0074
+_MEAN_WINDOW_ROW = 1.23
+_MEAN_CLUSTER_SUM = 0.2
+_MEAN_FULL_SHARED_MEMORY = 750  # which keeps the next kernel from starting early
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -43,6 +62,8 @@ class Problem:
     operations: int
     epilogue_bytes: int
     accesses: int
+    has_windows: bool
+    reduces_rows: bool
 
     @staticmethod
     def of(operands: Operands) -> "Problem":
@@ -51,14 +72,20 @@ class Problem:
         batch, rows, columns = (upper(volume(axes)) for axes in groups)
         assert contraction.nest.multiply
         wide = [nest for nest in region.nests[1:] if set(contraction.columns) <= set(nest.all_axes)]
-        operations = sum(isinstance(node, Apply) for nest in wide for node in postorder(nest.value)) + len(
-            wide
-        )
+        operations = sum(isinstance(node, Apply) for nest in wide for node in postorder(nest.value))
         buffers = (access.buffer for nest in wide for access in (nest, *nest.reads))
         sizes = [buffer.dtype.size for buffer in buffers if buffer.space is Space.GLOBAL]
-        step_bytes = depth.width * contraction.nest.multiply.size
         return Problem(
-            batch, rows, columns, upper(depth.steps), step_bytes, operations, sum(sizes), len(sizes)
+            batch,
+            rows,
+            columns,
+            steps=upper(depth.steps),
+            step_bytes=depth.width * contraction.nest.multiply.size,
+            operations=operations + len(wide),
+            epilogue_bytes=sum(sizes),
+            accesses=len(sizes),
+            has_windows=operands.left.instruction == "windows",
+            reduces_rows=bool(row_axes(region)),
         )
 
     @property
@@ -81,33 +108,69 @@ class Shape:
 
 
 def estimate(problem: Problem, shape: Shape, chip: Chip) -> float:
-    """Cycles on the busiest multiprocessor, without those that every shape spends alike."""
-    blocks = problem.tiles(shape.rows, shape.columns) * shape.split
-    usable = chip.multiprocessors if shape.split <= 2 else _MULTIPROCESSORS_IN_CLUSTERS
-    stage_bytes = (shape.rows + shape.columns) * problem.step_bytes
-    shared_bytes = stage_bytes * shape.stages + cluster_slot_bytes(shape.rows, shape.columns, shape.split)
-    registers = (shape.groups * WARPGROUP + WARP) * WORKING_REGISTERS + shape.rows * shape.columns
-    room = max(min(chip.shared_bytes // (shared_bytes + 1280), REGISTERS // registers), 1)
+    """Cycles, without those that every shape spends alike."""
+    grid = _Grid(problem, shape, chip)
+    return _PIPELINE_CYCLE * grid.pipeline() + grid.unhidden() + grid.contention()
 
-    each = -(-blocks // usable)
-    together = min(each, room if shape.split > 1 else shape.resident)
-    rounds = -(-each // together)
-    # Blocks start while the kernel before still runs, so they crowd onto the first free multiprocessors.
-    crowded = each + 0.5 * max(min(room, 2 * together) - together, 0) * rounds
 
-    steps = problem.steps // shape.split
-    multiplying = shape.rows // 64 * problem.step_bytes // 32 * max(shape.columns / 2, 16 + shape.columns / 4)
-    loop = steps * max(multiplying, stage_bytes / min(_COPY_RATE, _L2_RATE / min(blocks, usable)))
-    elements = shape.rows * shape.columns / owners(shape.split)
-    each_element = (
-        (problem.operations + 2) / _EPILOGUE_OPERATION_RATE,
-        problem.epilogue_bytes / _EPILOGUE_BYTE_RATE,
-    )
-    epilogue = elements * max(each_element)
-    summing = _CLUSTER_LATENCY + 4 * elements * shape.split / _CLUSTER_RATE if shape.split > 1 else 0
+class _Grid:
+    """The busiest multiprocessor takes `each` tiles, `together` at a time, and so in `rounds`."""
 
-    throughput = crowded * max(loop, epilogue) + 0.5 * min(loop, epilogue) + summing
-    latency = rounds * (max(loop, steps * _COPY_LATENCY / shape.stages) + epilogue + summing + _TILE_LATENCY)
-    starts_late = shared_bytes > chip.shared_bytes_for(2) and 2 * blocks > chip.multiprocessors
-    delays = _LATE_START * starts_late + _LATE_WEIGHTS * (steps > shape.stages)
-    return math.pow(throughput**4 + latency**4, 0.25) + delays
+    def __init__(self, problem: Problem, shape: Shape, chip: Chip) -> None:
+        self.problem, self.shape, self.chip = problem, shape, chip
+        self.is_split = shape.split > 1
+        self.blocks = problem.tiles(shape.rows, shape.columns) * shape.split
+        self.usable = chip.multiprocessors if shape.split <= 2 else _MULTIPROCESSORS_IN_CLUSTERS
+        self.stage_bytes = (shape.rows + shape.columns) * problem.step_bytes
+        slot_bytes = cluster_slot_bytes(shape.rows, shape.columns, shape.split)
+        self.shared_bytes = self.stage_bytes * shape.stages + slot_bytes
+        registers = (shape.groups * WARPGROUP + WARP) * WORKING_REGISTERS + shape.rows * shape.columns
+        self.room = max(min(chip.shared_bytes // (self.shared_bytes + 1280), REGISTERS // registers), 1)
+
+        self.each = -(-self.blocks // self.usable)
+        self.together = min(self.each, self.room if self.is_split else shape.resident)
+        self.rounds = -(-self.each // self.together)
+
+        # For one tile.
+        self.steps = problem.steps // shape.split
+        instructions = self.steps * shape.rows // 64 * problem.step_bytes // 32
+        self.multiplying = instructions * max(shape.columns / 2, 16 + shape.columns / 4)
+        self.elements = shape.rows * shape.columns / owners(shape.split)
+        self.operations = self.elements * (problem.operations + 2)
+        self.cluster_sums = shape.rows * shape.columns * self.is_split
+
+    def pipeline(self) -> float:
+        """The busiest multiprocessor's time, where copies, products and epilogues overlap at their best."""
+        shape, chip, steps = self.shape, self.chip, self.steps
+        # Blocks start while the kernel before still runs, so they crowd onto the first free multiprocessors.
+        crowded = self.each + 0.5 * max(min(self.room, 2 * self.together) - self.together, 0) * self.rounds
+        copy_rate = min(_COPY_RATE, _L2_RATE / min(self.blocks, self.usable))
+        loop = max(self.multiplying, steps * self.stage_bytes / copy_rate)
+        epilogue = max(
+            self.operations / _EPILOGUE_OPERATION_RATE,
+            self.elements * self.problem.epilogue_bytes / _EPILOGUE_BYTE_RATE,
+        )
+        summing = (_CLUSTER_LATENCY + 4 * self.elements * shape.split / _CLUSTER_RATE) * self.is_split
+
+        throughput = crowded * max(loop, epilogue) + 0.5 * min(loop, epilogue) + summing
+        tile = max(loop, steps * _COPY_LATENCY / shape.stages) + epilogue + summing + _TILE_LATENCY
+        starts_late = self.shared_bytes > chip.shared_bytes_for(2) and 2 * self.blocks > chip.multiprocessors
+        delays = _LATE_START * starts_late + _LATE_WEIGHTS * (steps > shape.stages)
+        return math.pow(throughput**4 + (self.rounds * tile) ** 4, 0.25) + delays
+
+    def unhidden(self) -> float:
+        problem, shape = self.problem, self.shape
+        tile = _MULTIPLYING_CYCLE * self.multiplying + _CLUSTER_SUM * self.cluster_sums
+        epilogue = _OPERATION * self.operations + _REDUCED_ELEMENT * self.elements * problem.reduces_rows
+        ending = epilogue / shape.groups + _CLUSTER_BLOCK * shape.split * self.is_split
+        once = _STEP * self.steps + _LAST_EPILOGUE_BYTE * self.elements * problem.epilogue_bytes
+        return self.each * tile + self.rounds * ending + once + _RESIDENT_BLOCK * shape.resident
+
+    def contention(self) -> float:
+        """What the blocks take from each other, and from the next kernel."""
+        shape, count = self.shape, self.chip.multiprocessors
+        step = _MEAN_COPIED_BYTE * self.stage_bytes + _MEAN_WINDOW_ROW * shape.rows * self.problem.has_windows
+        tile = self.steps * step + _MEAN_CLUSTER_SUM * self.cluster_sums
+        launched = self.blocks if self.is_split else min(self.blocks, count * shape.resident)
+        holding = _MEAN_FULL_SHARED_MEMORY * self.shared_bytes / self.chip.shared_bytes
+        return (self.blocks * tile + launched * holding) / count
