@@ -3,6 +3,7 @@
 A round builds its trials in parallel, and then, with the machine quiet, measures them one at a time.
 """
 
+import math
 import shutil
 import tempfile
 import time
@@ -76,16 +77,19 @@ class Search:
     def run(self, seconds: float) -> None:
         """It always makes one round, and confirms any gain that it finds."""
         start = time.monotonic()
-        spent = usual = 0.0
+        spent = first_round = each_trial = 0.0
         # The first round reaches every region. Rounds double, so each shows how long the next will take.
         count = self._span
-        while not spent or spent + 2.5 * usual + 4 * _FINAL_TIMING_SECONDS < seconds:
-            if not (trials := list(filter(None, (self._next_trial() for _ in range(count))))):
-                break
+        while trials := list(filter(None, (self._next_trial() for _ in range(count)))):
             is_whole, now = self._round(trials), time.monotonic() - start
             if is_whole:  # one that waited out a hang says nothing of the next
-                usual = max(now - spent, usual * 0.8)
-            spent, count = now, min(2 * count, self._setting.executor.width, _MOST_AT_ONCE)
+                first_round = first_round or now - spent
+                each_trial = max((now - spent) / len(trials), each_trial * 0.8)
+            spent = now
+            # Confirming builds about as much as the first round does.
+            left = seconds - spent - first_round - 4 * _FINAL_TIMING_SECONDS
+            affordable = math.floor(left / each_trial) if each_trial else int(left > 0)
+            count = min(2 * count, self._setting.executor.width, _MOST_AT_ONCE, affordable)
             self._setting.report()
         self._confirm()
 
@@ -123,7 +127,7 @@ class Search:
 
     def _confirm(self) -> None:
         """Drops the winners that do not win among the others, and keeps the rest if the whole is faster."""
-        slots = [slot for slot in self._slots if slot.is_open and slot.best != slot.default]
+        slots = [slot for slot in self._slots if slot.is_open and slot.finalist != slot.default]
         final = self._together(slots)
         gains = {slot: self._gain(slot, final) for slot in slots} if final else {}
         kept = [slot for slot in gains if gains[slot] > 1]
@@ -132,7 +136,7 @@ class Search:
 
         def finding(slot: Slot) -> Finding:
             if final and final.whole_ratio < 1 and slot in kept:
-                return Finding(slot.topic, Standing.CONFIRMED, record_of(slot.best), gains[slot])
+                return Finding(slot.topic, Standing.CONFIRMED, record_of(slot.finalist), gains[slot])
             if slot not in gains:
                 return Finding(slot.topic, Standing.PROVISIONAL)
             return Finding(slot.topic, Standing.CONFIRMED if gains[slot] < _CLEAR_LOSS else Standing.DECLINED)
@@ -141,7 +145,7 @@ class Search:
 
     def _together(self, slots: Sequence[Slot]) -> Comparison | None:
         """Times the model that has these slots' winners, and defaults elsewhere, against the untuned one."""
-        trial = [Candidate(slot, scene, slot.best) for slot in slots for scene in slot.scenes]
+        trial = [Candidate(slot, scene, slot.finalist) for slot in slots for scene in slot.scenes]
         outcomes = [outcome for _, outcome in self._outcomes([trial] if trial else [], is_final=True)]
         if outcomes and isinstance(outcomes[0], str):
             self._unconfirmed = outcomes[0]
@@ -149,8 +153,8 @@ class Search:
 
     def _gain(self, slot: Slot, final: Comparison) -> float:
         """The lower of the search's figure and the last, since either alone may have been lucky."""
-        ratios = [self._verdict(Candidate(slot, scene, slot.best), final)[0] for scene in slot.scenes]
-        return min(len(ratios) / sum(ratio or np.inf for ratio in ratios), slot.gain(slot.best))
+        ratios = [self._verdict(Candidate(slot, scene, slot.finalist), final)[0] for scene in slot.scenes]
+        return min(len(ratios) / sum(ratio or np.inf for ratio in ratios), slot.gain(slot.finalist))
 
     def _outcomes(self, trials: Sequence[Trial], is_final: bool) -> Iterator[tuple[Trial, Comparison | str]]:
         """Each trial's comparison with the baseline, or why there is none."""

@@ -67,6 +67,11 @@ class Slot:
         """The fastest of those that have won more than once."""
         return self._fastest(least_count=2)
 
+    @property
+    def finalist(self) -> Schedule[Any]:
+        """Of many that were measured once, the fastest is the luckiest. So a proven one comes first."""
+        return self.best if self.proven == self.default else self.proven
+
     def gain(self, schedule: Schedule[Any]) -> float:
         return 1 / statistics.fmean(self._ratios.get(schedule) or [1])
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +12,7 @@ from doccc.tuner import search, service, slot
 from doccc.tuner.store import Topic
 from doccc.tuner.subject import subject_of
 from tests.directives.support import named_model
-from tests.tuner.support import ARCH, Simulated, request_of
+from tests.tuner.support import ARCH, Simulated, request_of, space_of
 
 BEST_ROWS = 3
 ENOUGH_SECONDS = 3600  # the search ends when it stops making progress
@@ -125,6 +126,32 @@ def test_a_winner_that_loses_in_the_end_does_not_cost_the_others_theirs(two_prod
     chip._compare = turning
     first, second = results(service.tune(two_products, ENOUGH_SECONDS, store, chip))
     assert (first.schedule, second.schedule.parameters["block_rows"]) == (None, BEST_ROWS)
+
+
+def test_a_lucky_last_measurement_does_not_displace_a_proven_winner(two_products):
+    subject = subject_of(two_products.regions[0])
+    own = slot.Slot(Topic(subject, (), ARCH, "a chip"), space_of(subject), scenes=[0], points=[0])
+    steady, lucky = (replace(own.default, block_rows=rows) for rows in (101, 102))
+    own.learn(lucky, 0.6)
+    assert own.finalist == lucky
+    for ratio in (0.9, 0.91):
+        own.learn(steady, ratio)
+    assert own.finalist == steady
+
+
+def test_the_budget_is_used_and_kept(two_products, store, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(slot, "_PATIENCE_FOR_ALL", 10_000)
+
+    def slow(scene, record):
+        clock[0] += 2
+        return cost(scene, record)
+
+    chip = Simulated(slow)
+    chip.width = 8
+    service.tune(two_products, 300, store, chip)
+    assert 260 < clock[0] <= 300
 
 
 def test_what_was_confirmed_outlasts_a_later_search_that_is_not(two_products, store):
