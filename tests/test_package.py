@@ -33,14 +33,27 @@ def test_the_installed_wheel_compiles_and_runs_a_model_without_torch(wheel, tmp_
     assert f'"{site}/doccc/cli/' in doccc("explain", "absent.so", "--debug").stderr
 
 
-@pytest.mark.parametrize(
-    ("line", "offers"),
-    [
-        ("doccc comp", "compile"),
-        ("doccc compile --prec", "--precision"),
-        ("doccc compile --target cu", "cuda"),
-    ],
-)
+COMPLETIONS = [
+    ("doccc comp", "compile"),
+    ("doccc compile --prec", "--precision"),
+    ("doccc compile --target cu", "cuda"),
+]
+
+
+@pytest.mark.parametrize("shell", ["zsh", "fish"])
+@pytest.mark.parametrize(("line", "offers"), COMPLETIONS)
+def test_other_shells_are_answered_when_they_ask_for_completions(shell, line, offers):
+    question = {
+        "_DOCCC_COMPLETE": f"complete_{shell}",
+        "_TYPER_COMPLETE_ARGS": line,
+        "_TYPER_COMPLETE_FISH_ACTION": "get-args",
+    }
+    program = Path(sys.executable).with_name("doccc")
+    result = subprocess.run([program], env=os.environ | question, capture_output=True, text=True)
+    assert (offers in result.stdout, result.stderr) == (True, "")
+
+
+@pytest.mark.parametrize(("line", "offers"), COMPLETIONS)
 def test_bash_completes_commands_options_and_choices(line, offers):
     session = f"""
         eval "$(bash -c 'doccc --show-completion; true')"
