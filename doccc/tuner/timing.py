@@ -44,7 +44,7 @@ class Libraries:
 
 @dataclass(frozen=True)
 class Comparison:
-    """By point and by region: the baseline's seconds, and the ratio of the two's times for its span."""
+    """By point and by region: the baseline's seconds, and the trial's time over it for the region's span."""
 
     seconds: Array
     ratios: Array

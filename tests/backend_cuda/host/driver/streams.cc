@@ -63,7 +63,7 @@ thread_local CUstreamCaptureMode thread_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 // A real GPU is lost after a fault. This one reports it at the next wait and goes on, to serve the next test.
 std::string kernel_error;
 
-// Time passes only in kernels. Each takes 1 ms, or 1.25 in the spells when a real GPU would hold back its clock.
+// Time passes only in kernels. Each takes 1 ms, or 1.25 in spells, as when a real GPU holds back its clock.
 double milliseconds;
 
 void tick() {

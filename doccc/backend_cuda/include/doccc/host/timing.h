@@ -1,6 +1,6 @@
 // Times each region in place, as the time that its steps add to a graph of all the steps before them.
 // A kernel timed alone would find its weights in the cache, and would overlap with no neighbour.
-// The two graphs take turns, because the clock of a GPU at its power limit swings by more than a region takes.
+// The two graphs take turns, because a GPU's clock at its power limit swings by more than a region takes.
 //
 // Under control flow no such graphs exist, so each launch is timed alone and a region's are added up.
 #pragma once
