@@ -1,8 +1,8 @@
 """How long a tile shape takes on Hopper. It only ranks the shapes of one contraction.
 
-The constants were fitted to the times of some 7,000 shapes on Hopper, each measured in its place in a
-convolutional or transformer network, together with the kernel after it. They are effective rates, not the
-hardware's own.
+The constants are effective rates, not the hardware's own. They were fitted to shapes that were timed in their
+places in convolutional and transformer networks: the pipeline's to some 2,000 on an H200, and the added costs
+to some 7,000 on an H100, each together with the kernel after it.
 """
 
 import math
