@@ -13,12 +13,13 @@ from doccc.schedule.sizes import defaults_by_size
 from doccc.tuner.building import backend_of
 from doccc.tuner.messages import Answer, Chip, ChipAnswer, RegionAnswer, Request, Result
 from doccc.tuner.rehearsal import rehearsed_points, scenes_of
-from doccc.tuner.search import Search, Setting
+from doccc.tuner.search import Search
 from doccc.tuner.slot import Slot
 from doccc.tuner.space import Space
 from doccc.tuner.store import Best, Store, StoreError, Topic
 from doccc.tuner.subject import Subject, part_of, points_of, subject_of
 from doccc.tuner.transfer import transferred
+from doccc.tuner.trials import Setting, Trials
 
 
 def answer(request: Request, store: Store, devices: Sequence[Device] = ()) -> Answer:
@@ -113,7 +114,7 @@ def _search(request: Request, setting: Setting) -> Search:
         for slot in _slots(subject, places[subject.text], count, arch, device):
             slot.recall(store.measurements(slot.topic), hints)
             slots.append(slot)
-    return Search(setting, scenes, weights, slots)
+    return Search(setting, Trials(setting, scenes, weights, slots), slots)
 
 
 def _slots(

@@ -22,6 +22,7 @@ _TRUSTED_COUNT = 3  # of measurements
 _LEAST_PATIENCE, _PATIENCE_FOR_ALL = 6, 1500  # candidates with no progress, for none and for all of the time
 _ATTEMPTS = 40  # to draw a candidate that is legal and new
 _VARYING_SHARE = 0.6
+_SHORTLISTED_LEADERS, _SHORTLISTED_GAIN = 2, 0.99
 
 
 class Slot:
@@ -37,6 +38,7 @@ class Slot:
         self._failed: set[Schedule[Any]] = set()
         self._pending: Counter[Schedule[Any]] = Counter()
         self._hints: list[Schedule[Any]] = []
+        self._untried_hints: list[Schedule[Any]] = []
         self._fruitless = 0
         self._chance = random.Random(topic.subject.hash)
 
@@ -55,6 +57,7 @@ class Slot:
         for record in hints:
             with suppress(Illegal):
                 self._hints.append(self.space.read(record))
+        self._untried_hints = list(self._hints)
         self._fruitless = 0
 
     @property
@@ -71,6 +74,22 @@ class Slot:
     def finalist(self) -> Schedule[Any]:
         """Of many that were measured once, the fastest is the luckiest. So a proven one comes first."""
         return self.best if self.proven == self.default else self.proven
+
+    @property
+    def incumbent(self) -> Schedule[Any]:
+        """What a build took before this search, if that has been measured."""
+        return next(filter(self._is_sound, self._hints), self.default)
+
+    @property
+    def shortlist(self) -> list[Schedule[Any]]:
+        """The default, and then the few that may beat it beside the right neighbours."""
+        leaders = sorted(filter(self._is_sound, self._ratios), key=self.expected_ratio)[:_SHORTLISTED_LEADERS]
+        close = (schedule for schedule in leaders if self.gain(schedule) > _SHORTLISTED_GAIN)
+        return list(dict.fromkeys([self.default, self.finalist, self.incumbent, *close]))
+
+    def expected_ratio(self, schedule: Schedule[Any]) -> float:
+        """Its time over the default's, allowing for luck: most schedules are a little slower."""
+        return statistics.fmean([LEAST_GAIN, *self._ratios[schedule]])
 
     def gain(self, schedule: Schedule[Any]) -> float:
         return 1 / statistics.fmean(self._ratios.get(schedule) or [1])
@@ -112,14 +131,17 @@ class Slot:
         return max(hopeful, key=self.gain, default=None)
 
     def _draw(self) -> Schedule[Any] | None:
-        if self._hints:
-            return self._hints.pop()
+        if self._untried_hints:
+            return self._untried_hints.pop()
         chance = self._chance
         if chance.random() >= _VARYING_SHARE:
             return self.space.favoured(chance)
         leaders = sorted({self.default: [], **self._ratios}, key=self.gain, reverse=True)[:3]
         schedule = self.space.varied(chance.choice([self.best, *leaders]), chance)
         return self.space.varied(schedule, chance) if schedule and chance.random() < 1 / 3 else schedule
+
+    def _is_sound(self, schedule: Schedule[Any]) -> bool:
+        return schedule in self._ratios and schedule not in self._failed
 
     def _is_new(self, schedule: Schedule[Any] | None) -> bool:
         seen = schedule in self._ratios or schedule in self._failed or schedule in self._pending

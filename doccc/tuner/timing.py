@@ -2,7 +2,8 @@
 
 import math
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -65,13 +66,13 @@ def _results_of(libraries: Libraries) -> Sketches:
 
 def compare(baseline: Libraries, trial: Libraries, seconds: float, times_whole: bool) -> Comparison:
     """The two take turns, so that whatever else the machine does falls on both."""
-    models = [load(_file(libraries.joined)) for libraries in (baseline, trial)]
+    paths = [_file(libraries.joined) for libraries in (baseline, trial)]
+    models = [load(path) for path in paths]
     sketches = _results_of(trial)  # with those loaded, a GPU's context is made only once
     times, ratios, wholes = [], [], []
     for shapes in baseline.joined.shapes:
         inputs, share = _inputs(models[0], shapes), seconds / len(baseline.joined.shapes)
-        call = sum(models[0]._time_regions(*inputs, repeats=2)) + _TICK_SECONDS
-        calls = min(max(round(_TURN_SECONDS / call), _FEWEST_CALLS), _MOST_CALLS)
+        calls = _calls_in_a_turn(models[0], inputs)
         repeats = _GPU_REPEATS if models[0].target == "cuda" else calls
         turns = repeat(partial(_region_seconds, models, inputs, repeats), share, _FEWEST_TURNS)
         times.append(np.median(turns, axis=0)[0] + _TICK_SECONDS)
@@ -80,8 +81,19 @@ def compare(baseline: Libraries, trial: Libraries, seconds: float, times_whole: 
         ratios.append(
             np.median(np.divide(after, before, np.ones_like(after), where=after * before > 0), axis=0)
         )
-        wholes.append(_whole_ratio(models, inputs, calls, share) if times_whole else math.nan)
+        wholes.append(float(_whole_ratios(paths, inputs, calls, share)[0]) if times_whole else math.nan)
     return Comparison(np.array(times), np.array(ratios), math.prod(wholes) ** (1 / len(wholes)), sketches)
+
+
+def race(seconds: float, baseline: Libraries, *trials: Libraries) -> list[float]:
+    """Each trial's whole time over the baseline's. They all take turns, and no result is checked."""
+    paths, points = [_file(libraries.joined) for libraries in (baseline, *trials)], baseline.joined.shapes
+    with load(paths[0]) as model:
+        ratios = [
+            _whole_ratios(paths, inputs, _calls_in_a_turn(model, inputs), seconds / len(points))
+            for inputs in (_inputs(model, shapes) for shapes in points)
+        ]
+    return [float(ratio) for ratio in np.exp(np.log(ratios).mean(axis=0))]
 
 
 def over_spans(seconds: Array, span: int) -> Array:
@@ -96,16 +108,22 @@ def _region_seconds(models: Sequence[Model], inputs: Sequence[Array], repeats: i
     return [model._time_regions(*inputs, repeats=repeats) for model in models]
 
 
-def _whole_ratio(models: Sequence[Model], inputs: Sequence[Array], calls: int, seconds: float) -> float:
-    first, second = (prepared_calls(read_metadata(model.path), inputs) for model in models)
-    with first as (_, time_baseline), second as (_, time_trial):
+def _calls_in_a_turn(model: Model, inputs: Sequence[Array]) -> int:
+    call = sum(model._time_regions(*inputs, repeats=2)) + _TICK_SECONDS
+    return min(max(round(_TURN_SECONDS / call), _FEWEST_CALLS), _MOST_CALLS)
 
-        def turn() -> float:
-            # Each one's first call brings its own data back into the caches.
-            _, before, _, after = time_baseline(), time_baseline(calls), time_trial(), time_trial(calls)
-            return after / before
 
-        return float(np.median(repeat(turn, seconds, _FEWEST_TURNS)))
+def _whole_ratios(paths: Sequence[Path], inputs: Sequence[Array], calls: int, seconds: float) -> Array:
+    """The time of each library after the first, over the first's."""
+    with ExitStack() as stack:
+        timers = [stack.enter_context(prepared_calls(read_metadata(path), inputs))[1] for path in paths]
+
+        def turn(timer: Callable[..., float]) -> float:
+            timer()  # brings its own data back into the caches
+            return timer(calls)
+
+        turns = np.array(repeat(lambda: list(map(turn, timers)), seconds, _FEWEST_TURNS))
+    return np.asarray(np.median(turns[:, 1:] / turns[:, :1], axis=0))
 
 
 def _inputs(model: Model, shapes: Sequence[tuple[int, ...]]) -> list[Array]:

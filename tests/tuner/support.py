@@ -17,7 +17,7 @@ from doccc.tuner.request import request_for
 from doccc.tuner.space import Space, record_of
 from doccc.tuner.store import Finding, Standing, Topic
 from doccc.tuner.subject import subject_of
-from doccc.tuner.timing import SPANS, Comparison, over_spans
+from doccc.tuner.timing import SPANS, Comparison, compare, over_spans, race
 from tests.directives.support import named_model, planned
 
 ARCH = "x86-64-v3"
@@ -100,7 +100,7 @@ class Simulated:
         return [Device(target, arch, "a simulated chip")]
 
     def start(self, function, *arguments, seconds, device=None):
-        return Done(self._build if function is build else self._compare, arguments)
+        return Done({build: self._build, compare: self._compare, race: self._race}[function], arguments)
 
     def costs(self, records):
         return [self.cost(scene, record) for scene, record in enumerate(records)]
@@ -113,6 +113,9 @@ class Simulated:
     def _results(self, built):
         values = {n: 1 + self.is_wrong(n, built.records[n]) for n in built.shown}
         return {(0, f"s{n}_p0"): np.array([[value, 2.0], [0, 0]]) for n, value in values.items()}
+
+    def _race(self, seconds, baseline, *trials):
+        return [self._compare(baseline, trial).whole_ratio for trial in trials]
 
     def _compare(self, baseline, trial, *_):
         before, after = (np.array([self.costs(built.records)], float) for built in (baseline, trial))

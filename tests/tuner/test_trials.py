@@ -18,6 +18,7 @@ from doccc.tuner import service
 from doccc.tuner.noise import noise, sketch
 from doccc.tuner.store import Topic
 from doccc.tuner.subject import subject_of
+from doccc.tuner.trials import Setting
 from tests.directives.support import drawn, error_of, layers, named_model
 from tests.tuner.support import ARCH, Inline, product, request_of, space_of, variants
 
@@ -116,6 +117,23 @@ def test_cuda_kernels_are_tuned_and_used(cuda_device, store, tmp_path, rows):
     model, x = doccc.compile(product(rows), **options), drawn((40, 48))
     assert "tuned" in {variant["source"] for variant in variants(model)}
     assert error_of(model(x), product(rows), x) < 1e-2
+
+
+@pytest.mark.nvcc
+@pytest.mark.parametrize("rows", [40, "n"])
+def test_a_race_times_each_of_its_cuda_libraries_and_leaves_no_files(cuda_device, store, tmp_path, rows):
+    options = {"precision": "fp16"} | ({"dims": {"n": (1, 200)}} if rows == "n" else {})
+    request, executor = request_of(product(rows), "cuda", "sm_90a", **options), Inline(tmp_path)
+    (device,) = executor.devices("cuda", "sm_90a")
+    search = service._search(request, Setting(device, executor, store, True, lambda: None))
+    trials = [search._next_trial() for _ in range(3)]
+    list(search._trials.compared(trials[:1], is_final=False))
+    libraries = set(executor.folder.rglob("joined.so"))
+
+    ratios = search._trials.raced(trials)
+    assert len(ratios) == 3
+    assert np.isfinite(np.log(ratios)).all()
+    assert set(executor.folder.rglob("joined.so")) == libraries
 
 
 @pytest.mark.parametrize(("target", "arch"), [("cpu", ARCH), ("cuda", "sm_90a"), ("cuda", "sm_80")])

@@ -1,0 +1,181 @@
+"""Runs a search's trials: builds them in parallel, and then, with the machine quiet, measures them."""
+
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from doccc.errors import Error
+from doccc.executors.interface import Device, Executor, Task, WorkersLost
+from doccc.ir.accuracy import error_of
+from doccc.schedule.recipe import Schedule
+from doccc.tuner.building import Casting, build
+from doccc.tuner.messages import Part, Record
+from doccc.tuner.rehearsal import Scene, scene_of_output
+from doccc.tuner.slot import Slot
+from doccc.tuner.space import record_of
+from doccc.tuner.store import Store
+from doccc.tuner.timing import SPANS, Comparison, Libraries, Sketches, compare, race
+
+FINAL_TIMING_SECONDS = 3
+_TIMING_SECONDS, _RACE_SECONDS = 0.6, 0.6
+# A task may take this many times as long as the baseline's did, and this many seconds more.
+_SLOWDOWN, _GRACE_SECONDS = 5, 15
+_BASELINE_SECONDS = 1800
+
+
+class Candidate(NamedTuple):
+    slot: Slot
+    scene: int
+    schedule: Schedule[Any]
+
+
+Trial = Sequence[Candidate]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where a search works. `report` is called after each round, and may raise to end it."""
+
+    device: Device
+    executor: Executor
+    store: Store
+    uses_cache: bool
+    report: Callable[[], None]
+
+
+class Trials:
+    """`weights` says how many of the model's runs each scene stands for."""
+
+    def __init__(
+        self, setting: Setting, scenes: Sequence[Scene], weights: Sequence[float], slots: Sequence[Slot]
+    ) -> None:
+        self.span = SPANS[setting.device.target]
+        self._setting, self._scenes, self._weights, self._slots = setting, scenes, weights, slots
+        self._baseline: Task[Libraries] | None = None
+        self._reference: Sketches = {}
+        self._build_limit = self._timing_limit = float(_BASELINE_SECONDS)
+        self._folders: list[Path] = []
+
+    def compared(self, trials: Sequence[Trial], is_final: bool) -> Iterator[tuple[Trial, Comparison | str]]:
+        """Each trial's comparison with the baseline, or why there is none."""
+        if not trials:
+            return
+        builds = self._builds(trials, is_final) if self._baseline else self._first_builds(trials, is_final)
+        pairs = [(task, _failure(task)) for task in builds]
+        outcomes = (failure or self._compare(task, is_final) for task, failure in pairs)
+        # One machine takes its trials in order, so that each is stored as it ends. A cluster takes them all.
+        is_local = self._setting.executor.folder is not None
+        for trial, outcome in zip(trials, outcomes if is_local else list(outcomes), strict=True):
+            yield trial, outcome if isinstance(outcome, str) else _failure(outcome) or outcome.result()
+        self._clear()
+
+    def raced(self, trials: Sequence[Trial]) -> list[float] | str:
+        """Each trial's whole time over the baseline's, or why there is none. It follows a comparison."""
+        setting, builds = self._setting, self._builds(trials, is_final=True)
+        failures = list(filter(None, map(_failure, builds)))
+        if failures:
+            outcome: list[float] | str = failures[0]
+        else:
+            limit = self._timing_limit * len(trials)
+            task = setting.executor.start(
+                race, _RACE_SECONDS, self._baseline, *builds, seconds=limit, device=setting.device
+            )
+            outcome = _failure(task) or task.result()
+        self._clear()
+        return outcome
+
+    def verdict(self, candidate: Candidate, comparison: Comparison) -> tuple[float | None, str | None]:
+        """The candidate's time over the default's, or what is wrong with its result."""
+        slot, scene, _ = candidate
+        for (point, name), sketch in comparison.sketches.items():
+            if scene_of_output(name) == scene and point in slot.points:
+                reference = self._reference[point, name]
+                error = error_of(sketch[0], reference[0]) if (sketch[1] == reference[1]).all() else np.inf
+                if error > slot.tolerance:
+                    return None, f"its result differs from the default's by {error:.1e}"
+        return float(np.exp(np.log(comparison.ratios[slot.points, scene]).mean())), None
+
+    def _clear(self) -> None:
+        while self._folders:
+            shutil.rmtree(self._folders.pop())
+
+    def _first_builds(self, trials: Sequence[Trial], is_final: bool) -> list[Task[Libraries]]:
+        """The baseline is built beside them, and measured once they have left the machine quiet."""
+        start, jobs = time.monotonic(), self._jobs(len(trials) + 1)
+        self._baseline = self._build(None, jobs, is_final)
+        self._folders.clear()  # the baseline's stays to the end
+        builds = [self._build(trial, jobs, is_final) for trial in trials]
+        self._baseline.wait()
+        # Later builds have fewer cores each.
+        self._build_limit = _GRACE_SECONDS + _SLOWDOWN * jobs * (time.monotonic() - start)
+        for task in builds:
+            _failure(task)
+        self._calibrate(self._baseline)
+        return builds
+
+    def _builds(self, trials: Sequence[Trial], is_final: bool) -> list[Task[Libraries]]:
+        return [self._build(trial, self._jobs(len(trials)), is_final) for trial in trials]
+
+    def _jobs(self, builds: int) -> int:
+        """The cores for each of so many builds. A cluster's task has one."""
+        executor = self._setting.executor
+        return max(executor.width // builds, 1) if executor.folder else 1
+
+    def _compare(self, built: Task[Libraries], is_final: bool) -> Task[Comparison]:
+        seconds = FINAL_TIMING_SECONDS if is_final else _TIMING_SECONDS
+        limit, setting = self._timing_limit + _SLOWDOWN * seconds, self._setting
+        return setting.executor.start(
+            compare, self._baseline, built, seconds, is_final, seconds=limit, device=setting.device
+        )
+
+    def _build(self, trial: Trial | None, jobs: int, is_final: bool) -> Task[Libraries]:
+        """No trial is the baseline.
+
+        During the search, regions that a trial leaves alone have their best, unless spans include them.
+        """
+        setting, tried = self._setting, {(each.slot, each.scene): each.schedule for each in trial or ()}
+        schedules: list[list[tuple[Part, Record]]] = [[] for _ in self._scenes]
+        for slot in self._slots:
+            usual = slot.default if trial is None or is_final or self.span > 1 else slot.proven
+            for scene in slot.scenes:
+                schedules[scene].append((slot.topic.sizes, record_of(tried.get((slot, scene), usual))))
+        shown: Collection[int] = range(len(self._scenes)) if trial is None else {each.scene for each in trial}
+        casting = Casting(setting.device.target, setting.device.arch, self._scenes, schedules, shown)
+        folder = None
+        if setting.executor.folder:
+            self._folders.append(folder := Path(tempfile.mkdtemp(dir=setting.executor.folder)))
+        return setting.executor.start(
+            build, casting, folder, jobs, setting.uses_cache, seconds=self._build_limit
+        )
+
+    def _calibrate(self, baseline: Task[Libraries]) -> None:
+        """Compares the baseline with itself, for its results and each region's share of the time.
+
+        A region whose results on made-up data are all NaN or all zero cannot be checked, or tuned.
+        """
+        start = time.monotonic()
+        own = self._compare(baseline, is_final=False).result()
+        self._timing_limit = _GRACE_SECONDS + _SLOWDOWN * (time.monotonic() - start)
+        self._reference = own.sketches
+        telling = {scene_of_output(name) for (_, name), sketch in own.sketches.items() if sketch[0].any()}
+        seconds = own.seconds * self._weights
+        shares = seconds / seconds.sum(axis=1, keepdims=True) / len(seconds)
+        for slot in self._slots:
+            slot.is_open &= telling.issuperset(slot.scenes)
+            slot.share = float(shares[np.ix_(slot.points, slot.scenes)].sum()) if slot.points else 0
+
+
+def _failure(task: Task[Any]) -> str | None:
+    try:
+        task.wait()
+    except WorkersLost:
+        raise
+    except Error as error:
+        return str(error).splitlines()[0]
+    return None

@@ -1,0 +1,122 @@
+"""The playoff, on a simulated GPU whose regions' times do not add up."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from doccc.executors.interface import TaskFailed
+from doccc.tuner import search, service, slot
+from doccc.tuner.playoff import Playoff
+from doccc.tuner.store import Topic
+from doccc.tuner.subject import subject_of
+from tests.tuner.support import ARCH, Simulated, product, request_of, space_of
+from tests.tuner.test_search import ENOUGH_SECONDS, products_request, results
+
+
+@pytest.fixture(scope="module")
+def two_products():
+    return products_request(target="cuda", arch="sm_90a")
+
+
+@pytest.fixture(autouse=True)
+def little_patience(monkeypatch):
+    monkeypatch.setattr(slot, "_PATIENCE_FOR_ALL", 80)
+
+
+class Crowded(Simulated):
+    """Each region gains alone, the second more; but the two winners together are slower than the default."""
+
+    def __init__(self, **options):
+        super().__init__(None, **options)
+
+    def costs(self, records):
+        first, second = (record.parameters["columns"] == 64 for record in records)
+        return [5, 5] if first and second else [4 - 0.4 * first, 4 - 0.8 * second]
+
+
+def columns(answer):
+    return [result.schedule and result.schedule.parameters["columns"] for result in results(answer)]
+
+
+def test_winners_that_hinder_each_other_give_way_to_the_fastest_whole(two_products, store):
+    answer = service.tune(two_products, ENOUGH_SECONDS, store, Crowded())
+    assert columns(answer) == [None, 64]
+    assert not answer.warnings
+
+
+def test_an_interrupted_playoff_leaves_its_leader(two_products, store):
+    chip, races = Crowded(), []
+    race = chip._race
+    chip._race = lambda *arguments: races.append(race(*arguments)) or races[-1]
+
+    def interrupt(_):
+        if any(ratio == pytest.approx(0.9) for ratios in races for ratio in ratios):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        service.tune(two_products, ENOUGH_SECONDS, store, chip, report=interrupt)
+    assert columns(service.answer(two_products, store)) == [None, 64]
+
+
+def test_a_race_that_fails_leaves_each_region_its_own_winner_and_warns(two_products, store):
+    def failing(*_):
+        raise TaskFailed("no device memory is left")
+
+    chip = Simulated(lambda scene, record: 3 if scene and record.parameters["columns"] == 64 else 4)
+    chip._race = failing
+    answer = service.tune(two_products, ENOUGH_SECONDS, store, chip)
+    assert columns(answer) == [None, 64]
+    assert "no device memory is left" in answer.warnings[0]
+
+
+def test_a_leader_whose_result_is_wrong_in_the_end_is_dropped(two_products, store):
+    chip = Crowded()
+    race = chip._race
+
+    def spoiling(*arguments):
+        chip.is_wrong = lambda _, record: record.parameters["columns"] == 64
+        return race(*arguments)
+
+    chip._race = spoiling
+    assert columns(service.tune(two_products, ENOUGH_SECONDS, store, chip)) == [None, None]
+
+
+def test_the_playoff_has_its_part_of_the_budget(two_products, store, monkeypatch):
+    clock, races = [0.0], []
+    monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(slot, "_PATIENCE_FOR_ALL", 10_000)
+
+    def slow(scene, record):
+        clock[0] += 1
+        return 3 if record.parameters["columns"] == 64 else 4
+
+    chip = Simulated(slow)
+    race = chip._race
+    chip._race = lambda *arguments: races.append(clock[0]) or race(*arguments)
+    service.tune(two_products, 300, store, chip)
+    assert 180 < races[0] < 225
+    assert clock[0] <= 300
+
+
+def test_noisy_races_find_most_of_the_gain_that_regions_alone_do_not_show():
+    subject, chance = subject_of(request_of(product()).regions[0]), np.random.default_rng(1)
+    slots = [slot.Slot(Topic(subject, (), ARCH, "a chip"), space_of(subject), [n], [0]) for n in range(20)]
+    effects = {}
+    for each in slots:
+        each.share = 1 / len(slots)
+        for rows in (101, 102):
+            each.learn(schedule := replace(each.default, block_rows=rows), 0.98)
+            effects[each, schedule] = chance.normal(0, 0.004)
+
+    def log_ratio(lineup):
+        return sum(effects.get(entry, 0) for entry in zip(slots, lineup, strict=True))
+
+    playoff = Playoff(slots)
+    for _ in range(12):
+        lineups = playoff.propose(8)
+        noise = chance.normal(0, 0.002, len(lineups)) + chance.normal(0, 0.002)
+        playoff.learn(lineups, np.exp([log_ratio(lineup) for lineup in lineups] + noise))
+    best = sum(min(effects.get((each, schedule), 0) for schedule in each.shortlist) for each in slots)
+    assert log_ratio(playoff.leader) < 0.9 * best < 0
