@@ -1,5 +1,6 @@
 """The playoff, on a simulated GPU whose regions' times do not add up."""
 
+import random
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -9,7 +10,8 @@ import pytest
 from doccc.executors.interface import TaskFailed
 from doccc.tuner import search, service, slot
 from doccc.tuner.playoff import Playoff
-from doccc.tuner.store import Topic
+from doccc.tuner.space import record_of
+from doccc.tuner.store import Measurement, Topic
 from doccc.tuner.subject import subject_of
 from tests.tuner.support import ARCH, Simulated, product, request_of, space_of
 from tests.tuner.test_search import ENOUGH_SECONDS, products_request, results
@@ -44,6 +46,15 @@ def test_winners_that_hinder_each_other_give_way_to_the_fastest_whole(two_produc
     answer = service.tune(two_products, ENOUGH_SECONDS, store, Crowded())
     assert columns(answer) == [None, 64]
     assert not answer.warnings
+
+
+def test_what_an_earlier_search_chose_races_again_however_little_it_gains_alone():
+    subject = subject_of(request_of(product()).regions[0])
+    own = slot.Slot(Topic(subject, (), ARCH, "a chip"), space := space_of(subject), [0], [0])
+    chosen = space.varied(own.default, random.Random(0))
+    own.recall([Measurement(record_of(own.default), record_of(chosen), 1.05)], [record_of(chosen)])
+    own.learn(fastest := replace(own.default, block_rows=101), 0.9)
+    assert Playoff([own]).propose(8) == [(fastest,), (chosen,)]
 
 
 def test_an_interrupted_playoff_leaves_its_leader(two_products, store):
