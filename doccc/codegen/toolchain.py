@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -168,8 +168,10 @@ class Toolchain:
             return Built(path, stderr)
 
         pool = ThreadPoolExecutor(jobs or len(os.sched_getaffinity(0)))
+        futures: dict[str, Future[Built]] = {}
         try:
-            futures = {key: pool.submit(build_one, key) for key in distinct}
+            for key in distinct:
+                futures[key] = pool.submit(build_one, key)
             if progress:
                 progress("build", 0, len(futures))
             for done, future in enumerate(as_completed(futures.values()), start=1):
@@ -177,6 +179,8 @@ class Toolchain:
                 if progress:
                     progress("build", done, len(futures))
         finally:
+            # Python takes a thread whose join is interrupted for ended, and would exit before it cleans up.
+            wait([future for future in reversed(futures.values()) if not future.cancel()])
             pool.shutdown(cancel_futures=True)
         cache.trim()
         return [futures[key].result() for key in keys]

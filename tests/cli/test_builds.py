@@ -123,6 +123,17 @@ def test_a_signal_leaves_the_old_library_and_a_usable_cache(cli, old, tmp_path, 
     assert_right("out/m.so", 2, columns)
 
 
+def test_a_second_interrupt_abandons_no_compiler_and_no_folder(tmp_path, scratch):
+    interrupts = "trap '' INT; kill -INT 0; sleep 1; kill -INT 0"
+    stubborn = f"{interrupts}; sleep 2; touch '{tmp_path}/ended'; trap - INT; kill -INT $$"
+    compiler = script(tmp_path / "c++", f'case "$*" in *unit.cc*) {stubborn};; esac\nexec g++ "$@"')
+    words = ["compile", save_model(tmp_path / "m.onnx"), "--no-cache", "--jobs", 1]
+    build = start(*words, cwd=tmp_path, prefix=["env", "--default-signal=INT"], CXX=compiler)
+    assert finish(build)[0] == 130
+    assert (tmp_path / "ended").exists()
+    assert contents(scratch) == {}
+
+
 @pytest.mark.parametrize(
     ("most_bytes", "is_cached"), [(1000, False), (40_000, False), (40_000, True)], ids=str
 )
