@@ -61,6 +61,11 @@ class Slot:
         self._fruitless = 0
 
     @property
+    def sound(self) -> list[Schedule[Any]]:
+        """Those that have been measured, and have never failed."""
+        return [schedule for schedule in self._ratios if schedule not in self._failed]
+
+    @property
     def best(self) -> Schedule[Any]:
         """The fastest so far. One that was measured less often must have done better."""
         return self._fastest(least_count=1)
@@ -78,12 +83,12 @@ class Slot:
     @property
     def incumbent(self) -> Schedule[Any]:
         """What a build took before this search, if that has been measured."""
-        return next(filter(self._is_sound, self._hints), self.default)
+        return next((hint for hint in self._hints if hint in self.sound), self.default)
 
     @property
     def shortlist(self) -> list[Schedule[Any]]:
         """The default, and then the few that may beat it beside the right neighbours."""
-        leaders = sorted(filter(self._is_sound, self._ratios), key=self.expected_ratio)[:_SHORTLISTED_LEADERS]
+        leaders = sorted(self.sound, key=self.expected_ratio)[:_SHORTLISTED_LEADERS]
         close = (schedule for schedule in leaders if self.gain(schedule) > _SHORTLISTED_GAIN)
         return list(dict.fromkeys([self.default, self.finalist, self.incumbent, *close]))
 
@@ -118,13 +123,13 @@ class Slot:
             self._fruitless = 0
 
     def _fastest(self, least_count: int) -> Schedule[Any]:
-        counted = (s for s, own in self._ratios.items() if len(own) >= least_count and s not in self._failed)
+        counted = (s for s in self.sound if len(self._ratios[s]) >= least_count)
         gaining = (schedule for schedule in counted if self.gain(schedule) >= LEAST_GAIN)
         return min(gaining, key=lambda s: statistics.fmean([1, *self._ratios[s]]), default=self.default)
 
     def _contender(self) -> Schedule[Any] | None:
         """A schedule that seems the fastest, but may only have been lucky."""
-        counts = {s: len(own) + self._pending[s] for s, own in self._ratios.items() if s not in self._failed}
+        counts = {s: len(self._ratios[s]) + self._pending[s] for s in self.sound}
         trusted = (self.gain(s) for s in counts if len(self._ratios[s]) >= _TRUSTED_COUNT)
         bar = max([LEAST_GAIN, *trusted])
         hopeful = [s for s, count in counts.items() if count < _TRUSTED_COUNT and self.gain(s) > bar]
@@ -139,9 +144,6 @@ class Slot:
         leaders = sorted({self.default: [], **self._ratios}, key=self.gain, reverse=True)[:3]
         schedule = self.space.varied(chance.choice([self.best, *leaders]), chance)
         return self.space.varied(schedule, chance) if schedule and chance.random() < 1 / 3 else schedule
-
-    def _is_sound(self, schedule: Schedule[Any]) -> bool:
-        return schedule in self._ratios and schedule not in self._failed
 
     def _is_new(self, schedule: Schedule[Any] | None) -> bool:
         seen = schedule in self._ratios or schedule in self._failed or schedule in self._pending

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import geometric_mean
 
 import numpy as np
 
@@ -93,7 +94,7 @@ def race(seconds: float, baseline: Libraries, *trials: Libraries) -> list[float]
             _whole_ratios(paths, inputs, _calls_in_a_turn(model, inputs), seconds / len(points))
             for inputs in (_inputs(model, shapes) for shapes in points)
         ]
-    return [float(ratio) for ratio in np.exp(np.log(ratios).mean(axis=0))]
+    return [geometric_mean(own) for own in zip(*ratios, strict=True)]
 
 
 def over_spans(seconds: Array, span: int) -> Array:

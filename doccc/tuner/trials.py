@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,7 +100,7 @@ class Trials:
                 error = error_of(sketch[0], reference[0]) if (sketch[1] == reference[1]).all() else np.inf
                 if error > slot.tolerance:
                     return None, f"its result differs from the default's by {error:.1e}"
-        return float(np.exp(np.log(comparison.ratios[slot.points, scene]).mean())), None
+        return geometric_mean(comparison.ratios[slot.points, scene]), None
 
     def _clear(self) -> None:
         while self._folders:
