@@ -5,32 +5,47 @@ schedules. A Bayesian linear regression estimates the effects, and Thompson samp
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from doccc.ir.types import Array
+from doccc.schedule.legality import Illegal
 from doccc.schedule.recipe import Schedule
 from doccc.tuner.slot import Slot
+from doccc.tuner.space import record_of
+from doccc.tuner.store import Entrant
 
+Picks = Mapping[Slot, Schedule[Any]]
 Lineup = tuple[Schedule[Any], ...]
 """A schedule for each of a playoff's slots."""
 
 _NOISE = 0.003  # of one library's time, from where its pages lie and from effects that do not add up
 _SPREAD = 0.16  # of an effect before any race, as a part of the time that the schedule can touch
-_DARING = 0.7  # the part of the doubt about the effects that a draw explores
+# How much of the doubt about the effects a draw explores. The second serves once the first finds nothing new:
+# schedules that hinder each other make the estimate too sure that each of them is bad.
+_DARINGS = (0.7, 2.0)
 _TOLL = 0.002  # of its region's time, which a schedule must save to displace the default
 _ATTEMPTS = 40  # to draw a lineup that is new
 
 
 class Playoff:
-    def __init__(self, slots: Sequence[Slot]) -> None:
-        self._shortlists = {slot: own for slot in slots if slot.is_open and len(own := slot.shortlist) > 1}
+    """It goes on from the `earlier` races of the same slots."""
+
+    def __init__(self, slots: Sequence[Slot], earlier: Sequence[Sequence[Entrant]] = ()) -> None:
+        races = [race for entrants in earlier if (race := list(_recalled(slots, entrants)))]
+        shortlists = {slot: dict.fromkeys(slot.shortlist) for slot in slots if slot.is_open}
+        for slot, schedule in (entry for race in races for picks, _ in race for entry in picks.items()):
+            shortlists[slot].setdefault(schedule)
+        self._shortlists = {slot: list(own) for slot, own in shortlists.items() if len(own) > 1}
+        self._positions = {slot: position for position, slot in enumerate(slots)}
         self.slots = list(self._shortlists)
         entries = [(slot, schedule) for slot, (_, *others) in self._shortlists.items() for schedule in others]
         self._columns = {entry: column for column, entry in enumerate(entries)}
         self._raced: dict[Lineup, float] = {}
+        self._proposed: set[Lineup] = set()
         self._chance = np.random.default_rng(0)
 
         # The belief starts from what each schedule did alone. It touches its own region, and a typical other.
@@ -40,30 +55,44 @@ class Playoff:
         self._precision = np.diag(spreads**-2)
         self._evidence = self._precision @ effects
         self._tolls = _TOLL * shares
+        for race in races:
+            lineups = [tuple(picks.get(slot, slot.default) for slot in self.slots) for picks, _ in race]
+            self.learn(lineups, [ratio for _, ratio in race])
 
     @property
-    def leader(self) -> Lineup:
+    def leader(self) -> Lineup | None:
         """Of those that have raced, the best by its own time and by the estimate, in equal parts."""
         effects = self._effects()
-        return min(self._raced, key=lambda lineup: self._raced[lineup] + self._row(lineup) @ effects)
+        scores = {lineup: own + self._row(lineup) @ effects for lineup, own in self._raced.items()}
+        return min(scores, key=scores.__getitem__, default=None)
 
     def gain(self, lineup: Lineup) -> float:
         return math.exp(-self._raced[lineup])
 
+    def picks(self, lineup: Lineup) -> Picks:
+        return dict(zip(self.slots, lineup, strict=True))
+
+    def entrant(self, lineup: Lineup, ratio: float) -> Entrant:
+        changes = ((slot, own) for slot, own in self.picks(lineup).items() if own != slot.default)
+        return Entrant({self._positions[slot]: record_of(own) for slot, own in changes}, float(ratio))
+
     def propose(self, count: int) -> list[Lineup]:
-        """Lineups that have not raced, for as long as any might be the best."""
+        """Lineups that have not been tried, for as long as any might be the best."""
         if not self.slots:
             return []
         effects = self._effects()
         doubts = self._chance.multivariate_normal(
             np.zeros_like(effects), np.linalg.inv(self._precision), count * _ATTEMPTS, method="cholesky"
         )
+        guesses = [effects, *(effects + daring * doubt for daring in _DARINGS for doubt in doubts)]
         lineups = [
             tuple(slot.finalist for slot in self.slots),
             tuple(slot.incumbent for slot in self.slots),
-            *map(self._best_under, [effects, *(effects + _DARING * doubts)]),
+            *map(self._best_under, guesses),
         ]
-        new = [each for each in dict.fromkeys(lineups) if each not in self._raced and self._row(each).any()]
+        tried = self._proposed.union(self._raced)
+        new = [each for each in dict.fromkeys(lineups) if each not in tried and self._row(each).any()]
+        self._proposed.update(new[:count])
         return new[:count]
 
     def learn(self, lineups: Sequence[Lineup], ratios: Sequence[float]) -> None:
@@ -87,6 +116,15 @@ class Playoff:
 
     def _row(self, lineup: Lineup) -> Array:
         row = np.zeros(len(self._columns))
-        entries = zip(self.slots, lineup, strict=True)
+        entries = self.picks(lineup).items()
         row[[self._columns[entry] for entry in entries if entry in self._columns]] = 1
         return row
+
+
+def _recalled(slots: Sequence[Slot], entrants: Sequence[Entrant]) -> Iterator[tuple[Picks, float]]:
+    """Those whose schedules may all still be used."""
+    for entrant in entrants:
+        with suppress(Illegal):
+            picks = {slots[n]: slots[n].space.read(record) for n, record in entrant.changes.items()}
+            if all(slot.is_open and schedule in slot.sound for slot, schedule in picks.items()):
+                yield picks, entrant.ratio

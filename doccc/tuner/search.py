@@ -3,12 +3,12 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
 from typing import Any
 
 from doccc.schedule.recipe import Schedule
-from doccc.tuner.playoff import Playoff
+from doccc.tuner.playoff import Lineup, Picks, Playoff
 from doccc.tuner.slot import Slot
 from doccc.tuner.space import record_of
 from doccc.tuner.store import Finding, Measurement, Standing
@@ -18,8 +18,6 @@ from doccc.tuner.trials import FINAL_TIMING_SECONDS, Candidate, Setting, Trial, 
 _MOST_AT_ONCE = 8  # trials in a round; each build holds a copy of the weights
 _PLAYOFF_SHARE, _MOST_PLAYOFF_TRIALS = 0.25, 256
 _CLEAR_LOSS = 0.98
-
-Picks = Mapping[Slot, Schedule[Any]]
 
 
 class Search:
@@ -95,25 +93,33 @@ class Search:
         return is_whole
 
     def _play_off(self, end: float, round_seconds: float) -> Picks:
-        """The lineup that leads at the `end`, or nothing if there is no time for one round."""
-        playoff, picks = Playoff(self._slots), {}
+        """The lineup that leads at the `end`, or nothing if none has raced."""
+        playoff = Playoff(self._slots, self._setting.store.races(self._trials.rehearsal))
         for _ in range(_MOST_PLAYOFF_TRIALS // self._width):
             start = time.monotonic()
             if start + round_seconds > end or not (lineups := playoff.propose(self._width)):
                 break
-            trials = [_trial_of(dict(zip(playoff.slots, lineup, strict=True))) for lineup in lineups]
-            ratios = self._trials.raced(trials)
-            if isinstance(ratios, str):
-                self._failures.append(ratios)
-                break
-            playoff.learn(lineups, ratios)
-            picks = dict(zip(playoff.slots, playoff.leader, strict=True))
-            is_gaining = playoff.gain(playoff.leader) > 1
-            findings = (_provisional(slot, picks[slot] if is_gaining else slot.default) for slot in picks)
-            self._setting.store.record(findings=findings)
-            round_seconds = time.monotonic() - start
+            if self._race(playoff, lineups):
+                round_seconds = time.monotonic() - start
             self._setting.report()
-        return picks
+        return playoff.picks(leader) if (leader := playoff.leader) else {}
+
+    def _race(self, playoff: Playoff, lineups: Sequence[Lineup]) -> bool:
+        """Whether all the lineups ran. Each race is stored as it ends."""
+        store, is_whole = self._setting.store, True
+        for positions, outcome in self._trials.raced([_trial_of(playoff.picks(each)) for each in lineups]):
+            if isinstance(outcome, str):
+                self._failures.append(outcome)
+                is_whole = False
+                continue
+            raced = [lineups[n] for n in positions]
+            playoff.learn(raced, outcome)
+            store.record_race(self._trials.rehearsal, list(map(playoff.entrant, raced, outcome)))
+        if leader := playoff.leader:
+            is_gaining, picks = playoff.gain(leader) > 1, playoff.picks(leader)
+            findings = (_provisional(slot, picks[slot] if is_gaining else slot.default) for slot in picks)
+            store.record(findings=findings)
+        return is_whole
 
     def _confirm(self, picks: Picks, least_gain: float) -> None:
         """Drops the picks that gain too little together, and keeps the rest if the whole is faster."""

@@ -1,7 +1,7 @@
 """What was measured, in one SQLite file that any number of threads and processes may share."""
 
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
@@ -36,6 +36,8 @@ _SCHEMA = (
         region INTEGER NOT NULL REFERENCES regions, arch TEXT NOT NULL, device TEXT NOT NULL,
         sizes TEXT NOT NULL, schedule TEXT, gain REAL NOT NULL, standing INTEGER NOT NULL,
         UNIQUE (arch, device, region, sizes))""",
+    "CREATE TABLE races (rehearsal TEXT NOT NULL, entrants TEXT NOT NULL)",
+    "CREATE INDEX races_by_rehearsal ON races (rehearsal)",
     f"PRAGMA application_id = {_APPLICATION}",
     f"PRAGMA user_version = {SCHEMA_VERSION}",
 )
@@ -63,6 +65,14 @@ class Measurement:
     schedule: Record
     ratio: float | None
     failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """A lineup in a race: its whole time over the baseline's, and by slot, where it leaves the default."""
+
+    changes: dict[int, Record]
+    ratio: float
 
 
 class Standing(IntEnum):
@@ -133,6 +143,15 @@ class Store:
         )
         with self._explained():
             return [Measurement(_record(base), _record(schedule), *rest) for base, schedule, *rest in rows]
+
+    def record_race(self, rehearsal: str, entrants: Sequence[Entrant]) -> None:
+        with self._writing() as database:
+            database.execute("INSERT INTO races VALUES (?, ?)", (rehearsal, _json(entrants)))
+
+    def races(self, rehearsal: str) -> list[list[Entrant]]:
+        rows = self._rows("SELECT entrants FROM races WHERE rehearsal = ? ORDER BY rowid", (rehearsal,))
+        with self._explained():
+            return [msgspec.json.decode(entrants, type=list[Entrant]) for (entrants,) in rows]
 
     def results(self, arch: str, device: str) -> list[Best]:
         """Where two regions have come to share a hash, the later result counts."""

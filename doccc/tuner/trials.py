@@ -9,8 +9,10 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
+from doccc.codegen.cache import digest
 from doccc.errors import Error
 from doccc.executors.interface import Device, Executor, Task, WorkersLost
 from doccc.ir.accuracy import error_of
@@ -63,6 +65,12 @@ class Trials:
         self._build_limit = self._timing_limit = float(_BASELINE_SECONDS)
         self._folders: list[Path] = []
 
+    @property
+    def rehearsal(self) -> str:
+        """A key for all that a whole time depends on, besides its lineup."""
+        defaults = [(slot.topic.sizes, record_of(slot.default)) for slot in self._slots]
+        return digest(msgspec.json.encode([self._setting.device, self._scenes, defaults]))
+
     def compared(self, trials: Sequence[Trial], is_final: bool) -> Iterator[tuple[Trial, Comparison | str]]:
         """Each trial's comparison with the baseline, or why there is none."""
         if not trials:
@@ -76,20 +84,24 @@ class Trials:
             yield trial, outcome if isinstance(outcome, str) else _failure(outcome) or outcome.result()
         self._clear()
 
-    def raced(self, trials: Sequence[Trial]) -> list[float] | str:
-        """Each trial's whole time over the baseline's, or why there is none. It follows a comparison."""
-        setting, builds = self._setting, self._builds(trials, is_final=True)
-        failures = list(filter(None, map(_failure, builds)))
-        if failures:
-            outcome: list[float] | str = failures[0]
-        else:
-            limit = self._timing_limit * len(trials)
-            task = setting.executor.start(
-                race, _RACE_SECONDS, self._baseline, *builds, seconds=limit, device=setting.device
-            )
-            outcome = _failure(task) or task.result()
+    def raced(self, trials: Sequence[Trial]) -> Iterator[tuple[list[int], list[float] | str]]:
+        """The positions of the trials in each race, and their times over the baseline's, or why one has none.
+
+        It follows a comparison. A race that fails is halved, until the trial at fault is alone.
+        """
+        builds = self._builds(trials, is_final=True)
+        failures = {n: failure for n, task in enumerate(builds) if (failure := _failure(task))}
+        yield from (([n], failure) for n, failure in failures.items())
+        built = [n for n in range(len(builds)) if n not in failures]
+        groups = [built] if built else []
+        while groups:
+            group = groups.pop()
+            task = self._race([builds[n] for n in group])
+            if (failure := _failure(task)) and len(group) > 1:
+                groups += (group[len(group) // 2 :], group[: len(group) // 2])
+            else:
+                yield group, failure or task.result()
         self._clear()
-        return outcome
 
     def verdict(self, candidate: Candidate, comparison: Comparison) -> tuple[float | None, str | None]:
         """The candidate's time over the default's, or what is wrong with its result."""
@@ -133,6 +145,12 @@ class Trials:
         limit, setting = self._timing_limit + _SLOWDOWN * seconds, self._setting
         return setting.executor.start(
             compare, self._baseline, built, seconds, is_final, seconds=limit, device=setting.device
+        )
+
+    def _race(self, builds: Sequence[Task[Libraries]]) -> Task[list[float]]:
+        limit, setting = self._timing_limit * len(builds), self._setting
+        return setting.executor.start(
+            race, _RACE_SECONDS, self._baseline, *builds, seconds=limit, device=setting.device
         )
 
     def _build(self, trial: Trial | None, jobs: int, is_final: bool) -> Task[Libraries]:

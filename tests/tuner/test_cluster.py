@@ -16,6 +16,7 @@ from doccc.executors import executor_for
 from doccc.tuner import service, slot
 from doccc.tuner.store import Topic
 from doccc.tuner.subject import subject_of
+from doccc.tuner.trials import Setting
 from tests.directives.support import drawn, error_of, layers
 from tests.tuner import tasks
 from tests.tuner.support import ARCH, product, put_result, request_of, variants
@@ -81,6 +82,17 @@ def test_a_search_goes_on_when_a_worker_is_killed_midway(start_cluster, store, m
     for text in request.regions:
         kept = store.measurements(Topic(subject_of(text), (), ARCH, answer.chips[0].device))
         assert [each.failure for each in kept] == [None] * 3
+
+
+def test_a_playoffs_libraries_race_on_a_worker(start_cluster, store):
+    with executor_for(start_cluster(*[os.sched_getaffinity(0)] * 2).address) as executor:
+        (device,) = executor.devices("cpu", ARCH)
+        search = service._search(request_of(product()), Setting(device, executor, store, True, lambda: None))
+        trials = [search._next_trial() for _ in range(2)]
+        list(search._trials.compared(trials[:1], is_final=False))
+        ((positions, ratios),) = search._trials.raced(trials)
+    assert (positions, len(ratios)) == ([0, 1], 2)
+    assert min(ratios) > 0
 
 
 def test_measurements_go_only_to_the_right_chip_one_at_a_time_and_end_with_the_client(

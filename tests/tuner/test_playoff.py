@@ -71,6 +71,41 @@ def test_an_interrupted_playoff_leaves_its_leader(two_products, store):
     assert columns(service.answer(two_products, store)) == [None, 64]
 
 
+def test_the_next_search_goes_on_from_an_interrupted_playoffs_races(two_products, store):
+    chip, raced = Crowded(), []
+    race = chip._race
+
+    def noting(seconds, baseline, *trials):
+        raced.extend(str(trial.records) for trial in trials)
+        return race(seconds, baseline, *trials)
+
+    def interrupt(_):
+        if raced:
+            raise KeyboardInterrupt
+
+    chip._race = noting
+    with pytest.raises(KeyboardInterrupt):
+        service.tune(two_products, ENOUGH_SECONDS, store, chip, report=interrupt)
+    before = len(raced)
+    assert columns(service.tune(two_products, ENOUGH_SECONDS, store, chip)) == [None, 64]
+    assert len(set(raced)) == len(raced) > before
+
+
+def test_a_crash_in_a_race_costs_only_the_lineup_at_fault(two_products, store):
+    chip = Crowded()
+    chip.width, race = 8, chip._race
+
+    def crashing(seconds, baseline, *trials):
+        if any(chip.costs(trial.records) == [5, 5] for trial in trials):
+            raise TaskFailed("its process ended (Segmentation fault)")
+        return race(seconds, baseline, *trials)
+
+    chip._race = crashing
+    answer = service.tune(two_products, ENOUGH_SECONDS, store, chip)
+    assert columns(answer) == [None, 64]
+    assert "Segmentation fault" in answer.warnings[0]
+
+
 def test_a_race_that_fails_leaves_each_region_its_own_winner_and_warns(two_products, store):
     def failing(*_):
         raise TaskFailed("no device memory is left")

@@ -130,7 +130,8 @@ def test_a_race_times_each_of_its_cuda_libraries_and_leaves_no_files(cuda_device
     list(search._trials.compared(trials[:1], is_final=False))
     libraries = set(executor.folder.rglob("joined.so"))
 
-    ratios = search._trials.raced(trials)
+    ((positions, ratios),) = search._trials.raced(trials)
+    assert positions == [0, 1, 2]
     assert len(ratios) == 3
     assert np.isfinite(np.log(ratios)).all()
     assert set(executor.folder.rglob("joined.so")) == libraries
