@@ -45,9 +45,10 @@ def form_phases(launches: Sequence[Launch]) -> list[Phase]:
 
 
 def with_roles(phase: Phase) -> list[tuple[Launch, Role]]:
-    first = Role.LEADS if len(phase) > 1 else Role.ALONE
+    first, *others = phase
     return [
-        (launch, Role.FOLLOWS if n else first) for n, turn in enumerate(phase) for launch in turn.launches
+        *((launch, Role.LEADS if others or _holds_back(launch) else Role.ALONE) for launch in first.launches),
+        *((launch, Role.FOLLOWS) for turn in others for launch in turn.launches),
     ]
 
 
@@ -56,6 +57,15 @@ def _turns(launches: Sequence[Launch]) -> Iterator[Turn]:
         variants = [list(own) for _, own in groupby(region, lambda launch: launch.sizes)]
         for alternatives in zip_longest(*variants):
             yield Turn([launch for launch in alternatives if launch], all(alternatives))
+
+
+def _holds_back(launch: Launch) -> bool:
+    """Blocks that start several kernels ahead crowd onto the few multiprocessors that are free by then.
+
+    A contraction lasts long enough for the next kernel to start up during its own work, so it leads even
+    where none follows.
+    """
+    return bool(engine_copies(launch.kernel.loop.body))
 
 
 def _can_lead(turn: Turn) -> bool:

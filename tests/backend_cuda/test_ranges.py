@@ -5,7 +5,6 @@ import tomllib
 
 import doccc
 from doccc.backend_cuda.backend import INCLUDE
-from doccc.backend_cuda.phases import Role, form_phases, with_roles
 from doccc.codegen.launches import launches_of
 from doccc.codegen.toolchain import INCLUDE as COMMON_INCLUDE
 from doccc.directives.writing import schedule_text
@@ -55,26 +54,6 @@ def test_an_entry_may_name_a_product_with_a_fixed_dimension_in_it():
     variants = [(v.sizes[0][1:], v.schedule.recipe) for v in plan.variants[1]]
 
     assert variants == [((4, 100), "warp"), ((101, 2048), "warpgroup")]
-
-
-def test_independent_regions_run_side_by_side_in_all_their_variants():
-    model = named_model(
-        "(float[n, 16, h, 8] x) => (y)",
-        """a = Conv(x, first) t = Tanh(a) b = Conv<pads=[1, 1, 1, 1]>(t, deep) u = Tanh(b)
-        c = Conv<pads=[2, 2, 2, 2]>(t, deeper) v = Tanh(c)
-        d = Conv(u, last) e = Conv(v, last) y = Mul(d, e)""",
-        first=(64, 16, 1, 1),
-        deep=(64, 64, 3, 3),
-        deeper=(64, 64, 5, 5),
-        last=(64, 64, 1, 1),
-    )
-    plan = planned(model, target="cuda", precision="fp16", dims={"n": (1, 64), "h": (8, 64)})
-    roles = {
-        (each.region, role) for phase in form_phases(launches_of(plan)) for each, role in with_roles(phase)
-    }
-
-    assert len(plan.variants[1]) > 1
-    assert {pair for pair in roles if pair[0] < 3} == {(0, Role.ALONE), (1, Role.LEADS), (2, Role.FOLLOWS)}
 
 
 DIVIDING = """

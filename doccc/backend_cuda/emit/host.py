@@ -88,8 +88,9 @@ class _PlanWriter:
             kernels: list[str] = []
             for module, emitted in ((n, e) for n, group in enumerate(modules.values()) for e in group):
                 self._kernels[emitted.kernel] = len(kernels), emitted
-                sizes = (emitted.team.block_threads, emitted.shared_bytes, emitted.team.split)
-                kernels.append(_braced((f'"{emitted.kernel.name}"', module, *sizes)))
+                team = emitted.team
+                sizes = (team.block_threads, emitted.shared_bytes, team.split)
+                kernels.append(_braced((f'"{emitted.kernel.name}"', module, *sizes, team.matrix)))
                 self._launcher(emitted)
             _array(out, "unsigned char* const modules", list(modules))
             _array(out, "Kernel kernels", kernels)

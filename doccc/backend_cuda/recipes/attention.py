@@ -95,11 +95,6 @@ class Streaming(CudaSchedule):
         keys = min(sizes, key=lambda n: -(-length // n) * (n + 24))  # a step costs about as much as 24 keys
         deepest = 3 if blocks(16 * warps * slabs) > chip.multiprocessors else 5
         stages = max(min(-(-length // keys) + 1, deepest, room // (keys * key_bytes)), 2)
-        # Blocks start early, and crowd onto the first free multiprocessors unless each needs most of one.
-        half = chip.shared_bytes_for(2) - 16 * warps * slabs * head_bytes
-        is_sparse = chip.is_hopper and blocks(16 * warps * slabs) <= chip.multiprocessors and length > keys
-        if is_sparse and stages == half // (keys * key_bytes) and is_small_head:
-            stages += 1
         resident = 2 if warps == 8 and is_small_head else 1
         return cls(warps, slabs, keys, stages, warpgroups, resident, quick=is_quick(region))
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "api.h"
+#include "launches.h"
 
 using namespace emulator;
 
@@ -147,26 +148,6 @@ void release_forks(CUstream origin) {
 }
 
 void* on_host(CUdeviceptr address) { return reinterpret_cast<void*>(address); }
-
-template <class Config>
-CUresult describe_grid(Grid& grid, CUfunction function, const Config& config, int cluster, void** arguments) {
-  const Kernel& kernel = *function->kernel;
-  REQUIRE(config.gridDimY == 1 && config.gridDimZ == 1 && config.blockDimY == 1 && config.blockDimZ == 1);
-  const int blocks = config.gridDimX, threads = config.blockDimX, shared_bytes = config.sharedMemBytes;
-  REQUIRE(blocks > 0 && threads > 0 && threads <= kernel.most_threads && threads <= kMostThreads);
-  REQUIRE(shared_bytes <= function->most_shared_bytes);
-  REQUIRE(cluster >= 1 && cluster <= kLargestCluster && blocks % cluster == 0);
-  REQUIRE(kernel.argument_bytes <= 4096);
-  const char* bytes = static_cast<const char*>(arguments[0]);
-  grid = {&kernel,
-          function->name,
-          blocks,
-          threads,
-          shared_bytes,
-          cluster,
-          {bytes, bytes + kernel.argument_bytes}};
-  return CUDA_SUCCESS;
-}
 
 template <class T>
 CUresult create(T** handle, T object) {
@@ -310,17 +291,7 @@ extern "C" __attribute__((visibility("default"))) CUresult cuEventElapsedTime(fl
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments, void**) {
   ENTER_WITH_CONTEXT();
   int cluster = 1;
-  for (unsigned i = 0; i < config->numAttrs; ++i) {
-    const CUlaunchAttribute& attribute = config->attrs[i];
-    REQUIRE(settings.capability >= 90);
-    if (attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) {
-      REQUIRE(attribute.value.clusterDim.y == 1 && attribute.value.clusterDim.z == 1);
-      cluster = attribute.value.clusterDim.x;
-    } else {
-      REQUIRE(attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
-      calls["early starts"] += attribute.value.programmaticStreamSerializationAllowed;
-    }
-  }
+  TRY(read_attributes(*config, cluster));
   CUgraphNode_st node;
   TRY(describe_grid(node.grid, function, *config, cluster, arguments));
   return enqueue(config->hStream, std::move(node));

@@ -1,8 +1,8 @@
 // How a kernel overlaps with those around it, under programmatic dependent launch.
 //
 // Kernels come in phases whose members do not depend on each other. The first of a phase waits for the phase
-// before. If others follow it, it lets them start only after that, so they need not wait. They wait before
-// they end instead, so that the end of a phase's last kernel is the end of them all.
+// before. If it leads, it lets the next kernel start only after that, so those that follow it need not wait.
+// They wait before they end instead, so that the end of a phase's last kernel is the end of them all.
 #pragma once
 
 #include "doccc/device/primitives.cuh"

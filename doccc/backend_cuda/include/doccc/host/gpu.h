@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "doccc/host/driver.h"
+#include "doccc/host/placement.h"
 #include "doccc/host/plan.h"
 
 namespace doccc {
@@ -70,10 +71,10 @@ inline int choose_plan(Gpu& gpu) {
   return gpu.plan ? DOCCC_OK : refuse(gpu);
 }
 
-inline int load_kernel(const Kernel& kernel, CUmodule module, CUfunction& function) {
+inline int load_kernel(const Kernel& kernel, CUmodule module, int capability, CUfunction& function) {
   DOCCC_TRY(check(driver.get_function(&function, module, kernel.name), "load a kernel"));
   const CUfunction_attribute most_shared = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-  return check(driver.set_function_attribute(function, most_shared, kernel.shared_bytes),
+  return check(driver.set_function_attribute(function, most_shared, most_shared_bytes(kernel, capability)),
                "give a kernel its shared memory");
 }
 
@@ -87,7 +88,8 @@ inline int load_kernels(Gpu& gpu) {
     gpu.modules[i] = module;
   }
   for (int i = 0; i < plan.kernel_count; ++i) {
-    DOCCC_TRY(load_kernel(plan.kernels[i], gpu.modules[plan.kernels[i].module], gpu.functions[i]));
+    const Kernel& kernel = plan.kernels[i];
+    DOCCC_TRY(load_kernel(kernel, gpu.modules[kernel.module], gpu.capability, gpu.functions[i]));
   }
   return DOCCC_OK;
 }

@@ -111,7 +111,7 @@ inline int patch(const Graph& graph, CallerNode& node, Run run) {
   parameters.gridDimX = unsigned(launch.blocks);
   parameters.blockDimX = kernel.threads;
   parameters.gridDimY = parameters.gridDimZ = parameters.blockDimY = parameters.blockDimZ = 1;
-  parameters.sharedMemBytes = kernel.shared_bytes;
+  parameters.sharedMemBytes = placement_of(run.gpu, launch).shared_bytes;
   parameters.kernelParams = arguments;
   DOCCC_TRY(check(driver.patch_node(graph.instance, node.node, &parameters), "give a graph new addresses"));
   memcpy(node.arguments, launch.arguments, launch.size);

@@ -33,14 +33,19 @@ inline int describe(const Run& run, int step, Launch& launch) {
   return check(CUresult(launch.status), "describe a kernel's arguments");
 }
 
+inline Placement placement_of(const Gpu& gpu, const Launch& launch) {
+  return placement_of(gpu.plan->kernels[launch.kernel], launch.blocks, gpu.capability, gpu.multiprocessors);
+}
+
 inline int launch_kernel(const Gpu& gpu, Launch& launch, bool early, CUstream stream) {
   const Kernel& kernel = gpu.plan->kernels[launch.kernel];
-  CUlaunchAttribute attributes[2] = {};
+  const Placement placement = placement_of(gpu, launch);
+  CUlaunchAttribute attributes[3] = {};
   CUlaunchConfig config = {};
   config.gridDimX = unsigned(launch.blocks);
   config.blockDimX = kernel.threads;
   config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
-  config.sharedMemBytes = kernel.shared_bytes;
+  config.sharedMemBytes = placement.shared_bytes;
   config.hStream = stream;
   config.attrs = attributes;
   if (kernel.cluster > 1) {
@@ -53,6 +58,13 @@ inline int launch_kernel(const Gpu& gpu, Launch& launch, bool early, CUstream st
     attribute.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attribute.value.programmaticStreamSerializationAllowed = 1;
   }
+#if CUDA_VERSION >= 12050
+  if (placement.leaves_room && driver.version >= 12050) {
+    CUlaunchAttribute& attribute = attributes[config.numAttrs++];
+    attribute.id = CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+    attribute.value.sharedMemCarveout = CU_SHAREDMEM_CARVEOUT_MAX_SHARED;
+  }
+#endif
   void* parameters[] = {launch.arguments};
   return check(driver.launch_kernel(&config, gpu.functions[launch.kernel], parameters, nullptr),
                "launch a kernel");

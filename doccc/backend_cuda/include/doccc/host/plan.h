@@ -63,6 +63,7 @@ struct Kernel {
   int threads;
   int shared_bytes;
   int cluster;
+  bool has_matrix_tiles;  // each block has whole tiles of its own to multiply
 };
 
 // With two, one chunk's copies and idle multiprocessors are hidden by the other's work. Each costs memory.

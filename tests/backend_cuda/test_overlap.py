@@ -1,0 +1,86 @@
+"""How far a kernel may start ahead of those before it, and what they leave free for it."""
+
+import pytest
+
+import doccc
+from doccc.backend_cuda.phases import Role, form_phases, with_roles
+from doccc.codegen.launches import launches_of
+from tests.directives.support import directed, drawn, error_of, named_model, planned
+
+
+def roles_in(plan):
+    return [
+        (each.region, each.kernel.schedule.recipe, role)
+        for phase in form_phases(launches_of(plan))
+        for each, role in with_roles(phase)
+    ]
+
+
+def test_independent_regions_run_side_by_side_in_all_their_variants():
+    model = named_model(
+        "(float[n, 16, h, 8] x) => (y)",
+        """a = Conv(x, first) t = Tanh(a) b = Conv<pads=[1, 1, 1, 1]>(t, deep) u = Tanh(b)
+        c = Conv<pads=[2, 2, 2, 2]>(t, deeper) v = Tanh(c)
+        d = Conv(u, last) e = Conv(v, last) y = Mul(d, e)""",
+        first=(64, 16, 1, 1),
+        deep=(64, 64, 3, 3),
+        deeper=(64, 64, 5, 5),
+        last=(64, 64, 1, 1),
+    )
+    plan = planned(model, target="cuda", precision="fp16", dims={"n": (1, 64), "h": (8, 64)})
+    roles = {(region, role) for region, _, role in roles_in(plan) if region in (1, 2)}
+
+    assert len(plan.variants[1]) > 1
+    assert roles == {(1, Role.LEADS), (2, Role.FOLLOWS)}
+
+
+def test_a_contraction_holds_the_next_kernel_back_and_a_normalization_does_not():
+    model = named_model(
+        "(float[128, 512] x) => (y)",
+        "a = Softmax(x) b = MatMul(a, first) c = Softmax(b) y = MatMul(c, last)",
+        first=(512, 512),
+        last=(512, 512),
+    )
+    roles = [(recipe, role) for _, recipe, role in roles_in(planned(model, target="cuda", precision="fp16"))]
+
+    assert roles == [("rows", Role.ALONE), ("warpgroup", Role.LEADS)] * 2
+
+
+PRODUCT = named_model("(float[n, 192] x) => (y)", "y = MatMul(x, w)", w=(192, 64))
+SMALL = "warp", {"warps": 4, "slabs": 1, "columns": 64, "depth": 32, "stages": 2}
+LARGE = "warpgroup", {"groups": 1, "slabs": 1, "columns": 64, "split": 1, "stages": 6, "resident": 2}
+
+
+def placed(emulator, path, tiles, **gpu):
+    """On two multiprocessors: the KiB that each block claims, and whether it gives up L1."""
+    counters, x = ("shared bytes", "launches that leave room"), drawn((64 * tiles, 192))
+    before = [emulator.calls(name) for name in counters]
+    with emulator.configured(multiprocessors=2, **gpu), doccc.load(path) as model:
+        assert error_of(model(x), PRODUCT, x) < 2e-3
+    claimed, left = (emulator.calls(name) - count for name, count in zip(counters, before, strict=True))
+    return claimed >> 10, bool(left)
+
+
+def product(tmp_path, schedule, arch="sm_90a"):
+    recipe, parameters = schedule
+    entry = {"match": "y", "recipe": recipe, "parameters": parameters}
+    options = {"dims": {"n": (1, 1024)}, "schedule": directed(entry)}
+    doccc.compile(PRODUCT, target="cuda", arch=arch, output=tmp_path / "product.so", **options).close()
+    return tmp_path / "product.so"
+
+
+@pytest.mark.parametrize(
+    ("schedule", "placements"),
+    [
+        (SMALL, {2: (32, True), 3: (76, True), 4: (76, True), 8: (32, True), 9: (32, False)}),
+        (LARGE, {2: (114, True), 4: (96, True)}),
+    ],
+)
+def test_a_launch_is_placed_by_the_blocks_that_it_has_at_its_sizes(emulator, tmp_path, schedule, placements):
+    path = product(tmp_path, schedule)
+
+    assert {tiles: placed(emulator, path, tiles) for tiles in placements} == placements
+
+
+def test_other_gpus_are_left_to_place_blocks_their_own_way(emulator, tmp_path):
+    assert placed(emulator, product(tmp_path, SMALL, "sm_80"), 4, capability=80) == (32, False)
