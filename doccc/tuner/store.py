@@ -96,6 +96,7 @@ class Finding:
 @dataclass(frozen=True)
 class Best:
     hash: str
+    text: str
     features: Features
     sizes: Part
     schedule: Record | None
@@ -156,7 +157,7 @@ class Store:
     def results(self, arch: str, device: str) -> list[Best]:
         """Where two regions have come to share a hash, the later result counts."""
         rows = self._rows(
-            "SELECT hash, features, sizes, schedule, gain FROM results JOIN regions ON region = id "
+            "SELECT hash, text, features, sizes, schedule, gain FROM results JOIN regions ON region = id "
             "WHERE arch = ? AND device = ? AND hash_version = ? ORDER BY results.rowid",
             (arch, device, HASH_VERSION),
         )
@@ -164,12 +165,13 @@ class Store:
             found = (
                 Best(
                     hash,
+                    text,
                     msgspec.json.decode(features, type=Features),
                     msgspec.json.decode(sizes, type=Part),
                     schedule and _record(schedule),
                     gain,
                 )
-                for hash, features, sizes, schedule, gain in rows
+                for hash, text, features, sizes, schedule, gain in rows
             )
             return list({(best.hash, best.sizes): best for best in found}.values())
 

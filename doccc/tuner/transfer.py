@@ -9,7 +9,7 @@ from doccc.tuner.features import features_of
 from doccc.tuner.messages import Result
 from doccc.tuner.space import Space, record_of
 from doccc.tuner.store import Best
-from doccc.tuner.subject import Subject
+from doccc.tuner.subject import Subject, read_region
 
 NEAR_ENOUGH = 2.0
 _LASTING_GAIN = 1.05  # a smaller one does not survive a change of shape
@@ -29,5 +29,14 @@ def transferred(subject: Subject, known: Sequence[Best], arch: Architecture[Any]
         space = Space(subject.region, arch, choose(subject.region, arch.recipes, arch.chip))
         if (schedule := space.adapted(nearest.schedule)) is None:
             return None
-        record = None if space.seems_slower(schedule) else record_of(schedule)
+        if _has_like_default(space, nearest, arch) and not space.seems_slower(schedule):
+            record = record_of(schedule)
     return Result("transferred", record, round(nearest.gain, 3), (), nearest.hash, round(distance, 3))
+
+
+def _has_like_default(space: Space, neighbour: Best, arch: Architecture[Any]) -> bool:
+    """Where tiles run in waves, beating one says little about another: each fits its own count of rows."""
+    if not space.default.runs_in_waves:
+        return True
+    (region,) = read_region(neighbour.text).regions
+    return space.adapted(record_of(choose(region, arch.recipes, arch.chip))) == space.default

@@ -100,11 +100,18 @@ def test_a_region_takes_its_nearest_neighbours_schedule_made_legal(store):
     assert error_of(model(x), product(), x) < 1e-6
 
 
-@pytest.mark.parametrize(("rows", "is_taken"), [(120, True), (197, False)])
-def test_a_neighbours_tile_is_not_taken_where_it_would_need_a_second_wave(store, rows, is_taken):
-    chip, tile = {"target": "cuda", "arch": "sm_90a"}, {"groups": 1, "slabs": 1, "columns": 64, "resident": 1}
-    put_result(store, product(128, 768, 2304), **chip, **tile, split=1)
-    (answered,) = service.answer(request_of(product(rows, 768, 2304), **chip), store).chips
+@pytest.mark.parametrize(
+    ("width", "tile", "rows", "is_taken"),
+    [
+        pytest.param(768, {"columns": 32, "split": 1}, 120, True, id="alike"),
+        pytest.param(768, {"columns": 32, "split": 4, "stages": 6}, 120, False, id="expected to be slower"),
+        pytest.param(3072, {"columns": 96, "split": 1}, 197, False, id="another default"),
+    ],
+)
+def test_a_neighbours_tile_is_taken_only_where_its_gain_may_hold(store, width, tile, rows, is_taken):
+    chip, tile = {"target": "cuda", "arch": "sm_90a"}, tile | {"groups": 1, "slabs": 1, "resident": 1}
+    put_result(store, product(128, 768, width), **chip, **tile)
+    (answered,) = service.answer(request_of(product(rows, 768, width), **chip), store).chips
     (result,) = answered.regions[0].results
 
     assert result.source == "transferred"
