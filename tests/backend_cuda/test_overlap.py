@@ -82,5 +82,6 @@ def test_a_launch_is_placed_by_the_blocks_that_it_has_at_its_sizes(emulator, tmp
     assert {tiles: placed(emulator, path, tiles) for tiles in placements} == placements
 
 
-def test_other_gpus_are_left_to_place_blocks_their_own_way(emulator, tmp_path):
-    assert placed(emulator, product(tmp_path, SMALL, "sm_80"), 4, capability=80) == (32, False)
+@pytest.mark.parametrize(("arch", "capability"), [("sm_80", 80), ("sm_80", 90), ("sm_90", 100)])
+def test_only_hoppers_own_code_on_hopper_is_placed(emulator, tmp_path, arch, capability):
+    assert placed(emulator, product(tmp_path, SMALL, arch), 4, capability=capability) == (32, False)

@@ -71,10 +71,12 @@ inline int choose_plan(Gpu& gpu) {
   return gpu.plan ? DOCCC_OK : refuse(gpu);
 }
 
-inline int load_kernel(const Kernel& kernel, CUmodule module, int capability, CUfunction& function) {
-  DOCCC_TRY(check(driver.get_function(&function, module, kernel.name), "load a kernel"));
+inline int load_kernel(const Gpu& gpu, const Kernel& kernel, CUfunction& function) {
+  DOCCC_TRY(check(driver.get_function(&function, gpu.modules[kernel.module], kernel.name), "load a kernel"));
   const CUfunction_attribute most_shared = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-  return check(driver.set_function_attribute(function, most_shared, most_shared_bytes(kernel, capability)),
+  const bool is_placed = places_blocks(*gpu.plan, gpu.capability);
+  const int bytes = is_placed ? most_claimed_bytes(kernel) : kernel.shared_bytes;
+  return check(driver.set_function_attribute(function, most_shared, bytes),
                "give a kernel its shared memory");
 }
 
@@ -88,8 +90,7 @@ inline int load_kernels(Gpu& gpu) {
     gpu.modules[i] = module;
   }
   for (int i = 0; i < plan.kernel_count; ++i) {
-    const Kernel& kernel = plan.kernels[i];
-    DOCCC_TRY(load_kernel(kernel, gpu.modules[kernel.module], gpu.capability, gpu.functions[i]));
+    DOCCC_TRY(load_kernel(gpu, plan.kernels[i], gpu.functions[i]));
   }
   return DOCCC_OK;
 }

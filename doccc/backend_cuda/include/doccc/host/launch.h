@@ -34,7 +34,9 @@ inline int describe(const Run& run, int step, Launch& launch) {
 }
 
 inline Placement placement_of(const Gpu& gpu, const Launch& launch) {
-  return placement_of(gpu.plan->kernels[launch.kernel], launch.blocks, gpu.capability, gpu.multiprocessors);
+  const Kernel& kernel = gpu.plan->kernels[launch.kernel];
+  if (!places_blocks(*gpu.plan, gpu.capability)) return {kernel.shared_bytes, false};
+  return placement_of(kernel, launch.blocks, gpu.multiprocessors);
 }
 
 inline int launch_kernel(const Gpu& gpu, Launch& launch, bool early, CUstream stream) {

@@ -8,7 +8,7 @@
 
 namespace doccc {
 
-constexpr int kHopper = 90;  // the only capability on which these rules were measured
+constexpr int kHopper = 90;
 constexpr int kHopperSharedBytes = 228 << 10;
 constexpr int kReservedSharedBytes = 1 << 10;  // for each block
 constexpr int kBlocksOfAShortKernel = 4;       // for each multiprocessor
@@ -18,9 +18,13 @@ struct Placement {
   bool leaves_room;  // whether it gives up as much of L1 as it can
 };
 
-inline int most_shared_bytes(const Kernel& kernel, int capability) {
-  const bool spreads = capability == kHopper && kernel.has_matrix_tiles;
-  return std::max(kernel.shared_bytes, spreads ? kHopperSharedBytes / 2 : 0);
+// Code for an earlier chip never starts early, and no later chip has been measured.
+inline bool places_blocks(const Plan& plan, int capability) {
+  return plan.lowest_capability == kHopper && capability == kHopper;
+}
+
+inline int most_claimed_bytes(const Kernel& kernel) {
+  return std::max(kernel.shared_bytes, kernel.has_matrix_tiles ? kHopperSharedBytes / 2 : 0);
 }
 
 // Enough that no multiprocessor takes more than `each` blocks, which would share its tensor cores.
@@ -33,8 +37,7 @@ inline int spreading_bytes(const Kernel& kernel, int64_t each) {
 
 // A multiprocessor divides its memory between L1 and shared memory anew only once it is idle. So a kernel
 // with a large L1 keeps the next from starting early, and only a long one gains by it.
-inline Placement placement_of(const Kernel& kernel, int64_t blocks, int capability, int multiprocessors) {
-  if (capability != kHopper) return {kernel.shared_bytes, false};
+inline Placement placement_of(const Kernel& kernel, int64_t blocks, int multiprocessors) {
   const int64_t each = (blocks + multiprocessors - 1) / multiprocessors;
   return {std::max(kernel.shared_bytes, spreading_bytes(kernel, each)), each <= kBlocksOfAShortKernel};
 }
