@@ -38,12 +38,12 @@ class Space:
     def _ranked(self) -> dict[str, Sequence[Schedule[Any]]]:
         """Each suitable recipe's candidates, as its model of the chip ranks them."""
         ranked = {}
-        for recipe in (r for r in self._arch.recipes if r.has_tiles or not self.default.has_tiles):
+        for recipe in self._arch.recipes:
             try:
                 recipe.check_region(self._region, self._arch.chip)
             except Illegal:
                 continue
-            if candidates := recipe.candidates(self._region, self._arch.chip):
+            if self._may_win(recipe) and (candidates := recipe.candidates(self._region, self._arch.chip)):
                 ranked[recipe.recipe] = candidates
         return ranked
 
@@ -92,6 +92,12 @@ class Space:
             return False
         own, usual = (each.expected_time(self._region, self._arch.chip) for each in (schedule, self.default))
         return bool(own and usual and own > _CLEARLY_SLOWER * usual)
+
+    def _may_win(self, recipe: type[Schedule[Any]]) -> bool:
+        """A recipe with no tiles, on a region that it declines, can be hundreds of times slower."""
+        if recipe.has_tiles or isinstance(self.default, recipe):
+            return True
+        return not self.default.has_tiles and recipe.default(self._region, self._arch.chip) is not None
 
     def _nearest(self, record: Record, candidates: Sequence[Schedule[Any]]) -> Schedule[Any] | None:
         ordered = sorted(candidates, key=lambda other: sum(_differences(record, other)))

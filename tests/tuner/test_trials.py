@@ -146,6 +146,22 @@ def test_every_region_has_legal_schedules_to_try_and_none_is_less_exact(target, 
         assert {each.parameters.get("quick") for each in found} == {space.default.parameters.get("quick")}
 
 
+@pytest.mark.parametrize(
+    ("node", "recipes"),
+    [
+        ("MaxPool<kernel_shape=[3, 3]>(x)", {"elements"}),
+        ("Softmax(x)", {"rows"}),
+        ("ReduceMax(x, last)", {"rows", "elements"}),
+    ],
+)
+def test_a_recipe_that_declines_a_region_is_not_tried_on_it(node, recipes):
+    model = named_model("(float[1, 64, 64, 64] x) => (y)", f"y = {node}", last=[3])
+    (text,) = request_of(model, "cuda", "sm_90a").regions
+    space, chance = space_of(subject_of(text), "cuda", "sm_90a"), random.Random(0)
+
+    assert {each.recipe for _ in range(200) if (each := space.favoured(chance))} == recipes
+
+
 def test_a_sketch_shows_a_fault_in_any_one_element():
     values = noise("x", 2_500_000, np.dtype(np.float32))
     for position, value in [(0, 9), (1_234_567, 9), (2_499_999, np.nan)]:
