@@ -24,6 +24,9 @@ CREATE TABLE results (
         sizes TEXT NOT NULL, schedule TEXT, gain REAL NOT NULL, standing INTEGER NOT NULL,
         UNIQUE (arch, device, region, sizes));
 INSERT INTO "results" VALUES(1,'x86-64-v3','a test''s chip','[]','{"recipe":"panels","parameters":{"block_rows":5,"block_vectors":2,"rows":7,"panels":4,"depth":48,"rows_outer":true}}',1.25,2);
+CREATE TABLE races (rehearsal TEXT NOT NULL, entrants TEXT NOT NULL);
+INSERT INTO "races" VALUES('a rehearsal','[{"changes":{"0":{"recipe":"panels","parameters":{"rows":7}}},"ratio":0.8}]');
+CREATE INDEX races_by_rehearsal ON races (rehearsal);
 CREATE INDEX regions_by_hash ON regions (hash);
 CREATE INDEX measurements_by_region ON measurements (region);
 COMMIT;

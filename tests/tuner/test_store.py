@@ -129,6 +129,12 @@ def test_a_store_of_the_first_version_opens_whole(store):
     execute(store, Path(__file__).with_name("store-1.sql").read_text())
     (result,) = found(store, product())
     assert (result.source, result.schedule.parameters["rows"], result.gain) == ("tuned", 7, 1.25)
+    (measurement,) = store.measurements(
+        Topic(subject_of(request_of(product()).regions[0]), (), ARCH, "a test's chip")
+    )
+    assert (measurement.baseline.parameters["rows"], measurement.schedule.parameters["rows"]) == (5, 7)
+    ((entrant,),) = store.races("a rehearsal")
+    assert (entrant.changes[0].parameters, entrant.ratio) == ({"rows": 7}, 0.8)
 
 
 @pytest.mark.parametrize("version", [0, 99])
