@@ -28,10 +28,10 @@ def test_independent_regions_run_side_by_side_in_all_their_variants():
         last=(64, 64, 1, 1),
     )
     plan = planned(model, target="cuda", precision="fp16", dims={"n": (1, 64), "h": (8, 64)})
-    roles = {(region, role) for region, _, role in roles_in(plan) if region in (1, 2)}
+    roles = {(region, role) for region, _, role in roles_in(plan) if region < 3}
 
     assert len(plan.variants[1]) > 1
-    assert roles == {(1, Role.LEADS), (2, Role.FOLLOWS)}
+    assert roles == {(0, Role.ALONE), (1, Role.LEADS), (2, Role.FOLLOWS)}
 
 
 def test_a_contraction_holds_the_next_kernel_back_and_a_normalization_does_not():

@@ -103,6 +103,8 @@ def test_a_region_takes_its_nearest_neighbours_schedule_made_legal(store):
 @pytest.mark.parametrize(
     ("width", "tile", "rows", "is_taken"),
     [
+        pytest.param(2304, {"columns": 64, "split": 1}, 120, True, id="one wave"),
+        pytest.param(2304, {"columns": 64, "split": 1}, 197, False, id="a second wave"),
         pytest.param(768, {"columns": 32, "split": 1}, 120, True, id="alike"),
         pytest.param(768, {"columns": 32, "split": 4, "stages": 6}, 120, False, id="expected to be slower"),
         pytest.param(3072, {"columns": 96, "split": 1}, 197, False, id="another default"),
