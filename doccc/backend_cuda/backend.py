@@ -22,7 +22,7 @@ from doccc.ir.index import upper
 from doccc.ir.types import DType
 from doccc.options import Options
 from doccc.passes.classify import Attention, Contraction
-from doccc.passes.precision import MULTIPLY
+from doccc.passes.precision import MULTIPLY, multiply_type
 from doccc.runtime.gpu import list_gpus
 from doccc.schedule.architecture import Architecture
 from doccc.schedule.scheduler import Plan
@@ -40,7 +40,7 @@ class CudaBackend:
 
     def __init__(self, options: Options) -> None:
         self.toolchain = Toolchain()
-        self.multiply = MULTIPLY[options.precision or "tf32"]
+        self.multiply = MULTIPLY[options.precision] if options.precision else None
         chips = map(chip_named, options.archs or _default_archs())
         self._chips = sorted(chips, key=lambda chip: (-chip.capability, not chip.is_hopper))
         self.architectures: Sequence[Architecture[Chip]] = [
@@ -63,7 +63,7 @@ class CudaBackend:
             return width <= WIDEST_ROW and upper(volume(anchor.depth)) <= SMALL_WINDOW
         if anchor.nest.value.dtype is DType.F64:
             return width <= 64
-        return width <= (128 if self.multiply is DType.F32 else 256)
+        return width <= (128 if multiply_type(anchor.nest, self.multiply) is DType.F32 else 256)
 
     def streams(self, attention: Attention) -> bool:
         return fits_attention(attention)

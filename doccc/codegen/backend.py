@@ -46,7 +46,10 @@ class Backend(FusionLimits, Protocol):
 
     toolchain: Toolchain
     architectures: Sequence[Architecture[Any]]  # the most demanding first
-    multiply: DType  # what float32 contractions may round their factors to
+
+    @property
+    def multiply(self) -> DType | None:
+        """What float32 contractions may round their factors to. None follows PyTorch's defaults on a GPU."""
 
     @property
     def archs(self) -> tuple[str, ...]: ...

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -163,12 +163,14 @@ class Graph:
         over: Sequence[Index],
         value: Callable[[Point, Point], Expr],
         dtype: DType,
+        is_convolution: bool = False,
     ) -> Tensor:
         """The tensor that combines, at each point i of `shape`, `value(i, r)` for all points r of `over`."""
         if is_empty(shape) or is_empty(over):
             return self.full(shape, identity(combiner, dtype), dtype)
         axes, reduced = _axes("i", shape), _axes("r", over)
-        return self.define(axes, value(axes, reduced), dtype, reduced, combiner if reduced else None)
+        term = value(axes, reduced)
+        return self.define(axes, term, dtype, reduced, combiner if reduced else None, is_convolution)
 
     def define(
         self,
@@ -177,10 +179,14 @@ class Graph:
         dtype: DType,
         over: tuple[Axis, ...] = (),
         combiner: Op | None = None,
+        is_convolution: bool = False,
     ) -> Tensor:
         require(value.dtype is dtype.value_type, f"expected {dtype} values, not {value.dtype}")
         buffer = self.buffer([axis.extent for axis in axes], dtype)
-        return self._add(Nest(axes, buffer, axes, value, over, combiner, sources=self._sources))
+        nest = Nest(axes, buffer, axes, value, over, combiner, sources=self._sources)
+        if nest.sums_products and (is_convolution or any(read.buffer.dtype.is_half for read in nest.reads)):
+            nest = replace(nest, allows_tf32=True)
+        return self._add(nest)
 
     def stored(self, x: Tensor) -> Tensor:
         """A copy that is made at this very place, for a loop or a branch to take."""

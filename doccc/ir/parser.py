@@ -193,7 +193,11 @@ class _Reader:
                     buffer, indices = self.access(target)
                     plain = Nest(own, buffer, indices, self.expression(value), over, _COMBINERS[name])
                     return replace(
-                        plain, accumulates="accumulates" in options, multiply=multiply, guard=guard
+                        plain,
+                        accumulates="accumulates" in options,
+                        multiply=multiply,
+                        guard=guard,
+                        allows_tf32="allows_tf32" in options,
                     )
                 case ast.Assign([target], value):
                     return Nest(axes, *self.access(target), self.expression(value), guard=guard)

@@ -43,6 +43,9 @@ class Nest:
     With a combiner (ADD, MUL, MAX or MIN), the values along the axes `over` are combined in the value's
     type and stored once. `accumulates` combines them with what the buffer held. `multiply` lets a sum of
     products round both factors to that type. Points where the guard fails are skipped.
+
+    `allows_tf32` marks a sum of products whose factors the source framework keeps to 11 bits or fewer on a
+    GPU: a convolution, or a product of 16-bit tensors. The precision pass replaces it with a `multiply` type.
     """
 
     axes: tuple[Axis, ...]
@@ -54,6 +57,7 @@ class Nest:
     accumulates: bool = False
     multiply: DType | None = None
     guard: Guard = ()
+    allows_tf32: bool = False
     sources: tuple[Source, ...] = field(default=(), compare=False)
 
     @cached_property

@@ -73,6 +73,7 @@ def reindex(nest: Nest, mapping: Mapping[Axis, Index], axes: Iterable[Axis], ove
         axes=tuple(axes),
         over=over,
         combiner=nest.combiner if over or nest.accumulates else None,
+        allows_tf32=nest.allows_tf32 and bool(over),
         indices=tuple(substitute(index, mapping) for index in nest.indices),
         guard=guard_of(substitute(condition, mapping) for condition in nest.guard),
         value=substitute_axes(nest.value, mapping),

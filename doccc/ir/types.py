@@ -49,6 +49,10 @@ class DType(Enum):
         return self.value_type in (DType.F32, DType.F64)
 
     @property
+    def is_half(self) -> bool:
+        return self in (DType.F16, DType.BF16)
+
+    @property
     def is_integer(self) -> bool:
         return self.numpy.kind in "iu"
 

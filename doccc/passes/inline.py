@@ -54,7 +54,7 @@ def _inline_views(nests: Iterable[Nest], ports: Set[str], tables: Set[str]) -> l
             kept.append(nest)
         else:
             narrow = _without_idle_axes(nest, may_shrink=name not in ports)
-            views[name] = replace(nest, value=result_of(narrow), over=(), combiner=None, sources=())
+            views[name] = Nest(nest.axes, nest.buffer, nest.indices, result_of(narrow))
             axes, over = axes_for(extents(narrow.axes)), axes_for(extents(narrow.over), "r")
             kept.append(reindex(narrow, dict(zip(narrow.all_axes, axes + over, strict=True)), axes, over))
     return kept

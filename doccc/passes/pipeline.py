@@ -35,7 +35,7 @@ def normalize(program: Program) -> Program:
 def optimize(
     program: Program,
     limits: FusionLimits,
-    multiply: DType,
+    multiply: DType | None,
     observe: Observer = lambda _, program: program,
     steering: Steering = UNSTEERED,
 ) -> Program:

@@ -26,8 +26,15 @@ MULTIPLY: dict[str | None, DType] = {
 _HALVES = (DType.F16, DType.BF16)
 
 
-def set_precision(program: Program, multiply: DType, chosen: Mapping[str, DType] | None = None) -> Program:
-    """`multiply` is what float32 contractions may round their factors to.
+def multiply_type(nest: Nest, multiply: DType | None) -> DType:
+    """What a float32 sum of products may round its factors to. None follows PyTorch's defaults on a GPU."""
+    return multiply or (DType.TF32 if nest.allows_tf32 else DType.F32)
+
+
+def set_precision(
+    program: Program, multiply: DType | None, chosen: Mapping[str, DType] | None = None
+) -> Program:
+    """`multiply` is what float32 contractions may round their factors to, as for `multiply_type`.
 
     `chosen` gives some regions another type, by their outputs' names. A buffer is stored narrow only if all
     the regions that use it have that type.
@@ -42,9 +49,9 @@ def set_precision(program: Program, multiply: DType, chosen: Mapping[str, DType]
     regions = []
     for region, own in pairs:
         nests = [replace_buffers(nest, narrowed) for nest in region.nests]
-        if not (own is DType.F32 and _attends_to_fp16(region)):
-            nests = [_with_multiply(nest, own) for nest in nests]
-        regions.append(Region(tuple(nests)))
+        if not _keeps_softmax_exact(region, own):
+            nests = [_with_multiply(nest, multiply_type(nest, own)) for nest in nests]
+        regions.append(Region(tuple(replace(nest, allows_tf32=False) for nest in nests)))
     stores = (nest for nest in program.nests if nest.buffer.name in narrowed)
     return program.with_regions(regions, remarks=(_remark(n, narrowed[n.buffer.name]) for n in stores))
 
@@ -55,10 +62,16 @@ def _remark(store: Nest, narrow: Buffer) -> Remark:
     return Remark("passed", "precision", message, store.source)
 
 
-def _attends_to_fp16(region: Region) -> bool:
-    """Multiplying in the values' own type would round the softmax's weights, which fp32 does not allow."""
+def _keeps_softmax_exact(region: Region, multiply: DType | None) -> bool:
+    """Whether the region is attention over 16-bit values whose weights must not be rounded to that type.
+
+    They must not be where the model widens its values to apply them, nor to float16 under `fp32`.
+    """
     attention = as_attention(region)
-    return attention is not None and _stored_type(attention.values.right) is DType.F16
+    if attention is None or (stored := _stored_type(attention.values.right)) not in _HALVES:
+        return False
+    values = attention.values.nest
+    return multiply_type(values, multiply) is DType.F32 and (stored is DType.F16 or not values.allows_tf32)
 
 
 def _with_multiply(nest: Nest, multiply: DType) -> Nest:

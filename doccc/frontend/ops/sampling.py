@@ -142,5 +142,5 @@ def deform_conv(
         return patches[(i[0], channel, *r[1:], *i[2:])] * weight[(i[1], *r)]
 
     patches = x.graph.map([*x.shape[:2], *kernel, *counts], sample, x.dtype.value_type)
-    sums = x.graph.reduce(Op.ADD, [x.shape[0], filters, *counts], [depth, *kernel], product, patches.dtype)
+    sums = windows.convolution_sums(patches, [x.shape[0], filters, *counts], [depth, *kernel], product)
     return add_bias(sums, bias and views.along(bias, 1, x.rank), x.dtype)

@@ -1,6 +1,6 @@
 """Convolutions and pools, over tensors of shape [batch, channels, *image]."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from doccc.frontend.graph import Point, Tensor, pointwise
@@ -63,6 +63,13 @@ def _padded(x: Tensor, point: Point, fill: float = 0) -> Expr:
     return x.load(point, within(point, x.shape), fill)
 
 
+def convolution_sums(
+    x: Tensor, shape: Sequence[Index], over: Sequence[Index], product: Callable[[Point, Point], Expr]
+) -> Tensor:
+    """The sums of a convolution of `x`, before they are rounded to its type."""
+    return x.graph.reduce(Op.ADD, shape, over, product, x.dtype.value_type, is_convolution=True)
+
+
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: int) -> Tensor:
     filters, depth, *kernel = weight.shape
     fits = x.rank == weight.rank and equal(x.shape[1], depth * groups) and filters % groups == 0
@@ -75,7 +82,7 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Windo
         point = _under(windows, (i[0], channel, *i[1 + len(split) :]), r[1:])
         return _padded(x, point) * weight[(ravel(i[1 : 1 + len(split)], split), *r)]
 
-    sums = x.graph.reduce(Op.ADD, [batch, *split, *image], [depth, *kernel], value, x.dtype.value_type)
+    sums = convolution_sums(x, [batch, *split, *image], [depth, *kernel], value)
     sums = views.reshape(sums, [batch, filters, *image])
     return add_bias(sums, bias and views.along(bias, 1, x.rank), x.dtype)
 
@@ -109,7 +116,7 @@ def conv_transpose(
     is_strided = any(w.stride > 1 for w in windows) and all(w.dilation == 1 for w in windows)
     if is_strided and filters != 1:
         return _in_phases(x, weight, bias, windows, tuple(split), tuple(image))
-    sums = x.graph.reduce(Op.ADD, [x.shape[0], *split, *image], [depth, *kernel], value, x.dtype.value_type)
+    sums = convolution_sums(x, [x.shape[0], *split, *image], [depth, *kernel], value)
     sums = views.reshape(sums, [x.shape[0], groups * filters, *image])
     return add_bias(sums, bias and views.along(bias, 1, x.rank), x.dtype)
 
@@ -134,7 +141,7 @@ def _in_phases(
         return _padded(x, (i[0], channel, *point)) * _padded(weight, (channel, i[lead - 1], *offsets))
 
     shape = [x.shape[0], *split, *cells, *strides]
-    sums = x.graph.reduce(Op.ADD, shape, [depth, *taps], value, x.dtype.value_type)
+    sums = convolution_sums(x, shape, [depth, *taps], value)
     sums = views.reshape(sums, [x.shape[0], product(split), *cells, *strides])
     sums = add_bias(sums, bias and views.along(bias, 1, sums.rank), x.dtype)
 
