@@ -15,6 +15,7 @@ from doccc.backend_cuda.emit.kernel import Emitted
 from doccc.backend_cuda.emit.nests import copy_lanes
 from doccc.backend_cuda.emit.values import Context, Values
 from doccc.backend_cuda.recipes.common import VECTOR_BYTES
+from doccc.backend_cuda.recipes.split_factors import SplitFactors
 from doccc.backend_cuda.team import COLUMNS, ROW, WARP, Team
 from doccc.codegen.backend import Account
 from doccc.codegen.launches import Launch
@@ -98,6 +99,11 @@ def _statements(body: Iterable[Stmt]) -> Iterator[Stmt]:
 
 def _matrix(emitted: Emitted, chip: Chip) -> Iterator[Remark]:
     products = [s for s in _statements([emitted.kernel.loop]) if isinstance(s, Tile) and s.nest.over]
+    if isinstance(emitted.kernel.schedule, SplitFactors) and products:
+        shape = "x".join(str(axis.extent) for axis in products[0].nest.all_axes)
+        message = f"multiplies f32 tiles of {shape} with wgmma, as {len(products)} products of bf16 parts"
+        yield Remark("passed", "matrix", message, None)
+        return
     for tile in products:
         dtype = tile.nest.multiply or tile.nest.value.dtype
         shape = "x".join(str(axis.extent) for axis in tile.nest.all_axes)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from doccc.backend_cuda.emit.statements import Statements, is_copy
 from doccc.backend_cuda.emit.values import Context
 from doccc.backend_cuda.team import COPIER_REGISTERS, RANK, WARP, WARPGROUP, cluster_slot_bytes, owners
-from doccc.ir.expr import Space
+from doccc.ir.expr import Buffer, Space
 from doccc.ir.index import minimum, upper
 from doccc.ir.program import Loop, LoopKind, Nest, Stmt, Tile
 
@@ -32,7 +32,10 @@ class Specialized(Statements):
         assert isinstance(steps, Loop)
         self._steps = steps
         self._copies = engine_copies(steps.body)
-        (self._product,) = (s for s in steps.body if isinstance(s, Tile) and not is_copy(s))
+        work = [s for s in steps.body if isinstance(s, Tile) and not is_copy(s)]
+        self._products = [tile for tile in work if tile.instruction == "wgmma"]
+        self._promotion = next((tile for tile in work if tile.instruction == "promote"), None)
+        self._sums = work[-1].nest.buffer
 
     def emit_kernel(self) -> None:
         team, out = self.context.team, self.context.out
@@ -50,39 +53,64 @@ class Specialized(Statements):
             out.line("order.finish();")
 
     def _compute(self) -> None:
-        """The sums lie as the tensor cores have them, even where the epilogue shares out rows another way."""
-        sums, threads = self._product.nest.buffer, self.context.team.threads
-        rows, columns = map(upper, sums.shape)
-        self.context.out.line(f"float {sums.name}[{rows * 4 // threads}][{columns // 4}] = {{}};")
-        body = [s for s in self._tiles.body if not (isinstance(s, Nest) and s.buffer == sums)]
+        self._declare_accumulator(self._sums)
+        body = [s for s in self._tiles.body if not (isinstance(s, Nest) and s.buffer == self._sums)]
         self.declare_locals(statement for statement in body if not isinstance(statement, Loop))
         self.emit(body)
+
+    def _declare_accumulator(self, sums: Buffer) -> None:
+        """The sums lie as the tensor cores have them, even where the epilogue shares out rows another way."""
+        rows, columns = map(upper, sums.shape)
+        threads = self.context.team.threads
+        self.context.out.line(f"float {sums.name}[{rows * 4 // threads}][{columns // 4}] = {{}};")
 
     def tile(self, tile: Tile) -> None:
         """The sum over a cluster. A block that owns no rows is done once it has sent its part."""
         out, team = self.context.out, self.context.team
         (run,) = dict(tile.arguments)["run"]
-        out.line(f"cluster.scatter<{run}>({self._product.nest.buffer.name});")
+        out.line(f"cluster.scatter<{run}>({self._sums.name});")
         if owners(team.split) < team.split:
             out.line(f"if ({RANK} >= {owners(team.split)}) return order.finish();")
         out.line(f"cluster.gather<{team.vector}>({tile.nest.buffer.name});")
 
     def loop(self, loop: Loop) -> None:
+        if self._promotion:
+            self._promoting_steps(self._products[0].nest.buffer)
+        else:
+            self._overlapping_steps()
+
+    def _overlapping_steps(self) -> None:
         """A stage is released one step late, so that one group of products is always in flight."""
-        out, sums = self.context.out, self._product.nest.buffer.name
+        out = self.context.out
         with self.context.loop(self._steps.axis, "1"):
-            self.name_tiles(self._copies, "ring.stage")
-            out.line("ring.wait_until_full();")
-            self._multiply(self._product, "group")
-            out.line("doccc::wait_for_products<1>();")
+            self._start_products()
+            out.line(f"doccc::wait_for_products<{len(self._products)}>();")
             out.line(f"if ({self._steps.axis} > 0) ring.release_previous();")
             out.line("ring.advance();")
-        out.line(f"doccc::finish_products({sums});")
+        out.line(f"doccc::finish_products({self._sums.name});")
         out.line("ring.release_previous();")
+
+    def _promoting_steps(self, step_sums: Buffer) -> None:
+        """Each step waits for its own products. Another warpgroup can use the tensor cores meanwhile."""
+        out = self.context.out
+        with self.context.loop(self._steps.axis, "1"):
+            self._declare_accumulator(step_sums)
+            out.line(f"doccc::pin_all({step_sums.name});")
+            self._start_products()
+            out.line(f"doccc::finish_products({step_sums.name});")
+            out.line("ring.advance();")
+            out.line("ring.release_previous();")
+            out.line(f"doccc::promote({self._sums.name}, {step_sums.name});")
+
+    def _start_products(self) -> None:
+        self.name_tiles(self._copies, "ring.stage")
+        self.context.out.line("ring.wait_until_full();")
+        for product in self._products:
+            self._multiply(product, "group")
 
     def _set_up(self) -> None:
         team, out = self.context.team, self.context.out
-        rows, columns = map(upper, self._product.nest.buffer.shape)
+        rows, columns = map(upper, self._sums.shape)
         self.place_tiles(self._copies, team.stages)
         slots = self.reserve(cluster_slot_bytes(rows, columns, team.split))
         barriers = self.reserve((2 * team.stages + 1) * _BARRIER_BYTES)

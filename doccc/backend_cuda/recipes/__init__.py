@@ -3,7 +3,8 @@
 from doccc.backend_cuda.recipes.attention import Streaming
 from doccc.backend_cuda.recipes.elements import Elements
 from doccc.backend_cuda.recipes.rows import Rows
+from doccc.backend_cuda.recipes.split_factors import SplitFactors
 from doccc.backend_cuda.recipes.warp import WarpTiles
 from doccc.backend_cuda.recipes.warpgroup import WarpgroupTiles
 
-RECIPES = (Streaming, WarpgroupTiles, WarpTiles, Rows, Elements)
+RECIPES = (Streaming, WarpgroupTiles, SplitFactors, WarpTiles, Rows, Elements)

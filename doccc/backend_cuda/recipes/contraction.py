@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from doccc.backend_cuda.recipes.common import VECTOR_BYTES, contiguous_types, round_up, with_some
+from doccc.backend_cuda.recipes.common import VECTOR_BYTES, contiguous_types, with_some
 from doccc.ir.addressing import dims_in, extents, volume
 from doccc.ir.expr import Buffer, Expr, Space, load
 from doccc.ir.index import Axis, Index, ceil_div, upper
@@ -112,18 +112,20 @@ class Tiling:
         return Nest(axes, self.sums, axes, left * right, (k,), Op.ADD, True, self.contraction.nest.multiply)
 
     def packed_weights(self, depth: Depth, dtype: DType) -> tuple[Nest, Buffer]:
-        """The nest that packs the weights, and its result as [step][column][depth], for any tile width."""
+        """The nest that packs the right factor, and its result as [step][column][depth], for any tile."""
         contraction, vector = self.contraction, self.vector
-        padded = round_up(upper(volume(contraction.columns)), COLUMN_UNIT)
+        units = tile_count(contraction.columns, COLUMN_UNIT)
         sizes = {"batch": volume(contraction.batch), "outer": volume(depth.outer), "chunk": depth.chunks}
-        sizes |= {"group": padded // (4 * vector), "pair": vector // 2, "lane": 4, "half": 2}
+        sizes |= {"group": units * (COLUMN_UNIT // (4 * vector)), "pair": vector // 2, "lane": 4, "half": 2}
         axes = [Axis(name, size) for name, size in sizes.items()]
         batch, outer, chunk, group, pair, lane, half = axes
         column = (group * 4 + lane) * vector + pair * 2 + half
         spans = [Span(contraction.batch, batch), Span(contraction.columns, column), Span(depth.outer, outer)]
         value = tiled_operand(contraction.right, [*spans, Span.tile(depth.inner, chunk, depth.axis)])
-        packing = define("packed", [*axes, depth.axis], value, Space.CONSTANT, dtype)
-        return packing, replace(packing.buffer, shape=(batch.extent * depth.steps, padded, depth.width))
+        space = Space.CONSTANT if has_weights(contraction) else Space.GLOBAL
+        packing = define("packed", [*axes, depth.axis], value, space, dtype)
+        shape = (batch.extent * depth.steps, units * COLUMN_UNIT, depth.width)
+        return packing, replace(packing.buffer, shape=shape)
 
     def weights(self, packed: Buffer, depth: Depth, step: Index) -> Expr:
         position = (self.batch.start * depth.steps + step, self.columns.position, depth.axis)

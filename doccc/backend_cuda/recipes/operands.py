@@ -1,11 +1,12 @@
 """Whether, and how, Hopper's copy engine can feed a contraction."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from doccc.backend_cuda.recipes.common import VECTOR_BYTES, round_up
 from doccc.backend_cuda.recipes.contraction import Depth, has_weights, tiled_contraction
 from doccc.backend_cuda.recipes.groups import with_joined_groups
-from doccc.backend_cuda.recipes.staging import staged
+from doccc.backend_cuda.recipes.staging import repays_copy, staged
 from doccc.backend_cuda.recipes.tensor_maps import Tensor, as_box, as_windows
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Expr, Load
@@ -15,11 +16,12 @@ from doccc.ir.types import DType
 from doccc.passes.classify import Contraction
 
 _MOST_PADDING = 1.25
+_STEP_BYTES = (128, 64, 32)
 
 
 @dataclass(frozen=True)
 class Operands:
-    """`right` is None for weights, which are packed. `staging` must first copy the left factor.
+    """`right` is None for a factor that is packed, as weights are. `staging` must first copy the left factor.
 
     `region` computes what the given one does, over the axes of `contraction`.
     """
@@ -34,31 +36,46 @@ class Operands:
 
 
 def operands_of(region: Region) -> Operands | None:
+    """For a contraction that rounds its factors. They are read where they lie, unless a copy pays."""
     region = with_joined_groups(region)
     contraction = tiled_contraction(region)
-    if contraction is None or contraction.nest.multiply is None or bounds(volume(contraction.depth))[0] == 0:
+    if contraction is None or contraction.nest.multiply is None:
         return None
     dtype = contraction.nest.multiply
-    if direct := _direct(region, contraction, dtype):
-        return direct
-    copy = staged(contraction, _stored(dtype))
-    operands = _direct(region, copy[1], dtype) if copy else None
-    return replace(operands, staging=copy[0]) if copy and operands else None
+    if operands := _with_left_in_place(region, contraction, dtype, _STEP_BYTES):
+        if has_weights(contraction):
+            return operands
+        factor = _copyable(contraction.right, dtype)
+        right = as_box(factor, contraction.columns, contraction.depth[-1]) if factor else None
+        return replace(operands, right=right) if right else None
+    operands = staged_operands(region, contraction, dtype, _STEP_BYTES)
+    return operands if operands and operands.staging and repays_copy(contraction, operands.staging) else None
 
 
-def _direct(region: Region, contraction: Contraction, dtype: DType) -> Operands | None:
-    (*outer, inner), rows = contraction.depth, contraction.rows
-    left, right = _copyable(contraction.left, dtype), _copyable(contraction.right, dtype)
-    left_tensor = (as_box(left, rows, inner) or as_windows(left, rows, outer, inner)) if left else None
-    right_tensor = (
-        as_box(right, contraction.columns, inner) if right and not has_weights(contraction) else None
-    )
-    length = upper(inner.extent) * dtype.size
-    if not left_tensor or not (right_tensor or has_weights(contraction)) or length < VECTOR_BYTES:
+def staged_operands(
+    region: Region, contraction: Contraction, dtype: DType, step_bytes: Sequence[int]
+) -> Operands | None:
+    """With the left factor copied and the right one packed, both to be multiplied as `dtype`."""
+    if (found := staged(contraction, _stored(dtype))) is None:
         return None
-    step_bytes = next(n for n in (128, 64, 32) if n == 32 or round_up(length, n) <= _MOST_PADDING * length)
-    depth = Depth(tuple(outer), (inner,), step_bytes // dtype.size)
-    return Operands(region, contraction, dtype, depth, left_tensor, right_tensor)
+    copy, contraction = found
+    contraction = replace(contraction, nest=replace(contraction.nest, multiply=dtype))
+    operands = _with_left_in_place(region, contraction, dtype, step_bytes)
+    return replace(operands, staging=copy) if operands else None
+
+
+def _with_left_in_place(
+    region: Region, contraction: Contraction, dtype: DType, step_bytes: Sequence[int]
+) -> Operands | None:
+    """A step takes the first of `step_bytes` that needs little padding, or else the last."""
+    (*outer, inner), rows = contraction.depth, contraction.rows
+    factor, length = _copyable(contraction.left, dtype), upper(inner.extent) * dtype.size
+    if factor is None or length < VECTOR_BYTES or bounds(volume(contraction.depth))[0] == 0:
+        return None
+    left = as_box(factor, rows, inner) or as_windows(factor, rows, outer, inner)
+    step = next((n for n in step_bytes if round_up(length, n) <= _MOST_PADDING * length), step_bytes[-1])
+    depth = Depth(tuple(outer), (inner,), step // dtype.size)
+    return Operands(region, contraction, dtype, depth, left, None) if left else None
 
 
 def _stored(dtype: DType) -> DType:

@@ -1,7 +1,6 @@
 """Copies a left operand that the copy engine cannot read, such as an input of another type, so that it can.
 
-That costs a kernel and a pass over the operand, so it is only for large contractions that reuse each element
-many times. Windows that overlap are copied as the image that they slide over, and all else as a matrix.
+Windows that overlap are copied as the image that they slide over, and all else as a matrix.
 """
 
 import itertools
@@ -9,14 +8,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from doccc.backend_cuda.recipes.common import VECTOR_BYTES, round_up
+from doccc.backend_cuda.recipes.common import VECTOR_BYTES
 from doccc.backend_cuda.recipes.contraction import has_weights
 from doccc.ir.addressing import extents, ravel, unravel, volume
 from doccc.ir.expr import Buffer, Expr
-from doccc.ir.index import Axis, Index, upper
+from doccc.ir.index import Axis, Index, ceil_div, upper
 from doccc.ir.program import Nest
 from doccc.ir.transform import guarded
-from doccc.ir.traversal import accesses, substitute_axes
+from doccc.ir.traversal import accesses, axes_in, substitute_axes
 from doccc.ir.types import DType
 from doccc.passes.classify import Contraction
 
@@ -51,19 +50,16 @@ class _Slide(NamedTuple):
 
 def staged(contraction: Contraction, dtype: DType) -> tuple[Nest, Contraction] | None:
     """The nest that copies the left factor, stored as `dtype`, and the contraction that reads the copy."""
-    elements = upper(volume((*contraction.rows, *contraction.depth)))
-    products = elements * upper(volume(contraction.columns))
-    if contraction.batch or not has_weights(contraction) or products < _FEWEST_PRODUCTS:
-        return None
+    outer = (*contraction.rows, *(axis for axis in contraction.batch if axis in axes_in(contraction.left)))
+    elements = upper(volume((*outer, *contraction.depth)))
     overlaps = elements > sum(upper(access.buffer.size) for access in accesses(contraction.left))
     slides = _slides(contraction) if overlaps else {}
     taps = [slide.tap for slide in slides.values()]
     channels = [axis for axis in contraction.depth if axis not in taps]
-    length = upper(volume(channels))
-    channel = Axis("depth", round_up(length, VECTOR_BYTES // dtype.size))
-    axes = (*(slides[row].axis if row in slides else row for row in contraction.rows), channel)
-    is_image = bool(slides) and length >= _FEWEST_CHANNELS
-    if (overlaps and not is_image) or products < _FEWEST_USES * upper(volume(axes[:-1])) * length:
+    length, lanes = volume(channels), VECTOR_BYTES // dtype.size
+    channel = Axis("depth", ceil_div(length, lanes) * lanes)
+    axes = (*(slides[axis].axis if axis in slides else axis for axis in outer), channel)
+    if overlaps and not (slides and upper(length) >= _FEWEST_CHANNELS):
         return None
 
     mapping = dict(zip(channels, unravel(channel, extents(channels)), strict=True))
@@ -74,10 +70,17 @@ def staged(contraction: Contraction, dtype: DType) -> tuple[Nest, Contraction] |
     for slide in slides.values():
         left = substitute_axes(left, slide.mapping)
     copy = Nest(axes, Buffer("staged", (volume(axes),), dtype), (ravel(axes, extents(axes)),), left)
-    positions = (*(slides[row].position if row in slides else row for row in contraction.rows), channel)
+    positions = (*(slides[axis].position if axis in slides else axis for axis in outer), channel)
     left = copy.buffer[ravel(positions, extents(axes))]
     nest = replace(contraction.nest, value=left * right, over=(*taps, channel))
     return copy, replace(contraction, nest=nest, left=left, right=right)
+
+
+def repays_copy(contraction: Contraction, copy: Nest) -> bool:
+    """A copy costs a kernel and a pass over the operand, so each of its elements must be used many times."""
+    products = upper(volume(contraction.nest.all_axes))
+    is_large = products >= max(_FEWEST_PRODUCTS, _FEWEST_USES * upper(copy.buffer.size))
+    return is_large and has_weights(contraction) and not contraction.batch
 
 
 def _slides(contraction: Contraction) -> dict[Axis, _Slide]:

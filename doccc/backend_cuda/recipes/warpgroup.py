@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import ClassVar, Self
 
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.recipes.common import filled, is_quick, preloaded, round_up, shared_copy
@@ -50,6 +50,8 @@ class WarpgroupTiles(CudaSchedule):
 
     recipe = "warpgroup"
     runs_in_waves = True
+    accumulators: ClassVar[int] = 1  # for each element of the tile
+    needs: ClassVar[str] = "tf32 or 16-bit operands that the copy engine can read"
 
     groups: int
     slabs: int
@@ -66,7 +68,7 @@ class WarpgroupTiles(CudaSchedule):
     @property
     def sums(self) -> int:
         """Registers of each thread."""
-        return self.slabs * self.columns // 2
+        return self.accumulators * self.slabs * self.columns // 2
 
     @property
     def team(self) -> Team:
@@ -81,6 +83,14 @@ class WarpgroupTiles(CudaSchedule):
         return self.team if any(isinstance(statement, Loop) for statement in loop.body) else _STAGING.team
 
     @classmethod
+    def operands_of(cls, region: Region) -> Operands | None:
+        return operands_of(region)
+
+    @classmethod
+    def problem_of(cls, operands: Operands) -> Problem:
+        return Problem.of(operands)
+
+    @classmethod
     def default(cls, region: Region, chip: Chip) -> Self | None:
         ranked = cls.candidates(region, chip)
         return ranked[0] if ranked else None
@@ -88,17 +98,17 @@ class WarpgroupTiles(CudaSchedule):
     @classmethod
     def candidates(cls, region: Region, chip: Chip) -> list[Self]:
         """The legal schedules, from the one expected to be fastest."""
-        operands = operands_of(region) if chip.is_hopper else None
+        operands = cls.operands_of(region) if chip.is_hopper else None
         if operands is None:
             return []
-        problem = Problem.of(operands)
+        problem = cls.problem_of(operands)
         legal = cls._legal(region, operands, problem, chip)
         return sorted(legal, key=lambda schedule: estimate(problem, schedule.shape, chip))
 
     def expected_time(self, region: Region, chip: Chip) -> float:
-        operands = operands_of(region)
+        operands = self.operands_of(region)
         assert operands
-        return estimate(Problem.of(operands), self.shape, chip)
+        return estimate(self.problem_of(operands), self.shape, chip)
 
     @property
     def shape(self) -> Shape:
@@ -135,13 +145,13 @@ class WarpgroupTiles(CudaSchedule):
     def check_region(cls, region: Region, chip: Chip) -> None:
         require(chip.is_hopper, "it needs sm_90a")
         checked_contraction(region)
-        require(operands_of(region), "it needs tf32 or 16-bit operands that the copy engine can read")
+        require(cls.operands_of(region), f"it needs {cls.needs}")
 
     def check(self, region: Region, chip: Chip) -> None:
         super().check(region, chip)
-        operands = operands_of(region)
+        operands = self.operands_of(region)
         assert operands
-        problem, steps = Problem.of(operands), operands.depth.steps
+        problem, steps = self.problem_of(operands), operands.depth.steps
         require((self.groups, self.slabs) in _SHAPES, f"groups and slabs must be one of {_SHAPES}")
         check_columns(region, operands.contraction, self.columns)
         within("resident", self.resident, 1, 4)
@@ -167,7 +177,7 @@ class WarpgroupTiles(CudaSchedule):
         )
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
-        operands = operands_of(region)
+        operands = self.operands_of(region)
         assert operands
         depth, dtype = operands.depth, operands.dtype
         packing_vector = self.vector
@@ -182,10 +192,11 @@ class WarpgroupTiles(CudaSchedule):
         left = Tile(
             operands.left.instruction, shared_copy("left", (i, k), tiling.left(spans), dtype), arguments
         )
-        packing: tuple[Nest, ...] = ()
+        preparations = [operands.staging] if operands.staging else []
         if operands.right is None:
-            nest, packed = tiling.packed_weights(depth, dtype)
-            packing, value = (nest,), tiling.weights(packed, depth, number)
+            packing, packed = tiling.packed_weights(depth, dtype)
+            preparations.insert(0, packing)
+            value = tiling.weights(packed, depth, number)
             count, columns, _ = packed.shape
             arguments = (
                 ("offset", (0,)),
@@ -201,7 +212,7 @@ class WarpgroupTiles(CudaSchedule):
 
         sums = tiling.sums if self.split == 1 else replace(tiling.sums, name="partial_sums")
         product = Tile("wgmma", replace(tiling.product(*factors, k), buffer=sums))
-        main: tuple[Stmt, ...] = (Loop(step, LoopKind.PIPELINED, (left, right, product)),)
+        main: tuple[Stmt, ...] = (Loop(step, LoopKind.PIPELINED, self.step(left, right, product)),)
         if self.split > 1:
             totals = Tile(
                 "cluster_sum", define(tiling.sums.name, (i, j), sums[i, j]), (("run", (packing_vector,)),)
@@ -210,5 +221,18 @@ class WarpgroupTiles(CudaSchedule):
         spare = self.team.registers - self.sums - WORKING_REGISTERS
         early, epilogue = preloaded(tiling.epilogue, self.team, spare, [Space.CONSTANT, Space.GLOBAL])
         body = (*early, filled(sums, (i, j), 0), *main, *epilogue)
-        staging = _STAGING.apply(Region((operands.staging,)), chip) if operands.staging else ()
-        return (*packing, *staging, Loop(tiling.block, LoopKind.PARALLEL, body))
+        before = (statement for copy in preparations for statement in self._prepared(copy, chip))
+        return (*before, Loop(tiling.block, LoopKind.PARALLEL, body))
+
+    def stores(self, copy: Nest) -> Sequence[Nest]:
+        """The nests that store a packed or staged factor in the form that `step` reads."""
+        return [copy]
+
+    def step(self, left: Tile, right: Tile, product: Tile) -> tuple[Stmt, ...]:
+        """One step along the depth, from the copies of the factors' tiles and their product."""
+        return left, right, product
+
+    def _prepared(self, copy: Nest, chip: Chip) -> Sequence[Stmt]:
+        """Constants are packed at build time, and all else takes a kernel."""
+        nests = self.stores(copy)
+        return nests if copy.buffer.space is Space.CONSTANT else _STAGING.apply(Region(tuple(nests)), chip)

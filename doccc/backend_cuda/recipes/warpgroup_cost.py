@@ -18,6 +18,7 @@ from doccc.ir.traversal import postorder
 from doccc.passes.classify import row_axes
 
 WORKING_REGISTERS = 48  # of each thread, besides its sums
+_INSTRUCTION_BYTES = 32  # of depth
 
 # In bytes or operations for each cycle, or in cycles.
 _COPY_RATE = 73
@@ -52,13 +53,17 @@ _MEAN_FULL_SHARED_MEMORY = 750  # which keeps the next kernel from starting earl
 
 @dataclass(frozen=True)
 class Problem:
-    """`operations`, `epilogue_bytes` and `accesses` are what the epilogue spends on each element."""
+    """A step copies `step_bytes` for each row and column, and takes `instructions` for each 64 rows.
+
+    `operations`, `epilogue_bytes` and `accesses` are what the epilogue spends on each element.
+    """
 
     batch: int
     rows: int
     columns: int
     steps: int
     step_bytes: int
+    instructions: int
     operations: int
     epilogue_bytes: int
     accesses: int
@@ -70,7 +75,7 @@ class Problem:
         region, contraction, depth = operands.region, operands.contraction, operands.depth
         groups = (contraction.batch, contraction.rows, contraction.columns)
         batch, rows, columns = (upper(volume(axes)) for axes in groups)
-        assert contraction.nest.multiply
+        step_bytes = depth.width * operands.dtype.size
         wide = [nest for nest in region.nests[1:] if set(contraction.columns) <= set(nest.all_axes)]
         operations = sum(isinstance(node, Apply) for nest in wide for node in postorder(nest.value))
         buffers = (access.buffer for nest in wide for access in (nest, *nest.reads))
@@ -80,7 +85,8 @@ class Problem:
             rows,
             columns,
             steps=upper(depth.steps),
-            step_bytes=depth.width * contraction.nest.multiply.size,
+            step_bytes=step_bytes,
+            instructions=step_bytes // _INSTRUCTION_BYTES,
             operations=operations + len(wide),
             epilogue_bytes=sum(sizes),
             accesses=len(sizes),
@@ -133,7 +139,7 @@ class _Grid:
 
         # For one tile.
         self.steps = problem.steps // shape.split
-        instructions = self.steps * shape.rows // 64 * problem.step_bytes // 32
+        instructions = self.steps * shape.rows // 64 * problem.instructions
         self.multiplying = instructions * max(shape.columns / 2, 16 + shape.columns / 4)
         self.elements = shape.rows * shape.columns / owners(shape.split)
         self.operations = self.elements * (problem.operations + 2)

@@ -1,0 +1,125 @@
+"""Contractions with float32's accuracy on Hopper's tensor cores, which take only narrower factors.
+
+Each factor is stored as three bfloat16 parts that add up to it exactly. Six of the nine products of parts
+are taken, and the other three lie below float32's own rounding. That costs as much as the three products of
+a high and a low tf32 part, which keep one bit less and take a third more memory.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import ml_dtypes
+
+from doccc.backend_cuda.chip import Chip
+from doccc.backend_cuda.recipes.common import filled
+from doccc.backend_cuda.recipes.contraction import tiled_contraction
+from doccc.backend_cuda.recipes.operands import Operands, staged_operands
+from doccc.backend_cuda.recipes.warpgroup import WarpgroupTiles
+from doccc.backend_cuda.recipes.warpgroup_cost import Problem
+from doccc.ir.addressing import volume
+from doccc.ir.expr import Buffer, Expr, Space, apply, cast, where
+from doccc.ir.index import upper
+from doccc.ir.operations import Op
+from doccc.ir.program import Nest, Region, Stmt, Tile
+from doccc.ir.transform import define, replace_buffers, result_of
+from doccc.ir.types import DType
+
+_PARTS = ("high", "middle", "low")
+# From the smallest, so that little is lost when the tensor cores cut their sums short.
+_TERMS = (
+    ("low", "high"),
+    ("high", "low"),
+    ("middle", "middle"),
+    ("middle", "high"),
+    ("high", "middle"),
+    ("high", "high"),
+)
+_LARGEST_PART = float(ml_dtypes.finfo(ml_dtypes.bfloat16).max)
+_STEP_BYTES = (64, 32)  # of one part. With wider steps the ring would have only two stages.
+
+# Below any of these, plain multiply-adds are done before the factors could be split.
+_SHALLOWEST = 96
+_FEWEST_COLUMNS = 32
+_FEWEST_PRODUCTS = 2_000_000
+
+
+@dataclass(frozen=True)
+class SplitFactors(WarpgroupTiles):
+    """Weights are split when they are packed, and any other factor by a kernel of its own.
+
+    Tensor cores truncate as they add, and over a long depth that bias would show. So each step's products
+    have an accumulator of their own, which is added to the tile's with ordinary rounding.
+    """
+
+    recipe = "warpgroup_fp32"
+    accumulators = 2
+    needs = "float32 factors that are not rounded, and no overlapping windows over fewer than 16 channels"
+
+    @classmethod
+    def operands_of(cls, region: Region) -> Operands | None:
+        contraction = tiled_contraction(region)
+        if contraction is None or contraction.nest.multiply or contraction.nest.value.dtype is not DType.F32:
+            return None
+        return staged_operands(region, contraction, DType.BF16, _STEP_BYTES)
+
+    @classmethod
+    def problem_of(cls, operands: Operands) -> Problem:
+        problem = Problem.of(operands)
+        step_bytes, instructions = problem.step_bytes * len(_PARTS), problem.instructions * len(_TERMS)
+        return replace(problem, step_bytes=step_bytes, instructions=instructions)
+
+    @classmethod
+    def default(cls, region: Region, chip: Chip) -> Self | None:
+        contraction = tiled_contraction(region)
+        if contraction is None:
+            return None
+        depth, columns = upper(volume(contraction.depth)), upper(volume(contraction.columns))
+        products = upper(volume(contraction.nest.all_axes))
+        is_small = depth < _SHALLOWEST or columns < _FEWEST_COLUMNS or products < _FEWEST_PRODUCTS
+        return None if is_small else super().default(region, chip)
+
+    def stores(self, copy: Nest) -> Sequence[Nest]:
+        space = Space.CONSTANT if copy.buffer.space is Space.CONSTANT else Space.LOCAL
+        whole = define(f"{copy.buffer.name}_whole", copy.axes, copy.value, space)
+        parts = zip(_PARTS, parts_of(result_of(whole)), strict=True)
+        return [whole, *(replace(copy, buffer=_part(copy.buffer, part), value=x) for part, x in parts)]
+
+    def step(self, left: Tile, right: Tile, product: Tile) -> tuple[Stmt, ...]:
+        copies = (
+            _with_parts(copy, {copy.nest.buffer: part, copy.nest.reads[0].buffer: part})
+            for copy in (left, right)
+            for part in _PARTS
+        )
+        sums, axes = product.nest.buffer, product.nest.axes
+        step_sums = replace(sums, name="step_sums")
+        term = replace(product, nest=replace(product.nest, buffer=step_sums))
+        terms = (_with_parts(term, {left.nest.buffer: a, right.nest.buffer: b}) for a, b in _TERMS)
+        promotion = Tile("promote", Nest(axes, sums, axes, sums[axes] + step_sums[axes]))
+        return (*copies, filled(step_sums, axes, 0), *terms, promotion)
+
+
+def parts_of(value: Expr) -> tuple[Expr, Expr, Expr]:
+    """The high, the middle and the low part of a float32.
+
+    An infinity would become NaN on meeting another factor's parts, some of which are zero or differ in sign.
+    So it lies in the low part, which meets only the high one, and its own high part is just its sign.
+    """
+    finite = where(apply(Op.LT, apply(Op.ABS, value), math.inf), value, _clamped(value, 1))
+    high = cast(_clamped(finite, _LARGEST_PART), DType.BF16)  # the largest floats would round to infinity
+    middle = cast(finite - high, DType.BF16)
+    return high, middle, value - high - middle
+
+
+def _clamped(value: Expr, limit: float) -> Expr:
+    return apply(Op.MAX, apply(Op.MIN, value, limit), -limit)
+
+
+def _part(buffer: Buffer, part: str) -> Buffer:
+    return replace(buffer, name=f"{buffer.name}_{part}")
+
+
+def _with_parts(tile: Tile, parts: dict[Buffer, str]) -> Tile:
+    renamed = {buffer.name: _part(buffer, part) for buffer, part in parts.items()}
+    return replace(tile, nest=replace_buffers(tile.nest, renamed))
