@@ -1,4 +1,4 @@
-"""The fused operators of torch.nn's transformer layers, which PyTorch has no decompositions for.
+"""Operators that PyTorch does not decompose, such as the fused ones of torch.nn's transformer layers.
 
 Their arguments are named as in ATen's schemas.
 """
@@ -61,7 +61,15 @@ def _encoder_layer(src: Any, embed_dim: int, num_heads: int, *rest: Any) -> Any:
     return src
 
 
+def _as_strided_scatter(x: Any, source: Any, size: Any, stride: Any, storage_offset: Any = None) -> Any:
+    """What a write through `as_strided` becomes, and so a write to one of several inputs that overlap."""
+    positions = torch.arange(x.numel(), device=x.device).as_strided(size, stride, storage_offset)
+    memory = x.as_strided([x.numel()], [1])
+    return memory.index_put([positions], source).view(x.shape)
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten.as_strided_scatter.default: _as_strided_scatter,
     torch.ops.aten._native_multi_head_attention.default: _attention,
     torch.ops.aten._transformer_encoder_layer_fwd.default: _encoder_layer,
 }

@@ -1,0 +1,33 @@
+"""`torch.compile(backend="doccc")`. PyTorch finds it through the package's entry point.
+
+Dynamo passes a module's weights as arguments, so they stay inputs here, and may change between calls.
+`doccc.compile` makes them constants, which gives faster code.
+
+A call passes through four layers:
+
+- `gradients` hides the arguments from autograd, and makes a backward pass through the results an error.
+- `functional` turns writes in place into a pure graph, whose results it copies to the written arguments.
+- `views` makes the results that are views, so that they share memory as they do in eager PyTorch.
+- `libraries` computes all the rest, with one library for each set of shapes.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from doccc.errors import InputError
+from doccc.torch_backend.functional import Functionalized
+from doccc.torch_backend.gradients import WithoutGradients, detached_examples
+from doccc.torch_backend.libraries import Libraries
+from doccc.torch_backend.views import with_views_outside
+
+
+def backend(
+    graph: Any, examples: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Callable[..., Any]:
+    """`options` are keywords of `doccc.compile`."""
+    if mode not in (None, "default"):
+        raise InputError(f"doccc has no mode {mode!r}; give the keywords of doccc.compile as options=")
+    compiler = partial(with_views_outside, compiler=partial(Libraries, options=options or {}))
+    infer = Functionalized(graph, detached_examples(examples), compiler)
+    return WithoutGradients(graph, infer, infer.written).run

@@ -1,0 +1,127 @@
+"""Builds and calls a library for each set of shapes that a pure graph is called with."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from doccc.api import compile
+from doccc.options import Precision
+from doccc.runtime.model import Model
+
+_LIBRARIES_KEPT = 64
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+# A CUDA graph may replay a library's kernels at any later time, so one that was captured is never unloaded.
+_captured: set[Model] = set()
+
+
+class Libraries:
+    """Runs `graph`, which returns tensors and numbers. `options` are keywords of `doccc.compile`."""
+
+    def __init__(self, graph: Any, options: Mapping[str, Any]) -> None:
+        self._graph, self._device = graph, _device_of(graph)
+        self._options = {"target": "cuda" if self._device.type == "cuda" else "cpu", **options}
+        self._follows_flags = self._options["target"] == "cuda" and options.get("precision") is None
+        self._needs_library = any(map(_needs_library, graph.graph.nodes))
+        reads_memory = any("as_strided" in str(node.target) for node in graph.graph.nodes)
+        self._describe = geometry if reads_memory else _shape
+        self._built: dict[tuple[Any, ...], _Specialized] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        if not self._needs_library:
+            return self._graph(*arguments)
+        precision = allowed_precision() if self._follows_flags else self._options.get("precision")
+        key = precision, *map(self._describe, arguments)
+        if (library := self._built.get(key)) is None:
+            options = self._options | {"precision": precision}
+            with _disable_current_modes():  # PyTorch watches a first call through one, which breaks tracing
+                library = _Specialized(self._graph, arguments, self._device, options)
+            if len(self._built) >= _LIBRARIES_KEPT:
+                self._built.pop(next(iter(self._built)), None)
+            self._built[key] = library
+        if _is_capturing(self._device):
+            _captured.add(library.model)
+        return library(*arguments)
+
+
+def allowed_precision() -> Precision | None:
+    """What PyTorch's flags now allow float32 on CUDA. Their older spellings set these two as well."""
+    if torch.backends.cudnn.conv.fp32_precision != "tf32":
+        return "fp32"
+    if torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return "tf32"
+    # With cuDNN turned off, PyTorch's convolutions are matrix products.
+    return None if torch.backends.cudnn.enabled else "fp32"
+
+
+def geometry(argument: Any) -> Any:
+    """Where a tensor's elements lie in its storage. A number stands for itself."""
+    if isinstance(argument, torch.Tensor):
+        return argument.shape, argument.stride(), argument.storage_offset()
+    return argument
+
+
+def _shape(argument: Any) -> Any:
+    """Dynamo compiles again for another type or device, so only the shapes and the numbers can differ."""
+    return argument.shape if isinstance(argument, torch.Tensor) else argument
+
+
+def _device_of(graph: Any) -> Any:
+    """The first GPU that the graph uses, or else the CPU. The whole graph runs there."""
+    values = (node.meta.get("val") for node in graph.graph.nodes)
+    return next((x.device for x in values if torch.is_tensor(x) and x.is_cuda), torch.device("cpu"))
+
+
+def _is_capturing(device: Any) -> bool:
+    return device.type == "cuda" and bool(torch.cuda.is_current_stream_capturing())
+
+
+def _needs_library(node: Any) -> bool:
+    """Whether the node makes a tensor or reads one's elements. Any other is Python's arithmetic on sizes."""
+    if node.op in ("placeholder", "output") or str(node.target).startswith("aten.sym_"):
+        return False
+    return any(torch.is_tensor(other.meta.get("val")) for other in (node, *node.all_input_nodes))
+
+
+class _Specialized:
+    """The graph, compiled for one call's shapes and numbers."""
+
+    def __init__(self, graph: Any, arguments: Sequence[Any], device: Any, options: Mapping[str, Any]) -> None:
+        fixed: dict[int, Any] = {}
+
+        class Tensors(torch.nn.Module):  # type: ignore[misc]
+            def __init__(self) -> None:
+                super().__init__()
+                self.graph = graph
+
+            def forward(self, anchor: Any, *tensors: Any) -> list[Any]:
+                given = iter(tensors)
+                results = self.graph(*(next(given) if torch.is_tensor(x) else x for x in arguments))
+                is_found = [isinstance(y, (torch.Tensor, *_SYMBOLIC)) for y in results]
+                fixed.update((n, y) for n, y in enumerate(results) if not is_found[n])
+                # A graph that only checks its arguments still needs an output.
+                return [y for n, y in enumerate(results) if is_found[n]] or [anchor.clone()]
+
+        # A call's outputs are tensors on the device of its inputs, and the graph may have no input there.
+        self._anchor = torch.empty(0, device=device)
+        examples = (x.detach() for x in arguments if torch.is_tensor(x))
+        self.model = compile(Tensors(), (self._anchor, *examples), **options)
+        self._fixed = fixed  # the numbers that follow from the shapes alone, by their positions
+        traced = [node.meta["val"] for node in graph.graph.output_node().args[0]]
+        self._devices = [y.device if torch.is_tensor(y) else None for y in traced]
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        device = self._anchor.device
+        outputs = self.model(self._anchor, *(x.to(device) for x in arguments if isinstance(x, torch.Tensor)))
+        found = iter(outputs if isinstance(outputs, tuple) else (outputs,))
+        results = []
+        for position, wanted in enumerate(self._devices):
+            if position in self._fixed:
+                results.append(self._fixed[position])
+            elif wanted is None:  # a number that the data decide
+                results.append(next(found).item())
+            else:
+                results.append(next(found).to(wanted))
+        return results
