@@ -28,6 +28,7 @@ from doccc.ir.transform import (
 )
 from doccc.ir.traversal import indices_in, postorder, rewrite
 from doccc.passes.axes import joined, split_away_division
+from doccc.passes.classify import reduces_within_tiles
 from doccc.passes.layout import axis_order
 
 
@@ -67,13 +68,19 @@ def _restated(region: Region, mapping: Mapping[Axis, Index], order: Sequence[Axi
 
 
 def _split(region: Region) -> Region:
-    """Splits axes until division vanishes, and sorts them."""
+    """Splits axes until division vanishes, and sorts them.
+
+    A factor that repeats along an axis uses only some of its parts, which then have other roles than the
+    axis had. Where fusion relied on those roles, the division stays.
+    """
     axes = dict.fromkeys(axis for nest in region.nests for axis in nest.all_axes)
     digits = split_away_division([index for nest in region.nests for index in indices_of(nest)], axes)
     order = [digit for parts in digits.values() for digit in parts if digit.extent != 1]
     units = dict.fromkeys((axis for axis in axes if axis.extent == 1), 0)
-    region = _restated(region, {**joined(digits), **units}, order)
-    return _restated(region, {}, axis_order(region))
+    split = _restated(region, {**joined(digits), **units}, order)
+    if reduces_within_tiles(region) and not reduces_within_tiles(split):
+        split = _restated(region, units, [axis for axis in axes if axis not in units])
+    return _restated(split, {}, axis_order(split))
 
 
 def _with_constants_in_order(region: Region, names: Names) -> tuple[Region, list[Nest]]:

@@ -115,6 +115,8 @@ def as_attention(region: Region) -> Attention | None:
         return None
     if not (set(peak.over) == set(total.over) == set(values.depth) == set(scores.columns)):
         return None
+    if set(values.nest.axes) != {*peak.axes, *values.columns}:
+        return None
     if not _is_shifted_exponential(total.value, peak, nests[reductions[1] + 1 : reductions[2]]):
         return None
     epilogue = nests[reductions[3] + 1 :]
@@ -172,3 +174,13 @@ def row_axes(region: Region) -> tuple[Axis, ...]:
     ranged = {axis for nest in region.nests for axis in nest.axes}
     reduced = (nest.over for nest in region.nests if nest.over and set(nest.over) <= ranged)
     return next(reduced, ())
+
+
+def reduces_within_tiles(region: Region) -> bool:
+    """Whether the region is attention, or reduces rows along just the columns or channels of its anchor."""
+    if as_attention(region):
+        return True
+    products = as_sum_of_products(region.nests[0])
+    if products is None or not row_axes(region) or any(map(as_contraction, region.nests[1:])):
+        return False
+    return set(row_axes(region)) == set(products.columns or products.batch)
