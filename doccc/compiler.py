@@ -15,6 +15,7 @@ from doccc.codegen.toolchain import environment_digest, scratch_folder
 from doccc.directives.steering import Steering
 from doccc.frontend import fingerprint, import_model
 from doccc.ir.program import Program
+from doccc.ir.verifier import verify
 from doccc.options import Options, Progress
 from doccc.passes.pipeline import optimize
 from doccc.report.dump import Dump
@@ -55,6 +56,8 @@ def _build(
     plans = [
         dump.plan("schedule", schedule(program, a, steering, tuner.advice)) for a in backend.architectures
     ]
+    for plan in plans:
+        verify(plan.program)
     with scratch_folder() as folder:
         plans = [*(set_aside(pack_constants(plan), folder) for plan in plans[:-1]), pack_constants(plans[-1])]
         plans = [dump.plan("pack", plan) for plan in plans]

@@ -1,5 +1,8 @@
 """The pipeline as a whole: its cache, and its dumps."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import onnx
 import pytest
@@ -7,6 +10,9 @@ import pytest
 import doccc
 import doccc.compiler
 from doccc.ir.parser import parse
+from doccc.ir.program import Region
+from doccc.ir.transform import map_accesses, map_nests
+from doccc.schedule.scheduler import schedule
 
 X = np.arange(3, dtype=np.float32)
 
@@ -58,3 +64,15 @@ def test_a_dump_holds_every_stage_as_text_that_reads_back(tmp_path):
     assert [file.stem.split("-")[1] for file in files] == stages.split()
     assert all(parse(file.read_text()).regions for file in files)
     assert list((tmp_path / "dump").glob("*.cc"))
+
+
+def test_a_schedule_that_leaves_its_buffers_is_never_built(tmp_path, monkeypatch):
+    def beyond_the_end(*arguments):
+        plan = schedule(*arguments)
+        shifted = partial(map_accesses, rule=lambda buffer, at: (buffer, (*at[:-1], at[-1] + 1)))
+        regions = (Region(map_nests(region.body, shifted)) for region in plan.program.regions)
+        return replace(plan, program=plan.program.with_regions(regions))
+
+    monkeypatch.setattr(doccc.compiler, "schedule", beyond_the_end)
+    with pytest.raises(doccc.CompileError, match=r"invalid IR: .* goes outside"):
+        doccc.compile(save(tmp_path / "m.onnx", 2), dims={"n": 3})

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -27,22 +28,27 @@ def can_be_negative(index: Index, guard: Guard, sizes: Mapping[Dim, int]) -> boo
     """None if there are too many points to try them all, and a sample of them holds no fault."""
     least, is_exact = 0, True
     for part in _independent_parts(index, guard):
-        values: dict[Atom, Any] = {**sizes}  # type: ignore[dict-item]
-        axes = sorted(part.axes, key=str)
-        extents = [int(evaluate(axis.extent, values)) for axis in axes]
-        if min(extents, default=1) <= 0:
-            return False
-        positions, are_all = _positions(part, axes, extents)
-        values.update(zip(axes, positions, strict=True))
-        is_exact &= are_all
-        found, *conditions = np.broadcast_arrays(
-            *(evaluate(i, values) for i in (total(part.terms), *part.guard))
-        )
-        found = found[np.all([condition >= 0 for condition in conditions], axis=0)] if conditions else found
-        if not found.size:
+        found, are_all = _least(part, tuple(sizes.items()))
+        if found is None:
             return False if are_all else None
-        least += int(found.min())
+        least += found
+        is_exact &= are_all
     return True if least < 0 else False if is_exact else None
+
+
+@lru_cache(maxsize=4096)  # a program's layers, and a region's accesses, share most of their parts
+def _least(part: _Part, sizes: tuple[tuple[Dim, int], ...]) -> tuple[int | None, bool]:
+    """The least value found where the part's guard holds, if any; and whether all points were tried."""
+    values: dict[Atom, Any] = dict(sizes)
+    axes = sorted(part.axes, key=str)
+    extents = [int(evaluate(axis.extent, values)) for axis in axes]
+    if min(extents, default=1) <= 0:
+        return None, True
+    positions, are_all = _positions(part, axes, extents)
+    values.update(zip(axes, positions, strict=True))
+    found, *conditions = np.broadcast_arrays(*(evaluate(i, values) for i in (total(part.terms), *part.guard)))
+    found = found[np.all([condition >= 0 for condition in conditions], axis=0)] if conditions else found
+    return int(found.min()) if found.size else None, are_all
 
 
 def _independent_parts(index: Index, guard: Guard) -> list[_Part]:
