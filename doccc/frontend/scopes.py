@@ -23,7 +23,7 @@ class Scope:
 
     remaining: Index | None = None  # in a loop, how many iterations may follow this one
     items: list[str | Construct] = field(default_factory=list)
-    checks: list[Construct] = field(default_factory=list)
+    checks: list[str | Construct] = field(default_factory=list)  # the items that run for their faults
     positions: dict[str, Buffer] = field(default_factory=dict)  # of the true elements of masks, by name
 
 
@@ -91,7 +91,9 @@ class Scopes:
         self.current.items.append(construct)
         self._needs[construct] += [scalar.name for scalar in [scalar_of(step)] if scalar]
         self._needs[construct] += dims_in(step.count) if isinstance(step, Repeat) else ()
-        self._needs[construct] += (check for body in construct.bodies for check in body.checks)
+        if checks := [check for body in construct.bodies for check in body.checks]:
+            self._needs[construct] += checks
+            self.current.checks.append(construct)
         results: list[Thing] = [*(home.name for home in homes), *filter(None, [dim])]
         for result in results:
             self._needs[result].append(construct)

@@ -16,10 +16,13 @@ class Op(Enum):
     NEG = "neg"
     ABS = "abs"
     NOT = "invert"  # logical on bool, bitwise on integers; so are AND, OR and XOR
+    CHECK = "check"  # a bool as it is, and a fault unless it is true
     EXP = "exp"
     EXPM1 = "expm1"
     LOG = "log"
     LOG1P = "log1p"
+    LOG2 = "log2"  # LOG2 and LOG10 are exact at the powers of their base
+    LOG10 = "log10"
     SQRT = "sqrt"
     SIN = "sin"
     COS = "cos"
@@ -72,7 +75,7 @@ def arity(op: Op) -> int:
 
 
 def can_fault(op: Op, dtype: DType) -> bool:
-    return op in (Op.DIV, Op.REM, Op.SAME_SIZE) and dtype.is_integer
+    return op is Op.CHECK or (op in (Op.DIV, Op.REM, Op.SAME_SIZE) and dtype.is_integer)
 
 
 def identity(combiner: Op, dtype: DType) -> float:
@@ -101,14 +104,28 @@ def _same_size(a: Array, b: Array) -> Array:
     return a
 
 
+def _check(condition: Array) -> Array:
+    if not condition.all():
+        raise InputError("a check that the model makes on its data failed")
+    return condition
+
+
+def _log10(x: Array) -> Any:
+    """NumPy's own float32 function misses some powers of ten."""
+    return np.log10(x.astype(np.float64))
+
+
 MEANINGS: dict[Op, Any] = {
     Op.NEG: np.negative,
     Op.ABS: np.abs,
     Op.NOT: np.invert,
+    Op.CHECK: _check,
     Op.EXP: np.exp,
     Op.EXPM1: np.expm1,
     Op.LOG: np.log,
     Op.LOG1P: np.log1p,
+    Op.LOG2: np.log2,
+    Op.LOG10: _log10,
     Op.SQRT: np.sqrt,
     Op.SIN: np.sin,
     Op.COS: np.cos,

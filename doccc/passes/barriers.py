@@ -1,9 +1,13 @@
-"""Keeps chosen source nodes apart. To the passes, a value that enters or leaves such a node is an output."""
+"""Keeps chosen source nodes apart, and keeps a model's checks.
+
+To the passes, a value that enters or leaves such a node is an output, and so is the result of a check.
+"""
 
 from collections.abc import Callable, Set
 from dataclasses import replace
 
-from doccc.ir.expr import Load
+from doccc.ir.expr import Apply, Load
+from doccc.ir.operations import Op
 from doccc.ir.program import Nest, Port, Program
 
 Apart = Callable[[tuple[str, ...]], bool]
@@ -28,13 +32,17 @@ def boundaries(program: Program, apart: Apart) -> set[str]:
     return kept
 
 
-def keeping(program: Program, kept: Set[str], run: Callable[[Program], Program]) -> Program:
-    """Runs a pass that may remove none of the buffers in `kept`."""
+def keeping(program: Program, run: Callable[[Program], Program], kept: Set[str] = frozenset()) -> Program:
+    """Runs a pass that may remove none of the buffers in `kept`, and no check, although nothing reads one."""
     signature = program.signature
-    buffers = (nest.buffer for nest in program.nests if nest.buffer.name not in signature.storages)
-    ports = tuple(Port(b.name, b.shape, b.dtype, b.name) for b in buffers if b.name in kept)
+    buffers = (nest.buffer for nest in program.nests if nest.buffer.name in kept or _is_check(nest))
+    ports = tuple(Port(b.name, b.shape, b.dtype, b.name) for b in buffers if b.name not in signature.storages)
     result = run(replace(program, signature=replace(signature, outputs=signature.outputs + ports)))
     return replace(result, signature=signature)
+
+
+def _is_check(nest: Nest) -> bool:
+    return isinstance(nest.value, Apply) and nest.value.op is Op.CHECK
 
 
 def _is_view(nest: Nest) -> bool:

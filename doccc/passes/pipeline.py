@@ -45,7 +45,7 @@ def optimize(
         return observe(name, in_each_block(program, run))
 
     imported = program
-    program = stage("simplify", program, simplify)
+    program = stage("simplify", program, partial(keeping, run=simplify))
     apart = cache(steering.keeps_apart)
     keep = partial(keeping, kept=boundaries(program, apart))
     program = stage("normalize", program, partial(keep, run=normalize))

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from doccc.errors import InputError
 from doccc.frontend import diagnostics, limits, ports
@@ -24,7 +25,7 @@ from doccc.options import ImportOptions
 
 # They place the result or choose its type, which is read off the result itself.
 _IGNORED_ARGUMENTS = {"device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory", "implicit"}
-_ASSERTIONS = ("_assert_", "sym_constrain_range")
+_ASSUMPTIONS = ("_assert_scalar", "_assert_tensor_metadata", "sym_constrain_range")
 _SCOPES = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}  # the position of the body
 _NO_COMPLEX_PORTS = "is complex; pass it in the form that torch.view_as_real gives"
 
@@ -127,8 +128,32 @@ def _calls(module: Any, depth: int = 0) -> Iterator[Any]:
     for node in module.graph.nodes:
         if node.op == "get_attr" and isinstance(body := getattr(module, node.target), torch.fx.GraphModule):
             yield from _calls(body, depth + 1)
-        elif node.op == "call_function" and not _name(node.target).startswith(_ASSERTIONS):
+        elif node.op == "call_function" and not _is_assumption(node):
             yield node
+
+
+def _is_assumption(node: Any) -> bool:
+    """Whether the node asserts something of the inputs' types and sizes, and nothing of any data."""
+    name = _name(node.target)
+    if name == "_assert_scalar" and isinstance(condition := node.args[0], torch.fx.Node):
+        return not free_unbacked_symbols(condition.meta["val"])
+    return name.startswith(_ASSUMPTIONS)
+
+
+def _checks_data(node: Any) -> bool:
+    """Whether the node must run for a check that it makes, or that is made in a body which it runs."""
+    if node.op != "call_function":
+        return False
+    if _name(node.target) in operators.CHECKING:
+        return not _is_assumption(node)
+    attributes = (operand.target for operand in node.all_input_nodes if operand.op == "get_attr")
+    bodies = (getattr(node.graph.owning_module, attribute) for attribute in attributes)
+    return any(
+        _checks_data(inner)
+        for body in bodies
+        if isinstance(body, torch.fx.GraphModule)
+        for inner in body.graph.nodes
+    )
 
 
 def _is_translated(node: Any) -> bool:
@@ -221,8 +246,8 @@ class _Importer:
 
 
 def _live(graph: Any) -> set[Any]:
-    """The nodes that the outputs depend on, which leaves out the checks on sizes."""
-    live = {graph.output_node()}
+    """The nodes that the outputs and the checks on data depend on."""
+    live = {graph.output_node(), *filter(_checks_data, graph.nodes)}
     for node in reversed(graph.nodes):
         if node in live:
             live.update(node.all_input_nodes)

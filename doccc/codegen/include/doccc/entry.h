@@ -44,6 +44,8 @@ int report_fault(int fault) {
       return fail(DOCCC_INVALID_DATA, "integer division by zero");
     case DOCCC_FAULT_SIZES:
       return fail(DOCCC_INVALID_DATA, "two sizes that the data decide differ, where they must be equal");
+    case DOCCC_FAULT_CHECK:
+      return fail(DOCCC_INVALID_DATA, "a check that the model makes on its data failed");
     default:
       return fail(DOCCC_DEVICE_ERROR, "a kernel raised the unknown fault %d", fault);
   }

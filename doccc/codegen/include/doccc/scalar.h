@@ -55,6 +55,7 @@ DOCCC_FROM_LIBM(abs, fabs)
 DOCCC_FROM_LIBM(expm1, expm1)
 DOCCC_FROM_LIBM(log, log)
 DOCCC_FROM_LIBM(log1p, log1p)
+DOCCC_FROM_LIBM(log2, log2)
 DOCCC_FROM_LIBM(sqrt, sqrt)
 DOCCC_FROM_LIBM(sin, sin)
 DOCCC_FROM_LIBM(cos, cos)
@@ -74,10 +75,10 @@ DOCCC_FROM_LIBM(rint, rint)
 
 #undef DOCCC_FROM_LIBM
 
+DOCCC_INLINE double log10(double x) { return ::log10(x); }
 DOCCC_INLINE double exp(double x) { return ::exp(x); }
 DOCCC_INLINE double erf(double x) { return ::erf(x); }
 DOCCC_INLINE double tanh(double x) { return ::tanh(x); }
-DOCCC_INLINE float pow(float x, float y) { return ::powf(x, y); }
 DOCCC_INLINE double pow(double x, double y) { return ::pow(x, y); }
 DOCCC_INLINE float atan2(float y, float x) { return ::atan2f(y, x); }
 DOCCC_INLINE double atan2(double y, double x) { return ::atan2(y, x); }
@@ -85,6 +86,20 @@ DOCCC_INLINE float rem(float a, float b) { return ::fmodf(a, b); }
 DOCCC_INLINE double rem(double a, double b) { return ::fmod(a, b); }
 DOCCC_INLINE float div(float a, float b) { return a / b; }
 DOCCC_INLINE double div(double a, double b) { return a / b; }
+
+// CUDA's log10f and powf err by a few units in the last place, so that 10^3 could be cast to 999. A result
+// that lies so near a whole number is worked out again in double precision.
+DOCCC_INLINE bool is_nearly_whole(float x) { return abs(x - rint(x)) < abs(x) * 0x1p-20f; }
+
+DOCCC_INLINE float log10(float x) {
+  const float rough = ::log10f(x);
+  return is_nearly_whole(rough) ? float(log10(double(x))) : rough;
+}
+
+DOCCC_INLINE float pow(float x, float y) {
+  const float rough = ::powf(x, y);
+  return is_nearly_whole(rough) ? float(pow(double(x), double(y))) : rough;
+}
 
 template <class T>
 DOCCC_INLINE T neg(T x) {
@@ -138,6 +153,11 @@ DOCCC_INLINE T rem(T a, T b, int* fault) {
 DOCCC_INLINE int64_t same_size(int64_t a, int64_t b, int* fault) {
   if (a != b) raise_fault(fault, DOCCC_FAULT_SIZES);
   return a;
+}
+
+DOCCC_INLINE bool check(bool condition, int* fault) {
+  if (!condition) raise_fault(fault, DOCCC_FAULT_CHECK);
+  return condition;
 }
 
 // A gather's position, or zero and a fault.

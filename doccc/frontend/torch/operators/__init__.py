@@ -3,13 +3,24 @@
 An operator with no translation here is first decomposed by PyTorch into Core ATen operators.
 """
 
-from doccc.frontend.torch.operators import arithmetic, bags, indices, layers, recurrent, selection, tensors
+from doccc.frontend.torch.operators import (
+    arithmetic,
+    assertions,
+    bags,
+    indices,
+    layers,
+    recurrent,
+    selection,
+    tensors,
+)
 from doccc.frontend.torch.operators.numbers import size_arithmetic
 
 __all__ = [
+    "CHECKING",
     "MAY_RETURN_OPERAND",
     "REFUSED",
     "arithmetic",
+    "assertions",
     "bags",
     "indices",
     "layers",
@@ -21,6 +32,9 @@ __all__ = [
 
 # These can return the very tensor that they were given, although their schemas do not say so.
 MAY_RETURN_OPERAND = {"alpha_dropout", "dropout", "einsum", "feature_dropout", "type_as", "_unsafe_view"}
+
+# These check their operands' values, so they run even where nothing reads their results.
+CHECKING = {"_assert_async", "_assert_async.msg", "_assert_scalar", "one_hot"}
 
 REFUSED = {
     operator: reason

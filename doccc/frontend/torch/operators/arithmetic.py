@@ -1,6 +1,5 @@
 """Pointwise operators and reductions. Operands are first promoted to the result's type."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,7 +13,8 @@ from doccc.ir.operations import Op
 from doccc.ir.types import DType
 
 _SAME_NAME = (
-    "abs acos acosh asin asinh atan atan2 atanh cos cosh erf exp expm1 log log1p neg sin sinh sqrt tan tanh"
+    "abs acos acosh asin asinh atan atan2 atanh cos cosh erf exp expm1 log log10 log1p log2 neg sin sinh "
+    "sqrt tan tanh"
 )
 
 
@@ -69,8 +69,6 @@ _POINTWISE: dict[str, Callable[..., Expr]] = {
     "hypot": scalar.hypot,
     "_neg_view": partial(apply, Op.NEG),
     "square": lambda x: x * x,
-    "log2": lambda x: scalar.log(x) / math.log(2),
-    "log10": lambda x: scalar.log(x) / math.log(10),
     "exp2": lambda x: scalar.power(const(2, x.dtype), x),
     "round": scalar.rounding(Op.RINT),
     "round.decimals": lambda x, decimals: scalar.rint(x * 10.0**decimals) / 10.0**decimals,

@@ -10,7 +10,7 @@ from doccc.errors import InputError
 from doccc.frontend.graph import Graph, Tensor, combine, pointwise
 from doccc.frontend.ops import scalar, views
 from doccc.frontend.sizes import require
-from doccc.ir.expr import Expr
+from doccc.ir.expr import Expr, holds
 from doccc.ir.index import Index, Symbolic, maximum, minimum, product
 from doccc.ir.operations import Op
 from doccc.ir.types import DType
@@ -25,14 +25,19 @@ _ON_SIZES: dict[str, Callable[..., Index]] = {
     "sym_max": maximum,
     "sym_min": minimum,
 }
-_ON_FLOATS = {
-    "add": Op.ADD,
-    "sub": Op.SUB,
-    "mul": Op.MUL,
-    "neg": Op.NEG,
-    "truediv": Op.DIV,
-    "pow": Op.POW,
-    "_sym_sqrt": Op.SQRT,
+_ON_FLOATS: dict[str, Callable[..., Expr]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "abs": scalar.absolute,
+    "truediv": operator.truediv,
+    "floordiv": scalar.floor_divide,
+    "mod": scalar.modulo,
+    "pow": scalar.power,
+    "_sym_sqrt": scalar.sqrt,
+    "sym_max": scalar.larger,
+    "sym_min": scalar.smaller,
 }
 COMPARISONS: dict[str, Callable[..., Expr]] = {
     "eq": scalar.equal,
@@ -61,6 +66,8 @@ def size_arithmetic(graph: Graph, name: str, arguments: Sequence[Any]) -> Index 
             return product([base] * exponent)
     if name in _ON_SIZES and all(isinstance(argument, int | Symbolic) for argument in arguments):
         return _ON_SIZES[name](*arguments)
+    if name in COMPARISONS and all(isinstance(argument, int | Symbolic) for argument in arguments):
+        return graph.map((), lambda _: _compared_sizes(name, *arguments), DType.BOOL)
     floats = [graph.size(x, DType.F64) if isinstance(x, int | Symbolic) else x for x in arguments]
     if name in COMPARISONS:
         return pointwise(
@@ -71,10 +78,18 @@ def size_arithmetic(graph: Graph, name: str, arguments: Sequence[Any]) -> Index 
     if name == "sym_float":
         return floats[0]
     if name in _ON_FLOATS:
-        floats = [x.to(DType.F64) if isinstance(x, Tensor) else x for x in floats]
-        return combine(_ON_FLOATS[name], *floats)
+        floats = [x.to(DType.F64) if isinstance(x, Tensor) else graph.full((), x, DType.F64) for x in floats]
+        return pointwise(_ON_FLOATS[name], *floats)
     require(name in _TO_SIZES, "it is not supported on these Python numbers")
     sizes = graph.sizes(combine(_TO_SIZES[name], *floats).to(DType.I64))
     if sizes is None:
         raise InputError("it computes a size in floating point; fix the dimensions with --dim NAME=N")
     return sizes[0]
+
+
+def _compared_sizes(comparison: str, a: Index, b: Index) -> Expr:
+    """A constant wherever the ranges of the sizes decide it."""
+    if comparison == "ne":
+        return scalar.invert(_compared_sizes("eq", a, b))
+    margins = {"eq": [a - b, b - a], "lt": [b - a - 1], "le": [b - a], "gt": [a - b - 1], "ge": [a - b]}
+    return holds(margins[comparison])

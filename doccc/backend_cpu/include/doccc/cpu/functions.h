@@ -194,11 +194,16 @@ DOCCC_INLINE Binary binary_form(Floats x) {
   return {m, __builtin_convertvector(is_tiny ? exponent - 23 : exponent, Floats)};
 }
 
+// `usual` where x is positive and finite, and elsewhere what any logarithm gives.
+DOCCC_INLINE Floats with_edges_of_log(Floats usual, Floats x) {
+  return x > 0.0f ? (x < INFINITY ? usual : x) : x == 0.0f ? splat(-INFINITY) : splat(NAN);
+}
+
 DOCCC_INLINE Floats log(Floats x) {
   const auto [m, n] = binary_form(x);
   const Floats s = (m - 1.0f) / (m + 1.0f);  // log m = 2 atanh s
   const Floats result = n * 0.6931472f + s * polynomial(s * s, 2.0f, 2.0f / 3, 2.0f / 5, 2.0f / 7, 2.0f / 9);
-  return x > 0.0f ? (x < INFINITY ? result : x) : x == 0.0f ? splat(-INFINITY) : splat(NAN);
+  return with_edges_of_log(result, x);
 }
 
 DOCCC_INLINE Floats log1p(Floats x) {
@@ -220,18 +225,36 @@ DOCCC_INLINE Floats mended(Floats fast, Mask<float> is_usual, Exact exact) {
   return fast;
 }
 
-// exp(y log x). The product is in double precision, since its absolute error is the result's relative one.
-DOCCC_INLINE Floats pow(Floats x, Floats y) {
+// The logarithm of a positive, finite x, to about 35 bits. Only the series' small tail is in float32.
+DOCCC_INLINE Doubles wide_log(Floats x) {
   const auto [m, n] = binary_form(x);
   const Doubles s = widened(m - 1.0f) / (widened(m) + 1.0);
   const Floats square = narrowed(s * s);
   const Floats tail = polynomial(square, 2.0f / 5, 2.0f / 7, 2.0f / 9, 2.0f / 11, 2.0f / 13);
-  const Floats rest = square * square * tail;
-  const Doubles product = widened(y) * (widened(n) * M_LN2 + s * (2.0 + 2.0 / 3 * s * s + widened(rest)));
-  const Floats high = narrowed(product), low = narrowed(product - widened(high));
+  return widened(n) * M_LN2 + s * (2.0 + 2.0 / 3 * s * s + widened(square * square * tail));
+}
+
+// These round once, from more bits than they keep, so a power of the base gives a whole number.
+DOCCC_INLINE Floats log2(Floats x) { return with_edges_of_log(narrowed(wide_log(x) * M_LOG2E), x); }
+DOCCC_INLINE Floats log10(Floats x) { return with_edges_of_log(narrowed(wide_log(x) * M_LOG10E), x); }
+
+// exp(x) for an x between -87 and 87. It too rounds once, from about 29 bits.
+DOCCC_INLINE Floats narrowed_exp(Doubles x) {
+  const Floats shifted = narrowed(x) * float(M_LOG2E) + 0x1.8p23f;
+  const Doubles rest = x - widened(shifted - 0x1.8p23f) * M_LN2;
+  const Floats tail =
+      polynomial(narrowed(rest), 1.0f / 6, 1.0f / 24, 1.0f / 120, 1.0f / 720, 1.0f / 5040, 1.0f / 40320);
+  const Floats power = narrowed(1.0 + rest * (1.0 + rest * (0.5 + rest * widened(tail))));
+  return power * bit_cast<Floats>((bit_cast<Words>(shifted) + 127) << 23);
+}
+
+// exp(y log x). The product is in double precision, since its absolute error is the result's relative one.
+// A power that float32 can hold, such as 10^3, comes out exactly.
+DOCCC_INLINE Floats pow(Floats x, Floats y) {
+  const Doubles product = widened(y) * wide_log(x);
   const auto is_zero = (bit_cast<Mask<float>>(x) == 0) & (y > 0.0f);
-  const auto is_usual = (x > 0.0f) & (x < INFINITY) & (abs(high) < 87.0f);
-  const Floats fast = is_zero ? Floats{} : exp(high) * (1.0f + low);
+  const auto is_usual = (x > 0.0f) & (x < INFINITY) & (abs(narrowed(product)) < 87.0f);
+  const Floats fast = is_zero ? Floats{} : narrowed_exp(product);
   return mended(fast, is_usual | is_zero, [&](int lane) { return ::powf(x[lane], y[lane]); });
 }
 
