@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from doccc.ir.accuracy import error_of
+
 if TYPE_CHECKING:
     from torch import Tensor
     from zoo import Network
@@ -30,12 +32,17 @@ class Sample:
 
 
 def relative_error(output: Array, reference: Array) -> float:
-    """‖output - reference‖ / ‖reference‖. It is infinite for a non-finite output, so that none passes."""
+    """As in `doccc check`, one wrong element shows. A non-finite output has an infinite error."""
     if output.shape != reference.shape:
         raise ValueError(f"the output has shape {output.shape}, but should have {reference.shape}")
     if not np.isfinite(output).all():
         return float("inf")
-    exact = reference.astype(np.float64)
+    return error_of(output, reference)
+
+
+def movement_of(output: Array, earlier: Array) -> float:
+    """‖output - earlier‖ / ‖earlier‖: how far another input moves the output as a whole."""
+    exact = earlier.astype(np.float64)
     return float(np.linalg.norm(output - exact) / np.linalg.norm(exact))
 
 
@@ -60,7 +67,7 @@ def draw_samples(network: "Network", batch: int) -> tuple[Sample, Sample]:
     """Two samples whose outputs lie much further apart than any tolerance."""
     draws = [network.draw_inputs(batch, seed) for seed in (0, 1)]
     first, second = (Sample(tuple(x.numpy() for x in draw), eager_output(network, draw)) for draw in draws)
-    movement = relative_error(second.output, first.output)
+    movement = movement_of(second.output, first.output)
     if not LEAST_MOVEMENT < movement < float("inf"):
         raise ValueError(f"another input moves the output by {movement:.3f}: too weak a check")
     return first, second

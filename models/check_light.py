@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import tables
-from accuracy import PRECISIONS, TOLERANCES, Array, relative_error
+from accuracy import PRECISIONS, TOLERANCES, Array, movement_of, relative_error
 
 import doccc
 
@@ -67,7 +67,7 @@ def check(name: str, target: str) -> bool:
     with doccc.compile(model, target=target) as library:  # type: ignore[arg-type]
         seconds = time.perf_counter() - start
         error = max(map(relative_error, map(library, images), wanted))
-    movement, tolerance = relative_error(*wanted), TOLERANCES[PRECISIONS[target][0]]
+    movement, tolerance = movement_of(*wanted), TOLERANCES[PRECISIONS[target][0]]
     passed = error < tolerance < movement / 3
     cells = [name, f"{seconds:.1f}", f"{error:.1e}", f"{movement:.1e}", "ok" if passed else "FAILED"]
     print(tables.row(cells), flush=True)

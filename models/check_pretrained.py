@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tables
 import workers
-from accuracy import PRECISIONS, TOLERANCES, Array, relative_error
+from accuracy import PRECISIONS, TOLERANCES, Array, movement_of, relative_error
 from cases import FRONT_ENDS
 from export import BUILD
 
@@ -58,7 +58,7 @@ class Check:
             np.savez(stem, *subject.pairs[0][0])
         tolerance = TOLERANCES[self.precision]
         first, second = (outputs[0] for _, outputs in subject.pairs[:2])
-        if first.shape == second.shape and (movement := relative_error(second, first)) < 3 * tolerance:
+        if first.shape == second.shape and (movement := movement_of(second, first)) < 3 * tolerance:
             raise ValueError(f"another input moves the output by {movement:.3f}: too weak a check")
 
         options: dict[str, Any] = {"target": self.target, "precision": self.precision, "dims": subject.dims}

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 import zoo
-from accuracy import allow_tf32
+from accuracy import allow_tf32, relative_error
 from tables import header, row
 from torch import Tensor, nn
 from turns import seconds_of
@@ -85,7 +85,7 @@ def checked(builds: Sequence[Build], libraries: Sequence[doccc.Model], with_host
         reference = module(x).cpu()
     for build, library in zip(builds, libraries, strict=True):
         for given in (x, x.cpu().numpy()) if with_host_arrays else (x,):
-            error = float((torch.as_tensor(library(given)).cpu() - reference).norm() / reference.norm())
+            error = relative_error(torch.as_tensor(library(given)).cpu().numpy(), reference.numpy())
             if not error < (1e-2 if build.precision == "fp16" else 1e-4):
                 raise SystemExit(f"{build.model}, {build.title}: the error is {error:.1e}")
     return x

@@ -7,6 +7,8 @@ import onnx
 import onnx.compose
 import onnxruntime
 
+from tests.accuracy import error_between
+
 
 @dataclass(frozen=True)
 class Case:
@@ -196,5 +198,5 @@ def combined(cases):
 def errors_over(tolerance, outputs, answers):
     """The cases whose error is not under `tolerance`."""
     pairs = zip(answers.items(), outputs, strict=True)
-    errors = {name: np.linalg.norm(y - answer) / np.linalg.norm(answer) for (name, answer), y in pairs}
-    return {name: float(error) for name, error in errors.items() if not error < tolerance}
+    errors = {name: error_between(y, answer) for (name, answer), y in pairs}
+    return {name: error for name, error in errors.items() if not error < tolerance}

@@ -14,6 +14,8 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+from tests.accuracy import error_between
+
 _LARGEST_VALUE = 20_000  # elements
 
 
@@ -39,9 +41,7 @@ def assert_matches(graph, outputs, tolerance=1e-4):
     """Values are of the order of one, so a result near zero by cancellation is not held to its own size."""
     for actual, expected in zip(outputs, graph.outputs, strict=True):
         assert actual.shape == expected.shape
-        error = np.linalg.norm(actual - expected) / max(
-            np.linalg.norm(expected), math.sqrt(expected.size) / 4
-        )
+        error = error_between(actual, expected, least_size=0.25)
         assert error <= tolerance, (
             f"an error of {error} in\n{onnx.printer.to_text(graph.model.graph)[-3000:]}"
         )

@@ -10,6 +10,8 @@ from doccc.ir.types import Array, DType
 
 _TOLERANCES = {DType.TF32: 5e-3, DType.F16: 1e-2, DType.BF16: 4e-2}
 _FULL_PRECISION = 1e-4
+# Rounding gives the worst of a million elements about five times the typical error, and a deep network more.
+_ELEMENT_ALLOWANCE = 8
 
 
 def tolerance_of(program: Program) -> float:
@@ -19,8 +21,17 @@ def tolerance_of(program: Program) -> float:
     return max((_TOLERANCES[dtype] for dtype in types & set(_TOLERANCES)), default=_FULL_PRECISION)
 
 
-def error_of(result: Array, reference: Array) -> float:
-    """‖result - reference‖ / ‖reference‖. Shapes, integers and what is not finite must be equal."""
+def error_of(
+    result: Array, reference: Array, element_allowance: float = _ELEMENT_ALLOWANCE, least_size: float = 0.0
+) -> float:
+    """‖result - reference‖ / ‖reference‖, or the worst element's error over its allowance if that is more.
+
+    A norm alone would hide one wrong element among many. An element's error is relative to its own size, or
+    to the reference's root mean square if that is larger, since a small element may be a difference of
+    typical ones. The root mean square counts as `least_size` where it is less.
+
+    Shapes, integers and what is not finite must be equal.
+    """
     if result.shape != reference.shape:
         return math.inf
     if reference.dtype.kind in "biu":
@@ -33,6 +44,17 @@ def error_of(result: Array, reference: Array) -> float:
     if np.array_equal(result, reference):
         return 0.0
     with np.errstate(all="ignore"):
-        scale = np.abs(reference).max()  # so that no square overflows
-        error = float(np.linalg.norm((result - reference) / scale) / np.linalg.norm(reference / scale))
+        typical = max(_root_mean_square(reference), least_size)
+        differences = np.abs(result - reference)
+        overall = np.divide(_root_mean_square(differences), typical)
+        worst = np.max(differences / np.maximum(np.abs(reference), typical))
+        error = float(np.maximum(overall, worst / element_allowance))
     return math.inf if math.isnan(error) else error
+
+
+def _root_mean_square(values: Array) -> float:
+    largest = np.abs(values).max()
+    if largest == 0:
+        return 0.0
+    scaled = values / largest  # so that no square overflows
+    return float(largest * np.sqrt(np.mean(np.square(scaled))))

@@ -3,6 +3,7 @@
 import numpy as np
 
 import doccc
+from tests.accuracy import error_between
 from tests.frontend.support import draw, parse
 
 
@@ -16,7 +17,7 @@ def test_a_mask_is_streamed_and_a_row_with_no_key_gives_zeros(target):
     assert "attention" in [region["kind"] for region in library.report["regions"]]
     weights = np.exp(q @ k.swapaxes(2, 3) / 4) * mask
     wanted = weights @ v / weights.sum(-1, keepdims=True).clip(1e-30)
-    assert np.linalg.norm(library(q, k, v, mask) - wanted) < 5e-3 * np.linalg.norm(wanted)
+    assert error_between(library(q, k, v, mask), wanted) < 5e-3
 
 
 def test_fp32_does_not_round_the_weights_of_fp16_values(target):

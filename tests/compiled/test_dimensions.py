@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import doccc
+from tests.accuracy import error_between
 from tests.frontend.support import draw, onnx_runtime
 from tests.passes.models import model_of
 
@@ -13,7 +14,7 @@ def assert_serves(library, model, **sizes):
     outputs = library.run({port.name: x for port, x in zip(library.inputs, inputs, strict=True)})
     for result, wanted in zip(outputs.values(), onnx_runtime(model, inputs), strict=True):
         assert result.shape == wanted.shape
-        assert np.linalg.norm(result - wanted) <= 1e-4 * np.linalg.norm(wanted), sizes
+        assert error_between(result, wanted) <= 1e-4, sizes
 
 
 def test_batch_height_and_width(target):

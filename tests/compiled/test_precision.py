@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import doccc
+from tests.accuracy import error_between
 from tests.frontend.support import draw, onnx_runtime, parse
 from tests.frontend.torch_support import normal
 from tests.merged import run_merged
@@ -68,7 +69,7 @@ def test_large_values_survive_fp16(target, name):
     runs = CASES[name]
     for number, outputs in enumerate(run_merged(runs, target=target, precision="fp16")):
         for result, wanted in zip(outputs, onnx_runtime(*runs[number]), strict=True):
-            assert np.linalg.norm(result - wanted) < 1e-2 * np.linalg.norm(wanted), number
+            assert error_between(result, wanted) < 1e-2, number
 
 
 def test_a_product_of_bytes_is_exact_beyond_what_float32_holds(target):
@@ -88,4 +89,4 @@ def test_the_sums_of_a_groups_channels_stay_wide_over_a_range_of_images(target):
     dims = {"input_2": (2, 50), "input_3": (2, 50)}
     with doccc.compile(program, target=target, precision="fp16", dims=dims) as library:
         for x in (normal(2, 3, 2, 3) * 100, normal(2, 3, 47, 50) * 100 + 100):
-            assert (library(x) - module(x)).norm() < 1e-2 * module(x).norm()
+            assert error_between(library(x), module(x)) < 1e-2

@@ -12,6 +12,7 @@ from doccc.options import ImportOptions, Options
 from doccc.passes.pipeline import optimize
 from doccc.schedule.packing import pack_constants
 from doccc.schedule.scheduler import schedule
+from tests.accuracy import error_between
 
 
 def named_model(signature, nodes, **weights):
@@ -48,7 +49,7 @@ def error_of(outputs, model, *inputs):
     session = onnxruntime.InferenceSession(model.SerializeToString())
     answers = session.run(None, {port.name: x for port, x in zip(session.get_inputs(), inputs, strict=True)})
     pairs = zip(outputs if isinstance(outputs, tuple | list) else [outputs], answers, strict=True)
-    return np.max([np.linalg.norm(y - answer) / np.linalg.norm(answer) for y, answer in pairs])
+    return max(error_between(y, answer) for y, answer in pairs)
 
 
 def directed(*entries):

@@ -20,6 +20,12 @@ def test_error_is_the_ratio_of_norms():
     assert relative_error(np.float32([3, 5]), np.float32([3, 4])) == pytest.approx(0.2)
 
 
+def test_one_zeroed_element_of_a_large_output_fails():
+    sample = Sample((), np.ones(100_000, np.float32))
+    output = np.append(sample.output[:-1], np.float32(0))
+    assert judge(lambda _: output, (sample, sample), 4e-2).faults == ("over the tolerance",)
+
+
 def test_an_output_that_only_broadcasts_to_the_reference_is_refused():
     with pytest.raises(ValueError, match="shape"):
         relative_error(np.ones(3), np.ones((1, 3)))

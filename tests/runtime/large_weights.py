@@ -20,6 +20,7 @@ import onnx
 
 import doccc
 from doccc.runtime.gpu import list_gpus
+from tests.accuracy import error_between
 
 LIMIT = 2.5
 TOLERANCES = {"cpu": 1e-4, "cuda": 5e-3}
@@ -117,7 +118,7 @@ def holds(name, gigabytes, target, folder):
         return ratio < LIMIT
     with doccc.load(library) as model:
         expected = reference(x, *weights)
-        error = np.linalg.norm(model(x) - expected) / np.linalg.norm(expected)
+        error = error_between(model(x), expected)
     print(f"{name}: the output's error is {error:.1e}")
     return ratio < LIMIT and error < TOLERANCES[target]
 
