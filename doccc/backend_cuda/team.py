@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from doccc.backend_cuda.chip import Chip
 from doccc.ir.index import Axis, Index, upper
+from doccc.ir.operations import Op
 from doccc.ir.program import Loop, Region
 from doccc.schedule.legality import require
 from doccc.schedule.recipe import Schedule
@@ -21,6 +22,7 @@ WARP = 32
 WARPGROUP = 128
 REGISTERS = 65536
 COPIER_REGISTERS = 40
+QUICK_FUNCTIONS = (Op.EXP, Op.ERF, Op.TANH)
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ def cluster_slot_bytes(rows: int, columns: int, split: int) -> int:
 
 @dataclass(frozen=True)
 class CudaSchedule(Schedule[Chip]):
-    """`quick` lets exp, erf, tanh and division err as much as rounding a contraction's factors does."""
+    """`quick` lets exp, erf, tanh and sigmoid err as much as rounding a contraction's factors does."""
 
     quick: bool = field(kw_only=True)
 

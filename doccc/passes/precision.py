@@ -13,7 +13,14 @@ from doccc.ir.operations import Op
 from doccc.ir.program import Nest, Program, Region, Remark
 from doccc.ir.transform import replace_buffers
 from doccc.ir.types import DType
-from doccc.passes.classify import as_attention, as_sum_of_products, exponentiates, is_window, row_axes
+from doccc.passes.classify import (
+    as_attention,
+    as_contraction,
+    as_sum_of_products,
+    exponentiates,
+    is_window,
+    row_axes,
+)
 
 MULTIPLY: dict[str | None, DType] = {
     "fp32": DType.F32,
@@ -27,8 +34,11 @@ _HALVES = (DType.F16, DType.BF16)
 
 
 def multiply_type(nest: Nest, multiply: DType | None) -> DType:
-    """What a float32 sum of products may round its factors to. None follows PyTorch's defaults on a GPU."""
-    return multiply or (DType.TF32 if nest.allows_tf32 else DType.F32)
+    """What a float32 sum of products may round its factors to. None follows PyTorch's defaults on a GPU.
+
+    There a depthwise filter, which has no use for tensor cores, keeps float32.
+    """
+    return multiply or (DType.TF32 if nest.allows_tf32 and as_contraction(nest) else DType.F32)
 
 
 def set_precision(

@@ -7,7 +7,7 @@ from itertools import count
 
 import numpy as np
 
-from doccc.backend_cuda.team import ROW, Team
+from doccc.backend_cuda.team import QUICK_FUNCTIONS, ROW, Team
 from doccc.codegen.c_index import c_index
 from doccc.codegen.c_text import C_TYPES, Writer, c_call, c_const
 from doccc.ir.addressing import Guard, guard_of, is_multiple, stride
@@ -27,8 +27,6 @@ from doccc.ir.index import (
 from doccc.ir.operations import Op, can_fault
 from doccc.ir.traversal import indices_in, postorder
 from doccc.ir.types import DType
-
-_QUICK = (Op.EXP, Op.ERF, Op.TANH, Op.DIV)
 
 
 @dataclass
@@ -142,7 +140,8 @@ class Values:
     def _define(self, node: Expr, texts: dict[Expr, str]) -> str:
         if isinstance(node, Const):
             return c_const(node)
-        text = self._text(node, [texts[operand] for operand in node.operands])
+        quick = _quick_call(node, texts) if self._context.quick and node.dtype is DType.F32 else None
+        text = quick or self._text(node, [texts[operand] for operand in node.operands])
         return self._name(C_TYPES[node.dtype], text)
 
     def _text(self, node: Expr, operands: list[str]) -> str:
@@ -170,8 +169,6 @@ class Values:
                 return self._if(self._guard, element, const(0, node.dtype))
         assert isinstance(node, Apply)
         call = c_call(node, operands)
-        if context.quick and node.op in _QUICK and node.dtype is DType.F32:
-            return call.replace("doccc::", "doccc::quick::", 1)
         return self._if(self._guard if _needs_guard(node) else (), call, const(0, node.dtype))
 
     def _if(self, guard: Guard, text: str, otherwise: Const) -> str:
@@ -186,6 +183,22 @@ class Values:
             return f"doccc::load<{width}>({pointer})"
         fill = f"doccc::repeated<{width}>({_stored(node.fill, dtype)})"
         return f"doccc::load<{width}>({pointer}, {self.common_guard(guard)}, {fill})"
+
+
+def _quick_call(node: Expr, texts: dict[Expr, str]) -> str | None:
+    """The node in terms of `doccc::quick`, if it may be approximated.
+
+    An approximate 21 / 7 may fall short of 3, which `floor` or a comparison would show. So a division is
+    approximated only where an approximate function gives its divisor, or takes its result.
+    """
+    match node:
+        case Apply(op, (Apply(Op.DIV, (dividend, Const() as divisor)),)) if op in QUICK_FUNCTIONS:
+            return f"doccc::quick::{op.value}({texts[dividend]} * (1 / {texts[divisor]}))"
+        case Apply(op, (argument,)) if op in QUICK_FUNCTIONS:
+            return f"doccc::quick::{op.value}({texts[argument]})"
+        case Apply(Op.DIV, (dividend, Apply(Op.ADD, (Apply(Op.EXP), Const(value=1))) as divisor)):
+            return f"doccc::quick::div({texts[dividend]}, {texts[divisor]})"
+    return None
 
 
 def _needs_guard(node: Expr) -> bool:

@@ -3,20 +3,28 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from doccc.backend_cuda.team import COLUMNS, ROW, Team
+from doccc.backend_cuda.team import COLUMNS, QUICK_FUNCTIONS, ROW, Team
 from doccc.ir.addressing import extents, guard_of, ravel, stride
-from doccc.ir.expr import Buffer, Expr, Load, Space, const
+from doccc.ir.expr import Apply, Buffer, Expr, Load, Space, const
 from doccc.ir.index import Axis, Index, axes_of
 from doccc.ir.program import Nest, Region
 from doccc.ir.transform import define, map_accesses, map_loads, result_of
-from doccc.ir.traversal import indices_in
+from doccc.ir.traversal import accesses, indices_in, postorder
 from doccc.ir.types import DType
 
 VECTOR_BYTES = 16
 
 
 def is_quick(region: Region) -> bool:
-    return any(nest.multiply for nest in region.nests)
+    """Whether the region rounds factors, and applies the quick functions only to values with that error."""
+    rounded: set[Buffer] = set()
+    for nest in region.nests:
+        calls = (n for n in postorder(nest.value) if isinstance(n, Apply) and n.op in QUICK_FUNCTIONS)
+        if not all(any(read.buffer in rounded for read in accesses(call)) for call in calls):
+            return False
+        if nest.multiply or any(read.buffer in rounded for read in nest.reads):
+            rounded.add(nest.buffer)
+    return bool(rounded)
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -47,10 +55,10 @@ def shared_copy(name: str, axes: Sequence[Axis], value: Expr, dtype: DType) -> N
 
 def contiguous_types(nests: Iterable[Nest], axis: Axis, stores_only: bool = False) -> list[DType]:
     """The types of the global accesses that run along `axis` element by element."""
-    accesses = (a for nest in nests for a in ((nest,) if stores_only else (nest, *nest.reads)))
+    touched = (a for nest in nests for a in ((nest,) if stores_only else (nest, *nest.reads)))
     return [
         access.buffer.dtype
-        for access in accesses
+        for access in touched
         if access.buffer.space is Space.GLOBAL
         and stride(ravel(access.indices, access.buffer.shape), axis) == 1
     ]
