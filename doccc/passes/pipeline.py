@@ -14,6 +14,7 @@ from doccc.passes.fuse import FusionLimits, fuse
 from doccc.passes.inline import inline
 from doccc.passes.layout import choose_layouts
 from doccc.passes.precision import MULTIPLY, set_precision
+from doccc.passes.rounding import keep_visible_roundings
 from doccc.passes.simplify import simplify
 from doccc.passes.stream_axes import find_cuts
 from doccc.passes.stream_loops import form_stream_loops
@@ -46,6 +47,7 @@ def optimize(
 
     imported = program
     program = stage("simplify", program, partial(keeping, run=simplify))
+    program = keep_visible_roundings(program)
     apart = cache(steering.keeps_apart)
     keep = partial(keeping, kept=boundaries(program, apart))
     program = stage("normalize", program, partial(keep, run=normalize))
