@@ -102,16 +102,15 @@ def power(base: Expr, exponent: Expr) -> Expr:
         return apply(Op.POW, base, cast(exponent, base.dtype))
     if exponent.dtype.is_float:
         return cast(apply(Op.POW, cast(base, DType.F64), cast(exponent, DType.F64)), base.dtype)
-    # By squaring, since a double cannot hold every int64. Larger exponents overflow unless |base| <= 1.
+    if base is const(2, exponent.dtype):
+        return apply(Op.SHL, 1, exponent)
+    # By squaring, since a double cannot hold every int64. A power that is too large wraps around.
     result: Expr = const(1, base.dtype)
     square = base
-    for bit in range(6):
+    for bit in range(int(exponent.dtype.highest).bit_length()):
         result = where(equal(both(exponent, 1 << bit), 0), result, result * square)
         square = square * square
-    vanishes = either(
-        both(less(exponent, 0), not_equal(absolute(base), 1)), both(less(0, exponent), equal(base, 0))
-    )
-    return where(vanishes, 0, result)
+    return where(both(less(exponent, 0), not_equal(absolute(base), 1)), 0, result)
 
 
 def constant_power(base: Expr, exponent: float) -> Expr:
@@ -177,7 +176,14 @@ def gelu(x: Expr, approximate: str) -> Expr:
 
 
 def hypot(a: Expr, b: Expr) -> Expr:
-    a, b = absolute(a), absolute(b)
-    long = larger(a, b)
-    ratio = where(equal(a, b), 1, smaller(a, b) / long)
-    return where(either(is_inf(a), is_inf(b)), math.inf, long * sqrt(1 + ratio * ratio))
+    """No square overflows, and a length that the type can hold, such as that of (5, 12), is exact."""
+    if a.dtype is DType.F32:
+        x, y = cast(a, DType.F64), cast(b, DType.F64)
+        length = cast(sqrt(x * x + y * y), DType.F32)
+    else:
+        long = larger(absolute(a), absolute(b))
+        unit = const(1, a.dtype)
+        scale = where(less(2.0**500, long), 2.0**-600, where(less(long, 2.0**-500), 2.0**600, unit))
+        x, y = a * scale, b * scale
+        length = sqrt(x * x + y * y) / scale
+    return where(either(is_inf(a), is_inf(b)), math.inf, length)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -24,7 +25,6 @@ _T = TypeVar("_T", bound=Translation)
 DTYPES: dict[Any, DType] = {
     getattr(torch, dtype.numpy.name): dtype for dtype in DType if dtype is not DType.TF32
 }
-_TORCH_DTYPES = {dtype: theirs for theirs, dtype in DTYPES.items()}
 
 
 def translates(operators: str, table: dict[str, Translation] = TRANSLATIONS) -> Callable[[_T], _T]:
@@ -53,15 +53,19 @@ def array_of(tensor: Any) -> Array:
     return array
 
 
-def promoted_type(a: Tensor | Scalar, b: Tensor | Scalar) -> DType:
-    """PyTorch's rule, in which Python numbers and tensors of rank 0 yield to other tensors."""
+def tensor_of(graph: Graph, value: Tensor | Scalar, dtype: DType) -> Tensor:
+    """A tensor, a size or a Python number, as a tensor of this type."""
+    if isinstance(value, Tensor):
+        return value.to(dtype)
+    return graph.size(value, dtype) if isinstance(value, Symbolic) else graph.full((), value, dtype)
 
-    def stand_in(x: Tensor | Scalar) -> Any:
-        if isinstance(x, Tensor):
-            return torch.empty((0,) * min(x.rank, 1), dtype=_TORCH_DTYPES[x.dtype])
-        return 0 if isinstance(x, Symbolic) else x
 
-    return element_type(torch.result_type(stand_in(a), stand_in(b)))
+def _stand_in(argument: Any) -> Any:
+    """A value that promotes like a node's argument. A size or an item is a Python number, not a tensor."""
+    value = argument.meta["val"] if isinstance(argument, torch.fx.Node) else argument
+    if torch.is_tensor(value):
+        return torch.empty((0,) * min(value.dim(), 1), dtype=value.dtype)
+    return {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(value), value)
 
 
 @dataclass(frozen=True)
@@ -81,17 +85,23 @@ class Call:
         first = self.result[0] if isinstance(self.result, tuple | list) else self.result
         return element_type(first.dtype.to_real())
 
+    @property
+    def common_type(self) -> DType:
+        """What the operands promote to. Python numbers and tensors of rank 0 yield to other tensors."""
+        first, *others = (_stand_in(argument) for argument in self.node.args if argument is not None)
+        types = [torch.result_type(first, other) for other in others] or [first.dtype]
+        return element_type(reduce(torch.promote_types, types))
+
+    @property
+    def computed_type(self) -> DType:
+        """What a pointwise operator computes in. One that works in place converts its result afterwards."""
+        return self.common_type if self.node.target._schema.is_mutable else self.dtype
+
+    def is_scalar(self, position: int) -> bool:
+        """Whether that operand is a Python number or a tensor of rank 0."""
+        given = map(_stand_in, self.node.args[position : position + 1])  # Any default is a number.
+        return not any(torch.is_tensor(operand) and operand.dim() for operand in given)
+
     def tensor(self, value: Tensor | Scalar, dtype: DType | None = None) -> Tensor:
         """`value` in the result's type, or in `dtype`."""
-        dtype = dtype or self.dtype
-        if isinstance(value, Tensor):
-            return value.to(dtype)
-        return (
-            self.graph.size(value, dtype)
-            if isinstance(value, Symbolic)
-            else self.graph.full((), value, dtype)
-        )
-
-    def operand(self, value: Tensor | Scalar, dtype: DType | None = None) -> Tensor | float:
-        """Like `tensor`, but a Python number stays one, so that it is not rounded to a narrow float."""
-        return value if isinstance(value, int | float) else self.tensor(value, dtype)
+        return tensor_of(self.graph, value, dtype or self.dtype)

@@ -55,11 +55,13 @@ def _eye_like(node: Node, x: Tensor) -> Tensor:
 @translates("Range")
 def _range(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     start, limit, delta = (views.reshape(x, ()) for x in (start, limit, delta))
-    step, span = node.array(delta).item(), limit.widened() - start
+    # In the operands' own type, the span could wrap around or the quotient round to a whole number.
+    wide = DType.F64 if start.dtype.is_float else DType.I64
+    step, span = node.array(delta).item(), limit.to(wide) - start.to(wide)
     require(step != 0, "its step is zero")
     count: Index
     if start.dtype.is_float and (known := node.graph.known(span)) is not None:
-        count = math.ceil(known / known.dtype.type(step))
+        count = math.ceil(known / step)
     else:
         require(step % 1 == 0, "a fractional step needs bounds that are known at build time")
         count = ceil_div(node.sizes(span)[0] * (1 if step > 0 else -1), abs(int(step)))

@@ -6,7 +6,7 @@ from typing import Any
 
 from doccc.frontend.graph import Tensor, combine, pointwise
 from doccc.frontend.ops import normalization, prefix, reductions, scalar, views
-from doccc.frontend.torch.call import Call, Scalar, promoted_type, translates
+from doccc.frontend.torch.call import Call, Scalar, translates
 from doccc.frontend.torch.operators.numbers import COMPARISONS
 from doccc.ir.expr import Expr, apply, const, where
 from doccc.ir.operations import Op
@@ -22,7 +22,7 @@ def _binary(*names: str) -> str:
     return " ".join(f"{name}.{overload}" for name in names for overload in ("Tensor", "Scalar"))
 
 
-def _add(a: Expr, b: Expr, alpha: float = 1) -> Expr:
+def _add(a: Expr, b: Expr, alpha: Expr | float = 1) -> Expr:
     return scalar.either(a, b) if a.dtype is DType.BOOL else a + b * alpha
 
 
@@ -30,6 +30,12 @@ def _divide(a: Expr, b: Expr, rounding_mode: str | None = None) -> Expr:
     if rounding_mode == "floor":
         return scalar.floor_divide(a, b)
     return scalar.rounding(Op.TRUNC)(a / b) if rounding_mode else a / b
+
+
+def _round_to_decimals(x: Expr, decimals: int) -> Expr:
+    """A float holds 100 exactly and 0.01 not, so the power of ten is never a fraction."""
+    power = 10.0 ** abs(decimals)
+    return scalar.rint(x * power) / power if decimals >= 0 else scalar.rint(x / power) * power
 
 
 def _softplus(x: Expr, beta: Expr, threshold: Expr) -> Expr:
@@ -45,22 +51,22 @@ _POINTWISE: dict[str, Callable[..., Expr]] = {
     **{name: scalar.rounding(Op[name.upper()]) for name in ("ceil", "floor", "trunc")},
     _binary("add"): _add,
     _binary("sub"): lambda a, b, alpha=1: a - b * alpha,
-    _binary("rsub"): lambda a, b, scale=1, alpha=1: b - a * scale * alpha,
+    _binary("rsub"): lambda a, b, alpha=1: b - a * alpha,
     _binary("mul"): lambda a, b: scalar.both(a, b) if a.dtype is DType.BOOL else a * b,
     _binary("div") + " div.Tensor_mode div.Scalar_mode": _divide,
     "floor_divide floor_divide.Scalar": scalar.floor_divide,
     _binary("fmod"): partial(apply, Op.REM),
     _binary("remainder") + " remainder.Scalar_Tensor": scalar.modulo,
-    _binary("bitwise_and", "__and__") + " logical_and": scalar.both,
-    _binary("bitwise_or", "__or__") + " logical_or": scalar.either,
-    _binary("bitwise_xor", "__xor__") + " logical_xor": partial(apply, Op.XOR),
+    _binary("bitwise_and", "__and__"): scalar.both,
+    _binary("bitwise_or", "__or__"): scalar.either,
+    _binary("bitwise_xor", "__xor__"): partial(apply, Op.XOR),
     _binary("__lshift__") + " bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar": partial(
         apply, Op.SHL
     ),
     _binary("__rshift__") + " bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar": partial(
         apply, Op.SHR
     ),
-    "bitwise_not logical_not": scalar.invert,
+    "bitwise_not": scalar.invert,
     "maximum max.other clamp_min clamp_min.Tensor": scalar.larger,
     "minimum min.other clamp_max clamp_max.Tensor": scalar.smaller,
     "fmax": _ignoring_nan(Op.MAX),
@@ -71,7 +77,7 @@ _POINTWISE: dict[str, Callable[..., Expr]] = {
     "square": lambda x: x * x,
     "exp2": lambda x: scalar.power(const(2, x.dtype), x),
     "round": scalar.rounding(Op.RINT),
-    "round.decimals": lambda x, decimals: scalar.rint(x * 10.0**decimals) / 10.0**decimals,
+    "round.decimals": _round_to_decimals,
     "sign": lambda x: where(scalar.is_nan(x), 0, scalar.sign(x)),
     "reciprocal": scalar.reciprocal,
     "rsqrt": scalar.rsqrt,
@@ -90,24 +96,48 @@ _POINTWISE: dict[str, Callable[..., Expr]] = {
 }
 
 
+# Of two operands, these round a scalar to a 16-bit type first, as they do any tensor.
+_ROUND_SCALARS = {"atan2", "fmax", "fmin", "fmod", "hypot", "maximum", "minimum", "pow", "remainder"}
+# These do so on the CPU alone.
+_SUMS = {"add", "rsub", "sub"}
+
+
+def _keeps_scalar(call: Call, position: int) -> bool:
+    """Whether the operand reaches a 16-bit operator in float32, as the 70000 of `x / 70000` does."""
+    if position == 0 or not call.is_scalar(position) or call.operator in _ROUND_SCALARS:
+        return False
+    return call.operator not in _SUMS or call.result.device.type != "cpu"
+
+
+def _operand(call: Call, value: Tensor | Scalar, dtype: DType) -> Tensor | Expr:
+    return const(value, dtype) if isinstance(value, int | float) else call.tensor(value, dtype)
+
+
 def _promoting(
     function: Callable[..., Expr], call: Call, *operands: Tensor | Scalar, **options: Any
 ) -> Tensor:
-    def value(*values: Expr | float) -> Expr:
-        return function(
-            *(v if isinstance(v, Expr) else const(v, call.dtype.value_type) for v in values), **options
-        )
-
-    return pointwise(value, *map(call.operand, operands))
+    dtype = call.computed_type
+    if "alpha" in options:
+        operands = (*operands, options.pop("alpha"))
+    promoted: list[Any] = [
+        _operand(call, operand, dtype.value_type if _keeps_scalar(call, position) else dtype)
+        for position, operand in enumerate(operands)
+    ]
+    return pointwise(partial(function, **options), *promoted, dtype=dtype)
 
 
 for _operators, _function in _POINTWISE.items():
     translates(_operators)(partial(_promoting, _function))
 
 
+@translates("logical_and logical_or logical_xor logical_not")
+def _logical(call: Call, *operands: Tensor) -> Tensor:
+    return combine(Op[call.operator.removeprefix("logical_").upper()], *(x.to(DType.BOOL) for x in operands))
+
+
 @translates(_binary(*COMPARISONS))
 def _compare(call: Call, a: Tensor, b: Tensor | Scalar) -> Tensor:
-    dtype = promoted_type(a, b)
+    dtype = call.common_type
     return pointwise(COMPARISONS[call.operator], a.to(dtype), call.tensor(b, dtype))
 
 
@@ -117,17 +147,18 @@ translates("isinf")(lambda call, x: pointwise(scalar.is_inf, x))
 
 @translates("pow.Tensor_Scalar")
 def _pow(call: Call, x: Tensor, exponent: Tensor | Scalar) -> Tensor:
-    power = call.operand(exponent)
-    return pointwise(
-        scalar.power if isinstance(power, Tensor) else scalar.constant_power, call.tensor(x), power
-    )
+    if not isinstance(exponent, int | float):
+        return _promoting(scalar.power, call, x, exponent)
+    rounded = const(exponent, call.dtype).value if call.dtype.is_half else exponent
+    return pointwise(scalar.constant_power, call.tensor(x), rounded)
 
 
 @translates("clamp clamp.Tensor")
 def _clamp(call: Call, x: Tensor, low: Tensor | Scalar | None, high: Tensor | Scalar | None) -> Tensor:
-    x = call.tensor(x)
+    dtype = call.computed_type
+    x = x.to(dtype)
     for op, bound in ((Op.MAX, low), (Op.MIN, high)):
-        x = x if bound is None else combine(op, x, call.operand(bound))
+        x = x if bound is None else combine(op, x, call.tensor(bound, dtype))
     return x
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from doccc.frontend.graph import Point, Tensor, pointwise
 from doccc.frontend.ops import indexing, prefix, scalar, selection, views
 from doccc.frontend.sizes import axis_of
-from doccc.frontend.torch.call import Call, Scalar, promoted_type, translates
+from doccc.frontend.torch.call import Call, Scalar, translates
 from doccc.ir.addressing import atoms_of, within
 from doccc.ir.expr import Expr, cast, holds, where
 from doccc.ir.index import Index
@@ -145,7 +145,7 @@ def _search(
 ) -> Tensor:
     """Counts the boundaries below each value. A NaN lies above them all."""
     boundaries, values = (
-        t.to(promoted_type(a, b)) for t in ((a, b) if call.operator == "searchsorted" else (b, a))
+        t.to(call.common_type) for t in ((a, b) if call.operator == "searchsorted" else (b, a))
     )
     lies_above = scalar.greater if right or side == "right" else scalar.greater_equal
 

@@ -10,6 +10,7 @@ from doccc.errors import InputError
 from doccc.frontend.graph import Graph, Tensor, combine, pointwise
 from doccc.frontend.ops import scalar, views
 from doccc.frontend.sizes import require
+from doccc.frontend.torch.call import tensor_of
 from doccc.ir.expr import Expr, holds
 from doccc.ir.index import Index, Symbolic, maximum, minimum, product
 from doccc.ir.operations import Op
@@ -25,7 +26,7 @@ _ON_SIZES: dict[str, Callable[..., Index]] = {
     "sym_max": maximum,
     "sym_min": minimum,
 }
-_ON_FLOATS: dict[str, Callable[..., Expr]] = {
+_ON_NUMBERS: dict[str, Callable[..., Expr]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -68,20 +69,19 @@ def size_arithmetic(graph: Graph, name: str, arguments: Sequence[Any]) -> Index 
         return _ON_SIZES[name](*arguments)
     if name in COMPARISONS and all(isinstance(argument, int | Symbolic) for argument in arguments):
         return graph.map((), lambda _: _compared_sizes(name, *arguments), DType.BOOL)
-    floats = [graph.size(x, DType.F64) if isinstance(x, int | Symbolic) else x for x in arguments]
-    if name in COMPARISONS:
-        return pointwise(
-            COMPARISONS[name], *(x.to(DType.F64) if isinstance(x, Tensor) else x for x in floats)
-        )
+    are_whole = not any(
+        isinstance(x, float) or (isinstance(x, Tensor) and x.dtype.is_float) for x in arguments
+    )
+    dtype = DType.I64 if are_whole and name in {*_ON_SIZES, *COMPARISONS, "abs"} else DType.F64
+    numbers = [tensor_of(graph, x, dtype) for x in arguments]
     if name in _ON_TRUTHS:
-        return combine(_ON_TRUTHS[name], *(x.to(DType.BOOL) for x in floats))
+        return combine(_ON_TRUTHS[name], *(x.to(DType.BOOL) for x in numbers))
     if name == "sym_float":
-        return floats[0]
-    if name in _ON_FLOATS:
-        floats = [x.to(DType.F64) if isinstance(x, Tensor) else graph.full((), x, DType.F64) for x in floats]
-        return pointwise(_ON_FLOATS[name], *floats)
+        return numbers[0]
+    if function := COMPARISONS.get(name) or _ON_NUMBERS.get(name):
+        return pointwise(function, *numbers)
     require(name in _TO_SIZES, "it is not supported on these Python numbers")
-    sizes = graph.sizes(combine(_TO_SIZES[name], *floats).to(DType.I64))
+    sizes = graph.sizes(combine(_TO_SIZES[name], *numbers).to(DType.I64))
     if sizes is None:
         raise InputError("it computes a size in floating point; fix the dimensions with --dim NAME=N")
     return sizes[0]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -108,7 +107,9 @@ def _arange(call: Call, *bounds: Any) -> Tensor:
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     count: Index
     if all(isinstance(bound, int | float) for bound in bounds) and any(isinstance(b, float) for b in bounds):
-        count, exact = math.ceil((stop - start) / step), DType.F64
+        count, exact = int(call.result.shape[0]), DType.F64
+        if call.dtype.is_integer:
+            start, step = int(start), int(step)  # PyTorch truncates these, and not each element.
     else:
         require(not isinstance(step, float) or step % 1 == 0, "a fractional step needs bounds that are fixed")
         start, stop, step = (
