@@ -98,7 +98,7 @@ def _statements(body: Iterable[Stmt]) -> Iterator[Stmt]:
 
 
 def _matrix(emitted: Emitted, chip: Chip) -> Iterator[Remark]:
-    products = [s for s in _statements([emitted.kernel.loop]) if isinstance(s, Tile) and s.nest.over]
+    products = [s for s in _statements([emitted.kernel.loop]) if isinstance(s, Tile) and s.nest.sums_products]
     if isinstance(emitted.kernel.schedule, SplitFactors) and products:
         shape = "x".join(str(axis.extent) for axis in products[0].nest.all_axes)
         message = f"multiplies f32 tiles of {shape} with wgmma, as {len(products)} products of bf16 parts"

@@ -6,7 +6,7 @@ other axis of a nest is a plain loop.
 """
 
 from abc import abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from doccc.backend_cuda.chip import Chip
 from doccc.ir.index import Axis, Index, upper
@@ -67,6 +67,11 @@ class Team:
             return self.entry_registers
         groups = self.threads // WARPGROUP
         return min((self.entry_registers * (groups + 1) - COPIER_REGISTERS) // groups // 8 * 8, 240)
+
+    @property
+    def of_fragments(self) -> "Team":
+        """The same threads, with a tile's elements shared out as the tensor cores hold their sums."""
+        return replace(self, per_row=4, vector=2, matrix=True, split=1)
 
     def row(self, thread: Index, turn: Index) -> Index:
         """The row that `thread` has on its `turn`."""

@@ -6,13 +6,14 @@ so the next tile's operands arrive during this tile's epilogue.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from doccc.backend_cuda.emit.statements import Statements, is_copy
 from doccc.backend_cuda.emit.values import Context
 from doccc.backend_cuda.team import COPIER_REGISTERS, RANK, WARP, WARPGROUP, cluster_slot_bytes, owners
 from doccc.ir.expr import Buffer, Space
 from doccc.ir.index import minimum, upper
-from doccc.ir.program import Loop, LoopKind, Nest, Stmt, Tile
+from doccc.ir.program import Loop, LoopKind, Nest, Stmt, Tile, nests_in
 
 _BARRIER_BYTES = 8
 
@@ -28,14 +29,19 @@ class Specialized(Statements):
         super().__init__(context)
         self._tiles = tiles
         (outer,) = (statement for statement in tiles.body if isinstance(statement, Loop))
-        (steps,) = outer.body if outer.kind is LoopKind.CLUSTER else (outer,)
+        *before, steps = outer.body if outer.kind is LoopKind.CLUSTER else (outer,)
         assert isinstance(steps, Loop)
         self._steps = steps
         self._copies = engine_copies(steps.body)
-        work = [s for s in steps.body if isinstance(s, Tile) and not is_copy(s)]
-        self._products = [tile for tile in work if tile.instruction == "wgmma"]
-        self._promotion = next((tile for tile in work if tile.instruction == "promote"), None)
-        self._sums = work[-1].nest.buffer
+        self._products = [s for s in steps.body if isinstance(s, Tile) and not is_copy(s)]
+        self._promotion = [s for s in steps.body if isinstance(s, Nest)]
+
+        # Accumulators lie as the tensor cores have them, even where the epilogue shares out rows another way.
+        self._in_fragments = Statements(replace(context, team=context.team.of_fragments))
+        accumulators = {nest.buffer for nest in nests_in([*self._products, *self._promotion])}
+        earlier = (*tiles.body[: tiles.body.index(outer)], *before)
+        self._starts = [s for s in earlier if isinstance(s, Nest) and s.buffer in accumulators]
+        self._sums = self._starts[0].buffer
 
     def emit_kernel(self) -> None:
         team, out = self.context.team, self.context.out
@@ -53,16 +59,12 @@ class Specialized(Statements):
             out.line("order.finish();")
 
     def _compute(self) -> None:
-        self._declare_accumulator(self._sums)
-        body = [s for s in self._tiles.body if not (isinstance(s, Nest) and s.buffer == self._sums)]
-        self.declare_locals(statement for statement in body if not isinstance(statement, Loop))
+        body = [statement for statement in self._tiles.body if statement not in self._starts]
+        self._in_fragments.declare_locals([*self._starts, *self._promotion])
+        self._in_fragments.emit(self._starts)
+        others = nests_in(statement for statement in body if not isinstance(statement, Loop))
+        self.declare_locals(nest for nest in others if nest.buffer != self._sums)
         self.emit(body)
-
-    def _declare_accumulator(self, sums: Buffer) -> None:
-        """The sums lie as the tensor cores have them, even where the epilogue shares out rows another way."""
-        rows, columns = map(upper, sums.shape)
-        threads = self.context.team.threads
-        self.context.out.line(f"float {sums.name}[{rows * 4 // threads}][{columns // 4}] = {{}};")
 
     def tile(self, tile: Tile) -> None:
         """The sum over a cluster. A block that owns no rows is done once it has sent its part."""
@@ -94,13 +96,12 @@ class Specialized(Statements):
         """Each step waits for its own products. Another warpgroup can use the tensor cores meanwhile."""
         out = self.context.out
         with self.context.loop(self._steps.axis, "1"):
-            self._declare_accumulator(step_sums)
             out.line(f"doccc::pin_all({step_sums.name});")
             self._start_products()
             out.line(f"doccc::finish_products({step_sums.name});")
             out.line("ring.advance();")
             out.line("ring.release_previous();")
-            out.line(f"doccc::promote({self._sums.name}, {step_sums.name});")
+            self._in_fragments.emit(self._promotion)
 
     def _start_products(self) -> None:
         self.name_tiles(self._copies, "ring.stage")

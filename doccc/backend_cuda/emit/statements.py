@@ -2,15 +2,18 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 
 from doccc.backend_cuda.emit.nests import declare_local, emit_copy, emit_maps, emit_reduction
 from doccc.backend_cuda.emit.values import Context
+from doccc.backend_cuda.recipes.groups import MASKED_SUM
 from doccc.backend_cuda.recipes.limits import tiles_bytes
 from doccc.backend_cuda.team import WARPGROUP
 from doccc.codegen.c_text import C_TYPES
 from doccc.ir.expr import Buffer, Load, Space
 from doccc.ir.index import Axis, axes_of, upper
 from doccc.ir.program import Loop, LoopKind, Nest, Stmt, Tile, nests_in
+from doccc.ir.transform import result_of
 
 _FEW_STEPS = 7  # a serial loop of no more is unrolled
 
@@ -61,6 +64,8 @@ class Statements:
                         self.emit(loop.body)
                 case Loop() as loop:
                     self.loop(loop)
+                case Tile(instruction, nest) if instruction == MASKED_SUM:
+                    self._masked_sum(nest)
                 case Tile() as tile:
                     self.tile(tile)
                 case Nest() as nest if is_copy(nest):
@@ -78,6 +83,16 @@ class Statements:
             return
         self._multiply(tile, f"doccc::warp_uniform(doccc::quotient(thread, {WARPGROUP}))")
         self.context.out.line(f"doccc::finish_products({tile.nest.buffer.name});")
+
+    def _masked_sum(self, nest: Nest) -> None:
+        """The mask is seldom set, so the loops are kept short rather than fast."""
+        mask = nest.value.operands[0]
+        assert isinstance(mask, Load)
+        with self.context.out.block(f"if (doccc::any({mask.buffer.name}))"), ExitStack() as loops:
+            for axis in nest.over:
+                loops.enter_context(self.context.loop(axis, "1"))
+            total = result_of(nest) + nest.value
+            emit_maps(self.context, [Nest(nest.axes, nest.buffer, nest.indices, total, guard=nest.guard)])
 
     def _multiply(self, tile: Tile, *extra: str) -> None:
         nest = tile.nest

@@ -1,5 +1,6 @@
 """Attention, streamed over the keys with a running maximum, so that no row of scores is ever whole."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -22,6 +23,7 @@ from doccc.backend_cuda.recipes.limits import (
     tiles_bytes,
     words,
 )
+from doccc.backend_cuda.recipes.promotion import Promotion, would_drift
 from doccc.backend_cuda.recipes.warp import instruction_for, staged_type
 from doccc.backend_cuda.team import WARP, CudaSchedule, Team
 from doccc.ir.addressing import volume
@@ -123,7 +125,8 @@ class Streaming(CudaSchedule):
         within("stages", self.stages, 2, MOST_STAGES)
         within("resident", self.resident, 1, 16 // self.warps)
         if self.warpgroups:
-            require(suits_warpgroups(attention, chip), "warpgroups need sm_90a and 16-bit heads of up to 128")
+            needs = "sm_90a, 16-bit heads of up to 128, and at most 131,072 keys"
+            require(suits_warpgroups(attention, chip), f"warpgroups need {needs}")
             one_of("warps, with warpgroups,", self.warps, (4, 8))
             multiple("keys, with warpgroups,", self.keys, 32, 256)
             # ptxas spills nothing that one of their instructions uses.
@@ -179,7 +182,14 @@ class Streaming(CudaSchedule):
         )
         logit = where(holds(keys.guard), in_tile[attention.peak].value, -np.inf)
         peak = local("peak", (i,), total.dtype)
-        softmax, weights = _online_softmax(logit, peak, total, result, (i, j, e))
+        running = [filled(total, (i,), 0), filled(result, (i, e), 0)]
+        end_of_step: list[Nest] = []
+        if would_drift(values.nest):
+            promotions = [Promotion(sums.buffer, sums.axes, step.extent) for sums in running]
+            running += [promotion.start for promotion in promotions]
+            end_of_step = [nest for promotion in promotions for nest in promotion.end_of_step]
+            total, result = (promotion.step_sums for promotion in promotions)
+        softmax, weights = _online_softmax(logit, peak, total, running, (i, j))
         masks = [in_tile[nest] for nest in attention.logits]
         spare = self.spare_registers(region, _PRELOAD_REGISTERS)
         early, masks = preloaded(masks, self.team, spare, [Space.GLOBAL, Space.CONSTANT])
@@ -192,12 +202,13 @@ class Streaming(CudaSchedule):
             *masks,
             *softmax,
             self._product(values.nest, result, (i, e), weights * result_of(value_tile), j),
+            *end_of_step,
         )
         # The peak starts finite, so that masked keys give exp(-inf) rather than exp(-inf + inf).
-        start = (filled(peak, (i,), float(np.finfo(peak.dtype.numpy).min)), filled(total, (i,), 0))
+        start = filled(peak, (i,), float(np.finfo(peak.dtype.numpy).min))
         steps = Loop(step, LoopKind.PIPELINED, body)
         epilogue = (in_tile[nest] for nest in attention.epilogue)
-        return (Loop(block, LoopKind.PARALLEL, (*start, filled(result, (i, e), 0), query, steps, *epilogue)),)
+        return (Loop(block, LoopKind.PARALLEL, (start, *running, query, steps, *epilogue)),)
 
     def _product(
         self, original: Nest, sums: Buffer, axes: tuple[Axis, Axis], value: Expr, over: Axis
@@ -209,23 +220,24 @@ class Streaming(CudaSchedule):
 
 
 def _online_softmax(
-    logit: Expr, peak: Buffer, total: Buffer, result: Buffer, axes: tuple[Axis, Axis, Axis]
+    logit: Expr, peak: Buffer, total: Buffer, running: Sequence[Nest], axes: tuple[Axis, Axis]
 ) -> tuple[list[Nest], Expr]:
-    """One step's nests, which rescale `total` and `result` to the new peak; and that step's weights."""
-    i, j, e = axes
+    """One step's nests, which rescale the `running` sums and add to `total`; and that step's weights."""
+    i, j = axes
     logits = define("logits", (i, j), logit)
     before = define("before", (i,), peak[i])
     scale = define("scale", (i,), apply(Op.EXP, result_of(before) - peak[i]))
     weights = define("weights", (i, j), apply(Op.EXP, result_of(logits) - peak[i]))
+    rescaled = [replace(sums, value=result_of(sums) * result_of(scale)) for sums in running]
     nests = [
         logits,
         before,
         Nest((i,), peak, (i,), result_of(logits), (j,), Op.MAX, accumulates=True),
         scale,
-        Nest((i,), total, (i,), total[i] * result_of(scale)),
+        *(nest for nest in rescaled if nest.axes == (i,)),
         weights,
         Nest((i,), total, (i,), result_of(weights), (j,), Op.ADD, accumulates=True),
-        Nest((i, e), result, (i, e), result[i, e] * result_of(scale)),
+        *(nest for nest in rescaled if nest.axes != (i,)),
     ]
     return nests, result_of(weights)
 
@@ -234,7 +246,8 @@ def suits_warpgroups(attention: Attention, chip: Chip) -> bool:
     """Hopper reads values with their columns innermost only if they are halves."""
     are_halves = {attention.scores.nest.multiply, attention.values.nest.multiply} <= {DType.F16, DType.BF16}
     heads = _padded(attention.scores.depth), _padded(attention.values.columns)
-    return chip.is_hopper and are_halves and heads[0] <= 128 and heads[1] in (32, 64, 96, 128)
+    fits = heads[0] <= 128 and heads[1] in (32, 64, 96, 128) and not would_drift(attention.values.nest)
+    return chip.is_hopper and are_halves and fits
 
 
 def _batch_and_queries(attention: Attention) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:

@@ -101,6 +101,10 @@ class Tiling:
         anchor, *self.epilogue = tiled(nests, [self.batch, self.rows, self.columns])
         self.sums = anchor.buffer
 
+    def within(self, nest: Nest) -> Nest:
+        """The tile's part of another nest over the contraction's results."""
+        return tiled([nest], [self.batch, self.rows, self.columns])[0]
+
     def left(self, depth: Sequence[Span]) -> Expr:
         return tiled_operand(self.contraction.left, [self.batch, self.rows, *depth])
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from doccc.backend_cuda.recipes.common import VECTOR_BYTES, round_up
 from doccc.backend_cuda.recipes.contraction import Depth, has_weights, tiled_contraction
-from doccc.backend_cuda.recipes.groups import with_joined_groups
+from doccc.backend_cuda.recipes.groups import joined_groups
 from doccc.backend_cuda.recipes.staging import repays_copy, staged
 from doccc.backend_cuda.recipes.tensor_maps import Tensor, as_box, as_windows
 from doccc.ir.addressing import volume
@@ -23,7 +23,8 @@ _STEP_BYTES = (128, 64, 32)
 class Operands:
     """`right` is None for a factor that is packed, as weights are. `staging` must first copy the left factor.
 
-    `region` computes what the given one does, over the axes of `contraction`.
+    `region` computes what the given one does, over the axes of `contraction`. Where a tile's depth reaches
+    into other groups' channels, `own_sums` is the region's anchor without them.
     """
 
     region: Region
@@ -33,11 +34,17 @@ class Operands:
     left: Tensor
     right: Tensor | None
     staging: Nest | None = None
+    own_sums: Nest | None = None
 
 
 def operands_of(region: Region) -> Operands | None:
     """For a contraction that rounds its factors. They are read where they lie, unless a copy pays."""
-    region = with_joined_groups(region)
+    joined = joined_groups(region)
+    operands = _rounded_operands(joined.region if joined else region)
+    return replace(operands, own_sums=joined.own_sums) if joined and operands else operands
+
+
+def _rounded_operands(region: Region) -> Operands | None:
     contraction = tiled_contraction(region)
     if contraction is None or contraction.nest.multiply is None:
         return None
@@ -75,7 +82,12 @@ def _with_left_in_place(
     left = as_box(factor, rows, inner) or as_windows(factor, rows, outer, inner)
     step = next((n for n in step_bytes if round_up(length, n) <= _MOST_PADDING * length), step_bytes[-1])
     depth = Depth(tuple(outer), (inner,), step // dtype.size)
-    return Operands(region, contraction, dtype, depth, left, None) if left else None
+    if left is None:
+        return None
+    # The copy engine gives zeros past the last channel of a tensor, but not past the last of a group.
+    overreaches = dict(left.description)["sizes"][0] != inner.extent and inner.extent % depth.width != 0
+    own_sums = region.nests[0] if overreaches else None
+    return Operands(region, contraction, dtype, depth, left, None, own_sums=own_sums)
 
 
 def _stored(dtype: DType) -> DType:

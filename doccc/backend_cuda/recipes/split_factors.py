@@ -10,17 +10,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-import ml_dtypes
-
 from doccc.backend_cuda.chip import Chip
-from doccc.backend_cuda.recipes.common import filled
 from doccc.backend_cuda.recipes.contraction import tiled_contraction
+from doccc.backend_cuda.recipes.deep import DeepTiles
 from doccc.backend_cuda.recipes.operands import Operands, staged_operands
-from doccc.backend_cuda.recipes.warpgroup import WarpgroupTiles
 from doccc.backend_cuda.recipes.warpgroup_cost import Problem
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Buffer, Expr, Space, apply, cast, where
-from doccc.ir.index import upper
+from doccc.ir.index import Axis, upper
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest, Region, Stmt, Tile
 from doccc.ir.transform import define, replace_buffers, result_of
@@ -36,7 +33,7 @@ _TERMS = (
     ("high", "middle"),
     ("high", "high"),
 )
-_LARGEST_PART = float(ml_dtypes.finfo(ml_dtypes.bfloat16).max)
+_LARGEST_PART = (2 - 2**-7) * 2.0**127  # the largest finite bfloat16
 _STEP_BYTES = (64, 32)  # of one part. With wider steps the ring would have only two stages.
 
 # Below any of these, plain multiply-adds are done before the factors could be split.
@@ -46,15 +43,13 @@ _FEWEST_PRODUCTS = 2_000_000
 
 
 @dataclass(frozen=True)
-class SplitFactors(WarpgroupTiles):
+class SplitFactors(DeepTiles):
     """Weights are split when they are packed, and any other factor by a kernel of its own.
 
-    Tensor cores truncate as they add, and over a long depth that bias would show. So each step's products
-    have an accumulator of their own, which is added to the tile's with ordinary rounding.
+    Beside float32's rounding, the tensor cores' truncation shows at any depth, so each step is promoted.
     """
 
     recipe = "warpgroup_fp32"
-    accumulators = 2
     needs = "float32 factors that are not rounded, and no overlapping windows over fewer than 16 channels"
 
     @classmethod
@@ -86,18 +81,15 @@ class SplitFactors(WarpgroupTiles):
         parts = zip(_PARTS, parts_of(result_of(whole)), strict=True)
         return [whole, *(replace(copy, buffer=_part(copy.buffer, part), value=x) for part, x in parts)]
 
-    def step(self, left: Tile, right: Tile, product: Tile) -> tuple[Stmt, ...]:
-        copies = (
+    def main_loop(self, step: Axis, copies: Sequence[Tile], products: Sequence[Tile]) -> tuple[Stmt, ...]:
+        (left, right), (product,) = (copy.nest.buffer for copy in copies), products
+        parts = [
             _with_parts(copy, {copy.nest.buffer: part, copy.nest.reads[0].buffer: part})
-            for copy in (left, right)
+            for copy in copies
             for part in _PARTS
-        )
-        sums, axes = product.nest.buffer, product.nest.axes
-        step_sums = replace(sums, name="step_sums")
-        term = replace(product, nest=replace(product.nest, buffer=step_sums))
-        terms = (_with_parts(term, {left.nest.buffer: a, right.nest.buffer: b}) for a, b in _TERMS)
-        promotion = Tile("promote", Nest(axes, sums, axes, sums[axes] + step_sums[axes]))
-        return (*copies, filled(step_sums, axes, 0), *terms, promotion)
+        ]
+        terms = [_with_parts(product, {left: of_left, right: of_right}) for of_left, of_right in _TERMS]
+        return super().main_loop(step, parts, terms)
 
 
 def parts_of(value: Expr) -> tuple[Expr, Expr, Expr]:

@@ -34,6 +34,7 @@ from doccc.backend_cuda.recipes.limits import (
     tiles_bytes,
     words,
 )
+from doccc.backend_cuda.recipes.promotion import Promotion, would_drift
 from doccc.backend_cuda.team import WARP, CudaSchedule, Team
 from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import Expr, Load, Space
@@ -144,7 +145,8 @@ class WarpTiles(CudaSchedule):
         check_shared_memory(stage * (1 if steps == 1 else self.stages), chip)
 
     def registers_needed(self, region: Region) -> int:
-        return 40 + 8 * self.slabs + self._sums // 2 * words(region)
+        accumulators = 2 if would_drift(region.nests[0]) else 1
+        return 40 + 8 * self.slabs + accumulators * self._sums // 2 * words(region)
 
     @property
     def _sums(self) -> int:
@@ -171,19 +173,25 @@ class WarpTiles(CudaSchedule):
             axes = (k, j) if _has_columns_last(contraction) else (j, k)
             right = shared_copy("right", axes, tiling.right(spans), dtype)
             right_factor = right.buffer[axes]
-        product = Tile(instruction_for(contraction.nest), tiling.product(left.buffer[i, k], right_factor, k))
+        product = tiling.product(left.buffer[i, k], right_factor, k)
+        start, end_of_step = [filled(tiling.sums, (i, j), 0)], tuple[Nest, ...]()
+        if would_drift(contraction.nest):
+            promotion = Promotion(tiling.sums, (i, j), step.extent)
+            product, end_of_step = replace(product, buffer=promotion.step_sums), promotion.end_of_step
+            start.append(promotion.start)
 
         spare = self.spare_registers(region, _PRELOAD_REGISTERS // self.resident)
         early, epilogue = preloaded(tiling.epilogue, self.team, spare, [Space.CONSTANT])
-        steps = Loop(step, LoopKind.PIPELINED, (right, left, product))
-        body: tuple[Stmt, ...] = (*early, filled(tiling.sums, (i, j), 0), steps, *epilogue)
+        multiplication = Tile(instruction_for(contraction.nest), product)
+        steps = Loop(step, LoopKind.PIPELINED, (right, left, multiplication, *end_of_step))
+        body: tuple[Stmt, ...] = (*early, *start, steps, *epilogue)
         return (*packing, Loop(tiling.block, LoopKind.PARALLEL, body))
 
 
 def _tile_shapes(region: Region, contraction: Contraction, unrolled: bool) -> list[tuple[int, int, int]]:
     """Warps, slabs and columns whose sums fit the registers, from the largest tile."""
     width = round_up(upper(volume(contraction.columns)), COLUMN_UNIT)
-    widest = 128 if contraction.nest.multiply else 64
+    widest = 128 if contraction.nest.multiply and not would_drift(contraction.nest) else 64
     shapes = [(4, 2, 128), (4, 2, 64), (4, 1, 64), (4, 1, 32), (2, 1, 32)]
     shapes = [(w, s, width if row_axes(region) else min(n, width)) for w, s, n in shapes if n <= widest]
     shapes = [(warps, slabs, columns) for warps, slabs, columns in shapes if slabs == 1 or columns <= widest]

@@ -15,6 +15,7 @@ from doccc.backend_cuda.recipes.contraction import (
     operand_row,
 )
 from doccc.backend_cuda.recipes.elements import Elements
+from doccc.backend_cuda.recipes.groups import repair_of
 from doccc.backend_cuda.recipes.limits import (
     MOST_STAGES,
     check_columns,
@@ -23,6 +24,7 @@ from doccc.backend_cuda.recipes.limits import (
     checked_contraction,
 )
 from doccc.backend_cuda.recipes.operands import Operands, operands_of
+from doccc.backend_cuda.recipes.promotion import would_drift
 from doccc.backend_cuda.recipes.warpgroup_cost import WORKING_REGISTERS, Problem, Shape, estimate
 from doccc.backend_cuda.team import RANK, WARP, WARPGROUP, CudaSchedule, Team, cluster_slot_bytes, owners
 from doccc.ir.expr import Space
@@ -51,7 +53,7 @@ class WarpgroupTiles(CudaSchedule):
     recipe = "warpgroup"
     runs_in_waves = True
     accumulators: ClassVar[int] = 1  # for each element of the tile
-    needs: ClassVar[str] = "tf32 or 16-bit operands that the copy engine can read"
+    needs: ClassVar[str] = "tf32 or 16-bit operands that the copy engine can read, at an ordinary depth"
 
     groups: int
     slabs: int
@@ -84,7 +86,7 @@ class WarpgroupTiles(CudaSchedule):
 
     @classmethod
     def operands_of(cls, region: Region) -> Operands | None:
-        return operands_of(region)
+        return None if would_drift(region.nests[0]) else operands_of(region)
 
     @classmethod
     def problem_of(cls, operands: Operands) -> Problem:
@@ -212,7 +214,7 @@ class WarpgroupTiles(CudaSchedule):
 
         sums = tiling.sums if self.split == 1 else replace(tiling.sums, name="partial_sums")
         product = Tile("wgmma", replace(tiling.product(*factors, k), buffer=sums))
-        main: tuple[Stmt, ...] = (Loop(step, LoopKind.PIPELINED, self.step(left, right, product)),)
+        main = self.main_loop(step, (left, right), (product,))
         if self.split > 1:
             totals = Tile(
                 "cluster_sum", define(tiling.sums.name, (i, j), sums[i, j]), (("run", (packing_vector,)),)
@@ -220,17 +222,18 @@ class WarpgroupTiles(CudaSchedule):
             main = (Loop(rank, LoopKind.CLUSTER, main), totals)
         spare = self.team.registers - self.sums - WORKING_REGISTERS
         early, epilogue = preloaded(tiling.epilogue, self.team, spare, [Space.CONSTANT, Space.GLOBAL])
-        body = (*early, filled(sums, (i, j), 0), *main, *epilogue)
+        repair = repair_of(tiling.within(operands.own_sums)) if operands.own_sums else ()
+        body = (*early, filled(sums, (i, j), 0), *main, *repair, *epilogue)
         before = (statement for copy in preparations for statement in self._prepared(copy, chip))
         return (*before, Loop(tiling.block, LoopKind.PARALLEL, body))
 
     def stores(self, copy: Nest) -> Sequence[Nest]:
-        """The nests that store a packed or staged factor in the form that `step` reads."""
+        """The nests that store a packed or staged factor in the form that `main_loop` reads."""
         return [copy]
 
-    def step(self, left: Tile, right: Tile, product: Tile) -> tuple[Stmt, ...]:
-        """One step along the depth, from the copies of the factors' tiles and their product."""
-        return left, right, product
+    def main_loop(self, step: Axis, copies: Sequence[Tile], products: Sequence[Tile]) -> tuple[Stmt, ...]:
+        """The steps along the depth, each of which copies the factors' tiles and adds up their products."""
+        return (Loop(step, LoopKind.PIPELINED, (*copies, *products)),)
 
     def _prepared(self, copy: Nest, chip: Chip) -> Sequence[Stmt]:
         """Constants are packed at build time, and all else takes a kernel."""

@@ -97,6 +97,15 @@ DOCCC_INLINE void store(T* to, const Value<T>* values) {
   *reinterpret_cast<Lanes<T, N>*>(to) = lanes;
 }
 
+// Whether any of a thread's own flags is set.
+template <int R, int C>
+DOCCC_INLINE bool any(const bool (&flags)[R][C]) {
+  bool found = false;
+#pragma unroll
+  for (int n = 0; n < R * C; n++) found |= flags[n / C][n % C];
+  return found;
+}
+
 template <class T>
 DOCCC_INLINE T exchange(T value, int mask) {
   if constexpr (sizeof(T) == 8) {

@@ -112,13 +112,6 @@ DOCCC_INLINE void finish_products(float (&sums)[R][C]) {
   pin_all(sums);
 }
 
-// Adds one step's sums to the tile's, rounding to nearest where the tensor cores would truncate.
-template <int R, int C>
-DOCCC_INLINE void promote(float (&sums)[R][C], const float (&step_sums)[R][C]) {
-#pragma unroll
-  for (int n = 0; n < R * C; n++) sums[n / C][n % C] += step_sums[n / C][n % C];
-}
-
 // Adds up the sums of a cluster's SPLIT blocks in a fixed order. The tile's rows are dealt out among the
 // first OWNERS blocks, so all of an owner's threads have a part in the epilogue of its few rows.
 template <int SPLIT, int OWNERS, int ROWS, int COLUMNS>
