@@ -41,6 +41,10 @@ class Steering:
         says = [e.fuse for e in self._in_force if e.fuse is not None and any(map(e.matches, names))]
         return bool(says) and not says[-1]
 
+    def asks_for_precision(self, precision: str) -> bool:
+        """Whether any region may get it. Which ones do is known only after fusion."""
+        return any(entry.precision == precision for entry in self._in_force)
+
     def selections(self, nodes: Nodes, arch: str | None = None) -> list[list[Entry]]:
         """Each region's entries in the file's order: for one architecture, or else for any."""
         selections: list[list[Entry]] = [[] for _ in nodes]

@@ -51,7 +51,8 @@ def optimize(
     apart = cache(steering.keeps_apart)
     keep = partial(keeping, kept=boundaries(program, apart))
     program = stage("normalize", program, partial(keep, run=normalize))
-    program = stage("algebra", program, partial(keep, run=rewrite_algebra))
+    allows_fp16 = multiply is DType.F16 or steering.asks_for_precision("fp16")
+    program = stage("algebra", program, partial(keep, run=partial(rewrite_algebra, allows_fp16=allows_fp16)))
     program = stage("fuse", program, partial(keep, run=partial(fuse, limits=limits, apart=apart)))
     if limits.skips_unread:
         program = stage("unread", program, mask_unread)

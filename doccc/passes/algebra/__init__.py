@@ -1,6 +1,7 @@
 """Algebraic rewrites, which do less arithmetic or run fewer kernels than the model as written.
 
-They take and give normalized programs. Sums may be reordered, but what is not finite stays so.
+They take and give normalized programs. Each rule's module states the condition under which it keeps the
+answer, and the rule leaves a `missed` remark where that alone stops it.
 """
 
 from collections.abc import Callable
@@ -22,8 +23,9 @@ from doccc.passes.inline import inline
 from doccc.passes.simplify import simplify
 
 
-def rewrite_algebra(program: Program) -> Program:
-    graph = Graph(program)
+def rewrite_algebra(program: Program, allows_fp16: bool = False) -> Program:
+    """`allows_fp16` says that an option or a directive lets float32 values be rounded to float16 later."""
+    graph = Graph(program, allows_fp16)
     _sweep(graph, sink_scale)
     # In one sweep, so that a scale goes into the weights before it, if it can, and else into those after it.
     _sweep(graph, _place_scales)

@@ -1,6 +1,8 @@
 """Splits a contraction whose depth runs along a concatenation, which is then never made.
 
 sum(concatenate(a, b) * w)  ->  sum(a * w[:n]) + sum(b * w[n:])
+
+It always keeps the answer: the same products are summed, and the partial sums have the wide type.
 """
 
 import itertools
@@ -14,7 +16,7 @@ from doccc.ir.traversal import postorder
 from doccc.passes.algebra.affine import is_data
 from doccc.passes.algebra.constants import with_weights
 from doccc.passes.algebra.graph import Graph
-from doccc.passes.algebra.resampling import find_resampling
+from doccc.passes.algebra.resampling import can_move_before_resampling
 
 
 def split_concatenation(graph: Graph, nest: Nest) -> None:
@@ -34,7 +36,8 @@ def split_concatenation(graph: Graph, nest: Nest) -> None:
             continue
         # Each further part stores and reloads a partial sum, in place of the concatenation.
         traffic = (len(parts) - 1) * upper(nest.buffer.size)
-        if traffic > upper(joined.buffer.size) and not any(find_resampling(graph, part) for part in parts):
+        is_larger = traffic > upper(joined.buffer.size)
+        if is_larger and not any(can_move_before_resampling(graph, part) for part in parts):
             graph.remark(
                 nest, "not split over the concatenation: the partial sums would be larger", "analysis"
             )

@@ -5,20 +5,20 @@ from dataclasses import replace
 
 import numpy as np
 
+from doccc.ir.addressing import volume
 from doccc.ir.expr import Buffer, Expr, Load, Space, const
 from doccc.ir.folding import is_affordable, is_static
-from doccc.ir.index import Axis
+from doccc.ir.index import Axis, upper
 from doccc.ir.interpreter import fold
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest
 from doccc.ir.transform import Names, define
 from doccc.ir.traversal import axes_in
 from doccc.ir.types import Array, DType
-from doccc.passes.classify import Contraction, as_sum_of_products
+from doccc.passes.classify import Contraction, as_sum_of_products, is_constant
 
-# Weights of any type may be rounded to float16 later. While their largest magnitude lies in this range,
-# none overflows, and those that become subnormal lose less than the largest does in rounding.
-_WEIGHT_RANGE = (2.0**-10, 65504.0)
+# A larger addend is a mask, or is there to round a value to a whole number. No rule moves it.
+_LARGEST_MOVED_ADDEND = 2.0**20
 
 
 def with_weights(nest: Nest) -> tuple[Contraction, Load] | None:
@@ -34,6 +34,10 @@ def used_axes(axes: Sequence[Axis], *values: Expr) -> tuple[Axis, ...]:
     return tuple(axis for axis in axes if axis in used)
 
 
+def _can_fold(nest: Nest) -> bool:
+    return is_static(nest) and is_affordable(nest)
+
+
 class Constants:
     def __init__(self, arrays: Mapping[str, Array], names: Names) -> None:
         self.arrays = dict(arrays)
@@ -46,7 +50,7 @@ class Constants:
     ) -> Buffer | None:
         """`value` at each point of `axes`, summed along `over`. None if it cannot be folded."""
         nest = define("", axes, value, Space.CONSTANT, dtype, over, Op.ADD if over else None)
-        if not (is_static(nest) and is_affordable(nest)):
+        if not _can_fold(nest):
             return None
         if nest not in self._folded:
             self._folded[nest] = self._add(nest.buffer, fold(nest, self.arrays))
@@ -60,17 +64,35 @@ class Constants:
             return None
         return table[axes] if axes else const(array.item(), value.dtype)
 
-    def weights(
-        self, axes: Sequence[Axis], value: Expr, dtype: DType, over: Sequence[Axis] = ()
-    ) -> Expr | None:
-        """`value` as one load. None unless it is safe to store and multiply in the narrowest float."""
+    def weights(self, axes: Sequence[Axis], value: Expr, dtype: DType, over: Sequence[Axis] = ()) -> Expr:
+        """`value` as one load. It must be one that `matrix` can work out."""
         axes = used_axes(axes, value)
         table = self.table(axes, value, dtype, over)
-        if table is None or not (array := self.arrays[table.name]).size:
+        assert table is not None
+        return table[axes]
+
+    def matrix(
+        self, columns: Sequence[Axis], depth: Sequence[Axis], value: Expr, over: Sequence[Axis] = ()
+    ) -> Array | None:
+        """`value` in the wide type as [columns, depth], only to look at. None if it cannot be folded."""
+        columns, depth = used_axes(columns, value), used_axes(depth, value)
+        nest = define("", (*columns, *depth), value, Space.CONSTANT, None, over, Op.ADD if over else None)
+        if not (_can_fold(nest) and upper(nest.buffer.size)):
             return None
-        with np.errstate(invalid="ignore"):
-            largest = np.maximum(float(array.max()), -float(array.min()))
-        return table[axes] if _WEIGHT_RANGE[0] <= largest <= _WEIGHT_RANGE[1] else None
+        return fold(nest, self.arrays).reshape(-1, upper(volume(depth)))
+
+    def magnitudes(self, value: Expr) -> Array | None:
+        """The absolute values that `value` takes. None unless they are known."""
+        values = self.matrix(sorted(axes_in(value), key=str), (), value) if is_constant(value) else None
+        return None if values is None else np.abs(values)
+
+    def is_within(self, value: Expr, smallest: float, largest: float) -> bool:
+        """Whether the magnitude of `value` is known to lie in this range. That of a NaN does not."""
+        found = self.magnitudes(value)
+        return found is not None and smallest <= float(found.min()) and float(found.max()) <= largest
+
+    def may_move(self, addend: Expr) -> bool:
+        return self.is_within(addend, 0, _LARGEST_MOVED_ADDEND)
 
     def concatenated(self, parts: Sequence[Buffer], dimension: int) -> Buffer:
         key = (tuple(parts), dimension)

@@ -1,7 +1,7 @@
 """A program while rules edit it. An edit touches only a nest's neighbours, so a sweep takes linear time."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -13,13 +13,19 @@ from doccc.ir.program import Nest, Program, Remark, merged_sources
 from doccc.ir.transform import Names, axes_for, define, may_fault, reindex
 from doccc.ir.types import DType
 from doccc.passes.algebra.constants import Constants
+from doccc.passes.algebra.exactness import Exactness
+from doccc.passes.algebra.float_range import FLOAT16, FLOAT32, FloatRange
 from doccc.passes.inline import is_read_once, with_inlined
 
 
 class Graph:
-    """Nests by the name of their result. One that loses its last reader goes."""
+    """Nests by the name of their result. One that loses its last reader goes.
 
-    def __init__(self, program: Program) -> None:
+    `allows_fp16` says that a later pass may round any float32 factor or result to float16.
+    """
+
+    def __init__(self, program: Program, allows_fp16: bool) -> None:
+        self._allows_fp16 = allows_fp16
         self._program = program
         self._names = Names(program)
         self._nests: dict[str, Nest] = {}
@@ -27,8 +33,10 @@ class Graph:
         self._waiting: deque[str] = deque()
         self._remarks: list[Remark] = []
         self.constants = Constants(program.constants, self._names)
+        self.exactness = Exactness(self.constants)
         for nest in program.nests:
             self.update(nest)
+            self.exactness.record(nest)
 
     def __getitem__(self, name: str) -> Nest:
         return self._nests[name]
@@ -60,18 +68,31 @@ class Graph:
         """Whether a map can run in the kernel that computes `data`, where cheap arithmetic costs nothing."""
         return self.producer(data) is not None and data.buffer.size == nest.buffer.size
 
+    def range_of(self, *buffers: Buffer) -> FloatRange:
+        """The narrowest range that the values of any of these buffers may be rounded to."""
+        types = {buffer.dtype for buffer in buffers}
+        is_narrow = DType.F16 in types or (self._allows_fp16 and DType.F32 in types)
+        return FLOAT16 if is_narrow else FLOAT32
+
     def add(
         self,
         axes: Sequence[Axis],
         value: Expr,
-        origins: Iterable[Nest],
+        origins: Sequence[Nest],
         dtype: DType | None = None,
         over: Sequence[Axis] = (),
         combiner: Op = Op.ADD,
     ) -> Buffer:
-        """A new nest, which stands for part of `origins`. A later edit must give it a reader."""
+        """A new nest, which stands for part of `origins`. A later edit must give it a reader.
+
+        A sum of products may use tf32 only if all those that it stands for may.
+        """
         name, sources = self._names.fresh("a"), merged_sources(origins)
         nest = define(name, axes, value, Space.GLOBAL, dtype, over, combiner, sources)
+        products = [origin for origin in origins if origin.sums_products]
+        if nest.sums_products and products:
+            nest = replace(nest, allows_tf32=all(origin.allows_tf32 for origin in products))
+        self.exactness.record(nest)
         named, reduced = axes_for(extents(axes)), axes_for(extents(over), "r")
         self.update(reindex(nest, dict(zip(nest.all_axes, named + reduced, strict=True)), named, reduced))
         self._waiting.append(name)
@@ -89,7 +110,7 @@ class Graph:
 
     def redefine(self, nest: Nest, value: Expr) -> None:
         """Makes `nest` a map. That is inlined where it repeats no work, so later rules see through it."""
-        nest = replace(nest, value=value, over=(), combiner=None)
+        nest = replace(nest, value=value, over=(), combiner=None, allows_tf32=False)
         self.update(nest)
         readers, name = self.readers(nest), nest.buffer.name
         is_table = any(isinstance(a, Gather) and a.buffer.name == name for r in readers for a in r.reads)
@@ -101,6 +122,10 @@ class Graph:
 
     def remark(self, nest: Nest, message: str, kind: Literal["passed", "analysis"] = "passed") -> None:
         self._remarks.append(Remark(kind, "algebra", message, nest.source))
+
+    def refuse(self, nest: Nest, rewrite: str, reason: str) -> None:
+        """Says that a rewrite would have paid, but might have changed the answer."""
+        self._remarks.append(Remark("missed", "algebra", f"{rewrite}: {reason}", nest.source))
 
     def program(self) -> Program:
         """The nests in their old order, with each new one just before its first reader."""

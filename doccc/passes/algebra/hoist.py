@@ -2,21 +2,29 @@
 
 sum((x * s) * y)  ->  sum(x * y) * s
 
-A factor stays where it costs no kernel, since it may be what keeps the operand within a narrow type's
-range: in an epilogue, or where the program computes it, as it does a row's norm.
+The factor may be what keeps the operand in range, so the rule keeps the answer only if both of these hold:
+
+- The factor is a constant of moderate size. One from data may be tiny, or be a zero that hides a huge value.
+- Where factors may be rounded to float16, `x` has that type or would get it anyway. 65535 / 256 fits in
+  float16, and 65535 does not.
+
+A factor also stays where it costs no kernel: in an epilogue, or where the program computes it, as it does a
+row's norm.
 """
 
-from doccc.ir.expr import Apply, Const, Expr, Load, apply
+from doccc.ir.expr import Apply, Expr, Load, apply
 from doccc.ir.index import axes_of
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest
 from doccc.ir.transform import guarded
 from doccc.ir.traversal import accesses, axes_in, substitute_axes
+from doccc.ir.types import DType
 from doccc.passes.algebra.affine import is_data, is_zero
+from doccc.passes.algebra.float_range import FLOAT16
 from doccc.passes.algebra.graph import Graph
 from doccc.passes.classify import as_contraction
 
-# Beyond this, the scaled operand may fit a narrow float while the unscaled one does not.
+# The unscaled sum is at most this many times nearer to overflow, or to underflow, than the result is.
 _LARGEST_SCALE = 256
 
 
@@ -34,9 +42,13 @@ def hoist_factors(graph: Graph, nest: Nest) -> bool:
             continue
         at = dict(zip(scaling.axes, operand.indices, strict=True))
         data, op, factor = substitute_axes(parts[0], at), parts[1], substitute_axes(parts[2], at)
-        if not axes_in(factor) & (set(nest.over) | axes_of(*operand.guard)):
-            operands[side] = guarded(data, operand.guard, 0)
-            hoisted.append((scaling, op, factor))
+        if axes_in(factor) & (set(nest.over) | axes_of(*operand.guard)):
+            continue
+        if reason := _why_unsafe(graph, parts[0], parts[2]):
+            graph.refuse(nest, "factor not moved out of the contraction's operand", reason)
+            continue
+        operands[side] = guarded(data, operand.guard, 0)
+        hoisted.append((scaling, op, factor))
     if not hoisted:
         return False
     origins = [*(scaling for scaling, _, _ in hoisted), nest]
@@ -48,6 +60,25 @@ def hoist_factors(graph: Graph, nest: Nest) -> bool:
     return True
 
 
+def _why_unsafe(graph: Graph, data: Load, factor: Expr) -> str | None:
+    if not graph.constants.is_within(factor, 1 / _LARGEST_SCALE, _LARGEST_SCALE):
+        return (
+            f"it is not a constant between 1/{_LARGEST_SCALE} and {_LARGEST_SCALE}, so the sum may overflow"
+        )
+    may_be_narrowed = data.buffer.dtype is not DType.F16 and graph.range_of(data.buffer) is FLOAT16
+    if may_be_narrowed and not _is_projection(graph, data):
+        return "without it the operand might not fit in float16"
+    return None
+
+
+def _is_projection(graph: Graph, data: Load) -> bool:
+    """Whether `data` is the result of a contraction or of its epilogue, which is stored narrow anyway."""
+    if not (producer := graph.producer(data)):
+        return False
+    nests = [producer, *map(graph.producer, producer.reads)]
+    return any(nest and as_contraction(nest) for nest in nests)
+
+
 def _as_scaling(graph: Graph, nest: Nest) -> tuple[Load, Op, Expr] | None:
     """A map's value as data that is multiplied or divided, if that takes a kernel of its own."""
     value = nest.value
@@ -56,8 +87,6 @@ def _as_scaling(graph: Graph, nest: Nest) -> tuple[Load, Op, Expr] | None:
     first, second = value.arguments
     for data, factor in [(first, second), (second, first)][: 2 if value.op is Op.MUL else 1]:
         if not (isinstance(data, Load) and is_data(data) and data.buffer.dtype is nest.buffer.dtype):
-            continue
-        if isinstance(factor, Const) and not 1 / _LARGEST_SCALE <= abs(factor.value) <= _LARGEST_SCALE:
             continue
         is_kernel = axes_in(data) == set(nest.axes) and not graph.is_epilogue(nest, data)
         if is_kernel and not any(map(graph.producer, accesses(factor))):

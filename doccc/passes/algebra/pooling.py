@@ -3,6 +3,10 @@
 largest(tanh(x + bias))  ->  tanh(largest(x) + bias)
 
 A cheap map that is its producer's epilogue costs nothing, so it stays.
+
+It keeps the answer, to the bit, if each step of the map is defined on all numbers and never falls, its
+constants are finite and the same in all of a window, and no window holds only padding. So a factor must be
+positive. A NaN wins the window either way.
 """
 
 from dataclasses import replace
@@ -12,7 +16,7 @@ from doccc.ir.expr import Apply, Const, Expr, Load, holds, load, where
 from doccc.ir.index import axes_of, upper
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest, merged_sources
-from doccc.ir.traversal import axes_in, postorder, replace_nodes, substitute_axes
+from doccc.ir.traversal import accesses, axes_in, postorder, replace_nodes, substitute_axes
 from doccc.passes.algebra.affine import is_data
 from doccc.passes.algebra.graph import Graph
 from doccc.passes.classify import is_constant
@@ -29,11 +33,19 @@ def pool_first(graph: Graph, nest: Nest) -> None:
     if not mapped or mapped.combiner or 2 * upper(nest.buffer.size) > upper(mapped.buffer.size):
         return
     value = substitute_axes(mapped.value, dict(zip(mapped.axes, window.indices, strict=True)))
-    data = _argument_if_rising(graph, nest, value)
-    if data is None or not _has_no_empty_window(graph, nest, window):
-        return
+    match list(filter(is_data, accesses(value))):
+        case [Load(guard=()) as data]:
+            pass
+        case _:
+            return
     is_costly = any(isinstance(node, Apply) and node.op in _COSTLY for node in postorder(value))
     if graph.is_epilogue(mapped, data) and not is_costly:
+        return
+    if not _is_rising(graph, nest, value):
+        graph.refuse(nest, "not pooled before the map", "that may fall, or differ within a window")
+        return
+    if not _has_no_empty_window(graph, nest, window):
+        graph.refuse(nest, "not pooled before the map", "padding may win a window")
         return
     raw = load(data.buffer, data.indices, window.guard, window.fill.value)
     pooled = graph.add(nest.axes, raw, (nest,), data.buffer.dtype, nest.over, Op.MAX)
@@ -42,8 +54,8 @@ def pool_first(graph: Graph, nest: Nest) -> None:
     graph.remark(nest, "took the largest of each window before a rising map")
 
 
-def _argument_if_rising(graph: Graph, nest: Nest, value: Expr) -> Load | None:
-    """The one load of data, if `value` never falls as that rises, by the same function in all the window."""
+def _is_rising(graph: Graph, nest: Nest, value: Expr) -> bool:
+    """Whether `value` never falls as the data that it loads rises, by the same function in all the window."""
 
     def is_fixed(operand: Expr) -> bool:
         is_plain = isinstance(operand, Const) or (isinstance(operand, Load) and not operand.guard)
@@ -54,7 +66,7 @@ def _argument_if_rising(graph: Graph, nest: Nest, value: Expr) -> Load | None:
     while True:
         match value:
             case Load(guard=()) if is_data(value):
-                return value
+                return True
             case Apply(op=op, arguments=(inner,)) if op in _COSTLY:
                 value = inner
             case Apply(op=Op.ADD | Op.SUB | Op.MAX | Op.MIN, arguments=(inner, other)) if is_fixed(other):
@@ -64,7 +76,7 @@ def _argument_if_rising(graph: Graph, nest: Nest, value: Expr) -> Load | None:
             ):
                 value = inner
             case _:
-                return None
+                return False
 
 
 def _has_no_empty_window(graph: Graph, nest: Nest, window: Load) -> bool:

@@ -2,9 +2,18 @@
 
 sum(upsample(x) * w)  ->  upsample(sum(x * w))
 
-The two commute when the map is linear and treats every channel alike.
+The two commute when the map is linear and treats every channel alike. In floating point they do so only if
+the map is an average, as an interpolation is:
+
+- It adds no constant. A large mean that is taken off after the products has rounded away the rest.
+- It takes no differences, for the same reason.
+- It neither grows nor shrinks its values by much, so the moved contraction has the range that it had.
+
+The weights must be finite too, since the zeros of padding no longer meet them.
 """
 
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from doccc.ir.addressing import volume
@@ -15,6 +24,7 @@ from doccc.ir.program import Nest, merged_sources
 from doccc.ir.transform import inlined
 from doccc.ir.traversal import accesses, axes_in, replace_nodes, substitute_axes
 from doccc.passes.algebra.affine import Affine, as_affine, is_data, is_zero
+from doccc.passes.algebra.averages import is_average
 from doccc.passes.algebra.constants import with_weights
 from doccc.passes.algebra.graph import Graph
 from doccc.passes.classify import Contraction
@@ -49,12 +59,18 @@ class Resampling:
 
 
 def move_before_resampling(graph: Graph, nest: Nest) -> None:
-    if not (found := find_resampling(graph, nest)):
-        return
-    weights, columns, offset = found.products.right, found.products.columns, found.blend.offset
-    shift = offset if is_zero(offset) else graph.constants.shift(columns, offset * weights, nest.over)
-    if shift is None:
-        return
+    reasons = []
+    for found in _resamplings(graph, nest):
+        if not (reason := _why_unsafe(graph, found)):
+            _move(graph, nest, found)
+            return
+        reasons.append(reason)
+    if reasons:
+        graph.refuse(nest, "not moved before the resampling", reasons[0])
+
+
+def _move(graph: Graph, nest: Nest, found: Resampling) -> None:
+    weights, columns = found.products.right, found.products.columns
     points = {d: Axis(f"point{d}", found.source.shape[d]) for d in found.spatial}
     left = found.source[[points.get(d, index) for d, index in enumerate(found.taps[0].indices)]]
     small = graph.add((*points.values(), *columns), left * weights, (nest,), nest.buffer.dtype, nest.over)
@@ -68,17 +84,31 @@ def move_before_resampling(graph: Graph, nest: Nest) -> None:
     blend = replace_nodes(found.blend.linear, {tap: moved(tap) for tap in found.taps})
     if found.window:
         blend = graph.add(nest.axes, blend, found.origins, nest.buffer.dtype, found.window)[nest.axes]
-    graph.redefine(replace(nest, sources=merged_sources(found.origins)), blend + shift)
+    graph.redefine(replace(nest, sources=merged_sources(found.origins)), blend)
     graph.remark(nest, "moved a contraction before a resampling")
 
 
-def find_resampling(graph: Graph, nest: Nest) -> Resampling | None:
-    """The resampling that `nest` should go before: a nest that only it reads, or a view."""
+def can_move_before_resampling(graph: Graph, nest: Nest) -> bool:
+    return any(not _why_unsafe(graph, found) for found in _resamplings(graph, nest))
+
+
+def _why_unsafe(graph: Graph, found: Resampling) -> str | None:
+    if not is_zero(found.blend.offset):
+        return "that adds a constant, which may cancel a large mean"
+    if not is_average(graph.constants, found.blend.linear, found.taps, found.window):
+        return "that is no average, so it may cancel a large mean or keep its values in range"
+    if not graph.constants.is_within(found.products.right, 0, sys.float_info.max):
+        return "the weights are not known to be finite"
+    return None
+
+
+def _resamplings(graph: Graph, nest: Nest) -> Iterator[Resampling]:
+    """Those that `nest` would gain by going before: a nest that only it reads, and then a view."""
     if not (found := with_weights(nest)):
-        return None
+        return
     products, _ = found
     if products.batch or not products.columns or not isinstance(left := products.left, Load):
-        return None
+        return
     producer = graph.private_producer(left)
     blended = None
     if producer and not producer.combiner:
@@ -87,7 +117,7 @@ def find_resampling(graph: Graph, nest: Nest) -> Resampling | None:
         window = {axis: Axis(f"window_{axis.name}", axis.extent) for axis in producer.over}
         value = substitute_axes(producer.value, dict(zip(producer.axes, left.indices, strict=True)) | window)
         blended = _as_resampling(products, value, (producer, nest), tuple(window.values()))
-    return blended or _as_resampling(products, left, (nest,))
+    yield from filter(None, (blended, _as_resampling(products, left, (nest,))))
 
 
 def _as_resampling(
@@ -95,7 +125,7 @@ def _as_resampling(
 ) -> Resampling | None:
     depth = frozenset(products.depth)
     blend = as_affine(value, depth)
-    if blend is None or axes_in(blend.offset) - depth or (window and not is_zero(blend.offset)):
+    if blend is None or axes_in(blend.offset) - depth:
         return None
     taps = tuple(filter(is_data, accesses(blend.linear)))
     channels = {(tap.buffer, _channel_indices(tap, depth)) for tap in taps}

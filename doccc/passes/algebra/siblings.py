@@ -2,6 +2,9 @@
 
 One wide kernel reads the factor once. Only those merge whose results are read as they are, or after a
 shift: any other map would lose its place as an epilogue and need a kernel of its own.
+
+Each column keeps its weights and its sum, so merging keeps the answer. A shift of several constants becomes
+one, which keeps it only where the sum is rounded already, as in `shifts.py`.
 """
 
 import itertools
@@ -48,6 +51,7 @@ class _Sibling:
             nest.over,
             axes_in(self.weights) - {self.column},
             types,
+            nest.allows_tf32,
         )
 
 
@@ -74,8 +78,12 @@ def _as_sibling(graph: Graph, nest: Nest) -> _Sibling | None:
         return _Sibling(products, weights, const(0, weights.dtype), nest, nest.axes)
     match affine_uses(graph, nest, used_axes(nest.axes, weights)):
         case [use] if use.node is use.reader.value and use.scale is const(1, weights.dtype):
-            if not use.reader.combiner and _is_only_multiplied(graph, use.reader):
+            if use.reader.combiner or not _is_only_multiplied(graph, use.reader):
+                return None
+            is_one_step = use.node is use.access or use.access in use.node.operands
+            if is_one_step or graph.exactness.is_rounded(use.access):
                 return _Sibling(products, weights, use.shift, use.reader, use.access.indices)
+            graph.refuse(nest, "not merged with any sibling", "its constants might not sum exactly")
     return None
 
 

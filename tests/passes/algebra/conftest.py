@@ -37,16 +37,19 @@ class Rewrite:
     def said(self, kind, words):
         return any(remark.kind == kind and words in remark.message for remark in self.after.remarks)
 
+    def refused(self, words):
+        return self.is_unchanged and self.said("missed", words)
+
 
 @pytest.fixture
 def rewritten():
     """Rewrites a program, and checks what every rule promises: equal values, and no source lost."""
 
-    def rewrite(text, tolerance=1e-5, **constants):
+    def rewrite(text, tolerance=1e-5, allows_fp16=False, **constants):
         program = program_of(text, **constants)
         named = (replace(nest, sources=(Source(nest.buffer.name),)) for nest in program.nests)
         before = normalize(program.with_nests(named))
-        after = rewrite_algebra(before)
+        after = rewrite_algebra(before, allows_fp16)
         assert_equivalent(program, after, tolerance)
         kept, given = ({source for nest in p.nests for source in nest.sources} for p in (after, before))
         assert kept == given

@@ -1,5 +1,7 @@
 """The rules that reorder a chain of linear steps: concatenation, resampling and composition."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -72,11 +74,10 @@ def resampled(value):
     "value",
     [
         BLEND,
-        f"{BLEND} - b[c]",
         "low[c, i // 4]",
         "low[4 - c, i // 4] * p[i]",
         "low[c, i // 3 - 1] if i >= 3 else 0.0",
-        "where(holds(i < 6), low[c, 0], low[c, 2] - low[c, 1])",
+        "where(holds(i < 6), low[c, 0], (low[c, 2] + low[c, 1]) / f32(2))",
         "gather(low[c, 0], at[i], dimension=1, step=1, limit=3)",
     ],
 )
@@ -101,6 +102,40 @@ def test_a_map_that_does_not_commute_stays_first(rewritten, value):
     assert rewritten(resampled(value)).is_unchanged
 
 
+@pytest.mark.parametrize(
+    ("value", "constants", "reason"),
+    [
+        (f"{BLEND} - b[c]", {}, "adds a constant"),
+        ("low[c, i // 4] - low[c, 0]", {}, "no average"),
+        ("low[c, i // 4] * p[i] + low[c, 0]", {"p": [1] * 11 + [-1]}, "no average"),
+        ("low[c, i // 4] * p[i]", {"p": 1e-6}, "no average"),
+        ("low[c, i // 4] * p[i]", {"p": 1e6}, "no average"),
+        ("low[c, i // 3 - 1] if i >= 3 else 0.0", {"w": [np.inf, 1, 1, 1, 1]}, "finite"),
+    ],
+    ids=["centring", "difference", "difference at one point", "shrinking", "growing", "infinite weight"],
+)
+def test_only_an_average_is_passed(rewritten, value, constants, reason):
+    assert rewritten(resampled(value), **constants).refused(reason)
+
+
+@pytest.mark.parametrize(("factor", "moves"), [("f32(1)", True), ('f32(index(dim("n")))', False)])
+def test_a_blend_of_open_size_is_judged_at_both_ends(rewritten, factor, moves):
+    result = rewritten(f"""
+        dim("n", 2, 400)
+        low = input("low", f32[5, dim("n")])
+        y = output("y", f32[4, dim("n") * 4])
+        w = constant(f32[4, 5])
+        up = memory(f32[5, dim("n") * 4])
+        for c, i in grid(5, dim("n") * 4):
+            _f = f32(index(i)) / f32(index(dim("n") * 4))
+            up[c, i] = (low[c, i // 4] * _f + low[c, 0] * (f32(1) - _f)) * {factor}
+        for o, i, c in grid(4, dim("n") * 4, 5):
+            y[o, i] = sum(up[c, i] * w[o, c], over=[c])
+    """)
+    assert result.said("passed", "before a resampling") == moves
+    assert result.said("missed", "no average") != moves
+
+
 def test_a_gather_is_not_made_in_the_padding(rewritten):
     text = resampled("gather(low[c, 0], at[i], dimension=1, step=1, limit=3)")
     assert rewritten(text.replace("sum(up[c, i]", "sum((up[c, i - 1] if i >= 1 else 0.0)")).is_unchanged
@@ -108,7 +143,7 @@ def test_a_gather_is_not_made_in_the_padding(rewritten):
 
 def test_a_contraction_moves_before_a_filter_with_a_loop_of_taps(rewritten):
     text = resampled("sum(low[c, (i + k) // 5] * p[(i + k) % 12], over=[k])")
-    result = rewritten(text.replace("for c, i in grid(5, 12)", "for c, i, k in grid(5, 12, 3)"))
+    result = rewritten(text.replace("for c, i in grid(5, 12)", "for c, i, k in grid(5, 12, 3)"), p=1 / 3)
     assert contractions(result.after) == [(3, 4, 5)]
 
 
@@ -174,8 +209,77 @@ def test_only_a_shift_by_column_may_lie_between(rewritten, between):
 
 def test_a_product_of_narrow_weights_must_fit(rewritten):
     result = rewritten(chained(8, dtype="f16"), v=200, w=200)
-    assert result.is_unchanged
-    assert result.said("analysis", "safe range")
+    assert result.refused("safe range")
+
+
+@pytest.mark.parametrize("allows_fp16", [False, True])
+def test_a_small_column_is_composed_only_where_it_stays_wide(rewritten, allows_fp16):
+    w = np.random.default_rng(0).uniform(-1, 1, (8, 5)) * [1, 1, 1, 1, 1e-3]
+    v = np.random.default_rng(1).uniform(-1e-3, 1e-3, (6, 8))
+    assert rewritten(chained(8), allows_fp16=allows_fp16, v=v, w=w).refused("safe range") == allows_fp16
+
+
+def after_normalization(normalized, first="", second=""):
+    return f"""
+        x = input("x", f32[9, 40])
+        y = output("y", f32[9, 5])
+        v = constant(f32[40, 40])
+        w = constant(f32[40, 5])
+        b = constant(f32[40])
+        total = memory(f32[9])
+        centred = memory(f32[9, 40])
+        squares = memory(f32[9])
+        n = memory(f32[9, 40])
+        h = memory(f32[9, 40])
+        for i, k in grid(9, 40):
+            total[i] = sum(x[i, k], over=[k])
+        for i, k in grid(9, 40):
+            centred[i, k] = x[i, k] - total[i] / f32(40)
+        for i, k in grid(9, 40):
+            squares[i] = sum(centred[i, k] * centred[i, k], over=[k])
+        for i, k in grid(9, 40):
+            n[i, k] = {normalized}
+        for i, j, k in grid(9, 40, 40):
+            h[i, j] = sum(n[i, k] * v[k, j], over=[k]{first})
+        for i, j, k in grid(9, 5, 40):
+            y[i, j] = sum(h[i, k] * w[k, j], over=[k]{second})
+    """
+
+
+NORMALIZED = "centred[i, k] / sqrt(squares[i] / f32(40)) * b[k] + b[k]"
+DIFFERENCES = np.eye(40) - np.eye(40, k=1)
+TF32 = ", allows_tf32=True"
+
+
+@pytest.mark.parametrize("v", [DIFFERENCES, DIFFERENCES * 0.3], ids=["exact", "sparse"])
+@pytest.mark.parametrize(
+    ("operand", "composes"),
+    [
+        (NORMALIZED, True),
+        ("centred[i, k] / sqrt(squares[i] / f32(40)) + f32(100)", False),
+        ("x[i, k] / sqrt(squares[i] / f32(40))", False),
+        ("x[i, k] * squares[i]", False),
+    ],
+    ids=["normalized", "shifted again", "not centred", "raw"],
+)
+def test_differences_are_composed_only_where_there_is_no_offset(rewritten, v, operand, composes):
+    result = rewritten(after_normalization(operand), v=v)
+    assert result.said("passed", "composed") == composes
+    assert result.said("missed", "cancel a large offset") != composes
+
+
+@pytest.mark.parametrize(
+    ("operand", "first", "second", "allowed"),
+    [
+        (NORMALIZED, "", TF32, True),
+        (NORMALIZED, TF32, "", False),
+        ("x[i, k] * squares[i]", "", TF32, False),
+        ("x[i, k] * squares[i]", TF32, TF32, True),
+    ],
+)
+def test_tf32_reaches_a_float32_product_only_after_a_norm(rewritten, operand, first, second, allowed):
+    result = rewritten(after_normalization(operand, first, second))
+    assert [nest.allows_tf32 for nest in result.after.nests if as_contraction(nest)] == [allowed]
 
 
 PYRAMID = f"""
@@ -221,6 +325,11 @@ def test_a_pyramid_is_projected_once_at_each_resolution(rewritten):
     assert len(result.after.nests) == 4  # those two, the coarse one's shift, and one map
     last = result.after.nests[-1]
     assert [read.indices for read in last.reads if read.buffer.shape == (8, 12)] == [last.axes]
+
+
+def test_the_parts_of_convolutions_may_still_use_tf32(rewritten):
+    result = rewritten(re.sub(r"(over=\[\w\])", rf"\1{TF32}", PYRAMID))
+    assert [nest.allows_tf32 for nest in result.after.nests if nest.combiner] == [True, True]
 
 
 def test_a_pyramid_keeps_what_is_not_a_number(rewritten):

@@ -77,3 +77,7 @@ def test_a_rising_map_moves_after_the_pool(rewritten, value, last):
 )
 def test_other_maps_stay_before_the_pool(rewritten, text):
     assert rewritten(text).is_unchanged
+
+
+def test_a_scale_that_may_be_negative_is_a_missed_rewrite(rewritten):
+    assert rewritten(pooled("tanh(x[c, i] * b[c])")).refused("may fall")

@@ -4,6 +4,9 @@ import pytest
 from doccc.ir.interpreter import run
 from tests.programs import inputs_for
 
+WEIGHTS = np.random.default_rng(0).uniform(-1, 1, (7, 6))
+DIFFERENCES = np.eye(7, 6) - np.eye(7, 6, k=-1)
+
 
 def after_matmul(epilogue, dtype="f32", more=""):
     return f"""
@@ -75,12 +78,75 @@ def test_all_readers_must_scale_alike(rewritten, scale, folds):
 @pytest.mark.parametrize("scale", [1e6, 1e-6, np.inf, np.nan])
 def test_narrow_weights_neither_overflow_nor_vanish(rewritten, scale):
     result = rewritten(after_matmul("acc[i, j] * s[j]", "f16"), s=scale)
-    assert result.is_unchanged
-    assert result.said("analysis", "safe range")
+    assert result.refused("safe range")
+
+
+@pytest.mark.parametrize("allows_fp16", [False, True])
+@pytest.mark.parametrize(
+    "constants",
+    [
+        {"s": [1, 1, 1, 1, 1, 1e-7]},
+        {"s": [1, 1, 1, 1, 1, 1e6]},
+        {"s": 1e-3, "w": WEIGHTS * np.array([1, 1, 1, 1, 1, 1, 1e-3])[:, None]},
+        {"s": 100, "b": 1000},
+    ],
+    ids=["small column", "large column", "small row", "large shift"],
+)
+def test_wide_weights_must_fit_where_they_may_be_narrowed(rewritten, constants, allows_fp16):
+    result = rewritten(after_matmul("(acc[i, j] + b[j]) * s[j]"), allows_fp16=allows_fp16, **constants)
+    assert result.refused("safe range of float16") == allows_fp16
+    assert result.is_unchanged == allows_fp16
+
+
+def test_dead_channels_and_zero_scales_do_not_stop_a_fold(rewritten):
+    constants = {"w": WEIGHTS * [1, 1, 1, 1, 1e-12, 0], "s": [1, 0, -3, 0.1, 90, 2]}
+    assert rewritten(after_matmul("acc[i, j] * s[j]"), allows_fp16=True, **constants).values[-1] == "t"
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "dtype", "w", "folds"),
+    [
+        ("acc[i, j] * f32(0.3)", "f32", DIFFERENCES, False),
+        ("acc[i, j] * f32(0.3)", "f32", DIFFERENCES + WEIGHTS * (DIFFERENCES == 0) * 1e-4, False),
+        ("acc[i, j] * f32(0.25)", "f32", DIFFERENCES, True),
+        ("(acc[i, j] - m[j]) * f32(0.25) + b[j]", "f32", DIFFERENCES, False),
+        ("acc[i, j] * f32(0.3)", "f16", WEIGHTS, False),
+        ("acc[i, j] * f32(0.3)", "bf16", WEIGHTS, False),
+        ("acc[i, j] * f32(0.25) + b[j]", "f16", WEIGHTS, True),
+    ],
+)
+def test_sums_of_raw_values_that_may_be_exact_take_only_exact_scales(rewritten, epilogue, dtype, w, folds):
+    result = rewritten(after_matmul(epilogue, dtype), w=w)
+    assert result.said("passed", "folded") == folds
+    assert result.said("missed", "may be exact") != folds
+
+
+def test_an_addend_that_rounds_stays_in_its_place(rewritten):
+    result = rewritten(after_matmul("((acc[i, j] + b[j]) * s[j] + f32(12582912)) - f32(12582912)"))
+    assert result.values[-1] == "((t + C) + f32(12582912.0)) - f32(12582912.0)"
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "left"),
+    [
+        ("(acc[i, j] + b[j]) + (r[i, j] - m[j])", None),
+        ("(acc[i, j] + b[j]) + (r[i, j] * f32(1e9) - f32(1e9))", None),
+        ("((acc[i, j] + b[j]) + (r[i, j] - r[i, 0])) + m[j]", "(t + (r - r)) + C"),
+        ("(m[j] - (acc[i, j] + r[i, j]) + b[j]) + (r[i, j] - s[j])", "(neg(t + r) + (r - C)) + C"),
+    ],
+)
+def test_merged_shifts_leave_the_other_brackets(rewritten, epilogue, left):
+    result = rewritten(after_matmul(epilogue))
+    assert result.values[-1] == left if left else result.refused("constant terms")
 
 
 def test_narrow_weights_stay_narrow_and_their_shift_is_wide(rewritten):
-    result = rewritten(after_matmul("(acc[i, j] + b[j]) * s[j]", "f16"), tolerance=1e-3, b=1e5)
+    text = after_matmul("(acc[i, j] + b[j]) * s[j]", "f16").replace("sum(x[i, k]", "sum(h[i, k]")
+    activation = """h = memory(f16[dim("n"), 7])
+        for i, k in grid(dim("n"), 7):
+            h[i, k] = tanh(x[i, k])
+        acc = memory"""
+    result = rewritten(text.replace("acc = memory", activation), tolerance=1e-3, b=1e3)
     assert sorted(str(array.dtype) for array in result.after.constants.values()) == ["float16", "float32"]
 
 
@@ -137,6 +203,7 @@ def scaled_operand(operand):
         v = input("v", f32[6, 7])
         mask = input("mask", f32[7])
         y = output("y", f32[5, 6])
+        s = constant(f32[5])
         norm = memory(f32[5])
         a = memory(f32[5, 7])
         for i, k in grid(5, 7):
@@ -152,17 +219,29 @@ def scaled_operand(operand):
     ("operand", "left"),
     [
         ("x[i, k] * f32(0.25)", "t * f32(0.25)"),
-        ("mask[i] * x[i, k]", "t * mask"),
-        ("x[i, k] / mask[i]", "t / mask"),
+        ("s[i] * x[i, k]", "t * C"),
+        ("x[i, k] / s[i]", "t / C"),
     ],
 )
 def test_a_factor_that_ignores_the_depth_moves_to_the_epilogue(rewritten, operand, left):
-    assert rewritten(scaled_operand(operand)).values == ["sum(x * v)", left]
+    assert rewritten(scaled_operand(operand), s=[1, -2, 3, 0.1, 9]).values == ["sum(x * v)", left]
 
 
 @pytest.mark.parametrize(
-    "operand", ["x[i, k] * mask[k]", "x[i, k] / norm[i]", "mask[i] / x[i, k]", "x[i, k] * f32(1e-9)"]
+    ("operand", "options", "reason"),
+    [
+        ("x[i, k] * mask[i]", {}, "not a constant between"),
+        ("x[i, k] * f32(1e-9)", {}, "not a constant between"),
+        ("x[i, k] * s[i]", {"s": [1, 1, 1, 1, 0]}, "not a constant between"),
+        ("x[i, k] / s[i]", {"s": [1, 1, 1, 1, 1e20]}, "not a constant between"),
+        ("x[i, k] / f32(256)", {"allows_fp16": True}, "fit in float16"),
+    ],
 )
+def test_a_factor_that_may_keep_its_operand_in_range_stays(rewritten, operand, options, reason):
+    assert rewritten(scaled_operand(operand), **options).refused(reason)
+
+
+@pytest.mark.parametrize("operand", ["x[i, k] * mask[k]", "x[i, k] / norm[i]", "mask[i] / x[i, k]"])
 def test_other_factors_stay_in_the_operand(rewritten, operand):
     assert rewritten(scaled_operand(operand)).is_unchanged
 
@@ -227,3 +306,12 @@ def test_the_scale_of_a_product_ends_in_an_operands_weights(rewritten, query, sh
 )
 def test_otherwise_the_product_keeps_its_scale(rewritten, options):
     assert rewritten(scaled_scores(**options)).is_unchanged
+
+
+@pytest.mark.parametrize(
+    ("divisor", "options", "reason"),
+    [(64, {"allows_fp16": True}, "too small for float16"), (3, {"w": DIFFERENCES}, "may be exact")],
+)
+def test_a_scale_that_would_cost_the_operand_bits_stays(rewritten, divisor, options, reason):
+    text = scaled_scores("acc[i, j]", logit=f"exp(scores[i, j] / f32({divisor}))")
+    assert rewritten(text, **options).refused(reason)

@@ -69,3 +69,12 @@ def test_heads_are_concatenated_along_the_outer_column(rewritten):
             y[h, i, j] = sum(q[h, i, d] * k[h, j, d], over=[d])
     """)
     assert [nest.buffer.shape for nest in result.after.nests] == [(4, 5, 3), (2, 5, 5)]
+
+
+def test_several_shifts_of_an_exact_sum_stay_apart(rewritten):
+    text = projections(q="(qa[i, j] - f32(30000)) + qb[j]")
+    assert rewritten(text, qw=1).refused("not merged with any sibling")
+
+
+def test_a_convolution_and_a_float32_product_are_no_siblings(rewritten):
+    assert rewritten(projections().replace("over=[r]", "over=[r], allows_tf32=True", 1)).is_unchanged
