@@ -4,6 +4,7 @@
 # make test-seeded [TARGET=cpu|cuda] [ZOO=...]
 # make bench       [TARGET=cpu|cuda] [CASES="resnet18:fp16:32 bert"]
 # make npbench     [TARGET=cpu|cuda] [KERNELS="gemm atax"]
+# make bench-products
 # make bench-ranges [TARGET=cpu|cuda]
 # make steering    [TARGET=cpu|cuda]
 # make tuning      [TARGET=cpu|cuda]
@@ -19,7 +20,7 @@ include ../venv.mk
 TARGET ?= cpu
 MODELS ?= resnet18 segformer
 
-.PHONY: test test-light test-zoo test-seeded bench bench-ranges npbench steering tuning build-time peak-memory export clean
+.PHONY: test test-light test-zoo test-seeded bench bench-products bench-ranges npbench steering tuning build-time peak-memory export clean
 
 test: $(ENVIRONMENT)
 	$(PYTHON) check.py --target $(TARGET) --models $(MODELS) $(if $(PRECISIONS),--precisions $(PRECISIONS)) $(ARGS)
@@ -39,6 +40,9 @@ bench: $(ENVIRONMENT)
 
 npbench: $(ENVIRONMENT)
 	$(PYTHON) npbench.py --target $(TARGET) $(KERNELS) $(ARGS)
+
+bench-products: $(ENVIRONMENT)
+	$(PYTHON) time_products.py
 
 bench-ranges: $(ENVIRONMENT)
 	$(PYTHON) time_ranges.py --target $(TARGET) $(ARGS)

@@ -14,10 +14,11 @@ if TYPE_CHECKING:
 
 Array = NDArray[Any]
 
-TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 1e-2, "bf16": 4e-2}
+TOLERANCES = {"fp32": 1e-4, "default": 5e-3, "tf32": 5e-3, "fp16": 1e-2, "bf16": 4e-2}
 
-# The first of each target is what doccc uses when no precision is asked for.
-PRECISIONS = {"cpu": ("fp32", "bf16"), "cuda": ("tf32", "fp32", "fp16", "bf16")}
+# The first of each target is what doccc uses when no precision is asked for. On CUDA that is PyTorch's
+# default, in which only convolutions use tf32.
+PRECISIONS = {"cpu": ("fp32", "bf16"), "cuda": ("default", "tf32", "fp32", "fp16", "bf16")}
 
 # A model whose output hardly depends on its input would pass with a broken first layer.
 LEAST_MOVEMENT = 3 * max(TOLERANCES.values())
@@ -50,17 +51,18 @@ def eager_output(network: "Network", inputs: "tuple[Tensor, ...]") -> Array:
     """The reference: eager PyTorch in float32, with tf32 off."""
     import torch
 
-    allow_tf32(False)
+    allow_tf32("fp32")
     with torch.no_grad():
         output: Array = network(*inputs).cpu().numpy()
     return output
 
 
-def allow_tf32(allowed: bool) -> None:
+def allow_tf32(precision: str) -> None:
+    """Lets PyTorch use tf32 where doccc does at this precision."""
     import torch
 
-    torch.backends.cuda.matmul.allow_tf32 = allowed
-    torch.backends.cudnn.allow_tf32 = allowed
+    torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+    torch.backends.cudnn.allow_tf32 = precision in ("default", "tf32")
 
 
 def draw_samples(network: "Network", batch: int) -> tuple[Sample, Sample]:

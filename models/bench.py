@@ -36,6 +36,7 @@ DEFAULT_CASES = {
         resnet50:fp16:1   resnet50:fp16:32
         bert:fp16:1       bert:fp16:32
         vit:fp16:1        vit:fp16:32
+        segformer:default:1  bert:default:1  bert:default:32
     """,
 }
 TIMING_TIMEOUT = 120

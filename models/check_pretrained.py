@@ -61,7 +61,8 @@ class Check:
         if first.shape == second.shape and (movement := movement_of(second, first)) < 3 * tolerance:
             raise ValueError(f"another input moves the output by {movement:.3f}: too weak a check")
 
-        options: dict[str, Any] = {"target": self.target, "precision": self.precision, "dims": subject.dims}
+        precision = None if self.precision == "default" else self.precision
+        options: dict[str, Any] = {"target": self.target, "precision": precision, "dims": subject.dims}
         start = time.perf_counter()
         with doccc.compile(
             subject.model, output=f"{stem}-{self.front_end}-{self.target}.so", **options

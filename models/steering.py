@@ -136,7 +136,7 @@ def main() -> None:
     target = parser.parse_args().target
     if target == "cuda" and not torch.cuda.is_available():
         raise SystemExit("PyTorch finds no GPU: give --target cpu")
-    allow_tf32(False)
+    allow_tf32("fp32")
     streamed, limited = streamed_builds(target), limited_builds() if target == "cuda" else []
     builds = [*streamed, *limited]
     with TemporaryDirectory() as folder:

@@ -19,7 +19,7 @@ MAX_AUTOTUNE = "max-autotune"
 
 # Both modes are captured here by hand, which spares the peer Inductor's own bookkeeping for each replay.
 MODES = {TORCH_COMPILE: "default", MAX_AUTOTUNE: "max-autotune-no-cudagraphs"}
-TYPE_NAMES = {"fp32": "float32", "tf32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+HALF_TYPES = {"fp16": "float16", "bf16": "bfloat16"}
 
 
 class CudaTrial(Trial):
@@ -32,7 +32,7 @@ class CudaTrial(Trial):
 
         super().__init__(case, settings)
         self.device = torch.cuda.get_device_name()
-        self.dtype = getattr(torch, TYPE_NAMES[case.precision])
+        self.dtype = getattr(torch, HALF_TYPES.get(case.precision, "float32"))
         self.network, examples = zoo.MODELS[case.model](case.batch)
         self.weights = self.network.weights
         if settings.front_end == "torch":
@@ -49,7 +49,7 @@ class CudaTrial(Trial):
 
         config.freezing = True  # Set globally, as Dynamo reads it before Inductor's own options apply.
         torch.backends.cudnn.benchmark = True
-        allow_tf32(self.case.precision == "tf32")
+        allow_tf32(self.case.precision)
         network = copy.deepcopy(self.network).to("cuda", self.dtype, memory_format=torch.channels_last)
         inputs = tuple(
             x.to(self.dtype).contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
@@ -91,7 +91,7 @@ class CudaTrial(Trial):
         def best(engine: Engine) -> float:
             return min(self.seconds_per_call(engine, 3) for _ in range(4))
 
-        allow_tf32(self.case.precision == "tf32")
+        allow_tf32(self.case.precision)
         matrix = torch.randn(8192, 8192, device="cuda", dtype=self.dtype)
         source = torch.randn(1 << 28, device="cuda")
         duplicate = torch.empty_like(source)
