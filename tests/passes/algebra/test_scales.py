@@ -132,7 +132,7 @@ def test_an_addend_that_rounds_stays_in_its_place(rewritten):
         ("(acc[i, j] + b[j]) + (r[i, j] - m[j])", None),
         ("(acc[i, j] + b[j]) + (r[i, j] * f32(1e9) - f32(1e9))", None),
         ("((acc[i, j] + b[j]) + (r[i, j] - r[i, 0])) + m[j]", "(t + (r - r)) + C"),
-        ("(m[j] - (acc[i, j] + r[i, j]) + b[j]) + (r[i, j] - s[j])", "(neg(t + r) + (r - C)) + C"),
+        ("(m[j] - (acc[i, j] + r[i, j]) + b[j]) + (r[i, 0] - s[j])", "(neg(t + r) + (r - C)) + C"),
     ],
 )
 def test_merged_shifts_leave_the_other_brackets(rewritten, epilogue, left):
