@@ -5,7 +5,9 @@ import copy
 import importlib.util
 import io
 import json
+import re
 import sys
+import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -16,21 +18,65 @@ from torch.utils import _pytree as pytree
 
 from doccc.errors import InputError
 from doccc.frontend.sizes import require
-from doccc.frontend.torch import inference
+from doccc.frontend.torch import attributes, inference, state
 from doccc.frontend.torch.decompositions import DECOMPOSITIONS
+
+_WRITTEN_ATTRIBUTE = re.compile(r"Constant (\S+) is mutated in the forward method")
 
 
 def exported(model: Any, examples: Any) -> Any:
     """`examples` is a tensor, a tuple of arguments, or a dict of keyword arguments."""
     if isinstance(model, torch.export.ExportedProgram):
+        _require_distinct_examples(model)
         return model
     require(examples is not None, "a torch.nn.Module needs example inputs")
     if isinstance(examples, Mapping):
         args, kwargs = (), dict(examples)
     else:
         args, kwargs = tuple(examples) if isinstance(examples, tuple | list) else (examples,), {}
-    with _blaming("torch.export could not trace the module"), torch.no_grad(), inference.corrected():
-        return torch.export.export(model, args, kwargs, strict=False)
+    with _tracing(model, "torch.export could not trace the module"), state.changes_of(model) as changed:
+        program = torch.export.export(model, *_distinct((args, kwargs)), strict=False)
+    if changed:
+        _require_no_state(model, (args, kwargs), changed)
+    return program
+
+
+@contextlib.contextmanager
+def _tracing(module: Any, complaint: str) -> Iterator[None]:
+    with (
+        _blaming(complaint),
+        torch.no_grad(),
+        inference.corrected(),
+        attributes.restored(module),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings(
+            "ignore", "The tensor attributes? .* assigned during export"
+        )  # Those are judged here.
+        yield
+
+
+def _distinct(examples: Any) -> Any:
+    """The tracer knows a tensor by its identity, and would take one that is given twice for one input."""
+    return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, examples)
+
+
+def _require_distinct_examples(program: Any) -> None:
+    tensors = list(filter(torch.is_tensor, pytree.tree_leaves(program.example_inputs)))
+    require(
+        len(set(map(id, tensors))) == len(tensors),
+        "the program was exported with one tensor as several examples, so it reads one input in place of "
+        "the others; export it with distinct tensors, or compile the module itself",
+    )
+
+
+def _require_no_state(module: Any, examples: Any, changed: list[str]) -> None:
+    twice = state.CalledTwice(module)
+    with _tracing(module, f"the module changes {changed[0]}, and a second call of it could not be traced"):
+        program = torch.export.export(twice, (_distinct(examples), _distinct(examples)), strict=False)
+        kept = state.state_in(program, twice.findings, changed)
+    if kept:
+        raise state.refusal(kept)
 
 
 def call_function(file: Path, name: str) -> tuple[Any, Any]:
@@ -102,6 +148,8 @@ def _blaming(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         summary = str(error).strip().partition("\n")[0]
+        if written := _WRITTEN_ATTRIBUTE.match(summary):
+            raise state.refusal([f"self.{written[1]}"]) from error
         raise InputError(f"{what}: {type(error).__name__}: {summary}") from error
 
 

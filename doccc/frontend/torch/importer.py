@@ -20,6 +20,7 @@ from doccc.frontend.torch.complex_numbers import COMPLEX_TRANSLATIONS, Complex, 
 from doccc.frontend.torch.control import HIGHER_ORDER, as_tensor
 from doccc.frontend.torch.guards import check_guards
 from doccc.frontend.torch.shapes import Symbols
+from doccc.frontend.torch.strides import check_strides
 from doccc.ir.program import Program
 from doccc.options import ImportOptions
 
@@ -72,6 +73,7 @@ def import_exported(program: Any, options: ImportOptions) -> Program:
 def _translatable(program: Any) -> Any:
     """The program, in pure operators that all have translations."""
     limits.check_nodes(sum(1 for _ in _calls(program.graph_module)))
+    check_strides(program.graph, _written(program.graph))
     # Decomposing traces the whole model again, which takes far longer than the import.
     if any(
         not _is_translated(node) or _mutates_shared(node) or inference.is_mistaken(node)
@@ -190,6 +192,16 @@ def _mutates_shared(node: Any) -> bool:
             break
         user, target = target, target.args[0]
     return True
+
+
+def _written(graph: Any) -> set[Any]:
+    """The nodes that the graph writes to, directly or through their views."""
+    written: set[Any] = set()
+    for node in reversed(graph.nodes):
+        is_written_view = node in written and node.op == "call_function" and _may_alias(node)
+        if _mutates_shared(node) or is_written_view:
+            written.update(node.all_input_nodes[:1])
+    return written
 
 
 class _Importer:

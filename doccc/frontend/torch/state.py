@@ -1,0 +1,166 @@
+"""Tells a cache that a module fills in its attributes from state that it keeps there.
+
+A trace records one call, so a library would repeat a module's first call for ever. That is right only if each
+later call computes what the first did. So a module that changes an attribute is traced through two calls. The
+second must compute the same expressions of its own inputs, and leave the attributes as the first left them.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from doccc.errors import InputError
+from doccc.frontend.torch.attributes import attributes_of, has_storage, is_same, storage_of
+
+# Each of these gives its operand's values, wherever it keeps the operand's shape and type.
+_COPIES = {"alias", "clone", "contiguous", "detach", "expand", "reshape", "slice", "to", "_to_copy", "view"}
+_MOST_NAMED = 3
+
+
+def refusal(paths: list[str]) -> InputError:
+    return InputError(
+        f"the module keeps state from call to call in {', '.join(paths[:_MOST_NAMED])}, and a library would "
+        "repeat its first call; pass the state to forward, and return the new state"
+    )
+
+
+@contextlib.contextmanager
+def changes_of(module: Any) -> Iterator[list[str]]:
+    """The paths of the attributes that a call changes. The tracer's own changes lie outside the call."""
+    before: dict[str, Any] = {}
+    storages: dict[str, Any] = {}
+    changed: list[str] = []
+
+    def on_entry(*_: Any) -> None:
+        before.update(attributes_of(module))
+        storages.update({path: storage_of(x) for path, x in before.items() if has_storage(x)})
+
+    def on_exit(*_: Any) -> None:
+        # The tracer does not see an assignment to a tensor's data, so no second trace could judge it.
+        if moved := [path for path, storage in storages.items() if storage_of(before[path]) != storage]:
+            raise refusal(moved)
+        changed.extend(_differences(before, attributes_of(module)))
+
+    with module.register_forward_pre_hook(on_entry, prepend=True), module.register_forward_hook(on_exit):
+        yield changed
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    return [
+        path for path in old | new if path not in old or path not in new or not is_same(old[path], new[path])
+    ]
+
+
+@dataclass
+class _Findings:
+    """What the trace of two calls says beside its graph."""
+
+    results: int = 0  # how many tensors a call returns
+    reassigned: list[str] = field(
+        default_factory=list
+    )  # the attributes that held a new tensor after each call
+    unsettled: list[str] = field(default_factory=list)  # the other attributes that the second call changed
+    returns_alike: bool = True  # in all but the tensors' values
+
+
+class CalledTwice(torch.nn.Module):
+    """Gives the tensors that the first call returns and reassigns, and then those of the second call."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__()
+        self.module = module
+        self.findings = _Findings()
+
+    def forward(self, first: Any, second: Any) -> list[Any]:
+        early, early_attributes = self._call(*first)
+        late, late_attributes = self._call(*second)
+        found = self.findings
+        for path in _differences(early_attributes, late_attributes):
+            are_tensors = all(torch.is_tensor(held.get(path)) for held in (early_attributes, late_attributes))
+            (found.reassigned if are_tensors else found.unsettled).append(path)
+        found.returns_alike = len(early) == len(late) and all(
+            (torch.is_tensor(a) and torch.is_tensor(b)) or is_same(a, b)
+            for a, b in zip(early, late, strict=True)
+        )
+        early, late = (list(filter(torch.is_tensor, results)) for results in (early, late))
+        found.results = len(early)
+        return [
+            *early,
+            *(early_attributes[path] for path in found.reassigned),
+            *late,
+            *(late_attributes[path] for path in found.reassigned),
+        ]
+
+    def _call(self, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+        return pytree.tree_leaves(self.module(*args, **kwargs)), attributes_of(self.module)
+
+
+def state_in(program: Any, found: _Findings, changed: list[str]) -> list[str]:
+    """The attributes that are state, given the program of `CalledTwice`, and all that change."""
+    if found.unsettled or not found.returns_alike:
+        return found.unsettled or changed
+    program = program.run_decompositions({})  # With no writes in place, a value is its expression.
+    kinds = (spec.kind for spec in program.graph_signature.output_specs)
+    outputs = [
+        node
+        for node, kind in zip(program.graph.output_node().args[0], kinds, strict=True)
+        if kind == OutputKind.USER_OUTPUT
+    ]
+    early, late = outputs[: len(outputs) // 2], outputs[len(outputs) // 2 :]
+    numbers, sees_first_call = _value_numbers(program)
+    differ = [numbers[a] != numbers[b] for a, b in zip(early, late, strict=True)]
+    if moving := [
+        path for path, differs in zip(found.reassigned, differ[found.results :], strict=True) if differs
+    ]:
+        return moving
+    return changed if any(differ) or sees_first_call.intersection(late[: found.results]) else []
+
+
+def _value_numbers(program: Any) -> tuple[dict[Any, int], set[Any]]:
+    """Numbers the nodes, alike where they are one expression if both calls get the same inputs.
+
+    Also gives the nodes that depend on the first call's inputs.
+    """
+    specs = dict(
+        zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    )
+    inputs = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
+    sees_first_call = set(inputs[: len(inputs) // 2])
+    numbers: dict[Any, int] = {}
+    expressions: dict[Any, int] = {}
+
+    def expression(node: Any) -> Any:
+        if node in inputs:
+            return inputs.index(node) % (len(inputs) // 2)
+        if node.op == "placeholder" and specs[node].kind == InputKind.CONSTANT_TENSOR:
+            constant = program.constants[specs[node].target].cpu()  # Each call makes its own literals.
+            return constant.dtype, constant.shape, constant.flatten().view(torch.uint8).numpy().tobytes()
+        if node.op == "get_attr":
+            return getattr(program.graph_module, node.target).code
+        return node.target, repr(
+            torch.fx.map_arg((node.args, node.kwargs), lambda operand: {numbers[operand]})
+        )
+
+    for node in program.graph.nodes:
+        if _is_copy(node):
+            numbers[node] = numbers[node.args[0]]
+        else:
+            numbers[node] = expressions.setdefault(expression(node), len(expressions))
+        if sees_first_call.intersection(node.all_input_nodes):
+            sees_first_call.add(node)
+    return numbers, sees_first_call
+
+
+def _is_copy(node: Any) -> bool:
+    if (
+        not isinstance(node.target, torch._ops.OpOverload)
+        or node.target.overloadpacket.__name__ not in _COPIES
+    ):
+        return False
+    result, operand = node.meta["val"], node.args[0].meta["val"]
+    return (str(result.shape), result.dtype) == (str(operand.shape), operand.dtype)
