@@ -2,7 +2,7 @@ include venv.mk
 
 TARGET ?= cpu
 
-.PHONY: test test-onnx test-large test-install lint demo
+.PHONY: test test-onnx test-large test-random test-install lint demo
 
 test: lint
 	$(PYTHON) -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
@@ -14,6 +14,10 @@ test-onnx: $(ENVIRONMENT)
 # Weights over 2 GB, and the compiler's peak memory. It needs 6 GB of memory and 10 GB of temporary files.
 test-large: $(ENVIRONMENT)
 	$(PYTHON) -m tests.runtime.large_weights --target $(TARGET) $(ARGS)
+
+# Random graphs with awkward values, judged against float64. ARGS="--help" lists the options.
+test-random: $(ENVIRONMENT)
+	$(PYTHON) -m tests.fuzz.long_run --target $(TARGET) $(ARGS)
 
 # Installs from a wheel and from the last commit, into new environments. It needs the package index.
 test-install: $(ENVIRONMENT)
