@@ -13,10 +13,12 @@ import uvicorn
 from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.openapi.utils import get_openapi
+from starlette.requests import ClientDisconnect
 
 from doccc.errors import InputError
 from doccc.tuner import service
 from doccc.tuner.client import TOKEN_VARIABLE
+from doccc.tuner.connections import MOST_CONNECTIONS, Connection
 from doccc.tuner.jobs import Jobs, QueueFull
 from doccc.tuner.limits import Limits, PastLimit, admit, within
 from doccc.tuner.messages import Answer, Job, Refusal, Request
@@ -28,7 +30,7 @@ from doccc.version import VERSION
 T = TypeVar("T")
 
 _REFERENCE = "#/components/schemas/{name}"
-_MOST_CONNECTIONS = 256
+_MOST_TASKS = 2 * MOST_CONNECTIONS  # those of dropped connections take a while to end
 
 
 def serve(
@@ -47,7 +49,9 @@ def serve(
         app = make_app(store, cluster, token, Limits())
         name, port = listener.getsockname()[:2]
         announce(f"http://[{name}]:{port}" if family == socket.AF_INET6 else f"http://{name}:{port}")
-        config = uvicorn.Config(app, log_level="warning", limit_concurrency=_MOST_CONNECTIONS)
+        config = uvicorn.Config(
+            app, http=Connection, ws="none", log_level="warning", limit_concurrency=_MOST_TASKS
+        )
         uvicorn.Server(config).run([listener])
 
 
@@ -103,6 +107,7 @@ def make_app(store: Store, cluster: str | None, token: str, limits: Limits) -> f
         return _job(jobs.cancel, name)
 
     _refuse(app, InputError, 422)
+    _refuse(app, ClientDisconnect, 408, "the request did not arrive in time")
     _refuse(app, PastLimit, 413)
     _refuse(app, StoreError, 500)
     _refuse(app, QueueFull, 429, f"the queue is full, with {limits.queue} jobs")

@@ -42,9 +42,11 @@ def spawn():
 def serve(spawn, tmp_path):
     """Starts `doccc tuner serve` on a free port of the loopback address."""
 
-    def start(*words, **options):
+    def start(*words, request_seconds=None, **options):
         path = tmp_path / "served.sqlite"
         command = "from doccc.cli import main; main()"
+        if request_seconds:
+            command = f"import doccc.tuner.connections as c; c.REQUEST_SECONDS = {request_seconds}; {command}"
         process = spawn("-c", command, "tuner", "serve", "--port", 0, "--store", path, *words, **options)
         return SimpleNamespace(url=process.stdout.readline().split()[-1], store=Store(path), process=process)
 

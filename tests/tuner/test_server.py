@@ -4,8 +4,10 @@ import http.client
 import json
 import os
 import re
+import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 from urllib.parse import urlsplit
 
 import msgspec
@@ -13,6 +15,7 @@ import pytest
 
 import doccc
 from doccc.tuner.client import Client, Unanswered
+from doccc.tuner.connections import MOST_CONNECTIONS
 from doccc.tuner.limits import Limits
 from tests.directives.support import drawn, error_of, layers
 from tests.tuner import tasks
@@ -152,6 +155,48 @@ def test_a_full_queue_refuses_until_a_job_is_cancelled(serve, tmp_path):
         lambda: call(server, "GET", f"/v1/jobs/{replies[2][1]['id']}")[1]["state"] == "running"
     )
     assert call(server, "GET", "/v1/jobs/0")[0] == 404
+
+
+STALLS = (
+    b"",
+    b"GET /v1/limits HTTP/1.1\r\nHo",
+    b"POST /v1/schedules HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{",
+    b"GET /v1/limits HTTP/1.1\r\nHost: localhost\r\n\r\nG",
+)
+
+
+def stalled(stack, server, count):
+    """Connections that send nothing, half a head, half a body, or a request and the start of another."""
+    address = urlsplit(server.url)
+    lines = []
+    for number in range(count):
+        lines.append(stack.enter_context(socket.create_connection((address.hostname, address.port), 60)))
+        lines[-1].sendall(STALLS[number % len(STALLS)])
+    return lines
+
+
+def wait_until_closed(line):
+    with suppress(ConnectionResetError):
+        while line.recv(4096):
+            pass
+
+
+def test_idle_connections_make_room_for_others(serve):
+    server = serve(request_seconds=3600, stderr=subprocess.PIPE)
+    with ExitStack() as stack:
+        oldest, *_ = stalled(stack, server, MOST_CONNECTIONS + 50)
+        assert call(server, "POST", "/v1/schedules", body_of())[0] == 200
+        wait_until_closed(oldest)
+    server.process.kill()
+    assert server.process.stderr.read() == ""
+
+
+def test_idle_connections_time_out(serve):
+    server = serve(request_seconds=1)
+    with ExitStack() as stack:
+        for line in stalled(stack, server, len(STALLS)):
+            wait_until_closed(line)
+    assert call(server, "GET", "/v1/limits")[0] == 200
 
 
 def test_a_token_is_needed_beyond_loopback_and_is_then_checked(serve, cli, monkeypatch):
