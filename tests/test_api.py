@@ -1,6 +1,5 @@
 """`doccc.compile` around the compiler, whose place a toy takes."""
 
-import gc
 import pickle
 import sys
 from pathlib import Path
@@ -82,9 +81,13 @@ def test_with_no_output_the_library_goes_when_the_model_does():
 
 
 def test_a_pickle_outlives_a_model_that_had_no_output():
-    data = pickle.dumps(doccc.compile("m.onnx"))
-    gc.collect()
-    check_toy(pickle.loads(data)(*INPUTS), *INPUTS)
+    """Nothing of it is left on the disk, just as after its process has ended."""
+    with doccc.compile("m.onnx") as model:
+        data = pickle.dumps(model)
+    assert not model.path.parent.exists()
+    with pickle.loads(data) as restored:
+        check_toy(restored(*INPUTS), *INPUTS)
+    assert not restored.path.parent.exists()
 
 
 def test_a_model_is_not_changed_by_a_rebuild_before_its_first_call():

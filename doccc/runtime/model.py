@@ -2,6 +2,7 @@
 
 import os
 import re
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,12 +16,16 @@ from doccc.errors import DeviceError, InputError
 from doccc.runtime import gpu
 from doccc.runtime.arrays import HOST, numpy_dtype
 from doccc.runtime.forks import Locking
+from doccc.runtime.image import Image, Stamp
 from doccc.runtime.library import Context, Library, ffi
 from doccc.runtime.metadata import TensorRecord, read_metadata
 from doccc.runtime.scratch import Scratch
 from doccc.runtime.session import Session, locate
 
 _INT32_LIMIT = 1 << 31
+
+# Models that were pickled as their paths, by which this process can load those pickles even after a rebuild.
+_pickled: weakref.WeakSet["Model"] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,7 @@ class Model(Locking):
         self._threads = _check_threads(threads)
         self._device = _check_device(device, self.target)
         self._scratch = scratch
+        self._image: Image | None = Image(self._metadata)
         self._session: Session | None = None
         self._closed = False
         # Mapping the file now keeps this model whole if the path is rebuilt before the first call. A library
@@ -101,7 +107,7 @@ class Model(Locking):
         """Free the library and its memory, as soon as the calls under way have returned."""
         with self._lock:
             self._closed = True
-            self._session = self._library = self._scratch = None
+            self._session = self._library = self._image = self._scratch = None
 
     def __enter__(self) -> Self:
         return self
@@ -109,10 +115,26 @@ class Model(Locking):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __reduce__(self) -> tuple[Callable[[Path], "Model"], tuple[Path]]:
-        if self._scratch:
-            self._scratch.keep_until_exit()
-        return partial(load, threads=self._threads, device=self._device), (self.path,)
+    def __copy__(self) -> Self:
+        """It shares the loaded library, and has workspaces of its own, so either may be closed first."""
+        twin = object.__new__(type(self))
+        with self._lock:
+            vars(twin).update(vars(self), dims=dict(self.dims), _session=None)
+        Locking.__init__(twin)
+        return twin
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.__copy__()
+
+    def __reduce__(self) -> tuple[Callable[..., "Model"], tuple[object, ...]]:
+        """A path stands for the library only while it holds that library, and will outlive this process."""
+        image, options = self._image, (self._threads, self._device)
+        if image is None:
+            raise InputError(f"the model {self.path} is closed")
+        if self._scratch or not image.is_at(self.path):
+            return _load_contents, (image.contents(), *options)
+        _pickled.add(self)
+        return _load_unchanged, (self.path, image.stamp, image.digest, *options)
 
     def __repr__(self) -> str:
         return f"<doccc.Model {str(self.path)!r} for {self.target}{', closed' * self._closed}>"
@@ -163,6 +185,30 @@ class Model(Locking):
         if not isinstance(handle, int) or not 0 <= handle < 1 << 64:
             raise InputError(f"stream= takes a torch or CuPy stream, or its handle, not {stream!r}")
         return handle
+
+
+def _load_contents(contents: bytes, threads: int | None, device: int | None) -> Model:
+    scratch = Scratch()
+    path = scratch.folder / "model.so"
+    path.write_bytes(contents)
+    return Model(path, threads=threads, device=device, scratch=scratch)
+
+
+def _load_unchanged(path: Path, stamp: Stamp, digest: str, threads: int | None, device: int | None) -> Model:
+    """The stamp spares reading a file that is the same one. The digest also accepts a copy of it."""
+    for original in list(_pickled):
+        twin = original.__copy__()
+        if twin._image and (twin.path, twin._image.digest) == (path, digest):
+            twin._threads, twin._device = threads, device
+            return twin
+    model = Model(path, threads=threads, device=device)
+    assert model._image
+    if model._image.stamp != stamp and model._image.digest != digest:
+        raise InputError(
+            f"{path} has been rebuilt since its model was pickled: put the earlier library back, "
+            "or open the new one with doccc.load"
+        )
+    return model
 
 
 def _tensor(record: TensorRecord) -> Tensor:

@@ -6,8 +6,6 @@ import tempfile
 import weakref
 from pathlib import Path
 
-_kept: set["Scratch"] = set()
-
 
 class Scratch:
     """A temporary folder, removed with the last reference to this object or when the process exits."""
@@ -15,9 +13,6 @@ class Scratch:
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="doccc-model-"))
         weakref.finalize(self, _remove, self.folder, os.getpid())
-
-    def keep_until_exit(self) -> None:
-        _kept.add(self)
 
 
 def _remove(folder: Path, owner: int) -> None:

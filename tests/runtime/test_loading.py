@@ -1,5 +1,6 @@
 """A library's life: refusing, loading, loading again, pickling and closing."""
 
+import copy
 import os
 import pickle
 import platform
@@ -47,6 +48,35 @@ def test_a_model_pickles_as_its_absolute_path_and_its_options(library, monkeypat
     monkeypatch.chdir(tmp_path)
     assert len(data) < 1000
     assert check_toy(pickle.loads(data)(*INPUTS), *INPUTS).threads == 3
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))]
+)
+def test_a_copy_stays_its_model_whatever_becomes_of_the_path_and_the_original(tmp_path, duplicate):
+    path = build_toy(tmp_path / "toy.so")
+    with doccc.load(path, threads=3) as model:
+        copies = [duplicate(model)]
+        build_toy(path, weights=WEIGHTS * 2)
+        copies.append(duplicate(model))
+        path.unlink()
+        copies.append(duplicate(model))
+    for each in [*copies, *map(duplicate, copies)]:
+        assert check_toy(each(*INPUTS), *INPUTS).threads == 3
+        each.close()
+    assert not is_mapped(path)
+
+
+def test_a_pickled_path_never_loads_as_another_model(tmp_path):
+    path = build_toy(tmp_path / "toy.so")
+    with doccc.load(path) as model:
+        data = pickle.dumps(model)
+        build_toy(path, weights=WEIGHTS * 2)
+        check_toy(pickle.loads(data)(*INPUTS), *INPUTS)
+    with pytest.raises(doccc.InputError, match="rebuilt since its model was pickled"):
+        pickle.loads(data)
+    build_toy(path)
+    check_toy(pickle.loads(data)(*INPUTS), *INPUTS)
 
 
 def test_the_thread_count_comes_from_the_option_or_else_the_variable(library, monkeypatch):
