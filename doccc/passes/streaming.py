@@ -2,6 +2,9 @@
 
 The softmax's division moves past the second contraction. What is left needs no row of scores whole, so a
 recipe can stream over the keys.
+
+This keeps the answer because no exponential exceeds 1: the sum before its division is at most the number of
+keys times the largest value. A key of weight zero still passes on a NaN, as it does in the model.
 """
 
 from collections.abc import Mapping, Sequence, Set

@@ -2,7 +2,8 @@
 
 sum(concatenate(a, b) * w)  ->  sum(a * w[:n]) + sum(b * w[n:])
 
-It always keeps the answer: the same products are summed, and the partial sums have the wide type.
+The same products are summed, so it keeps the answer wherever the partial sums fit their type. Those of raw
+values may not fit float16.
 """
 
 import itertools
@@ -41,6 +42,9 @@ def split_concatenation(graph: Graph, nest: Nest) -> None:
             graph.remark(
                 nest, "not split over the concatenation: the partial sums would be larger", "analysis"
             )
+            return
+        if any(graph.may_overflow_if_stored(nest.buffer, part.value) for part in parts):
+            graph.refuse(nest, "not split over the concatenation", "a partial sum might not fit in float16")
             return
         result: Expr = const(0, left.dtype)
         for part in parts:

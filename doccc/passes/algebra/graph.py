@@ -68,11 +68,21 @@ class Graph:
         """Whether a map can run in the kernel that computes `data`, where cheap arithmetic costs nothing."""
         return self.producer(data) is not None and data.buffer.size == nest.buffer.size
 
+    def may_narrow(self, buffer: Buffer) -> bool:
+        """Whether a later pass may round its values to float16, where the model does not."""
+        return self._allows_fp16 and buffer.dtype is DType.F32
+
     def range_of(self, *buffers: Buffer) -> FloatRange:
         """The narrowest range that the values of any of these buffers may be rounded to."""
-        types = {buffer.dtype for buffer in buffers}
-        is_narrow = DType.F16 in types or (self._allows_fp16 and DType.F32 in types)
+        is_narrow = any(buffer.dtype is DType.F16 or self.may_narrow(buffer) for buffer in buffers)
         return FLOAT16 if is_narrow else FLOAT32
+
+    def may_overflow_if_stored(self, sums: Buffer, operand: Expr) -> bool:
+        """Whether sums that never left their kernel would be stored as float16, though they may be huge.
+
+        Sums of raw values are often beyond that range until their epilogue has centred or scaled them.
+        """
+        return self.may_narrow(sums) and not self.exactness.is_rounded(operand)
 
     def add(
         self,

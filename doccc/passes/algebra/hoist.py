@@ -18,9 +18,7 @@ from doccc.ir.operations import Op
 from doccc.ir.program import Nest
 from doccc.ir.transform import guarded
 from doccc.ir.traversal import accesses, axes_in, substitute_axes
-from doccc.ir.types import DType
 from doccc.passes.algebra.affine import is_data, is_zero
-from doccc.passes.algebra.float_range import FLOAT16
 from doccc.passes.algebra.graph import Graph
 from doccc.passes.classify import as_contraction
 
@@ -65,8 +63,7 @@ def _why_unsafe(graph: Graph, data: Load, factor: Expr) -> str | None:
         return (
             f"it is not a constant between 1/{_LARGEST_SCALE} and {_LARGEST_SCALE}, so the sum may overflow"
         )
-    may_be_narrowed = data.buffer.dtype is not DType.F16 and graph.range_of(data.buffer) is FLOAT16
-    if may_be_narrowed and not _is_projection(graph, data):
+    if graph.may_narrow(data.buffer) and not _is_projection(graph, data):
         return "without it the operand might not fit in float16"
     return None
 

@@ -6,7 +6,8 @@ A cheap map that is its producer's epilogue costs nothing, so it stays.
 
 It keeps the answer, to the bit, if each step of the map is defined on all numbers and never falls, its
 constants are finite and the same in all of a window, and no window holds only padding. So a factor must be
-positive. A NaN wins the window either way.
+positive. A NaN wins the window either way. Where the map was an epilogue, its argument is now stored. If that
+may be as float16, the map must not be what brings it into range.
 """
 
 from dataclasses import replace
@@ -18,7 +19,9 @@ from doccc.ir.operations import Op
 from doccc.ir.program import Nest, merged_sources
 from doccc.ir.traversal import accesses, axes_in, postorder, replace_nodes, substitute_axes
 from doccc.passes.algebra.affine import is_data
+from doccc.passes.algebra.float_range import FLOAT16
 from doccc.passes.algebra.graph import Graph
+from doccc.passes.algebra.scales import leaves_room
 from doccc.passes.classify import is_constant
 
 # Each is defined on all numbers. A logarithm is not, and its NaN would be lost with the smaller values.
@@ -46,6 +49,9 @@ def pool_first(graph: Graph, nest: Nest) -> None:
         return
     if not _has_no_empty_window(graph, nest, window):
         graph.refuse(nest, "not pooled before the map", "padding may win a window")
+        return
+    if graph.is_epilogue(mapped, data) and graph.may_narrow(data.buffer) and _may_shrink(graph, value):
+        graph.refuse(nest, "not pooled before the map", "its argument might not fit in float16")
         return
     raw = load(data.buffer, data.indices, window.guard, window.fill.value)
     pooled = graph.add(nest.axes, raw, (nest,), data.buffer.dtype, nest.over, Op.MAX)
@@ -77,6 +83,16 @@ def _is_rising(graph: Graph, nest: Nest, value: Expr) -> bool:
                 value = inner
             case _:
                 return False
+
+
+def _may_shrink(graph: Graph, value: Expr) -> bool:
+    """Whether a rising map may tell apart arguments that all overflow float16."""
+    for node in postorder(value):
+        if isinstance(node, Apply) and node.op in (Op.MUL, Op.DIV, Op.ASINH):
+            return True
+        if is_constant(node) and not leaves_room(graph, node, FLOAT16):
+            return True
+    return False
 
 
 def _has_no_empty_window(graph: Graph, nest: Nest, window: Load) -> bool:

@@ -9,7 +9,8 @@ the map is an average, as an interpolation is:
 - It takes no differences, for the same reason.
 - It neither grows nor shrinks its values by much, so the moved contraction has the range that it had.
 
-The weights must be finite too, since the zeros of padding no longer meet them.
+The weights must be finite too, since the zeros of padding no longer meet them. And the sums are now stored
+before their epilogue, so those of raw values must not be stored as float16.
 """
 
 import sys
@@ -99,6 +100,8 @@ def _why_unsafe(graph: Graph, found: Resampling) -> str | None:
         return "that is no average, so it may cancel a large mean or keep its values in range"
     if not graph.constants.is_within(found.products.right, 0, sys.float_info.max):
         return "the weights are not known to be finite"
+    if graph.may_overflow_if_stored(found.products.nest.buffer, found.taps[0]):
+        return "the sums might not fit in float16 before their epilogue"
     return None
 
 

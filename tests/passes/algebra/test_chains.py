@@ -50,6 +50,11 @@ def test_partial_sums_larger_than_the_concatenation_are_refused(rewritten):
     assert result.said("analysis", "partial sums would be larger")
 
 
+def test_sums_of_raw_values_are_not_stored_early_as_float16(rewritten):
+    assert rewritten(concatenated(), allows_fp16=True).refused("fit in float16")
+    assert rewritten(resampled(BLEND), allows_fp16=True).refused("fit in float16")
+
+
 def test_a_concatenation_that_is_needed_anyway_stays(rewritten):
     assert rewritten(concatenated().replace("cat = memory(", 'cat = output("cat", ')).is_unchanged
 
