@@ -17,6 +17,7 @@ from doccc.backend_cuda.recipes.common import (
     with_some,
 )
 from doccc.backend_cuda.recipes.limits import (
+    FEWEST_SPLIT_REGISTERS,
     MOST_STAGES,
     check_matrix_registers,
     check_shared_memory,
@@ -216,7 +217,15 @@ class Streaming(CudaSchedule):
         nest = replace(
             original, axes=axes, buffer=sums, indices=axes, value=value, over=(over,), accumulates=True
         )
-        return Tile("wgmma" if self.warpgroups else instruction_for(original), nest)
+        return Tile(self._instruction(original), nest)
+
+    def _instruction(self, product: Nest) -> str:
+        """Float32 goes to the tensor cores as split factors, unless a register limit leaves them no room."""
+        if self.warpgroups:
+            return "wgmma"
+        instruction = instruction_for(product)
+        has_room = not self.max_registers or self.max_registers >= FEWEST_SPLIT_REGISTERS
+        return "mma_split" if instruction == "fma" and has_room else instruction
 
 
 def _online_softmax(

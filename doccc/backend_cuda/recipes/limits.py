@@ -13,6 +13,7 @@ from doccc.schedule.legality import Illegal, multiple, one_of, require
 
 VECTORS = (1, 2, 4, 8)
 MOST_STAGES = 12
+FEWEST_SPLIT_REGISTERS = 48
 _WIDEST_TILE = 256
 _FEWEST_MATRIX_REGISTERS = {DType.F16: 32, DType.BF16: 32, DType.TF32: 32, DType.F64: 48}
 _TILE_ALIGNMENT = 1024

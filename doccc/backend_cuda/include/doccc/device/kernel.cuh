@@ -5,5 +5,6 @@
 #include "doccc/device/math.cuh"
 #include "doccc/device/mma.cuh"
 #include "doccc/device/mma_f64.cuh"
+#include "doccc/device/mma_split.cuh"
 #include "doccc/device/order.cuh"
 #include "doccc/divisor.h"

@@ -5,10 +5,11 @@
 
 namespace doccc {
 
-template <class T>
-DOCCC_INLINE void round_fragment(uint32_t (&)[4], T) {}
+// Only float32 that is multiplied as tf32 is rounded here. Other types already were when they were stored.
+template <class Stored, class Multiply>
+DOCCC_INLINE void round_fragment(uint32_t (&)[4], Stored, Multiply) {}
 
-DOCCC_INLINE void round_fragment(uint32_t (&fragment)[4], float) {
+DOCCC_INLINE void round_fragment(uint32_t (&fragment)[4], float, tf32) {
 #pragma unroll
   for (uint32_t& bits : fragment) bits = round_to_tf32(reinterpret<float>(bits));
 }
@@ -20,7 +21,7 @@ DOCCC_INLINE void left_fragment(uint32_t (&fragment)[4], SharedTile<T, ROWS, DEP
   const int lane = thread_index() % 32;
   const auto rows = left.from_row(first_row_of_warp<ROWS, R>(slab));
   load_matrices<false>(fragment, rows.at(lane % 16, (2 * step + lane / 16) * (16 / sizeof(T))));
-  round_fragment(fragment, T{});
+  round_fragment(fragment, T{}, Multiply{});
 }
 
 // The same, where the left operand is another product's sums. For tf32 a lane holds depths 2t and 2t + 1
@@ -34,13 +35,14 @@ DOCCC_INLINE void left_fragment(uint32_t (&fragment)[4], const float (&left)[R][
       const int first = 4 * step + part / 2 * 2;
       fragment[part] = narrow_pair(Multiply{}, row[first], row[first + 1]);
     } else {
-      fragment[part] = round_to_tf32(row[2 * step + part / 2]);
+      fragment[part] = reinterpret<uint32_t>(row[2 * step + part / 2]);
     }
   }
+  round_fragment(fragment, float{}, Multiply{});
 }
 
 // Sixteen columns of the right operand, from `column` on.
-template <bool DEPTH_LAST, bool PAIRED_DEPTH, class T, int ROWS, int COLUMNS>
+template <class Multiply, bool DEPTH_LAST, bool PAIRED_DEPTH, class T, int ROWS, int COLUMNS>
 DOCCC_INLINE void right_fragment(uint32_t (&fragment)[4], SharedTile<T, ROWS, COLUMNS> right, int column,
                                  int step) {
   const int lane = thread_index() % 32;
@@ -57,7 +59,7 @@ DOCCC_INLINE void right_fragment(uint32_t (&fragment)[4], SharedTile<T, ROWS, CO
           reinterpret<uint32_t>(*right.from_row(8 * step).at(depth, column + part / 2 * 8 + lane / 4));
     }
   }
-  round_fragment(fragment, T{});
+  round_fragment(fragment, T{}, Multiply{});
 }
 
 template <class T>
@@ -77,7 +79,7 @@ DOCCC_INLINE void multiply_mma(float (&sums)[R][C], const Left& left, Right righ
 #pragma unroll
     for (int c = 0; c < C; c += 4) {
       uint32_t b[4];
-      right_fragment<DEPTH_LAST, is_in_registers<Left>>(b, right, 4 * c, step);
+      right_fragment<Multiply, DEPTH_LAST, is_in_registers<Left>>(b, right, 4 * c, step);
 #pragma unroll
       for (int slab = 0; slab < R / 2; slab++) {
         mma(Multiply{}, &sums[2 * slab][c], &sums[2 * slab + 1][c], a[slab], b[0], b[1]);
