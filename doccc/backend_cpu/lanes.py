@@ -1,10 +1,15 @@
-"""How indices and guards behave along a loop, which both recipes and the emitter ask."""
+"""How indices and guards behave along a loop, and which loop gets vectors. Recipes and the emitter ask."""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from doccc.ir.addressing import Guard, stride
-from doccc.ir.index import Axis, Index, axes_of, ceil_div, minimum, substitute
+from doccc.backend_cpu.chip import Chip
+from doccc.ir.addressing import Guard, ravel, stride
+from doccc.ir.expr import Apply, Expr, Load
+from doccc.ir.index import Axis, Index, axes_of, ceil_div, minimum, substitute, upper
+from doccc.ir.program import Nest
+from doccc.ir.traversal import postorder
+from doccc.ir.types import DType
 
 
 @lru_cache(maxsize=4096)
@@ -42,3 +47,42 @@ def is_rectangle(guard: Guard, *axes: Axis) -> bool:
     if any(set(axes) <= axes_of(condition) for condition in guard):
         return False
     return not any(limits_of(axis, conditions_at(axis, (), guard))[1] for axis in axes)
+
+
+def vector_loops(nest: Nest, dtype: DType, chip: Chip) -> tuple[Axis, ...]:
+    """The nest's loops down to the one that steps by vectors of `dtype`, or none if scalars are faster.
+
+    Vectors lie along the nest's last axis or its last reduced one, whichever suits its accesses.
+    """
+    options = [axes for axes in dict.fromkeys((nest.axes, nest.all_axes)) if axes and dtype.is_float]
+    costs = {axes: _cost(nest, axes, chip.lanes(dtype)) for axes in options if _has_plain_end(nest, axes)}
+    axes = min(costs, key=costs.__getitem__, default=())
+    return axes if axes and costs[axes] < _cost(nest, nest.axes, 1) else ()
+
+
+def guard_over(nest: Nest, axes: Sequence[Axis]) -> Guard:
+    """The part of the nest's guard that the loops over `axes` can test."""
+    return tuple(c for c in nest.guard if axes_of(c).isdisjoint(set(nest.all_axes) - set(axes)))
+
+
+def _has_plain_end(nest: Nest, axes: Sequence[Axis]) -> bool:
+    """Whether the guard does no more to the last of `axes` than end it early."""
+    shared = guard_over(nest, axes)
+    if any(axes[-1] in axes_of(condition) for condition in nest.guard if condition not in shared):
+        return False
+    return not limits_of(axes[-1], conditions_at(axes[-1], (), shared))[1]
+
+
+def _cost(nest: Nest, axes: Sequence[Axis], lanes: int) -> float:
+    """Roughly the instructions for each point, with vectors of `lanes` along the last of `axes`."""
+    nodes: list[Expr] = postorder(nest.value)
+    operations = sum(isinstance(node, Apply) for node in nodes) + bool(nest.combiner)
+    addresses = [node.address for node in nodes if isinstance(node, Load)]
+    addresses += [] if nest.over else [ravel(nest.indices, nest.buffer.shape)]
+    if lanes == 1:
+        return operations + len(addresses)
+    axis = axes[-1]
+    scattered = sum(lane_stride(address, axis, lanes) not in (0, 1) for address in addresses)
+    used = max(min(upper(axis.extent), lanes), 1)
+    across = 8 / max(upper(axis.extent), 1) if axis in nest.over else 0
+    return 1.5 * (operations + len(addresses)) / used + 2 * scattered + across

@@ -1,18 +1,17 @@
 """Decides which consecutive nests run in one set of loops, and along which axis their vectors lie."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.emit.vectors import BYTES
-from doccc.backend_cpu.lanes import conditions_at, is_rectangle, lane_stride, limits_of
+from doccc.backend_cpu.lanes import guard_over, is_rectangle, vector_loops
 from doccc.backend_cpu.recipes.windows import run_length, slides_along
-from doccc.ir.addressing import Guard, ravel
-from doccc.ir.expr import Apply, Expr, Load
+from doccc.ir.addressing import Guard
+from doccc.ir.expr import Apply
 from doccc.ir.index import Axis, axes_of, upper
 from doccc.ir.program import Nest
 from doccc.ir.transform import result_of
-from doccc.ir.traversal import postorder
 from doccc.ir.types import DType
 
 
@@ -81,46 +80,15 @@ def groups_of(nests: Iterable[Nest], chip: Chip) -> list[Group]:
 
 
 def _group_for(nest: Nest, chip: Chip) -> Group:
-    """Vectors lie along the nest's last axis or its last reduced one, whichever suits its accesses."""
     dtype = DType.F32 if _rounds_to_bytes(nest) else nest.value.dtype
-    options = [axes for axes in dict.fromkeys((nest.axes, nest.all_axes)) if axes and dtype.is_float]
-    costs = {axes: _cost(nest, axes, chip.lanes(dtype)) for axes in options if _has_plain_end(nest, axes)}
-    axes = min(costs, key=costs.__getitem__, default=nest.axes)
-    if axes not in costs or costs[axes] >= _cost(nest, nest.axes, 1):
-        return Group(nest.axes, _guard_over(nest, nest.axes), None)
-    return Group(axes, _guard_over(nest, axes), dtype)
+    if axes := vector_loops(nest, dtype, chip):
+        return Group(axes, guard_over(nest, axes), dtype)
+    return Group(nest.axes, guard_over(nest, nest.axes), None)
 
 
 def _rounds_to_bytes(nest: Nest) -> bool:
     is_map = nest.value.dtype in BYTES and not nest.combiner
     return is_map and isinstance(nest.value, Apply) and nest.value.operands[-1].dtype is DType.F32
-
-
-def _guard_over(nest: Nest, axes: Sequence[Axis]) -> Guard:
-    return tuple(c for c in nest.guard if axes_of(c).isdisjoint(set(nest.all_axes) - set(axes)))
-
-
-def _has_plain_end(nest: Nest, axes: Sequence[Axis]) -> bool:
-    """Whether the guard does no more to the last of `axes` than end it early."""
-    shared = _guard_over(nest, axes)
-    if any(axes[-1] in axes_of(condition) for condition in nest.guard if condition not in shared):
-        return False
-    return not limits_of(axes[-1], conditions_at(axes[-1], (), shared))[1]
-
-
-def _cost(nest: Nest, axes: Sequence[Axis], lanes: int) -> float:
-    """Roughly the instructions for each point, with vectors of `lanes` along the last of `axes`."""
-    nodes: list[Expr] = postorder(nest.value)
-    operations = sum(isinstance(node, Apply) for node in nodes) + bool(nest.combiner)
-    addresses = [node.address for node in nodes if isinstance(node, Load)]
-    addresses += [] if nest.over else [ravel(nest.indices, nest.buffer.shape)]
-    if lanes == 1:
-        return operations + len(addresses)
-    axis = axes[-1]
-    scattered = sum(lane_stride(address, axis, lanes) not in (0, 1) for address in addresses)
-    used = max(min(upper(axis.extent), lanes), 1)
-    across = 8 / max(upper(axis.extent), 1) if axis in nest.over else 0
-    return 1.5 * (operations + len(addresses)) / used + 2 * scattered + across
 
 
 def _is_read(nest: Nest, readers: Iterable[Nest]) -> bool:

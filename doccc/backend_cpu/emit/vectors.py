@@ -110,6 +110,8 @@ class Vectors:
 
     def _read(self, scope: Scope, node: Expr, depends: dict[Expr, frozenset[Axis]]) -> str | None:
         """A load, a gather of a row or a guard, if its lanes lie side by side."""
+        if _widens_load(node):
+            node = node.operands[0]
         if isinstance(node, Gather):
             is_row = self._stride(ravel(node.indices, node.buffer.shape)) == 1 and is_nonnegative(
                 node.limit - 1
@@ -136,7 +138,12 @@ class Vectors:
         return f"{scope.guard(whole)} ? {value} : {fill}" if whole else value
 
     def _load(self, buffer: Buffer, offset: str, lanes: str) -> str:
-        function = f"load_mask<{self._c_type}>" if buffer.dtype is DType.BOOL else "load"
+        if buffer.dtype is DType.BOOL:
+            function = f"load_mask<{self._c_type}>"
+        elif self.dtype is DType.F64 and buffer.dtype is not DType.F64:
+            function = "load_as_doubles"
+        else:
+            function = "load"
         return f"simd::{function}({buffer.name} + ({offset}), {lanes})"
 
     def _range(self, scope: Scope, guard: Guard) -> str:
@@ -171,3 +178,10 @@ class Vectors:
         with scope.block(head, [self.axis], fence=False) as body:
             body.line(f"const int64_t {name} = first + lane;")
             yield body
+
+
+def _widens_load(node: Expr) -> bool:
+    """Whether the node reads a narrower float as a float64, as a sum with a float64 accumulator does."""
+    if not (isinstance(node, Apply) and node.op is Op.CAST and node.dtype is DType.F64):
+        return False
+    return isinstance(node.operands[0], Load) and node.operands[0].dtype is DType.F32

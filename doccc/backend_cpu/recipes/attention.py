@@ -7,18 +7,20 @@ from typing import Self
 import numpy as np
 
 from doccc.backend_cpu.chip import Chip
-from doccc.backend_cpu.recipes.cutting import even_size
 from doccc.backend_cpu.recipes.leaf import Arithmetic
 from doccc.backend_cpu.recipes.operands import has_gather, in_steps, packed, plain_left
+from doccc.backend_cpu.recipes.sums import MOST_CHUNKS
 from doccc.backend_cpu.recipes.transposes import with_transposes
 from doccc.ir.addressing import guard_of, volume
-from doccc.ir.expr import Buffer, Expr, Space, apply, const
+from doccc.ir.expr import Buffer, Expr, Space, apply, cast, const
 from doccc.ir.index import Axis, Index, ceil_div, total, upper
 from doccc.ir.operations import Op
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.transform import define, result_of
 from doccc.ir.traversal import substitute_axes
+from doccc.ir.types import DType
 from doccc.passes.classify import Attention, as_attention, is_constant
+from doccc.schedule.cutting import even_size
 from doccc.schedule.legality import multiple, require, within
 from doccc.schedule.recipe import Schedule
 from doccc.schedule.tiling import Span, grid, mapping_of, tile_count, tiled, tiled_operand
@@ -121,7 +123,12 @@ class _Builder:
         )
         self.sums = replace(attention.values.nest.buffer, shape=(self.row.extent, self.across.extent))
         self.total = replace(attention.total.buffer, shape=(self.row.extent,))
+        # Over very many keys float32 totals would drift, so each chunk's sums are added to float64 ones.
+        self.is_deep = upper(self.chunk.extent) > MOST_CHUNKS
+        self.accumulates = self.is_online and not self.is_deep
+        self.wide = {b: replace(b, name=f"{b.name}_wide", dtype=DType.F64) for b in (self.total, self.sums)}
         self.peak = replace(self.total, name="running_peak")
+        self.scale = replace(self.total, name="scale")
         self.weights = Buffer("weights", (self.row.extent, self.key.extent), self.second.left, Space.LOCAL)
 
     def statements(self) -> tuple[Stmt, ...]:
@@ -130,10 +137,34 @@ class _Builder:
             start += [_filled(self.sums, 0), _filled(self.total, 0), _filled(self.peak, -np.inf)]
         if self.second.pair and volume(self.keys.axes) % 2 != 0:
             start.append(_filled(self.weights, 0))  # the last pair reaches one past the keys
-        chunks = Loop(self.chunk, LoopKind.SERIAL, (self._scores(), *self._softmax(), self._values()))
+        body: list[Stmt] = [self._scores(), *self._softmax(), self._values()]
+        finish: list[Nest] = []
+        if self.is_deep:
+            start += [_filled(wide, 0) for wide in self.wide.values()]
+            body += self._wide_updates()
+            finish = self._rounded_totals()
+        chunks = Loop(self.chunk, LoopKind.SERIAL, tuple(body))
         columns = Span.tile(self.attention.values.columns, 0, self.across)
         rest = with_transposes(tiled(self.attention.epilogue, [self.heads, self.rows, columns]), self.chip)
-        return (*self.preparation, Loop(self.step, LoopKind.PARALLEL, (*self.packing, *start, chunks, *rest)))
+        step = (*self.packing, *start, chunks, *finish, *rest)
+        return (*self.preparation, Loop(self.step, LoopKind.PARALLEL, step))
+
+    def _wide_updates(self) -> list[Nest]:
+        """Scales the float64 totals to match the chunk's shift, and adds the chunk's sums to them."""
+        scale = cast(self.scale[self.row], DType.F64)
+        updates = []
+        for own, wide in self.wide.items():
+            at = (self.row, self.across)[: len(own.shape)]
+            value = wide[at] * scale + cast(own[at], DType.F64)
+            updates.append(Nest(at, wide, at, value, guard=self.rows.guard))
+        return updates
+
+    def _rounded_totals(self) -> list[Nest]:
+        nests = []
+        for own, wide in self.wide.items():
+            at = (self.row, self.across)[: len(own.shape)]
+            nests.append(Nest(at, own, at, cast(wide[at], own.dtype), guard=self.rows.guard))
+        return nests
 
     def _packed(
         self, name: str, value: Expr, panel: Axis, inner: Sequence[Axis], arithmetic: Arithmetic, used: Index
@@ -187,21 +218,21 @@ class _Builder:
         exponential = define("exponential", [row, key], apply(Op.EXP, peak.value - result_of(shift)))
         weights = Nest((row, key), self.weights, (row, key), result_of(exponential))
         added = Nest((row,), self.total, (row,), result_of(exponential), (key,), Op.ADD)
-        if self.is_online:
+        if self.accumulates:
             added = replace(added, buffer=replace(self.total, name="added"))
         weighing = (replace(nest, guard=peak.guard) for nest in (exponential, weights, added))
         nests = [*logits, peak, shift, *weighing]
         if not self.is_online:
             return nests
 
-        scale = define("scale", [row], apply(Op.EXP, self.peak[row] - result_of(shift)))
-        everywhere = (row, self.across)
-        updates = (
-            scale,
-            Nest((row,), self.peak, (row,), result_of(shift)),
-            Nest((row,), self.total, (row,), self.total[row] * result_of(scale) + result_of(added)),
-            Nest(everywhere, self.sums, everywhere, self.sums[everywhere] * result_of(scale)),
-        )
+        scale = Nest((row,), self.scale, (row,), apply(Op.EXP, self.peak[row] - result_of(shift)))
+        updates = [scale, Nest((row,), self.peak, (row,), result_of(shift))]
+        if self.accumulates:
+            everywhere = (row, self.across)
+            updates += [
+                Nest((row,), self.total, (row,), self.total[row] * result_of(scale) + result_of(added)),
+                Nest(everywhere, self.sums, everywhere, self.sums[everywhere] * result_of(scale)),
+            ]
         return [*nests, *map(for_rows, updates)]
 
     def _values(self) -> Loop:
@@ -220,7 +251,7 @@ class _Builder:
         guard = (*self.rows.guard, has_key)
         axes = (self.row, column)
         leaf = arithmetic.tile(
-            self.schedule.value_rows, axes, target, product, [depth], guard, self.is_online
+            self.schedule.value_rows, axes, target, product, [depth], guard, self.accumulates
         )
         return Loop(panel, LoopKind.SERIAL, (leaf,))
 

@@ -5,20 +5,20 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from doccc.backend_cpu.chip import Chip
-from doccc.backend_cpu.recipes.cutting import block_counts, block_sizes, block_spans, even_size, inner_axes
+from doccc.backend_cpu.recipes.sums import cascaded
 from doccc.backend_cpu.recipes.transposes import with_transposes
 from doccc.backend_cpu.recipes.windows import run_length, slides_along
-from doccc.ir.addressing import guard_of, ravel, stride, volume
-from doccc.ir.expr import Gather, Load, Space, const
+from doccc.ir.addressing import ravel, stride, volume
+from doccc.ir.expr import Gather, Load, Space
 from doccc.ir.index import Axis, axes_of, upper
-from doccc.ir.operations import identity
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
-from doccc.ir.transform import reindex
 from doccc.ir.traversal import axes_in
 from doccc.passes.classify import row_axes
+from doccc.schedule.cutting import block_counts, block_sizes, block_spans, even_size
 from doccc.schedule.legality import require, within
 from doccc.schedule.recipe import Schedule
-from doccc.schedule.tiling import Span, element_axes, grid, mapping_of, tiled
+from doccc.schedule.summation import longest_chain
+from doccc.schedule.tiling import Span, element_axes, grid, tiled
 
 _LEAST_POINTS, _MOST_POINTS = 1 << 12, 1 << 15  # in one step of the parallel loop
 _WANTED_STEPS = 64
@@ -51,7 +51,7 @@ class Blocks(Schedule[Chip]):
         reduced_points = min(max(work // _WANTED_STEPS, points), 4 * _MOST_POINTS)
         if len(order) > 1 and order[-2] in axes and slides_along(region.nests[0], order[-2]):
             return cls(_whole_runs(axes, order, reduced_points * upper(volume(order)) // max(work, 1)))
-        strip = _STRIP if order and any(_wants_strips(nest, order[-1]) for nest in region.nests) else 0
+        strip = _STRIP if order and any(_reduces_across(nest, order[-1]) for nest in region.nests) else 0
         if strip:
             points = reduced_points
         if row_axes(region):
@@ -99,9 +99,10 @@ class Blocks(Schedule[Chip]):
         step, numbers = grid("step", *block_counts(axes, self.sizes))
         cut = dict(zip(axes, block_spans(axes, self.sizes, numbers), strict=True))
         spans = [cut.get(axis) or Span((axis,), 0, axis) for axis in order]
-        body = with_transposes(tiled(region.nests, spans), chip)
-        if self.strip:
-            body = [part for statement in body for part in _in_strips(statement, self.strip)]
+        chain = longest_chain(region)
+        body: list[Stmt] = []
+        for statement in with_transposes(tiled(region.nests, spans), chip):
+            body += cascaded(statement, chain, chip, self.strip if _wants_strips(statement) else 0)
         return (Loop(step, LoopKind.PARALLEL, tuple(body)),)
 
 
@@ -158,20 +159,11 @@ def _gathered_rows(nest: Nest, axis: Axis) -> int:
     return count * upper(volume(nest.all_axes))
 
 
-def _wants_strips(nest: Nest, last: Axis) -> bool:
+def _wants_strips(nest: Stmt) -> bool:
+    return isinstance(nest, Nest) and bool(nest.axes) and _reduces_across(nest, nest.axes[-1])
+
+
+def _reduces_across(nest: Nest, last: Axis) -> bool:
+    """Whether the nest is a long reduction whose vectors lie along the axis `last` of its results."""
     is_long = nest.buffer.is_private and upper(volume(nest.over)) > _STRIP and last in nest.axes
     return is_long and _vector_loads([nest], last) > _vector_loads([nest], nest.over[-1])
-
-
-def _in_strips(nest: Stmt, points: int) -> list[Stmt]:
-    if not (isinstance(nest, Nest) and nest.axes and _wants_strips(nest, nest.axes[-1])):
-        return [nest]
-    assert nest.combiner
-    sizes = block_sizes(nest.over, points)
-    strip, numbers = grid("strip", *block_counts(nest.over, sizes))
-    spans = block_spans(nest.over, sizes, numbers)
-    over = inner_axes(spans)
-    part = reindex(replace(nest, accumulates=True), mapping_of(spans), nest.axes, over)
-    part = replace(part, guard=guard_of((*part.guard, *(c for span in spans for c in span.guard))))
-    start = const(identity(nest.combiner, nest.value.dtype), nest.value.dtype)
-    return [Nest(nest.axes, nest.buffer, nest.indices, start), Loop(strip, LoopKind.SERIAL, (part,))]

@@ -5,20 +5,30 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from doccc.backend_cpu.chip import Chip
-from doccc.backend_cpu.recipes.cutting import block_counts, block_sizes, block_spans, inner_axes
 from doccc.backend_cpu.recipes.leaf import Arithmetic
 from doccc.backend_cpu.recipes.operands import has_gather, in_steps, packed, plain_left
-from doccc.backend_cpu.recipes.tile_model import Problem, Tiling, best_tiling, cycles_of, ranked_tilings
+from doccc.backend_cpu.recipes.sums import MOST_CHUNKS, cascaded
+from doccc.backend_cpu.recipes.tile_model import (
+    Problem,
+    Tiling,
+    best_tiling,
+    chunk_depth,
+    cycles_of,
+    ranked_tilings,
+)
 from doccc.backend_cpu.recipes.transposes import with_transposes
 from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import const
 from doccc.ir.index import Axis, Index, substitute, upper
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.traversal import substitute_axes
-from doccc.passes.classify import as_attention, as_contraction, is_constant, row_axes
+from doccc.ir.types import DType
+from doccc.passes.classify import Contraction, as_attention, as_contraction, is_constant, row_axes
 from doccc.passes.unread import needed_where
+from doccc.schedule.cutting import block_counts, block_sizes, block_spans, inner_axes
 from doccc.schedule.legality import Illegal, require, within
 from doccc.schedule.recipe import Schedule
+from doccc.schedule.summation import SHORT_CHAIN, summed_over
 from doccc.schedule.tiling import Span, grid, mapping_of, tile_count, tiled, tiled_operand
 
 _LARGEST_TILE_BYTES = 16 << 20
@@ -75,7 +85,7 @@ class Panels(Tiling, Schedule[Chip]):
         assert contraction
         width = self.panels * self.block_vectors * Arithmetic.of(contraction.nest, chip).lanes
         counts = (tile_count(contraction.rows, self.rows), tile_count(contraction.columns, width))
-        depth = min(self.depth, upper(volume(contraction.depth)))
+        depth = min(self._chunk_depth(contraction, chip), upper(volume(contraction.depth)))
         return replace(self, depth=depth, rows_outer=self.rows_outer or 1 in counts)
 
     def expected_time(self, region: Region, chip: Chip) -> float:
@@ -89,9 +99,14 @@ class Panels(Tiling, Schedule[Chip]):
         assert contraction
         if not is_constant(contraction.right):
             return None
-        if upper(volume(contraction.depth)) <= self.depth * Arithmetic.of(contraction.nest, chip).step:
+        depth = self._chunk_depth(contraction, chip)
+        if upper(volume(contraction.depth)) <= depth * Arithmetic.of(contraction.nest, chip).step:
             return self.block_vectors
-        return self.block_vectors, self.panels, self.depth
+        return self.block_vectors, self.panels, depth
+
+    def _chunk_depth(self, contraction: Contraction, chip: Chip) -> int:
+        arithmetic = Arithmetic.of(contraction.nest, chip)
+        return chunk_depth(self.depth, upper(volume(contraction.depth)), arithmetic)
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         contraction = as_contraction(region.nests[0])
@@ -103,7 +118,7 @@ class Panels(Tiling, Schedule[Chip]):
         width = self.block_vectors * arithmetic.lanes
         row, column, panel = Axis("row", self.rows), Axis("column", width), Axis("panel", self.panels)
         strip = Axis("strip", tile_count(contraction.columns, self.panels * width))
-        sizes = block_sizes(depth, self.depth)
+        sizes = block_sizes(depth, self._chunk_depth(contraction, chip))
         chunk, numbers = grid("chunk", *block_counts(depth, sizes))
         depth_spans = block_spans(depth, sizes, numbers)
         # With one chunk the order of use is that of the columns, and the last strip needs no padding.
@@ -131,16 +146,22 @@ class Panels(Tiling, Schedule[Chip]):
         corner = mapping_of([batch, rows, Span(contraction.columns, columns.start + panel * width, column)])
         guard += tuple(_somewhere((substitute(c, corner) for c in needed_where(region)), (row, column)))
         target = sums, (row, panel * width + column)
-        accumulates = chunk.extent != 1
+        is_deep = upper(chunk.extent) > MOST_CHUNKS
+        accumulates = chunk.extent != 1 and not is_deep
         leaf = arithmetic.tile(
             self.block_rows, (row, column), target, product, inner[:-1], guard, accumulates
         )
 
-        body: list[Stmt] = [Loop(chunk, LoopKind.SERIAL, (Loop(panel, LoopKind.SERIAL, (leaf,)),))]
-        if accumulates:
-            everywhere = (row, Axis("across", self.panels * width))
-            body.insert(0, Nest(everywhere, sums, everywhere, const(0, sums.dtype), guard=rows.guard))
-        body += with_transposes(tiled(region.nests[1:], [batch, rows, columns]), chip)
+        products = Loop(panel, LoopKind.SERIAL, (leaf,))
+        everywhere = (row, Axis("across", self.panels * width))
+        zeros = Nest(everywhere, sums, everywhere, const(0, sums.dtype), guard=rows.guard)
+        body: list[Stmt] = [zeros] if chunk.extent != 1 else []
+        if is_deep:
+            body += summed_over(chunk, [products], zeros, zeros, DType.F64)
+        else:
+            body.append(Loop(chunk, LoopKind.SERIAL, (products,)))
+        for statement in with_transposes(tiled(region.nests[1:], [batch, rows, columns]), chip):
+            body += cascaded(statement, SHORT_CHAIN, chip)
         return (*staged.preparation, *panels.preparation, Loop(step, LoopKind.PARALLEL, tuple(body)))
 
 

@@ -11,6 +11,7 @@ from doccc.ir.index import upper
 from doccc.ir.program import Nest, Region
 from doccc.ir.traversal import accesses, axes_in, postorder
 from doccc.passes.classify import Contraction, row_axes
+from doccc.schedule.summation import LONG_CHAIN
 
 # Bytes a cycle for one core.
 CACHED = 32  # from its own second-level cache
@@ -22,6 +23,7 @@ STEP_CYCLES = 150
 SHARED_CACHE_BYTES = 4 << 20  # for each core
 
 _OTHER_MACHINES = ((2, 0.1), (16, 0.1))  # the cores that a library may also meet, and how much each counts
+_DEEPEST_LAYER = 3 * 3 * 512
 _MOST_CORES = 32  # tiles for more would be too small for the calls that take only some of them
 
 
@@ -131,6 +133,16 @@ def ranked_tilings(problem: Problem) -> list[Tiling]:
     return sorted(_tilings(problem), key=lambda tiling: cycles_of(problem, tiling))
 
 
+def chunk_depth(wanted: int, depth: int, arithmetic: Arithmetic) -> int:
+    """The steps in a chunk of `depth`. A chunk is one chain of additions, so a long one would drift.
+
+    Each chunk also loads and stores the sums, so the depths of ordinary layers get longer chunks than others.
+    """
+    if arithmetic.pair or depth <= LONG_CHAIN:  # factors in bfloat16 err far more than any chunk does
+        return wanted
+    return min(wanted, LONG_CHAIN // 2 if depth <= _DEEPEST_LAYER else LONG_CHAIN // 4)
+
+
 def _tilings(problem: Problem) -> Iterator[Tiling]:
     arithmetic, chip = problem.arithmetic, problem.arithmetic.chip
     for block in problem.blocks:
@@ -139,6 +151,7 @@ def _tilings(problem: Problem) -> Iterator[Tiling]:
         # A chunk of a panel and the next, which is being prefetched, leave most of the cache to the rows.
         fitting = chip.l2 // 4 // (block.vectors * chip.vector_bytes)
         depth = fitting if problem.depth <= fitting * arithmetic.step else fitting // 2
+        depth = chunk_depth(depth, problem.depth, arithmetic)
         for panels in [count] if problem.holds_rows else range(1, min(count, 1024 // width) + 1):
             for rows in tile_heights(
                 problem.rows, block.rows, chip.l2 // 4 // (panels * block.vectors * chip.vector_bytes)

@@ -9,7 +9,7 @@ from doccc.backend_cuda.team import COLUMNS, ROW
 from doccc.codegen.c_text import C_TYPES, c_const
 from doccc.ir.addressing import guard_of, ravel, volume
 from doccc.ir.expr import Load, Space, const
-from doccc.ir.index import Axis, Symbolic, upper
+from doccc.ir.index import Axis, Symbolic, axes_of, upper
 from doccc.ir.operations import identity
 from doccc.ir.program import Nest
 from doccc.ir.transform import reindex, result_of
@@ -55,8 +55,9 @@ def emit_reduction(context: Context, nest: Nest) -> None:
             if not nest.accumulates:
                 with context.loop(lane):
                     out.line(f"{target} = {neutral};")
+            skips_terms = not axes_of(*nest.guard).isdisjoint(nest.over)
             with _plain_loops(context, nest):
-                _accumulate(context, moved, lane, target, is_masked=False)
+                _accumulate(context, moved, lane, target, is_masked=skips_terms)
         return
     with _each_row(context, nest):
         out.line(f"{c_type} partial = {neutral};")

@@ -9,6 +9,7 @@ from typing import Self
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.recipes.common import contiguous_types, is_quick, round_up, widest_vector, with_some
 from doccc.backend_cuda.recipes.limits import VECTORS, words
+from doccc.backend_cuda.recipes.sums import in_short_chains
 from doccc.backend_cuda.team import CudaSchedule, Team
 from doccc.ir.addressing import extents, volume
 from doccc.ir.expr import Space, apply, const
@@ -19,6 +20,7 @@ from doccc.ir.transform import define, guarded, may_fault, replace_buffers, rest
 from doccc.ir.traversal import axes_in, substitute_axes
 from doccc.passes.classify import is_window, row_axes
 from doccc.schedule.legality import one_of, require, within
+from doccc.schedule.summation import longest_chain
 from doccc.schedule.tiling import Span, element_axes, tile_count, tiled
 
 SMALL_WINDOW = 9  # taps, which are all loaded at once
@@ -105,18 +107,19 @@ class Elements(CudaSchedule):
         nests = [part for nest in region.nests for part in _unrolled(nest)]
         if self.jam > 1:
             nests = _jammed(nests, element_axes(region), self.jam)
+        chain = longest_chain(region)
         if self.parts == 1:
-            return (self._kernel(nests),)
+            return (self._kernel(nests, chain),)
         shares, final = _in_parts(nests[0], self.parts)
-        return self._kernel(shares), self._kernel([final, *nests[1:]])
+        return self._kernel(shares, chain), self._kernel([final, *nests[1:]], chain)
 
-    def _kernel(self, nests: list[Nest]) -> Loop:
+    def _kernel(self, nests: list[Nest], chain: int) -> Loop:
         axes, nests = with_some(nests[-1].axes, nests)
         column = Axis("j", _THREADS * self.vector)
         block = Axis("block", tile_count(axes, _THREADS * self.vector))
         body: list[Stmt] = []
         for line, run in itertools.groupby(tiled(nests, [Span.tile(axes, block, column)]), _line_of):
-            together = tuple(run)
+            together = tuple(statement for nest in run for statement in in_short_chains(nest, chain))
             body += [Loop(line, LoopKind.SERIAL, together)] if line else together
         return Loop(block, LoopKind.PARALLEL, tuple(body))
 

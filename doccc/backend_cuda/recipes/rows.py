@@ -1,5 +1,6 @@
 """Reductions along rows, which neighbouring threads share: softmax, normalization, sums and dot products."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -7,13 +8,16 @@ from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.recipes.common import contiguous_types, is_quick, preloaded, widest_vector, with_some
 from doccc.backend_cuda.recipes.elements import can_reduce_in_parts
 from doccc.backend_cuda.recipes.limits import VECTORS, words
+from doccc.backend_cuda.recipes.sums import in_short_chains
 from doccc.backend_cuda.team import WARP, CudaSchedule, Team
 from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import Load, Space
 from doccc.ir.index import Axis, axes_of, upper
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
+from doccc.ir.transform import result_of
 from doccc.passes.classify import as_attention, exponentiates, is_window, row_axes
 from doccc.schedule.legality import multiple, one_of, require, within
+from doccc.schedule.summation import into_local, longest_chain, rounded_terms
 from doccc.schedule.tiling import Span, element_axes, tile_count, tiled
 
 WIDEST_ROW = 16384  # that a block holds in registers
@@ -112,17 +116,34 @@ class Rows(CudaSchedule):
         rows, nests = with_some([axis for axis in element_axes(region) if axis not in columns], region.nests)
         block, part = Axis("block", tile_count(rows, self.rows)), Axis("part", tile_count(columns, width))
         is_whole = upper(volume(columns)) <= width
-        spans = [
-            Span.tile(rows, block, Axis("i", self.rows)),
-            Span.tile(columns, 0 if is_whole else part, Axis("j", width)),
-        ]
-        body = tiled(nests, spans)
-        if not is_whole:  # then nothing but reductions ranges over the columns
-            body = [replace(nest, over=(part, *nest.over)) if nest.over else nest for nest in body]
+        row_span = Span.tile(rows, block, Axis("i", self.rows))
+        spans = [row_span, Span.tile(columns, 0 if is_whole else part, Axis("j", width))]
+        chain = longest_chain(region)
+        body: list[Nest] = []
+        for nest in nests:
+            (tile,) = tiled([nest], spans)
+            if is_whole or not nest.over:
+                body.append(tile)
+            elif rounded_terms(nest) > chain * self.per_row:
+                body += self._lane_by_lane(nest, row_span, columns)
+            else:
+                body.append(replace(tile, over=(part, *tile.over)))
         early, body = preloaded(
             body, self.team, self.spare_registers(region, _PRELOAD_REGISTERS), [Space.CONSTANT]
         )
-        return (Loop(block, LoopKind.PARALLEL, (*early, *body)),)
+        blocked = (statement for nest in body for statement in in_short_chains(nest, chain))
+        return (Loop(block, LoopKind.PARALLEL, (*early, *blocked)),)
+
+    def _lane_by_lane(self, nest: Nest, row_span: Span, columns: Sequence[Axis]) -> list[Nest]:
+        """A long sum in two steps: each lane of each thread sums its own terms, and then the row sums those.
+
+        The first step involves no other thread, so it can go in blocks.
+        """
+        lane = Axis("e", self.per_row * self.vector)
+        turn = Axis("turn", tile_count(columns, self.per_row * self.vector))
+        (tile,) = tiled([nest], [row_span, Span.tile(columns, turn, lane)])
+        lanes = into_local(f"{nest.buffer.name}_lanes", replace(tile, axes=(*tile.axes, lane), over=(turn,)))
+        return [lanes, replace(tile, value=result_of(lanes), guard=(), multiply=None)]
 
 
 def _columns(region: Region) -> tuple[Axis, ...]:

@@ -47,7 +47,9 @@ def _running(combiner: Op, x: Tensor, axis: int, lag: int) -> Tensor:
 
     blocks = ceil_div(length, _BLOCK)
     totals = graph.reduce(combiner, replaced(x.shape, axis, blocks), [_BLOCK], in_block, x.dtype)
-    before = _running(combiner, totals, axis, 1)
+    # The errors of all levels would add up, so those above this one, which are small, sum in float64.
+    is_rounded_sum = combiner is Op.ADD and x.dtype.is_float
+    before = _running(combiner, totals.to(DType.F64) if is_rounded_sum else totals, axis, 1).to(x.dtype)
     parts = graph.reduce(combiner, replaced(x.shape, axis, blocks, _BLOCK), [_BLOCK], in_part, x.dtype)
     whole = combine(combiner, views.unsqueeze(before, [axis + 1]), parts)
     return views.strided(views.flatten(whole, axis, axis + 1), axis, 0, length)

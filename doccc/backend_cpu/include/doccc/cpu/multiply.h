@@ -99,17 +99,17 @@ DOCCC_INLINE void multiply_block(const Left* left, int64_t first, int64_t last,
 #pragma GCC unroll 16
   for (int i = 0; i < Rows; ++i) {
     block.rows[i] = origin + (row_offset(first + smaller(i, last)) - row_offset(first));
-#pragma GCC unroll 8
-    for (int j = 0; j < Vectors; ++j) {
-      if (out.accumulates && i <= last) block.sums[i][j] = simd::load(sum(i, j), simd::All{});
-    }
   }
+  // The block starts from zero even if it accumulates. Starting from the stored sums would make all chunks
+  // of the depth one chain of additions, whose error grows with its length.
   walk(block);
 #pragma GCC unroll 16
   for (int i = 0; i < Rows; ++i) {
 #pragma GCC unroll 8
     for (int j = 0; j < Vectors; ++j) {
-      if (i <= last) simd::store(sum(i, j), block.sums[i][j], simd::All{});
+      if (i > last) continue;
+      if (out.accumulates) block.sums[i][j] += simd::load(sum(i, j), simd::All{});
+      simd::store(sum(i, j), block.sums[i][j], simd::All{});
     }
   }
 }

@@ -75,6 +75,24 @@ DOCCC_INLINE Floats load(const bf16* from, Lanes lanes) {
   return from_bf16(read<Halves>(from, lanes));
 }
 
+// A vector has half as many doubles as floats, so only that many elements may be read for one.
+using HalfOfFloats = Vector<float, kLanes<Vector<double>>>;
+
+DOCCC_INLINE Range within_doubles(All) { return {0, kLanes<HalfOfFloats>}; }
+DOCCC_INLINE Range within_doubles(Range lanes) {
+  return {lanes.first, smaller(lanes.last, kLanes<HalfOfFloats>)};
+}
+
+template <class T, class Lanes>
+DOCCC_INLINE Vector<double> load_as_doubles(const T* from, Lanes lanes) {
+  if constexpr (sizeof(T) == sizeof(float)) {
+    return __builtin_convertvector(read<HalfOfFloats>(from, lanes), Vector<double>);
+  } else {
+    const Floats floats = load(from, within_doubles(lanes));
+    return __builtin_convertvector(read<HalfOfFloats>(&floats, All{}), Vector<double>);
+  }
+}
+
 template <class Lanes>
 DOCCC_INLINE void store(f16* to, Floats value, Lanes lanes) {
   write(to, to_f16(value), lanes);

@@ -6,12 +6,16 @@ from doccc.ir.index import Axis, Index, ceil_div, upper
 from doccc.schedule.tiling import Span
 
 
-def block_sizes(axes: Sequence[Axis], points: int) -> tuple[int, ...]:
-    """At most `points`: the inner axes whole, a part of the next, and one step of the rest."""
-    sizes = []
+def block_sizes(axes: Sequence[Axis], points: int, multiple: int = 1) -> tuple[int, ...]:
+    """At most `points`: the inner axes whole, a part of the next, and one step of the rest.
+
+    If the last axis is cut, its size is a `multiple`.
+    """
+    sizes: list[int] = []
     for axis in reversed(axes):
-        sizes.append(even_size(upper(axis.extent), points))
-        points = points // sizes[-1] if sizes[-1] >= upper(axis.extent) else 1
+        extent = upper(axis.extent)
+        sizes.append(even_size(extent, points, multiple if extent > points and not sizes else 1))
+        points = points // sizes[-1] if sizes[-1] >= extent else 1
     return tuple(reversed(sizes))
 
 
