@@ -1,17 +1,23 @@
-"""Normalizations. Their statistics are at least float32, and the variance is taken about the mean."""
+"""Normalizations. Their statistics are at least float32, and the variance is taken about the mean.
 
-from collections.abc import Callable, Sequence
+A mean that is off by its last bit is off by the whole deviation of flat data, which would then normalize to
+one rather than to zero. So a mean is kept in two parts: a rounded one, and the remainder that it misses.
+"""
+
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from doccc.frontend.graph import Point, Tensor, pointwise
 from doccc.frontend.ops import reductions, scalar, views
-from doccc.frontend.sizes import fixed, replaced, require, text
+from doccc.frontend.sizes import axis_of, fixed, replaced, require, text
 from doccc.ir.addressing import within
 from doccc.ir.expr import Expr
 from doccc.ir.index import Index, product, upper
 from doccc.ir.operations import Op
+from doccc.ir.types import DType
 
 _LONGEST_ROW = 1 << 14
+_LONGEST_HELD_ROW, _LONGEST_HELD_COLUMN = 1 << 13, 1 << 10
 _NARROWEST_VECTOR = 8
 _FEWEST_PIXELS = 512  # that repay the kernels which only add up a group's channels
 
@@ -22,12 +28,46 @@ class Normalized(NamedTuple):
     inverse_deviation: Tensor
 
 
+class _Mean(NamedTuple):
+    rounded: Tensor
+    remainder: Tensor
+
+    @staticmethod
+    def of_float64(mean: Tensor, dtype: DType) -> "_Mean":
+        rounded = mean.to(dtype)
+        return _Mean(rounded, (mean - rounded.to(DType.F64)).to(dtype))
+
+    @property
+    def value(self) -> Tensor:
+        return self.rounded + self.remainder
+
+
+def _deviation(value: Expr, rounded: Expr, remainder: Expr) -> Expr:
+    return (value - rounded) - remainder
+
+
+def _squared_deviation(value: Expr, rounded: Expr, remainder: Expr) -> Expr:
+    deviation = _deviation(value, rounded, remainder)
+    return deviation * deviation
+
+
+def _mean(x: Tensor, axes: Sequence[int]) -> _Mean:
+    """Data that a kernel can hold get a second pass for the remainder. More are summed once, in float64."""
+    is_row = x.rank - 1 in (axis_of(axis, x.rank) for axis in axes)
+    is_held = upper(reductions.count(x, axes)) <= (_LONGEST_HELD_ROW if is_row else _LONGEST_HELD_COLUMN)
+    if not is_held and x.dtype is not DType.F64:
+        return _Mean.of_float64(reductions.mean(x.to(DType.F64), axes), x.dtype)
+    rounded = reductions.mean(x, axes)
+    return _Mean(rounded, reductions.mean(x - rounded, axes))
+
+
 def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
     """The mean, `x` less the mean, and the variance."""
     wide = x.widened()
-    mean = reductions.mean(wide, axes)
-    centred = wide - mean
-    return mean, centred, reductions.mean(centred * centred, axes)
+    mean = _mean(wide, axes)
+    # The variance has deviations of its own, since shared ones would go through memory where rows are long.
+    variance = reductions.mean(pointwise(_squared_deviation, wide, *mean), axes)
+    return mean.value, pointwise(_deviation, wide, *mean), variance
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -92,32 +132,37 @@ def _suits_channels(width: Index, pixels: int) -> bool:
 def _normalized_by_channel(x: Tensor, groups: Index, epsilon: float) -> Normalized:
     """Each channel gets a copy of its group's statistics, so that no pass over the image sees the groups."""
     width = x.shape[1] // groups
-    count = scalar.number(width * product(x.shape[2:]), x.dtype)
+    count = width * product(x.shape[2:])
 
-    def mean_of(value: Callable[[Point], Expr]) -> Tensor:
-        sums = x.graph.reduce(Op.ADD, x.shape[:2], x.shape[2:], lambda i, r: value(i + r), x.dtype)
+    def mean_of(terms: Tensor) -> Tensor:
+        sums = reductions.reduce(Op.ADD, terms, range(2, x.rank), keep=False)
         totals = x.graph.reduce(
-            Op.ADD, sums.shape, [width], lambda i, r: sums[i[0], i[1] // width * width + r[0]], x.dtype
+            Op.ADD, sums.shape, [width], lambda i, r: sums[i[0], i[1] // width * width + r[0]], terms.dtype
         )
-        return pointwise(lambda total: total / count, totals)
+        means = pointwise(lambda total: total / scalar.number(count, terms.dtype), totals)
+        return views.unsqueeze(means, range(2, x.rank))
 
-    def centred(i: Point) -> Expr:
-        return x[i] - mean[i[:2]]
-
-    mean = mean_of(x.__getitem__)
-    inverse = pointwise(scalar.rsqrt, mean_of(lambda i: centred(i) * centred(i)) + epsilon)
-    values = x.graph.map(x.shape, lambda i: centred(i) * inverse[i[:2]], x.dtype)
-    return Normalized(values, *(views.strided(s, 1, 0, groups, fixed(width)) for s in (mean, inverse)))
+    mean = _Mean.of_float64(mean_of(x.to(DType.F64)), x.dtype)
+    inverse = pointwise(scalar.rsqrt, mean_of(pointwise(_squared_deviation, x, *mean)) + epsilon)
+    statistics = (views.strided(s, 1, 0, groups, fixed(width)) for s in (mean.value, inverse))
+    return Normalized(pointwise(_deviation, x, *mean) * inverse, *statistics)
 
 
 def batch_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, epsilon: float
 ) -> Tensor:
-    wide = x.dtype.value_type
+    """Constant statistics become a scale and a shift, which can be folded into the layer before."""
+    wide, axis = x.dtype.value_type, min(1, x.rank - 1)
+
+    def by_channel(values: Tensor) -> Tensor:
+        return views.along(values, axis, x.rank)
+
     scale = _affine(pointwise(scalar.rsqrt, variance.to(wide) + epsilon), weight, None)
+    if x.graph.known(mean) is None:
+        centred = x.widened() - by_channel(mean.to(wide))
+        return _affine(centred, by_channel(scale), bias and by_channel(bias)).to(x.dtype)
     shift = _affine(pointwise(Expr.__neg__, mean.to(wide) * scale), None, bias)
-    axis = min(1, x.rank - 1)
-    return (x * views.along(scale, axis, x.rank) + views.along(shift, axis, x.rank)).to(x.dtype)
+    return (x * by_channel(scale) + by_channel(shift)).to(x.dtype)
 
 
 def batch_statistics(x: Tensor) -> tuple[Tensor, Tensor]:
