@@ -18,6 +18,7 @@ from doccc.ir.types import DType
 
 _LONGEST_ROW = 1 << 14
 _LONGEST_HELD_ROW, _LONGEST_HELD_COLUMN = 1 << 13, 1 << 10
+_LARGEST_SCALED_MEAN = 8  # in deviations; scaling it before it is taken off costs three bits
 _NARROWEST_VECTOR = 8
 _FEWEST_PIXELS = 512  # that repay the kernels which only add up a group's channels
 
@@ -151,14 +152,15 @@ def _normalized_by_channel(x: Tensor, groups: Index, epsilon: float) -> Normaliz
 def batch_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, epsilon: float
 ) -> Tensor:
-    """Constant statistics become a scale and a shift, which can be folded into the layer before."""
+    """Constant statistics become a scale and a shift, unless a large mean must be taken off first."""
     wide, axis = x.dtype.value_type, min(1, x.rank - 1)
 
     def by_channel(values: Tensor) -> Tensor:
         return views.along(values, axis, x.rank)
 
-    scale = _affine(pointwise(scalar.rsqrt, variance.to(wide) + epsilon), weight, None)
-    if x.graph.known(mean) is None:
+    inverse = pointwise(scalar.rsqrt, variance.to(wide) + epsilon)
+    scale, offsets = _affine(inverse, weight, None), x.graph.known(mean.to(wide) * inverse)
+    if offsets is None or (abs(offsets) > _LARGEST_SCALED_MEAN).any():
         centred = x.widened() - by_channel(mean.to(wide))
         return _affine(centred, by_channel(scale), bias and by_channel(bias)).to(x.dtype)
     shift = _affine(pointwise(Expr.__neg__, mean.to(wide) * scale), None, bias)

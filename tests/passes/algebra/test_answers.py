@@ -176,6 +176,12 @@ def test_the_error_is_within_twenty_times_eagers(name):
     assert np.abs(optimized(model, inputs)[1] - true).max() <= 20 * eager_error
 
 
+def test_a_batch_norm_takes_off_a_large_mean_before_it_scales():
+    """Eager does so only on a GPU, so here its error is no bound."""
+    model, inputs = Model(lambda f, x: f(x), norm(4, 30000.0)), (raw(1, 4, 12, 12),)
+    np.testing.assert_allclose(optimized(model, inputs)[1], truth(model, inputs), rtol=0, atol=2e-6)
+
+
 NARROWING = {
     "option": {"multiply": DType.F16},
     "directive": {"steering": Steering([Entry(1, "test", "*", precision="fp16")])},
