@@ -166,10 +166,10 @@ def test_state_is_refused_by_its_name(step):
 
 def caching(m, x):
     if m.last is None or len(m.last) < len(x):
-        m.last = torch.zeros(8)
+        m.last = x.new_zeros(8)
         m.last[::2] = torch.arange(4).sin()
     if m.positions is None:
-        m.positions = torch.arange(3) * torch.tensor(0.5)
+        m.positions = torch.arange(3).type_as(x) * torch.tensor(0.5) + torch.ones_like(x)
     if x.shape not in m.table:
         m.table[x.shape] = mask = torch.ones(3, 3).tril()
     else:

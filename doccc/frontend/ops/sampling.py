@@ -1,8 +1,7 @@
 """Operators that read an image between its pixels, at places that the data give."""
 
-import itertools
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 from doccc.frontend.graph import Point, Tensor
@@ -10,7 +9,7 @@ from doccc.frontend.ops import resize, scalar, views, windows
 from doccc.frontend.ops.contractions import add_bias
 from doccc.frontend.sizes import require, text
 from doccc.ir.addressing import ravel
-from doccc.ir.expr import Expr, cast, const, index_value, where
+from doccc.ir.expr import Expr, apply, cast, const, index_value, where
 from doccc.ir.index import Index
 from doccc.ir.operations import Op
 from doccc.ir.types import DType
@@ -25,7 +24,7 @@ class _Tap(NamedTuple):
 
 def _linear_taps(place: Expr) -> list[_Tap]:
     low = scalar.floor(place)
-    return [_Tap(low, 1 - (place - low)), _Tap(low + 1, place - low)]
+    return list(map(_Tap, (low, low + 1), scalar.complements(place - low)))
 
 
 def _pixels(x: Tensor) -> Tensor:
@@ -33,24 +32,30 @@ def _pixels(x: Tensor) -> Tensor:
     return views.swap(views.flatten(x, 2), 1, 2)
 
 
-def _terms(
-    pixels: Tensor, row: Point, image: Sequence[Index], taps: Sequence[list[_Tap]], start: Expr | None = None
-) -> list[Expr]:
-    """Each combination of taps, weighted, for the batch item and channel in `row`. Outside it lie zeros."""
+def _sampled(
+    pixels: Tensor,
+    row: Point,
+    image: Sequence[Index],
+    taps: Sequence[list[_Tap]],
+    start: Expr | None = None,
+    combiner: Op = Op.ADD,
+) -> Expr:
+    """Combines the weighted taps, for the batch item and channel in `row`. Outside the image lie zeros.
+
+    It blends along one axis after another, which keeps a flat image flat.
+    """
+    position = start or const(0, DType.I64)
+    if not taps:
+        return pixels.gather((*row[:-1], 0, row[-1]), len(row) - 1, position)
     terms = []
-    for corner in itertools.product(*taps):
-        position: Expr = start or const(0, DType.I64)
-        inside: Expr = const(True, DType.BOOL)
-        for tap, size in zip(corner, image, strict=True):
-            fits = scalar.both(
-                scalar.less_equal(0, tap.pixel), scalar.less(tap.pixel, scalar.number(size, tap.pixel.dtype))
-            )
-            position = position * index_value(size) + cast(where(fits, tap.pixel, 0), DType.I64)
-            inside = scalar.both(inside, fits)
-        weight = cast(reduce(Expr.__mul__, (tap.weight for tap in corner)), pixels.dtype.value_type)
-        pixel = pixels.gather((*row[:-1], 0, row[-1]), len(row) - 1, position)
-        terms.append(where(inside, weight * pixel, 0))
-    return terms
+    for pixel, weight in taps[0]:
+        fits = scalar.both(
+            scalar.less_equal(0, pixel), scalar.less(pixel, scalar.number(image[0], pixel.dtype))
+        )
+        moved = position * index_value(image[0]) + cast(where(fits, pixel, 0), DType.I64)
+        value = _sampled(pixels, row, image[1:], taps[1:], moved, combiner)
+        terms.append(where(fits, cast(weight, value.dtype) * value, 0))
+    return reduce(partial(apply, combiner), terms)
 
 
 def grid_sample(x: Tensor, grid: Tensor, mode: str, padding: str, corners: bool) -> Tensor:
@@ -82,7 +87,7 @@ def grid_sample(x: Tensor, grid: Tensor, mode: str, padding: str, corners: bool)
 
     def value(i: Point) -> Expr:
         units = [grid[(i[0], *i[2:], axis)] for axis in reversed(range(len(image)))]
-        return reduce(Expr.__add__, _terms(pixels, i[:2], image, list(map(taps, units, image))))
+        return _sampled(pixels, i[:2], image, list(map(taps, units, image)))
 
     return x.graph.map((*x.shape[:2], *grid.shape[1:-1]), value, x.dtype)
 
@@ -103,12 +108,11 @@ def roi_align(
 
     def value(i: Point, r: Point) -> Expr:
         both = [taps(i[0], axis, i[2 + axis], r[axis]) for axis in (0, 1)]
-        terms = _terms(pixels, i[1:2], image, both, start=owners[i[0]])
-        return (
-            reduce(scalar.larger, terms) if combiner is Op.MAX else reduce(Expr.__add__, terms) / samples**2
-        )
+        return _sampled(pixels, i[1:2], image, both, owners[i[0]], combiner)
 
-    return x.graph.reduce(combiner, [boxes.shape[0], x.shape[1], *size], [samples] * 2, value, x.dtype)
+    shape = [boxes.shape[0], x.shape[1], *size]
+    pooled = x.graph.reduce(combiner, shape, [samples] * 2, value, x.dtype.value_type)
+    return (pooled if combiner is Op.MAX else pooled / samples**2).to(x.dtype)
 
 
 def deform_conv(
@@ -134,7 +138,7 @@ def deform_conv(
             scalar.number(w.position(j, k), x.dtype) + offsets[(i[0], which * rank + axis, *window)]
             for axis, (w, j, k) in enumerate(zip(sliding, window, tap, strict=True))
         )
-        value = reduce(Expr.__add__, _terms(pixels, i[:2], image, [*map(_linear_taps, places)]))
+        value = _sampled(pixels, i[:2], image, [*map(_linear_taps, places)])
         return value * mask[(i[0], which, *window)] if mask else value
 
     def product(i: Point, r: Point) -> Expr:

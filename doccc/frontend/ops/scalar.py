@@ -69,6 +69,15 @@ def clamp(x: Expr, low: Expr | float, high: Expr | float) -> Expr:
     return smaller(larger(x, low), high)
 
 
+def complements(fraction: Expr) -> tuple[Expr, Expr]:
+    """1 - fraction and fraction, rounded so that their sum is exactly 1.
+
+    With such weights, the blend of a whole number with itself is that number, which a cast then keeps.
+    """
+    rest = 1 - fraction
+    return rest, 1 - rest
+
+
 def reciprocal(x: Expr) -> Expr:
     return 1 / x
 

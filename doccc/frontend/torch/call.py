@@ -37,6 +37,11 @@ def translates(operators: str, table: dict[str, Translation] = TRANSLATIONS) -> 
     return register
 
 
+def operator_of(node: Any) -> str:
+    """The name of the ATen operator that a node calls, without its overload. Empty for any other node."""
+    return str(node.target.overloadpacket.__name__) if isinstance(node.target, torch._ops.OpOverload) else ""
+
+
 def element_type(dtype: Any) -> DType:
     if dtype not in DTYPES:
         raise InputError(f"the element type {dtype} is not supported")

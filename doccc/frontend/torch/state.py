@@ -16,9 +16,22 @@ from torch.utils import _pytree as pytree
 
 from doccc.errors import InputError
 from doccc.frontend.torch.attributes import attributes_of, has_storage, is_same, storage_of
+from doccc.frontend.torch.call import operator_of
 
 # Each of these gives its operand's values, wherever it keeps the operand's shape and type.
-_COPIES = {"alias", "clone", "contiguous", "detach", "expand", "reshape", "slice", "to", "_to_copy", "view"}
+_COPIES = {
+    "alias",
+    "clone",
+    "contiguous",
+    "detach",
+    "expand",
+    "reshape",
+    "slice",
+    "to",
+    "_to_copy",
+    "type_as",
+    "view",
+}
 _MOST_NAMED = 3
 
 
@@ -151,16 +164,21 @@ def _value_numbers(program: Any) -> tuple[dict[Any, int], set[Any]]:
             numbers[node] = numbers[node.args[0]]
         else:
             numbers[node] = expressions.setdefault(expression(node), len(expressions))
-        if sees_first_call.intersection(node.all_input_nodes):
+        if sees_first_call.intersection(_data_operands(node)):
             sees_first_call.add(node)
     return numbers, sees_first_call
 
 
+def _data_operands(node: Any) -> list[Any]:
+    """The operands whose values count. Of the `x` in `y.type_as(x)`, only the type does."""
+    operator, operands = operator_of(node), list(node.all_input_nodes)
+    if operator.endswith("_like") or operator.startswith("new_"):
+        return operands[1:]
+    return operands[:1] if operator.endswith("_as") or operator == "to" else operands
+
+
 def _is_copy(node: Any) -> bool:
-    if (
-        not isinstance(node.target, torch._ops.OpOverload)
-        or node.target.overloadpacket.__name__ not in _COPIES
-    ):
+    if operator_of(node) not in _COPIES:
         return False
     result, operand = node.meta["val"], node.args[0].meta["val"]
     return (str(result.shape), result.dtype) == (str(operand.shape), operand.dtype)

@@ -11,6 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from doccc.errors import InputError
+from doccc.frontend.torch.call import operator_of
 
 _VIEWS_OR_COPIES = {"contiguous", "flatten", "ravel", "reshape", "reshape_as"}
 
@@ -20,8 +21,8 @@ def check_strides(graph: Any, written: set[Any]) -> None:
     readers = [
         node
         for node in graph.nodes
-        if _operator(node).startswith("as_strided")
-        or (_operator(node) in _VIEWS_OR_COPIES and written & {node, node.args[0]})
+        if operator_of(node).startswith("as_strided")
+        or (operator_of(node) in _VIEWS_OR_COPIES and written & {node, node.args[0]})
     ]
     checked = set()
     for reader in readers:
@@ -39,13 +40,9 @@ def check_strides(graph: Any, written: set[Any]) -> None:
             waiting += node.all_input_nodes
 
 
-def _operator(node: Any) -> str:
-    return str(node.target.overloadpacket.__name__) if isinstance(node.target, torch._ops.OpOverload) else ""
-
-
 def _has_inferred_strides(node: Any) -> bool:
     """Runs the operator on zeros, unless its result can have only one order."""
-    if not _operator(node):
+    if not operator_of(node):
         return True
     is_view = any(result.alias_info for result in node.target._schema.returns)
     examples = torch.fx.map_arg((node.args, node.kwargs), lambda operand: operand.meta["val"])
