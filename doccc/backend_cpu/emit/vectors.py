@@ -18,7 +18,8 @@ from doccc.ir.types import DType
 
 _ARITHMETIC = {Op.NEG, Op.ABS, Op.SQRT, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MAX, Op.MIN, Op.EQ, Op.LT, Op.LE}
 _ROUNDINGS = {Op.RINT, Op.FLOOR, Op.CEIL, Op.TRUNC}
-_FUNCTIONS = {Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.ERF, Op.TANH, Op.SIN, Op.COS, Op.POW}
+_LOGARITHMS = {Op.LOG, Op.LOG1P, Op.LOG2, Op.LOG10}
+_FUNCTIONS = _LOGARITHMS | {Op.EXP, Op.EXPM1, Op.ERF, Op.TANH, Op.SIN, Op.COS, Op.POW}
 _OPERATIONS = {  # by the type of the last operand
     DType.BOOL: {Op.NOT, Op.AND, Op.OR, Op.XOR, Op.EQ, Op.WHERE},
     DType.F64: _ARITHMETIC | {Op.WHERE},
