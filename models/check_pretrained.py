@@ -102,10 +102,7 @@ def exported(name: str, seeded: bool, onnx_path: Path | None) -> Subject:
 
     source = pretrained.MODELS[name](seeded)
     pairs = [([x.numpy() for x in s], [y.numpy() for y in source.module(*s)]) for s in source.samples]
-    shapes = torch.export.ShapesCollection()
-    for tensor, axes in zip(source.samples[0], source.ranges, strict=False):
-        shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
-    program = torch.export.export(source.module, source.samples[0], dynamic_shapes=shapes or None)
+    program = torch.export.export(source.module, source.samples[0], dynamic_shapes=source.dynamic_shapes())
     inputs = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
     # An ONNX file keeps the names of the symbols. From torch.export, each is named after its first place.
     by_symbol, by_place = {}, {}

@@ -13,6 +13,7 @@ import torch
 import transformers
 import zoo
 from torch import Tensor, nn
+from torch.export import Dim
 
 SENTENCES = (
     "A compiler that knows every shape ahead of time can fuse what a framework runs apart.",
@@ -30,6 +31,17 @@ class Pretrained:
     module: nn.Module
     samples: list[tuple[Tensor, ...]]
     ranges: Sequence[Mapping[int, tuple[int, int]]] = ()
+    tied: Sequence[int] = ()  # the inputs whose open sizes follow from those of the others
+
+    def dynamic_shapes(self) -> Any:
+        """Only a named Dim can go below 2. Axes with one range share one."""
+        shapes = torch.export.ShapesCollection()
+        for position, (tensor, axes) in enumerate(zip(self.samples[0], self.ranges, strict=False)):
+            shapes[tensor] = {
+                axis: Dim.DYNAMIC if position in self.tied else Dim(f"size_{low}_{high}", min=low, max=high)
+                for axis, (low, high) in axes.items()
+            }
+        return shapes or None
 
 
 class Flat(nn.Module):
@@ -142,7 +154,8 @@ def cached_decoding(model: nn.Module, tokens: Tensor) -> Pretrained:
 
     samples = [step(tokens.shape[1] - 3), step(tokens.shape[1] - 1), (tokens, mask, *module.empty_cache())]
     new, past, total = (1, LONGEST_PROMPT), (0, LONGEST_PAST), (1, LONGEST_PAST + LONGEST_PROMPT)
-    return Pretrained(module, samples, [{1: new}, {1: total}, *({2: past} for _ in module.empty_cache())])
+    ranges = [{1: new}, {1: total}, *({2: past} for _ in module.empty_cache())]
+    return Pretrained(module, samples, ranges, tied=[1])
 
 
 def whisper(seeded: bool) -> Pretrained:

@@ -26,6 +26,8 @@ from doccc.runtime.timing import prepared_calls
 
 Sizes = tuple[int, ...]
 
+LARGEST_BATCH = 32
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -48,7 +50,8 @@ def exported(name: str, open_axes: Sequence[int]) -> Any:
     import zoo
 
     network, examples = zoo.MODELS[name](2)
-    shapes = [dict.fromkeys(open_axes, torch.export.Dim.DYNAMIC)] * len(examples)
+    batch = torch.export.Dim("batch", min=1, max=LARGEST_BATCH)  # Only a named Dim can go below 2.
+    shapes = [{axis: torch.export.Dim.DYNAMIC if axis else batch for axis in open_axes}] * len(examples)
     # To find a pool's size, PyTorch 2.11 branches on a remainder, and then holds the program to that branch.
     with mock.patch("torch._meta_registrations.div_rtn", operator.floordiv):
         return torch.export.export(network, examples, dynamic_shapes=shapes)
@@ -71,7 +74,7 @@ SUBJECTS = {
     ),
     "bert": Subject(
         partial(exported, "bert", (0, 1)),
-        {("input_ids_0", "attention_mask_0"): (1, 32), ("input_ids_1",): (1, 512)},
+        {("input_ids_0",): (1, LARGEST_BATCH), ("input_ids_1",): (1, 512)},
         [(1, 128), (8, 64), (32, 128)],
         draw_tokens,
     ),

@@ -26,7 +26,7 @@ def check(
     from doccc.runtime.metadata import read_metadata
 
     metadata = read_metadata(library)
-    given = {text.rpartition("=")[0] for text in dim or ()}
+    given = {text.rpartition("=")[0] for text in dim or ()} | metadata.signature.passing_sizes.keys()
     others = () if inputs else (d for d in metadata.signature.dims if d.name not in given)
     sizes = [*(dim or ()), *(f"{d.name}={min(d.min + _BEYOND_SMALLEST, d.max)}" for d in others)]
     result = compare(metadata, model, timed_inputs(metadata.signature, inputs, sizes))

@@ -33,7 +33,7 @@ def read_inputs(signature: SignatureRecord, texts: Sequence[str]) -> list[NDArra
 
 def sample_inputs(signature: SignatureRecord, dims: Mapping[str, tuple[int, int]]) -> list[NDArray[Any]]:
     """Seeded normal floats, and ones for other types: 1 is a divisor, a mask and nearly always an index."""
-    sizes = {dim.name: min(max(dim.min, 1), dim.max) for dim in signature.dims}
+    sizes = {dim.name: min(max(dim.min, 1), dim.max) for dim in signature.dims} | signature.passing_sizes
     for name, (low, high) in dims.items():
         if name not in sizes:
             raise InputError(f"the library has no open dimension {name!r}")

@@ -4,10 +4,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from doccc.codegen.c_index import c_index
+from doccc.codegen.c_text import C_TYPES, Writer, c_call, c_const
 from doccc.codegen.header import header_text
 from doccc.codegen.names import c_string
+from doccc.ir.expr import Apply, Const, Expr, Holds, IndexValue
 from doccc.ir.index import Dim, Index, Symbolic, upper
 from doccc.ir.program import Port, Signature
+from doccc.ir.traversal import postorder
 from doccc.runtime.metadata import SignatureRecord
 
 # The public header comes first, so that the compiler checks these definitions against it.
@@ -17,12 +20,13 @@ _ENTRY = """\
 #pragma GCC visibility pop
 
 #include "doccc/entry.h"
-#include "doccc/index.h"
+#include "doccc/scalar.h"
 
 namespace doccc {{
 
 {tables}
 
+{conditions}
 void compute_input_shape(const int64_t* dims, int input, int64_t* shape) {{
   switch (input) {{
 {input_shapes}
@@ -86,6 +90,7 @@ def entry_source(signature: Signature, record: SignatureRecord, region_count: in
         name=record.name,
         header=header_text(record),
         tables="\n".join(_tables(signature, record.target)),
+        conditions=_condition_checks(signature),
         input_shapes="\n".join(_shapes(signature.inputs, signature.dims)),
         rooms="\n".join(_shapes((_room(port, signature) for port in signature.outputs), signature.dims)),
         shapes="\n".join(_shapes(signature.outputs, signature.all_dims)),
@@ -94,6 +99,40 @@ def entry_source(signature: Signature, record: SignatureRecord, region_count: in
         dim_count=len(signature.dims),
         region_count=region_count,
     )
+
+
+def _condition_checks(signature: Signature) -> str:
+    code = Writer()
+    with code.block("int check_conditions(const int64_t* dims)"):
+        for condition in signature.conditions:
+            with code.block():
+                test = _computed(condition.test, signature.dims, code)
+                sizes = ", ".join("%s=%lld" for _ in condition.dims)
+                arguments = [f'"a condition fails at {sizes}: %s"']
+                for dim in condition.dims:
+                    arguments += [c_string(dim.name), f"(long long){_index(dim, signature.dims)}"]
+                arguments.append(c_string(condition.text))
+                code.line(f"if (!{test}) return fail(DOCCC_INVALID_ARGUMENT, {', '.join(arguments)});")
+        code.line("return DOCCC_OK;")
+    return code.text()
+
+
+def _computed(root: Expr, dims: tuple[Dim, ...], code: Writer) -> str:
+    """Writes the steps of an expression over the dimensions, and returns the name of its value."""
+    names: dict[Expr, str] = {}
+    for node in postorder(root):
+        match node:
+            case Const():
+                value = c_const(node)
+            case IndexValue(index):
+                value = _index(index, dims)
+            case Holds(guard):
+                value = " && ".join(f"{_index(margin, dims)} >= 0" for margin in guard)
+            case Apply():
+                value = c_call(node, [names[operand] for operand in node.operands])
+        names[node] = f"v{len(names)}"
+        code.line(f"const {C_TYPES[node.dtype]} {names[node]} = {value};")
+    return names[root]
 
 
 def _tables(signature: Signature, target: str) -> Iterator[str]:

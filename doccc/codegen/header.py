@@ -6,6 +6,7 @@ from typing import cast
 from doccc.codegen.formulas import formula_of
 from doccc.codegen.names import c_string
 from doccc.codegen.toolchain import INCLUDE
+from doccc.ir.conditions import passing_sizes
 from doccc.ir.index import Index, Symbolic, upper
 from doccc.ir.program import Port, Signature
 from doccc.options import TargetName
@@ -86,11 +87,14 @@ def describe(
         formulas={
             str(size(n)): formula_of(n) for p in signature.inputs for n in p.shape if isinstance(n, Symbolic)
         },
+        conditions=tuple(condition.text for condition in signature.conditions),
+        passing_sizes={dim.name: n for dim, n in passing_sizes(signature.conditions).items()},
     )
 
 
 def header_text(record: SignatureRecord) -> str:
     lines = [f"dims[{i}]: {c_string(dim.name)}, {dim.min} to {dim.max}" for i, dim in enumerate(record.dims)]
+    lines += (f"condition: {c_string(condition)}" for condition in record.conditions)
     for array, tensors in (("inputs", record.inputs), ("outputs", record.outputs)):
         for i, tensor in enumerate(tensors):
             shape = "".join(f"[{n if isinstance(n, int) else c_string(n)}]" for n in tensor.shape)

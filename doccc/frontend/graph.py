@@ -15,6 +15,7 @@ from doccc.frontend.scopes import Scopes, assemble
 from doccc.frontend.sizes import Shape, broadcast, is_empty, require, text
 from doccc.ir import expr, folding, interpreter
 from doccc.ir.addressing import dims_in, ravel
+from doccc.ir.conditions import Condition, passing_sizes
 from doccc.ir.control import dims_set_by
 from doccc.ir.expr import Buffer, Const, Expr, Load, Space
 from doccc.ir.index import Axis, Dim, Index, axes_of, upper
@@ -117,6 +118,7 @@ class Graph:
         self.inputs: list[Port] = []
         self.inner_dims: list[Dim] = []
         self.measured: list[Dim] = []  # the inner dimensions that one scalar sets, which may be tied
+        self.conditions: list[Condition] = []
         self.scopes = Scopes()
         self._counters: dict[tuple[int, int], Dim] = {}
         self._nests: dict[str, Nest] = {}
@@ -215,6 +217,11 @@ class Graph:
     def remark(self, message: str) -> None:
         self._remarks.append(Remark("analysis", "import", message, self.source))
 
+    def require(self, test: Expr, reason: str) -> None:
+        """Has each call refuse the sizes at which `test`, a bool of the caller's dimensions, is false."""
+        if all(test is not condition.test for condition in self.conditions):
+            self.conditions.append(Condition(test, reason))
+
     def known(self, tensor: Tensor) -> Array | None:
         """The tensor's values, if neither an input nor a named dimension changes them."""
         name = tensor.buffer.name
@@ -275,7 +282,11 @@ class Graph:
         wanted = [port.storage for port in ports if not is_empty(port.shape)]
         live = self.scopes.needed([*wanted, *_dims_of(ports), *self.scopes.root.checks], self._nests)
         nests, control = assemble(self.scopes, self._nests, live)
-        signature = Signature(self.given_dims, tuple(self.inputs), tuple(ports), dims_set_by(control))
+        passing_sizes(self.conditions)  # This refuses the ranges if there are none.
+        conditions = tuple(condition for condition in self.conditions if not condition.always_holds)
+        signature = Signature(
+            self.given_dims, tuple(self.inputs), tuple(ports), dims_set_by(control), conditions
+        )
         windows = tuple(window for name, window in self.scopes.windows.items() if name in live)
         return Program(signature, (), control=control, windows=windows).with_nests(
             nests, self._arrays, self._remarks

@@ -9,7 +9,7 @@ Sizes that the data decide are tied likewise, and checked as the model runs.
 from collections.abc import Callable, Mapping, Sequence
 
 from doccc.frontend.graph import Graph
-from doccc.frontend.sizes import SizeMismatchError, text
+from doccc.frontend.sizes import SizeMismatchError, require_equal, text
 from doccc.ir.addressing import atoms_of
 from doccc.ir.index import Atom, Dim, Index, Symbolic, is_nonnegative, substitute, terms_of
 from doccc.ir.program import Program
@@ -25,11 +25,20 @@ def with_tied_sizes(build: Callable[[Graph], Program]) -> Program:
             return build(graph)
         except SizeMismatchError as error:
             is_found = any(atom in graph.inner_dims for atom in atoms_of(*error.sizes))
-            given = [size for port in graph.inputs for size in port.shape]
-            tie = _solve(*error.sizes, graph.measured if is_found else given)
+            tie = _solve(*error.sizes, graph.measured if is_found else _input_sizes(graph))
             if tie is None or tie[0] in ties:
                 raise
             ties[tie[0]] = tie[1]
+
+
+def tie_if_possible(graph: Graph, a: Index, b: Index) -> None:
+    """Starts the import again with a tie that makes the two sizes equal, if there is one."""
+    if _solve(a, b, _input_sizes(graph)):
+        require_equal(a, b, f"the sizes {text(a)} and {text(b)} must be equal")
+
+
+def _input_sizes(graph: Graph) -> list[Index]:
+    return [size for port in graph.inputs for size in port.shape]
 
 
 def _tied(size: Index, ties: Mapping[Index, Index]) -> Index:

@@ -9,6 +9,7 @@ from typing import Any
 
 from doccc.errors import InputError
 from doccc.ir.addressing import Guard, guard_of
+from doccc.ir.conditions import Condition
 from doccc.ir.control import Block, Branch, Define, Repeat, Step, Stream, Window
 from doccc.ir.expr import Buffer, Expr, Gather, Space, apply, cast, const, holds, index_value, load
 from doccc.ir.index import Axis, Dim, Index, axes_of, maximum, minimum, terms_of, upper
@@ -41,7 +42,7 @@ def parse(text: str, constants: Mapping[str, Array] | None = None) -> Program:
     dims = tuple(dim for dim in reader.dims.values() if dim not in reader.inner_dims)
     inputs, outputs = map(tuple, reader.ports.values())
     return Program(
-        Signature(dims, inputs, outputs, tuple(reader.inner_dims)),
+        Signature(dims, inputs, outputs, tuple(reader.inner_dims), tuple(reader.conditions)),
         tuple(reader.regions),
         dict(constants or {}),
         control=() if all(isinstance(step, Block) for step in steps) else steps,
@@ -81,6 +82,7 @@ class _Reader:
         self.line = 0
         self.dims: dict[str, Dim] = {}
         self.inner_dims: list[Dim] = []
+        self.conditions: list[Condition] = []
         self.windows: list[Window] = []
         self.ports: dict[str, list[Port]] = {"input": [], "output": []}
         self.regions: list[Region] = []
@@ -132,6 +134,8 @@ class _Reader:
                 dim = _dim(*map(ast.literal_eval, arguments))
                 self.dims[dim.name] = dim
                 self.inner_dims += [dim] * (role == "inner_dim")
+            case ast.Expr(ast.Call(ast.Name("require"), [test, ast.Constant(str(text))])):
+                self.conditions.append(Condition(self.expression(test), text))
             case ast.Assign([ast.Name(name)], ast.Call(ast.Name("input" | "output" as role), [label, kind])):
                 buffer = self.declare(name, Space.GLOBAL, kind)
                 self.ports[role].append(Port(ast.literal_eval(label), buffer.shape, buffer.dtype, name))

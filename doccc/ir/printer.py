@@ -9,13 +9,14 @@
 
 A buffer is declared before its first use, and again wherever it is viewed in another shape. Regions may
 stand under `with repeat(counter, count):`, `with stream(counter, count):` and `if scalar:`, and beside
-`define(dimension, scalar)`.
+`define(dimension, scalar)`. `require(test, text)` is a condition on the caller's dimensions.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from doccc.ir.addressing import Guard, extents
+from doccc.ir.conditions import Condition
 from doccc.ir.control import Block, Branch, Define, Repeat, Step, Stream, scalar_of
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load
 from doccc.ir.index import Dim, Index
@@ -34,6 +35,7 @@ _LONGEST_OPERAND = 70
 def program_text(program: Program) -> str:
     signature = program.signature
     lines = dim_declarations(signature.dims, signature.inner_dims)
+    lines.extend(map(_condition, signature.conditions))
     declared: dict[str, Buffer] = {}
     for role, ports in (("input", signature.inputs), ("output", signature.outputs)):
         for port in ports:
@@ -52,6 +54,13 @@ def program_text(program: Program) -> str:
 def dim_declarations(dims: Iterable[Dim], inner_dims: Iterable[Dim] = ()) -> list[str]:
     roles = (("dim", dims), ("inner_dim", inner_dims))
     return [f"{role}({dim.name!r}, {dim.low}, {dim.high})" for role, own in roles for dim in own]
+
+
+def _condition(condition: Condition) -> str:
+    texts: dict[Expr, str] = {}
+    for node in postorder(condition.test):
+        texts[node] = _expression(node, texts)
+    return f"require({texts[condition.test]}, {condition.text!r})"
 
 
 def _steps(steps: Iterable[Step], program: Program, declared: dict[str, Buffer]) -> Iterator[str]:

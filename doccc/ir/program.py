@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Literal, TypeAlias
 
 from doccc.ir.addressing import Guard, atoms_of
+from doccc.ir.conditions import Condition
 from doccc.ir.control import Block, Step, Window
 from doccc.ir.expr import Apply, Buffer, Expr, Gather, Load, Space
 from doccc.ir.index import Axis, Dim, Index
@@ -192,6 +193,7 @@ class Signature:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     inner_dims: tuple[Dim, ...] = ()
+    conditions: tuple[Condition, ...] = ()
 
     @property
     def all_dims(self) -> tuple[Dim, ...]:

@@ -55,6 +55,8 @@ class SignatureRecord(Versioned, frozen=True):
     inputs: tuple[TensorRecord, ...]
     outputs: tuple[TensorRecord, ...]
     formulas: dict[str, Formula] = {}  # what each open size of an input stands for
+    conditions: tuple[str, ...] = ()  # what each call's sizes must meet besides their ranges, in words
+    passing_sizes: dict[str, int] = {}  # small sizes that meet them, of the dimensions that they read
 
 
 @dataclass(frozen=True)

@@ -154,27 +154,20 @@ def test_dynamic_shapes_become_dimensions():
     program = export(forward, (normal(3, 2, 7),), {0: Exported("batch", max=8), 2: Exported.DYNAMIC})
     with pytest.raises(InputError, match="--dim inputs_0_2=1"):
         imported(program)
-    with pytest.raises(InputError, match=r"exported for 0\.\.8, not 1\.\.9"):
-        imported(program, dims={"inputs_0_0": (1, 9), "inputs_0_2": (4, 20)})
+    with pytest.raises(InputError, match=r"exported for 0\.\.8, not 9\.\.12"):
+        imported(program, dims={"inputs_0_0": (9, 12), "inputs_0_2": (4, 20)})
     result = imported(program, dims={"inputs_0_2": (4, 20)})
     assert result.signature.dims == (Dim("inputs_0_0", 1, 8), Dim("inputs_0_2", 4, 20))
     for x in (normal(1, 2, 4), normal(8, 2, 19)):
         assert_gives(result, x, forward(x))
 
 
-def test_a_range_must_not_cross_a_branch_that_tracing_took():
-    program = export(lambda x: x + 1 if x.shape[0] % 4 == 0 else x, (normal(8),), {0: Exported.DYNAMIC})
-    assert_gives(imported(program, shapes={"inputs_0": (12,)}), normal(12), normal(12) + 1)
-    for sizes in ((4, 12), (6, 6)):
-        with pytest.raises(InputError, match="assumed that"):
-            imported(program, dims={"inputs_0_0": sizes})
-
-
 def test_a_size_may_be_zero_or_a_sum():
     def forward(past, new, mask):
         return torch.cat([past, new]) * mask
 
-    program = export(forward, (normal(3), normal(2), normal(5)), *[{0: Exported.DYNAMIC}] * 3)
+    sizes = {0: Exported("past")}, {0: Exported("new")}, {0: Exported.DYNAMIC}
+    program = export(forward, (normal(3), normal(2), normal(5)), *sizes)
     result = imported(program, dims={"inputs_0_0": (0, 8), "inputs_1_0": (1, 4)})
     for past in (0, 6):
         inputs = (normal(past), normal(1), normal(past + 1))

@@ -1,101 +1,123 @@
-"""Checks the ranges of the dimensions against what `torch.export` assumed while it traced.
+"""Makes what `torch.export` assumed of the sizes into conditions that each call is checked against.
 
 A guard such as `size % 2 == 0` records which way a Python branch went, so the graph is wrong wherever the
-guard fails. Guards are Python expressions, and are tried along each dimension and at seeded points.
+guard fails. A program keeps its assumptions in three places:
+
+- The guards of its export are Python text over the module's arguments. A saved program has only these.
+- The guards of a later trace, which decomposing makes, are formulas over its symbols.
+- The guards that the export deferred are assertions in the graph.
 """
 
 import ast
-import math
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-import numpy as np
+import torch
+from torch.utils._sympy.printers import PythonPrinter
 
 from doccc.errors import InputError
-from doccc.frontend.graph import Graph, Tensor
-from doccc.frontend.sizes import require_equal
-from doccc.ir.addressing import dims_in, evaluate
-from doccc.ir.index import Atom, Dim, Index
+from doccc.frontend.graph import Graph
+from doccc.frontend.sizes import text
+from doccc.frontend.ties import tie_if_possible
+from doccc.frontend.torch.arguments import input_position, user_inputs
+from doccc.frontend.torch.formulas import truth
+from doccc.frontend.torch.shapes import Symbols
+from doccc.ir.expr import Holds
+from doccc.ir.index import Dim, Index
 
-_SIZE = re.compile(r"\bL((?:\[[^\]]+\]|\.\w+)+?)\.size\(\)\[(\d+)\]")
-_LONGEST_SWEEP = 2048
-_SEEDED_POINTS = 256
-# Tracing assumes that a size is at least this, but its result holds for smaller ones as well.
-SMALLEST_TRACED = 2
-
-
-class _Guard(NamedTuple):
-    text: str
-    formula: ast.expr  # over a list called `sizes`
-    sizes: list[Index]
-
-
-def check_guards(graph: Graph, guards: Sequence[str], inputs: Mapping[str, Tensor]) -> None:
-    """`inputs` go by the names of their placeholders."""
-    parsed = []
-    for text in dict.fromkeys(guards):
-        places = [
-            (re.sub(r"\W+", "_", path).strip("_").lower(), int(axis)) for path, axis in _SIZE.findall(text)
-        ]
-        if not places or "L[" in _SIZE.sub("", text):
-            continue  # It is about strides, which doccc chooses itself.
-        if all(name in inputs for name, _ in places):
-            formula = _SIZE.sub("sizes[{}]", text).format(*range(len(places)))
-            parsed.append(
-                _Guard(text, ast.parse(formula, mode="eval").body, [inputs[n].shape[a] for n, a in places])
-            )
-        else:
-            graph.remark(f"torch.export assumed that {text}, which could not be checked")
-    for guard in parsed:
-        if (sizes := _counterexample(guard)) is not None:
-            complaint = f"torch.export assumed that {guard.text}, which fails at the sizes {sizes}"
-            complaint += "; narrow the --dim ranges"
-            # Two guards that bound each other's sides say that those are equal.
-            bounds = [sides for other in parsed for sides in _ordered_sides(other)]
-            for a, b in _ordered_sides(guard):
-                if any(a - b == d - c for c, d in bounds):
-                    require_equal(a, b, complaint)
-            raise InputError(complaint)
+# An input, as in L['past'][0], and then what is asked of it.
+_ACCESS = re.compile(
+    r"""\bL (?P<path> (?: \[ (?: '[^']*' | "[^"]*" | [^\]]+ ) \] | \. (?! _base\b ) \w+\b (?! \( ) )+ )
+        (?P<base> \._base )? (?: \. (?P<query> \w+ ) \(\) (?: \[ (?P<axis> \d+ ) \] )? )?""",
+    re.VERBOSE,
+)
 
 
-def _function(formula: ast.expr) -> Callable[[Sequence[Index]], Any]:
-    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+def require_guards(graph: Graph, exported: Any, decomposed: Any, symbols: Symbols) -> None:
+    """`exported` is the user's program. `decomposed` is the one that is imported, and has the `symbols`."""
+    if not symbols.names:
+        return  # The program has only the sizes that it was traced at.
+    sizes = {str(symbol): graph.tied(symbols.index(symbol)) for symbol in symbols.names}
+    formulas = _written_guards(exported)
+    for program in (exported, decomposed):
+        formulas += _traced_guards(program, symbols)
+    for formula in dict.fromkeys(formulas):
+        assumption = f"torch.export assumed that {_spelled(formula, sizes)}"
+        try:
+            graph.require(truth(ast.parse(formula, mode="eval").body, sizes), assumption)
+        except InputError as error:
+            raise InputError(f"{assumption}, and {error}; export it with fixed sizes") from error
+    _tie_equal_sizes(graph)
 
-    function: Callable[[Sequence[Index]], Any] = eval(
-        f"lambda sizes: {ast.unparse(formula)}", {**SYMPY_INTERP, "math": math}
+
+def _spelled(formula: str, sizes: Mapping[str, Index]) -> str:
+    """The formula over the names that the user knows, with no needless parentheses."""
+    tree = ast.parse(formula, mode="eval")
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name) and node.id in sizes:
+            size = sizes[node.id]
+            node.id = text(size) if isinstance(size, int | Dim) else f"({text(size)})"
+    return ast.unparse(tree)
+
+
+def _tie_equal_sizes(graph: Graph) -> None:
+    """Guards that bound a difference by zero from both sides say that two sizes are equal."""
+    tests = (condition.test for condition in graph.conditions)
+    margins = [margin for test in tests if isinstance(test, Holds) for margin in test.guard]
+    for margin in margins:
+        if -margin in margins:
+            tie_if_possible(graph, margin, 0)
+
+
+def _traced_guards(program: Any, symbols: Symbols) -> Iterator[str]:
+    """Those of the program's traces in this process, and its assertions, as far as they are about inputs.
+
+    The others are about data, which the graph's own assertions check, or about the strides of an example.
+    """
+    shape_env = next(x.fake_mode.shape_env for x in user_inputs(program) if torch.is_tensor(x))
+    modules = (m for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule))
+    asserted = (
+        node.args[0].meta["val"]
+        for module in modules
+        for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default)
+        if isinstance(node.args[0], torch.fx.Node)
     )
-    return function
+    formulas = [value.node.expr for value in asserted if isinstance(value, torch.SymBool)]
+    for formula in [*formulas, *(guard.expr for guard in shape_env.guards)]:
+        formula = shape_env.replace(formula)
+        if formula.free_symbols and formula.free_symbols <= symbols.names.keys():
+            yield _printed(formula)
 
 
-def _ordered_sides(guard: _Guard) -> list[tuple[Index, Index]]:
-    """The pairs (a, b) for which the guard says a <= b, if it compares two polynomials."""
-    plain = (ast.Compare, ast.cmpop, ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.UnaryOp, ast.USub)
-    operands = (ast.Subscript, ast.Name, ast.Load, ast.Constant)
-    match guard.formula:
-        case ast.Compare(left=left, ops=[op], comparators=[right]):
-            if all(isinstance(node, plain + operands) for node in ast.walk(guard.formula)):
-                a, b = _function(left)(guard.sizes), _function(right)(guard.sizes)
-                return {ast.LtE: [(a, b)], ast.GtE: [(b, a)], ast.Eq: [(a, b), (b, a)]}.get(type(op), [])
-    return []
+def _printed(formula: Any) -> str:
+    return str(PythonPrinter().doprint(formula))
 
 
-def _counterexample(guard: _Guard) -> list[int] | None:
-    holds = _function(guard.formula)
-    points = _points(dims_in(*guard.sizes))
-    rows = np.transpose(np.broadcast_arrays(*(np.atleast_1d(evaluate(size, points)) for size in guard.sizes)))
-    return next((row for row in rows.tolist() if min(row) >= SMALLEST_TRACED and not holds(row)), None)
+def _written_guards(program: Any) -> list[str]:
+    """The guards that are text, such as `L['x'].size()[0] % 2 == 0`, as formulas over the symbols.
 
+    Those about how an example lay in memory are left out, since a library's inputs are always dense.
+    """
+    examples = user_inputs(program)
 
-def _points(dims: Sequence[Dim]) -> dict[Atom, Any]:
-    """Columns of values: each dimension from its low end with the others at their highest, then at random."""
-    generator = np.random.default_rng(0)
-    lows, highs = [min(max(dim.low, SMALLEST_TRACED), dim.high) for dim in dims], [dim.high for dim in dims]
-    rows = [
-        [*highs[:number], value, *highs[number + 1 :]]
-        for number, (low, high) in enumerate(zip(lows, highs, strict=True))
-        for value in range(low, high + 1)[:_LONGEST_SWEEP]
+    def size_in(access: re.Match[str]) -> str | None:
+        if access["base"] or access["query"] not in ("size", None):
+            return None
+        example = examples[input_position(program, access["path"])]
+        size = example.shape[int(access["axis"])] if access["query"] else example
+        return f"({_printed(size.node.expr) if isinstance(size, torch.SymInt) else size})"
+
+    accesses = (access for guard in program._guards_code for access in _ACCESS.finditer(guard))
+    sizes = {access[0]: size for access in accesses if (size := size_in(access))}
+    # Once a stride is known to equal a size, later guards may name the size by that stride.
+    for guard in program._guards_code:
+        left, _, right = guard.partition(" == ")
+        for known, other in ((left, right), (right, left)):
+            if known in sizes and _ACCESS.fullmatch(other):
+                sizes.setdefault(other, sizes[known])
+    return [
+        _ACCESS.sub(lambda access: sizes[access[0]], guard)
+        for guard in program._guards_code
+        if all(access[0] in sizes for access in _ACCESS.finditer(guard))
     ]
-    if dims:
-        rows += generator.integers(lows, highs, (_SEEDED_POINTS, len(dims)), endpoint=True).tolist()
-    return dict(zip(dims, np.transpose(rows), strict=True))

@@ -15,10 +15,11 @@ from doccc.frontend.graph import Graph
 from doccc.frontend.sizes import require, same_shape, text
 from doccc.frontend.ties import with_tied_sizes
 from doccc.frontend.torch import exporting, inference, operators
+from doccc.frontend.torch.arguments import leaf_paths
 from doccc.frontend.torch.call import TRANSLATIONS, Call, element_type
 from doccc.frontend.torch.complex_numbers import COMPLEX_TRANSLATIONS, Complex, constant, is_complex
 from doccc.frontend.torch.control import HIGHER_ORDER, as_tensor
-from doccc.frontend.torch.guards import check_guards
+from doccc.frontend.torch.guards import require_guards
 from doccc.frontend.torch.shapes import Symbols
 from doccc.frontend.torch.strides import check_strides
 from doccc.ir.program import Program
@@ -32,7 +33,7 @@ _NO_COMPLEX_PORTS = "is complex; pass it in the form that torch.view_as_real giv
 
 
 def import_exported(program: Any, options: ImportOptions) -> Program:
-    guards, program = program._guards_code, _translatable(program)
+    exported, program = program, _translatable(program)
     signature, weights = program.graph_signature, {**program.state_dict, **program.constants}
     specs = dict(zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
     given = [n for n, s in specs.items() if s.kind == InputKind.USER_INPUT and torch.is_tensor(n.meta["val"])]
@@ -54,9 +55,9 @@ def import_exported(program: Any, options: ImportOptions) -> Program:
 
     def build(graph: Graph) -> Program:
         arguments = {node: argument(graph, node) for node in specs}
-        check_guards(graph, guards, {node.name: arguments[node] for node in given})
+        symbols.require_ranges(graph)
+        require_guards(graph, exported, program, symbols)
         results = _Importer(graph).run(program.graph_module, list(arguments.values()))
-        symbols.check_ranges(graph.tied)
         require(not any(isinstance(result, Complex) for result in results), f"an output {_NO_COMPLEX_PORTS}")
         outputs = {
             n: as_tensor(graph, r)
@@ -96,18 +97,7 @@ def _translatable(program: Any) -> Any:
 
 def _output_names(program: Any) -> list[str]:
     """Each output's path through the containers that hold it: `output`, `output_1`, `logits`, `states_0`."""
-
-    def paths(spec: Any) -> Iterator[tuple[Any, ...]]:
-        if spec.is_leaf():
-            yield ()
-            return
-        keys = getattr(spec.context, "_fields", spec.context)
-        is_named = isinstance(keys, list | tuple) and len(keys) == spec.num_children
-        for number, child in enumerate(spec.children()):
-            key = keys[number] if is_named and isinstance(keys[number], str) else number
-            yield from ((key, *path) for path in paths(child))
-
-    found = list(paths(program.call_spec.out_spec))
+    found = list(leaf_paths(program.call_spec.out_spec))
     names = ["_".join(map(str, p if p and isinstance(p[0], str) else ("output", *p))) for p in found]
     return names if len(set(names)) == len(names) else [f"output_{n}" for n in range(len(names))]
 

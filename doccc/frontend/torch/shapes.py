@@ -1,6 +1,6 @@
 """Turns the symbolic sizes of `torch.export` into indices over named dimensions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import reduce
 from typing import Any
 
@@ -8,12 +8,18 @@ import torch
 
 from doccc.errors import InputError
 from doccc.frontend import ports
-from doccc.frontend.sizes import Shape, require
-from doccc.frontend.torch.guards import SMALLEST_TRACED
+from doccc.frontend.graph import Graph
+from doccc.frontend.sizes import Shape, require, text
+from doccc.ir.addressing import dims_in, evaluate
+from doccc.ir.expr import holds
 from doccc.ir.index import Dim, Index, bounds, maximum, minimum, product, total
 from doccc.options import ImportOptions
 
 _ARITHMETIC = ("Add", "Mul", "Max", "Min", "FloorDiv", "CleanDiv", "Mod", "PythonMod", "Pow", "PowByNatural")
+
+# Tracing takes each size to be at least this, and records no guard for a branch such as `if size > 1`.
+_SMALLEST_TRACED = 2
+_ALLOWING_LESS = "; if the model is the same for smaller sizes, export it with torch.export.Dim(NAME, min=1)"
 
 
 class Symbols:
@@ -36,14 +42,16 @@ class Symbols:
             for size, given in zip(inputs[name].shape, shape, strict=False):
                 if isinstance(size, torch.SymInt) and size.node.expr in names:
                     wanted.setdefault(names[size.node.expr], (given, given))
-        self._limits = {symbol: _limits(ranges[symbol]) for symbol in names}
-        for symbol, (low, high) in self._limits.items():
+        self._limits = {size: _limits(ranges[size]) for size in ranges if size.free_symbols <= names.keys()}
+        for symbol, name in names.items():
+            low, high = self._limits[symbol]
             if high is not None:
-                wanted.setdefault(names[symbol], (max(low, 1), high))
+                wanted.setdefault(name, (max(low, 1), high))
         if missing := [name for name in names.values() if name not in wanted]:
             raise ports.open_dimensions(missing)
-        self._names = names
-        self._values = {symbol: ports.dimension(name, *wanted[name]) for symbol, name in names.items()}
+        self.names = names
+        self._asked = {symbol: ports.dimension(name, *wanted[name]) for symbol, name in names.items()}
+        self._values = {symbol: self._narrowed(symbol) for symbol in names}
         for name, shape in options.shapes.items():
             own = list(inputs[name].shape)
             require(
@@ -51,25 +59,53 @@ class Symbols:
                 f"{name!r} was exported as {own}, so it cannot be {list(shape)}",
             )
 
-    def check_ranges(self, tied: Callable[[Index], Index]) -> None:
-        """Refuses sizes that the program was not exported for."""
-        for symbol, (low, high) in self._limits.items():
-            size = tied(self._values[symbol])
-            least, most = bounds(size)
-            # The least of a sum was worked out from the least traced size of each part.
-            is_sum = not isinstance(size, int | Dim)
-            if (least < low and not is_sum) or (high is not None and most > high):
-                raise InputError(
-                    f"{self._names[symbol]!r} was exported for {low}..{high or ''}, not {least}..{most}"
-                )
+    def _narrowed(self, symbol: Any) -> Index:
+        """The dimension without the sizes that it was not exported for, at which operators may be invalid.
+
+        The least traced size is left to a condition, whose error can tell how to allow less.
+        """
+        name, (low, high) = self.names[symbol], self._limits[symbol]
+        least, most = bounds(self._asked[symbol])
+        complaint = f"{name!r} was exported for {low}..{high or ''}, not {least}..{most}"
+        least = max(least, low) if low > _SMALLEST_TRACED else least
+        most = most if high is None else min(most, high)
+        require(least <= most, complaint)
+        return ports.dimension(name, least, most)
+
+    def require_ranges(self, graph: Graph) -> None:
+        """Holds each call to the sizes that the program was exported for."""
+        for symbol, name in self.names.items():
+            if self._values[symbol] != self._asked[symbol]:
+                least, most = bounds(self._values[symbol])
+                graph.remark(f"{name} is narrowed to {least}..{most}, since it was exported for no more")
+        for formula, (low, high) in self._limits.items():
+            size = graph.tied(self.index(formula))
+            name = self.names.get(formula) or text(size)
+            exported = f"torch.export assumed that {name} is"
+            if high is not None:
+                graph.require(holds([high - size]), f"{exported} at most {high}")
+            if not self._follows_from_tracing(low, formula, size):
+                remedy = _ALLOWING_LESS if low == _SMALLEST_TRACED else ""
+                graph.require(holds([size - low]), f"{exported} at least {low}{remedy}")
+
+    def _follows_from_tracing(self, low: int, formula: Any, size: Index) -> bool:
+        """Whether `low` bounds a size such as `past + new` only because its parts were traced from 2 up.
+
+        The parts' own ranges then decide. `size` is the `formula`, or what that is tied to.
+        """
+        if not formula.is_Symbol:
+            return bool(low <= formula.subs(dict.fromkeys(self.names, _SMALLEST_TRACED)))
+        if isinstance(size, int | Dim):
+            return False
+        return bool(low <= evaluate(size, dict.fromkeys(dims_in(size), _SMALLEST_TRACED)))
 
     def shape(self, sizes: Any) -> Shape:
         return tuple(map(self.size, sizes))
 
     def size(self, size: Any) -> Index:
-        return self._index(size.node.expr) if isinstance(size, torch.SymInt) else int(size)
+        return self.index(size.node.expr) if isinstance(size, torch.SymInt) else int(size)
 
-    def _index(self, formula: Any) -> Index:
+    def index(self, formula: Any) -> Index:
         if formula.is_Integer:
             return int(formula)
         if formula in self._values:
@@ -81,7 +117,7 @@ class Symbols:
             raise InputError(
                 f"the size {formula} is not integer arithmetic; fix its dimensions with --dim NAME=N"
             )
-        operands = [self._index(argument) for argument in formula.args]
+        operands = [self.index(argument) for argument in formula.args]
         match kind, operands:
             case "Add", _:
                 return total(operands)
@@ -98,5 +134,5 @@ class Symbols:
 
 
 def _limits(exported: Any) -> tuple[int, int | None]:
-    low = int(exported.lower) if exported.lower > SMALLEST_TRACED else 0
-    return low, None if type(exported.upper).__name__ == "IntInfinity" else int(exported.upper)
+    is_bounded = type(exported.upper).__name__ != "IntInfinity"
+    return int(max(exported.lower, 0)), int(exported.upper) if is_bounded else None

@@ -10,6 +10,7 @@ namespace doccc {
 
 // Defined by the entry unit.
 extern const doccc_signature signature;
+int check_conditions(const int64_t* dims);  // what the model needs of them, besides their ranges
 void compute_input_shape(const int64_t* dims, int input, int64_t* shape);
 extern const int inner_dim_count;
 void compute_output_room(const int64_t* dims, int output, int64_t* shape);   // from the caller's dimensions
@@ -98,7 +99,7 @@ static int read_dims(const int64_t* given, int64_t* dims) {
                   dim.name, (long long)dims[i], (long long)dim.min, (long long)dim.max);
     }
   }
-  return DOCCC_OK;
+  return check_conditions(dims);
 }
 
 static int check_buffer(const char* role, const doccc_tensor& tensor, const int64_t* shape,
