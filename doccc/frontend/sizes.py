@@ -10,7 +10,7 @@ import numpy as np
 
 from doccc.errors import InputError
 from doccc.ir.addressing import atoms_of, dims_in, evaluate
-from doccc.ir.index import Atom, Binary, Dim, Index, is_nonnegative, maximum, terms_of, upper
+from doccc.ir.index import Atom, Binary, Dim, Index, is_nonnegative, maximum, minimum, terms_of, upper
 
 Shape: TypeAlias = tuple[Index, ...]
 
@@ -42,6 +42,19 @@ def equal(a: Index, b: Index) -> bool:
     grid: dict[Atom, Any] = dict(zip(trials, np.ix_(*trials.values()), strict=True))
     with np.errstate(all="ignore"):
         return not np.any(evaluate(difference, grid))
+
+
+def mismatch(a: Index, b: Index) -> Index:
+    """0 where two sizes agree and 1 where they differ. Wherever `a` is empty, it may be either."""
+    if equal(a, b):
+        return 0
+    trials = {dim: range(dim.low, dim.high + 1) for dim in dims_in(a, b)}
+    if math.prod(map(len, trials.values())) <= _MOST_TRIALS:
+        grid: dict[Atom, Any] = dict(zip(trials, np.ix_(*trials.values()), strict=True))
+        with np.errstate(all="ignore"):
+            if not np.any((evaluate(a - b, grid) == 0) & (evaluate(a, grid) > 0)):
+                return 1
+    return minimum(maximum(a - b, b - a), 1)
 
 
 def require_equal(a: Index, b: Index, complaint: str) -> None:

@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
@@ -15,8 +15,8 @@ from doccc.frontend import limits
 from doccc.frontend.graph import Point, Tensor
 from doccc.frontend.ops import reductions, scalar
 from doccc.frontend.sizes import equal, replaced, require
-from doccc.ir.addressing import evaluate
-from doccc.ir.expr import Expr, cast, const, where
+from doccc.ir.addressing import evaluate, within
+from doccc.ir.expr import Expr, cast, const, holds, where
 from doccc.ir.index import Axis, Index, bounds, is_nonnegative, maximum, minimum, terms_of, upper
 from doccc.ir.operations import Op
 from doccc.ir.types import DType
@@ -47,6 +47,24 @@ class Resampling:
     size: Index
     position: Callable[[Expr], Expr]
     line: Line | None
+    is_resampled: Index = 1  # 0 at the sizes where the framework copies the axis
+
+    def copied_unless(self, differs: Index) -> "Resampling":
+        """Copies the axis where `differs` is 0 rather than 1, which it may be only where its size stays."""
+        if differs == 1:
+            return self
+        if differs == 0:
+            return Resampling(self.axis, self.size, lambda i: i, Line(1, 0, 1))
+        line = self.line
+        # A line through open sizes is already the diagonal where they are equal.
+        if line is not None and all(isinstance(term, int) for term in line):
+            slope = line.divisor + differs * (line.slope - line.divisor)
+            line = Line(slope, differs * line.offset, line.divisor)
+
+        def position(i: Expr) -> Expr:
+            return where(holds([differs - 1]), self.position(i), i)
+
+        return replace(self, position=position, line=line, is_resampled=differs)
 
 
 def scaled(size: Index, scale: float, precision: type[np.floating[Any]]) -> Index:
@@ -127,6 +145,8 @@ def linear(x: Tensor, resamplings: Sequence[Resampling]) -> Tensor:
     lines = {resampling.axis: line for resampling in resamplings if (line := _safe_line(x, resampling))}
     if len(lines) < len(resamplings) or not lines:
         return filtered(x, resamplings, triangle, 1)
+    # A copied element must not read its neighbour, since a weight of zero would not keep out a NaN.
+    gaps = {resampling.axis: resampling.is_resampled for resampling in resamplings}
 
     def taps(axis: int, j: Index) -> list[tuple[Index, Expr]]:
         if axis not in lines:
@@ -135,7 +155,7 @@ def linear(x: Tensor, resamplings: Sequence[Resampling]) -> Tensor:
         place = maximum(line.slope * j + line.offset, 0)
         low = place // line.divisor
         fraction = scalar.number(place % line.divisor, x.dtype) / scalar.number(line.divisor, x.dtype)
-        return [(minimum(low, last), 1 - fraction), (minimum(low + 1, last), fraction)]
+        return [(minimum(low, last), 1 - fraction), (minimum(low + gaps[axis], last), fraction)]
 
     def value(i: Point) -> Expr:
         corners = itertools.product(*(taps(axis, j) for axis, j in enumerate(i)))
@@ -177,8 +197,18 @@ def filtered(
     result = x.widened()
     for resampling, stretch in zip(resamplings, stretches or itertools.repeat(1.0), strict=False):
         if not _is_identity(x, resampling):
-            result = _filtered_along(result, resampling, kernel, radius, stretch, exclude_outside)
+            sums = _filtered_along(result, resampling, kernel, radius, stretch, exclude_outside)
+            result = sums if resampling.is_resampled == 1 else _or_copied(sums, result, resampling)
     return result.to(x.dtype)
+
+
+def _or_copied(resampled: Tensor, x: Tensor, resampling: Resampling) -> Tensor:
+    """`x` itself at the sizes where the axis is copied, since a weight of zero would not keep out a NaN."""
+
+    def value(i: Point) -> Expr:
+        return where(holds([resampling.is_resampled - 1]), resampled[i], x.load(i, within(i, x.shape)))
+
+    return x.graph.map(resampled.shape, value, x.dtype)
 
 
 def _filtered_along(

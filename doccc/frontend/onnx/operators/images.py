@@ -9,9 +9,9 @@ from doccc.frontend.graph import Point, Tensor
 from doccc.frontend.onnx.node import Node, translates
 from doccc.frontend.onnx.operators.layers import windows_of
 from doccc.frontend.ops import resize, sampling, scalar
-from doccc.frontend.sizes import axis_of, fixed, require
+from doccc.frontend.sizes import axis_of, fixed, mismatch, require
 from doccc.ir.expr import Expr, const, holds, where
-from doccc.ir.index import Index, bounds, maximum
+from doccc.ir.index import Index, bounds, maximum, minimum, total
 from doccc.ir.operations import Op
 from doccc.ir.types import DType
 
@@ -43,6 +43,13 @@ def _resize(node: Node, x: Tensor, *inputs: Tensor | None) -> Tensor:
     corners = node.array(region).tolist() if is_crop and region else [0] * len(axes) + [1] * len(axes)
     rows = zip(axes, old, new, factors, corners[: len(axes)], corners[len(axes) :], strict=True)
     resamplings = [_resampling(transform, *row) for row in rows]
+    if not is_crop:  # Open sizes may agree in some calls only.
+        changes = [mismatch(n, m) for n, m in zip(old, new, strict=True)]
+        any_changes = minimum(total(changes), 1)
+        resamplings = [
+            resampling.copied_unless(own if factor in (None, 1) else any_changes)
+            for resampling, own, factor in zip(resamplings, changes, factors, strict=True)
+        ]
     result = _sampled(node, x, resamplings, factors)
     return _extrapolated(result, x, resamplings, node.get("extrapolation_value")) if is_crop else result
 

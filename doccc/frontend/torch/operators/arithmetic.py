@@ -1,5 +1,6 @@
 """Pointwise operators and reductions. Operands are first promoted to the result's type."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -193,7 +194,16 @@ _COMBINERS = {
 
 @translates("sum sum.dim_IntList prod prod.dim_int amax amin max min")
 def _reduce(call: Call, x: Tensor, dims: Any = None, keep: bool = False) -> Tensor:
-    return reductions.reduce(_COMBINERS[call.operator], call.tensor(x), _axes(x, dims), keep)
+    combiner, axes = _COMBINERS[call.operator], _axes(x, dims)
+    x = _with_extremes(x, axes) if combiner in (Op.MAX, Op.MIN) else x
+    return reductions.reduce(combiner, call.tensor(x), axes, keep)
+
+
+def _with_extremes(x: Tensor, axes: list[int]) -> Tensor:
+    """PyTorch refuses to take the largest or the smallest of no elements, so a call that would is a fault."""
+    for axis in axes:
+        x = views.never_empty(x, axis)
+    return x
 
 
 @translates("any any.dim any.dims all all.dim all.dims")
@@ -248,6 +258,7 @@ def _variance_and_mean(
 
 @translates("linalg_vector_norm")
 def _vector_norm(call: Call, x: Tensor, order: float, dims: Any, keep: bool) -> Tensor:
+    x = _with_extremes(x, _axes(x, dims)) if math.isinf(order) else x
     return reductions.norm(call.tensor(x), order, _axes(x, dims), keep)
 
 

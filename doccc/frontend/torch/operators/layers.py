@@ -9,10 +9,10 @@ import numpy as np
 from doccc.frontend.graph import Tensor
 from doccc.frontend.ops import contractions, normalization, resize, sampling, scalar, views, windows
 from doccc.frontend.ops.windows import Window
-from doccc.frontend.sizes import fixed, require
+from doccc.frontend.sizes import fixed, mismatch, require
 from doccc.frontend.torch.call import Call, translates
-from doccc.ir.expr import Expr, const, holds, where
-from doccc.ir.index import Index, total, upper
+from doccc.ir.expr import Const, Expr, const, holds, where
+from doccc.ir.index import Index, total
 from doccc.ir.operations import Op
 
 _SMALL_IMAGE = 128  # height plus width
@@ -228,12 +228,30 @@ def _resamplings(x: Tensor, sizes: Any, scales: Any, alignment: str) -> list[res
 @translates(_ranks("upsample_nearest{}d.vec"))
 def _nearest(call: Call, x: Tensor, sizes: Any, scales: Any) -> Tensor:
     resamplings = _resamplings(x, sizes, scales, "origins")
-    if scales and x.rank == 4 and upper(total(r.size for r in resamplings)) <= _SMALL_IMAGE:
-        # PyTorch's kernel for small images ignores the scale of an axis that stays or doubles in size.
+    if scales and x.rank == 4:
+        room = _SMALL_IMAGE - total(r.size for r in resamplings)
         by_size = _resamplings(x, [r.size for r in resamplings], None, "origins")
-        pairs = zip(x.shape[2:], by_size, resamplings, strict=True)
-        resamplings = [plain if plain.size in (n, 2 * n) else scaled for n, plain, scaled in pairs]
+        pairs = zip(x.shape[2:], resamplings, by_size, scales, strict=True)
+        resamplings = [r if scale % 1 == 0 else _if_small(n, r, plain, room) for n, r, plain, scale in pairs]
     return resize.nearest(x, resamplings, "floor")
+
+
+def _if_small(
+    old: Index, scaled: resize.Resampling, plain: resize.Resampling, room: Index
+) -> resize.Resampling:
+    """PyTorch's kernel for small images ignores the scale of an axis that stays or doubles in size.
+
+    The image is small where `room` is not negative, and `plain` is the resampling that ignores the scale.
+    """
+    is_irregular = mismatch(old, scaled.size) * mismatch(2 * old, scaled.size)
+    ignores_scale = holds([room, -is_irregular])
+    if isinstance(ignores_scale, Const):
+        return plain if ignores_scale.value else scaled
+
+    def position(i: Expr) -> Expr:
+        return where(ignores_scale, plain.position(i), scaled.position(i))
+
+    return replace(scaled, position=position, line=None)
 
 
 @translates(_ranks("_upsample_nearest_exact{}d.vec"))
@@ -247,17 +265,20 @@ def _nearest_exact(call: Call, x: Tensor, sizes: Any, scales: Any) -> Tensor:
 )
 def _interpolate(call: Call, x: Tensor, sizes: Any, corners: bool, scales: Any) -> Tensor:
     require(x.dtype.is_float, "interpolating integers is not supported")
-    resamplings, is_cubic = (
-        _resamplings(x, sizes, scales, "corners" if corners else "centres"),
-        "cubic" in call.operator,
-    )
-    if not call.operator.endswith("_aa"):
-        if is_cubic:
-            return resize.filtered(x, resamplings, resize.cubic(-0.75), 2)
-        # PyTorch copies an axis whose size stays, whatever its scale.
-        return resize.linear(x, [r for r in resamplings if r.size != x.shape[r.axis]])
+    is_cubic, is_antialiased = "cubic" in call.operator, call.operator.endswith("_aa")
+    resamplings = _resamplings(x, sizes, scales, "corners" if corners else "centres")
+    # PyTorch copies an axis whose size stays, whatever its scale. Only plain bicubic applies that scale.
+    if is_antialiased or not (is_cubic and scales):
+        resamplings = [r.copied_unless(mismatch(x.shape[r.axis], r.size)) for r in resamplings]
+    if not is_antialiased:
+        return (
+            resize.filtered(x, resamplings, resize.cubic(-0.75), 2)
+            if is_cubic
+            else resize.linear(x, resamplings)
+        )
     require(not corners, "antialiasing with aligned corners is not supported")
-    ratios = scales or [fixed(r.size) / fixed(x.shape[r.axis]) for r in resamplings]
+    pairs = zip(x.shape[2:], resamplings, strict=True)
+    ratios = scales or [1 if r.size == old else fixed(r.size) / fixed(old) for old, r in pairs]
     kernel, radius = (resize.cubic(-0.5), 2) if is_cubic else (resize.triangle, 1)
     return resize.filtered(
         x, resamplings, kernel, radius, [max(1 / r, 1) for r in ratios], exclude_outside=True

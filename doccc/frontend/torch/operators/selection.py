@@ -40,6 +40,7 @@ def _kth_value(call: Call, x: Tensor, k: Index, dim: int, keep: bool) -> list[Te
 @translates("median.dim")
 def _median(call: Call, x: Tensor, dim: int, keep: bool) -> list[Tensor]:
     """The lower of two middle elements; or the first NaN, if there is one."""
+    x = views.never_empty(x, dim) if x.rank else x
     value, place = _kth_value(call, x, (x.shape[dim] + 1) // 2 if x.rank else 1, dim, keep)
     if not (x.rank and x.dtype.is_float):
         return [value, place]
