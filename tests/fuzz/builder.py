@@ -168,7 +168,9 @@ class Builder:
 
     def finish(self):
         read = {name for step in self.steps for name in step.operands(self.values)}
-        outputs = [y.name for y in self.results[1:] if y.name not in read or self.chance(0.15)]
+        # Later steps can hide a fault of the first, which is the one that meets the awkward data.
+        shown = [y for y in self.results[1:] if self.chance(0.6 if y is self.results[1] else 0.1)]
+        outputs = [y.name for y in self.results[1:] if y.name not in read or y in shown]
         inputs = {name: port for name, port in self.inputs.items() if name in read}
         weights = {name: tensor for name, tensor in self.weights.items() if name in read}
         dtypes = {name: value.dtype for name, value in self.values.items()}

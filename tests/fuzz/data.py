@@ -59,6 +59,10 @@ def random_data(draw, dtype):
     return draw.choices(list(odds), list(odds.values()))[0]
 
 
+def large_mean(draw):
+    return draw.choice([data for data in _FLOAT32_DATA if data.mean > 1])
+
+
 def outlier_of(dtype):
     """Far from all data, yet small enough that arithmetic on it does not overflow."""
     return 1e3 if dtype is torch.float16 else 1e9

@@ -6,6 +6,7 @@ import torch
 
 from tests.fuzz import layers, operators, pytorch
 from tests.fuzz.builder import Builder
+from tests.fuzz.data import large_mean
 
 GRAPHS_IN_A_LIBRARY = 20
 
@@ -58,7 +59,9 @@ def random_graph(seed):
     if b.kind.is_ranged:
         for axis in b.draw.sample(open_axes, min(len(open_axes), b.choice(1, 1, 2))):
             shape[axis] = b.dimension(shape[axis])
-    b.results.append(b.input(shape, dtype))
+    # A long sum drifts most where its terms are alike.
+    data = large_mean(b.draw) if start is _long and dtype is torch.float32 and b.chance(0.5) else None
+    b.results.append(b.input(shape, dtype, data))
 
     # The data are most awkward before any step has mixed them, so the patterns that they test come first.
     for _ in range(8 if openings else 0):
@@ -84,11 +87,13 @@ def _tokens(b):
 
 def _image(b):
     shape = [b.choice(1, 1, 2), b.choice(3, 8, 16, 16), b.draw.randint(4, 16), b.draw.randint(4, 16)]
-    return shape, [0, 2, 3], layers.PRODUCTS
+    return shape, [0, 2, 3], layers.PRODUCTS + [layers.resampled_product] * 4
 
 
 def _feature_map(b):
     shape = [1, b.choice(32, 32, 64), b.draw.randint(12, 28), b.draw.randint(12, 28)]
+    if b.chance(0.4):
+        return [1, *shape[2:], shape[1]], [1, 2], [layers.channels_last_convolution]
     return shape, [2, 3], [layers.wide_convolution] * 3 + [layers.transposed_convolution]
 
 
@@ -98,12 +103,12 @@ def _signal(b):
 
 
 def _long(b):
-    width = b.choice(1, 3, 16, 80)
+    width = b.choice(1, 3, 16, 16, 80, 80)
     length = b.draw.randint(200_000, 1_200_000) // max(width, 4)
     side = b.draw.randint(100, 300)
     shape, open_axes = b.choice(([length, width], [0]), ([width, length], [1]), ([1, 3, side, side], [2, 3]))
     sums = [operators.reduce, operators.reduce, operators.standardize, operators.normalize, operators.softmax]
-    return shape, open_axes, [*sums, layers.gram, layers.linear]
+    return shape, open_axes, [*sums, operators.reduce, layers.gram, layers.gram, layers.linear]
 
 
-_STARTS = {_small: 42, _tokens: 20, _image: 20, _feature_map: 8, _signal: 4, _long: 6}
+_STARTS = {_small: 36, _tokens: 20, _image: 20, _feature_map: 10, _signal: 4, _long: 10}

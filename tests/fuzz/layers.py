@@ -58,6 +58,12 @@ def wide_convolution(b, x):
     return _convolve(b, causal, [kernel], channels, groups, f"dilation={b.choice(1, 1, 2)}, ")
 
 
+def channels_last_convolution(b, x):
+    """Narrow groups are joined only where their channels lie together."""
+    require(x.rank == 4)
+    return wide_convolution(b, b.view(f"{x}.permute(0, 3, 1, 2)"))
+
+
 def transposed_convolution(b, x):
     require(x.rank in (3, 4))
     channels, kernel, stride = x.fixed(1), b.choice(2, 3, 3, 4, 5), b.choice(1, 2, 2, 3)
@@ -75,7 +81,7 @@ def product(b, x):
 
 def _perhaps(b, x, *patterns):
     for pattern in patterns:
-        x = pattern(b, x) if b.chance(0.5) else x
+        x = pattern(b, x) if b.chance(0.4) else x
     return x
 
 
@@ -138,13 +144,14 @@ def gram(b, x):
 
 def _masked(b, logits):
     require(logits.rank)
-    mask = b.input_like(logits, Mask(), ones=[axis for axis in b.some_axes(logits) if axis < logits.rank - 1])
+    shared = [axis for axis in b.some_axes(logits) if axis < logits.rank - 1]
+    mask = b.input_like(logits, Mask(), ones=b.choice(shared, []))
     large = 1e4 if logits.dtype is torch.float16 else b.choice(1e4, 1e9, 1e9)
     large = float(torch.tensor(large, dtype=logits.dtype))  # so that it cancels exactly in 16 bits too
     lowest = torch.finfo(logits.dtype).min
     if b.chance(0.25):
         return b.view(f"{logits}.masked_fill({mask} == 0, {b.choice('-inf', -large, lowest)})")
-    addend = b.choice(f"{mask} * {large} - {large}", f"(1 - {mask}) * {-large}", f"({mask} - 1) * {large}")
+    addend = b.choice(f"{mask} * {large} - {large}", f"(1 - {mask}) * {-large}")
     return b.let(f"{logits} + {b.let(addend, Rounding.EAGER)}")
 
 
