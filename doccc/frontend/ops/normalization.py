@@ -4,8 +4,10 @@ A mean that is off by its last bit is off by the whole deviation of flat data, w
 one rather than to zero. So a mean is kept in two parts: a rounded one, and the remainder that it misses.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from doccc.frontend.graph import Point, Tensor, pointwise
 from doccc.frontend.ops import reductions, scalar, views
@@ -29,46 +31,62 @@ class Normalized(NamedTuple):
     inverse_deviation: Tensor
 
 
-class _Mean(NamedTuple):
+class _Moments(NamedTuple):
+    """The mean is `rounded + remainder`, and `mean_square` is taken about `rounded`."""
+
     rounded: Tensor
     remainder: Tensor
+    mean_square: Tensor
 
-    @staticmethod
-    def of_float64(mean: Tensor, dtype: DType) -> "_Mean":
-        rounded = mean.to(dtype)
-        return _Mean(rounded, (mean - rounded.to(DType.F64)).to(dtype))
-
-    @property
-    def value(self) -> Tensor:
+    def mean(self) -> Tensor:
         return self.rounded + self.remainder
 
+    def centred(self, x: Tensor) -> Tensor:
+        def deviation(value: Expr, rounded: Expr, remainder: Expr) -> Expr:
+            return (value - rounded) - remainder
 
-def _deviation(value: Expr, rounded: Expr, remainder: Expr) -> Expr:
-    return (value - rounded) - remainder
+        return pointwise(deviation, x, self.rounded, self.remainder)
+
+    def variance(self) -> Tensor:
+        largest = float(np.finfo(self.remainder.dtype.numpy).max)
+
+        def about_the_mean(mean_square: Expr, remainder: Expr) -> Expr:
+            """Where both squares overflow, their difference must be infinite and not NaN."""
+            return scalar.relu(mean_square - scalar.smaller(remainder * remainder, largest))
+
+        return pointwise(about_the_mean, self.mean_square, self.remainder)
 
 
-def _squared_deviation(value: Expr, rounded: Expr, remainder: Expr) -> Expr:
-    deviation = _deviation(value, rounded, remainder)
-    return deviation * deviation
+def _squared_difference(value: Expr, centre: Expr) -> Expr:
+    return (value - centre) * (value - centre)
 
 
-def _mean(x: Tensor, axes: Sequence[int]) -> _Mean:
-    """Data that a kernel can hold get a second pass for the remainder. More are summed once, in float64."""
-    is_row = x.rank - 1 in (axis_of(axis, x.rank) for axis in axes)
-    is_held = upper(reductions.count(x, axes)) <= (_LONGEST_HELD_ROW if is_row else _LONGEST_HELD_COLUMN)
-    if not is_held and x.dtype is not DType.F64:
-        return _Mean.of_float64(reductions.mean(x.to(DType.F64), axes), x.dtype)
-    rounded = reductions.mean(x, axes)
-    return _Mean(rounded, reductions.mean(x - rounded, axes))
+def _held_moments(x: Tensor, axes: Sequence[int]) -> _Moments:
+    """For data that a kernel can hold. One pass sums both the differences from the mean and their squares."""
+    rounded, count = reductions.mean(x, axes), scalar.number(reductions.count(x, axes), x.dtype)
+    terms = (x - rounded, pointwise(_squared_difference, x, rounded))
+    sums = [reductions.reduce(Op.ADD, term, axes) for term in terms]
+    return _Moments(rounded, *(pointwise(lambda total: total / count, total) for total in sums))
+
+
+def _streamed_moments(x: Tensor, mean_of: Callable[[Tensor], Tensor]) -> _Moments:
+    """For data that each sum reads from memory. A float64 mean has both parts, which saves a third sum."""
+    exact = mean_of(x.to(DType.F64))
+    rounded = exact.to(x.dtype)
+    remainder = (exact - rounded.to(DType.F64)).to(x.dtype)
+    return _Moments(rounded, remainder, mean_of(pointwise(_squared_difference, x, rounded)))
 
 
 def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
     """The mean, `x` less the mean, and the variance."""
     wide = x.widened()
-    mean = _mean(wide, axes)
-    # The variance has deviations of its own, since shared ones would go through memory where rows are long.
-    variance = reductions.mean(pointwise(_squared_deviation, wide, *mean), axes)
-    return mean.value, pointwise(_deviation, wide, *mean), variance
+    is_row = x.rank - 1 in (axis_of(axis, x.rank) for axis in axes)
+    is_held = upper(reductions.count(x, axes)) <= (_LONGEST_HELD_ROW if is_row else _LONGEST_HELD_COLUMN)
+    if is_held or wide.dtype is DType.F64:
+        found = _held_moments(wide, axes)
+    else:
+        found = _streamed_moments(wide, lambda terms: reductions.mean(terms, axes))
+    return found.mean(), found.centred(wide), found.variance()
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -143,10 +161,10 @@ def _normalized_by_channel(x: Tensor, groups: Index, epsilon: float) -> Normaliz
         means = pointwise(lambda total: total / scalar.number(count, terms.dtype), totals)
         return views.unsqueeze(means, range(2, x.rank))
 
-    mean = _Mean.of_float64(mean_of(x.to(DType.F64)), x.dtype)
-    inverse = pointwise(scalar.rsqrt, mean_of(pointwise(_squared_deviation, x, *mean)) + epsilon)
-    statistics = (views.strided(s, 1, 0, groups, fixed(width)) for s in (mean.value, inverse))
-    return Normalized(pointwise(_deviation, x, *mean) * inverse, *statistics)
+    found = _streamed_moments(x, mean_of)
+    inverse = pointwise(scalar.rsqrt, found.variance() + epsilon)
+    statistics = (views.strided(s, 1, 0, groups, fixed(width)) for s in (found.mean(), inverse))
+    return Normalized(found.centred(x) * inverse, *statistics)
 
 
 def batch_norm(
