@@ -9,13 +9,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from doccc.ir.addressing import Guard, guard_of, volume
-from doccc.ir.expr import cast, const
+from doccc.ir.expr import Load, cast, const
 from doccc.ir.index import Axis, axes_of, minimum, upper
 from doccc.ir.operations import Op, identity
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.transform import define, reindex, result_of
+from doccc.ir.traversal import axes_in
 from doccc.ir.types import DType
-from doccc.passes.classify import rereads
+from doccc.passes.classify import row_axes
 from doccc.schedule.cutting import block_counts, block_sizes, inner_axes
 from doccc.schedule.tiling import Span, grid, mapping_of
 
@@ -23,18 +24,28 @@ BLOCK = 16
 """The terms in each block of a sum that is too long for one chain, as in PyTorch's cascade summation."""
 
 SHORT_CHAIN = 2 * BLOCK
+ROW_CHAIN = 64  # PyTorch has no cascade in a softmax either, and an unsplit sum shares a loop with its terms
+POOL_CHAIN = 128  # up to 11 by 11 taps, which neighbouring windows then load together
 LONG_CHAIN = 1024
 
 
 def longest_chain(region: Region) -> int:
     """How many terms the region's sums may add one after another.
 
-    Frameworks sum a sliding window in one chain too, and rounded factors err more than a long chain does.
+    Frameworks sum a filter's window in one chain too, and rounded factors err more than a long chain does.
     """
     anchor = region.nests[0]
-    is_sliding = bool(anchor.over) and any(map(rereads, anchor.reads))
-    is_rounded = anchor.multiply in (DType.TF32, DType.F16, DType.BF16)
-    return LONG_CHAIN if is_sliding or is_rounded else SHORT_CHAIN
+    if anchor.multiply in (DType.TF32, DType.F16, DType.BF16):
+        return LONG_CHAIN
+    if _has_overlapping_windows(anchor):
+        return LONG_CHAIN if anchor.sums_products else POOL_CHAIN
+    return ROW_CHAIN if row_axes(region) else SHORT_CHAIN
+
+
+def _has_overlapping_windows(nest: Nest) -> bool:
+    """Whether it reads each element at least twice, which a sum that is merely padded does not."""
+    loads = (read for read in nest.reads if isinstance(read, Load) and nest.over)
+    return any(upper(volume(axes_in(read))) >= 2 * upper(read.buffer.size) for read in loads)
 
 
 def rounded_terms(nest: Nest) -> int:

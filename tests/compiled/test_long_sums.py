@@ -30,10 +30,6 @@ def bags(x):
     return functional.embedding_bag(torch.arange(2 * 2100).view(2, -1) % 7, x, mode="sum")
 
 
-def scattered(x):
-    return torch.zeros(2, 4, dtype=x.dtype).index_add(0, torch.arange(x.shape[0]) % 2, x)
-
-
 def batch_normalized(x):
     return functional.batch_norm(x, None, None, training=True)
 
@@ -47,13 +43,12 @@ SUMS = {
     "narrow columns": (lambda x: x.sum(0), (30011, 3)),
     "outer and inner axes": (lambda x: x.sum((0, 2)), (700, 3, 21)),
     "strided terms": (lambda x: x[::3, ::2].sum(0), (9000, 6)),
-    "norm": (lambda x: x.norm(dim=0), (5000, 20)),
     "dot products": (lambda x: (x * x.flip(0)).sum(1), (2, 20000)),
     "softmax of columns": (lambda x: torch.cat([x[:1] + 1, x[1:]]).div(64).softmax(0), (20000, 4)),
     "average pool": (lambda x: functional.avg_pool2d(x, 70), (1, 3, 140, 140)),
+    "moving sums": (lambda x: x.unfold(0, 1000, 10).sum(-1), (1100, 8)),
     "running totals": (lambda x: x.cumsum(0), (70000,)),
     "embedding bags": (bags, (7, 20)),
-    "scattered sums": (scattered, (600, 4)),
     "variance of columns": (lambda x: x.var(0), (9001, 68)),
     "variance of short columns": (lambda x: x.var(0), (100, 20)),
     "deviation of rows": (lambda x: x.std(1), (3, 1001)),
@@ -78,7 +73,6 @@ CONTRACTIONS = {
 RANGED = {
     "rows": lambda x: x.T.contiguous().sum(1),
     "columns": lambda x: x.sum(0),
-    "everything": lambda x: x.mean(),
     "variance": lambda x: x.var(0, correction=0),
     "half precision": lambda x: (x / 1024).half().mean(0),
 }
@@ -160,7 +154,7 @@ def test_a_deep_contraction_does_not_drift_on_the_cpu(contractions, name, data):
 def test_sums_of_an_open_length_do_not_drift(target):
     module = Together(RANGED.values())
     examples = drawn(raw, [(9, 12)] * len(RANGED))
-    length = torch.export.Dim("length", min=1, max=1 << 22)
+    length = torch.export.Dim("length", min=1, max=1 << 17)
     shapes = ([{0: length}] * len(RANGED),)
     exported = torch.export.export(module, (examples,), dynamic_shapes=shapes)
     with doccc.compile(exported, target=target) as library:

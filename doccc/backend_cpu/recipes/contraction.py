@@ -28,7 +28,7 @@ from doccc.passes.unread import needed_where
 from doccc.schedule.cutting import block_counts, block_sizes, block_spans, inner_axes
 from doccc.schedule.legality import Illegal, require, within
 from doccc.schedule.recipe import Schedule
-from doccc.schedule.summation import SHORT_CHAIN, summed_over
+from doccc.schedule.summation import ROW_CHAIN, summed_over
 from doccc.schedule.tiling import Span, grid, mapping_of, tile_count, tiled, tiled_operand
 
 _LARGEST_TILE_BYTES = 16 << 20
@@ -161,7 +161,7 @@ class Panels(Tiling, Schedule[Chip]):
         else:
             body.append(Loop(chunk, LoopKind.SERIAL, (products,)))
         for statement in with_transposes(tiled(region.nests[1:], [batch, rows, columns]), chip):
-            body += cascaded(statement, SHORT_CHAIN, chip)
+            body += cascaded(statement, ROW_CHAIN, chip)
         return (*staged.preparation, *panels.preparation, Loop(step, LoopKind.PARALLEL, tuple(body)))
 
 

@@ -78,6 +78,16 @@ DOCCC_INLINE Floats load(const bf16* from, Lanes lanes) {
 // A vector has half as many doubles as floats, so only that many elements may be read for one.
 using HalfOfFloats = Vector<float, kLanes<Vector<double>>>;
 
+DOCCC_INLINE Vector<double> to_doubles(HalfOfFloats floats) {
+#if defined(__x86_64__)
+  Vector<double> doubles;
+  asm("vcvtps2pd %1, %0" : "=v"(doubles) : "v"(floats));  // g++ 12 would convert it in two halves
+  return doubles;
+#else
+  return __builtin_convertvector(floats, Vector<double>);
+#endif
+}
+
 DOCCC_INLINE Range within_doubles(All) { return {0, kLanes<HalfOfFloats>}; }
 DOCCC_INLINE Range within_doubles(Range lanes) {
   return {lanes.first, smaller(lanes.last, kLanes<HalfOfFloats>)};
@@ -86,10 +96,10 @@ DOCCC_INLINE Range within_doubles(Range lanes) {
 template <class T, class Lanes>
 DOCCC_INLINE Vector<double> load_as_doubles(const T* from, Lanes lanes) {
   if constexpr (sizeof(T) == sizeof(float)) {
-    return __builtin_convertvector(read<HalfOfFloats>(from, lanes), Vector<double>);
+    return to_doubles(read<HalfOfFloats>(from, lanes));
   } else {
     const Floats floats = load(from, within_doubles(lanes));
-    return __builtin_convertvector(read<HalfOfFloats>(&floats, All{}), Vector<double>);
+    return to_doubles(read<HalfOfFloats>(&floats, All{}));
   }
 }
 
