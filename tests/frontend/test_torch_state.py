@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import re
 from collections import deque
 from types import SimpleNamespace
@@ -31,7 +32,7 @@ class Keeper(nn.Module):
         self.calls, self.is_first, self.history, self.table = 0, True, [], {}
         self.window, self.array = deque(maxlen=4), np.zeros(1, np.float32)
         self.namespace, self.slotted = SimpleNamespace(total=torch.zeros(3)), Slotted()
-        self.positions = None
+        self.positions, self.ticks, self.random = None, itertools.count(), np.random.default_rng(0)
 
     def forward(self, x):
         return self.step(self, x)
@@ -86,6 +87,15 @@ def created_then_written(m, x):
     return m.last.add_(x) * 2
 
 
+def written_from_the_second_call_on(m, x):
+    if m.last is None:
+        m.last = torch.ones(3)
+        return x * m.last
+    result = x * m.last
+    m.last += 1
+    return result
+
+
 def counted(m, x):
     m.calls += 1
     return x if m.calls < 100 else -x
@@ -121,6 +131,10 @@ def in_an_array(m, x):
     return x * float(m.array[0])
 
 
+def in_a_generator(m, x):
+    return x * next(m.ticks) + m.random.normal()
+
+
 def in_the_class(m, x):
     Keeper.instances += 1
     return x * Keeper.instances
@@ -141,6 +155,7 @@ STATES = {
     delayed: "self.0.older",
     first_input_kept: "self.0.last",
     created_then_written: "self.0.last",
+    written_from_the_second_call_on: "self.0.last",
     counted: "self.0.calls",
     flagged: "self.0.is_first",
     appended: "self.0.history[1]",
@@ -148,7 +163,8 @@ STATES = {
     in_an_object: "self.0.namespace.total",
     in_a_slot: "self.0.slotted.count",
     in_an_array: "self.0.array",
-    in_the_class: "self.0.instances",
+    in_a_generator: "self.0.ticks, self.0.random",
+    in_the_class: "self.0.__class__.instances",
     in_a_new_attribute: "self.0.linear.seen",
 }
 
@@ -182,8 +198,9 @@ def caching(m, x):
 
 def test_caches_and_records_of_the_last_call_are_no_state():
     keeper, x = Keeper(caching), normal(3)
-    before, eager = keeper.summary(), copy.deepcopy(keeper)
-    program = imported(keeper, (x,))
+    module = nn.Sequential(keeper, keeper.linear, keeper)
+    before, eager = keeper.summary(), copy.deepcopy(module)
+    program = imported(module, (x,))
     assert keeper.summary() == before
     for scale in (1, 2):
         assert_gives(program, x * scale, eager(x * scale))

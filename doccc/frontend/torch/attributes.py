@@ -1,8 +1,12 @@
 """Reads all that a module holds in its attributes, and puts it back after the module's code has run."""
 
 import contextlib
+import copy
 import inspect
+import itertools
 import logging
+import pickle
+import random
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +18,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 _LIBRARY_PACKAGES = {"abc", "builtins", "torch", "typing"}
 # A recurrent layer keeps aliases of its parameters in these, and renews them whenever it is traced.
 _DERIVED = {"_flat_weights", "_flat_weight_refs"}
+# These cannot be wound back, so the module's code is given copies of them.
+_GENERATORS = (itertools.count, random.Random, np.random.Generator, np.random.RandomState)
+_COMPARED_BY_VALUE = (int, float, str, bytes, np.generic, torch.device)
 _TABLES = ("._modules", "._parameters", "._buffers")  # What these hold is reached as an attribute.
 
 
@@ -27,12 +34,19 @@ def restored(module: Any) -> Iterator[None]:
     """Afterwards each object that the module reaches holds the very things that it held before."""
     before = [(holder, parts) for _, holder, parts in _walk(module) if parts is not None]
     try:
+        for holder, parts in before:
+            copies = {
+                key: copy.deepcopy(part) for key, part in parts.items() if isinstance(part, _GENERATORS)
+            }
+            if copies and not isinstance(holder, tuple):
+                _put_back(holder, parts | copies, parts)
         with _values_restored(module):
             yield
     finally:
         for holder, parts in before:
             now = _parts(holder) or {}
-            if list(now) != list(parts) or not all(is_same(now[key], parts[key]) for key in parts):
+            is_unchanged = list(now) == list(parts) and all(is_same(now[key], parts[key]) for key in parts)
+            if not (is_unchanged or isinstance(holder, _GENERATORS)):
                 _put_back(holder, parts, now)
 
 
@@ -41,7 +55,7 @@ def _values_restored(module: Any) -> Iterator[None]:
     """The tracer stands in for parameters and buffers, but a write to any other tensor may really happen."""
     registered = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
     tensors = [x for x in attributes_of(module).values() if torch.is_tensor(x) and id(x) not in registered]
-    saved = [(x, x.data, x.detach().clone()) for x in tensors if has_storage(x) and not x.is_meta]
+    saved = [(x, x.data, x.detach().clone()) for x in tensors if has_storage(x) and _has_values(x)]
     try:
         yield
     finally:
@@ -52,8 +66,12 @@ def _values_restored(module: Any) -> Iterator[None]:
                 memory.copy_(values)
 
 
+def _has_values(tensor: Any) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not (tensor.is_meta or tensor.is_quantized)
+
+
 def has_storage(value: Any) -> bool:
-    return torch.is_tensor(value) and value.layout == torch.strided
+    return bool(torch.is_tensor(value) and value.layout == torch.strided)
 
 
 def storage_of(tensor: Any) -> StorageWeakRef:
@@ -62,37 +80,32 @@ def storage_of(tensor: Any) -> StorageWeakRef:
 
 
 def is_same(a: Any, b: Any) -> bool:
-    is_plain = type(a) is type(b) and isinstance(
-        a, int | float | str | bytes | torch.dtype | torch.device | np.generic
-    )
-    return a is b or (is_plain and bool(a == b))
+    return a is b or (type(a) is type(b) and isinstance(a, _COMPARED_BY_VALUE) and bool(a == b))
 
 
 def _walk(module: Any) -> Iterator[tuple[str, Any, dict[Any, Any] | None]]:
-    """Each object with its path and its parts. One that has parts is visited once."""
+    """Each object with its path and its parts. One that is met again is given without its parts."""
     waiting, seen = deque([("self", module)]), {}
     while waiting:
         path, value = waiting.popleft()
-        if id(value) in seen:
-            continue
-        parts = _parts(value)
+        parts = None if id(value) in seen else _parts(value)
         yield path, value, parts
         if parts is None:
             continue
         seen[id(value)] = value
         waiting += ((_path_to(path, value, key), part) for key, part in parts.items() if key not in _DERIVED)
         if not isinstance(value, type):
-            waiting += ((path, kind) for kind in type(value).__mro__ if not _is_from_library(kind))
+            classes = (kind for kind in type(value).__mro__ if not _is_from_library(kind))
+            waiting += ((f"{path}.__class__", kind) for kind in classes if id(kind) not in seen)
 
 
 def _path_to(path: str, holder: Any, key: Any) -> str:
+    if key is ...:  # all of an array or a generator
+        return path
     if path.endswith(_TABLES):
         return f"{path.rpartition('.')[0]}.{key}"
-    return (
-        f"{path}[{key!r}]"
-        if isinstance(holder, dict | list | tuple | deque | set | np.ndarray)
-        else f"{path}.{key}"
-    )
+    is_container = isinstance(holder, dict | list | tuple | deque | set)
+    return f"{path}[{key!r}]" if is_container else f"{path}.{key}"
 
 
 def _is_from_library(kind: type) -> bool:
@@ -109,6 +122,8 @@ def _parts(value: Any) -> dict[Any, Any] | None:
         return dict.fromkeys(value, True)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return {...: value.tobytes()}
+    if isinstance(value, _GENERATORS):
+        return {...: repr(value) if isinstance(value, itertools.count) else pickle.dumps(value)}
     if isinstance(value, type):
         members = {} if _is_from_library(value) else vars(value)
         return {
@@ -117,16 +132,13 @@ def _parts(value: Any) -> dict[Any, Any] | None:
     is_opaque = _is_from_library(type(value)) or isinstance(value, torch.Tensor | logging.Logger)
     if is_opaque and not isinstance(value, torch.nn.Module):
         return None
-    slots = (
-        name
-        for kind in type(value).__mro__
-        for name, x in vars(kind).items()
-        if inspect.ismemberdescriptor(x)
-    )
-    filled = {
-        name: getattr(value, name) for name in slots if not name.startswith("__") and hasattr(value, name)
-    }
-    return filled | vars(value) if hasattr(value, "__dict__") else filled or None
+    return _slots(value) | vars(value) if hasattr(value, "__dict__") else _slots(value) or None
+
+
+def _slots(value: Any) -> dict[str, Any]:
+    members = (member for kind in type(value).__mro__ for member in vars(kind).items())
+    names = (name for name, x in members if inspect.ismemberdescriptor(x) and not name.startswith("__"))
+    return {name: getattr(value, name) for name in names if hasattr(value, name)}
 
 
 def _put_back(holder: Any, parts: dict[Any, Any], now: dict[Any, Any]) -> None:

@@ -71,10 +71,10 @@ def _require_distinct_examples(program: Any) -> None:
 
 
 def _require_no_state(module: Any, examples: Any, changed: list[str]) -> None:
-    twice = state.CalledTwice(module)
+    twice = state.CalledTwice(module, changed)
     with _tracing(module, f"the module changes {changed[0]}, and a second call of it could not be traced"):
         program = torch.export.export(twice, (_distinct(examples), _distinct(examples)), strict=False)
-        kept = state.state_in(program, twice.findings, changed)
+        kept = state.state_in(program, twice.findings)
     if kept:
         raise state.refusal(kept)
 

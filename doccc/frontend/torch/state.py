@@ -6,6 +6,7 @@ second must compute the same expressions of its own inputs, and leave the attrib
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -70,68 +71,59 @@ def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 
 
 @dataclass
-class _Findings:
-    """What the trace of two calls says beside its graph."""
+class Findings:
+    """What a trace of two calls shows beside its graph. Attributes go by their paths."""
 
-    results: int = 0  # how many tensors a call returns
-    reassigned: list[str] = field(
-        default_factory=list
-    )  # the attributes that held a new tensor after each call
-    unsettled: list[str] = field(default_factory=list)  # the other attributes that the second call changed
-    returns_alike: bool = True  # in all but the tensors' values
+    changed: list[str]  # by the first call
+    tensors: list[str] = field(default_factory=list)  # those of them that it leaves as tensors
+    unsettled: list[str] = field(default_factory=list)  # the others that the second call changes
+    returns_alike: bool = True  # in all but the values of tensors
 
 
-class CalledTwice(torch.nn.Module):
-    """Gives the tensors that the first call returns and reassigns, and then those of the second call."""
+class CalledTwice(torch.nn.Module):  # type: ignore[misc]
+    """Gives, for each of two calls, the tensors that it leaves in attributes and those that it returns."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, changed: list[str]) -> None:
         super().__init__()
         self.module = module
-        self.findings = _Findings()
+        self.findings = Findings(changed)
 
     def forward(self, first: Any, second: Any) -> list[Any]:
-        early, early_attributes = self._call(*first)
-        late, late_attributes = self._call(*second)
         found = self.findings
-        for path in _differences(early_attributes, late_attributes):
-            are_tensors = all(torch.is_tensor(held.get(path)) for held in (early_attributes, late_attributes))
-            (found.reassigned if are_tensors else found.unsettled).append(path)
-        found.returns_alike = len(early) == len(late) and all(
-            (torch.is_tensor(a) and torch.is_tensor(b)) or is_same(a, b)
-            for a, b in zip(early, late, strict=True)
-        )
-        early, late = (list(filter(torch.is_tensor, results)) for results in (early, late))
-        found.results = len(early)
-        return [
-            *early,
-            *(early_attributes[path] for path in found.reassigned),
-            *late,
-            *(late_attributes[path] for path in found.reassigned),
-        ]
+        early_results, early = self._call(*first)
+        found.tensors = [path for path in found.changed if torch.is_tensor(early.get(path))]
+        # The second call may write to these in place.
+        outputs = [x.clone() for x in (*map(early.get, found.tensors), *early_results) if torch.is_tensor(x)]
+
+        late_results, late = self._call(*second)
+        compared = {path for path in found.tensors if torch.is_tensor(late.get(path))}
+        found.unsettled = [path for path in _differences(early, late) if path not in compared]
+        found.returns_alike = _without_tensors(early_results) == _without_tensors(late_results)
+        return outputs + [x for x in (*map(late.get, found.tensors), *late_results) if torch.is_tensor(x)]
 
     def _call(self, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
         return pytree.tree_leaves(self.module(*args, **kwargs)), attributes_of(self.module)
 
 
-def state_in(program: Any, found: _Findings, changed: list[str]) -> list[str]:
-    """The attributes that are state, given the program of `CalledTwice`, and all that change."""
+def _without_tensors(results: list[Any]) -> list[str]:
+    return ["a tensor" if torch.is_tensor(result) else repr(result) for result in results]
+
+
+def state_in(program: Any, found: Findings) -> list[str]:
+    """The attributes that are state, given the program of `CalledTwice`."""
     if found.unsettled or not found.returns_alike:
-        return found.unsettled or changed
+        return found.unsettled or found.changed
     program = program.run_decompositions({})  # With no writes in place, a value is its expression.
-    kinds = (spec.kind for spec in program.graph_signature.output_specs)
-    outputs = [
-        node
-        for node, kind in zip(program.graph.output_node().args[0], kinds, strict=True)
-        if kind == OutputKind.USER_OUTPUT
-    ]
+    specs = zip(program.graph.output_node().args[0], program.graph_signature.output_specs, strict=True)
+    outputs = [node for node, spec in specs if spec.kind == OutputKind.USER_OUTPUT]
     early, late = outputs[: len(outputs) // 2], outputs[len(outputs) // 2 :]
+
     numbers, sees_first_call = _value_numbers(program)
-    differ = [numbers[a] != numbers[b] for a, b in zip(early, late, strict=True)]
-    if moving := [
-        path for path, differs in zip(found.reassigned, differ[found.results :], strict=True) if differs
-    ]:
+    differs = [numbers[a] != numbers[b] for a, b in zip(early, late, strict=True)]
+    if moving := list(itertools.compress(found.tensors, differs)):
         return moving
-    return changed if any(differ) or sees_first_call.intersection(late[: found.results]) else []
+    late_results = late[len(found.tensors) :]
+    return found.changed if any(differs) or sees_first_call.intersection(late_results) else []
 
 
 def _value_numbers(program: Any) -> tuple[dict[Any, int], set[Any]]:
@@ -139,9 +131,8 @@ def _value_numbers(program: Any) -> tuple[dict[Any, int], set[Any]]:
 
     Also gives the nodes that depend on the first call's inputs.
     """
-    specs = dict(
-        zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
-    )
+    placeholders = program.graph.find_nodes(op="placeholder")
+    specs = dict(zip(placeholders, program.graph_signature.input_specs, strict=True))
     inputs = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
     sees_first_call = set(inputs[: len(inputs) // 2])
     numbers: dict[Any, int] = {}
@@ -155,9 +146,8 @@ def _value_numbers(program: Any) -> tuple[dict[Any, int], set[Any]]:
             return constant.dtype, constant.shape, constant.flatten().view(torch.uint8).numpy().tobytes()
         if node.op == "get_attr":
             return getattr(program.graph_module, node.target).code
-        return node.target, repr(
-            torch.fx.map_arg((node.args, node.kwargs), lambda operand: {numbers[operand]})
-        )
+        arguments = torch.fx.map_arg((node.args, node.kwargs), lambda operand: f"%{numbers[operand]}")
+        return node.target, repr(arguments)
 
     for node in program.graph.nodes:
         if _is_copy(node):
