@@ -2,21 +2,19 @@
 
 import itertools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from doccc.frontend import limits
-from doccc.frontend.graph import Point, Tensor
+from doccc.frontend.graph import Point, Tensor, pointwise
 from doccc.frontend.ops import reductions, scalar
 from doccc.frontend.sizes import equal, replaced, require
 from doccc.ir.addressing import evaluate, within
-from doccc.ir.expr import Expr, cast, const, holds, where
+from doccc.ir.expr import Expr, cast, holds, where
 from doccc.ir.index import Axis, Index, bounds, is_nonnegative, maximum, minimum, terms_of, upper
 from doccc.ir.operations import Op
 from doccc.ir.types import DType
@@ -148,24 +146,24 @@ def linear(x: Tensor, resamplings: Sequence[Resampling]) -> Tensor:
     # A copied element must not read its neighbour, since a weight of zero would not keep out a NaN.
     gaps = {resampling.axis: resampling.is_resampled for resampling in resamplings}
 
-    def taps(axis: int, j: Index) -> list[tuple[Index, Expr]]:
-        if axis not in lines:
-            return [(j, const(1, x.dtype))]
+    def blended(point: Point, axes: Sequence[int]) -> Expr:
+        """Along one axis after another, which keeps a flat image flat. Products of weights would not."""
+        if not axes:
+            return x[point]
+        axis, *others = axes
         line, last = lines[axis], x.shape[axis] - 1
-        place = maximum(line.slope * j + line.offset, 0)
+        place = maximum(line.slope * point[axis] + line.offset, 0)
         low = place // line.divisor
-        fraction = scalar.number(place % line.divisor, x.dtype) / scalar.number(line.divisor, x.dtype)
-        return [(minimum(low, last), 1 - fraction), (minimum(low + gaps[axis], last), fraction)]
-
-    def value(i: Point) -> Expr:
-        corners = itertools.product(*(taps(axis, j) for axis, j in enumerate(i)))
-        terms = (
-            reduce(operator.mul, (w for _, w in corner)) * x[[j for j, _ in corner]] for corner in corners
+        below, above = (
+            blended(replaced(point, axis, minimum(j, last)), others) for j in (low, low + gaps[axis])
         )
-        return reduce(Expr.__add__, terms)
+        fraction = scalar.number(place % line.divisor, x.dtype) / scalar.number(line.divisor, x.dtype)
+        rest, fraction = scalar.complements(fraction)
+        return rest * below + fraction * above
 
     sizes = {resampling.axis: resampling.size for resampling in resamplings}
-    return x.graph.map([sizes.get(axis, size) for axis, size in enumerate(x.shape)], value, x.dtype)
+    shape = [sizes.get(axis, size) for axis, size in enumerate(x.shape)]
+    return x.graph.map(shape, lambda i: blended(i, sorted(lines)), x.dtype)
 
 
 def triangle(distance: Expr) -> Expr:
@@ -231,8 +229,27 @@ def _filtered_along(
     weights = graph.map(table, weight, x.dtype)
     if exclude_outside or stretch != 1:
         weights = weights / reductions.reduce(Op.ADD, weights, [1])
+    weights = _summing_to_one(weights, reach - 1)
 
     def value(i: Point, r: Point) -> Expr:
-        return weights[i[axis], r[0]] * x.gather(i, axis, sources[i[axis], r[0]])
+        share, element = weights[i[axis], r[0]], x.gather(i, axis, sources[i[axis], r[0]])
+        if stretch != 1:  # The table's outer taps may lie past the kernel, and must not let in a NaN.
+            element = where(scalar.equal(share, 0), 0, element)
+        return share * element
 
     return graph.reduce(Op.ADD, replaced(x.shape, axis, resampling.size), table[1:], value, x.dtype)
+
+
+def _summing_to_one(weights: Tensor, nearest: int) -> Tensor:
+    """Each row rounded so that any sum of its weights is exact, with what it lacks of 1 given to one tap.
+
+    Otherwise a mask of ones would come out a little under 1 in places, and a cast would make holes there.
+    """
+    unit = float(np.finfo(weights.dtype.numpy).eps)
+    rounded = pointwise(lambda weight: scalar.rint(weight / unit) * unit, weights)
+    totals = reductions.reduce(Op.ADD, rounded, [1])
+
+    def value(i: Point) -> Expr:
+        return rounded[i] + where(holds([i[1] - nearest, nearest - i[1]]), 1 - totals[i[0], 0], 0)
+
+    return weights.graph.map(weights.shape, value, weights.dtype)
