@@ -38,12 +38,12 @@ def _remarks(kernel: Kernel, chip: Chip, scratch_bytes: int) -> Iterator[Remark]
 
 
 def _leaves(body: Iterable[Stmt], runs: int) -> Iterator[tuple[Nest | Tile, int]]:
-    """The statements that are not loops, and how often each runs."""
+    """The statements that are not loops, and how often each runs. Those under a flag seldom run at all."""
     for statement in body:
-        if isinstance(statement, Loop):
-            yield from _leaves(statement.body, runs * upper(statement.axis.extent))
-        else:
+        if not isinstance(statement, Loop):
             yield statement, runs
+        elif not statement.only_if:
+            yield from _leaves(statement.body, runs * upper(statement.axis.extent))
 
 
 def _matrix(tile: Tile, chip: Chip) -> Remark:

@@ -16,7 +16,7 @@ from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue,
 from doccc.ir.index import Atom, Index
 from doccc.ir.operations import MEANINGS, compute, identity
 from doccc.ir.program import Loop, Nest, Program, Stmt, Tile
-from doccc.ir.transform import map_loads
+from doccc.ir.transform import flag_test, map_loads
 from doccc.ir.traversal import postorder
 from doccc.ir.types import Array
 
@@ -134,6 +134,8 @@ class Machine:
     def execute(self, body: Iterable[Stmt]) -> None:
         for statement in body:
             if isinstance(statement, Loop):
+                if statement.only_if and not _Points(self, flag_test(statement.only_if)).result():
+                    continue
                 for step in range(*self.sizes([statement.axis.extent])):
                     self.values[statement.axis] = step
                     self.execute(statement.body)

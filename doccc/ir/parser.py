@@ -11,7 +11,7 @@ from doccc.errors import InputError
 from doccc.ir.addressing import Guard, guard_of
 from doccc.ir.conditions import Condition
 from doccc.ir.control import Block, Branch, Define, Repeat, Step, Stream, Window
-from doccc.ir.expr import Buffer, Expr, Gather, Space, apply, cast, const, holds, index_value, load
+from doccc.ir.expr import Buffer, Expr, Gather, Load, Space, apply, cast, const, holds, index_value, load
 from doccc.ir.index import Axis, Dim, Index, axes_of, maximum, minimum, terms_of, upper
 from doccc.ir.operations import Op, arity
 from doccc.ir.printer import REDUCTIONS
@@ -164,10 +164,10 @@ class _Reader:
                     self.declare(name, Space(space), kind)
                 case ast.For(names, ast.Call(ast.Name("grid"), sizes), inner):
                     result.append(self.nest(self.bind(names, sizes), inner, ()))
-                case ast.For(names, ast.Call(ast.Name(loop_kind), [size]), inner):
-                    result.append(
-                        Loop(self.bind(names, [size])[0], LoopKind(loop_kind), self.statements(inner))
-                    )
+                case ast.For(names, ast.Call(ast.Name(loop_kind), [size], keywords), inner):
+                    flag = self.flag(keywords)
+                    (axis,) = self.bind(names, [size])
+                    result.append(Loop(axis, LoopKind(loop_kind), self.statements(inner), flag))
                 case ast.With([ast.withitem(ast.Call(ast.Name("tile"), [instruction], keywords))], inner):
                     (nest,) = (s for s in self.statements(inner) if isinstance(s, Nest))
                     arguments = tuple((str(k.arg), self.indices(k.value)) for k in keywords)
@@ -175,6 +175,14 @@ class _Reader:
                 case _:
                     raise _unexpected(node)
         return tuple(result)
+
+    def flag(self, keywords: list[ast.keyword]) -> Load | None:
+        match keywords:
+            case []:
+                return None
+            case [ast.keyword("only_if", node)] if isinstance(flag := self.expression(node), Load):
+                return flag
+        raise _unexpected(keywords[0])
 
     def bind(self, names: ast.expr, sizes: list[ast.expr]) -> tuple[Axis, ...]:
         axes = tuple(Axis(ast.unparse(n), self.index(s)) for n, s in zip(_items(names), sizes, strict=True))

@@ -118,7 +118,11 @@ def _indented(lines: Iterable[str]) -> Iterator[str]:
 def _statements(body: Iterable[Stmt], declared: dict[str, Buffer]) -> Iterator[str]:
     for statement in body:
         if isinstance(statement, Loop):
-            yield f"for {statement.axis} in {statement.kind.value}({statement.axis.extent}):"
+            flag = ""
+            if statement.only_if:
+                yield from _declarations([statement.only_if.buffer], declared)
+                flag = f", only_if={_expression(statement.only_if, {})}"
+            yield f"for {statement.axis} in {statement.kind.value}({statement.axis.extent}{flag}):"
             yield from _indented(_statements(statement.body, declared))
         elif isinstance(statement, Tile):
             arguments = "".join(f", {name}={list(indices)}" for name, indices in statement.arguments)

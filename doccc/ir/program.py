@@ -90,9 +90,12 @@ class LoopKind(Enum):
 
 @dataclass(frozen=True)
 class Loop:
+    """A serial loop on the CPU may have a flag, `only_if`, in a local. It is skipped if that is zero."""
+
     axis: Axis
     kind: LoopKind
     body: tuple[Stmt, ...]
+    only_if: Load | None = None
 
 
 @dataclass(frozen=True)

@@ -130,10 +130,17 @@ def replace_buffers(nest: Nest, buffers: Mapping[str, Buffer]) -> Nest:
     return map_accesses(nest, lambda b, at: (replace(buffers.get(b.name, b), shape=b.shape), at))
 
 
+def flag_test(flag: Load) -> Nest:
+    """A loop's test of its flag, as a nest that copies the flag onto itself. Rules for nests then apply."""
+    return Nest((), flag.buffer, flag.indices, flag, guard=flag.guard)
+
+
 def map_nests(body: Iterable[Stmt], change: Callable[[Nest], Nest]) -> tuple[Stmt, ...]:
     def changed(statement: Stmt) -> Stmt:
         if isinstance(statement, Loop):
-            return replace(statement, body=map_nests(statement.body, change))
+            flag = statement.only_if and change(flag_test(statement.only_if)).value
+            assert flag is None or isinstance(flag, Load)
+            return replace(statement, body=map_nests(statement.body, change), only_if=flag)
         return (
             replace(statement, nest=change(statement.nest))
             if isinstance(statement, Tile)

@@ -18,8 +18,8 @@ from doccc.ir.control import (
 )
 from doccc.ir.expr import Buffer, Gather, Load, Space
 from doccc.ir.index import Axis, Dim, Index, axes_of, bounds, is_nonnegative, upper
-from doccc.ir.program import Loop, Nest, Program, Region, Stmt, Tile
-from doccc.ir.transform import indices_of
+from doccc.ir.program import Loop, LoopKind, Nest, Program, Region, Stmt, Tile
+from doccc.ir.transform import flag_test, indices_of
 from doccc.ir.types import DType
 
 Points = Sequence[Mapping[Dim, int]]
@@ -121,6 +121,10 @@ class _Verifier:
     def _body(self, body: Iterable[Stmt], scope: frozenset[Axis], filled: set[str], given: Guard) -> None:
         for statement in body:
             if isinstance(statement, Loop):
+                if flag := statement.only_if:
+                    is_legal = statement.kind is LoopKind.SERIAL and flag.buffer.space is Space.LOCAL
+                    _require(is_legal, f"{flag.buffer.name} is not a local flag of a serial loop")
+                    self._body([flag_test(flag)], scope, filled, given)
                 self._body(statement.body, scope | {statement.axis}, filled, given)
                 continue
             nest = statement.nest if isinstance(statement, Tile) else statement

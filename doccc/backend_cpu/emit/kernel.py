@@ -1,7 +1,7 @@
 """Prints one parallel loop as the function that runs one of its steps."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from doccc.backend_cpu.chip import Chip
@@ -9,9 +9,11 @@ from doccc.backend_cpu.emit.groups import Group, groups_of
 from doccc.backend_cpu.emit.leaves import print_tile
 from doccc.backend_cpu.emit.nests import GroupPrinter
 from doccc.backend_cpu.emit.reuse import keys_of, shared_start
+from doccc.backend_cpu.emit.scalars import scalar
 from doccc.backend_cpu.emit.scope import Scope
 from doccc.codegen.c_text import C_TYPES
 from doccc.codegen.launches import Kernel
+from doccc.ir.expr import Load
 from doccc.ir.index import Axis, Dim, Index, substitute
 from doccc.ir.program import Loop, Nest, Stmt, Tile
 
@@ -29,6 +31,7 @@ class KernelSource:
 class _Serial:
     axis: Axis
     body: list["_Step"]
+    only_if: Load | None
 
 
 _Step = Group | Tile | _Serial
@@ -74,15 +77,16 @@ def _grouped(body: Sequence[Stmt], chip: Chip) -> list[_Step]:
         statements = list(run)
         steps += groups_of((nest for nest in statements if isinstance(nest, Nest)), chip)
         steps += [tile for tile in statements if isinstance(tile, Tile)]
-        steps += [
-            _Serial(loop.axis, _grouped(loop.body, chip)) for loop in statements if isinstance(loop, Loop)
-        ]
+        loops = (loop for loop in statements if isinstance(loop, Loop))
+        steps += [_Serial(loop.axis, _grouped(loop.body, chip), loop.only_if) for loop in loops]
     return steps
 
 
 def _read_from_memory(steps: Sequence[_Step]) -> Iterator[str]:
     for step in steps:
         if isinstance(step, _Serial):
+            if step.only_if:
+                yield step.only_if.buffer.name
             yield from _read_from_memory(step.body)
         elif isinstance(step, Tile):
             yield from (access.buffer.name for access in (step.nest, *step.nest.reads))
@@ -100,7 +104,10 @@ def _print(
     for position, step in enumerate(steps):
         groups = (group for group in steps[position + 1 :] if isinstance(group, Group))
         later = [*(nest for group in groups for nest in group.nests), *afterwards]
-        if isinstance(step, _Serial):
+        if isinstance(step, _Serial) and step.only_if:
+            with scope.block("") as test, test.block(f"if ({scalar(test, step.only_if)} != 0)") as taken:
+                _print(taken, [replace(step, only_if=None)], in_memory, chip)
+        elif isinstance(step, _Serial):
             with scope.loop(step.axis, step.axis.extent) as body:
                 _print(body, step.body, in_memory, chip, later)
         elif isinstance(step, Tile):

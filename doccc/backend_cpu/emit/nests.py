@@ -99,6 +99,9 @@ class GroupPrinter:
             parts = [(0, whole, False), (whole, end, True)]
 
         def print_loop(head: str, nests: list[Nest]) -> None:
+            """The `nests` are the group's, or versions of them in the same order."""
+            pairs = zip(self.group.nests, nests, strict=True)
+            own_totals = {version: totals[nest] for nest, version in pairs if nest in totals}
             with scope.block(head) as before:
                 for start, stop, is_ragged in parts:
                     vectors = Vectors(axis, dtype, lanes, end if is_ragged else None) if dtype else None
@@ -107,10 +110,10 @@ class GroupPrinter:
                         body.provided(others) as body,
                     ):
                         print_prefetches(body, self.ahead)
-                        self._points(body, nests, vectors, totals)
+                        self._points(body, nests, vectors, own_totals)
 
         has_points = guard_of([end - 1])
-        interior = () if totals or self.abreast else self._interior()
+        interior = () if self.abreast else self._interior()
         tests = [f"if ({scope.guard((*has_points, *interior))})", f"if ({scope.guard(has_points)})"]
         if interior:
             print_loop(tests[0], [map_loads(nest, self._unguarded) for nest in self.group.nests])

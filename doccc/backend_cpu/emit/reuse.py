@@ -14,12 +14,18 @@ def shared_start(loop: Loop) -> tuple[Stmt, ...]:
 
     def repeats(statement: Stmt) -> bool:
         keys = keys_of([statement], step)
-        return all(substitute(key, {step: 0}) == substitute(key, {step: 1}) for key in keys)
+        is_alike = all(substitute(key, {step: 0}) == substitute(key, {step: 1}) for key in keys)
+        return is_alike and not _has_flag(statement)
 
     count = len(list(takewhile(repeats, loop.body))) if upper(step.extent) > 1 else 0
     while count and not _is_kept(loop.body[:count], loop.body[count:]):
         count -= 1
     return loop.body[:count]
+
+
+def _has_flag(statement: Stmt) -> bool:
+    """Whether the data decide what the statement does."""
+    return isinstance(statement, Loop) and (bool(statement.only_if) or any(map(_has_flag, statement.body)))
 
 
 def keys_of(statements: Sequence[Stmt], step: Axis) -> list[Index]:
