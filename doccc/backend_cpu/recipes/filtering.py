@@ -26,6 +26,14 @@ class Filtering:
         return self.size + self.taps - 1
 
     @property
+    def mixes_windows(self) -> bool:
+        """Whether an output is made from inputs outside its window, which cancel only in exact arithmetic.
+
+        The first input reaches only the first output, and the last only the last. Two outputs share the rest.
+        """
+        return self.size > 2
+
+    @property
     def _pairs(self) -> Sequence[float]:
         assert self.points in POINTS
         return _PAIRS[: self.points // 2 - 1]

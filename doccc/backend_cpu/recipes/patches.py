@@ -92,7 +92,7 @@ class Patches:
         shape = extents([*self._outer, self.point, *self._inner])
         self.inputs = Buffer("inputs", shape, DType.F32, Space.GLOBAL)
 
-    def _position(self, number: Index) -> Index:
+    def position(self, number: Index) -> Index:
         """Along the window's output axis, `number` places after a patch's first."""
         dilation = self.convolution.window.dilation
         return (self.patch // dilation * self.filtering.size + number) * dilation + self.patch % dilation
@@ -101,13 +101,18 @@ class Patches:
         window, outer, inner = self.convolution.window, self._outer, self._inner
 
         def element(number: int) -> Expr:
-            position = self._position(self.part * self.filtering.taps + number) * window.stride + self.phase
+            position = self.position(self.part * self.filtering.taps + number) * window.stride + self.phase
             value = substitute_axes(self.convolution.padded, {window.axis: position})
             return guarded(value, [window.axis.extent - 1 - position], 0)
 
         values = self.filtering.inputs([element(number) for number in range(self.filtering.points)])
         nests = (Nest((*outer, *inner), self.inputs, (*outer, i, *inner), v) for i, v in enumerate(values))
         return Region(tuple(nests))
+
+    @property
+    def along_window(self) -> Expr:
+        """The left factor over the cut window's axis, and the other windows' outputs and taps."""
+        return substitute_axes(self.convolution.padded, self._positions)
 
     @property
     def left(self) -> Expr:
@@ -127,7 +132,7 @@ class Patches:
     def epilogue(self, nests: Sequence[Nest]) -> Iterator[Nest]:
         """The region's later nests, over the patches and their outputs."""
         found, window = self.convolution.contraction, self.convolution.window
-        position, order = self._position(self.output), [*found.batch, *self.rows, self.output, *found.columns]
+        position, order = self.position(self.output), [*found.batch, *self.rows, self.output, *found.columns]
         for nest in nests:
             exists = [window.output.extent - 1 - position] if window.output in nest.axes else []
             moved = restate(nest, {window.output: position}, order)

@@ -11,17 +11,23 @@ from doccc.passes.classify import Contraction
 _WIDTH = 16
 
 
+def groups_to_join(contraction: Contraction) -> int:
+    if len(contraction.batch) != 1 or len(contraction.columns) != 1:
+        return 1
+    (group,), (column,) = contraction.batch, contraction.columns
+    return max((n for n in range(2, _WIDTH) if _fits(n, group.extent, column.extent)), default=1)
+
+
 def with_wide_groups(region: Region, contraction: Contraction) -> Region:
     """Neighbouring groups become one, whose weights are zero outside the blocks on its diagonal.
 
-    The zeros cost nothing, since they fill lanes that would have stood empty.
+    The zeros cost nothing, since they fill lanes that would have stood empty. They turn an infinity or a NaN
+    in one group into a NaN in the others, so the caller must compute the groups apart where it meets one.
     """
-    if len(contraction.batch) != 1 or len(contraction.columns) != 1:
-        return region
-    (group,), (column,), channel = contraction.batch, contraction.columns, contraction.depth[-1]
-    count = max((n for n in range(2, _WIDTH) if _fits(n, group.extent, column.extent)), default=1)
+    count = groups_to_join(contraction)
     if count == 1:
         return region
+    (group,), (column,), channel = contraction.batch, contraction.columns, contraction.depth[-1]
     wide = Axis("wide_group", group.extent // count)
     columns, channels = Axis("columns", column.extent * count), Axis("channels", channel.extent * count)
     made, read = columns // column.extent, channels // channel.extent

@@ -1,7 +1,8 @@
 """The recipe for contractions over a 3x3 window at stride one, which does less arithmetic than they ask for.
 
 The output is cut into square patches. The inputs of each patch are transformed, multiplied point by point
-with transformed filters in one contraction over the channels for each point, and transformed back.
+with transformed filters in one contraction over the channels for each point, and transformed back. The rare
+patch whose inputs would spoil that is then computed again, directly.
 """
 
 from collections.abc import Hashable, Iterator
@@ -9,10 +10,11 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from doccc.backend_cpu.chip import Chip
-from doccc.backend_cpu.lanes import lane_stride
+from doccc.backend_cpu.recipes.direct import DirectPatch, PatchSide
 from doccc.backend_cpu.recipes.filtering import Filtering
 from doccc.backend_cpu.recipes.leaf import Arithmetic, RegisterBlock
-from doccc.backend_cpu.recipes.operands import has_fixed_filters, in_steps
+from doccc.backend_cpu.recipes.operands import in_steps
+from doccc.backend_cpu.recipes.squares import SquareConvolution, SquareTest
 from doccc.backend_cpu.recipes.tile_model import (
     CACHED,
     DEMANDED,
@@ -25,59 +27,19 @@ from doccc.backend_cpu.recipes.tile_model import (
     streaming,
     tile_heights,
 )
-from doccc.backend_cpu.recipes.widening import with_wide_groups
-from doccc.backend_cpu.recipes.windows import Window, find_windows, with_taps_apart
 from doccc.ir.addressing import Guard, guard_of, unravel, volume
-from doccc.ir.expr import Buffer, Expr, Load, Space
+from doccc.ir.expr import Buffer, Expr, Space
 from doccc.ir.index import Axis, Index, ceil_div, product, total, upper
 from doccc.ir.operations import Op
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.transform import define, guarded, result_of
-from doccc.ir.traversal import accesses, substitute_axes
+from doccc.ir.traversal import substitute_axes
 from doccc.ir.types import DType
-from doccc.passes.classify import Contraction, as_attention, as_contraction, row_axes
 from doccc.schedule.legality import one_of, require, within
 from doccc.schedule.recipe import Schedule
 from doccc.schedule.tiling import Span, grid, mapping_of, tiled, tiled_operand
 
 _MOST_PATCHES = 256
-
-
-@dataclass(frozen=True)
-class _Convolution:
-    """`padded` is the left factor over the windows' axes, the channel and the images."""
-
-    contraction: Contraction
-    epilogue: tuple[Nest, ...]
-    padded: Expr
-    windows: tuple[Window, ...]
-    channel: Axis
-    images: tuple[Axis, ...]
-
-    @staticmethod
-    def of(region: Region) -> "_Convolution | None":
-        found = as_contraction(region.nests[0])
-        if not found or row_axes(region) or as_attention(region):
-            return None
-        anchor, *rest = with_wide_groups(region, found).nests
-        found = as_contraction(with_taps_apart(anchor, 3))
-        if not found or len(found.depth) != 3 or not has_fixed_filters(found):
-            return None
-        padded, windows = find_windows(found.left, found.rows, found.depth)
-        if [(window.stride, window.dilation, window.tap.extent) for window in windows] != [(1, 1, 3)] * 2:
-            return None
-        (channel,) = set(found.depth) - {window.tap for window in windows}
-        images = tuple(axis for axis in found.rows if all(axis is not window.output for window in windows))
-        windows.sort(key=lambda window: found.rows.index(window.output))
-        return _Convolution(found, tuple(rest), padded, tuple(windows), channel, images)
-
-    @property
-    def has_channels_last(self) -> bool:
-        loads = (read for read in accesses(self.padded) if isinstance(read, Load))
-        return all(lane_stride(read.address, self.channel, 8) in (0, 1) for read in loads)
-
-    def patch_counts(self, size: int) -> tuple[Index, ...]:
-        return (volume(self.images), *(ceil_div(window.output.extent, size) for window in self.windows))
 
 
 @dataclass(frozen=True)
@@ -97,7 +59,7 @@ class Winograd(Schedule[Chip]):
 
     @classmethod
     def default(cls, region: Region, chip: Chip) -> Self | None:
-        convolution = _Convolution.of(region)
+        convolution = SquareConvolution.of(region)
         if not convolution:
             return None
         problem = Problem.of(region, convolution.contraction, chip)
@@ -108,9 +70,11 @@ class Winograd(Schedule[Chip]):
         return best if costs[best] < 0.9 * best_tiling(problem)[0] else None
 
     @classmethod
-    def _choices(cls, convolution: _Convolution, problem: Problem) -> Iterator[Self]:
-        # The larger transform magnifies rounding errors too much for narrow operands.
-        for size in (2, 4) if problem.arithmetic.right is DType.F32 else (2,):
+    def _choices(cls, convolution: SquareConvolution, problem: Problem) -> Iterator[Self]:
+        # The larger transform magnifies rounding errors too much for narrow operands. A narrow group's window
+        # has so few values that it is often quiet by chance, and its patch would be computed twice.
+        is_large_useful = problem.arithmetic.right is DType.F32 and convolution.groups == 1
+        for size in (2, 4) if is_large_useful else (2,):
             count = upper(product(convolution.patch_counts(size)))
             for block in problem.arithmetic.blocks:
                 panels = -(-problem.columns // (block.vectors * problem.arithmetic.lanes))
@@ -118,7 +82,7 @@ class Winograd(Schedule[Chip]):
                 for patches in tile_heights(count, block.rows, 64):
                     yield from (cls(size, patches, part, block.rows, block.vectors) for part in divisors)
 
-    def _cycles(self, convolution: _Convolution, problem: Problem) -> float:
+    def _cycles(self, convolution: SquareConvolution, problem: Problem) -> float:
         arithmetic, room = problem.arithmetic, 0.8 * problem.arithmetic.chip.l2
         count, points = upper(product(convolution.patch_counts(self.size))), (self.size + 2) ** 2
         channels, width = upper(convolution.channel.extent), self.block_vectors * arithmetic.lanes
@@ -153,7 +117,7 @@ class Winograd(Schedule[Chip]):
 
     @classmethod
     def candidates(cls, region: Region, chip: Chip) -> list[Self]:
-        convolution = _Convolution.of(region)
+        convolution = SquareConvolution.of(region)
         assert convolution
         problem = Problem.of(region, convolution.contraction, chip)
         return sorted(cls._choices(convolution, problem), key=lambda c: c._cycles(convolution, problem))
@@ -161,10 +125,10 @@ class Winograd(Schedule[Chip]):
     @classmethod
     def check_region(cls, region: Region, chip: Chip) -> None:
         cause = "it needs a float32 convolution with constant 3x3 filters at stride one"
-        require(_Convolution.of(region), cause)
+        require(SquareConvolution.of(region), cause)
 
     def check(self, region: Region, chip: Chip) -> None:
-        convolution = _Convolution.of(region)
+        convolution = SquareConvolution.of(region)
         assert convolution
         arithmetic = Arithmetic.of(convolution.contraction.nest, chip)
         one_of("size", self.size, (2, 4))
@@ -177,7 +141,7 @@ class Winograd(Schedule[Chip]):
         one_of("panels", self.panels, [part for part in range(1, count + 1) if count % part == 0])
 
     def expected_time(self, region: Region, chip: Chip) -> float:
-        convolution = _Convolution.of(region)
+        convolution = SquareConvolution.of(region)
         assert convolution
         return self._cycles(convolution, Problem.of(region, convolution.contraction, chip))
 
@@ -186,13 +150,13 @@ class Winograd(Schedule[Chip]):
         return self.block_vectors
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
-        convolution = _Convolution.of(region)
+        convolution = SquareConvolution.of(region)
         assert convolution
         return _Builder(self, convolution, chip).statements()
 
 
 class _Builder:
-    def __init__(self, schedule: Winograd, convolution: _Convolution, chip: Chip) -> None:
+    def __init__(self, schedule: Winograd, convolution: SquareConvolution, chip: Chip) -> None:
         self.schedule, self.convolution = schedule, convolution
         self.arithmetic = Arithmetic.of(convolution.contraction.nest, chip)
         self.filtering = Filtering(schedule.size, taps=3)
@@ -205,6 +169,8 @@ class _Builder:
         strips = self.panel.extent // schedule.panels
         self.step, (item, self.group, self.strip) = grid("step", volume(batch), groups, strips)
         self.batch = Span(batch, item)
+        self.test = SquareTest(convolution, self.filtering, self.patch, self.arithmetic.lanes)
+        self.y, self.x = Axis("y", schedule.size), Axis("x", schedule.size)
 
         # Rows a whole number of pages apart would all fall into one set of the cache.
         channels = convolution.channel.extent
@@ -223,11 +189,22 @@ class _Builder:
         products = self._products(
             patch, substitute_axes(filters, {self.panel: panel, **self.batch.mapping}), depth
         )
-        outputs = Loop(self.patch, LoopKind.SERIAL, self._transform_outputs(patch, panel))
+        direct = self._direct(patch)
+        outputs = Loop(self.patch, LoopKind.SERIAL, self._transform_outputs(patch, panel, direct))
         inputs = Loop(self.patch, LoopKind.SERIAL, self._transform_inputs(patch))
-        return (
-            *packing,
-            Loop(self.step, LoopKind.PARALLEL, (inputs, Loop(part, LoopKind.SERIAL, (products, outputs)))),
+        body = (inputs, *self.test.judge(), Loop(part, LoopKind.SERIAL, (products, outputs)))
+        return (*packing, *self.test.constants, direct.filters, Loop(self.step, LoopKind.PARALLEL, body))
+
+    def _direct(self, patch: Index) -> DirectPatch:
+        convolution = self.convolution
+        _, *corner = unravel(patch, self.counts)
+        sides = [
+            PatchSide(window, outputs, number * self.schedule.size)
+            for window, outputs, number in zip(convolution.windows, (self.y, self.x), corner, strict=True)
+        ]
+        contraction, columns = convolution.contraction, (self.panel, self.column)
+        return DirectPatch(
+            contraction, convolution.padded, sides, self.arithmetic, columns, convolution.groups
         )
 
     def _exists(self, patch: Index) -> Guard:
@@ -269,16 +246,28 @@ class _Builder:
             )
             return guarded(value, inside, 0)
 
+        copies: list[Nest] = []
+        rows = [element(i, line) for i in range(side)]
+        if not convolution.has_channels_last:
+            # Such inputs are loaded one at a time, which the transform and the test should not each do.
+            y = Axis("y", side)
+            pixels = Buffer("pixels", (side, side, self.row_length), DType.F32, Space.LOCAL)
+            copies = [Nest((y, line, channel), pixels, (y, line, channel), element(y, line), guard=guard)]
+            rows = [pixels[i, line, channel] for i in range(side)]
+
         half = Buffer("half_input", (side, side, self.row_length), DType.F32, Space.LOCAL)
-        down = self.filtering.inputs([element(i, line) for i in range(side)])
+        down = self.filtering.inputs(rows)
         along = self.filtering.inputs([half[line, j, channel] for j in range(side)])
         inputs = replace(self.inputs, shape=(side, side, *self.inputs.shape[1:]))
         return (
+            *copies,
             *(Nest((line, channel), half, (i, line, channel), v, guard=guard) for i, v in enumerate(down)),
+            *self.test.measure(rows, (line, channel), self.batch.start, guard),
             *(
                 Nest((line, channel), inputs, (line, j, self.patch, channel), v, guard=guard)
                 for j, v in enumerate(along)
             ),
+            *self.test.mark_overhangs(corner, guard),
         )
 
     def _products(self, patch: Index, filters: Expr, depth: Axis) -> Loop:
@@ -289,30 +278,35 @@ class _Builder:
         leaf = self.arithmetic.tile(rows, axes, target, value, [depth], self._exists(patch))
         return Loop(self.point, LoopKind.SERIAL, (leaf,))
 
-    def _transform_outputs(self, patch: Index, panel: Index) -> tuple[Stmt, ...]:
+    def _transform_outputs(self, patch: Index, panel: Index, direct: DirectPatch) -> tuple[Stmt, ...]:
         convolution, size, side, column = self.convolution, self.schedule.size, self.side, self.column
-        line, y, x = Axis("line", side), Axis("y", size), Axis("x", size)
+        line, y, x = Axis("line", side), self.y, self.x
         half = Buffer("half_output", (size, side, column.extent), DType.F32, Space.LOCAL)
         result = replace(convolution.contraction.nest.buffer, shape=(size, size, column.extent))
         down = self.filtering.outputs([self.sums[self.patch, i * side + line, column] for i in range(side)])
         along = self.filtering.outputs([half[y, j, column] for j in range(side)])
+        along = [self.test.corrected(v, y, j, panel * column.extent + column) for j, v in enumerate(along)]
 
         image, *corner = unravel(patch, self.counts)
+        images, exists = Span(convolution.images, image), self._exists(patch)
         spans = [
             self.batch,
-            Span(convolution.images, image),
+            images,
             *(
                 Span.tile([w.output], n, a)
                 for w, n, a in zip(convolution.windows, corner, (y, x), strict=True)
             ),
             Span.tile(convolution.contraction.columns, panel, column),
         ]
-        nests = (
-            *(Nest((line, column), half, (i, line, column), value) for i, value in enumerate(down)),
-            *(Nest((y, column), result, (y, j, column), value) for j, value in enumerate(along)),
-            *tiled(convolution.epilogue, spans),
+        place = {**mapping_of([self.batch, images]), self.panel: panel}
+        return (
+            *(Nest((line, column), half, (i, line, column), v, guard=exists) for i, v in enumerate(down)),
+            *(Nest((y, column), result, (y, j, column), v, guard=exists) for j, v in enumerate(along)),
+            direct.loop(
+                self.test.flag(exists), place, exists, self.schedule.block_rows, (result, (y, x, column))
+            ),
+            *(replace(n, guard=guard_of((*n.guard, *exists))) for n in tiled(convolution.epilogue, spans)),
         )
-        return tuple(replace(nest, guard=guard_of((*nest.guard, *self._exists(patch)))) for nest in nests)
 
 
 def _skewed(length: int, dtype: DType) -> int:

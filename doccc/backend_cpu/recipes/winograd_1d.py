@@ -6,9 +6,11 @@ from typing import Self
 
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.recipes.blocks import Blocks
+from doccc.backend_cpu.recipes.direct import DirectPatch, PatchSide
 from doccc.backend_cpu.recipes.filtering import Filtering
 from doccc.backend_cpu.recipes.leaf import Arithmetic
 from doccc.backend_cpu.recipes.operands import has_fixed_filters
+from doccc.backend_cpu.recipes.patch_energies import PatchTest
 from doccc.backend_cpu.recipes.patches import Convolution, Patches, filterings
 from doccc.backend_cpu.recipes.tile_model import (
     DEMANDED,
@@ -23,7 +25,7 @@ from doccc.ir.addressing import extents, volume
 from doccc.ir.expr import Buffer, Space
 from doccc.ir.index import Axis, upper
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
-from doccc.ir.transform import result_of
+from doccc.ir.transform import define, guarded, result_of
 from doccc.ir.traversal import substitute_axes
 from doccc.ir.types import DType
 from doccc.passes.classify import as_attention, as_contraction, row_axes
@@ -40,8 +42,8 @@ _WORTHWHILE = 0.9  # of the direct product's time
 class Winograd1d(Schedule[Chip]):
     """A patch has `size` outputs of `taps` taps. A step multiplies `rows` patches by one panel of filters.
 
-    The inputs are transformed first, by a parallel loop of their own. With `rows_outer`, consecutive steps
-    share their patches, not their filters.
+    The inputs are tested and transformed first, by parallel loops of their own. With `rows_outer`,
+    consecutive steps share their patches, not their filters.
     """
 
     recipe = "winograd_1d"
@@ -126,15 +128,24 @@ class Winograd1d(Schedule[Chip]):
 
         result = replace(found.nest.buffer, shape=extents((patches.output, row, column)))
         values = patches.filtering.outputs([sums[row, i, column] for i in range(patches.filtering.points)])
+        test = PatchTest(patches)
         outputs = (
-            Nest((row, column), result, (i, row, column), value, guard=rows.guard)
+            Nest((row, column), result, (i, row, column), value * test.factor(i, place), guard=rows.guard)
             for i, value in enumerate(values)
         )
+        flags = define("row_flags", [row], guarded(test.flag(place), rows.guard, 0))
+        side = PatchSide(patches.convolution.window, patches.output, patches.position(0))
+        direct = DirectPatch(found, patches.along_window, [side], arithmetic, (panel, column))
+        again = direct.loop(
+            result_of(flags), place, rows.guard, self.block_rows, (result, (patches.output, row, column))
+        )
+
         spans = [batch, Span((patches.output,), 0, patches.output), rows, columns]
         epilogue = with_transposes(tiled(patches.epilogue(region.nests[1:]), spans), chip)
-        body = (Loop(point, LoopKind.SERIAL, (leaf,)), *outputs, *epilogue)
-        staging = Blocks.default(inputs, chip).apply(inputs, chip)
-        return (weights, filters, *staging, Loop(step, LoopKind.PARALLEL, body))
+        products, repairs = Loop(point, LoopKind.SERIAL, (leaf,)), Loop(row, LoopKind.SERIAL, (again,))
+        body = (products, *outputs, flags, repairs, *epilogue)
+        staging = (s for r in (*test.regions, inputs) for s in Blocks.default(r, chip).apply(r, chip))
+        return (weights, filters, test.gains, direct.filters, *staging, Loop(step, LoopKind.PARALLEL, body))
 
 
 def _convolution(region: Region, chip: Chip) -> Convolution | None:

@@ -1,0 +1,134 @@
+"""A NaN, an infinity or a huge value changes only the outputs that read it, though recipes mix neighbours."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import doccc
+from doccc.backend_cpu.recipes import winograd_1d
+from doccc.backend_cpu.recipes.patches import filterings
+from doccc.backend_cpu.recipes.winograd import Winograd
+from doccc.ir.interpreter import Machine, run
+from doccc.ir.parser import parse
+from doccc.ir.printer import program_text
+from doccc.ir.program import Loop
+from tests.backend_cpu.support import build_client, on_x86, outputs_of, require, run_client
+from tests.backend_cpu.test_recipes import recipes_of, scheduled
+from tests.missing_data import Layer, Layers
+
+_SAME = {"pads": [1, 1, 1, 1]}
+SQUARES = Layers(
+    Layer((2, 19, 13, 10), (21, 19, 3, 3), _SAME),
+    Layer((1, 16, 14, 11), (16, 16, 3, 3), channels_last=True),
+    Layer((1, 24, 9, 10), (32, 3, 3, 3), {"group": 8, **_SAME}, channels_last=True),
+)
+LINES = Layers(
+    Layer((2, 9, 70), (18, 9, 7), {"pads": [6, 0]}),
+    Layer((1, 3, 27, 18), (20, 3, 7, 7), {"strides": [2, 2], "pads": [3, 3, 3, 3]}),
+    Layer((1, 12, 29, 9), (34, 6, 3, 3), {"group": 2, "dilations": [3, 2], **_SAME}, channels_last=True),
+    Layer((1, 4, 13, 5, 4), (6, 4, 3, 3, 3)),
+)
+
+
+def use_squares(monkeypatch, size):
+    monkeypatch.setattr(Winograd, "_choices", lambda *_: [Winograd(size, 5, 1, 3, 1)])
+    monkeypatch.setattr(Winograd, "_cycles", lambda *_: 0)
+
+
+def use_lines(monkeypatch, rank):
+    monkeypatch.setattr(winograd_1d, "_WORTHWHILE", np.inf)
+    monkeypatch.setattr(winograd_1d, "filterings", lambda window: [filterings(window)[rank]])
+
+
+@pytest.mark.parametrize(("size", "precision"), [(4, "fp32"), (2, "fp32"), (2, "bf16")])
+def test_square_patches_keep_missing_data_to_its_windows(monkeypatch, size, precision):
+    use_squares(monkeypatch, size)
+    library = doccc.compile(SQUARES.model, precision=precision)
+
+    assert recipes_of(library) == {"winograd"}
+    SQUARES.check_all(library, precision)
+
+
+@pytest.mark.parametrize("rank", [0, -1])
+def test_patches_along_one_window_keep_missing_data_to_its_windows(monkeypatch, rank):
+    use_lines(monkeypatch, rank)
+    library = doccc.compile(LINES.model)
+
+    assert recipes_of(library) == {"winograd_1d"}
+    LINES.check_all(library)
+
+
+@pytest.mark.parametrize(
+    ("layers", "size", "precision"), [(SQUARES, 4, "fp32"), (SQUARES, 2, "bf16"), (LINES, 0, "fp32")]
+)
+def test_the_interpreter_takes_the_direct_path_too(monkeypatch, layers, size, precision):
+    use_squares(monkeypatch, size) if size else use_lines(monkeypatch, 0)
+    program = scheduled(layers.model, "x86-64-v4+bf16", precision).program
+    inputs = layers.marked(np.inf)
+
+    assert parse(program_text(program)) == program
+    layers.check(inputs, run(program, inputs), precision)
+
+
+@on_x86
+def test_a_neon_library_keeps_missing_data_to_its_windows(tmp_path, monkeypatch):
+    require("qemu-aarch64", "aarch64-linux-gnu-g++")
+    use_squares(monkeypatch, 4)
+    use_lines(monkeypatch, 0)
+    layers = Layers(SQUARES.layers[1], LINES.layers[0])
+    client = build_client(tmp_path, layers.model, ["aarch64-linux-gnu-gcc"], archs=("aarch64",))
+
+    for inputs in (layers.marked(np.inf), layers.marked(-9999)):
+        result = run_client(["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", client, "2"], inputs)
+        layers.check(inputs, outputs_of(result, dict(enumerate(layers.answers(inputs)))))
+
+
+def test_one_library_keeps_missing_data_to_its_windows_at_every_size(monkeypatch):
+    use_squares(monkeypatch, 4)
+    use_lines(monkeypatch, 0)
+    square, line = SQUARES.layers[0], LINES.layers[0]
+    ranged = Layers(replace(square, image=("n", 19, "h", "w")), replace(line, image=("n", 9, "length")))
+    library = doccc.compile(ranged.model, dims={"n": (1, 3), "h": (1, 40), "w": (1, 40), "length": (1, 200)})
+
+    assert recipes_of(library) == {"winograd", "winograd_1d"}
+    for n, h, w, length in [(1, 1, 1, 1), (3, 9, 14, 23), (2, 40, 7, 200)]:
+        layers = Layers(replace(square, image=(n, 19, h, w)), replace(line, image=(n, 9, length)))
+        for inputs in (layers.marked(np.nan), layers.marked(1e9)):
+            layers.check(inputs, library(*inputs))
+
+
+def test_a_channel_in_large_units_does_not_hide_an_outlier_in_another(monkeypatch):
+    use_squares(monkeypatch, 4)
+    layers = Layers(Layer((1, 16, 16, 16), (16, 16, 3, 3)))
+    (weights,), (x,) = layers.weights, layers.marked(1e5)
+    x[:, 5] *= 1e6
+    weights[:, 5] /= 1e6
+
+    layers.check([x], [doccc.compile(layers.model)(x)])
+
+
+def test_only_the_patches_around_an_outlier_are_computed_twice(monkeypatch):
+    use_squares(monkeypatch, 4)
+    layers = Layers(Layer((1, 32, 30, 30), (8, 32, 3, 3), _SAME))
+    program = scheduled(layers.model, "x86-64-v3", "fp32").program
+    execute, repairs = Machine.execute, []
+
+    def counting(machine, body):
+        body = list(body)
+        if not isinstance(body[0], Loop) and getattr(body[0], "buffer", None):
+            repairs.append(body[0].buffer.name == "direct_inputs")
+        execute(machine, body)
+
+    def repaired(x):
+        repairs.clear()
+        layers.check([x], run(program, [x]))
+        return sum(repairs)
+
+    monkeypatch.setattr(Machine, "execute", counting)
+    x = np.maximum(*layers.inputs(), 0)
+    x[..., :9, :] = 0
+    x[..., 21:] = 0.5
+    assert repaired(x) == repaired(x * np.float32(1e-6)) == 0
+    x[0, 0, 18, 6] = 1e4
+    assert repaired(x) == 1
