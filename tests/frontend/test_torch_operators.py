@@ -248,3 +248,11 @@ def test_groups_that_are_narrow_or_long_are_normalized_by_channel(shape):
         return nn.group_norm(x, 3, w, b), nn.group_norm(x, 1), as_exported, statistics
 
     assert_matches_eager(forward, normal(*shape) + 1, normal(shape[1]), normal(shape[1]).flip(0))
+
+
+def test_a_pool_gives_the_place_of_its_last_nan():
+    def forward(x):
+        return nn.max_pool2d(x, 3, 2, 1, return_indices=True), nn.adaptive_max_pool2d(x, (2, 3), True)
+
+    x = normal(2, 3, 7, 8).round()
+    assert_matches_eager(forward, x.masked_fill(x == 2, torch.nan).index_fill(3, torch.tensor(0), torch.nan))

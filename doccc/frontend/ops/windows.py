@@ -195,18 +195,21 @@ def pool(combiner: Op, x: Tensor, windows: Sequence[Window]) -> Tensor:
 
 
 def _position_if_peak(x: Tensor, point: Point, inside: Guard, peak: Expr, rank: int) -> Expr:
-    found = scalar.both(holds(inside), reductions.matches(x.load(point, inside), peak))
-    return where(found, index_value(ravel(point[-rank:], x.shape[-rank:])), DType.I64.highest)
+    """A key whose minimum picks the first peak, or as in PyTorch the last NaN, whose key is negative."""
+    value, position = x.load(point, inside), index_value(ravel(point[-rank:], x.shape[-rank:]))
+    found = scalar.both(holds(inside), reductions.matches(value, peak))
+    return where(found, where(scalar.is_nan(value), -position, position), DType.I64.highest)
 
 
 def max_pool_positions(x: Tensor, peaks: Tensor, windows: Sequence[Window]) -> Tensor:
-    """Where in its image, in row-major order, each window first has its peak."""
+    """Where in its image, in row-major order, each window first has its peak, or last has a NaN."""
 
     def value(i: Point, r: Point) -> Expr:
         point = _under(windows, i, r)
         return _position_if_peak(x, point, within(point, x.shape), peaks[i], len(windows))
 
-    return x.graph.reduce(Op.MIN, peaks.shape, [w.size for w in windows], value, DType.I64)
+    keys = x.graph.reduce(Op.MIN, peaks.shape, [w.size for w in windows], value, DType.I64)
+    return pointwise(scalar.absolute, keys)
 
 
 def average_pool(x: Tensor, windows: Sequence[Window], count_padding: bool) -> Tensor:
@@ -268,4 +271,5 @@ def adaptive_pool_positions(x: Tensor, peaks: Tensor, rank: int) -> Tensor:
         point, lengths = _in_cell(x, image, i, r)
         return _position_if_peak(x, point, within(r, lengths), peaks[i], rank)
 
-    return x.graph.reduce(Op.MIN, peaks.shape, _widest_cell(x, image), value, DType.I64)
+    keys = x.graph.reduce(Op.MIN, peaks.shape, _widest_cell(x, image), value, DType.I64)
+    return pointwise(scalar.absolute, keys)
