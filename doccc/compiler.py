@@ -10,6 +10,7 @@ from doccc.backends import backend_for
 from doccc.codegen.backend import Backend
 from doccc.codegen.cache import Cache, digest
 from doccc.codegen.export import Export
+from doccc.codegen.faults import FaultingNodes
 from doccc.codegen.library import link_library, restore_library
 from doccc.codegen.toolchain import environment_digest, scratch_folder
 from doccc.directives.steering import Steering
@@ -50,6 +51,7 @@ def _build(
     jobs = options.jobs or len(os.sched_getaffinity(0))
 
     program = dump.stage("import", import_model(model, example_inputs, options.importing))
+    faulting = FaultingNodes(program)
     steering = steering_for(program, options, backend)
     program = optimize(program, backend, backend.multiply, dump.stage, steering)
     tuner = consult(program, backend, options, progress)
@@ -76,6 +78,7 @@ def _build(
             signature=program.signature,
             report=report,
             appendix=appendix,
+            fault_places=[faulting.place_of(check, program) for check in objects.checks],
             objects=objects.files,
             blobs=objects.blobs,
             toolchain=backend.toolchain,

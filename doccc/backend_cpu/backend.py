@@ -13,6 +13,7 @@ from doccc.backend_cpu.recipes.winograd import Winograd
 from doccc.backend_cpu.recipes.winograd_1d import Winograd1d
 from doccc.backend_cpu.remarks import accounts_of
 from doccc.codegen.backend import Compile, Objects
+from doccc.codegen.faults import Checks
 from doccc.codegen.launches import launches_of
 from doccc.codegen.memory import Weights, plan_memory
 from doccc.codegen.toolchain import Toolchain, Unit
@@ -70,8 +71,10 @@ class CpuBackend:
         return host_name() if any(chip.name == arch and host_runs(chip) for chip in self.chips) else None
 
     def build(self, plans: Sequence[Plan], compile_units: Compile) -> Objects:
-        weights = Weights()
-        variants = [_variant(plan, chip, weights) for plan, chip in zip(plans, self.chips, strict=True)]
+        weights, checks = Weights(), Checks()
+        variants = [
+            _variant(plan, chip, weights, checks) for plan, chip in zip(plans, self.chips, strict=True)
+        ]
         program = plans[0].program
         tables = print_tables(variants, len(program.regions))
         units = [unit for variant in variants for unit in _kernel_units(variant)]
@@ -80,17 +83,17 @@ class CpuBackend:
         workspace_bytes = max(variant.memory.arena_bytes + variant.scratch_bytes for variant in variants)
         accounts = [account for variant in variants for account in accounts_of(variant)]
         memory = [variant.memory for variant in variants]
-        return Objects(files, {WEIGHTS_SYMBOL: weights.pieces}, workspace_bytes, accounts, memory)
+        return Objects(files, {WEIGHTS_SYMBOL: weights.pieces}, workspace_bytes, accounts, memory, checks.all)
 
 
-def _variant(plan: Plan, chip: Chip, weights: Weights) -> Variant:
+def _variant(plan: Plan, chip: Chip, weights: Weights, checks: Checks) -> Variant:
     program, launches = plan.program, launches_of(plan)
     dims = {dim: position for position, dim in enumerate(program.signature.all_dims)}
     distinct = dict.fromkeys(launch.kernel for launch in launches)
     memory = plan_memory([[launch] for launch in launches], program, weights)
-    return Variant(
-        chip, program, launches, {kernel: print_kernel(kernel, dims, chip) for kernel in distinct}, memory
-    )
+    kernels = {kernel: print_kernel(kernel, dims, chip) for kernel in distinct}
+    numbers = checks.add(program, launches, {kernel: source.tests for kernel, source in kernels.items()})
+    return Variant(chip, program, launches, kernels, memory, numbers)
 
 
 def _kernel_units(variant: Variant) -> Iterator[Unit]:

@@ -1,11 +1,11 @@
 """The CUDA target: its options, what it can fuse, and its build."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from doccc.backend_cuda.chip import Chip, chip_named
 from doccc.backend_cuda.emit.host import SIDE_STREAMS, Executable, host_source
-from doccc.backend_cuda.emit.kernel import Emitted, emit_kernel
+from doccc.backend_cuda.emit.kernel import emit_kernel
 from doccc.backend_cuda.phases import form_phases, with_roles
 from doccc.backend_cuda.recipes import RECIPES
 from doccc.backend_cuda.recipes.attention import fits_attention
@@ -13,6 +13,7 @@ from doccc.backend_cuda.recipes.elements import SMALL_WINDOW
 from doccc.backend_cuda.recipes.rows import WIDEST_ROW
 from doccc.backend_cuda.remarks import accounts_of
 from doccc.codegen.backend import Compile, Objects
+from doccc.codegen.faults import Checks
 from doccc.codegen.launches import launches_of
 from doccc.codegen.memory import Weights, plan_memory
 from doccc.codegen.toolchain import Toolchain, Unit
@@ -78,11 +79,11 @@ class CudaBackend:
         return None
 
     def build(self, plans: Sequence[Plan], compile_units: Compile) -> Objects:
-        weights = Weights()
+        weights, checks = Weights(), Checks()
         executables = [
-            _executable(plan, chip, weights) for plan, chip in zip(plans, self._chips, strict=True)
+            _executable(plan, chip, weights, checks) for plan, chip in zip(plans, self._chips, strict=True)
         ]
-        modules = {s: _device_unit(kernels, e.chip) for e in executables for s, kernels in e.modules.items()}
+        modules = {symbol: _device_unit(e, symbol) for e in executables for symbol in e.modules}
         program = plans[0].program
         tables = host_source(executables, program.signature, weights.size, len(program.regions))
         engine = Unit('#include "doccc/host/engine.cc"\n', includes=(INCLUDE, self.toolchain.cuda_include))
@@ -98,6 +99,7 @@ class CudaBackend:
             workspace_bytes=max(executable.memory.arena_bytes for executable in executables),
             accounts=[account for e in executables for account in accounts_of(e, built, program.signature)],
             memory=[executable.memory for executable in executables],
+            checks=checks.all,
         )
 
 
@@ -107,7 +109,7 @@ def _default_archs() -> tuple[str, ...]:
     return tuple(dict.fromkeys(names)) or _WITHOUT_A_GPU
 
 
-def _executable(plan: Plan, chip: Chip, weights: Weights) -> Executable:
+def _executable(plan: Plan, chip: Chip, weights: Weights, checks: Checks) -> Executable:
     launches = launches_of(plan)
     phases = [
         with_roles(phase)
@@ -120,11 +122,17 @@ def _executable(plan: Plan, chip: Chip, weights: Weights) -> Executable:
     kernels = [emit_kernel(kernel) for kernel in dict.fromkeys(launch.kernel for launch in launches)]
     count = min(-(-len(kernels) // _FEWEST_KERNELS_IN_A_UNIT), _MOST_UNITS)
     modules = {f"doccc_{chip.arch}_{number}": kernels[number::count] for number in range(count)}
-    return Executable(chip, plan.program, [step for phase in phases for step in phase], modules, memory)
+    steps = [step for phase in phases for step in phase]
+    tests = {emitted.kernel: emitted.tests for emitted in kernels}
+    numbers = checks.add(plan.program, (launch for launch, _ in steps), tests)
+    return Executable(chip, plan.program, steps, modules, memory, numbers)
 
 
-def _device_unit(kernels: Iterable[Emitted], chip: Chip) -> Unit:
+def _device_unit(executable: Executable, symbol: str) -> Unit:
+    chip, kernels = executable.chip, executable.modules[symbol]
     headers = ["kernel.cuh", "warpgroup.cuh"] if chip.is_hopper else ["kernel.cuh"]
+    if symbol == executable.fault_module:
+        headers.append("faults.cuh")
     preamble = "".join(f'#include "doccc/device/{header}"\n' for header in headers)
     source = "\n".join((preamble, *(kernel.source for kernel in kernels)))
     return Unit(source, "cuda", chip.nvcc_flags, (INCLUDE,))

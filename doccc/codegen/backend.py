@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from doccc.codegen.faults import Check
 from doccc.codegen.launches import Launch
 from doccc.codegen.linking import Blob
 from doccc.codegen.memory import MemoryPlan
@@ -39,6 +40,7 @@ class Objects:
     workspace_bytes: int
     accounts: Sequence[Account]
     memory: Sequence[MemoryPlan]  # for each plan
+    checks: Sequence[Check]
 
 
 class Backend(FusionLimits, Protocol):

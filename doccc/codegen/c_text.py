@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from doccc.ir.expr import Apply, Const
-from doccc.ir.operations import Op, can_fault
+from doccc.ir.operations import Op
 from doccc.ir.types import DType
 
 C_TYPES = {
@@ -38,11 +38,9 @@ def c_const(constant: Const) -> str:
 
 
 def c_call(node: Apply, arguments: list[str]) -> str:
-    """The call into doccc/scalar.h that carries out `node`. Kernels name their fault word `fault`."""
+    """The call into doccc/scalar.h that carries out `node`. One that can fault needs `FaultWords.call`."""
     if node.op is Op.CAST:
         return f"doccc::cast<{C_TYPES[node.dtype]}>({arguments[0]})"
-    if can_fault(node.op, node.dtype):
-        arguments = [*arguments, "fault"]
     return f"doccc::{node.op.value}({', '.join(arguments)})"
 
 

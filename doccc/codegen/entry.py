@@ -1,6 +1,6 @@
 """The unit that exports a library's C ABI: its signature as tables, and entry.h under its own name."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from doccc.codegen.c_index import c_index
@@ -35,6 +35,9 @@ void compute_input_shape(const int64_t* dims, int input, int64_t* shape) {{
 
 const int inner_dim_count = {inner_dim_count};
 
+const int check_count = {check_count};
+{fault_places}
+
 void compute_output_room(const int64_t* dims, int output, int64_t* shape) {{
   switch (output) {{
 {rooms}
@@ -67,6 +70,7 @@ int {name}_run({name}_context* context, const void* const* inputs, void* const* 
   return doccc::entry::run(context, inputs, outputs, call);
 }}
 int {name}_synchronize({name}_context* context) {{ return doccc::entry::synchronize(context); }}
+int {name}_cancel({name}_context* context) {{ return doccc::entry::cancel(context); }}
 void {name}_destroy({name}_context* context) {{ doccc::entry::destroy(context); }}
 const char* {name}_last_error(void) {{ return doccc::last_error(); }}
 const doccc_signature* {name}_signature(void) {{ return &doccc::signature; }}
@@ -77,15 +81,27 @@ int {name}_output_shape(const int64_t* dims, int output, int64_t* shape) {{
 
 __attribute__((visibility("default"))) extern const doccc::PrivateTable {name}_private = {{
     doccc::PrivateTable::current_version, {region_count}, doccc::entry::time_each_region,
-    doccc::entry::peek}};
+    doccc::entry::peek, doccc::entry::poll_on}};
 
 }}
 """
 
-EXPORTS = ("create", "run", "synchronize", "destroy", "last_error", "signature", "output_shape", "private")
+EXPORTS = (
+    "create",
+    "run",
+    "synchronize",
+    "cancel",
+    "destroy",
+    "last_error",
+    "signature",
+    "output_shape",
+    "private",
+)
 
 
-def entry_source(signature: Signature, record: SignatureRecord, region_count: int) -> str:
+def entry_source(
+    signature: Signature, record: SignatureRecord, region_count: int, fault_places: Sequence[str]
+) -> str:
     return _ENTRY.format(
         name=record.name,
         header=header_text(record),
@@ -98,6 +114,8 @@ def entry_source(signature: Signature, record: SignatureRecord, region_count: in
         inner_dim_count=len(signature.inner_dims),
         dim_count=len(signature.dims),
         region_count=region_count,
+        check_count=len(fault_places),
+        fault_places=_array("char* const", "fault_places", map(c_string, fault_places)),
     )
 
 

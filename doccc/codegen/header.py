@@ -38,6 +38,10 @@ int {name}_run({name}_context *context, const void *const *inputs, void *const *
 /* Waits for the context's calls, and reports a fault that was raised on the device. */
 int {name}_synchronize({name}_context *context);
 
+/* Ends the call that another thread is making on the context, which then returns DOCCC_CANCELLED. It does
+ * not wait for that, and has no effect if no call is under way. A signal's handler may call it. */
+int {name}_cancel({name}_context *context);
+
 void {name}_destroy({name}_context *context);
 
 /* The cause of this thread's last failure. */

@@ -35,18 +35,21 @@ def link_library(
     toolchain: Toolchain,
     cache: Cache,
     appendix: bytes = b"",
+    fault_places: Sequence[str] = (),
     key: str | None = None,
     export: Export | None = None,
 ) -> None:
     """Write the library `output`, and its header beside it. On failure, the old files stay as they were.
 
     `objects` implement engine.h, and see each blob as `extern "C" const unsigned char SYMBOL[]`. With a
-    `key`, both files also go into the cache, for `restore_library`.
+    `key`, both files also go into the cache, for `restore_library`. `fault_places` end the error messages of
+    the engine's checks.
     """
     name = name_for(output) if name is None else check_name(name)
     export = export or Export(None, toolchain)
     record = describe(signature, name, target, toolchain.machine, archs)
-    entry, declarations = Unit(entry_source(signature, record, len(report["regions"]))), header_text(record)
+    entry = Unit(entry_source(signature, record, len(report["regions"]), fault_places))
+    declarations = header_text(record)
     sections = {SIGNATURE_SECTION: msgspec.json.encode(record), REPORT_SECTION: msgspec.json.encode(report)}
     sections |= {APPENDIX_SECTION: appendix} if appendix else {}
     with _publishing(output) as (header, library):

@@ -11,7 +11,7 @@ from doccc.errors import InputError
 _TAKEN = re.compile(
     r"(_|pthread|posix_|doccc$|DOCCC).*"
     r"|(auth|clnt|svc|xdr)(des|des_pk|none|unix|unixfd|raw|tcp|udp|fd|mem|rec|stdio)?"
-    r"|argz|cnd|epoll|io|memfd|mtx|sem|thrd|timer|timerfd|tss"
+    r"|aio|argz|cnd|epoll|gai|io|memfd|mtx|sem|thrd|timer|timerfd|tss"
 )
 
 

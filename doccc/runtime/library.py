@@ -2,6 +2,7 @@
 
 import os
 import platform
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,9 +11,10 @@ from typing import Any
 
 import cffi
 
-from doccc.errors import DeviceError, Error, InputError
+from doccc.errors import DeviceError, InputError
 from doccc.runtime.forks import Locking
 from doccc.runtime.metadata import Metadata
+from doccc.runtime.signals import POLL_ADDRESS, exception_of_handler
 
 # These mirror abi.h and entry.h, with addresses as integers so that a call needs no casts.
 ffi = cffi.FFI()
@@ -26,6 +28,7 @@ ffi.cdef("""
         int32_t version, region_count;
         int (*time_regions)(void *, uintptr_t *, uintptr_t *, doccc_call *, int, double *);
         int (*peek)(void *, uintptr_t *, uintptr_t *, doccc_call *, peek *);
+        void (*poll_on)(void *, uintptr_t thread, uintptr_t poll);
     } private_table;
 
     void *dlopen(const char *, int);
@@ -36,7 +39,8 @@ ffi.cdef("""
 _loader: Any = ffi.dlopen("libdl.so.2")
 _dlerror = _loader.dlerror  # looking it up would clear the message that it is asked for
 
-_PRIVATE_VERSION = 2
+# Later versions of the private table only add members at its end.
+_VERSION_WITH_PEEK, _VERSION_WITH_POLL = 2, 3
 _CALLERS_FAULT = (1, 2)  # DOCCC_INVALID_ARGUMENT and DOCCC_INVALID_DATA
 
 
@@ -57,8 +61,10 @@ class Library:
         self._last_error = self._symbol("last_error", "const char *(*)(void)")
         self._output_shape = self._symbol("output_shape", "int (*)(int64_t *, int, int64_t *)")
 
-    def error(self, status: int) -> Error:
+    def error(self, status: int) -> BaseException:
         """The exception for a status that this thread was just given."""
+        if raised := exception_of_handler():
+            return raised
         return (InputError if status in _CALLERS_FAULT else DeviceError)(_text(self._last_error()))
 
     def check(self, status: int) -> None:
@@ -98,6 +104,7 @@ class Context(Locking):
         self._call: Any = ffi.new("doccc_call *", fields)
         # Not at exit, when another thread may still be inside a call.
         weakref.finalize(self, _destroy, library, self._handle).atexit = False
+        self._let_signals_in()
 
     def run(self, inputs: Sequence[int], outputs: Sequence[int], dims: Any, stream: int, host: bool) -> None:
         with self._lock:
@@ -131,8 +138,16 @@ class Context(Locking):
         with self._lock:
             self._library.check(self._library.synchronize(self._handle))
 
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        self._let_signals_in()  # the thread that forked is now the main one
+
+    def _let_signals_in(self) -> None:
+        if self._library.private.version >= _VERSION_WITH_POLL:
+            self._library.private.poll_on(self._handle, threading.main_thread().ident, POLL_ADDRESS)
+
     def _private_table(self) -> Any:
-        if self._library.private.version != _PRIVATE_VERSION:
+        if self._library.private.version < _VERSION_WITH_PEEK:
             raise InputError(
                 "another version of doccc built this library: compile it again to look inside it"
             )

@@ -70,12 +70,25 @@ class Driver(ExitStack):
 
     @contextmanager
     def capture(self, stream):
-        """Gives a function that, after the block, launches what was captured on the stream it is given."""
-        graph = c_void_p()
+        """Gives a Graph, which holds what was captured once the block has ended."""
+        graph, definition = self.enter_context(Graph(self)), c_void_p()
         self.call("cuStreamBeginCapture_v2", c_void_p(stream), _STRICTEST_CAPTURE)
         try:
-            yield lambda on: self.call("cuGraphLaunch", instance, c_void_p(on))
+            yield graph
         finally:
-            self.call("cuStreamEndCapture", c_void_p(stream), byref(graph))
-            self.callback(self.call, "cuGraphDestroy", graph)
-        instance = self.create("cuGraphInstantiateWithFlags", "cuGraphExecDestroy", graph, c_uint64(0))
+            self.call("cuStreamEndCapture", c_void_p(stream), byref(definition))
+        # As in PyTorch, only the instance is kept.
+        self.call("cuGraphInstantiateWithFlags", byref(graph.instance), definition, c_uint64(0))
+        graph.callback(self.call, "cuGraphExecDestroy", graph.instance)
+        self.call("cuGraphDestroy", definition)
+
+
+class Graph(ExitStack):
+    """Calling it launches it on a stream, and closing it destroys it."""
+
+    def __init__(self, driver):
+        super().__init__()
+        self.driver, self.instance = driver, c_void_p()
+
+    def __call__(self, stream):
+        self.driver.call("cuGraphLaunch", self.instance, c_void_p(stream))

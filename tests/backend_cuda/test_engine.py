@@ -3,9 +3,11 @@
 import ctypes
 import gc
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -27,6 +29,7 @@ from tests.layers import (
     layer_inputs,
     layer_outputs,
 )
+from tests.tuner.tasks import eventually
 
 
 @pytest.fixture(scope="module")
@@ -62,9 +65,17 @@ class Buffers:
         for address, array in zip(self.inputs, self.values, strict=True):
             self.driver.write(address, array)
 
+    def spoil(self):
+        self.driver.write(self.inputs[1], np.array([ENTRIES]))
+
+    def read(self):
+        return list(map(self.driver.read, self.outputs, ((self.batch, WIDTH), self.batch)))
+
     def check(self):
-        shapes = (self.batch, WIDTH), self.batch
-        check_layers(map(self.driver.read, self.outputs, shapes), *self.values)
+        check_layers(self.read(), *self.values)
+
+    def check_nans(self):
+        assert all(np.isnan(output).all() for output in self.read())
 
 
 def test_host_arrays_are_copied_both_ways_at_any_size(path):
@@ -98,7 +109,11 @@ def test_new_addresses_patch_only_the_kernels_that_use_them(emulator, driver, co
     functions = ("cuGraphExecKernelNodeSetParams", "cuGraphInstantiate", "cuMem")
     before = np.array([emulator.calls(name) for name in functions])
     call.run(context)
-    assert ([emulator.calls(name) for name in functions] - before).tolist() == [1, 0, 0]
+    assert ([emulator.calls(name) for name in functions] - before).tolist() == [
+        2,
+        0,
+        0,
+    ]  # and the fault kernel
     context.synchronize()
     call.check()
 
@@ -164,7 +179,46 @@ def test_each_capture_has_a_workspace_of_its_own(emulator, driver, context):
             call.run(context, stream)
             call.run(context, stream)
         allocations.append(emulator.calls("cuMemAlloc") - before)
-    assert allocations == [1, 1]
+    assert allocations == [2, 2]  # the arena and the fault words
+
+
+def test_a_captures_workspace_goes_with_its_graph(emulator, driver, context):
+    call, stream, counts = Buffers(driver), driver.stream(), []
+    context.synchronize()
+    for _ in range(2):
+        live = emulator.live_objects()
+        with driver.capture(stream) as graph:
+            call.run(context, stream)
+        graph(stream)
+        graph.close()  # with its launch still waiting
+        context.synchronize()
+        counts.append(emulator.live_objects() - live)
+        driver.wait(stream)
+        call.check()
+        assert eventually(lambda live=live: emulator.live_objects() == live)
+    assert counts == [2, 2]
+
+
+def test_a_graph_keeps_a_closed_library_until_it_is_gone_itself(cuda_device, driver, path, tmp_path):
+    def is_loaded():
+        return str(own) in Path("/proc/self/maps").read_text()
+
+    own, call, stream = shutil.copy(path, tmp_path), Buffers(driver), driver.stream()
+    context = Context(Library(read_metadata(Path(own))), 0, 0)
+    with driver.capture(stream) as graph:
+        call.run(context, stream)
+    del context
+    Path(own).unlink()
+    for step in (call.spoil, lambda: call.refill(1)):
+        step()
+        graph(stream)
+        driver.wait(stream)
+    call.check()
+    assert is_loaded()
+    frees = cuda_device and cuda_device.calls("cuModuleUnload")
+    graph.close()
+    assert eventually(lambda: not is_loaded())
+    assert not cuda_device or cuda_device.calls("cuModuleUnload") > frees
 
 
 def test_a_call_on_host_memory_cannot_be_captured(driver, path):
@@ -184,14 +238,54 @@ def test_a_call_on_host_memory_reports_its_fault_once(path):
 @pytest.mark.parametrize("reporter", ["synchronize", "the next call"])
 def test_a_fault_on_the_device_is_reported_once(driver, context, reporter):
     bad, good = Buffers(driver), Buffers(driver)
-    driver.write(bad.inputs[1], np.array([ENTRIES]))
+    bad.spoil()
     bad.run(context)
     driver.wait(0)
-    with pytest.raises(doccc.InputError, match="index is out of range"):
+    bad.check_nans()
+    with pytest.raises(
+        doccc.InputError, match=r"in an earlier call, .* out of range at node 'picked', .* 'at'"
+    ):
         context.synchronize() if reporter == "synchronize" else good.run(context)
     good.run(context)
     context.synchronize()
     good.check()
+
+
+@pytest.mark.parametrize("offset", [0, 8])
+def test_only_the_replay_that_faults_gives_nans(driver, context, offset):
+    call, stream = Buffers(driver, 7, offset=offset), driver.stream()
+    with driver.capture(stream) as replay:
+        call.run(context, stream)
+    call.spoil()
+    replay(stream)
+    driver.wait(stream)
+    call.check_nans()
+    call.refill(1)
+    replay(stream)
+    driver.wait(stream)
+    call.check()
+    with pytest.raises(doccc.InputError, match="index is out of range at node 'picked'"):
+        context.synchronize()
+
+
+def test_a_fault_fills_float_outputs_of_any_type_and_number(driver):
+    types = [1, 10, 11, 16] * 17
+    casts = " ".join(f"y{n} = Cast <to = {to}> (picked)" for n, to in enumerate(types))
+    names = ", ".join(f"y{n}" for n in range(len(types)))
+    graph = named_model(f"(int64[11] at) => ({names})", f"picked = Gather(table, at) {casts}", table=(4,))
+    with doccc.compile(graph, target="cuda") as model:
+        out = model(np.full(11, 3))
+        with pytest.raises(doccc.InputError, match="index is out of range"):
+            model(np.full(11, 4), out=out)
+        assert np.isnan(np.float64(out)).all()
+        assert np.isfinite(np.float64(model(np.full(11, 3)))).all()
+
+
+def test_a_model_that_cannot_fault_launches_no_fault_kernel(emulator):
+    with doccc.compile(named_model("(float[8] x) => (y)", "y = Relu(x)"), target="cuda") as model:
+        before = emulator.calls("cuLaunchKernel")
+        model(drawn((8,)))
+        assert emulator.calls("cuLaunchKernel") - before == 1
 
 
 def test_threads_get_their_own_answers_and_keep_no_context(path):
@@ -222,9 +316,10 @@ def test_contexts_share_the_weights_and_the_last_frees_everything(emulator, path
     gc.collect()
     live = emulator.live_objects()
     with doccc.load(path) as first:
-        loads = emulator.calls("cuModuleLoad"), emulator.calls("cuMemcpyHtoD")
+        loads, uploads = emulator.calls("cuModuleLoad"), emulator.calls("cuMemcpyHtoD")
         second = doccc.load(path)
-        assert (emulator.calls("cuModuleLoad"), emulator.calls("cuMemcpyHtoD")) == loads
+        assert emulator.calls("cuModuleLoad") == loads
+        assert emulator.calls("cuMemcpyHtoD") == uploads + 1  # which clears its fault words
         first(*layer_inputs())
     inputs = layer_inputs()
     check_layers(second(*inputs), *inputs)
@@ -257,7 +352,7 @@ def test_early_starts_can_be_turned_off(emulator, path, monkeypatch, setting, ov
 
 
 def test_a_library_runs_the_plan_that_serves_the_gpu(emulator, tmp_path):
-    both = compile_layers(tmp_path / "both.so", target="cuda", arch=["sm_80", "sm_90a"])
+    both = compile_layers(tmp_path / "both.so", target="cuda", arch=["sm_80", "sm_90a"], precision="tf32")
     inputs = layer_inputs()
     for capability, uses_tensor_maps in ((86, False), (90, True), (120, False)):
         before = emulator.calls("cuTensorMap")

@@ -1,5 +1,8 @@
 """torch's and CuPy's arrays, streams and graphs, on a real GPU."""
 
+import subprocess
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,7 +10,9 @@ import pytest
 
 import doccc
 from tests.cases import CONTRACTIONS, combined
+from tests.directives.support import named_model
 from tests.layers import ENTRIES, check_layers, compile_layers, layer_inputs
+from tests.tuner.tasks import eventually
 
 pytestmark = [pytest.mark.gpu, pytest.mark.nvcc]
 
@@ -112,12 +117,80 @@ def test_a_call_is_captured_into_torchs_graph(path, torch, warm):
         check_tensors(outputs, inputs)
 
 
-def test_a_fault_is_raised_by_synchronize(model, torch):
+def test_a_fault_gives_nans_and_is_raised_by_synchronize(model, torch):
     x, at = tensors(torch, layer_inputs())
-    model(x, at + ENTRIES)
-    with pytest.raises(doccc.InputError, match="index is out of range"):
+    spoiled = at + ENTRIES
+    model(x, at)
+    torch.cuda._sleep(_STALL_CYCLES)  # so that all three are queued before the fault is known
+    before, bad, after = model(x, at), model(x, spoiled), model(x, at)
+    with pytest.raises(doccc.InputError, match=r"index is out of range at node 'picked', .* input 'at'"):
         model.synchronize()
-    check_tensors(model(x, at), layer_inputs())
+    assert all(output.isnan().all() for output in bad)
+    for outputs in (before, after, model(x, at)):
+        check_tensors(outputs, layer_inputs())
+
+
+def test_torchs_graph_gives_nans_only_when_it_faults_and_outlives_the_model(path, torch):
+    model, graph, (x, at) = doccc.load(path), torch.cuda.CUDAGraph(), tensors(torch, layer_inputs())
+    with torch.cuda.graph(graph):
+        outputs = model(x, at)
+    model.close()
+    for _ in range(100):
+        at += ENTRIES
+        graph.replay()
+        assert all(output.isnan().all() for output in outputs)
+        at -= ENTRIES
+        graph.replay()
+        check_tensors(outputs, layer_inputs())
+
+
+def test_device_memory_goes_with_torchs_graphs(torch):
+    """A workspace is freed while the next capture is under way, which must not spoil that."""
+    workspace = 64 << 20
+    source = named_model("(float[4096, 4096] x) => (y)", "a = Softmax(x) y = Softmax<axis = 0>(a)")
+    x, y = torch.randn(2, 4096, 4096, device="cuda")
+    expected = x.softmax(1).softmax(0)
+
+    def capture_and_drop(count):
+        for _ in range(count):
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                model(x, out=y)
+                time.sleep(0.01)
+            y.zero_()
+            graph.replay()
+            torch.testing.assert_close(y, expected)
+            graph.reset()
+
+    def free_bytes():
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info()[0]
+
+    with doccc.compile(source, target="cuda") as model:
+        model(x, out=y)
+        torch.testing.assert_close(y, expected)
+        before, kept = free_bytes(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(kept):
+            model(x, out=y)
+        held = before - free_bytes()
+        assert held >= model.report["workspace_bytes"] >= workspace
+        kept.reset()
+        capture_and_drop(40)
+        assert eventually(lambda: before - free_bytes() < held / 2)
+
+
+@pytest.mark.parametrize("ending", ["", "del graph, model; time.sleep(0.05)"], ids=["alive", "just freed"])
+def test_python_may_exit_with_a_graph(path, torch, ending):
+    script = f"""if True:
+        import sys, time, torch, doccc
+        model, graph = doccc.load(sys.argv[1]), torch.cuda.CUDAGraph()
+        inputs = torch.ones(9, 64, device="cuda"), torch.ones(9, dtype=torch.int64, device="cuda")
+        with torch.cuda.graph(graph):
+            outputs = model(*inputs)
+        graph.replay()
+        {ending}"""
+    result = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 def test_threads_on_streams_of_their_own_get_their_own_answers(model, torch):

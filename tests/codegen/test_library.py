@@ -41,6 +41,7 @@ def test_one_program_links_two_libraries_and_the_abi_keeps_its_promises(folder, 
 def test_a_library_exports_only_its_own_names_and_needs_only_libc(folder):
     exports = output_of("nm", "-D", "--defined-only", "--format=just-symbols", folder / "first.so").split()
     suffixes = [
+        "cancel",
         "create",
         "destroy",
         "last_error",

@@ -116,7 +116,7 @@ def test_control_that_data_decide_cannot_be_captured(driver, cuda_chase):
 
 
 def test_a_fault_ends_a_loop_and_leaves_the_context_usable(chase):
-    with pytest.raises(doccc.InputError, match="index is out of range"):
+    with pytest.raises(doccc.InputError, match=r"out of range at node 'next', .* 'links' or 'start'"):
         chase(LINKS, np.array(5))
     np.testing.assert_equal(chase(LINKS, np.array(0)), (0, [[0, 2, 3, 5]]))
 
@@ -126,7 +126,7 @@ def test_found_sizes_that_differ_are_named_as_the_cause(target):
     two, other_two, three, none = np.array([[1, 0, 1, 0], [0, 1, 0, 1], [1, 1, 1, 0], [0, 0, 0, 0]])
     with doccc.compile(parse(text), target=target) as model:
         for inputs in ((two, three), (three, two), (none, two), (two, none)):
-            with pytest.raises(doccc.InputError, match="two sizes that the data decide differ"):
+            with pytest.raises(doccc.InputError, match=r"two sizes .* differ.* node 'b', .* input 'y'"):
                 model(*inputs)
         assert (model(two, other_two).tolist(), model(none, none).tolist()) == ([[1, 5]], [[]])
 

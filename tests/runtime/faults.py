@@ -8,8 +8,18 @@ from tests.frontend.support import onnx_runtime, parse
 
 ROWS, WIDTH, COUNT = 7, 1500, 37
 DIMS = {"rows": (0, ROWS), "n": (1, 64)}
-INDICES = ("row", "narrow", "element", "point", "multiplied", "written", "added", "open")
-DIVISORS = ("by8", "by32", "by64", "by_unsigned")
+# Each input, and the node that tests it.
+INDICES = {
+    "row": "lines",
+    "narrow": "columns",
+    "element": "elements",
+    "point": "points",
+    "multiplied": "factor",
+    "written": "patched",
+    "added": "sums",
+    "open": "open_rows",
+}
+DIVISORS = {"by8": "q8", "by32": "r32", "by64": "q64", "by_unsigned": "q_unsigned"}
 
 MODEL = parse(f"""(
         float[{ROWS}, {WIDTH}] table, float[rows, {WIDTH}] open_table, float[{WIDTH}, 9] w,
@@ -37,6 +47,11 @@ MODEL = parse(f"""(
     d_unsigned = Cast <to = 12> (dividend)
     q_unsigned = Div(d_unsigned, by_unsigned)
 }}""")
+
+
+def message_for(name):
+    cause = "a gather or scatter index is out of range" if name in INDICES else "integer division by zero"
+    return f"{cause} at node {(INDICES | DIVISORS)[name]!r}, on values from input {name!r}"
 
 
 def compile_faults(output, **options):

@@ -12,6 +12,7 @@ from tests.runtime.faults import (
     check_faults,
     compile_faults,
     good_inputs,
+    message_for,
     spoiled,
 )
 
@@ -34,7 +35,7 @@ def test_an_index_out_of_range_is_an_error(model, name):
     size = {"narrow": 9, "point": WIDTH}.get(name, 7)
     limits = np.iinfo(good_inputs()[name].dtype)
     for value in (size, -size - 1, limits.max, limits.min, min(1 << 32, limits.max)):
-        assert_faults_and_recovers(model, spoiled(name, value), "index is out of range")
+        assert_faults_and_recovers(model, spoiled(name, value), message_for(name))
 
 
 def test_no_index_is_in_the_range_of_an_empty_table(model):
@@ -44,7 +45,36 @@ def test_no_index_is_in_the_range_of_an_empty_table(model):
 
 @pytest.mark.parametrize("name", DIVISORS)
 def test_integer_division_by_zero_is_an_error(model, name):
-    assert_faults_and_recovers(model, spoiled(name, 0), "integer division by zero")
+    assert_faults_and_recovers(model, spoiled(name, 0), message_for(name))
+
+
+def test_a_fault_fills_every_float_output_with_nans(model):
+    out = model.run(good_inputs())
+    with pytest.raises(doccc.InputError, match="division by zero"):
+        model.run(spoiled("by8", 0), out=out)
+    floats = [array for array in out.values() if array.dtype.kind == "f"]
+    assert len(floats) == 8
+    assert all(np.isnan(array).all() for array in floats)
+
+
+def test_the_error_names_the_node_among_those_that_share_a_kernel_or_a_region(target):
+    graph = parse("""(float[9, 8] a, float[9, 8] b, float[3, 8] c, int64[4] i, int64[4] j, int64[4] words,
+                      int64[4] kinds, int64[4] both, float[5, 3] scores) => (first, second, sum, pair, best) {
+        first = Gather(a, i)
+        second = Gather(b, j)
+        word = Gather(a, words)  kind = Gather(c, kinds)  embedded = Add(word, kind)  sum = Relu(embedded)
+        long = Gather(b, both)  short = Gather(c, both)  pair = Mul(long, short)
+        winner = ArgMax <keepdims = 0> (scores)  best = Gather(c, winner)
+    }""")
+    good = {name: np.ones((rows, 8), np.float32) for name, rows in {"a": 9, "b": 9, "c": 3}.items()}
+    good |= {name: np.zeros(4, np.int64) for name in ("i", "j", "words", "kinds", "both")}
+    good["scores"] = np.eye(5, 3, dtype=np.float32)
+    cases = [("i", 9, "first"), ("j", 9, "second"), ("words", 9, "word"), ("kinds", 3, "kind")]
+    cases += [("both", 3, "short"), ("scores", np.eye(5, 3, -2, np.float32), "best")]
+    with doccc.compile(graph, target=target) as model:
+        for name, change, node in cases:
+            with pytest.raises(doccc.InputError, match=f"at node '{node}', on values from input '{name}'$"):
+                model.run(good | {name: good[name] + 2 * change if name == "scores" else good[name] + change})
 
 
 @pytest.mark.parametrize("lowest", [-(1 << 31), -(1 << 63)])

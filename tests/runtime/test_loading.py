@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import doccc
+from doccc.codegen import entry
 from doccc.runtime.metadata import read_metadata
 from tests.toy import SOURCE, WEIGHTS, build_toy, check_toy, toy_inputs
 
@@ -77,6 +78,18 @@ def test_a_pickled_path_never_loads_as_another_model(tmp_path):
         pickle.loads(data)
     build_toy(path)
     check_toy(pickle.loads(data)(*INPUTS), *INPUTS)
+
+
+def test_a_library_from_before_calls_could_be_cancelled_runs_and_is_timed(tmp_path, monkeypatch):
+    source = entry._ENTRY
+    for new, old in [("doccc::PrivateTable::current_version", "2"), ("doccc::entry::poll_on", "nullptr")]:
+        assert new in source
+        source = source.replace(new, old)
+    monkeypatch.setattr(entry, "_ENTRY", source)
+    monkeypatch.setattr("doccc.codegen.library.EXPORTS", [s for s in entry.EXPORTS if s != "cancel"])
+    with doccc.load(build_toy(tmp_path / "toy.so")) as model:
+        check_toy(model(*INPUTS), *INPUTS)
+        assert model._time_regions(*INPUTS, repeats=7) == [7, 4]
 
 
 def test_the_thread_count_comes_from_the_option_or_else_the_variable(library, monkeypatch):

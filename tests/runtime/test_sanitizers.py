@@ -58,9 +58,9 @@ def test_faults_are_clean(tmp_path, flags):
     for name in faults.INDICES:
         limits = np.iinfo(faults.good_inputs()[name].dtype)
         for value in (faults.WIDTH, limits.min, limits.max):
-            assert outcome(name, value) == (2, "a gather or scatter index is out of range\n")
+            assert outcome(name, value) == (2, f"{faults.message_for(name)}\n")
     for name in faults.DIVISORS:
-        assert outcome(name, 0) == (2, "integer division by zero\n")
+        assert outcome(name, 0) == (2, f"{faults.message_for(name)}\n")
     assert outcome("dividend", -(1 << 63)) == (0, "")
 
 

@@ -12,6 +12,7 @@ from doccc.backend_cpu.emit.reuse import keys_of, shared_start
 from doccc.backend_cpu.emit.scalars import scalar
 from doccc.backend_cpu.emit.scope import Scope
 from doccc.codegen.c_text import C_TYPES
+from doccc.codegen.faults import Test
 from doccc.codegen.launches import Kernel
 from doccc.ir.expr import Load
 from doccc.ir.index import Axis, Dim, Index, substitute
@@ -25,6 +26,7 @@ class KernelSource:
     symbol: str
     text: str
     scratch_bytes: int
+    tests: tuple[Test, ...]
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ def print_kernel(kernel: Kernel, dims: Mapping[Dim, int], chip: Chip) -> KernelS
                 _print(inner, start, in_memory, chip)
         _print(body, rest, in_memory, chip)
         function.lines += body.lines
-    return KernelSource(symbol, "\n".join(file.lines) + "\n", scratch_bytes)
+    return KernelSource(symbol, "\n".join(file.lines) + "\n", scratch_bytes, body.fault_words.tests)
 
 
 def _differs(scope: Scope, step: Axis, keys: Sequence[Index]) -> str:

@@ -1,7 +1,7 @@
 """Expressions and stores, one element at a time."""
 
 from doccc.backend_cpu.emit.scope import Scope
-from doccc.codegen.c_text import C_TYPES, c_call, c_const
+from doccc.codegen.c_text import C_TYPES, c_const
 from doccc.ir.addressing import ravel
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load
 from doccc.ir.index import Index, is_nonnegative, product
@@ -36,7 +36,7 @@ def narrowed(text: str, stored: DType) -> str:
 
 def gather_offset(scope: Scope, node: Gather, position: str) -> str:
     step = node.step * product(node.buffer.shape[node.dimension + 1 :])
-    checked = f"doccc::checked({position}, {scope.index(node.limit)}, fault)"
+    checked = f"doccc::checked({position}, {scope.index(node.limit)}, {scope.fault_words.address(node)})"
     return f"{scope.index(ravel(node.indices, node.buffer.shape))} + {checked} * ({scope.index(step)})"
 
 
@@ -53,14 +53,13 @@ def _computed(scope: Scope, node: Expr, operands: list[str]) -> str:
             value = widened(
                 f"{node.buffer.name}[{gather_offset(scope, node, operands[0])}]", node.buffer.dtype
             )
+            if not _may_be_empty(node):
+                return value
             # An empty table has no element to stand in for a bad index.
-            return (
-                f"{scope.index(node.limit)} > 0 ? {value} : doccc::checked(0, 0, fault)"
-                if _may_be_empty(node)
-                else value
-            )
+            refusal = f"doccc::checked(0, 0, {scope.fault_words.address(node)})"
+            return f"{scope.index(node.limit)} > 0 ? {value} : {refusal}"
     assert isinstance(node, Apply)
-    return c_call(node, operands)
+    return scope.fault_words.call(node, operands)
 
 
 def _may_be_empty(node: Gather) -> bool:

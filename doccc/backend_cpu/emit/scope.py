@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from doccc.backend_cpu.lanes import conditions_at, least, limits_of
 from doccc.codegen.c_index import c_index
+from doccc.codegen.faults import FaultWords
 from doccc.ir.addressing import Guard
 from doccc.ir.index import Axis, Binary, Dim, Index, terms_of
 
@@ -29,6 +30,7 @@ class Scope:
         self.fence = fence
         self.lines: list[str] = []
         self.known: dict[Hashable, str] = {}
+        self.fault_words: FaultWords = parent.fault_words if parent else FaultWords()
         self._counter: Iterator[int] = parent._counter if parent else itertools.count()
 
     def line(self, text: str) -> None:

@@ -25,6 +25,7 @@ class Variant:
     launches: Sequence[Launch]
     kernels: Mapping[Kernel, KernelSource]
     memory: MemoryPlan
+    checks: Sequence[range]  # of each launch
 
     @property
     def scratch_bytes(self) -> int:
@@ -40,7 +41,10 @@ def print_tables(variants: Sequence[Variant], region_count: int) -> str:
     plans = [_print_variant(out, variant) for variant in variants]
     out.line(f"static const doccc::Plan plans[] = {{{', '.join(plans)}}};")
     archs = " and ".join(variant.chip.name for variant in variants)
-    fields = f'"{archs}", plans, {len(plans)}, {region_count}, {WEIGHTS_SYMBOL}'
+    output_count = len(variants[0].program.signature.outputs)
+    most_checks = max((len(checks) for variant in variants for checks in variant.checks), default=0)
+    counts = f"{len(plans)}, {region_count}, {output_count}, {most_checks}"
+    fields = f'"{archs}", plans, {counts}, {WEIGHTS_SYMBOL}'
     out.line(f"const doccc::Model doccc::model = {{{fields}}};")
     return out.text()
 
@@ -64,9 +68,10 @@ def _print_variant(out: Writer, variant: Variant) -> str:
     movers = [_print_mover(out, variant, number, name_of) for number in range(len(variant.launches))]
     count = 0
     with out.block(f"static const doccc::Launch launches_{level}[] =", "};"):
-        for launch, mover in zip(variant.launches, movers, strict=True):
+        for launch, checks, mover in zip(variant.launches, variant.checks, movers, strict=True):
             symbol = variant.kernels[launch.kernel].symbol
-            out.line(f"{{{symbol}, {symbol}_steps, {count}, {launch.region}, {mover}}},")
+            numbers = f"{count}, {launch.region}, {checks.start}, {len(checks)}"
+            out.line(f"{{{symbol}, {symbol}_steps, {numbers}, {mover}}},")
             count += len(launch.arguments)
         out.line("{},")
     flow = print_flow(out, level, variant.program, variant.launches, variant.memory)

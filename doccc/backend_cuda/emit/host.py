@@ -7,6 +7,7 @@ from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.emit.kernel import Emitted
 from doccc.backend_cuda.emit.specialized import engine_copies
 from doccc.backend_cuda.phases import Role
+from doccc.backend_cuda.team import WARP
 from doccc.codegen.c_index import c_index
 from doccc.codegen.c_text import Writer
 from doccc.codegen.flow import print_flow
@@ -31,6 +32,12 @@ class Executable:
     steps: Sequence[tuple[Launch, Role]]
     modules: Mapping[str, Sequence[Emitted]]
     memory: MemoryPlan
+    checks: Sequence[range]  # of each step
+
+    @property
+    def fault_module(self) -> str | None:
+        """The module that also holds the kernel of doccc/device/faults.cuh, if any step can fault."""
+        return next(iter(self.modules)) if any(self.checks) else None
 
 
 def host_source(
@@ -50,6 +57,7 @@ def host_source(
         counts = (
             *map(len, (signature.dims, signature.inner_dims, signature.inputs, signature.outputs)),
             regions,
+            sum(len(checks) for executable in executables for checks in executable.checks),
         )
         members = ("plans", len(plans), "doccc_weights", weight_bytes, *counts, "most_bytes")
         out.line(f"const Library kLibrary = {_braced(members)};")
@@ -92,11 +100,16 @@ class _PlanWriter:
                 sizes = (team.block_threads, emitted.shared_bytes, team.split)
                 kernels.append(_braced((f'"{emitted.kernel.name}"', module, *sizes, team.matrix)))
                 self._launcher(emitted)
+            fault_kernel = "kNoKernel"
+            if symbol := self._executable.fault_module:
+                fault_kernel = str(len(kernels))
+                kernels.append(_braced(('"doccc_faults"', list(modules).index(symbol), WARP, 0, 1, False)))
             _array(out, "unsigned char* const modules", list(modules))
             _array(out, "Kernel kernels", kernels)
             parts = self._parts()
             _array(out, "Part parts", parts)
-            _array(out, "Step steps", [self._step(launch) for launch, _ in steps])
+            pairs = zip(steps, self._executable.checks, strict=True)
+            _array(out, "Step steps", [self._step(launch, checks) for (launch, _), checks in pairs])
             with (
                 out.block("static void describe(int step, const Frame& frame, Launch& launch)"),
                 out.block("switch (step)"),
@@ -112,15 +125,17 @@ class _PlanWriter:
         tables = (("modules", modules), ("kernels", kernels), ("steps", steps), ("parts", parts))
         counted = (item for name, table in tables for item in (f"{chip.arch}::{name}", len(table)))
         served = (f'"{chip.arch}"', chip.capability, chip.highest_capability)
-        return _braced((*served, *counted, flow, memory.arena_bytes, f"{chip.arch}::describe"))
+        return _braced((*served, *counted, flow, memory.arena_bytes, fault_kernel, f"{chip.arch}::describe"))
 
-    def _step(self, launch: Launch) -> str:
+    def _step(self, launch: Launch, checks: range) -> str:
         homes = {self._executable.memory.places[buffer.name].home for buffer in launch.arguments}
         # Code for an earlier chip has no instruction with which to wait, even when a later chip runs it.
         starts_early = self._executable.chip.capability >= 90
         loop = self._streams.get(launch.region)
         counter = list(self._dims).index(loop.counter) if loop else "kNoCounter"
-        return _braced((launch.region, bool(homes & {"input", "output"}), starts_early, counter))
+        return _braced(
+            (launch.region, bool(homes & {"input", "output"}), starts_early, counter, checks.start)
+        )
 
     def _parts(self) -> list[str]:
         inputs = self._executable.program.signature.inputs

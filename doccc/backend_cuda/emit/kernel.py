@@ -7,6 +7,7 @@ from doccc.backend_cuda.emit.statements import Statements
 from doccc.backend_cuda.emit.values import Context
 from doccc.backend_cuda.team import WARP, CudaSchedule, Team
 from doccc.codegen.c_text import C_TYPES, Writer
+from doccc.codegen.faults import Test
 from doccc.codegen.launches import Kernel
 from doccc.ir.index import Index
 
@@ -15,7 +16,7 @@ _WIDEST_VALUE = 8
 
 @dataclass(frozen=True)
 class Emitted:
-    """The arguments are, in order: tensor maps, buffers, the fault word, sizes, the role, and divisors."""
+    """The arguments are, in order: tensor maps, buffers, the fault words, sizes, the role, and divisors."""
 
     kernel: Kernel
     team: Team
@@ -23,6 +24,7 @@ class Emitted:
     shared_bytes: int
     sizes: tuple[Index, ...]
     divisors: tuple[Index, ...]
+    tests: tuple[Test, ...]
 
 
 def emit_kernel(kernel: Kernel) -> Emitted:
@@ -42,7 +44,8 @@ def emit_kernel(kernel: Kernel) -> Emitted:
         statements.emit(loop.body)
         shared_bytes = statements.shared_bytes
     source = _framed(kernel, context)
-    return Emitted(kernel, team, source, shared_bytes, tuple(context.sizes), tuple(context.divisors))
+    sizes, divisors = tuple(context.sizes), tuple(context.divisors)
+    return Emitted(kernel, team, source, shared_bytes, sizes, divisors, context.fault_words.tests)
 
 
 def _framed(kernel: Kernel, context: Context) -> str:

@@ -9,7 +9,8 @@ import numpy as np
 
 from doccc.backend_cuda.team import QUICK_FUNCTIONS, ROW, Team
 from doccc.codegen.c_index import c_index
-from doccc.codegen.c_text import C_TYPES, Writer, c_call, c_const
+from doccc.codegen.c_text import C_TYPES, Writer, c_const
+from doccc.codegen.faults import FaultWords
 from doccc.ir.addressing import Guard, guard_of, is_multiple, stride
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load, const
 from doccc.ir.index import (
@@ -42,6 +43,7 @@ class Context:
     out: Writer = field(default_factory=Writer)
     sizes: dict[Index, str] = field(default_factory=dict)
     divisors: dict[Index, str] = field(default_factory=dict)
+    fault_words: FaultWords = field(default_factory=FaultWords)
     numbers: Iterator[int] = field(default_factory=count)
 
     def index(self, index: Index) -> str:
@@ -159,16 +161,16 @@ class Values:
                     address = self._name(context.index_type, address)
                 return self._if(guard, f"doccc::widen({node.buffer.name}[{address}])", node.fill)
             case Gather():
-                limit = context.index(node.limit)
-                position = f"doccc::checked({operands[0]}, {limit}, fault)"
+                limit, word = context.index(node.limit), context.fault_words.address(node)
+                position = f"doccc::checked({operands[0]}, {limit}, {word})"
                 address = f"{context.index(node.indices[0])} + {position} * ({context.index(node.step)})"
                 element = f"doccc::widen({node.buffer.name}[{address}])"
                 if not is_nonnegative(node.limit - 1):  # an empty table has no element for a bad index
-                    refusal = f"{C_TYPES[node.dtype]}(doccc::checked(0, 0, fault))"
+                    refusal = f"{C_TYPES[node.dtype]}(doccc::checked(0, 0, {word}))"
                     element = f"({limit} > 0 ? {element} : {refusal})"
                 return self._if(self._guard, element, const(0, node.dtype))
         assert isinstance(node, Apply)
-        call = c_call(node, operands)
+        call = context.fault_words.call(node, operands)
         return self._if(self._guard if _needs_guard(node) else (), call, const(0, node.dtype))
 
     def _if(self, guard: Guard, text: str, otherwise: Const) -> str:

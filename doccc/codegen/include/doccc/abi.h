@@ -14,7 +14,8 @@ enum doccc_status {
   DOCCC_INVALID_DATA = 2,       /* the inputs' values led to a fault, such as an index out of range */
   DOCCC_OUT_OF_MEMORY = 3,
   DOCCC_UNSUPPORTED_DEVICE = 4, /* the library was not built for this CPU or GPU, or there is no GPU */
-  DOCCC_DEVICE_ERROR = 5        /* the driver or the system failed */
+  DOCCC_DEVICE_ERROR = 5,       /* the driver or the system failed */
+  DOCCC_CANCELLED = 6           /* NAME_cancel ended the call */
 };
 
 /* Numbered as in ONNX's TensorProto. A bool is one byte, and is true unless it is 0. */

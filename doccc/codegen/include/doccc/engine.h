@@ -6,6 +6,7 @@
 
 #include "doccc/abi.h"
 #include "doccc/fault.h"
+#include "doccc/interruption.h"
 
 namespace doccc {
 
@@ -22,6 +23,7 @@ struct Call {
   const size_t* output_bytes;  // the room in each, where the data decide its size
   void* stream;
   bool host_memory;  // the engine copies to and from the device, waits, and reports any fault
+  Interruption* interruption;
 };
 
 // A part of the arena to copy out, once the regions up to and including `region` have run.
@@ -37,8 +39,14 @@ struct Peek {
 // Records this thread's error message, and returns `status`.
 int fail(int status, const char* format, ...) __attribute__((format(printf, 2, 3)));
 
-// Turns a fault word into a status and a message. Zero gives DOCCC_OK.
-int report_fault(int fault);
+// Turns a DOCCC_FAULT_AT into a status, and a message that starts with `when`. Zero gives DOCCC_OK.
+int report_fault(int fault, const char* when = "");
+
+// The status of a call that its interruption has ended.
+int report_cancelled();
+
+// Whether a fault fills this output with NaNs.
+bool holds_floats(int output);
 
 // How much of an output is filled, once the engine has set the inner dimensions.
 size_t filled_bytes(const int64_t* dims, int output);

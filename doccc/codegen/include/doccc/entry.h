@@ -13,12 +13,15 @@ extern const doccc_signature signature;
 int check_conditions(const int64_t* dims);  // what the model needs of them, besides their ranges
 void compute_input_shape(const int64_t* dims, int input, int64_t* shape);
 extern const int inner_dim_count;
+extern const int check_count;
+extern const char* const fault_places[];  // for each check, the end of its message
 void compute_output_room(const int64_t* dims, int output, int64_t* shape);   // from the caller's dimensions
 void compute_output_shape(const int64_t* dims, int output, int64_t* shape);  // from the inner ones too
 
 // The arrays are each call's scratch space, kept here so that a call allocates nothing.
 struct Context {
   Engine* engine;
+  Interruption interruption;
   int64_t* dims;
   int64_t* shape;
   size_t* input_bytes;
@@ -26,30 +29,46 @@ struct Context {
 };
 
 // What doccc's own tools call. It is no part of the public ABI, so it has a version of its own.
+// A later version may only add members at the end, since the loader opens earlier libraries too.
 struct PrivateTable {
-  static constexpr int32_t current_version = 2;
+  static constexpr int32_t current_version = 3;
 
   int32_t version;
   int32_t region_count;
   int (*time_regions)(Context*, const void* const*, void* const*, doccc_call*, int, double*);
   int (*peek)(Context*, const void* const*, void* const*, doccc_call*, const Peek*);
+  void (*poll_on)(Context*, pthread_t, Poll*);
 };
 
-int report_fault(int fault) {
-  switch (fault) {
-    case 0:
-      return DOCCC_OK;
+static const char* cause_of(int kind) {
+  switch (kind) {
     case DOCCC_FAULT_INDEX:
-      return fail(DOCCC_INVALID_DATA, "a gather or scatter index is out of range");
+      return "a gather or scatter index is out of range";
     case DOCCC_FAULT_DIVISION:
-      return fail(DOCCC_INVALID_DATA, "integer division by zero");
+      return "integer division by zero";
     case DOCCC_FAULT_SIZES:
-      return fail(DOCCC_INVALID_DATA, "two sizes that the data decide differ, where they must be equal");
+      return "two sizes that the data decide differ, where they must be equal";
     case DOCCC_FAULT_CHECK:
-      return fail(DOCCC_INVALID_DATA, "a check that the model makes on its data failed");
+      return "a check that the model makes on its data failed";
     default:
-      return fail(DOCCC_DEVICE_ERROR, "a kernel raised the unknown fault %d", fault);
+      return nullptr;
   }
+}
+
+int report_fault(int fault, const char* when) {
+  if (fault == 0) return DOCCC_OK;
+  const char* cause = cause_of(fault % DOCCC_FAULT_KINDS);
+  if (!cause) return fail(DOCCC_DEVICE_ERROR, "a kernel raised the unknown fault %d", fault);
+  const int check = fault / DOCCC_FAULT_KINDS;
+  return fail(DOCCC_INVALID_DATA, "%s%s%s", when, cause, check < check_count ? fault_places[check] : "");
+}
+
+int report_cancelled() { return fail(DOCCC_CANCELLED, "the call was cancelled"); }
+
+bool holds_floats(int output) {
+  const int32_t dtype = signature.outputs[output]->dtype;
+  return dtype == DOCCC_FLOAT16 || dtype == DOCCC_BFLOAT16 || dtype == DOCCC_FLOAT32 ||
+         dtype == DOCCC_FLOAT64;
 }
 
 namespace entry {
@@ -147,6 +166,7 @@ static int check_overlaps(const Call& call) {
 static int prepare(Context* context, const void* const* inputs, void* const* outputs, doccc_call* given,
                    Call& call) {
   if (!context) return missing("the context");
+  context->interruption.start_call();
   if (!inputs && signature.input_count > 0) return missing("the array of inputs");
   if (!outputs && signature.output_count > 0) return missing("the array of outputs");
   doccc_call request = DOCCC_CALL_INIT;
@@ -166,9 +186,15 @@ static int prepare(Context* context, const void* const* inputs, void* const* out
       return status;
     }
   }
-  call = {inputs,         outputs, context->dims, context->input_bytes, context->output_bytes,
-          request.stream, request.host_memory != 0};
+  call = {inputs, outputs, context->dims, context->input_bytes, context->output_bytes,
+          request.stream, request.host_memory != 0, &context->interruption};
   return check_overlaps(call);
+}
+
+// A request that came too late to stop the engine still fails the call. Otherwise the exception that a
+// signal's handler has raised would be lost.
+static int outcome(const Call& call, int status) {
+  return status == DOCCC_OK && call.interruption->was_requested() ? report_cancelled() : status;
 }
 
 static int highest_rank() {
@@ -222,7 +248,7 @@ static int create(Handle** result, const doccc_options* given) {
 static int run(Context* context, const void* const* inputs, void* const* outputs, doccc_call* given) {
   Call call;
   if (int status = prepare(context, inputs, outputs, given, call)) return status;
-  if (int status = run_engine(context->engine, call)) return status;
+  if (int status = outcome(call, run_engine(context->engine, call))) return status;
   for (int i = 0; given && given->output_shapes && i < signature.output_count; ++i) {
     if (given->output_shapes[i]) compute_output_shape(call.dims, i, given->output_shapes[i]);
   }
@@ -234,14 +260,24 @@ static int time_each_region(Context* context, const void* const* inputs, void* c
   if (repeats < 1) return fail(DOCCC_INVALID_ARGUMENT, "repeats is %d", repeats);
   Call call;
   if (int status = prepare(context, inputs, outputs, given, call)) return status;
-  return time_regions(context->engine, call, repeats, seconds);
+  return outcome(call, time_regions(context->engine, call, repeats, seconds));
 }
 
 static int peek(Context* context, const void* const* inputs, void* const* outputs, doccc_call* given,
                 const Peek* request) {
   Call call;
   if (int status = prepare(context, inputs, outputs, given, call)) return status;
-  return peek_engine(context->engine, call, *request);
+  return outcome(call, peek_engine(context->engine, call, *request));
+}
+
+static void poll_on(Context* context, pthread_t thread, Poll* poll) {
+  context->interruption.poll_on(thread, poll);
+}
+
+static int cancel(Context* context) {
+  if (!context) return missing("the context");
+  context->interruption.request();
+  return DOCCC_OK;
 }
 
 static int synchronize(Context* context) {

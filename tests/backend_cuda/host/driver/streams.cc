@@ -11,6 +11,21 @@
 
 using namespace emulator;
 
+// Its destructor runs with the last reference. A real driver runs it some time later, on a thread of its own.
+struct UserObject {
+  void* data;
+  CUhostFn destructor;
+
+  ~UserObject() { destructor(data); }
+};
+
+using UserObjects = std::vector<std::shared_ptr<UserObject>>;
+
+// The references that the caller owns.
+struct CUuserObject_st {
+  UserObjects references;
+};
+
 // A kernel, or else other work.
 struct CUgraphNode_st {
   Grid grid;
@@ -20,10 +35,12 @@ struct CUgraphNode_st {
 
 struct CUgraph_st {
   std::deque<CUgraphNode_st> nodes;
+  UserObjects owned;
 };
 
 struct CUgraphExec_st {
   std::vector<CUgraphNode_st> nodes;
+  UserObjects owned;
 };
 
 struct Queue {
@@ -344,7 +361,7 @@ CUresult cuStreamGetCaptureInfo_v3(CUstream handle, CUstreamCaptureStatus* statu
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* instance, CUgraph graph, unsigned long long) {
   ENTER_WITH_CONTEXT();
-  return create(instance, {{graph->nodes.begin(), graph->nodes.end()}});
+  return create(instance, {{graph->nodes.begin(), graph->nodes.end()}, graph->owned});
 }
 
 CUresult cuGraphExecKernelNodeSetParams_v2(CUgraphExec instance, CUgraphNode node,
@@ -359,6 +376,29 @@ CUresult cuGraphLaunch(CUgraphExec instance, CUstream stream) {
   ENTER_WITH_CONTEXT();
   if (is_capturing(stream)) return spoil(*stream, __func__);
   for (const CUgraphNode_st& node : instance->nodes) enqueue(stream, node);
+  // A launch keeps the instance's user objects until it has ended.
+  return enqueue(stream, {{}, [owned = instance->owned] {}});
+}
+
+CUresult cuUserObjectCreate(CUuserObject* object, void* data, CUhostFn destructor, unsigned count,
+                            unsigned flags) {
+  ENTER();
+  REQUIRE(count > 0 && flags == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+  const std::shared_ptr<UserObject> shared(new UserObject{data, destructor});
+  return create(object, {UserObjects(count, shared)});
+}
+
+CUresult cuUserObjectRelease(CUuserObject object, unsigned count) {
+  ENTER();
+  REQUIRE(count > 0 && count <= object->references.size());
+  object->references.resize(object->references.size() - count);
+  return object->references.empty() ? destroy(object) : CUDA_SUCCESS;
+}
+
+CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned count, unsigned flags) {
+  ENTER();
+  REQUIRE(graph && count > 0 && flags == 0);
+  graph->owned.insert(graph->owned.end(), count, object->references.front());
   return CUDA_SUCCESS;
 }
 

@@ -15,6 +15,7 @@ struct Engine {
   Pages arena;
   Pages scratch;
   void** arguments;  // a job's arguments, and then their places
+  int* fault_words;
 };
 
 namespace {
@@ -26,7 +27,7 @@ int engine_count;  // changes under the team's lock
 pthread_once_t fork_handlers = PTHREAD_ONCE_INIT;
 
 void register_fork_handlers() {
-  pthread_atfork([] { team.lock(); }, [] { team.unlock(); }, [] { team.forget_threads(), team.unlock(); });
+  pthread_atfork([] { team.lock(); }, [] { team.unlock(); }, [] { team.reset_after_fork(), team.unlock(); });
 }
 
 void enrol() {
@@ -40,6 +41,7 @@ void free_engine(Engine* engine) {
   engine->arena.release();
   engine->scratch.release();
   free(engine->arguments);
+  free(engine->fault_words);
   free(engine);
 }
 
@@ -52,6 +54,13 @@ void* address_of(Place place, const Engine& engine, const Call& call) {
   }
 }
 
+// A value whose bits are all set is a NaN in every float format.
+void fill_with_nans(const Call& call) {
+  for (int i = 0; i < model.output_count; ++i) {
+    if (holds_floats(i) && call.output_bytes[i] > 0) memset(call.outputs[i], 0xFF, call.output_bytes[i]);
+  }
+}
+
 int run_model(Engine& engine, const Call& call, double* seconds, int last_region = model.region_count) {
   const Plan& plan = *engine.plan;
   void** const places = engine.arguments + plan.argument_count;
@@ -59,7 +68,8 @@ int run_model(Engine& engine, const Call& call, double* seconds, int last_region
     engine.arguments[i] = places[i] = address_of(plan.arguments[i], engine, call);
   }
   const Cursor first = Cursor::at_start(plan.flow, call.dims);
-  Job job{plan.launches, first, places, engine.arguments, engine.arena.start, seconds, last_region};
+  Job job{plan.launches, first,       places,             engine.arguments, engine.arena.start,
+          seconds,       last_region, engine.fault_words, call.interruption};
   job.start();
 
   // The bits of a result must not depend on which thread computed it.
@@ -68,6 +78,8 @@ int run_model(Engine& engine, const Call& call, double* seconds, int last_region
   const bool has_run = team.run(job, engine.threads, engine.scratch.start, plan.scratch_bytes);
   set_float_mode(callers_mode);
   if (!has_run) return fail(DOCCC_OUT_OF_MEMORY, "cannot start %d threads; ask for fewer", engine.threads);
+  if (job.is_cancelled) return report_cancelled();
+  if (job.fault) fill_with_nans(call);
   return report_fault(job.fault);
 }
 
@@ -87,7 +99,8 @@ int create_engine(Engine** result, const doccc_options& options) {
   engine->plan = plan;
   engine->threads = threads < Team::kMostThreads ? threads : Team::kMostThreads;
   engine->arguments = static_cast<void**>(calloc(2 * plan->argument_count + 1, sizeof(void*)));
-  if (!engine->arguments || !engine->arena.allocate(plan->arena_bytes) ||
+  engine->fault_words = static_cast<int*>(calloc(model.most_checks + 1, sizeof(int)));
+  if (!engine->arguments || !engine->fault_words || !engine->arena.allocate(plan->arena_bytes) ||
       !engine->scratch.allocate(plan->scratch_bytes)) {
     free_engine(engine);
     return fail(DOCCC_OUT_OF_MEMORY, "no memory is left for %zu bytes of workspace",

@@ -3,6 +3,7 @@
 
 #include "doccc/cpu/model.h"
 #include "doccc/cpu/system.h"
+#include "doccc/engine.h"
 
 namespace doccc {
 
@@ -14,10 +15,13 @@ struct Job {
   const char* arena;
   double* seconds;  // null, or what each region has taken so far
   int last_region;  // the job ends before any later one
+  int* fault_words;
+  Interruption* interruption;
 
   const Launch* launch = nullptr;  // the one under way; null at the end
   double last_finish = 0;
-  int fault = 0;
+  int fault = 0;  // the first, which ends the job
+  bool is_cancelled = false;
 
   void start() {
     if (seconds) last_finish = now();
@@ -27,7 +31,7 @@ struct Job {
   int64_t steps() const { return launch->steps(cursor.dims); }
 
   void run_step(int64_t step, int64_t previous, char* scratch) {
-    launch->kernel(arguments + launch->first_argument, cursor.dims, step, previous, scratch, &fault);
+    launch->kernel(arguments + launch->first_argument, cursor.dims, step, previous, scratch, fault_words);
   }
 
   void finish_launch() {
@@ -36,6 +40,7 @@ struct Job {
       seconds[launch->region] += time - last_finish;
       last_finish = time;
     }
+    take_fault();
     cursor.advance();
     find_launch();
   }
@@ -48,12 +53,29 @@ struct Job {
   }
 
  private:
-  // After a fault a scalar means nothing, and might never end its loop.
-  void find_launch() {
-    while (cursor.is_at_scalar() && !fault) {
-      cursor.advance(*reinterpret_cast<const int64_t*>(arena + cursor.scalar_offset()));
+  void take_fault() {
+    for (int i = 0; i < launch->check_count; ++i) {
+      if (fault_words[i] == 0) continue;
+      if (!fault) fault = DOCCC_FAULT_AT(fault_words[i], launch->first_check + i);
+      fault_words[i] = 0;
     }
-    launch = cursor.is_at_launch() ? launches + cursor.step : nullptr;
+  }
+
+  bool goes_on() {
+    if (fault || cursor.has_ended()) return false;
+    is_cancelled = interruption->is_requested();
+    return !is_cancelled;
+  }
+
+  void find_launch() {
+    launch = nullptr;
+    while (!launch && goes_on()) {
+      if (cursor.is_at_launch()) {
+        launch = launches + cursor.step;
+      } else {
+        cursor.advance(*reinterpret_cast<const int64_t*>(arena + cursor.scalar_offset()));
+      }
+    }
     if (launch && launch->region > last_region) launch = nullptr;
     if (launch && launch->move_windows) {
       launch->move_windows(arguments + launch->first_argument, places + launch->first_argument, cursor.dims);

@@ -9,7 +9,7 @@
 namespace doccc {
 
 // Runs one step of a parallel loop. `scratch` belongs to the calling thread, and is as the step `previous`
-// of the same launch left it. That is -1 in a thread's first step.
+// of the same launch left it. That is -1 in a thread's first step. `fault` has a word for each of its tests.
 using Kernel = void(void* const* arguments, const int64_t* dims, int64_t step, int64_t previous,
                     char* scratch, int* fault);
 
@@ -18,6 +18,8 @@ struct Launch {
   int64_t (*steps)(const int64_t* dims);
   int first_argument;
   int region;
+  int first_check;
+  int check_count;
   // Null, or moves the arguments that are windows from their places to where they now lie.
   void (*move_windows)(void** arguments, void* const* places, const int64_t* dims);
 };
@@ -46,6 +48,8 @@ struct Model {
   const Plan* plans;  // the most demanding first
   int plan_count;
   int region_count;
+  int output_count;
+  int most_checks;  // of any one launch
   const unsigned char* weights;
 };
 

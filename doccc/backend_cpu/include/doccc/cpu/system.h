@@ -73,7 +73,10 @@ inline double now() {
 }
 
 // Sleeps if `word` still holds `seen`. It may return for no reason.
-inline void sleep_on(int* word, int seen) { syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, seen, nullptr); }
+inline void sleep_on(int* word, int seen, const timespec* longest = nullptr) {
+  syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, seen, longest);
+}
+
 inline void wake_all(int* word) { syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT32_MAX); }
 
 // The number at `position` in a file of numbers; zero if there is none.

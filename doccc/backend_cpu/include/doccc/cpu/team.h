@@ -22,7 +22,12 @@ class Team {
   bool run(Job& job, int threads, char* scratch, size_t scratch_bytes) {
     job.run_alone(threads == 1 ? INT64_MAX : 1, scratch);
     if (!job.launch) return true;
-    lock();
+    if (is_own_turn()) {  // a signal's handler is calling, from within this thread's unfinished call
+      job.run_alone(INT64_MAX, scratch);
+      return true;
+    }
+    job.is_cancelled = !take_turn(*job.interruption);
+    if (job.is_cancelled) return true;
     const bool is_ready = hire(threads, scratch_bytes);
     if (is_ready) {
       job_ = &job;
@@ -30,20 +35,24 @@ class Team {
       seat(threads);
       set_width(threads);
       deal();
-      for (int seen; seen = news(), __atomic_load_n(&is_running_, __ATOMIC_ACQUIRE); await_news(seen)) {
+      for (int seen; seen = news(), __atomic_load_n(&is_running_, __ATOMIC_ACQUIRE);) {
         seat(threads);
         work(0, scratch);
+        await_news(seen, job.interruption);
       }
     }
-    unlock();
+    end_turn();
     return is_ready;
   }
 
-  void lock() { pthread_mutex_lock(&turn_); }
-  void unlock() { pthread_mutex_unlock(&turn_); }
+  // This lock guards which threads exist. A call holds it only while it starts threads, so that a fork, a new
+  // context and the end of one never wait for a call.
+  void lock() { pthread_mutex_lock(&threads_mutex_); }
+  void unlock() { pthread_mutex_unlock(&threads_mutex_); }
 
   // The next two need the lock.
 
+  // No call may be under way.
   void dismiss() {
     set_width(kDismissed);
     announce();
@@ -51,13 +60,17 @@ class Team {
     forget_threads();
   }
 
-  // For the child of a fork, where the threads do not exist.
-  void forget_threads() {
-    for (int i = 1; i <= hired_; ++i) members_[i].scratch.release();
-    hired_ = seated_ = sleepers_ = 0;
+  // In the child of a fork the threads do not exist, and the call that was under way will never end.
+  void reset_after_fork() {
+    for (int i = 0; i <= hired_; ++i) members_[i].run = {};
+    forget_threads();
+    turn_ = PTHREAD_MUTEX_INITIALIZER;
+    caller_ = {};
+    is_running_ = false;
   }
 
  private:
+  static constexpr timespec kPollInterval = {0, Interruption::kPollNanoseconds};
   static constexpr int kDismissed = -1;
   static constexpr double kSpinSeconds = 300e-6;  // before a thread with a core of its own gives it up
   static constexpr double kYieldSeconds = 5e-3;   // before it sleeps, if the job is still running
@@ -74,8 +87,39 @@ class Team {
     Pages scratch;
   };
 
+  void forget_threads() {
+    for (int i = 1; i <= hired_; ++i) members_[i].scratch.release();
+    hired_ = seated_ = sleepers_ = 0;
+  }
+
+  // False means that the call was interrupted while it waited for another.
+  bool take_turn(Interruption& interruption) {
+    for (bool has_turn = pthread_mutex_trylock(&turn_) == 0; !has_turn; has_turn = try_turn_for_a_while()) {
+      if (interruption.is_requested()) return false;
+    }
+    __atomic_store_n(&caller_, pthread_self(), __ATOMIC_RELAXED);
+    return true;
+  }
+
+  bool try_turn_for_a_while() {
+    constexpr long kSecond = 1'000'000'000;
+    timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    const long nanoseconds = now.tv_nsec + kPollInterval.tv_nsec;
+    const timespec deadline = {now.tv_sec + nanoseconds / kSecond, nanoseconds % kSecond};
+    return pthread_mutex_timedlock(&turn_, &deadline) == 0;
+  }
+
+  void end_turn() {
+    __atomic_store_n(&caller_, pthread_t{}, __ATOMIC_RELAXED);
+    pthread_mutex_unlock(&turn_);
+  }
+
+  bool is_own_turn() { return pthread_equal(__atomic_load_n(&caller_, __ATOMIC_RELAXED), pthread_self()); }
+
   bool hire(int threads, size_t scratch_bytes) {
     if (hired_ + 1 >= threads) return true;
+    lock();
     set_width(0);
     sigset_t all, before;  // signals are for the application's own threads
     sigfillset(&all);
@@ -90,6 +134,7 @@ class Team {
       }
     }
     pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    unlock();
     return hired_ + 1 >= threads;
   }
 
@@ -184,7 +229,8 @@ class Team {
   }
 
   // Waking a sleeper takes about as long as a small launch, so within a job a thread only offers its core.
-  void await_news(int seen) {
+  // The caller passes its interruption and keeps polling it, since another thread may be running a long loop.
+  void await_news(int seen, Interruption* interruption = nullptr) {
     const bool has_core = !__atomic_load_n(&is_crowded_, __ATOMIC_RELAXED);
     for (const double start = now(); news() == seen;) {
       const double waited = now() - start;
@@ -194,13 +240,16 @@ class Team {
         sched_yield();
       } else {
         __atomic_add_fetch(&sleepers_, 1, __ATOMIC_SEQ_CST);
-        sleep_on(&news_, seen);
+        sleep_on(&news_, seen, interruption ? &kPollInterval : nullptr);
         __atomic_sub_fetch(&sleepers_, 1, __ATOMIC_SEQ_CST);
+        if (interruption) interruption->is_requested();
       }
     }
   }
 
+  pthread_mutex_t threads_mutex_ = PTHREAD_MUTEX_INITIALIZER;
   pthread_mutex_t turn_ = PTHREAD_MUTEX_INITIALIZER;
+  pthread_t caller_ = {};  // whose turn it is
   int hired_ = 0;
   int seated_ = 0, callers_core_ = -1;
   alignas(128) int64_t unreported_ = 0;

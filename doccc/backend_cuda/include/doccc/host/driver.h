@@ -54,6 +54,9 @@
   X(destroy_instance, cuGraphExecDestroy)                     \
   X(patch_node, cuGraphExecKernelNodeSetParams_v2)            \
   X(launch_graph, cuGraphLaunch)                              \
+  X(create_user_object, cuUserObjectCreate)                   \
+  X(release_user_object, cuUserObjectRelease)                 \
+  X(retain_user_object, cuGraphRetainUserObject)              \
   X(launch_kernel, cuLaunchKernelEx)                          \
   X(encode_boxes, cuTensorMapEncodeTiled)                     \
   X(encode_windows, cuTensorMapEncodeIm2col)
@@ -127,6 +130,16 @@ inline int open_driver() {
   return check(driver.get_version(&driver.version), "read the driver's version");
 }
 
+class Lock {
+ public:
+  explicit Lock(pthread_mutex_t& mutex) : mutex_(mutex) { pthread_mutex_lock(&mutex_); }
+  Lock(const Lock&) = delete;
+  ~Lock() { pthread_mutex_unlock(&mutex_); }
+
+ private:
+  pthread_mutex_t& mutex_;
+};
+
 // Makes a context current for a while, and then leaves the thread as it was.
 class ContextScope {
  public:
@@ -163,14 +176,15 @@ class RelaxedCapture {
 struct Capture {
   CUstreamCaptureStatus status;
   cuuint64_t id;
+  CUgraph graph;
   const CUgraphNode* last_nodes;
   size_t last_node_count;
 };
 
 inline int inspect(CUstream stream, Capture& capture) {
   const CUgraphEdgeData* edges;  // the driver refuses to name the nodes without these
-  return check(driver.get_capture(stream, &capture.status, &capture.id, nullptr, &capture.last_nodes, &edges,
-                                  &capture.last_node_count),
+  return check(driver.get_capture(stream, &capture.status, &capture.id, &capture.graph, &capture.last_nodes,
+                                  &edges, &capture.last_node_count),
                "use the stream");
 }
 
@@ -196,6 +210,17 @@ inline int allocate_on_device(char*& memory, size_t bytes, const char* purpose) 
   DOCCC_TRY(check(result, "allocate GPU memory"));
   memory = reinterpret_cast<char*>(address);
   return DOCCC_OK;
+}
+
+// On a stream of its own: the default one would wait for the caller's work, and spoil a capture.
+inline int upload_and_wait(char* to, const void* from, size_t bytes, const char* action) {
+  RelaxedCapture relaxed;
+  CUstream stream;
+  DOCCC_TRY(check(driver.create_stream(&stream, CU_STREAM_NON_BLOCKING), "create a stream"));
+  CUresult result = driver.upload(device_address(to), from, bytes, stream);
+  if (result == CUDA_SUCCESS) result = driver.synchronize_stream(stream);
+  driver.destroy_stream(stream);
+  return check(result, action);
 }
 
 inline void free_on_device(char* memory) {

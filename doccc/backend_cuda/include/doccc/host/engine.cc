@@ -5,31 +5,23 @@
 #include "doccc/engine.h"
 
 #include "doccc/host/graph.h"
+#include "doccc/host/reservations.h"
 #include "doccc/host/timing.h"
 
 namespace doccc {
 
-// The caller may replay a graph of its own at any time, so the calls in it need memory that no others use.
-// Streams of one capture may run side by side. All of it is kept until the context is destroyed.
-struct Reservation {
-  cuuint64_t capture;
-  CUstream stream;
-  Workspace workspace;
-  Reservation* next;
-};
+constexpr char kEarlierCall[] = "in an earlier call, ";
 
 struct Engine {
-  Gpu* gpu;
+  SharedState* shared;
+  Gpu* gpu;  // the shared state's
   bool overlap;
-  int* fault;  // host memory that kernels can write, so that reading it needs no copy
-  int* fault_on_device;
   CUstream private_stream;  // only ever captures
   CUevent last_call;
   bool has_run;
   unsigned long long last_stream;  // an id: handles are reused, and one stands for each thread's own stream
   Workspace workspace;
   GraphCache graphs;
-  Reservation* reservations;
 };
 
 static bool overlap_is_wanted() {
@@ -38,20 +30,14 @@ static bool overlap_is_wanted() {
 }
 
 static int open(Engine& engine, int ordinal) {
-  DOCCC_TRY(acquire_gpu(ordinal, engine.gpu));
+  DOCCC_TRY(allocate_zeros(engine.shared));
+  retain(engine.shared);
+  DOCCC_TRY(open(*engine.shared, ordinal));
+  engine.gpu = engine.shared->gpu;
   engine.overlap = engine.gpu->capability >= 90 && overlap_is_wanted();
   ContextScope scope(engine.gpu->context);
   DOCCC_TRY(scope.status);
   RelaxedCapture relaxed;
-
-  void* fault;
-  DOCCC_TRY(check(driver.allocate_host(&fault, sizeof(int), CU_MEMHOSTALLOC_DEVICEMAP), "pin host memory"));
-  engine.fault = static_cast<int*>(fault);
-  *engine.fault = 0;
-  CUdeviceptr mapped;
-  DOCCC_TRY(check(driver.map_host(&mapped, fault, 0), "map host memory"));
-  engine.fault_on_device = reinterpret_cast<int*>(mapped);
-
   DOCCC_TRY(check(driver.create_stream(&engine.private_stream, CU_STREAM_NON_BLOCKING), "create a stream"));
   DOCCC_TRY(check(driver.create_event(&engine.last_call, CU_EVENT_DISABLE_TIMING), "create an event"));
   return open(engine.workspace, *engine.gpu->plan);
@@ -63,23 +49,17 @@ static void close(Engine& engine) {
   RelaxedCapture relaxed;
   if (engine.has_run) driver.synchronize_event(engine.last_call);
   engine.graphs.clear();
-  while (Reservation* reservation = engine.reservations) {
-    engine.reservations = reservation->next;
-    close(reservation->workspace);
-    free(reservation);
-  }
   close(engine.workspace);
   if (engine.last_call) driver.destroy_event(engine.last_call);
   if (engine.private_stream) driver.destroy_stream(engine.private_stream);
-  if (engine.fault) driver.free_host(engine.fault);
 }
 
-static int wait_for_calls(Engine& engine) {
+static int wait_for_calls(Engine& engine, const char* when = "") {
   if (engine.has_run) {
     RelaxedCapture relaxed;
     DOCCC_TRY(check(driver.synchronize_event(engine.last_call), "run the model"));
   }
-  return take_fault(engine.fault);
+  return take_fault(*engine.shared, when);
 }
 
 // Does `work(run)` between the copies that the call needs. `in_parts` leaves some uploads to the run.
@@ -90,17 +70,23 @@ static int run_in(Workspace& workspace, Engine& engine, const Call& call, Work w
   DOCCC_TRY(stage_inputs(workspace, call, *gpu.plan, in_parts));
   char* const* inputs = workspace.addresses;
   char* const* outputs = inputs + kLibrary.input_count;
-  const Frame frame = {
-      gpu.weights, workspace.arena, inputs, outputs, call.dims, engine.fault_on_device, gpu.multiprocessors};
-  const Call* uploading = in_parts ? &call : nullptr;
-  DOCCC_TRY(work(Run{gpu, engine.overlap, frame, call.dims, engine.fault, workspace.side, uploading}));
-  return deliver_outputs(workspace, call);
+  int* const faults = reinterpret_cast<int*>(workspace.faults);
+  const Frame frame = {gpu.weights, workspace.arena, inputs, outputs, call.dims, faults, gpu.multiprocessors};
+  const Run run = {gpu, engine.overlap, frame, call.dims, *engine.shared, workspace.side, call, in_parts};
+  const int status = work(run);
+  if (status == DOCCC_OK || status == DOCCC_INVALID_DATA) {
+    DOCCC_TRY(deliver_outputs(workspace, call, status == DOCCC_INVALID_DATA));
+  } else if (status != DOCCC_DEVICE_ERROR) {
+    // A fault word that stayed set would turn the next call's outputs into NaNs.
+    DOCCC_TRY(launch_fault_steps(run, stream_of(call), false, ignore_launch));
+  }
+  return status;
 }
 
 // Runs in the context's own workspace, and so after its last call, whichever stream that was on.
 template <class Work>
 static int run_in_turn(Engine& engine, const Call& call, Work work, bool in_parts = false) {
-  DOCCC_TRY(take_fault(engine.fault));
+  DOCCC_TRY(take_fault(*engine.shared, kEarlierCall));
   const CUstream stream = stream_of(call);
   unsigned long long id;
   DOCCC_TRY(check(driver.get_stream_id(stream, &id), "use the stream"));
@@ -112,24 +98,13 @@ static int run_in_turn(Engine& engine, const Call& call, Work work, bool in_part
   const CUresult recorded = driver.record_event(engine.last_call, stream);
   engine.has_run = true;
   engine.last_stream = id;
+  if (status != DOCCC_OK && call.host_memory) {
+    RelaxedCapture relaxed;
+    driver.synchronize_event(engine.last_call);  // the caller may free the buffers that copies still use
+  }
   DOCCC_TRY(status);
   DOCCC_TRY(check(recorded, "run the model"));
   return call.host_memory ? wait_for_calls(engine) : DOCCC_OK;
-}
-
-static int reserve(Engine& engine, cuuint64_t capture, CUstream stream, Reservation*& reservation) {
-  for (reservation = engine.reservations; reservation; reservation = reservation->next) {
-    if (reservation->capture == capture && reservation->stream == stream) return DOCCC_OK;
-  }
-  DOCCC_TRY(allocate_zeros(reservation));
-  *reservation = {capture, stream, {}, engine.reservations};
-  if (const int status = open(reservation->workspace, *engine.gpu->plan)) {
-    close(reservation->workspace);
-    free(reservation);
-    return status;
-  }
-  engine.reservations = reservation;
-  return DOCCC_OK;
 }
 
 static int run_captured(Engine& engine, const Call& call, const Capture& capture) {
@@ -141,9 +116,12 @@ static int run_captured(Engine& engine, const Call& call, const Capture& capture
     return fail(DOCCC_INVALID_ARGUMENT,
                 "the data decide a branch, a loop or a size here, so a call waits and cannot be captured");
   }
-  Reservation* reservation;
-  DOCCC_TRY(reserve(engine, capture.id, stream_of(call), reservation));
-  return run_in(reservation->workspace, engine, call,
+  if (capture.status == CU_STREAM_CAPTURE_STATUS_INVALIDATED) {
+    return check(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "use the stream");
+  }
+  Workspace* workspace;
+  DOCCC_TRY(reserve(engine.shared, capture, stream_of(call), workspace));
+  return run_in(*workspace, engine, call,
                 [&](const Run& run) { return launch_rest(run, run.start(), stream_of(call)); });
 }
 
@@ -182,13 +160,15 @@ int synchronize_engine(Engine* engine) {
   if (forked) return refuse_after_fork();
   ContextScope scope(engine->gpu->context);
   DOCCC_TRY(scope.status);
-  return wait_for_calls(*engine);
+  free_unused_reservations();
+  return wait_for_calls(*engine, kEarlierCall);
 }
 
 void destroy_engine(Engine* engine) {
-  if (engine->gpu && !forked) {
-    close(*engine);
-    release_gpu(engine->gpu);
+  if (engine->shared && !forked) {
+    if (engine->gpu) close(*engine);
+    free_unused_reservations();
+    release(engine->shared);
   }
   free(engine);
 }
@@ -221,6 +201,7 @@ int peek_engine(Engine* engine, const Call& call, const Peek& peek) {
     }
     Cursor cursor = run.start();
     DOCCC_TRY(launch_steps(run, cursor, count, stream_of(call)));
+    if (cursor.is_at_launch()) DOCCC_TRY(launch_fault_steps(run, stream_of(call), false, ignore_launch));
     if (peek.bytes == 0) return DOCCC_OK;
     const CUdeviceptr from = device_address(run.frame.arena + peek.offsets[&plan - kLibrary.plans]);
     return check(driver.download(peek.data, from, peek.bytes, stream_of(call)), "copy from the workspace");

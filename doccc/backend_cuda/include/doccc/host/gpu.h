@@ -26,12 +26,6 @@ struct Gpu {
 static Gpu* gpus_in_use;
 static pthread_mutex_t gpus_mutex = PTHREAD_MUTEX_INITIALIZER;
 
-struct GpusLock {
-  GpusLock() { pthread_mutex_lock(&gpus_mutex); }
-  GpusLock(const GpusLock&) = delete;
-  ~GpusLock() { pthread_mutex_unlock(&gpus_mutex); }
-};
-
 inline int find_device(int ordinal, CUdevice& device) {
   if (ordinal < 0 && driver.get_current_device(&device) == CUDA_SUCCESS) return DOCCC_OK;
   if (ordinal < 0) ordinal = 0;
@@ -95,17 +89,10 @@ inline int load_kernels(Gpu& gpu) {
   return DOCCC_OK;
 }
 
-// On a stream of its own: the default one would wait for the caller's work, and spoil a capture.
 inline int upload_weights(Gpu& gpu) {
   DOCCC_TRY(allocate_on_device(gpu.weights, kLibrary.weight_bytes + kSlackBytes, "the weights"));
   if (kLibrary.weight_bytes == 0) return DOCCC_OK;
-  CUstream stream;
-  DOCCC_TRY(check(driver.create_stream(&stream, CU_STREAM_NON_BLOCKING), "create a stream"));
-  CUresult result =
-      driver.upload(device_address(gpu.weights), kLibrary.weights, kLibrary.weight_bytes, stream);
-  if (result == CUDA_SUCCESS) result = driver.synchronize_stream(stream);
-  driver.destroy_stream(stream);
-  return check(result, "copy the weights to the GPU");
+  return upload_and_wait(gpu.weights, kLibrary.weights, kLibrary.weight_bytes, "copy the weights to the GPU");
 }
 
 inline int load(Gpu& gpu) {
@@ -139,7 +126,7 @@ inline void unload(Gpu* gpu) {
 
 // An ordinal of -1 means this thread's current GPU, or else the first.
 inline int acquire_gpu(int ordinal, Gpu*& result) {
-  GpusLock lock;
+  Lock lock(gpus_mutex);
   DOCCC_TRY(open_driver());
   CUdevice device;
   DOCCC_TRY(find_device(ordinal, device));
@@ -161,7 +148,7 @@ inline int acquire_gpu(int ordinal, Gpu*& result) {
 }
 
 inline void release_gpu(Gpu* gpu) {
-  GpusLock lock;
+  Lock lock(gpus_mutex);
   if (--gpu->users > 0) return;
   Gpu** link = &gpus_in_use;
   while (*link != gpu) link = &(*link)->next;

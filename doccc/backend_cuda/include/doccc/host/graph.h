@@ -50,7 +50,7 @@ inline void close(Graph& graph) {
   graph = {};
 }
 
-inline int remember_node(Graph& graph, const Cursor& cursor, const Launch& launch, CUstream stream) {
+inline int remember_node(Graph& graph, int step, const int64_t* dims, const Launch& launch, CUstream stream) {
   Capture capture = {};
   DOCCC_TRY(inspect(stream, capture));
   if (capture.last_node_count != 1) {
@@ -58,23 +58,25 @@ inline int remember_node(Graph& graph, const Cursor& cursor, const Launch& launc
                 capture.last_node_count);
   }
   CallerNode& node = graph.nodes[graph.node_count++];
-  node.step = cursor.step;
+  node.step = step;
   node.node = capture.last_nodes[0];
   DOCCC_TRY(allocate_zeros(node.arguments, launch.size));
   memcpy(node.arguments, launch.arguments, launch.size);
-  return copy_dims(node.dims, cursor.dims);
+  return copy_dims(node.dims, dims);
 }
 
 // Fills an empty graph with up to `count` of the first steps. `stream` is one that nothing else uses.
 inline int capture_steps(Graph& graph, const Run& run, int count, CUstream stream) {
-  DOCCC_TRY(allocate_zeros(graph.nodes, count));
+  const Plan& plan = *run.gpu.plan;
+  DOCCC_TRY(allocate_zeros(graph.nodes, count + fault_step_count(plan)));
   RelaxedCapture relaxed;
   DOCCC_TRY(check(driver.begin_capture(stream, CU_STREAM_CAPTURE_MODE_RELAXED), "start a graph"));
   bool empty = true;
   Cursor cursor = run.start();
   const auto launched = [&](int step, const Launch& launch, CUstream own) -> int {
     empty = false;
-    return run.gpu.plan->steps[step].touches_caller ? remember_node(graph, cursor, launch, own) : DOCCC_OK;
+    const bool touches_caller = is_fault_step(plan, step) || plan.steps[step].touches_caller;
+    return touches_caller ? remember_node(graph, step, cursor.dims, launch, own) : DOCCC_OK;
   };
   const int status = launch_steps(run, cursor, count, stream, launched);
   graph.next_step = cursor.step;

@@ -1,8 +1,9 @@
 // Launches a plan's steps on a stream. Graphs are captured from this same code.
 #pragma once
 
+#include "doccc/fault_kernel.h"
 #include "doccc/host/arguments.h"
-#include "doccc/host/gpu.h"
+#include "doccc/host/shared_state.h"
 #include "doccc/host/workspace.h"
 
 namespace doccc {
@@ -13,17 +14,50 @@ struct Run {
   bool overlap;  // whether steps that may start early do
   Frame frame;
   int64_t* dims;  // the frame's, for a cursor to change
-  int* fault;     // the frame's, as the host sees it
+  const SharedState& shared;
   const SideStreams& side;
-  const Call* uploading;  // the call whose inputs are copied chunk by chunk, if there is one
+  const Call& call;
+  bool in_parts;  // whether the inputs of stream loops are copied chunk by chunk
 
   Cursor start() const { return Cursor::at_start(gpu.plan->flow, dims); }
 };
 
+// The launches of the fault kernel are numbered as steps after the plan's own.
+inline int fault_step_count(const Plan& plan) {
+  if (plan.fault_kernel == kNoKernel) return 0;
+  return kLibrary.output_count == 0 ? 1 : 1 + (kLibrary.output_count - 1) / FaultArguments::kMostOutputs;
+}
+
+inline bool is_fault_step(const Plan& plan, int step) { return step >= plan.step_count; }
+
+inline void describe_fault_step(const Run& run, int step, Launch& launch) {
+  const Plan& plan = *run.gpu.plan;
+  const int first = (step - plan.step_count) * FaultArguments::kMostOutputs;
+  const int end = std::min(first + FaultArguments::kMostOutputs, kLibrary.output_count);
+  FaultArguments arguments = {};
+  arguments.words = run.frame.fault;
+  arguments.word_count = kLibrary.check_count;
+  if (end == kLibrary.output_count) arguments.report = run.shared.fault_on_device;
+  for (int output = first; output < end; ++output) {
+    if (!holds_floats(output)) continue;
+    arguments.outputs[arguments.output_count++] = {run.frame.outputs[output], run.call.output_bytes[output]};
+  }
+  launch.kernel = plan.fault_kernel;
+  launch.blocks = 1;
+  launch.size = sizeof arguments;
+  memcpy(launch.arguments, &arguments, sizeof arguments);
+}
+
 inline int describe(const Run& run, int step, Launch& launch) {
+  if (is_fault_step(*run.gpu.plan, step)) {
+    describe_fault_step(run, step, launch);
+    return DOCCC_OK;
+  }
+  Frame frame = run.frame;
+  if (frame.fault) frame.fault += run.gpu.plan->steps[step].first_check;
   launch.size = 0;
   launch.status = CUDA_SUCCESS;
-  run.gpu.plan->describe(step, run.frame, launch);
+  run.gpu.plan->describe(step, frame, launch);
   if (launch.blocks <= 0) return DOCCC_OK;  // its tensors may be empty, which no map can describe
   if (launch.blocks > INT32_MAX) {
     return fail(DOCCC_INVALID_ARGUMENT,
@@ -72,18 +106,35 @@ inline int launch_kernel(const Gpu& gpu, Launch& launch, bool early, CUstream st
                "launch a kernel");
 }
 
+inline int ignore_launch(int, const Launch&, CUstream) { return DOCCC_OK; }
+
+// `follows_step` tells whether the last work on `stream` is a kernel of this run.
+template <class Observer>
+int launch_fault_steps(const Run& run, CUstream stream, bool follows_step, Observer launched) {
+  const Plan& plan = *run.gpu.plan;
+  Launch launch;
+  for (int step = plan.step_count; step < plan.step_count + fault_step_count(plan); ++step) {
+    describe_fault_step(run, step, launch);
+    const bool early = follows_step && run.overlap && plan.steps[0].starts_early;
+    DOCCC_TRY(launch_kernel(run.gpu, launch, early, stream));
+    DOCCC_TRY(launched(step, launch, stream));
+  }
+  return DOCCC_OK;
+}
+
 template <class Observer>
 int launch_along(Route& route, const Run& run, Cursor& cursor, int64_t count, Observer launched) {
   const Plan& plan = *run.gpu.plan;
   Launch launch;
   bool follows_step = false;  // whatever comes before a stream's first step may be no kernel
   for (; count > 0 && cursor.is_at_launch(); --count, cursor.advance()) {
+    if (!plan.flow.is_straight && run.call.interruption->is_requested()) return report_cancelled();
     const Step& step = plan.steps[cursor.step];
     bool turns;
     DOCCC_TRY(route.follow(cursor, step.counter, turns));
     if (turns) follows_step = false;
-    if (turns && run.uploading) {
-      DOCCC_TRY(upload_parts(plan, run.frame, *run.uploading, step.counter, route.stream));
+    if (turns && run.in_parts) {
+      DOCCC_TRY(upload_parts(plan, run.frame, run.call, step.counter, route.stream));
     }
     DOCCC_TRY(describe(run, cursor.step, launch));
     if (launch.blocks <= 0) continue;
@@ -91,11 +142,15 @@ int launch_along(Route& route, const Run& run, Cursor& cursor, int64_t count, Ob
     DOCCC_TRY(launched(cursor.step, launch, route.stream));
     follows_step = true;
   }
-  return DOCCC_OK;
+  if (cursor.is_at_launch()) return DOCCC_OK;
+  if (route.has_forked()) follows_step = false;
+  DOCCC_TRY(route.join());
+  return launch_fault_steps(run, route.stream, follows_step, launched);
 }
 
-// Takes up to `count` steps, as far as the end or the next scalar, and calls `launched(step, launch, on)`
-// after each that has any blocks. Even if it fails, the rest of `stream` follows all that it launched.
+// Takes up to `count` steps, and the fault steps too if it comes to the end or to a scalar. It calls
+// `launched(step, launch, on)` after each that has any blocks. Even if it fails, the rest of `stream` follows
+// all that it launched.
 template <class Observer>
 int launch_steps(const Run& run, Cursor& cursor, int64_t count, CUstream stream, Observer launched) {
   Route route(run.side, stream);
@@ -105,22 +160,18 @@ int launch_steps(const Run& run, Cursor& cursor, int64_t count, CUstream stream,
 }
 
 inline int launch_steps(const Run& run, Cursor& cursor, int64_t count, CUstream stream) {
-  return launch_steps(run, cursor, count, stream, [](int, const Launch&, CUstream) { return DOCCC_OK; });
-}
-
-inline int take_fault(int* fault) {
-  if (__atomic_load_n(fault, __ATOMIC_ACQUIRE) == 0) return DOCCC_OK;
-  return report_fault(__atomic_exchange_n(fault, 0, __ATOMIC_ACQ_REL));
+  return launch_steps(run, cursor, count, stream, ignore_launch);
 }
 
 // Waits for the scalar at the cursor, and goes on as it says. After a fault it would mean nothing.
 inline int follow_scalar(const Run& run, Cursor& cursor, CUstream stream) {
+  if (run.call.interruption->is_requested()) return report_cancelled();
   RelaxedCapture relaxed;
   int64_t scalar;
   const CUdeviceptr address = device_address(run.frame.arena + cursor.scalar_offset());
   DOCCC_TRY(check(driver.download(&scalar, address, sizeof scalar, stream), "read a condition or a size"));
   DOCCC_TRY(check(driver.synchronize_stream(stream), "run the model"));
-  DOCCC_TRY(take_fault(run.fault));
+  DOCCC_TRY(take_fault(run.shared, ""));
   cursor.advance(scalar);
   return DOCCC_OK;
 }

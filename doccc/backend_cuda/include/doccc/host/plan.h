@@ -17,7 +17,7 @@ struct Frame {
   char* const* inputs;
   char* const* outputs;
   const int64_t* dims;
-  int* fault;
+  int* fault;  // the launch's first fault word
   int multiprocessors;
 };
 
@@ -69,12 +69,14 @@ struct Kernel {
 // With two, one chunk's copies and idle multiprocessors are hidden by the other's work. Each costs memory.
 constexpr int kSideStreamCount = 2;
 constexpr int kNoCounter = -1;
+constexpr int kNoKernel = -1;
 
 struct Step {
   int region;
   bool touches_caller;  // reads an input or writes an output, so it changes with their addresses
   bool starts_early;    // may start before the step ahead of it has ended, on a GPU that can
   int counter;          // the position among the dimensions of its stream loop's counter
+  int first_check;
 };
 
 // An input that a stream loop is the first to read, each chunk taking the next `bytes` of it.
@@ -98,6 +100,7 @@ struct Plan {
   int part_count;
   Flow flow;
   size_t arena_bytes;
+  int fault_kernel;  // the position of device/faults.cuh's kernel, or kNoKernel if no step can fault
   void (*describe)(int step, const Frame& frame, Launch& launch);  // `launch` comes with `size` zero
 };
 
@@ -111,6 +114,7 @@ struct Library {
   int input_count;
   int output_count;
   int region_count;
+  int check_count;
   const size_t* most_bytes;  // of each input and then each output, at the largest dimensions
 };
 

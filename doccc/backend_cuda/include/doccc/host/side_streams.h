@@ -51,8 +51,10 @@ class Route {
     return DOCCC_OK;
   }
 
+  bool has_forked() const { return counter_ != kNoCounter; }
+
   int join() {
-    if (counter_ == kNoCounter) return DOCCC_OK;
+    if (!has_forked()) return DOCCC_OK;
     counter_ = kNoCounter;
     stream = origin_;
     for (CUstream each : side_.streams) DOCCC_TRY(order(each, origin_));

@@ -13,21 +13,34 @@ inline int buffer_count() { return kLibrary.input_count + kLibrary.output_count;
 
 struct Workspace {
   char* arena;
+  char* faults;      // an int for each of the library's checks, which is zero between runs
   char** staging;    // for each buffer; allocated on first need, at its largest size
   char** addresses;  // where kernels find each buffer during this call
   SideStreams side;
 };
 
+inline int allocate_fault_words(Workspace& workspace) {
+  const size_t bytes = kLibrary.check_count * sizeof(int);
+  DOCCC_TRY(allocate_on_device(workspace.faults, bytes, "the workspace"));
+  int* zeros;
+  DOCCC_TRY(allocate_zeros(zeros, kLibrary.check_count));
+  const int status = upload_and_wait(workspace.faults, zeros, bytes, "prepare the workspace");
+  free(zeros);
+  return status;
+}
+
 inline int open(Workspace& workspace, const Plan& plan) {
   DOCCC_TRY(allocate_zeros(workspace.staging, buffer_count()));
   DOCCC_TRY(allocate_zeros(workspace.addresses, buffer_count()));
   DOCCC_TRY(open(workspace.side, plan));
+  if (plan.fault_kernel != kNoKernel) DOCCC_TRY(allocate_fault_words(workspace));
   return allocate_on_device(workspace.arena, plan.arena_bytes + kSlackBytes, "the workspace");
 }
 
 inline void close(Workspace& workspace) {
   for (int i = 0; workspace.staging && i < buffer_count(); ++i) free_on_device(workspace.staging[i]);
   free_on_device(workspace.arena);
+  free_on_device(workspace.faults);
   close(workspace.side);
   free(workspace.staging);
   free(workspace.addresses);
@@ -98,10 +111,11 @@ inline int stage_inputs(const Workspace& workspace, const Call& call, const Plan
   return DOCCC_OK;
 }
 
-inline int deliver_outputs(const Workspace& workspace, const Call& call) {
+// A run that a fault has ended may not have found the outputs' sizes, so it delivers all their room.
+inline int deliver_outputs(const Workspace& workspace, const Call& call, bool has_faulted) {
   for (int i = 0; i < kLibrary.output_count; ++i) {
     void* to = call.outputs[i];
-    const size_t bytes = filled_bytes(call.dims, i);
+    const size_t bytes = has_faulted ? call.output_bytes[i] : filled_bytes(call.dims, i);
     if (!needs_staging(call, to, bytes)) continue;
     const CUdeviceptr from = device_address(workspace.staging[kLibrary.input_count + i]);
     DOCCC_TRY(check(call.host_memory ? driver.download(to, from, bytes, stream_of(call))

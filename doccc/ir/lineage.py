@@ -1,0 +1,46 @@
+"""Which of a program's inputs each buffer's values depend on."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from doccc.ir.expr import Buffer
+from doccc.ir.program import Program
+
+
+class Lineage:
+    """Nothing is traced until it is asked for, which for most programs is never."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._homes = {window.buffer.name: window.home.name for window in program.windows}
+        self._inputs: defaultdict[str, set[int]] = defaultdict(set)
+        self._is_traced = False
+
+    def inputs_behind(self, buffers: Iterable[Buffer], region: int) -> tuple[str, ...]:
+        """The names of the inputs that reach any of these buffers of one region."""
+        if not self._is_traced:
+            self._trace()
+        positions = set[int]().union(*(self._of(buffer, region) for buffer in buffers))
+        return tuple(self._program.signature.inputs[position].name for position in sorted(positions))
+
+    def _trace(self) -> None:
+        for position, port in enumerate(self._program.signature.inputs):
+            self._inputs[port.storage].add(position)
+        while self._spread() and self._program.control:  # a loop carries values back to earlier regions
+            pass
+        self._is_traced = True
+
+    def _spread(self) -> bool:
+        has_grown = False
+        for position, region in enumerate(self._program.regions):
+            for nest in region.nests:
+                inputs = self._of(nest.buffer, position)
+                count = len(inputs)
+                inputs.update(*(self._of(read.buffer, position) for read in nest.reads))
+                has_grown |= len(inputs) > count
+        return has_grown
+
+    def _of(self, buffer: Buffer, region: int) -> set[int]:
+        if buffer.is_private:  # regions give their locals the same names
+            return self._inputs[f"{buffer.name} of region {region}"]
+        return self._inputs[self._homes.get(buffer.name, buffer.name)]
