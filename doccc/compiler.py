@@ -18,6 +18,7 @@ from doccc.frontend import fingerprint, import_model
 from doccc.ir.program import Program
 from doccc.ir.verifier import verify
 from doccc.options import Options, Progress
+from doccc.passes.input_values import valid_values
 from doccc.passes.pipeline import optimize
 from doccc.report.dump import Dump
 from doccc.report.regions import describe_build
@@ -51,7 +52,7 @@ def _build(
     jobs = options.jobs or len(os.sched_getaffinity(0))
 
     program = dump.stage("import", import_model(model, example_inputs, options.importing))
-    faulting = FaultingNodes(program)
+    faulting, values = FaultingNodes(program), valid_values(program)
     steering = steering_for(program, options, backend)
     program = optimize(program, backend, backend.multiply, dump.stage, steering)
     tuner = consult(program, backend, options, progress)
@@ -79,6 +80,7 @@ def _build(
             report=report,
             appendix=appendix,
             fault_places=[faulting.place_of(check, program) for check in objects.checks],
+            valid_values=values,
             objects=objects.files,
             blobs=objects.blobs,
             toolchain=backend.toolchain,

@@ -1,6 +1,6 @@
 """The whole check, from top to bottom."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,11 +19,15 @@ from doccc.ir.accuracy import error_of, tolerance_of
 from doccc.ir.program import Program, Source
 from doccc.ir.types import Array
 from doccc.options import ImportOptions
+from doccc.passes.input_values import Values, valid_values
 from doccc.passes.pipeline import optimize
 from doccc.report.appendix import Appendix, read_appendix
 from doccc.runtime.metadata import Metadata
 from doccc.runtime.model import Model, load
 from doccc.runtime.shapes import read_dims
+
+MakeInputs = Callable[[Callable[[Mapping[str, int]], Values]], Sequence[Array]]
+"""It may ask which values are valid at the sizes that it chooses."""
 
 
 @dataclass(frozen=True)
@@ -36,9 +40,10 @@ class Comparison:
     finding: Finding | None
 
 
-def compare(metadata: Metadata, model: Any, inputs: Sequence[Array]) -> Comparison:
+def compare(metadata: Metadata, model: Any, make_inputs: MakeInputs) -> Comparison:
     appendix, source = read_appendix(metadata), load_model(model, None)
     imported = _imported(source, appendix.options.importing, metadata)
+    inputs = make_inputs(partial(valid_values, imported))
     directives = read_directives({"region": metadata.report()["directives"]})
     options = replace(appendix.options, directives=directives)
     backend = backend_for(options)

@@ -1,5 +1,6 @@
 """`doccc check`."""
 
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -29,7 +30,7 @@ def check(
     given = {text.rpartition("=")[0] for text in dim or ()} | metadata.signature.passing_sizes.keys()
     others = () if inputs else (d for d in metadata.signature.dims if d.name not in given)
     sizes = [*(dim or ()), *(f"{d.name}={min(d.min + _BEYOND_SMALLEST, d.max)}" for d in others)]
-    result = compare(metadata, model, timed_inputs(metadata.signature, inputs, sizes))
+    result = compare(metadata, model, partial(timed_inputs, metadata.signature, inputs, sizes))
 
     rows = [
         (name, f"{e:.1e}", "ok" if e <= result.tolerance else "WRONG") for name, e in result.errors.items()

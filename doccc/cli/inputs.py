@@ -1,6 +1,6 @@
-"""The arrays that `run` and `bench` give a library: read from files, or made up."""
+"""The arrays that commands give a library: read from files, or made up."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,12 @@ from numpy.typing import NDArray
 from doccc.errors import InputError
 from doccc.runtime.arrays import numpy_dtype
 from doccc.runtime.formulas import value_of
-from doccc.runtime.metadata import SignatureRecord
+from doccc.runtime.metadata import SignatureRecord, TensorRecord
+
+ValuesAt = Callable[[Mapping[str, int]], Mapping[str, tuple[int, int]]]
+"""Gives the valid range of each input that is no float, at these sizes of the dimensions."""
+
+_SHARE_OF_ONES = 0.75  # in a mask
 
 
 def read_inputs(signature: SignatureRecord, texts: Sequence[str]) -> list[NDArray[Any]]:
@@ -31,8 +36,10 @@ def read_inputs(signature: SignatureRecord, texts: Sequence[str]) -> list[NDArra
     return [_read(files[tensor.name], tensor.dtype) for tensor in signature.inputs]
 
 
-def sample_inputs(signature: SignatureRecord, dims: Mapping[str, tuple[int, int]]) -> list[NDArray[Any]]:
-    """Seeded normal floats, and ones for other types: 1 is a divisor, a mask and nearly always an index."""
+def sample_inputs(
+    signature: SignatureRecord, dims: Mapping[str, tuple[int, int]], values_at: ValuesAt | None = None
+) -> list[NDArray[Any]]:
+    """Seeded values. Integers and bools lie in the ranges of `values_at`, or else in the library's own."""
     sizes = {dim.name: min(max(dim.min, 1), dim.max) for dim in signature.dims} | signature.passing_sizes
     for name, (low, high) in dims.items():
         if name not in sizes:
@@ -41,12 +48,29 @@ def sample_inputs(signature: SignatureRecord, dims: Mapping[str, tuple[int, int]
             raise InputError(f"--dim {name} needs one size here, not a range")
         sizes[name] = low
     random = np.random.default_rng(0)
+    ranges = values_at(sizes) if values_at else signature.valid_values
     arrays = []
     for tensor in signature.inputs:
         shape = [value_of(signature.formulas[n], sizes) if isinstance(n, str) else n for n in tensor.shape]
-        values = random.standard_normal(shape) if "float" in tensor.dtype else np.ones(shape)
+        values = _drawn(tensor, shape, ranges.get(tensor.name, (1, 1)), random)
         arrays.append(np.asarray(values, numpy_dtype(tensor.dtype)))
     return arrays
+
+
+def _drawn(
+    tensor: TensorRecord, shape: Sequence[int], valid: tuple[int, int], random: np.random.Generator
+) -> NDArray[Any]:
+    if "float" in tensor.dtype:
+        return random.standard_normal(shape)
+    if valid == (0, 1):
+        mask = np.atleast_1d(random.random(shape) < _SHARE_OF_ONES)
+        mask[..., :1] = True  # a softmax over a row that is all masked has no meaning
+        return mask.reshape(shape)
+    values = random.integers(*valid, shape, endpoint=True)
+    if "offset" in tensor.name.lower() and len(shape) == 1 and np.dtype(tensor.dtype).itemsize > 2:
+        values.sort()  # as for bags of embeddings, of which the first starts at 0
+        values[:1] = 0
+    return values
 
 
 def _read(path: Path, dtype: str) -> NDArray[Any]:

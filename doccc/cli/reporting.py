@@ -13,6 +13,7 @@ from doccc.files import replacing
 from doccc.report.remarks import KINDS, PASSES, RemarkFilter
 
 if TYPE_CHECKING:
+    from doccc.cli.inputs import ValuesAt
     from doccc.runtime.metadata import SignatureRecord
 
 RemarksOption = Annotated[bool, typer.Option("--remarks", help="Print what the compiler did, and why.")]
@@ -36,14 +37,17 @@ def remark_filter(
 
 
 def timed_inputs(
-    signature: "SignatureRecord", files: Sequence[str] | None, sizes: Sequence[str] | None
+    signature: "SignatureRecord",
+    files: Sequence[str] | None,
+    sizes: Sequence[str] | None,
+    values_at: "ValuesAt | None" = None,
 ) -> list[Any]:
     """The arrays that --input or --dim call for."""
     from doccc.cli.inputs import read_inputs, sample_inputs
 
     if files and sizes:
         raise InputError("--dim is for made-up inputs: the files of --input have their own sizes")
-    return read_inputs(signature, files) if files else sample_inputs(signature, parse_dims(sizes))
+    return read_inputs(signature, files) if files else sample_inputs(signature, parse_dims(sizes), values_at)
 
 
 def check_outputs(library: Path, *paths: Path | None) -> None:

@@ -36,6 +36,7 @@ def link_library(
     cache: Cache,
     appendix: bytes = b"",
     fault_places: Sequence[str] = (),
+    valid_values: dict[str, tuple[int, int]] | None = None,
     key: str | None = None,
     export: Export | None = None,
 ) -> None:
@@ -48,6 +49,7 @@ def link_library(
     name = name_for(output) if name is None else check_name(name)
     export = export or Export(None, toolchain)
     record = describe(signature, name, target, toolchain.machine, archs)
+    record = msgspec.structs.replace(record, valid_values=valid_values or {})
     entry = Unit(entry_source(signature, record, len(report["regions"]), fault_places))
     declarations = header_text(record)
     sections = {SIGNATURE_SECTION: msgspec.json.encode(record), REPORT_SECTION: msgspec.json.encode(report)}

@@ -55,6 +55,7 @@ class SignatureRecord(Versioned, frozen=True):
     inputs: tuple[TensorRecord, ...]
     outputs: tuple[TensorRecord, ...]
     formulas: dict[str, Formula] = {}  # what each open size of an input stands for
+    valid_values: dict[str, tuple[int, int]] = {}  # a range for making up each input that is no float
     conditions: tuple[str, ...] = ()  # what each call's sizes must meet besides their ranges, in words
     passing_sizes: dict[str, int] = {}  # small sizes that meet them, of the dimensions that they read
 

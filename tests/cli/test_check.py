@@ -78,3 +78,20 @@ def test_a_pytorch_model_is_compared_with_eager(check, tmp_path):
     torch.export.save(torch.export.export(module, (torch.ones(3, 4),)), path)
     status, text = check(library, path)
     assert (status, nodes(text)) == (1, ["linear_1"])
+
+
+def test_made_up_bytes_show_a_wrong_scale(check):
+    """All ones would equal the zero point, and so give zeros at any scale."""
+    text = """(uint8[64] x) => (y) <float scale = {0.1}, uint8 zero = {1}> {
+        y = DequantizeLinear(x, scale, zero) }"""
+    library = doccc.compile(model_of(text))
+    assert check(library, model_of(text))[0] == 0
+    assert check(library, model_of(text.replace("0.1", "0.105")))[0] == 1
+
+
+def test_made_up_indices_reach_the_rows_that_a_table_has_at_the_checked_size(check):
+    text = """(float[n] table, int64[40] at) => (y) <int64 last = {6}> {
+        near = Min(at, last)  picked = Gather(table, at)  also = Gather(table, near)
+        y = Add(picked, also) }"""
+    library, other = doccc.compile(model_of(text), dims={"n": (1, 9)}), model_of(text.replace("{6}", "{5}"))
+    assert [check(library, other, "--dim", f"n={n}")[0] for n in (6, 7)] == [0, 1]
