@@ -137,6 +137,28 @@ def test_views_hold_for_the_strides_that_eager_has(backend):
     assert_same_memory(torch.compile(function, backend=backend)(*inputs), function(*inputs))
 
 
+def test_resizing_has_the_special_cases_of_eagers_kernels(backend):
+    def function(x):
+        modes = {"mode": "nearest"}, {"mode": "bilinear"}, {"mode": "bicubic", "antialias": True}
+        return [functional.interpolate(x, scale_factor=1.25, **mode) for mode in modes]
+
+    x = torch.randn(1, 2, 3, 12)
+    torch.testing.assert_close(torch.compile(function, backend=backend, dynamic=True)(x), function(x))
+
+
+def test_tracing_loses_neither_an_assertion_nor_a_write_through_dropout(backend):
+    def function(x):
+        torch._assert_async((x >= 0).all())
+        y = x * 2
+        functional.dropout(y, training=False).add_(1)
+        return y
+
+    compiled, x = torch.compile(function, backend=backend), torch.arange(3.0)
+    torch.testing.assert_close(compiled(x), function(x))
+    with pytest.raises(doccc.InputError, match="check"):
+        compiled(-x)
+
+
 def test_a_head_is_trained_on_a_frozen_backbone(backend):
     backbone, head = nn.Linear(4, 3), nn.Linear(3, 2)
 

@@ -6,7 +6,7 @@ Dynamo passes a module's weights as arguments, so they stay inputs here, and may
 A call passes through four layers:
 
 - `gradients` hides the arguments from autograd, and makes a backward pass through the results an error.
-- `functional` turns writes in place into a pure graph, whose results it copies to the written arguments.
+- `writes` runs a pure graph, which `tracing` makes, and has its results copied to the written arguments.
 - `views` makes the results that are views, so that they share memory as they do in eager PyTorch.
 - `libraries` computes all the rest, with one library for each set of shapes.
 """
@@ -16,10 +16,10 @@ from functools import partial
 from typing import Any
 
 from doccc.errors import InputError
-from doccc.torch_backend.functional import Functionalized
 from doccc.torch_backend.gradients import WithoutGradients, detached_examples
 from doccc.torch_backend.libraries import Libraries
 from doccc.torch_backend.views import with_views_outside
+from doccc.torch_backend.writes import Functionalized
 
 
 def backend(

@@ -1,4 +1,4 @@
-"""Has PyTorch turn Dynamo's graph into a pure one of ATen's operators, and itself write to the arguments."""
+"""Keeps a graph's writes to its arguments right, however those overlap in memory."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -6,12 +6,9 @@ from typing import Any
 
 import torch
 from torch._C._dynamo.guards import compute_overlapping_tensors
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from doccc.torch_backend import tracing
 from doccc.torch_backend.libraries import geometry
-from doccc.torch_backend.views import inverse, memory_order
 
 
 class Functionalized:
@@ -22,10 +19,10 @@ class Functionalized:
     """
 
     def __init__(self, graph: Any, examples: Sequence[Any], compiler: Callable[[Any], Any]) -> None:
-        _keep_attention_strides(graph)
+        tracing.prepare(graph)
         self._graph, self._compiler = graph, compiler
         self.written = _written_arguments(graph)
-        self._apart = None if self._overlapping(examples) else self._trace(examples)
+        self._apart = None if self._overlapping(examples) else tracing.traced(graph, examples, compiler)
         self._by_overlap: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
     def __call__(self, *arguments: Any) -> Any:
@@ -34,17 +31,8 @@ class Functionalized:
             return self._apart(*arguments)
         key = overlapping, tuple(map(geometry, arguments))
         if key not in self._by_overlap:
-            self._by_overlap[key] = self._trace(arguments)
+            self._by_overlap[key] = tracing.traced(self._graph, arguments, self._compiler)
         return self._by_overlap[key](*arguments)
-
-    def _trace(self, examples: Sequence[Any]) -> Any:
-        functionalize = aot_autograd(
-            fw_compiler=lambda pure, _: make_boxed_func(self._compiler(pure)),
-            keep_inference_input_mutations=False,
-        )
-        # Attention is written out, since each device's own kernel is another operator.
-        with sdpa_kernel(SDPBackend.MATH):
-            return functionalize(self._graph, examples)
 
     def _overlapping(self, arguments: Sequence[Any]) -> tuple[tuple[int, ...], ...]:
         """The groups of arguments that share elements, and of which one is written, by their positions."""
@@ -66,23 +54,3 @@ def _written_arguments(graph: Any) -> list[int]:
     """The positions of the arguments whose fake tensors were written to while Dynamo traced."""
     arguments = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
     return [n for n, x in enumerate(arguments) if torch.is_tensor(x) and x._version]
-
-
-def _keep_attention_strides(graph: Any) -> None:
-    """Written out, attention has other strides than a device's kernel gives, so a view of it may fail.
-
-    Its result is therefore copied into the order that Dynamo saw.
-    """
-    attention = torch.nn.functional.scaled_dot_product_attention
-    for node in graph.graph.find_nodes(op="call_function", target=attention):
-        users = list(node.users)
-        with graph.graph.inserting_after(node):
-            copy = graph.graph.call_function(_in_order, (node, memory_order(node.meta["example_value"])))
-        copy.meta.update(node.meta)
-        for user in users:
-            user.replace_input_with(node, copy)
-    graph.recompile()
-
-
-def _in_order(tensor: Any, order: Sequence[int]) -> Any:
-    return tensor.permute(order).contiguous().permute(inverse(order))

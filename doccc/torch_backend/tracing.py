@@ -1,0 +1,78 @@
+"""Traces Dynamo's graph to a pure one of ATen's operators, and keeps what PyTorch's tracing would lose."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch.export.exported_program import _override_composite_implicit_decomp
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from doccc.torch_backend.views import inverse, memory_order
+
+# PyTorch's decompositions of these lack its kernels' special cases, such as an axis that keeps its size.
+_RESIZES = (
+    "upsample_nearest2d upsample_linear1d upsample_bilinear2d upsample_trilinear3d "
+    "_upsample_bilinear2d_aa _upsample_bicubic2d_aa"
+)
+
+
+def prepare(graph: Any) -> None:
+    """Edits Dynamo's graph, once, before it is traced."""
+    for node in list(graph.graph.nodes):
+        if node.target is functional.scaled_dot_product_attention:
+            _keep_strides(node)
+        elif node.target is functional.dropout:
+            _keep_alias(node)
+        elif node.target is torch._assert_async and len(node.args) == 1 and not node.kwargs:
+            node.args += ("an assertion failed",)  # Tracing drops one that has no message.
+    graph.recompile()
+
+
+def traced(graph: Any, examples: Sequence[Any], compiler: Callable[[Any], Any]) -> Any:
+    """A function that runs what `compiler` makes of the pure graph, and then writes to its arguments."""
+    functionalize = aot_autograd(
+        fw_compiler=lambda pure, _: make_boxed_func(compiler(pure)), keep_inference_input_mutations=False
+    )
+    # Attention is written out, since each device's own kernel is another operator.
+    with sdpa_kernel(SDPBackend.MATH), _keeping_resizes():
+        return functionalize(graph, examples)
+
+
+def _keep_strides(attention: Any) -> None:
+    """Written out, attention has other strides than a device's kernel gives, so a view of it may fail.
+
+    Its result is therefore copied into the order that Dynamo saw.
+    """
+    graph, users = attention.graph, list(attention.users)
+    with graph.inserting_after(attention):
+        copy = graph.call_function(_in_order, (attention, memory_order(attention.meta["example_value"])))
+    copy.meta.update(attention.meta)
+    for user in users:
+        user.replace_input_with(attention, copy)
+
+
+def _in_order(tensor: Any, order: Sequence[int]) -> Any:
+    return tensor.permute(order).contiguous().permute(inverse(order))
+
+
+def _keep_alias(dropout: Any) -> None:
+    """In eval mode dropout returns its operand, but tracing makes a copy, which hides a write from it."""
+    given = inspect.signature(functional.dropout).bind(*dropout.args, **dropout.kwargs).arguments
+    if given.get("training") is False:
+        dropout.replace_all_uses_with(given["input"])
+        dropout.graph.erase_node(dropout)
+
+
+def _keeping_resizes() -> Any:
+    """A context in which tracing leaves the resizing of floats whole. doccc interpolates no integers."""
+
+    def rule(op: Any) -> Callable[..., Any]:
+        decompose = op.py_kernels[torch._C.DispatchKey.CompositeImplicitAutograd]
+        return lambda x, *rest: NotImplemented if x.is_floating_point() else decompose(x, *rest)
+
+    resizes = (getattr(torch.ops.aten, name).vec for name in _RESIZES.split())
+    return _override_composite_implicit_decomp({op: rule(op) for op in resizes})
