@@ -39,7 +39,12 @@ KINDS = (
     Kind("onnx", is_ranged=True),
     Kind("torch", has_writes=True),
     Kind("torch", is_ranged=True, has_writes=True),
+    Kind("onnx"),
+    Kind("torch"),
+    Kind("onnx"),
+    Kind("torch", has_writes=True),
 )
+"""The kinds that libraries take in turn. Ranges cost several times as much, above all in torch.export."""
 
 
 def kind_of(seed):

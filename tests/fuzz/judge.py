@@ -12,6 +12,7 @@ import math
 from dataclasses import replace
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.fuzz.data import outlier_of
 from tests.fuzz.graph import FLOATS, Rounding
@@ -55,7 +56,9 @@ def in_float64(graph, inputs, noise=None):
         operands = {name: noise.on_operand(x, dtype, step.rounding) for name, x in operands.items()}
         return noise.on_result(step.apply(operands, _DOUBLES), dtype)
 
-    return graph.run(inputs, apply=apply)
+    # PyTorch defines attention by its formula. The fused kernel skips some blocks of weights that are zero.
+    with sdpa_kernel(SDPBackend.MATH):
+        return graph.run(inputs, apply=apply)
 
 
 class _Noise:
