@@ -59,6 +59,18 @@ class Steering:
         setting = ([e for e in entries if getattr(e, key) is not None] for entries in self.selections(nodes))
         return [entries[-1] if entries else None for entries in setting]
 
+    def precisions(self, nodes: Nodes, is_open: bool) -> list[str | None]:
+        """The precision that each region's entries give it, if any.
+
+        `quick` is only for a region that rounds its factors, so it asks for tf32 if no option says otherwise.
+        """
+        precisions = []
+        for entry, entries in zip(self.deciding("precision", nodes), self.selections(nodes), strict=True):
+            quick = [each.parameters["quick"] for each in entries if "quick" in each.parameters]
+            implied = "tf32" if is_open and quick and quick[-1] is True else None
+            precisions.append(entry.precision if entry else implied)
+        return precisions
+
     def sizes_of(self, entry: Entry) -> Sizes:
         """The ranges that its `dims` give, with each product's factors in the model's order."""
 

@@ -56,7 +56,7 @@ def optimize(
     program = stage("fuse", program, partial(keep, run=partial(fuse, limits=limits, apart=apart)))
     if limits.skips_unread:
         program = stage("unread", program, mask_unread)
-    chosen = _precisions(program, steering)
+    chosen = _precisions(program, steering, multiply)
     program = stage("precision", program, partial(set_precision, multiply=multiply, chosen=chosen))
     program, cuts = find_cuts(program, imported, steering)
     program = stage("layout", program, choose_layouts)
@@ -65,7 +65,8 @@ def optimize(
     return stage("canonical", program, canonicalize)
 
 
-def _precisions(program: Program, steering: Steering) -> dict[str, DType]:
+def _precisions(program: Program, steering: Steering, multiply: DType | None) -> dict[str, DType]:
     """The types that directives give to regions, by the names of their outputs."""
-    pairs = zip(program.regions, steering.deciding("precision", program.node_names), strict=True)
-    return {b.name: MULTIPLY[entry.precision] for region, entry in pairs if entry for b in region.outputs}
+    names = steering.precisions(program.node_names, is_open=multiply is None)
+    pairs = zip(program.regions, names, strict=True)
+    return {buffer.name: MULTIPLY[name] for region, name in pairs if name for buffer in region.outputs}

@@ -53,7 +53,10 @@ class WarpgroupTiles(CudaSchedule):
     recipe = "warpgroup"
     runs_in_waves = True
     accumulators: ClassVar[int] = 1  # for each element of the tile
-    needs: ClassVar[str] = "tf32 or 16-bit operands that the copy engine can read, at an ordinary depth"
+    needs: ClassVar[str] = (
+        "tf32 or 16-bit operands that the copy engine can read, at an ordinary depth. "
+        "For float32, name `warpgroup_fp32`, or give the precision tf32"
+    )
 
     groups: int
     slabs: int
