@@ -51,6 +51,7 @@ SUMS = {
     "embedding bags": (bags, (7, 20)),
     "variance of columns": (lambda x: x.var(0), (9001, 68)),
     "variance of short columns": (lambda x: x.var(0), (100, 20)),
+    "mean beside a variance": (lambda x: torch.var_mean(x, 0)[1], (100, 20)),
     "deviation of rows": (lambda x: x.std(1), (3, 1001)),
     "root mean square norm": (lambda x: functional.rms_norm(x, (8000,)), (2, 8000)),
 }

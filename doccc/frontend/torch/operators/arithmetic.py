@@ -253,7 +253,9 @@ def _variance(call: Call, x: Tensor, dims: Any, correction: float = 1, keepdim: 
 def _variance_and_mean(
     call: Call, x: Tensor, dims: Any, correction: float = 1, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
-    return _variance(call, x, dims, correction, keepdim), _mean(call, x, dims, keepdim)
+    axes = _axes(x, dims)
+    mean = normalization.moments(x, axes)[0].to(x.dtype)
+    return _variance(call, x, dims, correction, keepdim), mean if keepdim else views.squeeze(mean, axes)
 
 
 @translates("linalg_vector_norm")
