@@ -31,7 +31,8 @@ _MOST_CORES = 32  # tiles for more would be too small for the calls that take on
 class Tiling:
     """A tile has `rows` rows and `panels` panels, each as wide as the register block.
 
-    The depth goes `depth` steps at a time. With `rows_outer`, consecutive tiles share rows, not columns.
+    The depth goes `depth` steps at a time, or fewer where `chunk_depth` says that so many would drift.
+    With `rows_outer`, consecutive tiles share rows, not columns.
     """
 
     block_rows: int
