@@ -20,7 +20,7 @@ _ENTRY = """\
 #pragma GCC visibility pop
 
 #include "doccc/entry.h"
-#include "doccc/scalar.h"
+#include "doccc/{arithmetic}"
 
 namespace doccc {{
 
@@ -106,6 +106,8 @@ def entry_source(
         name=record.name,
         header=header_text(record),
         tables="\n".join(_tables(signature, record.target)),
+        # The scalar operations take a while to compile, and only conditions need them.
+        arithmetic="scalar.h" if signature.conditions else "index.h",
         conditions=_condition_checks(signature),
         input_shapes="\n".join(_shapes(signature.inputs, signature.dims)),
         rooms="\n".join(_shapes((_room(port, signature) for port in signature.outputs), signature.dims)),

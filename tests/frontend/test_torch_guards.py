@@ -12,6 +12,8 @@ import doccc
 from doccc.errors import InputError
 from doccc.ir.parser import parse
 from doccc.ir.printer import program_text
+from doccc.runtime.library import Context, Library, ffi
+from doccc.runtime.metadata import read_metadata
 from tests.frontend.support import imported
 from tests.frontend.torch_support import Function, assert_gives, normal
 
@@ -64,6 +66,16 @@ def test_a_library_refuses_just_the_sizes_at_which_a_guard_fails(target, tmp_pat
         library(np.zeros(1 << 21, np.float32))
     assert "inputs_0_0 % 64 != 0" in library.path.with_suffix(".h").read_text()
     assert parse(program_text(interpreted)).signature == interpreted.signature
+
+
+def test_the_c_entry_point_checks_before_it_runs():
+    program = export(lambda x: x + 1 if x.shape[0] % 4 else x, (normal(5),), OPEN)
+    model = doccc.compile(program, dims={"inputs_0_0": (2, 9)})
+    context = Context(Library(read_metadata(model.path)), threads=1, device=-1)
+    x, y = np.zeros(8, np.float32), np.zeros(8, np.float32)
+    with pytest.raises(InputError, match="a condition fails at inputs_0_0=8"):
+        context.run([x.ctypes.data], [y.ctypes.data], ffi.new("int64_t[]", [8]), stream=0, host=True)
+    assert not y.any()
 
 
 def test_made_up_inputs_pass_the_conditions(cli, tmp_path):
