@@ -14,13 +14,15 @@ from doccc.ir.addressing import Guard, evaluate, extents, stride, unravel
 from doccc.ir.control import Block, Branch, Define, Repeat, Step, Stream, Window, blocks_in
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load
 from doccc.ir.index import Atom, Index
-from doccc.ir.operations import MEANINGS, compute, identity
+from doccc.ir.operations import MEANINGS, Op, compute, identity
 from doccc.ir.program import Loop, Nest, Program, Stmt, Tile
 from doccc.ir.transform import flag_test, map_loads
 from doccc.ir.traversal import postorder
 from doccc.ir.types import Array
 
 _BLOCK_POINTS = 1 << 20
+# NumPy adds most sums' terms one by one, so a long sum would drift, and with it a folded constant.
+_LONGEST_FLOAT32_SUM = 1 << 10
 
 
 def run(program: Program, inputs: Sequence[Array], dims: Mapping[str, int] | None = None) -> list[Array]:
@@ -200,11 +202,17 @@ class _Points:
             return self._contract()
         neutral = np.asarray(identity(nest.combiner, nest.value.dtype), nest.value.dtype.numpy)
         values = np.where(self._holds(nest.guard), self._evaluate(nest.value), neutral)
+        dtype = np.float64 if self._is_long_sum else neutral.dtype
         with np.errstate(all="ignore"):
             combined = MEANINGS[nest.combiner].reduce(
-                np.broadcast_to(values, self.shape), tuple(range(rank, len(self.shape))), neutral.dtype
+                np.broadcast_to(values, self.shape), tuple(range(rank, len(self.shape))), dtype
             )
-        return np.asarray(combined)
+        return nest.value.dtype.round(combined)
+
+    @property
+    def _is_long_sum(self) -> bool:
+        is_float_sum = self.nest.combiner is Op.ADD and self.nest.value.dtype.is_float
+        return is_float_sum and math.prod(self.shape[len(self.nest.axes) :]) > _LONGEST_FLOAT32_SUM
 
     def _contract(self) -> Array:
         """A sum of products, without making all the products at once."""
@@ -218,12 +226,15 @@ class _Points:
             if nest.guard:
                 array = np.where(self._holds(nest.guard), array, array.dtype.type(0))
             labels = [d for d, size in enumerate(array.shape) if size != 1]
+            if self._is_long_sum:
+                array = array.astype(np.float64)
             operands += [array.squeeze(), labels]
             used.update(labels)
         with np.errstate(all="ignore"):
             sums = np.asarray(np.einsum(*operands, [d for d in range(rank) if d in used], optimize=True))
         if (repeats := np.prod([self.shape[d] for d in range(rank, len(self.shape)) if d not in used])) != 1:
             sums = sums * sums.dtype.type(repeats)
+        sums = nest.value.dtype.round(sums)
         sums = np.reshape(sums, [self.shape[d] if d in used else 1 for d in range(rank)])
         return np.broadcast_to(sums, self.shape[:rank])
 

@@ -176,6 +176,17 @@ def test_the_error_is_within_twenty_times_eagers(name):
     assert np.abs(optimized(model, inputs)[1] - true).max() <= 20 * eager_error
 
 
+@pytest.mark.parametrize(
+    "statistic", [lambda t: t.mean(0), lambda t: (t * t).sum(0)], ids=["sum", "products"]
+)
+def test_a_long_sum_of_constants_is_folded_without_drift(statistic):
+    table = holding(nn.Embedding(1 << 16, 4), weight=raw(1 << 16, 4))
+    model, inputs = Model(lambda f, x: x + statistic(f.weight), table), (torch.zeros(4),)
+    program, result = optimized(model, inputs)
+    assert not any(nest.combiner for nest in program.nests)
+    np.testing.assert_allclose(result, truth(model, inputs), rtol=2e-7)
+
+
 def test_a_batch_norm_takes_off_a_large_mean_before_it_scales():
     """Eager does so only on a GPU, so here its error is no bound."""
     model, inputs = Model(lambda f, x: f(x), norm(4, 30000.0)), (raw(1, 4, 12, 12),)
