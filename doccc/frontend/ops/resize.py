@@ -174,7 +174,8 @@ def cubic(a: float) -> Kernel:
     """Keys' kernel, of radius 2."""
 
     def weight(d: Expr) -> Expr:
-        near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
+        # Multiplied out, the far part would leave a rounding error as the weight of a tap on its edge.
+        near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (d - 1) * (d - 2) * (d - 2) * a
         return where(scalar.less_equal(d, 1), near, where(scalar.less(d, 2), far, 0))
 
     return weight
@@ -233,7 +234,8 @@ def _filtered_along(
 
     def value(i: Point, r: Point) -> Expr:
         share, element = weights[i[axis], r[0]], x.gather(i, axis, sources[i[axis], r[0]])
-        if stretch != 1:  # The table's outer taps may lie past the kernel, and must not let in a NaN.
+        # The table's outer taps may lie past the kernel or the image, and must not let in a NaN.
+        if exclude_outside or stretch != 1:
             element = where(scalar.equal(share, 0), 0, element)
         return share * element
 
