@@ -192,7 +192,11 @@ class _Builder:
         direct = self._direct(patch)
         outputs = Loop(self.patch, LoopKind.SERIAL, self._transform_outputs(patch, panel, direct))
         inputs = Loop(self.patch, LoopKind.SERIAL, self._transform_inputs(patch))
-        body = (inputs, *self.test.judge(), Loop(part, LoopKind.SERIAL, (products, outputs)))
+        body: tuple[Stmt, ...] = (
+            inputs,
+            *self.test.judge(),
+            Loop(part, LoopKind.SERIAL, (products, outputs)),
+        )
         return (*packing, *self.test.constants, direct.filters, Loop(self.step, LoopKind.PARALLEL, body))
 
     def _direct(self, patch: Index) -> DirectPatch:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from doccc.frontend.graph import Point, Tensor, pointwise
 from doccc.frontend.ops import reductions, scalar, views
 from doccc.frontend.ops.contractions import add_bias
-from doccc.frontend.sizes import Shape, equal, or_empty, require, text
+from doccc.frontend.sizes import Shape, equal, require, text
 from doccc.ir.addressing import Guard, ravel, unravel, within
 from doccc.ir.expr import Expr, holds, index_value, where
 from doccc.ir.index import Index, ceil_div, maximum, minimum, product, upper
@@ -59,7 +59,7 @@ def _under(windows: Sequence[Window], i: Point, r: Point) -> Point:
     return (*i[:lead], *(w.position(j, k) for w, j, k in zip(windows, i[lead:], r, strict=True)))
 
 
-def _padded(x: Tensor, point: Point, fill: float = 0) -> Expr:
+def padded_load(x: Tensor, point: Point, fill: float = 0) -> Expr:
     return x.load(point, within(point, x.shape), fill)
 
 
@@ -80,77 +80,19 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Windo
     def value(i: Point, r: Point) -> Expr:
         channel = r[0] + (i[1] * depth if groups > 1 else 0)
         point = _under(windows, (i[0], channel, *i[1 + len(split) :]), r[1:])
-        return _padded(x, point) * weight[(ravel(i[1 : 1 + len(split)], split), *r)]
+        return padded_load(x, point) * weight[(ravel(i[1 : 1 + len(split)], split), *r)]
 
     sums = convolution_sums(x, [batch, *split, *image], [depth, *kernel], value)
     sums = views.reshape(sums, [batch, filters, *image])
     return add_bias(sums, bias and views.along(bias, 1, x.rank), x.dtype)
 
 
-def _covering(windows: Sequence[Window], counts: Shape, i: Point, r: Point) -> tuple[Point, Guard]:
+def window_covering(windows: Sequence[Window], counts: Shape, i: Point, r: Point) -> tuple[Point, Guard]:
     """The window that has the point `i` at its offset `r`, and the guard that there is one."""
     starts = [j + w.before - k * w.dilation for w, j, k in zip(windows, i, r, strict=True)]
     found = tuple(start // w.stride for w, start in zip(windows, starts, strict=True))
     aligned = (-(start % w.stride) for w, start in zip(windows, starts, strict=True))
     return found, (*within(found, counts), *aligned)
-
-
-def conv_transpose(
-    x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: int
-) -> Tensor:
-    """Each window's `before` and `after` are cut from the result."""
-    channels, filters, *kernel = weight.shape
-    fits = x.rank == weight.rank and equal(x.shape[1], channels) and channels % groups == 0
-    require(fits, f"cannot deconvolve {text(x.shape)} with {text(weight.shape)} in {groups} groups")
-    image = [
-        or_empty((n - 1) * w.stride + w.span - w.before - w.after)
-        for w, n in zip(windows, x.shape[2:], strict=True)
-    ]
-    split, depth = [groups, filters] if groups > 1 else [filters], channels // groups
-
-    def value(i: Point, r: Point) -> Expr:
-        channel = r[0] + (i[1] * depth if groups > 1 else 0)
-        point, guard = _covering(windows, x.shape[2:], i[1 + len(split) :], r[1:])
-        return x.load((i[0], channel, *point), guard) * weight[(channel, i[len(split)], *r[1:])]
-
-    is_strided = any(w.stride > 1 for w in windows) and all(w.dilation == 1 for w in windows)
-    if is_strided and filters != 1:
-        return _in_phases(x, weight, bias, windows, tuple(split), tuple(image))
-    sums = convolution_sums(x, [x.shape[0], *split, *image], [depth, *kernel], value)
-    sums = views.reshape(sums, [x.shape[0], groups * filters, *image])
-    return add_bias(sums, bias and views.along(bias, 1, x.rank), x.dtype)
-
-
-def _in_phases(
-    x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], split: Shape, image: Shape
-) -> Tensor:
-    """A strided deconvolution as a plain convolution that gives each phase of the stride filters of its own.
-
-    Spelled directly, all but one in `stride` of its taps along each axis would multiply a zero.
-    """
-    rank, lead, depth = len(windows), 1 + len(split), x.shape[1] // product(split[:-1])
-    strides = [w.stride for w in windows]
-    taps = [ceil_div(w.size, w.stride) for w in windows]
-    cells = [ceil_div(w.before % w.stride + n, w.stride) for w, n in zip(windows, image, strict=True)]
-
-    def value(i: Point, r: Point) -> Expr:
-        channel = r[0] + (i[1] * depth if len(split) > 1 else 0)
-        back = [count - 1 - tap for count, tap in zip(taps, r[1:], strict=True)]
-        point = [q + w.before // w.stride - b for w, q, b in zip(windows, i[lead:-rank], back, strict=True)]
-        offsets = [b * s + phase for b, s, phase in zip(back, strides, i[-rank:], strict=True)]
-        return _padded(x, (i[0], channel, *point)) * _padded(weight, (channel, i[lead - 1], *offsets))
-
-    shape = [x.shape[0], *split, *cells, *strides]
-    sums = convolution_sums(x, shape, [depth, *taps], value)
-    sums = views.reshape(sums, [x.shape[0], product(split), *cells, *strides])
-    sums = add_bias(sums, bias and views.along(bias, 1, sums.rank), x.dtype)
-
-    def element(i: Point) -> Expr:
-        places = [j + w.before % w.stride for w, j in zip(windows, i[2:], strict=True)]
-        parts = [(place // s, place % s) for place, s in zip(places, strides, strict=True)]
-        return sums[(*i[:2], *(cell for cell, _ in parts), *(phase for _, phase in parts))]
-
-    return x.graph.map([*sums.shape[:2], *image], element, x.dtype)
 
 
 def columns_to_image(x: Tensor, image: Sequence[Index], windows: Sequence[Window]) -> Tensor:
@@ -160,7 +102,7 @@ def columns_to_image(x: Tensor, image: Sequence[Index], windows: Sequence[Window
     patches = views.reshape(x, [x.shape[0], x.shape[1] // product(kernel), *kernel, *counts])
 
     def value(i: Point, r: Point) -> Expr:
-        point, guard = _covering(windows, counts, i[2:], r)
+        point, guard = window_covering(windows, counts, i[2:], r)
         return patches.load((*i[:2], *r, *point), guard)
 
     return x.graph.reduce(Op.ADD, [*patches.shape[:2], *image], kernel, value, x.dtype)
@@ -172,7 +114,7 @@ def image_to_columns(x: Tensor, windows: Sequence[Window]) -> Tensor:
 
     def value(i: Point) -> Expr:
         channel, *offsets = unravel(i[1], patch)
-        return _padded(x, _under(windows, (i[0], channel, *unravel(i[2], counts)), tuple(offsets)))
+        return padded_load(x, _under(windows, (i[0], channel, *unravel(i[2], counts)), tuple(offsets)))
 
     return x.graph.map([batch, product(patch), product(counts)], value, x.dtype)
 
@@ -190,7 +132,11 @@ def pool(combiner: Op, x: Tensor, windows: Sequence[Window]) -> Tensor:
         for w, reach in zip(windows, reaches, strict=True)
     ]
     return x.graph.reduce(
-        combiner, _counts(x, windows), sizes, lambda i, r: _padded(x, _under(windows, i, r), fill), x.dtype
+        combiner,
+        _counts(x, windows),
+        sizes,
+        lambda i, r: padded_load(x, _under(windows, i, r), fill),
+        x.dtype,
     )
 
 

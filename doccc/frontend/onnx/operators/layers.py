@@ -8,7 +8,16 @@ from dataclasses import replace
 from doccc.frontend.graph import Tensor, pointwise
 from doccc.frontend.onnx.loading import element_type
 from doccc.frontend.onnx.node import TRANSLATIONS, Node, translates
-from doccc.frontend.ops import contractions, indexing, normalization, reductions, scalar, views, windows
+from doccc.frontend.ops import (
+    contractions,
+    deconvolution,
+    indexing,
+    normalization,
+    reductions,
+    scalar,
+    views,
+    windows,
+)
 from doccc.frontend.ops.windows import Window
 from doccc.frontend.sizes import axis_of, equal, require, text
 from doccc.ir.addressing import ravel, unravel
@@ -76,7 +85,7 @@ def _conv_transpose(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None =
 
     extras, sizes = node.get("output_padding", [0] * rank), node.get("output_shape", [None] * rank)[-rank:]
     rows = zip(_declared_windows(node, weight.shape[2:]), x.shape[2:], extras, sizes, strict=True)
-    return windows.conv_transpose(x, weight, bias, [cropped(*row) for row in rows], node.get("group"))
+    return deconvolution.conv_transpose(x, weight, bias, [cropped(*row) for row in rows], node.get("group"))
 
 
 @translates("Col2Im")

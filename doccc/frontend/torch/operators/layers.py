@@ -7,7 +7,16 @@ from typing import Any
 import numpy as np
 
 from doccc.frontend.graph import Tensor
-from doccc.frontend.ops import contractions, normalization, resize, sampling, scalar, views, windows
+from doccc.frontend.ops import (
+    contractions,
+    deconvolution,
+    normalization,
+    resize,
+    sampling,
+    scalar,
+    views,
+    windows,
+)
 from doccc.frontend.ops.windows import Window
 from doccc.frontend.sizes import fixed, mismatch, require
 from doccc.frontend.torch.call import Call, translates
@@ -90,7 +99,9 @@ def _convolution(
         sliding = [replace(w, before=(w.span - 1) // 2, after=w.span // 2) for w in sliding]
     if transposed:
         sliding = [replace(w, after=w.after - n) for w, n in zip(sliding, _each(extra, rank), strict=True)]
-    result = (windows.conv_transpose if transposed else windows.conv)(batched, weight, bias, sliding, groups)
+    result = (deconvolution.conv_transpose if transposed else windows.conv)(
+        batched, weight, bias, sliding, groups
+    )
     return result if batched is x else views.squeeze(result, [0])
 
 
