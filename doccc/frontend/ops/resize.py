@@ -242,16 +242,20 @@ def _filtered_along(
     return graph.reduce(Op.ADD, replaced(x.shape, axis, resampling.size), table[1:], value, x.dtype)
 
 
-def _summing_to_one(weights: Tensor, nearest: int) -> Tensor:
+def _summing_to_one(weights: Tensor, below: int) -> Tensor:
     """Each row rounded so that any sum of its weights is exact, with what it lacks of 1 given to one tap.
 
     Otherwise a mask of ones would come out a little under 1 in places, and a cast would make holes there.
+    That tap is the heavier of `below` and the next, since the other may be one that must stay unused.
     """
     unit = float(np.finfo(weights.dtype.numpy).eps)
     rounded = pointwise(lambda weight: scalar.rint(weight / unit) * unit, weights)
     totals = reductions.reduce(Op.ADD, rounded, [1])
 
     def value(i: Point) -> Expr:
-        return rounded[i] + where(holds([i[1] - nearest, nearest - i[1]]), 1 - totals[i[0], 0], 0)
+        lack = 1 - totals[i[0], 0]
+        to_below, to_above = (where(holds([i[1] - tap, tap - i[1]]), lack, 0) for tap in (below, below + 1))
+        is_above_heavier = scalar.less(rounded[i[0], below], rounded[i[0], below + 1])
+        return rounded[i] + where(is_above_heavier, to_above, to_below)
 
     return weights.graph.map(weights.shape, value, weights.dtype)
