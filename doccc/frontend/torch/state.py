@@ -92,8 +92,8 @@ class CalledTwice(torch.nn.Module):  # type: ignore[misc]
         found = self.findings
         early_results, early = self._call(*first)
         found.tensors = [path for path in found.changed if torch.is_tensor(early.get(path))]
-        # The second call may write to these in place.
-        outputs = [x.clone() for x in (*map(early.get, found.tensors), *early_results) if torch.is_tensor(x)]
+        outputs = [*(early[path] for path in found.tensors), *filter(torch.is_tensor, early_results)]
+        outputs = [x.clone() for x in outputs]  # The second call may write to them in place.
 
         late_results, late = self._call(*second)
         compared = {path for path in found.tensors if torch.is_tensor(late.get(path))}
