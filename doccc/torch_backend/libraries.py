@@ -8,13 +8,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from doccc.api import compile
 from doccc.options import Precision
-from doccc.runtime.model import Model
 
 _LIBRARIES_KEPT = 64
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-
-# A CUDA graph may replay a library's kernels at any later time, so one that was captured is never unloaded.
-_captured: set[Model] = set()
 
 
 class Libraries:
@@ -41,8 +37,6 @@ class Libraries:
             if len(self._built) >= _LIBRARIES_KEPT:
                 self._built.pop(next(iter(self._built)), None)
             self._built[key] = library
-        if _is_capturing(self._device):
-            _captured.add(library.model)
         return library(*arguments)
 
 
@@ -74,10 +68,6 @@ def _device_of(graph: Any) -> Any:
     return next((x.device for x in values if torch.is_tensor(x) and x.is_cuda), torch.device("cpu"))
 
 
-def _is_capturing(device: Any) -> bool:
-    return device.type == "cuda" and bool(torch.cuda.is_current_stream_capturing())
-
-
 def _needs_library(node: Any) -> bool:
     """Whether the node makes a tensor or reads one's elements. Any other is Python's arithmetic on sizes."""
     if node.op in ("placeholder", "output") or str(node.target).startswith("aten.sym_"):
@@ -107,14 +97,14 @@ class _Specialized:
         # A call's outputs are tensors on the device of its inputs, and the graph may have no input there.
         self._anchor = torch.empty(0, device=device)
         examples = (x.detach() for x in arguments if torch.is_tensor(x))
-        self.model = compile(Tensors(), (self._anchor, *examples), **options)
+        self._model = compile(Tensors(), (self._anchor, *examples), **options)
         self._fixed = fixed  # the numbers that follow from the shapes alone, by their positions
         traced = [node.meta["val"] for node in graph.graph.output_node().args[0]]
         self._devices = [y.device if torch.is_tensor(y) else None for y in traced]
 
     def __call__(self, *arguments: Any) -> list[Any]:
         device = self._anchor.device
-        outputs = self.model(self._anchor, *(x.to(device) for x in arguments if isinstance(x, torch.Tensor)))
+        outputs = self._model(self._anchor, *(x.to(device) for x in arguments if isinstance(x, torch.Tensor)))
         found = iter(outputs if isinstance(outputs, tuple) else (outputs,))
         results = []
         for position, wanted in enumerate(self._devices):
