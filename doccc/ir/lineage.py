@@ -1,16 +1,26 @@
 """Which of a program's inputs each buffer's values depend on."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from doccc.ir.expr import Buffer
-from doccc.ir.program import Program
+from doccc.ir.expr import Buffer, Gather, Load
+from doccc.ir.program import Nest, Program
+
+
+def _all_reads(nest: Nest) -> Iterable[Load | Gather]:
+    return nest.reads
 
 
 class Lineage:
-    """Nothing is traced until it is asked for, which for most programs is never."""
+    """Nothing is traced until it is asked for, which for most programs is never.
 
-    def __init__(self, program: Program) -> None:
+    `followed` may leave out some of a nest's reads, to trace one kind of dependence alone.
+    """
+
+    def __init__(
+        self, program: Program, followed: Callable[[Nest], Iterable[Load | Gather]] = _all_reads
+    ) -> None:
+        self._followed = followed
         self._program = program
         self._homes = {window.buffer.name: window.home.name for window in program.windows}
         self._inputs: defaultdict[str, set[int]] = defaultdict(set)
@@ -36,7 +46,7 @@ class Lineage:
             for nest in region.nests:
                 inputs = self._of(nest.buffer, position)
                 count = len(inputs)
-                inputs.update(*(self._of(read.buffer, position) for read in nest.reads))
+                inputs.update(*(self._of(read.buffer, position) for read in self._followed(nest)))
                 has_grown |= len(inputs) > count
         return has_grown
 

@@ -63,22 +63,31 @@ def _widest(port: Port, values: Values, prover: "_Prover") -> tuple[int, int]:
     if not is_valid(low, highest):
         return low, start + bisect_left(range(start + 1, highest), True, key=lambda n: not is_valid(low, n))
 
-    # Nothing that can be proved bounds it, so what cannot be proved may.
-    risks = [demand.node for demand in unprovable if demand.can_fault and port.name in demand.inputs]
     if is_narrow and not is_mask:
         return low, highest
-    if any(isinstance(node, Apply) for node in risks):
+
+    # Nothing that can be proved bounds it, so what cannot be proved may.
+    risks = [demand for demand in unprovable if demand.can_fault and port.name in demand.inputs]
+    if any(isinstance(demand.node, Apply) for demand in risks):
         return start, start
-    return (low, 1) if risks or is_mask else (1, _LARGEST_COUNT)
+    if is_mask:
+        return low, 1
+    if any(port.name in demand.operands for demand in risks):
+        return low, low  # every table has a first row
+    return 1, _LARGEST_COUNT
 
 
 @dataclass(frozen=True, eq=False)
 class _Demand:
-    """An operation that can fault, or a comparison of `subject` with positions, and the inputs behind it."""
+    """An operation that can fault, or a comparison of `subject` with positions, and the inputs behind it.
+
+    The `operands` are those of the inputs from which the subject is computed, and not merely chosen.
+    """
 
     node: Apply | Gather
     subject: Expr
     inputs: tuple[str, ...]
+    operands: tuple[str, ...]
 
     @property
     def can_fault(self) -> bool:
@@ -94,9 +103,12 @@ class _Prover:
         self._sizes = [self._with_counters(each) for each in sizes]
         self._constant = cache(self._range_of_constant)
         self._results: dict[object, tuple[Interval, set[_Demand]]] = {}
-        lineage, nests = Lineage(program), program.nests
+        lineage, arithmetic = Lineage(program), Lineage(program, lambda nest: _operands_of(nest.value))
+        nests = program.nests
         positions = (position for position, region in enumerate(program.regions) for _ in region.nests)
-        demands = [list(_demands_of(nest, n, lineage)) for nest, n in zip(nests, positions, strict=True)]
+        demands = [
+            list(_demands_of(nest, n, lineage, arithmetic)) for nest, n in zip(nests, positions, strict=True)
+        ]
 
         self._steps: list[tuple[Nest, list[_Demand]]] = []
         needed: set[str] = set()
@@ -143,7 +155,7 @@ class _Prover:
         return Interval(data.min().item(), data.max().item()) if data.size else None
 
 
-def _demands_of(nest: Nest, region: int, lineage: Lineage) -> Iterator[_Demand]:
+def _demands_of(nest: Nest, region: int, lineage: Lineage, arithmetic: Lineage) -> Iterator[_Demand]:
     def inputs_of(value: Expr) -> tuple[str, ...]:
         return lineage.inputs_behind((access.buffer for access in accesses(value)), region)
 
@@ -158,7 +170,23 @@ def _demands_of(nest: Nest, region: int, lineage: Lineage) -> Iterator[_Demand]:
             subjects = [one for one, other in pairs if not (isinstance(other, Const) or inputs_of(other))]
         else:
             continue
-        yield from (_Demand(node, subject, inputs) for subject in subjects if (inputs := inputs_of(subject)))
+        for subject in subjects:
+            if inputs := inputs_of(subject):
+                operands = arithmetic.inputs_behind((read.buffer for read in _operands_of(subject)), region)
+                yield _Demand(node, subject, inputs, operands)
+
+
+def _operands_of(value: Expr) -> list[Load | Gather]:
+    """The reads that `value` is computed from, without those that only choose, as a sort's keys do."""
+    used, reads = {value}, []
+    for node in reversed(postorder(value)):
+        if node not in used or node.dtype is DType.BOOL:
+            continue
+        if isinstance(node, Load | Gather):
+            reads.append(node)
+        else:
+            used.update(node.operands)
+    return reads
 
 
 def _evaluate(

@@ -69,8 +69,13 @@ def test_every_kind_of_index_stays_within_its_table():
     assert all(values[name][0] == 1 < values[name][1] for name in faults.DIVISORS)
 
 
-def test_what_cannot_be_proved_stays_near_all_ones():
-    assert values_of(CHASE) == {"links": (0, 1), "start": (0, 1)}
+def test_the_keys_of_a_sort_are_varied():
+    text = "(int64[300] x) => (y, at) <int64[1] k = {200}> { y, at = TopK(x, k) }"
+    assert values_of(model_of(text)) == {"x": (1, 8)}
+
+
+def test_what_cannot_be_proved_valid_is_not_varied():
+    assert values_of(CHASE) == {"links": (0, 0), "start": (0, 0)}
     text = "(int64[4] x, int64[4] y) => (z) { a = NonZero(x)  b = NonZero(y)  z = Add(a, b) }"
     assert all(low > 0 for low, _ in values_of(model_of(text)).values())
 
