@@ -53,15 +53,15 @@ def is_ordinary(n):
 
 def test_a_library_refuses_just_the_sizes_at_which_a_guard_fails(target, tmp_path):
     program = export(lambda x: x + 1 if is_ordinary(x.shape[0]) else x, (normal(5),), OPEN)
-    source, dims = saved(program, tmp_path), {"inputs_0_0": (1, 3_000_000)}
+    source, dims = saved(program, tmp_path), {"inputs_0_0": (2, 3_000_000)}
     library, interpreted = doccc.compile(source, target=target, dims=dims), imported(program, dims=dims)
     wanted = [n for n in range(2, 130) if is_ordinary(n)]
-    for n in range(1, 130):
+    for n in range(2, 130):
         with (
             contextlib.nullcontext() if n in wanted else pytest.raises(InputError, match="a condition fails")
         ):
             assert library(np.zeros(n, np.float32)).tolist() == [1] * n
-    assert [n for n in range(1, 130) if passes(interpreted, n)] == wanted
+    assert [n for n in range(2, 130) if passes(interpreted, n)] == wanted
     with pytest.raises(InputError, match=r"at inputs_0_0=2097152: .* assumed that inputs_0_0 % 64 != 0$"):
         library(np.zeros(1 << 21, np.float32))
     assert "inputs_0_0 % 64 != 0" in library.path.with_suffix(".h").read_text()
@@ -92,11 +92,11 @@ def test_made_up_inputs_pass_the_conditions(cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("size", "allows_one"), [(Dim.DYNAMIC, False), (Dim("n", min=2, max=7), False), (Dim("n", min=1), True)]
+    ("size", "least"), [(Dim.DYNAMIC, 0), (Dim("n", min=2, max=7), 2), (Dim("n", min=1), 1)]
 )
-def test_a_size_of_one_needs_a_range_that_has_it(size, allows_one):
+def test_a_size_below_two_needs_a_range_that_has_it(size, least):
     program = imported(export(torch.neg, (normal(5),), {0: size}), dims={"inputs_0_0": (0, 7)})
-    assert [passes(program, n) for n in range(3)] == [False, allows_one, True]
+    assert [passes(program, n) for n in range(3)] == [n >= least for n in range(3)]
 
 
 def test_a_range_is_narrowed_to_the_exported_one():

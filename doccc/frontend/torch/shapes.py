@@ -39,9 +39,10 @@ class Symbols:
         ports.check_known(options, list(names.values()), list(inputs))
         wanted = dict(options.dims)
         for name, shape in options.shapes.items():
-            for size, given in zip(inputs[name].shape, shape, strict=False):
+            for size, fixed in zip(inputs[name].shape, shape, strict=False):
                 if isinstance(size, torch.SymInt) and size.node.expr in names:
-                    wanted.setdefault(names[size.node.expr], (given, given))
+                    wanted.setdefault(names[size.node.expr], (fixed, fixed))
+        given = set(wanted)
         self._limits = {size: _limits(ranges[size]) for size in ranges if size.free_symbols <= names.keys()}
         for symbol, name in names.items():
             low, high = self._limits[symbol]
@@ -50,6 +51,8 @@ class Symbols:
         if missing := [name for name in names.values() if name not in wanted]:
             raise ports.open_dimensions(missing)
         self.names = names
+        # Dim.DYNAMIC and Dim.AUTO start at two whatever the model allows, so there the user's range counts.
+        self._vouched = {symbol for symbol, name in names.items() if name in given} - _named_symbols(inputs)
         self._asked = {symbol: ports.dimension(name, *wanted[name]) for symbol, name in names.items()}
         self._values = {symbol: self._narrowed(symbol) for symbol in names}
         for name, shape in options.shapes.items():
@@ -84,7 +87,8 @@ class Symbols:
             exported = f"torch.export assumed that {name} is"
             if high is not None:
                 graph.require(holds([high - size]), f"{exported} at most {high}")
-            if not self._follows_from_tracing(low, formula, size):
+            is_waived = low == _SMALLEST_TRACED and formula in self._vouched
+            if not (is_waived or self._follows_from_tracing(low, formula, size)):
                 remedy = _ALLOWING_LESS if low == _SMALLEST_TRACED else ""
                 graph.require(holds([size - low]), f"{exported} at least {low}{remedy}")
 
@@ -131,6 +135,13 @@ class Symbols:
                 return product([a] * exponent)
         require(kind == "Mul", f"the size {formula} is not a polynomial")
         return product(operands)
+
+
+def _named_symbols(inputs: Mapping[str, Any]) -> set[Any]:
+    """Those that were exported with a named Dim, whose range is the user's. A saved file keeps no names."""
+    sizes = (size for tensor in inputs.values() for size in tensor.shape if isinstance(size, torch.SymInt))
+    environments = {size.node.shape_env for size in sizes}
+    return {each.source_to_var.get(name) for each in environments for name in each.source_name_to_debug_name}
 
 
 def _limits(exported: Any) -> tuple[int, int | None]:
