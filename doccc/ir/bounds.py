@@ -11,8 +11,7 @@ import numpy as np
 from doccc.ir.addressing import Guard, evaluate, stride
 from doccc.ir.index import Atom, Axis, Dim, Index, axes_of, product, terms_of, total
 
-_MOST_POINTS = 1 << 21
-_SAMPLES = 1 << 16
+_SAMPLES = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -24,11 +23,11 @@ class _Part:
     guard: Guard = ()
 
 
-def can_be_negative(index: Index, guard: Guard, sizes: Mapping[Dim, int]) -> bool | None:
+def can_be_negative(index: Index, guard: Guard, sizes: Mapping[Dim, int], most_points: int) -> bool | None:
     """None if there are too many points to try them all, and a sample of them holds no fault."""
     least, is_exact = 0, True
     for part in _independent_parts(index, guard):
-        found, are_all = _least(part, tuple(sizes.items()))
+        found, are_all = _least(part, tuple(sizes.items()), most_points)
         if found is None:
             return False if are_all else None
         least += found
@@ -37,14 +36,14 @@ def can_be_negative(index: Index, guard: Guard, sizes: Mapping[Dim, int]) -> boo
 
 
 @lru_cache(maxsize=4096)  # a program's layers, and a region's accesses, share most of their parts
-def _least(part: _Part, sizes: tuple[tuple[Dim, int], ...]) -> tuple[int | None, bool]:
+def _least(part: _Part, sizes: tuple[tuple[Dim, int], ...], most_points: int) -> tuple[int | None, bool]:
     """The least value found where the part's guard holds, if any; and whether all points were tried."""
     values: dict[Atom, Any] = dict(sizes)
     axes = sorted(part.axes, key=str)
     extents = [int(evaluate(axis.extent, values)) for axis in axes]
     if min(extents, default=1) <= 0:
         return None, True
-    positions, are_all = _positions(part, axes, extents)
+    positions, are_all = _positions(part, axes, extents, most_points)
     values.update(zip(axes, positions, strict=True))
     found, *conditions = np.broadcast_arrays(*(evaluate(i, values) for i in (total(part.terms), *part.guard)))
     found = found[np.all([condition >= 0 for condition in conditions], axis=0)] if conditions else found
@@ -65,11 +64,13 @@ def _independent_parts(index: Index, guard: Guard) -> list[_Part]:
     return parts
 
 
-def _positions(part: _Part, axes: Sequence[Axis], extents: Sequence[int]) -> tuple[Sequence[Any], bool]:
+def _positions(
+    part: _Part, axes: Sequence[Axis], extents: Sequence[int], most_points: int
+) -> tuple[Sequence[Any], bool]:
     """The values to try for each axis, and whether the least of the part is sure to be among them."""
     if len(axes) == 1 and not part.guard and stride(total(part.terms), axes[0]) is not None:
         return [np.array([0, extents[0] - 1])], True
-    if math.prod(extents) <= _MOST_POINTS:
+    if math.prod(extents) <= most_points:
         return np.indices(extents, sparse=True), True
     # Faults gather at the ends of the axes, so half of the draws land there.
     random = np.random.default_rng(0)

@@ -24,6 +24,10 @@ from doccc.ir.types import DType
 
 Points = Sequence[Mapping[Dim, int]]
 
+# The most points at which a bound is tried, before a sample stands for them.
+_QUICK_POINTS = 1 << 16
+_EXACT_POINTS = 1 << 21
+
 
 def verify(program: Program, exact_at: Points = ()) -> None:
     """Raises CompileError at the first fault.
@@ -174,8 +178,8 @@ def bounds_fault(nest: Nest, assumed: Guard = (), exact_at: Points = ()) -> str 
 
 def _can_fail(condition: Index, guard: Guard, exact_at: Points = ()) -> bool:
     if exact_at:
-        return any(can_be_negative(condition, guard, sizes) is not False for sizes in exact_at)
+        return any(can_be_negative(condition, guard, sizes, _EXACT_POINTS) is not False for sizes in exact_at)
     axes = axes_of(condition, *guard)
     dims = dims_in(condition, *guard, *extents(axes))
     ends = ({dim: pick(dim.low, dim.high) for dim in dims} for pick in ((max, min) if dims else (max,)))
-    return any(can_be_negative(condition, guard, sizes) for sizes in ends)
+    return any(can_be_negative(condition, guard, sizes, _QUICK_POINTS) for sizes in ends)
