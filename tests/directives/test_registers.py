@@ -16,6 +16,7 @@ NETWORK = named_model(
     w=(64, 256),
     v=(256, 256),
 )
+TF32 = {"target": "cuda", "arch": "sm_90a", "precision": "tf32"}
 
 
 def limited(match, **limits):
@@ -26,9 +27,7 @@ def limited(match, **limits):
 def test_ptxas_keeps_each_limited_region_under_its_limit_and_no_other(tmp_path):
     entries = limited("a", cuda=29), limited("a", metal=200), limited("wide", cuda=32), limited("y", cuda=96)
     with pytest.warns(UserWarning, match="metal has no control") as warnings:
-        library = doccc.compile(
-            NETWORK, target="cuda", arch="sm_90a", schedule=directed(*entries), output=tmp_path / "m.so"
-        )
+        library = doccc.compile(NETWORK, schedule=directed(*entries), output=tmp_path / "m.so", **TF32)
     first, free, wide, last = (region["variants"][0] for region in library.report["regions"])
 
     assert len(warnings) == 1
@@ -45,7 +44,7 @@ def test_ptxas_keeps_each_limited_region_under_its_limit_and_no_other(tmp_path):
 
 
 def test_a_limit_too_low_for_the_tensor_cores_gets_a_plain_recipe():
-    ((variant,), *_) = planned(layers(), limited("first", cuda=24), target="cuda").variants
+    ((variant,), *_) = planned(layers(), limited("first", cuda=24), **TF32).variants
 
     assert (variant.schedule.recipe, variant.schedule.max_registers) == ("elements", 24)
 
@@ -53,7 +52,7 @@ def test_a_limit_too_low_for_the_tensor_cores_gets_a_plain_recipe():
 def test_a_limited_kernel_hands_no_registers_over():
     tile = {"match": "y", "parameters": {"groups": 1, "slabs": 1, "columns": 256, "split": 1, "resident": 1}}
     free, held = (
-        planned(NETWORK, tile, limited("y", cuda=limit), target="cuda").variants[3][0] for limit in (0, 200)
+        planned(NETWORK, tile, limited("y", cuda=limit), **TF32).variants[3][0] for limit in (0, 200)
     )
 
     assert (free.schedule.team.copiers, held.schedule.team.copiers) == (128, 32)

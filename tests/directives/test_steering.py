@@ -90,9 +90,10 @@ def test_another_recipe_drops_the_parameters_before_it():
 )
 def test_an_illegal_schedule_names_its_entry_and_the_cause(target, keys, cause):
     entries = {"match": "*"}, {"match": "norm", **keys}, {"match": "*", "max_registers": {"metal": 32}}
+    precision = "tf32" if target == "cuda" else None
 
     with pytest.raises(doccc.InputError, match=f"entry 2 .match = 'norm'.: .*{cause}"):
-        planned(layers("batch"), *entries, target=target, dims={"batch": (1, 8)})
+        planned(layers("batch"), *entries, target=target, precision=precision, dims={"batch": (1, 8)})
 
 
 SCALED = named_model(

@@ -21,7 +21,7 @@ MODEL = model_of(
 
 @pytest.fixture(scope="module")
 def model():
-    return doccc.compile(MODEL, target="cuda", arch=["sm_90a", "sm_80"])
+    return doccc.compile(MODEL, target="cuda", arch=["sm_90a", "sm_80"], precision="tf32")
 
 
 def told(model, node, arch, origin):
