@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import doccc
+from doccc.backend_cpu.chip import host_chip
 from doccc.backend_cpu.recipes import winograd_1d
 from doccc.backend_cpu.recipes.patches import filterings
 from doccc.backend_cpu.recipes.winograd import Winograd
@@ -96,6 +97,16 @@ def test_one_library_keeps_missing_data_to_its_windows_at_every_size(monkeypatch
         layers = Layers(replace(square, image=(n, 19, h, w)), replace(line, image=(n, 9, length)))
         for inputs in (layers.marked(np.nan), layers.marked(1e9)):
             layers.check(inputs, library(*inputs))
+
+
+def test_dot_products_do_not_pair_the_last_tap_with_the_next_pixel():
+    layers = Layers(LINES.layers[1], Layer((1, 3, 9, 14), (8, 3, 5, 5), channels_last=True))
+    program = scheduled(layers.model, "x86-64-v4+bf16", "bf16").program
+    inputs = layers.marked(np.inf)
+
+    layers.check(inputs, run(program, inputs), "bf16")
+    if host_chip().has_bf16_dot:
+        layers.check_all(doccc.compile(layers.model, precision="bf16"), "bf16")
 
 
 def test_a_channel_in_large_units_does_not_hide_an_outlier_in_another(monkeypatch):

@@ -89,9 +89,13 @@ def _multiply(scope: Scope, tile: Tile, later: Sequence[Nest], chip: Chip) -> No
         scope.block("auto walk = [&](auto& block) __attribute__((always_inline))", end="};") as body,
         loops(body, depth, nest.guard) as body,
     ):
-        body.line(
-            f"block.step({body.index(depth_offset)}, &{right.buffer.name}[{body.index(right_address)}]);"
-        )
+        operands = f"{body.index(depth_offset)}, &{right.buffer.name}[{body.index(right_address)}]"
+        if left.guard:  # It fails only for the second half of the pair that ends an odd depth.
+            is_whole = body.guard(substitute(condition, {nest.over[-1]: 1}) for condition in left.guard)
+            body.line(f"if ({is_whole}) block.step({operands});")
+            body.line(f"else block.template step<doccc::DotBf16FirstHalf>({operands});")
+        else:
+            body.line(f"block.step({operands});")
     head = f"auto prefetch_row = [&](int64_t {row.name}) __attribute__((always_inline))"
     with scope.block(head, [row], end="};") as body:
         print_result_prefetches(body, nest, later, chip)

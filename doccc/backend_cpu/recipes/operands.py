@@ -37,7 +37,7 @@ class Operand:
 def plain_left(name: str, contraction: Contraction, arithmetic: Arithmetic) -> Operand:
     """A padded, converted or computed factor is stored first: once, not once for each tap of a window.
 
-    For dot products, the last axis of the depth is contiguous, and has a zero after it if its extent is odd.
+    For dot products, the last axis of the depth is contiguous.
     """
     left, last = contraction.left, contraction.depth[-1]
     is_turned = _is_worth_turning(contraction)
@@ -54,10 +54,8 @@ def plain_left(name: str, contraction: Contraction, arithmetic: Arithmetic) -> O
     axes = sorted(positions, key=lambda axis: (is_turned and axis is last, -mean_stride(address, axis)))
     if arithmetic.pair:
         inner = next((window.axis for window in windows if window.tap is last), last)
-        longer = Axis(f"{inner.name}_even", inner.extent + last.extent % 2)
-        value = guarded(substitute_axes(value, {inner: longer}), [inner.extent - 1 - longer], 0)
-        axes = [*(axis for axis in axes if axis is not inner), longer]
-        positions[longer] = positions.get(inner, inner)
+        axes = [*(axis for axis in axes if axis is not inner), inner]
+        positions.setdefault(inner, inner)
     staged = define(name, axes, value, Space.GLOBAL, arithmetic.left)
     return Operand(staged.buffer[[positions[axis] for axis in axes]], in_advance(staged, arithmetic.chip))
 
@@ -79,20 +77,25 @@ def _is_plain(contraction: Contraction, arithmetic: Arithmetic) -> bool:
     along_depth = left.address - substitute(left.address, dict.fromkeys(contraction.depth, 0))
     if not axes_of(along_depth) <= set(contraction.depth):
         return False
-    return not arithmetic.pair or (stride(left.address, last) == 1 and last.extent % 2 == 0)
+    return not arithmetic.pair or stride(left.address, last) == 1
 
 
 def in_steps(
     left: Expr, right: Expr, depth: Sequence[Axis], arithmetic: Arithmetic
 ) -> tuple[Expr, Expr, list[Axis]]:
-    """The factors and the depth, where each step of the depth is what one instruction covers."""
+    """The factors and the depth, where each step of the depth is what one instruction covers.
+
+    After an odd extent, the last pair has a zero in both factors. A zero in the right one alone would
+    multiply the left one's next element, which belongs to another window or row, and may be a NaN.
+    """
     if not arithmetic.pair:
         return left, right, list(depth)
     last = depth[-1]
     pairs = Axis(f"{last.name}_pairs", ceil_div(last.extent, 2))
     position = pairs * 2 + arithmetic.pair[0]
-    right = guarded(substitute_axes(right, {last: position}), [last.extent - 1 - position], 0)
-    return substitute_axes(left, {last: position}), right, [*depth[:-1], pairs]
+    exists = [last.extent - 1 - position]
+    left, right = (guarded(substitute_axes(factor, {last: position}), exists, 0) for factor in (left, right))
+    return left, right, [*depth[:-1], pairs]
 
 
 def packed(

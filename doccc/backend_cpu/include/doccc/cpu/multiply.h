@@ -38,6 +38,13 @@ struct DotBf16 {
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(row), "v"(columns));
   }
 };
+
+// The step that ends an odd depth. The element after the left operand's last may be a NaN, so it is not read.
+struct DotBf16FirstHalf : DotBf16 {
+  static DOCCC_INLINE Vector row(const bf16* left) {
+    return simd::bit_cast<Vector>(simd::Words{} + uint32_t(left->bits));
+  }
+};
 #endif
 
 // Memory to be brought into the second-level cache, with so many requests at each step.
@@ -63,7 +70,7 @@ struct Block {
   Vector sums[Rows][Vectors];
 
   // `offset` leads from the start of each row to its element for this step.
-  template <class Right>
+  template <class Step = Family, class Right>
   DOCCC_INLINE void step(int64_t offset, const Right* right) {
     Vector columns[Vectors];
 #pragma GCC unroll 8
@@ -71,7 +78,7 @@ struct Block {
     ahead.step();
 #pragma GCC unroll 16
     for (int i = 0; i < Rows; ++i) {
-      const Vector row = Family::row(rows[i] + offset);
+      const Vector row = Step::row(rows[i] + offset);
 #pragma GCC unroll 8
       for (int j = 0; j < Vectors; ++j) Family::add(sums[i][j], row, columns[j]);
     }
