@@ -9,7 +9,7 @@ test: lint
 
 # All of ONNX's operator tests, through compiled libraries. TARGET is cpu or cuda.
 test-onnx: $(ENVIRONMENT)
-	$(PYTHON) -m tests.node_cases --target $(TARGET) $(if $(filter cpu,$(TARGET)),--table docs/onnx-tests.md) $(ARGS)
+	$(PYTHON) -m tests.tools.node_cases --target $(TARGET) $(if $(filter cpu,$(TARGET)),--table docs/onnx-tests.md) $(ARGS)
 
 # Weights over 2 GB, and the compiler's peak memory. It needs 6 GB of memory and 10 GB of temporary files.
 test-large: $(ENVIRONMENT)
@@ -21,7 +21,7 @@ test-random: $(ENVIRONMENT)
 
 # Installs from a wheel and from the last commit, into new environments. It needs the package index.
 test-install: $(ENVIRONMENT)
-	$(PYTHON) -m tests.installing
+	$(PYTHON) -m tests.tools.installing
 
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check

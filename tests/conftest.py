@@ -7,8 +7,8 @@ import tempfile
 import pytest
 
 from doccc.codegen.toolchain import find_nvcc
-from tests import commands
 from tests.backend_cuda import host
+from tests.support import commands
 
 
 def pytest_configure(config):

@@ -9,7 +9,7 @@ import pytest
 
 import doccc
 from doccc.options import ImportOptions, Options
-from tests.toy import WEIGHTS, build_toy, check_toy, toy_inputs
+from tests.support.toy import WEIGHTS, build_toy, check_toy, toy_inputs
 
 INPUTS = toy_inputs()
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.installing import PIP, ROOT, build_wheel, use
+from tests.tools.installing import PIP, ROOT, build_wheel, use
 
 
 @pytest.fixture(scope="module")

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tests import cases
-from tests.cases import Case, attention, convolution, linear
+from tests.support import cases
+from tests.support.cases import Case, attention, convolution, linear
 
 _SAME = "pads=[1, 1, 1, 1]"
 

@@ -11,7 +11,7 @@ from doccc.passes.pipeline import optimize
 from doccc.schedule.scheduler import schedule
 from tests.backend_cpu.cases import SAMPLE, TOLERANCES
 from tests.backend_cpu.support import build_client, on_x86, outputs_of, require, run_client
-from tests.cases import combined, convolution, errors_over, linear
+from tests.support.cases import combined, convolution, errors_over, linear
 
 DOCCC_UNSUPPORTED_DEVICE = 4
 

@@ -12,8 +12,8 @@ import doccc
 from doccc.backend_cpu.backend import INCLUDE
 from doccc.codegen import toolchain
 from tests.backend_cpu.cases import SAMPLE
-from tests.cases import combined
-from tests.layers import check_layers, compile_layers, layer_inputs
+from tests.support.cases import combined
+from tests.support.layers import check_layers, compile_layers, layer_inputs
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from doccc.ir.printer import program_text
 from doccc.ir.program import Loop
 from tests.backend_cpu.support import build_client, on_x86, outputs_of, require, run_client
 from tests.backend_cpu.test_recipes import recipes_of, scheduled
-from tests.missing_data import Layer, Layers
+from tests.support.missing_data import Layer, Layers
 
 _SAME = {"pads": [1, 1, 1, 1]}
 SQUARES = Layers(

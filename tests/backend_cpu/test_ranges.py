@@ -2,7 +2,7 @@
 
 import doccc
 from tests.directives.support import drawn, error_of, planned
-from tests.ranges import RANGES, running, wide
+from tests.support.ranges import RANGES, running, wide
 
 
 def test_a_small_size_has_several_steps_and_the_weights_are_stored_once():

@@ -25,8 +25,8 @@ from doccc.schedule.packing import pack_constants
 from doccc.schedule.scheduler import schedule
 from tests.backend_cpu.cases import EVERYTHING, FAMILIES, FILTERS, TOLERANCES, WINDOWS
 from tests.backend_cpu.support import require_chip
-from tests.cases import Case, attention, combined, convolution, errors_over
-from tests.random_graphs import assert_matches, random_graph
+from tests.support.cases import Case, attention, combined, convolution, errors_over
+from tests.support.random_graphs import assert_matches, random_graph
 
 
 def scheduled(model, arch, precision, **chip):

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 import doccc
-from tests.cases import ATTENTION, CONTRACTIONS, OTHERS, combined
+from tests.support.cases import ATTENTION, CONTRACTIONS, OTHERS, combined
 
 CASES = {
     "convolution": CONTRACTIONS["padded, strided convolution with a residual"],

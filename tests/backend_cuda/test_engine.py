@@ -20,7 +20,7 @@ from doccc.runtime.session import Session
 from doccc.runtime.timing import time_library
 from tests.backend_cuda.driver import Driver
 from tests.directives.support import drawn, named_model
-from tests.layers import (
+from tests.support.layers import (
     ENTRIES,
     LARGEST_BATCH,
     WIDTH,

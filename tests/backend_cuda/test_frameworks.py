@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import doccc
-from tests.cases import CONTRACTIONS, combined
 from tests.directives.support import named_model
-from tests.layers import ENTRIES, check_layers, compile_layers, layer_inputs
+from tests.support.cases import CONTRACTIONS, combined
+from tests.support.layers import ENTRIES, check_layers, compile_layers, layer_inputs
 from tests.tuner.tasks import eventually
 
 pytestmark = [pytest.mark.gpu, pytest.mark.nvcc]

@@ -10,7 +10,7 @@ from doccc.codegen.toolchain import INCLUDE as COMMON_INCLUDE
 from doccc.directives.writing import schedule_text
 from doccc.ir.measures import name_of
 from tests.directives.support import drawn, error_of, named_model, planned
-from tests.ranges import RANGES, running, wide
+from tests.support.ranges import RANGES, running, wide
 
 
 def test_where_a_product_is_a_power_of_two_the_schedule_is_the_static_one():

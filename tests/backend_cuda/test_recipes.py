@@ -14,8 +14,8 @@ from doccc.options import ImportOptions, Options
 from doccc.passes.pipeline import optimize
 from doccc.schedule.packing import pack_constants
 from doccc.schedule.scheduler import schedule
-from tests.cases import ATTENTION, CONTRACTIONS, OTHERS, STAGED, combined, errors_over
 from tests.directives.support import planned
+from tests.support.cases import ATTENTION, CONTRACTIONS, OTHERS, STAGED, combined, errors_over
 
 # Two or three layers, so well inside what whole models are allowed.
 TOLERANCES = {"fp32": 1e-5, "tf32": 2e-3, "fp16": 2e-3, "bf16": 1.5e-2}

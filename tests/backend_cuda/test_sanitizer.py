@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import doccc
-from tests.cases import ATTENTION, CONTRACTIONS, OTHERS, STAGED, combined, errors_over
+from tests.support.cases import ATTENTION, CONTRACTIONS, OTHERS, STAGED, combined, errors_over
 
 
 @pytest.mark.gpu

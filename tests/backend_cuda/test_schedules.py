@@ -10,7 +10,7 @@ import doccc
 from doccc.backend_cuda.recipes.attention import Streaming
 from doccc.backend_cuda.recipes.elements import Elements
 from doccc.backend_cuda.recipes.warpgroup import WarpgroupTiles
-from tests.cases import ATTENTION, CONTRACTIONS, OTHERS, combined, convolution, errors_over, linear
+from tests.support.cases import ATTENTION, CONTRACTIONS, OTHERS, combined, convolution, errors_over, linear
 
 WIDE = {
     "matmul": linear(301, 384, 256),

@@ -7,8 +7,8 @@ import torch
 
 import doccc
 from doccc.frontend.onnx.node import TRANSLATIONS
-from tests.commands import cli
 from tests.passes.models import model_of
+from tests.support.commands import cli
 
 LAYERS = """(float[n,8] x) => (y) {
     a = MatMul(x, u)  b = Sin(a)  c = MatMul(b, v)  d = Tanh(c)  e = MatMul(d, w)  y = Cos(e) }"""

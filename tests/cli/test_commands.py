@@ -12,7 +12,7 @@ import pytest
 
 import doccc
 from doccc.options import ImportOptions, Options
-from tests.toy import REPORT, build_toy, check_toy, toy_inputs
+from tests.support.toy import REPORT, build_toy, check_toy, toy_inputs
 
 # Memory that is the host's, under the names of the driver's functions.
 FAKE_DRIVER = """

@@ -13,7 +13,7 @@ from doccc.codegen.cache import Cache
 from doccc.ir.index import Dim
 from doccc.ir.program import Port, Signature
 from doccc.ir.types import DType
-from tests.toy import SIGNATURE, SOURCE, WEIGHTS, build_toy, check_toy, toy_inputs
+from tests.support.toy import SIGNATURE, SOURCE, WEIGHTS, build_toy, check_toy, toy_inputs
 
 STRICT = ["-Wall", "-Wextra", "-pedantic", "-Werror"]
 

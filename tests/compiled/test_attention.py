@@ -3,8 +3,8 @@
 import numpy as np
 
 import doccc
-from tests.accuracy import error_between
 from tests.frontend.support import draw, parse
+from tests.support.accuracy import error_between
 
 
 def test_a_mask_is_streamed_and_a_row_with_no_key_gives_zeros(target):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import doccc
-from tests.accuracy import error_between
 from tests.frontend.support import draw, onnx_runtime
 from tests.passes.models import model_of
+from tests.support.accuracy import error_between
 
 
 def assert_serves(library, model, **sizes):

@@ -5,7 +5,7 @@ import pytest
 import doccc
 from tests.compiled.edge_cases import KINDS, f32
 from tests.frontend.support import parse
-from tests.merged import run_merged
+from tests.support.merged import run_merged
 
 
 @pytest.fixture(scope="module")

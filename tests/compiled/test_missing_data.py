@@ -9,7 +9,7 @@ import doccc
 from doccc.frontend import import_model
 from doccc.ir.interpreter import run
 from doccc.options import ImportOptions
-from tests.missing_data import Layer, Layers
+from tests.support.missing_data import Layer, Layers
 
 
 def transposed(image, filters, **attributes):

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 import doccc
-from tests.accuracy import error_between
 from tests.frontend.support import draw, onnx_runtime, parse
 from tests.frontend.torch_support import normal
-from tests.merged import run_merged
 from tests.passes.models import model_of
+from tests.support.accuracy import error_between
+from tests.support.merged import run_merged
 
 LOWEST = float(np.finfo(np.float32).min)
 

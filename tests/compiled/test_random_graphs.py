@@ -13,8 +13,8 @@ from doccc.errors import InputError
 from doccc.frontend import import_model
 from doccc.options import ImportOptions
 from tests.backend_cuda.host import cuda_device
-from tests.merged import ranges_of, run_merged
-from tests.random_graphs import assert_matches, random_graph
+from tests.support.merged import ranges_of, run_merged
+from tests.support.random_graphs import assert_matches, random_graph
 
 GRAPHS_IN_A_LIBRARY = 25
 TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 1e-2}

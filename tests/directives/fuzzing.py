@@ -19,7 +19,7 @@ from doccc.options import ImportOptions, Options
 from doccc.passes.pipeline import optimize
 from doccc.schedule.legality import Illegal
 from tests.backend_cpu.cases import EVERYTHING
-from tests.cases import combined, errors_over
+from tests.support.cases import combined, errors_over
 
 TOLERANCES = {"fp32": 1e-5, "tf32": 2e-3, "fp16": 2e-3, "bf16": 1.5e-2}
 NUMBERS = (

@@ -12,7 +12,7 @@ from doccc.options import ImportOptions, Options
 from doccc.passes.pipeline import optimize
 from doccc.schedule.packing import pack_constants
 from doccc.schedule.scheduler import schedule
-from tests.accuracy import error_between
+from tests.support.accuracy import error_between
 
 
 def named_model(signature, nodes, **weights):

@@ -4,8 +4,8 @@ import pytest
 
 from tests.backend_cpu.cases import ATTENTION, SAMPLE
 from tests.backend_cpu.support import require_chip
-from tests.cases import combined, errors_over
 from tests.directives.fuzzing import TOLERANCES, randomly_scheduled, recipes_for, regions_of
+from tests.support.cases import combined, errors_over
 
 FEW = {name: SAMPLE[name] for name in ("ragged rows normalized in the epilogue", "ragged patches")}
 FEW["attention"] = ATTENTION["a ragged head"]

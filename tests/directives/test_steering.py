@@ -17,8 +17,8 @@ from doccc.ir.types import DType
 from doccc.ir.verifier import verify
 from doccc.report.appendix import read_appendix
 from doccc.runtime.metadata import read_metadata
-from tests.commands import cli
 from tests.directives.support import directed, drawn, error_of, layers, named_model, planned
+from tests.support.commands import cli
 
 
 def schedules(plan):

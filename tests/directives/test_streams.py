@@ -19,7 +19,7 @@ from doccc.runtime.library import Context, Library, ffi
 from doccc.runtime.metadata import read_metadata
 from tests.backend_cuda.driver import Driver
 from tests.directives.support import directed, drawn, error_of, layers, named_model, planned
-from tests.random_graphs import assert_matches, random_graph
+from tests.support.random_graphs import assert_matches, random_graph
 
 
 def streamed(match="*", axis=0, chunks=3):

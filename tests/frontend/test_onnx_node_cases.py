@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from doccc.errors import InputError
-from tests.node_cases import ONNX_RELEASE, PASSED, WRONG, cases, judge
+from tests.tools.node_cases import ONNX_RELEASE, PASSED, WRONG, cases, judge
 
 # Their tolerances leave no room for a sum or a difference that loses its small part.
 DELICATE = (

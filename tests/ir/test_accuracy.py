@@ -7,8 +7,8 @@ import pytest
 
 from doccc.ir.accuracy import error_of
 from doccc.ir.types import DType
-from tests.accuracy import error_between
-from tests.cases import CONTRACTIONS, combined, errors_over
+from tests.support.accuracy import error_between
+from tests.support.cases import CONTRACTIONS, combined, errors_over
 
 COMPARISONS = pytest.mark.parametrize("error", [error_of, error_between])
 REFERENCE = np.append(np.random.default_rng(0).standard_normal(1_000_000, np.float32), np.float32(1))

@@ -9,7 +9,7 @@ from doccc.errors import InputError
 from doccc.ir import interpreter
 from doccc.ir.interpreter import fold, run
 from doccc.ir.types import DType
-from tests.programs import program_of
+from tests.support.programs import program_of
 
 X = np.random.default_rng(0).normal(size=(4, 6)).astype(np.float32)
 PADDED = np.pad(X, [(0, 0), (1, 1)])

@@ -1,7 +1,7 @@
 import pytest
 
 from doccc.errors import CompileError
-from tests.programs import program_of
+from tests.support.programs import program_of
 
 HEADER = """
 dim("n", 1, 4096)

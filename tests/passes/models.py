@@ -12,7 +12,7 @@ from doccc.ir.types import DType
 from doccc.ir.verifier import verify
 from doccc.options import ImportOptions
 from doccc.passes.pipeline import optimize
-from tests.programs import assert_close, inputs_for
+from tests.support.programs import assert_close, inputs_for
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from doccc.ir.interpreter import run
 from doccc.passes.inline import inline
 from doccc.passes.pipeline import normalize
 from doccc.passes.simplify import simplify
-from tests.programs import assert_equivalent, program_of
+from tests.support.programs import assert_equivalent, program_of
 
 HEADER = """
 x = input("x", f32[6, 4])

@@ -9,7 +9,7 @@ from doccc.ir.verifier import verify
 from doccc.options import ImportOptions
 from doccc.passes.pipeline import normalize, optimize
 from tests.passes.models import Limits
-from tests.random_graphs import assert_matches, random_graph
+from tests.support.random_graphs import assert_matches, random_graph
 
 
 @pytest.mark.parametrize("seed", range(100))

@@ -18,8 +18,8 @@ from doccc.profile.measure import region_profile
 from doccc.profile.peaks import Peaks
 from doccc.report.appendix import RegionListing
 from tests.backend_cuda.host import cuda_device
-from tests.commands import cli
 from tests.report.support import HOSTILE, Page, build, layer_work
+from tests.support.commands import cli
 
 
 def examples(page, language):

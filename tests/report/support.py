@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import onnx
 
-from tests.commands import cli
 from tests.passes.models import model_of
+from tests.support.commands import cli
 
 DEPTH, COLUMNS, LARGEST_BATCH = 32, 48, 64
 HOSTILE = '</title></pre><script>alert("x")</script>\x1b[2J\n*/ $(id)'

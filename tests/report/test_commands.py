@@ -10,8 +10,8 @@ import doccc
 from doccc.report.appendix import read_appendix
 from doccc.report.remarks import KINDS, PASSES
 from doccc.runtime.metadata import read_metadata
-from tests.commands import cli
 from tests.report.support import HOSTILE, LARGEST_BATCH, Page, build, layer_work
+from tests.support.commands import cli
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from doccc.passes.classify import kind_of
 from doccc.report import work
 from doccc.runtime.formulas import value_of
 from tests.passes.models import model_of, optimized
-from tests.programs import program_of
+from tests.support.programs import program_of
 
 IMAGES = "(float[1, 4, 8, 8] x) => (float[1, 6, h, h] y)"
 WEIGHTS = {"u": (5, 4, 3, 3), "v": (6, 5, 1, 1)}

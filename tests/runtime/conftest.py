@@ -1,8 +1,8 @@
 import pytest
 
 import doccc
-from tests.layers import compile_layers
-from tests.toy import build_toy
+from tests.support.layers import compile_layers
+from tests.support.toy import build_toy
 
 
 @pytest.fixture(scope="session")

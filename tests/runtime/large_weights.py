@@ -20,7 +20,7 @@ import onnx
 
 import doccc
 from doccc.runtime.gpu import list_gpus
-from tests.accuracy import error_between
+from tests.support.accuracy import error_between
 
 LIMIT = 2.5
 TOLERANCES = {"cpu": 1e-4, "cuda": 5e-3}

@@ -3,7 +3,7 @@
 import subprocess
 from pathlib import Path
 
-from tests.layers import LARGEST_BATCH, layer_inputs, layer_outputs
+from tests.support.layers import LARGEST_BATCH, layer_inputs, layer_outputs
 
 STRICT = ("-std=c99", "-Wall", "-Wextra", "-Werror")
 

@@ -1,4 +1,4 @@
-/* Links two builds of tests/layers.py, and calls both from several threads, as a server would.
+/* Links two builds of tests/support/layers.py, and calls both from several threads, as a server would.
  * Standard input holds the inputs of the largest batch, and then its outputs. */
 #include <pthread.h>
 #include <stdio.h>

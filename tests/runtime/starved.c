@@ -1,4 +1,4 @@
-/* Loads a build of tests/layers.py, takes all the memory that there is, and gives it back little by little.
+/* Loads a build of tests/support/layers.py, takes all the memory that there is, and gives it back little by little.
  * Prints the status and the message of each attempt at a call, until one works. */
 #define _POSIX_C_SOURCE 200809L
 #include <dlfcn.h>

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import doccc
-from tests.toy import REPORT, SOURCE, build_toy, check_toy, toy_inputs
+from tests.support.toy import REPORT, SOURCE, build_toy, check_toy, toy_inputs
 
 X, INDEX = toy_inputs()
 

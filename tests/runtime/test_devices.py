@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import doccc
-from tests.toy import build_toy, check_toy, toy_inputs
+from tests.support.toy import build_toy, check_toy, toy_inputs
 
 X, INDEX = toy_inputs()
 

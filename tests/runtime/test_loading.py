@@ -15,7 +15,7 @@ import pytest
 import doccc
 from doccc.codegen import entry
 from doccc.runtime.metadata import read_metadata
-from tests.toy import SOURCE, WEIGHTS, build_toy, check_toy, toy_inputs
+from tests.support.toy import SOURCE, WEIGHTS, build_toy, check_toy, toy_inputs
 
 INPUTS = toy_inputs()
 

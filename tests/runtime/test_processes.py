@@ -14,9 +14,9 @@ import torch
 
 import doccc
 from tests.frontend.support import parse
-from tests.layers import ENTRIES, check_layers, compile_layers, layer_inputs
 from tests.runtime import growth
 from tests.runtime.programs import assert_server_works, build_program
+from tests.support.layers import ENTRIES, check_layers, compile_layers, layer_inputs
 
 X = np.arange(5000, dtype=np.float32)
 

@@ -11,10 +11,10 @@ from doccc.api import build
 from doccc.options import ImportOptions, Options
 from tests.backend_cpu.cases import FILTERS, SAMPLE
 from tests.backend_cpu.support import build_client, on_x86, outputs_of, run_client
-from tests.cases import combined, errors_over
-from tests.layers import DIMS, layers_model
 from tests.runtime import faults
 from tests.runtime.programs import assert_server_works
+from tests.support.cases import combined, errors_over
+from tests.support.layers import DIMS, layers_model
 
 pytestmark = on_x86
 

@@ -8,7 +8,7 @@ from doccc.ir.printer import region_text
 from doccc.ir.program import Program, Source
 from doccc.passes.algebra import rewrite_algebra
 from doccc.passes.pipeline import normalize
-from tests.programs import assert_equivalent, program_of
+from tests.support.programs import assert_equivalent, program_of
 
 
 @dataclass

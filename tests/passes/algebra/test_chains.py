@@ -9,7 +9,7 @@ from doccc.ir.addressing import volume
 from doccc.ir.index import upper
 from doccc.ir.interpreter import run
 from doccc.passes.classify import as_contraction
-from tests.programs import inputs_for
+from tests.support.programs import inputs_for
 
 BLEND = (
     "low[c, i // 4] * (f32(1) - f32(index(i % 4)) / f32(4))"

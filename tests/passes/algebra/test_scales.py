@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from doccc.ir.interpreter import run
-from tests.programs import inputs_for
+from tests.support.programs import inputs_for
 
 WEIGHTS = np.random.default_rng(0).uniform(-1, 1, (7, 6))
 DIFFERENCES = np.eye(7, 6) - np.eye(7, 6, k=-1)

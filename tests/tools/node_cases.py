@@ -25,7 +25,7 @@ from doccc.frontend.onnx.node import NeedsValuesError
 from doccc.frontend.onnx.specializing import with_values
 from doccc.ir.types import DType
 from doccc.options import ImportOptions
-from tests.merged import run_merged
+from tests.support.merged import run_merged
 
 PASSED, REFUSED, EXACT, WRONG = "passed", "refused", "exact", "wrong"
 ONNX_RELEASE = tuple(map(int, onnx.__version__.split(".")[:2]))

@@ -7,7 +7,7 @@ import onnx
 import onnx.compose
 import onnxruntime
 
-from tests.accuracy import error_between
+from tests.support.accuracy import error_between
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ import numpy as np
 from doccc.codegen.toolchain import find_nvcc
 from tests.cli.support import X, save_model, weights_of
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PIP = ("-m", "pip", "--quiet", "--disable-pip-version-check")
 
 
@@ -58,7 +58,7 @@ def check(requirement, folder):
     install = [folder / "bin/python", *PIP, "install", requirement]
     subprocess.run(install, cwd=folder, env=os.environ | {"PYTHONPATH": ""}, check=True)
     nvcc = find_nvcc()
-    doccc = use(folder / "bin/doccc", folder, **({"CUDA_HOME": str(nvcc.parents[1])} if nvcc else {}))
+    doccc = use(folder / "bin/doccc", folder, **({"CUDA_HOME": str(nvcc.parents[2])} if nvcc else {}))
     if nvcc:
         result = doccc("compile", "m.onnx", "--target", "cuda")
         assert result.returncode == 0, result.stderr

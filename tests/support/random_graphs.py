@@ -14,7 +14,7 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from tests.accuracy import error_between
+from tests.support.accuracy import error_between
 
 _LARGEST_VALUE = 20_000  # elements
 
