@@ -19,7 +19,7 @@ from doccc.codegen.memory import Weights, plan_memory
 from doccc.codegen.toolchain import Toolchain, Unit
 from doccc.errors import InputError
 from doccc.ir.addressing import volume
-from doccc.ir.index import bounds, upper
+from doccc.ir.index import bounds, ceil_div, upper
 from doccc.options import Options
 from doccc.passes.classify import Attention, Contraction
 from doccc.passes.precision import MULTIPLY
@@ -100,7 +100,7 @@ def _kernel_units(variant: Variant) -> Iterator[Unit]:
     """Units of like size. How many there are must not depend on the jobs, or the library would too."""
     texts = sorted((source.text for source in variant.kernels.values()), key=len, reverse=True)
     size = sum(map(len, texts))
-    count = min(len(texts), 1 if size < _UNIT_CHARACTERS // 8 else 2 * -(-size // (2 * _UNIT_CHARACTERS)))
+    count = min(len(texts), 1 if size < _UNIT_CHARACTERS // 8 else 2 * ceil_div(size, 2 * _UNIT_CHARACTERS))
     for first in range(count):
         source = _KERNEL_PRELUDE + "\n".join(texts[first::count])
         yield Unit(source, flags=(*variant.chip.flags, *_KERNEL_FLAGS), includes=(INCLUDE,))

@@ -6,7 +6,7 @@ from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.emit.groups import groups_of
 from doccc.backend_cpu.emit.tables import Variant
 from doccc.backend_cpu.lanes import lane_stride
-from doccc.backend_cpu.recipes.leaf import Family, parse_instruction
+from doccc.backend_cpu.recipes.microkernel import Family, parse_instruction
 from doccc.backend_cpu.recipes.transposes import TRANSPOSE
 from doccc.codegen.backend import Account
 from doccc.codegen.launches import Kernel
@@ -27,23 +27,23 @@ def accounts_of(variant: Variant) -> list[Account]:
 
 
 def _remarks(kernel: Kernel, chip: Chip, scratch_bytes: int) -> Iterator[Remark]:
-    tiles = [(s, runs) for s, runs in _leaves([kernel.loop], 1) if isinstance(s, Tile)]
+    tiles = [(s, runs) for s, runs in _innermost([kernel.loop], 1) if isinstance(s, Tile)]
     yield from (_matrix(tile, chip) for tile, _ in tiles if tile.nest.over)
-    turned = [(tile.nest, runs) for tile, runs in tiles if tile.instruction == TRANSPOSE]
-    if size := sum(runs * upper(volume(nest.axes)) * nest.buffer.dtype.size for nest, runs in turned):
+    transposed = [(tile.nest, runs) for tile, runs in tiles if tile.instruction == TRANSPOSE]
+    if size := sum(runs * upper(volume(nest.axes)) * nest.buffer.dtype.size for nest, runs in transposed):
         yield Remark("analysis", "layout", f"transposes up to {size:,} bytes in registers", None)
     yield from _vectors(kernel, chip)
     if scratch_bytes:
         yield Remark("analysis", "resources", f"{scratch_bytes:,} bytes of scratch for each thread", None)
 
 
-def _leaves(body: Iterable[Stmt], runs: int) -> Iterator[tuple[Nest | Tile, int]]:
+def _innermost(body: Iterable[Stmt], runs: int) -> Iterator[tuple[Nest | Tile, int]]:
     """The statements that are not loops, and how often each runs. Those under a flag seldom run at all."""
     for statement in body:
         if not isinstance(statement, Loop):
             yield statement, runs
         elif not statement.only_if:
-            yield from _leaves(statement.body, runs * upper(statement.axis.extent))
+            yield from _innermost(statement.body, runs * upper(statement.axis.extent))
 
 
 def _matrix(tile: Tile, chip: Chip) -> Remark:
@@ -59,7 +59,7 @@ def _matrix(tile: Tile, chip: Chip) -> Remark:
 
 def _vectors(kernel: Kernel, chip: Chip) -> Iterator[Remark]:
     """Tells of the loops that touch memory other than constants and scratch."""
-    nests = (s for s, _ in _leaves([kernel.loop], 1) if isinstance(s, Nest))
+    nests = (s for s, _ in _innermost([kernel.loop], 1) if isinstance(s, Nest))
     in_memory = (n for n in nests if any(a.buffer.space is Space.GLOBAL for a in (n, *n.reads)))
     for group in groups_of(in_memory, chip):
         if group.dtype is None:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from doccc.backend_cuda.chip import Chip, chip_named
+from doccc.backend_cuda.dependent_launch import concurrent_groups, with_roles
 from doccc.backend_cuda.emit.host import SIDE_STREAMS, Executable, host_source
 from doccc.backend_cuda.emit.kernel import emit_kernel
-from doccc.backend_cuda.phases import form_phases, with_roles
 from doccc.backend_cuda.recipes import RECIPES
 from doccc.backend_cuda.recipes.attention import fits_attention
 from doccc.backend_cuda.recipes.elements import SMALL_WINDOW
@@ -19,7 +19,7 @@ from doccc.codegen.memory import Weights, plan_memory
 from doccc.codegen.toolchain import Toolchain, Unit
 from doccc.ir.addressing import volume
 from doccc.ir.control import blocks_in
-from doccc.ir.index import upper
+from doccc.ir.index import ceil_div, upper
 from doccc.ir.types import DType
 from doccc.options import Options
 from doccc.passes.classify import Attention, Contraction
@@ -111,18 +111,18 @@ def _default_archs() -> tuple[str, ...]:
 
 def _executable(plan: Plan, chip: Chip, weights: Weights, checks: Checks) -> Executable:
     launches = launches_of(plan)
-    phases = [
-        with_roles(phase)
+    groups = [
+        with_roles(group)
         for block in blocks_in(plan.program.steps)
-        for phase in form_phases([launch for launch in launches if launch.region in block.regions])
+        for group in concurrent_groups([launch for launch in launches if launch.region in block.regions])
     ]
     memory = plan_memory(
-        [[launch for launch, _ in phase] for phase in phases], plan.program, weights, SIDE_STREAMS
+        [[launch for launch, _ in group] for group in groups], plan.program, weights, SIDE_STREAMS
     )
     kernels = [emit_kernel(kernel) for kernel in dict.fromkeys(launch.kernel for launch in launches)]
-    count = min(-(-len(kernels) // _FEWEST_KERNELS_IN_A_UNIT), _MOST_UNITS)
+    count = min(ceil_div(len(kernels), _FEWEST_KERNELS_IN_A_UNIT), _MOST_UNITS)
     modules = {f"doccc_{chip.arch}_{number}": kernels[number::count] for number in range(count)}
-    steps = [step for phase in phases for step in phase]
+    steps = [step for group in groups for step in group]
     tests = {emitted.kernel: emitted.tests for emitted in kernels}
     numbers = checks.add(plan.program, (launch for launch, _ in steps), tests)
     return Executable(chip, plan.program, steps, modules, memory, numbers)

@@ -16,7 +16,7 @@ from doccc.backend_cuda.emit.nests import copy_lanes
 from doccc.backend_cuda.emit.values import Context, Values
 from doccc.backend_cuda.recipes.common import VECTOR_BYTES
 from doccc.backend_cuda.recipes.split_factors import SplitFactors
-from doccc.backend_cuda.team import COLUMNS, ROW, WARP, Team
+from doccc.backend_cuda.schedule import COLUMNS, ROW, WARP, ThreadLayout
 from doccc.codegen.backend import Account
 from doccc.codegen.launches import Launch
 from doccc.codegen.toolchain import Built
@@ -84,7 +84,7 @@ def _resources(emitted: Emitted, usage: Usage) -> Remark:
     if usage.spill_stores or usage.spill_loads:
         spills = f"{usage.spill_stores} bytes of spill stores and {usage.spill_loads} of spill loads"
     message = (
-        f"{usage.registers} registers for each of {emitted.team.block_threads} threads, {spills}, "
+        f"{usage.registers} registers for each of {emitted.layout.block_threads} threads, {spills}, "
         f"and {usage.shared_bytes + emitted.shared_bytes:,} bytes of shared memory"
     )
     return Remark("analysis", "resources", message, None)
@@ -119,15 +119,15 @@ def _matrix(emitted: Emitted, chip: Chip) -> Iterator[Remark]:
 
 
 def _pipeline(emitted: Emitted) -> Iterator[Remark]:
-    team = emitted.team
+    layout = emitted.layout
     for loop in _statements([emitted.kernel.loop]):
         if not isinstance(loop, Loop) or loop.kind is not LoopKind.PIPELINED:
             continue
         steps = upper(loop.axis.extent)
-        if team.stages > 1 and (steps > 1 or team.is_persistent):
-            message = f"pipelines its loop of {steps} step{'s' * (steps != 1)}, {team.stages} stages deep"
-            message += ", from tile to tile" * team.is_persistent
-            message += f", on each of a cluster's {team.split} blocks" * (team.split > 1)
+        if layout.stages > 1 and (steps > 1 or layout.is_persistent):
+            message = f"pipelines its loop of {steps} step{'s' * (steps != 1)}, {layout.stages} stages deep"
+            message += ", from tile to tile" * layout.is_persistent
+            message += f", on each of a cluster's {layout.split} blocks" * (layout.split > 1)
             yield Remark("passed", "pipeline", message, None)
         else:
             reason = "it has room for only one stage" if steps > 1 else "its whole depth is one step"
@@ -137,7 +137,7 @@ def _pipeline(emitted: Emitted) -> Iterator[Remark]:
 def _memory(emitted: Emitted, accesses: Sequence[_Access]) -> Iterator[Remark]:
     tiles = (s for s in _statements([emitted.kernel.loop]) if isinstance(s, Tile))
     if any(tile.nest.buffer.space is Space.SHARED for tile in tiles):
-        yield Remark("passed", "vectorize", "loads its operands' tiles with the copy engine (TMA)", None)
+        yield Remark("passed", "vectorize", "loads its operands' tiles with TMA", None)
     for verb in ("loads", "stores"):
         if not (own := [access for access in accesses if access.verb == verb]):
             continue
@@ -173,30 +173,30 @@ def _accesses(emitted: Emitted) -> Iterator[_Access]:
         firsts.setdefault((nest.buffer, "stores"), (nest, nest))
     for (buffer, verb), (nest, access) in firsts.items():
         if buffer.space is Space.GLOBAL:
-            yield _access(emitted.team, nest, access, verb)
+            yield _access(emitted.layout, nest, access, verb)
 
 
 @lru_cache(maxsize=256)  # architectures share many kernels
-def _access(team: Team, nest: Nest, access: Nest | Load, verb: str) -> _Access:
+def _access(layout: ThreadLayout, nest: Nest, access: Nest | Load, verb: str) -> _Access:
     """Places the first warp of the first block as the emitter does, and looks at its addresses."""
     buffer, thread = access.buffer, np.arange(WARP)
     address, guard = ravel(access.indices, buffer.shape), guard_of((*access.guard, *nest.guard))
     point: dict[Atom, Any] = defaultdict(int, {dim: dim.high for dim in dims_in(address)})
     if nest.buffer.space is Space.SHARED:
-        (row, column), lanes = nest.axes, copy_lanes(Context(team, "int", quick=False), nest)
-        is_whole = _is_whole(team, column, lanes, address, guard)
+        (row, column), lanes = nest.axes, copy_lanes(Context(layout, "int", quick=False), nest)
+        is_whole = _is_whole(layout, column, lanes, address, guard)
         rows, chunks = upper(row.extent), upper(column.extent) // lanes
         point[row] = thread // chunks if is_whole else thread % rows
         point[column] = (thread % chunks if is_whole else thread // rows) * lanes
     else:
-        lanes, is_whole, number = team.vector, False, Axis("thread", team.threads)
+        lanes, is_whole, number = layout.vector, False, Axis("thread", layout.threads)
         point[number] = thread
         for axis in nest.all_axes:
             if axis.name == ROW:
-                point[axis] = evaluate(team.row(number, 0), point)
+                point[axis] = evaluate(layout.row(number, 0), point)
             elif axis.name in COLUMNS:
-                point[axis] = thread % team.per_row * lanes
-                is_whole = _is_whole(team, axis, lanes, address, guard)
+                point[axis] = thread % layout.per_row * lanes
+                is_whole = _is_whole(layout, axis, lanes, address, guard)
     width = buffer.dtype.size * (lanes if is_whole else 1)
     starts = set(np.atleast_1d(evaluate(address, point) * buffer.dtype.size).tolist())
     sectors = {(start - min(starts)) // _SECTOR_BYTES for start in starts}
@@ -205,10 +205,10 @@ def _access(team: Team, nest: Nest, access: Nest | Load, verb: str) -> _Access:
     return _Access(buffer, verb, min(width, VECTOR_BYTES), efficiency)
 
 
-def _is_whole(team: Team, column: Axis, lanes: int, address: Index, guard: Guard) -> bool:
+def _is_whole(layout: ThreadLayout, column: Axis, lanes: int, address: Index, guard: Guard) -> bool:
     if stride(address, column) not in (1, None):  # spares the costly substitution
         return False
     lane = Axis("v", lanes)
     mapping = {column: Axis("vector", column.extent // lanes) * lanes + lane}
     guard = guard_of(substitute(condition, mapping) for condition in guard)
-    return Values(Context(team, "int", quick=False), lane, ()).is_whole(substitute(address, mapping), guard)
+    return Values(Context(layout, "int", quick=False), lane, ()).is_whole(substitute(address, mapping), guard)

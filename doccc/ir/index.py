@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import TypeAlias
+from typing import TypeAlias, overload
 
 from doccc.ir.interning import Interned
 
@@ -178,6 +178,10 @@ def product(indices: Iterable[Index]) -> Index:
     return result
 
 
+@overload
+def ceil_div(size: int, divisor: int) -> int: ...
+@overload
+def ceil_div(size: Index, divisor: Index) -> Index: ...
 def ceil_div(size: Index, divisor: Index) -> Index:
     return (size + divisor - 1) // divisor
 

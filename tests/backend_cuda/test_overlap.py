@@ -3,7 +3,7 @@
 import pytest
 
 import doccc
-from doccc.backend_cuda.phases import Role, form_phases, with_roles
+from doccc.backend_cuda.dependent_launch import LaunchRole, concurrent_groups, with_roles
 from doccc.codegen.launches import launches_of
 from tests.directives.support import directed, drawn, error_of, named_model, planned
 
@@ -11,8 +11,8 @@ from tests.directives.support import directed, drawn, error_of, named_model, pla
 def roles_in(plan):
     return [
         (each.region, each.kernel.schedule.recipe, role)
-        for phase in form_phases(launches_of(plan))
-        for each, role in with_roles(phase)
+        for group in concurrent_groups(launches_of(plan))
+        for each, role in with_roles(group)
     ]
 
 
@@ -31,7 +31,7 @@ def test_independent_regions_run_side_by_side_in_all_their_variants():
     roles = {(region, role) for region, _, role in roles_in(plan) if region < 3}
 
     assert len(plan.variants[1]) > 1
-    assert roles == {(0, Role.ALONE), (1, Role.LEADS), (2, Role.FOLLOWS)}
+    assert roles == {(0, LaunchRole.ALONE), (1, LaunchRole.LEADS), (2, LaunchRole.FOLLOWS)}
 
 
 def test_a_contraction_holds_the_next_kernel_back_and_a_normalization_does_not():
@@ -43,7 +43,7 @@ def test_a_contraction_holds_the_next_kernel_back_and_a_normalization_does_not()
     )
     roles = [(recipe, role) for _, recipe, role in roles_in(planned(model, target="cuda", precision="fp16"))]
 
-    assert roles == [("rows", Role.ALONE), ("warpgroup", Role.LEADS)] * 2
+    assert roles == [("rows", LaunchRole.ALONE), ("warpgroup", LaunchRole.LEADS)] * 2
 
 
 PRODUCT = named_model("(float[n, 192] x) => (y)", "y = MatMul(x, w)", w=(192, 64))

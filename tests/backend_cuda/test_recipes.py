@@ -48,7 +48,7 @@ def test_kernels_give_the_right_answer(cuda_device, family, arch, precision):
     assert not errors_over(TOLERANCES[precision], library(*inputs), answers)
 
 
-def test_narrow_groups_reach_the_copy_engine_in_full_rows():
+def test_narrow_groups_reach_tma_in_full_rows():
     model, _, _ = combined({"narrow": CONTRACTIONS["narrow groups"]})
     program = planned(model, target="cuda", precision="fp16", scheduled=False)
     operands = operands_of(program.regions[-1])
@@ -57,7 +57,7 @@ def test_narrow_groups_reach_the_copy_engine_in_full_rows():
 
 
 @pytest.mark.parametrize("precision", ["fp16", "tf32"])
-def test_staged_operands_reach_the_copy_engine(cuda_device, precision):
+def test_staged_operands_reach_tma(cuda_device, precision):
     model, inputs, answers = combined(STAGED)
     library = doccc.compile(model, target="cuda", arch="sm_90a", precision=precision)
 

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import doccc
-from doccc.backend_cuda.recipes.attention import Streaming
+from doccc.backend_cuda.recipes.attention import FlashAttention
 from doccc.backend_cuda.recipes.elements import Elements
 from doccc.backend_cuda.recipes.warpgroup import WarpgroupTiles
 from tests.support.cases import ATTENTION, CONTRACTIONS, OTHERS, combined, convolution, errors_over, linear
@@ -63,7 +63,7 @@ def test_a_block_goes_on_from_tile_to_tile(emulator, monkeypatch):
 
 @pytest.mark.parametrize("warpgroups", [False, True])
 def test_large_attention_tiles_and_jammed_windows_give_the_right_answer(cuda_device, monkeypatch, warpgroups):
-    streaming, elements = Streaming.default, Elements.default
+    streaming, elements = FlashAttention.default, Elements.default
 
     def large(region, chip):
         schedule = streaming(region, chip)
@@ -76,7 +76,7 @@ def test_large_attention_tiles_and_jammed_windows_give_the_right_answer(cuda_dev
         wanted = replace(schedule, vector=4, jam=4)
         return schedule if wanted.fault(region, chip) else wanted
 
-    monkeypatch.setattr(Streaming, "default", large)
+    monkeypatch.setattr(FlashAttention, "default", large)
     monkeypatch.setattr(Elements, "default", jammed)
     windows = {name: case for name, case in OTHERS.items() if "depthwise" in name}
     parameters = check(ATTENTION | windows)

@@ -55,7 +55,7 @@ def test_a_limited_kernel_hands_no_registers_over():
         planned(NETWORK, tile, limited("y", cuda=limit), **TF32).variants[3][0] for limit in (0, 200)
     )
 
-    assert (free.schedule.team.copiers, held.schedule.team.copiers) == (128, 32)
+    assert (free.schedule.layout.producers, held.schedule.layout.producers) == (128, 32)
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ ATTENTION = {
     "a head that is copied eight bytes at a time": attention(2, 21, 40, 36),
 }
 
-# Large enough that Hopper first copies the left operand into a form that its copy engine reads.
+# Large enough that Hopper first copies the left operand into a form that TMA reads.
 STAGED = {
     "a ragged input": Case("y = MatMul(x, w)", {"x": (1301, 301)}, {"w": (301, 130)}),
     "patches of an input": Case(

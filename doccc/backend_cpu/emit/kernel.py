@@ -6,7 +6,7 @@ from itertools import groupby
 
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.emit.groups import Group, groups_of
-from doccc.backend_cpu.emit.leaves import print_tile
+from doccc.backend_cpu.emit.microkernels import print_tile
 from doccc.backend_cpu.emit.nests import GroupPrinter
 from doccc.backend_cpu.emit.reuse import keys_of, shared_start
 from doccc.backend_cpu.emit.scalars import scalar
@@ -15,7 +15,7 @@ from doccc.codegen.c_text import C_TYPES
 from doccc.codegen.faults import Test
 from doccc.codegen.launches import Kernel
 from doccc.ir.expr import Load
-from doccc.ir.index import Axis, Dim, Index, substitute
+from doccc.ir.index import Axis, Dim, Index, ceil_div, substitute
 from doccc.ir.program import Loop, Nest, Stmt, Tile
 
 _ALIGNMENT = 64
@@ -56,7 +56,7 @@ def print_kernel(kernel: Kernel, dims: Mapping[Dim, int], chip: Chip) -> KernelS
             function.line(
                 f"const auto {buffer.name} = reinterpret_cast<{c_type}>(scratch + {scratch_bytes});"
             )
-            scratch_bytes += -(-buffer.most_bytes // _ALIGNMENT) * _ALIGNMENT
+            scratch_bytes += ceil_div(buffer.most_bytes, _ALIGNMENT) * _ALIGNMENT
         body = Scope(dims)
         if start:
             with body.block(f"if ({_differs(body, step, keys_of(shared, step))})") as inner:

@@ -28,14 +28,14 @@ _FEW_VECTORS = 4
 class GroupPrinter:
     """`stored` names the buffers that must reach memory. The others are passed on in registers.
 
-    The first `abreast` members are neighbouring windows, which are reduced in one loop to share their loads.
+    The first `jammed` members are neighbouring windows, unrolled and jammed to share their loads.
     The places `ahead` are prefetched in the innermost loop.
     """
 
     group: Group
     stored: Set[str]
     chip: Chip
-    abreast: int = 0
+    jammed: int = 0
     ahead: tuple[Place, ...] = ()
 
     def print(self, scope: Scope) -> None:
@@ -79,7 +79,7 @@ class GroupPrinter:
             for buffer, address in new_places(group.nests, pixel, self.chip)
             for offset in range(length)
         )
-        printer = replace(self, group=Group(axes, guard, group.dtype, copies), abreast=length, ahead=ahead)
+        printer = replace(self, group=Group(axes, guard, group.dtype, copies), jammed=length, ahead=ahead)
         with scope.loop(run, end // length) as body:
             printer._innermost(body, {})
         if not all(is_multiple(e, length) for e in ends):
@@ -113,7 +113,7 @@ class GroupPrinter:
                         self._points(body, nests, vectors, own_totals)
 
         has_points = guard_of([end - 1])
-        interior = () if self.abreast else self._interior()
+        interior = () if self.jammed else self._interior()
         tests = [f"if ({scope.guard((*has_points, *interior))})", f"if ({scope.guard(has_points)})"]
         if interior:
             print_loop(tests[0], [map_loads(nest, self._unguarded) for nest in self.group.nests])
@@ -144,7 +144,7 @@ class GroupPrinter:
     def _points(
         self, scope: Scope, nests: list[Nest], vectors: Vectors | None, totals: dict[Nest, str]
     ) -> None:
-        windows = _reduced_abreast(scope, nests[: self.abreast], vectors) if self.abreast else {}
+        windows = _reduced_jammed(scope, nests[: self.jammed], vectors) if self.jammed else {}
         for nest in nests:
             if nest in totals:
                 assert vectors
@@ -181,7 +181,7 @@ class GroupPrinter:
             scope.line(f"{element(scope, nest.buffer, nest.indices)} = {narrowed(value, nest.buffer.dtype)};")
 
 
-def _reduced_abreast(scope: Scope, nests: list[Nest], vectors: Vectors | None) -> dict[Nest, str]:
+def _reduced_jammed(scope: Scope, nests: list[Nest], vectors: Vectors | None) -> dict[Nest, str]:
     """The last reduced axis is written out, so that what several windows load is loaded once."""
     totals = {nest: scope.define(_value(scope, _identity(nest), vectors), "auto") for nest in nests}
     *outer, tap = nests[0].over

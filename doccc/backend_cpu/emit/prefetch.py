@@ -35,10 +35,10 @@ def _newly_read(read: Load, nest: Nest, pixel: Axis) -> Iterator[Index]:
         yield substitute(read.address, dict(zip(nest.over, taps, strict=True)))
 
 
-def print_result_prefetches(scope: Scope, leaf: Nest, later: Sequence[Nest], chip: Chip) -> None:
-    """What the `later` nests read and write along one row of a leaf's panel."""
-    row, column = leaf.axes
-    readers = (nest for nest in later if any(read.buffer.name == leaf.buffer.name for read in nest.reads))
+def print_result_prefetches(scope: Scope, matmul: Nest, later: Sequence[Nest], chip: Chip) -> None:
+    """What the `later` nests read and write along one row of a microkernel's panel."""
+    row, column = matmul.axes
+    readers = (nest for nest in later if any(read.buffer.name == matmul.buffer.name for read in nest.reads))
     axes = next((nest.all_axes for nest in readers), ())
     if len(axes) != 2 or axes[0] is not row:
         return
@@ -46,19 +46,19 @@ def print_result_prefetches(scope: Scope, leaf: Nest, later: Sequence[Nest], chi
     for nest in (nest for nest in later if nest.all_axes == axes):
         places.append((nest.buffer, ravel(nest.indices, nest.buffer.shape)))
         places += [(read.buffer, read.address) for read in nest.reads if isinstance(read, Load)]
-    start = {axes[1]: _first_column(leaf)}
+    start = {axes[1]: _first_column(matmul)}
     chosen = (place for place in places if _is_streamed(place, row, axes[1], chip))
     print_prefetches(scope, ((buffer, substitute(at, start)) for buffer, at in chosen), upper(column.extent))
 
 
-def print_left_prefetch(scope: Scope, leaf: Nest, start: Index, depth: Sequence[Axis], chip: Chip) -> None:
-    """The row of a leaf's left operand at `start`. Panels after the first find it in the cache."""
-    left = leaf.value.operands[0]
+def print_left_prefetch(scope: Scope, matmul: Nest, start: Index, depth: Sequence[Axis], chip: Chip) -> None:
+    """The row of a microkernel's left operand at `start`. Panels after the first find it in the cache."""
+    left = matmul.value.operands[0]
     assert isinstance(left, Load)
-    count = upper(volume(leaf.over))
-    is_dense = len(depth) == 1 and stride(left.address, depth[0]) == volume(leaf.over[1:])
+    count = upper(volume(matmul.over))
+    is_dense = len(depth) == 1 and stride(left.address, depth[0]) == volume(matmul.over[1:])
     if is_dense and count * left.buffer.dtype.size <= _MOST_ROW_BYTES and _is_large(left.buffer, chip):
-        with scope.provided(guard_of([-_first_column(leaf)])) as body:
+        with scope.provided(guard_of([-_first_column(matmul)])) as body:
             print_prefetches(body, [(left.buffer, start)], count)
 
 
@@ -67,8 +67,8 @@ def print_prefetches(scope: Scope, places: Iterable[Place], count: int = 1) -> N
         scope.line(f"doccc::prefetch({buffer.name}, {scope.index(address)}, {count});")
 
 
-def _first_column(leaf: Nest) -> Index:
-    return substitute(leaf.indices[-1], {leaf.axes[-1]: 0})
+def _first_column(matmul: Nest) -> Index:
+    return substitute(matmul.indices[-1], {matmul.axes[-1]: 0})
 
 
 def _is_streamed(place: Place, outer: Axis, last: Axis, chip: Chip) -> bool:

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from doccc.backend_cpu.chip import Chip
-from doccc.backend_cpu.recipes.leaf import Arithmetic
+from doccc.backend_cpu.recipes.microkernel import Microkernel
 from doccc.backend_cpu.recipes.operands import has_gather, in_steps, packed, plain_left
 from doccc.backend_cpu.recipes.sums import MOST_CHUNKS
 from doccc.backend_cpu.recipes.transposes import with_transposes
@@ -66,7 +66,7 @@ class Streamed(Schedule[Chip]):
         if not attention or not cls.suits(attention):
             return None
         scores, values = attention.scores, attention.values
-        first, second = Arithmetic.of(scores.nest, chip), Arithmetic.of(values.nest, chip)
+        first, second = Microkernel.of(scores.nest, chip), Microkernel.of(values.nest, chip)
         groups = (_queries(attention), scores.columns, scores.depth, values.columns)
         queries, keys, depth, columns = (upper(volume(axes)) for axes in groups)
         rows = min(queries, 24)
@@ -82,7 +82,10 @@ class Streamed(Schedule[Chip]):
     def check(self, region: Region, chip: Chip) -> None:
         attention = as_attention(region)
         assert attention
-        first, second = Arithmetic.of(attention.scores.nest, chip), Arithmetic.of(attention.values.nest, chip)
+        first, second = (
+            Microkernel.of(attention.scores.nest, chip),
+            Microkernel.of(attention.values.nest, chip),
+        )
         first.check_block("score", self.score_rows, self.score_vectors)
         second.check_block("value", self.value_rows, self.value_vectors)
         within("queries", self.queries, 1, min(upper(volume(_queries(attention))), _MOST_QUERIES))
@@ -116,7 +119,7 @@ class _Builder:
         self.preparation: list[Stmt] = []
         self.packing: list[Stmt] = []
 
-        self.second = Arithmetic.of(attention.values.nest, chip)
+        self.second = Microkernel.of(attention.values.nest, chip)
         self.width = schedule.value_vectors * self.second.lanes
         self.across = Axis(
             "across", ceil_div(upper(volume(attention.values.columns)), self.width) * self.width
@@ -167,39 +170,45 @@ class _Builder:
         return nests
 
     def _packed(
-        self, name: str, value: Expr, panel: Axis, inner: Sequence[Axis], arithmetic: Arithmetic, used: Index
+        self,
+        name: str,
+        value: Expr,
+        panel: Axis,
+        inner: Sequence[Axis],
+        microkernel: Microkernel,
+        used: Index,
     ) -> Expr:
         """A small head that few steps read is packed in their scratch, and any other by a loop of its own."""
         of_head = substitute_axes(value, self.heads.mapping)
-        local = define(name, (panel, *inner), of_head, dtype=arithmetic.right)
+        local = define(name, (panel, *inner), of_head, dtype=microkernel.right)
         is_small = not self.is_online and local.buffer.most_bytes <= self.chip.l2 // 8
-        if is_small and upper(self.tiles) <= _FEW_TILES and not (arithmetic.pair or is_constant(value)):
+        if is_small and upper(self.tiles) <= _FEW_TILES and not (microkernel.pair or is_constant(value)):
             self.packing += with_transposes([replace(local, guard=guard_of([used]))], self.chip)
             return result_of(local)
-        panels = packed(name, value, (*self.heads.axes, self.chunk, panel), inner, arithmetic, [used])
+        panels = packed(name, value, (*self.heads.axes, self.chunk, panel), inner, microkernel, [used])
         self.preparation += panels.preparation
         return substitute_axes(panels.value, self.heads.mapping)
 
     def _scores(self) -> Loop:
         scores, schedule = self.attention.scores, self.schedule
-        arithmetic = Arithmetic.of(scores.nest, self.chip)
-        staged = plain_left("queries", scores, arithmetic)
-        left, right, depth = in_steps(staged.value, scores.right, scores.depth, arithmetic)
-        width = schedule.score_vectors * arithmetic.lanes
+        microkernel = Microkernel.of(scores.nest, self.chip)
+        staged = plain_left("queries", scores, microkernel)
+        left, right, depth = in_steps(staged.value, scores.right, scores.depth, microkernel)
+        width = schedule.score_vectors * microkernel.lanes
         panel, column = Axis("panel", schedule.keys // width), Axis("column", width)
         keys = Span(scores.columns, self.keys.start + panel * width, column)
         has_keys = volume(scores.columns) - 1 - keys.start
         self.preparation += staged.preparation
         panels = self._packed(
-            "keys", tiled_operand(right, [keys]), panel, (*depth, column), arithmetic, has_keys
+            "keys", tiled_operand(right, [keys]), panel, (*depth, column), microkernel, has_keys
         )
 
         place = mapping_of([self.heads, self.rows])
         product = substitute_axes(left, place) * panels
         target = replace(scores.nest.buffer, shape=self.weights.shape), (self.row, panel * width + column)
         guard = (*self.rows.guard, has_keys)
-        leaf = arithmetic.tile(schedule.score_rows, (self.row, column), target, product, depth, guard)
-        return Loop(panel, LoopKind.SERIAL, (leaf,))
+        matmul = microkernel.tile(schedule.score_rows, (self.row, column), target, product, depth, guard)
+        return Loop(panel, LoopKind.SERIAL, (matmul,))
 
     def _softmax(self) -> list[Nest]:
         """Leaves the chunk's weights, not yet normalized, and scales what earlier chunks summed to match."""
@@ -236,24 +245,24 @@ class _Builder:
         return [*nests, *map(for_rows, updates)]
 
     def _values(self) -> Loop:
-        values, arithmetic = self.attention.values, self.second
+        values, microkernel = self.attention.values, self.second
         panel, column = Axis("panel", self.across.extent // self.width), Axis("column", self.width)
-        size = arithmetic.step
+        size = microkernel.step
         depth = Axis("depth", self.key.extent // size)
-        key: Index = depth * size + total(arithmetic.pair)
+        key: Index = depth * size + total(microkernel.pair)
         spans = [Span(self.keys.axes, self.keys.start + key), Span.tile(values.columns, panel, column)]
         has_key = volume(self.keys.axes) - 1 - self.keys.start - depth * size
         right = tiled_operand(values.right, spans)
-        panels = self._packed("values", right, panel, (depth, column), arithmetic, has_key)
+        panels = self._packed("values", right, panel, (depth, column), microkernel, has_key)
 
         product = self.weights[self.row, key] * panels
         target = self.sums, (self.row, panel * self.width + column)
         guard = (*self.rows.guard, has_key)
         axes = (self.row, column)
-        leaf = arithmetic.tile(
+        matmul = microkernel.tile(
             self.schedule.value_rows, axes, target, product, [depth], guard, self.accumulates
         )
-        return Loop(panel, LoopKind.SERIAL, (leaf,))
+        return Loop(panel, LoopKind.SERIAL, (matmul,))
 
 
 def _filled(buffer: Buffer, value: float) -> Nest:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from doccc.backend_cpu.chip import Chip
-from doccc.backend_cpu.recipes.leaf import Arithmetic
+from doccc.backend_cpu.recipes.microkernel import Microkernel
 from doccc.backend_cpu.recipes.operands import has_gather, in_steps, packed, plain_left
 from doccc.backend_cpu.recipes.sums import MOST_CHUNKS, cascaded
 from doccc.backend_cpu.recipes.tile_model import (
@@ -69,9 +69,9 @@ class Panels(Tiling, Schedule[Chip]):
     def check(self, region: Region, chip: Chip) -> None:
         contraction = as_contraction(region.nests[0])
         assert contraction
-        arithmetic = Arithmetic.of(contraction.nest, chip)
-        arithmetic.check_block("block", self.block_rows, self.block_vectors)
-        count = upper(tile_count(contraction.columns, self.block_vectors * arithmetic.lanes))
+        microkernel = Microkernel.of(contraction.nest, chip)
+        microkernel.check_block("block", self.block_rows, self.block_vectors)
+        count = upper(tile_count(contraction.columns, self.block_vectors * microkernel.lanes))
         within("panels", self.panels, 1, count)
         require(
             self.panels == count or not row_axes(region), f"it reduces whole rows, so panels must be {count}"
@@ -83,7 +83,7 @@ class Panels(Tiling, Schedule[Chip]):
     def plainest(self, region: Region, chip: Chip) -> Self:
         contraction = as_contraction(region.nests[0])
         assert contraction
-        width = self.panels * self.block_vectors * Arithmetic.of(contraction.nest, chip).lanes
+        width = self.panels * self.block_vectors * Microkernel.of(contraction.nest, chip).lanes
         counts = (tile_count(contraction.rows, self.rows), tile_count(contraction.columns, width))
         depth = min(self._chunk_depth(contraction, chip), upper(volume(contraction.depth)))
         return replace(self, depth=depth, rows_outer=self.rows_outer or 1 in counts)
@@ -100,22 +100,22 @@ class Panels(Tiling, Schedule[Chip]):
         if not is_constant(contraction.right):
             return None
         depth = self._chunk_depth(contraction, chip)
-        if upper(volume(contraction.depth)) <= depth * Arithmetic.of(contraction.nest, chip).step:
+        if upper(volume(contraction.depth)) <= depth * Microkernel.of(contraction.nest, chip).step:
             return self.block_vectors
         return self.block_vectors, self.panels, depth
 
     def _chunk_depth(self, contraction: Contraction, chip: Chip) -> int:
-        arithmetic = Arithmetic.of(contraction.nest, chip)
-        return chunk_depth(self.depth, upper(volume(contraction.depth)), arithmetic)
+        microkernel = Microkernel.of(contraction.nest, chip)
+        return chunk_depth(self.depth, upper(volume(contraction.depth)), microkernel)
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         contraction = as_contraction(region.nests[0])
         assert contraction
-        arithmetic = Arithmetic.of(contraction.nest, chip)
-        staged = plain_left("staged", contraction, arithmetic)
-        left, right, depth = in_steps(staged.value, contraction.right, contraction.depth, arithmetic)
+        microkernel = Microkernel.of(contraction.nest, chip)
+        staged = plain_left("staged", contraction, microkernel)
+        left, right, depth = in_steps(staged.value, contraction.right, contraction.depth, microkernel)
 
-        width = self.block_vectors * arithmetic.lanes
+        width = self.block_vectors * microkernel.lanes
         row, column, panel = Axis("row", self.rows), Axis("column", width), Axis("panel", self.panels)
         strip = Axis("strip", tile_count(contraction.columns, self.panels * width))
         sizes = block_sizes(depth, self._chunk_depth(contraction, chip))
@@ -127,7 +127,7 @@ class Panels(Tiling, Schedule[Chip]):
         position = number if chunk.extent == 1 else strip * self.panels + panel
         right = tiled_operand(right, [*depth_spans, Span.tile(contraction.columns, position, column)])
         inner = (*inner_axes(depth_spans), column)
-        panels = packed("panels", right, (*contraction.batch, *order), inner, arithmetic)
+        panels = packed("panels", right, (*contraction.batch, *order), inner, microkernel)
 
         counts = (tile_count(contraction.rows, self.rows), strip.extent)
         step, (item, *tiles) = grid(
@@ -148,11 +148,11 @@ class Panels(Tiling, Schedule[Chip]):
         target = sums, (row, panel * width + column)
         is_deep = upper(chunk.extent) > MOST_CHUNKS
         accumulates = chunk.extent != 1 and not is_deep
-        leaf = arithmetic.tile(
+        matmul = microkernel.tile(
             self.block_rows, (row, column), target, product, inner[:-1], guard, accumulates
         )
 
-        products = Loop(panel, LoopKind.SERIAL, (leaf,))
+        products = Loop(panel, LoopKind.SERIAL, (matmul,))
         everywhere = (row, Axis("across", self.panels * width))
         zeros = Nest(everywhere, sums, everywhere, const(0, sums.dtype), guard=rows.guard)
         body: list[Stmt] = [zeros] if chunk.extent != 1 else []

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from doccc.backend_cpu.recipes.leaf import Arithmetic
+from doccc.backend_cpu.recipes.microkernel import Microkernel
 from doccc.backend_cpu.recipes.operands import in_steps
 from doccc.backend_cpu.recipes.windows import Window
 from doccc.ir.addressing import Guard, guard_of, mean_stride, ravel, unravel, volume
@@ -48,20 +48,20 @@ class DirectPatch:
         contraction: Contraction,
         padded: Expr,
         sides: Sequence[PatchSide],
-        arithmetic: Arithmetic,
+        microkernel: Microkernel,
         columns: tuple[Axis, Axis],
         groups: int = 1,
     ) -> None:
-        self._sides, self._arithmetic = sides, arithmetic
+        self._sides, self._microkernel = sides, microkernel
         self._panel, self._column = columns
         self._group, self._group_width = Axis("joined_group", groups), volume(contraction.columns) // groups
         taps = [side.window.tap for side in sides]
         self._channels = [axis for axis in contraction.depth if axis not in taps]
         left, right = padded, contraction.right
-        if groups > 1 or arithmetic.pair:
+        if groups > 1 or microkernel.pair:
             (joined,) = self._channels
             count = joined.extent // groups
-            channel = Axis("group_channel", ceil_div(count, arithmetic.step) * arithmetic.step)
+            channel = Axis("group_channel", ceil_div(count, microkernel.step) * microkernel.step)
             place = {joined: self._group * count + channel}
             left, right = (
                 guarded(substitute_axes(x, place), [count - 1 - channel], 0) for x in (left, right)
@@ -69,10 +69,10 @@ class DirectPatch:
             self._channels = [channel]
         self._left, self._depth = left, [*taps, *self._channels]
 
-        _, right, steps = in_steps(right, right, self._depth, arithmetic)
+        _, right, steps = in_steps(right, right, self._depth, microkernel)
         right = tiled_operand(right, [Span.tile(contraction.columns, self._panel, self._column)])
-        axes = [*contraction.batch, self._panel, self._group, *steps, self._column, *arithmetic.pair]
-        self.filters = define("direct_filters", axes, right, Space.CONSTANT, arithmetic.right)
+        axes = [*contraction.batch, self._panel, self._group, *steps, self._column, *microkernel.pair]
+        self.filters = define("direct_filters", axes, right, Space.CONSTANT, microkernel.right)
 
     def loop(
         self,
@@ -84,23 +84,23 @@ class DirectPatch:
     ) -> Loop:
         """Overwrites the `target` if the `flag` is set. `place` gives the panel, the batch and the rows."""
         assert isinstance(flag, Load)
-        sides, column, arithmetic = self._sides, self._column, self._arithmetic
+        sides, column, microkernel = self._sides, self._column, self._microkernel
         outputs = [side.outputs for side in sides]
         staged = replace(self._staged(place), guard=exists)
 
         output = Axis("direct_output", volume(outputs))
         numbers = unravel(output, [axis.extent for axis in outputs])
         reached = {s.inputs: n * s.window.stride + s.window.tap for s, n in zip(sides, numbers, strict=True)}
-        left, _, steps = in_steps(result_of(staged), result_of(staged), self._depth, arithmetic)
+        left, _, steps = in_steps(result_of(staged), result_of(staged), self._depth, microkernel)
         product = substitute_axes(left, reached) * substitute_axes(result_of(self.filters), place)
         sums = Buffer("direct_sums", (output.extent, column.extent), DType.F32, Space.LOCAL)
         blocks = ceil_div(output.extent, block_rows)
         rows = upper(ceil_div(output.extent, blocks))
-        leaf = arithmetic.tile(rows, (output, column), (sums, (output, column)), product, steps, ())
+        matmul = microkernel.tile(rows, (output, column), (sums, (output, column)), product, steps, ())
 
         value = sums[ravel(outputs, [axis.extent for axis in outputs]), column]
         copy = Nest((*outputs, column), *target, value, guard=guard_of(self._in_group(place[self._panel])))
-        return Loop(self._group, LoopKind.SERIAL, (staged, leaf, copy), only_if=flag)
+        return Loop(self._group, LoopKind.SERIAL, (staged, matmul, copy), only_if=flag)
 
     def _staged(self, place: Mapping[Axis, Index]) -> Nest:
         """The patch's inputs, with their padding, in the order that they have in memory."""
@@ -108,10 +108,10 @@ class DirectPatch:
         inside = [axis.extent - 1 - position for axis, position in positions.items()]
         value = substitute_axes(guarded(substitute_axes(self._left, positions), inside, 0), place)
         axes = [*(side.inputs for side in self._sides), *self._channels]
-        if not self._arithmetic.pair:  # A dot product needs its two channels side by side.
+        if not self._microkernel.pair:  # A dot product needs its two channels side by side.
             address = next((read.address for read in accesses(value) if isinstance(read, Load)), 0)
             axes.sort(key=lambda axis: -mean_stride(address, axis))
-        return define("direct_inputs", axes, value, dtype=self._arithmetic.left)
+        return define("direct_inputs", axes, value, dtype=self._microkernel.left)
 
     def _in_group(self, panel: Index) -> list[Index]:
         """The conditions under which a column of the panel belongs to the group that was multiplied."""

@@ -1,4 +1,4 @@
-"""Brings a contraction's factors into the form that a leaf reads.
+"""Brings a contraction's factors into the form that a microkernel reads.
 
 The left factor is read where it lies if it can be. The right one is always packed, in the order of its use.
 """
@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.recipes.blocks import in_advance
-from doccc.backend_cpu.recipes.leaf import Arithmetic
+from doccc.backend_cpu.recipes.microkernel import Microkernel
 from doccc.backend_cpu.recipes.transposes import INTERLEAVE, with_transposes
 from doccc.backend_cpu.recipes.windows import find_windows
 from doccc.ir.addressing import dims_in, extents, guard_of, mean_stride, stride, volume
@@ -34,33 +34,33 @@ class Operand:
     preparation: tuple[Stmt, ...] = ()
 
 
-def plain_left(name: str, contraction: Contraction, arithmetic: Arithmetic) -> Operand:
+def plain_left(name: str, contraction: Contraction, microkernel: Microkernel) -> Operand:
     """A padded, converted or computed factor is stored first: once, not once for each tap of a window.
 
     For dot products, the last axis of the depth is contiguous.
     """
     left, last = contraction.left, contraction.depth[-1]
-    is_turned = _is_worth_turning(contraction)
-    if _is_plain(contraction, arithmetic) and not is_turned:
+    is_transposed = _is_worth_transposing(contraction)
+    if _is_plain(contraction, microkernel) and not is_transposed:
         return Operand(left)
     value, windows = find_windows(left, contraction.nest.axes, contraction.depth)
-    if arithmetic.pair and any(window.tap is last and window.dilation != 1 for window in windows):
+    if microkernel.pair and any(window.tap is last and window.dilation != 1 for window in windows):
         value, windows = find_windows(left, contraction.nest.axes, contraction.depth[:-1])
     positions: dict[Axis, Index] = {
         axis: axis for axis in contraction.nest.all_axes if axis in axes_in(value)
     }
     positions.update({window.axis: window.position for window in windows})
     address = next((read.address for read in accesses(value) if isinstance(read, Load)), 0)
-    axes = sorted(positions, key=lambda axis: (is_turned and axis is last, -mean_stride(address, axis)))
-    if arithmetic.pair:
+    axes = sorted(positions, key=lambda axis: (is_transposed and axis is last, -mean_stride(address, axis)))
+    if microkernel.pair:
         inner = next((window.axis for window in windows if window.tap is last), last)
         axes = [*(axis for axis in axes if axis is not inner), inner]
         positions.setdefault(inner, inner)
-    staged = define(name, axes, value, Space.GLOBAL, arithmetic.left)
-    return Operand(staged.buffer[[positions[axis] for axis in axes]], in_advance(staged, arithmetic.chip))
+    staged = define(name, axes, value, Space.GLOBAL, microkernel.left)
+    return Operand(staged.buffer[[positions[axis] for axis in axes]], in_advance(staged, microkernel.chip))
 
 
-def _is_worth_turning(contraction: Contraction) -> bool:
+def _is_worth_transposing(contraction: Contraction) -> bool:
     """Whether many panels would each meet a new cache line of the left factor at every step of the depth."""
     if len(contraction.depth) > 1 or upper(volume(contraction.columns)) < _FEWEST_COLUMNS_TO_TURN:
         return False
@@ -70,29 +70,29 @@ def _is_worth_turning(contraction: Contraction) -> bool:
     return is_across and upper(depth.extent) >= _LEAST_DEPTH_TO_TURN
 
 
-def _is_plain(contraction: Contraction, arithmetic: Arithmetic) -> bool:
+def _is_plain(contraction: Contraction, microkernel: Microkernel) -> bool:
     left, last = contraction.left, contraction.depth[-1]
-    if not isinstance(left, Load) or left.guard or left.buffer.dtype is not arithmetic.left:
+    if not isinstance(left, Load) or left.guard or left.buffer.dtype is not microkernel.left:
         return False
     along_depth = left.address - substitute(left.address, dict.fromkeys(contraction.depth, 0))
     if not axes_of(along_depth) <= set(contraction.depth):
         return False
-    return not arithmetic.pair or stride(left.address, last) == 1
+    return not microkernel.pair or stride(left.address, last) == 1
 
 
 def in_steps(
-    left: Expr, right: Expr, depth: Sequence[Axis], arithmetic: Arithmetic
+    left: Expr, right: Expr, depth: Sequence[Axis], microkernel: Microkernel
 ) -> tuple[Expr, Expr, list[Axis]]:
     """The factors and the depth, where each step of the depth is what one instruction covers.
 
     After an odd extent, the last pair has a zero in both factors. A zero in the right one alone would
     multiply the left one's next element, which belongs to another window or row, and may be a NaN.
     """
-    if not arithmetic.pair:
+    if not microkernel.pair:
         return left, right, list(depth)
     last = depth[-1]
     pairs = Axis(f"{last.name}_pairs", ceil_div(last.extent, 2))
-    position = pairs * 2 + arithmetic.pair[0]
+    position = pairs * 2 + microkernel.pair[0]
     exists = [last.extent - 1 - position]
     left, right = (guarded(substitute_axes(factor, {last: position}), exists, 0) for factor in (left, right))
     return left, right, [*depth[:-1], pairs]
@@ -103,20 +103,20 @@ def packed(
     value: Expr,
     outer: Sequence[Axis],
     inner: Sequence[Axis],
-    arithmetic: Arithmetic,
+    microkernel: Microkernel,
     used: Iterable[Index] = (),
 ) -> Operand:
     """`value` stored along those of the `outer` axes that it uses, and all the `inner` ones.
 
     At run time, only the part where the guard `used` holds is stored.
     """
-    axes = [*(axis for axis in outer if axis in axes_in(value)), *inner, *arithmetic.pair]
-    nest = replace(define(name, axes, value, Space.GLOBAL, arithmetic.right), guard=guard_of(used))
+    axes = [*(axis for axis in outer if axis in axes_in(value)), *inner, *microkernel.pair]
+    nest = replace(define(name, axes, value, Space.GLOBAL, microkernel.right), guard=guard_of(used))
     if is_static(nest) and is_constant(value):
-        nest = define(name, axes, value, Space.CONSTANT, arithmetic.right)
-    elif arithmetic.pair and len(inner) > 1:
-        return Operand(result_of(nest), (_in_pairs(nest, len(inner) + 1, arithmetic.chip),))
-    return Operand(result_of(nest), in_advance(nest, arithmetic.chip))
+        nest = define(name, axes, value, Space.CONSTANT, microkernel.right)
+    elif microkernel.pair and len(inner) > 1:
+        return Operand(result_of(nest), (_in_pairs(nest, len(inner) + 1, microkernel.chip),))
+    return Operand(result_of(nest), in_advance(nest, microkernel.chip))
 
 
 def _in_pairs(nest: Nest, rank: int, chip: Chip) -> Loop:

@@ -47,8 +47,8 @@ class Convolution:
 
 def filterings(window: Window) -> list[Filtering]:
     """The ways to cut a window, from the one with the fewest products."""
-    taps = -(-upper(window.tap.extent) // window.stride)
-    lengths = {-(-taps // parts) for parts in range(1, _MOST_PARTS + 1)} - {1}
+    taps = ceil_div(upper(window.tap.extent), window.stride)
+    lengths = {ceil_div(taps, parts) for parts in range(1, _MOST_PARTS + 1)} - {1}
     found = (Filtering(points - n + 1, n) for n in sorted(lengths) for points in POINTS if points > n)
     return sorted(found, key=lambda each: _share(window, each)) if window.stride <= _LONGEST_STRIDE else []
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cache
 
 from doccc.backend_cpu.chip import Chip
-from doccc.backend_cpu.recipes.leaf import Arithmetic, RegisterBlock
+from doccc.backend_cpu.recipes.microkernel import Microkernel, RegisterBlock
 from doccc.ir.addressing import ravel, stride, volume
-from doccc.ir.index import upper
+from doccc.ir.index import ceil_div, upper
 from doccc.ir.program import Nest, Region
 from doccc.ir.traversal import accesses, axes_in, postorder
 from doccc.passes.classify import Contraction, row_axes
@@ -47,7 +47,7 @@ class Tiling:
 class Problem:
     """Sizes at their largest. The epilogue makes `passes` over a tile, with `row_cycles` of scalar work."""
 
-    arithmetic: Arithmetic
+    microkernel: Microkernel
     batch: int
     rows: int
     columns: int
@@ -60,19 +60,19 @@ class Problem:
 
     @staticmethod
     def of(region: Region, contraction: Contraction, chip: Chip) -> "Problem":
-        arithmetic = Arithmetic.of(contraction.nest, chip)
+        microkernel = Microkernel.of(contraction.nest, chip)
         groups = (contraction.batch, contraction.rows, contraction.columns, contraction.depth)
         batch, rows, columns, depth = (upper(volume(axes)) for axes in groups)
         sources = [upper(read.buffer.size) // batch for read in accesses(contraction.left)]
         nodes = postorder(*(nest.value for nest in region.nests[1:]))
         scalars = sum(bool(axes) and axes.isdisjoint(contraction.columns) for axes in map(axes_in, nodes))
         return Problem(
-            arithmetic,
+            microkernel,
             batch,
             rows,
             columns,
             depth,
-            left_bytes=min([rows * depth, *sources]) * arithmetic.left.size,
+            left_bytes=min([rows * depth, *sources]) * microkernel.left.size,
             holds_rows=bool(row_axes(region)),
             stores_across=any(_is_across(nest, contraction) for nest in region.nests),
             passes=sum(bool(nest.over) for nest in region.nests),
@@ -83,7 +83,7 @@ class Problem:
     def blocks(self) -> list[RegisterBlock]:
         """The register blocks that multiply it fastest."""
         sizes = (self.rows, self.columns, self.depth)
-        return sorted(self.arithmetic.blocks, key=lambda block: self.arithmetic.cycles(block, *sizes))[:4]
+        return sorted(self.microkernel.blocks, key=lambda block: self.microkernel.cycles(block, *sizes))[:4]
 
 
 def _is_across(nest: Nest, contraction: Contraction) -> bool:
@@ -99,7 +99,7 @@ def balanced(steps: int, chip: Chip, cycles_on: Callable[[int], float]) -> float
     """
     total = 0.0
     for cores, share in _machines(min(chip.cores, _MOST_CORES)).items():
-        rounds = -(-steps // cores) + max(0.5 - 1 / cores, 0)
+        rounds = ceil_div(steps, cores) + max(0.5 - 1 / cores, 0)
         total += share * cycles_on(cores) / steps * rounds * cores
     return total
 
@@ -117,10 +117,10 @@ def _readers(cores: int, outer: int, inner: int) -> tuple[float, float]:
 
 def tile_heights(rows: int, block_rows: int, most: int) -> list[int]:
     """Whole blocks that cut the rows into nearly equal parts."""
-    blocks = -(-rows // block_rows)
+    blocks = ceil_div(rows, block_rows)
     wanted = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
-    counts = {-(-blocks // size) for size in wanted} | set(wanted)
-    heights = {min(-(-blocks // count) * block_rows, rows) for count in counts}
+    counts = {ceil_div(blocks, size) for size in wanted} | set(wanted)
+    heights = {min(ceil_div(blocks, count) * block_rows, rows) for count in counts}
     return sorted(height for height in heights if height <= max(most, block_rows))
 
 
@@ -134,25 +134,25 @@ def ranked_tilings(problem: Problem) -> list[Tiling]:
     return sorted(_tilings(problem), key=lambda tiling: cycles_of(problem, tiling))
 
 
-def chunk_depth(wanted: int, depth: int, arithmetic: Arithmetic) -> int:
+def chunk_depth(wanted: int, depth: int, microkernel: Microkernel) -> int:
     """The steps in a chunk of `depth`. A chunk is one chain of additions, so a long one would drift.
 
     Each chunk also loads and stores the sums, so the depths of ordinary layers get longer chunks than others.
     """
-    if arithmetic.pair or depth <= LONG_CHAIN:  # factors in bfloat16 err far more than any chunk does
+    if microkernel.pair or depth <= LONG_CHAIN:  # factors in bfloat16 err far more than any chunk does
         return wanted
     return min(wanted, LONG_CHAIN // 2 if depth <= _DEEPEST_LAYER else LONG_CHAIN // 4)
 
 
 def _tilings(problem: Problem) -> Iterator[Tiling]:
-    arithmetic, chip = problem.arithmetic, problem.arithmetic.chip
+    microkernel, chip = problem.microkernel, problem.microkernel.chip
     for block in problem.blocks:
-        width = block.vectors * arithmetic.lanes
-        count = -(-problem.columns // width)
+        width = block.vectors * microkernel.lanes
+        count = ceil_div(problem.columns, width)
         # A chunk of a panel and the next, which is being prefetched, leave most of the cache to the rows.
         fitting = chip.l2 // 4 // (block.vectors * chip.vector_bytes)
-        depth = fitting if problem.depth <= fitting * arithmetic.step else fitting // 2
-        depth = chunk_depth(depth, problem.depth, arithmetic)
+        depth = fitting if problem.depth <= fitting * microkernel.step else fitting // 2
+        depth = chunk_depth(depth, problem.depth, microkernel)
         for panels in [count] if problem.holds_rows else range(1, min(count, 1024 // width) + 1):
             for rows in tile_heights(
                 problem.rows, block.rows, chip.l2 // 4 // (panels * block.vectors * chip.vector_bytes)
@@ -172,14 +172,14 @@ def streaming(size: float, reads: float, uses: int, multiplying: float) -> float
 
 
 def cycles_of(problem: Problem, tiling: Tiling) -> float:
-    arithmetic, chip = problem.arithmetic, problem.arithmetic.chip
+    microkernel, chip = problem.microkernel, problem.microkernel.chip
     block = RegisterBlock(tiling.block_rows, tiling.block_vectors)
-    width = tiling.panels * block.vectors * arithmetic.lanes
-    row_tiles, strips = -(-problem.rows // tiling.rows), -(-problem.columns // width)
-    chunks = -(-problem.depth // (tiling.depth * arithmetic.step))
-    multiplying = arithmetic.cycles(block, problem.rows, problem.columns, problem.depth)
+    width = tiling.panels * block.vectors * microkernel.lanes
+    row_tiles, strips = ceil_div(problem.rows, tiling.rows), ceil_div(problem.columns, width)
+    chunks = ceil_div(problem.depth, tiling.depth * microkernel.step)
+    multiplying = microkernel.cycles(block, problem.rows, problem.columns, problem.depth)
 
-    left, right = problem.left_bytes, problem.depth * width * strips * arithmetic.right.size
+    left, right = problem.left_bytes, problem.depth * width * strips * microkernel.right.size
     left_tile, right_tile, room = left / row_tiles, right / strips, 0.6 * chip.l2
     passing = min(2 * right_tile / tiling.panels / chunks, room / 3)
     left_reads = 1 if (left_tile if tiling.rows_outer else left) + passing <= room else strips
@@ -188,7 +188,7 @@ def cycles_of(problem: Problem, tiling: Tiling) -> float:
     right_reads = 1 if (right if tiling.rows_outer else right_tile) + left_tile <= room else row_tiles
     cycles = multiplying + left * left_reads / DEMANDED
 
-    sums = tiling.rows * width * arithmetic.left.value_type.size
+    sums = tiling.rows * width * microkernel.left.value_type.size
     if sums * min(problem.passes, 3) > chip.l1:
         cycles += sums * row_tiles * strips * (problem.passes + chunks / 2) / CACHED
     if right_tile <= chip.l1 / 2 and right_tile + left_tile + 2 * sums > chip.l1:
@@ -196,10 +196,10 @@ def cycles_of(problem: Problem, tiling: Tiling) -> float:
         cycles += 2 * sums * row_tiles * strips / CACHED
     cycles += strips * (problem.rows * problem.row_cycles + row_tiles * STEP_CYCLES * problem.passes)
     if problem.stores_across:
-        cycles += problem.columns * row_tiles * (40 + 8 * -(-tiling.rows // arithmetic.lanes))
+        cycles += problem.columns * row_tiles * (40 + 8 * ceil_div(tiling.rows, microkernel.lanes))
 
     def cycles_on(cores: int) -> float:
-        sharing = -(-cores // problem.batch)
+        sharing = ceil_div(cores, problem.batch)
         if tiling.rows_outer:
             of_left, of_right = _readers(sharing, row_tiles, strips)
         else:

@@ -1,4 +1,4 @@
-"""Turns on their side the accesses of a tile that run across its vectors, with the transposing leaf."""
+"""Transposes the accesses of a tile that run across its vectors, with the transposing microkernel."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -16,10 +16,12 @@ TRANSPOSE, INTERLEAVE = "transpose", "interleave"
 
 
 def with_transposes(nests: Iterable[Nest], chip: Chip) -> list[Stmt]:
-    return [statement for nest in nests for statement in _turned(nest, f"turned_{nest.buffer.name}", chip)]
+    return [
+        statement for nest in nests for statement in _transposed(nest, f"transposed_{nest.buffer.name}", chip)
+    ]
 
 
-def _turned(nest: Nest, name: str, chip: Chip) -> Iterator[Stmt]:
+def _transposed(nest: Nest, name: str, chip: Chip) -> Iterator[Stmt]:
     if nest.combiner or len(nest.axes) < 2 or not nest.value.dtype.is_float:
         yield nest
         return
@@ -30,12 +32,12 @@ def _turned(nest: Nest, name: str, chip: Chip) -> Iterator[Stmt]:
             continue
         if along := _crosses(read.address, nest, lanes):
             axes = [axis for axis in nest.axes if axis in axes_of(read.address, *read.guard, *nest.guard)]
-            turned = replace(define(f"{name}_{len(replacements)}", axes, read), guard=nest.guard)
+            transposed = replace(define(f"{name}_{len(replacements)}", axes, read), guard=nest.guard)
             if nest.value is read and _is_plain_store(nest, last, lanes):
                 yield from _copy(nest, name, along, last, lanes)
                 return
-            yield from _copy(turned, f"{turned.buffer.name}_read", along, last, lanes)
-            replacements[read] = result_of(turned)
+            yield from _copy(transposed, f"{transposed.buffer.name}_read", along, last, lanes)
+            replacements[read] = result_of(transposed)
     nest = replace(nest, value=replace_nodes(nest.value, replacements))
 
     along = _crosses(ravel(nest.indices, nest.buffer.shape), nest, lanes)
@@ -44,9 +46,9 @@ def _turned(nest: Nest, name: str, chip: Chip) -> Iterator[Stmt]:
     elif _is_plain_store(nest, along, lanes):
         yield from _copy(nest, name, last, along, lanes)
     else:
-        turned = replace(define(f"{name}_stored", _ending(nest, along), nest.value), guard=nest.guard)
-        yield from _copy(turned, name, last, along, lanes)
-        yield replace(nest, axes=turned.axes, value=result_of(turned))
+        transposed = replace(define(f"{name}_stored", _ending(nest, along), nest.value), guard=nest.guard)
+        yield from _copy(transposed, name, last, along, lanes)
+        yield replace(nest, axes=transposed.axes, value=result_of(transposed))
 
 
 def _crosses(address: Index, nest: Nest, lanes: int) -> Axis | None:

@@ -12,7 +12,7 @@ from typing import Self
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.recipes.direct import DirectPatch, PatchSide
 from doccc.backend_cpu.recipes.filtering import Filtering
-from doccc.backend_cpu.recipes.leaf import Arithmetic, RegisterBlock
+from doccc.backend_cpu.recipes.microkernel import Microkernel, RegisterBlock
 from doccc.backend_cpu.recipes.operands import in_steps
 from doccc.backend_cpu.recipes.squares import SquareConvolution, SquareTest
 from doccc.backend_cpu.recipes.tile_model import (
@@ -73,28 +73,28 @@ class Winograd(Schedule[Chip]):
     def _choices(cls, convolution: SquareConvolution, problem: Problem) -> Iterator[Self]:
         # The larger transform magnifies rounding errors too much for narrow operands. A narrow group's window
         # has so few values that it is often quiet by chance, and its patch would be computed twice.
-        is_large_useful = problem.arithmetic.right is DType.F32 and convolution.groups == 1
+        is_large_useful = problem.microkernel.right is DType.F32 and convolution.groups == 1
         for size in (2, 4) if is_large_useful else (2,):
             count = upper(product(convolution.patch_counts(size)))
-            for block in problem.arithmetic.blocks:
-                panels = -(-problem.columns // (block.vectors * problem.arithmetic.lanes))
+            for block in problem.microkernel.blocks:
+                panels = ceil_div(problem.columns, block.vectors * problem.microkernel.lanes)
                 divisors = [part for part in range(1, panels + 1) if panels % part == 0]
                 for patches in tile_heights(count, block.rows, 64):
                     yield from (cls(size, patches, part, block.rows, block.vectors) for part in divisors)
 
     def _cycles(self, convolution: SquareConvolution, problem: Problem) -> float:
-        arithmetic, room = problem.arithmetic, 0.8 * problem.arithmetic.chip.l2
+        microkernel, room = problem.microkernel, 0.8 * problem.microkernel.chip.l2
         count, points = upper(product(convolution.patch_counts(self.size))), (self.size + 2) ** 2
-        channels, width = upper(convolution.channel.extent), self.block_vectors * arithmetic.lanes
-        groups, panels = -(-count // self.patches), -(-problem.columns // width)
+        channels, width = upper(convolution.channel.extent), self.block_vectors * microkernel.lanes
+        groups, panels = ceil_div(count, self.patches), ceil_div(problem.columns, width)
         block = RegisterBlock(self.block_rows, self.block_vectors)
-        multiplying = points * arithmetic.cycles(block, count, problem.columns, channels)
+        multiplying = points * microkernel.cycles(block, count, problem.columns, channels)
 
-        filters = points * channels * panels * width * arithmetic.right.size
-        inputs = points * count * channels * arithmetic.left.size
+        filters = points * channels * panels * width * microkernel.right.size
+        inputs = points * count * channels * microkernel.left.size
         sums = points * self.patches * width * 4
         strips, own = panels // self.panels, inputs / groups + sums
-        loads = -(-channels // arithmetic.lanes) if convolution.has_channels_last else 2 * channels
+        loads = ceil_div(channels, microkernel.lanes) if convolution.has_channels_last else 2 * channels
 
         def cycles_on(cores: int) -> float:
             # Wherever one thread's steps end and another's begin, a group is transformed again.
@@ -113,7 +113,7 @@ class Winograd(Schedule[Chip]):
             rest = 2 * vectors + count * panels * STEP_CYCLES + moving + fetching
             return problem.batch * (multiplying + rest)
 
-        return balanced(problem.batch * groups * strips, arithmetic.chip, cycles_on)
+        return balanced(problem.batch * groups * strips, microkernel.chip, cycles_on)
 
     @classmethod
     def candidates(cls, region: Region, chip: Chip) -> list[Self]:
@@ -130,13 +130,13 @@ class Winograd(Schedule[Chip]):
     def check(self, region: Region, chip: Chip) -> None:
         convolution = SquareConvolution.of(region)
         assert convolution
-        arithmetic = Arithmetic.of(convolution.contraction.nest, chip)
+        microkernel = Microkernel.of(convolution.contraction.nest, chip)
         one_of("size", self.size, (2, 4))
-        require(self.size == 2 or arithmetic.right is DType.F32, "size 4 is too inexact for 16-bit operands")
+        require(self.size == 2 or microkernel.right is DType.F32, "size 4 is too inexact for 16-bit operands")
         within("patches", self.patches, 1, _MOST_PATCHES)
-        arithmetic.check_block("block", self.block_rows, self.block_vectors)
+        microkernel.check_block("block", self.block_rows, self.block_vectors)
         count = upper(
-            ceil_div(volume(convolution.contraction.columns), self.block_vectors * arithmetic.lanes)
+            ceil_div(volume(convolution.contraction.columns), self.block_vectors * microkernel.lanes)
         )
         one_of("panels", self.panels, [part for part in range(1, count + 1) if count % part == 0])
 
@@ -158,26 +158,26 @@ class Winograd(Schedule[Chip]):
 class _Builder:
     def __init__(self, schedule: Winograd, convolution: SquareConvolution, chip: Chip) -> None:
         self.schedule, self.convolution = schedule, convolution
-        self.arithmetic = Arithmetic.of(convolution.contraction.nest, chip)
+        self.microkernel = Microkernel.of(convolution.contraction.nest, chip)
         self.filtering = Filtering(schedule.size, taps=3)
         self.side = self.filtering.points
         self.counts = convolution.patch_counts(schedule.size)
-        self.column = Axis("column", schedule.block_vectors * self.arithmetic.lanes)
+        self.column = Axis("column", schedule.block_vectors * self.microkernel.lanes)
         self.panel = Axis("panel", ceil_div(volume(convolution.contraction.columns), self.column.extent))
         self.patch, self.point = Axis("patch", schedule.patches), Axis("point", self.side**2)
         batch, groups = convolution.contraction.batch, ceil_div(product(self.counts), schedule.patches)
         strips = self.panel.extent // schedule.panels
         self.step, (item, self.group, self.strip) = grid("step", volume(batch), groups, strips)
         self.batch = Span(batch, item)
-        self.test = SquareTest(convolution, self.filtering, self.patch, self.arithmetic.lanes)
+        self.test = SquareTest(convolution, self.filtering, self.patch, self.microkernel.lanes)
         self.y, self.x = Axis("y", schedule.size), Axis("x", schedule.size)
 
         # Rows a whole number of pages apart would all fall into one set of the cache.
         channels = convolution.channel.extent
-        self.channel = Axis("channel", channels + channels % 2 * len(self.arithmetic.pair))
-        self.row_length = _skewed(upper(self.channel.extent), self.arithmetic.left)
+        self.channel = Axis("channel", channels + channels % 2 * len(self.microkernel.pair))
+        self.row_length = _skewed(upper(self.channel.extent), self.microkernel.left)
         shape = (self.point.extent, self.patch.extent, self.row_length)
-        self.inputs = Buffer("inputs", shape, self.arithmetic.left, Space.LOCAL)
+        self.inputs = Buffer("inputs", shape, self.microkernel.left, Space.LOCAL)
         self.sums = Buffer(
             "sums", (self.patch.extent, self.point.extent, self.column.extent), DType.F32, Space.LOCAL
         )
@@ -208,7 +208,7 @@ class _Builder:
         ]
         contraction, columns = convolution.contraction, (self.panel, self.column)
         return DirectPatch(
-            contraction, convolution.padded, sides, self.arithmetic, columns, convolution.groups
+            contraction, convolution.padded, sides, self.microkernel, columns, convolution.groups
         )
 
     def _exists(self, patch: Index) -> Guard:
@@ -225,11 +225,11 @@ class _Builder:
         weights = define("weights", [self.point, *taps], first * second, Space.CONSTANT)
 
         right = convolution.contraction.right
-        _, right, (depth,) = in_steps(right, right, [convolution.channel], self.arithmetic)
+        _, right, (depth,) = in_steps(right, right, [convolution.channel], self.microkernel)
         right = tiled_operand(right, [Span.tile(convolution.contraction.columns, self.panel, self.column)])
-        axes = [*self.batch.axes, self.panel, self.point, depth, self.column, *self.arithmetic.pair]
+        axes = [*self.batch.axes, self.panel, self.point, depth, self.column, *self.microkernel.pair]
         value = result_of(weights) * right
-        filters = define("filters", axes, value, Space.CONSTANT, self.arithmetic.right, taps, Op.ADD)
+        filters = define("filters", axes, value, Space.CONSTANT, self.microkernel.right, taps, Op.ADD)
         return [weights, filters], result_of(filters), depth
 
     def _transform_inputs(self, patch: Index) -> tuple[Stmt, ...]:
@@ -275,12 +275,12 @@ class _Builder:
         )
 
     def _products(self, patch: Index, filters: Expr, depth: Axis) -> Loop:
-        channel = depth * self.arithmetic.step + total(self.arithmetic.pair)
+        channel = depth * self.microkernel.step + total(self.microkernel.pair)
         target = self.sums, (self.patch, self.point, self.column)
         value = self.inputs[self.point, self.patch, channel] * filters
         rows, axes = self.schedule.block_rows, (self.patch, self.column)
-        leaf = self.arithmetic.tile(rows, axes, target, value, [depth], self._exists(patch))
-        return Loop(self.point, LoopKind.SERIAL, (leaf,))
+        matmul = self.microkernel.tile(rows, axes, target, value, [depth], self._exists(patch))
+        return Loop(self.point, LoopKind.SERIAL, (matmul,))
 
     def _transform_outputs(self, patch: Index, panel: Index, direct: DirectPatch) -> tuple[Stmt, ...]:
         convolution, size, side, column = self.convolution, self.schedule.size, self.side, self.column
@@ -316,4 +316,4 @@ class _Builder:
 def _skewed(length: int, dtype: DType) -> int:
     """The elements in an odd number of cache lines that hold `length`."""
     line = 64 // dtype.size
-    return (-(-length // line) | 1) * line
+    return (ceil_div(length, line) | 1) * line

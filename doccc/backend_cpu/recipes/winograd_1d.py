@@ -8,7 +8,7 @@ from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.recipes.blocks import Blocks
 from doccc.backend_cpu.recipes.direct import DirectPatch, PatchSide
 from doccc.backend_cpu.recipes.filtering import Filtering
-from doccc.backend_cpu.recipes.leaf import Arithmetic
+from doccc.backend_cpu.recipes.microkernel import Microkernel
 from doccc.backend_cpu.recipes.operands import has_fixed_filters
 from doccc.backend_cpu.recipes.patch_energies import PatchTest
 from doccc.backend_cpu.recipes.patches import Convolution, Patches, filterings
@@ -23,7 +23,7 @@ from doccc.backend_cpu.recipes.tile_model import (
 from doccc.backend_cpu.recipes.transposes import with_transposes
 from doccc.ir.addressing import extents, volume
 from doccc.ir.expr import Buffer, Space
-from doccc.ir.index import Axis, upper
+from doccc.ir.index import Axis, ceil_div, upper
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.transform import define, guarded, result_of
 from doccc.ir.traversal import substitute_axes
@@ -89,7 +89,7 @@ class Winograd1d(Schedule[Chip]):
         ways = filterings(convolution.window)
         one_of("taps", self.taps, sorted({way.taps for way in ways}))
         one_of("size", self.size, sorted(way.size for way in ways if way.taps == self.taps))
-        Arithmetic.of(region.nests[0], chip).check_block("block", self.block_rows, self.block_vectors)
+        Microkernel.of(region.nests[0], chip).check_block("block", self.block_rows, self.block_vectors)
         within("rows", self.rows, 1, _MOST_ROWS)
 
     def expected_time(self, region: Region, chip: Chip) -> float:
@@ -106,8 +106,8 @@ class Winograd1d(Schedule[Chip]):
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
         patches = self._patches(region, chip)
         found, point = patches.convolution.contraction, patches.point
-        arithmetic = Arithmetic.of(found.nest, chip)
-        width = self.block_vectors * arithmetic.lanes
+        microkernel = Microkernel.of(found.nest, chip)
+        width = self.block_vectors * microkernel.lanes
         row, column = Axis("row", self.rows), Axis("column", width)
         panel = Axis("panel", tile_count(found.columns, width))
         inputs = patches.transformed_inputs()
@@ -124,7 +124,7 @@ class Winograd1d(Schedule[Chip]):
         place = {**mapping_of([batch, rows]), panel: column_tile}
         product = substitute_axes(patches.left, place) * substitute_axes(result_of(filters), place)
         target = sums, (row, point, column)
-        leaf = arithmetic.tile(self.block_rows, (row, column), target, product, patches.depth, rows.guard)
+        matmul = microkernel.tile(self.block_rows, (row, column), target, product, patches.depth, rows.guard)
 
         result = replace(found.nest.buffer, shape=extents((patches.output, row, column)))
         values = patches.filtering.outputs([sums[row, i, column] for i in range(patches.filtering.points)])
@@ -135,14 +135,14 @@ class Winograd1d(Schedule[Chip]):
         )
         flags = define("row_flags", [row], guarded(test.flag(place), rows.guard, 0))
         side = PatchSide(patches.convolution.window, patches.output, patches.position(0))
-        direct = DirectPatch(found, patches.along_window, [side], arithmetic, (panel, column))
+        direct = DirectPatch(found, patches.along_window, [side], microkernel, (panel, column))
         again = direct.loop(
             result_of(flags), place, rows.guard, self.block_rows, (result, (patches.output, row, column))
         )
 
         spans = [batch, Span((patches.output,), 0, patches.output), rows, columns]
         epilogue = with_transposes(tiled(patches.epilogue(region.nests[1:]), spans), chip)
-        products, repairs = Loop(point, LoopKind.SERIAL, (leaf,)), Loop(row, LoopKind.SERIAL, (again,))
+        products, repairs = Loop(point, LoopKind.SERIAL, (matmul,)), Loop(row, LoopKind.SERIAL, (again,))
         body = (products, *outputs, flags, repairs, *epilogue)
         staging = (s for r in (*test.regions, inputs) for s in Blocks.default(r, chip).apply(r, chip))
         return (weights, filters, test.gains, direct.filters, *staging, Loop(step, LoopKind.PARALLEL, body))
@@ -150,7 +150,7 @@ class Winograd1d(Schedule[Chip]):
 
 def _convolution(region: Region, chip: Chip) -> Convolution | None:
     found = None if row_axes(region) or as_attention(region) else as_contraction(region.nests[0])
-    if found and has_fixed_filters(found) and Arithmetic.of(found.nest, chip).right is DType.F32:
+    if found and has_fixed_filters(found) and Microkernel.of(found.nest, chip).right is DType.F32:
         return Convolution.of(found)
     return None
 
@@ -167,16 +167,16 @@ class _Model:
     def of(region: Region, patches: Patches, chip: Chip) -> "_Model":
         direct, points = Problem.of(region, patches.convolution.contraction, chip), patches.filtering.points
         rows, depth = upper(volume(patches.rows)), upper(volume(patches.depth))
-        stored, lanes = patches.inputs.most_bytes, direct.arithmetic.lanes
+        stored, lanes = patches.inputs.most_bytes, direct.microkernel.lanes
         left_bytes, row_cycles = stored // direct.batch, direct.row_cycles * patches.filtering.size
         problem = replace(direct, rows=rows, depth=depth, left_bytes=left_bytes, row_cycles=row_cycles)
         inputs = stored / DEMANDED + 2 * upper(patches.inputs.size) / (1 if patches.reads_across else lanes)
-        outputs = 5 * direct.batch * rows * points * -(-direct.columns // lanes)
+        outputs = 5 * direct.batch * rows * points * ceil_div(direct.columns, lanes)
         return _Model(problem, points, inputs + outputs)
 
     def cycles(self, choice: Winograd1d) -> float:
-        problem, width = self.problem, choice.block_vectors * self.problem.arithmetic.lanes
-        wide = replace(problem, columns=-(-problem.columns // width) * width * self.points)
+        problem, width = self.problem, choice.block_vectors * self.problem.microkernel.lanes
+        wide = replace(problem, columns=ceil_div(problem.columns, width) * width * self.points)
         block = choice.block_rows, choice.block_vectors
         tiling = Tiling(*block, choice.rows, self.points, problem.depth, choice.rows_outer)
         return cycles_of(wide, tiling) + self.transforming

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from doccc.backend_cuda.chip import Chip
+from doccc.backend_cuda.dependent_launch import LaunchRole
 from doccc.backend_cuda.emit.kernel import Emitted
-from doccc.backend_cuda.emit.specialized import engine_copies
-from doccc.backend_cuda.phases import Role
-from doccc.backend_cuda.team import WARP
+from doccc.backend_cuda.emit.specialized import tma_copies
+from doccc.backend_cuda.schedule import WARP
 from doccc.codegen.c_index import c_index
 from doccc.codegen.c_text import Writer
 from doccc.codegen.flow import print_flow
@@ -29,7 +29,7 @@ class Executable:
 
     chip: Chip
     program: Program
-    steps: Sequence[tuple[Launch, Role]]
+    steps: Sequence[tuple[Launch, LaunchRole]]
     modules: Mapping[str, Sequence[Emitted]]
     memory: MemoryPlan
     checks: Sequence[range]  # of each step
@@ -96,9 +96,9 @@ class _PlanWriter:
             kernels: list[str] = []
             for module, emitted in ((n, e) for n, group in enumerate(modules.values()) for e in group):
                 self._kernels[emitted.kernel] = len(kernels), emitted
-                team = emitted.team
-                sizes = (team.block_threads, emitted.shared_bytes, team.split)
-                kernels.append(_braced((f'"{emitted.kernel.name}"', module, *sizes, team.matrix)))
+                layout = emitted.layout
+                sizes = (layout.block_threads, emitted.shared_bytes, layout.split)
+                kernels.append(_braced((f'"{emitted.kernel.name}"', module, *sizes, layout.matrix)))
                 self._launcher(emitted)
             fault_kernel = "kNoKernel"
             if symbol := self._executable.fault_module:
@@ -152,18 +152,18 @@ class _PlanWriter:
         return c_index(index, self._dims.__getitem__)
 
     def _launcher(self, emitted: Emitted) -> None:
-        out, kernel, team = self._out, emitted.kernel, emitted.team
+        out, kernel, layout = self._out, emitted.kernel, emitted.layout
         parameters = "".join(f", const char* {buffer.name}" for buffer in kernel.parameters)
         with out.block(
             f"static void {kernel.name}(const Frame& frame, Launch& launch, int role{parameters})"
         ):
-            blocks = self._index(kernel.loop.axis.extent * team.split)
-            if team.is_persistent:
-                blocks = f"smaller({blocks}, frame.multiprocessors * {team.resident})"
+            blocks = self._index(kernel.loop.axis.extent * layout.split)
+            if layout.is_persistent:
+                blocks = f"smaller({blocks}, frame.multiprocessors * {layout.resident})"
             out.line(f"launch.kernel = {self._kernels[kernel][0]};")
             out.line(f"launch.blocks = {blocks};")
             out.line("if (launch.blocks == 0) return;")
-            for copy in engine_copies(kernel.loop.body):
+            for copy in tma_copies(kernel.loop.body):
                 out.line(self._tensor_map(copy))
             for name in (*(buffer.name for buffer in kernel.parameters), "frame.fault"):
                 out.line(f"launch.pointer({name});")

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from doccc.backend_cuda.emit.specialized import Specialized, engine_copies
+from doccc.backend_cuda.emit.specialized import Specialized, tma_copies
 from doccc.backend_cuda.emit.statements import Statements
 from doccc.backend_cuda.emit.values import Context
-from doccc.backend_cuda.team import WARP, CudaSchedule, Team
+from doccc.backend_cuda.schedule import WARP, CudaSchedule, ThreadLayout
 from doccc.codegen.c_text import C_TYPES, Writer
 from doccc.codegen.faults import Test
 from doccc.codegen.launches import Kernel
@@ -19,7 +19,7 @@ class Emitted:
     """The arguments are, in order: tensor maps, buffers, the fault words, sizes, the role, and divisors."""
 
     kernel: Kernel
-    team: Team
+    layout: ThreadLayout
     source: str
     shared_bytes: int
     sizes: tuple[Index, ...]
@@ -30,26 +30,26 @@ class Emitted:
 def emit_kernel(kernel: Kernel) -> Emitted:
     assert isinstance(kernel.schedule, CudaSchedule)
     loop = kernel.loop
-    team = replace(kernel.schedule.team_for(loop), max_registers=kernel.schedule.max_registers)
-    context = Context(team, kernel.index_type, kernel.schedule.quick)
-    if team.copiers:
+    layout = replace(kernel.schedule.layout_for(loop), max_registers=kernel.schedule.max_registers)
+    context = Context(layout, kernel.index_type, kernel.schedule.quick)
+    if layout.producers:
         specialized = Specialized(context, loop)
         specialized.emit_kernel()
         shared_bytes = specialized.shared_bytes
     else:
         statements = Statements(context)
-        statements.reserve(team.threads // WARP * _WIDEST_VALUE if team.per_row > WARP else 0)
+        statements.reserve(layout.threads // WARP * _WIDEST_VALUE if layout.per_row > WARP else 0)
         context.bind(loop.axis, "doccc::block_index()")
         statements.declare_locals(loop.body)
         statements.emit(loop.body)
         shared_bytes = statements.shared_bytes
     source = _framed(kernel, context)
     sizes, divisors = tuple(context.sizes), tuple(context.divisors)
-    return Emitted(kernel, team, source, shared_bytes, sizes, divisors, context.fault_words.tests)
+    return Emitted(kernel, layout, source, shared_bytes, sizes, divisors, context.fault_words.tests)
 
 
 def _framed(kernel: Kernel, context: Context) -> str:
-    out, team = Writer(), context.team
+    out, layout = Writer(), context.layout
     members = {
         buffer.name: f"{'' if buffer in kernel.region.outputs else 'const '}{C_TYPES[buffer.dtype]}*"
         for buffer in kernel.parameters
@@ -58,17 +58,17 @@ def _framed(kernel: Kernel, context: Context) -> str:
     sizes = dict.fromkeys(context.sizes.values(), context.index_type)
     divisors = dict.fromkeys(context.divisors.values(), "doccc::Divisor")
     with out.block(f"struct {kernel.name}_arguments", "};"):
-        for number in range(len(engine_copies(kernel.loop.body))):
+        for number in range(len(tma_copies(kernel.loop.body))):
             out.line(f"doccc::TensorMap map{number};")
         for name, c_type in (members | dict.fromkeys((*sizes, "role"), "int64_t") | divisors).items():
             out.line(f"{c_type} {name};")
     out.line()
     macro, bound = (
-        ("DOCCC_LIMITED_KERNEL", team.entry_registers)
-        if team.max_registers
-        else ("DOCCC_KERNEL", team.resident)
+        ("DOCCC_LIMITED_KERNEL", layout.entry_registers)
+        if layout.max_registers
+        else ("DOCCC_KERNEL", layout.resident)
     )
-    with out.block(f"{macro}({kernel.name}, {kernel.name}_arguments, {team.block_threads}, {bound})"):
+    with out.block(f"{macro}({kernel.name}, {kernel.name}_arguments, {layout.block_threads}, {bound})"):
         for name, c_type in (members | sizes | divisors).items():
             out.line(f"[[maybe_unused]] {c_type} const {name} = arguments.{name};")
         out.line(f"const {context.index_type} thread = doccc::thread_index();")

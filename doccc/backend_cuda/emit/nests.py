@@ -5,11 +5,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from doccc.backend_cuda.emit.values import Context, Values
-from doccc.backend_cuda.team import COLUMNS, ROW
+from doccc.backend_cuda.schedule import COLUMNS, ROW
 from doccc.codegen.c_text import C_TYPES, c_const
 from doccc.ir.addressing import guard_of, ravel, volume
 from doccc.ir.expr import Load, Space, const
-from doccc.ir.index import Axis, Symbolic, axes_of, upper
+from doccc.ir.index import Axis, Symbolic, axes_of, ceil_div, upper
 from doccc.ir.operations import identity
 from doccc.ir.program import Nest
 from doccc.ir.transform import reindex, result_of
@@ -20,8 +20,8 @@ _COPY_BYTES = (16, 8, 4)
 
 def declare_local(context: Context, nest: Nest) -> None:
     """Declares the registers of the local that `nest` fills."""
-    team = context.team
-    sizes = (team.turns(axis) * (1 if axis.name == ROW else team.vector) for axis in nest.axes)
+    layout = context.layout
+    sizes = (layout.turns(axis) * (1 if axis.name == ROW else layout.vector) for axis in nest.axes)
     context.out.line(f"{C_TYPES[nest.buffer.dtype]} {nest.buffer.name}{''.join(f'[{n}]' for n in sizes)};")
 
 
@@ -64,7 +64,7 @@ def emit_reduction(context: Context, nest: Nest) -> None:
         with _plain_loops(context, nest), _each_vector(context, [nest]) as ((moved,), lane):
             _accumulate(context, moved, lane, "partial", is_masked=bool(nest.guard))
         function = f"[]({c_type} a, {c_type} b) {{ return {combine}(a, b); }}"
-        out.line(f"partial = doccc::reduce_row<{context.team.per_row}>(partial, {function});")
+        out.line(f"partial = doccc::reduce_row<{context.layout.per_row}>(partial, {function});")
         out.line(f"{target} = {f'{combine}({target}, partial)' if nest.accumulates else 'partial'};")
 
 
@@ -77,12 +77,12 @@ def copy_lanes(context: Context, nest: Nest) -> int:
 
 def emit_copy(context: Context, nest: Nest) -> None:
     """Fills a shared tile a chunk at a time, asynchronously if each chunk lies together in memory."""
-    out, threads, width = context.out, context.team.threads, copy_lanes(context, nest)
+    out, threads, width = context.out, context.layout.threads, copy_lanes(context, nest)
     moved = _in_chunks(nest, width)
     (row, chunk, lane), source = moved.axes, moved.value
     values, is_whole = Values(context, lane, ()), _is_whole(context, moved)
     chunks = upper(row.extent * chunk.extent)
-    turn = Axis("turn", -(-chunks // threads))
+    turn = Axis("turn", ceil_div(chunks, threads))
     number = turn * threads + _thread(context)
     with context.loop(turn):
         if chunks % threads:
@@ -134,7 +134,7 @@ def _emit_store(context: Context, nest: Nest) -> None:
     with _each_row(context, nest), _each_vector(context, [nest]) as ((moved,), lane):
         address, guard = ravel(moved.indices, moved.buffer.shape), moved.guard
         if not any(axis.name in COLUMNS for axis in nest.axes):  # all of the row's threads have the value
-            guard = guard_of((*guard, -(_thread(context) % context.team.per_row)))
+            guard = guard_of((*guard, -(_thread(context) % context.layout.per_row)))
         values, name = Values(context, lane, guard), nest.buffer.name
         if values.is_whole(address, guard):
             store = f"doccc::store<{lane.extent}>({name} + ({values.first(address)}), &{source});"
@@ -156,7 +156,7 @@ def _accumulate(context: Context, nest: Nest, lane: Axis, target: str, is_masked
 
 
 def _thread(context: Context) -> Axis:
-    return Axis("thread", context.team.threads)
+    return Axis("thread", context.layout.threads)
 
 
 @contextmanager
@@ -166,24 +166,24 @@ def _each_row(context: Context, nest: Nest) -> Iterator[None]:
         with context.out.block():
             yield
         return
-    turn = Axis("r", context.team.turns(row))
+    turn = Axis("r", context.layout.turns(row))
     with context.loop(turn):
-        context.bind(row, context.index(context.team.row(_thread(context), turn)))
+        context.bind(row, context.index(context.layout.row(_thread(context), turn)))
         yield
 
 
 @contextmanager
 def _each_vector(context: Context, nests: Sequence[Nest]) -> Iterator[tuple[Sequence[Nest], Axis]]:
     """Gives the nests with their column written as a vector's number and a lane, and that lane."""
-    team = context.team
+    layout = context.layout
     column = next((axis for axis in nests[0].all_axes if axis.name in COLUMNS), None)
     if column is None:
         yield nests, Axis("v", 1)
         return
-    vector, lane = Axis("vector", column.extent // team.vector), Axis("v", team.vector)
-    with context.loop(Axis("c", team.turns(column))):
-        context.bind(vector, f"c * {team.per_row} + {context.index(_thread(context) % team.per_row)}")
-        mapping = {column: vector * team.vector + lane}
+    vector, lane = Axis("vector", column.extent // layout.vector), Axis("v", layout.vector)
+    with context.loop(Axis("c", layout.turns(column))):
+        context.bind(vector, f"c * {layout.per_row} + {context.index(_thread(context) % layout.per_row)}")
+        mapping = {column: vector * layout.vector + lane}
         yield [reindex(nest, mapping, nest.axes, nest.over) for nest in nests], lane
 
 

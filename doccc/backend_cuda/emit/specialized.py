@@ -1,4 +1,4 @@
-"""Prints a kernel whose threads have two roles: one drives the copy engine, and warpgroups multiply.
+"""Prints a kernel whose threads have two roles: one drives TMA, and warpgroups multiply.
 
 Both roles run the same loops over tiles and steps. The copier runs ahead as far as the ring of stages allows,
 so the next tile's operands arrive during this tile's epilogue.
@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from doccc.backend_cuda.emit.statements import Statements, is_copy
 from doccc.backend_cuda.emit.values import Context
-from doccc.backend_cuda.team import COPIER_REGISTERS, RANK, WARP, WARPGROUP, cluster_slot_bytes, owners
+from doccc.backend_cuda.schedule import PRODUCER_REGISTERS, RANK, WARP, WARPGROUP, cluster_slot_bytes, owners
 from doccc.ir.expr import Buffer, Space
 from doccc.ir.index import minimum, upper
 from doccc.ir.program import Loop, LoopKind, Nest, Stmt, Tile, nests_in
@@ -18,9 +18,9 @@ from doccc.ir.program import Loop, LoopKind, Nest, Stmt, Tile, nests_in
 _BARRIER_BYTES = 8
 
 
-def engine_copies(body: Sequence[Stmt]) -> list[Tile]:
+def tma_copies(body: Sequence[Stmt]) -> list[Tile]:
     """The copies that need a tensor map, in the order of the kernel's arguments."""
-    nested = (engine_copies(s.body) if isinstance(s, Loop) else [s] for s in body)
+    nested = (tma_copies(s.body) if isinstance(s, Loop) else [s] for s in body)
     return [s for statements in nested for s in statements if isinstance(s, Tile) and is_copy(s)]
 
 
@@ -32,28 +32,28 @@ class Specialized(Statements):
         *before, steps = outer.body if outer.kind is LoopKind.CLUSTER else (outer,)
         assert isinstance(steps, Loop)
         self._steps = steps
-        self._copies = engine_copies(steps.body)
+        self._copies = tma_copies(steps.body)
         self._products = [s for s in steps.body if isinstance(s, Tile) and not is_copy(s)]
         self._promotion = [s for s in steps.body if isinstance(s, Nest)]
 
         # Accumulators lie as the tensor cores have them, even where the epilogue shares out rows another way.
-        self._in_fragments = Statements(replace(context, team=context.team.of_fragments))
+        self._in_fragments = Statements(replace(context, layout=context.layout.of_fragments))
         accumulators = {nest.buffer for nest in nests_in([*self._products, *self._promotion])}
         earlier = (*tiles.body[: tiles.body.index(outer)], *before)
         self._starts = [s for s in earlier if isinstance(s, Nest) and s.buffer in accumulators]
         self._sums = self._starts[0].buffer
 
     def emit_kernel(self) -> None:
-        team, out = self.context.team, self.context.out
+        layout, out = self.context.layout, self.context.out
         self._set_up()
-        with out.block(f"if (group == {team.threads // WARPGROUP})"):
-            if team.copiers == WARPGROUP:
-                out.line(f"doccc::shrink_registers<{COPIER_REGISTERS}>();")
-            with out.block(f"if (warp == {team.threads // WARP} && doccc::elect_one())"):
+        with out.block(f"if (group == {layout.threads // WARPGROUP})"):
+            if layout.producers == WARPGROUP:
+                out.line(f"doccc::shrink_registers<{PRODUCER_REGISTERS}>();")
+            with out.block(f"if (warp == {layout.threads // WARP} && doccc::elect_one())"):
                 self._copy()
         with out.block("else"):
-            if team.copiers == WARPGROUP:
-                out.line(f"doccc::grow_registers<{team.registers}>();")
+            if layout.producers == WARPGROUP:
+                out.line(f"doccc::grow_registers<{layout.registers}>();")
             with self._each_tile():
                 self._compute()
             out.line("order.finish();")
@@ -68,12 +68,12 @@ class Specialized(Statements):
 
     def tile(self, tile: Tile) -> None:
         """The sum over a cluster. A block that owns no rows is done once it has sent its part."""
-        out, team = self.context.out, self.context.team
+        out, layout = self.context.out, self.context.layout
         (run,) = dict(tile.arguments)["run"]
         out.line(f"cluster.scatter<{run}>({self._sums.name});")
-        if owners(team.split) < team.split:
-            out.line(f"if ({RANK} >= {owners(team.split)}) return order.finish();")
-        out.line(f"cluster.gather<{team.vector}>({tile.nest.buffer.name});")
+        if owners(layout.split) < layout.split:
+            out.line(f"if ({RANK} >= {owners(layout.split)}) return order.finish();")
+        out.line(f"cluster.gather<{layout.vector}>({tile.nest.buffer.name});")
 
     def loop(self, loop: Loop) -> None:
         if self._promotion:
@@ -110,38 +110,38 @@ class Specialized(Statements):
             self._multiply(product, "group")
 
     def _set_up(self) -> None:
-        team, out = self.context.team, self.context.out
+        layout, out = self.context.layout, self.context.out
         rows, columns = map(upper, self._sums.shape)
-        self.place_tiles(self._copies, team.stages)
-        slots = self.reserve(cluster_slot_bytes(rows, columns, team.split))
-        barriers = self.reserve((2 * team.stages + 1) * _BARRIER_BYTES)
+        self.place_tiles(self._copies, layout.stages)
+        slots = self.reserve(cluster_slot_bytes(rows, columns, layout.split))
+        barriers = self.reserve((2 * layout.stages + 1) * _BARRIER_BYTES)
         out.line(f"const int warp = doccc::warp_uniform(doccc::quotient(thread, {WARP}));")
         out.line(f"const int group = doccc::quotient(warp, {WARPGROUP // WARP});")
         out.line(f"auto* barriers = reinterpret_cast<doccc::Barrier*>(doccc::shared_memory() + {barriers});")
-        out.line(f"doccc::Ring<{team.stages}> ring{{barriers}};")
-        if team.split > 1:
-            c_type = f"doccc::ClusterSum<{team.split}, {owners(team.split)}, {rows}, {columns}>"
-            out.line(f"const int {RANK} = doccc::block_index() % {team.split};")
+        out.line(f"doccc::Ring<{layout.stages}> ring{{barriers}};")
+        if layout.split > 1:
+            c_type = f"doccc::ClusterSum<{layout.split}, {owners(layout.split)}, {rows}, {columns}>"
+            out.line(f"const int {RANK} = doccc::block_index() % {layout.split};")
             out.line(f"auto* slots = reinterpret_cast<float*>(doccc::shared_memory() + {slots});")
-            out.line(f"const {c_type} cluster{{slots, barriers + {2 * team.stages}, {RANK}}};")
-        with out.block(f"if (thread == {team.threads})"):
+            out.line(f"const {c_type} cluster{{slots, barriers + {2 * layout.stages}, {RANK}}};")
+        with out.block(f"if (thread == {layout.threads})"):
             for number in range(len(self._copies)):
                 out.line(f"doccc::prefetch(arguments.map{number});")
-            out.line(f"ring.create({team.threads // WARPGROUP});")
-            if team.split > 1:
+            out.line(f"ring.create({layout.threads // WARPGROUP});")
+            if layout.split > 1:
                 out.line("cluster.create();")
             out.line("doccc::publish_barriers();")
-        out.line("doccc::sync_cluster();" if team.split > 1 else "doccc::sync_block();")
+        out.line("doccc::sync_cluster();" if layout.split > 1 else "doccc::sync_block();")
 
     def _copy(self) -> None:
         """Constants for the first stages are asked for before the previous kernel has ended."""
         context, out, step = self.context, self.context.out, self._steps.axis
         early = [copy for copy in self._copies if copy.nest.reads[0].buffer.space is Space.CONSTANT]
         begin = f"ring.begin_filling({sum(copy.nest.buffer.most_bytes for copy in self._copies)});"
-        out.line(f"int ahead = {context.index(minimum(step.extent, context.team.stages))};")
+        out.line(f"int ahead = {context.index(minimum(step.extent, context.layout.stages))};")
         with out.block(f"for ({context.index_type} {step} = 0; {step} < ahead; {step}++)"):
-            context.bind(self._tiles.axis, f"doccc::block_index() / {context.team.split}")
-            out.line(f"const doccc::Ring<{context.team.stages}> ring{{barriers, int({step})}};")
+            context.bind(self._tiles.axis, f"doccc::block_index() / {context.layout.split}")
+            out.line(f"const doccc::Ring<{context.layout.stages}> ring{{barriers, int({step})}};")
             out.line(begin)
             self._start_copies(early)
         out.line("order.wait_for_inputs();")
@@ -165,9 +165,9 @@ class Specialized(Statements):
     @contextmanager
     def _each_tile(self) -> Iterator[None]:
         context, tile = self.context, self._tiles.axis
-        if not context.team.is_persistent:
+        if not context.layout.is_persistent:
             with context.out.block():
-                context.bind(tile, f"doccc::block_index() / {context.team.split}")
+                context.bind(tile, f"doccc::block_index() / {context.layout.split}")
                 yield
             return
         start, count = f"{context.index_type} {tile} = doccc::block_index()", context.index(tile.extent)

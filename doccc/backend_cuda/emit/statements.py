@@ -8,7 +8,7 @@ from doccc.backend_cuda.emit.nests import declare_local, emit_copy, emit_maps, e
 from doccc.backend_cuda.emit.values import Context
 from doccc.backend_cuda.recipes.groups import MASKED_SUM
 from doccc.backend_cuda.recipes.limits import tiles_bytes
-from doccc.backend_cuda.team import WARPGROUP
+from doccc.backend_cuda.schedule import WARPGROUP
 from doccc.codegen.c_text import C_TYPES
 from doccc.ir.expr import Buffer, Load, Space
 from doccc.ir.index import Axis, axes_of, upper
@@ -108,7 +108,7 @@ class Statements:
     def loop(self, loop: Loop) -> None:
         """A pipeline: each round copies for a later step, and computes the step whose copies are done."""
         context, out = self.context, self.context.out
-        stages, steps = context.team.stages, context.index(loop.axis.extent)
+        stages, steps = context.layout.stages, context.index(loop.axis.extent)
         copies = [statement for statement in loop.body if is_copy(statement)]
         rest = [statement for statement in loop.body if not is_copy(statement)]
         if loop.axis.extent == 1:
@@ -120,7 +120,9 @@ class Statements:
                 self.emit(rest)
             return
         self.place_tiles(copies, stages)
-        with context.loop(Axis("round", loop.axis.extent + stages - 1), "" if context.team.unrolled else "1"):
+        with context.loop(
+            Axis("round", loop.axis.extent + stages - 1), "" if context.layout.unrolled else "1"
+        ):
             with out.block(f"if (round >= {stages - 1})"):
                 self._wait_for_copies(loop, stages - 2)
             with out.block(f"if (round < {steps})"):

@@ -7,7 +7,7 @@ from itertools import count
 
 import numpy as np
 
-from doccc.backend_cuda.team import QUICK_FUNCTIONS, ROW, Team
+from doccc.backend_cuda.schedule import QUICK_FUNCTIONS, ROW, ThreadLayout
 from doccc.codegen.c_index import c_index
 from doccc.codegen.c_text import C_TYPES, Writer, c_const
 from doccc.codegen.faults import FaultWords
@@ -37,7 +37,7 @@ class Context:
     The host works out the `sizes` and the `divisors` that depend on named dimensions, and passes them in.
     """
 
-    team: Team
+    layout: ThreadLayout
     index_type: str
     quick: bool
     out: Writer = field(default_factory=Writer)
@@ -81,7 +81,7 @@ class Context:
     def register(self, buffer: Buffer, indices: Sequence[Index]) -> str:
         """An element of a local, in loops over the thread's rows `r`, vectors `c` and lanes `v`."""
         is_row = (isinstance(index, Axis) and index.name == ROW for index in indices)
-        return buffer.name + "".join("[r]" if row else f"[c * {self.team.vector} + v]" for row in is_row)
+        return buffer.name + "".join("[r]" if row else f"[c * {self.layout.vector} + v]" for row in is_row)
 
 
 class Values:

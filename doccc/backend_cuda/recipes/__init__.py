@@ -1,6 +1,6 @@
 """The CUDA recipes. A region takes the first that suits it, and one of the last two always does."""
 
-from doccc.backend_cuda.recipes.attention import Streaming
+from doccc.backend_cuda.recipes.attention import FlashAttention
 from doccc.backend_cuda.recipes.deep import DeepTiles
 from doccc.backend_cuda.recipes.elements import Elements
 from doccc.backend_cuda.recipes.rows import Rows
@@ -8,4 +8,4 @@ from doccc.backend_cuda.recipes.split_factors import SplitFactors
 from doccc.backend_cuda.recipes.warp import WarpTiles
 from doccc.backend_cuda.recipes.warpgroup import WarpgroupTiles
 
-RECIPES = (Streaming, WarpgroupTiles, DeepTiles, SplitFactors, WarpTiles, Rows, Elements)
+RECIPES = (FlashAttention, WarpgroupTiles, DeepTiles, SplitFactors, WarpTiles, Rows, Elements)

@@ -26,10 +26,10 @@ from doccc.backend_cuda.recipes.limits import (
 )
 from doccc.backend_cuda.recipes.promotion import Promotion, would_drift
 from doccc.backend_cuda.recipes.warp import instruction_for, staged_type
-from doccc.backend_cuda.team import WARP, CudaSchedule, Team
+from doccc.backend_cuda.schedule import WARP, CudaSchedule, ThreadLayout
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Buffer, Expr, Space, apply, holds, where
-from doccc.ir.index import Axis, upper
+from doccc.ir.index import Axis, ceil_div, upper
 from doccc.ir.operations import Op
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
 from doccc.ir.transform import define, result_of
@@ -52,7 +52,7 @@ def fits_attention(attention: Attention) -> bool:
 
 
 @dataclass(frozen=True)
-class Streaming(CudaSchedule):
+class FlashAttention(CudaSchedule):
     """A block has 16 queries for each warp and slab. A step takes `keys` keys, with `stages` in flight.
 
     With `warpgroups`, each four warps multiply together, and read a step's keys and values only once.
@@ -68,8 +68,8 @@ class Streaming(CudaSchedule):
     resident: int = 1
 
     @property
-    def team(self) -> Team:
-        return Team(self.warps * WARP, 4, 2, matrix=True, stages=self.stages, resident=self.resident)
+    def layout(self) -> ThreadLayout:
+        return ThreadLayout(self.warps * WARP, 4, 2, matrix=True, stages=self.stages, resident=self.resident)
 
     @classmethod
     def default(cls, region: Region, chip: Chip) -> Self | None:
@@ -95,9 +95,11 @@ class Streaming(CudaSchedule):
         most = min(128 if is_small_head and warps * slabs <= 4 else 64, room // (2 * key_bytes))
         legal = (128, 96, 64, 32) if warpgroups else (128, 64, 48, 32, 16)
         sizes = [n for n in legal if n <= max(most, legal[-1])]
-        keys = min(sizes, key=lambda n: -(-length // n) * (n + 24))  # a step costs about as much as 24 keys
+        keys = min(
+            sizes, key=lambda n: ceil_div(length, n) * (n + 24)
+        )  # a step costs about as much as 24 keys
         deepest = 3 if blocks(16 * warps * slabs) > chip.multiprocessors else 5
-        stages = max(min(-(-length // keys) + 1, deepest, room // (keys * key_bytes)), 2)
+        stages = max(min(ceil_div(length, keys) + 1, deepest, room // (keys * key_bytes)), 2)
         resident = 2 if warps == 8 and is_small_head else 1
         return cls(warps, slabs, keys, stages, warpgroups, resident, quick=is_quick(region))
 
@@ -132,7 +134,7 @@ class Streaming(CudaSchedule):
             multiple("keys, with warpgroups,", self.keys, 32, 256)
             # ptxas spills nothing that one of their instructions uses.
             sums = self.slabs * (self.keys + _padded(attention.values.columns)) // 2
-            registers = replace(self.team, max_registers=self.max_registers).registers
+            registers = replace(self.layout, max_registers=self.max_registers).registers
             require(
                 sums + _WARPGROUP_REGISTERS <= registers,
                 f"{sums} sums are too many for {registers} registers",
@@ -193,7 +195,7 @@ class Streaming(CudaSchedule):
         softmax, weights = _online_softmax(logit, peak, total, running, (i, j))
         masks = [in_tile[nest] for nest in attention.logits]
         spare = self.spare_registers(region, _PRELOAD_REGISTERS)
-        early, masks = preloaded(masks, self.team, spare, [Space.GLOBAL, Space.CONSTANT])
+        early, masks = preloaded(masks, self.layout, spare, [Space.GLOBAL, Space.CONSTANT])
         body: tuple[Stmt, ...] = (
             key,
             value_tile,

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from doccc.backend_cuda.team import COLUMNS, QUICK_FUNCTIONS, ROW, Team
+from doccc.backend_cuda.schedule import COLUMNS, QUICK_FUNCTIONS, ROW, ThreadLayout
 from doccc.ir.addressing import extents, guard_of, ravel, stride
 from doccc.ir.expr import Apply, Buffer, Expr, Load, Space, const
-from doccc.ir.index import Axis, Index, axes_of
+from doccc.ir.index import Axis, Index, axes_of, ceil_div
 from doccc.ir.program import Nest, Region
 from doccc.ir.transform import define, map_accesses, map_loads, result_of
 from doccc.ir.traversal import accesses, indices_in, postorder
@@ -28,7 +28,7 @@ def is_quick(region: Region) -> bool:
 
 
 def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    return ceil_div(size, multiple) * multiple
 
 
 def with_some(axes: Sequence[Axis], nests: Iterable[Nest]) -> tuple[tuple[Axis, ...], list[Nest]]:
@@ -71,7 +71,7 @@ def widest_vector(extent: Index, dtypes: Iterable[DType]) -> int:
 
 
 def preloaded(
-    nests: Sequence[Nest], team: Team, registers: int, spaces: Sequence[Space]
+    nests: Sequence[Nest], layout: ThreadLayout, registers: int, spaces: Sequence[Space]
 ) -> tuple[list[Nest], list[Nest]]:
     """Nests that load from `spaces` into at most `registers`, and `nests` reading those instead.
 
@@ -86,7 +86,7 @@ def preloaded(
                     continue
                 unused = set(nest.all_axes) - axes_of(*indices_in(read))
                 axes = [axis for axis in tile_axes if axis not in unused]
-                needed = _registers(team, axes, read.dtype)
+                needed = _registers(layout, axes, read.dtype)
                 if set(nest.all_axes) - set(tile_axes) <= unused and needed <= registers:
                     registers -= needed
                     guard = guard_of(c for c in nest.guard if not axes_of(c) & unused)
@@ -95,10 +95,10 @@ def preloaded(
     return list(early.values()), rest
 
 
-def _registers(team: Team, axes: Sequence[Axis], dtype: DType) -> int:
+def _registers(layout: ThreadLayout, axes: Sequence[Axis], dtype: DType) -> int:
     count = max(dtype.size // 4, 1)
     for axis in axes:
-        count *= team.turns(axis) * (1 if axis.name == ROW else team.vector)
+        count *= layout.turns(axis) * (1 if axis.name == ROW else layout.vector)
     return count
 
 

@@ -16,7 +16,7 @@ class DeepTiles(WarpgroupTiles):
 
     recipe = "warpgroup_deep"
     accumulators = 2
-    needs = "tf32 or 16-bit operands that the copy engine can read, and a depth too long for `warpgroup`"
+    needs = "tf32 or 16-bit operands that TMA can read, and a depth too long for `warpgroup`"
 
     @classmethod
     def operands_of(cls, region: Region) -> Operands | None:

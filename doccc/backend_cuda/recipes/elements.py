@@ -10,7 +10,7 @@ from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.recipes.common import contiguous_types, is_quick, round_up, widest_vector, with_some
 from doccc.backend_cuda.recipes.limits import VECTORS, words
 from doccc.backend_cuda.recipes.sums import in_short_chains
-from doccc.backend_cuda.team import CudaSchedule, Team
+from doccc.backend_cuda.schedule import CudaSchedule, ThreadLayout
 from doccc.ir.addressing import extents, volume
 from doccc.ir.expr import Space, apply, const
 from doccc.ir.index import Axis, bounds, ceil_div, minimum, upper
@@ -51,8 +51,8 @@ class Elements(CudaSchedule):
     parts: int = 1
 
     @property
-    def team(self) -> Team:
-        return Team(_THREADS, _THREADS, self.vector)
+    def layout(self) -> ThreadLayout:
+        return ThreadLayout(_THREADS, _THREADS, self.vector)
 
     @classmethod
     def default(cls, region: Region, chip: Chip) -> Self:

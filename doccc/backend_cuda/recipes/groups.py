@@ -1,6 +1,6 @@
 """Joins the narrow groups of a grouped convolution into wider ones, whose weights are zero between them.
 
-A tile is at least 32 columns wide, and the copy engine takes as long over a short row as over a full one. So
+A tile is at least 32 columns wide, and TMA takes as long over a short row as over a full one. So
 the products with those zeros cost nothing that a narrow group would not have wasted.
 
 A zero weight does turn another group's infinity or NaN into a NaN. So a sum that is NaN is taken again from

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.recipes.contraction import COLUMN_UNIT, has_weights, tiled_contraction
 from doccc.ir.addressing import volume
-from doccc.ir.index import upper
+from doccc.ir.index import ceil_div, upper
 from doccc.ir.program import Region
 from doccc.ir.types import DType
 from doccc.passes.classify import Contraction, as_attention, row_axes
@@ -49,7 +49,7 @@ def check_epilogue_vector(contraction: Contraction, vector: int) -> None:
 
 
 def tiles_bytes(sizes: Iterable[int]) -> int:
-    return sum(-(-size // _TILE_ALIGNMENT) * _TILE_ALIGNMENT for size in sizes)
+    return sum(ceil_div(size, _TILE_ALIGNMENT) * _TILE_ALIGNMENT for size in sizes)
 
 
 def check_shared_memory(needed: int, chip: Chip, resident: int = 1) -> None:

@@ -1,4 +1,4 @@
-"""Whether, and how, Hopper's copy engine can feed a contraction."""
+"""Whether, and how, Hopper's TMA can feed a contraction."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -84,14 +84,14 @@ def _with_left_in_place(
     depth = Depth(tuple(outer), (inner,), step // dtype.size)
     if left is None:
         return None
-    # The copy engine gives zeros past the last channel of a tensor, but not past the last of a group.
+    # TMA gives zeros past the last channel of a tensor, but not past the last of a group.
     overreaches = dict(left.description)["sizes"][0] != inner.extent and inner.extent % depth.width != 0
     own_sums = region.nests[0] if overreaches else None
     return Operands(region, contraction, dtype, depth, left, None, own_sums=own_sums)
 
 
 def _stored(dtype: DType) -> DType:
-    """The copy engine converts nothing but float32 to tf32."""
+    """TMA converts nothing but float32 to tf32."""
     return DType.F32 if dtype is DType.TF32 else dtype
 
 

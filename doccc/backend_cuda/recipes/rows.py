@@ -9,10 +9,10 @@ from doccc.backend_cuda.recipes.common import contiguous_types, is_quick, preloa
 from doccc.backend_cuda.recipes.elements import can_reduce_in_parts
 from doccc.backend_cuda.recipes.limits import VECTORS, words
 from doccc.backend_cuda.recipes.sums import in_short_chains
-from doccc.backend_cuda.team import WARP, CudaSchedule, Team
+from doccc.backend_cuda.schedule import WARP, CudaSchedule, ThreadLayout
 from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import Load, Space
-from doccc.ir.index import Axis, axes_of, upper
+from doccc.ir.index import Axis, axes_of, ceil_div, upper
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.transform import result_of
 from doccc.passes.classify import as_attention, exponentiates, is_window, row_axes
@@ -43,8 +43,8 @@ class Rows(CudaSchedule):
     vectors: int
 
     @property
-    def team(self) -> Team:
-        return Team(self.rows * self.per_row, self.per_row, self.vector)
+    def layout(self) -> ThreadLayout:
+        return ThreadLayout(self.rows * self.per_row, self.per_row, self.vector)
 
     @classmethod
     def default(cls, region: Region, chip: Chip) -> Self | None:
@@ -62,23 +62,25 @@ class Rows(CudaSchedule):
             return None
 
         vector = widest_vector(columns[-1].extent, dtypes)
-        needed = -(-width // vector)
+        needed = ceil_div(width, vector)
         per_row = min(_power_of_two(needed), WARP)
         if needed > WARP * _MOST_VECTORS and (row_axes(region) or count < chip.multiprocessors * 16):
-            per_row = min(_power_of_two(-(-needed // _MOST_VECTORS)), _MOST_THREADS)
-        vectors = -(-needed // per_row) if row_axes(region) else min(-(-needed // per_row), _MOST_VECTORS)
+            per_row = min(_power_of_two(ceil_div(needed, _MOST_VECTORS)), _MOST_THREADS)
+        vectors = (
+            ceil_div(needed, per_row) if row_axes(region) else min(ceil_div(needed, per_row), _MOST_VECTORS)
+        )
         threads = 2 * WARP if count * per_row >= chip.multiprocessors * 4 * WARP else WARP
         return cls(max(threads // per_row, 1), per_row, vector, vectors, quick=is_quick(region))
 
     @classmethod
     def _across_results(cls, region: Region, count: int, width: int, chip: Chip) -> Self | None:
         """A row's threads then load from far apart. If few do, that beats a long loop or two kernels."""
-        per_row = min(_power_of_two(-(-width // _SCATTERED_LOADS)), _MOST_THREADS)
-        requests = -(-count // chip.multiprocessors) * width * min(per_row, WARP) // WARP
+        per_row = min(_power_of_two(ceil_div(width, _SCATTERED_LOADS)), _MOST_THREADS)
+        requests = ceil_div(count, chip.multiprocessors) * width * min(per_row, WARP) // WARP
         is_slow_in_series = exponentiates(region.nests[0])
         if per_row < 4 or requests > _MOST_REQUESTS * (3 if is_slow_in_series else 1):
             return None
-        vectors = min(-(-width // per_row), _SCATTERED_LOADS)
+        vectors = min(ceil_div(width, per_row), _SCATTERED_LOADS)
         return cls(max(4 * WARP // per_row, 1), per_row, 1, vectors, quick=is_quick(region))
 
     @classmethod
@@ -89,7 +91,7 @@ class Rows(CudaSchedule):
         records = [default] if (default := cls.default(region, chip)) else []
         for lanes in (n for n in reversed(VECTORS) if n <= vector):
             for per_row in (*_SHARERS[5:], *reversed(_SHARERS[:5])):
-                needed = max(-(-upper(volume(columns)) // (per_row * lanes)), 1)
+                needed = max(ceil_div(upper(volume(columns)), per_row * lanes), 1)
                 vectors = needed if row_axes(region) else min(needed, _MOST_VECTORS)
                 records.append(cls(max(WARP // per_row, 1), per_row, lanes, vectors, quick=is_quick(region)))
         return records
@@ -129,7 +131,7 @@ class Rows(CudaSchedule):
             else:
                 body.append(replace(tile, over=(part, *tile.over)))
         early, body = preloaded(
-            body, self.team, self.spare_registers(region, _PRELOAD_REGISTERS), [Space.CONSTANT]
+            body, self.layout, self.spare_registers(region, _PRELOAD_REGISTERS), [Space.CONSTANT]
         )
         blocked = (statement for nest in body for statement in in_short_chains(nest, chain))
         return (Loop(block, LoopKind.PARALLEL, (*early, *blocked)),)

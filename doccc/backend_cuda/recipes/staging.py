@@ -1,4 +1,4 @@
-"""Copies a left operand that the copy engine cannot read, such as an input of another type, so that it can.
+"""Copies a left operand that TMA cannot read, such as an input of another type, so that it can.
 
 Windows that overlap are copied as the image that they slide over, and all else as a matrix.
 """

@@ -1,6 +1,6 @@
 """Blocked summation for the terms that one thread adds up."""
 
-from doccc.backend_cuda.team import COLUMNS
+from doccc.backend_cuda.schedule import COLUMNS
 from doccc.ir.program import Nest, Stmt
 from doccc.schedule.summation import in_blocks, rounded_terms
 

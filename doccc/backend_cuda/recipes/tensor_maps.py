@@ -1,4 +1,4 @@
-"""Recognizes, from its flat address and guard, an operand that Hopper's copy engine can read."""
+"""Recognizes, from its flat address and guard, an operand that Hopper's TMA can read."""
 
 import math
 from collections.abc import Sequence

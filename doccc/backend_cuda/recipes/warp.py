@@ -35,10 +35,10 @@ from doccc.backend_cuda.recipes.limits import (
     words,
 )
 from doccc.backend_cuda.recipes.promotion import Promotion, would_drift
-from doccc.backend_cuda.team import WARP, CudaSchedule, Team
+from doccc.backend_cuda.schedule import WARP, CudaSchedule, ThreadLayout
 from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import Expr, Load, Space
-from doccc.ir.index import Axis, upper
+from doccc.ir.index import Axis, ceil_div, upper
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
 from doccc.ir.types import DType
 from doccc.passes.classify import Contraction, row_axes
@@ -73,9 +73,9 @@ class WarpTiles(CudaSchedule):
     vector: int
 
     @property
-    def team(self) -> Team:
+    def layout(self) -> ThreadLayout:
         threads = self.warps * WARP
-        return Team(
+        return ThreadLayout(
             threads, 4, self.vector, True, self.stages, resident=self.resident, unrolled=self.unrolled
         )
 
@@ -104,7 +104,7 @@ class WarpTiles(CudaSchedule):
             depth, stages, resident = min(32, length), 2, 4  # many small blocks hide the loads' latency
         elif unrolled and row_bytes * length <= chip.shared_bytes_for(1):
             depth = length  # all loads at once
-        stages = max(min(-(-length // depth) + 1, stages, _PIPELINE_BYTES // (row_bytes * depth)), 2)
+        stages = max(min(ceil_div(length, depth) + 1, stages, _PIPELINE_BYTES // (row_bytes * depth)), 2)
         vector = epilogue_vector(region, contraction)
         return cls(warps, slabs, columns, depth, stages, unrolled, resident, vector, quick=is_quick(region))
 
@@ -181,7 +181,7 @@ class WarpTiles(CudaSchedule):
             start.append(promotion.start)
 
         spare = self.spare_registers(region, _PRELOAD_REGISTERS // self.resident)
-        early, epilogue = preloaded(tiling.epilogue, self.team, spare, [Space.CONSTANT])
+        early, epilogue = preloaded(tiling.epilogue, self.layout, spare, [Space.CONSTANT])
         multiplication = Tile(instruction_for(contraction.nest), product)
         steps = Loop(step, LoopKind.PIPELINED, (right, left, multiplication, *end_of_step))
         body: tuple[Stmt, ...] = (*early, *start, steps, *epilogue)

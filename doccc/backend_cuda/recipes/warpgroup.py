@@ -1,4 +1,4 @@
-"""Contractions on Hopper: the copy engine fills a ring of stages, and warpgroups multiply out of it."""
+"""Contractions on Hopper: TMA fills a ring of stages, and warpgroups multiply out of it."""
 
 import itertools
 import math
@@ -26,9 +26,17 @@ from doccc.backend_cuda.recipes.limits import (
 from doccc.backend_cuda.recipes.operands import Operands, operands_of
 from doccc.backend_cuda.recipes.promotion import would_drift
 from doccc.backend_cuda.recipes.warpgroup_cost import WORKING_REGISTERS, Problem, Shape, estimate
-from doccc.backend_cuda.team import RANK, WARP, WARPGROUP, CudaSchedule, Team, cluster_slot_bytes, owners
+from doccc.backend_cuda.schedule import (
+    RANK,
+    WARP,
+    WARPGROUP,
+    CudaSchedule,
+    ThreadLayout,
+    cluster_slot_bytes,
+    owners,
+)
 from doccc.ir.expr import Space
-from doccc.ir.index import Axis, Index, Symbolic
+from doccc.ir.index import Axis, Index, Symbolic, ceil_div
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
 from doccc.ir.transform import define
 from doccc.passes.classify import row_axes
@@ -54,7 +62,7 @@ class WarpgroupTiles(CudaSchedule):
     runs_in_waves = True
     accumulators: ClassVar[int] = 1  # for each element of the tile
     needs: ClassVar[str] = (
-        "tf32 or 16-bit operands that the copy engine can read, at an ordinary depth. "
+        "tf32 or 16-bit operands that TMA can read, at an ordinary depth. "
         "For float32, name `warpgroup_fp32`, or give the precision tf32"
     )
 
@@ -76,16 +84,18 @@ class WarpgroupTiles(CudaSchedule):
         return self.accumulators * self.slabs * self.columns // 2
 
     @property
-    def team(self) -> Team:
+    def layout(self) -> ThreadLayout:
         # Handing registers over would wait for ever if a limit left the block fewer than it counts on.
-        copiers = WARPGROUP if self.sums > 96 and not self.max_registers else WARP
+        producers = WARPGROUP if self.sums > 96 and not self.max_registers else WARP
         threads, per_row = self.groups * WARPGROUP, 4 if self.split == 1 else 2 * owners(self.split)
         is_matrix = self.split == 1
-        team = Team(threads, per_row, self.vector, is_matrix, self.stages, copiers, self.resident, self.split)
-        return replace(team, max_registers=self.max_registers)
+        layout = ThreadLayout(
+            threads, per_row, self.vector, is_matrix, self.stages, producers, self.resident, self.split
+        )
+        return replace(layout, max_registers=self.max_registers)
 
-    def team_for(self, loop: Loop) -> Team:
-        return self.team if any(isinstance(statement, Loop) for statement in loop.body) else _STAGING.team
+    def layout_for(self, loop: Loop) -> ThreadLayout:
+        return self.layout if any(isinstance(statement, Loop) for statement in loop.body) else _STAGING.layout
 
     @classmethod
     def operands_of(cls, region: Region) -> Operands | None:
@@ -132,7 +142,9 @@ class WarpgroupTiles(CudaSchedule):
         ):
             rows = 64 * groups * slabs
             room = chip.shared_bytes_for(resident) - _BARRIER_BYTES - cluster_slot_bytes(rows, columns, split)
-            turns = 1 if split > 1 else -(-problem.tiles(rows, columns) // (chip.multiprocessors * resident))
+            turns = (
+                1 if split > 1 else ceil_div(problem.tiles(rows, columns), chip.multiprocessors * resident)
+            )
             steps = problem.steps // split * turns
             stages = min(room // ((rows + columns) * problem.step_bytes), steps, MOST_STAGES)
             lanes = vector if split == 1 else math.gcd(vector, 4, columns // (2 * owners(split)))
@@ -142,9 +154,9 @@ class WarpgroupTiles(CudaSchedule):
                 yield schedule
 
     def _has_registers(self, problem: Problem) -> bool:
-        team = self.team
-        holds_sums = self.sums <= min(team.registers - problem.working_registers, _MOST_SUMS)
-        return holds_sums and self.columns // 2 + _INSTRUCTION_REGISTERS <= team.entry_registers
+        layout = self.layout
+        holds_sums = self.sums <= min(layout.registers - problem.working_registers, _MOST_SUMS)
+        return holds_sums and self.columns // 2 + _INSTRUCTION_REGISTERS <= layout.entry_registers
 
     @classmethod
     def check_region(cls, region: Region, chip: Chip) -> None:
@@ -175,7 +187,7 @@ class WarpgroupTiles(CudaSchedule):
         slots = cluster_slot_bytes(self.rows, self.columns, self.split)
         check_shared_memory(ring + slots + _BARRIER_BYTES, chip, self.resident)
         cause = (
-            f"{self.sums} sums for each thread are too many beside its other work in {self.team.registers}"
+            f"{self.sums} sums for each thread are too many beside its other work in {self.layout.registers}"
         )
         require(
             self._has_registers(problem), f"{cause} registers: take a smaller tile or fewer resident blocks"
@@ -223,8 +235,8 @@ class WarpgroupTiles(CudaSchedule):
                 "cluster_sum", define(tiling.sums.name, (i, j), sums[i, j]), (("run", (packing_vector,)),)
             )
             main = (Loop(rank, LoopKind.CLUSTER, main), totals)
-        spare = self.team.registers - self.sums - WORKING_REGISTERS
-        early, epilogue = preloaded(tiling.epilogue, self.team, spare, [Space.CONSTANT, Space.GLOBAL])
+        spare = self.layout.registers - self.sums - WORKING_REGISTERS
+        early, epilogue = preloaded(tiling.epilogue, self.layout, spare, [Space.CONSTANT, Space.GLOBAL])
         repair = repair_of(tiling.within(operands.own_sums)) if operands.own_sums else ()
         body = (*early, filled(sums, (i, j), 0), *main, *repair, *epilogue)
         before = (statement for copy in preparations for statement in self._prepared(copy, chip))

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.recipes.operands import Operands
-from doccc.backend_cuda.team import REGISTERS, WARP, WARPGROUP, cluster_slot_bytes, owners
+from doccc.backend_cuda.schedule import REGISTERS, WARP, WARPGROUP, cluster_slot_bytes, owners
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Apply, Space
-from doccc.ir.index import upper
+from doccc.ir.index import ceil_div, upper
 from doccc.ir.traversal import postorder
 from doccc.passes.classify import row_axes
 
@@ -100,7 +100,7 @@ class Problem:
         return WORKING_REGISTERS + 6 * min(max(self.accesses - 3, 0), 10)
 
     def tiles(self, rows: int, columns: int) -> int:
-        return self.batch * -(-self.rows // rows) * -(-self.columns // columns)
+        return self.batch * ceil_div(self.rows, rows) * ceil_div(self.columns, columns)
 
 
 @dataclass(frozen=True)
@@ -133,9 +133,9 @@ class _Grid:
         registers = (shape.groups * WARPGROUP + WARP) * WORKING_REGISTERS + shape.rows * shape.columns
         self.room = max(min(chip.shared_bytes // (self.shared_bytes + 1280), REGISTERS // registers), 1)
 
-        self.each = -(-self.blocks // self.usable)
+        self.each = ceil_div(self.blocks, self.usable)
         self.together = min(self.each, self.room if self.is_split else shape.resident)
-        self.rounds = -(-self.each // self.together)
+        self.rounds = ceil_div(self.each, self.together)
 
         # For one tile.
         self.steps = problem.steps // shape.split

@@ -9,7 +9,7 @@ from doccc.ir.addressing import guard_of, stride
 from doccc.ir.expr import Load
 from doccc.ir.index import Axis, Index, axes_of, is_nonnegative, substitute, total, upper
 
-UNUSED_STRIDE = 16  # of a dimension of size one; it suits the copy engine in any type
+UNUSED_STRIDE = 16  # of a dimension of size one; it suits TMA in any type
 
 
 @dataclass(frozen=True)

@@ -178,7 +178,7 @@ inline uint32_t checked_address(const void* pointer, size_t bytes, uint32_t alig
   return address;
 }
 
-// The copy engine and wgmma both flip the bits that choose a 16-byte chunk by the bits from 128 up.
+// TMA and wgmma both flip the bits that choose a 16-byte chunk by the bits from 128 up.
 inline uint32_t swizzled(uint32_t address, uint32_t width) { return address ^ (address >> 3 & (width - 16)); }
 
 }  // namespace emulator

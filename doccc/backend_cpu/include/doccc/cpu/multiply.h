@@ -1,6 +1,6 @@
-// The leaves of contractions: a block of sums stays in registers while the depth is walked.
+// The microkernels of contractions: a block of sums stays in registers while the depth is walked.
 //
-// A family says how one step is multiplied. The right operand's elements for one step lie side by side;
+// An instruction says how one step is multiplied. The right operand's elements for one step lie side by side;
 // the left operand may lie anywhere, since each of its elements is broadcast.
 #pragma once
 
@@ -60,9 +60,9 @@ struct Prefetch {
   }
 };
 
-template <class Family, int Rows, int Vectors, class Left, class Ahead>
+template <class Instruction, int Rows, int Vectors, class Left, class Ahead>
 struct Block {
-  using Vector = typename Family::Vector;
+  using Vector = typename Instruction::Vector;
   static constexpr int kLanes = simd::kLanes<Vector>;
 
   Ahead& ahead;
@@ -70,22 +70,22 @@ struct Block {
   Vector sums[Rows][Vectors];
 
   // `offset` leads from the start of each row to its element for this step.
-  template <class Step = Family, class Right>
+  template <class Step = Instruction, class Right>
   DOCCC_INLINE void step(int64_t offset, const Right* right) {
     Vector columns[Vectors];
 #pragma GCC unroll 8
-    for (int j = 0; j < Vectors; ++j) columns[j] = Family::columns(right + j * kLanes * Family::kDepth);
+    for (int j = 0; j < Vectors; ++j) columns[j] = Instruction::columns(right + j * kLanes * Instruction::kDepth);
     ahead.step();
 #pragma GCC unroll 16
     for (int i = 0; i < Rows; ++i) {
       const Vector row = Step::row(rows[i] + offset);
 #pragma GCC unroll 8
-      for (int j = 0; j < Vectors; ++j) Family::add(sums[i][j], row, columns[j]);
+      for (int j = 0; j < Vectors; ++j) Instruction::add(sums[i][j], row, columns[j]);
     }
   }
 };
 
-// Where a leaf's sums go. Their rows are `stride` elements apart.
+// Where a microkernel's sums go. Their rows are `stride` elements apart.
 template <class T>
 struct Sums {
   T* first;
@@ -93,11 +93,11 @@ struct Sums {
   bool accumulates;
 };
 
-template <class Family, int Rows, int Vectors, class Left, class Ahead, class RowOffset, class Walk>
+template <class Instruction, int Rows, int Vectors, class Left, class Ahead, class RowOffset, class Walk>
 DOCCC_INLINE void multiply_block(const Left* left, int64_t first, int64_t last,
-                                 Sums<typename Family::Sum> out, Ahead& ahead, RowOffset row_offset,
+                                 Sums<typename Instruction::Sum> out, Ahead& ahead, RowOffset row_offset,
                                  Walk walk) {
-  Block<Family, Rows, Vectors, Left, Ahead> block{ahead, {}, {}};
+  Block<Instruction, Rows, Vectors, Left, Ahead> block{ahead, {}, {}};
   auto sum = [&](int i, int j) { return out.first + (first + i) * out.stride + j * block.kLanes; };
   // If g++ could relate this to the loops outside, it would give each row a register and spill them. As it
   // is, rows that lie evenly are constant offsets from one.
@@ -124,19 +124,19 @@ DOCCC_INLINE void multiply_block(const Left* left, int64_t first, int64_t last,
 // Computes `count` rows of sums, `Rows` at a time. `walk` calls its argument's `step` all along the depth.
 // `Tail` is how many rows can be left over, or -1 if that is not known. `prefetch_row` asks for memory that
 // is needed once a row is done.
-template <class Family, int Rows, int Vectors, int Tail, class Left, class Ahead, class RowOffset, class Walk,
+template <class Instruction, int Rows, int Vectors, int Tail, class Left, class Ahead, class RowOffset, class Walk,
           class PrefetchRow>
-DOCCC_INLINE void multiply(const Left* left, int64_t count, Sums<typename Family::Sum> out, Ahead ahead,
+DOCCC_INLINE void multiply(const Left* left, int64_t count, Sums<typename Instruction::Sum> out, Ahead ahead,
                            RowOffset row_offset, Walk walk, PrefetchRow prefetch_row) {
   int64_t first = 0;
   for (; first + Rows <= count; first += Rows) {
     for (int i = 0; i < Rows; ++i) prefetch_row(first + i);
-    multiply_block<Family, Rows, Vectors>(left, first, Rows - 1, out, ahead, row_offset, walk);
+    multiply_block<Instruction, Rows, Vectors>(left, first, Rows - 1, out, ahead, row_offset, walk);
   }
   if constexpr (Tail != 0) {
     if (first >= count) return;
     const int64_t last = Tail > 0 ? Tail - 1 : count - 1 - first;
-    multiply_block<Family, (Tail > 0 ? Tail : Rows), Vectors>(left, first, last, out, ahead, row_offset,
+    multiply_block<Instruction, (Tail > 0 ? Tail : Rows), Vectors>(left, first, last, out, ahead, row_offset,
                                                               walk);
   }
 }

@@ -1,4 +1,4 @@
-// The leaves that move elements from lane to lane.
+// The microkernels that move elements from lane to lane.
 #pragma once
 
 #include "doccc/cpu/narrow.h"

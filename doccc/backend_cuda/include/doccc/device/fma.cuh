@@ -1,4 +1,4 @@
-// The leaf for strict float32: adds the product of two tiles to the sums with plain multiply-adds.
+// The microkernel for strict float32: adds the product of two tiles to the sums with plain multiply-adds.
 #pragma once
 
 #include "doccc/device/shared_tile.cuh"

@@ -1,4 +1,4 @@
-// The hardware that sm_90a adds, apart from its matrix instruction: barriers, the copy engine and clusters.
+// The hardware that sm_90a adds, apart from its matrix instruction: barriers, TMA and clusters.
 #pragma once
 
 #include "doccc/device/primitives.cuh"
@@ -26,7 +26,7 @@ DOCCC_INLINE void initialize(Barrier* barrier, int arrivals) {
                : "memory");
 }
 
-// Shows this thread's new barriers to the copy engine and to the cluster.
+// Shows this thread's new barriers to TMA and to the cluster.
 DOCCC_INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 DOCCC_INLINE void arrive(Barrier* barrier) {

@@ -6,5 +6,5 @@
 #include "doccc/device/mma.cuh"
 #include "doccc/device/mma_f64.cuh"
 #include "doccc/device/mma_split.cuh"
-#include "doccc/device/order.cuh"
+#include "doccc/device/dependent_launch.cuh"
 #include "doccc/divisor.h"

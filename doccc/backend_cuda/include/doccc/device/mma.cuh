@@ -1,4 +1,4 @@
-// The leaf for `mma.sync`: adds the product of two tiles to the sums, on the tensor cores of sm_80 and later.
+// The microkernel for `mma.sync`: adds the product of two tiles to the accumulators, on sm_80 and later.
 #pragma once
 
 #include "doccc/device/shared_tile.cuh"

@@ -1,4 +1,4 @@
-// The leaf for `mma.sync` in float64, which rounds no factor.
+// The microkernel for `mma.sync` in float64, which rounds no factor.
 //
 // Of each eight depths a lane takes 2t and 2t + 1, where the instruction expects t and t + 4. Both operands
 // agree on that, and it is how another product's sums lie.

@@ -1,4 +1,4 @@
-// The leaf for float32 on `mma.sync`: splits each factor into two tf32 parts, and takes three products.
+// The microkernel for float32 on `mma.sync`: splits each factor into two tf32 parts, for three products.
 #pragma once
 
 #include "doccc/device/mma.cuh"

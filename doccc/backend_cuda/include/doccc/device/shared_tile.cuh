@@ -1,4 +1,4 @@
-// A matrix in shared memory, laid out as the copy engine writes it and the tensor cores read it.
+// A matrix in shared memory, laid out as TMA writes it and the tensor cores read it.
 #pragma once
 
 #include "doccc/device/lanes.cuh"
@@ -29,7 +29,7 @@ struct SharedTile {
   DOCCC_INLINE SharedTile from_row(unsigned first) const { return {data + first * kPanelBytes}; }
 };
 
-// All matrix leaves keep a tile's sums in `sums[R][C]`, the same way. Each warp has 16 rows of each slab, and
+// All microkernels keep a tile's sums in `sums[R][C]`, the same way. Each warp has 16 rows of each slab, and
 // a lane has two of those: lane / 4, and the row eight further down. Of each eight rows of the right operand,
 // a lane has the sums for 2 * (lane % 4) and the one after it.
 template <int ROWS, int R>

@@ -1,4 +1,4 @@
-// The leaf for `wgmma`, the ring of stages that feeds it, and the sum over a cluster that splits the depth.
+// The microkernel for `wgmma`, the ring of stages that feeds it, and split-K over a cluster.
 #pragma once
 
 #include "doccc/device/hopper.cuh"
@@ -7,7 +7,7 @@
 
 namespace doccc {
 
-// One thread's place in a ring of STAGES buffers. One thread fills them through the copy engine, and the
+// One thread's place in a ring of STAGES buffers. One thread fills them through TMA, and the
 // warpgroups drain them. `barriers` has room for 2 * STAGES.
 template <int STAGES>
 struct Ring {

@@ -23,7 +23,7 @@ struct Frame {
 
 enum class Element { kF16, kBF16, kTF32 };  // TF32 rounds float32 data as it is copied
 
-// A strided tensor that the copy engine reads `rows` rows of `row_bytes` at a time, swizzled over that width.
+// A strided tensor that TMA reads `rows` rows of `row_bytes` at a time, swizzled over that width.
 // Dimensions go from the innermost, whose stride is one. Strides count elements. Outside it are zeros.
 struct Tensor {
   const char* data;

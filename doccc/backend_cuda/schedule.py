@@ -9,7 +9,7 @@ from abc import abstractmethod
 from dataclasses import dataclass, field, replace
 
 from doccc.backend_cuda.chip import Chip
-from doccc.ir.index import Axis, Index, upper
+from doccc.ir.index import Axis, Index, ceil_div, upper
 from doccc.ir.operations import Op
 from doccc.ir.program import Loop, Region
 from doccc.schedule.legality import require
@@ -21,15 +21,15 @@ RANK = "rank"  # a block's place in its cluster
 WARP = 32
 WARPGROUP = 128
 REGISTERS = 65536
-COPIER_REGISTERS = 40
+PRODUCER_REGISTERS = 40
 QUICK_FUNCTIONS = (Op.EXP, Op.ERF, Op.TANH)
 
 
 @dataclass(frozen=True)
-class Team:
+class ThreadLayout:
     """`per_row` neighbouring threads share each row, and take turns at `vector` neighbouring columns.
 
-    `matrix` lays rows out as the tensor cores do. `copiers` are further threads that only drive the copy
+    `matrix` lays rows out as the tensor cores do. `producers` are further threads that only drive the copy
     engine. With those, each of the `resident` blocks on a multiprocessor goes on from tile to tile, unless it
     is one of the `split` blocks of a cluster. A pipeline has `stages` buffers, and may be `unrolled`.
     No thread has more than `max_registers`, unless that is zero.
@@ -40,7 +40,7 @@ class Team:
     vector: int
     matrix: bool = False
     stages: int = 1
-    copiers: int = 0
+    producers: int = 0
     resident: int = 1
     split: int = 1
     unrolled: bool = False
@@ -48,28 +48,28 @@ class Team:
 
     @property
     def block_threads(self) -> int:
-        return self.threads + self.copiers
+        return self.threads + self.producers
 
     @property
     def is_persistent(self) -> bool:
-        return bool(self.copiers) and self.split == 1
+        return bool(self.producers) and self.split == 1
 
     @property
     def entry_registers(self) -> int:
         """The most that each thread may have as the kernel starts."""
-        warps_per_scheduler = -(-self.block_threads * self.resident // WARPGROUP)
+        warps_per_scheduler = ceil_div(self.block_threads * self.resident, WARPGROUP)
         return min(REGISTERS // WARPGROUP // warps_per_scheduler // 8 * 8, self.max_registers or 248)
 
     @property
     def registers(self) -> int:
-        """The most that each of `threads` may use. A whole warpgroup of copiers hands over its own."""
-        if self.copiers != WARPGROUP:
+        """The most that each of `threads` may use. A whole warpgroup of producers hands over its own."""
+        if self.producers != WARPGROUP:
             return self.entry_registers
         groups = self.threads // WARPGROUP
-        return min((self.entry_registers * (groups + 1) - COPIER_REGISTERS) // groups // 8 * 8, 240)
+        return min((self.entry_registers * (groups + 1) - PRODUCER_REGISTERS) // groups // 8 * 8, 240)
 
     @property
-    def of_fragments(self) -> "Team":
+    def of_fragments(self) -> "ThreadLayout":
         """The same threads, with a tile's elements shared out as the tensor cores hold their sums."""
         return replace(self, per_row=4, vector=2, matrix=True, split=1)
 
@@ -106,11 +106,11 @@ class CudaSchedule(Schedule[Chip]):
 
     @property
     @abstractmethod
-    def team(self) -> Team: ...
+    def layout(self) -> ThreadLayout: ...
 
-    def team_for(self, loop: Loop) -> Team:
-        """The team of one of the region's kernels."""
-        return self.team
+    def layout_for(self, loop: Loop) -> ThreadLayout:
+        """The layout of one of the region's kernels."""
+        return self.layout
 
     def check(self, region: Region, chip: Chip) -> None:
         is_rounded = any(nest.multiply for nest in region.nests)

@@ -1,8 +1,9 @@
 // How a kernel overlaps with those around it, under programmatic dependent launch.
 //
-// Kernels come in phases whose members do not depend on each other. The first of a phase waits for the phase
-// before. If it leads, it lets the next kernel start only after that, so those that follow it need not wait.
-// They wait before they end instead, so that the end of a phase's last kernel is the end of them all.
+// Kernels come in groups whose members do not depend on each other. Only the first of a group waits for the
+// group before. If that kernel leads, it lets the next one start only after its own wait, so its followers
+// need not wait for their inputs. They wait before they end instead, so that when a group's last kernel has
+// ended, all of them have.
 #pragma once
 
 #include "doccc/device/primitives.cuh"

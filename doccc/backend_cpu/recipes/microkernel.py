@@ -1,4 +1,4 @@
-"""The leaves of doccc/cpu/multiply.h: which one serves a contraction, in what shape, and at what cost."""
+"""The microkernels of doccc/cpu/multiply.h: which serves a contraction, in what shape, at what cost."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from enum import Enum
 from doccc.backend_cpu.chip import Chip
 from doccc.ir.addressing import guard_of
 from doccc.ir.expr import Buffer, Expr
-from doccc.ir.index import Axis, Index
+from doccc.ir.index import Axis, Index, ceil_div
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest, Tile
 from doccc.ir.types import DType
@@ -23,8 +23,8 @@ class Family(Enum):
 
 
 @dataclass(frozen=True)
-class Arithmetic:
-    """How a contraction is multiplied, and the types in which the leaf wants its operands."""
+class Microkernel:
+    """How a contraction is multiplied, and the types in which the microkernel wants its operands."""
 
     family: Family
     left: DType
@@ -32,10 +32,10 @@ class Arithmetic:
     chip: Chip
 
     @staticmethod
-    def of(nest: Nest, chip: Chip) -> "Arithmetic":
+    def of(nest: Nest, chip: Chip) -> "Microkernel":
         if nest.multiply is DType.BF16 and chip.has_bf16_dot:
-            return Arithmetic(Family.DOT_BF16, DType.BF16, DType.BF16, chip)
-        return Arithmetic(Family.FMA, nest.value.dtype, nest.multiply or nest.value.dtype, chip)
+            return Microkernel(Family.DOT_BF16, DType.BF16, DType.BF16, chip)
+        return Microkernel(Family.FMA, nest.value.dtype, nest.multiply or nest.value.dtype, chip)
 
     @property
     def lanes(self) -> int:
@@ -62,7 +62,9 @@ class Arithmetic:
             return steps * (each + 0.2 * block.vectors + 0.55) + count * block.vectors + 25 if count else 0
 
         whole, tail = divmod(rows, block.rows)
-        return -(-columns // (block.vectors * self.lanes)) * (whole * for_block(block.rows) + for_block(tail))
+        return ceil_div(columns, block.vectors * self.lanes) * (
+            whole * for_block(block.rows) + for_block(tail)
+        )
 
     @property
     def blocks(self) -> list["RegisterBlock"]:
@@ -94,7 +96,7 @@ class Arithmetic:
         guard: Iterable[Index],
         accumulates: bool = False,
     ) -> Tile:
-        """The leaf for one panel: `axes` are its rows and columns, and `product` is left times right."""
+        """The call for one panel: `axes` are its rows and columns, and `product` is left times right."""
         buffer, indices = target
         over = (*depth, *self.pair)
         nest = Nest(axes, buffer, tuple(indices), product, over, Op.ADD, accumulates, guard=guard_of(guard))

@@ -1,4 +1,4 @@
-"""Prints a Tile as a call of its leaf, in doccc/cpu/multiply.h or transpose.h."""
+"""Prints a Tile as a call of its microkernel, in doccc/cpu/multiply.h or transpose.h."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from doccc.backend_cpu.emit.prefetch import print_left_prefetch, print_result_pr
 from doccc.backend_cpu.emit.scalars import element
 from doccc.backend_cpu.emit.scope import Scope, loops
 from doccc.backend_cpu.lanes import conditions_at, least, limits_of
-from doccc.backend_cpu.recipes.leaf import Family, parse_instruction
+from doccc.backend_cpu.recipes.microkernel import Family, parse_instruction
 from doccc.backend_cpu.recipes.transposes import INTERLEAVE, TRANSPOSE
 from doccc.codegen.c_text import C_TYPES
 from doccc.ir.addressing import dims_in, ravel, stride, volume

@@ -1,0 +1,87 @@
+"""Groups the kernels that may run side by side under programmatic dependent launch.
+
+doccc/device/dependent_launch.cuh says when a kernel in each role waits, and when it lets the next one start.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from itertools import groupby, zip_longest
+
+from doccc.backend_cuda.emit.specialized import tma_copies
+from doccc.codegen.launches import Launch
+from doccc.ir.expr import Space
+from doccc.ir.index import bounds
+
+
+class LaunchRole(Enum):
+    ALONE = 0
+    LEADS = 1
+    FOLLOWS = 2
+
+
+@dataclass(frozen=True)
+class Alternatives:
+    """Launches that take one place in the order, each for its own range of sizes.
+
+    If they `cover_all_sizes`, every call makes one of them.
+    """
+
+    launches: Sequence[Launch]
+    cover_all_sizes: bool
+
+
+LaunchGroup = list[Alternatives]
+
+
+def concurrent_groups(launches: Sequence[Launch]) -> list[LaunchGroup]:
+    """Runs of consecutive launches of which none reads what another writes."""
+    groups: list[LaunchGroup] = []
+    written: set[str] = set()
+    for place in _places(launches):
+        is_independent = not any(b.name in written for launch in place.launches for b in launch.arguments)
+        has_leader = bool(groups) and _can_lead(groups[-1][0])
+        if not (has_leader and is_independent and all(map(_can_follow, place.launches))):
+            groups.append([])
+            written.clear()
+        groups[-1].append(place)
+        written.update(*(launch.written for launch in place.launches))
+    return groups
+
+
+def with_roles(group: LaunchGroup) -> list[tuple[Launch, LaunchRole]]:
+    first, *others = group
+    roles = [
+        (launch, LaunchRole.LEADS if others or _holds_back_the_next(launch) else LaunchRole.ALONE)
+        for launch in first.launches
+    ]
+    return roles + [(launch, LaunchRole.FOLLOWS) for place in others for launch in place.launches]
+
+
+def _places(launches: Sequence[Launch]) -> Iterator[Alternatives]:
+    for _, region in groupby(launches, lambda launch: launch.region):
+        variants = [list(own) for _, own in groupby(region, lambda launch: launch.sizes)]
+        for alternatives in zip_longest(*variants):
+            yield Alternatives([launch for launch in alternatives if launch], all(alternatives))
+
+
+def _holds_back_the_next(launch: Launch) -> bool:
+    """Blocks that start several kernels ahead crowd onto the few multiprocessors that are free by then.
+
+    A contraction lasts long enough for the next kernel to start up during its own work, so it leads even
+    where none follows.
+    """
+    return bool(tma_copies(launch.kernel.loop.body))
+
+
+def _can_lead(place: Alternatives) -> bool:
+    """A kernel with no blocks is not launched, so nothing would wait for the group before."""
+    always_has_blocks = all(bounds(launch.kernel.loop.axis.extent)[0] > 0 for launch in place.launches)
+    return place.cover_all_sizes and always_has_blocks
+
+
+def _can_follow(launch: Launch) -> bool:
+    """A follower skips its wait and might find stale data in L1, so it may read only through TMA."""
+    copies = [copy.nest for copy in tma_copies(launch.kernel.loop.body)]
+    other_reads = (read for nest in launch.kernel.region.nests if nest not in copies for read in nest.reads)
+    return bool(copies) and all(read.buffer.space is not Space.GLOBAL for read in other_reads)
