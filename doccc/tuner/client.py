@@ -1,12 +1,13 @@
 """Talks to a tuner's server. It trusts neither the server's pace nor its words."""
 
-import http.client
 import os
-import socket
+import ssl
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
+from functools import cache
+from queue import Empty, SimpleQueue
 from typing import TypeVar
 from urllib.parse import urlsplit
 
@@ -38,14 +39,14 @@ class Client:
     def __init__(self, url: str) -> None:
         try:
             parts = urlsplit(url)
-            self._host, self._port = parts.hostname or "", parts.port
+            host, _ = parts.hostname, parts.port  # reading the port checks it
         except ValueError as error:
             raise InputError(f"the tuner's URL cannot be read: {error}") from error
         if parts.username is not None:
             raise InputError(f"the tuner's URL must hold no credentials: put the token in {TOKEN_VARIABLE}")
-        if parts.scheme not in ("http", "https") or not self._host or parts.query or parts.fragment:
+        if parts.scheme not in ("http", "https") or not host or parts.query or parts.fragment:
             raise InputError(f"the tuner's URL must be like http://host:port, not {url!r}")
-        self.url, self._is_secure, self._root = url, parts.scheme == "https", parts.path.rstrip("/") + "/v1"
+        self.url, self._root = url, parts.geturl().rstrip("/") + "/v1"
 
     def look_up(self, request: bytes) -> Answer:
         return self._call("POST", "/schedules", Answer, request)
@@ -81,7 +82,7 @@ class Client:
     def _call(
         self, method: str, path: str, kind: type[T], body: bytes | None = None, seconds: float = 0
     ) -> T:
-        status, reply = self._exchange(method, self._root + path, body, seconds or REPLY_SECONDS)
+        status, reply = _exchange(method, self._root + path, body, seconds or REPLY_SECONDS)
         try:
             if status in (200, 202):
                 return msgspec.json.decode(reply, type=kind)
@@ -90,36 +91,56 @@ class Client:
             raise Unanswered(printable(f"its reply (status {status}) cannot be read: {error}")) from error
         raise Unanswered(printable(f"it refused with status {status}: {detail}"))
 
-    def _exchange(self, method: str, path: str, body: bytes | None, seconds: float) -> tuple[int, bytes]:
-        """It follows no redirect, which would carry the token elsewhere."""
-        headers = {"Content-Type": "application/json"}
-        if token := os.environ.get(TOKEN_VARIABLE, "").strip():
-            if not (token.isascii() and token.isprintable()):
-                raise InputError(f"{TOKEN_VARIABLE} must be printable ASCII")
-            headers["Authorization"] = f"Bearer {token}"
-        kind = http.client.HTTPSConnection if self._is_secure else http.client.HTTPConnection
-        deadline = time.monotonic() + seconds
+
+def _exchange(method: str, url: str, body: bytes | None, seconds: float) -> tuple[int, bytes]:
+    """The reply's status and contents.
+
+    httpx times each read by itself, so a server that trickles could hold the build up for ever. The request
+    therefore runs on another thread, and this one waits no longer than `seconds` for all of it.
+    """
+    # Every build imports this module, and few of them ask a server.
+    import httpx
+
+    headers, deadline = _headers(), time.monotonic() + seconds
+    outcomes: SimpleQueue[tuple[int, bytes] | Exception] = SimpleQueue()
+
+    def request() -> None:
         try:
-            with closing(kind(self._host, self._port, timeout=seconds)) as connection:
-                connection.connect()
-                # A socket's timeout is for each read, so alone it would let a server trickle for ever.
-                watch = threading.Timer(deadline - time.monotonic(), _cut, [connection.sock])
-                watch.start()
-                try:
-                    with suppress(BrokenPipeError, ConnectionResetError):  # a refusal may come before the end
-                        connection.request(method, path, body, headers)
-                    response = connection.getresponse()
-                    reply = response.read(_LARGEST_REPLY)
-                finally:
-                    watch.cancel()
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            if time.monotonic() < deadline:
-                raise Unanswered(printable(getattr(error, "strerror", None) or repr(error))) from error
-        if time.monotonic() >= deadline:
-            raise Unanswered(f"it did not answer within {seconds:g} s")
-        return response.status, reply
+            # A redirect would carry the token elsewhere.
+            with (
+                httpx.Client(timeout=seconds, verify=_system_certificates(), follow_redirects=False) as http,
+                http.stream(method, url, content=body, headers=headers) as response,
+            ):
+                reply = bytearray()
+                for chunk in response.iter_raw():
+                    reply += chunk
+                    if len(reply) >= _LARGEST_REPLY or time.monotonic() >= deadline:
+                        break
+            outcomes.put((response.status_code, bytes(reply[:_LARGEST_REPLY])))
+        except Exception as error:
+            outcomes.put(error)
+
+    threading.Thread(target=request, daemon=True).start()
+    with suppress(Empty):
+        outcome = outcomes.get(timeout=seconds)
+        if time.monotonic() < deadline:
+            if isinstance(outcome, Exception):
+                raise Unanswered(printable(str(outcome) or repr(outcome))) from outcome
+            return outcome
+    raise Unanswered(f"it did not answer within {seconds:g} s")
 
 
-def _cut(line: socket.socket) -> None:
-    with suppress(OSError):
-        line.shutdown(socket.SHUT_RDWR)
+def _headers() -> dict[str, str]:
+    # A compressed reply could unpack to far more than the limit on its size.
+    headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+    if token := os.environ.get(TOKEN_VARIABLE, "").strip():
+        if not (token.isascii() and token.isprintable()):
+            raise InputError(f"{TOKEN_VARIABLE} must be printable ASCII")
+        headers["Authorization"] = f"Bearer {token}"
+    return headers
+
+
+@cache
+def _system_certificates() -> ssl.SSLContext:
+    """httpx would trust only its own list of authorities, which lacks an organization's private one."""
+    return ssl.create_default_context()

@@ -11,6 +11,13 @@ from doccc.codegen import cache
 from doccc.tuner.store import Store
 
 
+@pytest.fixture(autouse=True)
+def no_proxy(monkeypatch):
+    """The tests' servers are on this machine, where a developer's proxy would not find them."""
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+
+
 @pytest.fixture
 def store(tmp_path, monkeypatch):
     """The local store, of this test alone. The run's cache of compiled units is still shared."""

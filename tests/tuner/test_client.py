@@ -103,6 +103,43 @@ def test_a_server_that_never_finishes_its_answer(cli, pretending, monkeypatch):
     assert_built_with_defaults(cli, pretending(trickles), "did not answer within 0.5 s")
 
 
+def test_a_server_that_never_finishes_its_headers(pretending, monkeypatch):
+    monkeypatch.setattr(client, "REPLY_SECONDS", 0.5)
+    has_given_up = threading.Event()
+
+    def reply(handler):
+        handler.wfile.write(b"HTTP/1.0 200 OK\r\nServer: ")
+        while not has_given_up.wait(0.05):
+            handler.wfile.write(b"x")
+
+    with pytest.raises(client.Unanswered, match="did not answer within"):
+        client.Client(pretending(reply)).look_up(b"{}")
+    has_given_up.set()
+
+
+def test_a_reply_is_cut_off_at_the_limit(pretending):
+    def reply(handler):
+        handler.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
+        while True:
+            handler.wfile.write(b" " * (1 << 20))
+
+    with pytest.raises(client.Unanswered, match="cannot be read"):
+        client.Client(pretending(reply)).look_up(b"{}")
+
+
+def test_requests_go_through_the_environments_proxy(pretending, monkeypatch):
+    def refuses(name):
+        return lambda handler: sends({"detail": f"the {name} got {handler.path}"}, 429)(handler)
+
+    url = pretending(refuses("server"))
+    monkeypatch.setenv("HTTP_PROXY", pretending(refuses("proxy")))
+    with pytest.raises(client.Unanswered, match=f"the proxy got {url}/v1/schedules"):
+        client.Client(url).look_up(b"{}")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with pytest.raises(client.Unanswered, match="the server got /v1/schedules"):
+        client.Client(url).look_up(b"{}")
+
+
 @pytest.mark.parametrize("state", ["queued", "running"])
 def test_a_job_that_never_ends_is_cancelled(cli, pretending, monkeypatch, state):
     monkeypatch.setattr(client, "OVERTIME_SECONDS", 0.1)
