@@ -10,12 +10,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import pynvml
+
 from doccc.errors import DeviceError
 from doccc.options import TargetName
 from doccc.profile.peaks import Unknown
 from doccc.runtime import gpu
 
-_NVML = "libnvidia-ml.so.1"
 _POWERCAP = Path("/sys/class/powercap")
 _SECONDS = 1.0
 _SETTLING_SECONDS = 0.4  # for the power to rise
@@ -85,30 +86,17 @@ def _watts_during(counter: Counter, work: Callable[[], float]) -> tuple[float, f
 @contextmanager
 def _nvml_counter() -> Iterator[Counter]:
     try:
-        nvml = ctypes.CDLL(_NVML)
-        nvml.nvmlErrorString.restype = ctypes.c_char_p
-    except (OSError, AttributeError) as error:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
         raise _Unreadable(f"NVML cannot be loaded: {error}") from error
-
-    def call(name: str, *arguments: object) -> None:
-        if not hasattr(nvml, name):
-            raise _Unreadable(f"this NVML has no {name}")
-        if status := getattr(nvml, name)(*arguments):
-            raise _Unreadable(f"{name} failed: {nvml.nvmlErrorString(status).decode(errors='replace')}")
-
-    def read() -> float:
-        millijoules = ctypes.c_ulonglong()
-        call("nvmlDeviceGetTotalEnergyConsumption", device, ctypes.byref(millijoules))
-        return millijoules.value / 1e3
-
-    call("nvmlInit_v2")
     try:
         # NVML numbers its devices in another order than CUDA, and ignores CUDA_VISIBLE_DEVICES.
-        device = ctypes.c_void_p()
-        call("nvmlDeviceGetHandleByUUID", f"GPU-{_current_gpu()}".encode(), ctypes.byref(device))
-        yield read
+        device = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{_current_gpu()}")
+        yield lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(device) / 1e3
+    except pynvml.NVMLError as error:
+        raise _Unreadable(f"NVML cannot read this GPU's energy: {error}") from error
     finally:
-        nvml.nvmlShutdown()
+        pynvml.nvmlShutdown()
 
 
 def _current_gpu() -> uuid.UUID:

@@ -7,6 +7,7 @@ import threading
 from contextlib import nullcontext
 from types import SimpleNamespace
 
+import pynvml
 import pytest
 
 from doccc.profile import energy
@@ -17,10 +18,9 @@ NVML = """
 #include <string.h>
 static int users, gpu;
 int has_counter = 1;
-int nvmlInit_v2(void) { ++users; return 0; }
+int nvmlInitWithFlags(unsigned flags) { ++users; return 0; }
 int nvmlShutdown(void) { --users; return 0; }
 int count_users(void) { return users; }
-const char* nvmlErrorString(int status) { return status == 3 ? "Not Supported" : "Not Found"; }
 int nvmlDeviceGetHandleByUUID(const char* uuid, void** device) {
   *device = &gpu;
   return strcmp(uuid, "GPU-00010203-0405-0607-0809-0a0b0c0d0e0f") ? 6 : 0;
@@ -39,7 +39,8 @@ def nvml(tmp_path, monkeypatch):
     path = str(tmp_path / "libnvml.so")
     subprocess.run(["gcc", "-shared", "-fPIC", "-xc", "-", "-o", path], input=NVML, text=True, check=True)
     library = ctypes.CDLL(path)
-    monkeypatch.setattr(energy, "_NVML", path)
+    monkeypatch.setattr(pynvml, "nvmlLib", library)
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
     monkeypatch.setattr(energy.gpu, "driver", lambda: library)
     monkeypatch.setattr(energy.gpu, "current_device", lambda: 0)
     return library
@@ -59,7 +60,8 @@ def test_a_gpu_that_gives_no_figure_says_why(nvml, monkeypatch, tmp_path):
     assert measured("cuda") == Unknown("the energy counter did not move")
     ctypes.c_int.in_dll(nvml, "has_counter").value = 0
     assert (measured("cuda").reason.endswith("Not Supported"), nvml.count_users()) == (True, 0)
-    monkeypatch.setattr(energy, "_NVML", str(tmp_path / "absent.so"))
+    monkeypatch.setattr(pynvml, "nvmlLib", None)
+    monkeypatch.setattr(pynvml, "CDLL", lambda _: ctypes.CDLL(tmp_path / "absent.so"))
     assert "NVML cannot be loaded" in measured("cuda").reason
 
 
