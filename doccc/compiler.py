@@ -1,6 +1,5 @@
 """The whole pipeline, from a model to a shared library."""
 
-import os
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -13,6 +12,7 @@ from doccc.codegen.export import Export
 from doccc.codegen.faults import FaultingNodes
 from doccc.codegen.library import link_library, restore_library
 from doccc.codegen.toolchain import environment_digest, scratch_folder
+from doccc.cores import usable_cores
 from doccc.directives.steering import Steering
 from doccc.frontend import fingerprint, import_model
 from doccc.ir.program import Program
@@ -49,7 +49,7 @@ def _build(
     progress: Progress | None,
 ) -> None:
     dump, export = Dump(options.dump, progress), Export(options.emit_source, backend.toolchain)
-    jobs = options.jobs or len(os.sched_getaffinity(0))
+    jobs = options.jobs or usable_cores()
 
     program = dump.stage("import", import_model(model, example_inputs, options.importing))
     faulting, values = FaultingNodes(program), valid_values(program)

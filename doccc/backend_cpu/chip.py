@@ -6,6 +6,10 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
+from archspec.cpu import TARGETS
+from archspec.cpu.detect import detected_info
+
+from doccc.cores import usable_cores
 from doccc.errors import InputError
 from doccc.ir.types import DType
 
@@ -62,53 +66,46 @@ def chips_for(archs: tuple[str, ...]) -> tuple[Chip, ...]:
 
 
 def host_chip() -> Chip:
-    try:
-        chip = _best(platform.machine(), _host_features())
-    except OSError as error:
-        raise InputError(f"cannot tell what CPU this is ({error.strerror}): give one of {_NAMES}") from error
+    chip = _best(platform.machine(), _host_features())
     if chip is None:
         raise InputError(f"this CPU has neither AVX2 nor NEON: build for another, one of {_NAMES}")
-    return replace(chip, l1=_cache_bytes(0) or chip.l1, l2=_cache_bytes(2) or chip.l2, cores=_host_cores())
+    return replace(chip, l1=_cache_bytes(0) or chip.l1, l2=_cache_bytes(2) or chip.l2, cores=usable_cores())
 
 
 def host_runs(chip: Chip) -> bool:
-    try:
-        flags = _host_features()
-    except OSError:
-        return False
-    return chip.machine == platform.machine() and chip.features <= flags
+    return chip.machine == platform.machine() and chip.features <= _host_features()
 
 
 def host_name() -> str:
-    """The processor's model, and how many cores this process has. The best schedule depends on both."""
-    facts = _host_facts()
-    model = " ".join(facts[key] for key in _MODEL_FACTS if key in facts) or platform.machine()
-    return f"{model}, {_host_cores()} cores"
+    """The processor's model, and how many cores this process may run on. The best schedule depends on both.
 
-
-def _host_cores() -> int:
-    return len(os.sched_getaffinity(0))
-
-
-def _host_features() -> set[str]:
-    return set(_host_facts().get("flags", "").split())
+    Tuning stores file their results under this name, so its spelling must not change.
+    """
+    return f"{_host_model() or platform.machine()}, {len(os.sched_getaffinity(0))} cores"
 
 
 @cache
-def _host_facts() -> dict[str, str]:
-    """What the kernel says of the first core."""
-    lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
-    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+def _host_features() -> set[str]:
+    """These are the CPU's own. Those of its nearest named processor may lack some, such as bf16."""
+    return set(detected_info().features)
+
+
+@cache
+def _host_model() -> str:
+    try:
+        first_core = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    except OSError:
+        return ""
+    lines = (line.partition(":") for line in first_core.splitlines())
+    facts = {key.strip(): value.strip() for key, _, value in lines}
+    return " ".join(facts[key] for key in _MODEL_FACTS if key in facts)
 
 
 def _named(arch: str) -> Chip:
     """A processor's name, such as zen4, stands for the best level that it has."""
     chip = next((chip for chip in CHIPS if chip.name == arch), None)
-    if chip is None:
-        from archspec.cpu import TARGETS
-
-        if processor := TARGETS.get(arch):
-            chip = _best(processor.family.name, set(processor.features))
+    if chip is None and (processor := TARGETS.get(arch)):
+        chip = _best(processor.family.name, set(processor.features))
     if chip is None:
         raise InputError(f"the cpu target has no architecture {arch!r}: give one of {_NAMES}")
     return chip

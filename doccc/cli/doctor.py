@@ -9,6 +9,7 @@ from pathlib import Path
 import typer
 
 from doccc.cli.printing import print_table
+from doccc.cores import usable_cores
 from doccc.errors import CompileError, DeviceError, Error
 from doccc.report.text import quantity
 
@@ -37,7 +38,7 @@ def _cpu() -> str:
 
     chip = archspec.cpu.host()
     features = " ".join(feature for feature in _VECTOR_FEATURES if feature in chip) or "no wide vectors"
-    return f"{platform.machine()} ({chip.name}), {len(os.sched_getaffinity(0))} cores, {features}"
+    return f"{platform.machine()} ({chip.name}), {usable_cores()} cores, {features}"
 
 
 def _cxx() -> str:

@@ -20,6 +20,7 @@ from typing import Literal
 import msgspec
 
 from doccc.codegen.cache import Cache, digest
+from doccc.cores import usable_cores
 from doccc.errors import CompileError
 from doccc.options import Progress
 
@@ -167,7 +168,7 @@ class Toolchain:
             path.write_bytes(output)
             return Built(path, stderr)
 
-        pool = ThreadPoolExecutor(jobs or len(os.sched_getaffinity(0)))
+        pool = ThreadPoolExecutor(jobs or usable_cores())
         futures: dict[str, Future[Built]] = {}
         try:
             for key in distinct:

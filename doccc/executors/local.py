@@ -1,6 +1,5 @@
 """The executor that uses this machine's cores."""
 
-import os
 import tempfile
 import threading
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from doccc.cores import usable_cores
 from doccc.executors.child import call_in_child
 from doccc.executors.interface import Device, device_here
 from doccc.options import TargetName
@@ -29,7 +29,7 @@ class _Task(Generic[T]):
 
 class LocalPool:
     def __init__(self, jobs: int | None, is_cancelled: Callable[[], bool]) -> None:
-        self.width = jobs or len(os.sched_getaffinity(0))
+        self.width = jobs or usable_cores()
         self._temporary = tempfile.TemporaryDirectory(prefix="doccc-")
         self.folder = Path(self._temporary.name)
         self._threads = ThreadPoolExecutor(self.width)

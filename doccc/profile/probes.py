@@ -3,7 +3,6 @@
 Their libraries come from the build cache after the first time. Their timings are never kept.
 """
 
-import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ import onnx
 from numpy.typing import NDArray
 
 from doccc.compiler import compile_model
+from doccc.cores import usable_cores
 from doccc.options import Options, Precision, TargetName
 from doccc.runtime.arrays import numpy_dtype
 from doccc.runtime.metadata import read_metadata
@@ -37,7 +37,7 @@ _TYPES: dict[str, tuple[str, int, Precision | None]] = {
 def flops_per_second(target: TargetName, arithmetic: str) -> float:
     dtype, code, precision = _TYPES[arithmetic]
     rows, depth, columns = _PRODUCTS[target]
-    rows *= len(os.sched_getaffinity(0)) if target == "cpu" else 1
+    rows *= usable_cores() if target == "cpu" else 1
     nodes = [
         onnx.helper.make_node("Cast", ["weights"], ["right"], to=code),
         onnx.helper.make_node("MatMul", ["x", "right"], ["y"]),

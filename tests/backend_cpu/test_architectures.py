@@ -40,7 +40,7 @@ def test_weights_that_were_set_aside_for_one_architecture_reach_the_library(tmp_
 
 @pytest.mark.parametrize("cores", [2, 16, 32])
 def test_the_default_has_a_step_for_each_core_of_the_building_machine(monkeypatch, cores):
-    monkeypatch.setattr("doccc.backend_cpu.chip._host_cores", lambda: cores)
+    monkeypatch.setattr("doccc.backend_cpu.chip.usable_cores", lambda: cores)
     backend = CpuBackend(Options("cpu"))
     model = combined({"": convolution((1, 256, 14, 14), 256, (3, 3), "pads=[1, 1, 1, 1]")})[0]
     program = optimize(import_model(model, None, ImportOptions()), backend, backend.multiply)

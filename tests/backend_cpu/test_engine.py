@@ -11,6 +11,7 @@ import pytest
 import doccc
 from doccc.backend_cpu.backend import INCLUDE
 from doccc.codegen import toolchain
+from doccc.cores import within_quotas
 from tests.backend_cpu.cases import SAMPLE
 from tests.support.cases import combined
 from tests.support.layers import check_layers, compile_layers, layer_inputs
@@ -96,12 +97,13 @@ def quota_reader(tmp_path_factory):
         ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 64),
     ],
 )
-def test_the_team_follows_the_smallest_quota_above_the_process(quota_reader, tmp_path, groups, files, cores):
+def test_runtime_and_compiler_follow_the_smallest_quota(quota_reader, tmp_path, groups, files, cores):
     for name, text in (files | {"groups": groups}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
 
     assert subprocess.run([quota_reader, tmp_path / "groups", tmp_path]).returncode == cores
+    assert within_quotas(64, tmp_path / "groups", tmp_path) == cores
 
 
 def test_callers_that_share_an_oversubscribed_team_get_their_own_answers(path):
