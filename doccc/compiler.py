@@ -5,6 +5,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from doccc.analysis.input_values import valid_values
 from doccc.backends import backend_for
 from doccc.codegen.backend import Backend
 from doccc.codegen.cache import Cache, digest
@@ -13,12 +14,11 @@ from doccc.codegen.faults import FaultingNodes
 from doccc.codegen.library import link_library, restore_library
 from doccc.codegen.toolchain import environment_digest, scratch_folder
 from doccc.cores import usable_cores
-from doccc.directives.steering import Steering
+from doccc.directives.matching import Directives
 from doccc.frontend import fingerprint, import_model
 from doccc.ir.program import Program
 from doccc.ir.verifier import verify
 from doccc.options import Options, Progress
-from doccc.passes.input_values import valid_values
 from doccc.passes.pipeline import optimize
 from doccc.report.dump import Dump
 from doccc.report.regions import describe_build
@@ -53,11 +53,12 @@ def _build(
 
     program = dump.stage("import", import_model(model, example_inputs, options.importing))
     faulting, values = FaultingNodes(program), valid_values(program)
-    steering = steering_for(program, options, backend)
-    program = optimize(program, backend, backend.multiply, dump.stage, steering)
+    directives = directives_for(program, options, backend)
+    program = optimize(program, backend, backend.multiply, dump.stage, directives)
     tuner = consult(program, backend, options, progress)
     plans = [
-        dump.plan("schedule", schedule(program, a, steering, tuner.advice)) for a in backend.architectures
+        dump.plan("schedule", schedule(program, a, directives, tuner.schedules))
+        for a in backend.architectures
     ]
     for plan in plans:
         verify(plan.program)
@@ -69,7 +70,7 @@ def _build(
         objects = backend.build(plans, lambda units: export.record(units, build(dump.sources(units))))
         recorded = Options(options.target, options.precision, backend.archs, options.importing)
         report, appendix = describe_build(
-            program, plans, objects, steering, recorded, tuner.account, tuner.warnings
+            program, plans, objects, directives, recorded, tuner.account, tuner.warnings
         )
         link_library(
             output,
@@ -90,9 +91,9 @@ def _build(
         )
 
 
-def steering_for(program: Program, options: Options, backend: Backend) -> Steering:
+def directives_for(program: Program, options: Options, backend: Backend) -> Directives:
     ranges = {**options.importing.dims, **{dim.name: (dim.low, dim.high) for dim in program.signature.dims}}
-    return Steering(options.directives, options.target, backend.archs, ranges)
+    return Directives(options.directives, options.target, backend.archs, ranges)
 
 
 def _library_key(model: Any, options: Options, backend: Backend, output: Path) -> str | None:

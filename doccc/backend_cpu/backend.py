@@ -20,8 +20,8 @@ from doccc.codegen.toolchain import Toolchain, Unit
 from doccc.errors import InputError
 from doccc.ir.addressing import volume
 from doccc.ir.index import bounds, ceil_div, upper
+from doccc.ir.kinds import Attention, Contraction
 from doccc.options import Options
-from doccc.passes.classify import Attention, Contraction
 from doccc.passes.precision import MULTIPLY
 from doccc.schedule.architecture import Architecture
 from doccc.schedule.recipe import Schedule

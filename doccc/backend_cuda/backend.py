@@ -20,9 +20,9 @@ from doccc.codegen.toolchain import Toolchain, Unit
 from doccc.ir.addressing import volume
 from doccc.ir.control import blocks_in
 from doccc.ir.index import ceil_div, upper
+from doccc.ir.kinds import Attention, Contraction
 from doccc.ir.types import DType
 from doccc.options import Options
-from doccc.passes.classify import Attention, Contraction
 from doccc.passes.precision import MULTIPLY, multiply_type
 from doccc.runtime.gpu import list_gpus
 from doccc.schedule.architecture import Architecture

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from doccc.analysis.input_values import Values, valid_values
 from doccc.backends import backend_for
 from doccc.check.frameworks import run_reference
 from doccc.check.locate import Finding, first_misread_node, first_wrong_region
 from doccc.codegen.header import describe
-from doccc.compiler import steering_for
+from doccc.compiler import directives_for
 from doccc.directives.reading import read_directives
 from doccc.errors import InputError
 from doccc.frontend import import_model, load_model
@@ -19,7 +20,6 @@ from doccc.ir.accuracy import error_of, tolerance_of
 from doccc.ir.program import Program, Source
 from doccc.ir.types import Array
 from doccc.options import ImportOptions
-from doccc.passes.input_values import Values, valid_values
 from doccc.passes.pipeline import optimize
 from doccc.report.appendix import Appendix, read_appendix
 from doccc.runtime.metadata import Metadata
@@ -47,7 +47,9 @@ def compare(metadata: Metadata, model: Any, make_inputs: MakeInputs) -> Comparis
     directives = read_directives({"region": metadata.report()["directives"]})
     options = replace(appendix.options, directives=directives)
     backend = backend_for(options)
-    program = optimize(imported, backend, backend.multiply, steering=steering_for(imported, options, backend))
+    program = optimize(
+        imported, backend, backend.multiply, directives=directives_for(imported, options, backend)
+    )
     tolerance = tolerance_of(program)
     with load(metadata.path) as library:
         outputs = library.run({port.name: x for port, x in zip(library.inputs, inputs, strict=True)})

@@ -37,7 +37,7 @@ def first_wrong_region(
 ) -> Finding | None:
     """`program` is the model's canonical one, and `hashes` are those of the library's regions."""
     machine = _machine(program, inputs, dims)
-    windows = {window.buffer.name for window in program.windows}  # what a loop carries has no fixed place
+    subviews = {subview.buffer.name for subview in program.subviews}  # what a loop carries has no fixed place
     for position, region in _straight_regions(program):
         if region_hash(region) not in hashes[position : position + 1]:
             reason = (
@@ -47,7 +47,7 @@ def first_wrong_region(
         machine.execute(region.body)
         machine.forget(buffer for buffer in region.buffers if buffer.is_private)
         for number, buffer in enumerate(region.outputs):
-            if buffer.name in windows:
+            if buffer.name in subviews:
                 continue
             wanted = machine.view(buffer)
             actual = machine.memory[buffer.name] = peek(position, number, wanted)
@@ -86,4 +86,4 @@ def _machine(program: Program, inputs: Sequence[Array], dims: Mapping[str, int])
     signature = program.signature
     given = {port.storage: array for port, array in zip(signature.inputs, inputs, strict=True)}
     values: dict[Atom, int] = {dim: dims[dim.name] for dim in signature.dims}
-    return Machine({**program.constants, **given}, values, program.windows)
+    return Machine({**program.constants, **given}, values, program.subviews)

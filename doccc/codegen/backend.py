@@ -12,7 +12,7 @@ from doccc.codegen.memory import MemoryPlan
 from doccc.codegen.toolchain import Built, Toolchain, Unit
 from doccc.ir.program import Remark
 from doccc.ir.types import DType
-from doccc.passes.fuse import FusionLimits
+from doccc.passes.fusion import FusionLimits
 from doccc.schedule.architecture import Architecture
 from doccc.schedule.scheduler import Plan
 

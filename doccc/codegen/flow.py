@@ -10,10 +10,10 @@ from doccc.codegen.c_index import c_index
 from doccc.codegen.c_text import Writer
 from doccc.codegen.launches import Launch
 from doccc.codegen.memory import MemoryPlan
+from doccc.ir.buckets import index_of
 from doccc.ir.control import Block, Branch, Define, Repeat, Step
 from doccc.ir.expr import Buffer
 from doccc.ir.index import Index
-from doccc.ir.measures import index_of
 from doccc.ir.program import Program
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from doccc.codegen.c_index import fits_int32
 from doccc.ir.addressing import dims_in, extents
+from doccc.ir.buckets import ShapeBucket
 from doccc.ir.expr import Buffer
 from doccc.ir.index import Dim, Index
-from doccc.ir.measures import Sizes
 from doccc.ir.printer import region_text
 from doccc.ir.program import Loop, Region, Stmt
 from doccc.ir.transform import anonymous, flatten_accesses, indices_of
@@ -65,7 +65,7 @@ class Launch:
     kernel: Kernel
     arguments: tuple[Buffer, ...]
     region: int
-    sizes: Sizes = ()
+    sizes: ShapeBucket = ()
 
     @property
     def written(self) -> set[str]:

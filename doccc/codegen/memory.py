@@ -10,7 +10,7 @@ import numpy as np
 from doccc.codegen.launches import Launch
 from doccc.ir.control import Block, Branch, Repeat, Step, Stream, scalar_of
 from doccc.ir.expr import Buffer, Space
-from doccc.ir.index import Index
+from doccc.ir.index import Index, ceil_div
 from doccc.ir.program import Program
 from doccc.ir.types import Array
 
@@ -21,7 +21,7 @@ ALIGNMENT = 256
 class Place:
     """`offset` is a byte offset in the weights or the arena, or a position among the inputs or outputs.
 
-    A window, or a buffer of one chunk, lies `shift` bytes further on.
+    A subview, or a buffer of one chunk, lies `shift` bytes further on.
     """
 
     home: Literal["input", "output", "weights", "arena"]
@@ -62,12 +62,12 @@ def plan_memory(
     signature = program.signature
     places = {port.storage: Place("input", n) for n, port in enumerate(signature.inputs)}
     places.update({port.storage: Place("output", n) for n, port in enumerate(signature.outputs)})
-    homes = {window.buffer.name: window.home for window in program.windows}
+    bases = {subview.buffer.name: subview.base for subview in program.subviews}
     timeline = _Timeline(phases, program.steps)
     lives: dict[str, range] = {}
     sizes: dict[str, int] = {}
     for moment, buffers in enumerate(timeline.moments):
-        for buffer in (homes.get(buffer.name, buffer) for buffer in buffers):
+        for buffer in (bases.get(buffer.name, buffer) for buffer in buffers):
             if buffer.space is Space.CONSTANT:
                 offset = weights.add(buffer.name, program.constants[buffer.name])
                 places[buffer.name] = Place("weights", offset)
@@ -88,9 +88,9 @@ def plan_memory(
     places |= {name: Place("arena", offset) for name, offset in offsets.items()}
     for name, (block, offset, shift) in within_blocks.items():
         places[name] = Place("arena", offsets[block] + offset, shift)
-    for window in (window for window in program.windows if window.home.name in places):
-        places[window.buffer.name] = replace(
-            places[window.home.name], shift=window.offset * window.home.dtype.size
+    for subview in (subview for subview in program.subviews if subview.base.name in places):
+        places[subview.buffer.name] = replace(
+            places[subview.base.name], shift=subview.offset * subview.base.dtype.size
         )
     return MemoryPlan(places, arena_bytes)
 
@@ -146,4 +146,4 @@ class _Timeline:
 
 
 def _aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+    return ceil_div(size, ALIGNMENT) * ALIGNMENT

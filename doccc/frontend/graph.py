@@ -109,15 +109,15 @@ def combine(op: Op, *operands: Operand) -> Tensor:
 class Graph:
     """Collects the nests of one model.
 
-    `source` is the node that is being imported, and `tied` gives what an input's declared size stands for.
+    `source` is the node that is being imported, and `unified` gives what an input's declared size stands for.
     """
 
-    def __init__(self, tied: Callable[[Index], Index] = lambda size: size) -> None:
-        self.tied = tied
+    def __init__(self, unified: Callable[[Index], Index] = lambda size: size) -> None:
+        self.unified = unified
         self.source: Source | None = None
         self.inputs: list[Port] = []
         self.inner_dims: list[Dim] = []
-        self.measured: list[Dim] = []  # the inner dimensions that one scalar sets, which may be tied
+        self.measured: list[Dim] = []  # the inner dimensions that one scalar sets, which may be unified
         self.conditions: list[Condition] = []
         self.scopes = Scopes()
         self._counters: dict[tuple[int, int], Dim] = {}
@@ -131,7 +131,7 @@ class Graph:
 
     def input(self, name: str, shape: Sequence[Index], dtype: DType) -> Tensor:
         limits.check_tensor(shape, dtype.size)
-        self.inputs.append(Port(name, tuple(map(self.tied, shape)), dtype, f"in{len(self.inputs)}"))
+        self.inputs.append(Port(name, tuple(map(self.unified, shape)), dtype, f"in{len(self.inputs)}"))
         return Tensor(self, self.inputs[-1].buffer)
 
     def constant(self, values: Any, dtype: DType | None = None) -> Tensor:
@@ -287,8 +287,8 @@ class Graph:
         signature = Signature(
             self.given_dims, tuple(self.inputs), tuple(ports), dims_set_by(control), conditions
         )
-        windows = tuple(window for name, window in self.scopes.windows.items() if name in live)
-        return Program(signature, (), control=control, windows=windows).with_nests(
+        subviews = tuple(subview for name, subview in self.scopes.subviews.items() if name in live)
+        return Program(signature, (), control=control, subviews=subviews).with_nests(
             nests, self._arrays, self._remarks
         )
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from doccc.ir.addressing import dims_in, extents
-from doccc.ir.control import Block, Branch, Define, Repeat, Step, Window, map_blocks, scalar_of
+from doccc.ir.control import Block, Branch, Define, Repeat, Step, Subview, map_blocks, scalar_of
 from doccc.ir.expr import Buffer, Const, Gather, Load, Space
 from doccc.ir.index import Dim, Index, is_nonnegative
 from doccc.ir.program import Nest
@@ -42,7 +42,7 @@ Thing: TypeAlias = str | Dim | Construct
 class Scopes:
     def __init__(self) -> None:
         self.root = Scope()
-        self.windows: dict[str, Window] = {}
+        self.subviews: dict[str, Subview] = {}
         self._open = [self.root]
         self._depths: dict[Thing, int] = {}  # of the scope outside which a thing has no value
         self._needs: defaultdict[Thing, list[Thing]] = defaultdict(list)
@@ -85,8 +85,8 @@ class Scopes:
         self._depths[nest.buffer.name] = depth
         self._open[depth].items.append(nest.buffer.name)
 
-    def add(self, construct: Construct, homes: Iterable[Buffer], dim: Dim | None = None) -> None:
-        """Appends a step, after which `homes` are filled and `dim` is set."""
+    def add(self, construct: Construct, bases: Iterable[Buffer], dim: Dim | None = None) -> None:
+        """Appends a step, after which `bases` are filled and `dim` is set."""
         step = construct.step
         self.current.items.append(construct)
         self._needs[construct] += [scalar.name for scalar in [scalar_of(step)] if scalar]
@@ -94,7 +94,7 @@ class Scopes:
         if checks := [check for body in construct.bodies for check in body.checks]:
             self._needs[construct] += checks
             self.current.checks.append(construct)
-        results: list[Thing] = [*(home.name for home in homes), *filter(None, [dim])]
+        results: list[Thing] = [*(base.name for base in bases), *filter(None, [dim])]
         for result in results:
             self._needs[result].append(construct)
             self.bind(result)
@@ -104,11 +104,11 @@ class Scopes:
         self.add(construct, ())
         self.current.checks.append(construct)
 
-    def add_window(self, window: Window, is_written: bool) -> None:
-        name, home = window.buffer.name, window.home.name
-        self.windows[name] = window
-        self._needs[name] += [home, *dims_in(window.offset, *window.buffer.shape)]
-        self._needs[home] += [name] * is_written
+    def add_subview(self, subview: Subview, is_written: bool) -> None:
+        name, base = subview.buffer.name, subview.base.name
+        self.subviews[name] = subview
+        self._needs[name] += [base, *dims_in(subview.offset, *subview.buffer.shape)]
+        self._needs[base] += [name] * is_written
 
     def needed(self, things: Iterable[Thing], nests: Mapping[str, Nest]) -> set[Thing]:
         """All that `things` depend on, themselves included."""
@@ -150,7 +150,7 @@ def assemble(
     steps = steps_of(scopes.root)
     if all(isinstance(step, Block) for step in steps):
         return list(itertools.chain(*blocks)), ()
-    blocks = _Crossings(blocks, set(scopes.windows)).blocks
+    blocks = _Crossings(blocks, set(scopes.subviews)).blocks
     starts = [0, *itertools.accumulate(map(len, blocks))]
     control = map_blocks(steps, lambda block: Block(range(*starts[block.regions.start :][:2])))
     return list(itertools.chain(*blocks)), control
@@ -170,13 +170,13 @@ class _Crossings:
     crosses in a copy that its own block never reads, as a model's outputs do; the passes fuse that away.
     """
 
-    def __init__(self, blocks: list[list[Nest]], windows: Set[str]) -> None:
+    def __init__(self, blocks: list[list[Nest]], subviews: Set[str]) -> None:
         self.blocks: list[list[Nest]] = []
         self._makers = {
             nest.buffer.name: (number, nest)
             for number, block in enumerate(blocks)
             for nest in block
-            if nest.buffer.name not in windows
+            if nest.buffer.name not in subviews
         }
         self._constants: set[str] = set()
         self._exported: dict[str, Buffer] = {}

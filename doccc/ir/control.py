@@ -1,7 +1,7 @@
 """What the host does between kernels: loops, branches, and sizes that the data decide.
 
 Kernels know none of it. They see a loop's counter as one more dimension, and what a loop carries or
-gathers as ordinary buffers, which are windows that the host moves. Every scalar that the host reads is
+gathers as ordinary buffers, which are subviews that the host moves. Every scalar that the host reads is
 an I64.
 """
 
@@ -14,18 +14,18 @@ from typing import TypeAlias
 from doccc.ir.expr import Buffer
 from doccc.ir.index import Dim, Index
 
-WINDOW_ALIGNMENT = 16  # bytes; kernels may count on it, as they do for any other buffer
+SUBVIEW_ALIGNMENT = 16  # bytes; kernels may count on it, as they do for any other buffer
 
 
 @dataclass(frozen=True)
-class Window:
-    """`buffer` is the part of `home` that starts `offset` elements in, at the dimensions of the moment.
+class Subview:
+    """`buffer` is the part of `base` that starts `offset` elements in, at the dimensions of the moment.
 
-    Windows that one block touches must not overlap. A home is written only through its windows.
+    Subviews that one block touches must not overlap. A base is written only through its subviews.
     """
 
     buffer: Buffer
-    home: Buffer
+    base: Buffer
     offset: Index
 
 

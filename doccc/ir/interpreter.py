@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from doccc.errors import InputError
 from doccc.ir.addressing import Guard, evaluate, extents, stride, unravel
-from doccc.ir.control import Block, Branch, Define, Repeat, Step, Stream, Window, blocks_in
+from doccc.ir.control import Block, Branch, Define, Repeat, Step, Stream, Subview, blocks_in
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load
 from doccc.ir.index import Atom, Index
 from doccc.ir.operations import MEANINGS, Op, compute, identity
@@ -33,7 +33,7 @@ def run(program: Program, inputs: Sequence[Array], dims: Mapping[str, int] | Non
     for port, array in zip(signature.inputs, inputs, strict=True):
         memory[port.storage] = array
         values.update((s, n) for s, n in zip(port.shape, array.shape, strict=True) if isinstance(s, Atom))
-    machine = Machine(memory, values, program.windows)
+    machine = Machine(memory, values, program.subviews)
     _follow(program.steps, program, machine)
     return [machine.view(port.buffer) for port in signature.outputs]
 
@@ -107,11 +107,11 @@ class Machine:
     """Storage by name, and the values of the dimensions and of the enclosing loops' axes."""
 
     def __init__(
-        self, memory: dict[str, Array], values: dict[Atom, Any], windows: Iterable[Window] = ()
+        self, memory: dict[str, Array], values: dict[Atom, Any], subviews: Iterable[Subview] = ()
     ) -> None:
         self.memory = memory
         self.values = values
-        self._windows = {window.buffer.name: window for window in windows}
+        self._subviews = {subview.buffer.name: subview for subview in subviews}
 
     def forget(self, buffers: Iterable[Buffer]) -> None:
         for buffer in buffers:
@@ -122,10 +122,10 @@ class Machine:
 
     def view(self, buffer: Buffer) -> Array:
         shape = self.sizes(buffer.shape)
-        if window := self._windows.get(buffer.name):
-            start, size = self.sizes([window.offset, buffer.size])
-            return self.view(window.home).reshape(-1)[start : start + size].reshape(shape)
-        # A home inside a loop may have another size in each iteration.
+        if subview := self._subviews.get(buffer.name):
+            start, size = self.sizes([subview.offset, buffer.size])
+            return self.view(subview.base).reshape(-1)[start : start + size].reshape(shape)
+        # A base inside a loop may have another size in each iteration.
         if buffer.name not in self.memory or self.memory[buffer.name].size != math.prod(shape):
             # NaN, so that an element read before it is written shows.
             poison = np.nan if buffer.dtype.is_float else 1
@@ -276,10 +276,10 @@ class _Points:
     def _load(self, node: Load) -> Array:
         array = self.machine.view(node.buffer)
         guard = node.guard + self.nest.guard
-        window = None if guard else self._strided(array, node.indices)
-        if window is None:
-            window = self._take(node.buffer, [self._index(i) for i in node.indices], self._holds(guard))
-        values = window.astype(node.dtype.numpy, copy=False)
+        elements = None if guard else self._strided(array, node.indices)
+        if elements is None:
+            elements = self._take(node.buffer, [self._index(i) for i in node.indices], self._holds(guard))
+        values = elements.astype(node.dtype.numpy, copy=False)
         if not node.guard:
             return values
         return np.where(self._holds(node.guard), values, np.asarray(node.fill.value, values.dtype))

@@ -22,7 +22,7 @@ class Lineage:
     ) -> None:
         self._followed = followed
         self._program = program
-        self._homes = {window.buffer.name: window.home.name for window in program.windows}
+        self._bases = {subview.buffer.name: subview.base.name for subview in program.subviews}
         self._inputs: defaultdict[str, set[int]] = defaultdict(set)
         self._is_traced = False
 
@@ -53,4 +53,4 @@ class Lineage:
     def _of(self, buffer: Buffer, region: int) -> set[int]:
         if buffer.is_private:  # regions give their locals the same names
             return self._inputs[f"{buffer.name} of region {region}"]
-        return self._inputs[self._homes.get(buffer.name, buffer.name)]
+        return self._inputs[self._bases.get(buffer.name, buffer.name)]

@@ -10,7 +10,7 @@ from typing import Any
 from doccc.errors import InputError
 from doccc.ir.addressing import Guard, guard_of
 from doccc.ir.conditions import Condition
-from doccc.ir.control import Block, Branch, Define, Repeat, Step, Stream, Window
+from doccc.ir.control import Block, Branch, Define, Repeat, Step, Stream, Subview
 from doccc.ir.expr import Buffer, Expr, Gather, Load, Space, apply, cast, const, holds, index_value, load
 from doccc.ir.index import Axis, Dim, Index, axes_of, maximum, minimum, terms_of, upper
 from doccc.ir.operations import Op, arity
@@ -46,7 +46,7 @@ def parse(text: str, constants: Mapping[str, Array] | None = None) -> Program:
         tuple(reader.regions),
         dict(constants or {}),
         control=() if all(isinstance(step, Block) for step in steps) else steps,
-        windows=tuple(reader.windows),
+        subviews=tuple(reader.subviews),
     )
 
 
@@ -83,7 +83,7 @@ class _Reader:
         self.dims: dict[str, Dim] = {}
         self.inner_dims: list[Dim] = []
         self.conditions: list[Condition] = []
-        self.windows: list[Window] = []
+        self.subviews: list[Subview] = []
         self.ports: dict[str, list[Port]] = {"input": [], "output": []}
         self.regions: list[Region] = []
         self.buffers: dict[str, Buffer] = {}
@@ -139,9 +139,12 @@ class _Reader:
             case ast.Assign([ast.Name(name)], ast.Call(ast.Name("input" | "output" as role), [label, kind])):
                 buffer = self.declare(name, Space.GLOBAL, kind)
                 self.ports[role].append(Port(ast.literal_eval(label), buffer.shape, buffer.dtype, name))
-            case ast.Assign([ast.Name(name)], ast.Call(ast.Name("window"), [kind, ast.Name(home), offset])):
+            # Version 1 of the text form calls a subview a window.
+            case ast.Assign(
+                [ast.Name(name)], ast.Call(ast.Name("subview" | "window"), [kind, ast.Name(base), offset])
+            ):
                 buffer = self.declare(name, Space.GLOBAL, kind)
-                self.windows.append(Window(buffer, self.buffers[home], self.index(offset)))
+                self.subviews.append(Subview(buffer, self.buffers[base], self.index(offset)))
             case ast.Pass():
                 pass
             case _:

@@ -41,12 +41,12 @@ def program_text(program: Program) -> str:
         for port in ports:
             lines.append(f"{port.storage} = {role}({port.name!r}, {_type(port.buffer)})")
             declared[port.storage] = port.buffer
-    for window in program.windows:
-        lines.extend(_declarations([window.home], declared))
+    for subview in program.subviews:
+        lines.extend(_declarations([subview.base], declared))
         lines.append(
-            f"{window.buffer.name} = window({_type(window.buffer)}, {window.home.name}, {window.offset})"
+            f"{subview.buffer.name} = subview({_type(subview.buffer)}, {subview.base.name}, {subview.offset})"
         )
-        declared[window.buffer.name] = window.buffer
+        declared[subview.buffer.name] = subview.buffer
     lines.extend(_steps(program.steps, program, declared))
     return "\n".join(lines) + "\n"
 

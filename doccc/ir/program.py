@@ -14,9 +14,10 @@ from typing import Literal, TypeAlias
 
 from doccc.ir.addressing import Guard, atoms_of
 from doccc.ir.conditions import Condition
-from doccc.ir.control import Block, Step, Window
+from doccc.ir.control import Block, Step, Subview
 from doccc.ir.expr import Apply, Buffer, Expr, Gather, Load, Space
 from doccc.ir.index import Axis, Dim, Index
+from doccc.ir.kinds import Attention, Contraction, Kind, as_attention, as_contraction, is_window
 from doccc.ir.operations import Op
 from doccc.ir.traversal import accesses
 from doccc.ir.types import Array, DType
@@ -152,6 +153,35 @@ class Region:
         """What the region only reads, constants included."""
         return tuple(b for b in self.buffers if not b.is_private and b not in self.outputs)
 
+    @cached_property
+    def kind(self) -> Kind:
+        """This and the roles of the axes, below, are those of a region that is not scheduled yet."""
+        anchor = self.nests[0]
+        if self.attention:
+            return Kind.ATTENTION
+        if self.contraction:
+            return Kind.CONTRACTION
+        if anchor.combiner and is_window(anchor.value):
+            return Kind.STENCIL
+        return Kind.REDUCTION if any(nest.combiner for nest in self.nests) else Kind.MAP
+
+    @cached_property
+    def attention(self) -> Attention | None:
+        """The parts of a region of the kind ATTENTION."""
+        return as_attention(self.nests)
+
+    @cached_property
+    def contraction(self) -> Contraction | None:
+        """The anchor of a region of the kind CONTRACTION."""
+        return None if self.attention else as_contraction(self.nests[0])
+
+    @cached_property
+    def row_axes(self) -> tuple[Axis, ...]:
+        """The axes that the region both reduces and ranges over, as a softmax or a normalization does."""
+        ranged = {axis for nest in self.nests for axis in nest.axes}
+        reduced = (nest.over for nest in self.nests if nest.over and set(nest.over) <= ranged)
+        return next(reduced, ())
+
     @property
     def sources(self) -> tuple[Source, ...]:
         return merged_sources(self.nests)
@@ -234,7 +264,7 @@ class Program:
     constants: Mapping[str, Array] = field(default_factory=dict, compare=False)
     remarks: tuple[Remark, ...] = field(default=(), compare=False)
     control: tuple[Step, ...] = ()
-    windows: tuple[Window, ...] = ()
+    subviews: tuple[Subview, ...] = ()
 
     @property
     def steps(self) -> tuple[Step, ...]:

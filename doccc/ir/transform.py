@@ -18,8 +18,8 @@ class Names:
 
     def __init__(self, program: Program) -> None:
         used = (buffer.name for region in program.regions for buffer in region.buffers)
-        windows = (buffer.name for window in program.windows for buffer in (window.buffer, window.home))
-        self._taken = {*used, *windows, *program.signature.storages}
+        subviews = (buffer.name for subview in program.subviews for buffer in (subview.buffer, subview.base))
+        self._taken = {*used, *subviews, *program.signature.storages}
         self._counter = itertools.count()
 
     def fresh(self, prefix: str) -> str:

@@ -6,7 +6,7 @@ from doccc.errors import CompileError
 from doccc.ir.addressing import Guard, atoms_of, dims_in, extents, is_multiple, within
 from doccc.ir.bounds import can_be_negative
 from doccc.ir.control import (
-    WINDOW_ALIGNMENT,
+    SUBVIEW_ALIGNMENT,
     Block,
     Branch,
     Define,
@@ -58,11 +58,11 @@ class _Verifier:
     def __init__(self, program: Program, exact_at: Points) -> None:
         self._exact_at = exact_at
         self._regions = program.regions
-        self._windows = {window.buffer.name: window for window in program.windows}
-        self._elsewhere = program.signature.storages | set(self._windows)
+        self._subviews = {subview.buffer.name: subview for subview in program.subviews}
+        self._elsewhere = program.signature.storages | set(self._subviews)
         ports = (port.buffer for port in program.signature.inputs + program.signature.outputs)
-        windows = (buffer for window in program.windows for buffer in (window.buffer, window.home))
-        self._known = {buffer.name: buffer for buffer in (*ports, *windows)}
+        subviews = (buffer for subview in program.subviews for buffer in (subview.buffer, subview.base))
+        self._known = {buffer.name: buffer for buffer in (*ports, *subviews)}
         self._written = {port.storage for port in program.signature.inputs} | set(program.constants)
 
     def steps(self, steps: Iterable[Step], filled: set[str], unset: set[Dim], given: Guard) -> None:
@@ -71,7 +71,7 @@ class _Verifier:
                 _require(scalar.name in filled, f"the host reads {scalar.name}, which has no writer")
                 _require((scalar.size, scalar.dtype) == (1, DType.I64), f"{scalar.name} is not one i64")
                 _require(
-                    scalar.name not in self._elsewhere, f"the host reads {scalar.name}, a port or a window"
+                    scalar.name not in self._elsewhere, f"the host reads {scalar.name}, a port or a subview"
                 )
             match step:
                 case Block(regions):
@@ -95,28 +95,30 @@ class _Verifier:
                     unset.remove(dim)
 
     def _inner(self, steps: Iterable[Step], filled: set[str], unset: set[Dim], given: Guard) -> None:
-        """Steps that may not run. Values leave them only through windows."""
+        """Steps that may not run. Values leave them only through subviews."""
         inside = set(filled)
         self.steps(steps, inside, unset, given)
-        filled |= inside & {b.name for w in self._windows.values() for b in (w.buffer, w.home)}
+        filled |= inside & {b.name for w in self._subviews.values() for b in (w.buffer, w.base)}
 
     def _region(self, region: Region, filled: set[str], unset: set[Dim], given: Guard) -> None:
         for buffer in region.outputs:
             _require(buffer.name not in self._written, f"{buffer.name} is written twice")
             self._written.add(buffer.name)
-        windows = [self._windows[buffer.name] for buffer in region.buffers if buffer.name in self._windows]
+        subviews = [self._subviews[buffer.name] for buffer in region.buffers if buffer.name in self._subviews]
         if unset:
             used = [i for nest in region.nests for i in (*indices_of(nest), *extents(nest.all_axes))]
-            early = unset.intersection(atoms_of(*used, *(window.offset for window in windows)))
+            early = unset.intersection(atoms_of(*used, *(subview.offset for subview in subviews)))
             _require(not early, f"{min(map(str, early), default='')} is used where it is not set")
-        for window in windows:
-            name, offset, room = window.buffer.name, window.offset, window.home.size - window.buffer.size
-            _require(is_multiple(offset * window.home.dtype.size, WINDOW_ALIGNMENT), f"{name} is misaligned")
+        for subview in subviews:
+            name, offset, room = subview.buffer.name, subview.offset, subview.base.size - subview.buffer.size
+            _require(
+                is_multiple(offset * subview.base.dtype.size, SUBVIEW_ALIGNMENT), f"{name} is misaligned"
+            )
             leaves = _can_fail(offset, given) or _can_fail(room - offset, given)
-            _require(not leaves, f"{name} goes outside {window.home.name}")
+            _require(not leaves, f"{name} goes outside {subview.base.name}")
         self._body(region.body, frozenset(), filled, given)
-        homes = {window.home.name for window in windows if window.buffer.name in filled}
-        filled.update(homes, (name for name, window in self._windows.items() if window.home.name in homes))
+        bases = {subview.base.name for subview in subviews if subview.buffer.name in filled}
+        filled.update(bases, (name for name, subview in self._subviews.items() if subview.base.name in bases))
         for buffer in region.buffers:
             if buffer.is_private:
                 filled.discard(buffer.name)

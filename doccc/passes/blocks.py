@@ -49,8 +49,8 @@ def crossing_buffers(program: Program) -> set[str]:
     blocks = (_shared(program.regions[n] for n in block.regions) for block in blocks_in(program.control))
     uses = Counter(name for buffers in blocks for name in buffers)
     scalars = (scalar.name for scalar in map(scalar_of, walk(program.control)) if scalar)
-    windows = (buffer.name for window in program.windows for buffer in (window.buffer, window.home))
-    return {*program.signature.storages, *scalars, *windows, *(name for name in uses if uses[name] > 1)}
+    subviews = (buffer.name for subview in program.subviews for buffer in (subview.buffer, subview.base))
+    return {*program.signature.storages, *scalars, *subviews, *(name for name in uses if uses[name] > 1)}
 
 
 def _alone(program: Program, block: Block, crossing: set[str]) -> Program:

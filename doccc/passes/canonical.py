@@ -9,10 +9,12 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from doccc.analysis.axes import joined, split_away_division
 from doccc.ir.addressing import dims_in, extents, ravel, volume
 from doccc.ir.expr import Apply, Const, Expr, Gather, Load, Space
 from doccc.ir.index import Axis, Index, axes_of, substitute, upper
 from doccc.ir.interpreter import fold
+from doccc.ir.kinds import as_contraction, as_sum_of_products
 from doccc.ir.operations import COMMUTATIVE
 from doccc.ir.printer import region_text
 from doccc.ir.program import Nest, Program, Region
@@ -27,8 +29,6 @@ from doccc.ir.transform import (
     restate,
 )
 from doccc.ir.traversal import indices_in, postorder, rewrite
-from doccc.passes.axes import joined, split_away_division
-from doccc.passes.classify import reduces_within_tiles
 from doccc.passes.layout import axis_order
 
 
@@ -78,7 +78,7 @@ def _split(region: Region) -> Region:
     order = [digit for parts in digits.values() for digit in parts if digit.extent != 1]
     units = dict.fromkeys((axis for axis in axes if axis.extent == 1), 0)
     split = _restated(region, {**joined(digits), **units}, order)
-    if reduces_within_tiles(region) and not reduces_within_tiles(split):
+    if _reduces_within_tiles(region) and not _reduces_within_tiles(split):
         split = _restated(region, units, [axis for axis in axes if axis not in units])
     return _restated(split, {}, axis_order(split))
 
@@ -166,3 +166,13 @@ def _label(node: Expr) -> str:
         kind = {Space.LOCAL: f"1{buffer.name}", Space.GLOBAL: "2", Space.CONSTANT: "3"}[buffer.space]
         return f"{kind} {buffer.dtype} {buffer.shape}"
     return f"4 {node.value}" if isinstance(node, Const) else f"0 {node.op if isinstance(node, Apply) else ''}"
+
+
+def _reduces_within_tiles(region: Region) -> bool:
+    """Whether the region is attention, or reduces rows along just the columns or channels of its anchor."""
+    if region.attention:
+        return True
+    products = as_sum_of_products(region.nests[0])
+    if products is None or not region.row_axes or any(map(as_contraction, region.nests[1:])):
+        return False
+    return set(region.row_axes) == set(products.columns or products.batch)

@@ -6,6 +6,7 @@ contraction that reads the result wants its depth there. Inputs, outputs and gat
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
@@ -13,9 +14,9 @@ from dataclasses import replace
 from doccc.ir.addressing import atoms_of, mean_stride, ravel
 from doccc.ir.expr import Buffer, Expr, Gather, Load, Space
 from doccc.ir.index import Axis, Index, Quotient, Remainder, axes_of, upper
+from doccc.ir.kinds import Contraction, as_sum_of_products
 from doccc.ir.program import Nest, Program, Region, Remark
 from doccc.ir.transform import map_accesses
-from doccc.passes.classify import as_attention, as_contraction, as_sum_of_products, row_axes
 
 
 def choose_layouts(program: Program) -> Program:
@@ -42,35 +43,58 @@ def choose_layouts(program: Program) -> Program:
 
 def axis_order(region: Region) -> list[Axis]:
     """All the region's axes, outermost first, for the smallest strides in what it reads most."""
-    anchor = region.nests[0]
     axes = list(dict.fromkeys(axis for nest in region.nests for axis in nest.all_axes))
-    attention = as_attention(region)
-    contraction = attention.scores if attention else as_contraction(anchor)
-    inner = contraction.columns if contraction else row_axes(region)
-    innermost = attention.values.columns if attention else ()
+    attention = region.attention
+    contraction = attention.scores if attention else region.contraction
+    columns = contraction.columns if contraction else region.row_axes
+    head_columns = attention.values.columns if attention else ()
 
-    loads = [read for nest in region.nests for read in nest.reads if isinstance(read, Load)]
-    loads = [read for read in loads if read.buffer.space is Space.GLOBAL]
-    leading = {contraction.left} if contraction else set()
-    loads.sort(key=lambda read: (read not in leading, -len(axes_of(read.address)), -upper(read.buffer.size)))
+    loads = _loads_by_importance(region, contraction)
+    gathered_rows = [] if contraction else _gathered_rows(region)
     stores = [ravel(nest.indices, nest.buffer.shape) for nest in region.nests if not nest.buffer.is_private]
-    tables = (read for nest in region.nests for read in nest.reads if isinstance(read, Gather))
-    rows = (ravel(read.indices, read.buffer.shape) for read in tables)
-    # Where whole rows are gathered, they come before the positions, which would put them across the grain.
-    dense = [row for row in rows if not contraction and any(mean_stride(row, a) == 1 for a in axes_of(row))]
-    widest = max(map(len, map(axes_of, dense)), default=0)
-    wider = sum(len(axes_of(read.address)) > widest for read in loads)
-    addresses = [*(r.address for r in loads[:wider]), *dense, *(r.address for r in loads[wider:]), *stores]
-    along_rows = {axis for row in dense for axis in axes_of(row) if mean_stride(row, axis) == 1}
-    along_rows -= axes_of(*addresses[:wider])
 
-    def strides(axis: Axis) -> list[float]:
-        # An axis that an address does not use goes outside those that it does.
-        return [-mean_stride(a, axis) if axis in axes_of(a) else -float("inf") for a in addresses]
+    # An order that suits the loads of a gather's positions would cut across the rows that it fetches.
+    # So those rows count for more than any load does, unless the load has more axes than they have.
+    row_rank = max((len(axes_of(row)) for row in gathered_rows), default=0)
+    wider_count = sum(len(axes_of(address)) > row_rank for address in loads)
+    wider_loads, other_loads = loads[:wider_count], loads[wider_count:]
+    addresses = [*wider_loads, *gathered_rows, *other_loads, *stores]
+    along_rows = {axis for row in gathered_rows for axis in _contiguous_axes(row)} - axes_of(*wider_loads)
 
-    return sorted(
-        axes, key=lambda axis: (axis in innermost, axis in inner, axis in along_rows, strides(axis))
-    )
+    def depth_in_nest(axis: Axis) -> tuple[bool, bool, bool, list[float]]:
+        """Its role decides first. After that, the first address that tells two axes apart does."""
+        closeness = [-_stride_or_infinity(address, axis) for address in addresses]
+        return axis in head_columns, axis in columns, axis in along_rows, closeness
+
+    return sorted(axes, key=depth_in_nest)
+
+
+def _loads_by_importance(region: Region, contraction: Contraction | None) -> list[Index]:
+    """The loads' addresses: a contraction's left factor, then those with the most axes, then the largest."""
+
+    def importance(load: Load) -> tuple[bool, int, int]:
+        is_left_factor = contraction is not None and load is contraction.left
+        return is_left_factor, len(axes_of(load.address)), upper(load.buffer.size)
+
+    reads = (read for nest in region.nests for read in nest.reads)
+    loads = (read for read in reads if isinstance(read, Load) and read.buffer.space is Space.GLOBAL)
+    return [load.address for load in sorted(loads, key=importance, reverse=True)]
+
+
+def _gathered_rows(region: Region) -> list[Index]:
+    """The addresses of the gathers that fetch whole rows, as an embedding does."""
+    gathers = (read for nest in region.nests for read in nest.reads if isinstance(read, Gather))
+    addresses = (ravel(gather.indices, gather.buffer.shape) for gather in gathers)
+    return [address for address in addresses if _contiguous_axes(address)]
+
+
+def _contiguous_axes(address: Index) -> list[Axis]:
+    return [axis for axis in axes_of(address) if mean_stride(address, axis) == 1]
+
+
+def _stride_or_infinity(address: Index, axis: Axis) -> float:
+    """An axis that an address does not use goes outside those that it does."""
+    return mean_stride(address, axis) if axis in axes_of(address) else math.inf
 
 
 def _depth_dimensions(program: Program) -> Mapping[str, set[int]]:
@@ -80,9 +104,7 @@ def _depth_dimensions(program: Program) -> Mapping[str, set[int]]:
         products = as_sum_of_products(region.nests[0])
         if products is None or not products.columns:
             continue
-        factors: tuple[Expr, ...] = (
-            (products.left, products.right) if as_attention(region) else (products.left,)
-        )
+        factors: tuple[Expr, ...] = (products.left, products.right) if region.attention else (products.left,)
         for factor in (factor for factor in factors if isinstance(factor, Load)):
             used = map(axes_of, factor.indices)
             wanted[factor.buffer.name] = {

@@ -3,20 +3,20 @@
 from collections.abc import Callable
 from functools import cache, partial
 
-from doccc.directives.steering import UNSTEERED, Steering
+from doccc.directives.matching import NO_DIRECTIVES, Directives
 from doccc.ir.program import Program
 from doccc.ir.types import DType
 from doccc.passes.algebra import rewrite_algebra
 from doccc.passes.barriers import boundaries, keeping
 from doccc.passes.blocks import in_each_block
 from doccc.passes.canonical import canonicalize
-from doccc.passes.fuse import FusionLimits, fuse
+from doccc.passes.fusion import FusionLimits, fuse
 from doccc.passes.inline import inline
 from doccc.passes.layout import choose_layouts
 from doccc.passes.precision import MULTIPLY, set_precision
 from doccc.passes.rounding import keep_visible_roundings
 from doccc.passes.simplify import simplify
-from doccc.passes.stream_axes import find_cuts
+from doccc.passes.stream_directives import find_cuts
 from doccc.passes.stream_loops import form_stream_loops
 from doccc.passes.unread import mask_unread
 
@@ -38,7 +38,7 @@ def optimize(
     limits: FusionLimits,
     multiply: DType | None,
     observe: Observer = lambda _, program: program,
-    steering: Steering = UNSTEERED,
+    directives: Directives = NO_DIRECTIVES,
 ) -> Program:
     """From a front end's nests to canonical regions."""
 
@@ -48,25 +48,25 @@ def optimize(
     imported = program
     program = stage("simplify", program, partial(keeping, run=simplify))
     program = keep_visible_roundings(program)
-    apart = cache(steering.keeps_apart)
+    apart = cache(directives.keeps_apart)
     keep = partial(keeping, kept=boundaries(program, apart))
     program = stage("normalize", program, partial(keep, run=normalize))
-    allows_fp16 = multiply is DType.F16 or steering.asks_for_precision("fp16")
+    allows_fp16 = multiply is DType.F16 or directives.asks_for_precision("fp16")
     program = stage("algebra", program, partial(keep, run=partial(rewrite_algebra, allows_fp16=allows_fp16)))
     program = stage("fuse", program, partial(keep, run=partial(fuse, limits=limits, apart=apart)))
     if limits.skips_unread:
         program = stage("unread", program, mask_unread)
-    chosen = _precisions(program, steering, multiply)
+    chosen = _precisions(program, directives, multiply)
     program = stage("precision", program, partial(set_precision, multiply=multiply, chosen=chosen))
-    program, cuts = find_cuts(program, imported, steering)
+    program, cuts = find_cuts(program, imported, directives)
     program = stage("layout", program, choose_layouts)
     if any(cuts):
         program = observe("stream", form_stream_loops(program, cuts))
     return stage("canonical", program, canonicalize)
 
 
-def _precisions(program: Program, steering: Steering, multiply: DType | None) -> dict[str, DType]:
+def _precisions(program: Program, directives: Directives, multiply: DType | None) -> dict[str, DType]:
     """The types that directives give to regions, by the names of their outputs."""
-    names = steering.precisions(program.node_names, is_open=multiply is None)
+    names = directives.precisions(program.node_names, is_open=multiply is None)
     pairs = zip(program.regions, names, strict=True)
     return {buffer.name: MULTIPLY[name] for region, name in pairs if name for buffer in region.outputs}

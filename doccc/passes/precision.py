@@ -9,18 +9,16 @@ from dataclasses import replace
 
 from doccc.ir.expr import Buffer, Expr, Load, Space
 from doccc.ir.index import upper
-from doccc.ir.operations import Op
-from doccc.ir.program import Nest, Program, Region, Remark
-from doccc.ir.transform import replace_buffers
-from doccc.ir.types import DType
-from doccc.passes.classify import (
-    as_attention,
+from doccc.ir.kinds import (
     as_contraction,
     as_sum_of_products,
     exponentiates,
     is_window,
-    row_axes,
 )
+from doccc.ir.operations import Op
+from doccc.ir.program import Nest, Program, Region, Remark
+from doccc.ir.transform import replace_buffers
+from doccc.ir.types import DType
 
 MULTIPLY: dict[str | None, DType] = {
     "fp32": DType.F32,
@@ -77,7 +75,7 @@ def _keeps_softmax_exact(region: Region, multiply: DType | None) -> bool:
 
     They must not be where the model widens its values to apply them, nor to float16 under `fp32`.
     """
-    attention = as_attention(region)
+    attention = region.attention
     if attention is None or (stored := _stored_type(attention.values.right)) not in _HALVES:
         return False
     values = attention.values.nest
@@ -114,9 +112,9 @@ def _narrowed(program: Program, dtype: DType) -> dict[str, Buffer]:
             is_pool = any(nest.combiner and is_window(nest.value) for nest in region.nests)
             for buffer in region.outputs:
                 downstream[buffer.name] = buffer
-                if row_axes(region) and upper(buffer.size) < largest and not as_attention(region):
+                if region.row_axes and upper(buffer.size) < largest and not region.attention:
                     wide.add(buffer.name)
-                elif not (products or is_pool or row_axes(region)) and region.nests[0].combiner:
+                elif not (products or is_pool or region.row_axes) and region.nests[0].combiner:
                     sums.add(buffer.name)
     wide |= sums - set(factors)  # a plain sum can outgrow a narrow type, but a factor is rounded anyway
     return {
@@ -131,9 +129,9 @@ def _logits(program: Program) -> set[str]:
     exponents = _reaching(program, _exponentiates)
 
     def takes_softmax(region: Region) -> bool:
-        """A softmax over long or strided rows finds their peaks in a region of its own, as a pool does."""
-        finds_peaks = any(nest.combiner is Op.MAX and not is_window(nest.value) for nest in region.nests)
-        return finds_peaks and (_exponentiates(region) or any(b.name in exponents for b in region.outputs))
+        """A softmax over long or strided rows finds their maxima in a region of its own, as a pool does."""
+        finds_maxima = any(nest.combiner is Op.MAX and not is_window(nest.value) for nest in region.nests)
+        return finds_maxima and (_exponentiates(region) or any(b.name in exponents for b in region.outputs))
 
     return _reaching(program, takes_softmax)
 

@@ -61,9 +61,9 @@ def _visible(program: Program) -> set[str]:
         is_half_contraction = nest.sums_products and any(read.buffer.dtype.is_half for read in nest.reads)
         if nest.buffer.dtype.is_float and not is_half_contraction:
             sources[nest.buffer.name] += (read.buffer.name for read in nest.reads)
-    for window in program.windows:
-        sources[window.buffer.name].append(window.home.name)
-        sources[window.home.name].append(window.buffer.name)
+    for subview in program.subviews:
+        sources[subview.buffer.name].append(subview.base.name)
+        sources[subview.base.name].append(subview.buffer.name)
 
     waiting = [port.storage for port in program.signature.outputs if not port.dtype.is_half]
     waiting += (read.buffer.name for nest in program.nests for read in accesses(*_jumps(nest.value)))

@@ -28,7 +28,7 @@ from doccc.ir.index import (
 from doccc.ir.program import Nest, Program, Region, Remark
 from doccc.ir.transform import map_accesses, restate
 from doccc.passes.blocks import crossing_buffers
-from doccc.passes.stream_axes import Cut
+from doccc.passes.stream_directives import Cut
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class _Builder:
     def _parts(self, loop: _Loop) -> Iterator[tuple[str, Index]]:
         """The inputs that nothing has read before, and that the chunks read in consecutive parts."""
         earlier = {b.name for region in self.regions[: loop.positions.start] for b in region.buffers}
-        earlier |= {window.home.name for window in self._program.windows}
+        earlier |= {subview.base.name for subview in self._program.subviews}
         reads = [read for n in loop.positions for nest in self.regions[n].nests for read in nest.reads]
         for port in (port for port in self._program.signature.inputs if port.storage not in earlier):
             own = [read for read in reads if read.buffer.name == port.storage]

@@ -11,7 +11,6 @@ from doccc.ir.operations import Op
 from doccc.ir.program import Nest, Program, Region
 from doccc.ir.transform import may_fault
 from doccc.ir.traversal import postorder
-from doccc.passes.classify import as_attention, as_contraction, row_axes
 
 Conditions = frozenset[Index]
 
@@ -23,7 +22,7 @@ def mask_unread(program: Program) -> Program:
         reads[read.buffer.name].append(read)
 
     def masked(region: Region) -> Region:
-        found = as_contraction(region.nests[0])
+        found = region.contraction
         if not found or not _may_skip(region):
             return region
         nests = list(region.nests)
@@ -55,7 +54,7 @@ def needed_where(region: Region) -> Guard:
 
 def _may_skip(region: Region) -> bool:
     """What is computed from a skipped sum is thrown away, but it must not fault or reach a neighbour."""
-    return not (as_attention(region) or row_axes(region) or any(map(may_fault, region.nests)))
+    return not (region.attention or region.row_axes or any(map(may_fault, region.nests)))
 
 
 def _common(sets: Iterable[Conditions]) -> Conditions:

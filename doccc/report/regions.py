@@ -9,15 +9,15 @@ from typing import Any
 from doccc.codegen.backend import Account, Objects
 from doccc.codegen.launches import Kernel
 from doccc.codegen.memory import MemoryPlan
-from doccc.directives.steering import Steering
+from doccc.directives.matching import Directives
+from doccc.ir.buckets import name_of
 from doccc.ir.control import streams_in
 from doccc.ir.expr import Buffer, Load
-from doccc.ir.measures import name_of
+from doccc.ir.kinds import Kind
 from doccc.ir.printer import region_text
 from doccc.ir.program import Program, Region, Remark
 from doccc.options import Options
 from doccc.passes.canonical import region_hash
-from doccc.passes.classify import Kind, kind_of
 from doccc.report import work
 from doccc.report.appendix import APPENDIX_VERSION, Appendix, KernelListing, RegionListing
 from doccc.report.text import node_list
@@ -53,7 +53,7 @@ def describe_build(
     program: Program,
     plans: Sequence[Plan],
     objects: Objects,
-    steering: Steering,
+    directives: Directives,
     options: Options,
     tuner: Mapping[str, Any],
     warnings: Sequence[str],
@@ -69,8 +69,8 @@ def describe_build(
         "version": REPORT_VERSION,
         "regions": [_region(*pair, dims) for pair in zip(entries, appendix.regions, strict=True)],
         "remarks": _remarks(entries, program.remarks),
-        "directives": [entry.table for entry in steering.entries],
-        "warnings": [*steering.warnings(program.node_names), *warnings],
+        "directives": [entry.table for entry in directives.entries],
+        "warnings": [*directives.warnings(program.node_names), *warnings],
         "tuner": tuner,
         "workspace_bytes": objects.workspace_bytes,
     }
@@ -86,7 +86,7 @@ def _entries(program: Program, plans: Sequence[Plan], accounts: Sequence[Account
         pairs = ((plan.arch, variant) for plan in plans for variant in plan.variants[n])
         return [_Variant(**vars(v), arch=arch, accounts=found[arch, n, v.sizes]) for arch, v in pairs]
 
-    return [_Entry(n, region, kind_of(region), variants(n)) for n, region in enumerate(program.regions)]
+    return [_Entry(n, region, region.kind, variants(n)) for n, region in enumerate(program.regions)]
 
 
 def _region(entry: _Entry, listing: RegionListing, dims: Mapping[str, list[int]]) -> dict[str, Any]:

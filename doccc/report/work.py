@@ -11,11 +11,11 @@ from doccc.ir.addressing import atoms_of, dims_in, volume
 from doccc.ir.control import Block, Branch, Repeat, Step, Stream, streams_in
 from doccc.ir.expr import Apply, Expr, Space
 from doccc.ir.index import Atom, Dim, Index, substitute
+from doccc.ir.kinds import Kind
 from doccc.ir.operations import Op
 from doccc.ir.program import Program, Region
 from doccc.ir.traversal import axes_in, dependence
 from doccc.ir.types import DType
-from doccc.passes.classify import Kind
 from doccc.runtime.formulas import Formula
 
 _MOVES = (Op.CAST, Op.ROUND_F16, Op.ROUND_BF16, Op.WHERE)

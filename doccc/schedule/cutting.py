@@ -21,9 +21,9 @@ def block_sizes(axes: Sequence[Axis], points: int, multiple: int = 1) -> tuple[i
 
 def even_size(extent: int, limit: int, multiple: int = 1) -> int:
     """A size of about `limit` at most, which cuts `extent` into parts that are as equal as can be."""
-    units, most = max(-(-extent // multiple), 1), max(limit // multiple, 1)
+    units, most = max(ceil_div(extent, multiple), 1), max(limit // multiple, 1)
     divisor = next(size for size in range(min(most, units), 0, -1) if units % size == 0)
-    return multiple * (divisor if 2 * divisor >= most else -(-units // -(-units // most)))
+    return multiple * (divisor if 2 * divisor >= most else ceil_div(units, ceil_div(units, most)))
 
 
 def block_counts(axes: Sequence[Axis], sizes: Sequence[int]) -> list[Index]:

@@ -49,7 +49,7 @@ class Schedule(ABC, Generic[Chip]):
     def check(self, region: Region, chip: Chip) -> None:
         """Raises Illegal unless this record, on a region that passes `check_region`, builds and is right."""
 
-    def fault(self, region: Region, chip: Chip) -> str | None:
+    def why_illegal(self, region: Region, chip: Chip) -> str | None:
         """Why this record is illegal for the region, or None if it is legal. It may hold any integers."""
         try:
             self.check_region(region, chip)

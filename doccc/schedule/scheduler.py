@@ -6,19 +6,19 @@ from functools import cache
 from types import MappingProxyType
 from typing import Any
 
-from doccc.directives.steering import UNSTEERED, Steering
+from doccc.directives.matching import NO_DIRECTIVES, Directives
+from doccc.ir.buckets import ShapeBucket
 from doccc.ir.expr import Buffer
-from doccc.ir.measures import Sizes
 from doccc.ir.program import Loop, Program, Region, Stmt
 from doccc.ir.transform import Names, anonymous, replace_buffers_in
 from doccc.schedule.architecture import Architecture
-from doccc.schedule.chooser import Choice, Chooser, Hint
 from doccc.schedule.recipe import Schedule
+from doccc.schedule.selection import Choice, Selector, TunedSchedule
 
-Advice = Mapping[tuple[str, int], Sequence[Hint]]
+TunedSchedules = Mapping[tuple[str, int], Sequence[TunedSchedule]]
 """Legal schedules to take in place of defaults, by architecture and by the region's position."""
 
-NO_ADVICE: Advice = MappingProxyType({})
+NOT_TUNED: TunedSchedules = MappingProxyType({})
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Variant:
 
     schedule: Schedule[Any]
     source: str
-    sizes: Sizes
+    sizes: ShapeBucket
     loops: int
     evidence: Mapping[str, object]
 
@@ -42,15 +42,18 @@ class Plan:
 
 
 def schedule(
-    program: Program, arch: Architecture[Any], steering: Steering = UNSTEERED, advice: Advice = NO_ADVICE
+    program: Program,
+    arch: Architecture[Any],
+    directives: Directives = NO_DIRECTIVES,
+    tuned: TunedSchedules = NOT_TUNED,
 ) -> Plan:
-    """Gives each region what directives ask for, or else what the tuner advises, or else a default."""
-    chooser = Chooser(arch, program.signature.dims, steering)
-    selections = steering.selections(program.node_names, arch.name)
+    """Gives each region what directives ask for, or else its tuned schedule, or else a default."""
+    selector = Selector(arch, program.signature.dims, directives)
+    selections = directives.selections(program.node_names, arch.name)
 
     def choose(position: int, region: Region) -> Iterable[Choice]:
         place = f"{program.regions[position].title(position)} on {arch.name}"
-        return chooser.choices(region, selections[position], place, advice.get((arch.name, position), ()))
+        return selector.choices(region, selections[position], place, tuned.get((arch.name, position), ()))
 
     return apply_choices(program, arch, choose)
 

@@ -16,7 +16,6 @@ from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.transform import define, reindex, result_of
 from doccc.ir.traversal import axes_in
 from doccc.ir.types import DType
-from doccc.passes.classify import row_axes
 from doccc.schedule.cutting import block_counts, block_sizes, inner_axes
 from doccc.schedule.tiling import Span, grid, mapping_of
 
@@ -39,7 +38,7 @@ def longest_chain(region: Region) -> int:
         return LONG_CHAIN
     if _has_overlapping_windows(anchor):
         return LONG_CHAIN if anchor.sums_products else POOL_CHAIN
-    return ROW_CHAIN if row_axes(region) else SHORT_CHAIN
+    return ROW_CHAIN if region.row_axes else SHORT_CHAIN
 
 
 def _has_overlapping_windows(nest: Nest) -> bool:

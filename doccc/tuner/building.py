@@ -14,9 +14,9 @@ from doccc.ir.addressing import evaluate
 from doccc.ir.index import Atom
 from doccc.ir.program import Region
 from doccc.options import Options, TargetName
-from doccc.schedule.chooser import Choice
 from doccc.schedule.packing import pack_constants
 from doccc.schedule.scheduler import Plan, apply_choices
+from doccc.schedule.selection import Choice
 from doccc.tuner.messages import Part, Record
 from doccc.tuner.rehearsal import Scene, apart, joined_program, rehearsed_points, staged
 from doccc.tuner.space import schedule_of

@@ -16,8 +16,8 @@ from doccc.ir.program import Program, Region
 from doccc.ir.transform import anonymous
 from doccc.options import Options, Progress
 from doccc.schedule.architecture import Architecture
-from doccc.schedule.chooser import Hint
 from doccc.schedule.legality import Illegal, require
+from doccc.schedule.selection import TunedSchedule
 from doccc.tuner import service
 from doccc.tuner.client import Client, Unanswered, printable
 from doccc.tuner.messages import Answer, Chip, RegionAnswer, Request, Result
@@ -29,9 +29,9 @@ from doccc.tuner.subject import sizes_of
 
 @dataclass
 class Consultation:
-    """The advice for the scheduler, and the rest for the report."""
+    """The tuned schedules for the scheduler, and the rest for the report."""
 
-    advice: dict[tuple[str, int], list[Hint]] = field(default_factory=dict)
+    schedules: dict[tuple[str, int], list[TunedSchedule]] = field(default_factory=dict)
     account: dict[str, Any] = field(default_factory=lambda: {"requests": 0, "measured": 0})
     warnings: list[str] = field(default_factory=list)
 
@@ -122,23 +122,25 @@ def _adopt(
     options: Options,
     result: Consultation,
 ) -> None:
-    """Turns the records that are legal into advice, and notes each region's outcome."""
+    """Turns the records that are legal into tuned schedules, and notes each region's outcome."""
     teller = f"the tuner at {options.tuner}" if options.tuner else "the tuning store"
     regions = [Region(anonymous(region.body)[0]) for region in program.regions]
     outcomes, faults = [], []
     for arch, chip in zip(backend.architectures, answer.chips, strict=True):
-        checked: dict[Region, list[Hint] | str] = {}
+        checked: dict[Region, list[TunedSchedule] | str] = {}
         for position, (region, use) in enumerate(zip(regions, request.program, strict=True)):
             told = chip.regions[use.region]
             if region not in checked:
-                checked[region] = _hints(told, region, ordered_dims(region, program.signature), arch)
-            hints, cause = checked[region], told.refusal
-            if isinstance(hints, str):
-                outcome, cause = "illegal", hints
+                checked[region] = _tuned_schedules(
+                    told, region, ordered_dims(region, program.signature), arch
+                )
+            tuned, cause = checked[region], told.refusal
+            if isinstance(tuned, str):
+                outcome, cause = "illegal", tuned
                 faults.append(f"{program.regions[position].title(position)}: {cause}")
             else:
-                outcome = hints[0].source if hints else "refused" if cause else "unknown"
-                result.advice[arch.name, position] = hints
+                outcome = tuned[0].source if tuned else "refused" if cause else "unknown"
+                result.schedules[arch.name, position] = tuned
             place = {"region": position, "arch": arch.name, "device": chip.device, "hash": told.hash}
             outcomes.append({**place, "outcome": outcome, "cause": cause and printable(cause)})
 
@@ -151,25 +153,27 @@ def _adopt(
             f"The first is {printable(faults[0])}"
         )
     # A store that knows nothing of use leaves the library as it would be with no store.
-    if options.tune or options.tuner or faults or any(result.advice.values()):
+    if options.tune or options.tuner or faults or any(result.schedules.values()):
         result.account |= {"measured": answer.measured, "outcomes": outcomes}
 
 
-def _hints(
+def _tuned_schedules(
     told: RegionAnswer, region: Region, dims: Sequence[Dim], arch: Architecture[Any]
-) -> list[Hint] | str:
-    """The region's advice, or why it is illegal."""
+) -> list[TunedSchedule] | str:
+    """The region's tuned schedules, or why one is illegal."""
     try:
-        return [_hint(each, region, dims, arch) for each in told.results]
+        return [_tuned_schedule(each, region, dims, arch) for each in told.results]
     except Illegal as fault:
         return str(fault)
 
 
-def _hint(told: Result, region: Region, dims: Sequence[Dim], arch: Architecture[Any]) -> Hint:
+def _tuned_schedule(
+    told: Result, region: Region, dims: Sequence[Dim], arch: Architecture[Any]
+) -> TunedSchedule:
     positions = (position for factors, _, _ in told.sizes for position in factors)
     require(all(position < len(dims) for position in positions), "it is for a dimension that is not there")
     evidence: dict[str, object] = {"gain": told.gain}
     if told.source == "transferred":
         evidence |= {"neighbour": told.neighbour, "distance": told.distance}
     schedule = schedule_of(told.schedule, region, arch) if told.schedule else None
-    return Hint(sizes_of(told.sizes, dims), schedule, told.source, evidence)
+    return TunedSchedule(sizes_of(told.sizes, dims), schedule, told.source, evidence)

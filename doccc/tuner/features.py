@@ -8,8 +8,8 @@ from msgspec import Struct
 from doccc.ir.addressing import mean_stride, volume
 from doccc.ir.expr import Expr, Load
 from doccc.ir.index import Axis, upper
+from doccc.ir.kinds import Kind
 from doccc.ir.traversal import accesses, axes_in
-from doccc.passes.classify import Kind, as_attention, as_contraction, kind_of, row_axes
 from doccc.report import work
 from doccc.runtime.formulas import value_of
 from doccc.schedule.tiling import element_axes
@@ -27,9 +27,9 @@ class Features(Struct, frozen=True):
 
 
 def features_of(subject: Subject) -> Features:
-    region, kind = subject.region, kind_of(subject.region)
-    anchor, attention = region.nests[0], as_attention(region)
-    contraction = attention.scores if attention else as_contraction(anchor)
+    region, kind = subject.region, subject.region.kind
+    anchor, attention = region.nests[0], region.attention
+    contraction = attention.scores if attention else region.contraction
     if contraction:
         groups = (contraction.batch, contraction.rows, contraction.columns, contraction.depth)
         operand = contraction.left
@@ -51,7 +51,7 @@ def features_of(subject: Subject) -> Features:
     traits = (
         kind.value,
         work.arithmetic(region, kind) if kind is not Kind.MAP else region.outputs[0].dtype,
-        "rows" if row_axes(region) else "elements",
+        "rows" if region.row_axes else "elements",
         f"{len(subject.signature.all_dims)} ranges",
     )
     return Features(" ".join(map(str, traits)), vector)

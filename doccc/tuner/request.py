@@ -16,7 +16,7 @@ from doccc.ir.traversal import rewrite
 from doccc.options import TargetName
 from doccc.report import work
 from doccc.runtime.formulas import value_of
-from doccc.schedule.sizes import dims_of
+from doccc.schedule.bucket_defaults import dims_of
 from doccc.tuner.messages import Chip, Request, Use
 
 _PLAIN_NUMBERS = (0, 0.5, 1, 2)

@@ -7,9 +7,9 @@ from typing import Any
 
 from doccc.errors import Error, InputError
 from doccc.executors.interface import Device, Executor, device_here
-from doccc.ir.measures import lies_within
+from doccc.ir.buckets import lies_within
 from doccc.schedule.architecture import Architecture
-from doccc.schedule.sizes import defaults_by_size
+from doccc.schedule.bucket_defaults import defaults_by_bucket
 from doccc.tuner.building import backend_of
 from doccc.tuner.messages import Answer, Chip, ChipAnswer, RegionAnswer, Request, Result
 from doccc.tuner.rehearsal import rehearsed_points, scenes_of
@@ -123,7 +123,7 @@ def _slots(
     """One for each part of the sizes that has a default of its own. The rehearsal has `count` points."""
     dims = subject.signature.all_dims
     points = points_of(subject.signature) if dims else [{}] * count
-    for sizes, default in defaults_by_size(subject.region, subject.signature.dims, arch):
+    for sizes, default in defaults_by_bucket(subject.region, subject.signature.dims, arch):
         inside = [n for n, at in enumerate(points) if lies_within(at, sizes)]
         topic = Topic(subject, part_of(sizes, dims), device.arch, device.name)
         yield Slot(topic, Space(subject.region, arch, default), scenes, inside)

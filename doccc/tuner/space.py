@@ -9,7 +9,7 @@ from typing import Any
 
 from doccc.ir.program import Region
 from doccc.schedule.architecture import Architecture
-from doccc.schedule.choice import Wish, choose
+from doccc.schedule.constraints import Constraints, choose
 from doccc.schedule.legality import Illegal
 from doccc.schedule.recipe import Schedule
 from doccc.tuner.messages import Record
@@ -26,7 +26,9 @@ def record_of(schedule: Schedule[Any]) -> Record:
 
 def schedule_of(record: Record, region: Region, arch: Architecture[Any]) -> Schedule[Any]:
     """Raises Illegal unless the record suits the region. A parameter that it lacks takes its default."""
-    return choose(region, arch.recipes, arch.chip, Wish(record.recipe, tuple(record.parameters.items())))
+    return choose(
+        region, arch.recipes, arch.chip, Constraints(record.recipe, tuple(record.parameters.items()))
+    )
 
 
 class Space:
@@ -54,7 +56,7 @@ class Space:
     def legal(self, schedule: Schedule[Any]) -> Schedule[Any] | None:
         """The schedule in its one spelling, if it is legal."""
         region, chip = self._region, self._arch.chip
-        return None if schedule.fault(region, chip) else schedule.plainest(region, chip)
+        return None if schedule.why_illegal(region, chip) else schedule.plainest(region, chip)
 
     def favoured(self, chance: random.Random) -> Schedule[Any] | None:
         """One that a recipe's model thinks well of. Mostly, the recipe is the default's."""

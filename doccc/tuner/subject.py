@@ -10,9 +10,9 @@ import numpy as np
 
 from doccc.errors import CompileError, InputError
 from doccc.ir.addressing import atoms_of, extents
+from doccc.ir.buckets import ShapeBucket
 from doccc.ir.expr import Space
 from doccc.ir.index import Dim, bounds
-from doccc.ir.measures import Sizes
 from doccc.ir.parser import parse
 from doccc.ir.program import Nest, Port, Program, Region, Signature
 from doccc.ir.transform import Names, anonymous, indices_of, may_fault
@@ -79,11 +79,11 @@ def points_of(signature: Signature) -> list[dict[Dim, int]]:
     return [{dim: sizes(dim)[point] for dim in dims} for point in range(3 if dims else 1)]
 
 
-def part_of(sizes: Sizes, dims: Sequence[Dim]) -> Part:
+def part_of(sizes: ShapeBucket, dims: Sequence[Dim]) -> Part:
     return tuple((tuple(map(dims.index, measure)), low, high) for measure, low, high in sizes)
 
 
-def sizes_of(part: Part, dims: Sequence[Dim]) -> Sizes:
+def sizes_of(part: Part, dims: Sequence[Dim]) -> ShapeBucket:
     return tuple((tuple(dims[n] for n in positions), low, high) for positions, low, high in part)
 
 
@@ -91,7 +91,7 @@ def sizes_of(part: Part, dims: Sequence[Dim]) -> Sizes:
 def read_region(text: str) -> Program:
     """Raises InputError unless the text holds dimensions, and one region that has not been scheduled."""
     program = parse(text)
-    if len(program.regions) != 1 or program.control or program.windows or program.signature.storages:
+    if len(program.regions) != 1 or program.control or program.subviews or program.signature.storages:
         raise InputError("a region's text must hold only its dimensions, its buffers and the region")
     (region,) = program.regions
     if not all(isinstance(statement, Nest) for statement in region.body):

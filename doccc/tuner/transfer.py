@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from doccc.schedule.architecture import Architecture
-from doccc.schedule.choice import choose
+from doccc.schedule.constraints import choose
 from doccc.tuner.features import features_of
 from doccc.tuner.messages import Result
 from doccc.tuner.space import Space, record_of

@@ -8,7 +8,7 @@ from doccc.backend_cuda.backend import INCLUDE
 from doccc.codegen.launches import launches_of
 from doccc.codegen.toolchain import INCLUDE as COMMON_INCLUDE
 from doccc.directives.writing import schedule_text
-from doccc.ir.measures import name_of
+from doccc.ir.buckets import name_of
 from tests.directives.support import drawn, error_of, named_model, planned
 from tests.support.ranges import RANGES, running, wide
 

@@ -74,7 +74,7 @@ def test_large_attention_tiles_and_jammed_windows_give_the_right_answer(cuda_dev
     def jammed(region, chip):
         schedule = elements(region, chip)
         wanted = replace(schedule, vector=4, jam=4)
-        return schedule if wanted.fault(region, chip) else wanted
+        return schedule if wanted.why_illegal(region, chip) else wanted
 
     monkeypatch.setattr(FlashAttention, "default", large)
     monkeypatch.setattr(Elements, "default", jammed)

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 
 import doccc
+from doccc.analysis.input_values import valid_values
 from doccc.cli.inputs import sample_inputs
 from doccc.frontend import import_model
 from doccc.options import ImportOptions
-from doccc.passes.input_values import valid_values
 from doccc.runtime.metadata import read_metadata
 from tests.control.test_engines import CHASE
 from tests.passes.models import model_of

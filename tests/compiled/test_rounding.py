@@ -12,7 +12,6 @@ from doccc.ir.operations import Op
 from doccc.ir.traversal import postorder
 from doccc.ir.types import DType
 from doccc.passes import pipeline
-from doccc.passes.classify import kind_of
 from tests.frontend.support import imported, parse
 from tests.frontend.torch_support import Function, normal
 from tests.passes.models import Limits
@@ -101,6 +100,6 @@ def test_only_a_decoders_logits_gain_a_rounding_and_no_fusion_is_lost(monkeypatc
     rounded = pipeline.optimize(program, Limits(), DType.F32).regions
     monkeypatch.setattr(pipeline, "keep_visible_roundings", lambda program: program)
     plain = pipeline.optimize(program, Limits(), DType.F32).regions
-    assert list(map(kind_of, rounded)) == list(map(kind_of, plain))
+    assert [region.kind for region in rounded] == [region.kind for region in plain]
     gained = [roundings(a) - roundings(b) for a, b in zip(rounded, plain, strict=True)]
     assert [count for count in gained if count] == [1]

@@ -144,10 +144,10 @@ inner_dim('t', 0, 9)
 x = input('x', i64[2])
 y = output('y', i64[2])
 pairs = memory(i64[2, 2])
-first = window(i64[2], pairs, 0)
-old = window(i64[2], pairs, dim('t') % 2 * 2)
-new = window(i64[2], pairs, (dim('t') + 1) % 2 * 2)
-last = window(i64[2], pairs, 0)
+first = subview(i64[2], pairs, 0)
+old = subview(i64[2], pairs, dim('t') % 2 * 2)
+new = subview(i64[2], pairs, (dim('t') + 1) % 2 * 2)
+last = subview(i64[2], pairs, 0)
 with region():
     for i in grid(2):
         first[i] = x[i]

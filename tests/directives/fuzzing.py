@@ -79,7 +79,7 @@ def random_record(region, target, arch, draw):
     records = (
         record for recipe in [draw.choice(recipes), *recipes] for record in recipe.candidates(region, chip)
     )
-    record = next(record for record in records if not record.fault(region, chip))
+    record = next(record for record in records if not record.why_illegal(region, chip))
     for _ in range(60):
         name, old = draw.choice([*record.parameters.items(), ("max_registers", 0)])
         if name == "max_registers":
@@ -89,7 +89,7 @@ def random_record(region, target, arch, draw):
         else:
             new = draw.random() < 0.5 if isinstance(old, bool) else draw.choice(NUMBERS)
         changed = replace(record, **{name: new})
-        record = record if changed.fault(region, chip) else changed
+        record = record if changed.why_illegal(region, chip) else changed
     return record
 
 

@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 
 from doccc.backends import backend_for
-from doccc.compiler import steering_for
+from doccc.compiler import directives_for
 from doccc.directives.reading import read_directives
 from doccc.frontend import import_model
 from doccc.options import ImportOptions, Options
@@ -62,6 +62,6 @@ def planned(model, *entries, target="cpu", arch=None, precision=None, dims=None,
     directives = read_directives(directed(*entries))
     options = Options(target, precision, archs, ImportOptions(dims or {}), directives=directives)
     backend, imported = backend_for(options), import_model(model, None, options.importing)
-    steering = steering_for(imported, options, backend)
-    program = optimize(imported, backend, backend.multiply, steering=steering)
-    return pack_constants(schedule(program, backend.architectures[0], steering)) if scheduled else program
+    directives = directives_for(imported, options, backend)
+    program = optimize(imported, backend, backend.multiply, directives=directives)
+    return pack_constants(schedule(program, backend.architectures[0], directives)) if scheduled else program

@@ -19,7 +19,7 @@ def test_every_default_is_legal(target, arch, precision):
     for region in regions_of(combined(SAMPLE)[0], target, arch, precision):
         chip, recipes = recipes_for(region, target, arch)
         default = next(filter(None, (recipe.default(region, chip) for recipe in recipes)))
-        assert default.fault(region, chip) is None, default
+        assert default.why_illegal(region, chip) is None, default
 
 
 def test_random_cpu_schedules_give_the_right_answer():

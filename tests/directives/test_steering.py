@@ -8,8 +8,8 @@ import pytest
 
 import doccc
 from doccc.directives.entries import Entry
+from doccc.directives.matching import Directives
 from doccc.directives.reading import read_directives
-from doccc.directives.steering import Steering
 from doccc.directives.writing import schedule_text
 from doccc.ir.expr import Space
 from doccc.ir.interpreter import run
@@ -184,7 +184,7 @@ def test_only_directives_that_can_have_no_effect_give_warnings():
             {"match": "a", "arch": "sm_90"},
         )
     )
-    metal, arch, nothing = Steering(entries, "cpu", ["x86-64-v3"]).warnings([["a"], ["b"]])
+    metal, arch, nothing = Directives(entries, "cpu", ["x86-64-v3"]).warnings([["a"], ["b"]])
 
     assert "metal has no control of registers" in metal
     assert "arch 'sm_90' are not used" in arch
@@ -199,7 +199,7 @@ def test_written_entries_select_one_region_each_whatever_the_nodes_are_called():
         for n, names in enumerate(nodes)
     ]
     entries = read_directives(tomllib.loads(schedule_text({"regions": regions})))
-    selections = Steering(entries, "cuda", ["sm_80"]).selections(nodes)
+    selections = Directives(entries, "cuda", ["sm_80"]).selections(nodes)
 
     assert [[entry.parameters["rows"] for entry in own] for own in selections] == [[n] for n in range(7)]
     assert Entry(1, "", "a[0]").matches("a[0]")

@@ -4,8 +4,8 @@ import pytest
 
 from doccc.ir.addressing import stride
 from doccc.ir.expr import Space
+from doccc.ir.kinds import Kind, as_contraction
 from doccc.ir.types import DType
-from doccc.passes.classify import Kind, as_attention, as_contraction, kind_of
 from tests.passes.models import model_of, optimized
 
 CONVOLUTIONS = model_of(
@@ -61,7 +61,7 @@ def attention(batch=2, length=7, weights="p = Softmax(logits)", heads=3):
 
 
 def kinds(program):
-    return [kind_of(region) for region in program.regions]
+    return [region.kind for region in program.regions]
 
 
 def said(program, words, kind="missed"):
@@ -107,8 +107,8 @@ def test_a_refusal_says_why():
 def test_attention_is_one_region_between_two_contractions(model, dims):
     program = optimized(model, dims=dims)
     assert kinds(program) == [Kind.CONTRACTION, Kind.ATTENTION, Kind.CONTRACTION]
-    found = as_attention(program.regions[1])
-    assert found.scores.nest.axes[-1:] == found.peak.over
+    found = program.regions[1].attention
+    assert found.scores.nest.axes[-1:] == found.row_max.over
     assert len({nest.buffer for nest in program.regions[1].nests}) == len(program.regions[1].nests)
 
 

@@ -3,7 +3,6 @@
 import pytest
 
 from doccc.ir.types import DType
-from doccc.passes.classify import kind_of
 from doccc.report import work
 from doccc.runtime.formulas import value_of
 from tests.passes.models import model_of, optimized
@@ -69,4 +68,4 @@ def test_work_counts_each_value_once(value, flops, size):
     )
     (region,) = program.regions
     assert value_of(work.operations(region, ()), {}) == flops
-    assert value_of(work.traffic(region, kind_of(region), ()), {}) == 4 * (size + 8 * 4)
+    assert value_of(work.traffic(region, region.kind, ()), {}) == 4 * (size + 8 * 4)

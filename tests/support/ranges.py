@@ -1,6 +1,6 @@
 """A model with named dimensions, and which of its variants run at a size."""
 
-from doccc.ir.measures import lies_within
+from doccc.ir.buckets import lies_within
 from tests.directives.support import named_model
 
 RANGES = {"batch": (1, 32), "length": (1, 512)}

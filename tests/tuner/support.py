@@ -10,7 +10,7 @@ import numpy as np
 from doccc.backends import backend_for
 from doccc.executors.interface import Device, device_here
 from doccc.options import Options
-from doccc.schedule.choice import choose
+from doccc.schedule.constraints import choose
 from doccc.tuner.building import build
 from doccc.tuner.messages import Chip
 from doccc.tuner.request import request_for

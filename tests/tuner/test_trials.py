@@ -13,7 +13,7 @@ from doccc.backend_cpu import chip as chips
 from doccc.backend_cpu.emit import prefetch
 from doccc.backend_cpu.recipes.contraction import Panels
 from doccc.ir.transform import map_nests
-from doccc.schedule.choice import choose
+from doccc.schedule.constraints import choose
 from doccc.tuner import service
 from doccc.tuner.noise import noise, sketch
 from doccc.tuner.store import Topic

@@ -14,12 +14,12 @@ from doccc.backend_cpu.recipes.transposes import with_transposes
 from doccc.ir.addressing import guard_of, volume
 from doccc.ir.expr import Buffer, Expr, Space, apply, cast, const
 from doccc.ir.index import Axis, Index, ceil_div, total, upper
+from doccc.ir.kinds import Attention, is_constant
 from doccc.ir.operations import Op
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.transform import define, result_of
 from doccc.ir.traversal import substitute_axes
 from doccc.ir.types import DType
-from doccc.passes.classify import Attention, as_attention, is_constant
 from doccc.schedule.cutting import even_size
 from doccc.schedule.legality import multiple, require, within
 from doccc.schedule.recipe import Schedule
@@ -51,7 +51,7 @@ class Streamed(Schedule[Chip]):
         scores, values = attention.scores, attention.values
         sizes = [upper(volume(axes)) for axes in (scores.nest.all_axes, values.columns)]
         is_whole = (
-            set(attention.peak.axes) == set(values.batch + values.rows) == set(scores.batch + scores.rows)
+            set(attention.row_max.axes) == set(values.batch + values.rows) == set(scores.batch + scores.rows)
         )
         return (
             is_whole
@@ -62,7 +62,7 @@ class Streamed(Schedule[Chip]):
 
     @classmethod
     def default(cls, region: Region, chip: Chip) -> Self | None:
-        attention = as_attention(region)
+        attention = region.attention
         if not attention or not cls.suits(attention):
             return None
         scores, values = attention.scores, attention.values
@@ -76,11 +76,11 @@ class Streamed(Schedule[Chip]):
 
     @classmethod
     def check_region(cls, region: Region, chip: Chip) -> None:
-        attention = as_attention(region)
+        attention = region.attention
         require(attention and cls.suits(attention), "it needs attention")
 
     def check(self, region: Region, chip: Chip) -> None:
-        attention = as_attention(region)
+        attention = region.attention
         assert attention
         first, second = (
             Microkernel.of(attention.scores.nest, chip),
@@ -92,7 +92,7 @@ class Streamed(Schedule[Chip]):
         multiple("keys", self.keys, self.score_vectors * first.lanes, 8 * _MOST_KEYS)
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
-        attention = as_attention(region)
+        attention = region.attention
         assert attention
         return _Builder(self, attention, chip).statements()
 
@@ -106,7 +106,7 @@ class _Builder:
     def __init__(self, schedule: Streamed, attention: Attention, chip: Chip) -> None:
         self.schedule, self.attention, self.chip = schedule, attention, chip
         queries, keys = _queries(attention), attention.scores.columns
-        heads = tuple(axis for axis in attention.peak.axes if axis not in queries)
+        heads = tuple(axis for axis in attention.row_max.axes if axis not in queries)
         self.tiles = tile_count(queries, schedule.queries)
         self.step, (head, tile) = grid("step", volume(heads), self.tiles)
         self.row, self.key = Axis("row", schedule.queries), Axis("key", schedule.keys)
@@ -214,7 +214,7 @@ class _Builder:
         """Leaves the chunk's weights, not yet normalized, and scales what earlier chunks summed to match."""
         attention, row, key = self.attention, self.row, self.key
         spans = [self.heads, self.rows, self.keys]
-        *logits, peak = tiled((*attention.logits, attention.peak), spans)
+        *logits, peak = tiled((*attention.logits, attention.row_max), spans)
         peak = replace(peak, axes=(row,), buffer=replace(peak.buffer, shape=(row.extent,)), indices=(row,))
 
         def for_rows(nest: Nest) -> Nest:

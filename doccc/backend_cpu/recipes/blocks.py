@@ -13,7 +13,6 @@ from doccc.ir.expr import Gather, Load, Space
 from doccc.ir.index import Axis, axes_of, upper
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.traversal import axes_in
-from doccc.passes.classify import row_axes
 from doccc.schedule.cutting import block_counts, block_sizes, block_spans, even_size
 from doccc.schedule.legality import require, within
 from doccc.schedule.recipe import Schedule
@@ -54,7 +53,7 @@ class Blocks(Schedule[Chip]):
         strip = _STRIP if order and any(_reduces_across(nest, order[-1]) for nest in region.nests) else 0
         if strip:
             points = reduced_points
-        if row_axes(region):
+        if region.row_axes:
             # Whole rows pass through a few locals, which should stay in the first-level cache.
             points = min(points, chip.l1 // 16 * work // max(upper(volume(order)), 1))
         points = max(points * upper(volume(axes)) // max(work, 1), 1)

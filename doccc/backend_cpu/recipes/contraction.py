@@ -20,10 +20,10 @@ from doccc.backend_cpu.recipes.transposes import with_transposes
 from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import const
 from doccc.ir.index import Axis, Index, substitute, upper
+from doccc.ir.kinds import Contraction, is_constant
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.traversal import substitute_axes
 from doccc.ir.types import DType
-from doccc.passes.classify import Contraction, as_attention, as_contraction, is_constant, row_axes
 from doccc.passes.unread import needed_where
 from doccc.schedule.cutting import block_counts, block_sizes, block_spans, inner_axes
 from doccc.schedule.legality import Illegal, require, within
@@ -43,8 +43,8 @@ class Panels(Tiling, Schedule[Chip]):
 
     @classmethod
     def default(cls, region: Region, chip: Chip) -> Self | None:
-        contraction = as_contraction(region.nests[0])
-        if not contraction or has_gather(contraction) or as_attention(region):
+        contraction = region.contraction
+        if not contraction or has_gather(contraction) or region.attention:
             return None
         if not upper(volume(contraction.nest.all_axes)):
             return None
@@ -54,34 +54,34 @@ class Panels(Tiling, Schedule[Chip]):
 
     @classmethod
     def candidates(cls, region: Region, chip: Chip) -> list[Self]:
-        contraction = as_contraction(region.nests[0])
+        contraction = region.contraction
         assert contraction
         return [cls(**vars(tiling)) for tiling in ranked_tilings(Problem.of(region, contraction, chip))]
 
     @classmethod
     def check_region(cls, region: Region, chip: Chip) -> None:
-        contraction = None if as_attention(region) else as_contraction(region.nests[0])
+        contraction = None if region.attention else region.contraction
         if contraction is None:
             raise Illegal("it needs a contraction")
         require(not has_gather(contraction), "it cannot take an operand that is gathered")
         require(upper(volume(contraction.nest.all_axes)), "it cannot take an empty contraction")
 
     def check(self, region: Region, chip: Chip) -> None:
-        contraction = as_contraction(region.nests[0])
+        contraction = region.contraction
         assert contraction
         microkernel = Microkernel.of(contraction.nest, chip)
         microkernel.check_block("block", self.block_rows, self.block_vectors)
         count = upper(tile_count(contraction.columns, self.block_vectors * microkernel.lanes))
         within("panels", self.panels, 1, count)
         require(
-            self.panels == count or not row_axes(region), f"it reduces whole rows, so panels must be {count}"
+            self.panels == count or not region.row_axes, f"it reduces whole rows, so panels must be {count}"
         )
         most = _LARGEST_TILE_BYTES // (self.panels * self.block_vectors * chip.vector_bytes)
         within("rows", self.rows, 1, min(max(most, self.block_rows), upper(volume(contraction.rows))))
         within("depth", self.depth, 1, _LONGEST_DEPTH)
 
     def plainest(self, region: Region, chip: Chip) -> Self:
-        contraction = as_contraction(region.nests[0])
+        contraction = region.contraction
         assert contraction
         width = self.panels * self.block_vectors * Microkernel.of(contraction.nest, chip).lanes
         counts = (tile_count(contraction.rows, self.rows), tile_count(contraction.columns, width))
@@ -89,13 +89,13 @@ class Panels(Tiling, Schedule[Chip]):
         return replace(self, depth=depth, rows_outer=self.rows_outer or 1 in counts)
 
     def expected_time(self, region: Region, chip: Chip) -> float:
-        contraction = as_contraction(region.nests[0])
+        contraction = region.contraction
         assert contraction
         return cycles_of(Problem.of(region, contraction, chip), self)
 
     def packing(self, region: Region, chip: Chip) -> Hashable:
         """Whole panels follow each other however they are grouped."""
-        contraction = as_contraction(region.nests[0])
+        contraction = region.contraction
         assert contraction
         if not is_constant(contraction.right):
             return None
@@ -109,7 +109,7 @@ class Panels(Tiling, Schedule[Chip]):
         return chunk_depth(self.depth, upper(volume(contraction.depth)), microkernel)
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
-        contraction = as_contraction(region.nests[0])
+        contraction = region.contraction
         assert contraction
         microkernel = Microkernel.of(contraction.nest, chip)
         staged = plain_left("staged", contraction, microkernel)

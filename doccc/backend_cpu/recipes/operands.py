@@ -15,11 +15,11 @@ from doccc.ir.addressing import dims_in, extents, guard_of, mean_stride, stride,
 from doccc.ir.expr import Expr, Gather, Load, Space
 from doccc.ir.folding import is_static
 from doccc.ir.index import Axis, Index, axes_of, ceil_div, substitute, upper
+from doccc.ir.kinds import Contraction, is_constant
 from doccc.ir.program import Loop, LoopKind, Nest, Stmt, Tile
 from doccc.ir.transform import define, guarded, reindex, result_of
 from doccc.ir.traversal import accesses, axes_in, substitute_axes
 from doccc.ir.types import DType
-from doccc.passes.classify import Contraction, is_constant
 from doccc.schedule.tiling import grid
 
 _LINE_BYTES = 64

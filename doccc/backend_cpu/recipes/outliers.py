@@ -15,11 +15,11 @@ import numpy as np
 
 from doccc.ir.expr import Expr, Space, apply, const, where
 from doccc.ir.index import Axis
+from doccc.ir.kinds import Contraction
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest
 from doccc.ir.transform import define
 from doccc.ir.types import DType
-from doccc.passes.classify import Contraction
 
 # Squares underflow, so a window with no energy is known to be negligible only beside a patch with this much.
 _LEAST_ENERGY_BESIDE_BLANKS = 1e-20

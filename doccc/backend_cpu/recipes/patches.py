@@ -12,12 +12,12 @@ from doccc.backend_cpu.recipes.windows import Window, find_windows
 from doccc.ir.addressing import extents, guard_of, mean_stride
 from doccc.ir.expr import Buffer, Expr, Load, Space
 from doccc.ir.index import Axis, Index, ceil_div, upper
+from doccc.ir.kinds import Contraction
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest, Region
 from doccc.ir.transform import define, guarded, restate, result_of
 from doccc.ir.traversal import accesses, axes_in, substitute_axes
 from doccc.ir.types import DType
-from doccc.passes.classify import Contraction
 from doccc.schedule.tiling import Span, tiled_operand
 
 # Windows with longer strides are the frames of a signal, and a quiet one must not get a loud one's rounding.

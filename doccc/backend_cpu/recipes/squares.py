@@ -13,12 +13,12 @@ from doccc.backend_cpu.recipes.windows import Window, find_windows, with_taps_ap
 from doccc.ir.addressing import Guard, volume
 from doccc.ir.expr import Buffer, Expr, Load, Space, const, holds, load, where
 from doccc.ir.index import Axis, Index, ceil_div, minimum
+from doccc.ir.kinds import Contraction, as_contraction
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest, Region
 from doccc.ir.transform import define, result_of
 from doccc.ir.traversal import accesses, substitute_axes
 from doccc.ir.types import DType
-from doccc.passes.classify import Contraction, as_attention, as_contraction, row_axes
 from doccc.schedule.tiling import Span
 
 # On even inputs, patches of 4x4 have about 7 times the error of direct sums. This keeps it near 20 times.
@@ -42,8 +42,8 @@ class SquareConvolution:
 
     @staticmethod
     def of(region: Region) -> "SquareConvolution | None":
-        given = as_contraction(region.nests[0])
-        if not given or row_axes(region) or as_attention(region):
+        given = region.contraction
+        if not given or region.row_axes or region.attention:
             return None
         anchor, *rest = with_wide_groups(region, given).nests
         found = as_contraction(with_taps_apart(anchor, 3))

@@ -8,9 +8,9 @@ from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.recipes.microkernel import Microkernel, RegisterBlock
 from doccc.ir.addressing import ravel, stride, volume
 from doccc.ir.index import ceil_div, upper
+from doccc.ir.kinds import Contraction
 from doccc.ir.program import Nest, Region
 from doccc.ir.traversal import accesses, axes_in, postorder
-from doccc.passes.classify import Contraction, row_axes
 from doccc.schedule.summation import LONG_CHAIN
 
 # Bytes a cycle for one core.
@@ -73,7 +73,7 @@ class Problem:
             columns,
             depth,
             left_bytes=min([rows * depth, *sources]) * microkernel.left.size,
-            holds_rows=bool(row_axes(region)),
+            holds_rows=bool(region.row_axes),
             stores_across=any(_is_across(nest, contraction) for nest in region.nests),
             passes=sum(bool(nest.over) for nest in region.nests),
             row_cycles=30 + 3 * scalars,

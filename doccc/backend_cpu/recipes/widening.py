@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from doccc.ir.index import Axis, Index
+from doccc.ir.kinds import Contraction
 from doccc.ir.program import Region
 from doccc.ir.transform import guarded, restate
 from doccc.ir.traversal import substitute_axes
-from doccc.passes.classify import Contraction
 
 _WIDTH = 16
 

@@ -28,7 +28,6 @@ from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.transform import define, guarded, result_of
 from doccc.ir.traversal import substitute_axes
 from doccc.ir.types import DType
-from doccc.passes.classify import as_attention, as_contraction, row_axes
 from doccc.schedule.legality import one_of, require, within
 from doccc.schedule.recipe import Schedule
 from doccc.schedule.tiling import Span, grid, mapping_of, tile_count, tiled
@@ -149,7 +148,7 @@ class Winograd1d(Schedule[Chip]):
 
 
 def _convolution(region: Region, chip: Chip) -> Convolution | None:
-    found = None if row_axes(region) or as_attention(region) else as_contraction(region.nests[0])
+    found = None if region.row_axes or region.attention else region.contraction
     if found and has_fixed_filters(found) and Microkernel.of(found.nest, chip).right is DType.F32:
         return Convolution.of(found)
     return None

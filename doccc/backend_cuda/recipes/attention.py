@@ -30,12 +30,12 @@ from doccc.backend_cuda.schedule import WARP, CudaSchedule, ThreadLayout
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Buffer, Expr, Space, apply, holds, where
 from doccc.ir.index import Axis, ceil_div, upper
+from doccc.ir.kinds import Attention
 from doccc.ir.operations import Op
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
 from doccc.ir.transform import define, result_of
 from doccc.ir.traversal import axes_in
 from doccc.ir.types import DType
-from doccc.passes.classify import Attention, as_attention
 from doccc.schedule.legality import multiple, one_of, require, within
 from doccc.schedule.tiling import Span, grid, tile_count, tiled, tiled_operand
 
@@ -46,7 +46,7 @@ _PRELOAD_REGISTERS = 32
 
 def fits_attention(attention: Attention) -> bool:
     """Whether a warp's registers hold its rows of the result, and the heads' tiles fit in shared memory."""
-    widest = 64 if attention.peak.value.dtype is DType.F64 else 256
+    widest = 64 if attention.row_max.value.dtype is DType.F64 else 256
     sizes = (upper(volume(attention.scores.depth)), upper(volume(attention.values.columns)))
     return bool(attention.values.columns) and max(sizes) <= widest
 
@@ -73,11 +73,11 @@ class FlashAttention(CudaSchedule):
 
     @classmethod
     def default(cls, region: Region, chip: Chip) -> Self | None:
-        attention = as_attention(region)
+        attention = region.attention
         if attention is None:
             return None
         batch, queries = _batch_and_queries(attention)
-        length, head = upper(volume(attention.peak.over)), _padded(attention.values.columns)
+        length, head = upper(volume(attention.row_max.over)), _padded(attention.values.columns)
         head_bytes = _padded(attention.scores.depth) * staged_type(attention.scores.nest).size
         key_bytes = head_bytes + head * staged_type(attention.values.nest).size
 
@@ -115,11 +115,11 @@ class FlashAttention(CudaSchedule):
 
     @classmethod
     def check_region(cls, region: Region, chip: Chip) -> None:
-        require(as_attention(region), "it needs attention")
+        require(region.attention, "it needs attention")
 
     def check(self, region: Region, chip: Chip) -> None:
         super().check(region, chip)
-        attention = as_attention(region)
+        attention = region.attention
         assert attention
         check_matrix_registers(attention.scores, self.max_registers)
         within("warps", self.warps, 1, 8)
@@ -146,12 +146,12 @@ class FlashAttention(CudaSchedule):
         check_shared_memory(queries + stages * tiles_bytes([self.keys * key, self.keys * value]), chip)
 
     def registers_needed(self, region: Region) -> int:
-        attention = as_attention(region)
+        attention = region.attention
         assert attention
         return 48 + self.slabs * (self.keys + _padded(attention.values.columns)) // 2 * words(region)
 
     def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
-        attention = as_attention(region)
+        attention = region.attention
         assert attention
         scores, values = attention.scores, attention.values
         batch_axes, query_axes = _batch_and_queries(attention)
@@ -183,7 +183,7 @@ class FlashAttention(CudaSchedule):
         products, total, result = (
             in_tile[nest].buffer for nest in (scores.nest, attention.total, values.nest)
         )
-        logit = where(holds(keys.guard), in_tile[attention.peak].value, -np.inf)
+        logit = where(holds(keys.guard), in_tile[attention.row_max].value, -np.inf)
         peak = local("peak", (i,), total.dtype)
         running = [filled(total, (i,), 0), filled(result, (i, e), 0)]
         end_of_step: list[Nest] = []
@@ -264,7 +264,7 @@ def suits_warpgroups(attention: Attention, chip: Chip) -> bool:
 def _batch_and_queries(attention: Attention) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
     """Queries are the rows that share their keys and values."""
     shared = axes_in(attention.scores.right, attention.values.right)
-    rows = attention.peak.axes
+    rows = attention.row_max.axes
     return tuple(a for a in rows if a in shared), tuple(a for a in rows if a not in shared)
 
 

@@ -7,12 +7,12 @@ from doccc.backend_cuda.recipes.common import VECTOR_BYTES, contiguous_types, wi
 from doccc.ir.addressing import dims_in, extents, volume
 from doccc.ir.expr import Buffer, Expr, Space, load
 from doccc.ir.index import Axis, Index, ceil_div, upper
+from doccc.ir.kinds import Contraction, is_constant
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest, Region
 from doccc.ir.transform import define
 from doccc.ir.traversal import axes_in, indices_in, postorder
 from doccc.ir.types import DType
-from doccc.passes.classify import Contraction, as_contraction, is_constant
 from doccc.schedule.tiling import Span, grid, tile_count, tiled, tiled_operand
 
 COLUMN_UNIT = 32
@@ -21,7 +21,7 @@ _SMALLEST_PRODUCT = 32
 
 def tiled_contraction(region: Region) -> Contraction | None:
     """The region's anchor, if tiles pay for it. With one row they do only to stream narrow weights."""
-    found = as_contraction(region.nests[0])
+    found = region.contraction
     if found is None or upper(volume((*found.columns, *found.depth))) < _SMALLEST_PRODUCT:
         return None
     return found if found.rows or (found.nest.multiply and has_weights(found)) else None

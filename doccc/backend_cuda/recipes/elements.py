@@ -14,11 +14,11 @@ from doccc.backend_cuda.schedule import CudaSchedule, ThreadLayout
 from doccc.ir.addressing import extents, volume
 from doccc.ir.expr import Space, apply, const
 from doccc.ir.index import Axis, bounds, ceil_div, minimum, upper
+from doccc.ir.kinds import is_window
 from doccc.ir.operations import identity
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.transform import define, guarded, may_fault, replace_buffers, restate, result_of
 from doccc.ir.traversal import axes_in, substitute_axes
-from doccc.passes.classify import is_window, row_axes
 from doccc.schedule.legality import one_of, require, within
 from doccc.schedule.summation import longest_chain
 from doccc.schedule.tiling import Span, element_axes, tile_count, tiled
@@ -81,7 +81,7 @@ class Elements(CudaSchedule):
 
     @classmethod
     def check_region(cls, region: Region, chip: Chip) -> None:
-        require(not row_axes(region), "it cannot take a region that reduces rows and then ranges over them")
+        require(not region.row_axes, "it cannot take a region that reduces rows and then ranges over them")
 
     def check(self, region: Region, chip: Chip) -> None:
         super().check(region, chip)
@@ -127,7 +127,7 @@ class Elements(CudaSchedule):
 def can_reduce_in_parts(region: Region) -> bool:
     """Whether the region is a reduction across results that lie together, such as a mean over an image."""
     anchor, *rest = region.nests
-    if not (anchor.over and anchor.axes) or row_axes(region) or any(nest.over for nest in rest):
+    if not (anchor.over and anchor.axes) or region.row_axes or any(nest.over for nest in rest):
         return False
     return (
         not may_fault(anchor)

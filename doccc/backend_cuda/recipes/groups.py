@@ -18,7 +18,6 @@ from doccc.ir.operations import Op
 from doccc.ir.program import Nest, Region, Stmt, Tile
 from doccc.ir.transform import define, guarded, restate, result_of
 from doccc.ir.traversal import substitute_axes
-from doccc.passes.classify import row_axes
 
 MASKED_SUM = "masked_sum"  # the instruction for a sum that a thread skips if its mask is all false
 
@@ -33,7 +32,7 @@ class Joined(NamedTuple):
 def joined_groups(region: Region) -> Joined | None:
     """None unless the region's anchor has weights for narrow groups."""
     found = tiled_contraction(region)
-    if not (found and found.batch and has_weights(found)) or row_axes(region):
+    if not (found and found.batch and has_weights(found)) or region.row_axes:
         return None
     group, column, channel = found.batch[-1], found.columns[-1], found.depth[-1]
     most = COLUMN_UNIT // max(upper(column.extent), upper(channel.extent), 1)

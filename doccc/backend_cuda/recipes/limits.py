@@ -6,9 +6,9 @@ from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.recipes.contraction import COLUMN_UNIT, has_weights, tiled_contraction
 from doccc.ir.addressing import volume
 from doccc.ir.index import ceil_div, upper
+from doccc.ir.kinds import Contraction
 from doccc.ir.program import Region
 from doccc.ir.types import DType
-from doccc.passes.classify import Contraction, as_attention, row_axes
 from doccc.schedule.legality import Illegal, multiple, one_of, require
 
 VECTORS = (1, 2, 4, 8)
@@ -25,7 +25,7 @@ def words(region: Region) -> int:
 
 
 def checked_contraction(region: Region) -> Contraction:
-    contraction = None if as_attention(region) else tiled_contraction(region)
+    contraction = None if region.attention else tiled_contraction(region)
     if contraction is None:
         raise Illegal("it needs a contraction that is large enough for matrix tiles")
     return contraction
@@ -40,7 +40,7 @@ def check_matrix_registers(contraction: Contraction, limit: int) -> None:
 def check_columns(region: Region, contraction: Contraction, columns: int) -> None:
     multiple("columns", columns, COLUMN_UNIT, _WIDEST_TILE)
     width = upper(volume(contraction.columns))
-    require(columns >= width or not row_axes(region), f"it reduces whole rows, so columns must cover {width}")
+    require(columns >= width or not region.row_axes, f"it reduces whole rows, so columns must cover {width}")
 
 
 def check_epilogue_vector(contraction: Contraction, vector: int) -> None:

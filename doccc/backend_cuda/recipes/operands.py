@@ -11,9 +11,9 @@ from doccc.backend_cuda.recipes.tensor_maps import Tensor, as_box, as_windows
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Expr, Load
 from doccc.ir.index import bounds, upper
+from doccc.ir.kinds import Contraction
 from doccc.ir.program import Nest, Region
 from doccc.ir.types import DType
-from doccc.passes.classify import Contraction
 
 _MOST_PADDING = 1.25
 _STEP_BYTES = (128, 64, 32)

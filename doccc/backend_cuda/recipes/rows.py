@@ -13,9 +13,9 @@ from doccc.backend_cuda.schedule import WARP, CudaSchedule, ThreadLayout
 from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import Load, Space
 from doccc.ir.index import Axis, axes_of, ceil_div, upper
+from doccc.ir.kinds import exponentiates, is_window
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.transform import result_of
-from doccc.passes.classify import as_attention, exponentiates, is_window, row_axes
 from doccc.schedule.legality import multiple, one_of, require, within
 from doccc.schedule.summation import into_local, longest_chain, rounded_terms
 from doccc.schedule.tiling import Span, element_axes, tile_count, tiled
@@ -58,16 +58,16 @@ class Rows(CudaSchedule):
         if not is_contiguous and can_reduce_in_parts(region):
             return cls._across_results(region, count, width, chip)
         has_few_results = count < chip.multiprocessors * WARP and width >= 8 * WARP
-        if not (row_axes(region) or is_contiguous or has_few_results):
+        if not (region.row_axes or is_contiguous or has_few_results):
             return None
 
         vector = widest_vector(columns[-1].extent, dtypes)
         needed = ceil_div(width, vector)
         per_row = min(_power_of_two(needed), WARP)
-        if needed > WARP * _MOST_VECTORS and (row_axes(region) or count < chip.multiprocessors * 16):
+        if needed > WARP * _MOST_VECTORS and (region.row_axes or count < chip.multiprocessors * 16):
             per_row = min(_power_of_two(ceil_div(needed, _MOST_VECTORS)), _MOST_THREADS)
         vectors = (
-            ceil_div(needed, per_row) if row_axes(region) else min(ceil_div(needed, per_row), _MOST_VECTORS)
+            ceil_div(needed, per_row) if region.row_axes else min(ceil_div(needed, per_row), _MOST_VECTORS)
         )
         threads = 2 * WARP if count * per_row >= chip.multiprocessors * 4 * WARP else WARP
         return cls(max(threads // per_row, 1), per_row, vector, vectors, quick=is_quick(region))
@@ -92,13 +92,13 @@ class Rows(CudaSchedule):
         for lanes in (n for n in reversed(VECTORS) if n <= vector):
             for per_row in (*_SHARERS[5:], *reversed(_SHARERS[:5])):
                 needed = max(ceil_div(upper(volume(columns)), per_row * lanes), 1)
-                vectors = needed if row_axes(region) else min(needed, _MOST_VECTORS)
+                vectors = needed if region.row_axes else min(needed, _MOST_VECTORS)
                 records.append(cls(max(WARP // per_row, 1), per_row, lanes, vectors, quick=is_quick(region)))
         return records
 
     @classmethod
     def check_region(cls, region: Region, chip: Chip) -> None:
-        require(_columns(region) and not as_attention(region), "it needs a reduction")
+        require(_columns(region) and not region.attention, "it needs a reduction")
 
     def check(self, region: Region, chip: Chip) -> None:
         super().check(region, chip)
@@ -106,7 +106,7 @@ class Rows(CudaSchedule):
         multiple("rows times per_row", self.rows * self.per_row, WARP, _SHARERS[-1])
         one_of("vector", self.vector, VECTORS)
         within("vectors", self.vectors, 1, _MOST_VALUES // self.vector)
-        width = upper(volume(row_axes(region)))
+        width = upper(volume(region.row_axes))
         is_whole = self.per_row * self.vector * self.vectors >= width
         require(is_whole, f"it holds whole rows, so per_row times vector times vectors must cover {width}")
 
@@ -149,7 +149,7 @@ class Rows(CudaSchedule):
 
 
 def _columns(region: Region) -> tuple[Axis, ...]:
-    return row_axes(region) or region.nests[0].over
+    return region.row_axes or region.nests[0].over
 
 
 def _reads_across(nest: Nest, axis: Axis) -> bool:

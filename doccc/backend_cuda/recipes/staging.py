@@ -13,11 +13,11 @@ from doccc.backend_cuda.recipes.contraction import has_weights
 from doccc.ir.addressing import extents, ravel, unravel, volume
 from doccc.ir.expr import Buffer, Expr
 from doccc.ir.index import Axis, Index, ceil_div, upper
+from doccc.ir.kinds import Contraction
 from doccc.ir.program import Nest
 from doccc.ir.transform import guarded
 from doccc.ir.traversal import accesses, axes_in, substitute_axes
 from doccc.ir.types import DType
-from doccc.passes.classify import Contraction
 
 _FEWEST_PRODUCTS = 50_000_000
 _FEWEST_USES = 128  # of each element of the copy

@@ -39,9 +39,9 @@ from doccc.backend_cuda.schedule import WARP, CudaSchedule, ThreadLayout
 from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import Expr, Load, Space
 from doccc.ir.index import Axis, ceil_div, upper
+from doccc.ir.kinds import Contraction
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
 from doccc.ir.types import DType
-from doccc.passes.classify import Contraction, row_axes
 from doccc.schedule.legality import multiple, require, within
 from doccc.schedule.tiling import tile_count
 
@@ -193,7 +193,7 @@ def _tile_shapes(region: Region, contraction: Contraction, unrolled: bool) -> li
     width = round_up(upper(volume(contraction.columns)), COLUMN_UNIT)
     widest = 128 if contraction.nest.multiply and not would_drift(contraction.nest) else 64
     shapes = [(4, 2, 128), (4, 2, 64), (4, 1, 64), (4, 1, 32), (2, 1, 32)]
-    shapes = [(w, s, width if row_axes(region) else min(n, width)) for w, s, n in shapes if n <= widest]
+    shapes = [(w, s, width if region.row_axes else min(n, width)) for w, s, n in shapes if n <= widest]
     shapes = [(warps, slabs, columns) for warps, slabs, columns in shapes if slabs == 1 or columns <= widest]
     row_to_each_thread = [shape for shape in shapes if shape[1] == 2][-1:]
     return row_to_each_thread if unrolled and row_to_each_thread else shapes

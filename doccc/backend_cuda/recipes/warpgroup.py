@@ -39,7 +39,6 @@ from doccc.ir.expr import Space
 from doccc.ir.index import Axis, Index, Symbolic, ceil_div
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
 from doccc.ir.transform import define
-from doccc.passes.classify import row_axes
 from doccc.schedule.legality import one_of, require, within
 
 _MOST_SUMS = 128  # registers of a thread
@@ -133,7 +132,7 @@ class WarpgroupTiles(CudaSchedule):
     def _legal(cls, region: Region, operands: Operands, problem: Problem, chip: Chip) -> Iterator[Self]:
         vector, quick = epilogue_vector(operands.region, operands.contraction), is_quick(region)
         width = round_up(problem.columns, COLUMN_UNIT)
-        widths = [width] if row_axes(region) else range(COLUMN_UNIT, min(width, 256) + 1, COLUMN_UNIT)
+        widths = [width] if region.row_axes else range(COLUMN_UNIT, min(width, 256) + 1, COLUMN_UNIT)
         is_static = not isinstance(operands.depth.steps, Symbolic)
         can_split = is_static and operands.right is None
         splits = [n for n in _SPLITS if n == 1 or (can_split and problem.steps % n == 0)]

@@ -15,7 +15,6 @@ from doccc.ir.addressing import volume
 from doccc.ir.expr import Apply, Space
 from doccc.ir.index import ceil_div, upper
 from doccc.ir.traversal import postorder
-from doccc.passes.classify import row_axes
 
 WORKING_REGISTERS = 48  # of each thread, besides its sums
 _INSTRUCTION_BYTES = 32  # of depth
@@ -91,7 +90,7 @@ class Problem:
             epilogue_bytes=sum(sizes),
             accesses=len(sizes),
             has_windows=operands.left.instruction == "windows",
-            reduces_rows=bool(row_axes(region)),
+            reduces_rows=bool(region.row_axes),
         )
 
     @property

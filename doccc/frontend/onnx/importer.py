@@ -18,7 +18,7 @@ from doccc.frontend.onnx.inputs import input_shapes
 from doccc.frontend.onnx.loading import array_of, check_text, dense_array, element_type, read_model
 from doccc.frontend.onnx.node import TRANSLATIONS, Node, Value
 from doccc.frontend.sizes import require
-from doccc.frontend.ties import with_tied_sizes
+from doccc.frontend.unification import with_unified_sizes
 from doccc.ir.program import Program, Source
 from doccc.ir.types import Array
 from doccc.options import ImportOptions
@@ -56,7 +56,7 @@ def import_onnx(model: onnx.ModelProto | Path, options: ImportOptions) -> Progra
         results = _Importer(graph, proto, path).run_graph(proto.graph, weights, scope)
         return graph.finish(zip(output_names, map(_checked_output, proto.graph.output, results), strict=True))
 
-    return diagnostics.check_reads(with_tied_sizes(build))
+    return diagnostics.check_reads(with_unified_sizes(build))
 
 
 def _initializers(graph: onnx.GraphProto, path: Path | None) -> dict[str, Array]:

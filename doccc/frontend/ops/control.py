@@ -8,7 +8,7 @@ from doccc.frontend.ops import views
 from doccc.frontend.scopes import Construct, Scope
 from doccc.frontend.sizes import Shape, equal, is_empty, require, require_equal, same_shape, text
 from doccc.ir.addressing import dims_in, ravel
-from doccc.ir.control import WINDOW_ALIGNMENT, Branch, Define, Repeat, Window
+from doccc.ir.control import SUBVIEW_ALIGNMENT, Branch, Define, Repeat, Subview
 from doccc.ir.expr import Buffer, Expr
 from doccc.ir.index import Dim, Index, bounds, ceil_div, maximum, minimum, product, upper
 from doccc.ir.operations import Op
@@ -54,7 +54,7 @@ def loop(
     trips = graph.inner_dim("trips", 0, upper(count)) if stops else None
     done = trips or count
     stacks = {y: _Slots(graph, count + (y in result.state), y) for y in dict.fromkeys(result.outputs)}
-    homes, finals, unwritten = [stack.home for stack in stacks.values()], [], dict(stacks)
+    bases, finals, unwritten = [stack.base for stack in stacks.values()], [], dict(stacks)
     for first, old, new in zip(state, current, result.state, strict=True):
         stack = unwritten.pop(new, None)
         slots = stack or _Slots(graph, 1 if new is old else 2, old)
@@ -63,7 +63,7 @@ def loop(
         if stack or new is not old:
             with graph.scopes.inside(scope):
                 slots.write(counter + 1, new)
-        homes.append(slots.home)
+        bases.append(slots.base)
         finals.append(slots.read(done))
     condition = graph.buffer((), DType.I64) if stops else None
     if condition:
@@ -73,7 +73,7 @@ def loop(
             stack.write(counter, y)
         if condition:
             _write(condition, 0, _as_scalar(result.goes_on or graph.size(1)))
-    graph.scopes.add(Construct(Repeat(counter, count, (), condition, trips), (scope,)), homes, trips)
+    graph.scopes.add(Construct(Repeat(counter, count, (), condition, trips), (scope,)), bases, trips)
     graph.scopes.bind(*(final.buffer.name for final in finals))
     return finals, [stacks[y].stacked(int(y in result.state), done) for y in result.outputs]
 
@@ -105,27 +105,27 @@ def _as_scalar(x: Tensor) -> Tensor:
     return views.reshape(x, ()).to(DType.I64)
 
 
-def _write(home: Buffer, offset: Index, x: Tensor) -> None:
+def _write(base: Buffer, offset: Index, x: Tensor) -> None:
     if not is_empty(x.shape):
-        x.graph.scopes.add_window(Window(x.graph.stored(x).buffer, home, offset), is_written=True)
+        x.graph.scopes.add_subview(Subview(x.graph.stored(x).buffer, base, offset), is_written=True)
 
 
 class _Slots:
-    """A home with room for `count` values that are shaped like `x`. Two slots take turns."""
+    """A base with room for `count` values that are shaped like `x`. Two slots take turns."""
 
     def __init__(self, graph: Graph, count: Index, x: Tensor) -> None:
         self._graph, self._shape, self._dtype = graph, x.shape, x.dtype
         self._period = count if count in (1, 2) else None
-        unit, size = WINDOW_ALIGNMENT // x.dtype.size, product(x.shape)
+        unit, size = SUBVIEW_ALIGNMENT // x.dtype.size, product(x.shape)
         self._stride = ceil_div(size, unit) * unit
         self._is_dense = self._stride == size
-        self.home = graph.buffer((count, *(x.shape if self._is_dense else [self._stride])), x.dtype)
+        self.base = graph.buffer((count, *(x.shape if self._is_dense else [self._stride])), x.dtype)
 
     def write(self, position: Index, x: Tensor) -> None:
-        _write(self.home, self._offset(position), x)
+        _write(self.base, self._offset(position), x)
 
     def name(self, buffer: Buffer, position: Index) -> None:
-        self._graph.scopes.add_window(Window(buffer, self.home, self._offset(position)), is_written=False)
+        self._graph.scopes.add_subview(Subview(buffer, self.base, self._offset(position)), is_written=False)
 
     def read(self, position: Index) -> Tensor:
         self.name(buffer := self._graph.buffer(self._shape, self._dtype), position)
@@ -133,7 +133,7 @@ class _Slots:
 
     def stacked(self, first: int, count: Index) -> Tensor:
         def value(i: Point) -> Expr:
-            return self.home[(i[0] + first, *(i[1:] if self._is_dense else [ravel(i[1:], self._shape)]))]
+            return self.base[(i[0] + first, *(i[1:] if self._is_dense else [ravel(i[1:], self._shape)]))]
 
         return self._graph.map((count, *self._shape), value, self._dtype)
 
@@ -168,14 +168,14 @@ def branch(
         with graph.scopes.inside(scope):
             arms.append(arm())
     require(len(arms[0]) == len(arms[1]), "its branches give different numbers of values")
-    homes: list[Buffer] = []
+    bases: list[Buffer] = []
 
     def joined(pair: Sequence[Tensor], size: Index) -> Buffer:
-        homes.append(home := graph.buffer((size,), pair[0].dtype))
+        bases.append(base := graph.buffer((size,), pair[0].dtype))
         for scope, x in zip(scopes, pair, strict=True):
             with graph.scopes.inside(scope):
-                _write(home, 0, x)
-        return home
+                _write(base, 0, x)
+        return base
 
     found: dict[tuple[Index, Index], tuple[Dim, Buffer]] = {}
 
@@ -190,21 +190,21 @@ def branch(
             )
         return found[a, b][0]
 
-    windows = []
+    subviews = []
     for a, b in zip(*arms, strict=True):
         require(
             (a.rank, a.dtype) == (b.rank, b.dtype),
             f"its branches give {a.dtype}{text(a.shape)} and {b.dtype}{text(b.shape)}, not one type and rank",
         )
         shape: Shape = tuple(map(joined_size, a.shape, b.shape))
-        windows.append(Window(graph.buffer(shape, a.dtype), joined((a, b), product(map(upper, shape))), 0))
-    graph.scopes.add(Construct(Branch(flag, (), ()), scopes), homes)
+        subviews.append(Subview(graph.buffer(shape, a.dtype), joined((a, b), product(map(upper, shape))), 0))
+    graph.scopes.add(Construct(Branch(flag, (), ()), scopes), bases)
     for dim, scalar in found.values():
         graph.scopes.add(Construct(Define(dim, scalar)), (), dim)
-    for window in windows:
-        graph.scopes.add_window(window, is_written=False)
-        graph.scopes.bind(window.buffer.name)
-    return [Tensor(graph, window.buffer) for window in windows]
+    for subview in subviews:
+        graph.scopes.add_subview(subview, is_written=False)
+        graph.scopes.bind(subview.buffer.name)
+    return [Tensor(graph, subview.buffer) for subview in subviews]
 
 
 def _size_in(graph: Graph, scope: Scope, size: Index) -> Tensor:
@@ -215,7 +215,7 @@ def _size_in(graph: Graph, scope: Scope, size: Index) -> Tensor:
 def size_from(scalar: Tensor, most: int) -> Index:
     """The size that an integer holds, or the nearest to it from 0 to `most`.
 
-    Where the model needs it to equal another size, it is tied to that one, and a run checks that it does.
+    Where the model needs it to equal another size, the two are unified, and a run checks that they are equal.
     """
     graph = scalar.graph
     if (known := graph.sizes(scalar)) is not None:
@@ -224,7 +224,7 @@ def size_from(scalar: Tensor, most: int) -> Index:
         return 0
     dim = graph.inner_dim("size", 0, most)
     graph.measured.append(dim)
-    size, value = graph.tied(dim), _as_scalar(scalar)
+    size, value = graph.unified(dim), _as_scalar(scalar)
     if size is dim:
         graph.scopes.add(Construct(Define(dim, graph.stored(value).buffer)), (), dim)
         return dim

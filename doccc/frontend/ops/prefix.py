@@ -87,5 +87,7 @@ def cumulative_log_sum_exp(x: Tensor, axis: int) -> Tensor:
 
 
 def _log_add_exp(a: Expr, b: Expr) -> Expr:
-    peak = scalar.larger(a, b)
-    return where(scalar.is_inf(peak), peak, peak + scalar.log1p(scalar.exp(scalar.smaller(a, b) - peak)))
+    largest = scalar.larger(a, b)
+    return where(
+        scalar.is_inf(largest), largest, largest + scalar.log1p(scalar.exp(scalar.smaller(a, b) - largest))
+    )

@@ -56,17 +56,17 @@ def softmax(x: Tensor, axes: Iterable[int], safe: bool = False) -> Tensor:
 
 
 def log_softmax(x: Tensor, axes: Iterable[int]) -> Tensor:
-    """The peaks' weights of 1 are summed apart from the others, which would vanish beside them."""
+    """The maxima' weights of 1 are summed apart from the others, which would vanish beside them."""
     axes, wide = list(axes), x.widened()
     shifted = wide - reduce(Op.MAX, wide, axes)
-    is_peak = combine(Op.EQ, shifted, 0)
-    others = reduce(Op.ADD, pointwise(where, is_peak, 0, combine(Op.EXP, shifted)), axes)
-    ties = reduce(Op.ADD, is_peak.to(wide.dtype), axes) - 1
+    is_largest = combine(Op.EQ, shifted, 0)
+    others = reduce(Op.ADD, pointwise(where, is_largest, 0, combine(Op.EXP, shifted)), axes)
+    ties = reduce(Op.ADD, is_largest.to(wide.dtype), axes) - 1
     return (shifted - combine(Op.LOG1P, others + ties)).to(x.dtype)
 
 
-def _finite_or_zero(peaks: Tensor) -> Tensor:
-    return pointwise(lambda peak: where(scalar.is_inf(peak), 0, peak), peaks)
+def _finite_or_zero(maxima: Tensor) -> Tensor:
+    return pointwise(lambda largest: where(scalar.is_inf(largest), 0, largest), maxima)
 
 
 def log_sum_exp(x: Tensor, axes: Iterable[int], keep: bool = True) -> Tensor:

@@ -19,8 +19,8 @@ from doccc.ir.types import DType
 
 _LONGEST_COUNTED = 128
 _FIRST_RUN = 32
-_SHORTEST_SIFTED = 512
-_LEAST_SIFTED_BLOCK = 4
+_SHORTEST_PRESELECTED = 512
+_LEAST_PRESELECTION_BLOCK = 4
 
 Order: TypeAlias = Callable[[Expr, Expr], Expr]
 """Whether the first value goes strictly before the second."""
@@ -80,8 +80,8 @@ def sort(x: Tensor, axis: int, order: Order = ascending, count: Index | None = N
     last = views.swap(x, axis, -1)
     # Without axes of size one, a merge's search and its gathers are one kernel.
     rows = views.reshape(last, [*(size for size in last.shape[:-1] if size != 1), length])
-    is_few = upper(length) >= max(_SHORTEST_SIFTED, upper(count) * _LEAST_SIFTED_BLOCK**2)
-    results = (_sifted if is_few else _merged)(rows, order, count)
+    is_few = upper(length) >= max(_SHORTEST_PRESELECTED, upper(count) * _LEAST_PRESELECTION_BLOCK**2)
+    results = (_preselected if is_few else _merged)(rows, order, count)
     keys, places = (views.swap(views.reshape(y, (*last.shape[:-1], count)), axis, -1) for y in results)
     return keys, places
 
@@ -94,7 +94,7 @@ def _merged(x: Tensor, order: Order, count: Index) -> tuple[Tensor, Tensor]:
     return views.strided(runs.keys, x.rank - 1, 0, count), views.strided(runs.places, x.rank - 1, 0, count)
 
 
-def _sifted(x: Tensor, order: Order, count: Index) -> tuple[Tensor, Tensor]:
+def _preselected(x: Tensor, order: Order, count: Index) -> tuple[Tensor, Tensor]:
     """The best `count` elements lie in the `count` blocks with the best leaders, so only those are sorted."""
     graph, (*rows, length) = x.graph, x.shape
     size = 1 << (upper(length) // upper(count)).bit_length() // 2

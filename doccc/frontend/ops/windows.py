@@ -140,21 +140,21 @@ def pool(combiner: Op, x: Tensor, windows: Sequence[Window]) -> Tensor:
     )
 
 
-def _position_if_peak(x: Tensor, point: Point, inside: Guard, peak: Expr, rank: int) -> Expr:
-    """A key whose minimum picks the first peak, or as in PyTorch the last NaN, whose key is negative."""
+def _position_if_largest(x: Tensor, point: Point, inside: Guard, largest: Expr, rank: int) -> Expr:
+    """A key whose minimum picks the first maximum, or as in PyTorch the last NaN, whose key is negative."""
     value, position = x.load(point, inside), index_value(ravel(point[-rank:], x.shape[-rank:]))
-    found = scalar.both(holds(inside), reductions.matches(value, peak))
+    found = scalar.both(holds(inside), reductions.matches(value, largest))
     return where(found, where(scalar.is_nan(value), -position, position), DType.I64.highest)
 
 
-def max_pool_positions(x: Tensor, peaks: Tensor, windows: Sequence[Window]) -> Tensor:
-    """Where in its image, in row-major order, each window first has its peak, or last has a NaN."""
+def max_pool_positions(x: Tensor, maxima: Tensor, windows: Sequence[Window]) -> Tensor:
+    """Where in its image, in row-major order, each window first has its maximum, or last has a NaN."""
 
     def value(i: Point, r: Point) -> Expr:
         point = _under(windows, i, r)
-        return _position_if_peak(x, point, within(point, x.shape), peaks[i], len(windows))
+        return _position_if_largest(x, point, within(point, x.shape), maxima[i], len(windows))
 
-    keys = x.graph.reduce(Op.MIN, peaks.shape, [w.size for w in windows], value, DType.I64)
+    keys = x.graph.reduce(Op.MIN, maxima.shape, [w.size for w in windows], value, DType.I64)
     return pointwise(scalar.absolute, keys)
 
 
@@ -209,13 +209,13 @@ def adaptive_pool(combiner: Op, x: Tensor, sizes: Sequence[Index]) -> Tensor:
     return pooled.to(x.dtype) if combiner is Op.MAX else x.graph.map(pooled.shape, mean, x.dtype)
 
 
-def adaptive_pool_positions(x: Tensor, peaks: Tensor, rank: int) -> Tensor:
+def adaptive_pool_positions(x: Tensor, maxima: Tensor, rank: int) -> Tensor:
     """Like `max_pool_positions`, for cells."""
-    image = peaks.shape[-rank:]
+    image = maxima.shape[-rank:]
 
     def value(i: Point, r: Point) -> Expr:
         point, lengths = _in_cell(x, image, i, r)
-        return _position_if_peak(x, point, within(r, lengths), peaks[i], rank)
+        return _position_if_largest(x, point, within(r, lengths), maxima[i], rank)
 
-    keys = x.graph.reduce(Op.MIN, peaks.shape, _widest_cell(x, image), value, DType.I64)
+    keys = x.graph.reduce(Op.MIN, maxima.shape, _widest_cell(x, image), value, DType.I64)
     return pointwise(scalar.absolute, keys)

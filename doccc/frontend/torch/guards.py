@@ -19,10 +19,10 @@ from torch.utils._sympy.printers import PythonPrinter
 from doccc.errors import InputError
 from doccc.frontend.graph import Graph
 from doccc.frontend.sizes import text
-from doccc.frontend.ties import tie_if_possible
 from doccc.frontend.torch.arguments import input_position, user_inputs
 from doccc.frontend.torch.formulas import truth
 from doccc.frontend.torch.shapes import Symbols
+from doccc.frontend.unification import unify_if_possible
 from doccc.ir.expr import Holds
 from doccc.ir.index import Dim, Index
 
@@ -38,7 +38,7 @@ def require_guards(graph: Graph, exported: Any, decomposed: Any, symbols: Symbol
     """`exported` is the user's program. `decomposed` is the one that is imported, and has the `symbols`."""
     if not symbols.names:
         return  # The program has only the sizes that it was traced at.
-    sizes = {str(symbol): graph.tied(symbols.index(symbol)) for symbol in symbols.names}
+    sizes = {str(symbol): graph.unified(symbols.index(symbol)) for symbol in symbols.names}
     formulas = _written_guards(exported)
     for program in (exported, decomposed):
         formulas += _traced_guards(program, symbols)
@@ -48,7 +48,7 @@ def require_guards(graph: Graph, exported: Any, decomposed: Any, symbols: Symbol
             graph.require(truth(ast.parse(formula, mode="eval").body, sizes), assumption)
         except InputError as error:
             raise InputError(f"{assumption}, and {error}; export it with fixed sizes") from error
-    _tie_equal_sizes(graph)
+    _unify_equal_sizes(graph)
 
 
 def _spelled(formula: str, sizes: Mapping[str, Index]) -> str:
@@ -61,13 +61,13 @@ def _spelled(formula: str, sizes: Mapping[str, Index]) -> str:
     return ast.unparse(tree)
 
 
-def _tie_equal_sizes(graph: Graph) -> None:
+def _unify_equal_sizes(graph: Graph) -> None:
     """Guards that bound a difference by zero from both sides say that two sizes are equal."""
     tests = (condition.test for condition in graph.conditions)
     margins = [margin for test in tests if isinstance(test, Holds) for margin in test.guard]
     for margin in margins:
         if -margin in margins:
-            tie_if_possible(graph, margin, 0)
+            unify_if_possible(graph, margin, 0)
 
 
 def _traced_guards(program: Any, symbols: Symbols) -> Iterator[str]:

@@ -13,7 +13,6 @@ from doccc.errors import InputError
 from doccc.frontend import diagnostics, limits, ports
 from doccc.frontend.graph import Graph
 from doccc.frontend.sizes import require, same_shape, text
-from doccc.frontend.ties import with_tied_sizes
 from doccc.frontend.torch import exporting, inference, operators
 from doccc.frontend.torch.arguments import leaf_paths
 from doccc.frontend.torch.call import TRANSLATIONS, Call, element_type
@@ -22,6 +21,7 @@ from doccc.frontend.torch.control import HIGHER_ORDER, as_tensor
 from doccc.frontend.torch.guards import require_guards
 from doccc.frontend.torch.shapes import Symbols
 from doccc.frontend.torch.strides import check_strides
+from doccc.frontend.unification import with_unified_sizes
 from doccc.ir.program import Program
 from doccc.options import ImportOptions
 
@@ -50,7 +50,7 @@ def import_exported(program: Any, options: ImportOptions) -> Program:
             require(not example.is_complex(), f"input {names[node]!r} {_NO_COMPLEX_PORTS}")
             return graph.input(names[node], symbols.shape(example.shape), element_type(example.dtype))
         if specs[node].kind == InputKind.USER_INPUT:
-            return graph.tied(symbols.size(example)) if isinstance(example, torch.SymInt) else example
+            return graph.unified(symbols.size(example)) if isinstance(example, torch.SymInt) else example
         return constant(graph, weights[specs[node].target]) if node.users else None
 
     def build(graph: Graph) -> Program:
@@ -68,7 +68,7 @@ def import_exported(program: Any, options: ImportOptions) -> Program:
             zip(ports.renamed(list(outputs), options.output_names, "output"), outputs.values(), strict=True)
         )
 
-    return with_tied_sizes(build)
+    return with_unified_sizes(build)
 
 
 def _translatable(program: Any) -> Any:

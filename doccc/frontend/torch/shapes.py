@@ -82,7 +82,7 @@ class Symbols:
                 least, most = bounds(self._values[symbol])
                 graph.remark(f"{name} is narrowed to {least}..{most}, since it was exported for no more")
         for formula, (low, high) in self._limits.items():
-            size = graph.tied(self.index(formula))
+            size = graph.unified(self.index(formula))
             name = self.names.get(formula) or text(size)
             exported = f"torch.export assumed that {name} is"
             if high is not None:
@@ -95,7 +95,7 @@ class Symbols:
     def _follows_from_tracing(self, low: int, formula: Any, size: Index) -> bool:
         """Whether `low` bounds a size such as `past + new` only because its parts were traced from 2 up.
 
-        The parts' own ranges then decide. `size` is the `formula`, or what that is tied to.
+        The parts' own ranges then decide. `size` is the `formula`, or what that is unified with.
         """
         if not formula.is_Symbol:
             return bool(low <= formula.subs(dict.fromkeys(self.names, _SMALLEST_TRACED)))

@@ -11,13 +11,13 @@ from doccc.passes.algebra.compose import compose
 from doccc.passes.algebra.concatenation import split_concatenation
 from doccc.passes.algebra.graph import Graph
 from doccc.passes.algebra.hoist import hoist_factors
+from doccc.passes.algebra.horizontal_fusion import fuse_horizontally
 from doccc.passes.algebra.logarithms import keep_small_terms
 from doccc.passes.algebra.partial_sums import split_long_reduction
 from doccc.passes.algebra.pooling import pool_first
 from doccc.passes.algebra.resampling import move_before_resampling
 from doccc.passes.algebra.scales import fold_scale
 from doccc.passes.algebra.shifts import merge_shifts
-from doccc.passes.algebra.siblings import merge_siblings
 from doccc.passes.algebra.sink import sink_scale
 from doccc.passes.inline import inline
 from doccc.passes.simplify import simplify
@@ -33,7 +33,7 @@ def rewrite_algebra(program: Program, allows_fp16: bool = False) -> Program:
     _sweep(graph, move_before_resampling)
     _sweep(graph, compose)
     _sweep(graph, merge_shifts)
-    merge_siblings(graph)
+    fuse_horizontally(graph)
     _sweep(graph, pool_first)
     _sweep(graph, keep_small_terms)
     _sweep(graph, split_long_reduction)

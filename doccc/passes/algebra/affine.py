@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
+from doccc.analysis.axes import invert
 from doccc.ir.addressing import extents, ravel, volume
 from doccc.ir.expr import Apply, Const, Expr, Gather, Load, Space, apply, const, where
 from doccc.ir.index import Axis, Index, axes_of
 from doccc.ir.operations import Op
 from doccc.ir.traversal import axes_in, map_indices, postorder, substitute_axes
-from doccc.passes.axes import invert
 
 
 def users_in(root: Expr) -> Mapping[Expr, list[Expr]]:

@@ -20,6 +20,7 @@ import numpy as np
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Expr, Load
 from doccc.ir.index import Axis, axes_of, upper
+from doccc.ir.kinds import Contraction, rereads
 from doccc.ir.program import Nest
 from doccc.ir.transform import inlined
 from doccc.ir.traversal import accesses, axes_in, substitute_axes
@@ -29,7 +30,6 @@ from doccc.passes.algebra.constants import with_weights
 from doccc.passes.algebra.graph import Graph
 from doccc.passes.algebra.normalized import is_normalized
 from doccc.passes.algebra.scales import leaves_room
-from doccc.passes.classify import Contraction, rereads
 
 # A sum's error grows with the root of its length, so one this many times as long errs 4 times as much.
 _SPARSEST = 16

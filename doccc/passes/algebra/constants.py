@@ -10,12 +10,12 @@ from doccc.ir.expr import Buffer, Expr, Load, Space, const
 from doccc.ir.folding import is_affordable, is_static
 from doccc.ir.index import Axis, upper
 from doccc.ir.interpreter import fold
+from doccc.ir.kinds import Contraction, as_sum_of_products, is_constant
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest
 from doccc.ir.transform import Names, define
 from doccc.ir.traversal import axes_in
 from doccc.ir.types import Array, DType
-from doccc.passes.classify import Contraction, as_sum_of_products, is_constant
 
 # A larger addend is a mask, or is there to round a value to a whole number. No rule moves it.
 _LARGEST_MOVED_ADDEND = 2.0**20

@@ -8,12 +8,12 @@ model is exact, as in a difference of raw measurements: there the terms may be a
 import numpy as np
 
 from doccc.ir.expr import Apply, Expr, Gather, Load
+from doccc.ir.kinds import is_constant
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest
 from doccc.ir.traversal import postorder
 from doccc.ir.types import Array
 from doccc.passes.algebra.constants import Constants, with_weights
-from doccc.passes.classify import is_constant
 
 _INEXACT = frozenset(
     {Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.SQRT, Op.SIN, Op.COS, Op.TANH, Op.ERF, Op.ATAN, Op.ASINH}
@@ -84,7 +84,7 @@ class Exactness:
 def _has_exact_column(matrix: Array) -> bool:
     """Whether some column is small whole numbers times a power of two, as a difference or a selection is."""
     magnitudes = np.abs(matrix)
-    peaks = magnitudes.max(axis=1, keepdims=True)
-    steps = np.ldexp(magnitudes, _MOST_EXACT_BITS - np.frexp(peaks)[1])
-    is_exact = (steps == np.rint(steps)) | (magnitudes < peaks / _NEGLIGIBLE)
-    return bool((is_exact & (peaks > 0)).all(axis=1).any())
+    maxima = magnitudes.max(axis=1, keepdims=True)
+    steps = np.ldexp(magnitudes, _MOST_EXACT_BITS - np.frexp(maxima)[1])
+    is_exact = (steps == np.rint(steps)) | (magnitudes < maxima / _NEGLIGIBLE)
+    return bool((is_exact & (maxima > 0)).all(axis=1).any())

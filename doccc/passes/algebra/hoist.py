@@ -14,13 +14,13 @@ row's norm.
 
 from doccc.ir.expr import Apply, Expr, Load, apply
 from doccc.ir.index import axes_of
+from doccc.ir.kinds import as_contraction
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest
 from doccc.ir.transform import guarded
 from doccc.ir.traversal import accesses, axes_in, substitute_axes
 from doccc.passes.algebra.affine import is_data, is_zero
 from doccc.passes.algebra.graph import Graph
-from doccc.passes.classify import as_contraction
 
 # The unscaled sum is at most this many times nearer to overflow, or to underflow, than the result is.
 _LARGEST_SCALE = 256

@@ -2,7 +2,7 @@
 
 log(sum(exp(x)))  ->  log1p(the sum of the terms that are not 1, + how many are 1, - 1)
 
-Beside the peak's term of 1 the others would be rounded away, and a confident class would get exactly 0.
+Beside the maximum's term of 1 the others would be rounded away, and a confident class would get exactly 0.
 
 It always keeps the answer: the terms are only shared out between two sums, a NaN or an infinity among them.
 """

@@ -1,11 +1,11 @@
 """Recognizes the result of a normalization, which has no large offset whatever the model's input is."""
 
 from doccc.ir.expr import Apply, Expr, Load, const
+from doccc.ir.kinds import as_contraction, is_constant
 from doccc.ir.operations import Op
 from doccc.ir.traversal import accesses, postorder
 from doccc.passes.algebra.affine import is_data
 from doccc.passes.algebra.graph import Graph
-from doccc.passes.classify import as_contraction, is_constant
 
 _LARGEST_OFFSET = 8  # in deviations
 _MOST_MAPS = 8  # between a sum and the statistic that is made of it

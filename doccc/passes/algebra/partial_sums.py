@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from doccc.ir.addressing import extents, volume
 from doccc.ir.index import Axis, ceil_div, upper
+from doccc.ir.kinds import as_contraction
 from doccc.ir.operations import identity
 from doccc.ir.program import Nest
 from doccc.ir.transform import axes_for, guarded, may_fault
 from doccc.ir.traversal import substitute_axes
 from doccc.passes.algebra.graph import Graph
-from doccc.passes.classify import as_contraction
 
 _MOST_RESULTS = 64
 _SHORTEST_REDUCTION = 1 << 16  # Below this, a second kernel costs more than it gains.

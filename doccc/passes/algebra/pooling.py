@@ -15,6 +15,7 @@ from dataclasses import replace
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Apply, Const, Expr, Load, holds, load, where
 from doccc.ir.index import axes_of, upper
+from doccc.ir.kinds import is_constant
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest, merged_sources
 from doccc.ir.traversal import accesses, axes_in, postorder, replace_nodes, substitute_axes
@@ -22,7 +23,6 @@ from doccc.passes.algebra.affine import is_data
 from doccc.passes.algebra.float_range import FLOAT16
 from doccc.passes.algebra.graph import Graph
 from doccc.passes.algebra.scales import leaves_room
-from doccc.passes.classify import is_constant
 
 # Each is defined on all numbers. A logarithm is not, and its NaN would be lost with the smaller values.
 _COSTLY = frozenset({Op.EXP, Op.EXPM1, Op.TANH, Op.ERF, Op.ATAN, Op.SINH, Op.ASINH})

@@ -20,6 +20,7 @@ from dataclasses import dataclass, replace
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Buffer, Expr, Gather, Load, load
 from doccc.ir.index import Axis, Index, axes_of, product, total, upper
+from doccc.ir.kinds import Contraction
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest, merged_sources
 from doccc.ir.transform import inlined
@@ -28,7 +29,6 @@ from doccc.passes.algebra.affine import Affine, as_affine, is_data, is_zero
 from doccc.passes.algebra.averages import is_average
 from doccc.passes.algebra.constants import with_weights
 from doccc.passes.algebra.graph import Graph
-from doccc.passes.classify import Contraction
 
 
 @dataclass(frozen=True)

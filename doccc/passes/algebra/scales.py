@@ -19,6 +19,7 @@ import numpy as np
 
 from doccc.ir.expr import Apply, Expr, Load, apply, const
 from doccc.ir.index import Axis, Index
+from doccc.ir.kinds import is_constant, rereads
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest
 from doccc.ir.traversal import replace_nodes, substitute_axes
@@ -27,7 +28,6 @@ from doccc.passes.algebra.affine import indices_along, is_zero, pulled_back, use
 from doccc.passes.algebra.constants import used_axes, with_weights
 from doccc.passes.algebra.float_range import FloatRange
 from doccc.passes.algebra.graph import Graph
-from doccc.passes.classify import is_constant, rereads
 
 
 @dataclass(frozen=True, eq=False)

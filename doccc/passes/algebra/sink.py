@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from doccc.ir.expr import Const, Load, load
+from doccc.ir.kinds import as_contraction
 from doccc.ir.program import Nest
 from doccc.ir.transform import result_of
 from doccc.ir.traversal import replace_nodes
@@ -22,7 +23,6 @@ from doccc.passes.algebra.constants import with_weights
 from doccc.passes.algebra.float_range import FLOAT16
 from doccc.passes.algebra.graph import Graph
 from doccc.passes.algebra.scales import Use, affine_uses, remove_scales, scales_exactly
-from doccc.passes.classify import as_contraction
 
 _SMALLEST_SCALE = 1 / 256
 _SMALLEST_FLOAT16_SCALE = 1 / 16

@@ -9,11 +9,11 @@ from torch import nn
 from torch.nn import functional
 
 from doccc.directives.entries import Entry
-from doccc.directives.steering import Steering
+from doccc.directives.matching import Directives
 from doccc.frontend.torch.call import array_of
 from doccc.ir.interpreter import run
+from doccc.ir.kinds import as_contraction
 from doccc.ir.types import DType
-from doccc.passes.classify import as_contraction
 from doccc.passes.pipeline import optimize
 from tests.frontend.support import imported
 from tests.passes.models import Limits
@@ -195,7 +195,7 @@ def test_a_batch_norm_takes_off_a_large_mean_before_it_scales():
 
 NARROWING = {
     "option": {"multiply": DType.F16},
-    "directive": {"steering": Steering([Entry(1, "test", "*", precision="fp16")])},
+    "directive": {"directives": Directives([Entry(1, "test", "*", precision="fp16")])},
 }
 
 

@@ -8,7 +8,7 @@ import pytest
 from doccc.ir.addressing import volume
 from doccc.ir.index import upper
 from doccc.ir.interpreter import run
-from doccc.passes.classify import as_contraction
+from doccc.ir.kinds import as_contraction
 from tests.support.programs import inputs_for
 
 BLEND = (

@@ -99,17 +99,17 @@ def _pool_windows(node: Node, x: Tensor) -> list[Window]:
 
 @translates("MaxPool")
 def _max_pool(node: Node, x: Tensor) -> tuple[Tensor, ...]:
-    peaks, image = windows.pool(Op.MAX, x, _pool_windows(node, x)), x.shape[2:]
+    maxima, image = windows.pool(Op.MAX, x, _pool_windows(node, x)), x.shape[2:]
     if not node.wants(1):
-        return (peaks,)
-    positions = windows.max_pool_positions(x, peaks, _pool_windows(node, x))
+        return (maxima,)
+    positions = windows.max_pool_positions(x, maxima, _pool_windows(node, x))
     if node.get("storage_order"):
         transposed = node.graph.map(
             [product(image)], lambda i: index_value(ravel(unravel(i[0], image)[::-1], image[::-1])), DType.I64
         )
         positions = indexing.take(transposed, positions, 0)
-    return peaks, node.graph.map(
-        peaks.shape,
+    return maxima, node.graph.map(
+        maxima.shape,
         lambda i: positions[i] + index_value(ravel(i[:2], x.shape[:2]) * product(image)),
         DType.I64,
     )

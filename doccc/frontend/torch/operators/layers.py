@@ -138,8 +138,8 @@ def _col2im(
 @translates(_ranks("max_pool{}d", "max_pool{}d_with_indices"))
 def _max_pool(call: Call, x: Tensor, *arguments: Any) -> Tensor | tuple[Tensor, Tensor]:
     sliding = _windows(_rank(call), *arguments)
-    peaks = windows.pool(Op.MAX, x, sliding)
-    return (peaks, windows.max_pool_positions(x, peaks, sliding)) if "indices" in call.operator else peaks
+    maxima = windows.pool(Op.MAX, x, sliding)
+    return (maxima, windows.max_pool_positions(x, maxima, sliding)) if "indices" in call.operator else maxima
 
 
 @translates(_ranks("avg_pool{}d"))
@@ -168,8 +168,8 @@ def _adaptive_average_pool(call: Call, x: Tensor, image: Any) -> Tensor:
 
 @translates(_ranks("adaptive_max_pool{}d"))
 def _adaptive_max_pool(call: Call, x: Tensor, image: Any) -> tuple[Tensor, Tensor]:
-    peaks = windows.adaptive_pool(Op.MAX, x, _each(image, _rank(call)))
-    return peaks, windows.adaptive_pool_positions(x, peaks, _rank(call))
+    maxima = windows.adaptive_pool(Op.MAX, x, _each(image, _rank(call)))
+    return maxima, windows.adaptive_pool_positions(x, maxima, _rank(call))
 
 
 @translates("batch_norm")

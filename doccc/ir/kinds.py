@@ -1,15 +1,22 @@
-"""What a nest or a region is, judged only by which operand uses which axis."""
+"""What a nest or a region is, and the role of each of its axes, judged only by which operand uses which.
+
+A region finds these once and carries them: see `Region.kind`, `attention`, `contraction` and `row_axes`.
+"""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
+from typing import TYPE_CHECKING
 
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Apply, Const, Expr, Gather, Load, Space
 from doccc.ir.index import Axis, upper
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest, Region
-from doccc.ir.transform import result_of
 from doccc.ir.traversal import accesses, axes_in, postorder
+
+if TYPE_CHECKING:
+    from doccc.ir.program import Nest
 
 
 class Kind(Enum):
@@ -39,7 +46,7 @@ class Contraction:
         return self.nest.over
 
     @property
-    def transposed(self) -> "Contraction":
+    def transposed(self) -> Contraction:
         return Contraction(self.nest, self.right, self.left, self.batch, self.columns, self.rows)
 
 
@@ -91,33 +98,32 @@ def as_contraction(nest: Nest) -> Contraction | None:
 class Attention:
     """A contraction, a softmax along its columns, and a contraction over those columns.
 
-    `logits` are the maps from the scores to `peak.value`. `total` sums the softmax's weights before they
+    `logits` are the maps from the scores to `row_max.value`. `total` sums the softmax's weights before they
     are normalized, and `values` applies them. The `epilogue` reads only those two sums, so a recipe may
     stream over the keys with a running maximum.
     """
 
     scores: Contraction
     logits: tuple[Nest, ...]
-    peak: Nest
+    row_max: Nest
     total: Nest
     values: Contraction
     epilogue: tuple[Nest, ...]
 
 
-def as_attention(region: Region) -> Attention | None:
-    nests = region.nests
+def as_attention(nests: tuple[Nest, ...]) -> Attention | None:
     reductions = [position for position, nest in enumerate(nests) if nest.combiner]
     if len(reductions) != 4 or reductions[0] != 0:
         return None
-    peak, total = nests[reductions[1]], nests[reductions[2]]
-    scores, values = _oriented_scores(nests[0], peak), _oriented_values(nests[reductions[3]], total)
-    if not (scores and values and peak.combiner is Op.MAX and total.combiner is Op.ADD):
+    row_max, total = nests[reductions[1]], nests[reductions[2]]
+    scores, values = _oriented_scores(nests[0], row_max), _oriented_values(nests[reductions[3]], total)
+    if not (scores and values and row_max.combiner is Op.MAX and total.combiner is Op.ADD):
         return None
-    if not (set(peak.over) == set(total.over) == set(values.depth) == set(scores.columns)):
+    if not (set(row_max.over) == set(total.over) == set(values.depth) == set(scores.columns)):
         return None
-    if set(values.nest.axes) != {*peak.axes, *values.columns}:
+    if set(values.nest.axes) != {*row_max.axes, *values.columns}:
         return None
-    if not _is_shifted_exponential(total.value, peak, nests[reductions[1] + 1 : reductions[2]]):
+    if not _is_shifted_exponential(total.value, row_max, nests[reductions[1] + 1 : reductions[2]]):
         return None
     epilogue = nests[reductions[3] + 1 :]
     visible = {nest.buffer for nest in (total, values.nest, *epilogue)}
@@ -125,12 +131,12 @@ def as_attention(region: Region) -> Attention | None:
         return None
     if not all(nest.buffer.is_private for nest in nests[: reductions[3] + 1]):
         return None
-    return Attention(scores, nests[1 : reductions[1]], peak, total, values, epilogue)
+    return Attention(scores, nests[1 : reductions[1]], row_max, total, values, epilogue)
 
 
-def _oriented_scores(nest: Nest, peak: Nest) -> Contraction | None:
+def _oriented_scores(nest: Nest, row_max: Nest) -> Contraction | None:
     found = as_sum_of_products(nest)
-    return found.transposed if found and set(found.rows) == set(peak.over) else found
+    return found.transposed if found and set(found.rows) == set(row_max.over) else found
 
 
 def _oriented_values(nest: Nest, total: Nest) -> Contraction | None:
@@ -143,44 +149,19 @@ def _oriented_values(nest: Nest, total: Nest) -> Contraction | None:
     return found if is_plain else None
 
 
-def _is_shifted_exponential(weight: Expr, peak: Nest, between: tuple[Nest, ...]) -> bool:
-    """Whether `weight` is exp(logit - peak), where the peak may be kept from falling to minus infinity."""
-    definitions = {result_of(nest): nest.value for nest in between}
+def _is_shifted_exponential(weight: Expr, row_max: Nest, between: tuple[Nest, ...]) -> bool:
+    """Whether `weight` is exp(logit - row_max), where the maximum may be kept above minus infinity."""
+    definitions = {nest.buffer[nest.indices]: nest.value for nest in between}
+    maximum = row_max.buffer[row_max.indices]
     match definitions.get(weight):
-        case Apply(op=Op.EXP, arguments=(Apply(op=Op.SUB, arguments=(logit, shift)),)) if logit is peak.value:
+        case Apply(op=Op.EXP, arguments=(Apply(op=Op.SUB, arguments=(logit, shift)),)) if (
+            logit is row_max.value
+        ):
             match definitions.get(shift, shift):
                 case Apply(
                     op=Op.MAX, arguments=(largest, Const(value=floor)) | (Const(value=floor), largest)
                 ):
-                    return largest is result_of(peak) and floor < -1e38
+                    return largest is maximum and floor < -1e38
                 case largest:
-                    return largest is result_of(peak)
+                    return largest is maximum
     return False
-
-
-def kind_of(region: Region) -> Kind:
-    anchor = region.nests[0]
-    if as_attention(region):
-        return Kind.ATTENTION
-    if as_contraction(anchor):
-        return Kind.CONTRACTION
-    if anchor.combiner and is_window(anchor.value):
-        return Kind.STENCIL
-    return Kind.REDUCTION if any(nest.combiner for nest in region.nests) else Kind.MAP
-
-
-def row_axes(region: Region) -> tuple[Axis, ...]:
-    """The axes that the region both reduces and ranges over, as a softmax or a normalization does."""
-    ranged = {axis for nest in region.nests for axis in nest.axes}
-    reduced = (nest.over for nest in region.nests if nest.over and set(nest.over) <= ranged)
-    return next(reduced, ())
-
-
-def reduces_within_tiles(region: Region) -> bool:
-    """Whether the region is attention, or reduces rows along just the columns or channels of its anchor."""
-    if as_attention(region):
-        return True
-    products = as_sum_of_products(region.nests[0])
-    if products is None or not row_axes(region) or any(map(as_contraction, region.nests[1:])):
-        return False
-    return set(row_axes(region)) == set(products.columns or products.batch)

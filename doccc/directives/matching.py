@@ -6,14 +6,14 @@ from functools import cached_property
 
 from doccc.directives.entries import SHARED_KEYS, Entry, Nodes, Ranges
 from doccc.directives.reading import unknown_name
+from doccc.ir.buckets import TIMES, DimProduct, ShapeBucket, index_of
 from doccc.ir.index import Dim, bounds
-from doccc.ir.measures import TIMES, Measure, Sizes, index_of
 
 _LIMITED_API = "cuda"
 
 
 @dataclass(frozen=True)
-class Steering:
+class Directives:
     """`ranges` has each of the model's named dimensions, even one that an option has fixed."""
 
     entries: Sequence[Entry] = ()
@@ -71,14 +71,14 @@ class Steering:
             precisions.append(entry.precision if entry else implied)
         return precisions
 
-    def sizes_of(self, entry: Entry) -> Sizes:
+    def sizes_of(self, entry: Entry) -> ShapeBucket:
         """The ranges that its `dims` give, with each product's factors in the model's order."""
 
-        def measure(key: str) -> Measure:
+        def factors(key: str) -> DimProduct:
             names = sorted(self._factors(key), key=list(self.ranges).index)
             return tuple(Dim(name, *self.ranges[name]) for name in names)
 
-        return tuple((measure(key), low, high) for key, (low, high) in entry.dims.items())
+        return tuple((factors(key), low, high) for key, (low, high) in entry.dims.items())
 
     def warnings(self, nodes: Nodes) -> Iterator[str]:
         apis = dict.fromkeys(api for entry in self.entries for api in entry.max_registers)
@@ -104,10 +104,10 @@ class Steering:
 
     def _compared(self, entry: Entry) -> Iterator[tuple[int, int, tuple[int, int]]]:
         """Each of the entry's ranges, beside the library's own."""
-        return ((low, high, bounds(index_of(measure))) for measure, low, high in self.sizes_of(entry))
+        return ((low, high, bounds(index_of(factors))) for factors, low, high in self.sizes_of(entry))
 
     def _factors(self, key: str) -> list[str]:
         return [key] if key in self.ranges else key.split(TIMES)
 
 
-UNSTEERED = Steering()
+NO_DIRECTIVES = Directives()

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from doccc.analysis.axes import joined, split_away_division
 from doccc.directives.entries import Entry
-from doccc.directives.steering import Steering
+from doccc.directives.matching import Directives
 from doccc.ir.addressing import mean_stride
-from doccc.ir.index import Axis, Index, axes_of, substitute, upper
+from doccc.ir.index import Axis, Index, axes_of, ceil_div, substitute, upper
 from doccc.ir.program import Program, Region
 from doccc.ir.transform import restate
-from doccc.passes.axes import joined, split_away_division
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,9 @@ class Cut:
     size: int
 
 
-def find_cuts(program: Program, imported: Program, steering: Steering) -> tuple[Program, list[Cut | None]]:
+def find_cuts(
+    program: Program, imported: Program, directives: Directives
+) -> tuple[Program, list[Cut | None]]:
     """Each region's cut, and the program with the axes that the cuts name.
 
     Users number axes as their model does, and `imported` still has the shapes that it gives.
@@ -29,7 +31,7 @@ def find_cuts(program: Program, imported: Program, steering: Steering) -> tuple[
     results = {source: nest.buffer.shape for nest in imported.nests for source in nest.sources}
     regions = list(program.regions)
     cuts: list[Cut | None] = [None] * len(regions)
-    for position, entry in enumerate(steering.deciding("stream", program.node_names)):
+    for position, entry in enumerate(directives.deciding("stream", program.node_names)):
         if entry and entry.stream and entry.stream.chunks > 1:
             region = regions[position]
             store = next(nest for nest in region.nests if not nest.buffer.is_private)
@@ -43,7 +45,7 @@ def find_cuts(program: Program, imported: Program, steering: Steering) -> tuple[
                 )
             except _Refusal as refusal:
                 raise _error(entry, position, region, refusal) from None
-            cuts[position] = Cut(axis, -(-upper(axis.extent) // entry.stream.chunks))
+            cuts[position] = Cut(axis, ceil_div(upper(axis.extent), entry.stream.chunks))
     return program.with_regions(regions), cuts
 
 

@@ -1,9 +1,9 @@
-"""Finds the input sizes that follow from others.
+"""Dimension unification: finds the input sizes that follow from others.
 
 Exporters often name sizes apart that the graph needs to be equal: the lengths of cached keys and values,
 or a mask's length and the sum of theirs. Where an operator finds such a pair, the later input size is
-tied to the earlier ones and the import starts again. The signature shows the tie, so calls are held to it.
-Sizes that the data decide are tied likewise, and checked as the model runs.
+bound to a formula of the earlier ones, and the import starts again. The signature shows the formula, so
+calls are held to it. Sizes that the data decide are unified likewise, and checked as the model runs.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -15,24 +15,25 @@ from doccc.ir.index import Atom, Dim, Index, Symbolic, is_nonnegative, substitut
 from doccc.ir.program import Program
 
 
-def with_tied_sizes(build: Callable[[Graph], Program]) -> Program:
-    ties: dict[Index, Index] = {}
+def with_unified_sizes(build: Callable[[Graph], Program]) -> Program:
+    bindings: dict[Index, Index] = {}
     while True:
-        graph = Graph(lambda size: _tied(size, ties))
-        for size in ties:
-            graph.remark(f"the size {text(size)} must equal {text(_tied(size, ties))}, and is tied to it")
+        graph = Graph(lambda size: _resolved(size, bindings))
+        for size in bindings:
+            value = _resolved(size, bindings)
+            graph.remark(f"the size {text(size)} must equal {text(value)}, and is tied to it")
         try:
             return build(graph)
         except SizeMismatchError as error:
             is_found = any(atom in graph.inner_dims for atom in atoms_of(*error.sizes))
-            tie = _solve(*error.sizes, graph.measured if is_found else _input_sizes(graph))
-            if tie is None or tie[0] in ties:
+            binding = _solve(*error.sizes, graph.measured if is_found else _input_sizes(graph))
+            if binding is None or binding[0] in bindings:
                 raise
-            ties[tie[0]] = tie[1]
+            bindings[binding[0]] = binding[1]
 
 
-def tie_if_possible(graph: Graph, a: Index, b: Index) -> None:
-    """Starts the import again with a tie that makes the two sizes equal, if there is one."""
+def unify_if_possible(graph: Graph, a: Index, b: Index) -> None:
+    """Starts the import again with a binding that makes the two sizes equal, if there is one."""
     if _solve(a, b, _input_sizes(graph)):
         require_equal(a, b, f"the sizes {text(a)} and {text(b)} must be equal")
 
@@ -41,8 +42,8 @@ def _input_sizes(graph: Graph) -> list[Index]:
     return [size for port in graph.inputs for size in port.shape]
 
 
-def _tied(size: Index, ties: Mapping[Index, Index]) -> Index:
-    for old, new in ties.items():
+def _resolved(size: Index, bindings: Mapping[Index, Index]) -> Index:
+    for old, new in bindings.items():
         mapping: dict[Atom, Index] = {old: new} if isinstance(old, Dim) else {}
         size = new if size == old else substitute(size, mapping)
     return size

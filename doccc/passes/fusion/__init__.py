@@ -12,20 +12,18 @@ from typing import Literal, Protocol
 
 from doccc.ir.addressing import volume
 from doccc.ir.index import upper
-from doccc.ir.program import Nest, Program, Region, Remark
-from doccc.passes.barriers import Apart, nodes_apart
-from doccc.passes.classify import (
+from doccc.ir.kinds import (
     Attention,
     Contraction,
-    as_attention,
     as_contraction,
     as_sum_of_products,
     exponentiates,
     is_window,
-    row_axes,
 )
-from doccc.passes.group import Group, Refusal
-from doccc.passes.streaming import chain_from, streaming_group
+from doccc.ir.program import Nest, Program, Region, Remark
+from doccc.passes.barriers import Apart, nodes_apart
+from doccc.passes.fusion.attention import attention_group, chain_from
+from doccc.passes.fusion.group import Group, Refusal
 
 # The time that this pass and the compilers spend on one region grows with the square of its size.
 _MOST_NESTS = 48
@@ -60,7 +58,7 @@ class _Node:
 def fuse(program: Program, limits: FusionLimits, apart: Apart = lambda _: False) -> Program:
     remarks: list[Remark] = []
     nests = program.nests
-    streamed, absorbed = _streaming_groups(program, limits, remarks)
+    streamed, absorbed = _attention_groups(program, limits, remarks)
     clock = itertools.count()
     home: dict[str, _Node] = {}
     escaping = set(program.signature.storages)
@@ -121,12 +119,12 @@ def _join(
 def _check_shape(region: Region, limits: FusionLimits) -> None:
     """Every nest must range over the region's elements or over its rows."""
     anchor, last = region.nests[0], region.nests[-1]
-    if attention := as_attention(Region(region.nests[:-1])):
+    if attention := Region(region.nests[:-1]).attention:
         if last.combiner or set(last.axes) != set(attention.values.nest.axes):
             raise Refusal("only maps can follow attention")
         return
     elements = {axis for nest in region.nests for axis in nest.axes}
-    columns = set(row_axes(region))
+    columns = set(region.row_axes)
     for nest in region.nests:
         if set(nest.axes) not in (elements, elements - columns):
             raise Refusal("it does not range over the region's elements or its rows")
@@ -146,7 +144,7 @@ def _check_shape(region: Region, limits: FusionLimits) -> None:
         raise Refusal(f"rows of {width} elements do not fit one tile")
 
 
-def _streaming_groups(
+def _attention_groups(
     program: Program, limits: FusionLimits, remarks: list[Remark]
 ) -> tuple[dict[str, Group], set[str]]:
     """The attention groups by the name of their result, and the names of the other nests inside them."""
@@ -170,8 +168,8 @@ def _streaming_groups(
         *inner, last = sorted(chain, key=order.__getitem__)
         advice = "Apply a plain softmax along the keys, and change nothing between it and the second product"
         try:
-            group = streaming_group([nests[member] for member in (*inner, last)])
-            attention = as_attention(Region(group.nests))
+            group = attention_group([nests[member] for member in (*inner, last)])
+            attention = Region(group.nests).attention
             if not attention:
                 raise Refusal("no plain softmax lies between the two contractions")
             if not limits.streams(attention):

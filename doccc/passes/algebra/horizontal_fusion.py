@@ -1,7 +1,8 @@
-"""Merges contractions of one left factor with different weights, such as attention's Q, K and V.
+"""Horizontal fusion: merges sibling contractions, which multiply one left factor by different weights.
 
-One wide kernel reads the factor once. Only those merge whose results are read as they are, or after a
-shift: any other map would lose its place as an epilogue and need a kernel of its own.
+Attention's Q, K and V are such siblings, and one wide kernel reads their factor once. Only those merge
+whose results are read as they are, or after a shift: any other map would lose its place as an epilogue
+and need a kernel of its own.
 
 Each column keeps its weights and its sum, so merging keeps the answer. A shift of several constants becomes
 one, which keeps it only where the sum is rounded already, as in `shifts.py`.
@@ -13,13 +14,13 @@ from dataclasses import dataclass
 
 from doccc.ir.expr import Buffer, Expr, Gather, Load, const
 from doccc.ir.index import Axis, Index, total, upper
+from doccc.ir.kinds import Contraction, as_contraction, rereads
 from doccc.ir.program import Nest
 from doccc.ir.traversal import axes_in
 from doccc.passes.algebra.affine import is_zero
 from doccc.passes.algebra.constants import used_axes, with_weights
 from doccc.passes.algebra.graph import Graph
 from doccc.passes.algebra.scales import affine_uses
-from doccc.passes.classify import Contraction, as_contraction, rereads
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class _Sibling:
         )
 
 
-def merge_siblings(graph: Graph) -> None:
+def fuse_horizontally(graph: Graph) -> None:
     families: dict[Hashable, list[str]] = {}
     for nest in graph.sweep():
         if sibling := _as_sibling(graph, nest):

@@ -11,12 +11,12 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 
 from doccc.ir.expr import Apply, Const, Expr, Load, where
+from doccc.ir.kinds import as_sum_of_products
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest, merged_sources
 from doccc.ir.transform import define, result_of
 from doccc.ir.traversal import axes_in, replace_nodes
-from doccc.passes.classify import as_sum_of_products
-from doccc.passes.group import Group, Member, Refusal
+from doccc.passes.fusion.group import Group, Member, Refusal
 
 _LONGEST_CHAIN = 16
 
@@ -38,7 +38,7 @@ def chain_from(scores: Nest, readers: Mapping[str, Sequence[Nest]], ports: Set[s
     return chain | ends if is_closed and has_maximum else None
 
 
-def streaming_group(nests: Sequence[Nest]) -> Group:
+def attention_group(nests: Sequence[Nest]) -> Group:
     """The group for a chain, given in program order. Raises Refusal if the middle is no softmax."""
     scores, *middle, values = nests
     group = Group(scores)

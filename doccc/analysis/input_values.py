@@ -99,7 +99,7 @@ class _Prover:
 
     def __init__(self, program: Program, sizes: tuple[Mapping[str, int], ...]) -> None:
         self._program = program
-        self._homes = {window.buffer.name: window.home for window in program.windows}
+        self._bases = {subview.buffer.name: subview.base for subview in program.subviews}
         self._sizes = [self._with_counters(each) for each in sizes]
         self._constant = cache(self._range_of_constant)
         self._results: dict[object, tuple[Interval, set[_Demand]]] = {}
@@ -129,7 +129,7 @@ class _Prover:
                 key = (number, position, *reads.values())
                 if key not in self._results:
                     self._results[key] = _evaluate(nest, demands, reads, sizes)
-                # What a loop carries is stored under a window's name, so its home stays unknown.
+                # What a loop carries is stored under a subview's name, so its base stays unknown.
                 known[nest.buffer.name], failed = self._results[key]
                 unproven |= failed
         return unproven
@@ -143,7 +143,7 @@ class _Prover:
         return values
 
     def _home(self, buffer: Buffer) -> str:
-        return self._homes.get(buffer.name, buffer).name
+        return self._bases.get(buffer.name, buffer).name
 
     def _read(self, buffer: Buffer, known: Mapping[str, Interval]) -> Interval:
         name = self._home(buffer)

@@ -1,4 +1,4 @@
-"""Defaults for parts of the dimensions' ranges, since a tile for the largest size is wasted on small ones.
+"""A default for each shape bucket, since a tile for the largest size is wasted on small ones.
 
 What suits a region depends on how long its loops are, and not on which dimension made them so. So the ranges
 that are cut are those of products, such as a batch times a length.
@@ -10,59 +10,59 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 
 from doccc.ir.addressing import dims_in, extents
+from doccc.ir.buckets import DimProduct, ShapeBucket, index_of
 from doccc.ir.expr import Gather
-from doccc.ir.index import Axis, Dim, bounds, terms_of
-from doccc.ir.measures import Measure, Sizes, index_of
+from doccc.ir.index import Axis, Dim, bounds, ceil_div, terms_of
 from doccc.ir.parser import parse
 from doccc.ir.printer import dim_declarations, region_text
 from doccc.ir.program import Region
 from doccc.ir.transform import indices_of
 from doccc.schedule.architecture import Architecture
-from doccc.schedule.choice import choose
+from doccc.schedule.constraints import choose
 from doccc.schedule.legality import Illegal
 from doccc.schedule.recipe import Chip, Schedule
 
-_MOST_PARTS = 200
-_MOST_RANKED_PARTS = 16  # where all of a recipe's candidates are ranked for each
+_MOST_BUCKETS = 200
+_MOST_RANKED_BUCKETS = 16  # where all of a recipe's candidates are ranked for each
 _NEARLY = 1.04  # of the best time
 _POWERS = [2**n for n in range(63)]
-# Where parts may end: the first of these that gives few enough.
+# Where buckets may end: the first of these that gives few enough.
 _ENDS = (sorted((*_POWERS, *(3 * n for n in _POWERS))), _POWERS, _POWERS[::2], _POWERS[::4], _POWERS[::8])
 
 
-def cut(starts: Mapping[Measure, Iterable[int]]) -> Iterator[Sizes]:
-    """All combinations of the measures' parts, where a new part begins at each of `starts`."""
+def cut(starts: Mapping[DimProduct, Iterable[int]]) -> Iterator[ShapeBucket]:
+    """All combinations of the products' buckets, where a new bucket begins at each of `starts`."""
     ranges = []
-    for measure, own in starts.items():
-        first, last = bounds(index_of(measure))
+    for factors, own in starts.items():
+        first, last = bounds(index_of(factors))
         edges = [first, *sorted(start for start in set(own) if first < start <= last), last + 1]
         if len(edges) > 2:
-            ranges.append([(measure, low, end - 1) for low, end in itertools.pairwise(edges)])
+            ranges.append([(factors, low, end - 1) for low, end in itertools.pairwise(edges)])
     return itertools.product(*ranges)
 
 
-def defaults_by_size(
+def defaults_by_bucket(
     region: Region, dims: Sequence[Dim], arch: Architecture[Chip]
-) -> list[tuple[Sizes, Schedule[Chip]]]:
-    """Each part gets a schedule for its own largest sizes, which is legal for the whole region."""
+) -> list[tuple[ShapeBucket, Schedule[Chip]]]:
+    """Each bucket gets a schedule for its own largest sizes, which is legal for the whole region."""
     chip, general = arch.chip, choose(region, arch.recipes, arch.chip)
 
     @cache
     def default_within(*narrow: Dim) -> Schedule[Chip]:
         chosen = choose(_narrowed(region, narrow), arch.recipes, chip) if narrow else general
-        return general if narrow and chosen.fault(region, chip) else chosen
+        return general if narrow and chosen.why_illegal(region, chip) else chosen
 
     if arch.packs_alike:
-        parts = [(s, default_within(*_largest(s))) for s in cut(_starts(region, dims, _MOST_PARTS))]
+        buckets = [(s, default_within(*_largest(s))) for s in cut(_starts(region, dims, _MOST_BUCKETS))]
     elif (own := [dim for dim in dims if dim in dims_of(region)]) and general.expected_time(region, chip):
         typical = default_within(*(Dim(dim.name, dim.low, _middle(dim)) for dim in own))
         anchor = typical if typical.expected_time(region, chip) else general
-        parts = _packed_like(anchor, region, chip, list(cut(_starts(region, dims, _MOST_RANKED_PARTS))))
+        buckets = _packed_like(anchor, region, chip, list(cut(_starts(region, dims, _MOST_RANKED_BUCKETS))))
     else:
-        parts = [((), general)]
-    if len({chosen for _, chosen in parts}) == 1:
-        return [((), parts[0][1])]
-    return _joined(parts)
+        buckets = [((), general)]
+    if len({chosen for _, chosen in buckets}) == 1:
+        return [((), buckets[0][1])]
+    return _joined(buckets)
 
 
 def _middle(dim: Dim) -> int:
@@ -70,21 +70,21 @@ def _middle(dim: Dim) -> int:
 
 
 def _packed_like(
-    anchor: Schedule[Chip], region: Region, chip: Chip, parts: Sequence[Sizes]
-) -> list[tuple[Sizes, Schedule[Chip]]]:
-    """Each part's best schedule over the anchor's weights, or one in use already that is nearly as good."""
+    anchor: Schedule[Chip], region: Region, chip: Chip, buckets: Sequence[ShapeBucket]
+) -> list[tuple[ShapeBucket, Schedule[Chip]]]:
+    """Each bucket's best schedule over the anchor's weights, or one in use already that is nearly as good."""
     packing = anchor.packing(region, chip)
-    chosen: dict[Sizes, Schedule[Chip]] = {}
-    for sizes in reversed(parts):  # a large tile also serves sizes that do not fill it
+    chosen: dict[ShapeBucket, Schedule[Chip]] = {}
+    for sizes in reversed(buckets):  # a large tile also serves sizes that do not fill it
         narrow = _narrowed(region, _largest(sizes))
         if not _suits(anchor, narrow, chip):  # as when it is empty
             continue
         ranked = anchor.candidates(narrow, chip)
-        alike = (c for c in ranked if c.packing(region, chip) == packing and not c.fault(region, chip))
+        alike = (c for c in ranked if c.packing(region, chip) == packing and not c.why_illegal(region, chip))
         options = dict.fromkeys((*reversed(chosen.values()), anchor, next(alike, anchor)))
         times = {option: option.expected_time(narrow, chip) or 0 for option in options}
         chosen[sizes] = next(option for option in times if times[option] <= _NEARLY * min(times.values()))
-    return [(sizes, chosen.get(sizes, anchor)) for sizes in parts]
+    return [(sizes, chosen.get(sizes, anchor)) for sizes in buckets]
 
 
 def _suits(schedule: Schedule[Chip], region: Region, chip: Chip) -> bool:
@@ -103,20 +103,20 @@ def dims_of(region: Region) -> set[Dim]:
     return set(dims_in(*indices, *shapes, *limits))
 
 
-def _starts(region: Region, dims: Sequence[Dim], most_parts: int) -> dict[Measure, list[int]]:
-    """Parts end at round numbers, so that the sizes that are used most get a static build's schedule."""
+def _starts(region: Region, dims: Sequence[Dim], most_buckets: int) -> dict[DimProduct, list[int]]:
+    """Buckets end at round numbers, so that the sizes that are used most get a static build's schedule."""
     groups = (axes for nest in region.nests for axes in (nest.axes, nest.over))
-    found = (measure for axes in groups for measure in _measures(axes, dims))
-    measures = sorted(dict.fromkeys(filter(None, found)), key=len)
-    ranges = {measure: range(*bounds(index_of(measure))) for measure in measures}
+    found = (factors for axes in groups for factors in _products(axes, dims))
+    products = sorted(dict.fromkeys(filter(None, found)), key=len)
+    ranges = {factors: range(*bounds(index_of(factors))) for factors in products}
     for ends in _ENDS:
-        starts = {measure: [end + 1 for end in ends if end in own] for measure, own in ranges.items()}
-        if math.prod(len(own) + 1 for own in starts.values()) <= most_parts:
+        starts = {factors: [end + 1 for end in ends if end in own] for factors, own in ranges.items()}
+        if math.prod(len(own) + 1 for own in starts.values()) <= most_buckets:
             return starts
     return {}
 
 
-def _measures(axes: Sequence[Axis], dims: Sequence[Dim]) -> list[Measure]:
+def _products(axes: Sequence[Axis], dims: Sequence[Dim]) -> list[DimProduct]:
     """One for all that the axes multiply together, and one for each dimension in a sum of several."""
     factors: set[Dim] = set()
     addends: set[Dim] = set()
@@ -127,16 +127,16 @@ def _measures(axes: Sequence[Axis], dims: Sequence[Dim]) -> list[Measure]:
     return [tuple(dim for dim in dims if dim in factors), *((dim,) for dim in dims if dim in addends)]
 
 
-def _largest(sizes: Sizes) -> list[Dim]:
-    """The dimensions, with ranges that end where the measures come nearest to the ends of their own."""
+def _largest(sizes: ShapeBucket) -> list[Dim]:
+    """The dimensions, with ranges that end where the products come nearest to the ends of their own."""
     highs: dict[Dim, int] = {}
-    for measure, _, most in sizes:
-        free = [dim for dim in measure if dim not in highs]
+    for factors, _, most in sizes:
+        free = [dim for dim in factors if dim not in highs]
         highs |= {dim: dim.high for dim in free}
         for dim in free:
-            others = math.prod(highs[other] for other in measure if other is not dim)
+            others = math.prod(highs[other] for other in factors if other is not dim)
             # Only the last may fall short, since the others leave it the rest to make up.
-            wanted = most // others if dim is free[-1] else -(-most // others)
+            wanted = most // others if dim is free[-1] else ceil_div(most, others)
             highs[dim] = min(max(wanted, dim.low, 1), dim.high)
     return [Dim(dim.name, dim.low, high) for dim, high in highs.items()]
 
@@ -147,17 +147,21 @@ def _narrowed(region: Region, narrow: Sequence[Dim]) -> Region:
     return narrowed
 
 
-def _joined(parts: Sequence[tuple[Sizes, Schedule[Chip]]]) -> list[tuple[Sizes, Schedule[Chip]]]:
-    """Joins the parts that have one schedule, and that meet along one measure and agree in the others."""
-    joined = dict(parts)
-    for position in reversed(range(len(parts[0][0]))):
-        ending: dict[object, Sizes] = {}  # each part so far, by what a part that goes on from it would have
+def _joined(
+    buckets: Sequence[tuple[ShapeBucket, Schedule[Chip]]],
+) -> list[tuple[ShapeBucket, Schedule[Chip]]]:
+    """Joins the buckets with one schedule that meet along one product and agree in the others."""
+    joined = dict(buckets)
+    for position in reversed(range(len(buckets[0][0]))):
+        ending: dict[
+            object, ShapeBucket
+        ] = {}  # each bucket so far, by what a bucket that goes on from it would have
         for sizes, chosen in list(joined.items()):
-            before, (measure, low, high), after = sizes[:position], sizes[position], sizes[position + 1 :]
+            before, (factors, low, high), after = sizes[:position], sizes[position], sizes[position + 1 :]
             whole = sizes
             if earlier := ending.get((before, low, after, chosen)):
                 del joined[earlier], joined[sizes]
-                whole = (*before, (measure, earlier[position][1], high), *after)
+                whole = (*before, (factors, earlier[position][1], high), *after)
                 joined[whole] = chosen
             ending[before, high + 1, after, chosen] = whole
-    return sorted(joined.items(), key=lambda part: [low for _, low, _ in part[0]])
+    return sorted(joined.items(), key=lambda bucket: [low for _, low, _ in bucket[0]])

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from doccc.analysis.axes import invert
 from doccc.ir.addressing import ravel
 from doccc.ir.expr import Buffer, Expr, Gather, Load
 from doccc.ir.index import Axis, Index, axes_of
 from doccc.ir.program import Nest, Region
 from doccc.ir.transform import define, map_loads, reindex, result_of
 from doccc.ir.traversal import postorder
-from doccc.passes.axes import invert
 
 
 class Refusal(Exception):
