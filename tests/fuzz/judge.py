@@ -20,6 +20,8 @@ from tests.fuzz.graph import FLOATS, Rounding
 FACTOR = 20
 _NOISY_RUNS = 4
 _TF32_ROUNDOFF = 2.0**-11
+# A convolution may have eager's largest error at any element, and that is about four roundings of its terms.
+_CONVOLUTION_ROUNDOFF = 2.0**-22
 _HUGE = 1e3  # times an output's median size
 _DOUBLES = dict.fromkeys(FLOATS, torch.float64)
 
@@ -63,13 +65,14 @@ def in_float64(graph, inputs, noise=None):
 
 class _Noise:
     def __init__(self, seed, has_tf32):
-        self._generator, self._has_tf32 = torch.Generator().manual_seed(seed), has_tf32
+        self._generator = torch.Generator().manual_seed(seed)
+        self._in_convolutions = _TF32_ROUNDOFF if has_tf32 else _CONVOLUTION_ROUNDOFF
 
     def on_operand(self, x, dtype, rounding):
         if rounding is Rounding.RESULT or not x.is_floating_point():
             return x
-        may_use_tf32 = self._has_tf32 and rounding is Rounding.CONVOLUTION
-        return self._perturbed(x, max(_roundoff(dtype), _TF32_ROUNDOFF * may_use_tf32))
+        least = self._in_convolutions if rounding is Rounding.CONVOLUTION else 0
+        return self._perturbed(x, max(_roundoff(dtype), least))
 
     def on_result(self, y, dtype):
         y = self._perturbed(y, _roundoff(dtype))
