@@ -30,4 +30,4 @@ lint: $(ENVIRONMENT)
 	$(PYTHON) -c "from importlinter.cli import lint_imports_command as main; main()"
 
 demo: $(ENVIRONMENT)
-	$(PYTHON) models/demo.py
+	$(PYTHON) -m models demo

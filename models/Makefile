@@ -13,55 +13,58 @@
 # make export      [MODELS=...]
 # make clean
 #
-# ARGS goes to the script as it is; ARGS=--help lists what each one takes.
+# ARGS goes to the program as it is; ARGS=--help lists what each one takes.
+#
+# zoo/ defines the models. checks/ and benchmarks/ hold the programs, and harness/ what they share.
 
 include ../venv.mk
 
 TARGET ?= cpu
 MODELS ?= resnet18 segformer
+RUN = $(PYTHON) -P -m models
 
 .PHONY: test test-light test-zoo test-seeded bench bench-products bench-ranges npbench steering tuning build-time peak-memory export clean
 
 test: $(ENVIRONMENT)
-	$(PYTHON) check.py --target $(TARGET) --models $(MODELS) $(if $(PRECISIONS),--precisions $(PRECISIONS)) $(ARGS)
+	$(RUN) checks.networks --target $(TARGET) --models $(MODELS) $(if $(PRECISIONS),--precisions $(PRECISIONS)) $(ARGS)
 
 test-light: $(ENVIRONMENT)
-	$(PYTHON) check_light.py --target $(TARGET) $(ARGS)
+	$(RUN) checks.light --target $(TARGET) $(ARGS)
 
 test-zoo: $(ENVIRONMENT)
-	$(PYTHON) check_pretrained.py --target $(TARGET) $(if $(ZOO),--models $(ZOO))
-	$(if $(filter cpu,$(TARGET)),$(PYTHON) time_pretrained.py $(if $(ZOO),--models $(ZOO)) $(ARGS))
+	$(RUN) checks.pretrained --target $(TARGET) $(if $(ZOO),--models $(ZOO))
+	$(if $(filter cpu,$(TARGET)),$(RUN) benchmarks.pretrained $(if $(ZOO),--models $(ZOO)) $(ARGS))
 
 test-seeded: $(ENVIRONMENT)
-	$(PYTHON) check_pretrained.py --seeded --target $(TARGET) $(if $(ZOO),--models $(ZOO)) $(ARGS)
+	$(RUN) checks.pretrained --seeded --target $(TARGET) $(if $(ZOO),--models $(ZOO)) $(ARGS)
 
 bench: $(ENVIRONMENT)
-	$(PYTHON) bench.py --target $(TARGET) $(CASES) $(ARGS)
+	$(RUN) benchmarks.networks --target $(TARGET) $(CASES) $(ARGS)
 
 npbench: $(ENVIRONMENT)
-	$(PYTHON) npbench.py --target $(TARGET) $(KERNELS) $(ARGS)
+	$(RUN) benchmarks.npbench --target $(TARGET) $(KERNELS) $(ARGS)
 
 bench-products: $(ENVIRONMENT)
-	$(PYTHON) time_products.py
+	$(RUN) benchmarks.products
 
 bench-ranges: $(ENVIRONMENT)
-	$(PYTHON) time_ranges.py --target $(TARGET) $(ARGS)
+	$(RUN) benchmarks.ranges --target $(TARGET) $(ARGS)
 
 steering: $(ENVIRONMENT)
-	$(PYTHON) steering.py --target $(TARGET) $(ARGS)
+	$(RUN) benchmarks.steering --target $(TARGET) $(ARGS)
 
 tuning: $(ENVIRONMENT)
-	$(PYTHON) tuning.py --target $(TARGET) $(ARGS)
+	$(RUN) benchmarks.tuning --target $(TARGET) $(ARGS)
 
 build-time: $(ENVIRONMENT)
-	$(PYTHON) build_time.py $(ARGS)
-	$(PYTHON) build_depth.py
+	$(RUN) benchmarks.build_time $(ARGS)
+	$(RUN) benchmarks.build_depth
 
 peak-memory: $(ENVIRONMENT)
-	$(PYTHON) peak_memory.py $(ARGS)
+	$(RUN) benchmarks.peak_memory $(ARGS)
 
 export: $(ENVIRONMENT)
-	$(PYTHON) export.py $(MODELS) $(ARGS)
+	$(RUN) harness.export $(MODELS) $(ARGS)
 
 clean:
 	rm -rf build

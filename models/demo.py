@@ -6,13 +6,13 @@ import time
 from statistics import median
 
 import numpy as np
-import zoo
-from accuracy import PRECISIONS, Array
-from export import BUILD
 from PIL import Image, ImageOps
 from skimage import data
 
 import doccc
+from models.harness.accuracy import PRECISIONS, Array
+from models.harness.export import BUILD
+from models.zoo import networks
 
 # How the checkpoint's training images were prepared.
 SIDE, CROP = 224, 0.95
@@ -28,17 +28,17 @@ def photograph() -> Array:
 
 
 def label(index: int) -> str:
-    config = zoo.hub_file("microsoft/resnet-50", "config.json", otherwise="the classes have no names")
+    config = networks.hub_file("microsoft/resnet-50", "config.json", otherwise="the classes have no names")
     if config is None:
         return f"class {index}"
     return str(json.loads(config.read_text(encoding="utf-8"))["id2label"][str(index)])
 
 
-def main() -> None:
+def classify() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", choices=PRECISIONS, default="cpu")
     target = parser.parse_args().target
-    network, examples = zoo.resnet18()
+    network, examples = networks.resnet18()
     image = photograph()
     BUILD.mkdir(exist_ok=True)
     library = BUILD / "demo.so"
@@ -56,12 +56,12 @@ def main() -> None:
     probability = 1 / np.exp(logits - logits.max()).sum()
     print(f"The photograph shows: {label(int(logits.argmax()))} ({probability:.0%}).")
     print(f"One call takes {median(times) * 1e3:.2f} ms, as the median of {len(times)}.")
-    if network.weights == zoo.SEEDED:
+    if network.weights == networks.SEEDED:
         print("The weights are seeded, not trained, so the label is meaningless.")
 
 
-if __name__ == "__main__":
+def main() -> None:
     try:
-        main()
+        classify()
     except doccc.Error as error:
         raise SystemExit(f"error: {error}") from None

@@ -1,5 +1,6 @@
-import adi
 import numpy as np
+
+from models.zoo import adi
 
 
 def test_it_solves_the_systems_that_define_the_method():

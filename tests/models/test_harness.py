@@ -6,12 +6,13 @@ import threading
 
 import numpy as np
 import pytest
-from accuracy import Sample, relative_error
-from cases import Case
-from check import judge
-from regions import Ceilings, region_times
-from trial import DOCCC, Outcome, Timing
-from workers import Worker, WorkerError
+
+from models.checks.networks import judge
+from models.harness.accuracy import Sample, relative_error
+from models.harness.cases import Case
+from models.harness.pool import Worker, WorkerError
+from models.harness.regions import Ceilings, region_times
+from models.harness.trial import DOCCC, Outcome, Timing
 
 SAMPLES = tuple(Sample((x,), 2 * x) for x in (np.float32([3, 4]), np.float32([-1, 7])))
 
@@ -59,7 +60,7 @@ def test_a_floor_is_the_slower_of_arithmetic_and_traffic():
 
 
 def test_a_case_takes_its_targets_defaults():
-    assert Case.parse("cuda", "bert") == Case("cuda", "bert", "tf32", 1)
+    assert Case.parse("cuda", "bert") == Case("cuda", "bert", "default", 1)
     assert Case.parse("cpu", "vit:default:8") == Case("cpu", "vit", "fp32", 8)
 
 
@@ -78,10 +79,13 @@ def test_a_worker_keeps_its_state_through_an_exception():
 
 
 def test_a_worker_that_dies_is_reported():
-    with contextlib.closing(Worker(os._exit, 3)) as worker, pytest.raises(WorkerError, match="exit code 3"):
+    with contextlib.closing(Worker(os._exit, 3)) as worker, pytest.raises(WorkerError, match="exit status 3"):
         worker.call("anything", timeout=60)
 
 
 def test_a_worker_that_hangs_is_reported():
-    with contextlib.closing(Worker(threading.Event)) as worker, pytest.raises(WorkerError, match="no result"):
+    with (
+        contextlib.closing(Worker(threading.Event)) as worker,
+        pytest.raises(WorkerError, match="more than"),
+    ):
         worker.call("wait", timeout=0.2)

@@ -1,11 +1,13 @@
-import npbench
 import numpy as np
 import pytest
 
+from models.benchmarks import npbench
+from models.zoo.npbench import KERNELS
 
-@pytest.mark.parametrize("name", npbench.KERNELS)
+
+@pytest.mark.parametrize("name", KERNELS)
 def test_a_kernel_equals_numpy_at_ragged_sizes(name):
-    kernel = npbench.KERNELS[name]
+    kernel = KERNELS[name]
     inputs = kernel.draw_inputs(shrink=37)
 
     with kernel.compile(inputs, "cpu") as model:

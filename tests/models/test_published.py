@@ -1,19 +1,20 @@
-"""The scripts for published models and for ranges, on small stand-ins and with no download."""
+"""The programs for published models and for ranges, on small stand-ins and with no download."""
 
+import importlib
 import re
 import subprocess
 from pathlib import Path
 
-import check_pretrained
 import numpy as np
-import pretrained
 import pytest
-import time_ranges
 import torch
 import transformers
-import zoo
-from check_pretrained import Check
-from time_ranges import Build, Subject, contest
+
+from models.benchmarks import ranges
+from models.benchmarks.ranges import Build, Subject, contest
+from models.checks import pretrained as check_pretrained
+from models.checks.pretrained import Check
+from models.zoo import networks, pretrained
 
 ROOT = Path(__file__).parents[2]
 
@@ -41,13 +42,11 @@ def test_a_ranged_library_is_timed_only_if_it_agrees_with_the_static_one(tmp_pat
         def forward(self, image):
             return scale * torch.nn.functional.max_pool2d(image, 3, stride=2, padding=1)
 
-    monkeypatch.setitem(zoo.MODELS, "pool", lambda batch: (Pool(), (torch.zeros(batch, 3, 16, 16),)))
+    monkeypatch.setitem(networks.MODELS, "pool", lambda batch: (Pool(), (torch.zeros(batch, 3, 16, 16),)))
     image = np.linspace(1, 2, 2 * 3 * 9 * 16, dtype=np.float32).reshape(2, 3, 9, 16)
-    subject = Subject(
-        lambda: time_ranges.exported("pool", [2]), {("image_2",): (8, 32)}, [], lambda _: [image]
-    )
-    monkeypatch.setitem(time_ranges.SUBJECTS, "pool", subject)
-    monkeypatch.setattr(time_ranges, "BUILD", tmp_path)
+    subject = Subject(lambda: ranges.exported("pool", [2]), {("image_2",): (8, 32)}, [], lambda _: [image])
+    monkeypatch.setitem(ranges.SUBJECTS, "pool", subject)
+    monkeypatch.setattr(ranges, "BUILD", tmp_path)
     static, scale = Build("cpu", "pool", (9,)), 1
     ranged = Build("cpu", "pool").run()
     assert contest(static, [static.run(), ranged], rounds=3).shape == (3, 2)
@@ -56,9 +55,10 @@ def test_a_ranged_library_is_timed_only_if_it_agrees_with_the_static_one(tmp_pat
         contest(static, [static.run(), ranged], rounds=1)
 
 
-def test_the_manuals_make_commands_run_scripts_that_exist():
+def test_the_manuals_make_commands_run_programs_that_exist():
     commands = re.findall(r"`(make -C models .*?)`", (ROOT / "docs/models.md").read_text(encoding="utf-8"))
     assert commands
     for command in commands:
         recipe = subprocess.check_output([*command.split(), "-ns", "PYTHON=python"], cwd=ROOT, text=True)
-        assert (ROOT / "models" / re.search(r"python (\S+)", recipe)[1]).exists()
+        program = re.search(r"-m models (\S+)", recipe)[1]
+        assert callable(importlib.import_module(f"models.{program}").main)

@@ -3,9 +3,10 @@ import threading
 import huggingface_hub
 import pytest
 import torch
-import zoo
-from accuracy import draw_samples
-from export import MODEL_NAMES
+
+from models.harness.accuracy import draw_samples
+from models.harness.export import MODEL_NAMES
+from models.zoo import networks
 
 
 @pytest.fixture
@@ -14,31 +15,31 @@ def silent_hub(monkeypatch):
     finished = threading.Event()
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
     monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda _: finished.wait())
-    monkeypatch.setattr(zoo, "HUB_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(networks, "HUB_PATIENCE_SECONDS", 0.01)
     yield
     finished.set()
 
 
 def test_the_scripts_know_every_model():
-    assert tuple(zoo.MODELS) == MODEL_NAMES
+    assert tuple(networks.MODELS) == MODEL_NAMES
 
 
 def test_without_a_network_weights_are_seeded_and_that_is_said(silent_hub, capsys):
-    network, _ = zoo.resnet18()
-    assert network.weights == zoo.SEEDED
+    network, _ = networks.resnet18()
+    assert network.weights == networks.SEEDED
     assert "using seeded weights" in capsys.readouterr().err
     first, second = (torch.from_numpy(sample.output) for sample in draw_samples(network, batch=1))
     assert (first - second).norm() > 0.2 * first.norm()
 
 
 def test_seeded_weights_do_not_depend_on_the_batch(silent_hub):
-    (one, _), (two, (images,)) = zoo.resnet18(1), zoo.resnet18(2)
+    (one, _), (two, (images,)) = networks.resnet18(1), networks.resnet18(2)
     assert images.shape == (2, 3, 224, 224)
     torch.testing.assert_close(one.state_dict(), two.state_dict())
 
 
 def test_a_model_that_ignores_its_input_is_refused():
-    class Deaf(zoo.ResNet18):
+    class Deaf(networks.ResNet18):
         def forward(self, image):
             return 1 + 0.01 * image.mean((2, 3))
 

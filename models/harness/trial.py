@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
-from accuracy import Array, relative_error
-from cases import Case
-from regions import Ceilings, RegionTime, region_times
-from workers import describe
+from models.harness.accuracy import Array, relative_error
+from models.harness.cases import Case
+from models.harness.pool import describe
+from models.harness.regions import Ceilings, RegionTime, region_times
 
 DOCCC = "doccc"
 PROFILE_TURNS = 5  # A GPU's clock moves under load, which spoils some regions of each turn.

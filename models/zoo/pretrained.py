@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 import transformers
-import zoo
 from torch import Tensor, nn
 from torch.export import Dim
+
+from models.zoo import networks
 
 SENTENCES = (
     "A compiler that knows every shape ahead of time can fuse what a framework runs apart.",
@@ -84,7 +85,7 @@ def load(architecture: Any, name: str, seeded: bool, **settings: Any) -> nn.Modu
     if not seeded:
         return architecture.from_pretrained(name)
     model = architecture(architecture.config_class(**settings)).eval().requires_grad_(False)
-    zoo.seed_weights(model, (torch.cat([image for (image,) in photographs(224, 224)]),))
+    networks.seed_weights(model, (torch.cat([image for (image,) in photographs(224, 224)]),))
     return model
 
 

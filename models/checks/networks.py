@@ -9,11 +9,11 @@ from concurrent.futures import Future, as_completed
 from dataclasses import dataclass
 from typing import Any
 
-import tables
-import workers
-from accuracy import PRECISIONS, TOLERANCES, Array, Sample, relative_error
-from cases import FRONT_ENDS, Case
-from export import Export, export
+from models.harness import tables
+from models.harness.accuracy import PRECISIONS, TOLERANCES, Array, Sample, relative_error
+from models.harness.cases import FRONT_ENDS, Case
+from models.harness.export import Export, export
+from models.harness.pool import WorkerError, pool_for
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def check(cases: list[Case], arguments: argparse.Namespace) -> int:
     rows = [(case, front_end) for case in cases for front_end in arguments.front_ends]
     titles = ["Model", "Front end", "Precision", "Weights", "Build, s", "Error", "Tolerance", "Result"]
     print(tables.header(titles), flush=True)
-    with workers.pool(len(rows), arguments.jobs) as pool:
+    with pool_for(len(rows), arguments.jobs) as pool:
 
         def run(job: Callable[..., object], *job_arguments: object) -> Any:
             with contextlib.closing(pool.start(job, *job_arguments)) as worker:
@@ -84,7 +84,7 @@ def check(cases: list[Case], arguments: argparse.Namespace) -> int:
             try:
                 exported = pending.result()
                 verdict, seconds = run(CheckJob, case, front_end, exported, tuple(arguments.arch), pool.share)
-            except workers.WorkerError as error:
+            except WorkerError as error:
                 print(f"{case} through {front_end}: {error}", file=sys.stderr, flush=True)
                 return False, [*cells, "", "", "", tolerance, f"FAILED: {error.summary}"]
             result = f"FAILED: {'; '.join(verdict.faults)}" if verdict.faults else "ok"
@@ -118,7 +118,3 @@ def main() -> int:
     except ValueError as error:
         parser.error(str(error))
     return 1 if check(list(dict.fromkeys(cases)), arguments) else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

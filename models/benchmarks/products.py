@@ -7,13 +7,13 @@ import copy
 from collections.abc import Callable
 from functools import partial
 
-import tables
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from turns import seconds_of
 
 import doccc
+from models.harness import tables
+from models.harness.turns import seconds_of
 
 SQUARE = (4096, 4096)
 HEADS = (1, 32, 2048, 64)
@@ -54,7 +54,3 @@ def main() -> None:
             tables.row([name, f"{ours * 1e3:.3g}", f"{theirs * 1e3:.3g}", f"{theirs / ours:.2f}x", *errors])
         )
     print(f"\nOn {torch.cuda.get_device_name()}.")
-
-
-if __name__ == "__main__":
-    main()

@@ -5,17 +5,16 @@ Their weights are all one constant, which would hide nearly any fault, so seeded
 
 import argparse
 import math
-import sys
 import time
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
-import tables
-from accuracy import PRECISIONS, TOLERANCES, Array, movement_of, relative_error
 
 import doccc
+from models.harness import tables
+from models.harness.accuracy import PRECISIONS, TOLERANCES, Array, movement_of, relative_error
 
 FILES = sorted((Path(onnx.__file__).parent / "backend/test/data/light").glob("*.onnx"))
 MODELS = {path.stem.removeprefix("light_"): path for path in FILES}
@@ -82,7 +81,3 @@ def main() -> int:
     print(tables.header(["Model", "Build, s", "Error", "Change with another input", "Result"]), flush=True)
     results = [check(name, arguments.target) for name in arguments.models]
     return 0 if results and all(results) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())

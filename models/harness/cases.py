@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from accuracy import PRECISIONS
-from export import BUILD, MODEL_NAMES
+from models.harness.accuracy import PRECISIONS
+from models.harness.export import BUILD, MODEL_NAMES
 
 FRONT_ENDS = ("onnx", "torch")
 

@@ -14,13 +14,13 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-import zoo
-from accuracy import allow_tf32, relative_error
-from tables import header, row
 from torch import Tensor, nn
-from turns import seconds_of
 
 import doccc
+from models.harness.accuracy import allow_tf32, relative_error
+from models.harness.tables import header, row
+from models.harness.turns import seconds_of
+from models.zoo import networks
 
 LIMITS = (96, 64, 40, 24)
 CHUNKS = (4, 8)
@@ -55,7 +55,7 @@ class Build:
         torch.manual_seed(0)
         if self.model == "depthwise":
             return Depthwise(128).eval(), torch.randn(8, 128, 128, 128)
-        return zoo.ResNet18().eval(), torch.randn(BATCHES[self.target], 3, 224, 224)
+        return networks.ResNet18().eval(), torch.randn(BATCHES[self.target], 3, 224, 224)
 
     def compile(self, path: Path) -> Path:
         module, x = self.example()
@@ -147,7 +147,3 @@ def main() -> None:
             print(torch.cuda.get_device_name())
             show_limits(limited, libraries[len(streamed) :])
         show_streams(streamed, libraries[: len(streamed)])
-
-
-if __name__ == "__main__":
-    main()

@@ -5,11 +5,11 @@ import time
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
-from accuracy import allow_tf32, eager_output
-from cases import Case
-from export import export
-from regions import Ceilings
-from trial import DOCCC, Engine, Settings, Trial
+from models.harness.accuracy import allow_tf32, eager_output
+from models.harness.cases import Case
+from models.harness.export import export
+from models.harness.regions import Ceilings
+from models.harness.trial import DOCCC, Engine, Settings, Trial
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -28,12 +28,13 @@ class CudaTrial(Trial):
 
     def __init__(self, case: Case, settings: Settings) -> None:
         import torch
-        import zoo
+
+        from models.zoo import networks
 
         super().__init__(case, settings)
         self.device = torch.cuda.get_device_name()
         self.dtype = getattr(torch, HALF_TYPES.get(case.precision, "float32"))
-        self.network, examples = zoo.MODELS[case.model](case.batch)
+        self.network, examples = networks.MODELS[case.model](case.batch)
         self.weights = self.network.weights
         if settings.front_end == "torch":
             self.source = (self.network, examples)

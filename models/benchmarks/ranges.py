@@ -14,15 +14,15 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-import tables
-import workers
-from accuracy import TOLERANCES, Array, relative_error
-from export import BUILD
 
 import doccc
 from doccc.options import Precision, TargetName
 from doccc.runtime.metadata import read_metadata
 from doccc.runtime.timing import prepared_calls
+from models.harness import tables
+from models.harness.accuracy import TOLERANCES, Array, relative_error
+from models.harness.export import BUILD
+from models.harness.pool import WorkerError, describe, pool_for
 
 Sizes = tuple[int, ...]
 
@@ -47,9 +47,10 @@ def published_minilm() -> str:
 
 def exported(name: str, open_axes: Sequence[int]) -> Any:
     import torch
-    import zoo
 
-    network, examples = zoo.MODELS[name](2)
+    from models.zoo import networks
+
+    network, examples = networks.MODELS[name](2)
     batch = torch.export.Dim("batch", min=1, max=LARGEST_BATCH)  # Only a named Dim can go below 2.
     shapes = [{axis: torch.export.Dim.DYNAMIC if axis else batch for axis in open_axes}] * len(examples)
     # To find a pool's size, PyTorch 2.11 branches on a remainder, and then holds the program to that branch.
@@ -141,7 +142,7 @@ def main() -> int:
     BUILD.mkdir(exist_ok=True)
     statics = [Build(target, name, sizes) for name in names for sizes in SUBJECTS[name].sizes]
     builds = [*(Build(target, name) for name in names), *statics]
-    with workers.pool(len(builds), None) as pool:
+    with pool_for(len(builds), None) as pool:
         pending = {build: pool.submit(pool.run, build, arguments.timeout) for build in builds}
         wait(pending.values())  # Nothing is timed while a compiler runs.
 
@@ -153,12 +154,8 @@ def main() -> int:
             static, ranged = contest(build, libraries, arguments.rounds).T
             cells = [f"{np.median(each) * 1e3:.3f}" for each in (static, ranged)]
             cells.append(f"{np.median(ranged / static):.2f}")
-        except (workers.WorkerError, doccc.Error, ValueError) as error:
+        except (WorkerError, doccc.Error, ValueError) as error:
             print(error, file=sys.stderr)
-            cells, failures = ["", "", f"FAILED: {workers.describe(error)}"], failures + 1
+            cells, failures = ["", "", f"FAILED: {describe(error)}"], failures + 1
         print(tables.row([f"{build.name} at {build.label}", *cells]), flush=True)
     return 1 if failures else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

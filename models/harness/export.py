@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-from accuracy import Sample, draw_samples
 from filelock import FileLock
 
-HERE = Path(__file__).resolve().parent
-BUILD = HERE / "build"
+from models.harness.accuracy import Sample, draw_samples
 
-# The keys of zoo.MODELS, repeated so that reading a command line does not import torch.
+PACKAGE = Path(__file__).resolve().parents[1]
+BUILD = PACKAGE / "build"
+
+# The keys of networks.MODELS, repeated so that reading a command line does not import torch.
 HEADLINES = ("resnet18", "segformer", "resnet50", "bert", "vit")
 OTHERS = ("mobilenet", "efficientnet", "regnet", "convnext", "unet", "swin", "mobilevit", "llama")
 MODEL_NAMES = (*HEADLINES, *OTHERS)
@@ -38,7 +39,7 @@ def export(name: str, batch: int = 1) -> Export:
     """Export a model, unless build/ has an export of today's definition. Safe from several processes."""
     BUILD.mkdir(exist_ok=True)
     stem = BUILD / (name if batch == 1 else f"{name}-b{batch}")
-    record = stem.with_suffix(".samples")
+    record = stem.with_suffix(".reference")
     fingerprint = _fingerprint()
     with FileLock(stem.with_suffix(".lock")):
         if record.exists() and all(stem.with_suffix(suffix).exists() for suffix in (".onnx", ".pt2")):
@@ -53,9 +54,10 @@ def export(name: str, batch: int = 1) -> Export:
 
 def _export(name: str, batch: int, stem: Path) -> Export:
     import torch
-    import zoo
 
-    network, inputs = zoo.MODELS[name](batch)
+    from models.zoo import networks
+
+    network, inputs = networks.MODELS[name](batch)
     exported = Export(stem, network.weights, draw_samples(network, batch))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It warns of every optional package it lacks.
     with tempfile.TemporaryDirectory(dir=BUILD) as temporary:  # So that no reader sees half a file.
@@ -69,7 +71,8 @@ def _export(name: str, batch: int, stem: Path) -> Export:
 
 def _fingerprint() -> str:
     """A digest of everything that decides what an export holds."""
-    parts = [(HERE / name).read_text(encoding="utf-8") for name in ("zoo.py", "accuracy.py", "export.py")]
+    sources = ("zoo/networks.py", "harness/accuracy.py", "harness/export.py")
+    parts = [(PACKAGE / name).read_text(encoding="utf-8") for name in sources]
     parts += [version(package) for package in ("torch", "transformers", "onnxscript")]
     parts.append(os.environ.get("SEGFORMER_CHECKPOINT", ""))
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()
@@ -83,7 +86,3 @@ def main() -> None:
     for name in arguments.models:
         exported = export(name, arguments.batch)
         print(f"{exported.path('onnx')} {exported.path('torch')} (weights: {exported.weights})", flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import tables
+
+from models.harness import tables
 
 WIDTH = 128
 LAYER = """
@@ -55,7 +56,3 @@ def main() -> None:
                 onnx.save(transformer(depth), path)
                 seconds, megabytes = cold_build(path, options)
                 print(tables.row([target, depth, f"{seconds:.1f}", f"{megabytes:.0f}"]), flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -14,10 +14,11 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import tables
-from cases import FRONT_ENDS
-from export import MODEL_NAMES, export
-from workers import CORES, Worker, WorkerError
+from doccc.cores import usable_cores
+from models.harness import tables
+from models.harness.cases import FRONT_ENDS
+from models.harness.export import MODEL_NAMES, export
+from models.harness.pool import Worker, WorkerError
 
 SM_90A = ("--target", "cuda", "--arch", "sm_90a")
 
@@ -66,7 +67,8 @@ def main() -> int:
     arguments = parser.parse_args()
     exported = export(arguments.model)
     failed, peer = False, None
-    print(tables.header([f"{arguments.model} on {CORES} cores", "Seconds", "Of AOTInductor's"]), flush=True)
+    titles = [f"{arguments.model} on {usable_cores()} cores", "Seconds", "Of AOTInductor's"]
+    print(tables.header(titles), flush=True)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         if not arguments.no_peers:
@@ -86,7 +88,3 @@ def main() -> int:
                 failed, cells = True, [f"FAILED: exit status {error.returncode}", ""]
             print(tables.row([title, *cells]), flush=True)
     return 1 if failed else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -10,7 +10,8 @@ from doccc.ir.accuracy import error_of
 
 if TYPE_CHECKING:
     from torch import Tensor
-    from zoo import Network
+
+    from models.zoo.networks import Network
 
 Array = NDArray[Any]
 

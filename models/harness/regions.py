@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import tables
+from models.harness import tables
 
 
 @dataclass(frozen=True)

@@ -20,14 +20,14 @@ from typing import Any
 
 import numpy as np
 import torch
-import workers
-import zoo
-from accuracy import TOLERANCES, eager_output, relative_error
-from export import BUILD
-from tables import header, row
-from turns import seconds_of
 
 import doccc
+from models.harness.accuracy import TOLERANCES, eager_output, relative_error
+from models.harness.export import BUILD
+from models.harness.pool import pool_for
+from models.harness.tables import header, row
+from models.harness.turns import seconds_of
+from models.zoo import networks
 
 PARTS = ("gain", "transfer", "server")
 PRECISIONS = {"cpu": "fp32", "cuda": "fp16"}
@@ -41,7 +41,7 @@ SPARE_SECONDS = 600  # for a build, besides its tuning
 @cache
 def exported(name: str) -> tuple[Any, list[Any]]:
     """The program, and its inputs followed by their answer."""
-    network, inputs = zoo.MODELS[name](1)
+    network, inputs = networks.MODELS[name](1)
     return torch.export.export(network, inputs), [*(x.numpy() for x in inputs), eager_output(network, inputs)]
 
 
@@ -87,7 +87,7 @@ class Bench:
     def make(self, builds: Sequence[Build]) -> None:
         """Those that an earlier run has not left."""
         if missing := [build for build in builds if not build.path.exists()]:
-            with workers.pool(len(missing), len(missing) if self.is_together else 1) as pool:
+            with pool_for(len(missing), len(missing) if self.is_together else 1) as pool:
                 for done in [pool.submit(pool.run, each, self.seconds + SPARE_SECONDS) for each in missing]:
                     done.result()
 
@@ -172,7 +172,3 @@ def main() -> None:
     for part in arguments.parts:
         {"gain": show_gain, "transfer": show_transfer, "server": show_server}[part](bench)
         print(flush=True)
-
-
-if __name__ == "__main__":
-    main()

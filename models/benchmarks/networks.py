@@ -12,15 +12,14 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import regions
-import tables
-import workers
-from accuracy import TOLERANCES
-from cases import FRONT_ENDS, Case
-from export import BUILD
-from trial import DOCCC, Outcome, Settings, Timing
-from trial_cpu import ONNX_RUNTIME, OPENVINO, CpuTrial
-from trial_cuda import MAX_AUTOTUNE, TORCH_COMPILE, CudaTrial
+from models.harness import regions, tables
+from models.harness.accuracy import TOLERANCES
+from models.harness.cases import FRONT_ENDS, Case
+from models.harness.export import BUILD
+from models.harness.pool import Pool, Worker, WorkerError, pool_for
+from models.harness.trial import DOCCC, Outcome, Settings, Timing
+from models.harness.trial_cpu import ONNX_RUNTIME, OPENVINO, CpuTrial
+from models.harness.trial_cuda import MAX_AUTOTUNE, TORCH_COMPILE, CudaTrial
 
 DEFAULT_CASES = {
     "cpu": """
@@ -45,7 +44,7 @@ TIMING_TIMEOUT = 120
 class Benchmark:
     """One run over some cases. `records` is what the JSON file holds."""
 
-    def __init__(self, arguments: argparse.Namespace, pool: workers.Pool) -> None:
+    def __init__(self, arguments: argparse.Namespace, pool: Pool) -> None:
         self.arguments = arguments
         self.pool = pool
         self.on_gpu = arguments.target == "cuda"
@@ -71,7 +70,7 @@ class Benchmark:
         for case, worker in zip(cases, prepared, strict=True):
             record: dict[str, Any] = {**asdict(case), "failure": None}
             self.records.append(record)
-            if isinstance(worker, workers.WorkerError):
+            if isinstance(worker, WorkerError):
                 self._fail(case, record, worker)
             else:
                 self._measure(case, record, worker)
@@ -83,7 +82,7 @@ class Benchmark:
         print(*self.profiles, sep="\n", end="", flush=True)
         return not any(record["failure"] for record in self.records)
 
-    def _prepare(self, case: Case) -> workers.Worker | workers.WorkerError:
+    def _prepare(self, case: Case) -> Worker | WorkerError:
         worker = self.pool.start(CudaTrial if self.on_gpu else CpuTrial, case, self.settings)
         try:
             ours: Timing = worker.call("prepare_doccc", self.arguments.timeout)
@@ -91,16 +90,16 @@ class Benchmark:
             if self.settings.peers:
                 worker.call("prepare_peers", self.arguments.timeout)
                 _say(f"{case}: peers prepared")
-        except workers.WorkerError as error:
+        except WorkerError as error:
             _say(f"{case}: {error}")
             worker.close()
             return error
         return worker
 
-    def _measure(self, case: Case, record: dict[str, Any], worker: workers.Worker) -> None:
+    def _measure(self, case: Case, record: dict[str, Any], worker: Worker) -> None:
         try:
             outcome: Outcome = worker.call("measure", TIMING_TIMEOUT + 15 * self.settings.rounds)
-        except workers.WorkerError as error:
+        except WorkerError as error:
             _say(f"{case}: {error}")
             self._fail(case, record, error)
             return
@@ -117,10 +116,10 @@ class Benchmark:
         if self.arguments.regions:
             self._profile(case, record, worker)
 
-    def _profile(self, case: Case, record: dict[str, Any], worker: workers.Worker) -> None:
+    def _profile(self, case: Case, record: dict[str, Any], worker: Worker) -> None:
         try:
             times, ceilings = worker.call("profile", TIMING_TIMEOUT)
-        except workers.WorkerError as error:
+        except WorkerError as error:
             _say(f"{case}, timing its regions: {error}")
             record["failure"] = error.summary
             return
@@ -131,7 +130,7 @@ class Benchmark:
         with self.arguments.regions_file.open("a", encoding="utf-8") as file:
             file.write(f"{heading}{regions.table(times)}\n")
 
-    def _fail(self, case: Case, record: dict[str, Any], error: workers.WorkerError) -> None:
+    def _fail(self, case: Case, record: dict[str, Any], error: WorkerError) -> None:
         record["failure"] = error.summary
         cells = [case.model, case.precision, case.batch, f"FAILED: {error.summary}"]
         print(tables.row(cells + [""] * (len(self.titles) - len(cells))), flush=True)
@@ -207,9 +206,5 @@ def main() -> int:
     arguments.regions_file = arguments.json.with_name(f"{arguments.json.stem}-regions.md")
     if arguments.regions:
         arguments.regions_file.write_text("# Regions in program order\n", encoding="utf-8")
-    with workers.pool(len(cases), arguments.jobs) as pool:
+    with pool_for(len(cases), arguments.jobs) as pool:
         return 0 if Benchmark(arguments, pool).run(cases) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,7 +1,8 @@
 """The models that doccc is checked and timed on.
 
-Each function of `MODELS` returns `(module, example_inputs)`, so `doccc compile models/zoo.py:resnet18`
-works. This file imports none of its neighbours, which lets it load by path from any folder.
+Each function of `MODELS` returns `(module, example_inputs)`, so
+`doccc compile models/zoo/networks.py:resnet18` works. This file imports nothing of its package, which lets
+it load by path from any folder.
 """
 
 import os

@@ -8,11 +8,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
-from cases import Case
-from export import export
-from regions import Ceilings
-from trial import Engine, Settings, Trial, Unavailable
-from workers import CORES
+from doccc.cores import usable_cores
+from models.harness.cases import Case
+from models.harness.export import export
+from models.harness.regions import Ceilings
+from models.harness.trial import Engine, Settings, Trial, Unavailable
 
 OPENVINO = "OpenVINO"
 ONNX_RUNTIME = "ONNX Runtime"
@@ -25,7 +25,7 @@ class CpuTrial(Trial):
     def __init__(self, case: Case, settings: Settings) -> None:
         super().__init__(case, settings)
         exported = export(case.model, case.batch)
-        self.device = f"{_processor()}, {settings.threads or CORES} threads"
+        self.device = f"{_processor()}, {settings.threads or usable_cores()} threads"
         self.weights = exported.weights
         self.source = (exported.path(settings.front_end),)
         self.inputs, self.reference = exported.samples[0].inputs, exported.samples[0].output
@@ -49,7 +49,7 @@ class CpuTrial(Trial):
         def best(engine: Engine) -> float:
             return min(self.seconds_per_call(engine, 1) for _ in range(10))
 
-        torch.set_num_threads(self.settings.threads or CORES)
+        torch.set_num_threads(self.settings.threads or usable_cores())
         dtype = torch.bfloat16 if self.case.precision == "bf16" else torch.float32
         matrix = torch.randn(2048, 2048).to(dtype)
         images = torch.randn(8, 256, 58, 58).to(dtype, memory_format=torch.channels_last)

@@ -1,17 +1,17 @@
-"""Time the CPU libraries that check_pretrained.py built, beside ONNX Runtime on the same ONNX files."""
+"""Time the CPU libraries that checks/pretrained.py built, beside ONNX Runtime on the same ONNX files."""
 
 import argparse
-import os
 import time
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import onnxruntime
-import tables
-from check_pretrained import FOLDER, NAMES
 
 import doccc
+from doccc.cores import usable_cores
+from models.checks.pretrained import FOLDER, NAMES
+from models.harness import tables
 
 PAUSE_SECONDS = 0.3  # for the threads of the last contender to stop spinning
 
@@ -32,7 +32,7 @@ def least_seconds(runs: list[Callable[[], object]], rounds: int, repeats: int = 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     options = onnxruntime.SessionOptions()
@@ -54,7 +54,3 @@ def main() -> None:
                 f"{peer / own:.2f}x",
             ]
             print(tables.row(cells), flush=True)
-
-
-if __name__ == "__main__":
-    main()

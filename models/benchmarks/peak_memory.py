@@ -6,9 +6,9 @@ import re
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import tables
-from accuracy import Array
-from export import HEADLINES, MODEL_NAMES, export
+from models.harness import tables
+from models.harness.accuracy import Array
+from models.harness.export import HEADLINES, MODEL_NAMES, export
 
 CALLS = 5
 
@@ -45,7 +45,3 @@ def main() -> None:
             library = doccc.compile(source, output=source.with_name(f"{name}-memory.so")).path
             peaks = (pool.submit(peak_megabytes, path, inputs).result() for path in (library, source))
             print(tables.row([name, *(f"{peak:.0f}" for peak in peaks)]), flush=True)
-
-
-if __name__ == "__main__":
-    main()

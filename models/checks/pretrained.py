@@ -1,6 +1,6 @@
 """Compile published models, and compare each library with its source framework.
 
-The libraries stay in build/pretrained, where time_pretrained.py finds them.
+The libraries stay in build/pretrained, where benchmarks/pretrained.py finds them.
 """
 
 import argparse
@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import tables
-import workers
-from accuracy import PRECISIONS, TOLERANCES, Array, movement_of, relative_error
-from cases import FRONT_ENDS
-from export import BUILD
 
 import doccc
+from models.harness import tables
+from models.harness.accuracy import PRECISIONS, TOLERANCES, Array, movement_of, relative_error
+from models.harness.cases import FRONT_ENDS
+from models.harness.export import BUILD
+from models.harness.pool import WorkerError, pool_for
 
 FOLDER = BUILD / "pretrained"
 NAMES = ("minilm", "resnet50", "vit", "bert", "gpt2", "whisper", "detr", "dinov2")
@@ -80,8 +80,9 @@ def published_minilm(path: Path) -> Subject:
     """The ONNX file as it is published, with open batch and length."""
     import onnxruntime
     from huggingface_hub import hf_hub_download
-    from pretrained import SENTENCES
     from transformers import AutoTokenizer
+
+    from models.zoo.pretrained import SENTENCES
 
     name = "Xenova/all-MiniLM-L6-v2"
     path.unlink(missing_ok=True)
@@ -97,8 +98,9 @@ def published_minilm(path: Path) -> Subject:
 
 def exported(name: str, seeded: bool, onnx_path: Path | None) -> Subject:
     """The model through `torch.export`, and from there to ONNX if there is a path for that."""
-    import pretrained
     import torch
+
+    from models.zoo import pretrained
 
     source = pretrained.MODELS[name](seeded)
     pairs = [([x.numpy() for x in s], [y.numpy() for y in source.module(*s)]) for s in source.samples]
@@ -151,21 +153,17 @@ def main() -> int:
     ]
     print(tables.header(["Model", "Front end", "Build, s", "Error", "Result"]), flush=True)
     failures = 0
-    with workers.pool(len(checks), arguments.jobs) as pool:
+    with pool_for(len(checks), arguments.jobs) as pool:
         pending = {pool.submit(pool.run, check, arguments.timeout): check for check in checks}
         for done in as_completed(pending):
             check = pending[done]
             try:
                 seconds, worst, fault = done.result()
                 cells = [f"{seconds:.1f}", f"{worst:.1e}"]
-            except workers.WorkerError as error:
+            except WorkerError as error:
                 print(f"{check.name} through {check.front_end}: {error}", file=sys.stderr, flush=True)
                 cells, fault = ["", ""], error.summary
             failures += fault is not None
             result = f"FAILED: {fault}" if fault else "ok"
             print(tables.row([check.name, check.front_end, *cells, result]), flush=True)
     return 1 if failures else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

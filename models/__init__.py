@@ -1,0 +1,1 @@
+"""The models that doccc is checked and timed on, and the programs that do so. See the Makefile."""

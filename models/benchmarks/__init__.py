@@ -1,0 +1,1 @@
+"""Programs that time doccc's libraries and builds, beside its peers."""

@@ -1,0 +1,1 @@
+"""Programs that compile models, and compare each library with its source framework."""

@@ -1,0 +1,1 @@
+"""What the checks and the benchmarks share: exports, tolerances, processes, timing and tables."""

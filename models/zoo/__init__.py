@@ -1,0 +1,1 @@
+"""The models: networks, published checkpoints, and NPBench's kernels."""
