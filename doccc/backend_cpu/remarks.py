@@ -6,13 +6,14 @@ from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.emit.groups import groups_of
 from doccc.backend_cpu.emit.tables import Variant
 from doccc.backend_cpu.lanes import lane_stride
-from doccc.backend_cpu.recipes.microkernel import Family, parse_instruction
+from doccc.backend_cpu.recipes.microkernel import block_rows_of
 from doccc.backend_cpu.recipes.transposes import TRANSPOSE
 from doccc.codegen.backend import Account
 from doccc.codegen.launches import Kernel
 from doccc.ir.addressing import ravel, volume
 from doccc.ir.expr import Load, Space
 from doccc.ir.index import upper
+from doccc.ir.instructions import MatrixInstruction
 from doccc.ir.program import Loop, Nest, Remark, Stmt, Tile
 from doccc.ir.types import DType
 
@@ -47,11 +48,11 @@ def _innermost(body: Iterable[Stmt], runs: int) -> Iterator[tuple[Nest | Tile, i
 
 
 def _matrix(tile: Tile, chip: Chip) -> Remark:
-    family, rows = parse_instruction(tile.instruction)
-    dtype = tile.nest.buffer.dtype
-    block = f"{rows}x{tile.nest.axes[1].extent} {dtype} sums"
-    message = f"multiplies with {family.value}, keeping {block} in registers"
-    if family is Family.FMA and dtype is DType.F32 and chip.machine == "x86_64":
+    instruction = tile.instruction
+    assert isinstance(instruction, MatrixInstruction)
+    block = f"{block_rows_of(tile)}x{tile.nest.axes[1].extent} {instruction.accumulator} sums"
+    message = f"multiplies with {instruction.name}, keeping {block} in registers"
+    if instruction.left is DType.F32 and chip.machine == "x86_64":
         needs = "--precision bf16" + " and --arch x86-64-v4+bf16" * (not chip.has_bf16_dot)
         message += f"; dot_bf16 would need {needs}"
     return Remark("passed", "matrix", message, None)

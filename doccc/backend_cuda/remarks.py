@@ -14,17 +14,18 @@ from doccc.backend_cuda.emit.host import Executable
 from doccc.backend_cuda.emit.kernel import Emitted
 from doccc.backend_cuda.emit.nests import copy_lanes
 from doccc.backend_cuda.emit.values import Context, Values
+from doccc.backend_cuda.instructions import FMA, WARPGROUP_INSTRUCTIONS
 from doccc.backend_cuda.recipes.common import VECTOR_BYTES
 from doccc.backend_cuda.recipes.split_factors import SplitFactors
-from doccc.backend_cuda.schedule import COLUMNS, ROW, WARP, ThreadLayout
 from doccc.codegen.backend import Account
 from doccc.codegen.launches import Launch
 from doccc.codegen.toolchain import Built
 from doccc.ir.addressing import Guard, dims_in, evaluate, guard_of, ravel, stride
 from doccc.ir.expr import Buffer, Load, Space
 from doccc.ir.index import Atom, Axis, Index, substitute, upper
+from doccc.ir.instructions import Fragment, MatrixInstruction
 from doccc.ir.program import Loop, LoopKind, Nest, Remark, Signature, Stmt, Tile
-from doccc.ir.types import DType
+from doccc.ir.threads import WARP, ThreadLayout
 
 _SECTOR_BYTES = 32  # the least that the memory system moves
 _WELL_COALESCED = 0.75
@@ -105,13 +106,15 @@ def _matrix(emitted: Emitted, chip: Chip) -> Iterator[Remark]:
         yield Remark("passed", "matrix", message, None)
         return
     for tile in products:
-        dtype = tile.nest.multiply or tile.nest.value.dtype
+        instruction = tile.instruction
+        assert isinstance(instruction, MatrixInstruction)
+        has_faster = instruction.fragment is Fragment.WARP and instruction.left in WARPGROUP_INSTRUCTIONS
         shape = "x".join(str(axis.extent) for axis in tile.nest.all_axes)
-        done = f"multiplies {dtype} tiles of {shape} with {tile.instruction}"
-        if tile.instruction == "fma":
+        done = f"multiplies {instruction.left} tiles of {shape} with {instruction.name}"
+        if instruction == FMA:
             message = f"{done}; --precision tf32, fp16 or bf16 would let it use tensor cores"
             yield Remark("analysis", "matrix", message, None)
-        elif tile.instruction == "mma" and chip.is_hopper and len(products) == 1 and dtype is not DType.F64:
+        elif has_faster and chip.is_hopper and len(products) == 1:
             needs = f"stored operands of its type, whose depth lies together in runs of {VECTOR_BYTES} bytes"
             yield Remark("passed", "matrix", f"{done}; wgmma would need {needs}", None)
         else:
@@ -124,8 +127,8 @@ def _pipeline(emitted: Emitted) -> Iterator[Remark]:
         if not isinstance(loop, Loop) or loop.kind is not LoopKind.PIPELINED:
             continue
         steps = upper(loop.axis.extent)
-        if layout.stages > 1 and (steps > 1 or layout.is_persistent):
-            message = f"pipelines its loop of {steps} step{'s' * (steps != 1)}, {layout.stages} stages deep"
+        if loop.stages > 1 and (steps > 1 or layout.is_persistent):
+            message = f"pipelines its loop of {steps} step{'s' * (steps != 1)}, {loop.stages} stages deep"
             message += ", from tile to tile" * layout.is_persistent
             message += f", on each of a cluster's {layout.split} blocks" * (layout.split > 1)
             yield Remark("passed", "pipeline", message, None)
@@ -192,9 +195,9 @@ def _access(layout: ThreadLayout, nest: Nest, access: Nest | Load, verb: str) ->
         lanes, is_whole, number = layout.vector, False, Axis("thread", layout.threads)
         point[number] = thread
         for axis in nest.all_axes:
-            if axis.name == ROW:
+            if layout.is_row(axis):
                 point[axis] = evaluate(layout.row(number, 0), point)
-            elif axis.name in COLUMNS:
+            elif layout.is_column(axis):
                 point[axis] = thread % layout.per_row * lanes
                 is_whole = _is_whole(layout, axis, lanes, address, guard)
     width = buffer.dtype.size * (lanes if is_whole else 1)

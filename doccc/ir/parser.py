@@ -13,9 +13,11 @@ from doccc.ir.conditions import Condition
 from doccc.ir.control import Block, Branch, Define, Repeat, Step, Stream, Subview
 from doccc.ir.expr import Buffer, Expr, Gather, Load, Space, apply, cast, const, holds, index_value, load
 from doccc.ir.index import Axis, Dim, Index, axes_of, maximum, minimum, terms_of, upper
+from doccc.ir.instructions import Fragment, MatrixInstruction
 from doccc.ir.operations import Op, arity
 from doccc.ir.printer import REDUCTIONS
-from doccc.ir.program import Loop, LoopKind, Nest, Port, Program, Region, Signature, Stmt, Tile
+from doccc.ir.program import Coordinate, Loop, LoopKind, Nest, Port, Program, Region, Signature, Stmt, Tile
+from doccc.ir.threads import ThreadLayout
 from doccc.ir.types import Array, DType
 
 _ARITHMETIC: dict[type[ast.operator], Callable[[Any, Any], Any]] = {
@@ -69,6 +71,19 @@ def _dim(name: object, low: object, high: object) -> Dim:
     return Dim(name, low, high)
 
 
+def _literals(keywords: list[ast.keyword]) -> dict[str, Any]:
+    return {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in keywords}
+
+
+def _instruction(keywords: list[ast.keyword]) -> MatrixInstruction:
+    enums = {"left": DType, "right": DType, "accumulator": DType, "fragment": Fragment}
+    fields = _literals([keyword for keyword in keywords if keyword.arg not in enums])
+    for keyword in keywords:
+        if keyword.arg in enums:
+            fields[keyword.arg] = enums[keyword.arg](ast.unparse(keyword.value))
+    return MatrixInstruction(**fields)
+
+
 def _check_product(*factors: Index) -> None:
     """Products are multiplied out, so a short text could stand for a vast polynomial."""
     terms = [terms_of(factor) for factor in factors]
@@ -89,6 +104,7 @@ class _Reader:
         self.buffers: dict[str, Buffer] = {}
         self.axes: dict[str, Axis] = {}
         self.values: dict[str, Expr] = {}
+        self.instructions: dict[str, MatrixInstruction] = {}
 
     def steps(self, body: list[ast.stmt]) -> tuple[Step, ...]:
         steps: list[Step] = []
@@ -165,27 +181,50 @@ class _Reader:
             match node:
                 case ast.Assign([ast.Name(name)], ast.Call(ast.Name(space), [kind])):
                     self.declare(name, Space(space), kind)
+                case ast.Assign([ast.Name(name)], ast.Call(ast.Name("instruction"), [], keywords)):
+                    self.instructions[name] = _instruction(keywords)
                 case ast.For(names, ast.Call(ast.Name("grid"), sizes), inner):
                     result.append(self.nest(self.bind(names, sizes), inner, ()))
                 case ast.For(names, ast.Call(ast.Name(loop_kind), [size], keywords), inner):
-                    flag = self.flag(keywords)
+                    options = {str(keyword.arg): self.loop_option(keyword) for keyword in keywords}
                     (axis,) = self.bind(names, [size])
-                    result.append(Loop(axis, LoopKind(loop_kind), self.statements(inner), flag))
+                    result.append(Loop(axis, LoopKind(loop_kind), self.statements(inner), **options))
                 case ast.With([ast.withitem(ast.Call(ast.Name("tile"), [instruction], keywords))], inner):
-                    (nest,) = (s for s in self.statements(inner) if isinstance(s, Nest))
-                    arguments = tuple((str(k.arg), self.indices(k.value)) for k in keywords)
-                    result.append(Tile(ast.literal_eval(instruction), nest, arguments))
+                    result.append(self.tile(instruction, keywords, inner))
                 case _:
                     raise _unexpected(node)
         return tuple(result)
 
-    def flag(self, keywords: list[ast.keyword]) -> Load | None:
-        match keywords:
-            case []:
-                return None
-            case [ast.keyword("only_if", node)] if isinstance(flag := self.expression(node), Load):
+    def loop_option(self, keyword: ast.keyword) -> Any:
+        match keyword:
+            case ast.keyword("only_if", node) if isinstance(flag := self.expression(node), Load):
                 return flag
-        raise _unexpected(keywords[0])
+            case ast.keyword("layout", ast.Call(ast.Name("thread_layout"), [], keywords)):
+                return ThreadLayout(**_literals(keywords))
+            case ast.keyword("stages" | "unrolled", ast.Constant(int(value))):
+                return value
+        raise _unexpected(keyword)
+
+    def tile(self, label: ast.expr, keywords: list[ast.keyword], body: list[ast.stmt]) -> Tile:
+        instruction = self.instructions[label.id] if isinstance(label, ast.Name) else ast.literal_eval(label)
+        arguments = tuple((str(keyword.arg), self.indices(keyword.value)) for keyword in keywords)
+        *declarations, loops = body
+        for declaration in declarations:
+            self.declaration(declaration)
+        match loops:
+            case ast.For(names, ast.Call(ast.Name("grid"), sizes), inner):
+                axes = self.bind(names, sizes)
+                coordinates = tuple(filter(None, map(self.coordinate, inner)))
+                nest = self.nest(axes, inner[len(coordinates) :], ())
+                return Tile(instruction, nest, arguments, coordinates)
+        raise _unexpected(loops)
+
+    def coordinate(self, node: ast.stmt) -> Coordinate | None:
+        match node:
+            case ast.Assign([names], ast.Call(ast.Name("unravel"), [position, *sizes])):
+                at = self.index(position)
+                return Coordinate(self.bind(names, sizes), at)
+        return None
 
     def bind(self, names: ast.expr, sizes: list[ast.expr]) -> tuple[Axis, ...]:
         axes = tuple(Axis(ast.unparse(n), self.index(s)) for n, s in zip(_items(names), sizes, strict=True))

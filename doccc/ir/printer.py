@@ -10,18 +10,25 @@
 A buffer is declared before its first use, and again wherever it is viewed in another shape. Regions may
 stand under `with repeat(counter, count):`, `with stream(counter, count):` and `if scalar:`, and beside
 `define(dimension, scalar)`. `require(test, text)` is a condition on the caller's dimensions.
+
+A scheduled region also declares its matrix instructions, which `with tile(...):` then names. In a copy by
+TMA, `y, x = unravel(position, 56, 56)` gives a coordinate: axes of those extents, at a flat position.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import fields
+from enum import Enum
 
 from doccc.ir.addressing import Guard, extents
 from doccc.ir.conditions import Condition
 from doccc.ir.control import Block, Branch, Define, Repeat, Step, Stream, scalar_of
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load
 from doccc.ir.index import Dim, Index
+from doccc.ir.instructions import MatrixInstruction
 from doccc.ir.operations import Op
-from doccc.ir.program import Loop, Nest, Program, Region, Stmt, Tile
+from doccc.ir.program import Coordinate, Loop, Nest, Program, Region, Stmt, Tile
+from doccc.ir.threads import ThreadLayout
 from doccc.ir.traversal import postorder
 
 IR_VERSION = 1
@@ -101,6 +108,8 @@ def _region(region: Region, declared: dict[str, Buffer]) -> Iterator[str]:
     yield from _declarations(region.parameters, declared)
     yield "with region():"
     yield from _indented(_declarations((b for b in region.buffers if b.is_private), declared))
+    for instruction in dict.fromkeys(_instructions_in(region.body)):
+        yield f"    {instruction.label} = instruction({_record(instruction)})"
     yield from _indented(_statements(region.body, declared))
 
 
@@ -118,23 +127,63 @@ def _indented(lines: Iterable[str]) -> Iterator[str]:
 def _statements(body: Iterable[Stmt], declared: dict[str, Buffer]) -> Iterator[str]:
     for statement in body:
         if isinstance(statement, Loop):
-            flag = ""
-            if statement.only_if:
-                yield from _declarations([statement.only_if.buffer], declared)
-                flag = f", only_if={_expression(statement.only_if, {})}"
-            yield f"for {statement.axis} in {statement.kind.value}({statement.axis.extent}{flag}):"
-            yield from _indented(_statements(statement.body, declared))
+            yield from _loop(statement, declared)
         elif isinstance(statement, Tile):
-            arguments = "".join(f", {name}={list(indices)}" for name, indices in statement.arguments)
-            yield f"with tile({statement.instruction!r}{arguments}):"
-            yield from _indented(_statements([statement.nest], declared))
+            yield from _tile(statement, declared)
         else:
-            yield from _declarations((access.buffer for access in (*statement.reads, statement)), declared)
-            sizes = ", ".join(map(str, extents(statement.all_axes)))
-            yield f"for {_list(statement.all_axes)} in grid({sizes}):"
-            if statement.guard:
-                yield f"    if {_guard(statement.guard)}:"
-            yield from _indented(_indented(_store(statement)) if statement.guard else _store(statement))
+            yield from _nest(statement, declared)
+
+
+def _loop(loop: Loop, declared: dict[str, Buffer]) -> Iterator[str]:
+    arguments = [str(loop.axis.extent)]
+    if loop.only_if:
+        yield from _declarations([loop.only_if.buffer], declared)
+        arguments.append(f"only_if={_expression(loop.only_if, {})}")
+    if loop.layout:
+        arguments.append(f"layout=thread_layout({_record(loop.layout)})")
+    if loop.stages != 1:
+        arguments.append(f"stages={loop.stages}")
+    if loop.unrolled:
+        arguments.append("unrolled=True")
+    yield f"for {loop.axis} in {loop.kind.value}({', '.join(arguments)}):"
+    yield from _indented(_statements(loop.body, declared))
+
+
+def _tile(tile: Tile, declared: dict[str, Buffer]) -> Iterator[str]:
+    instruction = tile.instruction
+    label = instruction.label if isinstance(instruction, MatrixInstruction) else repr(instruction)
+    arguments = "".join(f", {name}={list(indices)}" for name, indices in tile.arguments)
+    yield f"with tile({label}{arguments}):"
+    yield from _indented(_nest(tile.body, declared, tile.coordinates))
+
+
+def _nest(nest: Nest, declared: dict[str, Buffer], coordinates: Iterable[Coordinate] = ()) -> Iterator[str]:
+    yield from _declarations((access.buffer for access in (*nest.reads, nest)), declared)
+    sizes = ", ".join(map(str, extents(nest.all_axes)))
+    yield f"for {_list(nest.all_axes)} in grid({sizes}):"
+    for each in coordinates:
+        yield f"    {_list(each.axes)} = unravel({_list((each.position, *extents(each.axes)))})"
+    if nest.guard:
+        yield f"    if {_guard(nest.guard)}:"
+    yield from _indented(_indented(_store(nest)) if nest.guard else _store(nest))
+
+
+def _instructions_in(body: Iterable[Stmt]) -> Iterator[MatrixInstruction]:
+    for statement in body:
+        if isinstance(statement, Loop):
+            yield from _instructions_in(statement.body)
+        elif isinstance(statement, Tile) and isinstance(statement.instruction, MatrixInstruction):
+            yield statement.instruction
+
+
+def _record(record: MatrixInstruction | ThreadLayout) -> str:
+    """The fields that differ from their defaults, as keyword arguments."""
+    values = ((field, getattr(record, field.name)) for field in fields(record))
+    return ", ".join(
+        f"{field.name}={value.value if isinstance(value, Enum) else repr(value)}"
+        for field, value in values
+        if value != field.default
+    )
 
 
 def _store(nest: Nest) -> Iterator[str]:

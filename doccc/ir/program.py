@@ -12,14 +12,16 @@ from enum import Enum
 from functools import cached_property
 from typing import Literal, TypeAlias
 
-from doccc.ir.addressing import Guard, atoms_of
+from doccc.ir.addressing import Guard, atoms_of, extents, unravel, volume
 from doccc.ir.conditions import Condition
 from doccc.ir.control import Block, Step, Subview
-from doccc.ir.expr import Apply, Buffer, Expr, Gather, Load, Space
+from doccc.ir.expr import Apply, Buffer, Expr, Gather, Load, Space, load
 from doccc.ir.index import Axis, Dim, Index
+from doccc.ir.instructions import MatrixInstruction
 from doccc.ir.kinds import Attention, Contraction, Kind, as_attention, as_contraction, is_window
 from doccc.ir.operations import Op
-from doccc.ir.traversal import accesses
+from doccc.ir.threads import ThreadLayout
+from doccc.ir.traversal import accesses, substitute_axes
 from doccc.ir.types import Array, DType
 
 
@@ -91,24 +93,55 @@ class LoopKind(Enum):
 
 @dataclass(frozen=True)
 class Loop:
-    """A serial loop on the CPU may have a flag, `only_if`, in a local. It is skipped if that is zero."""
+    """The fields after `body` each belong to one kind of loop."""
 
     axis: Axis
     kind: LoopKind
     body: tuple[Stmt, ...]
-    only_if: Load | None = None
+    only_if: Load | None = None  # a serial loop on the CPU is skipped if this local flag is zero
+    layout: ThreadLayout | None = None  # how a block's threads share each step of a parallel loop on a GPU
+    stages: int = 1  # the steps of a pipelined loop whose shared tiles exist at once
+    unrolled: bool = False  # whether a pipelined loop is written out in full
+
+
+@dataclass(frozen=True)
+class Coordinate:
+    """Where a tile lies in a tensor: its `position` along some of the tensor's axes, taken as one range."""
+
+    axes: tuple[Axis, ...]
+    position: Index
+
+    @property
+    def mapping(self) -> dict[Axis, Index]:
+        return dict(zip(self.axes, unravel(self.position, extents(self.axes)), strict=True))
 
 
 @dataclass(frozen=True)
 class Tile:
-    """A nest that one of the back end's instruction families carries out. It means what the nest means.
+    """A nest that a matrix instruction carries out, or else the back end's primitive of that name.
 
-    `arguments` are named lists of indices that restate the nest's accesses as the instruction takes them.
+    It means what `nest` means. `arguments` are named choices that change no value, such as a register block.
+
+    A copy by TMA also has `coordinates`. Its `body` then loads from a tensor along the tensor's own axes, so
+    the emitter can read the tensor's sizes and strides from it, and the tile's corner from the coordinates.
     """
 
-    instruction: str
-    nest: Nest
+    instruction: MatrixInstruction | str
+    body: Nest
     arguments: tuple[tuple[str, tuple[Index, ...]], ...] = ()
+    coordinates: tuple[Coordinate, ...] = ()
+
+    @cached_property
+    def nest(self) -> Nest:
+        """The body at its coordinates. Past the end of any of them, a copy gives zeros."""
+        if not self.coordinates:
+            return self.body
+        source = self.body.value
+        assert isinstance(source, Load), "a tile with coordinates copies from a tensor"
+        inside = (volume(each.axes) - 1 - each.position for each in self.coordinates)
+        bounded = load(source.buffer, source.indices, (*source.guard, *inside), source.fill.value)
+        mapping = {axis: index for each in self.coordinates for axis, index in each.mapping.items()}
+        return replace(self.body, value=substitute_axes(bounded, mapping))
 
 
 Stmt: TypeAlias = Nest | Loop | Tile

@@ -142,7 +142,7 @@ def map_nests(body: Iterable[Stmt], change: Callable[[Nest], Nest]) -> tuple[Stm
             assert flag is None or isinstance(flag, Load)
             return replace(statement, body=map_nests(statement.body, change), only_if=flag)
         return (
-            replace(statement, nest=change(statement.nest))
+            replace(statement, body=change(statement.body))
             if isinstance(statement, Tile)
             else change(statement)
         )

@@ -7,15 +7,17 @@ from doccc.backend_cpu.emit.prefetch import print_left_prefetch, print_result_pr
 from doccc.backend_cpu.emit.scalars import element
 from doccc.backend_cpu.emit.scope import Scope, loops
 from doccc.backend_cpu.lanes import conditions_at, least, limits_of
-from doccc.backend_cpu.recipes.microkernel import Family, parse_instruction
+from doccc.backend_cpu.recipes.microkernel import block_rows_of
 from doccc.backend_cpu.recipes.transposes import INTERLEAVE, TRANSPOSE
 from doccc.codegen.c_text import C_TYPES
 from doccc.ir.addressing import dims_in, ravel, stride, volume
 from doccc.ir.expr import Load
 from doccc.ir.index import Index, axes_of, ceil_div, substitute, upper
+from doccc.ir.instructions import MatrixInstruction
 from doccc.ir.program import Nest, Tile
 
 _LINE_BYTES = 64
+_UNKNOWN_TAIL = -1
 
 
 def print_tile(scope: Scope, tile: Tile, later: Sequence[Nest], chip: Chip) -> None:
@@ -58,12 +60,13 @@ def _interleave(scope: Scope, nest: Nest) -> None:
 
 
 def _multiply(scope: Scope, tile: Tile, later: Sequence[Nest], chip: Chip) -> None:
-    family, block_rows = parse_instruction(tile.instruction)
+    instruction, block_rows = tile.instruction, block_rows_of(tile)
+    assert isinstance(instruction, MatrixInstruction)
     nest, (row, column) = tile.nest, tile.nest.axes
     left, right = nest.value.operands
     assert isinstance(left, Load)
     assert isinstance(right, Load)
-    depth = nest.over[:-1] if family is Family.DOT_BF16 else nest.over
+    depth = nest.over[:-1] if instruction.packing > 1 else nest.over
     first = {axis: 0 for axis in nest.all_axes if axis not in (row, *depth)}
     left_address, right_address = substitute(left.address, first), substitute(right.address, first)
     row_offset = substitute(left_address, dict.fromkeys(depth, 0))
@@ -71,10 +74,8 @@ def _multiply(scope: Scope, tile: Tile, later: Sequence[Nest], chip: Chip) -> No
     assert row not in axes_of(depth_offset), "a recipe stages a left operand whose rows differ in shape"
 
     ends, _ = limits_of(row, conditions_at(row, (), nest.guard))
-    tails = {end % block_rows for end in ends} - {0}
-    tail = 0 if not tails else only if len(tails) == 1 and isinstance(only := tails.pop(), int) else -1
-    vectors = upper(column.extent) // chip.lanes(nest.buffer.dtype)
-    c_family = "doccc::DotBf16" if family is Family.DOT_BF16 else f"doccc::Fma<{C_TYPES[nest.buffer.dtype]}>"
+    tail = _tail_rows(ends, block_rows)
+    vectors = upper(column.extent) // instruction.columns
 
     target = ravel(nest.indices, nest.buffer.shape)
     corner = scope.index(substitute(target, {row: 0, column: 0}))
@@ -93,15 +94,27 @@ def _multiply(scope: Scope, tile: Tile, later: Sequence[Nest], chip: Chip) -> No
         if left.guard:  # It fails only for the second half of the pair that ends an odd depth.
             is_whole = body.guard(substitute(condition, {nest.over[-1]: 1}) for condition in left.guard)
             body.line(f"if ({is_whole}) block.step({operands});")
-            body.line(f"else block.template step<doccc::DotBf16FirstHalf>({operands});")
+            body.line(f"else block.template step<{instruction.microkernel}FirstHalf>({operands});")
         else:
             body.line(f"block.step({operands});")
     head = f"auto prefetch_row = [&](int64_t {row.name}) __attribute__((always_inline))"
     with scope.block(head, [row], end="};") as body:
         print_result_prefetches(body, nest, later, chip)
         print_left_prefetch(body, nest, substitute(row_offset, {row: row + block_rows}), depth, chip)
-    function = f"doccc::multiply<{c_family}, {block_rows}, {vectors}, {tail}>"
+    function = f"doccc::multiply<{instruction.microkernel}, {block_rows}, {vectors}, {tail}>"
     scope.line(f"{function}({left.buffer.name}, {count}, {sums}, {ahead}, row_offset, walk, prefetch_row);")
+
+
+def _tail_rows(ends: Sequence[Index], block_rows: int) -> int:
+    """The rows of a last, partial block, where the tile's rows stop at one of `ends`.
+
+    The microkernel has a narrower block for a known tail, and masks a full one for an unknown tail.
+    """
+    tails = {end % block_rows for end in ends} - {0}
+    if not tails:
+        return 0
+    tail, *others = tails
+    return tail if isinstance(tail, int) and not others else _UNKNOWN_TAIL
 
 
 def _prefetch(scope: Scope, nest: Nest, right: Load, step_bytes: int, blocks: Index) -> str:

@@ -138,7 +138,7 @@ class _Builder:
         start: list[Stmt] = []
         if self.is_online:
             start += [_filled(self.sums, 0), _filled(self.total, 0), _filled(self.peak, -np.inf)]
-        if self.second.pair and volume(self.keys.axes) % 2 != 0:
+        if volume(self.keys.axes) % self.second.step != 0:
             start.append(_filled(self.weights, 0))  # the last pair reaches one past the keys
         body: list[Stmt] = [self._scores(), *self._softmax(), self._values()]
         finish: list[Nest] = []
@@ -182,7 +182,7 @@ class _Builder:
         of_head = substitute_axes(value, self.heads.mapping)
         local = define(name, (panel, *inner), of_head, dtype=microkernel.right)
         is_small = not self.is_online and local.buffer.most_bytes <= self.chip.l2 // 8
-        if is_small and upper(self.tiles) <= _FEW_TILES and not (microkernel.pair or is_constant(value)):
+        if is_small and upper(self.tiles) <= _FEW_TILES and not (microkernel.pack or is_constant(value)):
             self.packing += with_transposes([replace(local, guard=guard_of([used]))], self.chip)
             return result_of(local)
         panels = packed(name, value, (*self.heads.axes, self.chunk, panel), inner, microkernel, [used])
@@ -249,7 +249,7 @@ class _Builder:
         panel, column = Axis("panel", self.across.extent // self.width), Axis("column", self.width)
         size = microkernel.step
         depth = Axis("depth", self.key.extent // size)
-        key: Index = depth * size + total(microkernel.pair)
+        key: Index = depth * size + total(microkernel.pack)
         spans = [Span(self.keys.axes, self.keys.start + key), Span.tile(values.columns, panel, column)]
         has_key = volume(self.keys.axes) - 1 - self.keys.start - depth * size
         right = tiled_operand(values.right, spans)

@@ -58,7 +58,7 @@ class DirectPatch:
         taps = [side.window.tap for side in sides]
         self._channels = [axis for axis in contraction.depth if axis not in taps]
         left, right = padded, contraction.right
-        if groups > 1 or microkernel.pair:
+        if groups > 1 or microkernel.pack:
             (joined,) = self._channels
             count = joined.extent // groups
             channel = Axis("group_channel", ceil_div(count, microkernel.step) * microkernel.step)
@@ -71,7 +71,7 @@ class DirectPatch:
 
         _, right, steps = in_steps(right, right, self._depth, microkernel)
         right = tiled_operand(right, [Span.tile(contraction.columns, self._panel, self._column)])
-        axes = [*contraction.batch, self._panel, self._group, *steps, self._column, *microkernel.pair]
+        axes = [*contraction.batch, self._panel, self._group, *steps, self._column, *microkernel.pack]
         self.filters = define("direct_filters", axes, right, Space.CONSTANT, microkernel.right)
 
     def loop(
@@ -108,7 +108,7 @@ class DirectPatch:
         inside = [axis.extent - 1 - position for axis, position in positions.items()]
         value = substitute_axes(guarded(substitute_axes(self._left, positions), inside, 0), place)
         axes = [*(side.inputs for side in self._sides), *self._channels]
-        if not self._microkernel.pair:  # A dot product needs its two channels side by side.
+        if not self._microkernel.pack:  # A dot product needs its channels side by side.
             address = next((read.address for read in accesses(value) if isinstance(read, Load)), 0)
             axes.sort(key=lambda axis: -mean_stride(address, axis))
         return define("direct_inputs", axes, value, dtype=self._microkernel.left)

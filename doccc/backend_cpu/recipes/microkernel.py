@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from enum import Enum
 
 from doccc.backend_cpu.chip import Chip
+from doccc.backend_cpu.instructions import instruction_for
 from doccc.ir.addressing import guard_of
 from doccc.ir.expr import Buffer, Expr
-from doccc.ir.index import Axis, Index, ceil_div
+from doccc.ir.index import Axis, Index, ceil_div, upper
+from doccc.ir.instructions import MatrixInstruction
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest, Tile
 from doccc.ir.types import DType
@@ -17,54 +18,52 @@ _MOST_ROWS = 8  # each row's address takes a general register
 _MOST_VECTORS = 6
 
 
-class Family(Enum):
-    FMA = "fma"
-    DOT_BF16 = "dot_bf16"
-
-
 @dataclass(frozen=True)
 class Microkernel:
-    """How a contraction is multiplied, and the types in which the microkernel wants its operands."""
+    """The loop that issues `instruction` over a block of accumulators in the chip's registers."""
 
-    family: Family
-    left: DType
-    right: DType
+    instruction: MatrixInstruction
     chip: Chip
 
     @staticmethod
     def of(nest: Nest, chip: Chip) -> "Microkernel":
-        if nest.multiply is DType.BF16 and chip.has_bf16_dot:
-            return Microkernel(Family.DOT_BF16, DType.BF16, DType.BF16, chip)
-        return Microkernel(Family.FMA, nest.value.dtype, nest.multiply or nest.value.dtype, chip)
+        return Microkernel(instruction_for(nest, chip), chip)
+
+    @property
+    def left(self) -> DType:
+        return self.instruction.left
+
+    @property
+    def right(self) -> DType:
+        return self.instruction.right
 
     @property
     def lanes(self) -> int:
-        return self.chip.lanes(self.left)
-
-    @property
-    def pair(self) -> tuple[Axis, ...]:
-        """The axis of the depth that one instruction covers, if it covers more than one element."""
-        return (Axis("pair", 2),) if self.family is Family.DOT_BF16 else ()
+        return self.instruction.columns
 
     @property
     def step(self) -> int:
-        return 1 + len(self.pair)
+        """How much of the depth one instruction covers."""
+        return self.instruction.depth
+
+    @property
+    def pack(self) -> tuple[Axis, ...]:
+        """The axis over the elements of the depth that share a lane, if more than one do."""
+        return (Axis("pack", self.instruction.packing),) if self.instruction.packing > 1 else ()
 
     def cycles(self, block: "RegisterBlock", rows: int, columns: int, depth: int) -> float:
-        """With two multipliers, two loads a cycle, and the right operand in the second-level cache."""
-        steps = depth / self.step
-        latency = 6 if self.pair else 4
+        """With two loads a cycle, and the right operand in the second-level cache."""
+        steps, vectors = depth / self.step, block.vectors
 
         def for_block(count: int) -> float:
-            each = max(
-                count * block.vectors / 2, 0.6 * (count + block.vectors + 1), 2 * block.vectors, latency
-            )
-            return steps * (each + 0.2 * block.vectors + 0.55) + count * block.vectors + 25 if count else 0
+            multiplying = count * vectors / self.instruction.rate
+            loading = 0.6 * (count + vectors + 1)
+            fetching = 2 * vectors
+            step = max(multiplying, loading, fetching, self.instruction.latency) + 0.2 * vectors + 0.55
+            return steps * step + count * vectors + 25 if count else 0
 
         whole, tail = divmod(rows, block.rows)
-        return ceil_div(columns, block.vectors * self.lanes) * (
-            whole * for_block(block.rows) + for_block(tail)
-        )
+        return ceil_div(columns, vectors * self.lanes) * (whole * for_block(block.rows) + for_block(tail))
 
     @property
     def blocks(self) -> list["RegisterBlock"]:
@@ -98,9 +97,9 @@ class Microkernel:
     ) -> Tile:
         """The call for one panel: `axes` are its rows and columns, and `product` is left times right."""
         buffer, indices = target
-        over = (*depth, *self.pair)
+        over = (*depth, *self.pack)
         nest = Nest(axes, buffer, tuple(indices), product, over, Op.ADD, accumulates, guard=guard_of(guard))
-        return Tile(f"{self.family.value} {block_rows}", nest)
+        return Tile(self.instruction, nest, (("block_rows", (block_rows,)),))
 
 
 @dataclass(frozen=True)
@@ -109,7 +108,7 @@ class RegisterBlock:
     vectors: int
 
 
-def parse_instruction(instruction: str) -> tuple[Family, int]:
-    """A tile's family, and how many rows it keeps in registers."""
-    family, rows = instruction.split()
-    return Family(family), int(rows)
+def block_rows_of(tile: Tile) -> int:
+    """How many of a tile's rows its microkernel keeps in registers."""
+    (rows,) = dict(tile.arguments)["block_rows"]
+    return upper(rows)

@@ -44,7 +44,7 @@ def plain_left(name: str, contraction: Contraction, microkernel: Microkernel) ->
     if _is_plain(contraction, microkernel) and not is_transposed:
         return Operand(left)
     value, windows = find_windows(left, contraction.nest.axes, contraction.depth)
-    if microkernel.pair and any(window.tap is last and window.dilation != 1 for window in windows):
+    if microkernel.pack and any(window.tap is last and window.dilation != 1 for window in windows):
         value, windows = find_windows(left, contraction.nest.axes, contraction.depth[:-1])
     positions: dict[Axis, Index] = {
         axis: axis for axis in contraction.nest.all_axes if axis in axes_in(value)
@@ -52,7 +52,7 @@ def plain_left(name: str, contraction: Contraction, microkernel: Microkernel) ->
     positions.update({window.axis: window.position for window in windows})
     address = next((read.address for read in accesses(value) if isinstance(read, Load)), 0)
     axes = sorted(positions, key=lambda axis: (is_transposed and axis is last, -mean_stride(address, axis)))
-    if microkernel.pair:
+    if microkernel.pack:
         inner = next((window.axis for window in windows if window.tap is last), last)
         axes = [*(axis for axis in axes if axis is not inner), inner]
         positions.setdefault(inner, inner)
@@ -77,7 +77,7 @@ def _is_plain(contraction: Contraction, microkernel: Microkernel) -> bool:
     along_depth = left.address - substitute(left.address, dict.fromkeys(contraction.depth, 0))
     if not axes_of(along_depth) <= set(contraction.depth):
         return False
-    return not microkernel.pair or stride(left.address, last) == 1
+    return not microkernel.pack or stride(left.address, last) == 1
 
 
 def in_steps(
@@ -85,17 +85,17 @@ def in_steps(
 ) -> tuple[Expr, Expr, list[Axis]]:
     """The factors and the depth, where each step of the depth is what one instruction covers.
 
-    After an odd extent, the last pair has a zero in both factors. A zero in the right one alone would
+    A last step that passes the end is padded with zeros in both factors. A zero in the right one alone would
     multiply the left one's next element, which belongs to another window or row, and may be a NaN.
     """
-    if not microkernel.pair:
+    if not microkernel.pack:
         return left, right, list(depth)
     last = depth[-1]
-    pairs = Axis(f"{last.name}_pairs", ceil_div(last.extent, 2))
-    position = pairs * 2 + microkernel.pair[0]
+    packs = Axis(f"{last.name}_packs", ceil_div(last.extent, microkernel.step))
+    position = packs * microkernel.step + microkernel.pack[0]
     exists = [last.extent - 1 - position]
     left, right = (guarded(substitute_axes(factor, {last: position}), exists, 0) for factor in (left, right))
-    return left, right, [*depth[:-1], pairs]
+    return left, right, [*depth[:-1], packs]
 
 
 def packed(
@@ -110,11 +110,11 @@ def packed(
 
     At run time, only the part where the guard `used` holds is stored.
     """
-    axes = [*(axis for axis in outer if axis in axes_in(value)), *inner, *microkernel.pair]
+    axes = [*(axis for axis in outer if axis in axes_in(value)), *inner, *microkernel.pack]
     nest = replace(define(name, axes, value, Space.GLOBAL, microkernel.right), guard=guard_of(used))
     if is_static(nest) and is_constant(value):
         nest = define(name, axes, value, Space.CONSTANT, microkernel.right)
-    elif microkernel.pair and len(inner) > 1:
+    elif microkernel.step == 2 and len(inner) > 1:
         return Operand(result_of(nest), (_in_pairs(nest, len(inner) + 1, microkernel.chip),))
     return Operand(result_of(nest), in_advance(nest, microkernel.chip))
 

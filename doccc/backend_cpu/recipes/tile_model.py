@@ -139,7 +139,7 @@ def chunk_depth(wanted: int, depth: int, microkernel: Microkernel) -> int:
 
     Each chunk also loads and stores the sums, so the depths of ordinary layers get longer chunks than others.
     """
-    if microkernel.pair or depth <= LONG_CHAIN:  # factors in bfloat16 err far more than any chunk does
+    if microkernel.pack or depth <= LONG_CHAIN:  # factors in bfloat16 err far more than any chunk does
         return wanted
     return min(wanted, LONG_CHAIN // 2 if depth <= _DEEPEST_LAYER else LONG_CHAIN // 4)
 

@@ -174,7 +174,7 @@ class _Builder:
 
         # Rows a whole number of pages apart would all fall into one set of the cache.
         channels = convolution.channel.extent
-        self.channel = Axis("channel", channels + channels % 2 * len(self.microkernel.pair))
+        self.channel = Axis("channel", ceil_div(channels, self.microkernel.step) * self.microkernel.step)
         self.row_length = _skewed(upper(self.channel.extent), self.microkernel.left)
         shape = (self.point.extent, self.patch.extent, self.row_length)
         self.inputs = Buffer("inputs", shape, self.microkernel.left, Space.LOCAL)
@@ -227,7 +227,7 @@ class _Builder:
         right = convolution.contraction.right
         _, right, (depth,) = in_steps(right, right, [convolution.channel], self.microkernel)
         right = tiled_operand(right, [Span.tile(convolution.contraction.columns, self.panel, self.column)])
-        axes = [*self.batch.axes, self.panel, self.point, depth, self.column, *self.microkernel.pair]
+        axes = [*self.batch.axes, self.panel, self.point, depth, self.column, *self.microkernel.pack]
         value = result_of(weights) * right
         filters = define("filters", axes, value, Space.CONSTANT, self.microkernel.right, taps, Op.ADD)
         return [weights, filters], result_of(filters), depth
@@ -275,7 +275,7 @@ class _Builder:
         )
 
     def _products(self, patch: Index, filters: Expr, depth: Axis) -> Loop:
-        channel = depth * self.microkernel.step + total(self.microkernel.pair)
+        channel = depth * self.microkernel.step + total(self.microkernel.pack)
         target = self.sums, (self.patch, self.point, self.column)
         value = self.inputs[self.point, self.patch, channel] * filters
         rows, axes = self.schedule.block_rows, (self.patch, self.column)

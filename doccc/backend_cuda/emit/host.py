@@ -7,7 +7,7 @@ from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.dependent_launch import LaunchRole
 from doccc.backend_cuda.emit.kernel import Emitted
 from doccc.backend_cuda.emit.specialized import tma_copies
-from doccc.backend_cuda.schedule import WARP
+from doccc.backend_cuda.recipes.tma import tensor_map_of
 from doccc.codegen.c_index import c_index
 from doccc.codegen.c_text import Writer
 from doccc.codegen.flow import print_flow
@@ -16,6 +16,7 @@ from doccc.codegen.memory import MemoryPlan, Place
 from doccc.ir.control import streams_in
 from doccc.ir.index import Axis, Dim, Index
 from doccc.ir.program import Program, Signature, Tile
+from doccc.ir.threads import WARP
 from doccc.ir.types import DType
 
 SIDE_STREAMS = 2  # doccc::kSideStreamCount
@@ -98,7 +99,7 @@ class _PlanWriter:
                 self._kernels[emitted.kernel] = len(kernels), emitted
                 layout = emitted.layout
                 sizes = (layout.block_threads, emitted.shared_bytes, layout.split)
-                kernels.append(_braced((f'"{emitted.kernel.name}"', module, *sizes, layout.matrix)))
+                kernels.append(_braced((f'"{emitted.kernel.name}"', module, *sizes, layout.fragments)))
                 self._launcher(emitted)
             fault_kernel = "kNoKernel"
             if symbol := self._executable.fault_module:
@@ -173,20 +174,18 @@ class _PlanWriter:
                 out.line(f"launch.divisor({value});")
 
     def _tensor_map(self, copy: Tile) -> str:
-        fixed = (argument for argument in copy.arguments if argument[0] != "corner")
-        arguments = {name: _braced(map(self._index, indices)) for name, indices in fixed}
-        tile, source = copy.nest.buffer, copy.nest.reads[0].buffer
-        (offset,) = dict(copy.arguments)["offset"]
-        data = f"{source.name} + {self._index(offset * source.dtype.size)}"
+        def listed(indices: Iterable[Index]) -> str:
+            return _braced(map(self._index, indices))
+
+        tensor, tile, source = tensor_map_of(copy), copy.nest.buffer, copy.nest.reads[0].buffer
+        data = f"{source.name} + {self._index(tensor.offset * source.dtype.size)}"
+        element = f"Element::{_ELEMENTS[tile.dtype]}"
         box = (tile.shape[1] * tile.dtype.size, tile.shape[0])
-        tensor = _braced(
-            (data, f"Element::{_ELEMENTS[tile.dtype]}", arguments["sizes"], arguments["strides"], *box)
-        )
-        if copy.instruction == "box":
-            return f"launch.box_map({tensor});"
-        return (
-            f"launch.window_map({tensor}, {_braced(arguments[name] for name in ('lower', 'upper', 'step'))});"
-        )
+        described = _braced((data, element, listed(tensor.sizes), listed(tensor.strides), *box))
+        if im2col := tensor.im2col:
+            windows = _braced(map(listed, (im2col.lower, im2col.upper, im2col.step)))
+            return f"launch.window_map({described}, {windows});"
+        return f"launch.box_map({described});"
 
     def _pointer(self, place: Place) -> str:
         shift = f" + ({self._index(place.shift)})" if place.shift else ""

@@ -1,15 +1,16 @@
 """Prints one kernel, with the struct of its arguments."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from doccc.backend_cuda.emit.specialized import Specialized, tma_copies
 from doccc.backend_cuda.emit.statements import Statements
 from doccc.backend_cuda.emit.values import Context
-from doccc.backend_cuda.schedule import WARP, CudaSchedule, ThreadLayout
+from doccc.backend_cuda.schedule import CudaSchedule, entry_registers
 from doccc.codegen.c_text import C_TYPES, Writer
 from doccc.codegen.faults import Test
 from doccc.codegen.launches import Kernel
 from doccc.ir.index import Index
+from doccc.ir.threads import WARP, ThreadLayout
 
 _WIDEST_VALUE = 8
 
@@ -29,8 +30,8 @@ class Emitted:
 
 def emit_kernel(kernel: Kernel) -> Emitted:
     assert isinstance(kernel.schedule, CudaSchedule)
-    loop = kernel.loop
-    layout = replace(kernel.schedule.layout_for(loop), max_registers=kernel.schedule.max_registers)
+    loop, layout = kernel.loop, kernel.loop.layout
+    assert layout, "the parallel loop of a CUDA kernel has a thread layout"
     context = Context(layout, kernel.index_type, kernel.schedule.quick)
     if layout.producers:
         specialized = Specialized(context, loop)
@@ -64,7 +65,7 @@ def _framed(kernel: Kernel, context: Context) -> str:
             out.line(f"{c_type} {name};")
     out.line()
     macro, bound = (
-        ("DOCCC_LIMITED_KERNEL", layout.entry_registers)
+        ("DOCCC_LIMITED_KERNEL", entry_registers(layout))
         if layout.max_registers
         else ("DOCCC_KERNEL", layout.resident)
     )

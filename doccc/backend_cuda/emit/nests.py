@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from doccc.backend_cuda.emit.values import Context, Values
-from doccc.backend_cuda.schedule import COLUMNS, ROW
 from doccc.codegen.c_text import C_TYPES, c_const
 from doccc.ir.addressing import guard_of, ravel, volume
 from doccc.ir.expr import Load, Space, const
@@ -20,8 +19,7 @@ _COPY_BYTES = (16, 8, 4)
 
 def declare_local(context: Context, nest: Nest) -> None:
     """Declares the registers of the local that `nest` fills."""
-    layout = context.layout
-    sizes = (layout.turns(axis) * (1 if axis.name == ROW else layout.vector) for axis in nest.axes)
+    sizes = map(context.layout.elements, nest.axes)
     context.out.line(f"{C_TYPES[nest.buffer.dtype]} {nest.buffer.name}{''.join(f'[{n}]' for n in sizes)};")
 
 
@@ -50,7 +48,7 @@ def emit_reduction(context: Context, nest: Nest) -> None:
     out, combine, c_type = context.out, f"doccc::{nest.combiner.value}", C_TYPES[nest.value.dtype]
     neutral = c_const(const(identity(nest.combiner, nest.value.dtype), nest.value.dtype))
     target = context.register(nest.buffer, nest.indices)
-    if not any(axis.name in COLUMNS for axis in nest.over):
+    if not any(map(context.layout.is_column, nest.over)):
         with _each_row(context, nest), _each_vector(context, [nest]) as ((moved,), lane):
             if not nest.accumulates:
                 with context.loop(lane):
@@ -133,7 +131,7 @@ def _emit_store(context: Context, nest: Nest) -> None:
     out, source = context.out, context.register(nest.value.buffer, nest.value.indices)
     with _each_row(context, nest), _each_vector(context, [nest]) as ((moved,), lane):
         address, guard = ravel(moved.indices, moved.buffer.shape), moved.guard
-        if not any(axis.name in COLUMNS for axis in nest.axes):  # all of the row's threads have the value
+        if not any(map(context.layout.is_column, nest.axes)):  # all of the row's threads have the value
             guard = guard_of((*guard, -(_thread(context) % context.layout.per_row)))
         values, name = Values(context, lane, guard), nest.buffer.name
         if values.is_whole(address, guard):
@@ -161,14 +159,14 @@ def _thread(context: Context) -> Axis:
 
 @contextmanager
 def _each_row(context: Context, nest: Nest) -> Iterator[None]:
-    row = next((axis for axis in nest.axes if axis.name == ROW), None)
+    row = next(filter(context.layout.is_row, nest.axes), None)
     if row is None:
         with context.out.block():
             yield
         return
     turn = Axis("r", context.layout.turns(row))
     with context.loop(turn):
-        context.bind(row, context.index(context.layout.row(_thread(context), turn)))
+        context.bind(row, context.index(context.layout.row(_thread(context), turn, context.rank)))
         yield
 
 
@@ -176,7 +174,7 @@ def _each_row(context: Context, nest: Nest) -> Iterator[None]:
 def _each_vector(context: Context, nests: Sequence[Nest]) -> Iterator[tuple[Sequence[Nest], Axis]]:
     """Gives the nests with their column written as a vector's number and a lane, and that lane."""
     layout = context.layout
-    column = next((axis for axis in nests[0].all_axes if axis.name in COLUMNS), None)
+    column = next(filter(layout.is_column, nests[0].all_axes), None)
     if column is None:
         yield nests, Axis("v", 1)
         return
@@ -189,7 +187,7 @@ def _each_vector(context: Context, nests: Sequence[Nest]) -> Iterator[tuple[Sequ
 
 @contextmanager
 def _plain_loops(context: Context, nest: Nest) -> Iterator[None]:
-    axes = [axis for axis in nest.over if axis.name not in COLUMNS]
+    axes = [axis for axis in nest.over if not context.layout.is_column(axis)]
     with ExitStack() as loops:
         for depth, axis in enumerate(axes):
             inside = volume(axes[depth:])

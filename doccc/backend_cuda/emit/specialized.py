@@ -1,6 +1,6 @@
-"""Prints a kernel whose threads have two roles: one drives TMA, and warpgroups multiply.
+"""Prints a warp-specialized kernel: a producer drives TMA, and consumer warpgroups multiply.
 
-Both roles run the same loops over tiles and steps. The copier runs ahead as far as the ring of stages allows,
+Both run the same loops over tiles and steps. The producer runs ahead as far as the ring of stages allows,
 so the next tile's operands arrive during this tile's epilogue.
 """
 
@@ -10,10 +10,12 @@ from dataclasses import replace
 
 from doccc.backend_cuda.emit.statements import Statements, is_copy
 from doccc.backend_cuda.emit.values import Context
-from doccc.backend_cuda.schedule import PRODUCER_REGISTERS, RANK, WARP, WARPGROUP, cluster_slot_bytes, owners
+from doccc.backend_cuda.recipes.tma import tensor_map_of
+from doccc.backend_cuda.schedule import PRODUCER_REGISTERS, WARPGROUP, cluster_slot_bytes, consumer_registers
 from doccc.ir.expr import Buffer, Space
 from doccc.ir.index import minimum, upper
 from doccc.ir.program import Loop, LoopKind, Nest, Stmt, Tile, nests_in
+from doccc.ir.threads import WARP, owners
 
 _BARRIER_BYTES = 8
 
@@ -32,6 +34,9 @@ class Specialized(Statements):
         *before, steps = outer.body if outer.kind is LoopKind.CLUSTER else (outer,)
         assert isinstance(steps, Loop)
         self._steps = steps
+        if outer.kind is LoopKind.CLUSTER:
+            assert outer.axis.extent == context.layout.split, "each block of a cluster takes one step"
+            context.rank = outer.axis
         self._copies = tma_copies(steps.body)
         self._products = [s for s in steps.body if isinstance(s, Tile) and not is_copy(s)]
         self._promotion = [s for s in steps.body if isinstance(s, Nest)]
@@ -53,7 +58,7 @@ class Specialized(Statements):
                 self._copy()
         with out.block("else"):
             if layout.producers == WARPGROUP:
-                out.line(f"doccc::grow_registers<{layout.registers}>();")
+                out.line(f"doccc::grow_registers<{consumer_registers(layout)}>();")
             with self._each_tile():
                 self._compute()
             out.line("order.finish();")
@@ -72,7 +77,7 @@ class Specialized(Statements):
         (run,) = dict(tile.arguments)["run"]
         out.line(f"cluster.scatter<{run}>({self._sums.name});")
         if owners(layout.split) < layout.split:
-            out.line(f"if ({RANK} >= {owners(layout.split)}) return order.finish();")
+            out.line(f"if ({self.context.rank} >= {owners(layout.split)}) return order.finish();")
         out.line(f"cluster.gather<{layout.vector}>({tile.nest.buffer.name});")
 
     def loop(self, loop: Loop) -> None:
@@ -112,18 +117,19 @@ class Specialized(Statements):
     def _set_up(self) -> None:
         layout, out = self.context.layout, self.context.out
         rows, columns = map(upper, self._sums.shape)
-        self.place_tiles(self._copies, layout.stages)
+        stages = self._steps.stages
+        self.place_tiles(self._copies, stages)
         slots = self.reserve(cluster_slot_bytes(rows, columns, layout.split))
-        barriers = self.reserve((2 * layout.stages + 1) * _BARRIER_BYTES)
+        barriers = self.reserve((2 * stages + 1) * _BARRIER_BYTES)
         out.line(f"const int warp = doccc::warp_uniform(doccc::quotient(thread, {WARP}));")
         out.line(f"const int group = doccc::quotient(warp, {WARPGROUP // WARP});")
         out.line(f"auto* barriers = reinterpret_cast<doccc::Barrier*>(doccc::shared_memory() + {barriers});")
-        out.line(f"doccc::Ring<{layout.stages}> ring{{barriers}};")
+        out.line(f"doccc::Ring<{stages}> ring{{barriers}};")
         if layout.split > 1:
             c_type = f"doccc::ClusterSum<{layout.split}, {owners(layout.split)}, {rows}, {columns}>"
-            out.line(f"const int {RANK} = doccc::block_index() % {layout.split};")
+            out.line(f"const int {self.context.rank} = doccc::block_index() % {layout.split};")
             out.line(f"auto* slots = reinterpret_cast<float*>(doccc::shared_memory() + {slots});")
-            out.line(f"const {c_type} cluster{{slots, barriers + {2 * layout.stages}, {RANK}}};")
+            out.line(f"const {c_type} cluster{{slots, barriers + {2 * stages}, {self.context.rank}}};")
         with out.block(f"if (thread == {layout.threads})"):
             for number in range(len(self._copies)):
                 out.line(f"doccc::prefetch(arguments.map{number});")
@@ -138,10 +144,10 @@ class Specialized(Statements):
         context, out, step = self.context, self.context.out, self._steps.axis
         early = [copy for copy in self._copies if copy.nest.reads[0].buffer.space is Space.CONSTANT]
         begin = f"ring.begin_filling({sum(copy.nest.buffer.most_bytes for copy in self._copies)});"
-        out.line(f"int ahead = {context.index(minimum(step.extent, context.layout.stages))};")
+        out.line(f"int ahead = {context.index(minimum(step.extent, self._steps.stages))};")
         with out.block(f"for ({context.index_type} {step} = 0; {step} < ahead; {step}++)"):
             context.bind(self._tiles.axis, f"doccc::block_index() / {context.layout.split}")
-            out.line(f"const doccc::Ring<{context.layout.stages}> ring{{barriers, int({step})}};")
+            out.line(f"const doccc::Ring<{self._steps.stages}> ring{{barriers, int({step})}};")
             out.line(begin)
             self._start_copies(early)
         out.line("order.wait_for_inputs();")
@@ -156,11 +162,11 @@ class Specialized(Statements):
     def _start_copies(self, copies: Sequence[Tile]) -> None:
         self.name_tiles(copies, "ring.stage")
         for copy in copies:
-            corner = ", ".join(
-                f"int({self.context.index(index)})" for index in dict(copy.arguments)["corner"]
-            )
+            tensor = tensor_map_of(copy)
+            corner = ", ".join(f"int({self.context.index(index)})" for index in tensor.position)
+            function = "doccc::copy_windows" if tensor.im2col else "doccc::copy_box"
             operands = f"{copy.nest.buffer.name}.data, arguments.map{self._copies.index(copy)}, ring.full()"
-            self.context.out.line(f"doccc::copy_{copy.instruction}({operands}, {{{corner}}});")
+            self.context.out.line(f"{function}({operands}, {{{corner}}});")
 
     @contextmanager
     def _each_tile(self) -> Iterator[None]:

@@ -12,6 +12,7 @@ from doccc.backend_cuda.schedule import WARPGROUP
 from doccc.codegen.c_text import C_TYPES
 from doccc.ir.expr import Buffer, Load, Space
 from doccc.ir.index import Axis, axes_of, upper
+from doccc.ir.instructions import Fragment, MatrixInstruction
 from doccc.ir.program import Loop, LoopKind, Nest, Stmt, Tile, nests_in
 from doccc.ir.transform import result_of
 
@@ -64,8 +65,8 @@ class Statements:
                         self.emit(loop.body)
                 case Loop() as loop:
                     self.loop(loop)
-                case Tile(instruction, nest) if instruction == MASKED_SUM:
-                    self._masked_sum(nest)
+                case Tile() as tile if tile.instruction == MASKED_SUM:
+                    self._masked_sum(tile.nest)
                 case Tile() as tile:
                     self.tile(tile)
                 case Nest() as nest if is_copy(nest):
@@ -78,7 +79,7 @@ class Statements:
                     emit_maps(self.context, list(nests_in(statements)))
 
     def tile(self, tile: Tile) -> None:
-        if tile.instruction != "wgmma":
+        if not _is_asynchronous(tile):
             self._multiply(tile)
             return
         self._multiply(tile, f"doccc::warp_uniform(doccc::quotient(thread, {WARPGROUP}))")
@@ -95,20 +96,24 @@ class Statements:
             emit_maps(self.context, [Nest(nest.axes, nest.buffer, nest.indices, total, guard=nest.guard)])
 
     def _multiply(self, tile: Tile, *extra: str) -> None:
-        nest = tile.nest
+        nest, instruction = tile.nest, tile.instruction
+        assert isinstance(instruction, MatrixInstruction)
+        assert nest.accumulates, "a microkernel adds to its accumulators"
+        assert not nest.guard, "a microkernel multiplies whole tiles"
         left, right = nest.value.operands
         assert isinstance(left, Load)
         assert isinstance(right, Load)
-        options = [C_TYPES[nest.multiply or nest.value.dtype]]
-        if tile.instruction != "wgmma":
-            options.append(str(axes_of(right.indices[-1]) == set(nest.over)).lower())
+        options = [C_TYPES[instruction.left]]
+        if instruction.fragment is Fragment.WARP:
+            has_depth_last = axes_of(right.indices[-1]) == set(nest.over)
+            options.append(str(has_depth_last).lower())
         arguments = ", ".join((nest.buffer.name, left.buffer.name, right.buffer.name, *extra))
-        self.context.out.line(f"doccc::multiply_{tile.instruction}<{', '.join(options)}>({arguments});")
+        self.context.out.line(f"{instruction.microkernel}<{', '.join(options)}>({arguments});")
 
     def loop(self, loop: Loop) -> None:
         """A pipeline: each round copies for a later step, and computes the step whose copies are done."""
         context, out = self.context, self.context.out
-        stages, steps = context.layout.stages, context.index(loop.axis.extent)
+        stages, steps = loop.stages, context.index(loop.axis.extent)
         copies = [statement for statement in loop.body if is_copy(statement)]
         rest = [statement for statement in loop.body if not is_copy(statement)]
         if loop.axis.extent == 1:
@@ -120,9 +125,7 @@ class Statements:
                 self.emit(rest)
             return
         self.place_tiles(copies, stages)
-        with context.loop(
-            Axis("round", loop.axis.extent + stages - 1), "" if context.layout.unrolled else "1"
-        ):
+        with context.loop(Axis("round", loop.axis.extent + stages - 1), "" if loop.unrolled else "1"):
             with out.block(f"if (round >= {stages - 1})"):
                 self._wait_for_copies(loop, stages - 2)
             with out.block(f"if (round < {steps})"):
@@ -138,7 +141,7 @@ class Statements:
 
     def _wait_for_copies(self, loop: Loop, pending: int) -> None:
         self.context.out.line(f"doccc::wait_for_copies<{pending}>();")
-        if any(isinstance(statement, Tile) and statement.instruction == "wgmma" for statement in loop.body):
+        if any(map(_is_asynchronous, loop.body)):
             self.context.out.line("doccc::publish_tiles();")
         self.context.out.line("doccc::sync_block();")
 
@@ -147,6 +150,12 @@ class Statements:
         if not self._has_waited and any(access.buffer.space is Space.GLOBAL for access in accesses):
             self.context.out.line("order.wait_for_inputs();")
             self._has_waited = True
+
+
+def _is_asynchronous(statement: Stmt) -> bool:
+    """Whether it starts a warpgroup's products, which read shared memory while the threads go on."""
+    instruction = statement.instruction if isinstance(statement, Tile) else None
+    return isinstance(instruction, MatrixInstruction) and instruction.fragment is Fragment.WARPGROUP
 
 
 def _grouping(statement: Stmt) -> object:

@@ -7,7 +7,7 @@ from itertools import count
 
 import numpy as np
 
-from doccc.backend_cuda.schedule import QUICK_FUNCTIONS, ROW, ThreadLayout
+from doccc.backend_cuda.schedule import QUICK_FUNCTIONS
 from doccc.codegen.c_index import c_index
 from doccc.codegen.c_text import C_TYPES, Writer, c_const
 from doccc.codegen.faults import FaultWords
@@ -26,6 +26,7 @@ from doccc.ir.index import (
     substitute,
 )
 from doccc.ir.operations import Op, can_fault
+from doccc.ir.threads import ThreadLayout
 from doccc.ir.traversal import indices_in, postorder
 from doccc.ir.types import DType
 
@@ -40,6 +41,7 @@ class Context:
     layout: ThreadLayout
     index_type: str
     quick: bool
+    rank: Index = 0  # of the block in its cluster
     out: Writer = field(default_factory=Writer)
     sizes: dict[Index, str] = field(default_factory=dict)
     divisors: dict[Index, str] = field(default_factory=dict)
@@ -80,7 +82,7 @@ class Context:
 
     def register(self, buffer: Buffer, indices: Sequence[Index]) -> str:
         """An element of a local, in loops over the thread's rows `r`, vectors `c` and lanes `v`."""
-        is_row = (isinstance(index, Axis) and index.name == ROW for index in indices)
+        is_row = map(self.layout.is_row, indices)
         return buffer.name + "".join("[r]" if row else f"[c * {self.layout.vector} + v]" for row in is_row)
 
 

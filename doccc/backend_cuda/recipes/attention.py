@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from doccc.backend_cuda.chip import Chip
+from doccc.backend_cuda.instructions import FMA, MMA_SPLIT, warp_instruction, warpgroup_instruction
 from doccc.backend_cuda.recipes.common import (
     filled,
     is_quick,
@@ -17,7 +18,6 @@ from doccc.backend_cuda.recipes.common import (
     with_some,
 )
 from doccc.backend_cuda.recipes.limits import (
-    FEWEST_SPLIT_REGISTERS,
     MOST_STAGES,
     check_matrix_registers,
     check_shared_memory,
@@ -25,14 +25,16 @@ from doccc.backend_cuda.recipes.limits import (
     words,
 )
 from doccc.backend_cuda.recipes.promotion import Promotion, would_drift
-from doccc.backend_cuda.recipes.warp import instruction_for, staged_type
-from doccc.backend_cuda.schedule import WARP, CudaSchedule, ThreadLayout
+from doccc.backend_cuda.recipes.warp import staged_type
+from doccc.backend_cuda.schedule import CudaSchedule, consumer_registers
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Buffer, Expr, Space, apply, holds, where
 from doccc.ir.index import Axis, ceil_div, upper
+from doccc.ir.instructions import MatrixInstruction
 from doccc.ir.kinds import Attention
 from doccc.ir.operations import Op
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
+from doccc.ir.threads import WARP, ThreadLayout
 from doccc.ir.transform import define, result_of
 from doccc.ir.traversal import axes_in
 from doccc.ir.types import DType
@@ -40,7 +42,6 @@ from doccc.schedule.legality import multiple, one_of, require, within
 from doccc.schedule.tiling import Span, grid, tile_count, tiled, tiled_operand
 
 _HEAD_UNIT = 16
-_WARPGROUP_REGISTERS = 32  # that a thread needs besides its sums
 _PRELOAD_REGISTERS = 32
 
 
@@ -69,7 +70,7 @@ class FlashAttention(CudaSchedule):
 
     @property
     def layout(self) -> ThreadLayout:
-        return ThreadLayout(self.warps * WARP, 4, 2, matrix=True, stages=self.stages, resident=self.resident)
+        return ThreadLayout(self.warps * WARP, 4, 2, fragments=True, resident=self.resident)
 
     @classmethod
     def default(cls, region: Region, chip: Chip) -> Self | None:
@@ -134,9 +135,9 @@ class FlashAttention(CudaSchedule):
             multiple("keys, with warpgroups,", self.keys, 32, 256)
             # ptxas spills nothing that one of their instructions uses.
             sums = self.slabs * (self.keys + _padded(attention.values.columns)) // 2
-            registers = replace(self.layout, max_registers=self.max_registers).registers
+            registers = consumer_registers(replace(self.layout, max_registers=self.max_registers))
             require(
-                sums + _WARPGROUP_REGISTERS <= registers,
+                sums + warpgroup_instruction(attention.scores.nest).registers <= registers,
                 f"{sums} sums are too many for {registers} registers",
             )
         key = _padded(attention.scores.depth) * staged_type(attention.scores.nest).size
@@ -195,7 +196,8 @@ class FlashAttention(CudaSchedule):
         softmax, weights = _online_softmax(logit, peak, total, running, (i, j))
         masks = [in_tile[nest] for nest in attention.logits]
         spare = self.spare_registers(region, _PRELOAD_REGISTERS)
-        early, masks = preloaded(masks, self.layout, spare, [Space.GLOBAL, Space.CONSTANT])
+        layout = self.bind(rows=[i], columns=[j, e])
+        early, masks = preloaded(masks, layout, spare, [Space.GLOBAL, Space.CONSTANT])
         body: tuple[Stmt, ...] = (
             key,
             value_tile,
@@ -209,9 +211,9 @@ class FlashAttention(CudaSchedule):
         )
         # The peak starts finite, so that masked keys give exp(-inf) rather than exp(-inf + inf).
         start = filled(peak, (i,), float(np.finfo(peak.dtype.numpy).min))
-        steps = Loop(step, LoopKind.PIPELINED, body)
+        steps = Loop(step, LoopKind.PIPELINED, body, stages=self.stages)
         epilogue = (in_tile[nest] for nest in attention.epilogue)
-        return (Loop(block, LoopKind.PARALLEL, (start, *running, query, steps, *epilogue)),)
+        return (Loop(block, LoopKind.PARALLEL, (start, *running, query, steps, *epilogue), layout=layout),)
 
     def _product(
         self, original: Nest, sums: Buffer, axes: tuple[Axis, Axis], value: Expr, over: Axis
@@ -221,13 +223,13 @@ class FlashAttention(CudaSchedule):
         )
         return Tile(self._instruction(original), nest)
 
-    def _instruction(self, product: Nest) -> str:
+    def _instruction(self, product: Nest) -> MatrixInstruction:
         """Float32 goes to the tensor cores as split factors, unless a register limit leaves them no room."""
         if self.warpgroups:
-            return "wgmma"
-        instruction = instruction_for(product)
-        has_room = not self.max_registers or self.max_registers >= FEWEST_SPLIT_REGISTERS
-        return "mma_split" if instruction == "fma" and has_room else instruction
+            return warpgroup_instruction(product)
+        instruction = warp_instruction(product)
+        has_room = not self.max_registers or self.max_registers >= MMA_SPLIT.registers
+        return MMA_SPLIT if instruction is FMA and has_room else instruction
 
 
 def _online_softmax(

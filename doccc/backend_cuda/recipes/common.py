@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from doccc.backend_cuda.schedule import COLUMNS, QUICK_FUNCTIONS, ROW, ThreadLayout
+from doccc.backend_cuda.schedule import QUICK_FUNCTIONS
 from doccc.ir.addressing import extents, guard_of, ravel, stride
 from doccc.ir.expr import Apply, Buffer, Expr, Load, Space, const
 from doccc.ir.index import Axis, Index, axes_of, ceil_div
 from doccc.ir.program import Nest, Region
+from doccc.ir.threads import ThreadLayout
 from doccc.ir.transform import define, map_accesses, map_loads, result_of
 from doccc.ir.traversal import accesses, indices_in, postorder
 from doccc.ir.types import DType
@@ -80,7 +81,7 @@ def preloaded(
     early: dict[Expr, Nest] = {}
     for space in spaces:
         for nest in nests:
-            tile_axes = [axis for axis in nest.all_axes if axis.name in (ROW, *COLUMNS)]
+            tile_axes = [axis for axis in nest.all_axes if layout.is_row(axis) or layout.is_column(axis)]
             for read in nest.reads:
                 if not isinstance(read, Load) or read.buffer.space is not space or read in early:
                     continue
@@ -98,7 +99,7 @@ def preloaded(
 def _registers(layout: ThreadLayout, axes: Sequence[Axis], dtype: DType) -> int:
     count = max(dtype.size // 4, 1)
     for axis in axes:
-        count *= layout.turns(axis) * (1 if axis.name == ROW else layout.vector)
+        count *= layout.elements(axis)
     return count
 
 

@@ -10,13 +10,14 @@ from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.recipes.common import contiguous_types, is_quick, round_up, widest_vector, with_some
 from doccc.backend_cuda.recipes.limits import VECTORS, words
 from doccc.backend_cuda.recipes.sums import in_short_chains
-from doccc.backend_cuda.schedule import CudaSchedule, ThreadLayout
+from doccc.backend_cuda.schedule import CudaSchedule
 from doccc.ir.addressing import extents, volume
 from doccc.ir.expr import Space, apply, const
 from doccc.ir.index import Axis, bounds, ceil_div, minimum, upper
 from doccc.ir.kinds import is_window
 from doccc.ir.operations import identity
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
+from doccc.ir.threads import ThreadLayout
 from doccc.ir.transform import define, guarded, may_fault, replace_buffers, restate, result_of
 from doccc.ir.traversal import axes_in, substitute_axes
 from doccc.schedule.legality import one_of, require, within
@@ -117,11 +118,12 @@ class Elements(CudaSchedule):
         axes, nests = with_some(nests[-1].axes, nests)
         column = Axis("j", _THREADS * self.vector)
         block = Axis("block", tile_count(axes, _THREADS * self.vector))
+        layout = self.bind(rows=[], columns=[column])
         body: list[Stmt] = []
         for line, run in itertools.groupby(tiled(nests, [Span.tile(axes, block, column)]), _line_of):
-            together = tuple(statement for nest in run for statement in in_short_chains(nest, chain))
+            together = tuple(statement for nest in run for statement in in_short_chains(nest, chain, layout))
             body += [Loop(line, LoopKind.SERIAL, together)] if line else together
-        return Loop(block, LoopKind.PARALLEL, tuple(body))
+        return Loop(block, LoopKind.PARALLEL, tuple(body), layout=layout)
 
 
 def can_reduce_in_parts(region: Region) -> bool:

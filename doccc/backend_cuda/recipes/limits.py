@@ -3,19 +3,17 @@
 from collections.abc import Iterable
 
 from doccc.backend_cuda.chip import Chip
+from doccc.backend_cuda.instructions import warp_instruction
 from doccc.backend_cuda.recipes.contraction import COLUMN_UNIT, has_weights, tiled_contraction
 from doccc.ir.addressing import volume
 from doccc.ir.index import ceil_div, upper
 from doccc.ir.kinds import Contraction
 from doccc.ir.program import Region
-from doccc.ir.types import DType
 from doccc.schedule.legality import Illegal, multiple, one_of, require
 
 VECTORS = (1, 2, 4, 8)
 MOST_STAGES = 12
-FEWEST_SPLIT_REGISTERS = 48
 _WIDEST_TILE = 256
-_FEWEST_MATRIX_REGISTERS = {DType.F16: 32, DType.BF16: 32, DType.TF32: 32, DType.F64: 48}
 _TILE_ALIGNMENT = 1024
 
 
@@ -33,7 +31,7 @@ def checked_contraction(region: Region) -> Contraction:
 
 def check_matrix_registers(contraction: Contraction, limit: int) -> None:
     """ptxas spills whatever else does not fit, but not the operands of one instruction."""
-    fewest = _FEWEST_MATRIX_REGISTERS.get(contraction.nest.multiply or contraction.nest.value.dtype, 0)
+    fewest = warp_instruction(contraction.nest).registers
     require(not limit or limit >= fewest, f"the tensor cores need at least {fewest} registers, not {limit}")
 
 

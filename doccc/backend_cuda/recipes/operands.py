@@ -7,7 +7,7 @@ from doccc.backend_cuda.recipes.common import VECTOR_BYTES, round_up
 from doccc.backend_cuda.recipes.contraction import Depth, has_weights, tiled_contraction
 from doccc.backend_cuda.recipes.groups import joined_groups
 from doccc.backend_cuda.recipes.staging import repays_copy, staged
-from doccc.backend_cuda.recipes.tensor_maps import Tensor, as_box, as_windows
+from doccc.backend_cuda.recipes.tensor_maps import TensorMap, as_box, as_windows
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Expr, Load
 from doccc.ir.index import bounds, upper
@@ -31,8 +31,8 @@ class Operands:
     contraction: Contraction
     dtype: DType
     depth: Depth
-    left: Tensor
-    right: Tensor | None
+    left: TensorMap
+    right: TensorMap | None
     staging: Nest | None = None
     own_sums: Nest | None = None
 
@@ -85,7 +85,7 @@ def _with_left_in_place(
     if left is None:
         return None
     # TMA gives zeros past the last channel of a tensor, but not past the last of a group.
-    overreaches = dict(left.description)["sizes"][0] != inner.extent and inner.extent % depth.width != 0
+    overreaches = left.sizes[0] != inner.extent and inner.extent % depth.width != 0
     own_sums = region.nests[0] if overreaches else None
     return Operands(region, contraction, dtype, depth, left, None, own_sums=own_sums)
 

@@ -9,12 +9,13 @@ from doccc.backend_cuda.recipes.common import contiguous_types, is_quick, preloa
 from doccc.backend_cuda.recipes.elements import can_reduce_in_parts
 from doccc.backend_cuda.recipes.limits import VECTORS, words
 from doccc.backend_cuda.recipes.sums import in_short_chains
-from doccc.backend_cuda.schedule import WARP, CudaSchedule, ThreadLayout
+from doccc.backend_cuda.schedule import CudaSchedule
 from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import Load, Space
 from doccc.ir.index import Axis, axes_of, ceil_div, upper
 from doccc.ir.kinds import exponentiates, is_window
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
+from doccc.ir.threads import WARP, ThreadLayout
 from doccc.ir.transform import result_of
 from doccc.schedule.legality import multiple, one_of, require, within
 from doccc.schedule.summation import into_local, longest_chain, rounded_terms
@@ -118,8 +119,10 @@ class Rows(CudaSchedule):
         rows, nests = with_some([axis for axis in element_axes(region) if axis not in columns], region.nests)
         block, part = Axis("block", tile_count(rows, self.rows)), Axis("part", tile_count(columns, width))
         is_whole = upper(volume(columns)) <= width
-        row_span = Span.tile(rows, block, Axis("i", self.rows))
-        spans = [row_span, Span.tile(columns, 0 if is_whole else part, Axis("j", width))]
+        row, column, lane = Axis("i", self.rows), Axis("j", width), Axis("e", self.per_row * self.vector)
+        layout = self.bind(rows=[row], columns=[column, lane])
+        row_span = Span.tile(rows, block, row)
+        spans = [row_span, Span.tile(columns, 0 if is_whole else part, column)]
         chain = longest_chain(region)
         body: list[Nest] = []
         for nest in nests:
@@ -127,21 +130,20 @@ class Rows(CudaSchedule):
             if is_whole or not nest.over:
                 body.append(tile)
             elif rounded_terms(nest) > chain * self.per_row:
-                body += self._lane_by_lane(nest, row_span, columns)
+                body += self._lane_by_lane(nest, row_span, columns, lane)
             else:
                 body.append(replace(tile, over=(part, *tile.over)))
         early, body = preloaded(
-            body, self.layout, self.spare_registers(region, _PRELOAD_REGISTERS), [Space.CONSTANT]
+            body, layout, self.spare_registers(region, _PRELOAD_REGISTERS), [Space.CONSTANT]
         )
-        blocked = (statement for nest in body for statement in in_short_chains(nest, chain))
-        return (Loop(block, LoopKind.PARALLEL, (*early, *blocked)),)
+        blocked = (statement for nest in body for statement in in_short_chains(nest, chain, layout))
+        return (Loop(block, LoopKind.PARALLEL, (*early, *blocked), layout=layout),)
 
-    def _lane_by_lane(self, nest: Nest, row_span: Span, columns: Sequence[Axis]) -> list[Nest]:
+    def _lane_by_lane(self, nest: Nest, row_span: Span, columns: Sequence[Axis], lane: Axis) -> list[Nest]:
         """A long sum in two steps: each lane of each thread sums its own terms, and then the row sums those.
 
         The first step involves no other thread, so it can go in blocks.
         """
-        lane = Axis("e", self.per_row * self.vector)
         turn = Axis("turn", tile_count(columns, self.per_row * self.vector))
         (tile,) = tiled([nest], [row_span, Span.tile(columns, turn, lane)])
         lanes = into_local(f"{nest.buffer.name}_lanes", replace(tile, axes=(*tile.axes, lane), over=(turn,)))

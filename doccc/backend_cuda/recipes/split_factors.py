@@ -114,4 +114,4 @@ def _part(buffer: Buffer, part: str) -> Buffer:
 
 def _with_parts(tile: Tile, parts: dict[Buffer, str]) -> Tile:
     renamed = {buffer.name: _part(buffer, part) for buffer, part in parts.items()}
-    return replace(tile, nest=replace_buffers(tile.nest, renamed))
+    return replace(tile, body=replace_buffers(tile.body, renamed))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,9 +10,6 @@ from doccc.backend_cuda.recipes.windows import UNUSED_STRIDE, Slide, find_window
 from doccc.ir.addressing import dims_in, evaluate, extents, is_multiple, stride, unravel, volume
 from doccc.ir.expr import Load
 from doccc.ir.index import Axis, Index, axes_of, bounds, substitute, upper
-from doccc.schedule.tiling import Span, mapping_of
-
-Arguments = tuple[tuple[str, tuple[Index, ...]], ...]
 
 _ALIGNMENT = 16
 _MOST_DIMENSIONS = 5
@@ -22,25 +19,41 @@ _MOST_SIZES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Tensor:
+class Im2col:
+    """What `doccc::Windows` describes. Each field holds x and then y."""
+
+    lower: tuple[Index, ...]
+    upper: tuple[Index, ...]
+    step: tuple[Index, ...]
+
+
+@dataclass(frozen=True)
+class TensorMap:
     """What `doccc::Tensor` describes. `position` gives the element that a point of the contraction reads.
 
-    With windows, it gives the channel, the window's x and y, the image, and the tap's offsets instead.
+    With `im2col`, it gives the channel, the window's x and y, the image, and the tap's offsets instead.
     """
 
-    instruction: str
-    description: Arguments
-    position: tuple[Index, ...]
+    offset: Index
+    sizes: tuple[Index, ...]
+    strides: tuple[Index, ...]
+    position: tuple[Index, ...] = ()
     row: Axis | None = None  # stands in `position` for the operand's flattened rows
+    im2col: Im2col | None = None
 
-    def arguments(self, rows: Span, others: Sequence[Span]) -> Arguments:
-        """The arguments of the copy for one tile, whose corner is the first element of each span."""
-        firsts = [Span(span.axes, span.start) for span in (rows, *others)]
-        mapping = mapping_of(firsts) | ({self.row: rows.start} if self.row else {})
-        return (*self.description, ("corner", tuple(substitute(index, mapping) for index in self.position)))
+    @property
+    def has_positive_strides(self) -> bool:
+        """At all sizes. The driver refuses a stride of zero."""
+        return all(bounds(step)[0] > 0 for step in self.strides)
 
 
-def as_box(factor: Load, rows: Sequence[Axis], inner: Axis) -> Tensor | None:
+def as_box(factor: Load, rows: Sequence[Axis], inner: Axis) -> TensorMap | None:
+    """The factor as a strided tensor, if TMA can read it so at all sizes."""
+    tensor = as_strided(factor, rows, inner)
+    return tensor if tensor and tensor.has_positive_strides else None
+
+
+def as_strided(factor: Load, rows: Sequence[Axis], inner: Axis) -> TensorMap | None:
     """The factor as a strided tensor with one dimension for all of `rows`, and one for each other axis."""
     row = Axis("row", volume(rows))
     address = substitute(factor.address, dict(zip(rows, unravel(row, extents(rows)), strict=True)))
@@ -51,11 +64,11 @@ def as_box(factor: Load, rows: Sequence[Axis], inner: Axis) -> Tensor | None:
     if not rows:
         strides[1] = UNUSED_STRIDE
     offset = substitute(address, dict.fromkeys(axes, 0))
-    description = _described(factor, offset, extents(axes), strides[1:])
-    return Tensor("box", description, tuple(axes), row) if description else None
+    tensor = _described(factor, offset, extents(axes), strides[1:])
+    return replace(tensor, position=tuple(axes), row=row) if tensor else None
 
 
-def as_windows(factor: Load, rows: Sequence[Axis], taps: Sequence[Axis], channel: Axis) -> Tensor | None:
+def as_windows(factor: Load, rows: Sequence[Axis], taps: Sequence[Axis], channel: Axis) -> TensorMap | None:
     """The factor as sliding windows over a tensor whose channels lie together."""
     for windows in find_windows(factor, rows, taps) if stride(factor.address, channel) == 1 else ():
         image, slides = windows.image, (windows.across, windows.down)
@@ -69,22 +82,17 @@ def as_windows(factor: Load, rows: Sequence[Axis], taps: Sequence[Axis], channel
             *(slide.unit for slide in slides),
             stride(windows.origin, image) if image in rows else UNUSED_STRIDE,
         )
-        description = _described(factor, offset, sizes, strides)
-        if description and all(map(_is_within_limits, slides)):
-            description += (
-                ("lower", tuple(slide.lower for slide in slides)),
-                ("upper", tuple(slide.upper for slide in slides)),
-                ("step", tuple(slide.step for slide in slides)),
+        tensor = _described(factor, offset, sizes, strides)
+        if tensor and tensor.has_positive_strides and all(map(_is_within_limits, slides)):
+            im2col = Im2col(
+                lower=tuple(slide.lower for slide in slides),
+                upper=tuple(slide.upper for slide in slides),
+                step=tuple(slide.step for slide in slides),
             )
-            position = (
-                group + channel,
-                *(s.start for s in slides),
-                image,
-                *(s.tap * s.dilation for s in slides),
-            )
-            return Tensor(
-                "windows", description, tuple(substitute(index, windows.absent) for index in position)
-            )
+            starts, offsets = (s.start for s in slides), (s.tap * s.dilation for s in slides)
+            indices = (group + channel, *starts, image, *offsets)
+            position = tuple(substitute(index, windows.absent) for index in indices)
+            return replace(tensor, position=position, im2col=im2col)
     return None
 
 
@@ -104,11 +112,11 @@ def _is_near(offset: Index) -> bool:
 
 def _described(
     factor: Load, offset: Index, sizes: Sequence[Index], strides: Sequence[Index | None]
-) -> Arguments | None:
+) -> TensorMap | None:
     unit = _ALIGNMENT // factor.buffer.dtype.size
-    known = tuple(step for step in strides if step is not None and bounds(step)[0] > 0)
+    known = tuple(step for step in strides if step is not None and upper(step) > 0)
     if len(known) != len(strides) or axes_of(offset) or factor.fill.value != 0:
         return None
     if bounds(offset)[0] < 0 or not all(is_multiple(index, unit) for index in (offset, *known)):
         return None
-    return (("offset", (offset,)), ("sizes", tuple(sizes)), ("strides", (1, *known)))
+    return TensorMap(offset, tuple(sizes), (1, *known))

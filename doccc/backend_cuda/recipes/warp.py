@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from doccc.backend_cuda.chip import Chip
+from doccc.backend_cuda.instructions import warp_instruction
 from doccc.backend_cuda.recipes.common import (
     VECTOR_BYTES,
     filled,
@@ -35,12 +36,13 @@ from doccc.backend_cuda.recipes.limits import (
     words,
 )
 from doccc.backend_cuda.recipes.promotion import Promotion, would_drift
-from doccc.backend_cuda.schedule import WARP, CudaSchedule, ThreadLayout
+from doccc.backend_cuda.schedule import CudaSchedule
 from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import Expr, Load, Space
 from doccc.ir.index import Axis, ceil_div, upper
 from doccc.ir.kinds import Contraction
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
+from doccc.ir.threads import WARP, ThreadLayout
 from doccc.ir.types import DType
 from doccc.schedule.legality import multiple, require, within
 from doccc.schedule.tiling import tile_count
@@ -74,18 +76,16 @@ class WarpTiles(CudaSchedule):
 
     @property
     def layout(self) -> ThreadLayout:
-        threads = self.warps * WARP
-        return ThreadLayout(
-            threads, 4, self.vector, True, self.stages, resident=self.resident, unrolled=self.unrolled
-        )
+        return ThreadLayout(self.warps * WARP, 4, self.vector, fragments=True, resident=self.resident)
 
     @classmethod
     def default(cls, region: Region, chip: Chip) -> Self | None:
         contraction = tiled_contraction(region)
         if contraction is None:
             return None
-        size = (contraction.nest.multiply or contraction.nest.value.dtype).size
-        length = round_up(max(upper(volume(contraction.depth)), 1), _depth_unit(size))
+        instruction = warp_instruction(contraction.nest)
+        size = instruction.left.size
+        length = round_up(max(upper(volume(contraction.depth)), 1), instruction.depth)
         is_scattered = not _runs_along(contraction.left, contraction.depth[-1], VECTOR_BYTES // size)
         unrolled = is_scattered and length <= _LONGEST_UNROLLED_DEPTH and size < 8
 
@@ -134,7 +134,7 @@ class WarpTiles(CudaSchedule):
         within("slabs", self.slabs, 1, 4)
         check_columns(region, contraction, self.columns)
         require(self._sums <= _MOST_SUMS, f"slabs times columns must be at most {_MOST_SUMS}")
-        multiple("depth", self.depth, _depth_unit(size), 1024)
+        multiple("depth", self.depth, warp_instruction(contraction.nest).depth, 1024)
         within("stages", self.stages, 2, MOST_STAGES)
         within("resident", self.resident, 1, min(_MOST_RESIDENT_WARPS // self.warps, 16))
         check_epilogue_vector(contraction, self.vector)
@@ -181,11 +181,17 @@ class WarpTiles(CudaSchedule):
             start.append(promotion.start)
 
         spare = self.spare_registers(region, _PRELOAD_REGISTERS // self.resident)
-        early, epilogue = preloaded(tiling.epilogue, self.layout, spare, [Space.CONSTANT])
-        multiplication = Tile(instruction_for(contraction.nest), product)
-        steps = Loop(step, LoopKind.PIPELINED, (right, left, multiplication, *end_of_step))
+        layout = self.bind(rows=[i], columns=[j])
+        early, epilogue = preloaded(tiling.epilogue, layout, spare, [Space.CONSTANT])
+        each_step: tuple[Stmt, ...] = (
+            right,
+            left,
+            Tile(warp_instruction(contraction.nest), product),
+            *end_of_step,
+        )
+        steps = Loop(step, LoopKind.PIPELINED, each_step, stages=self.stages, unrolled=self.unrolled)
         body: tuple[Stmt, ...] = (*early, *start, steps, *epilogue)
-        return (*packing, Loop(tiling.block, LoopKind.PARALLEL, body))
+        return (*packing, Loop(tiling.block, LoopKind.PARALLEL, body, layout=layout))
 
 
 def _tile_shapes(region: Region, contraction: Contraction, unrolled: bool) -> list[tuple[int, int, int]]:
@@ -199,18 +205,9 @@ def _tile_shapes(region: Region, contraction: Contraction, unrolled: bool) -> li
     return row_to_each_thread if unrolled and row_to_each_thread else shapes
 
 
-def instruction_for(nest: Nest) -> str:
-    return "mma" if nest.multiply or nest.value.dtype is DType.F64 else "fma"
-
-
 def staged_type(nest: Nest) -> DType:
     """Float32 is copied as it is, and rounded to tf32 on its way to the tensor cores."""
     return nest.value.dtype if nest.multiply in (None, DType.TF32) else nest.multiply
-
-
-def _depth_unit(size: int) -> int:
-    """One instruction's depth, for elements of this size."""
-    return max(32 // size, 8)
 
 
 def _runs_along(factor: Expr, axis: Axis, length: int) -> bool:

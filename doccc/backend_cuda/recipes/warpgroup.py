@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from doccc.backend_cuda.chip import Chip
-from doccc.backend_cuda.recipes.common import filled, is_quick, preloaded, round_up, shared_copy
+from doccc.backend_cuda.instructions import warpgroup_instruction
+from doccc.backend_cuda.recipes.common import filled, is_quick, preloaded, round_up
 from doccc.backend_cuda.recipes.contraction import (
     COLUMN_UNIT,
     Tiling,
@@ -25,24 +26,23 @@ from doccc.backend_cuda.recipes.limits import (
 )
 from doccc.backend_cuda.recipes.operands import Operands, operands_of
 from doccc.backend_cuda.recipes.promotion import would_drift
+from doccc.backend_cuda.recipes.tma import packed_copy, tma_copy
 from doccc.backend_cuda.recipes.warpgroup_cost import WORKING_REGISTERS, Problem, Shape, estimate
 from doccc.backend_cuda.schedule import (
-    RANK,
-    WARP,
     WARPGROUP,
     CudaSchedule,
-    ThreadLayout,
     cluster_slot_bytes,
-    owners,
+    consumer_registers,
+    entry_registers,
 )
 from doccc.ir.expr import Space
 from doccc.ir.index import Axis, Index, Symbolic, ceil_div
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
+from doccc.ir.threads import WARP, ThreadLayout, owners
 from doccc.ir.transform import define
 from doccc.schedule.legality import one_of, require, within
 
 _MOST_SUMS = 128  # registers of a thread
-_INSTRUCTION_REGISTERS = 32  # ptxas wants one wgmma, and these, to fit the registers at entry
 _SHAPES = ((1, 1), (2, 1), (3, 1), (1, 2), (2, 2))  # groups and slabs
 _SPLITS = (1, 2, 3, 4, 5, 6, 8)
 _CLUSTER_VECTOR = 4  # sums that one instruction sends to another block
@@ -86,15 +86,16 @@ class WarpgroupTiles(CudaSchedule):
     def layout(self) -> ThreadLayout:
         # Handing registers over would wait for ever if a limit left the block fewer than it counts on.
         producers = WARPGROUP if self.sums > 96 and not self.max_registers else WARP
-        threads, per_row = self.groups * WARPGROUP, 4 if self.split == 1 else 2 * owners(self.split)
-        is_matrix = self.split == 1
-        layout = ThreadLayout(
-            threads, per_row, self.vector, is_matrix, self.stages, producers, self.resident, self.split
+        return ThreadLayout(
+            threads=self.groups * WARPGROUP,
+            per_row=4 if self.split == 1 else 2 * owners(self.split),
+            vector=self.vector,
+            fragments=self.split == 1,
+            producers=producers,
+            resident=self.resident,
+            split=self.split,
+            max_registers=self.max_registers,
         )
-        return replace(layout, max_registers=self.max_registers)
-
-    def layout_for(self, loop: Loop) -> ThreadLayout:
-        return self.layout if any(isinstance(statement, Loop) for statement in loop.body) else _STAGING.layout
 
     @classmethod
     def operands_of(cls, region: Region) -> Operands | None:
@@ -154,8 +155,9 @@ class WarpgroupTiles(CudaSchedule):
 
     def _has_registers(self, problem: Problem) -> bool:
         layout = self.layout
-        holds_sums = self.sums <= min(layout.registers - problem.working_registers, _MOST_SUMS)
-        return holds_sums and self.columns // 2 + _INSTRUCTION_REGISTERS <= layout.entry_registers
+        holds_sums = self.sums <= min(consumer_registers(layout) - problem.working_registers, _MOST_SUMS)
+        # ptxas wants one whole instruction to fit the registers that a thread starts with.
+        return holds_sums and self.columns // 2 + problem.instruction.registers <= entry_registers(layout)
 
     @classmethod
     def check_region(cls, region: Region, chip: Chip) -> None:
@@ -185,9 +187,8 @@ class WarpgroupTiles(CudaSchedule):
         ring = self.stages * (self.rows + self.columns) * problem.step_bytes
         slots = cluster_slot_bytes(self.rows, self.columns, self.split)
         check_shared_memory(ring + slots + _BARRIER_BYTES, chip, self.resident)
-        cause = (
-            f"{self.sums} sums for each thread are too many beside its other work in {self.layout.registers}"
-        )
+        registers = consumer_registers(self.layout)
+        cause = f"{self.sums} sums for each thread are too many beside its other work in {registers}"
         require(
             self._has_registers(problem), f"{cause} registers: take a smaller tile or fewer resident blocks"
         )
@@ -200,46 +201,38 @@ class WarpgroupTiles(CudaSchedule):
         if self.split > 1:  # as without a split where it can be, so that both share one copy of the weights
             packing_vector = max(epilogue_vector(operands.region, operands.contraction), _CLUSTER_VECTOR)
         tiling = Tiling(operands.region, operands.contraction, self.rows, self.columns, packing_vector)
-        rank, step = Axis(RANK, self.split), Axis("step", depth.steps // self.split)
+        rank, step = Axis("rank", self.split), Axis("step", depth.steps // self.split)
         number: Index = rank * step.extent + step if self.split > 1 else step
         i, j, k, spans = tiling.i, tiling.j, depth.axis, depth.spans(number)
 
-        arguments = operands.left.arguments(tiling.rows, [tiling.batch, *spans])
-        left = Tile(
-            operands.left.instruction, shared_copy("left", (i, k), tiling.left(spans), dtype), arguments
-        )
+        rows = replace(tiling.rows, axes=operands.contraction.rows)
+        left = tma_copy("left", operands.contraction.left, operands.left, dtype, [tiling.batch, rows, *spans])
         preparations = [operands.staging] if operands.staging else []
         if operands.right is None:
             packing, packed = tiling.packed_weights(depth, dtype)
             preparations.insert(0, packing)
-            value = tiling.weights(packed, depth, number)
-            count, columns, _ = packed.shape
-            arguments = (
-                ("offset", (0,)),
-                ("sizes", (depth.width, columns, count)),
-                ("strides", (1, depth.width, depth.width * columns)),
-                ("corner", (0, tiling.columns.start, tiling.batch.start * depth.steps + number)),
-            )
+            right = packed_copy("right", packed, tiling.batch.start * depth.steps + number, tiling.columns, k)
         else:
-            value = tiling.right(spans)
-            arguments = operands.right.arguments(tiling.columns, [tiling.batch, *spans])
-        right = Tile("box", shared_copy("right", (j, k), value, dtype), arguments)
+            at = [tiling.batch, tiling.columns, *spans]
+            right = tma_copy("right", operands.contraction.right, operands.right, dtype, at)
         factors = left.nest.buffer[i, k], right.nest.buffer[operand_row(j, packing_vector), k]
 
         sums = tiling.sums if self.split == 1 else replace(tiling.sums, name="partial_sums")
-        product = Tile("wgmma", replace(tiling.product(*factors, k), buffer=sums))
+        instruction = warpgroup_instruction(operands.contraction.nest)
+        product = Tile(instruction, replace(tiling.product(*factors, k), buffer=sums))
         main = self.main_loop(step, (left, right), (product,))
         if self.split > 1:
             totals = Tile(
                 "cluster_sum", define(tiling.sums.name, (i, j), sums[i, j]), (("run", (packing_vector,)),)
             )
             main = (Loop(rank, LoopKind.CLUSTER, main), totals)
-        spare = self.layout.registers - self.sums - WORKING_REGISTERS
-        early, epilogue = preloaded(tiling.epilogue, self.layout, spare, [Space.CONSTANT, Space.GLOBAL])
+        layout = self.bind(rows=[i], columns=[j])
+        spare = consumer_registers(layout) - self.sums - WORKING_REGISTERS
+        early, epilogue = preloaded(tiling.epilogue, layout, spare, [Space.CONSTANT, Space.GLOBAL])
         repair = repair_of(tiling.within(operands.own_sums)) if operands.own_sums else ()
         body = (*early, filled(sums, (i, j), 0), *main, *repair, *epilogue)
         before = (statement for copy in preparations for statement in self._prepared(copy, chip))
-        return (*before, Loop(tiling.block, LoopKind.PARALLEL, body))
+        return (*before, Loop(tiling.block, LoopKind.PARALLEL, body, layout=layout))
 
     def stores(self, copy: Nest) -> Sequence[Nest]:
         """The nests that store a packed or staged factor in the form that `main_loop` reads."""
@@ -247,9 +240,11 @@ class WarpgroupTiles(CudaSchedule):
 
     def main_loop(self, step: Axis, copies: Sequence[Tile], products: Sequence[Tile]) -> tuple[Stmt, ...]:
         """The steps along the depth, each of which copies the factors' tiles and adds up their products."""
-        return (Loop(step, LoopKind.PIPELINED, (*copies, *products)),)
+        return (Loop(step, LoopKind.PIPELINED, (*copies, *products), stages=self.stages),)
 
     def _prepared(self, copy: Nest, chip: Chip) -> Sequence[Stmt]:
         """Constants are packed at build time, and all else takes a kernel."""
         nests = self.stores(copy)
-        return nests if copy.buffer.space is Space.CONSTANT else _STAGING.apply(Region(tuple(nests)), chip)
+        if copy.buffer.space is Space.CONSTANT:
+            return nests
+        return replace(_STAGING, max_registers=self.max_registers).apply(Region(tuple(nests)), chip)

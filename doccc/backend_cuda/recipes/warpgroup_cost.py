@@ -9,15 +9,17 @@ import math
 from dataclasses import dataclass
 
 from doccc.backend_cuda.chip import Chip
+from doccc.backend_cuda.instructions import warpgroup_instruction
 from doccc.backend_cuda.recipes.operands import Operands
-from doccc.backend_cuda.schedule import REGISTERS, WARP, WARPGROUP, cluster_slot_bytes, owners
+from doccc.backend_cuda.schedule import REGISTERS, WARPGROUP, cluster_slot_bytes
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Apply, Space
 from doccc.ir.index import ceil_div, upper
+from doccc.ir.instructions import MatrixInstruction
+from doccc.ir.threads import WARP, owners
 from doccc.ir.traversal import postorder
 
 WORKING_REGISTERS = 48  # of each thread, besides its sums
-_INSTRUCTION_BYTES = 32  # of depth
 
 # In bytes or operations for each cycle, or in cycles.
 _COPY_RATE = 73
@@ -62,6 +64,7 @@ class Problem:
     columns: int
     steps: int
     step_bytes: int
+    instruction: MatrixInstruction
     instructions: int
     operations: int
     epilogue_bytes: int
@@ -75,6 +78,7 @@ class Problem:
         groups = (contraction.batch, contraction.rows, contraction.columns)
         batch, rows, columns = (upper(volume(axes)) for axes in groups)
         step_bytes = depth.width * operands.dtype.size
+        instruction = warpgroup_instruction(contraction.nest)
         wide = [nest for nest in region.nests[1:] if set(contraction.columns) <= set(nest.all_axes)]
         operations = sum(isinstance(node, Apply) for nest in wide for node in postorder(nest.value))
         buffers = (access.buffer for nest in wide for access in (nest, *nest.reads))
@@ -85,11 +89,12 @@ class Problem:
             columns,
             steps=upper(depth.steps),
             step_bytes=step_bytes,
-            instructions=step_bytes // _INSTRUCTION_BYTES,
+            instruction=instruction,
+            instructions=depth.width // instruction.depth,
             operations=operations + len(wide),
             epilogue_bytes=sum(sizes),
             accesses=len(sizes),
-            has_windows=operands.left.instruction == "windows",
+            has_windows=operands.left.im2col is not None,
             reduces_rows=bool(region.row_axes),
         )
 
@@ -138,8 +143,10 @@ class _Grid:
 
         # For one tile.
         self.steps = problem.steps // shape.split
-        instructions = self.steps * shape.rows // 64 * problem.instructions
-        self.multiplying = instructions * max(shape.columns / 2, 16 + shape.columns / 4)
+        instructions = self.steps * shape.rows // problem.instruction.rows * problem.instructions
+        on_tensor_cores = shape.columns / problem.instruction.columns / problem.instruction.rate
+        reading_operands = 16 + shape.columns / 4
+        self.multiplying = instructions * max(on_tensor_cores, reading_operands)
         self.elements = shape.rows * shape.columns / owners(shape.split)
         self.operations = self.elements * (problem.operations + 2)
         self.cluster_sums = shape.rows * shape.columns * self.is_split

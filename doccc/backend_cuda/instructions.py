@@ -1,0 +1,75 @@
+"""The GPU's matrix instructions. Each names a microkernel in doccc/device/, which issues it over whole tiles.
+
+The rates are nominal: an H100's for `wgmma`, and an A100's for the others.
+"""
+
+from dataclasses import replace
+
+from doccc.ir.instructions import Fragment, MatrixInstruction
+from doccc.ir.program import Nest
+from doccc.ir.types import DType
+
+MMA_F16 = MatrixInstruction(
+    name="mma",
+    left=DType.F16,
+    right=DType.F16,
+    accumulator=DType.F32,
+    shape=(16, 8, 16),
+    packing=2,
+    fragment=Fragment.WARP,
+    microkernel="doccc::multiply_mma",
+    rate=1 / 2,
+    registers=32,
+)
+MMA_BF16 = replace(MMA_F16, left=DType.BF16, right=DType.BF16)
+MMA_TF32 = replace(MMA_F16, left=DType.TF32, right=DType.TF32, shape=(16, 8, 8), packing=1)
+MMA_F64 = replace(MMA_TF32, left=DType.F64, right=DType.F64, accumulator=DType.F64, rate=1 / 16, registers=48)
+
+# Plain multiply-adds, which keep their accumulators where `mma` would.
+FMA = MatrixInstruction(
+    name="fma",
+    left=DType.F32,
+    right=DType.F32,
+    accumulator=DType.F32,
+    shape=(16, 8, 8),
+    packing=1,
+    fragment=Fragment.WARP,
+    microkernel="doccc::multiply_fma",
+    rate=1 / 16,
+)
+
+# Three tf32 products of the high and low parts of float32 factors.
+MMA_SPLIT = replace(
+    FMA, name="mma_split", microkernel="doccc::multiply_mma_split", rate=MMA_TF32.rate / 3, registers=48
+)
+
+# One `wgmma` takes any multiple of these columns up to 256, and as much more time.
+WGMMA_F16 = MatrixInstruction(
+    name="wgmma",
+    left=DType.F16,
+    right=DType.F16,
+    accumulator=DType.F32,
+    shape=(64, 8, 16),
+    packing=2,
+    fragment=Fragment.WARPGROUP,
+    microkernel="doccc::multiply_wgmma",
+    rate=1 / 4,
+    registers=32,  # besides its accumulators
+)
+WGMMA_BF16 = replace(WGMMA_F16, left=DType.BF16, right=DType.BF16)
+WGMMA_TF32 = replace(WGMMA_F16, left=DType.TF32, right=DType.TF32, shape=(64, 8, 8), packing=1)
+
+# By the type in which the factors are multiplied.
+WARP_INSTRUCTIONS = {each.left: each for each in (MMA_F16, MMA_BF16, MMA_TF32, MMA_F64, FMA)}
+WARPGROUP_INSTRUCTIONS = {each.left: each for each in (WGMMA_F16, WGMMA_BF16, WGMMA_TF32)}
+
+
+def warp_instruction(product: Nest) -> MatrixInstruction:
+    """The instruction with which one warp of any GPU computes a sum of products."""
+    return WARP_INSTRUCTIONS[product.multiply or product.value.dtype]
+
+
+def warpgroup_instruction(product: Nest) -> MatrixInstruction:
+    """Hopper's instruction for a sum of products that rounds its factors."""
+    assert product.multiply
+    return WARPGROUP_INSTRUCTIONS[product.multiply]
