@@ -1,4 +1,4 @@
-"""The task that builds a rehearsal with given schedules."""
+"""Builds the proxy benchmark with given schedules. An executor runs this in a process of its own."""
 
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
@@ -18,21 +18,25 @@ from doccc.schedule.packing import pack_constants
 from doccc.schedule.scheduler import Plan, apply_choices
 from doccc.schedule.selection import Choice
 from doccc.tuner.messages import Part, Record
-from doccc.tuner.rehearsal import Scene, apart, joined_program, rehearsed_points, staged
+from doccc.tuner.proxy_benchmark import Instance, apart, benchmark_points, instance_program, joined_program
 from doccc.tuner.space import schedule_of
-from doccc.tuner.subject import sizes_of
 from doccc.tuner.timing import Libraries, Library
+from doccc.tuner.workload import sizes_of
 
 
 @dataclass(frozen=True)
-class Casting:
-    """Each scene's schedules, for parts that cover its sizes. Those `shown` have their results checked."""
+class BuildSpec:
+    """What one build of the benchmark holds.
+
+    `schedules` has, for each instance, a schedule for each part of its sizes. `checked` has the positions of
+    the instances whose results will be compared with the baseline's.
+    """
 
     target: TargetName
     arch: str
-    scenes: Sequence[Scene]
+    instances: Sequence[Instance]
     schedules: Sequence[Sequence[tuple[Part, Record]]]
-    shown: Collection[int]
+    checked: Collection[int]
 
 
 def backend_of(target: TargetName, arch: str) -> Backend:
@@ -42,24 +46,24 @@ def backend_of(target: TargetName, arch: str) -> Backend:
     return own if own.archs == named.archs else named
 
 
-def build(casting: Casting, folder: Path | None, jobs: int, uses_cache: bool) -> Libraries:
+def build(spec: BuildSpec, folder: Path | None, jobs: int, uses_cache: bool) -> Libraries:
     """The libraries are left in `folder`. With none, their contents are returned."""
-    backend, store = backend_of(casting.target, casting.arch), Cache(enabled=uses_cache)
+    backend, store = backend_of(spec.target, spec.arch), Cache(enabled=uses_cache)
     (arch,) = backend.architectures
-    program = joined_program(casting.scenes)
+    program = joined_program(spec.instances)
 
     def choose(position: int, region: Region) -> Iterator[Choice]:
-        scene = casting.scenes[position]
-        dims = staged(scene.text, scene.dims).signature.all_dims
-        for part, record in casting.schedules[position]:
+        instance = spec.instances[position]
+        dims = instance_program(instance.text, instance.dims).signature.all_dims
+        for part, record in spec.schedules[position]:
             yield Choice(sizes_of(part, dims), schedule_of(record, region, arch), "tuned")
 
     joined = pack_constants(apply_choices(program, arch, choose))
     plans = {
         "joined": joined,
-        "apart": replace(joined, program=apart(program, joined.program, casting.shown)),
+        "apart": replace(joined, program=apart(program, joined.program, spec.checked)),
     }
-    work = Path(tempfile.mkdtemp())  # a task's temporary folder goes when the task ends
+    work = Path(tempfile.mkdtemp())  # the executor removes it when this process ends
     compiled: dict[Unit, Built] = {}
 
     def compile_units(units: Sequence[Unit]) -> list[Built]:
@@ -71,8 +75,8 @@ def build(casting: Casting, folder: Path | None, jobs: int, uses_cache: bool) ->
     libraries = []
     for name, plan in plans.items():
         path = (folder or work) / f"{name}.so"
-        _link(plan, backend.build([plan], compile_units), casting.target, backend, store, path)
-        libraries.append(Library(path if folder else path.read_bytes(), _shapes(plan, casting.scenes)))
+        _link(plan, backend.build([plan], compile_units), spec.target, backend, store, path)
+        libraries.append(Library(path if folder else path.read_bytes(), _shapes(plan, spec.instances)))
     return Libraries(*libraries)
 
 
@@ -93,7 +97,7 @@ def _link(
     )
 
 
-def _shapes(plan: Plan, scenes: Sequence[Scene]) -> list[list[tuple[int, ...]]]:
+def _shapes(plan: Plan, instances: Sequence[Instance]) -> list[list[tuple[int, ...]]]:
     inputs = plan.program.signature.inputs
-    points: list[dict[Atom, int]] = [dict(sizes.items()) for sizes in rehearsed_points(scenes)]
+    points: list[dict[Atom, int]] = [dict(sizes.items()) for sizes in benchmark_points(instances)]
     return [[tuple(int(evaluate(size, at)) for size in port.shape) for port in inputs] for at in points]

@@ -24,7 +24,7 @@ from doccc.tuner.messages import Answer, Chip, RegionAnswer, Request, Result
 from doccc.tuner.request import ordered_dims, request_for
 from doccc.tuner.space import schedule_of
 from doccc.tuner.store import Store, StoreError
-from doccc.tuner.subject import sizes_of
+from doccc.tuner.workload import sizes_of
 
 
 @dataclass

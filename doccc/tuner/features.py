@@ -13,7 +13,7 @@ from doccc.ir.traversal import accesses, axes_in
 from doccc.report import work
 from doccc.runtime.formulas import value_of
 from doccc.schedule.tiling import element_axes
-from doccc.tuner.subject import Subject
+from doccc.tuner.workload import Workload
 
 
 class Features(Struct, frozen=True):
@@ -26,8 +26,8 @@ class Features(Struct, frozen=True):
         return math.dist(self.vector, other.vector) if self.family == other.family else math.inf
 
 
-def features_of(subject: Subject) -> Features:
-    region, kind = subject.region, subject.region.kind
+def features_of(workload: Workload) -> Features:
+    region, kind = workload.region, workload.region.kind
     anchor, attention = region.nests[0], region.attention
     contraction = attention.scores if attention else region.contraction
     if contraction:
@@ -52,7 +52,7 @@ def features_of(subject: Subject) -> Features:
         kind.value,
         work.arithmetic(region, kind) if kind is not Kind.MAP else region.outputs[0].dtype,
         "rows" if region.row_axes else "elements",
-        f"{len(subject.signature.all_dims)} ranges",
+        f"{len(workload.signature.all_dims)} ranges",
     )
     return Features(" ".join(map(str, traits)), vector)
 

@@ -11,7 +11,7 @@ from doccc.ir.index import axes_of, upper
 from doccc.ir.printer import IR_VERSION
 from doccc.ir.program import Program
 from doccc.tuner.messages import Request
-from doccc.tuner.subject import read_region
+from doccc.tuner.workload import read_region
 
 
 class Limits(Struct, frozen=True):

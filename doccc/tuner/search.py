@@ -1,4 +1,4 @@
-"""The search: rounds of trials that try candidates for many regions, a playoff, and a last check."""
+"""The search: rounds of trials that try candidates for many regions, joint tuning, and a last check."""
 
 import math
 import time
@@ -8,22 +8,22 @@ from itertools import cycle, islice
 from typing import Any
 
 from doccc.schedule.recipe import Schedule
-from doccc.tuner.playoff import Lineup, Picks, Playoff
-from doccc.tuner.slot import Slot
+from doccc.tuner.joint import Configuration, JointTuner, Picks
 from doccc.tuner.space import record_of
 from doccc.tuner.store import Finding, Measurement, Standing
+from doccc.tuner.task import TuningTask
 from doccc.tuner.timing import Comparison
 from doccc.tuner.trials import FINAL_TIMING_SECONDS, Candidate, Setting, Trial, Trials
 
 _MOST_AT_ONCE = 8  # trials in a round; each build holds a copy of the weights
-_PLAYOFF_SHARE, _MOST_PLAYOFF_TRIALS = 0.25, 256
+_JOINT_SHARE, _MOST_JOINT_TRIALS = 0.25, 256
 _CLEAR_LOSS = 0.98
 
 
 class Search:
-    def __init__(self, setting: Setting, trials: Trials, slots: Sequence[Slot]) -> None:
+    def __init__(self, setting: Setting, trials: Trials, tasks: Sequence[TuningTask]) -> None:
         self.measured = 0
-        self._setting, self._trials, self._slots = setting, trials, slots
+        self._setting, self._trials, self._tasks = setting, trials, tasks
         self._span, self._width = trials.span, min(setting.executor.width, _MOST_AT_ONCE)
         self._offsets = cycle(range(self._span))
         self._retries: deque[Trial] = deque()
@@ -31,15 +31,16 @@ class Search:
         self._unconfirmed: str | None = None
 
     def run(self, seconds: float) -> None:
-        """It always makes one round, and confirms any gain that it finds."""
+        """However few the `seconds`, it makes one round of trials, and confirms any gain that it finds."""
         end, regions_interact = time.monotonic() + seconds, self._span > 1
-        first_round = self._explore(end, _PLAYOFF_SHARE * seconds if regions_interact else 0)
-        playoff_end = end - _confirming_seconds(first_round)
-        if regions_interact and first_round and (picks := self._play_off(playoff_end, first_round)):
-            self._confirm(picks, least_gain=0)  # the whole has spoken for each, so only a wrong result counts
+        first_round = self._explore(end, _JOINT_SHARE * seconds if regions_interact else 0)
+        joint_end = end - _confirming_seconds(first_round)
+        if regions_interact and first_round and (picks := self._tune_jointly(joint_end, first_round)):
+            # These won as a whole, so a pick that is slower alone stays. Only a wrong result drops it.
+            self._confirm(picks, least_gain=0)
         else:
-            hopeful = (slot for slot in self._slots if slot.is_open and slot.finalist != slot.default)
-            self._confirm({slot: slot.finalist for slot in hopeful}, least_gain=1)
+            hopeful = (task for task in self._tasks if task.is_open and task.finalist != task.default)
+            self._confirm({task: task.finalist for task in hopeful}, least_gain=1)
 
     def troubles(self) -> Iterator[str]:
         if self._failures:
@@ -47,19 +48,24 @@ class Search:
         if self._unconfirmed:
             yield f"its winners are not used, since they could not be confirmed: {self._unconfirmed}"
 
-    def _explore(self, end: float, playoff_seconds: float) -> float:
-        """Leaves time for what follows, and returns the seconds that the first round took."""
+    def _explore(self, end: float, joint_seconds: float) -> float:
+        """Runs rounds of trials, and returns the seconds that the first round took.
+
+        It stops early enough to leave time before the `end` for joint tuning, and for confirming the winners.
+        """
         first_round = each_trial = 0.0
-        # The first round reaches every region. Rounds double, so each shows how long the next will take.
+        # The first round has just enough trials to reach every region. Each later round has at most twice as
+        # many as the one before, so that its time can be foreseen from that one's.
         count, before = self._span, time.monotonic()
         while trials := list(filter(None, (self._next_trial() for _ in range(count)))):
             is_whole, now = self._round(trials), time.monotonic()
-            if is_whole:  # one that waited out a hang says nothing of the next
+            if is_whole:  # A round that waited for a hang to time out would spoil the estimate.
                 first_round = first_round or now - before
                 each_trial = max((now - before) / len(trials), each_trial * 0.8)
             before = now
-            has_playoff = playoff_seconds > first_round
-            left = end - now - _confirming_seconds(first_round) - (playoff_seconds if has_playoff else 0)
+            left = end - now - _confirming_seconds(first_round)
+            if joint_seconds > first_round:  # A shorter time would not fit even one race.
+                left -= joint_seconds
             affordable = math.floor(left / each_trial) if each_trial else int(left > 0)
             count = min(2 * count, self._width, affordable)
             self._setting.report()
@@ -71,17 +77,17 @@ class Search:
         return next(filter(None, map(self._proposals, islice(self._offsets, self._span))), [])
 
     def _proposals(self, offset: int) -> Trial:
-        """They lie a span apart, so that each is alone in the time by which it is judged."""
-        places = ((slot, n) for slot in self._slots for n in slot.scenes if n % self._span == offset)
-        proposals = ((slot, scene, slot.propose()) for slot, scene in places)
-        return [Candidate(slot, scene, schedule) for slot, scene, schedule in proposals if schedule]
+        """Candidates for instances that lie a span apart, so that no span's time includes two of them."""
+        places = ((task, n) for task in self._tasks for n in task.instances if n % self._span == offset)
+        proposals = ((task, instance, task.propose()) for task, instance in places)
+        return [Candidate(task, instance, schedule) for task, instance, schedule in proposals if schedule]
 
     def _round(self, trials: Sequence[Trial]) -> bool:
         """Whether all the trials ran."""
         is_whole = True
         for trial, outcome in self._trials.compared(trials, is_final=False):
             if isinstance(outcome, Comparison):
-                judged = (each for each in trial if each.slot.is_open)
+                judged = (each for each in trial if each.task.is_open)
                 self._record([(each, *self._trials.verdict(each, outcome)) for each in judged])
                 continue
             is_whole = False
@@ -92,53 +98,55 @@ class Search:
                 self._retries += (trial[: len(trial) // 2], trial[len(trial) // 2 :])
         return is_whole
 
-    def _play_off(self, end: float, round_seconds: float) -> Picks:
-        """The lineup that leads at the `end`, or nothing if none has raced."""
-        playoff = Playoff(self._slots, self._setting.store.races(self._trials.rehearsal))
-        for _ in range(_MOST_PLAYOFF_TRIALS // self._width):
+    def _tune_jointly(self, end: float, round_seconds: float) -> Picks:
+        """The configuration that leads at the `end`, or nothing if none has raced."""
+        joint = JointTuner(self._tasks, self._setting.store.races(self._trials.benchmark_digest))
+        for _ in range(_MOST_JOINT_TRIALS // self._width):
             start = time.monotonic()
-            if start + round_seconds > end or not (lineups := playoff.propose(self._width)):
+            if start + round_seconds > end or not (configurations := joint.propose(self._width)):
                 break
-            if self._race(playoff, lineups):
+            if self._race(joint, configurations):
                 round_seconds = time.monotonic() - start
             self._setting.report()
-        return playoff.picks(leader) if (leader := playoff.leader) else {}
+        return joint.picks(leader) if (leader := joint.leader) else {}
 
-    def _race(self, playoff: Playoff, lineups: Sequence[Lineup]) -> bool:
-        """Whether all the lineups ran. Each race is stored as it ends."""
+    def _race(self, joint: JointTuner, configurations: Sequence[Configuration]) -> bool:
+        """Whether all the configurations ran. Each race is stored as it ends."""
         store, is_whole = self._setting.store, True
-        for positions, outcome in self._trials.raced([_trial_of(playoff.picks(each)) for each in lineups]):
+        for positions, outcome in self._trials.raced(
+            [_trial_of(joint.picks(each)) for each in configurations]
+        ):
             if isinstance(outcome, str):
                 self._failures.append(outcome)
                 is_whole = False
                 continue
-            raced = [lineups[n] for n in positions]
-            playoff.learn(raced, outcome)
-            store.record_race(self._trials.rehearsal, list(map(playoff.entrant, raced, outcome)))
-        if leader := playoff.leader:
-            is_gaining, picks = playoff.gain(leader) > 1, playoff.picks(leader)
-            findings = (_provisional(slot, picks[slot] if is_gaining else slot.default) for slot in picks)
+            raced = [configurations[n] for n in positions]
+            joint.learn(raced, outcome)
+            store.record_race(self._trials.benchmark_digest, list(map(joint.timed, raced, outcome)))
+        if leader := joint.leader:
+            is_gaining, picks = joint.gain(leader) > 1, joint.picks(leader)
+            findings = (_provisional(task, picks[task] if is_gaining else task.default) for task in picks)
             store.record(findings=findings)
         return is_whole
 
     def _confirm(self, picks: Picks, least_gain: float) -> None:
         """Drops the picks that gain too little together, and keeps the rest if the whole is faster."""
-        winners = {slot: schedule for slot, schedule in picks.items() if schedule != slot.default}
+        winners = {task: schedule for task, schedule in picks.items() if schedule != task.default}
         final = self._together(winners)
-        gains = {slot: self._gain(slot, winners[slot], final) for slot in winners} if final else {}
-        kept = {slot: winners[slot] for slot in gains if gains[slot] > least_gain}
+        gains = {task: self._gain(task, winners[task], final) for task in winners} if final else {}
+        kept = {task: winners[task] for task in gains if gains[task] > least_gain}
         if final and kept != winners:
             final = self._together(kept)
         is_faster = final is not None and final.whole_ratio < 1
 
-        def finding(slot: Slot) -> Finding:
-            if is_faster and slot in kept:
-                return Finding(slot.topic, Standing.CONFIRMED, record_of(kept[slot]), gains[slot])
-            if is_faster and slot not in winners:
-                return Finding(slot.topic, Standing.CONFIRMED)
-            if slot not in gains:
-                return Finding(slot.topic, Standing.PROVISIONAL)
-            return Finding(slot.topic, Standing.CONFIRMED if gains[slot] < _CLEAR_LOSS else Standing.DECLINED)
+        def finding(task: TuningTask) -> Finding:
+            if is_faster and task in kept:
+                return Finding(task.key, Standing.CONFIRMED, record_of(kept[task]), gains[task])
+            if is_faster and task not in winners:
+                return Finding(task.key, Standing.CONFIRMED)
+            if task not in gains:
+                return Finding(task.key, Standing.PROVISIONAL)
+            return Finding(task.key, Standing.CONFIRMED if gains[task] < _CLEAR_LOSS else Standing.DECLINED)
 
         self._setting.store.record(findings=map(finding, picks))
 
@@ -150,23 +158,27 @@ class Search:
             self._unconfirmed = outcomes[0]
         return next((outcome for outcome in outcomes if isinstance(outcome, Comparison)), None)
 
-    def _gain(self, slot: Slot, schedule: Schedule[Any], final: Comparison) -> float:
-        """The lower of two figures, since either may have been lucky; or 0 for a wrong result."""
-        ratios = [self._trials.verdict(each, final)[0] for each in _trial_of({slot: schedule})]
-        return min(len(ratios) / sum(ratio or math.inf for ratio in ratios), slot.gain(schedule))
+    def _gain(self, task: TuningTask, schedule: Schedule[Any], final: Comparison) -> float:
+        """The lower of its gains in the search and in the `final` comparison, since either may be luck.
+
+        A wrong result makes it 0.
+        """
+        ratios = [self._trials.verdict(each, final)[0] for each in _trial_of({task: schedule})]
+        final_gain = len(ratios) / sum(ratio or math.inf for ratio in ratios)
+        return min(final_gain, task.gain(schedule))
 
     def _record(self, verdicts: Sequence[tuple[Candidate, float | None, str | None]]) -> None:
         """What one trial showed is stored at once, so that an interrupted search loses none of it."""
         measurements = []
-        for (slot, _, schedule), ratio, failure in verdicts:
-            slot.learn(schedule, ratio)
+        for (task, _, schedule), ratio, failure in verdicts:
+            task.learn(schedule, ratio)
             self.measured += ratio is not None
             self._failures += [failure] if failure else []
             measurements.append(
-                (slot.topic, Measurement(record_of(slot.default), record_of(schedule), ratio, failure))
+                (task.key, Measurement(record_of(task.default), record_of(schedule), ratio, failure))
             )
-        slots = dict.fromkeys(candidate.slot for candidate, _, _ in verdicts)
-        self._setting.store.record(measurements, (_provisional(slot, slot.proven) for slot in slots))
+        tasks = dict.fromkeys(candidate.task for candidate, _, _ in verdicts)
+        self._setting.store.record(measurements, (_provisional(task, task.proven) for task in tasks))
 
 
 def _confirming_seconds(first_round: float) -> float:
@@ -175,9 +187,11 @@ def _confirming_seconds(first_round: float) -> float:
 
 
 def _trial_of(picks: Picks) -> Trial:
-    return [Candidate(slot, scene, schedule) for slot, schedule in picks.items() for scene in slot.scenes]
+    return [
+        Candidate(task, instance, schedule) for task, schedule in picks.items() for instance in task.instances
+    ]
 
 
-def _provisional(slot: Slot, schedule: Schedule[Any]) -> Finding:
-    record = None if schedule == slot.default else record_of(schedule)
-    return Finding(slot.topic, Standing.PROVISIONAL, record, slot.gain(schedule))
+def _provisional(task: TuningTask, schedule: Schedule[Any]) -> Finding:
+    record = None if schedule == task.default else record_of(schedule)
+    return Finding(task.key, Standing.PROVISIONAL, record, task.gain(schedule))

@@ -22,9 +22,9 @@ from doccc.tuner.connections import MOST_CONNECTIONS, Connection
 from doccc.tuner.jobs import Jobs, QueueFull
 from doccc.tuner.limits import Limits, PastLimit, admit, within
 from doccc.tuner.messages import Answer, Job, Refusal, Request
-from doccc.tuner.rehearsal import memory_bytes, scenes_of
+from doccc.tuner.proxy_benchmark import instances_of, memory_bytes
 from doccc.tuner.store import Store, StoreError
-from doccc.tuner.subject import subject_of
+from doccc.tuner.workload import workload_of
 from doccc.version import VERSION
 
 T = TypeVar("T")
@@ -160,7 +160,7 @@ def _understood(function: Callable[..., T], *arguments: object) -> T:
 
 
 def _memory(request: Request) -> int:
-    return memory_bytes(scenes_of(request, [subject_of(text) for text in request.regions]))
+    return memory_bytes(instances_of(request, [workload_of(text) for text in request.regions]))
 
 
 def _job(act: Callable[[str], Job], name: str) -> fastapi.Response:

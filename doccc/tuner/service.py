@@ -12,14 +12,14 @@ from doccc.schedule.architecture import Architecture
 from doccc.schedule.bucket_defaults import defaults_by_bucket
 from doccc.tuner.building import backend_of
 from doccc.tuner.messages import Answer, Chip, ChipAnswer, RegionAnswer, Request, Result
-from doccc.tuner.rehearsal import rehearsed_points, scenes_of
+from doccc.tuner.proxy_benchmark import benchmark_points, instances_of
 from doccc.tuner.search import Search
-from doccc.tuner.slot import Slot
 from doccc.tuner.space import Space
-from doccc.tuner.store import Best, Store, StoreError, Topic
-from doccc.tuner.subject import Subject, part_of, points_of, subject_of
+from doccc.tuner.store import Best, Store, StoreError, TuningKey
+from doccc.tuner.task import TuningTask
 from doccc.tuner.transfer import transferred
 from doccc.tuner.trials import Setting, Trials
+from doccc.tuner.workload import Workload, part_of, points_of, workload_of
 
 
 def answer(request: Request, store: Store, devices: Sequence[Device] = ()) -> Answer:
@@ -31,7 +31,7 @@ def answer(request: Request, store: Store, devices: Sequence[Device] = ()) -> An
         known = store.results(chip.arch, device) if device else []
         arch = _architecture(request, chip.arch)
         regions = (
-            _region_answer(subject_of(text), known, arch, chip.arch in searched) for text in request.regions
+            _region_answer(workload_of(text), known, arch, chip.arch in searched) for text in request.regions
         )
         chips.append(ChipAnswer(device, tuple(regions)))
     return Answer(tuple(chips))
@@ -87,43 +87,46 @@ def _likeliest_device(request: Request, chip: Chip, store: Store) -> str | None:
 
 
 def _region_answer(
-    subject: Subject, known: Sequence[Best], arch: Architecture[Any], was_searched: bool
+    workload: Workload, known: Sequence[Best], arch: Architecture[Any], was_searched: bool
 ) -> RegionAnswer:
-    own = [Result("tuned", b.schedule, round(b.gain, 3), b.sizes) for b in known if b.hash == subject.hash]
-    results = own or filter(None, [transferred(subject, known, arch)])
-    return RegionAnswer(subject.hash, tuple(results), subject.refusal if was_searched else None)
+    own = [Result("tuned", b.schedule, round(b.gain, 3), b.sizes) for b in known if b.hash == workload.hash]
+    results = own or filter(None, [transferred(workload, known, arch)])
+    return RegionAnswer(workload.hash, tuple(results), workload.refusal if was_searched else None)
 
 
 def _search(request: Request, setting: Setting) -> Search:
-    subjects = [subject_of(text) for text in request.regions]
-    scenes = scenes_of(request, subjects)
+    workloads = [workload_of(text) for text in request.regions]
+    instances = instances_of(request, workloads)
     places: defaultdict[str, list[int]] = defaultdict(list)
-    for position, scene in enumerate(scenes):
-        places[scene.text].append(position)
+    for position, instance in enumerate(instances):
+        places[instance.text].append(position)
     runs: Counter[str] = Counter()
     for use in request.program:
-        runs[subjects[use.region].text] += use.runs
-    weights = [max(runs[scene.text], 1) / len(places[scene.text]) for scene in scenes]
+        runs[workloads[use.region].text] += use.runs
+    weights = [max(runs[instance.text], 1) / len(places[instance.text]) for instance in instances]
 
     device, store = setting.device, setting.store
     arch, known = _architecture(request, device.arch), store.results(device.arch, device.name)
-    count = len(rehearsed_points(scenes))
-    slots = []
-    for subject in {subject.text: subject for subject in subjects if subject.text in places}.values():
-        hints = [r.schedule for r in _region_answer(subject, known, arch, False).results if r.schedule]
-        for slot in _slots(subject, places[subject.text], count, arch, device):
-            slot.recall(store.measurements(slot.topic), hints)
-            slots.append(slot)
-    return Search(setting, Trials(setting, scenes, weights, slots), slots)
+    count = len(benchmark_points(instances))
+    tasks = []
+    for workload in {workload.text: workload for workload in workloads if workload.text in places}.values():
+        hints = [r.schedule for r in _region_answer(workload, known, arch, False).results if r.schedule]
+        for task in _tasks(workload, places[workload.text], count, arch, device):
+            task.recall(store.measurements(task.key), hints)
+            tasks.append(task)
+    return Search(setting, Trials(setting, instances, weights, tasks), tasks)
 
 
-def _slots(
-    subject: Subject, scenes: Sequence[int], count: int, arch: Architecture[Any], device: Device
-) -> Iterator[Slot]:
-    """One for each part of the sizes that has a default of its own. The rehearsal has `count` points."""
-    dims = subject.signature.all_dims
-    points = points_of(subject.signature) if dims else [{}] * count
-    for sizes, default in defaults_by_bucket(subject.region, subject.signature.dims, arch):
+def _tasks(
+    workload: Workload, instances: Sequence[int], count: int, arch: Architecture[Any], device: Device
+) -> Iterator[TuningTask]:
+    """A task for each part of the workload's sizes that has a default of its own.
+
+    The benchmark is run at `count` points.
+    """
+    dims = workload.signature.all_dims
+    points = points_of(workload.signature) if dims else [{}] * count
+    for sizes, default in defaults_by_bucket(workload.region, workload.signature.dims, arch):
         inside = [n for n, at in enumerate(points) if lies_within(at, sizes)]
-        topic = Topic(subject, part_of(sizes, dims), device.arch, device.name)
-        yield Slot(topic, Space(subject.region, arch, default), scenes, inside)
+        key = TuningKey(workload, part_of(sizes, dims), device.arch, device.name)
+        yield TuningTask(key, Space(workload.region, arch, default), instances, inside)

@@ -15,7 +15,7 @@ from doccc.errors import InputError
 from doccc.ir.printer import IR_VERSION
 from doccc.tuner.features import Features, features_of
 from doccc.tuner.messages import Part, Record
-from doccc.tuner.subject import Subject, subject_of
+from doccc.tuner.workload import Workload, workload_of
 
 SCHEMA_VERSION = 1
 HASH_VERSION = 1
@@ -36,6 +36,7 @@ _SCHEMA = (
         region INTEGER NOT NULL REFERENCES regions, arch TEXT NOT NULL, device TEXT NOT NULL,
         sizes TEXT NOT NULL, schedule TEXT, gain REAL NOT NULL, standing INTEGER NOT NULL,
         UNIQUE (arch, device, region, sizes))""",
+    # A race's columns hold the digest of its proxy benchmark, and its timed configurations.
     "CREATE TABLE races (rehearsal TEXT NOT NULL, entrants TEXT NOT NULL)",
     "CREATE INDEX races_by_rehearsal ON races (rehearsal)",
     f"PRAGMA application_id = {_APPLICATION}",
@@ -48,10 +49,10 @@ class StoreError(InputError):
 
 
 @dataclass(frozen=True)
-class Topic:
+class TuningKey:
     """What one schedule is sought for: a region, at some of its sizes, on one chip."""
 
-    subject: Subject
+    workload: Workload
     sizes: Part
     arch: str
     device: str
@@ -68,8 +69,12 @@ class Measurement:
 
 
 @dataclass(frozen=True)
-class Entrant:
-    """A lineup in a race: its whole time over the baseline's, and by slot, where it leaves the default."""
+class TimedConfiguration:
+    """A configuration as one race timed it.
+
+    `changes` has the schedules that are not defaults, by the position of their task. `ratio` is the whole
+    benchmark's time over the baseline's.
+    """
 
     changes: dict[int, Record]
     ratio: float
@@ -85,9 +90,9 @@ class Standing(IntEnum):
 
 @dataclass(frozen=True)
 class Finding:
-    """A topic's best schedule and its gain; or no schedule, where that is the default."""
+    """A key's best schedule and its gain; or no schedule, where that is the default."""
 
-    topic: Topic
+    key: TuningKey
     standing: Standing
     schedule: Record | None = None
     gain: float = 1
@@ -116,43 +121,46 @@ class Store:
 
     def record(
         self,
-        measurements: Iterable[tuple[Topic, Measurement]] = (),
+        measurements: Iterable[tuple[TuningKey, Measurement]] = (),
         findings: Iterable[Finding] = (),
     ) -> None:
         with self._writing() as database:
-            for topic, each in measurements:
-                row = (*_key(database, topic), _json(each.baseline), _json(each.schedule))
+            for key, each in measurements:
+                row = (*_key_columns(database, key), _json(each.baseline), _json(each.schedule))
                 database.execute(
                     "INSERT INTO measurements VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
                     (*row, each.ratio, each.failure),
                 )
             for found in findings:
-                key, schedule = _key(database, found.topic), found.schedule and _json(found.schedule)
+                columns = _key_columns(database, found.key)
+                schedule = found.schedule and _json(found.schedule)
                 database.execute(
                     "DELETE FROM results "
                     "WHERE (region, arch, device, sizes) = (?, ?, ?, ?) AND standing <= ?",
-                    (*key, found.standing),
+                    (*columns, found.standing),
                 )
-                row = (*key, schedule, found.gain, found.standing)
+                row = (*columns, schedule, found.gain, found.standing)
                 database.execute("INSERT OR IGNORE INTO results VALUES (?, ?, ?, ?, ?, ?, ?)", row)
 
-    def measurements(self, topic: Topic) -> list[Measurement]:
+    def measurements(self, key: TuningKey) -> list[Measurement]:
         rows = self._rows(
             "SELECT baseline, schedule, ratio, failure FROM measurements JOIN regions ON region = id "
             "WHERE hash = ? AND arch = ? AND device = ? AND sizes = ? ORDER BY measurements.rowid",
-            (topic.subject.hash, topic.arch, topic.device, _json(topic.sizes)),
+            (key.workload.hash, key.arch, key.device, _json(key.sizes)),
         )
         with self._explained():
             return [Measurement(_record(base), _record(schedule), *rest) for base, schedule, *rest in rows]
 
-    def record_race(self, rehearsal: str, entrants: Sequence[Entrant]) -> None:
+    def record_race(self, benchmark_digest: str, timings: Sequence[TimedConfiguration]) -> None:
         with self._writing() as database:
-            database.execute("INSERT INTO races VALUES (?, ?)", (rehearsal, _json(entrants)))
+            database.execute("INSERT INTO races VALUES (?, ?)", (benchmark_digest, _json(timings)))
 
-    def races(self, rehearsal: str) -> list[list[Entrant]]:
-        rows = self._rows("SELECT entrants FROM races WHERE rehearsal = ? ORDER BY rowid", (rehearsal,))
+    def races(self, benchmark_digest: str) -> list[list[TimedConfiguration]]:
+        rows = self._rows(
+            "SELECT entrants FROM races WHERE rehearsal = ? ORDER BY rowid", (benchmark_digest,)
+        )
         with self._explained():
-            return [msgspec.json.decode(entrants, type=list[Entrant]) for (entrants,) in rows]
+            return [msgspec.json.decode(timings, type=list[TimedConfiguration]) for (timings,) in rows]
 
     def results(self, arch: str, device: str) -> list[Best]:
         """Where two regions have come to share a hash, the later result counts."""
@@ -246,21 +254,21 @@ def _hash_again(database: sqlite3.Connection) -> None:
     """Keys the regions that another release stored as this one would. Their text stays as it is."""
     query = "SELECT id, text FROM regions WHERE hash_version != ? AND ir_version <= ?"
     for number, text in database.execute(query, (HASH_VERSION, IR_VERSION)).fetchall():
-        subject = subject_of(text)
+        workload = workload_of(text)
         database.execute(
             "UPDATE regions SET hash = ?, features = ?, hash_version = ? WHERE id = ?",
-            (subject.hash, _json(features_of(subject)), HASH_VERSION, number),
+            (workload.hash, _json(features_of(workload)), HASH_VERSION, number),
         )
 
 
-def _key(database: sqlite3.Connection, topic: Topic) -> tuple[object, ...]:
-    """The columns that name a topic. Its region is added if it is new."""
-    subject = topic.subject
-    found = database.execute("SELECT id FROM regions WHERE text = ?", (subject.text,)).fetchone()
+def _key_columns(database: sqlite3.Connection, key: TuningKey) -> tuple[object, ...]:
+    """The columns that name a key. Its region is added if it is new."""
+    workload = key.workload
+    found = database.execute("SELECT id FROM regions WHERE text = ?", (workload.text,)).fetchone()
     if found is None:
-        row = (subject.text, IR_VERSION, subject.hash, _json(features_of(subject)), HASH_VERSION)
+        row = (workload.text, IR_VERSION, workload.hash, _json(features_of(workload)), HASH_VERSION)
         found = (database.execute("INSERT INTO regions VALUES (NULL, ?, ?, ?, ?, ?)", row).lastrowid,)
-    return (*found, topic.arch, topic.device, _json(topic.sizes))
+    return (*found, key.arch, key.device, _json(key.sizes))
 
 
 def _json(value: object) -> str:

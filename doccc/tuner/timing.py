@@ -1,4 +1,8 @@
-"""The tasks that run a rehearsal's libraries. They import nothing of the compiler, and so start quickly."""
+"""Runs and times the proxy benchmark's libraries.
+
+Each measurement has a process of its own. This module imports nothing of the compiler, so that such a process
+starts quickly.
+"""
 
 import math
 import tempfile
@@ -24,7 +28,10 @@ _FEWEST_TURNS = 5
 _TICK_SECONDS = 1e-7
 
 SPANS = {"cpu": 1, "cuda": 2}
-"""Over how many regions a schedule is judged. A GPU's kernel decides how early the next one can start."""
+"""Over how many consecutive regions a schedule is timed.
+
+On a GPU, a kernel that fills the chip can keep the next one from starting early, so that one counts too.
+"""
 
 Sketches = dict[tuple[int, str], Array]
 """By the point at which they were taken, and the name of the output."""
@@ -46,7 +53,11 @@ class Libraries:
 
 @dataclass(frozen=True)
 class Comparison:
-    """By point and by region: the baseline's seconds, and the trial's time over it for the region's span."""
+    """A trial beside the baseline. The arrays have a row for each point, and a column for each region.
+
+    `seconds` are the baseline's. `ratios` are the trial's times over the baseline's, for the span that
+    starts at each region.
+    """
 
     seconds: Array
     ratios: Array
@@ -79,11 +90,11 @@ def compare(baseline: Libraries, trial: Libraries, seconds: float, times_whole: 
         times.append(np.median(turns, axis=0)[0] + _TICK_SECONDS)
         before, after = over_spans(np.array(turns), SPANS[models[0].target]).swapaxes(0, 1)
         # A region that showed no time at all tells nothing.
-        ratios.append(
-            np.median(np.divide(after, before, np.ones_like(after), where=after * before > 0), axis=0)
-        )
+        each_turn = np.divide(after, before, np.ones_like(after), where=after * before > 0)
+        ratios.append(np.median(each_turn, axis=0))
         wholes.append(float(_whole_ratios(paths, inputs, calls, share)[0]) if times_whole else math.nan)
-    return Comparison(np.array(times), np.array(ratios), math.prod(wholes) ** (1 / len(wholes)), sketches)
+    whole_ratio = math.prod(wholes) ** (1 / len(wholes))
+    return Comparison(np.array(times), np.array(ratios), whole_ratio, sketches)
 
 
 def race(seconds: float, baseline: Libraries, *trials: Libraries) -> list[float]:
@@ -133,7 +144,7 @@ def _inputs(model: Model, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
 
 
 def _file(library: Library) -> Path:
-    """A task's temporary folder goes when the task ends."""
+    """The executor removes the temporary folder when this process ends."""
     if isinstance(library.code, Path):
         return library.code
     path = Path(tempfile.mkdtemp(), "trial.so")

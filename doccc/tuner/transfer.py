@@ -9,24 +9,24 @@ from doccc.tuner.features import features_of
 from doccc.tuner.messages import Result
 from doccc.tuner.space import Space, record_of
 from doccc.tuner.store import Best
-from doccc.tuner.subject import Subject, read_region
+from doccc.tuner.workload import Workload, read_region
 
 NEAR_ENOUGH = 2.0
 _LASTING_GAIN = 1.05  # a smaller one does not survive a change of shape
 
 
-def transferred(subject: Subject, known: Sequence[Best], arch: Architecture[Any]) -> Result | None:
+def transferred(workload: Workload, known: Sequence[Best], arch: Architecture[Any]) -> Result | None:
     """The region takes its own default if nothing clearly beat the neighbour's, or what did is unsuited."""
     whole = [best for best in known if not best.sizes]
-    if not whole or subject.signature.dims:  # its defaults may differ over the sizes
+    if not whole or workload.signature.dims:  # its defaults may differ over the sizes
         return None
-    features = features_of(subject)
+    features = features_of(workload)
     nearest = min(whole, key=lambda best: (features.distance(best.features), best.hash))
     if (distance := features.distance(nearest.features)) > NEAR_ENOUGH:
         return None
     record = None
     if nearest.schedule and nearest.gain >= _LASTING_GAIN:
-        space = Space(subject.region, arch, choose(subject.region, arch.recipes, arch.chip))
+        space = Space(workload.region, arch, choose(workload.region, arch.recipes, arch.chip))
         if (schedule := space.adapted(nearest.schedule)) is None:
             return None
         if _has_like_default(space, nearest, arch) and not space.seems_slower(schedule):

@@ -17,24 +17,24 @@ from doccc.errors import Error
 from doccc.executors.interface import Device, Executor, Task, WorkersLost
 from doccc.ir.accuracy import error_of
 from doccc.schedule.recipe import Schedule
-from doccc.tuner.building import Casting, build
+from doccc.tuner.building import BuildSpec, build
 from doccc.tuner.messages import Part, Record
-from doccc.tuner.rehearsal import Scene, scene_of_output
-from doccc.tuner.slot import Slot
+from doccc.tuner.proxy_benchmark import Instance, instance_of_output
 from doccc.tuner.space import record_of
 from doccc.tuner.store import Store
+from doccc.tuner.task import TuningTask
 from doccc.tuner.timing import SPANS, Comparison, Libraries, Sketches, compare, race
 
 FINAL_TIMING_SECONDS = 3
 _TIMING_SECONDS, _RACE_SECONDS = 0.6, 0.6
-# A task may take this many times as long as the baseline's did, and this many seconds more.
+# A build or a measurement may take this many times as long as the baseline's, and this many seconds more.
 _SLOWDOWN, _GRACE_SECONDS = 5, 15
 _BASELINE_SECONDS = 1800
 
 
 class Candidate(NamedTuple):
-    slot: Slot
-    scene: int
+    task: TuningTask
+    instance: int
     schedule: Schedule[Any]
 
 
@@ -53,31 +53,35 @@ class Setting:
 
 
 class Trials:
-    """`weights` says how many of the model's runs each scene stands for."""
+    """`weights` says how many of the model's runs each instance stands for."""
 
     def __init__(
-        self, setting: Setting, scenes: Sequence[Scene], weights: Sequence[float], slots: Sequence[Slot]
+        self,
+        setting: Setting,
+        instances: Sequence[Instance],
+        weights: Sequence[float],
+        tasks: Sequence[TuningTask],
     ) -> None:
         self.span = SPANS[setting.device.target]
-        self._setting, self._scenes, self._weights, self._slots = setting, scenes, weights, slots
+        self._setting, self._instances, self._weights, self._tasks = setting, instances, weights, tasks
         self._baseline: Task[Libraries] | None = None
         self._reference: Sketches = {}
         self._build_limit = self._timing_limit = float(_BASELINE_SECONDS)
         self._folders: list[Path] = []
 
     @property
-    def rehearsal(self) -> str:
-        """A key for all that a whole time depends on, besides its lineup."""
-        defaults = [(slot.topic.sizes, record_of(slot.default)) for slot in self._slots]
-        return digest(msgspec.json.encode([self._setting.device, self._scenes, defaults]))
+    def benchmark_digest(self) -> str:
+        """A digest of all that the benchmark's whole time depends on, besides its configuration."""
+        defaults = [(task.key.sizes, record_of(task.default)) for task in self._tasks]
+        return digest(msgspec.json.encode([self._setting.device, self._instances, defaults]))
 
     def compared(self, trials: Sequence[Trial], is_final: bool) -> Iterator[tuple[Trial, Comparison | str]]:
         """Each trial's comparison with the baseline, or why there is none."""
         if not trials:
             return
         builds = self._builds(trials, is_final) if self._baseline else self._first_builds(trials, is_final)
-        pairs = [(task, _failure(task)) for task in builds]
-        outcomes = (failure or self._compare(task, is_final) for task, failure in pairs)
+        pairs = [(built, _failure(built)) for built in builds]
+        outcomes = (failure or self._compare(built, is_final) for built, failure in pairs)
         # One machine takes its trials in order, so that each is stored as it ends. A cluster takes them all.
         is_local = self._setting.executor.folder is not None
         for trial, outcome in zip(trials, outcomes if is_local else list(outcomes), strict=True):
@@ -90,29 +94,29 @@ class Trials:
         It follows a comparison. A race that fails is halved, until the trial at fault is alone.
         """
         builds = self._builds(trials, is_final=True)
-        failures = {n: failure for n, task in enumerate(builds) if (failure := _failure(task))}
+        failures = {n: failure for n, built in enumerate(builds) if (failure := _failure(built))}
         yield from (([n], failure) for n, failure in failures.items())
-        built = [n for n in range(len(builds)) if n not in failures]
-        groups = [built] if built else []
+        sound = [n for n in range(len(builds)) if n not in failures]
+        groups = [sound] if sound else []
         while groups:
             group = groups.pop()
-            task = self._race([builds[n] for n in group])
-            if (failure := _failure(task)) and len(group) > 1:
+            racing = self._race([builds[n] for n in group])
+            if (failure := _failure(racing)) and len(group) > 1:
                 groups += (group[len(group) // 2 :], group[: len(group) // 2])
             else:
-                yield group, failure or task.result()
+                yield group, failure or racing.result()
         self._clear()
 
     def verdict(self, candidate: Candidate, comparison: Comparison) -> tuple[float | None, str | None]:
         """The candidate's time over the default's, or what is wrong with its result."""
-        slot, scene, _ = candidate
+        task, instance, _ = candidate
         for (point, name), sketch in comparison.sketches.items():
-            if scene_of_output(name) == scene and point in slot.points:
+            if instance_of_output(name) == instance and point in task.points:
                 reference = self._reference[point, name]
                 error = error_of(sketch[0], reference[0]) if (sketch[1] == reference[1]).all() else np.inf
-                if error > slot.tolerance:
+                if error > task.tolerance:
                     return None, f"its result differs from the default's by {error:.1e}"
-        return geometric_mean(comparison.ratios[slot.points, scene]), None
+        return geometric_mean(comparison.ratios[task.points, instance]), None
 
     def _clear(self) -> None:
         while self._folders:
@@ -127,8 +131,8 @@ class Trials:
         self._baseline.wait()
         # Later builds have fewer cores each.
         self._build_limit = _GRACE_SECONDS + _SLOWDOWN * jobs * (time.monotonic() - start)
-        for task in builds:
-            _failure(task)
+        for built in builds:
+            _failure(built)  # waits for it
         self._calibrate(self._baseline)
         return builds
 
@@ -136,7 +140,7 @@ class Trials:
         return [self._build(trial, self._jobs(len(trials)), is_final) for trial in trials]
 
     def _jobs(self, builds: int) -> int:
-        """The cores for each of so many builds. A cluster's task has one."""
+        """The cores for each of so many builds. On a cluster, each has one."""
         executor = self._setting.executor
         return max(executor.width // builds, 1) if executor.folder else 1
 
@@ -154,23 +158,26 @@ class Trials:
         )
 
     def _build(self, trial: Trial | None, jobs: int, is_final: bool) -> Task[Libraries]:
-        """No trial is the baseline.
+        """Starts the build of a trial, or of the baseline if `trial` is None.
 
-        During the search, regions that a trial leaves alone have their best, unless spans include them.
+        Regions that a trial leaves alone have their proven schedules. They have their defaults in a final
+        trial, and also on a GPU, where their time counts towards a neighbour's candidate.
         """
-        setting, tried = self._setting, {(each.slot, each.scene): each.schedule for each in trial or ()}
-        schedules: list[list[tuple[Part, Record]]] = [[] for _ in self._scenes]
-        for slot in self._slots:
-            usual = slot.default if trial is None or is_final or self.span > 1 else slot.proven
-            for scene in slot.scenes:
-                schedules[scene].append((slot.topic.sizes, record_of(tried.get((slot, scene), usual))))
-        shown: Collection[int] = range(len(self._scenes)) if trial is None else {each.scene for each in trial}
-        casting = Casting(setting.device.target, setting.device.arch, self._scenes, schedules, shown)
+        setting, tried = self._setting, {(each.task, each.instance): each.schedule for each in trial or ()}
+        schedules: list[list[tuple[Part, Record]]] = [[] for _ in self._instances]
+        for task in self._tasks:
+            usual = task.default if trial is None or is_final or self.span > 1 else task.proven
+            for instance in task.instances:
+                schedules[instance].append((task.key.sizes, record_of(tried.get((task, instance), usual))))
+        checked: Collection[int] = (
+            range(len(self._instances)) if trial is None else {each.instance for each in trial}
+        )
+        spec = BuildSpec(setting.device.target, setting.device.arch, self._instances, schedules, checked)
         folder = None
         if setting.executor.folder:
             self._folders.append(folder := Path(tempfile.mkdtemp(dir=setting.executor.folder)))
         return setting.executor.start(
-            build, casting, folder, jobs, setting.uses_cache, seconds=self._build_limit
+            build, spec, folder, jobs, setting.uses_cache, seconds=self._build_limit
         )
 
     def _calibrate(self, baseline: Task[Libraries]) -> None:
@@ -182,17 +189,18 @@ class Trials:
         own = self._compare(baseline, is_final=False).result()
         self._timing_limit = _GRACE_SECONDS + _SLOWDOWN * (time.monotonic() - start)
         self._reference = own.sketches
-        telling = {scene_of_output(name) for (_, name), sketch in own.sketches.items() if sketch[0].any()}
+        telling = {instance_of_output(name) for (_, name), sketch in own.sketches.items() if sketch[0].any()}
         seconds = own.seconds * self._weights
         shares = seconds / seconds.sum(axis=1, keepdims=True) / len(seconds)
-        for slot in self._slots:
-            slot.is_open &= telling.issuperset(slot.scenes)
-            slot.share = float(shares[np.ix_(slot.points, slot.scenes)].sum()) if slot.points else 0
+        for task in self._tasks:
+            task.is_open &= telling.issuperset(task.instances)
+            task.share = float(shares[np.ix_(task.points, task.instances)].sum()) if task.points else 0
 
 
-def _failure(task: Task[Any]) -> str | None:
+def _failure(started: Task[Any]) -> str | None:
+    """Waits for a build or a measurement, and returns why it failed, if it did."""
     try:
-        task.wait()
+        started.wait()
     except WorkersLost:
         raise
     except Error as error:

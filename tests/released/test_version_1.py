@@ -20,8 +20,8 @@ import pytest
 
 import doccc
 from doccc.ir.parser import parse
-from doccc.tuner.store import Store, Topic
-from doccc.tuner.subject import subject_of
+from doccc.tuner.store import Store, TuningKey
+from doccc.tuner.workload import workload_of
 from tests.directives.support import drawn, error_of
 
 FILES = Path(__file__).with_name("v1")
@@ -95,8 +95,8 @@ def test_a_tuning_store_is_read_whole(tmp_path):
         (measurements,) = database.execute("SELECT count(*) FROM measurements").fetchone()
     (device,) = store.devices(ARCHS["cpu"])
     found = store.results(ARCHS["cpu"], device)
-    topics = (Topic(subject_of(best.text), best.sizes, ARCHS["cpu"], device) for best in found)
+    keys = (TuningKey(workload_of(best.text), best.sizes, ARCHS["cpu"], device) for best in found)
 
     assert all(parse(text).regions for text in texts)
     assert len(found) == results > 0
-    assert sum(len(store.measurements(topic)) for topic in topics) == measurements
+    assert sum(len(store.measurements(key)) for key in keys) == measurements

@@ -15,9 +15,9 @@ from doccc.tuner.building import build
 from doccc.tuner.messages import Chip
 from doccc.tuner.request import request_for
 from doccc.tuner.space import Space, record_of
-from doccc.tuner.store import Finding, Standing, Topic
-from doccc.tuner.subject import subject_of
+from doccc.tuner.store import Finding, Standing, TuningKey
 from doccc.tuner.timing import SPANS, Comparison, compare, over_spans, race
+from doccc.tuner.workload import workload_of
 from tests.directives.support import named_model, planned
 
 ARCH = "x86-64-v3"
@@ -34,18 +34,18 @@ def request_of(model, target="cpu", arch=ARCH, **options):
     )
 
 
-def space_of(subject, target="cpu", arch=ARCH):
+def space_of(workload, target="cpu", arch=ARCH):
     (found,) = backend_for(Options(target, archs=(arch,))).architectures
-    return Space(subject.region, found, choose(subject.region, found.recipes, found.chip))
+    return Space(workload.region, found, choose(workload.region, found.recipes, found.chip))
 
 
 def put_result(store, model, gain=1.25, device="a test's chip", target="cpu", arch=ARCH, **parameters):
     """Stores the default of the model's first region, with some parameters changed, as its best."""
-    subject = subject_of(request_of(model, target, arch).regions[0])
-    record = record_of(space_of(subject, target, arch).default)
+    workload = workload_of(request_of(model, target, arch).regions[0])
+    record = record_of(space_of(workload, target, arch).default)
     record.parameters.update(parameters)
-    store.record(findings=[Finding(Topic(subject, (), arch, device), Standing.CONFIRMED, record, gain)])
-    return subject
+    store.record(findings=[Finding(TuningKey(workload, (), arch, device), Standing.CONFIRMED, record, gain)])
+    return workload
 
 
 def variants(model):
@@ -88,13 +88,13 @@ class Inline:
 
 
 class Simulated:
-    """Builds nothing. `cost(scene, record)` gives a region's time, and may raise as a crash would."""
+    """Builds nothing. `cost(instance, record)` gives a region's time, and may raise as a crash would."""
 
     width, folder = 2, None
 
-    def __init__(self, cost, is_wrong=lambda scene, record: False, whole_ratio=None):
+    def __init__(self, cost, is_wrong=lambda instance, record: False, whole_ratio=None):
         self.cost, self.is_wrong, self.whole_ratio = cost, is_wrong, whole_ratio
-        self.castings = []
+        self.specs = []
 
     def devices(self, target, arch):
         return [Device(target, arch, "a simulated chip")]
@@ -103,15 +103,15 @@ class Simulated:
         return Done({build: self._build, compare: self._compare, race: self._race}[function], arguments)
 
     def costs(self, records):
-        return [self.cost(scene, record) for scene, record in enumerate(records)]
+        return [self.cost(instance, record) for instance, record in enumerate(records)]
 
-    def _build(self, casting, *_):
-        self.castings.append(casting)
-        records = [own[0][1] for own in casting.schedules]
-        return SimpleNamespace(records=records, shown=casting.shown, span=SPANS[casting.target])
+    def _build(self, spec, *_):
+        self.specs.append(spec)
+        records = [own[0][1] for own in spec.schedules]
+        return SimpleNamespace(records=records, checked=spec.checked, span=SPANS[spec.target])
 
     def _results(self, built):
-        values = {n: 1 + self.is_wrong(n, built.records[n]) for n in built.shown}
+        values = {n: 1 + self.is_wrong(n, built.records[n]) for n in built.checked}
         return {(0, f"s{n}_p0"): np.array([[value, 2.0], [0, 0]]) for n, value in values.items()}
 
     def _race(self, seconds, baseline, *trials):

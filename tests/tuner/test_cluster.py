@@ -13,10 +13,10 @@ import pytest
 
 import doccc
 from doccc.executors import executor_for
-from doccc.tuner import service, slot
-from doccc.tuner.store import Topic
-from doccc.tuner.subject import subject_of
+from doccc.tuner import service, task
+from doccc.tuner.store import TuningKey
 from doccc.tuner.trials import Setting
+from doccc.tuner.workload import workload_of
 from tests.directives.support import drawn, error_of, layers
 from tests.tuner import tasks
 from tests.tuner.support import ARCH, product, put_result, request_of, variants
@@ -59,9 +59,9 @@ def start_cluster(spawn, tmp_path):
 
 def test_a_search_goes_on_when_a_worker_is_killed_midway(start_cluster, store, monkeypatch):
     cluster, request = start_cluster(*[os.sched_getaffinity(0)] * 2), request_of(layers())
-    monkeypatch.setattr(slot, "_PATIENCE_FOR_ALL", 0)
-    monkeypatch.setattr(slot, "_LEAST_PATIENCE", 3)
-    monkeypatch.setattr(slot, "LEAST_GAIN", 100)  # so that the number of trials does not depend on timings
+    monkeypatch.setattr(task, "_PATIENCE_FOR_ALL", 0)
+    monkeypatch.setattr(task, "_LEAST_PATIENCE", 3)
+    monkeypatch.setattr(task, "LEAST_GAIN", 100)  # so that the number of trials does not depend on timings
 
     with executor_for(cluster.address) as executor:
         start, started = executor.start, []
@@ -80,11 +80,11 @@ def test_a_search_goes_on_when_a_worker_is_killed_midway(start_cluster, store, m
     assert sorted(worker.poll() or 0 for worker in cluster.workers) == [-9, 0]
     assert (answer.measured, answer.warnings) == (9, ())
     for text in request.regions:
-        kept = store.measurements(Topic(subject_of(text), (), ARCH, answer.chips[0].device))
+        kept = store.measurements(TuningKey(workload_of(text), (), ARCH, answer.chips[0].device))
         assert [each.failure for each in kept] == [None] * 3
 
 
-def test_a_playoffs_libraries_race_on_a_worker(start_cluster, store):
+def test_jointly_tuned_libraries_race_on_a_worker(start_cluster, store):
     with executor_for(start_cluster(*[os.sched_getaffinity(0)] * 2).address) as executor:
         (device,) = executor.devices("cpu", ARCH)
         search = service._search(request_of(product()), Setting(device, executor, store, True, lambda: None))

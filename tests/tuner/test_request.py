@@ -4,7 +4,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from doccc.tuner.subject import subject_of
+from doccc.tuner.workload import workload_of
 from tests.directives.support import layers, named_model
 from tests.tuner.support import product, request_of
 
@@ -53,8 +53,8 @@ def test_a_request_holds_each_distinct_region_once_and_how_they_are_joined():
 
 def test_the_tuner_finds_the_canonical_form_itself_and_keeps_no_name():
     value = "w[j, k] * exit[k + 16 * system]"
-    other = subject_of(PRODUCT.format(x="exit", i="system", x_shape="128", w_shape="32, 16", value=value))
-    assert other.hash == subject_of(PLAIN).hash
+    other = workload_of(PRODUCT.format(x="exit", i="system", x_shape="128", w_shape="32, 16", value=value))
+    assert other.hash == workload_of(PLAIN).hash
     assert "exit" not in other.text
     assert "system" not in other.text
 
@@ -62,13 +62,13 @@ def test_the_tuner_finds_the_canonical_form_itself_and_keeps_no_name():
 def test_a_dimension_is_renamed_whatever_its_name_holds():
     name = "n'); */ dim('d0"
     text = f"dim({name!r}, 1, 4)\n" + PLAIN.replace("8, ", f"dim({name!r}), ")
-    assert subject_of(text).text == subject_of(text.replace(repr(name), "'n'")).text
+    assert workload_of(text).text == workload_of(text.replace(repr(name), "'n'")).text
 
 
 def test_ranges_and_layouts_are_part_of_the_hash():
     ranged = [request_of(product("n"), dims={"n": (1, high)}).regions[0] for high in (8, 64)]
     transposed = PRODUCT.format(x="x", i="i", x_shape="16, 8", w_shape="16, 32", value="x[k, i] * w[k, j]")
-    assert len({subject_of(text).hash for text in (*ranged, PLAIN, transposed)}) == 4
+    assert len({workload_of(text).hash for text in (*ranged, PLAIN, transposed)}) == 4
 
 
 @pytest.mark.parametrize(
@@ -91,5 +91,5 @@ def test_ranges_and_layouts_are_part_of_the_hash():
 )
 def test_only_a_region_that_is_shown_to_stay_in_bounds_may_be_built(size, extents, value, cause):
     loop = f"with region():\n    for i, j in grid({extents}):\n        y[i, j] = {value}"
-    refusal = subject_of(f"x = memory(f32[{size}])\ny = memory(f32[{extents}])\n{loop}").refusal
+    refusal = workload_of(f"x = memory(f32[{size}])\ny = memory(f32[{extents}])\n{loop}").refusal
     assert cause in refusal if cause else refusal is None

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from doccc.executors.interface import TaskFailed, WorkersLost
-from doccc.tuner import search, service, slot
-from doccc.tuner.store import Topic
-from doccc.tuner.subject import subject_of
+from doccc.tuner import search, service, task
+from doccc.tuner.store import TuningKey
+from doccc.tuner.workload import workload_of
 from tests.directives.support import named_model
 from tests.tuner.support import ARCH, Simulated, request_of, space_of
 
@@ -31,10 +31,10 @@ def two_products():
 
 @pytest.fixture(autouse=True)
 def little_patience(monkeypatch):
-    monkeypatch.setattr(slot, "_PATIENCE_FOR_ALL", 80)
+    monkeypatch.setattr(task, "_PATIENCE_FOR_ALL", 80)
 
 
-def cost(scene, record):
+def cost(instance, record):
     return 1 + abs(math.log2(record.parameters["block_rows"] / BEST_ROWS))
 
 
@@ -43,7 +43,7 @@ def results(answer):
 
 
 def history(store, request, region):
-    return store.measurements(Topic(subject_of(request.regions[region]), (), ARCH, "a simulated chip"))
+    return store.measurements(TuningKey(workload_of(request.regions[region]), (), ARCH, "a simulated chip"))
 
 
 def test_it_finds_the_best_schedule_and_stores_its_gain(two_products, store):
@@ -57,14 +57,14 @@ def test_it_finds_the_best_schedule_and_stores_its_gain(two_products, store):
 
 
 def test_the_budget_goes_to_the_region_that_takes_the_time(two_products, store):
-    service.tune(two_products, ENOUGH_SECONDS, store, Simulated(lambda scene, _: 1000 if scene else 1))
+    service.tune(two_products, ENOUGH_SECONDS, store, Simulated(lambda instance, _: 1000 if instance else 1))
     assert len(history(store, two_products, 1)) > 5 * len(history(store, two_products, 0))
 
 
 def test_a_spent_budget_allows_one_round(two_products, store):
     chip = Simulated(lambda *_: 1)
     assert service.tune(two_products, 1e-6, store, chip).measured == 2
-    assert len(chip.castings) == 2
+    assert len(chip.specs) == 2
 
 
 def test_on_a_gpu_a_schedule_answers_for_what_it_costs_the_next_region(store):
@@ -81,10 +81,10 @@ def test_on_a_gpu_a_schedule_answers_for_what_it_costs_the_next_region(store):
 
 
 def test_a_crash_costs_only_the_candidate_at_fault(two_products, store):
-    def crashing(scene, record):
-        if scene == 0 and record.parameters["block_rows"] == BEST_ROWS:
+    def crashing(instance, record):
+        if instance == 0 and record.parameters["block_rows"] == BEST_ROWS:
             raise TaskFailed("its process ended (Segmentation fault)")
-        return cost(scene, record)
+        return cost(instance, record)
 
     first, second = results(service.tune(two_products, ENOUGH_SECONDS, store, Simulated(crashing)))
     assert first.schedule.parameters["block_rows"] != BEST_ROWS == second.schedule.parameters["block_rows"]
@@ -129,8 +129,10 @@ def test_a_winner_that_loses_in_the_end_does_not_cost_the_others_theirs(two_prod
 
 
 def test_a_lucky_last_measurement_does_not_displace_a_proven_winner(two_products):
-    subject = subject_of(two_products.regions[0])
-    own = slot.Slot(Topic(subject, (), ARCH, "a chip"), space_of(subject), scenes=[0], points=[0])
+    workload = workload_of(two_products.regions[0])
+    own = task.TuningTask(
+        TuningKey(workload, (), ARCH, "a chip"), space_of(workload), instances=[0], points=[0]
+    )
     steady, lucky = (replace(own.default, block_rows=rows) for rows in (101, 102))
     own.learn(lucky, 0.6)
     assert own.finalist == lucky
@@ -142,11 +144,11 @@ def test_a_lucky_last_measurement_does_not_displace_a_proven_winner(two_products
 def test_the_budget_is_used_and_kept(two_products, store, monkeypatch):
     clock = [0.0]
     monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    monkeypatch.setattr(slot, "_PATIENCE_FOR_ALL", 10_000)
+    monkeypatch.setattr(task, "_PATIENCE_FOR_ALL", 10_000)
 
-    def slow(scene, record):
+    def slow(instance, record):
         clock[0] += 2
-        return cost(scene, record)
+        return cost(instance, record)
 
     chip = Simulated(slow)
     chip.width = 8
@@ -158,10 +160,10 @@ def test_what_was_confirmed_outlasts_a_later_search_that_is_not(two_products, st
     confirmed = results(service.tune(two_products, ENOUGH_SECONDS, store, Simulated(cost)))
     assert results(service.tune(two_products, 1e-6, store, Simulated(cost, whole_ratio=1.02))) == confirmed
 
-    def failing_at_last(scene, record):
-        if len(chip.castings) == 3:
+    def failing_at_last(instance, record):
+        if len(chip.specs) == 3:
             raise TaskFailed("no space is left")
-        return cost(scene, record)
+        return cost(instance, record)
 
     answer = service.tune(two_products, 1e-6, store, chip := Simulated(failing_at_last))
     assert results(answer) == confirmed
@@ -172,9 +174,9 @@ def test_waiting_out_a_hang_does_not_end_the_search(two_products, store, monkeyp
     clock = [1.0]
     monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=lambda: clock[0]))
 
-    def hanging(scene, record):
+    def hanging(instance, record):
         clock[0] += 1
-        if scene == 0 and record == chip.castings[1].schedules[0][0][1]:
+        if instance == 0 and record == chip.specs[1].schedules[0][0][1]:
             clock[0] += 120
             raise TaskFailed("it ran for more than 120 s")
         return 1
@@ -182,7 +184,7 @@ def test_waiting_out_a_hang_does_not_end_the_search(two_products, store, monkeyp
     answer = service.tune(two_products, 300, store, chip := Simulated(hanging))
     first, second = (history(store, two_products, region) for region in (0, 1))
     assert [bool(each.failure) for each in first[:2]] == [True, False]
-    assert second[0].schedule == chip.castings[1].schedules[1][0][1]  # it shared the trial that hung
+    assert second[0].schedule == chip.specs[1].schedules[1][0][1]  # it shared the trial that hung
     assert "it ran for more than 120 s" in answer.warnings[0]
 
 
@@ -199,12 +201,12 @@ def test_an_interrupted_search_loses_nothing_and_the_next_goes_on(two_products, 
     chip = Simulated(cost)
 
     def interrupt(_):
-        if len(chip.castings) > 30:
+        if len(chip.specs) > 30:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
         service.tune(two_products, ENOUGH_SECONDS, store, chip, report=interrupt)
-    assert len(history(store, two_products, 0)) == len(chip.castings) - 1
+    assert len(history(store, two_products, 0)) == len(chip.specs) - 1
     assert all(result.gain > 1 for result in results(service.answer(two_products, store)))
 
     service.tune(two_products, ENOUGH_SECONDS, store, Simulated(cost))
@@ -213,8 +215,8 @@ def test_an_interrupted_search_loses_nothing_and_the_next_goes_on(two_products, 
 
 
 def test_losing_every_worker_ends_the_search_with_a_warning(two_products, store):
-    def fragile(scene, record):
-        if len(chip.castings) > 4:
+    def fragile(instance, record):
+        if len(chip.specs) > 4:
             raise WorkersLost("no worker is left")
         return 1
 

@@ -14,8 +14,8 @@ from doccc.backends import backend_for
 from doccc.options import Options
 from doccc.tuner import service
 from doccc.tuner.messages import Chip
-from doccc.tuner.store import Finding, Standing, Store, StoreError, Topic
-from doccc.tuner.subject import subject_of
+from doccc.tuner.store import Finding, Standing, Store, StoreError, TuningKey
+from doccc.tuner.workload import workload_of
 from tests.directives.support import directed, drawn, error_of
 from tests.tuner.support import ARCH, product, put_result, request_of, variants
 
@@ -24,12 +24,12 @@ DYING_WRITER = """
 import os, signal, sys
 from pathlib import Path
 from doccc.tuner.messages import Record
-from doccc.tuner.store import Measurement, Store, Topic
-from doccc.tuner.subject import subject_of
+from doccc.tuner.store import Measurement, Store, TuningKey
+from doccc.tuner.workload import workload_of
 
 def measurements():
-    topic, record = Topic(subject_of(sys.argv[2]), (), "arch", "device"), Record("panels", {})
-    yield from [(topic, Measurement(record, record, None, "x" * 10_000))] * 1000
+    key, record = TuningKey(workload_of(sys.argv[2]), (), "arch", "device"), Record("panels", {})
+    yield from [(key, Measurement(record, record, None, "x" * 10_000))] * 1000
     os.kill(os.getpid(), signal.SIGKILL)
 
 Store(Path(sys.argv[1])).record(measurements())
@@ -83,8 +83,8 @@ def test_a_cached_library_is_not_taken_for_another_device(store, tmp_path, monke
 
 def test_where_the_default_won_a_build_takes_its_own(store):
     (default,) = variants(doccc.compile(product(), arch=ARCH))
-    topic = Topic(subject_of(request_of(product()).regions[0]), (), ARCH, "a test's chip")
-    store.record(findings=[Finding(topic, Standing.DECLINED)])
+    key = TuningKey(workload_of(request_of(product()).regions[0]), (), ARCH, "a test's chip")
+    store.record(findings=[Finding(key, Standing.DECLINED)])
     assert variants(doccc.compile(product(), arch=ARCH)) == [default | {"source": "tuned", "gain": 1}]
 
 
@@ -132,11 +132,11 @@ def test_a_store_of_the_first_version_opens_whole(store):
     (result,) = found(store, product())
     assert (result.source, result.schedule.parameters["rows"], result.gain) == ("tuned", 7, 1.25)
     (measurement,) = store.measurements(
-        Topic(subject_of(request_of(product()).regions[0]), (), ARCH, "a test's chip")
+        TuningKey(workload_of(request_of(product()).regions[0]), (), ARCH, "a test's chip")
     )
     assert (measurement.baseline.parameters["rows"], measurement.schedule.parameters["rows"]) == (5, 7)
-    ((entrant,),) = store.races("a rehearsal")
-    assert (entrant.changes[0].parameters, entrant.ratio) == ({"rows": 7}, 0.8)
+    ((timing,),) = store.races("a rehearsal")
+    assert (timing.changes[0].parameters, timing.ratio) == ({"rows": 7}, 0.8)
 
 
 @pytest.mark.parametrize("version", [0, 99])
@@ -173,9 +173,9 @@ def test_a_store_that_cannot_be_read_gives_a_warning_and_stays_as_it_is(store, d
 
 
 def test_a_kill_in_the_middle_of_a_write_loses_nothing(store, spawn):
-    subject = put_result(store, product(), rows=7)
+    workload = put_result(store, product(), rows=7)
     size, digest = store.path.stat().st_size, store.digest()
-    assert spawn("-c", DYING_WRITER, store.path, subject.text).wait() == -signal.SIGKILL
+    assert spawn("-c", DYING_WRITER, store.path, workload.text).wait() == -signal.SIGKILL
     assert store.path.stat().st_size > size
     assert store.digest() == digest
     assert store.path.stat().st_size == size

@@ -16,9 +16,9 @@ from doccc.ir.transform import map_nests
 from doccc.schedule.constraints import choose
 from doccc.tuner import service
 from doccc.tuner.noise import noise, sketch
-from doccc.tuner.store import Topic
-from doccc.tuner.subject import subject_of
+from doccc.tuner.store import TuningKey
 from doccc.tuner.trials import Setting
+from doccc.tuner.workload import workload_of
 from tests.directives.support import drawn, error_of, layers, named_model
 from tests.tuner.support import ARCH, Inline, product, request_of, space_of, variants
 
@@ -38,8 +38,8 @@ def mixed():
 
 
 def failures(store, request, device):
-    topics = [Topic(subject_of(text), (), request.chips[0].arch, device) for text in request.regions]
-    return [each.failure for topic in topics for each in store.measurements(topic)]
+    keys = [TuningKey(workload_of(text), (), request.chips[0].arch, device) for text in request.regions]
+    return [each.failure for key in keys for each in store.measurements(key)]
 
 
 def test_tuning_keeps_the_result_and_later_builds_use_it_with_no_search(cli, store):
@@ -60,7 +60,7 @@ def test_tuning_keeps_the_result_and_later_builds_use_it_with_no_search(cli, sto
 
 def test_a_kernel_that_is_wrong_in_one_region_is_caught_there_alone(store, tmp_path, monkeypatch):
     request, honest = request_of(layers()), Panels.apply
-    first = subject_of(request.regions[0])
+    first = workload_of(request.regions[0])
     # Where ARCH is this machine's own, the search starts from the default for its real cores and caches.
     arch = service._architecture(request, ARCH)
     default = choose(first.region, arch.recipes, arch.chip).plainest(first.region, arch.chip)
@@ -140,7 +140,7 @@ def test_a_race_times_each_of_its_cuda_libraries_and_leaves_no_files(cuda_device
 @pytest.mark.parametrize(("target", "arch"), [("cpu", ARCH), ("cuda", "sm_90a"), ("cuda", "sm_80")])
 def test_every_region_has_legal_schedules_to_try_and_none_is_less_exact(target, arch):
     for text in request_of(mixed(), target, arch).regions:
-        space, chance = space_of(subject_of(text), target, arch), random.Random(0)
+        space, chance = space_of(workload_of(text), target, arch), random.Random(0)
         found = {space.varied(space.default, chance) for _ in range(40)} - {None, space.default}
         assert len(found) >= 2
         assert {each.parameters.get("quick") for each in found} == {space.default.parameters.get("quick")}
@@ -157,7 +157,7 @@ def test_every_region_has_legal_schedules_to_try_and_none_is_less_exact(target, 
 def test_a_recipe_that_declines_a_region_is_not_tried_on_it(node, recipes):
     model = named_model("(float[1, 64, 64, 64] x) => (y)", f"y = {node}", last=[3])
     (text,) = request_of(model, "cuda", "sm_90a").regions
-    space, chance = space_of(subject_of(text), "cuda", "sm_90a"), random.Random(0)
+    space, chance = space_of(workload_of(text), "cuda", "sm_90a"), random.Random(0)
 
     assert {each.recipe for _ in range(200) if (each := space.favoured(chance))} == recipes
 

@@ -1,4 +1,7 @@
-"""The search for one topic's schedule: what has been tried, which is best, and what to try next."""
+"""A tuning task: the search for one workload's schedule, over one part of its sizes.
+
+It knows what has been tried and which schedule is best, and proposes what to try next.
+"""
 
 import random
 import statistics
@@ -13,25 +16,30 @@ from doccc.schedule.legality import Illegal
 from doccc.schedule.recipe import Schedule
 from doccc.tuner.messages import Record
 from doccc.tuner.space import Space, record_of
-from doccc.tuner.store import Measurement, Topic
+from doccc.tuner.store import Measurement, TuningKey
 
 LEAST_GAIN = 1.015
 """A smaller one cannot be told from noise."""
 
-_TRUSTED_COUNT = 3  # of measurements
-_LEAST_PATIENCE, _PATIENCE_FOR_ALL = 6, 1500  # candidates with no progress, for none and for all of the time
+_TRUSTED_COUNT = 3  # A schedule that seems the fastest is measured this many times.
+# A task stops after so many new candidates in a row have brought no progress: the first number, and the
+# second in proportion to the task's share of the model's time.
+_LEAST_PATIENCE, _PATIENCE_FOR_ALL = 6, 1500
 _ATTEMPTS = 40  # to draw a candidate that is legal and new
-_VARYING_SHARE = 0.6
+_VARYING_SHARE = 0.6  # This fraction of the draws vary a leading schedule. The recipes suggest the rest.
 _SHORTLISTED_LEADERS, _SHORTLISTED_GAIN = 2, 0.99
 
 
-class Slot:
-    """`scenes` are the places in the rehearsal where the region runs, and `points` those within its sizes."""
+class TuningTask:
+    """`instances` are the positions in the proxy benchmark where the workload runs.
 
-    def __init__(self, topic: Topic, space: Space, scenes: Sequence[int], points: Sequence[int]) -> None:
-        self.topic, self.space, self.scenes, self.points = topic, space, scenes, points
+    `points` are those of the benchmark's sizes that lie within the task's part of the sizes.
+    """
+
+    def __init__(self, key: TuningKey, space: Space, instances: Sequence[int], points: Sequence[int]) -> None:
+        self.key, self.space, self.instances, self.points = key, space, instances, points
         self.default = space.default
-        self.tolerance = tolerance_of(Program(topic.subject.signature, (topic.subject.region,))) / 4
+        self.tolerance = tolerance_of(Program(key.workload.signature, (key.workload.region,))) / 4
         self.share = 1.0  # of the model's time, once that is known
         self.is_open = bool(points)
         self._ratios: dict[Schedule[Any], list[float]] = {}
@@ -40,7 +48,7 @@ class Slot:
         self._hints: list[Schedule[Any]] = []
         self._untried_hints: list[Schedule[Any]] = []
         self._fruitless = 0
-        self._chance = random.Random(topic.subject.hash)
+        self._chance = random.Random(key.workload.hash)
 
     def recall(self, measurements: Sequence[Measurement], hints: Iterable[Record]) -> None:
         """Goes on from earlier searches. The `hints` are tried first.
@@ -48,12 +56,14 @@ class Slot:
         A failure may have been the machine's, so it counts only against a schedule that could otherwise win.
         """
         baseline = record_of(self.default)
-        for each in (each for each in measurements if each.baseline == baseline):
+        for each in measurements:
+            if each.baseline != baseline:
+                continue
             with suppress(Illegal):
                 schedule = self.space.read(each.schedule)
                 if each.ratio or schedule in self._ratios:
                     self.learn(schedule, each.ratio)
-        self._chance.seed(f"{self.topic.subject.hash} {len(measurements)}")
+        self._chance.seed(f"{self.key.workload.hash} {len(measurements)}")
         for record in hints:
             with suppress(Illegal):
                 self._hints.append(self.space.read(record))
@@ -67,7 +77,7 @@ class Slot:
 
     @property
     def best(self) -> Schedule[Any]:
-        """The fastest so far. One that was measured less often must have done better."""
+        """The fastest so far. Times are averaged with a ratio of 1, so few measurements count for less."""
         return self._fastest(least_count=1)
 
     @property
@@ -77,7 +87,10 @@ class Slot:
 
     @property
     def finalist(self) -> Schedule[Any]:
-        """Of many that were measured once, the fastest is the luckiest. So a proven one comes first."""
+        """The schedule to confirm.
+
+        The fastest of many single measurements is probably just lucky, so a proven schedule is preferred.
+        """
         return self.best if self.proven == self.default else self.proven
 
     @property
@@ -87,13 +100,13 @@ class Slot:
 
     @property
     def shortlist(self) -> list[Schedule[Any]]:
-        """The default, and then the few that may beat it beside the right neighbours."""
+        """What joint tuning chooses from: the default, and a few schedules that win or nearly win alone."""
         leaders = sorted(self.sound, key=self.expected_ratio)[:_SHORTLISTED_LEADERS]
         close = (schedule for schedule in leaders if self.gain(schedule) > _SHORTLISTED_GAIN)
         return list(dict.fromkeys([self.default, self.finalist, self.incumbent, *close]))
 
     def expected_ratio(self, schedule: Schedule[Any]) -> float:
-        """Its time over the default's, allowing for luck: most schedules are a little slower."""
+        """Its time over the default's. Most schedules are a little slower, so one such value is mixed in."""
         return statistics.fmean([LEAST_GAIN, *self._ratios[schedule]])
 
     def gain(self, schedule: Schedule[Any]) -> float:

@@ -1,4 +1,4 @@
-"""The playoff, on a simulated GPU whose regions' times do not add up."""
+"""Joint tuning, on a simulated GPU whose regions' times do not add up."""
 
 import random
 from dataclasses import replace
@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from doccc.executors.interface import TaskFailed
-from doccc.tuner import search, service, slot
-from doccc.tuner.playoff import Playoff
+from doccc.tuner import search, service, task
+from doccc.tuner.joint import JointTuner
 from doccc.tuner.space import record_of
-from doccc.tuner.store import Measurement, Topic
-from doccc.tuner.subject import subject_of
+from doccc.tuner.store import Measurement, TuningKey
+from doccc.tuner.workload import workload_of
 from tests.tuner.support import ARCH, Simulated, product, request_of, space_of
 from tests.tuner.test_search import ENOUGH_SECONDS, products_request, results
 
@@ -24,7 +24,7 @@ def two_products():
 
 @pytest.fixture(autouse=True)
 def little_patience(monkeypatch):
-    monkeypatch.setattr(slot, "_PATIENCE_FOR_ALL", 80)
+    monkeypatch.setattr(task, "_PATIENCE_FOR_ALL", 80)
 
 
 class Crowded(Simulated):
@@ -49,15 +49,15 @@ def test_winners_that_hinder_each_other_give_way_to_the_fastest_whole(two_produc
 
 
 def test_what_an_earlier_search_chose_races_again_however_little_it_gains_alone():
-    subject = subject_of(request_of(product()).regions[0])
-    own = slot.Slot(Topic(subject, (), ARCH, "a chip"), space := space_of(subject), [0], [0])
+    workload = workload_of(request_of(product()).regions[0])
+    own = task.TuningTask(TuningKey(workload, (), ARCH, "a chip"), space := space_of(workload), [0], [0])
     chosen = space.varied(own.default, random.Random(0))
     own.recall([Measurement(record_of(own.default), record_of(chosen), 1.05)], [record_of(chosen)])
     own.learn(fastest := replace(own.default, block_rows=101), 0.9)
-    assert Playoff([own]).propose(8) == [(fastest,), (chosen,)]
+    assert JointTuner([own]).propose(8) == [(fastest,), (chosen,)]
 
 
-def test_an_interrupted_playoff_leaves_its_leader(two_products, store):
+def test_interrupted_joint_tuning_leaves_its_leader(two_products, store):
     chip, races = Crowded(), []
     race = chip._race
     chip._race = lambda *arguments: races.append(race(*arguments)) or races[-1]
@@ -71,7 +71,7 @@ def test_an_interrupted_playoff_leaves_its_leader(two_products, store):
     assert columns(service.answer(two_products, store)) == [None, 64]
 
 
-def test_the_next_search_goes_on_from_an_interrupted_playoffs_races(two_products, store):
+def test_the_next_search_goes_on_from_the_races_of_an_interrupted_one(two_products, store):
     chip, raced = Crowded(), []
     race = chip._race
 
@@ -91,7 +91,7 @@ def test_the_next_search_goes_on_from_an_interrupted_playoffs_races(two_products
     assert len(set(raced)) == len(raced) > before
 
 
-def test_a_crash_in_a_race_costs_only_the_lineup_at_fault(two_products, store):
+def test_a_crash_in_a_race_costs_only_the_configuration_at_fault(two_products, store):
     chip = Crowded()
     chip.width, race = 8, chip._race
 
@@ -110,7 +110,7 @@ def test_a_race_that_fails_leaves_each_region_its_own_winner_and_warns(two_produ
     def failing(*_):
         raise TaskFailed("no device memory is left")
 
-    chip = Simulated(lambda scene, record: 3 if scene and record.parameters["columns"] == 64 else 4)
+    chip = Simulated(lambda instance, record: 3 if instance and record.parameters["columns"] == 64 else 4)
     chip._race = failing
     answer = service.tune(two_products, ENOUGH_SECONDS, store, chip)
     assert columns(answer) == [None, 64]
@@ -129,12 +129,12 @@ def test_a_leader_whose_result_is_wrong_in_the_end_is_dropped(two_products, stor
     assert columns(service.tune(two_products, ENOUGH_SECONDS, store, chip)) == [None, None]
 
 
-def test_the_playoff_has_its_part_of_the_budget(two_products, store, monkeypatch):
+def test_joint_tuning_has_its_part_of_the_budget(two_products, store, monkeypatch):
     clock, races = [0.0], []
     monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    monkeypatch.setattr(slot, "_PATIENCE_FOR_ALL", 10_000)
+    monkeypatch.setattr(task, "_PATIENCE_FOR_ALL", 10_000)
 
-    def slow(scene, record):
+    def slow(instance, record):
         clock[0] += 1
         return 3 if record.parameters["columns"] == 64 else 4
 
@@ -147,22 +147,27 @@ def test_the_playoff_has_its_part_of_the_budget(two_products, store, monkeypatch
 
 
 def test_noisy_races_find_most_of_the_gain_that_regions_alone_do_not_show():
-    subject, chance = subject_of(request_of(product()).regions[0]), np.random.default_rng(1)
-    slots = [slot.Slot(Topic(subject, (), ARCH, "a chip"), space_of(subject), [n], [0]) for n in range(20)]
+    workload, chance = workload_of(request_of(product()).regions[0]), np.random.default_rng(1)
+    tasks = [
+        task.TuningTask(TuningKey(workload, (), ARCH, "a chip"), space_of(workload), [n], [0])
+        for n in range(20)
+    ]
     effects = {}
-    for each in slots:
-        each.share = 1 / len(slots)
+    for each in tasks:
+        each.share = 1 / len(tasks)
         for rows in (101, 102):
             each.learn(schedule := replace(each.default, block_rows=rows), 0.98)
             effects[each, schedule] = chance.normal(0, 0.004)
 
-    def log_ratio(lineup):
-        return sum(effects.get(entry, 0) for entry in zip(slots, lineup, strict=True))
+    def log_ratio(configuration):
+        return sum(effects.get(entry, 0) for entry in zip(tasks, configuration, strict=True))
 
-    playoff = Playoff(slots)
+    joint = JointTuner(tasks)
     for _ in range(12):
-        lineups = playoff.propose(8)
-        noise = chance.normal(0, 0.002, len(lineups)) + chance.normal(0, 0.002)
-        playoff.learn(lineups, np.exp([log_ratio(lineup) for lineup in lineups] + noise))
-    best = sum(min(effects.get((each, schedule), 0) for schedule in each.shortlist) for each in slots)
-    assert log_ratio(playoff.leader) < 0.9 * best < 0
+        configurations = joint.propose(8)
+        noise = chance.normal(0, 0.002, len(configurations)) + chance.normal(0, 0.002)
+        joint.learn(
+            configurations, np.exp([log_ratio(configuration) for configuration in configurations] + noise)
+        )
+    best = sum(min(effects.get((each, schedule), 0) for schedule in each.shortlist) for each in tasks)
+    assert log_ratio(joint.leader) < 0.9 * best < 0

@@ -1,4 +1,4 @@
-"""A region as the tuner knows it: read from text, in canonical form, and under the tuner's own names."""
+"""A workload is a region as the tuner knows it: read from text, in canonical form, with names of its own."""
 
 import hashlib
 import math
@@ -26,7 +26,7 @@ _LARGEST_INDEX = 1 << 48  # far from where 64-bit arithmetic would wrap, and mis
 
 
 @dataclass(frozen=True)
-class Subject:
+class Workload:
     """`origins` has, for each buffer, its position in the text that was read. A constant has none."""
 
     text: str
@@ -104,7 +104,7 @@ def read_region(text: str) -> Program:
 
 
 @lru_cache(maxsize=4096)
-def subject_of(text: str) -> Subject:
+def workload_of(text: str) -> Workload:
     program = read_region(text)
     signature, given = program.signature, program.regions[0]
     canonical, _ = canonical_region(given, Names(program))
@@ -113,4 +113,4 @@ def subject_of(text: str) -> Subject:
     origins = tuple(outside.index(b.name) if b.space is Space.GLOBAL else None for b in originals.values())
     own_text = nameless_text(Region(body), signature.all_dims, signature.inner_dims)
     own = read_region(own_text)
-    return Subject(own_text, own.regions[0], own.signature, origins)
+    return Workload(own_text, own.regions[0], own.signature, origins)
