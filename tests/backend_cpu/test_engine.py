@@ -1,4 +1,4 @@
-"""The thread team, and the engine around it."""
+"""The thread pool, and the engine around it."""
 
 import os
 import subprocess
@@ -61,7 +61,7 @@ def test_idle_threads_sleep_and_end_with_the_library(path):
     assert eventually(lambda: not started & thread_ids())
 
 
-def test_the_team_follows_the_affinity_mask(path, monkeypatch):
+def test_the_thread_pool_follows_the_affinity_mask(path, monkeypatch):
     monkeypatch.delenv("DOCCC_NUM_THREADS", raising=False)
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(cores)})
@@ -106,7 +106,7 @@ def test_runtime_and_compiler_follow_the_smallest_quota(quota_reader, tmp_path, 
     assert within_quotas(64, tmp_path / "groups", tmp_path) == cores
 
 
-def test_callers_that_share_an_oversubscribed_team_get_their_own_answers(path):
+def test_callers_that_share_an_oversubscribed_thread_pool_get_their_own_answers(path):
     def call(seed):
         inputs = layer_inputs(seed % 201, seed)
         check_layers(models[seed % 3](*inputs), *inputs)
@@ -119,7 +119,7 @@ def test_callers_that_share_an_oversubscribed_team_get_their_own_answers(path):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_child_starts_a_team_of_its_own(path):
+def test_a_forked_child_starts_a_thread_pool_of_its_own(path):
     with doccc.load(path, threads=3) as model:
         threads_started_by(model)
         if (child := os.fork()) == 0:

@@ -58,7 +58,7 @@ def call(model, step, size=None):
 
 def live(path, step):
     with doccc.load(path, threads=2) as model:
-        call(model, step, LARGEST if model.target == "cpu" else 1)  # enough to start the team
+        call(model, step, LARGEST if model.target == "cpu" else 1)  # enough to start the thread pool
 
 
 def hold_context(driver):

@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-#include "doccc/cpu/team.h"
+#include "doccc/cpu/thread_pool.h"
 #include "doccc/engine.h"
 
 namespace doccc {
@@ -20,21 +20,27 @@ struct Engine {
 
 namespace {
 
-Team team;
+ThreadPool thread_pool;
 
-int engine_count;  // changes under the team's lock
+int engine_count;  // changes under the thread pool's lock
 
 pthread_once_t fork_handlers = PTHREAD_ONCE_INIT;
 
 void register_fork_handlers() {
-  pthread_atfork([] { team.lock(); }, [] { team.unlock(); }, [] { team.reset_after_fork(), team.unlock(); });
+  const auto before = [] { thread_pool.lock(); };
+  const auto in_parent = [] { thread_pool.unlock(); };
+  const auto in_child = [] {
+    thread_pool.reset_after_fork();
+    thread_pool.unlock();
+  };
+  pthread_atfork(before, in_parent, in_child);
 }
 
-void enrol() {
+void register_engine() {
   pthread_once(&fork_handlers, register_fork_handlers);
-  team.lock();
+  thread_pool.lock();
   ++engine_count;
-  team.unlock();
+  thread_pool.unlock();
 }
 
 void free_engine(Engine* engine) {
@@ -75,7 +81,7 @@ int run_model(Engine& engine, const Call& call, double* seconds, int last_region
   // The bits of a result must not depend on which thread computed it.
   const uint64_t callers_mode = float_mode();
   set_float_mode(kStandardFloatMode);
-  const bool has_run = team.run(job, engine.threads, engine.scratch.start, plan.scratch_bytes);
+  const bool has_run = thread_pool.run(job, engine.threads, engine.scratch.start, plan.scratch_bytes);
   set_float_mode(callers_mode);
   if (!has_run) return fail(DOCCC_OUT_OF_MEMORY, "cannot start %d threads; ask for fewer", engine.threads);
   if (job.is_cancelled) return report_cancelled();
@@ -97,7 +103,7 @@ int create_engine(Engine** result, const doccc_options& options) {
   if (!engine) return fail(DOCCC_OUT_OF_MEMORY, "no memory is left for a context");
   const int threads = options.threads > 0 ? options.threads : usable_cores();
   engine->plan = plan;
-  engine->threads = threads < Team::kMostThreads ? threads : Team::kMostThreads;
+  engine->threads = threads < ThreadPool::kMostThreads ? threads : ThreadPool::kMostThreads;
   engine->arguments = static_cast<void**>(calloc(2 * plan->argument_count + 1, sizeof(void*)));
   engine->fault_words = static_cast<int*>(calloc(model.most_checks + 1, sizeof(int)));
   if (!engine->arguments || !engine->fault_words || !engine->arena.allocate(plan->arena_bytes) ||
@@ -106,7 +112,7 @@ int create_engine(Engine** result, const doccc_options& options) {
     return fail(DOCCC_OUT_OF_MEMORY, "no memory is left for %zu bytes of workspace",
                 plan->arena_bytes + plan->scratch_bytes);
   }
-  enrol();
+  register_engine();
   *result = engine;
   return DOCCC_OK;
 }
@@ -117,9 +123,9 @@ int synchronize_engine(Engine*) { return DOCCC_OK; }
 
 void destroy_engine(Engine* engine) {
   free_engine(engine);
-  team.lock();
-  if (--engine_count == 0) team.dismiss();
-  team.unlock();
+  thread_pool.lock();
+  if (--engine_count == 0) thread_pool.join();
+  thread_pool.unlock();
 }
 
 // Regions are timed within whole runs, so that each finds the caches as it would in use. The least time
