@@ -1,11 +1,11 @@
 """The CUDA target: its options, what it can fuse, and its build."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from doccc.backend_cuda.chip import Chip, chip_named
+from doccc.backend_cuda.constants import INCLUDE, SIDE_STREAMS
 from doccc.backend_cuda.dependent_launch import concurrent_groups, with_roles
-from doccc.backend_cuda.emit.host import SIDE_STREAMS, Executable, host_source
+from doccc.backend_cuda.emit.host import Executable, host_source
 from doccc.backend_cuda.emit.kernel import emit_kernel
 from doccc.backend_cuda.recipes import RECIPES
 from doccc.backend_cuda.recipes.attention import fits_attention
@@ -27,8 +27,6 @@ from doccc.passes.precision import MULTIPLY, multiply_type
 from doccc.runtime.gpu import list_gpus
 from doccc.schedule.architecture import Architecture
 from doccc.schedule.scheduler import Plan
-
-INCLUDE = Path(__file__).parent / "include"
 
 _WITHOUT_A_GPU = ("sm_90a", "sm_80")
 # nvcc takes about as long to start as to build one kernel, so a unit holds several.

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from doccc.backend_cuda.constants import HOPPER, HOPPER_SHARED_BYTES, RESERVED_SHARED_BYTES
 from doccc.errors import InputError
 
 _KIB = 1024
@@ -15,7 +16,7 @@ class Chip:
     arch: str
     capability: int
     multiprocessors: int
-    shared_bytes: int  # of one multiprocessor; each resident block also takes 1 KiB of it
+    shared_bytes: int  # of one multiprocessor
 
     @property
     def is_hopper(self) -> bool:
@@ -33,7 +34,8 @@ class Chip:
         return ("-fatbin", f"-gencode=arch={virtual},code={code}", "-Xptxas=-v")
 
     def shared_bytes_for(self, resident: int) -> int:
-        return self.shared_bytes // resident - _KIB
+        """What each block may have, if `resident` of them are to fit on a multiprocessor."""
+        return self.shared_bytes // resident - RESERVED_SHARED_BYTES
 
 
 def chip_named(arch: str) -> Chip:
@@ -43,6 +45,6 @@ def chip_named(arch: str) -> Chip:
             f"{arch!r} is not a CUDA architecture that doccc serves: give sm_90a, or sm_80 or later"
         )
     if arch == "sm_90a":
-        return Chip(arch, 90, 132, 228 * _KIB)
+        return Chip(arch, HOPPER, 132, HOPPER_SHARED_BYTES)
     # The least that any later GPU has, since any of them may run this code through its PTX.
     return Chip(arch, int(found[1]), 108, 100 * _KIB)

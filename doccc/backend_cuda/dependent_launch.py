@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from enum import Enum
 from itertools import groupby, zip_longest
 
+from doccc.backend_cuda import constants
 from doccc.backend_cuda.emit.specialized import tma_copies
 from doccc.codegen.launches import Launch
 from doccc.ir.expr import Space
@@ -15,9 +16,9 @@ from doccc.ir.index import bounds
 
 
 class LaunchRole(Enum):
-    ALONE = 0
-    LEADS = 1
-    FOLLOWS = 2
+    ALONE = constants.ALONE
+    LEADS = constants.LEADS
+    FOLLOWS = constants.FOLLOWS
 
 
 @dataclass(frozen=True)

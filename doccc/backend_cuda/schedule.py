@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from doccc.backend_cuda.chip import Chip
+from doccc.backend_cuda.constants import CLUSTER_ROW_PADDING
 from doccc.ir.index import Axis, ceil_div
 from doccc.ir.operations import Op
 from doccc.ir.program import Region
 from doccc.ir.threads import ThreadLayout, owners
+from doccc.ir.types import DType
 from doccc.schedule.legality import require
 from doccc.schedule.recipe import Schedule
 
@@ -39,7 +41,10 @@ def consumer_registers(layout: ThreadLayout) -> int:
 
 def cluster_slot_bytes(rows: int, columns: int, split: int) -> int:
     """The shared memory in which a block of a cluster receives sums, as `doccc::ClusterSum` lays it out."""
-    return split * rows // owners(split) * (columns + 16) * 4 if split > 1 else 0
+    if split == 1:
+        return 0
+    owned_rows, pitch = rows // owners(split), columns + CLUSTER_ROW_PADDING
+    return split * owned_rows * pitch * DType.F32.size
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import subprocess
 import tomllib
 
 import doccc
-from doccc.backend_cuda.backend import INCLUDE
+from doccc.backend_cuda.constants import INCLUDE
 from doccc.codegen.launches import launches_of
 from doccc.codegen.toolchain import INCLUDE as COMMON_INCLUDE
 from doccc.directives.writing import schedule_text

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from doccc.backend_cuda.chip import Chip
+from doccc.backend_cuda.constants import FAULT_KERNEL_THREADS, HOPPER
 from doccc.backend_cuda.dependent_launch import LaunchRole
 from doccc.backend_cuda.emit.kernel import Emitted
 from doccc.backend_cuda.emit.specialized import tma_copies
@@ -16,10 +17,7 @@ from doccc.codegen.memory import MemoryPlan, Place
 from doccc.ir.control import streams_in
 from doccc.ir.index import Axis, Dim, Index
 from doccc.ir.program import Program, Signature, Tile
-from doccc.ir.threads import WARP
 from doccc.ir.types import DType
-
-SIDE_STREAMS = 2  # doccc::kSideStreamCount
 
 _ELEMENTS = {DType.F16: "kF16", DType.BF16: "kBF16", DType.TF32: "kTF32"}
 
@@ -104,7 +102,8 @@ class _PlanWriter:
             fault_kernel = "kNoKernel"
             if symbol := self._executable.fault_module:
                 fault_kernel = str(len(kernels))
-                kernels.append(_braced(('"doccc_faults"', list(modules).index(symbol), WARP, 0, 1, False)))
+                module = list(modules).index(symbol)
+                kernels.append(_braced(('"doccc_faults"', module, FAULT_KERNEL_THREADS, 0, 1, False)))
             _array(out, "unsigned char* const modules", list(modules))
             _array(out, "Kernel kernels", kernels)
             parts = self._parts()
@@ -131,7 +130,7 @@ class _PlanWriter:
     def _step(self, launch: Launch, checks: range) -> str:
         homes = {self._executable.memory.places[buffer.name].home for buffer in launch.arguments}
         # Code for an earlier chip has no instruction with which to wait, even when a later chip runs it.
-        starts_early = self._executable.chip.capability >= 90
+        starts_early = self._executable.chip.capability >= HOPPER
         loop = self._streams.get(launch.region)
         counter = list(self._dims).index(loop.counter) if loop else "kNoCounter"
         return _braced(

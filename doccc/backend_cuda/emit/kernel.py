@@ -73,8 +73,8 @@ def _framed(kernel: Kernel, context: Context) -> str:
         for name, c_type in (members | sizes | divisors).items():
             out.line(f"[[maybe_unused]] {c_type} const {name} = arguments.{name};")
         out.line(f"const {context.index_type} thread = doccc::thread_index();")
-        out.line("const doccc::Order order{int(arguments.role)};")
-        out.line("order.start();")
+        out.line("const doccc::DependentLaunch launch{int(arguments.role)};")
+        out.line("launch.start();")
         for line in context.out.text().splitlines():
             out.line(line)
     return out.text()

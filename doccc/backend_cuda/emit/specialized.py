@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from doccc.backend_cuda.constants import BARRIER_BYTES
 from doccc.backend_cuda.emit.statements import Statements, is_copy
 from doccc.backend_cuda.emit.values import Context
 from doccc.backend_cuda.recipes.tma import tensor_map_of
@@ -16,8 +17,6 @@ from doccc.ir.expr import Buffer, Space
 from doccc.ir.index import minimum, upper
 from doccc.ir.program import Loop, LoopKind, Nest, Stmt, Tile, nests_in
 from doccc.ir.threads import WARP, owners
-
-_BARRIER_BYTES = 8
 
 
 def tma_copies(body: Sequence[Stmt]) -> list[Tile]:
@@ -61,7 +60,7 @@ class Specialized(Statements):
                 out.line(f"doccc::grow_registers<{consumer_registers(layout)}>();")
             with self._each_tile():
                 self._compute()
-            out.line("order.finish();")
+            out.line("launch.finish();")
 
     def _compute(self) -> None:
         body = [statement for statement in self._tiles.body if statement not in self._starts]
@@ -77,7 +76,7 @@ class Specialized(Statements):
         (run,) = dict(tile.arguments)["run"]
         out.line(f"cluster.scatter<{run}>({self._sums.name});")
         if owners(layout.split) < layout.split:
-            out.line(f"if ({self.context.rank} >= {owners(layout.split)}) return order.finish();")
+            out.line(f"if ({self.context.rank} >= {owners(layout.split)}) return launch.finish();")
         out.line(f"cluster.gather<{layout.vector}>({tile.nest.buffer.name});")
 
     def loop(self, loop: Loop) -> None:
@@ -120,7 +119,7 @@ class Specialized(Statements):
         stages = self._steps.stages
         self.place_tiles(self._copies, stages)
         slots = self.reserve(cluster_slot_bytes(rows, columns, layout.split))
-        barriers = self.reserve((2 * stages + 1) * _BARRIER_BYTES)
+        barriers = self.reserve((2 * stages + 1) * BARRIER_BYTES)
         out.line(f"const int warp = doccc::warp_uniform(doccc::quotient(thread, {WARP}));")
         out.line(f"const int group = doccc::quotient(warp, {WARPGROUP // WARP});")
         out.line(f"auto* barriers = reinterpret_cast<doccc::Barrier*>(doccc::shared_memory() + {barriers});")
@@ -150,7 +149,7 @@ class Specialized(Statements):
             out.line(f"const doccc::Ring<{self._steps.stages}> ring{{barriers, int({step})}};")
             out.line(begin)
             self._start_copies(early)
-        out.line("order.wait_for_inputs();")
+        out.line("launch.wait_for_inputs();")
         with self._each_tile(), context.loop(step, "1"):
             with out.block("if (ahead == 0)"):
                 out.line(begin)

@@ -148,7 +148,7 @@ class Statements:
     def _wait_if_needed(self, statements: Sequence[Stmt]) -> None:
         accesses = (access for nest in nests_in(statements) for access in (nest, *nest.reads))
         if not self._has_waited and any(access.buffer.space is Space.GLOBAL for access in accesses):
-            self.context.out.line("order.wait_for_inputs();")
+            self.context.out.line("launch.wait_for_inputs();")
             self._has_waited = True
 
 

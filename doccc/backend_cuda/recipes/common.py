@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from doccc.backend_cuda.constants import BUFFER_ALIGNMENT
 from doccc.backend_cuda.schedule import QUICK_FUNCTIONS
 from doccc.ir.addressing import extents, guard_of, ravel, stride
 from doccc.ir.expr import Apply, Buffer, Expr, Load, Space, const
@@ -13,7 +14,7 @@ from doccc.ir.transform import define, map_accesses, map_loads, result_of
 from doccc.ir.traversal import accesses, indices_in, postorder
 from doccc.ir.types import DType
 
-VECTOR_BYTES = 16
+VECTOR_BYTES = BUFFER_ALIGNMENT  # of the widest load or store
 
 
 def is_quick(region: Region) -> bool:

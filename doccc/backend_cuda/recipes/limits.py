@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from doccc.backend_cuda.chip import Chip
+from doccc.backend_cuda.constants import SHARED_TILE_ALIGNMENT
 from doccc.backend_cuda.instructions import warp_instruction
 from doccc.backend_cuda.recipes.contraction import COLUMN_UNIT, has_weights, tiled_contraction
 from doccc.ir.addressing import volume
@@ -14,7 +15,6 @@ from doccc.schedule.legality import Illegal, multiple, one_of, require
 VECTORS = (1, 2, 4, 8)
 MOST_STAGES = 12
 _WIDEST_TILE = 256
-_TILE_ALIGNMENT = 1024
 
 
 def words(region: Region) -> int:
@@ -47,7 +47,7 @@ def check_epilogue_vector(contraction: Contraction, vector: int) -> None:
 
 
 def tiles_bytes(sizes: Iterable[int]) -> int:
-    return sum(ceil_div(size, _TILE_ALIGNMENT) * _TILE_ALIGNMENT for size in sizes)
+    return sum(ceil_div(size, SHARED_TILE_ALIGNMENT) * SHARED_TILE_ALIGNMENT for size in sizes)
 
 
 def check_shared_memory(needed: int, chip: Chip, resident: int = 1) -> None:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from doccc.backend_cuda.constants import BUFFER_ALIGNMENT
 from doccc.backend_cuda.recipes.windows import UNUSED_STRIDE, Slide, find_windows
 from doccc.ir.addressing import dims_in, evaluate, extents, is_multiple, stride, unravel, volume
 from doccc.ir.expr import Load
 from doccc.ir.index import Axis, Index, axes_of, bounds, substitute, upper
 
-_ALIGNMENT = 16
 _MOST_DIMENSIONS = 5
 _LONGEST_STEP = 8
 _FARTHEST_CORNER = 127
@@ -75,7 +75,7 @@ def as_windows(factor: Load, rows: Sequence[Axis], taps: Sequence[Axis], channel
         # What is left of the origin picks a group of channels, if the contraction has groups.
         offset = substitute(windows.origin, dict.fromkeys(axes_of(windows.origin), 0))
         group = substitute(windows.origin, {image: 0, channel: 0}) - offset
-        if bounds(group)[0] < 0 or not is_multiple(group * factor.buffer.dtype.size, _ALIGNMENT):
+        if bounds(group)[0] < 0 or not is_multiple(group * factor.buffer.dtype.size, BUFFER_ALIGNMENT):
             continue
         sizes = (upper(group) + channel.extent, *(slide.size for slide in slides), image.extent)
         strides = (
@@ -113,7 +113,7 @@ def _is_near(offset: Index) -> bool:
 def _described(
     factor: Load, offset: Index, sizes: Sequence[Index], strides: Sequence[Index | None]
 ) -> TensorMap | None:
-    unit = _ALIGNMENT // factor.buffer.dtype.size
+    unit = BUFFER_ALIGNMENT // factor.buffer.dtype.size
     known = tuple(step for step in strides if step is not None and upper(step) > 0)
     if len(known) != len(strides) or axes_of(offset) or factor.fill.value != 0:
         return None

@@ -27,7 +27,13 @@ from doccc.backend_cuda.recipes.limits import (
 from doccc.backend_cuda.recipes.operands import Operands, operands_of
 from doccc.backend_cuda.recipes.promotion import would_drift
 from doccc.backend_cuda.recipes.tma import packed_copy, tma_copy
-from doccc.backend_cuda.recipes.warpgroup_cost import WORKING_REGISTERS, Problem, Shape, estimate
+from doccc.backend_cuda.recipes.warpgroup_cost import (
+    ROOM_FOR_BARRIERS,
+    WORKING_REGISTERS,
+    Problem,
+    Shape,
+    estimate,
+)
 from doccc.backend_cuda.schedule import (
     WARPGROUP,
     CudaSchedule,
@@ -46,7 +52,6 @@ _MOST_SUMS = 128  # registers of a thread
 _SHAPES = ((1, 1), (2, 1), (3, 1), (1, 2), (2, 2))  # groups and slabs
 _SPLITS = (1, 2, 3, 4, 5, 6, 8)
 _CLUSTER_VECTOR = 4  # sums that one instruction sends to another block
-_BARRIER_BYTES = 256
 _STAGING = Elements(vector=4, jam=1, quick=False)
 
 
@@ -141,7 +146,9 @@ class WarpgroupTiles(CudaSchedule):
             _SHAPES, widths, splits, (1, 2, 3, 4)
         ):
             rows = 64 * groups * slabs
-            room = chip.shared_bytes_for(resident) - _BARRIER_BYTES - cluster_slot_bytes(rows, columns, split)
+            room = (
+                chip.shared_bytes_for(resident) - ROOM_FOR_BARRIERS - cluster_slot_bytes(rows, columns, split)
+            )
             turns = (
                 1 if split > 1 else ceil_div(problem.tiles(rows, columns), chip.multiprocessors * resident)
             )
@@ -186,7 +193,7 @@ class WarpgroupTiles(CudaSchedule):
         within("stages", self.stages, 1 if steps == self.split else 2, MOST_STAGES)
         ring = self.stages * (self.rows + self.columns) * problem.step_bytes
         slots = cluster_slot_bytes(self.rows, self.columns, self.split)
-        check_shared_memory(ring + slots + _BARRIER_BYTES, chip, self.resident)
+        check_shared_memory(ring + slots + ROOM_FOR_BARRIERS, chip, self.resident)
         registers = consumer_registers(self.layout)
         cause = f"{self.sums} sums for each thread are too many beside its other work in {registers}"
         require(

@@ -9,6 +9,7 @@ import math
 from dataclasses import dataclass
 
 from doccc.backend_cuda.chip import Chip
+from doccc.backend_cuda.constants import BARRIER_BYTES, RESERVED_SHARED_BYTES
 from doccc.backend_cuda.instructions import warpgroup_instruction
 from doccc.backend_cuda.recipes.operands import Operands
 from doccc.backend_cuda.schedule import REGISTERS, WARPGROUP, cluster_slot_bytes
@@ -20,6 +21,7 @@ from doccc.ir.threads import WARP, owners
 from doccc.ir.traversal import postorder
 
 WORKING_REGISTERS = 48  # of each thread, besides its sums
+ROOM_FOR_BARRIERS = 32 * BARRIER_BYTES  # enough for the longest ring's and the cluster's
 
 # In bytes or operations for each cycle, or in cycles.
 _COPY_RATE = 73
@@ -135,7 +137,8 @@ class _Grid:
         slot_bytes = cluster_slot_bytes(shape.rows, shape.columns, shape.split)
         self.shared_bytes = self.stage_bytes * shape.stages + slot_bytes
         registers = (shape.groups * WARPGROUP + WARP) * WORKING_REGISTERS + shape.rows * shape.columns
-        self.room = max(min(chip.shared_bytes // (self.shared_bytes + 1280), REGISTERS // registers), 1)
+        block_bytes = self.shared_bytes + ROOM_FOR_BARRIERS + RESERVED_SHARED_BYTES
+        self.room = max(min(chip.shared_bytes // block_bytes, REGISTERS // registers), 1)
 
         self.each = ceil_div(self.blocks, self.usable)
         self.together = min(self.each, self.room if self.is_split else shape.resident)

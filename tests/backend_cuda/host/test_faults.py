@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from doccc.backend_cuda.backend import INCLUDE
+from doccc.backend_cuda.constants import INCLUDE
 from doccc.codegen.cache import Cache
 from doccc.codegen.toolchain import Toolchain, Unit
 from tests.backend_cuda.driver import Driver, DriverError

@@ -6,13 +6,13 @@
 // ended, all of them have.
 #pragma once
 
+#include "doccc/constants.h"
 #include "doccc/device/primitives.cuh"
 
 namespace doccc {
 
-struct Order {
-  enum Role { kAlone, kLeads, kFollows };
-  int role;
+struct DependentLaunch {
+  int role;  // kAlone, kLeads or kFollows
 
   DOCCC_INLINE void start() const {
     if (role != kLeads) launch_next_kernel();

@@ -6,12 +6,13 @@
 // single warp, which reads all the words before it clears any.
 #pragma once
 
+#include "doccc/constants.h"
 #include "doccc/device/primitives.cuh"
 #include "doccc/fault_kernel.h"
 
 namespace doccc::faults {
 
-constexpr int kLanes = 32;
+constexpr int kLanes = kFaultKernelThreads;
 
 // The first word that is set, or `count` if none is. Later faults may only be effects of the first.
 DOCCC_INLINE int first_set(const volatile int* words, int count) {

@@ -2,6 +2,7 @@
 // all the CUDA built-ins that kernels use: the tests swap these three files for host versions.
 #pragma once
 
+#include "doccc/constants.h"
 #include "doccc/scalar.h"
 
 #define DOCCC_KERNEL(name, Arguments, threads, blocks)          \
@@ -19,7 +20,7 @@ DOCCC_INLINE int block_index() { return blockIdx.x; }
 DOCCC_INLINE int block_count() { return gridDim.x; }
 
 DOCCC_INLINE char* shared_memory() {
-  extern __shared__ __align__(1024) char memory[];
+  extern __shared__ __align__(kSharedTileAlignment) char memory[];
   return memory;
 }
 

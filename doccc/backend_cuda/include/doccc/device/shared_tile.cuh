@@ -7,7 +7,7 @@ namespace doccc {
 
 // Columns are cut into panels of up to 128 bytes. Within a panel, the 16-byte chunks of each row are
 // swizzled, so that the same chunk of eight consecutive rows falls in eight different banks. `data` is
-// aligned to 1024.
+// aligned to kSharedTileAlignment.
 template <class T, int ROWS, int COLUMNS>
 struct SharedTile {
   static constexpr int kRows = ROWS;

@@ -1,11 +1,14 @@
 // The microkernel for `wgmma`, the ring of stages that feeds it, and split-K over a cluster.
 #pragma once
 
+#include "doccc/constants.h"
 #include "doccc/device/hopper.cuh"
 #include "doccc/device/mma.cuh"
 #include "doccc/device/wgmma.cuh"
 
 namespace doccc {
+
+static_assert(sizeof(Barrier) == kBarrierBytes);
 
 // One thread's place in a ring of STAGES buffers. One thread fills them through TMA, and the
 // warpgroups drain them. `barriers` has room for 2 * STAGES.
@@ -117,7 +120,7 @@ DOCCC_INLINE void finish_products(float (&sums)[R][C]) {
 template <int SPLIT, int OWNERS, int ROWS, int COLUMNS>
 struct ClusterSum {
   static constexpr int kShare = ROWS / OWNERS;
-  static constexpr int kPitch = COLUMNS + 16;  // keeps neighbouring rows out of each other's banks
+  static constexpr int kPitch = COLUMNS + kClusterRowPadding;
 
   float* slots;  // [SPLIT][kShare][kPitch]
   Barrier* arrived;

@@ -4,14 +4,12 @@
 
 #include <algorithm>
 
+#include "doccc/constants.h"
 #include "doccc/host/plan.h"
 
 namespace doccc {
 
-constexpr int kHopper = 90;
-constexpr int kHopperSharedBytes = 228 << 10;
-constexpr int kReservedSharedBytes = 1 << 10;  // for each block
-constexpr int kBlocksOfAShortKernel = 4;       // for each multiprocessor
+constexpr int kBlocksOfAShortKernel = 4;  // for each multiprocessor
 
 struct Placement {
   int shared_bytes;  // of each block
@@ -27,16 +25,17 @@ inline int most_claimed_bytes(const Kernel& kernel) {
   return std::max(kernel.shared_bytes, kernel.has_matrix_tiles ? kHopperSharedBytes / 2 : 0);
 }
 
-// Enough that no multiprocessor takes more than `each` blocks, which would share its tensor cores.
-// Small blocks do not claim a whole half, since the next kernel would then find no room beside them.
+// Blocks that start early could pile up on a few multiprocessors and share their tensor cores. So a block
+// claims enough shared memory that no multiprocessor can take more than its fair share, `each`. A small block
+// that is alone does not claim the half that this would take, since the next kernel would then find no room.
 inline int spreading_bytes(const Kernel& kernel, int64_t each) {
   const bool is_large = kernel.shared_bytes + kReservedSharedBytes > kHopperSharedBytes / 3;
   const bool spreads = kernel.has_matrix_tiles && (each == 2 || (each == 1 && is_large));
   return spreads ? int(kHopperSharedBytes / (each + 1)) : 0;
 }
 
-// A multiprocessor divides its memory between L1 and shared memory anew only once it is idle. So a kernel
-// with a large L1 keeps the next from starting early, and only a long one gains by it.
+// A multiprocessor can divide its memory anew between L1 and shared memory only while it is idle, so a kernel
+// that keeps a large L1 stops the next one from starting early. Short kernels therefore give up their L1.
 inline Placement placement_of(const Kernel& kernel, int64_t blocks, int multiprocessors) {
   const int64_t each = (blocks + multiprocessors - 1) / multiprocessors;
   return {std::max(kernel.shared_bytes, spreading_bytes(kernel, each)), each <= kBlocksOfAShortKernel};

@@ -6,11 +6,12 @@
 
 #include <initializer_list>
 
+#include "doccc/constants.h"
 #include "doccc/flow.h"
 
 namespace doccc {
 
-// Where one call's data lie on the device. Each address is a multiple of 16.
+// Where one call's data lie on the device. Each address is a multiple of kBufferAlignment.
 struct Frame {
   char* weights;
   char* arena;
@@ -66,8 +67,6 @@ struct Kernel {
   bool has_matrix_tiles;  // each block has whole tiles of its own to multiply
 };
 
-// With two, one chunk's copies and idle multiprocessors are hidden by the other's work. Each costs memory.
-constexpr int kSideStreamCount = 2;
 constexpr int kNoCounter = -1;
 constexpr int kNoKernel = -1;
 

@@ -47,7 +47,7 @@ inline void close(Workspace& workspace) {
 }
 
 inline bool needs_staging(const Call& call, const void* buffer, size_t bytes) {
-  return bytes > 0 && (call.host_memory || device_address(buffer) % 16 != 0);
+  return bytes > 0 && (call.host_memory || device_address(buffer) % kBufferAlignment != 0);
 }
 
 inline int place(Workspace& workspace, const Call& call, int position, const void* buffer, size_t bytes) {
