@@ -9,6 +9,8 @@ from doccc.ir.instructions import Fragment, MatrixInstruction
 from doccc.ir.program import Nest
 from doccc.ir.types import DType
 
+CLUSTER_SUM = "cluster_sum"  # the primitive that adds up the accumulators of a cluster, for split-K
+
 MMA_F16 = MatrixInstruction(
     name="mma",
     left=DType.F16,

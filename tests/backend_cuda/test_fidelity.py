@@ -92,11 +92,18 @@ def test_an_edited_kernel_computes_what_the_interpreter_does(cuda_device, monkey
 
 
 @pytest.mark.nvcc
-def test_a_copy_that_tma_cannot_make_is_refused():
-    plan = edited(plan_of(PRODUCT), r"(left\[i, k\] = \w+)\[.*", r"\1[0]")
-
-    with pytest.raises(doccc.CompileError, match="TMA cannot make the copy that fills left"):
-        cuda_of(plan)
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "cause"),
+    [
+        (r"(left\[i, k\] = \w+)\[.*", r"\1[0]", "TMA cannot make the copy that fills left"),
+        (r"sum\(left\[i, k\]", "sum(left[0, k]", "wgmma cannot compute"),
+        (", accumulates=True", "", "wgmma cannot compute"),
+    ],
+    ids=["one element", "one row", "no accumulation"],
+)
+def test_what_the_hardware_cannot_do_is_refused(pattern, replacement, cause):
+    with pytest.raises(doccc.CompileError, match=cause):
+        cuda_of(edited(plan_of(PRODUCT), pattern, replacement))
 
 
 @pytest.mark.nvcc

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from doccc.backend_cuda.emit.values import Context, Values
+from doccc.backend_cuda.emit.values import IN_FULL, ROLLED, Context, Values
 from doccc.codegen.c_text import C_TYPES, c_const
 from doccc.ir.addressing import guard_of, ravel, volume
 from doccc.ir.expr import Load, Space, const
@@ -14,6 +14,7 @@ from doccc.ir.program import Nest
 from doccc.ir.transform import reindex, result_of
 
 _LONGEST_UNROLLED_LOOP = 64
+_LOADS_IN_FLIGHT = 8  # a long innermost loop is unrolled this far
 _COPY_BYTES = (16, 8, 4)
 
 
@@ -191,6 +192,11 @@ def _plain_loops(context: Context, nest: Nest) -> Iterator[None]:
     with ExitStack() as loops:
         for depth, axis in enumerate(axes):
             inside = volume(axes[depth:])
-            is_short = not isinstance(inside, Symbolic) and inside <= _LONGEST_UNROLLED_LOOP
-            loops.enter_context(context.loop(axis, "" if is_short else "8" if axis is axes[-1] else "1"))
+            if not isinstance(inside, Symbolic) and inside <= _LONGEST_UNROLLED_LOOP:
+                unroll = IN_FULL
+            elif axis is axes[-1]:
+                unroll = str(_LOADS_IN_FLIGHT)
+            else:
+                unroll = ROLLED
+            loops.enter_context(context.loop(axis, unroll))
         yield

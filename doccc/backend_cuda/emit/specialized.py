@@ -10,7 +10,8 @@ from dataclasses import replace
 
 from doccc.backend_cuda.constants import BARRIER_BYTES
 from doccc.backend_cuda.emit.statements import Statements, is_copy
-from doccc.backend_cuda.emit.values import Context
+from doccc.backend_cuda.emit.values import ROLLED, Context
+from doccc.backend_cuda.instructions import CLUSTER_SUM
 from doccc.backend_cuda.recipes.tma import tensor_map_of
 from doccc.backend_cuda.schedule import PRODUCER_REGISTERS, WARPGROUP, cluster_slot_bytes, consumer_registers
 from doccc.ir.expr import Buffer, Space
@@ -26,6 +27,8 @@ def tma_copies(body: Sequence[Stmt]) -> list[Tile]:
 
 
 class Specialized(Statements):
+    """The body of `tiles` holds one pipelined loop, which may lie within a loop over a cluster's blocks."""
+
     def __init__(self, context: Context, tiles: Loop) -> None:
         super().__init__(context)
         self._tiles = tiles
@@ -36,9 +39,12 @@ class Specialized(Statements):
         if outer.kind is LoopKind.CLUSTER:
             assert outer.axis.extent == context.layout.split, "each block of a cluster takes one step"
             context.rank = outer.axis
+            (cluster_sum,) = (s for s in tiles.body if isinstance(s, Tile) and s.instruction == CLUSTER_SUM)
+            self._column_run = upper(*dict(cluster_sum.arguments)["run"])
         self._copies = tma_copies(steps.body)
         self._products = [s for s in steps.body if isinstance(s, Tile) and not is_copy(s)]
         self._promotion = [s for s in steps.body if isinstance(s, Nest)]
+        assert steps.body == (*self._copies, *self._products, *self._promotion), "a step goes in this order"
 
         # Accumulators lie as the tensor cores have them, even where the epilogue shares out rows another way.
         self._in_fragments = Statements(replace(context, layout=context.layout.of_fragments))
@@ -73,8 +79,7 @@ class Specialized(Statements):
     def tile(self, tile: Tile) -> None:
         """The sum over a cluster. A block that owns no rows is done once it has sent its part."""
         out, layout = self.context.out, self.context.layout
-        (run,) = dict(tile.arguments)["run"]
-        out.line(f"cluster.scatter<{run}>({self._sums.name});")
+        out.line(f"cluster.scatter<{self._column_run}>({self._sums.name});")
         if owners(layout.split) < layout.split:
             out.line(f"if ({self.context.rank} >= {owners(layout.split)}) return launch.finish();")
         out.line(f"cluster.gather<{layout.vector}>({tile.nest.buffer.name});")
@@ -88,7 +93,7 @@ class Specialized(Statements):
     def _overlapping_steps(self) -> None:
         """A stage is released one step late, so that one group of products is always in flight."""
         out = self.context.out
-        with self.context.loop(self._steps.axis, "1"):
+        with self.context.loop(self._steps.axis, ROLLED):
             self._start_products()
             out.line(f"doccc::wait_for_products<{len(self._products)}>();")
             out.line(f"if ({self._steps.axis} > 0) ring.release_previous();")
@@ -99,7 +104,7 @@ class Specialized(Statements):
     def _promoting_steps(self, step_sums: Buffer) -> None:
         """Each step waits for its own products. Another warpgroup can use the tensor cores meanwhile."""
         out = self.context.out
-        with self.context.loop(self._steps.axis, "1"):
+        with self.context.loop(self._steps.axis, ROLLED):
             out.line(f"doccc::pin_all({step_sums.name});")
             self._start_products()
             out.line(f"doccc::finish_products({step_sums.name});")
@@ -150,7 +155,7 @@ class Specialized(Statements):
             out.line(begin)
             self._start_copies(early)
         out.line("launch.wait_for_inputs();")
-        with self._each_tile(), context.loop(step, "1"):
+        with self._each_tile(), context.loop(step, ROLLED):
             with out.block("if (ahead == 0)"):
                 out.line(begin)
                 self._start_copies(early)

@@ -5,13 +5,15 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 
 from doccc.backend_cuda.emit.nests import declare_local, emit_copy, emit_maps, emit_reduction
-from doccc.backend_cuda.emit.values import Context
+from doccc.backend_cuda.emit.values import IN_FULL, ROLLED, Context
+from doccc.backend_cuda.recipes.contraction import operand_row
 from doccc.backend_cuda.recipes.groups import MASKED_SUM
 from doccc.backend_cuda.recipes.limits import tiles_bytes
 from doccc.backend_cuda.schedule import WARPGROUP
 from doccc.codegen.c_text import C_TYPES
+from doccc.errors import CompileError
 from doccc.ir.expr import Buffer, Load, Space
-from doccc.ir.index import Axis, axes_of, upper
+from doccc.ir.index import Axis, upper
 from doccc.ir.instructions import Fragment, MatrixInstruction
 from doccc.ir.program import Loop, LoopKind, Nest, Stmt, Tile, nests_in
 from doccc.ir.transform import result_of
@@ -33,6 +35,7 @@ class Statements:
         self.shared_bytes = 0
         self._offsets: dict[Buffer, int] = {}
         self._has_waited = False
+        self._column_run = context.layout.vector  # the neighbouring columns in a lane's accumulators
 
     def declare_locals(self, body: Iterable[Stmt]) -> None:
         writers = (nest for nest in nests_in(body) if nest.buffer.space is Space.LOCAL)
@@ -61,7 +64,8 @@ class Statements:
             self._wait_if_needed(statements)
             match statements[0]:
                 case Loop(kind=LoopKind.SERIAL) as loop:
-                    with self.context.loop(loop.axis, "" if upper(loop.axis.extent) <= _FEW_STEPS else "1"):
+                    is_short = upper(loop.axis.extent) <= _FEW_STEPS
+                    with self.context.loop(loop.axis, IN_FULL if is_short else ROLLED):
                         self.emit(loop.body)
                 case Loop() as loop:
                     self.loop(loop)
@@ -91,21 +95,28 @@ class Statements:
         assert isinstance(mask, Load)
         with self.context.out.block(f"if (doccc::any({mask.buffer.name}))"), ExitStack() as loops:
             for axis in nest.over:
-                loops.enter_context(self.context.loop(axis, "1"))
+                loops.enter_context(self.context.loop(axis, ROLLED))
             total = result_of(nest) + nest.value
             emit_maps(self.context, [Nest(nest.axes, nest.buffer, nest.indices, total, guard=nest.guard)])
 
     def _multiply(self, tile: Tile, *extra: str) -> None:
         nest, instruction = tile.nest, tile.instruction
-        assert isinstance(instruction, MatrixInstruction)
-        assert nest.accumulates, "a microkernel adds to its accumulators"
-        assert not nest.guard, "a microkernel multiplies whole tiles"
         left, right = nest.value.operands
+        assert isinstance(instruction, MatrixInstruction)
         assert isinstance(left, Load)
         assert isinstance(right, Load)
+
+        # A microkernel takes whole tiles and no indices, so the nest must say just what the microkernel does.
+        (row, column), (depth,) = nest.axes, nest.over
+        has_depth_last = right.indices == (operand_row(column, self._column_run), depth)
+        has_columns_last = right.indices == (depth, column) and self._column_run == 2
+        is_guarded = nest.guard or left.guard or right.guard
+        is_whole = nest.accumulates and nest.indices == nest.axes and not is_guarded
+        if not (is_whole and left.indices == (row, depth) and (has_depth_last or has_columns_last)):
+            raise CompileError(f"invalid IR: {instruction.name} cannot compute {nest.buffer.name} as written")
+
         options = [C_TYPES[instruction.left]]
         if instruction.fragment is Fragment.WARP:
-            has_depth_last = axes_of(right.indices[-1]) == set(nest.over)
             options.append(str(has_depth_last).lower())
         arguments = ", ".join((nest.buffer.name, left.buffer.name, right.buffer.name, *extra))
         self.context.out.line(f"{instruction.microkernel}<{', '.join(options)}>({arguments});")
@@ -125,7 +136,8 @@ class Statements:
                 self.emit(rest)
             return
         self.place_tiles(copies, stages)
-        with context.loop(Axis("round", loop.axis.extent + stages - 1), "" if loop.unrolled else "1"):
+        rounds = Axis("round", loop.axis.extent + stages - 1)
+        with context.loop(rounds, IN_FULL if loop.unrolled else ROLLED):
             with out.block(f"if (round >= {stages - 1})"):
                 self._wait_for_copies(loop, stages - 2)
             with out.block(f"if (round < {steps})"):

@@ -30,6 +30,8 @@ from doccc.ir.threads import ThreadLayout
 from doccc.ir.traversal import indices_in, postorder
 from doccc.ir.types import DType
 
+IN_FULL, ROLLED = "", "1"  # arguments of `#pragma unroll`
+
 
 @dataclass
 class Context:
@@ -72,8 +74,8 @@ class Context:
         self.out.line(f"[[maybe_unused]] const {self.index_type} {axis} = {value};")
 
     @contextmanager
-    def loop(self, axis: Axis, unroll: str = "") -> Iterator[None]:
-        """`unroll` is the pragma's argument. With none, the loop is unrolled in full."""
+    def loop(self, axis: Axis, unroll: str = IN_FULL) -> Iterator[None]:
+        """`unroll` is the pragma's argument."""
         self.out.line(f"#pragma unroll {unroll}".rstrip())
         with self.out.block(
             f"for ({self.index_type} {axis} = 0; {axis} < {self.index(axis.extent)}; {axis}++)"
