@@ -176,6 +176,8 @@ def pool(b, x):
     window = f"{x}, {kernel}, {b.choice(1, 2)}, {b.draw.randint(0, kernel // 2)}"
     require(min(map(min, x.sizes[2:])) >= kernel)
     if b.chance(0.5):
+        # torch.export fixes the length of a pool over one axis at its example's.
+        require(x.rank == 4 or x.shape[2] or b.kind.route != "torch")
         return b.view(f"F.max_pool{x.rank - 2}d({window})")
     return b.sum(f"F.avg_pool{x.rank - 2}d({window}, count_include_pad={b.chance(0.5)})")
 

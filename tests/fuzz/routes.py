@@ -7,6 +7,8 @@ import onnx
 import torch
 
 import doccc
+from doccc.frontend import import_model
+from doccc.options import ImportOptions
 from tests.fuzz.builder import CALLS
 
 
@@ -71,6 +73,12 @@ def exported(graphs, route):
             return {"torch": _through_torch, "onnx": _through_onnx}[route](graphs)
     except Exception as error:
         raise ExportError(f"{type(error).__name__}: {error}") from error
+
+
+def check_import(graph, route):
+    """Raises what exporting or importing this graph alone raises, with no build."""
+    model, dims = exported([graph], route)
+    import_model(model, None, ImportOptions(dims))
 
 
 def compiled_outputs(graphs, route, **options):

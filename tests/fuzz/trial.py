@@ -7,7 +7,7 @@ import torch
 import doccc
 from tests.fuzz.generator import kind_of, random_graph
 from tests.fuzz.judge import complaints
-from tests.fuzz.routes import ExportError, compiled_outputs
+from tests.fuzz.routes import ExportError, check_import, compiled_outputs
 
 FAILURES = ("wrong", "crashed")
 
@@ -37,9 +37,23 @@ def _verdicts(graphs, route, target, options):
     except Exception as error:
         if len(graphs) == 1:
             return [_of_error(graphs[0], error)]
+        # Halving repeats every export several times, so first look for the graphs that fail on the way in.
+        if isinstance(error, ExportError | doccc.InputError) and (failed := _not_imported(graphs, route)):
+            rest = [graph for graph in graphs if graph.seed not in failed]
+            return [*failed.values(), *(_verdicts(rest, route, target, options) if rest else ())]
         halves = graphs[: len(graphs) // 2], graphs[len(graphs) // 2 :]
         return [verdict for half in halves for verdict in _verdicts(half, route, target, options)]
     return [_of_outputs(graph, outputs, target) for graph, outputs in zip(graphs, results, strict=True)]
+
+
+def _not_imported(graphs, route):
+    failed = {}
+    for graph in graphs:
+        try:
+            check_import(graph, route)
+        except Exception as error:
+            failed[graph.seed] = _of_error(graph, error)
+    return failed
 
 
 def _of_error(graph, error):
