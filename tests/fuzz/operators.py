@@ -71,10 +71,17 @@ def gather(b, x):
     return b.view(f"{x}.index_select({axis}, {positions})")
 
 
+# None has an unbounded slope, which would let the luck of one element decide an output's error.
 _ACTIVATIONS = (
     *("{0}.relu()", "{0}.relu()", "{0}.tanh()", "{0}.sigmoid()", "-{0}", "{0}.abs()", "F.gelu({0})"),
     *("F.silu({0})", "F.leaky_relu({0}, 0.1)", "F.softplus({0})", "F.elu({0})", "F.hardswish({0})"),
-    *("{0}.clamp(-1, 2)", "{0} * {0}", "{0}.abs().sqrt()", "({0}.abs() + 1).log()", "(-{0}.abs()).exp()"),
+    *(
+        "{0}.clamp(-1, 2)",
+        "{0} * {0}",
+        "({0}.abs() + 0.1).sqrt()",
+        "({0}.abs() + 1).log()",
+        "(-{0}.abs()).exp()",
+    ),
     *("torch.where({0} > 0, {0}, 0.25 * {0})", "F.gelu({0}, approximate='tanh')", "1 / ({0}.abs() + 1)"),
 )
 

@@ -87,8 +87,8 @@ def compiled_outputs(graphs, route, **options):
     results = [[] for _ in graphs]
     with doccc.compile(model, dims=dims, **options) as library:
         for call in range(CALLS):
-            names = (port.name for port in library.inputs)
-            outputs = iter(library.run(dict(zip(names, _arguments(graphs, call), strict=True))).values())
+            returned = library(*_arguments(graphs, call))
+            outputs = iter(returned if isinstance(returned, tuple) else [returned])
             for graph, own in zip(graphs, results, strict=True):
                 own.append([next(outputs) for _ in graph.outputs])
     return results
