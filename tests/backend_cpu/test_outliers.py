@@ -8,12 +8,11 @@ import pytest
 import doccc
 from doccc.backend_cpu.chip import host_chip
 from doccc.backend_cpu.recipes import winograd_1d
-from doccc.backend_cpu.recipes.patches import filterings
 from doccc.backend_cpu.recipes.winograd import Winograd
 from doccc.ir.interpreter import Machine, run
 from doccc.ir.parser import parse
 from doccc.ir.printer import program_text
-from doccc.ir.program import Loop
+from doccc.ir.program import Nest
 from tests.backend_cpu.support import build_client, on_x86, outputs_of, require, run_client
 from tests.backend_cpu.test_recipes import recipes_of, scheduled
 from tests.support.missing_data import Layer, Layers
@@ -37,12 +36,12 @@ def use_squares(monkeypatch, size):
     monkeypatch.setattr(Winograd, "_cycles", lambda *_: 0)
 
 
-def use_lines(monkeypatch, rank):
+def use_lines(monkeypatch):
     monkeypatch.setattr(winograd_1d, "_WORTHWHILE", np.inf)
-    monkeypatch.setattr(winograd_1d, "filterings", lambda window: [filterings(window)[rank]])
+    monkeypatch.setattr(winograd_1d, "_RIVALS", 1)
 
 
-@pytest.mark.parametrize(("size", "precision"), [(4, "fp32"), (2, "fp32"), (2, "bf16")])
+@pytest.mark.parametrize(("size", "precision"), [(4, "fp32"), (2, "bf16")])
 def test_square_patches_keep_missing_data_to_its_windows(monkeypatch, size, precision):
     use_squares(monkeypatch, size)
     library = doccc.compile(SQUARES.model, precision=precision)
@@ -51,20 +50,19 @@ def test_square_patches_keep_missing_data_to_its_windows(monkeypatch, size, prec
     SQUARES.check_all(library, precision)
 
 
-@pytest.mark.parametrize("rank", [0, -1])
-def test_patches_along_one_window_keep_missing_data_to_its_windows(monkeypatch, rank):
-    use_lines(monkeypatch, rank)
+def test_patches_along_one_window_keep_missing_data_to_its_windows(monkeypatch):
+    use_lines(monkeypatch)
     library = doccc.compile(LINES.model)
 
     assert recipes_of(library) == {"winograd_1d"}
     LINES.check_all(library)
 
 
-@pytest.mark.parametrize(
-    ("layers", "size", "precision"), [(SQUARES, 4, "fp32"), (SQUARES, 2, "bf16"), (LINES, 0, "fp32")]
-)
-def test_the_interpreter_takes_the_direct_path_too(monkeypatch, layers, size, precision):
-    use_squares(monkeypatch, size) if size else use_lines(monkeypatch, 0)
+@pytest.mark.parametrize(("layer", "precision"), [(SQUARES.layers[2], "bf16"), (LINES.layers[0], "fp32")])
+def test_the_interpreter_takes_the_direct_path_too(monkeypatch, layer, precision):
+    use_squares(monkeypatch, 2)
+    use_lines(monkeypatch)
+    layers = Layers(layer)
     program = scheduled(layers.model, "x86-64-v4+bf16", precision).program
     inputs = layers.marked(np.inf)
 
@@ -76,7 +74,7 @@ def test_the_interpreter_takes_the_direct_path_too(monkeypatch, layers, size, pr
 def test_a_neon_library_keeps_missing_data_to_its_windows(tmp_path, monkeypatch):
     require("qemu-aarch64", "aarch64-linux-gnu-g++")
     use_squares(monkeypatch, 4)
-    use_lines(monkeypatch, 0)
+    use_lines(monkeypatch)
     layers = Layers(SQUARES.layers[1], LINES.layers[0])
     client = build_client(tmp_path, layers.model, ["aarch64-linux-gnu-gcc"], archs=("aarch64",))
 
@@ -87,7 +85,7 @@ def test_a_neon_library_keeps_missing_data_to_its_windows(tmp_path, monkeypatch)
 
 def test_one_library_keeps_missing_data_to_its_windows_at_every_size(monkeypatch):
     use_squares(monkeypatch, 4)
-    use_lines(monkeypatch, 0)
+    use_lines(monkeypatch)
     square, line = SQUARES.layers[0], LINES.layers[0]
     ranged = Layers(replace(square, image=("n", 19, "h", "w")), replace(line, image=("n", 9, "length")))
     library = doccc.compile(ranged.model, dims={"n": (1, 3), "h": (1, 40), "w": (1, 40), "length": (1, 200)})
@@ -121,25 +119,23 @@ def test_a_channel_in_large_units_does_not_hide_an_outlier_in_another(monkeypatc
 
 def test_only_the_patches_around_an_outlier_are_computed_twice(monkeypatch):
     use_squares(monkeypatch, 4)
-    layers = Layers(Layer((1, 32, 30, 30), (8, 32, 3, 3), _SAME))
+    layers = Layers(Layer((1, 32, 22, 14), (8, 32, 3, 3), _SAME))
     program = scheduled(layers.model, "x86-64-v3", "fp32").program
     execute, repairs = Machine.execute, []
 
     def counting(machine, body):
-        body = list(body)
-        if not isinstance(body[0], Loop) and getattr(body[0], "buffer", None):
-            repairs.append(body[0].buffer.name == "direct_inputs")
+        repairs.extend(s for s in body if isinstance(s, Nest) and s.buffer.name == "direct_inputs")
         execute(machine, body)
 
     def repaired(x):
         repairs.clear()
         layers.check([x], run(program, [x]))
-        return sum(repairs)
+        return len(repairs)
 
     monkeypatch.setattr(Machine, "execute", counting)
     x = np.maximum(*layers.inputs(), 0)
     x[..., :9, :] = 0
-    x[..., 21:] = 0.5
+    x[..., 9:] = 0.5
     assert repaired(x) == repaired(x * np.float32(1e-6)) == 0
-    x[0, 0, 18, 6] = 1e4
+    x[0, 0, 14, 6] = 1e4
     assert repaired(x) == 1

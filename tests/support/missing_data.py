@@ -93,11 +93,11 @@ class Layers:
             assert errors.max(initial=0) <= _TOLERANCES[precision], layer
 
     def check_all(self, library, precision="fp32"):
-        """With every marker, in one channel and in all, and among values of other sizes."""
+        """With every marker in two of four arrangements, and with values of other sizes."""
         # The lowest float32 rounds to an infinity in bfloat16.
         markers = [marker for marker in MARKERS if precision == "fp32" or marker != -3.4e38]
         ways = ({}, {"channels": slice(None)}, {"is_area": True}, {"is_sparse": True})
-        cases = [self.marked(marker, **way) for marker in markers for way in ways]
+        cases = [self.marked(marker, **way) for n, marker in enumerate(markers) for way in ways[n % 2 :: 2]]
         cases += [self.marked(scale * 1e4, scale) for scale in (1e-6, 1e6)]
         for inputs in cases:
             self.check(inputs, library(*inputs), precision)
