@@ -39,9 +39,11 @@ def space_of(workload, target="cpu", arch=ARCH):
     return Space(workload.region, found, choose(workload.region, found.recipes, found.chip))
 
 
-def put_result(store, model, gain=1.25, device="a test's chip", target="cpu", arch=ARCH, **parameters):
+def put_result(
+    store, model, gain=1.25, device="a test's chip", target="cpu", arch=ARCH, precision=None, **parameters
+):
     """Stores the default of the model's first region, with some parameters changed, as its best."""
-    workload = workload_of(request_of(model, target, arch).regions[0])
+    workload = workload_of(request_of(model, target, arch, precision=precision).regions[0])
     record = record_of(space_of(workload, target, arch).default)
     record.parameters.update(parameters)
     store.record(findings=[Finding(TuningKey(workload, (), arch, device), Standing.CONFIRMED, record, gain)])

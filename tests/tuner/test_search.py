@@ -72,7 +72,7 @@ def test_on_a_gpu_a_schedule_answers_for_what_it_costs_the_next_region(store):
         """The widest tile is the fastest, but holds up the second region by more than it saves."""
         return {96: [3, 4], 128: [2, 7]}.get(records[0].parameters["columns"], [4, 4])
 
-    request, chip = products_request(target="cuda", arch="sm_90a"), Simulated(None)
+    request, chip = products_request(target="cuda", arch="sm_90a", precision="tf32"), Simulated(None)
     chip.costs = costs
     assert service.tune(request, 1e-6, store, chip).measured == 2
     first, second = results(service.tune(request, ENOUGH_SECONDS, store, chip))

@@ -111,7 +111,8 @@ def test_a_region_takes_its_nearest_neighbours_schedule_made_legal(store):
     ],
 )
 def test_a_neighbours_tile_is_taken_only_where_its_gain_may_hold(store, width, tile, rows, is_taken):
-    chip, tile = {"target": "cuda", "arch": "sm_90a"}, tile | {"groups": 1, "slabs": 1, "resident": 1}
+    chip = {"target": "cuda", "arch": "sm_90a", "precision": "tf32"}
+    tile = tile | {"groups": 1, "slabs": 1, "resident": 1}
     put_result(store, product(128, 768, width), **chip, **tile)
     (answered,) = service.answer(request_of(product(rows, 768, width), **chip), store).chips
     (result,) = answered.regions[0].results
