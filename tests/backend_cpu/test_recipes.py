@@ -9,9 +9,8 @@ import pytest
 
 import doccc
 from doccc.backend_cpu.backend import CpuBackend
-from doccc.backend_cpu.recipes import winograd_1d
-from doccc.backend_cpu.recipes.patches import filterings
-from doccc.backend_cpu.recipes.winograd import Winograd
+from doccc.compiler import directives_for
+from doccc.directives.reading import read_directives
 from doccc.frontend import import_model
 from doccc.ir.addressing import evaluate
 from doccc.ir.index import axes_of
@@ -25,15 +24,19 @@ from doccc.schedule.packing import pack_constants
 from doccc.schedule.scheduler import schedule
 from tests.backend_cpu.cases import EVERYTHING, FAMILIES, FILTERS, TOLERANCES, WINDOWS
 from tests.backend_cpu.support import require_chip
+from tests.directives.support import directed
 from tests.support.cases import Case, attention, combined, convolution, errors_over
 from tests.support.random_graphs import assert_matches, random_graph
 
 
-def scheduled(model, arch, precision, **chip):
-    backend = CpuBackend(Options("cpu", precision, (arch,)))
-    program = optimize(import_model(model, None, ImportOptions()), backend, backend.multiply)
+def scheduled(model, arch, precision, *entries, **chip):
+    options = Options("cpu", precision, (arch,), directives=read_directives(directed(*entries)))
+    backend, imported = CpuBackend(options), import_model(model, None, ImportOptions())
+    directives = directives_for(imported, options, backend)
+    program = optimize(imported, backend, backend.multiply, directives=directives)
     (architecture,) = backend.architectures
-    return pack_constants(schedule(program, replace(architecture, chip=replace(architecture.chip, **chip))))
+    architecture = replace(architecture, chip=replace(architecture.chip, **chip))
+    return pack_constants(schedule(program, architecture, directives))
 
 
 def recipes_of(library):
@@ -65,12 +68,12 @@ def test_kernels_give_the_right_answer(arch, precision):
 
 
 @pytest.mark.parametrize(("size", "precision"), [(4, "fp32"), (2, "fp32"), (2, "bf16")])
-def test_each_form_of_winograd_equals_the_convolution(monkeypatch, size, precision):
-    monkeypatch.setattr(Winograd, "_choices", lambda *_: [Winograd(size, 5, 1, 3, 2)])
-    monkeypatch.setattr(Winograd, "_cycles", lambda *_: 0)
+def test_each_form_of_winograd_equals_the_convolution(size, precision):
+    parameters = {"size": size, "patches": 5, "panels": 1, "block_rows": 3, "block_vectors": 2}
+    entry = {"match": "*_y", "recipe": "winograd", "parameters": parameters}
     model, inputs, answers = combined(FILTERS)
-    library = doccc.compile(model, precision=precision)
-    plan = scheduled(model, "x86-64-v4+bf16", precision)
+    library = doccc.compile(model, precision=precision, schedule=directed(entry))
+    plan = scheduled(model, "x86-64-v4+bf16", precision, entry)
 
     assert [variant.schedule.recipe for (variant,) in plan.variants].count("winograd") == len(FILTERS)
     assert "winograd" in recipes_of(library)
@@ -80,18 +83,27 @@ def test_each_form_of_winograd_equals_the_convolution(monkeypatch, size, precisi
         assert not errors_over(TOLERANCES[precision], outputs, answers)
 
 
-@pytest.mark.parametrize("rank", [0, 2, -1])
-def test_each_way_to_cut_one_window_equals_the_convolution(monkeypatch, rank):
-    monkeypatch.setattr(Winograd, "default", lambda *_: None)
-    monkeypatch.setattr(winograd_1d, "_WORTHWHILE", np.inf)
-    monkeypatch.setattr(winograd_1d, "filterings", lambda window: [filterings(window)[rank]])
+@pytest.mark.parametrize(
+    "cuts",  # a patch's size and taps, for each of the cases
+    [
+        pytest.param([(5, 4), (4, 3), (4, 5), (5, 4), (6, 3), (5, 4), (4, 3)], id="the fewest products"),
+        pytest.param([(3, 2), (6, 3), (6, 3), (4, 3), (4, 3), (6, 3), (6, 3)], id="a few more"),
+        pytest.param([(7, 2), (7, 2), (7, 2), (2, 3), (5, 2), (2, 3), (7, 2)], id="the most"),
+    ],
+)
+def test_each_way_to_cut_one_window_equals_the_convolution(cuts):
+    entries = [
+        {"match": f"case{number}_y", "recipe": "winograd_1d", "parameters": {"size": size, "taps": taps}}
+        for number, (size, taps) in enumerate(cuts)
+    ]
     model, inputs, answers = combined(WINDOWS)
-    plan = scheduled(model, "x86-64-v3", "fp32")
+    library = doccc.compile(model, schedule=directed(*entries))
+    plan = scheduled(model, "x86-64-v3", "fp32", *entries)
 
     verify(plan.program)
     assert [variant.schedule.recipe for (variant,) in plan.variants].count("winograd_1d") == len(WINDOWS)
     assert not errors_over(TOLERANCES["fp32"], run(plan.program, inputs), answers)
-    assert not errors_over(TOLERANCES["fp32"], doccc.compile(model)(*inputs), answers)
+    assert not errors_over(TOLERANCES["fp32"], library(*inputs), answers)
 
 
 @pytest.mark.parametrize(
@@ -124,8 +136,7 @@ def test_tiles_beyond_a_mask_are_not_multiplied():
     assert 0.3 < runs.mean() < 0.6
 
 
-def test_silent_frames_of_a_signal_stay_zero_beside_loud_ones(monkeypatch):
-    monkeypatch.setattr(winograd_1d, "_WORTHWHILE", np.inf)
+def test_silent_frames_of_a_signal_stay_zero_beside_loud_ones():
     model, (signal,), _ = combined(
         {"": Case("y = Conv<strides=[16]>(x, w)", {"x": (1, 1, 1024)}, {"w": (66, 1, 64)})}
     )
@@ -134,6 +145,8 @@ def test_silent_frames_of_a_signal_stay_zero_beside_loud_ones(monkeypatch):
 
     assert frames[..., :9].all()
     assert not frames[..., 9:].any()
+    with pytest.raises(doccc.InputError, match="whose windows overlap"):
+        scheduled(model, "x86-64-v3", "fp32", {"match": "*_y", "recipe": "winograd_1d"})
 
 
 @pytest.mark.parametrize("keys", [40, 1100])

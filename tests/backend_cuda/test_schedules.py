@@ -1,15 +1,11 @@
 """Schedules that defaults choose only for large models, forced onto small ones; and the other types."""
 
-from dataclasses import replace
-
 import numpy as np
 import onnx
 import pytest
 
 import doccc
-from doccc.backend_cuda.recipes.attention import FlashAttention
-from doccc.backend_cuda.recipes.elements import Elements
-from doccc.backend_cuda.recipes.warpgroup import WarpgroupTiles
+from tests.directives.support import directed
 from tests.support.cases import ATTENTION, CONTRACTIONS, OTHERS, combined, convolution, errors_over, linear
 
 WIDE = {
@@ -19,69 +15,72 @@ WIDE = {
 }
 
 
-def check(cases, precision="fp16"):
+def check(cases, *entries):
+    """Checks the cases' answers, and that each of the entries has steered one region as it asks."""
     model, inputs, answers = combined(cases)
-    library = doccc.compile(model, target="cuda", arch="sm_90a", precision=precision)
+    library = doccc.compile(
+        model, target="cuda", arch="sm_90a", precision="fp16", schedule=directed(*entries)
+    )
     outputs = library(*inputs)
     assert not errors_over(2e-3, outputs, answers)
     for first, second in zip(outputs, library(*inputs), strict=True):
         np.testing.assert_array_equal(first, second)
-    return [region["variants"][0]["parameters"] for region in library.report["regions"]]
+    variants = [region["variants"][0] for region in library.report["regions"]]
+    steered = [variant for variant in variants if variant["source"] == "directive"]
+    for entry, variant in zip(entries, steered, strict=True):
+        assert variant["recipe"] == entry["recipe"]
+        assert entry["parameters"].items() <= variant["parameters"].items()
 
 
-def force(monkeypatch, **wanted):
-    def default(region, chip):
-        legal = WarpgroupTiles.candidates(region, chip)
-        matching = (s for s in legal if all(getattr(s, name) == value for name, value in wanted.items()))
-        return next(matching, legal[0] if legal else None)
+def entry_for(number, node, recipe, parameters):
+    return {"match": f"case{number}_{node}", "recipe": recipe, "parameters": parameters}
 
-    monkeypatch.setattr(WarpgroupTiles, "default", default)
+
+def check_warpgroup_tile(names, parameters):
+    entries = [entry_for(list(WIDE).index(name), "c", "warpgroup", parameters) for name in names]
+    check(WIDE, *entries)
 
 
 @pytest.mark.parametrize(
-    "wanted",
+    ("names", "parameters"),
     [
-        {"groups": 2, "slabs": 1, "columns": 256, "split": 1},
-        {"groups": 1, "slabs": 2, "columns": 128, "resident": 2},
-        {"groups": 3, "columns": 96, "split": 3},
-        {"groups": 1, "columns": 32, "split": 6},
+        (list(WIDE), {"groups": 2, "slabs": 1, "columns": 256, "split": 1}),
+        (["matmul", "convolution"], {"groups": 1, "slabs": 2, "columns": 128, "resident": 2}),
+        (["matmul", "convolution"], {"groups": 3, "columns": 96, "split": 3, "stages": 2}),
+        (["matmul"], {"groups": 1, "columns": 32, "split": 6}),
     ],
-    ids=str,
+    ids=["wide", "two slabs", "three groups", "a deep split"],
 )
-def test_every_kind_of_warpgroup_tile_gives_the_right_answer(cuda_device, monkeypatch, wanted):
-    force(monkeypatch, **wanted)
-
-    assert any(wanted.items() <= parameters.items() for parameters in check(WIDE))
+def test_every_kind_of_warpgroup_tile_gives_the_right_answer(cuda_device, names, parameters):
+    check_warpgroup_tile(names, parameters)
 
 
-def test_a_block_goes_on_from_tile_to_tile(emulator, monkeypatch):
-    force(monkeypatch, groups=1, slabs=1, columns=64, split=1, resident=4)
+def test_a_block_goes_on_from_tile_to_tile(emulator):
+    parameters = {"groups": 1, "slabs": 1, "columns": 64, "split": 1, "resident": 4}
 
     with emulator.configured(multiprocessors=1):
-        assert any(parameters.get("resident") == 4 for parameters in check(WIDE))
+        check_warpgroup_tile(["matmul", "convolution"], parameters)
 
 
-@pytest.mark.parametrize("warpgroups", [False, True])
-def test_large_attention_tiles_and_jammed_windows_give_the_right_answer(cuda_device, monkeypatch, warpgroups):
-    streaming, elements = FlashAttention.default, Elements.default
+@pytest.mark.parametrize(
+    "parameters",
+    [{"warps": 4, "slabs": 2, "keys": 32, "warpgroups": False}, {"warps": 8, "keys": 32, "warpgroups": True}],
+    ids=["warps", "warpgroups"],
+)
+def test_large_attention_tiles_give_the_right_answer(cuda_device, parameters):
+    # Warpgroups need a head whose rows can be copied 16 bytes at a time.
+    unaligned = {"a head that is copied eight bytes at a time", "causal, with an odd head"}
+    skipped = unaligned if parameters["warpgroups"] else set()
+    cases = {name: case for name, case in ATTENTION.items() if name not in skipped}
 
-    def large(region, chip):
-        schedule = streaming(region, chip)
-        if schedule and schedule.warpgroups and warpgroups:
-            return replace(schedule, warps=8, keys=32)
-        return schedule and replace(schedule, warps=4, slabs=2, keys=32, warpgroups=False)
+    check(cases, *(entry_for(number, "s", "attention", parameters) for number in range(len(cases))))
 
-    def jammed(region, chip):
-        schedule = elements(region, chip)
-        wanted = replace(schedule, vector=4, jam=4)
-        return schedule if wanted.why_illegal(region, chip) else wanted
 
-    monkeypatch.setattr(FlashAttention, "default", large)
-    monkeypatch.setattr(Elements, "default", jammed)
-    windows = {name: case for name, case in OTHERS.items() if "depthwise" in name}
-    parameters = check(ATTENTION | windows)
+def test_jammed_windows_give_the_right_answer(cuda_device):
+    cases = {name: case for name, case in OTHERS.items() if "depthwise" in name}
+    parameters = {"vector": 4, "jam": 4}
 
-    assert sum(chosen.get("jam") == 4 for chosen in parameters) >= len(windows)
+    check(cases, *(entry_for(number, "c", "elements", parameters) for number in range(len(cases))))
 
 
 @pytest.mark.parametrize(
