@@ -7,14 +7,14 @@ import pytest
 
 import doccc
 from doccc.backend_cpu.chip import host_chip
-from doccc.backend_cpu.recipes import winograd_1d
-from doccc.backend_cpu.recipes.winograd import Winograd
+from doccc.directives.reading import read_directives
 from doccc.ir.interpreter import Machine, run
 from doccc.ir.parser import parse
 from doccc.ir.printer import program_text
 from doccc.ir.program import Nest
 from tests.backend_cpu.support import build_client, on_x86, outputs_of, require, run_client
 from tests.backend_cpu.test_recipes import recipes_of, scheduled
+from tests.directives.support import directed
 from tests.support.missing_data import Layer, Layers
 
 _SAME = {"pads": [1, 1, 1, 1]}
@@ -31,39 +31,38 @@ LINES = Layers(
 )
 
 
-def use_squares(monkeypatch, size):
-    monkeypatch.setattr(Winograd, "_choices", lambda *_: [Winograd(size, 5, 1, 3, 1)])
-    monkeypatch.setattr(Winograd, "_cycles", lambda *_: 0)
+def squares(size, match="y*"):
+    """A directive for Winograd's square patches. The convolution of a model's nth layer is named `yn`."""
+    parameters = {"size": size, "patches": 5, "panels": 1, "block_rows": 3, "block_vectors": 1}
+    return {"match": match, "recipe": "winograd", "parameters": parameters}
 
 
-def use_lines(monkeypatch):
-    monkeypatch.setattr(winograd_1d, "_WORTHWHILE", np.inf)
-    monkeypatch.setattr(winograd_1d, "_RIVALS", 1)
+def lines(match="y*"):
+    return {"match": match, "recipe": "winograd_1d"}
 
 
 @pytest.mark.parametrize(("size", "precision"), [(4, "fp32"), (2, "bf16")])
-def test_square_patches_keep_missing_data_to_its_windows(monkeypatch, size, precision):
-    use_squares(monkeypatch, size)
-    library = doccc.compile(SQUARES.model, precision=precision)
+def test_square_patches_keep_missing_data_to_its_windows(size, precision):
+    library = doccc.compile(SQUARES.model, precision=precision, schedule=directed(squares(size)))
 
     assert recipes_of(library) == {"winograd"}
     SQUARES.check_all(library, precision)
 
 
-def test_patches_along_one_window_keep_missing_data_to_its_windows(monkeypatch):
-    use_lines(monkeypatch)
-    library = doccc.compile(LINES.model)
+def test_patches_along_one_window_keep_missing_data_to_its_windows():
+    library = doccc.compile(LINES.model, schedule=directed(lines()))
 
     assert recipes_of(library) == {"winograd_1d"}
     LINES.check_all(library)
 
 
-@pytest.mark.parametrize(("layer", "precision"), [(SQUARES.layers[2], "bf16"), (LINES.layers[0], "fp32")])
-def test_the_interpreter_takes_the_direct_path_too(monkeypatch, layer, precision):
-    use_squares(monkeypatch, 2)
-    use_lines(monkeypatch)
+@pytest.mark.parametrize(
+    ("layer", "entry", "precision"),
+    [(SQUARES.layers[2], squares(2), "bf16"), (LINES.layers[0], lines(), "fp32")],
+)
+def test_the_interpreter_takes_the_direct_path_too(layer, entry, precision):
     layers = Layers(layer)
-    program = scheduled(layers.model, "x86-64-v4+bf16", precision).program
+    program = scheduled(layers.model, "x86-64-v4+bf16", precision, entry).program
     inputs = layers.marked(np.inf)
 
     assert parse(program_text(program)) == program
@@ -71,24 +70,24 @@ def test_the_interpreter_takes_the_direct_path_too(monkeypatch, layer, precision
 
 
 @on_x86
-def test_a_neon_library_keeps_missing_data_to_its_windows(tmp_path, monkeypatch):
+def test_a_neon_library_keeps_missing_data_to_its_windows(tmp_path):
     require("qemu-aarch64", "aarch64-linux-gnu-g++")
-    use_squares(monkeypatch, 4)
-    use_lines(monkeypatch)
     layers = Layers(SQUARES.layers[1], LINES.layers[0])
-    client = build_client(tmp_path, layers.model, ["aarch64-linux-gnu-gcc"], archs=("aarch64",))
+    directives = read_directives(directed(squares(4, "y0"), lines("y1")))
+    client = build_client(
+        tmp_path, layers.model, ["aarch64-linux-gnu-gcc"], archs=("aarch64",), directives=directives
+    )
 
     for inputs in (layers.marked(np.inf), layers.marked(-9999)):
         result = run_client(["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", client, "2"], inputs)
         layers.check(inputs, outputs_of(result, dict(enumerate(layers.answers(inputs)))))
 
 
-def test_one_library_keeps_missing_data_to_its_windows_at_every_size(monkeypatch):
-    use_squares(monkeypatch, 4)
-    use_lines(monkeypatch)
+def test_one_library_keeps_missing_data_to_its_windows_at_every_size():
     square, line = SQUARES.layers[0], LINES.layers[0]
     ranged = Layers(replace(square, image=("n", 19, "h", "w")), replace(line, image=("n", 9, "length")))
-    library = doccc.compile(ranged.model, dims={"n": (1, 3), "h": (1, 40), "w": (1, 40), "length": (1, 200)})
+    dims = {"n": (1, 3), "h": (1, 40), "w": (1, 40), "length": (1, 200)}
+    library = doccc.compile(ranged.model, dims=dims, schedule=directed(squares(4, "y0"), lines("y1")))
 
     assert recipes_of(library) == {"winograd", "winograd_1d"}
     for n, h, w, length in [(1, 1, 1, 1), (3, 9, 14, 23), (2, 40, 7, 200)]:
@@ -107,20 +106,18 @@ def test_dot_products_do_not_pair_the_last_tap_with_the_next_pixel():
         layers.check_all(doccc.compile(layers.model, precision="bf16"), "bf16")
 
 
-def test_a_channel_in_large_units_does_not_hide_an_outlier_in_another(monkeypatch):
-    use_squares(monkeypatch, 4)
+def test_a_channel_in_large_units_does_not_hide_an_outlier_in_another():
     layers = Layers(Layer((1, 16, 16, 16), (16, 16, 3, 3)))
     (weights,), (x,) = layers.weights, layers.marked(1e5)
     x[:, 5] *= 1e6
     weights[:, 5] /= 1e6
 
-    layers.check([x], [doccc.compile(layers.model)(x)])
+    layers.check([x], [doccc.compile(layers.model, schedule=directed(squares(4)))(x)])
 
 
 def test_only_the_patches_around_an_outlier_are_computed_twice(monkeypatch):
-    use_squares(monkeypatch, 4)
     layers = Layers(Layer((1, 32, 22, 14), (8, 32, 3, 3), _SAME))
-    program = scheduled(layers.model, "x86-64-v3", "fp32").program
+    program = scheduled(layers.model, "x86-64-v3", "fp32", squares(4)).program
     execute, repairs = Machine.execute, []
 
     def counting(machine, body):
