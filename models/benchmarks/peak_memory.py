@@ -37,9 +37,10 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODEL_NAMES, default=HEADLINES)
+    arguments = parser.parse_args()
     print(tables.header(["Model", "doccc, MB", "ONNX Runtime, MB"]), flush=True)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        for name in parser.parse_args().models:
+        for name in arguments.models:
             exported = export(name)
             source, inputs = exported.path("onnx"), tuple(exported.samples[0].inputs)
             library = doccc.compile(source, output=source.with_name(f"{name}-memory.so")).path

@@ -1,7 +1,6 @@
 """Random graphs against ONNX Runtime. `python -m tests.compiled.test_random_graphs --help` runs more."""
 
 import argparse
-import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
@@ -9,6 +8,7 @@ from functools import partial
 
 import pytest
 
+from doccc.cores import usable_cores
 from doccc.errors import InputError
 from doccc.frontend import import_model
 from doccc.options import ImportOptions
@@ -80,7 +80,7 @@ def main():
     parser.add_argument("--target", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--precision", choices=TOLERANCES, default="fp32")
     parser.add_argument("--ranged", action="store_true", help="leave sizes open where that is valid")
-    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--jobs", type=int, default=usable_cores())
     arguments = parser.parse_args()
     seeds, wrong = range(arguments.first, arguments.first + arguments.count), 0
     batches = [

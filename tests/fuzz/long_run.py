@@ -19,6 +19,7 @@ from contextlib import nullcontext
 
 import torch
 
+from doccc.cores import usable_cores
 from tests.backend_cuda.host import cuda_device
 from tests.fuzz.generator import GRAPHS_IN_A_LIBRARY, kind_of, random_graph
 from tests.fuzz.trial import FAILURES, Verdict, verdicts
@@ -92,7 +93,7 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--seeds", type=int, nargs="+", help="these seeds, in place of a range")
     parser.add_argument("--target", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--jobs", type=int, default=usable_cores())
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no library after this time")
     parser.add_argument("--show", action="store_true", help="print each graph as lines of PyTorch")
     arguments = parser.parse_args()

@@ -5,7 +5,6 @@ Inputs that decide a shape are made constant, as in doccc.onnx_backend. With no 
 
 import argparse
 import multiprocessing
-import os
 import re
 import sys
 import warnings
@@ -19,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from doccc.cores import usable_cores
 from doccc.errors import InputError
 from doccc.frontend import import_model
 from doccc.frontend.onnx.node import NeedsValuesError
@@ -183,7 +183,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--match", default="", help="run only the cases whose names match this expression")
-    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--jobs", type=int, default=usable_cores())
     parser.add_argument("--table", type=Path, help="write the table of operators here, if all cases are run")
     arguments = parser.parse_args()
     names = [name for name in sorted(cases()) if re.search(arguments.match, name)]
