@@ -54,7 +54,7 @@ def _build(
     program = dump.stage("import", import_model(model, example_inputs, options.importing))
     faulting, values = FaultingNodes(program), valid_values(program)
     directives = directives_for(program, options, backend)
-    program = optimize(program, backend, backend.multiply, dump.stage, directives)
+    program = optimize(program, backend.limits, backend.multiply, dump.stage, directives)
     tuner = consult(program, backend, options, progress)
     plans = [
         dump.plan("schedule", schedule(program, a, directives, tuner.schedules))

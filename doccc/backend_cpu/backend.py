@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from doccc.backend_cpu.chip import Chip, chips_for, host_name, host_runs
 from doccc.backend_cpu.emit.kernel import print_kernel
 from doccc.backend_cpu.emit.tables import WEIGHTS_SYMBOL, Variant, print_tables
-from doccc.backend_cpu.recipes.attention import Streamed
+from doccc.backend_cpu.recipes.attention import FlashAttention
 from doccc.backend_cpu.recipes.blocks import Blocks
 from doccc.backend_cpu.recipes.contraction import Panels
 from doccc.backend_cpu.recipes.winograd import Winograd
@@ -18,9 +19,7 @@ from doccc.codegen.launches import launches_of
 from doccc.codegen.memory import Weights, plan_memory
 from doccc.codegen.toolchain import Toolchain, Unit
 from doccc.errors import InputError
-from doccc.ir.addressing import volume
-from doccc.ir.index import bounds, ceil_div, upper
-from doccc.ir.kinds import Attention, Contraction
+from doccc.ir.index import ceil_div
 from doccc.options import Options
 from doccc.passes.precision import MULTIPLY
 from doccc.schedule.architecture import Architecture
@@ -28,7 +27,7 @@ from doccc.schedule.recipe import Schedule
 from doccc.schedule.scheduler import Plan
 
 INCLUDE = Path(__file__).parent / "include"
-RECIPES: tuple[type[Schedule[Chip]], ...] = (Streamed, Winograd, Winograd1d, Panels, Blocks)
+RECIPES: tuple[type[Schedule[Any]], ...] = (FlashAttention, Winograd, Winograd1d, Panels, Blocks)
 
 _KERNEL_FLAGS = ("-fno-math-errno", "-fno-strict-aliasing", "-ffp-contract=fast", "-Wno-psabi")
 _KERNEL_PRELUDE = '#include "doccc/cpu/kernel.h"\n\nnamespace simd = doccc::simd;\n\n'
@@ -36,8 +35,6 @@ _UNIT_CHARACTERS = 40_000  # about two seconds of compiling
 
 
 class CpuBackend:
-    skips_unread = True
-
     def __init__(self, options: Options) -> None:
         if options.precision == "tf32":
             raise InputError(f"CPUs have no {options.precision}: the cpu target takes fp32, fp16 or bf16")
@@ -46,6 +43,7 @@ class CpuBackend:
         self.architectures: Sequence[Architecture[Chip]] = [
             Architecture(chip.name, chip, RECIPES) for chip in self.chips
         ]
+        self.limits = self.architectures[0]
         self.toolchain = Toolchain(self.chips[0].machine)
 
     @property
@@ -56,16 +54,6 @@ class CpuBackend:
     def key(self) -> str:
         chips = [(chip.name, chip.l1, chip.l2, chip.cores) for chip in self.chips]
         return f"{chips} {self.toolchain.cxx[1:]} {self.toolchain.cxx_version}"
-
-    def holds_rows(self, anchor: Contraction | None, width: int) -> bool:
-        if anchor is None:
-            return width <= 1 << 13  # longer rows are few, and their maps are better spread over the threads
-        # Each tile of rows then reads all the weights, so they must stay in the cache or serve many rows.
-        weights = width * upper(volume(anchor.depth)) * self.multiply.size
-        return width <= 1024 and (weights <= self.chips[0].l2 // 2 or bounds(volume(anchor.rows))[0] >= 2048)
-
-    def streams(self, attention: Attention) -> bool:
-        return Streamed.suits(attention)
 
     def device(self, arch: str) -> str | None:
         return host_name() if any(chip.name == arch and host_runs(chip) for chip in self.chips) else None

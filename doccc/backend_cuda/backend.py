@@ -1,4 +1,4 @@
-"""The CUDA target: its options, what it can fuse, and its build."""
+"""The CUDA target: its options and its build."""
 
 from collections.abc import Sequence
 
@@ -8,22 +8,16 @@ from doccc.backend_cuda.dependent_launch import concurrent_groups, with_roles
 from doccc.backend_cuda.emit.host import Executable, host_source
 from doccc.backend_cuda.emit.kernel import emit_kernel
 from doccc.backend_cuda.recipes import RECIPES
-from doccc.backend_cuda.recipes.attention import fits_attention
-from doccc.backend_cuda.recipes.elements import SMALL_WINDOW
-from doccc.backend_cuda.recipes.rows import WIDEST_ROW
 from doccc.backend_cuda.remarks import accounts_of
 from doccc.codegen.backend import Compile, Objects
 from doccc.codegen.faults import Checks
 from doccc.codegen.launches import launches_of
 from doccc.codegen.memory import Weights, plan_memory
 from doccc.codegen.toolchain import Toolchain, Unit
-from doccc.ir.addressing import volume
 from doccc.ir.control import blocks_in
-from doccc.ir.index import ceil_div, upper
-from doccc.ir.kinds import Attention, Contraction
-from doccc.ir.types import DType
+from doccc.ir.index import ceil_div
 from doccc.options import Options
-from doccc.passes.precision import MULTIPLY, multiply_type
+from doccc.passes.precision import MULTIPLY
 from doccc.runtime.gpu import list_gpus
 from doccc.schedule.architecture import Architecture
 from doccc.schedule.scheduler import Plan
@@ -35,8 +29,6 @@ _MOST_UNITS = 8
 
 
 class CudaBackend:
-    skips_unread = False
-
     def __init__(self, options: Options) -> None:
         self.toolchain = Toolchain()
         self.multiply = MULTIPLY[options.precision] if options.precision else None
@@ -45,6 +37,7 @@ class CudaBackend:
         self.architectures: Sequence[Architecture[Chip]] = [
             Architecture(chip.arch, chip, RECIPES, packs_alike=True) for chip in self._chips
         ]
+        self.limits = self.architectures[0]
 
     @property
     def archs(self) -> tuple[str, ...]:
@@ -53,19 +46,6 @@ class CudaBackend:
     @property
     def key(self) -> str:
         return f"{self.archs} {self.toolchain.nvcc_version} {self.toolchain.cxx} {self.toolchain.cxx_version}"
-
-    def holds_rows(self, anchor: Contraction | None, width: int) -> bool:
-        """After a contraction, a row must fit the sums of one tile."""
-        if anchor is None:
-            return width <= WIDEST_ROW
-        if not anchor.columns:  # a large window gains more by sharing its loads with its neighbours
-            return width <= WIDEST_ROW and upper(volume(anchor.depth)) <= SMALL_WINDOW
-        if anchor.nest.value.dtype is DType.F64:
-            return width <= 64
-        return width <= (128 if multiply_type(anchor.nest, self.multiply) is DType.F32 else 256)
-
-    def streams(self, attention: Attention) -> bool:
-        return fits_attention(attention)
 
     def device(self, arch: str) -> str | None:
         """Only the first visible GPU counts."""

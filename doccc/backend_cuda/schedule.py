@@ -3,15 +3,16 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.constants import CLUSTER_ROW_PADDING
 from doccc.ir.index import Axis, ceil_div
 from doccc.ir.operations import Op
-from doccc.ir.program import Region
 from doccc.ir.threads import ThreadLayout, owners
 from doccc.ir.types import DType
 from doccc.schedule.legality import require
+from doccc.schedule.problems import Problem
 from doccc.schedule.recipe import Schedule
 
 WARPGROUP = 128
@@ -47,8 +48,11 @@ def cluster_slot_bytes(rows: int, columns: int, split: int) -> int:
     return split * owned_rows * pitch * DType.F32.size
 
 
+Matched = TypeVar("Matched", bound=Problem[Chip])
+
+
 @dataclass(frozen=True)
-class CudaSchedule(Schedule[Chip]):
+class CudaSchedule(Schedule[Matched]):
     """`quick` lets exp, erf, tanh and sigmoid err as much as rounding a contraction's factors does."""
 
     quick: bool = field(kw_only=True)
@@ -67,14 +71,14 @@ class CudaSchedule(Schedule[Chip]):
             max_registers=self.max_registers,
         )
 
-    def check(self, region: Region, chip: Chip) -> None:
-        is_rounded = any(nest.multiply for nest in region.nests)
+    def check(self, problem: Matched) -> None:
+        is_rounded = any(nest.multiply for nest in problem.region.nests)
         require(
             is_rounded or not self.quick, "quick must be false where no factor is rounded to tf32 or 16 bits"
         )
 
-    def spare_registers(self, region: Region, wanted: int) -> int:
+    def spare_registers(self, problem: Matched, wanted: int) -> int:
         """As many of `wanted` as the limit leaves over."""
         if not self.max_registers:
             return wanted
-        return min(wanted, max(self.max_registers - self.registers_needed(region), 0))
+        return min(wanted, max(self.max_registers - self.registers_needed(problem), 0))

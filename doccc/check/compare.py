@@ -48,7 +48,7 @@ def compare(metadata: Metadata, model: Any, make_inputs: MakeInputs) -> Comparis
     options = replace(appendix.options, directives=directives)
     backend = backend_for(options)
     program = optimize(
-        imported, backend, backend.multiply, directives=directives_for(imported, options, backend)
+        imported, backend.limits, backend.multiply, directives=directives_for(imported, options, backend)
     )
     tolerance = tolerance_of(program)
     with load(metadata.path) as library:

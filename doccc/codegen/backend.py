@@ -43,11 +43,15 @@ class Objects:
     checks: Sequence[Check]
 
 
-class Backend(FusionLimits, Protocol):
+class Backend(Protocol):
     """One target, set up from the user's options. Its constructor refuses those that it cannot serve."""
 
     toolchain: Toolchain
     architectures: Sequence[Architecture[Any]]  # the most demanding first
+
+    @property
+    def limits(self) -> FusionLimits:
+        """The architecture whose recipes say what to fuse. All of a library's share the same regions."""
 
     @property
     def multiply(self) -> DType | None:

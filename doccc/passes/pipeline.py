@@ -13,7 +13,7 @@ from doccc.passes.canonical import canonicalize
 from doccc.passes.fusion import FusionLimits, fuse
 from doccc.passes.inline import inline
 from doccc.passes.layout import choose_layouts
-from doccc.passes.precision import MULTIPLY, set_precision
+from doccc.passes.precision import MULTIPLY, choose_multiply_types, set_precision
 from doccc.passes.rounding import keep_visible_roundings
 from doccc.passes.simplify import simplify
 from doccc.passes.stream_directives import find_cuts
@@ -53,6 +53,7 @@ def optimize(
     program = stage("normalize", program, partial(keep, run=normalize))
     allows_fp16 = multiply is DType.F16 or directives.asks_for_precision("fp16")
     program = stage("algebra", program, partial(keep, run=partial(rewrite_algebra, allows_fp16=allows_fp16)))
+    program = stage("multiply", program, partial(choose_multiply_types, multiply=multiply))
     program = stage("fuse", program, partial(keep, run=partial(fuse, limits=limits, apart=apart)))
     if limits.skips_unread:
         program = stage("unread", program, mask_unread)

@@ -31,21 +31,22 @@ MULTIPLY: dict[str | None, DType] = {
 _HALVES = (DType.F16, DType.BF16)
 
 
-def multiply_type(nest: Nest, multiply: DType | None) -> DType:
-    """What a float32 sum of products may round its factors to. None follows PyTorch's defaults on a GPU.
+def choose_multiply_types(program: Program, multiply: DType | None) -> Program:
+    """Runs before fusion, because how much a recipe can fuse depends on the type that it multiplies in.
 
-    There a depthwise filter, which has no use for tensor cores, keeps float32.
+    `multiply` is what float32 sums of products may round their factors to. None follows PyTorch's defaults on
+    a GPU, where a depthwise filter, which has no use for tensor cores, keeps float32.
     """
-    return multiply or (DType.TF32 if nest.allows_tf32 and as_contraction(nest) else DType.F32)
+    return program.with_nests(_with_multiply(nest, multiply) for nest in program.nests)
 
 
 def set_precision(
     program: Program, multiply: DType | None, chosen: Mapping[str, DType] | None = None
 ) -> Program:
-    """`multiply` is what float32 contractions may round their factors to, as for `multiply_type`.
+    """Settles what depends on the regions: directives, factors that are stored narrow, and storage types.
 
-    `chosen` gives some regions another type, by their outputs' names. A buffer is stored narrow only if all
-    the regions that use it have that type.
+    `chosen` gives some regions another type than `multiply`, by their outputs' names. A buffer is stored
+    narrow only if all the regions that use it have that type.
     """
     chosen = chosen or {}
     types = [next((chosen[b.name] for b in r.outputs if b.name in chosen), multiply) for r in program.regions]
@@ -57,8 +58,12 @@ def set_precision(
     regions = []
     for region, own in pairs:
         nests = [replace_buffers(nest, narrowed) for nest in region.nests]
-        if not _keeps_softmax_exact(region, own):
-            nests = [_with_multiply(nest, multiply_type(nest, own)) for nest in nests]
+        if own is not multiply:
+            nests = [_with_multiply(nest, own) for nest in nests]
+        if _keeps_softmax_exact(region, own):
+            nests = [replace(nest, multiply=None) for nest in nests]
+        else:
+            nests = [_following_storage(nest) for nest in nests]
         regions.append(Region(tuple(replace(nest, allows_tf32=False) for nest in nests)))
     stores = (nest for nest in program.nests if nest.buffer.name in narrowed)
     return program.with_regions(regions, remarks=(_remark(n, narrowed[n.buffer.name]) for n in stores))
@@ -79,16 +84,26 @@ def _keeps_softmax_exact(region: Region, multiply: DType | None) -> bool:
     if attention is None or (stored := _stored_type(attention.values.right)) not in _HALVES:
         return False
     values = attention.values.nest
-    return multiply_type(values, multiply) is DType.F32 and (stored is DType.F16 or not values.allows_tf32)
+    return _multiply_type(values, multiply) is DType.F32 and (stored is DType.F16 or not values.allows_tf32)
 
 
-def _with_multiply(nest: Nest, multiply: DType) -> Nest:
+def _multiply_type(nest: Nest, multiply: DType | None) -> DType:
+    return multiply or (DType.TF32 if nest.allows_tf32 and as_contraction(nest) else DType.F32)
+
+
+def _with_multiply(nest: Nest, multiply: DType | None) -> Nest:
+    if not _multiplies(nest) or nest.value.dtype is not DType.F32:
+        return nest
+    dtype = _multiply_type(nest, multiply)
+    return replace(nest, multiply=None if dtype is DType.F32 else dtype)
+
+
+def _following_storage(nest: Nest) -> Nest:
+    """Factors that are both stored in one 16-bit type lose nothing by being multiplied in it."""
     if not _multiplies(nest) or nest.value.dtype is not DType.F32:
         return nest
     stored = {_stored_type(factor) for factor in nest.value.operands} - {None}
-    if len(stored) == 1 and (own := stored.pop()) in _HALVES:
-        return replace(nest, multiply=own)
-    return nest if multiply is DType.F32 else replace(nest, multiply=multiply)
+    return replace(nest, multiply=own) if len(stored) == 1 and (own := stored.pop()) in _HALVES else nest
 
 
 def _stored_type(factor: Expr) -> DType | None:

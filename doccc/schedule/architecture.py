@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic
+from typing import Any, Generic
 
-from doccc.schedule.recipe import Chip, Schedule
+from doccc.ir.kinds import Attention, Contraction
+from doccc.schedule.problems import Chip
+from doccc.schedule.recipe import Schedule
 
 
 @dataclass(frozen=True)
 class Architecture(Generic[Chip]):
-    """A region takes the first of the `recipes` that suits it.
+    """A region takes the first of the `recipes` that suits it. Together they set the limits of fusion.
 
     With `packs_alike`, all of a recipe's schedules read the same packed weights. Each part of a range of
     sizes can then have a default that is chosen freely.
@@ -17,5 +19,15 @@ class Architecture(Generic[Chip]):
 
     name: str
     chip: Chip
-    recipes: Sequence[type[Schedule[Chip]]]
+    recipes: Sequence[type[Schedule[Any]]]
     packs_alike: bool = False
+
+    @property
+    def skips_unread(self) -> bool:
+        return any(recipe.skips_unread for recipe in self.recipes)
+
+    def holds_rows(self, anchor: Contraction | None, width: int) -> bool:
+        return any(recipe.holds_rows(anchor, width, self.chip) for recipe in self.recipes)
+
+    def fuses_attention(self, attention: Attention) -> bool:
+        return any(recipe.fuses_attention(attention) for recipe in self.recipes)

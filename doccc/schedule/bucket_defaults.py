@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
+from typing import Any
 
 from doccc.ir.addressing import dims_in, extents
 from doccc.ir.buckets import DimProduct, ShapeBucket, index_of
@@ -20,7 +21,8 @@ from doccc.ir.transform import indices_of
 from doccc.schedule.architecture import Architecture
 from doccc.schedule.constraints import choose
 from doccc.schedule.legality import Illegal
-from doccc.schedule.recipe import Chip, Schedule
+from doccc.schedule.problems import Problem
+from doccc.schedule.recipe import Schedule, matches
 
 _MOST_BUCKETS = 200
 _MOST_RANKED_BUCKETS = 16  # where all of a recipe's candidates are ranked for each
@@ -42,22 +44,33 @@ def cut(starts: Mapping[DimProduct, Iterable[int]]) -> Iterator[ShapeBucket]:
 
 
 def defaults_by_bucket(
-    region: Region, dims: Sequence[Dim], arch: Architecture[Chip]
-) -> list[tuple[ShapeBucket, Schedule[Chip]]]:
+    region: Region, dims: Sequence[Dim], arch: Architecture[Any]
+) -> list[tuple[ShapeBucket, Schedule[Any]]]:
     """Each bucket gets a schedule for its own largest sizes, which is legal for the whole region."""
     chip, general = arch.chip, choose(region, arch.recipes, arch.chip)
 
     @cache
-    def default_within(*narrow: Dim) -> Schedule[Chip]:
-        chosen = choose(_narrowed(region, narrow), arch.recipes, chip) if narrow else general
-        return general if narrow and chosen.why_illegal(region, chip) else chosen
+    def problem_for(recipe: type[Schedule[Any]]) -> Problem[Any] | None:
+        return dict(matches([recipe], region, chip)).get(recipe)
+
+    @cache
+    def default_within(*narrow: Dim) -> Schedule[Any]:
+        if not narrow:
+            return general
+        chosen = choose(_narrowed(region, narrow), arch.recipes, chip)
+        problem = problem_for(type(chosen))
+        return chosen if problem and not chosen.why_illegal(problem) else general
+
+    def has_cost_model(schedule: Schedule[Any]) -> bool:
+        return bool(schedule.expected_time(problem_for(type(schedule))))
 
     if arch.packs_alike:
         buckets = [(s, default_within(*_largest(s))) for s in cut(_starts(region, dims, _MOST_BUCKETS))]
-    elif (own := [dim for dim in dims if dim in dims_of(region)]) and general.expected_time(region, chip):
+    elif (own := [dim for dim in dims if dim in dims_of(region)]) and has_cost_model(general):
         typical = default_within(*(Dim(dim.name, dim.low, _middle(dim)) for dim in own))
-        anchor = typical if typical.expected_time(region, chip) else general
-        buckets = _packed_like(anchor, region, chip, list(cut(_starts(region, dims, _MOST_RANKED_BUCKETS))))
+        anchor = typical if has_cost_model(typical) else general
+        ranked = list(cut(_starts(region, dims, _MOST_RANKED_BUCKETS)))
+        buckets = _packed_like(anchor, anchor.match(region, chip), ranked)
     else:
         buckets = [((), general)]
     if len({chosen for _, chosen in buckets}) == 1:
@@ -70,29 +83,22 @@ def _middle(dim: Dim) -> int:
 
 
 def _packed_like(
-    anchor: Schedule[Chip], region: Region, chip: Chip, buckets: Sequence[ShapeBucket]
-) -> list[tuple[ShapeBucket, Schedule[Chip]]]:
+    anchor: Schedule[Any], whole: Problem[Any], buckets: Sequence[ShapeBucket]
+) -> list[tuple[ShapeBucket, Schedule[Any]]]:
     """Each bucket's best schedule over the anchor's weights, or one in use already that is nearly as good."""
-    packing = anchor.packing(region, chip)
-    chosen: dict[ShapeBucket, Schedule[Chip]] = {}
+    packing = anchor.packing(whole)
+    chosen: dict[ShapeBucket, Schedule[Any]] = {}
     for sizes in reversed(buckets):  # a large tile also serves sizes that do not fill it
-        narrow = _narrowed(region, _largest(sizes))
-        if not _suits(anchor, narrow, chip):  # as when it is empty
+        try:
+            narrow = anchor.match(_narrowed(whole.region, _largest(sizes)), whole.chip)
+        except Illegal:  # as when it is empty
             continue
-        ranked = anchor.candidates(narrow, chip)
-        alike = (c for c in ranked if c.packing(region, chip) == packing and not c.why_illegal(region, chip))
+        ranked = anchor.candidates(narrow)
+        alike = (c for c in ranked if c.packing(whole) == packing and not c.why_illegal(whole))
         options = dict.fromkeys((*reversed(chosen.values()), anchor, next(alike, anchor)))
-        times = {option: option.expected_time(narrow, chip) or 0 for option in options}
+        times = {option: option.expected_time(narrow) or 0 for option in options}
         chosen[sizes] = next(option for option in times if times[option] <= _NEARLY * min(times.values()))
     return [(sizes, chosen.get(sizes, anchor)) for sizes in buckets]
-
-
-def _suits(schedule: Schedule[Chip], region: Region, chip: Chip) -> bool:
-    try:
-        schedule.check_region(region, chip)
-    except Illegal:
-        return False
-    return True
 
 
 def dims_of(region: Region) -> set[Dim]:
@@ -148,8 +154,8 @@ def _narrowed(region: Region, narrow: Sequence[Dim]) -> Region:
 
 
 def _joined(
-    buckets: Sequence[tuple[ShapeBucket, Schedule[Chip]]],
-) -> list[tuple[ShapeBucket, Schedule[Chip]]]:
+    buckets: Sequence[tuple[ShapeBucket, Schedule[Any]]],
+) -> list[tuple[ShapeBucket, Schedule[Any]]]:
     """Joins the buckets with one schedule that meet along one product and agree in the others."""
     joined = dict(buckets)
     for position in reversed(range(len(buckets[0][0]))):

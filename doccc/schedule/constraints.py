@@ -1,6 +1,7 @@
 """Finds a region's schedule that meets the constraints of directives. Recipes fill in the rest."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -9,7 +10,8 @@ from doccc.directives.reading import unknown_name
 from doccc.errors import CompileError
 from doccc.ir.program import Region
 from doccc.schedule.legality import Illegal, require
-from doccc.schedule.recipe import Chip, Schedule
+from doccc.schedule.problems import Problem
+from doccc.schedule.recipe import Schedule, matches
 
 _TYPE_NAMES: dict[object, str] = {bool: "true or false", int: "an integer"}
 
@@ -32,21 +34,26 @@ class Constraints:
 
 def choose(
     region: Region,
-    recipes: Sequence[type[Schedule[Chip]]],
-    chip: Chip,
+    recipes: Sequence[type[Schedule[Any]]],
+    chip: object,
     constraints: Constraints = Constraints(),
-) -> Schedule[Chip]:
+) -> Schedule[Any]:
     """Raises Illegal if the constraints cannot be met."""
     by_name = {recipe.recipe: recipe for recipe in recipes}
-    if constraints.recipe:
-        require(constraints.recipe in by_name, unknown_name("recipe", constraints.recipe, by_name))
-        return _completed(by_name[constraints.recipe], region, chip, constraints)
+    if name := constraints.recipe:
+        require(name in by_name, unknown_name("recipe", name, by_name))
+        with _blaming(name):
+            return _completed(by_name[name], by_name[name].match(region, chip), constraints)
     refusals = []
-    for default in filter(None, (recipe.default(region, chip) for recipe in recipes)):
+    for recipe, problem in matches(recipes, region, chip):
+        default = recipe.default(problem)
+        if default is None:
+            continue
         if constraints == Constraints():
             return default
         try:
-            return _completed(type(default), region, chip, constraints)
+            with _blaming(recipe.recipe):
+                return _completed(recipe, problem, constraints)
         except Illegal as refusal:
             refusals.append(refusal)
             if constraints.parameters:  # a limit alone may be met by a plainer recipe
@@ -56,29 +63,31 @@ def choose(
     raise CompileError(f"no recipe suits the region of {', '.join(repr(s.name) for s in region.sources)}")
 
 
-def _completed(
-    recipe: type[Schedule[Chip]], region: Region, chip: Chip, constraints: Constraints
-) -> Schedule[Chip]:
-    """The best legal record that fits the register limit; failing that, the one that spills least."""
-    refusals, spilling = [], []
+@contextmanager
+def _blaming(recipe: str) -> Iterator[None]:
     try:
-        recipe.check_region(region, chip)
-        for record in _records(recipe, region, chip, constraints):
-            if cause := record.why_illegal(region, chip):
-                refusals.append(cause)
-            elif record.max_registers and record.registers_needed(region) > record.max_registers:
-                spilling.append(record)
-            else:
-                return record
-        require(spilling, refusals[0] if refusals else "it has no legal parameters here")
+        yield
     except Illegal as refusal:
-        raise Illegal(f"recipe {recipe.recipe!r}: {refusal}") from None
-    return min(spilling, key=lambda record: record.registers_needed(region))
+        raise Illegal(f"recipe {recipe!r}: {refusal}") from None
+
+
+def _completed(recipe: type[Schedule[Any]], problem: Problem[Any], constraints: Constraints) -> Schedule[Any]:
+    """The best legal record that fits the register limit; failing that, the one that spills least."""
+    causes, spilling = [], []
+    for record in _records(recipe, problem, constraints):
+        if cause := record.why_illegal(problem):
+            causes.append(cause)
+        elif record.max_registers and record.registers_needed(problem) > record.max_registers:
+            spilling.append(record)
+        else:
+            return record
+    require(spilling, causes[0] if causes else "it has no legal parameters here")
+    return min(spilling, key=lambda record: record.registers_needed(problem))
 
 
 def _records(
-    recipe: type[Schedule[Chip]], region: Region, chip: Chip, constraints: Constraints
-) -> Iterator[Schedule[Chip]]:
+    recipe: type[Schedule[Any]], problem: Problem[Any], constraints: Constraints
+) -> Iterator[Schedule[Any]]:
     """Records with the given values: the default's, then those that had them already, then the rest."""
     types = {field.name: field.type for field in fields(recipe) if field.repr}
     given: dict[str, Any] = dict(constraints.parameters)
@@ -86,7 +95,7 @@ def _records(
     if given.keys() == types.keys():
         yield recipe(**given, max_registers=constraints.max_registers)
         return
-    candidates = recipe.candidates(region, chip)
+    candidates = recipe.candidates(problem)
     others = sorted(candidates[1:], key=lambda record: not given.items() <= record.parameters.items())
     adjusted = (
         replace(c, **given, max_registers=constraints.max_registers) for c in (*candidates[:1], *others)

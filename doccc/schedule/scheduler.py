@@ -68,7 +68,7 @@ def apply_choices(
 
     @cache
     def applied(region: Region, chosen: Schedule[Any]) -> Region:
-        return Region(chosen.apply(region, arch.chip))
+        return Region(chosen.apply(chosen.match(region, arch.chip)))
 
     names = Names(program)
     regions, variants = [], []

@@ -11,7 +11,7 @@ from doccc.ir.program import Region
 from doccc.schedule.architecture import Architecture
 from doccc.schedule.constraints import Constraints, choose
 from doccc.schedule.legality import Illegal
-from doccc.schedule.recipe import Schedule
+from doccc.schedule.recipe import Schedule, matches
 from doccc.tuner.messages import Record
 
 _FIXED = "quick"  # this parameter trades accuracy for speed, which tuning must not
@@ -34,18 +34,15 @@ def schedule_of(record: Record, region: Region, arch: Architecture[Any]) -> Sche
 class Space:
     def __init__(self, region: Region, arch: Architecture[Any], default: Schedule[Any]) -> None:
         self._region, self._arch = region, arch
-        self.default = default.plainest(region, arch.chip)
+        self._problems = dict(matches(arch.recipes, region, arch.chip))
+        self.default = default.plainest(self._problems[type(default)])
 
     @cached_property
     def _ranked(self) -> dict[str, Sequence[Schedule[Any]]]:
         """Each suitable recipe's candidates, as its model of the chip ranks them."""
         ranked = {}
-        for recipe in self._arch.recipes:
-            try:
-                recipe.check_region(self._region, self._arch.chip)
-            except Illegal:
-                continue
-            if self._may_win(recipe) and (candidates := recipe.candidates(self._region, self._arch.chip)):
+        for recipe, problem in self._problems.items():
+            if self._may_win(recipe) and (candidates := recipe.candidates(problem)):
                 ranked[recipe.recipe] = candidates
         return ranked
 
@@ -55,8 +52,8 @@ class Space:
 
     def legal(self, schedule: Schedule[Any]) -> Schedule[Any] | None:
         """The schedule in its one spelling, if it is legal."""
-        region, chip = self._region, self._arch.chip
-        return None if schedule.why_illegal(region, chip) else schedule.plainest(region, chip)
+        problem = self._problems[type(schedule)]
+        return None if schedule.why_illegal(problem) else schedule.plainest(problem)
 
     def favoured(self, chance: random.Random) -> Schedule[Any] | None:
         """One that a recipe's model thinks well of. Mostly, the recipe is the default's."""
@@ -92,14 +89,14 @@ class Space:
         """Whether the recipe's model puts it clearly behind the default, as one more wave of tiles does."""
         if schedule.recipe != self.default.recipe or not schedule.runs_in_waves:
             return False
-        own, usual = (each.expected_time(self._region, self._arch.chip) for each in (schedule, self.default))
+        own, usual = (each.expected_time(self._problems[type(each)]) for each in (schedule, self.default))
         return bool(own and usual and own > _CLEARLY_SLOWER * usual)
 
     def _may_win(self, recipe: type[Schedule[Any]]) -> bool:
         """A recipe with no tiles, on a region that it declines, can be hundreds of times slower."""
         if recipe.has_tiles or isinstance(self.default, recipe):
             return True
-        return not self.default.has_tiles and recipe.default(self._region, self._arch.chip) is not None
+        return not self.default.has_tiles and recipe.default(self._problems[recipe]) is not None
 
     def _nearest(self, record: Record, candidates: Sequence[Schedule[Any]]) -> Schedule[Any] | None:
         ordered = sorted(candidates, key=lambda other: sum(_differences(record, other)))

@@ -43,7 +43,7 @@ def test_the_default_has_a_step_for_each_core_of_the_building_machine(monkeypatc
     monkeypatch.setattr("doccc.backend_cpu.chip.usable_cores", lambda: cores)
     backend = CpuBackend(Options("cpu"))
     model = combined({"": convolution((1, 256, 14, 14), 256, (3, 3), "pads=[1, 1, 1, 1]")})[0]
-    program = optimize(import_model(model, None, ImportOptions()), backend, backend.multiply)
+    program = optimize(import_model(model, None, ImportOptions()), backend.limits, backend.multiply)
     last = schedule(program, *backend.architectures).program.regions[-1].body[-1]
     assert last.axis.extent >= cores
 

@@ -33,7 +33,7 @@ def scheduled(model, arch, precision, *entries, **chip):
     options = Options("cpu", precision, (arch,), directives=read_directives(directed(*entries)))
     backend, imported = CpuBackend(options), import_model(model, None, ImportOptions())
     directives = directives_for(imported, options, backend)
-    program = optimize(imported, backend, backend.multiply, directives=directives)
+    program = optimize(imported, backend.limits, backend.multiply, directives=directives)
     (architecture,) = backend.architectures
     architecture = replace(architecture, chip=replace(architecture.chip, **chip))
     return pack_constants(schedule(program, architecture, directives))

@@ -27,7 +27,7 @@ FAMILIES = {"contractions": CONTRACTIONS, "attention": ATTENTION, "others": OTHE
 def test_scheduled_regions_mean_what_the_model_means(family, arch, precision):
     model, inputs, answers = combined(FAMILIES[family])
     backend = CudaBackend(Options("cuda", precision, (arch,)))
-    program = optimize(import_model(model, None, ImportOptions()), backend, backend.multiply)
+    program = optimize(import_model(model, None, ImportOptions()), backend.limits, backend.multiply)
     plan = schedule(program, *backend.architectures)
     scheduled = pack_constants(plan).program
 

@@ -18,7 +18,7 @@ from tests.frontend.torch_support import Function, assert_gives, normal
 
 
 def optimized(model, examples=None):
-    return optimize(imported(model, examples), CpuBackend(Options()), DType.F32)
+    return optimize(imported(model, examples), CpuBackend(Options()).limits, DType.F32)
 
 
 @pytest.mark.parametrize("layer", [torch.nn.LSTM, torch.nn.GRU])

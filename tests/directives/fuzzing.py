@@ -17,7 +17,7 @@ from doccc.backends import backend_for
 from doccc.frontend import import_model
 from doccc.options import ImportOptions, Options
 from doccc.passes.pipeline import optimize
-from doccc.schedule.legality import Illegal
+from doccc.schedule.recipe import matches
 from tests.backend_cpu.cases import EVERYTHING
 from tests.support.cases import combined, errors_over
 
@@ -55,31 +55,27 @@ LIMITS = (0, 0, 0, 24, 25, 40, 64, 100, 128, 255)
 
 def regions_of(model, target, arch, precision):
     backend = backend_for(Options(target, precision, (arch,)))
-    return optimize(import_model(model, None, ImportOptions()), backend, backend.multiply).regions
+    return optimize(import_model(model, None, ImportOptions()), backend.limits, backend.multiply).regions
 
 
-def recipes_for(region, target, arch):
-    """The chip, and the recipes that take the region."""
+def problems_of(region, target, arch):
+    """The problem of each recipe that takes the region."""
     chip, recipes = (
         (chip_named(arch), cuda.RECIPES) if target == "cuda" else (chips_for((arch,))[0], cpu.RECIPES)
     )
-    suited = []
-    for recipe in recipes:
-        try:
-            recipe.check_region(region, chip)
-        except Illegal:
-            continue
-        suited.append(recipe)
-    return chip, suited
+    return dict(matches(recipes, region, chip))
 
 
 def random_record(region, target, arch, draw):
     """A walk from one of the recipe's own records, changing one parameter at a time where that is legal."""
-    chip, recipes = recipes_for(region, target, arch)
+    problems = problems_of(region, target, arch)
+    recipes = list(problems)
     records = (
-        record for recipe in [draw.choice(recipes), *recipes] for record in recipe.candidates(region, chip)
+        record
+        for recipe in [draw.choice(recipes), *recipes]
+        for record in recipe.candidates(problems[recipe])
     )
-    record = next(record for record in records if not record.why_illegal(region, chip))
+    record = next(record for record in records if not record.why_illegal(problems[type(record)]))
     for _ in range(60):
         name, old = draw.choice([*record.parameters.items(), ("max_registers", 0)])
         if name == "max_registers":
@@ -89,7 +85,7 @@ def random_record(region, target, arch, draw):
         else:
             new = draw.random() < 0.5 if isinstance(old, bool) else draw.choice(NUMBERS)
         changed = replace(record, **{name: new})
-        record = record if changed.why_illegal(region, chip) else changed
+        record = record if changed.why_illegal(problems[type(record)]) else changed
     return record
 
 

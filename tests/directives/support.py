@@ -63,5 +63,5 @@ def planned(model, *entries, target="cpu", arch=None, precision=None, dims=None,
     options = Options(target, precision, archs, ImportOptions(dims or {}), directives=directives)
     backend, imported = backend_for(options), import_model(model, None, options.importing)
     directives = directives_for(imported, options, backend)
-    program = optimize(imported, backend, backend.multiply, directives=directives)
+    program = optimize(imported, backend.limits, backend.multiply, directives=directives)
     return pack_constants(schedule(program, backend.architectures[0], directives)) if scheduled else program

@@ -4,7 +4,7 @@ import pytest
 
 from tests.backend_cpu.cases import ATTENTION, SAMPLE
 from tests.backend_cpu.support import require_chip
-from tests.directives.fuzzing import TOLERANCES, randomly_scheduled, recipes_for, regions_of
+from tests.directives.fuzzing import TOLERANCES, problems_of, randomly_scheduled, regions_of
 from tests.support.cases import combined, errors_over
 
 FEW = {name: SAMPLE[name] for name in ("ragged rows normalized in the epilogue", "ragged patches")}
@@ -17,9 +17,9 @@ FEW["attention"] = ATTENTION["a ragged head"]
 )
 def test_every_default_is_legal(target, arch, precision):
     for region in regions_of(combined(SAMPLE)[0], target, arch, precision):
-        chip, recipes = recipes_for(region, target, arch)
-        default = next(filter(None, (recipe.default(region, chip) for recipe in recipes)))
-        assert default.why_illegal(region, chip) is None, default
+        problems = problems_of(region, target, arch)
+        default = next(filter(None, (recipe.default(problem) for recipe, problem in problems.items())))
+        assert default.why_illegal(problems[type(default)]) is None, default
 
 
 def test_random_cpu_schedules_give_the_right_answer():

@@ -26,7 +26,7 @@ class Limits:
     def holds_rows(self, anchor, width):
         return width <= self.widest_row
 
-    def streams(self, attention):
+    def fuses_attention(self, attention):
         return self.has_attention
 
 

@@ -63,10 +63,11 @@ def test_a_kernel_that_is_wrong_in_one_region_is_caught_there_alone(store, tmp_p
     first = workload_of(request.regions[0])
     # Where ARCH is this machine's own, the search starts from the default for its real cores and caches.
     arch = service._architecture(request, ARCH)
-    default = choose(first.region, arch.recipes, arch.chip).plainest(first.region, arch.chip)
+    default = choose(first.region, arch.recipes, arch.chip)
+    default = default.plainest(default.match(first.region, arch.chip))
 
-    def faulty(self, region, chip):
-        body = honest(self, region, chip)
+    def faulty(self, problem):
+        body = honest(self, problem)
         if region != first.region or self == default:
             return body
         return map_nests(

@@ -21,7 +21,8 @@ from doccc.ir.transform import define, result_of
 from doccc.ir.traversal import substitute_axes
 from doccc.ir.types import DType
 from doccc.schedule.cutting import even_size
-from doccc.schedule.legality import multiple, require, within
+from doccc.schedule.legality import Illegal, multiple, within
+from doccc.schedule.problems import AttentionProblem
 from doccc.schedule.recipe import Schedule
 from doccc.schedule.tiling import Span, grid, mapping_of, tile_count, tiled, tiled_operand
 
@@ -32,7 +33,7 @@ _FEW_TILES = 8
 
 
 @dataclass(frozen=True)
-class Streamed(Schedule[Chip]):
+class FlashAttention(Schedule[AttentionProblem[Chip]]):
     """Each step takes `queries` rows through the keys, `keys` at a time, with a running maximum.
 
     The two contractions have a register block each.
@@ -46,8 +47,8 @@ class Streamed(Schedule[Chip]):
     value_rows: int
     value_vectors: int
 
-    @staticmethod
-    def suits(attention: Attention) -> bool:
+    @classmethod
+    def fuses_attention(cls, attention: Attention) -> bool:
         scores, values = attention.scores, attention.values
         sizes = [upper(volume(axes)) for axes in (scores.nest.all_axes, values.columns)]
         is_whole = (
@@ -61,10 +62,14 @@ class Streamed(Schedule[Chip]):
         )
 
     @classmethod
-    def default(cls, region: Region, chip: Chip) -> Self | None:
-        attention = region.attention
-        if not attention or not cls.suits(attention):
-            return None
+    def match(cls, region: Region, chip: Chip) -> AttentionProblem[Chip]:
+        if not (region.attention and cls.fuses_attention(region.attention)):
+            raise Illegal("it needs attention")
+        return AttentionProblem(region, chip, region.attention)
+
+    @classmethod
+    def default(cls, problem: AttentionProblem[Chip]) -> Self:
+        chip, attention = problem.chip, problem.attention
         scores, values = attention.scores, attention.values
         first, second = Microkernel.of(scores.nest, chip), Microkernel.of(values.nest, chip)
         groups = (_queries(attention), scores.columns, scores.depth, values.columns)
@@ -74,14 +79,8 @@ class Streamed(Schedule[Chip]):
         keys = even_size(keys, _MOST_KEYS, score.vectors * first.lanes)
         return cls(rows, keys, score.rows, score.vectors, value.rows, value.vectors)
 
-    @classmethod
-    def check_region(cls, region: Region, chip: Chip) -> None:
-        attention = region.attention
-        require(attention and cls.suits(attention), "it needs attention")
-
-    def check(self, region: Region, chip: Chip) -> None:
-        attention = region.attention
-        assert attention
+    def check(self, problem: AttentionProblem[Chip]) -> None:
+        chip, attention = problem.chip, problem.attention
         first, second = (
             Microkernel.of(attention.scores.nest, chip),
             Microkernel.of(attention.values.nest, chip),
@@ -91,10 +90,8 @@ class Streamed(Schedule[Chip]):
         within("queries", self.queries, 1, min(upper(volume(_queries(attention))), _MOST_QUERIES))
         multiple("keys", self.keys, self.score_vectors * first.lanes, 8 * _MOST_KEYS)
 
-    def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
-        attention = region.attention
-        assert attention
-        return _Builder(self, attention, chip).statements()
+    def apply(self, problem: AttentionProblem[Chip]) -> tuple[Stmt, ...]:
+        return _Builder(self, problem.attention, problem.chip).statements()
 
 
 def _queries(attention: Attention) -> tuple[Axis, ...]:
@@ -103,7 +100,7 @@ def _queries(attention: Attention) -> tuple[Axis, ...]:
 
 
 class _Builder:
-    def __init__(self, schedule: Streamed, attention: Attention, chip: Chip) -> None:
+    def __init__(self, schedule: FlashAttention, attention: Attention, chip: Chip) -> None:
         self.schedule, self.attention, self.chip = schedule, attention, chip
         queries, keys = _queries(attention), attention.scores.columns
         heads = tuple(axis for axis in attention.row_max.axes if axis not in queries)

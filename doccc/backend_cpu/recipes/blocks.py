@@ -10,17 +10,23 @@ from doccc.backend_cpu.recipes.transposes import with_transposes
 from doccc.backend_cpu.recipes.windows import run_length, slides_along
 from doccc.ir.addressing import ravel, stride, volume
 from doccc.ir.expr import Gather, Load, Space
-from doccc.ir.index import Axis, axes_of, upper
+from doccc.ir.index import Axis, axes_of, bounds, upper
+from doccc.ir.kinds import Contraction
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.traversal import axes_in
+from doccc.ir.types import DType
 from doccc.schedule.cutting import block_counts, block_sizes, block_spans, even_size
 from doccc.schedule.legality import require, within
+from doccc.schedule.problems import Problem
 from doccc.schedule.recipe import Schedule
 from doccc.schedule.summation import longest_chain
 from doccc.schedule.tiling import Span, element_axes, grid, tiled
 
 _LEAST_POINTS, _MOST_POINTS = 1 << 12, 1 << 15  # in one step of the parallel loop
 _WANTED_STEPS = 64
+_WIDEST_ROW = 1 << 13  # longer rows are few, and their maps are better spread over the threads
+_WIDEST_PRODUCT_ROW = 1024
+_MANY_ROWS = 2048
 _SIZE_SLACK = 64  # lets a block be whole vectors
 _LONGEST_STRIP = 1024
 _TRANSPOSED_WIDTH = 64
@@ -29,7 +35,7 @@ _GATHER_COST = 8  # of an element that is gathered alone, where one that is load
 
 
 @dataclass(frozen=True)
-class Blocks(Schedule[Chip]):
+class Blocks(Schedule[Problem[Chip]]):
     """Each step does one block of the axes that all nests range over, with the `sizes` given.
 
     A long reduction whose vectors lie across it goes `strip` points at a time through the whole block. Memory
@@ -42,7 +48,18 @@ class Blocks(Schedule[Chip]):
     strip: int = 0
 
     @classmethod
-    def default(cls, region: Region, chip: Chip) -> Self:
+    def holds_rows(cls, anchor: Contraction | None, width: int, chip: Chip) -> bool:
+        if anchor is None:
+            return width <= _WIDEST_ROW
+        return not anchor.columns and can_reread_weights(anchor, width, chip)
+
+    @classmethod
+    def match(cls, region: Region, chip: Chip) -> Problem[Chip]:
+        return Problem(region, chip)
+
+    @classmethod
+    def default(cls, problem: Problem[Chip]) -> Self:
+        region, chip = problem.region, problem.chip
         order = _axis_order(region)
         axes = _independent(region, order)
         work = max(upper(volume(nest.all_axes)) for nest in region.nests)
@@ -74,25 +91,23 @@ class Blocks(Schedule[Chip]):
         size = max(extent if extent <= limit else even_size(extent, limit, min(limit, 16)), 1)
         return cls((*block_sizes(outer, points // size), size), strip)
 
-    @classmethod
-    def check_region(cls, region: Region, chip: Chip) -> None:
-        """It carries out every region."""
-
-    def check(self, region: Region, chip: Chip) -> None:
+    def check(self, problem: Problem[Chip]) -> None:
+        region = problem.region
         ends = [upper(axis.extent) for axis in _independent(region, _axis_order(region))]
         require(len(self.sizes) == len(ends), f"sizes must have one size for each of the extents {ends}")
         for position, (size, end) in enumerate(zip(self.sizes, ends, strict=True)):
             within(f"sizes[{position}]", size, 1, end + _SIZE_SLACK)
         within("strip", self.strip, 0, _LONGEST_STRIP)
 
-    def plainest(self, region: Region, chip: Chip) -> Self:
+    def plainest(self, problem: Problem[Chip]) -> Self:
         return (
             self
-            if any(upper(volume(nest.over)) > _STRIP for nest in region.nests)
+            if any(upper(volume(nest.over)) > _STRIP for nest in problem.region.nests)
             else replace(self, strip=0)
         )
 
-    def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
+    def apply(self, problem: Problem[Chip]) -> tuple[Stmt, ...]:
+        region, chip = problem.region, problem.chip
         order = _axis_order(region)
         axes = _independent(region, order)
         step, numbers = grid("step", *block_counts(axes, self.sizes))
@@ -109,7 +124,19 @@ def in_advance(nest: Nest, chip: Chip) -> tuple[Stmt, ...]:
     """A nest that prepares an operand: as it is if it runs at build time, or else in a parallel loop."""
     if nest.buffer.space is Space.CONSTANT:
         return (nest,)
-    return Blocks.default(Region((nest,)), chip).apply(Region((nest,)), chip)
+    return in_default_blocks(Region((nest,)), chip)
+
+
+def in_default_blocks(region: Region, chip: Chip) -> tuple[Stmt, ...]:
+    problem = Blocks.match(region, chip)
+    return Blocks.default(problem).apply(problem)
+
+
+def can_reread_weights(anchor: Contraction, width: int, chip: Chip) -> bool:
+    """A tile of whole rows reads all the weights, so they must stay in the cache or serve many rows."""
+    weight_bytes = width * upper(volume(anchor.depth)) * (anchor.nest.multiply or DType.F32).size
+    fewest_rows, _ = bounds(volume(anchor.rows))
+    return width <= _WIDEST_PRODUCT_ROW and (weight_bytes <= chip.l2 // 2 or fewest_rows >= _MANY_ROWS)
 
 
 def _whole_runs(axes: Sequence[Axis], order: Sequence[Axis], points: int) -> tuple[int, ...]:

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from doccc.backend_cpu.chip import Chip
-from doccc.backend_cpu.recipes.microkernel import Microkernel
+from doccc.backend_cpu.recipes.blocks import can_reread_weights
 from doccc.backend_cpu.recipes.operands import has_gather, in_steps, packed, plain_left
+from doccc.backend_cpu.recipes.problems import GemmProblem
 from doccc.backend_cpu.recipes.sums import MOST_CHUNKS, cascaded
 from doccc.backend_cpu.recipes.tile_model import (
-    Problem,
     Tiling,
     best_tiling,
     chunk_depth,
@@ -36,89 +36,82 @@ _LONGEST_DEPTH = 1 << 20
 
 
 @dataclass(frozen=True)
-class Panels(Tiling, Schedule[Chip]):
+class Panels(Tiling, Schedule[GemmProblem]):
     """Each step leaves one tile of sums in scratch memory, and runs the region's other nests over it."""
 
     recipe = "panels"
+    skips_unread = True
 
     @classmethod
-    def default(cls, region: Region, chip: Chip) -> Self | None:
+    def holds_rows(cls, anchor: Contraction | None, width: int, chip: Chip) -> bool:
+        return anchor is not None and bool(anchor.columns) and can_reread_weights(anchor, width, chip)
+
+    @classmethod
+    def match(cls, region: Region, chip: Chip) -> GemmProblem:
         contraction = region.contraction
-        if not contraction or has_gather(contraction) or region.attention:
-            return None
-        if not upper(volume(contraction.nest.all_axes)):
-            return None
-        if upper(volume(contraction.rows)) <= 2 and not is_constant(contraction.right):
-            return None  # packing would cost more than the product
-        return cls(**vars(best_tiling(Problem.of(region, contraction, chip))[1]))
-
-    @classmethod
-    def candidates(cls, region: Region, chip: Chip) -> list[Self]:
-        contraction = region.contraction
-        assert contraction
-        return [cls(**vars(tiling)) for tiling in ranked_tilings(Problem.of(region, contraction, chip))]
-
-    @classmethod
-    def check_region(cls, region: Region, chip: Chip) -> None:
-        contraction = None if region.attention else region.contraction
         if contraction is None:
             raise Illegal("it needs a contraction")
         require(not has_gather(contraction), "it cannot take an operand that is gathered")
         require(upper(volume(contraction.nest.all_axes)), "it cannot take an empty contraction")
+        return GemmProblem(region, chip, contraction)
 
-    def check(self, region: Region, chip: Chip) -> None:
-        contraction = region.contraction
-        assert contraction
-        microkernel = Microkernel.of(contraction.nest, chip)
+    @classmethod
+    def default(cls, problem: GemmProblem) -> Self | None:
+        contraction = problem.contraction
+        if upper(volume(contraction.rows)) <= 2 and not is_constant(contraction.right):
+            return None  # packing would cost more than the product
+        return cls(**vars(best_tiling(problem.gemm)[1]))
+
+    @classmethod
+    def candidates(cls, problem: GemmProblem) -> list[Self]:
+        return [cls(**vars(tiling)) for tiling in ranked_tilings(problem.gemm)]
+
+    def check(self, problem: GemmProblem) -> None:
+        contraction, microkernel = problem.contraction, problem.microkernel
         microkernel.check_block("block", self.block_rows, self.block_vectors)
         count = upper(tile_count(contraction.columns, self.block_vectors * microkernel.lanes))
         within("panels", self.panels, 1, count)
         require(
-            self.panels == count or not region.row_axes, f"it reduces whole rows, so panels must be {count}"
+            self.panels == count or not problem.region.row_axes,
+            f"it reduces whole rows, so panels must be {count}",
         )
-        most = _LARGEST_TILE_BYTES // (self.panels * self.block_vectors * chip.vector_bytes)
+        most = _LARGEST_TILE_BYTES // (self.panels * self.block_vectors * problem.chip.vector_bytes)
         within("rows", self.rows, 1, min(max(most, self.block_rows), upper(volume(contraction.rows))))
         within("depth", self.depth, 1, _LONGEST_DEPTH)
 
-    def plainest(self, region: Region, chip: Chip) -> Self:
-        contraction = region.contraction
-        assert contraction
-        width = self.panels * self.block_vectors * Microkernel.of(contraction.nest, chip).lanes
+    def plainest(self, problem: GemmProblem) -> Self:
+        contraction = problem.contraction
+        width = self.panels * self.block_vectors * problem.microkernel.lanes
         counts = (tile_count(contraction.rows, self.rows), tile_count(contraction.columns, width))
-        depth = min(self._chunk_depth(contraction, chip), upper(volume(contraction.depth)))
+        depth = min(self._chunk_depth(problem), upper(volume(contraction.depth)))
         return replace(self, depth=depth, rows_outer=self.rows_outer or 1 in counts)
 
-    def expected_time(self, region: Region, chip: Chip) -> float:
-        contraction = region.contraction
-        assert contraction
-        return cycles_of(Problem.of(region, contraction, chip), self)
+    def expected_time(self, problem: GemmProblem) -> float:
+        return cycles_of(problem.gemm, self)
 
-    def packing(self, region: Region, chip: Chip) -> Hashable:
+    def packing(self, problem: GemmProblem) -> Hashable:
         """Whole panels follow each other however they are grouped."""
-        contraction = region.contraction
-        assert contraction
+        contraction = problem.contraction
         if not is_constant(contraction.right):
             return None
-        depth = self._chunk_depth(contraction, chip)
-        if upper(volume(contraction.depth)) <= depth * Microkernel.of(contraction.nest, chip).step:
+        depth = self._chunk_depth(problem)
+        if upper(volume(contraction.depth)) <= depth * problem.microkernel.step:
             return self.block_vectors
         return self.block_vectors, self.panels, depth
 
-    def _chunk_depth(self, contraction: Contraction, chip: Chip) -> int:
-        microkernel = Microkernel.of(contraction.nest, chip)
-        return chunk_depth(self.depth, upper(volume(contraction.depth)), microkernel)
+    def _chunk_depth(self, problem: GemmProblem) -> int:
+        return chunk_depth(self.depth, upper(volume(problem.contraction.depth)), problem.microkernel)
 
-    def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
-        contraction = region.contraction
-        assert contraction
-        microkernel = Microkernel.of(contraction.nest, chip)
+    def apply(self, problem: GemmProblem) -> tuple[Stmt, ...]:
+        region, chip = problem.region, problem.chip
+        contraction, microkernel = problem.contraction, problem.microkernel
         staged = plain_left("staged", contraction, microkernel)
         left, right, depth = in_steps(staged.value, contraction.right, contraction.depth, microkernel)
 
         width = self.block_vectors * microkernel.lanes
         row, column, panel = Axis("row", self.rows), Axis("column", width), Axis("panel", self.panels)
         strip = Axis("strip", tile_count(contraction.columns, self.panels * width))
-        sizes = block_sizes(depth, self._chunk_depth(contraction, chip))
+        sizes = block_sizes(depth, self._chunk_depth(problem))
         chunk, numbers = grid("chunk", *block_counts(depth, sizes))
         depth_spans = block_spans(depth, sizes, numbers)
         # With one chunk the order of use is that of the columns, and the last strip needs no padding.

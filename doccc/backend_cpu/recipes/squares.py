@@ -43,7 +43,7 @@ class SquareConvolution:
     @staticmethod
     def of(region: Region) -> "SquareConvolution | None":
         given = region.contraction
-        if not given or region.row_axes or region.attention:
+        if not given or region.row_axes:
             return None
         anchor, *rest = with_wide_groups(region, given).nests
         found = as_contraction(with_taps_apart(anchor, 3))

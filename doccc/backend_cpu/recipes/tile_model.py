@@ -44,7 +44,7 @@ class Tiling:
 
 
 @dataclass(frozen=True)
-class Problem:
+class GemmSizes:
     """Sizes at their largest. The epilogue makes `passes` over a tile, with `row_cycles` of scalar work."""
 
     microkernel: Microkernel
@@ -59,14 +59,14 @@ class Problem:
     row_cycles: int
 
     @staticmethod
-    def of(region: Region, contraction: Contraction, chip: Chip) -> "Problem":
+    def of(region: Region, contraction: Contraction, chip: Chip) -> "GemmSizes":
         microkernel = Microkernel.of(contraction.nest, chip)
         groups = (contraction.batch, contraction.rows, contraction.columns, contraction.depth)
         batch, rows, columns, depth = (upper(volume(axes)) for axes in groups)
         sources = [upper(read.buffer.size) // batch for read in accesses(contraction.left)]
         nodes = postorder(*(nest.value for nest in region.nests[1:]))
         scalars = sum(bool(axes) and axes.isdisjoint(contraction.columns) for axes in map(axes_in, nodes))
-        return Problem(
+        return GemmSizes(
             microkernel,
             batch,
             rows,
@@ -124,14 +124,12 @@ def tile_heights(rows: int, block_rows: int, most: int) -> list[int]:
     return sorted(height for height in heights if height <= max(most, block_rows))
 
 
-def best_tiling(problem: Problem) -> tuple[float, Tiling]:
-    return min(
-        ((cycles_of(problem, tiling), tiling) for tiling in _tilings(problem)), key=lambda pair: pair[0]
-    )
+def best_tiling(gemm: GemmSizes) -> tuple[float, Tiling]:
+    return min(((cycles_of(gemm, tiling), tiling) for tiling in _tilings(gemm)), key=lambda pair: pair[0])
 
 
-def ranked_tilings(problem: Problem) -> list[Tiling]:
-    return sorted(_tilings(problem), key=lambda tiling: cycles_of(problem, tiling))
+def ranked_tilings(gemm: GemmSizes) -> list[Tiling]:
+    return sorted(_tilings(gemm), key=lambda tiling: cycles_of(gemm, tiling))
 
 
 def chunk_depth(wanted: int, depth: int, microkernel: Microkernel) -> int:
@@ -144,18 +142,18 @@ def chunk_depth(wanted: int, depth: int, microkernel: Microkernel) -> int:
     return min(wanted, LONG_CHAIN // 2 if depth <= _DEEPEST_LAYER else LONG_CHAIN // 4)
 
 
-def _tilings(problem: Problem) -> Iterator[Tiling]:
-    microkernel, chip = problem.microkernel, problem.microkernel.chip
-    for block in problem.blocks:
+def _tilings(gemm: GemmSizes) -> Iterator[Tiling]:
+    microkernel, chip = gemm.microkernel, gemm.microkernel.chip
+    for block in gemm.blocks:
         width = block.vectors * microkernel.lanes
-        count = ceil_div(problem.columns, width)
+        count = ceil_div(gemm.columns, width)
         # A chunk of a panel and the next, which is being prefetched, leave most of the cache to the rows.
         fitting = chip.l2 // 4 // (block.vectors * chip.vector_bytes)
-        depth = fitting if problem.depth <= fitting * microkernel.step else fitting // 2
-        depth = chunk_depth(depth, problem.depth, microkernel)
-        for panels in [count] if problem.holds_rows else range(1, min(count, 1024 // width) + 1):
+        depth = fitting if gemm.depth <= fitting * microkernel.step else fitting // 2
+        depth = chunk_depth(depth, gemm.depth, microkernel)
+        for panels in [count] if gemm.holds_rows else range(1, min(count, 1024 // width) + 1):
             for rows in tile_heights(
-                problem.rows, block.rows, chip.l2 // 4 // (panels * block.vectors * chip.vector_bytes)
+                gemm.rows, block.rows, chip.l2 // 4 // (panels * block.vectors * chip.vector_bytes)
             ):
                 for rows_outer in (True, False):
                     yield Tiling(block.rows, block.vectors, rows, panels, depth, rows_outer)
@@ -171,15 +169,15 @@ def streaming(size: float, reads: float, uses: int, multiplying: float) -> float
     return stalls + (first + (reads - 1) * again) / 4
 
 
-def cycles_of(problem: Problem, tiling: Tiling) -> float:
-    microkernel, chip = problem.microkernel, problem.microkernel.chip
+def cycles_of(gemm: GemmSizes, tiling: Tiling) -> float:
+    microkernel, chip = gemm.microkernel, gemm.microkernel.chip
     block = RegisterBlock(tiling.block_rows, tiling.block_vectors)
     width = tiling.panels * block.vectors * microkernel.lanes
-    row_tiles, strips = ceil_div(problem.rows, tiling.rows), ceil_div(problem.columns, width)
-    chunks = ceil_div(problem.depth, tiling.depth * microkernel.step)
-    multiplying = microkernel.cycles(block, problem.rows, problem.columns, problem.depth)
+    row_tiles, strips = ceil_div(gemm.rows, tiling.rows), ceil_div(gemm.columns, width)
+    chunks = ceil_div(gemm.depth, tiling.depth * microkernel.step)
+    multiplying = microkernel.cycles(block, gemm.rows, gemm.columns, gemm.depth)
 
-    left, right = problem.left_bytes, problem.depth * width * strips * microkernel.right.size
+    left, right = gemm.left_bytes, gemm.depth * width * strips * microkernel.right.size
     left_tile, right_tile, room = left / row_tiles, right / strips, 0.6 * chip.l2
     passing = min(2 * right_tile / tiling.panels / chunks, room / 3)
     left_reads = 1 if (left_tile if tiling.rows_outer else left) + passing <= room else strips
@@ -189,22 +187,22 @@ def cycles_of(problem: Problem, tiling: Tiling) -> float:
     cycles = multiplying + left * left_reads / DEMANDED
 
     sums = tiling.rows * width * microkernel.left.value_type.size
-    if sums * min(problem.passes, 3) > chip.l1:
-        cycles += sums * row_tiles * strips * (problem.passes + chunks / 2) / CACHED
+    if sums * min(gemm.passes, 3) > chip.l1:
+        cycles += sums * row_tiles * strips * (gemm.passes + chunks / 2) / CACHED
     if right_tile <= chip.l1 / 2 and right_tile + left_tile + 2 * sums > chip.l1:
         # A shallow product could keep its operands, its sums and its results in the first-level cache.
         cycles += 2 * sums * row_tiles * strips / CACHED
-    cycles += strips * (problem.rows * problem.row_cycles + row_tiles * STEP_CYCLES * problem.passes)
-    if problem.stores_across:
-        cycles += problem.columns * row_tiles * (40 + 8 * ceil_div(tiling.rows, microkernel.lanes))
+    cycles += strips * (gemm.rows * gemm.row_cycles + row_tiles * STEP_CYCLES * gemm.passes)
+    if gemm.stores_across:
+        cycles += gemm.columns * row_tiles * (40 + 8 * ceil_div(tiling.rows, microkernel.lanes))
 
     def cycles_on(cores: int) -> float:
-        sharing = ceil_div(cores, problem.batch)
+        sharing = ceil_div(cores, gemm.batch)
         if tiling.rows_outer:
             of_left, of_right = _readers(sharing, row_tiles, strips)
         else:
             of_right, of_left = _readers(sharing, strips, row_tiles)
         fetching = streaming(right, max(right_reads, of_right), row_tiles, multiplying)
-        return problem.batch * (cycles + fetching + (of_left - 1) * left / REMOTE)
+        return gemm.batch * (cycles + fetching + (of_left - 1) * left / REMOTE)
 
-    return balanced(problem.batch * row_tiles * strips, chip, cycles_on)
+    return balanced(gemm.batch * row_tiles * strips, chip, cycles_on)

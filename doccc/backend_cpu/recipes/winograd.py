@@ -14,6 +14,7 @@ from doccc.backend_cpu.recipes.direct import DirectPatch, PatchSide
 from doccc.backend_cpu.recipes.filtering import Filtering
 from doccc.backend_cpu.recipes.microkernel import Microkernel, RegisterBlock
 from doccc.backend_cpu.recipes.operands import in_steps
+from doccc.backend_cpu.recipes.problems import GemmProblem
 from doccc.backend_cpu.recipes.squares import SquareConvolution, SquareTest
 from doccc.backend_cpu.recipes.tile_model import (
     CACHED,
@@ -21,7 +22,7 @@ from doccc.backend_cpu.recipes.tile_model import (
     SHARED,
     SHARED_CACHE_BYTES,
     STEP_CYCLES,
-    Problem,
+    GemmSizes,
     balanced,
     best_tiling,
     streaming,
@@ -35,7 +36,7 @@ from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.transform import define, guarded, result_of
 from doccc.ir.traversal import substitute_axes
 from doccc.ir.types import DType
-from doccc.schedule.legality import one_of, require, within
+from doccc.schedule.legality import Illegal, one_of, require, within
 from doccc.schedule.recipe import Schedule
 from doccc.schedule.tiling import Span, grid, mapping_of, tiled, tiled_operand
 
@@ -43,7 +44,12 @@ _MOST_PATCHES = 256
 
 
 @dataclass(frozen=True)
-class Winograd(Schedule[Chip]):
+class WinogradProblem(GemmProblem):
+    convolution: SquareConvolution
+
+
+@dataclass(frozen=True)
+class Winograd(Schedule[WinogradProblem]):
     """Patches have `size` outputs a side. A step transforms `patches` of them, for `panels` of filters.
 
     Steps that share patches follow each other, and a thread transforms them once for all that it runs. That
@@ -58,37 +64,39 @@ class Winograd(Schedule[Chip]):
     block_vectors: int
 
     @classmethod
-    def default(cls, region: Region, chip: Chip) -> Self | None:
+    def match(cls, region: Region, chip: Chip) -> WinogradProblem:
         convolution = SquareConvolution.of(region)
-        if not convolution:
-            return None
-        problem = Problem.of(region, convolution.contraction, chip)
-        costs = {
-            choice: choice._cycles(convolution, problem) for choice in cls._choices(convolution, problem)
-        }
-        best = min(costs, key=costs.__getitem__)
-        return best if costs[best] < 0.9 * best_tiling(problem)[0] else None
+        if convolution is None:
+            raise Illegal("it needs a float32 convolution with constant 3x3 filters at stride one")
+        return WinogradProblem(region, chip, convolution.contraction, convolution)
 
     @classmethod
-    def _choices(cls, convolution: SquareConvolution, problem: Problem) -> Iterator[Self]:
+    def default(cls, problem: WinogradProblem) -> Self | None:
+        convolution, gemm = problem.convolution, problem.gemm
+        costs = {choice: choice._cycles(convolution, gemm) for choice in cls._choices(convolution, gemm)}
+        best = min(costs, key=costs.__getitem__)
+        return best if costs[best] < 0.9 * best_tiling(gemm)[0] else None
+
+    @classmethod
+    def _choices(cls, convolution: SquareConvolution, gemm: GemmSizes) -> Iterator[Self]:
         # The larger transform magnifies rounding errors too much for narrow operands. A narrow group's window
         # has so few values that it is often quiet by chance, and its patch would be computed twice.
-        is_large_useful = problem.microkernel.right is DType.F32 and convolution.groups == 1
+        is_large_useful = gemm.microkernel.right is DType.F32 and convolution.groups == 1
         for size in (2, 4) if is_large_useful else (2,):
             count = upper(product(convolution.patch_counts(size)))
-            for block in problem.microkernel.blocks:
-                panels = ceil_div(problem.columns, block.vectors * problem.microkernel.lanes)
+            for block in gemm.microkernel.blocks:
+                panels = ceil_div(gemm.columns, block.vectors * gemm.microkernel.lanes)
                 divisors = [part for part in range(1, panels + 1) if panels % part == 0]
                 for patches in tile_heights(count, block.rows, 64):
                     yield from (cls(size, patches, part, block.rows, block.vectors) for part in divisors)
 
-    def _cycles(self, convolution: SquareConvolution, problem: Problem) -> float:
-        microkernel, room = problem.microkernel, 0.8 * problem.microkernel.chip.l2
+    def _cycles(self, convolution: SquareConvolution, gemm: GemmSizes) -> float:
+        microkernel, room = gemm.microkernel, 0.8 * gemm.microkernel.chip.l2
         count, points = upper(product(convolution.patch_counts(self.size))), (self.size + 2) ** 2
         channels, width = upper(convolution.channel.extent), self.block_vectors * microkernel.lanes
-        groups, panels = ceil_div(count, self.patches), ceil_div(problem.columns, width)
+        groups, panels = ceil_div(count, self.patches), ceil_div(gemm.columns, width)
         block = RegisterBlock(self.block_rows, self.block_vectors)
-        multiplying = points * microkernel.cycles(block, count, problem.columns, channels)
+        multiplying = points * microkernel.cycles(block, count, gemm.columns, channels)
 
         filters = points * channels * panels * width * microkernel.right.size
         inputs = points * count * channels * microkernel.left.size
@@ -98,7 +106,7 @@ class Winograd(Schedule[Chip]):
 
         def cycles_on(cores: int) -> float:
             # Wherever one thread's steps end and another's begin, a group is transformed again.
-            transforms = min(strips, 1 + (cores - 1) / (problem.batch * groups))
+            transforms = min(strips, 1 + (cores - 1) / (gemm.batch * groups))
             vectors = count * points * (transforms * loads + panels * self.block_vectors)
             moving = inputs * transforms / (CACHED if own <= room else DEMANDED)
             if own > room:  # Each panel reads the inputs again, in an order that the processor follows.
@@ -111,48 +119,35 @@ class Winograd(Schedule[Chip]):
                 whole, last = (streaming(filters, 1, 1, multiplying * size / count) for size in sizes)
                 fetching = (groups - 1) * whole + last
             rest = 2 * vectors + count * panels * STEP_CYCLES + moving + fetching
-            return problem.batch * (multiplying + rest)
+            return gemm.batch * (multiplying + rest)
 
-        return balanced(problem.batch * groups * strips, microkernel.chip, cycles_on)
-
-    @classmethod
-    def candidates(cls, region: Region, chip: Chip) -> list[Self]:
-        convolution = SquareConvolution.of(region)
-        assert convolution
-        problem = Problem.of(region, convolution.contraction, chip)
-        return sorted(cls._choices(convolution, problem), key=lambda c: c._cycles(convolution, problem))
+        return balanced(gemm.batch * groups * strips, microkernel.chip, cycles_on)
 
     @classmethod
-    def check_region(cls, region: Region, chip: Chip) -> None:
-        cause = "it needs a float32 convolution with constant 3x3 filters at stride one"
-        require(SquareConvolution.of(region), cause)
+    def candidates(cls, problem: WinogradProblem) -> list[Self]:
+        convolution, gemm = problem.convolution, problem.gemm
+        return sorted(cls._choices(convolution, gemm), key=lambda c: c._cycles(convolution, gemm))
 
-    def check(self, region: Region, chip: Chip) -> None:
-        convolution = SquareConvolution.of(region)
-        assert convolution
-        microkernel = Microkernel.of(convolution.contraction.nest, chip)
+    def check(self, problem: WinogradProblem) -> None:
+        microkernel = problem.microkernel
         one_of("size", self.size, (2, 4))
         require(self.size == 2 or microkernel.right is DType.F32, "size 4 is too inexact for 16-bit operands")
         within("patches", self.patches, 1, _MOST_PATCHES)
         microkernel.check_block("block", self.block_rows, self.block_vectors)
         count = upper(
-            ceil_div(volume(convolution.contraction.columns), self.block_vectors * microkernel.lanes)
+            ceil_div(volume(problem.convolution.contraction.columns), self.block_vectors * microkernel.lanes)
         )
         one_of("panels", self.panels, [part for part in range(1, count + 1) if count % part == 0])
 
-    def expected_time(self, region: Region, chip: Chip) -> float:
-        convolution = SquareConvolution.of(region)
-        assert convolution
-        return self._cycles(convolution, Problem.of(region, convolution.contraction, chip))
+    def expected_time(self, problem: WinogradProblem) -> float:
+        return self._cycles(problem.convolution, problem.gemm)
 
-    def packing(self, region: Region, chip: Chip) -> Hashable:
+    def packing(self, problem: WinogradProblem) -> Hashable:
         """Each `size` has filters of its own, but the wrong one would take up to twice the time."""
         return self.block_vectors
 
-    def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
-        convolution = SquareConvolution.of(region)
-        assert convolution
-        return _Builder(self, convolution, chip).statements()
+    def apply(self, problem: WinogradProblem) -> tuple[Stmt, ...]:
+        return _Builder(self, problem.convolution, problem.chip).statements()
 
 
 class _Builder:

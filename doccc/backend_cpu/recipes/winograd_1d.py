@@ -5,16 +5,17 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from doccc.backend_cpu.chip import Chip
-from doccc.backend_cpu.recipes.blocks import Blocks
+from doccc.backend_cpu.recipes.blocks import in_default_blocks
 from doccc.backend_cpu.recipes.direct import DirectPatch, PatchSide
 from doccc.backend_cpu.recipes.filtering import Filtering
 from doccc.backend_cpu.recipes.microkernel import Microkernel
 from doccc.backend_cpu.recipes.operands import has_fixed_filters
 from doccc.backend_cpu.recipes.patch_energies import PatchTest
 from doccc.backend_cpu.recipes.patches import Convolution, Patches, filterings
+from doccc.backend_cpu.recipes.problems import GemmProblem
 from doccc.backend_cpu.recipes.tile_model import (
     DEMANDED,
-    Problem,
+    GemmSizes,
     Tiling,
     best_tiling,
     cycles_of,
@@ -28,7 +29,7 @@ from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.transform import define, guarded, result_of
 from doccc.ir.traversal import substitute_axes
 from doccc.ir.types import DType
-from doccc.schedule.legality import one_of, require, within
+from doccc.schedule.legality import Illegal, one_of, within
 from doccc.schedule.recipe import Schedule
 from doccc.schedule.tiling import Span, grid, mapping_of, tile_count, tiled
 
@@ -38,7 +39,12 @@ _WORTHWHILE = 0.9  # of the direct product's time
 
 
 @dataclass(frozen=True)
-class Winograd1d(Schedule[Chip]):
+class Winograd1dProblem(GemmProblem):
+    convolution: Convolution
+
+
+@dataclass(frozen=True)
+class Winograd1d(Schedule[Winograd1dProblem]):
     """A patch has `size` outputs of `taps` taps. A step multiplies `rows` patches by one panel of filters.
 
     The inputs are tested and transformed first, by parallel loops of their own. With `rows_outer`,
@@ -54,58 +60,56 @@ class Winograd1d(Schedule[Chip]):
     rows_outer: bool
 
     @classmethod
-    def default(cls, region: Region, chip: Chip) -> Self | None:
-        if not (convolution := _convolution(region, chip)):
-            return None
-        cycles, best = min(cls._choices(region, convolution, chip), key=lambda pair: pair[0])
-        direct, _ = best_tiling(Problem.of(region, convolution.contraction, chip))
+    def match(cls, region: Region, chip: Chip) -> Winograd1dProblem:
+        found = None if region.row_axes else region.contraction
+        convolution = None
+        if found and has_fixed_filters(found) and Microkernel.of(found.nest, chip).right is DType.F32:
+            convolution = Convolution.of(found)
+        if convolution is None:
+            raise Illegal("it needs a float32 convolution with constant filters, whose windows overlap")
+        return Winograd1dProblem(region, chip, convolution.contraction, convolution)
+
+    @classmethod
+    def default(cls, problem: Winograd1dProblem) -> Self | None:
+        cycles, best = min(cls._choices(problem), key=lambda pair: pair[0])
+        direct, _ = best_tiling(problem.gemm)
         return best if cycles < _WORTHWHILE * direct else None
 
     @classmethod
-    def candidates(cls, region: Region, chip: Chip) -> list[Self]:
-        convolution = _convolution(region, chip)
-        assert convolution
-        return [choice for _, choice in sorted(cls._choices(region, convolution, chip), key=lambda p: p[0])]
+    def candidates(cls, problem: Winograd1dProblem) -> list[Self]:
+        return [choice for _, choice in sorted(cls._choices(problem), key=lambda p: p[0])]
 
     @classmethod
-    def _choices(cls, region: Region, convolution: Convolution, chip: Chip) -> Iterator[tuple[float, Self]]:
+    def _choices(cls, problem: Winograd1dProblem) -> Iterator[tuple[float, Self]]:
+        convolution = problem.convolution
         for filtering in filterings(convolution.window)[:_RIVALS]:
-            model = _Model.of(region, Patches(convolution, filtering), chip)
-            for block in model.problem.blocks:
-                for rows in tile_heights(model.problem.rows, block.rows, _MOST_ROWS):
+            model = _Model.of(problem.gemm, Patches(convolution, filtering))
+            for block in model.gemm.blocks:
+                for rows in tile_heights(model.gemm.rows, block.rows, _MOST_ROWS):
                     for outer in (True, False):
                         choice = cls(filtering.size, filtering.taps, block.rows, block.vectors, rows, outer)
                         yield model.cycles(choice), choice
 
-    @classmethod
-    def check_region(cls, region: Region, chip: Chip) -> None:
-        cause = "it needs a float32 convolution with constant filters, whose windows overlap"
-        require(_convolution(region, chip), cause)
-
-    def check(self, region: Region, chip: Chip) -> None:
-        convolution = _convolution(region, chip)
-        assert convolution
-        ways = filterings(convolution.window)
+    def check(self, problem: Winograd1dProblem) -> None:
+        ways = filterings(problem.convolution.window)
         one_of("taps", self.taps, sorted({way.taps for way in ways}))
         one_of("size", self.size, sorted(way.size for way in ways if way.taps == self.taps))
-        Microkernel.of(region.nests[0], chip).check_block("block", self.block_rows, self.block_vectors)
+        problem.microkernel.check_block("block", self.block_rows, self.block_vectors)
         within("rows", self.rows, 1, _MOST_ROWS)
 
-    def expected_time(self, region: Region, chip: Chip) -> float:
-        return _Model.of(region, self._patches(region, chip), chip).cycles(self)
+    def expected_time(self, problem: Winograd1dProblem) -> float:
+        return _Model.of(problem.gemm, self._patches(problem)).cycles(self)
 
-    def packing(self, region: Region, chip: Chip) -> Hashable:
+    def packing(self, problem: Winograd1dProblem) -> Hashable:
         return self.size, self.taps, self.block_vectors
 
-    def _patches(self, region: Region, chip: Chip) -> Patches:
-        convolution = _convolution(region, chip)
-        assert convolution
-        return Patches(convolution, Filtering(self.size, self.taps))
+    def _patches(self, problem: Winograd1dProblem) -> Patches:
+        return Patches(problem.convolution, Filtering(self.size, self.taps))
 
-    def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
-        patches = self._patches(region, chip)
+    def apply(self, problem: Winograd1dProblem) -> tuple[Stmt, ...]:
+        chip, microkernel = problem.chip, problem.microkernel
+        patches = self._patches(problem)
         found, point = patches.convolution.contraction, patches.point
-        microkernel = Microkernel.of(found.nest, chip)
         width = self.block_vectors * microkernel.lanes
         row, column = Axis("row", self.rows), Axis("column", width)
         panel = Axis("panel", tile_count(found.columns, width))
@@ -140,42 +144,35 @@ class Winograd1d(Schedule[Chip]):
         )
 
         spans = [batch, Span((patches.output,), 0, patches.output), rows, columns]
-        epilogue = with_transposes(tiled(patches.epilogue(region.nests[1:]), spans), chip)
+        epilogue = with_transposes(tiled(patches.epilogue(problem.region.nests[1:]), spans), chip)
         products, repairs = Loop(point, LoopKind.SERIAL, (matmul,)), Loop(row, LoopKind.SERIAL, (again,))
         body = (products, *outputs, flags, repairs, *epilogue)
-        staging = (s for r in (*test.regions, inputs) for s in Blocks.default(r, chip).apply(r, chip))
+        staging = (s for r in (*test.regions, inputs) for s in in_default_blocks(r, chip))
         return (weights, filters, test.gains, direct.filters, *staging, Loop(step, LoopKind.PARALLEL, body))
-
-
-def _convolution(region: Region, chip: Chip) -> Convolution | None:
-    found = None if region.row_axes or region.attention else region.contraction
-    if found and has_fixed_filters(found) and Microkernel.of(found.nest, chip).right is DType.F32:
-        return Convolution.of(found)
-    return None
 
 
 @dataclass(frozen=True)
 class _Model:
     """The products cost what one contraction would, whose tiles have a panel for each point."""
 
-    problem: Problem
+    gemm: GemmSizes
     points: int
     transforming: float
 
     @staticmethod
-    def of(region: Region, patches: Patches, chip: Chip) -> "_Model":
-        direct, points = Problem.of(region, patches.convolution.contraction, chip), patches.filtering.points
+    def of(direct: GemmSizes, patches: Patches) -> "_Model":
+        points = patches.filtering.points
         rows, depth = upper(volume(patches.rows)), upper(volume(patches.depth))
         stored, lanes = patches.inputs.most_bytes, direct.microkernel.lanes
         left_bytes, row_cycles = stored // direct.batch, direct.row_cycles * patches.filtering.size
-        problem = replace(direct, rows=rows, depth=depth, left_bytes=left_bytes, row_cycles=row_cycles)
+        gemm = replace(direct, rows=rows, depth=depth, left_bytes=left_bytes, row_cycles=row_cycles)
         inputs = stored / DEMANDED + 2 * upper(patches.inputs.size) / (1 if patches.reads_across else lanes)
         outputs = 5 * direct.batch * rows * points * ceil_div(direct.columns, lanes)
-        return _Model(problem, points, inputs + outputs)
+        return _Model(gemm, points, inputs + outputs)
 
     def cycles(self, choice: Winograd1d) -> float:
-        problem, width = self.problem, choice.block_vectors * self.problem.microkernel.lanes
-        wide = replace(problem, columns=ceil_div(problem.columns, width) * width * self.points)
+        gemm, width = self.gemm, choice.block_vectors * self.gemm.microkernel.lanes
+        wide = replace(gemm, columns=ceil_div(gemm.columns, width) * width * self.points)
         block = choice.block_rows, choice.block_vectors
-        tiling = Tiling(*block, choice.rows, self.points, problem.depth, choice.rows_outer)
+        tiling = Tiling(*block, choice.rows, self.points, gemm.depth, choice.rows_outer)
         return cycles_of(wide, tiling) + self.transforming

@@ -38,22 +38,16 @@ from doccc.ir.threads import WARP, ThreadLayout
 from doccc.ir.transform import define, result_of
 from doccc.ir.traversal import axes_in
 from doccc.ir.types import DType
-from doccc.schedule.legality import multiple, one_of, require, within
+from doccc.schedule.legality import Illegal, multiple, one_of, require, within
+from doccc.schedule.problems import AttentionProblem
 from doccc.schedule.tiling import Span, grid, tile_count, tiled, tiled_operand
 
 _HEAD_UNIT = 16
 _PRELOAD_REGISTERS = 32
 
 
-def fits_attention(attention: Attention) -> bool:
-    """Whether a warp's registers hold its rows of the result, and the heads' tiles fit in shared memory."""
-    widest = 64 if attention.row_max.value.dtype is DType.F64 else 256
-    sizes = (upper(volume(attention.scores.depth)), upper(volume(attention.values.columns)))
-    return bool(attention.values.columns) and max(sizes) <= widest
-
-
 @dataclass(frozen=True)
-class FlashAttention(CudaSchedule):
+class FlashAttention(CudaSchedule[AttentionProblem[Chip]]):
     """A block has 16 queries for each warp and slab. A step takes `keys` keys, with `stages` in flight.
 
     With `warpgroups`, each four warps multiply together, and read a step's keys and values only once.
@@ -73,10 +67,21 @@ class FlashAttention(CudaSchedule):
         return ThreadLayout(self.warps * WARP, 4, 2, fragments=True, resident=self.resident)
 
     @classmethod
-    def default(cls, region: Region, chip: Chip) -> Self | None:
-        attention = region.attention
-        if attention is None:
-            return None
+    def fuses_attention(cls, attention: Attention) -> bool:
+        """A warp's registers must hold its rows of the result, and shared memory the heads' tiles."""
+        widest = 64 if attention.row_max.value.dtype is DType.F64 else 256
+        sizes = (upper(volume(attention.scores.depth)), upper(volume(attention.values.columns)))
+        return bool(attention.values.columns) and max(sizes) <= widest
+
+    @classmethod
+    def match(cls, region: Region, chip: Chip) -> AttentionProblem[Chip]:
+        if region.attention is None:
+            raise Illegal("it needs attention")
+        return AttentionProblem(region, chip, region.attention)
+
+    @classmethod
+    def default(cls, problem: AttentionProblem[Chip]) -> Self:
+        chip, attention = problem.chip, problem.attention
         batch, queries = _batch_and_queries(attention)
         length, head = upper(volume(attention.row_max.over)), _padded(attention.values.columns)
         head_bytes = _padded(attention.scores.depth) * staged_type(attention.scores.nest).size
@@ -102,26 +107,20 @@ class FlashAttention(CudaSchedule):
         deepest = 3 if blocks(16 * warps * slabs) > chip.multiprocessors else 5
         stages = max(min(ceil_div(length, keys) + 1, deepest, room // (keys * key_bytes)), 2)
         resident = 2 if warps == 8 and is_small_head else 1
-        return cls(warps, slabs, keys, stages, warpgroups, resident, quick=is_quick(region))
+        return cls(warps, slabs, keys, stages, warpgroups, resident, quick=is_quick(problem.region))
 
     @classmethod
-    def candidates(cls, region: Region, chip: Chip) -> list[Self]:
+    def candidates(cls, problem: AttentionProblem[Chip]) -> list[Self]:
         """After the default come fewer queries and keys, and then shorter pipelines."""
-        default = cls.default(region, chip)
-        assert default
+        default = cls.default(problem)
         forms = dict.fromkeys((default, replace(default, warpgroups=False, resident=1)))
         sizes = [n for n in (128, 96, 64, 48, 32, 16) if n <= default.keys]
         smaller = [replace(form, slabs=1, keys=n) for form in forms for n in sizes]
         return [default, *smaller, *(replace(each, stages=2) for each in smaller)]
 
-    @classmethod
-    def check_region(cls, region: Region, chip: Chip) -> None:
-        require(region.attention, "it needs attention")
-
-    def check(self, region: Region, chip: Chip) -> None:
-        super().check(region, chip)
-        attention = region.attention
-        assert attention
+    def check(self, problem: AttentionProblem[Chip]) -> None:
+        chip, attention = problem.chip, problem.attention
+        super().check(problem)
         check_matrix_registers(attention.scores, self.max_registers)
         within("warps", self.warps, 1, 8)
         within("slabs", self.slabs, 1, 2)
@@ -146,14 +145,13 @@ class FlashAttention(CudaSchedule):
         queries = tiles_bytes([16 * self.warps * self.slabs * key])
         check_shared_memory(queries + stages * tiles_bytes([self.keys * key, self.keys * value]), chip)
 
-    def registers_needed(self, region: Region) -> int:
-        attention = region.attention
-        assert attention
-        return 48 + self.slabs * (self.keys + _padded(attention.values.columns)) // 2 * words(region)
+    def registers_needed(self, problem: AttentionProblem[Chip]) -> int:
+        return 48 + self.slabs * (self.keys + _padded(problem.attention.values.columns)) // 2 * words(
+            problem.region
+        )
 
-    def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
-        attention = region.attention
-        assert attention
+    def apply(self, problem: AttentionProblem[Chip]) -> tuple[Stmt, ...]:
+        region, attention = problem.region, problem.attention
         scores, values = attention.scores, attention.values
         batch_axes, query_axes = _batch_and_queries(attention)
         query_axes, nests = with_some(query_axes, region.nests)
@@ -195,7 +193,7 @@ class FlashAttention(CudaSchedule):
             total, result = (promotion.step_sums for promotion in promotions)
         softmax, weights = _online_softmax(logit, peak, total, running, (i, j))
         masks = [in_tile[nest] for nest in attention.logits]
-        spare = self.spare_registers(region, _PRELOAD_REGISTERS)
+        spare = self.spare_registers(problem, _PRELOAD_REGISTERS)
         layout = self.bind(rows=[i], columns=[j, e])
         early, masks = preloaded(masks, layout, spare, [Space.GLOBAL, Space.CONSTANT])
         body: tuple[Stmt, ...] = (

@@ -7,6 +7,7 @@ from doccc.backend_cuda.recipes.operands import Operands, operands_of
 from doccc.backend_cuda.recipes.promotion import Promotion, would_drift
 from doccc.backend_cuda.recipes.warpgroup import WarpgroupTiles
 from doccc.ir.index import Axis
+from doccc.ir.kinds import Contraction
 from doccc.ir.program import Loop, LoopKind, Region, Stmt, Tile
 
 
@@ -19,8 +20,8 @@ class DeepTiles(WarpgroupTiles):
     needs = "tf32 or 16-bit operands that TMA can read, and a depth too long for `warpgroup`"
 
     @classmethod
-    def operands_of(cls, region: Region) -> Operands | None:
-        return operands_of(region) if would_drift(region.nests[0]) else None
+    def operands_of(cls, region: Region, contraction: Contraction) -> Operands | None:
+        return operands_of(region) if would_drift(contraction.nest) else None
 
     def main_loop(self, step: Axis, copies: Sequence[Tile], products: Sequence[Tile]) -> tuple[Stmt, ...]:
         promotion = Promotion(products[0].nest.buffer, products[0].nest.axes, step.extent)

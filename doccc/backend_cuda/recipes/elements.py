@@ -21,6 +21,7 @@ from doccc.ir.threads import ThreadLayout
 from doccc.ir.transform import define, guarded, may_fault, replace_buffers, restate, result_of
 from doccc.ir.traversal import axes_in, substitute_axes
 from doccc.schedule.legality import one_of, require, within
+from doccc.schedule.problems import Problem
 from doccc.schedule.summation import longest_chain
 from doccc.schedule.tiling import Span, element_axes, tile_count, tiled
 
@@ -38,7 +39,7 @@ _MOST_PARTS = 64
 
 
 @dataclass(frozen=True)
-class Elements(CudaSchedule):
+class Elements(CudaSchedule[Problem[Chip]]):
     """With `jam` above one a thread computes that many neighbouring windows, which share their loads.
 
     With `parts` above one a first kernel reduces that many parts, so that few results still fill the chip.
@@ -56,10 +57,16 @@ class Elements(CudaSchedule):
         return ThreadLayout(_THREADS, _THREADS, self.vector)
 
     @classmethod
-    def default(cls, region: Region, chip: Chip) -> Self:
+    def match(cls, region: Region, chip: Chip) -> Problem[Chip]:
+        require(not region.row_axes, "it cannot take a region that reduces rows and then ranges over them")
+        return Problem(region, chip)
+
+    @classmethod
+    def default(cls, problem: Problem[Chip]) -> Self:
+        region = problem.region
         axes, anchor = element_axes(region), region.nests[0]
         vector = widest_vector(axes[-1].extent, contiguous_types(region.nests, axes[-1])) if axes else 1
-        count, enough = upper(volume(axes)), chip.multiprocessors * _THREADS
+        count, enough = upper(volume(axes)), problem.chip.multiprocessors * _THREADS
         jam = 1
         if len(axes) > 1 and _unrolled_taps(anchor):
             vector, jam = _window_tile(anchor, axes[-2], vector, count / enough)
@@ -72,20 +79,17 @@ class Elements(CudaSchedule):
         return cls(vector, jam, parts, quick=is_quick(region))
 
     @classmethod
-    def candidates(cls, region: Region, chip: Chip) -> list[Self]:
+    def candidates(cls, problem: Problem[Chip]) -> list[Self]:
         """Fewer windows come before narrower vectors, which would waste bandwidth."""
-        default = cls.default(region, chip)
+        default = cls.default(problem)
         vectors = [n for n in reversed(VECTORS) if n <= default.vector]
         jams = [n for n in (8, 7, 4, 2, 1) if n <= default.jam]
         lighter = [replace(default, vector=vector, jam=jam) for vector in vectors for jam in jams]
         return [*lighter, replace(default, parts=1)]
 
-    @classmethod
-    def check_region(cls, region: Region, chip: Chip) -> None:
-        require(not region.row_axes, "it cannot take a region that reduces rows and then ranges over them")
-
-    def check(self, region: Region, chip: Chip) -> None:
-        super().check(region, chip)
+    def check(self, problem: Problem[Chip]) -> None:
+        region = problem.region
+        super().check(problem)
         one_of("vector", self.vector, VECTORS)
         within("jam", self.jam, 1, _MOST_JAM)
         if self.jam > 1:
@@ -97,14 +101,16 @@ class Elements(CudaSchedule):
             require(can_reduce_in_parts(region), "parts must be 1, but for a reduction across its results")
             require(self.jam == 1, "jam and parts cannot both be above 1")
 
-    def registers_needed(self, region: Region) -> int:
+    def registers_needed(self, problem: Problem[Chip]) -> int:
         """Jammed windows hold their sums, one row of their inputs, and the weights that they share."""
+        region = problem.region
         anchor = region.nests[0]
         taps = min(upper(volume(_unrolled_taps(anchor) or anchor.over)), SMALL_WINDOW)
         values = 2 * self.jam + 2 + taps if self.jam > 1 else 2 + 2 * taps // 3
         return 12 + taps + values * self.vector * words(region)
 
-    def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
+    def apply(self, problem: Problem[Chip]) -> tuple[Stmt, ...]:
+        region = problem.region
         nests = [part for nest in region.nests for part in _unrolled(nest)]
         if self.jam > 1:
             nests = _jammed(nests, element_axes(region), self.jam)

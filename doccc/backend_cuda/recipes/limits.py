@@ -23,7 +23,7 @@ def words(region: Region) -> int:
 
 
 def checked_contraction(region: Region) -> Contraction:
-    contraction = None if region.attention else tiled_contraction(region)
+    contraction = tiled_contraction(region)
     if contraction is None:
         raise Illegal("it needs a contraction that is large enough for matrix tiles")
     return contraction

@@ -6,22 +6,23 @@ from typing import Self
 
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.recipes.common import contiguous_types, is_quick, preloaded, widest_vector, with_some
-from doccc.backend_cuda.recipes.elements import can_reduce_in_parts
+from doccc.backend_cuda.recipes.elements import SMALL_WINDOW, can_reduce_in_parts
 from doccc.backend_cuda.recipes.limits import VECTORS, words
 from doccc.backend_cuda.recipes.sums import in_short_chains
 from doccc.backend_cuda.schedule import CudaSchedule
 from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import Load, Space
 from doccc.ir.index import Axis, axes_of, ceil_div, upper
-from doccc.ir.kinds import exponentiates, is_window
+from doccc.ir.kinds import Contraction, exponentiates, is_window
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.threads import WARP, ThreadLayout
 from doccc.ir.transform import result_of
 from doccc.schedule.legality import multiple, one_of, require, within
+from doccc.schedule.problems import Problem
 from doccc.schedule.summation import into_local, longest_chain, rounded_terms
 from doccc.schedule.tiling import Span, element_axes, tile_count, tiled
 
-WIDEST_ROW = 16384  # that a block holds in registers
+_WIDEST_ROW = 16384  # that a block holds in registers
 _MOST_THREADS = 512
 _MOST_VECTORS = 4
 _MOST_VALUES = 128  # of one thread
@@ -32,7 +33,14 @@ _MOST_REQUESTS = 1400  # to one multiprocessor's cache: that many take as long a
 
 
 @dataclass(frozen=True)
-class Rows(CudaSchedule):
+class RowsProblem(Problem[Chip]):
+    """`columns` are the axes that the region reduces."""
+
+    columns: tuple[Axis, ...]
+
+
+@dataclass(frozen=True)
+class Rows(CudaSchedule[RowsProblem]):
     """A block has `rows` rows of `per_row` threads. Each thread holds `vectors` vectors at a time."""
 
     recipe = "rows"
@@ -48,10 +56,22 @@ class Rows(CudaSchedule):
         return ThreadLayout(self.rows * self.per_row, self.per_row, self.vector)
 
     @classmethod
-    def default(cls, region: Region, chip: Chip) -> Self | None:
-        columns = _columns(region)
-        if not columns:
-            return None
+    def holds_rows(cls, anchor: Contraction | None, width: int, chip: Chip) -> bool:
+        if anchor is None:
+            return width <= _WIDEST_ROW
+        # A large window gains more by sharing its loads with its neighbours.
+        is_small_filter = not anchor.columns and upper(volume(anchor.depth)) <= SMALL_WINDOW
+        return is_small_filter and width <= _WIDEST_ROW
+
+    @classmethod
+    def match(cls, region: Region, chip: Chip) -> RowsProblem:
+        columns = region.row_axes or region.nests[0].over
+        require(columns and not region.attention, "it needs a reduction")
+        return RowsProblem(region, chip, columns)
+
+    @classmethod
+    def default(cls, problem: RowsProblem) -> Self | None:
+        region, chip, columns = problem.region, problem.chip, problem.columns
         width = max(upper(volume(columns)), 1)
         count = upper(volume(axis for axis in element_axes(region) if axis not in columns))
         dtypes = contiguous_types(region.nests, columns[-1])
@@ -85,11 +105,11 @@ class Rows(CudaSchedule):
         return cls(max(4 * WARP // per_row, 1), per_row, 1, vectors, quick=is_quick(region))
 
     @classmethod
-    def candidates(cls, region: Region, chip: Chip) -> list[Self]:
+    def candidates(cls, problem: RowsProblem) -> list[Self]:
         """After the default, ever more threads share a row."""
-        columns = _columns(region)
+        region, columns = problem.region, problem.columns
         vector = widest_vector(columns[-1].extent, contiguous_types(region.nests, columns[-1]))
-        records = [default] if (default := cls.default(region, chip)) else []
+        records = [default] if (default := cls.default(problem)) else []
         for lanes in (n for n in reversed(VECTORS) if n <= vector):
             for per_row in (*_SHARERS[5:], *reversed(_SHARERS[:5])):
                 needed = max(ceil_div(upper(volume(columns)), per_row * lanes), 1)
@@ -97,25 +117,22 @@ class Rows(CudaSchedule):
                 records.append(cls(max(WARP // per_row, 1), per_row, lanes, vectors, quick=is_quick(region)))
         return records
 
-    @classmethod
-    def check_region(cls, region: Region, chip: Chip) -> None:
-        require(_columns(region) and not region.attention, "it needs a reduction")
-
-    def check(self, region: Region, chip: Chip) -> None:
-        super().check(region, chip)
+    def check(self, problem: RowsProblem) -> None:
+        super().check(problem)
         one_of("per_row", self.per_row, _SHARERS)
         multiple("rows times per_row", self.rows * self.per_row, WARP, _SHARERS[-1])
         one_of("vector", self.vector, VECTORS)
         within("vectors", self.vectors, 1, _MOST_VALUES // self.vector)
-        width = upper(volume(region.row_axes))
+        width = upper(volume(problem.region.row_axes))
         is_whole = self.per_row * self.vector * self.vectors >= width
         require(is_whole, f"it holds whole rows, so per_row times vector times vectors must cover {width}")
 
-    def registers_needed(self, region: Region) -> int:
-        return 20 + 2 * self.vector * self.vectors * words(region)
+    def registers_needed(self, problem: RowsProblem) -> int:
+        return 20 + 2 * self.vector * self.vectors * words(problem.region)
 
-    def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
-        columns, width = _columns(region), self.per_row * self.vector * self.vectors
+    def apply(self, problem: RowsProblem) -> tuple[Stmt, ...]:
+        region, columns = problem.region, problem.columns
+        width = self.per_row * self.vector * self.vectors
         rows, nests = with_some([axis for axis in element_axes(region) if axis not in columns], region.nests)
         block, part = Axis("block", tile_count(rows, self.rows)), Axis("part", tile_count(columns, width))
         is_whole = upper(volume(columns)) <= width
@@ -134,7 +151,7 @@ class Rows(CudaSchedule):
             else:
                 body.append(replace(tile, over=(part, *tile.over)))
         early, body = preloaded(
-            body, layout, self.spare_registers(region, _PRELOAD_REGISTERS), [Space.CONSTANT]
+            body, layout, self.spare_registers(problem, _PRELOAD_REGISTERS), [Space.CONSTANT]
         )
         blocked = (statement for nest in body for statement in in_short_chains(nest, chain, layout))
         return (Loop(block, LoopKind.PARALLEL, (*early, *blocked), layout=layout),)
@@ -148,10 +165,6 @@ class Rows(CudaSchedule):
         (tile,) = tiled([nest], [row_span, Span.tile(columns, turn, lane)])
         lanes = into_local(f"{nest.buffer.name}_lanes", replace(tile, axes=(*tile.axes, lane), over=(turn,)))
         return [lanes, replace(tile, value=result_of(lanes), guard=(), multiply=None)]
-
-
-def _columns(region: Region) -> tuple[Axis, ...]:
-    return region.row_axes or region.nests[0].over
 
 
 def _reads_across(nest: Nest, axis: Axis) -> bool:

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from doccc.backend_cuda.chip import Chip
-from doccc.backend_cuda.recipes.contraction import tiled_contraction
 from doccc.backend_cuda.recipes.deep import DeepTiles
 from doccc.backend_cuda.recipes.operands import Operands, staged_operands
-from doccc.backend_cuda.recipes.warpgroup_cost import Problem
+from doccc.backend_cuda.recipes.warpgroup import WarpgroupProblem
+from doccc.backend_cuda.recipes.warpgroup_cost import GemmSizes
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Buffer, Expr, Space, apply, cast, where
 from doccc.ir.index import Axis, upper
+from doccc.ir.kinds import Contraction
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest, Region, Stmt, Tile
 from doccc.ir.transform import define, replace_buffers, result_of
@@ -53,27 +53,24 @@ class SplitFactors(DeepTiles):
     needs = "float32 factors that are not rounded, and no overlapping windows over fewer than 16 channels"
 
     @classmethod
-    def operands_of(cls, region: Region) -> Operands | None:
-        contraction = tiled_contraction(region)
-        if contraction is None or contraction.nest.multiply or contraction.nest.value.dtype is not DType.F32:
+    def operands_of(cls, region: Region, contraction: Contraction) -> Operands | None:
+        if contraction.nest.multiply or contraction.nest.value.dtype is not DType.F32:
             return None
         return staged_operands(region, contraction, DType.BF16, _STEP_BYTES)
 
     @classmethod
-    def problem_of(cls, operands: Operands) -> Problem:
-        problem = Problem.of(operands)
-        step_bytes, instructions = problem.step_bytes * len(_PARTS), problem.instructions * len(_TERMS)
-        return replace(problem, step_bytes=step_bytes, instructions=instructions)
+    def gemm_of(cls, operands: Operands) -> GemmSizes:
+        gemm = GemmSizes.of(operands)
+        step_bytes, instructions = gemm.step_bytes * len(_PARTS), gemm.instructions * len(_TERMS)
+        return replace(gemm, step_bytes=step_bytes, instructions=instructions)
 
     @classmethod
-    def default(cls, region: Region, chip: Chip) -> Self | None:
-        contraction = tiled_contraction(region)
-        if contraction is None:
-            return None
+    def default(cls, problem: WarpgroupProblem) -> Self | None:
+        contraction = problem.contraction
         depth, columns = upper(volume(contraction.depth)), upper(volume(contraction.columns))
         products = upper(volume(contraction.nest.all_axes))
         is_small = depth < _SHALLOWEST or columns < _FEWEST_COLUMNS or products < _FEWEST_PRODUCTS
-        return None if is_small else super().default(region, chip)
+        return None if is_small else super().default(problem)
 
     def stores(self, copy: Nest) -> Sequence[Nest]:
         space = Space.CONSTANT if copy.buffer.space is Space.CONSTANT else Space.LOCAL

@@ -23,7 +23,6 @@ from doccc.backend_cuda.recipes.contraction import (
     epilogue_vector,
     has_weights,
     operand_row,
-    tiled_contraction,
 )
 from doccc.backend_cuda.recipes.limits import (
     MOST_STAGES,
@@ -45,6 +44,7 @@ from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
 from doccc.ir.threads import WARP, ThreadLayout
 from doccc.ir.types import DType
 from doccc.schedule.legality import multiple, require, within
+from doccc.schedule.problems import ContractionProblem
 from doccc.schedule.tiling import tile_count
 
 _STEP_BYTES = 128
@@ -56,7 +56,7 @@ _MOST_RESIDENT_WARPS = 32
 
 
 @dataclass(frozen=True)
-class WarpTiles(CudaSchedule):
+class WarpTiles(CudaSchedule[ContractionProblem[Chip]]):
     """A tile has 16 rows for each warp and slab. A step takes `depth` elements, with `stages` in flight.
 
     With the steps `unrolled` and a row to each thread, every offset from a row's first element is a constant.
@@ -79,10 +79,21 @@ class WarpTiles(CudaSchedule):
         return ThreadLayout(self.warps * WARP, 4, self.vector, fragments=True, resident=self.resident)
 
     @classmethod
-    def default(cls, region: Region, chip: Chip) -> Self | None:
-        contraction = tiled_contraction(region)
-        if contraction is None:
-            return None
+    def holds_rows(cls, anchor: Contraction | None, width: int, chip: Chip) -> bool:
+        """A row must fit the accumulators of one tile."""
+        if anchor is None or not anchor.columns:
+            return False
+        if anchor.nest.value.dtype is DType.F64:
+            return width <= 64
+        return width <= (256 if anchor.nest.multiply else 128)
+
+    @classmethod
+    def match(cls, region: Region, chip: Chip) -> ContractionProblem[Chip]:
+        return ContractionProblem(region, chip, checked_contraction(region))
+
+    @classmethod
+    def default(cls, problem: ContractionProblem[Chip]) -> Self:
+        region, chip, contraction = problem.region, problem.chip, problem.contraction
         instruction = warp_instruction(contraction.nest)
         size = instruction.left.size
         length = round_up(max(upper(volume(contraction.depth)), 1), instruction.depth)
@@ -109,11 +120,10 @@ class WarpTiles(CudaSchedule):
         return cls(warps, slabs, columns, depth, stages, unrolled, resident, vector, quick=is_quick(region))
 
     @classmethod
-    def candidates(cls, region: Region, chip: Chip) -> list[Self]:
+    def candidates(cls, problem: ContractionProblem[Chip]) -> list[Self]:
         """After the default come smaller tiles, and then shorter pipelines."""
-        default = cls.default(region, chip)
-        assert default
-        shapes = _tile_shapes(region, checked_contraction(region), unrolled=False)
+        default = cls.default(problem)
+        shapes = _tile_shapes(problem.region, problem.contraction, unrolled=False)
         smaller = [
             replace(default, warps=w, slabs=s, columns=n) for w, s, n in shapes if s * n < default._sums
         ]
@@ -121,18 +131,14 @@ class WarpTiles(CudaSchedule):
         shorter = (replace(each, depth=depth, stages=2, unrolled=False) for each in (default, *smaller))
         return [default, *smaller, *shorter]
 
-    @classmethod
-    def check_region(cls, region: Region, chip: Chip) -> None:
-        checked_contraction(region)
-
-    def check(self, region: Region, chip: Chip) -> None:
-        super().check(region, chip)
-        contraction = checked_contraction(region)
+    def check(self, problem: ContractionProblem[Chip]) -> None:
+        contraction = problem.contraction
+        super().check(problem)
         size = staged_type(contraction.nest).size
         check_matrix_registers(contraction, self.max_registers)
         within("warps", self.warps, 1, 16)
         within("slabs", self.slabs, 1, 4)
-        check_columns(region, contraction, self.columns)
+        check_columns(problem.region, contraction, self.columns)
         require(self._sums <= _MOST_SUMS, f"slabs times columns must be at most {_MOST_SUMS}")
         multiple("depth", self.depth, warp_instruction(contraction.nest).depth, 1024)
         within("stages", self.stages, 2, MOST_STAGES)
@@ -142,9 +148,10 @@ class WarpTiles(CudaSchedule):
         is_short = upper(steps * self.depth) <= 2 * _LONGEST_UNROLLED_DEPTH
         require(is_short or not self.unrolled, "unrolled must be false, since the depth is long")
         stage = tiles_bytes(n * self.depth * size for n in (16 * self.warps * self.slabs, self.columns))
-        check_shared_memory(stage * (1 if steps == 1 else self.stages), chip)
+        check_shared_memory(stage * (1 if steps == 1 else self.stages), problem.chip)
 
-    def registers_needed(self, region: Region) -> int:
+    def registers_needed(self, problem: ContractionProblem[Chip]) -> int:
+        region = problem.region
         accumulators = 2 if would_drift(region.nests[0]) else 1
         return 40 + 8 * self.slabs + accumulators * self._sums // 2 * words(region)
 
@@ -153,10 +160,9 @@ class WarpTiles(CudaSchedule):
         """Of two neighbouring threads."""
         return self.slabs * self.columns
 
-    def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
-        contraction = tiled_contraction(region)
-        assert contraction
-        tiling = Tiling(region, contraction, 16 * self.warps * self.slabs, self.columns, self.vector)
+    def apply(self, problem: ContractionProblem[Chip]) -> tuple[Stmt, ...]:
+        contraction = problem.contraction
+        tiling = Tiling(problem.region, contraction, 16 * self.warps * self.slabs, self.columns, self.vector)
         depth = Depth((), contraction.depth, self.depth)
         step = Axis("step", depth.steps)
         i, j, k, spans = tiling.i, tiling.j, depth.axis, depth.spans(step if step.extent != 1 else 0)
@@ -180,7 +186,7 @@ class WarpTiles(CudaSchedule):
             product, end_of_step = replace(product, buffer=promotion.step_sums), promotion.end_of_step
             start.append(promotion.start)
 
-        spare = self.spare_registers(region, _PRELOAD_REGISTERS // self.resident)
+        spare = self.spare_registers(problem, _PRELOAD_REGISTERS // self.resident)
         layout = self.bind(rows=[i], columns=[j])
         early, epilogue = preloaded(tiling.epilogue, layout, spare, [Space.CONSTANT])
         each_step: tuple[Stmt, ...] = (

@@ -30,7 +30,7 @@ from doccc.backend_cuda.recipes.tma import packed_copy, tma_copy
 from doccc.backend_cuda.recipes.warpgroup_cost import (
     ROOM_FOR_BARRIERS,
     WORKING_REGISTERS,
-    Problem,
+    GemmSizes,
     Shape,
     estimate,
 )
@@ -43,10 +43,12 @@ from doccc.backend_cuda.schedule import (
 )
 from doccc.ir.expr import Space
 from doccc.ir.index import Axis, Index, Symbolic, ceil_div
+from doccc.ir.kinds import Contraction
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
 from doccc.ir.threads import WARP, ThreadLayout, owners
 from doccc.ir.transform import define
-from doccc.schedule.legality import one_of, require, within
+from doccc.schedule.legality import Illegal, one_of, require, within
+from doccc.schedule.problems import ContractionProblem
 
 _MOST_SUMS = 128  # registers of a thread
 _SHAPES = ((1, 1), (2, 1), (3, 1), (1, 2), (2, 2))  # groups and slabs
@@ -56,7 +58,15 @@ _STAGING = Elements(vector=4, jam=1, quick=False)
 
 
 @dataclass(frozen=True)
-class WarpgroupTiles(CudaSchedule):
+class WarpgroupProblem(ContractionProblem[Chip]):
+    """`operands` says how TMA reads the factors, and `gemm` is what the cost model needs to know."""
+
+    operands: Operands
+    gemm: GemmSizes
+
+
+@dataclass(frozen=True)
+class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
     """A tile has 64 rows for each warpgroup and slab. `split` blocks of a cluster share out its depth.
 
     Registers and shared memory leave room for `resident` blocks on a multiprocessor.
@@ -103,82 +113,77 @@ class WarpgroupTiles(CudaSchedule):
         )
 
     @classmethod
-    def operands_of(cls, region: Region) -> Operands | None:
-        return None if would_drift(region.nests[0]) else operands_of(region)
+    def operands_of(cls, region: Region, contraction: Contraction) -> Operands | None:
+        return None if would_drift(contraction.nest) else operands_of(region)
 
     @classmethod
-    def problem_of(cls, operands: Operands) -> Problem:
-        return Problem.of(operands)
+    def gemm_of(cls, operands: Operands) -> GemmSizes:
+        return GemmSizes.of(operands)
 
     @classmethod
-    def default(cls, region: Region, chip: Chip) -> Self | None:
-        ranked = cls.candidates(region, chip)
+    def match(cls, region: Region, chip: Chip) -> WarpgroupProblem:
+        require(chip.is_hopper, "it needs sm_90a")
+        contraction = checked_contraction(region)
+        operands = cls.operands_of(region, contraction)
+        if operands is None:
+            raise Illegal(f"it needs {cls.needs}")
+        return WarpgroupProblem(region, chip, contraction, operands, cls.gemm_of(operands))
+
+    @classmethod
+    def default(cls, problem: WarpgroupProblem) -> Self | None:
+        ranked = cls.candidates(problem)
         return ranked[0] if ranked else None
 
     @classmethod
-    def candidates(cls, region: Region, chip: Chip) -> list[Self]:
+    def candidates(cls, problem: WarpgroupProblem) -> list[Self]:
         """The legal schedules, from the one expected to be fastest."""
-        operands = cls.operands_of(region) if chip.is_hopper else None
-        if operands is None:
-            return []
-        problem = cls.problem_of(operands)
-        legal = cls._legal(region, operands, problem, chip)
-        return sorted(legal, key=lambda schedule: estimate(problem, schedule.shape, chip))
+        legal = cls._legal(problem)
+        return sorted(legal, key=lambda schedule: estimate(problem.gemm, schedule.shape, problem.chip))
 
-    def expected_time(self, region: Region, chip: Chip) -> float:
-        operands = self.operands_of(region)
-        assert operands
-        return estimate(self.problem_of(operands), self.shape, chip)
+    def expected_time(self, problem: WarpgroupProblem) -> float:
+        return estimate(problem.gemm, self.shape, problem.chip)
 
     @property
     def shape(self) -> Shape:
         return Shape(self.groups, self.rows, self.columns, self.stages, self.split, self.resident)
 
     @classmethod
-    def _legal(cls, region: Region, operands: Operands, problem: Problem, chip: Chip) -> Iterator[Self]:
+    def _legal(cls, problem: WarpgroupProblem) -> Iterator[Self]:
+        region, chip = problem.region, problem.chip
+        operands, gemm = problem.operands, problem.gemm
         vector, quick = epilogue_vector(operands.region, operands.contraction), is_quick(region)
-        width = round_up(problem.columns, COLUMN_UNIT)
+        width = round_up(gemm.columns, COLUMN_UNIT)
         widths = [width] if region.row_axes else range(COLUMN_UNIT, min(width, 256) + 1, COLUMN_UNIT)
         is_static = not isinstance(operands.depth.steps, Symbolic)
         can_split = is_static and operands.right is None
-        splits = [n for n in _SPLITS if n == 1 or (can_split and problem.steps % n == 0)]
+        splits = [n for n in _SPLITS if n == 1 or (can_split and gemm.steps % n == 0)]
         for (groups, slabs), columns, split, resident in itertools.product(
             _SHAPES, widths, splits, (1, 2, 3, 4)
         ):
             rows = 64 * groups * slabs
-            room = (
-                chip.shared_bytes_for(resident) - ROOM_FOR_BARRIERS - cluster_slot_bytes(rows, columns, split)
-            )
-            turns = (
-                1 if split > 1 else ceil_div(problem.tiles(rows, columns), chip.multiprocessors * resident)
-            )
-            steps = problem.steps // split * turns
-            stages = min(room // ((rows + columns) * problem.step_bytes), steps, MOST_STAGES)
+            reserved = ROOM_FOR_BARRIERS + cluster_slot_bytes(rows, columns, split)
+            room = chip.shared_bytes_for(resident) - reserved
+            turns = 1 if split > 1 else ceil_div(gemm.tiles(rows, columns), chip.multiprocessors * resident)
+            steps = gemm.steps // split * turns
+            stages = min(room // ((rows + columns) * gemm.step_bytes), steps, MOST_STAGES)
             lanes = vector if split == 1 else math.gcd(vector, 4, columns // (2 * owners(split)))
             schedule = cls(groups, slabs, columns, stages, split, resident, lanes, quick=quick)
             is_pipelined = stages >= min(steps, 3) and (is_static or stages > 1)
-            if schedule._has_registers(problem) and is_pipelined and (split == 1 or slabs == 1):
+            if schedule._has_registers(gemm) and is_pipelined and (split == 1 or slabs == 1):
                 yield schedule
 
-    def _has_registers(self, problem: Problem) -> bool:
+    def _has_registers(self, gemm: GemmSizes) -> bool:
         layout = self.layout
-        holds_sums = self.sums <= min(consumer_registers(layout) - problem.working_registers, _MOST_SUMS)
+        holds_sums = self.sums <= min(consumer_registers(layout) - gemm.working_registers, _MOST_SUMS)
         # ptxas wants one whole instruction to fit the registers that a thread starts with.
-        return holds_sums and self.columns // 2 + problem.instruction.registers <= entry_registers(layout)
+        return holds_sums and self.columns // 2 + gemm.instruction.registers <= entry_registers(layout)
 
-    @classmethod
-    def check_region(cls, region: Region, chip: Chip) -> None:
-        require(chip.is_hopper, "it needs sm_90a")
-        checked_contraction(region)
-        require(cls.operands_of(region), f"it needs {cls.needs}")
-
-    def check(self, region: Region, chip: Chip) -> None:
-        super().check(region, chip)
-        operands = self.operands_of(region)
-        assert operands
-        problem, steps = self.problem_of(operands), operands.depth.steps
+    def check(self, problem: WarpgroupProblem) -> None:
+        operands, gemm = problem.operands, problem.gemm
+        super().check(problem)
+        steps = operands.depth.steps
         require((self.groups, self.slabs) in _SHAPES, f"groups and slabs must be one of {_SHAPES}")
-        check_columns(region, operands.contraction, self.columns)
+        check_columns(problem.region, operands.contraction, self.columns)
         within("resident", self.resident, 1, 4)
         one_of("split", self.split, _SPLITS)
         if self.split == 1:
@@ -191,18 +196,15 @@ class WarpgroupTiles(CudaSchedule):
             one_of("vector, with this split,", self.vector, [n for n in (1, 2, 4) if share % n == 0])
         # A stage is released one step late, so a second step needs a second stage.
         within("stages", self.stages, 1 if steps == self.split else 2, MOST_STAGES)
-        ring = self.stages * (self.rows + self.columns) * problem.step_bytes
+        ring = self.stages * (self.rows + self.columns) * gemm.step_bytes
         slots = cluster_slot_bytes(self.rows, self.columns, self.split)
-        check_shared_memory(ring + slots + ROOM_FOR_BARRIERS, chip, self.resident)
+        check_shared_memory(ring + slots + ROOM_FOR_BARRIERS, problem.chip, self.resident)
         registers = consumer_registers(self.layout)
         cause = f"{self.sums} sums for each thread are too many beside its other work in {registers}"
-        require(
-            self._has_registers(problem), f"{cause} registers: take a smaller tile or fewer resident blocks"
-        )
+        require(self._has_registers(gemm), f"{cause} registers: take a smaller tile or fewer resident blocks")
 
-    def apply(self, region: Region, chip: Chip) -> tuple[Stmt, ...]:
-        operands = self.operands_of(region)
-        assert operands
+    def apply(self, problem: WarpgroupProblem) -> tuple[Stmt, ...]:
+        operands = problem.operands
         depth, dtype = operands.depth, operands.dtype
         packing_vector = self.vector
         if self.split > 1:  # as without a split where it can be, so that both share one copy of the weights
@@ -238,7 +240,7 @@ class WarpgroupTiles(CudaSchedule):
         early, epilogue = preloaded(tiling.epilogue, layout, spare, [Space.CONSTANT, Space.GLOBAL])
         repair = repair_of(tiling.within(operands.own_sums)) if operands.own_sums else ()
         body = (*early, filled(sums, (i, j), 0), *main, *repair, *epilogue)
-        before = (statement for copy in preparations for statement in self._prepared(copy, chip))
+        before = (statement for copy in preparations for statement in self._prepared(copy, problem.chip))
         return (*before, Loop(tiling.block, LoopKind.PARALLEL, body, layout=layout))
 
     def stores(self, copy: Nest) -> Sequence[Nest]:
@@ -254,4 +256,5 @@ class WarpgroupTiles(CudaSchedule):
         nests = self.stores(copy)
         if copy.buffer.space is Space.CONSTANT:
             return nests
-        return replace(_STAGING, max_registers=self.max_registers).apply(Region(tuple(nests)), chip)
+        staging = replace(_STAGING, max_registers=self.max_registers)
+        return staging.apply(Elements.match(Region(tuple(nests)), chip))

@@ -55,7 +55,7 @@ _MEAN_FULL_SHARED_MEMORY = 750  # which keeps the next kernel from starting earl
 
 
 @dataclass(frozen=True)
-class Problem:
+class GemmSizes:
     """A step copies `step_bytes` for each row and column, and takes `instructions` for each 64 rows.
 
     `operations`, `epilogue_bytes` and `accesses` are what the epilogue spends on each element.
@@ -75,7 +75,7 @@ class Problem:
     reduces_rows: bool
 
     @staticmethod
-    def of(operands: Operands) -> "Problem":
+    def of(operands: Operands) -> "GemmSizes":
         region, contraction, depth = operands.region, operands.contraction, operands.depth
         groups = (contraction.batch, contraction.rows, contraction.columns)
         batch, rows, columns = (upper(volume(axes)) for axes in groups)
@@ -85,7 +85,7 @@ class Problem:
         operations = sum(isinstance(node, Apply) for nest in wide for node in postorder(nest.value))
         buffers = (access.buffer for nest in wide for access in (nest, *nest.reads))
         sizes = [buffer.dtype.size for buffer in buffers if buffer.space is Space.GLOBAL]
-        return Problem(
+        return GemmSizes(
             batch,
             rows,
             columns,
@@ -119,21 +119,21 @@ class Shape:
     resident: int
 
 
-def estimate(problem: Problem, shape: Shape, chip: Chip) -> float:
+def estimate(gemm: GemmSizes, shape: Shape, chip: Chip) -> float:
     """Cycles, without those that every shape spends alike."""
-    grid = _Grid(problem, shape, chip)
+    grid = _Grid(gemm, shape, chip)
     return _PIPELINE_CYCLE * grid.pipeline() + grid.unhidden() + grid.contention()
 
 
 class _Grid:
     """The busiest multiprocessor takes `each` tiles, `together` at a time, and so in `rounds`."""
 
-    def __init__(self, problem: Problem, shape: Shape, chip: Chip) -> None:
-        self.problem, self.shape, self.chip = problem, shape, chip
+    def __init__(self, gemm: GemmSizes, shape: Shape, chip: Chip) -> None:
+        self.gemm, self.shape, self.chip = gemm, shape, chip
         self.is_split = shape.split > 1
-        self.blocks = problem.tiles(shape.rows, shape.columns) * shape.split
+        self.blocks = gemm.tiles(shape.rows, shape.columns) * shape.split
         self.usable = chip.multiprocessors if shape.split <= 2 else _MULTIPROCESSORS_IN_CLUSTERS
-        self.stage_bytes = (shape.rows + shape.columns) * problem.step_bytes
+        self.stage_bytes = (shape.rows + shape.columns) * gemm.step_bytes
         slot_bytes = cluster_slot_bytes(shape.rows, shape.columns, shape.split)
         self.shared_bytes = self.stage_bytes * shape.stages + slot_bytes
         registers = (shape.groups * WARPGROUP + WARP) * WORKING_REGISTERS + shape.rows * shape.columns
@@ -145,13 +145,13 @@ class _Grid:
         self.rounds = ceil_div(self.each, self.together)
 
         # For one tile.
-        self.steps = problem.steps // shape.split
-        instructions = self.steps * shape.rows // problem.instruction.rows * problem.instructions
-        on_tensor_cores = shape.columns / problem.instruction.columns / problem.instruction.rate
+        self.steps = gemm.steps // shape.split
+        instructions = self.steps * shape.rows // gemm.instruction.rows * gemm.instructions
+        on_tensor_cores = shape.columns / gemm.instruction.columns / gemm.instruction.rate
         reading_operands = 16 + shape.columns / 4
         self.multiplying = instructions * max(on_tensor_cores, reading_operands)
         self.elements = shape.rows * shape.columns / owners(shape.split)
-        self.operations = self.elements * (problem.operations + 2)
+        self.operations = self.elements * (gemm.operations + 2)
         self.cluster_sums = shape.rows * shape.columns * self.is_split
 
     def pipeline(self) -> float:
@@ -163,7 +163,7 @@ class _Grid:
         loop = max(self.multiplying, steps * self.stage_bytes / copy_rate)
         epilogue = max(
             self.operations / _EPILOGUE_OPERATION_RATE,
-            self.elements * self.problem.epilogue_bytes / _EPILOGUE_BYTE_RATE,
+            self.elements * self.gemm.epilogue_bytes / _EPILOGUE_BYTE_RATE,
         )
         summing = (_CLUSTER_LATENCY + 4 * self.elements * shape.split / _CLUSTER_RATE) * self.is_split
 
@@ -174,17 +174,17 @@ class _Grid:
         return math.pow(throughput**4 + (self.rounds * tile) ** 4, 0.25) + delays
 
     def unhidden(self) -> float:
-        problem, shape = self.problem, self.shape
+        gemm, shape = self.gemm, self.shape
         tile = _MULTIPLYING_CYCLE * self.multiplying + _CLUSTER_SUM * self.cluster_sums
-        epilogue = _OPERATION * self.operations + _REDUCED_ELEMENT * self.elements * problem.reduces_rows
+        epilogue = _OPERATION * self.operations + _REDUCED_ELEMENT * self.elements * gemm.reduces_rows
         ending = epilogue / shape.groups + _CLUSTER_BLOCK * shape.split * self.is_split
-        once = _STEP * self.steps + _LAST_EPILOGUE_BYTE * self.elements * problem.epilogue_bytes
+        once = _STEP * self.steps + _LAST_EPILOGUE_BYTE * self.elements * gemm.epilogue_bytes
         return self.each * tile + self.rounds * ending + once + _RESIDENT_BLOCK * shape.resident
 
     def contention(self) -> float:
         """What the blocks take from each other, and from the next kernel."""
         shape, count = self.shape, self.chip.multiprocessors
-        step = _MEAN_COPIED_BYTE * self.stage_bytes + _MEAN_WINDOW_ROW * shape.rows * self.problem.has_windows
+        step = _MEAN_COPIED_BYTE * self.stage_bytes + _MEAN_WINDOW_ROW * shape.rows * self.gemm.has_windows
         tile = self.steps * step + _MEAN_CLUSTER_SUM * self.cluster_sums
         launched = self.blocks if self.is_split else min(self.blocks, count * shape.resident)
         holding = _MEAN_FULL_SHARED_MEMORY * self.shared_bytes / self.chip.shared_bytes

@@ -31,18 +31,14 @@ _MOST_OPERATIONS = 1000
 
 
 class FusionLimits(Protocol):
-    """What a target's recipes can carry out, and find worth it."""
+    """What a target's recipes can carry out, and find worth it. `Schedule` describes each question."""
 
-    skips_unread: bool
-    """Whether a contraction leaves out the tiles that no result depends on."""
+    @property
+    def skips_unread(self) -> bool: ...
 
-    def holds_rows(self, anchor: Contraction | None, width: int) -> bool:
-        """Whether one kernel should keep whole rows of `width` elements, made by `anchor` if there is one.
+    def holds_rows(self, anchor: Contraction | None, width: int) -> bool: ...
 
-        An anchor with no columns is a depthwise filter.
-        """
-
-    def streams(self, attention: Attention) -> bool: ...
+    def fuses_attention(self, attention: Attention) -> bool: ...
 
 
 @dataclass(eq=False)
@@ -172,7 +168,7 @@ def _attention_groups(
             attention = Region(group.nests).attention
             if not attention:
                 raise Refusal("no plain softmax lies between the two contractions")
-            if not limits.streams(attention):
+            if not limits.fuses_attention(attention):
                 advice = "Use more heads that are each narrower, in float32 or a 16-bit type"
                 raise Refusal("the target has no recipe for heads of this size and type")
         except Refusal as refusal:
