@@ -78,6 +78,11 @@ class Nest:
         return self.sources[-1] if self.sources else None
 
     @property
+    def is_check(self) -> bool:
+        """Whether it carries out one of the model's assertions."""
+        return isinstance(self.value, Apply) and self.value.op is Op.CHECK
+
+    @property
     def sums_products(self) -> bool:
         """In floating point, as a contraction or a filter does."""
         is_product = isinstance(self.value, Apply) and self.value.op is Op.MUL
@@ -289,7 +294,8 @@ class Remark:
 class Program:
     """Regions in an order in which they can run. Each output has storage of its own.
 
-    With no `control`, each region runs once.
+    With no `control`, each region runs once. `barriers` names the buffers at which a directive keeps two
+    nodes apart.
     """
 
     signature: Signature
@@ -298,6 +304,7 @@ class Program:
     remarks: tuple[Remark, ...] = field(default=(), compare=False)
     control: tuple[Step, ...] = ()
     subviews: tuple[Subview, ...] = ()
+    barriers: frozenset[str] = field(default=frozenset(), compare=False)
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -306,6 +313,12 @@ class Program:
     @property
     def nests(self) -> tuple[Nest, ...]:
         return tuple(nest for region in self.regions for nest in region.nests)
+
+    @cached_property
+    def pinned(self) -> frozenset[str]:
+        """The buffers that must outlast fusion, read or not: ports, barriers, and the results of checks."""
+        checks = {nest.buffer.name for nest in self.nests if nest.is_check}
+        return self.signature.storages | self.barriers | checks
 
     @property
     def tables(self) -> set[str]:

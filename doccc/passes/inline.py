@@ -23,9 +23,9 @@ _LARGEST_CHEAP_PART = 2
 
 def inline(program: Program) -> Program:
     tables = program.tables
-    ports = program.signature.storages
-    nests = _inline_views(program.nests, ports, tables)
-    return program.with_nests(_inline_maps(nests, ports | tables))
+    pinned = program.pinned
+    nests = _inline_views(program.nests, pinned, tables)
+    return program.with_nests(_inline_maps(nests, pinned | tables))
 
 
 def with_inlined(nest: Nest, producers: Mapping[str, Nest]) -> Nest:
@@ -39,21 +39,21 @@ def with_inlined(nest: Nest, producers: Mapping[str, Nest]) -> Nest:
     return replace(map_loads(nest, rule), sources=merged_sources((*used, nest)))
 
 
-def _inline_views(nests: Iterable[Nest], ports: Set[str], tables: Set[str]) -> list[Nest]:
+def _inline_views(nests: Iterable[Nest], pinned: Set[str], tables: Set[str]) -> list[Nest]:
     views: dict[str, Nest] = {}
     credited: dict[str, tuple[Source, ...]] = {}
     kept = []
     for original in nests:
         nest, name = with_inlined(original, views), original.buffer.name
         credited[name] = nest.sources
-        if name not in ports and name not in tables and is_free(nest):
+        if name not in pinned and name not in tables and is_free(nest):
             # A node that ends in a view of its own result has done its work there, and not in the reader.
             done = {source for read in nest.reads for source in credited.get(read.buffer.name, ())}
             views[name] = replace(nest, sources=tuple(s for s in nest.sources if s not in done))
         elif name in tables:
             kept.append(nest)
         else:
-            narrow = _without_idle_axes(nest, may_shrink=name not in ports)
+            narrow = _without_idle_axes(nest, may_shrink=name not in pinned)
             views[name] = Nest(nest.axes, nest.buffer, nest.indices, result_of(narrow))
             axes, over = axes_for(extents(narrow.axes)), axes_for(extents(narrow.over), "r")
             kept.append(reindex(narrow, dict(zip(narrow.all_axes, axes + over, strict=True)), axes, over))

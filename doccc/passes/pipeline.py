@@ -7,7 +7,7 @@ from doccc.directives.matching import NO_DIRECTIVES, Directives
 from doccc.ir.program import Program
 from doccc.ir.types import DType
 from doccc.passes.algebra import rewrite_algebra
-from doccc.passes.barriers import boundaries, keeping
+from doccc.passes.barriers import place_barriers
 from doccc.passes.blocks import in_each_block
 from doccc.passes.canonical import canonicalize
 from doccc.passes.fusion import FusionLimits, fuse
@@ -46,15 +46,15 @@ def optimize(
         return observe(name, in_each_block(program, run))
 
     imported = program
-    program = stage("simplify", program, partial(keeping, run=simplify))
+    program = stage("simplify", program, simplify)
     program = keep_visible_roundings(program)
     apart = cache(directives.keeps_apart)
-    keep = partial(keeping, kept=boundaries(program, apart))
-    program = stage("normalize", program, partial(keep, run=normalize))
+    program = place_barriers(program, apart)
+    program = stage("normalize", program, normalize)
     allows_fp16 = multiply is DType.F16 or directives.asks_for_precision("fp16")
-    program = stage("algebra", program, partial(keep, run=partial(rewrite_algebra, allows_fp16=allows_fp16)))
+    program = stage("algebra", program, partial(rewrite_algebra, allows_fp16=allows_fp16))
     program = stage("multiply", program, partial(choose_multiply_types, multiply=multiply))
-    program = stage("fuse", program, partial(keep, run=partial(fuse, limits=limits, apart=apart)))
+    program = stage("fuse", program, partial(fuse, limits=limits, apart=apart))
     if limits.skips_unread:
         program = stage("unread", program, mask_unread)
     chosen = _precisions(program, directives, multiply)

@@ -21,10 +21,10 @@ def simplify(program: Program) -> Program:
     tables = program.tables
     renamed: dict[str, Buffer] = {}
     distinct: dict[Nest, Nest] = {}
-    for original in _live(program.nests, program.signature.storages):
+    for original in _live(program.nests, program.pinned):
         nest = with_known_values(replace_buffers(original, renamed), constants)
         name = nest.buffer.name
-        if name in program.signature.storages:
+        if name in program.pinned:
             distinct[nest] = nest
         elif _is_foldable(nest, is_table=name in tables):
             constants[name] = fold(nest, constants)
@@ -34,11 +34,11 @@ def simplify(program: Program) -> Program:
             distinct[key] = replace(twin, sources=merged_sources((twin, nest)))
         else:
             distinct[key] = nest
-    return program.with_nests(_live(distinct.values(), program.signature.storages), constants)
+    return program.with_nests(_live(distinct.values(), program.pinned), constants)
 
 
-def _live(nests: Iterable[Nest], outputs: Iterable[str]) -> list[Nest]:
-    needed = set(outputs)
+def _live(nests: Iterable[Nest], pinned: Iterable[str]) -> list[Nest]:
+    needed = set(pinned)
     kept = []
     for nest in reversed(list(nests)):
         if nest.buffer.name in needed and upper(nest.buffer.size):

@@ -54,12 +54,12 @@ class Graph:
     def readers(self, nest: Nest) -> list[Nest]:
         return [self._nests[name] for name in self._readers[nest.buffer.name]]
 
-    def is_output(self, nest: Nest) -> bool:
-        return nest.buffer.name in self._program.signature.storages
+    def is_pinned(self, nest: Nest) -> bool:
+        return nest.buffer.name in self._program.pinned
 
     def private_producer(self, value: Expr) -> Nest | None:
         """The nest that `value` loads from, if a rule may compute that in its place and so be rid of it."""
-        if not isinstance(value, Load) or not (nest := self.producer(value)) or self.is_output(nest):
+        if not isinstance(value, Load) or not (nest := self.producer(value)) or self.is_pinned(nest):
             return None
         is_shared = len(self._readers[nest.buffer.name]) > 1
         return None if is_shared or (value.guard and may_fault(nest)) else nest
@@ -124,7 +124,7 @@ class Graph:
         self.update(nest)
         readers, name = self.readers(nest), nest.buffer.name
         is_table = any(isinstance(a, Gather) and a.buffer.name == name for r in readers for a in r.reads)
-        if self.is_output(nest) or is_table:
+        if self.is_pinned(nest) or is_table:
             return
         if isinstance(value, Load) or (len(readers) == 1 and is_read_once(nest, readers[0])):
             for reader in readers:
@@ -155,7 +155,7 @@ class Graph:
         while edges:
             reader, name = edges.pop()
             del self._readers[name][reader]
-            if name in self._nests and not self._readers[name] and not self.is_output(self._nests[name]):
+            if name in self._nests and not self._readers[name] and not self.is_pinned(self._nests[name]):
                 edges.extend((name, other) for other in _inputs(self._nests.pop(name)))
 
 

@@ -70,7 +70,7 @@ def fuse_horizontally(graph: Graph) -> None:
 
 def _as_sibling(graph: Graph, nest: Nest) -> _Sibling | None:
     found = with_weights(nest)
-    if not found or not found[0].columns or graph.is_output(nest):
+    if not found or not found[0].columns or graph.is_pinned(nest):
         return None
     products, weights = found
     if rereads(weights):
@@ -92,7 +92,7 @@ def _is_only_multiplied(graph: Graph, nest: Nest) -> bool:
     """Whether the result is stored anyway, and would do as well as a slice of a larger buffer."""
     readers = graph.readers(nest)
     is_gathered = any(isinstance(read, Gather) for reader in readers for read in reader.reads)
-    return not graph.is_output(nest) and not is_gathered and all(map(as_contraction, readers))
+    return not graph.is_pinned(nest) and not is_gathered and all(map(as_contraction, readers))
 
 
 def _merge(graph: Graph, siblings: Sequence[_Sibling]) -> None:

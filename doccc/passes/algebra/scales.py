@@ -46,7 +46,7 @@ class Use:
 
 
 def fold_scale(graph: Graph, nest: Nest) -> None:
-    if not (found := with_weights(nest)) or graph.is_output(nest):
+    if not (found := with_weights(nest)) or graph.is_pinned(nest):
         return
     products, weights = found
     uses = affine_uses(graph, nest, used_axes(nest.axes, weights))

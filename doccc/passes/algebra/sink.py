@@ -29,7 +29,7 @@ _SMALLEST_FLOAT16_SCALE = 1 / 16
 
 
 def sink_scale(graph: Graph, nest: Nest) -> None:
-    if not (products := as_contraction(nest)) or with_weights(nest) or graph.is_output(nest):
+    if not (products := as_contraction(nest)) or with_weights(nest) or graph.is_pinned(nest):
         return
     uses = affine_uses(graph, nest, ()) or []
     match list({use.scale for use in uses}):

@@ -57,7 +57,7 @@ def fuse(program: Program, limits: FusionLimits, apart: Apart = lambda _: False)
     streamed, absorbed = _attention_groups(program, limits, remarks)
     clock = itertools.count()
     home: dict[str, _Node] = {}
-    escaping = set(program.signature.storages)
+    escaping = set(program.pinned)
 
     for nest in (nest for nest in nests if nest.buffer.name not in absorbed):
         name = nest.buffer.name
@@ -154,11 +154,7 @@ def _attention_groups(
     groups: dict[str, Group] = {}
     absorbed: set[str] = set()
     for name, nest in nests.items():
-        chain = (
-            as_contraction(nest)
-            and name not in groups
-            and chain_from(nest, readers, program.signature.storages)
-        )
+        chain = as_contraction(nest) and name not in groups and chain_from(nest, readers, program.pinned)
         if not chain or chain & (absorbed | set(groups)):
             continue
         *inner, last = sorted(chain, key=order.__getitem__)

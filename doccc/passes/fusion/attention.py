@@ -21,7 +21,7 @@ from doccc.passes.fusion.group import Group, Member, Refusal
 _LONGEST_CHAIN = 16
 
 
-def chain_from(scores: Nest, readers: Mapping[str, Sequence[Nest]], ports: Set[str]) -> set[str] | None:
+def chain_from(scores: Nest, readers: Mapping[str, Sequence[Nest]], pinned: Set[str]) -> set[str] | None:
     """The buffers from `scores` to the one sum of products that all their values flow into, inclusive."""
     chain, ends, waiting = {scores.buffer.name}, set(), [scores]
     has_maximum = False
@@ -34,7 +34,7 @@ def chain_from(scores: Nest, readers: Mapping[str, Sequence[Nest]], ports: Set[s
             elif reader.buffer.name not in chain:
                 chain.add(reader.buffer.name)
                 waiting.append(reader)
-    is_closed = not waiting and len(ends) == 1 and not chain & ports
+    is_closed = not waiting and len(ends) == 1 and not chain & pinned
     return chain | ends if is_closed and has_maximum else None
 
 
