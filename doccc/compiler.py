@@ -16,8 +16,9 @@ from doccc.codegen.toolchain import environment_digest, scratch_folder
 from doccc.cores import usable_cores
 from doccc.directives.matching import Directives
 from doccc.frontend import fingerprint, import_model
+from doccc.ir.phases import Phase
 from doccc.ir.program import Program
-from doccc.ir.verifier import verify
+from doccc.ir.verifier import verify_phase
 from doccc.options import Options, Progress
 from doccc.passes.pipeline import optimize
 from doccc.report.dump import Dump
@@ -52,6 +53,7 @@ def _build(
     jobs = options.jobs or usable_cores()
 
     program = dump.stage("import", import_model(model, example_inputs, options.importing))
+    verify_phase(program, Phase.IMPORTED)
     faulting, values = FaultingNodes(program), valid_values(program)
     directives = directives_for(program, options, backend)
     program = optimize(program, backend.limits, backend.multiply, dump.stage, directives)
@@ -61,7 +63,7 @@ def _build(
         for a in backend.architectures
     ]
     for plan in plans:
-        verify(plan.program)
+        verify_phase(plan.program, Phase.SCHEDULED)
     with scratch_folder() as folder:
         plans = [*(set_aside(pack_constants(plan), folder) for plan in plans[:-1]), pack_constants(plans[-1])]
         plans = [dump.plan("pack", plan) for plan in plans]

@@ -10,7 +10,7 @@ from doccc.frontend.sizes import text
 from doccc.ir.addressing import dims_in, extents
 from doccc.ir.program import Program, Source
 from doccc.ir.transform import indices_of
-from doccc.ir.verifier import bounds_fault
+from doccc.ir.verifier import bounds_breach
 
 _FRAME = re.compile(r'File "([^"\n]+)", line (\d+)')
 _LIBRARY = re.compile(r".*/(?:site|dist)-packages/")
@@ -54,7 +54,7 @@ def check_reads(program: Program) -> Program:
     """
     for nest in program.nests:
         is_conditional = program.control and dims_in(*indices_of(nest), *extents(nest.all_axes))
-        if nest.source and not is_conditional and bounds_fault(nest):
+        if nest.source and not is_conditional and bounds_breach(nest):
             shapes = ", ".join(dict.fromkeys(text(read.buffer.shape) for read in nest.reads))
             raise InputError(
                 f"node {nest.source.name!r}{_place(nest.source)}: the shapes of its operands do not fit, "

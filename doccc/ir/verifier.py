@@ -18,6 +18,7 @@ from doccc.ir.control import (
 )
 from doccc.ir.expr import Buffer, Gather, Load, Space
 from doccc.ir.index import Axis, Dim, Index, axes_of, bounds, is_nonnegative, upper
+from doccc.ir.phases import Phase, broken_invariant
 from doccc.ir.program import Loop, LoopKind, Nest, Program, Region, Stmt, Tile
 from doccc.ir.transform import flag_test, indices_of
 from doccc.ir.types import DType
@@ -29,8 +30,19 @@ _QUICK_POINTS = 1 << 16
 _EXACT_POINTS = 1 << 21
 
 
-def verify(program: Program, exact_at: Points = ()) -> None:
-    """Raises CompileError at the first fault.
+def verify_phase(program: Program, phase: Phase) -> None:
+    """What every build checks: the rules of the phase, and those of `verify`.
+
+    Bounds take most of the time, so they are checked only in the scheduled program, which is what runs.
+    """
+    for position, region in enumerate(program.regions):
+        if breach := broken_invariant(region, phase):
+            raise CompileError(f"invalid IR: the {phase.value} {region.title(position)} {breach}")
+    verify(program, checks_bounds=phase is Phase.SCHEDULED)
+
+
+def verify(program: Program, exact_at: Points = (), checks_bounds: bool = True) -> None:
+    """Raises CompileError at the first breach of the rules that hold in every phase.
 
     A bound that the index algebra cannot prove is tried at the smallest and the largest sizes, on a sample
     of the points if they are many. At the sizes `exact_at`, it must be shown to hold at every point.
@@ -39,7 +51,7 @@ def verify(program: Program, exact_at: Points = ()) -> None:
     _require(
         positions == list(range(len(program.regions))), "the blocks do not hold each region once, in order"
     )
-    signature, verifier = program.signature, _Verifier(program, exact_at)
+    signature, verifier = program.signature, _Verifier(program, exact_at, checks_bounds)
     filled = {port.storage for port in signature.inputs} | set(program.constants)
     verifier.steps(program.steps, filled, set(signature.inner_dims), ())
     for port in signature.outputs:
@@ -47,15 +59,16 @@ def verify(program: Program, exact_at: Points = ()) -> None:
         _require(is_written, f"the output {port.name!r} is never written")
 
 
-def _require(condition: object, fault: str) -> None:
+def _require(condition: object, breach: str) -> None:
     if not condition:
-        raise CompileError(f"invalid IR: {fault}")
+        raise CompileError(f"invalid IR: {breach}")
 
 
 class _Verifier:
     """`filled` may be read, the dimensions in `unset` have no value yet, and the guard `given` holds."""
 
-    def __init__(self, program: Program, exact_at: Points) -> None:
+    def __init__(self, program: Program, exact_at: Points, checks_bounds: bool) -> None:
+        self._checks_bounds = checks_bounds
         self._exact_at = exact_at
         self._regions = program.regions
         self._subviews = {subview.buffer.name: subview for subview in program.subviews}
@@ -134,13 +147,14 @@ class _Verifier:
                 self._body(statement.body, scope | {statement.axis}, filled, given)
                 continue
             nest = statement.nest if isinstance(statement, Tile) else statement
-            fault = _structural_fault(nest, scope, filled, self._known)
-            fault = fault or bounds_fault(nest, given, self._exact_at)
-            _require(not fault, f"the nest that writes {nest.buffer.name} {fault}")
+            breach = _structural_breach(nest, scope, filled, self._known)
+            if self._checks_bounds and not breach:
+                breach = bounds_breach(nest, given, self._exact_at)
+            _require(not breach, f"the nest that writes {nest.buffer.name} {breach}")
             filled.add(nest.buffer.name)
 
 
-def _structural_fault(
+def _structural_breach(
     nest: Nest, scope: frozenset[Axis], filled: set[str], known: dict[str, Buffer]
 ) -> str | None:
     names = [axis.name for axis in (*scope, *nest.all_axes)]
@@ -166,7 +180,7 @@ def _structural_fault(
     return None
 
 
-def bounds_fault(nest: Nest, assumed: Guard = (), exact_at: Points = ()) -> str | None:
+def bounds_breach(nest: Nest, assumed: Guard = (), exact_at: Points = ()) -> str | None:
     assumed += tuple(extent - 1 for extent in extents(nest.all_axes) if bounds(extent)[0] < 1)
     for access in (*nest.reads, nest):
         guard = assumed + nest.guard + (access.guard if isinstance(access, Load) else ())

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from functools import cache, partial
 
 from doccc.directives.matching import NO_DIRECTIVES, Directives
+from doccc.ir.phases import Phase
 from doccc.ir.program import Program
 from doccc.ir.types import DType
+from doccc.ir.verifier import verify_phase
 from doccc.passes.algebra import rewrite_algebra
 from doccc.passes.barriers import place_barriers
 from doccc.passes.blocks import in_each_block
@@ -55,6 +57,7 @@ def optimize(
     program = stage("algebra", program, partial(rewrite_algebra, allows_fp16=allows_fp16))
     program = stage("multiply", program, partial(choose_multiply_types, multiply=multiply))
     program = stage("fuse", program, partial(fuse, limits=limits, apart=apart))
+    verify_phase(program, Phase.FUSED)
     if limits.skips_unread:
         program = stage("unread", program, mask_unread)
     chosen = _precisions(program, directives, multiply)
@@ -63,7 +66,9 @@ def optimize(
     program = stage("layout", program, choose_layouts)
     if any(cuts):
         program = observe("stream", form_stream_loops(program, cuts))
-    return stage("canonical", program, canonicalize)
+    program = stage("canonical", program, canonicalize)
+    verify_phase(program, Phase.CANONICAL)
+    return program
 
 
 def _precisions(program: Program, directives: Directives, multiply: DType | None) -> dict[str, DType]:

@@ -161,6 +161,10 @@ with region():
 """
 
 
+def test_version_1_of_the_text_form_calls_a_subview_a_window():
+    assert parse_ir(FIBONACCI.replace("subview(", "window(")) == parse_ir(FIBONACCI)
+
+
 def test_a_loop_can_be_written_as_text():
     program = parse_ir(FIBONACCI)
     verify(program)
