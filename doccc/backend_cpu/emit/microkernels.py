@@ -92,6 +92,7 @@ def _multiply(scope: Scope, tile: Tile, later: Sequence[Nest], chip: Chip) -> No
     ):
         operands = f"{body.index(depth_offset)}, &{right.buffer.name}[{body.index(right_address)}]"
         if left.guard:  # It fails only for the second half of the pair that ends an odd depth.
+            assert instruction.packing == 2, "only a pair has a step for its first half"
             is_whole = body.guard(substitute(condition, {nest.over[-1]: 1}) for condition in left.guard)
             body.line(f"if ({is_whole}) block.step({operands});")
             body.line(f"else block.template step<{instruction.microkernel}FirstHalf>({operands});")

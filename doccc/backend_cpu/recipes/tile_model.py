@@ -159,7 +159,7 @@ def _tilings(gemm: GemmSizes) -> Iterator[Tiling]:
                     yield Tiling(block.rows, block.vectors, rows, panels, depth, rows_outer)
 
 
-def streaming(size: float, reads: float, uses: int, multiplying: float) -> float:
+def stall_cycles(size: float, reads: float, uses: int, multiplying: float) -> float:
     """The cycles lost to a prefetched operand, which is fetched for `reads` of its `uses`.
 
     Only the multiplications of the use that fetches it can hide that.
@@ -202,7 +202,7 @@ def cycles_of(gemm: GemmSizes, tiling: Tiling) -> float:
             of_left, of_right = _readers(sharing, row_tiles, strips)
         else:
             of_right, of_left = _readers(sharing, strips, row_tiles)
-        fetching = streaming(right, max(right_reads, of_right), row_tiles, multiplying)
+        fetching = stall_cycles(right, max(right_reads, of_right), row_tiles, multiplying)
         return gemm.batch * (cycles + fetching + (of_left - 1) * left / REMOTE)
 
     return balanced(gemm.batch * row_tiles * strips, chip, cycles_on)

@@ -25,7 +25,7 @@ from doccc.backend_cpu.recipes.tile_model import (
     GemmSizes,
     balanced,
     best_tiling,
-    streaming,
+    stall_cycles,
     tile_heights,
 )
 from doccc.ir.addressing import Guard, guard_of, unravel, volume
@@ -112,11 +112,11 @@ class Winograd(Schedule[WinogradProblem]):
             if own > room:  # Each panel reads the inputs again, in an order that the processor follows.
                 moving += panels * inputs / SHARED / 4
             reads = min(groups, cores) if filters + own <= room else groups
-            fetching = streaming(filters, reads, groups, multiplying)
+            fetching = stall_cycles(filters, reads, groups, multiplying)
             if filters > cores * SHARED_CACHE_BYTES:
                 # Each group reads them from memory, and has only its own products to hide that behind.
                 sizes = (self.patches, count - self.patches * (groups - 1))
-                whole, last = (streaming(filters, 1, 1, multiplying * size / count) for size in sizes)
+                whole, last = (stall_cycles(filters, 1, 1, multiplying * size / count) for size in sizes)
                 fetching = (groups - 1) * whole + last
             rest = 2 * vectors + count * panels * STEP_CYCLES + moving + fetching
             return gemm.batch * (multiplying + rest)

@@ -20,7 +20,7 @@ _SMALLEST_PRODUCT = 32
 
 
 def tiled_contraction(region: Region) -> Contraction | None:
-    """The region's anchor, if tiles pay for it. With one row they do only to stream narrow weights."""
+    """The region's anchor, if tiles pay for it. For a GEMV they do only if its weights are narrow."""
     found = region.contraction
     if found is None or upper(volume((*found.columns, *found.depth))) < _SMALLEST_PRODUCT:
         return None

@@ -1,4 +1,4 @@
-"""Contractions for every GPU and every operand: all threads copy, and each warp multiplies its own rows.
+"""GEMM for every GPU and every operand: all threads copy, and each warp multiplies its own rows.
 
 An operand may be any expression, since a thread can compute what it cannot copy.
 """

@@ -1,4 +1,4 @@
-"""Contractions on Hopper: TMA fills a ring of stages, and warpgroups multiply out of it."""
+"""GEMM on Hopper: TMA fills a ring of stages, and warpgroups multiply out of it."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from doccc.backend_cuda.chip import Chip
-from doccc.backend_cuda.instructions import warpgroup_instruction
+from doccc.backend_cuda.instructions import CLUSTER_SUM, warpgroup_instruction
 from doccc.backend_cuda.recipes.common import filled, is_quick, preloaded, round_up
 from doccc.backend_cuda.recipes.contraction import (
     COLUMN_UNIT,
@@ -232,7 +232,7 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
         main = self.main_loop(step, (left, right), (product,))
         if self.split > 1:
             totals = Tile(
-                "cluster_sum", define(tiling.sums.name, (i, j), sums[i, j]), (("run", (packing_vector,)),)
+                CLUSTER_SUM, define(tiling.sums.name, (i, j), sums[i, j]), (("run", (packing_vector,)),)
             )
             main = (Loop(rank, LoopKind.CLUSTER, main), totals)
         layout = self.bind(rows=[i], columns=[j])

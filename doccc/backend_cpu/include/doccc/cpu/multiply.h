@@ -1,4 +1,4 @@
-// The microkernels of contractions: a block of sums stays in registers while the depth is walked.
+// The GEMM microkernels: a block of accumulators stays in registers while the depth, K, is walked.
 //
 // An instruction says how one step is multiplied. The right operand's elements for one step lie side by side;
 // the left operand may lie anywhere, since each of its elements is broadcast.
