@@ -64,7 +64,7 @@ def placed(emulator, path, tiles, **gpu):
 def product(tmp_path, schedule, arch="sm_90a"):
     recipe, parameters = schedule
     entry = {"match": "y", "recipe": recipe, "parameters": parameters}
-    options = {"dims": {"n": (1, 1024)}, "schedule": directed(entry)}
+    options = {"dims": {"n": (1, 1024)}, "schedule": directed(entry), "precision": "tf32"}
     doccc.compile(PRODUCT, target="cuda", arch=arch, output=tmp_path / "product.so", **options).close()
     return tmp_path / "product.so"
 

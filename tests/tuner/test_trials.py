@@ -67,7 +67,7 @@ def test_a_kernel_that_is_wrong_in_one_region_is_caught_there_alone(store, tmp_p
     default = default.plainest(default.match(first.region, arch.chip))
 
     def faulty(self, problem):
-        body = honest(self, problem)
+        body, region = honest(self, problem), problem.region
         if region != first.region or self == default:
             return body
         return map_nests(
