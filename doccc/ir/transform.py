@@ -7,7 +7,7 @@ from dataclasses import replace
 from doccc.ir.addressing import extents, guard_of, ravel
 from doccc.ir.expr import Apply, Buffer, Expr, Gather, Load, Space, holds, load, where
 from doccc.ir.index import Axis, Index, axes_of, product, substitute
-from doccc.ir.operations import Op, can_fault
+from doccc.ir.operations import Op, can_fault, identity
 from doccc.ir.program import Loop, Nest, Program, Region, Source, Stmt, Tile
 from doccc.ir.traversal import indices_in, postorder, rewrite, substitute_axes
 from doccc.ir.types import DType
@@ -191,6 +191,13 @@ def guarded(value: Expr, guard: Iterable[Index], fill: float) -> Expr:
         return load(node.buffer, node.indices, node.guard + guard, node.fill.value if node.guard else fill)
 
     return where(holds(guard), rewrite(value, protect), fill)
+
+
+def padded_terms(reduction: Nest, mapping: Mapping[Axis, Index], guard: Iterable[Index]) -> Expr:
+    """A reduction's terms over the axes of its parts. Where the guard fails, they change nothing."""
+    assert reduction.combiner
+    neutral = identity(reduction.combiner, reduction.value.dtype)
+    return guarded(substitute_axes(reduction.value, mapping), guard, neutral)
 
 
 def inlined(producer: Nest, access: Load) -> Expr:

@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from doccc.ir.addressing import Guard, guard_of, volume
-from doccc.ir.expr import Load, cast, const
-from doccc.ir.index import Axis, axes_of, minimum, upper
+from doccc.ir.expr import Load, Space, cast, const
+from doccc.ir.index import Axis, axes_of, ceil_div, minimum, upper
 from doccc.ir.operations import Op, identity
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
-from doccc.ir.transform import define, reindex, result_of
+from doccc.ir.transform import define, padded_terms, reindex, result_of
 from doccc.ir.traversal import axes_in
 from doccc.ir.types import DType
 from doccc.schedule.cutting import block_counts, block_sizes, inner_axes
@@ -84,6 +84,17 @@ def side_by_side(nest: Nest, terms: int, multiple: int) -> list[Nest]:
     partial = into_local(f"{nest.buffer.name}_parts", replace(one, axes=(*nest.axes, part)))
     final = replace(nest, value=result_of(partial), over=(part,), guard=_result_guard(one), multiply=None)
     return [partial, final]
+
+
+def across_kernels(nest: Nest, count: int) -> tuple[list[Nest], Nest]:
+    """The nests that store the results of `count` parts in memory, and the one that then combines them."""
+    part, step = Axis("share", count), Axis("step", ceil_div(volume(nest.over), count))
+    span = Span.tile(nest.over, part, step)
+    axes = (part, *nest.axes)
+    terms = padded_terms(nest, span.mapping, span.guard)
+    share = define("partial", axes, terms, over=(step,), combiner=nest.combiner)
+    stored = define("parts", axes, result_of(share), Space.GLOBAL)
+    return [share, stored], replace(nest, value=result_of(stored), over=(part,), multiply=None)
 
 
 def in_blocks(

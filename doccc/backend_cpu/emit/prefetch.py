@@ -6,11 +6,11 @@ from itertools import product
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.emit.scope import Scope
 from doccc.backend_cpu.lanes import lane_stride
-from doccc.backend_cpu.recipes.windows import find_windows
 from doccc.ir.addressing import guard_of, ravel, stride, volume
 from doccc.ir.expr import Buffer, Load
 from doccc.ir.index import Axis, Index, axes_of, substitute, upper
 from doccc.ir.program import Nest
+from doccc.schedule.windows import find_windows
 
 Place = tuple[Buffer, Index]
 

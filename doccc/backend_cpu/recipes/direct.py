@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from doccc.backend_cpu.recipes.microkernel import Microkernel
 from doccc.backend_cpu.recipes.operands import in_steps
-from doccc.backend_cpu.recipes.windows import Window
 from doccc.ir.addressing import Guard, guard_of, mean_stride, ravel, unravel, volume
 from doccc.ir.expr import Buffer, Expr, Load, Space
 from doccc.ir.index import Axis, Index, ceil_div, upper
@@ -15,6 +14,7 @@ from doccc.ir.transform import define, guarded, result_of
 from doccc.ir.traversal import accesses, substitute_axes
 from doccc.ir.types import DType
 from doccc.schedule.tiling import Span, tiled_operand
+from doccc.schedule.windows import Window
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.recipes.blocks import in_advance
 from doccc.backend_cpu.recipes.microkernel import Microkernel
 from doccc.backend_cpu.recipes.transposes import INTERLEAVE, with_transposes
-from doccc.backend_cpu.recipes.windows import find_windows
 from doccc.ir.addressing import dims_in, extents, guard_of, mean_stride, stride, volume
 from doccc.ir.expr import Expr, Gather, Load, Space
 from doccc.ir.folding import is_static
@@ -21,6 +20,7 @@ from doccc.ir.transform import define, guarded, reindex, result_of
 from doccc.ir.traversal import accesses, axes_in, substitute_axes
 from doccc.ir.types import DType
 from doccc.schedule.tiling import grid
+from doccc.schedule.windows import find_windows
 
 _LINE_BYTES = 64
 _FEWEST_COLUMNS_TO_TURN, _LEAST_DEPTH_TO_TURN = 128, 64

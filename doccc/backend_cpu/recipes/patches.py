@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from doccc.backend_cpu.recipes.filtering import POINTS, Filtering
-from doccc.backend_cpu.recipes.windows import Window, find_windows
 from doccc.ir.addressing import extents, guard_of, mean_stride
 from doccc.ir.expr import Buffer, Expr, Load, Space
 from doccc.ir.index import Axis, Index, ceil_div, upper
@@ -19,6 +18,7 @@ from doccc.ir.transform import define, guarded, restate, result_of
 from doccc.ir.traversal import accesses, axes_in, substitute_axes
 from doccc.ir.types import DType
 from doccc.schedule.tiling import Span, tiled_operand
+from doccc.schedule.windows import Window, find_windows
 
 # Windows with longer strides are the frames of a signal, and a quiet one must not get a loud one's rounding.
 _LONGEST_STRIDE = 4

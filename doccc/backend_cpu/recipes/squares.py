@@ -8,8 +8,7 @@ from doccc.backend_cpu.lanes import lane_stride
 from doccc.backend_cpu.recipes import outliers
 from doccc.backend_cpu.recipes.filtering import Filtering
 from doccc.backend_cpu.recipes.operands import has_fixed_filters
-from doccc.backend_cpu.recipes.widening import groups_to_join, with_wide_groups
-from doccc.backend_cpu.recipes.windows import Window, find_windows, with_taps_apart
+from doccc.backend_cpu.recipes.windows import with_taps_apart
 from doccc.ir.addressing import Guard, volume
 from doccc.ir.expr import Buffer, Expr, Load, Space, const, holds, load, where
 from doccc.ir.index import Axis, Index, ceil_div, minimum
@@ -19,10 +18,13 @@ from doccc.ir.program import Nest, Region
 from doccc.ir.transform import define, result_of
 from doccc.ir.traversal import accesses, substitute_axes
 from doccc.ir.types import DType
+from doccc.schedule.groups import groups_that_fit, join_groups
 from doccc.schedule.tiling import Span
+from doccc.schedule.windows import Window, find_windows
 
 # On even inputs, patches of 4x4 have about 7 times the error of direct sums. This keeps it near 20 times.
 _MOST_CONTRAST = 3
+_JOINED_WIDTH = 16  # columns, which fill the widest vector
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,9 @@ class SquareConvolution:
         given = region.contraction
         if not given or region.row_axes:
             return None
-        anchor, *rest = with_wide_groups(region, given).nests
+        groups = _groups_to_join(given)
+        wide = join_groups(region, given, groups).region if groups > 1 else region
+        anchor, *rest = wide.nests
         found = as_contraction(with_taps_apart(anchor, 3))
         if not found or len(found.depth) != 3 or not has_fixed_filters(found):
             return None
@@ -55,7 +59,6 @@ class SquareConvolution:
         (channel,) = set(found.depth) - {window.tap for window in windows}
         images = tuple(axis for axis in found.rows if all(axis is not window.output for window in windows))
         windows.sort(key=lambda window: found.rows.index(window.output))
-        groups = groups_to_join(given)
         return SquareConvolution(found, tuple(rest), padded, tuple(windows), channel, images, groups)
 
     @property
@@ -65,6 +68,13 @@ class SquareConvolution:
 
     def patch_counts(self, size: int) -> tuple[Index, ...]:
         return (volume(self.images), *(ceil_div(window.output.extent, size) for window in self.windows))
+
+
+def _groups_to_join(contraction: Contraction) -> int:
+    width = volume(contraction.columns)
+    if len(contraction.batch) != 1 or not isinstance(width, int):
+        return 1
+    return groups_that_fit(contraction, _JOINED_WIDTH // max(width, 2))
 
 
 class SquareTest:

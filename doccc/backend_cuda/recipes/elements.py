@@ -12,17 +12,17 @@ from doccc.backend_cuda.recipes.limits import VECTORS, words
 from doccc.backend_cuda.recipes.sums import in_short_chains
 from doccc.backend_cuda.schedule import CudaSchedule
 from doccc.ir.addressing import extents, volume
-from doccc.ir.expr import Space, apply, const
+from doccc.ir.expr import apply, const
 from doccc.ir.index import Axis, bounds, ceil_div, minimum, upper
 from doccc.ir.kinds import is_window
 from doccc.ir.operations import identity
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.threads import ThreadLayout
-from doccc.ir.transform import define, guarded, may_fault, replace_buffers, restate, result_of
+from doccc.ir.transform import may_fault, replace_buffers, restate, result_of
 from doccc.ir.traversal import axes_in, substitute_axes
 from doccc.schedule.legality import one_of, require, within
 from doccc.schedule.problems import Problem
-from doccc.schedule.summation import longest_chain
+from doccc.schedule.summation import across_kernels, longest_chain
 from doccc.schedule.tiling import Span, element_axes, tile_count, tiled
 
 SMALL_WINDOW = 9  # taps, which are all loaded at once
@@ -117,7 +117,7 @@ class Elements(CudaSchedule[Problem[Chip]]):
         chain = longest_chain(region)
         if self.parts == 1:
             return (self._kernel(nests, chain),)
-        shares, final = _in_parts(nests[0], self.parts)
+        shares, final = across_kernels(nests[0], self.parts)
         return self._kernel(shares, chain), self._kernel([final, *nests[1:]], chain)
 
     def _kernel(self, nests: list[Nest], chain: int) -> Loop:
@@ -142,20 +142,6 @@ def can_reduce_in_parts(region: Region) -> bool:
         and not _unrolled_taps(anchor)
         and bool(contiguous_types([anchor], anchor.axes[-1]))
     )
-
-
-def _in_parts(nest: Nest, count: int) -> tuple[list[Nest], Nest]:
-    """The nests that store each part's result, and the one that combines them."""
-    assert nest.combiner
-    part, step = Axis("share", count), Axis("step", ceil_div(volume(nest.over), count))
-    span = Span.tile(nest.over, part, step)
-    value = guarded(
-        substitute_axes(nest.value, span.mapping), span.guard, identity(nest.combiner, nest.value.dtype)
-    )
-    axes = (part, *nest.axes)
-    share = define("partial", axes, value, over=(step,), combiner=nest.combiner)
-    stored = define("parts", axes, result_of(share), Space.GLOBAL)
-    return [share, stored], replace(nest, value=result_of(stored), over=(part,), multiply=None)
 
 
 def _unrolled_taps(nest: Nest) -> tuple[Axis, ...]:

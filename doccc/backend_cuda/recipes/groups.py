@@ -1,4 +1,4 @@
-"""Joins the narrow groups of a grouped convolution into wider ones, whose weights are zero between them.
+"""Decides when the narrow groups of a convolution are joined, and repairs the sums that joining spoils.
 
 A tile is at least 32 columns wide, and TMA takes as long over a short row as over a full one. So
 the products with those zeros cost nothing that a narrow group would not have wasted.
@@ -8,25 +8,17 @@ its own group alone.
 """
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from doccc.backend_cuda.recipes.contraction import COLUMN_UNIT, has_weights, tiled_contraction
 from doccc.ir.addressing import stride
 from doccc.ir.expr import Load, apply, where
-from doccc.ir.index import Axis, upper
+from doccc.ir.index import upper
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest, Region, Stmt, Tile
-from doccc.ir.transform import define, guarded, restate, result_of
-from doccc.ir.traversal import substitute_axes
+from doccc.ir.transform import define, result_of
+from doccc.schedule.groups import Joined, groups_that_fit, join_groups
 
 MASKED_SUM = "masked_sum"  # the instruction for a sum that a thread skips if its mask is all false
-
-
-class Joined(NamedTuple):
-    """`own_sums` computes what the region's anchor does, with no zeros between the groups."""
-
-    region: Region
-    own_sums: Nest
 
 
 def joined_groups(region: Region) -> Joined | None:
@@ -35,26 +27,9 @@ def joined_groups(region: Region) -> Joined | None:
     if not (found and found.batch and has_weights(found)) or region.row_axes:
         return None
     group, column, channel = found.batch[-1], found.columns[-1], found.depth[-1]
-    most = COLUMN_UNIT // max(upper(column.extent), upper(channel.extent), 1)
-    count = next((n for n in range(most, 1, -1) if group.extent % n == 0), 1)
+    count = groups_that_fit(found, COLUMN_UNIT // max(upper(column.extent), upper(channel.extent), 1))
     lie_together = isinstance(found.left, Load) and stride(found.left.address, group) == channel.extent
-    if count == 1 or len(found.columns) > 1 or not lie_together:
-        return None
-
-    wide_group = Axis(group.name, group.extent // count)
-    wide_column, wide_channel = (Axis(axis.name, axis.extent * count) for axis in (column, channel))
-    first = wide_group * count if wide_group.extent != 1 else 0
-    writing, reading = wide_column // column.extent, wide_channel // channel.extent
-    results = {group: first + writing, column: wide_column % column.extent}
-    within = {channel: wide_channel % channel.extent}
-    left = substitute_axes(found.left, {group: first + reading, **within})
-    right = guarded(substitute_axes(found.right, results | within), [writing - reading, reading - writing], 0)
-
-    renamed = {group: wide_group, column: wide_column}
-    order = [renamed.get(axis, axis) for axis in dict.fromkeys(a for n in region.nests for a in n.all_axes)]
-    anchor, *rest = (restate(nest, results, order) for nest in region.nests)
-    wide_anchor = replace(anchor, value=left * right, over=(*anchor.over[:-1], wide_channel))
-    return Joined(Region((wide_anchor, *rest)), anchor)
+    return join_groups(region, found, count) if count > 1 and lie_together else None
 
 
 def repair_of(own_sums: Nest) -> tuple[Stmt, ...]:

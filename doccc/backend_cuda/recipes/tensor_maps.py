@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from doccc.backend_cuda.constants import BUFFER_ALIGNMENT
-from doccc.backend_cuda.recipes.windows import UNUSED_STRIDE, Slide, find_windows
+from doccc.backend_cuda.recipes.im2col import UNUSED_STRIDE, Slide, im2col_geometries
 from doccc.ir.addressing import dims_in, evaluate, extents, is_multiple, stride, unravel, volume
 from doccc.ir.expr import Load
 from doccc.ir.index import Axis, Index, axes_of, bounds, substitute, upper
@@ -70,7 +70,7 @@ def as_strided(factor: Load, rows: Sequence[Axis], inner: Axis) -> TensorMap | N
 
 def as_windows(factor: Load, rows: Sequence[Axis], taps: Sequence[Axis], channel: Axis) -> TensorMap | None:
     """The factor as sliding windows over a tensor whose channels lie together."""
-    for windows in find_windows(factor, rows, taps) if stride(factor.address, channel) == 1 else ():
+    for windows in im2col_geometries(factor, rows, taps) if stride(factor.address, channel) == 1 else ():
         image, slides = windows.image, (windows.across, windows.down)
         # What is left of the origin picks a group of channels, if the contraction has groups.
         offset = substitute(windows.origin, dict.fromkeys(axes_of(windows.origin), 0))

@@ -8,10 +8,8 @@ from dataclasses import replace
 from doccc.ir.addressing import extents, volume
 from doccc.ir.index import Axis, ceil_div, upper
 from doccc.ir.kinds import as_contraction
-from doccc.ir.operations import identity
 from doccc.ir.program import Nest
-from doccc.ir.transform import axes_for, guarded, may_fault
-from doccc.ir.traversal import substitute_axes
+from doccc.ir.transform import axes_for, may_fault, padded_terms
 from doccc.passes.algebra.graph import Graph
 
 _MOST_RESULTS = 64
@@ -41,11 +39,7 @@ def split_long_reduction(graph: Graph, nest: Nest) -> None:
     index = part * step.extent + step
     if size % count and may_fault(nest):
         return
-    value = guarded(
-        substitute_axes(nest.value, {axis: index}),
-        [size - 1 - index],
-        identity(nest.combiner, nest.value.dtype),
-    )
+    value = padded_terms(nest, {axis: index}, [size - 1 - index])
     parts = (*whole, part)
     partial = graph.add((*nest.axes, *parts), value, (nest,), over=(step, *rest), combiner=nest.combiner)
     over = axes_for(extents(parts), "r")

@@ -1,13 +1,16 @@
-"""Recovers the geometry of sliding windows from a flat address and its guard."""
+"""Recovers what TMA's im2col mode must be told of an image, from a flat address and its guard.
+
+That is more than `schedule/windows.py` finds: the image's own sizes and strides, and its padding.
+"""
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from doccc.ir.addressing import guard_of, stride
 from doccc.ir.expr import Load
-from doccc.ir.index import Axis, Index, axes_of, is_nonnegative, substitute, total, upper
+from doccc.ir.index import Axis, Index, axes_of, is_nonnegative, substitute, total
+from doccc.schedule.windows import stride_and_dilation
 
 UNUSED_STRIDE = 16  # of a dimension of size one; it suits TMA in any type
 
@@ -48,7 +51,7 @@ class Windows:
     absent: dict[Axis, Index]  # the axes of extent one that stand in for missing ones, all at zero
 
 
-def find_windows(factor: Load, rows: Sequence[Axis], taps: Sequence[Axis]) -> Iterator[Windows]:
+def im2col_geometries(factor: Load, rows: Sequence[Axis], taps: Sequence[Axis]) -> Iterator[Windows]:
     """Each way to see the factor as windows that slide over the last two of `rows`, within an image."""
     if not 0 < len(rows) <= 3 or len(taps) > 2:
         return
@@ -72,8 +75,7 @@ def _slide(factor: Load, axis: Axis, tap: Axis | None) -> Slide | None:
     if along is None or within is None or not (is_nonnegative(along) and is_nonnegative(within)):
         return None
     # The guard, where there is one, is in elements of this dimension. Otherwise any common unit will do.
-    common = math.gcd(upper(along), upper(within)) or 1
-    step, dilation = upper(along) // common, upper(within) // common
+    step, dilation = stride_and_dilation(along, within)
     lower: Index = 0
     room: Index | None = None
     for condition in (c for c in factor.guard if axes_of(c) & {axis, tap}):
