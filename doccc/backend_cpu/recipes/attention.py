@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-import numpy as np
-
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.recipes.microkernel import Microkernel
 from doccc.backend_cpu.recipes.operands import has_gather, in_steps, packed, plain_left
@@ -22,6 +20,7 @@ from doccc.ir.traversal import substitute_axes
 from doccc.ir.types import DType
 from doccc.schedule.cutting import even_size
 from doccc.schedule.legality import Illegal, multiple, within
+from doccc.schedule.online_softmax import OnlineSoftmax, lowest_maximum
 from doccc.schedule.problems import AttentionProblem
 from doccc.schedule.recipe import Schedule
 from doccc.schedule.tiling import Span, grid, mapping_of, tile_count, tiled, tiled_operand
@@ -127,21 +126,20 @@ class _Builder:
         self.is_deep = upper(self.chunk.extent) > MOST_CHUNKS
         self.accumulates = self.is_online and not self.is_deep
         self.wide = {b: replace(b, name=f"{b.name}_wide", dtype=DType.F64) for b in (self.total, self.sums)}
-        self.peak = replace(self.total, name="running_peak")
-        self.scale = replace(self.total, name="scale")
+        self.softmax = OnlineSoftmax(self.row, self.key, self.total, reduces_in_place=False)
         self.weights = Buffer("weights", (self.row.extent, self.key.extent), self.second.left, Space.LOCAL)
 
     def statements(self) -> tuple[Stmt, ...]:
         start: list[Stmt] = []
         if self.is_online:
-            start += [_filled(self.sums, 0), _filled(self.total, 0), _filled(self.peak, -np.inf)]
+            start += [_filled(self.sums, 0), _filled(self.total, 0), self.softmax.start]
         if volume(self.keys.axes) % self.second.step != 0:
             start.append(_filled(self.weights, 0))  # the last pair reaches one past the keys
         body: list[Stmt] = [self._scores(), *self._softmax(), self._values()]
         finish: list[Nest] = []
         if self.is_deep:
             start += [_filled(wide, 0) for wide in self.wide.values()]
-            body += self._wide_updates()
+            body = [_filled(self.total, 0), *body, *self._wide_updates()]
             finish = self._rounded_totals()
         chunks = Loop(self.chunk, LoopKind.SERIAL, tuple(body))
         columns = Span.tile(self.attention.values.columns, 0, self.across)
@@ -150,19 +148,21 @@ class _Builder:
         return (*self.preparation, Loop(self.step, LoopKind.PARALLEL, step))
 
     def _wide_updates(self) -> list[Nest]:
-        """Scales the float64 totals to match the chunk's shift, and adds the chunk's sums to them."""
-        scale = cast(self.scale[self.row], DType.F64)
+        """Adds the chunk's sums to the float64 totals."""
         updates = []
         for own, wide in self.wide.items():
-            at = (self.row, self.across)[: len(own.shape)]
-            value = wide[at] * scale + cast(own[at], DType.F64)
+            at = self._axes_of(own)
+            value = wide[at] + cast(own[at], DType.F64)
             updates.append(Nest(at, wide, at, value, guard=self.rows.guard))
         return updates
+
+    def _axes_of(self, sums: Buffer) -> tuple[Axis, ...]:
+        return (self.row, self.across)[: len(sums.shape)]
 
     def _rounded_totals(self) -> list[Nest]:
         nests = []
         for own, wide in self.wide.items():
-            at = (self.row, self.across)[: len(own.shape)]
+            at = self._axes_of(own)
             nests.append(Nest(at, own, at, cast(wide[at], own.dtype), guard=self.rows.guard))
         return nests
 
@@ -209,37 +209,31 @@ class _Builder:
 
     def _softmax(self) -> list[Nest]:
         """Leaves the chunk's weights, not yet normalized, and scales what earlier chunks summed to match."""
-        attention, row, key = self.attention, self.row, self.key
         spans = [self.heads, self.rows, self.keys]
-        *logits, peak = tiled((*attention.logits, attention.row_max), spans)
-        peak = replace(peak, axes=(row,), buffer=replace(peak.buffer, shape=(row.extent,)), indices=(row,))
-
-        def for_rows(nest: Nest) -> Nest:
-            return replace(nest, guard=self.rows.guard)
-
-        largest = apply(Op.MAX, result_of(peak), self.peak[row]) if self.is_online else result_of(peak)
-        # While every key so far is masked, a finite shift keeps the weights zero rather than NaN.
-        floor = float(np.finfo(largest.dtype.numpy).min)
-        shift = for_rows(define("shift", [row], apply(Op.MAX, largest, floor)))
-        exponential = define("exponential", [row, key], apply(Op.EXP, peak.value - result_of(shift)))
-        weights = Nest((row, key), self.weights, (row, key), result_of(exponential))
-        added = Nest((row,), self.total, (row,), result_of(exponential), (key,), Op.ADD)
-        if self.accumulates:
-            added = replace(added, buffer=replace(self.total, name="added"))
-        weighing = (replace(nest, guard=peak.guard) for nest in (exponential, weights, added))
-        nests = [*logits, peak, shift, *weighing]
+        *logits, row_max = tiled((*self.attention.logits, self.attention.row_max), spans)
         if not self.is_online:
-            return nests
+            return [*logits, *self._whole_softmax(row_max)]
+        running = self.wide.values() if self.is_deep else (self.total, self.sums)
+        axes = {sums: self._axes_of(sums) for sums in running}
+        step = self.softmax.step(row_max.value, axes, self.rows.guard, self.keys.guard)
+        weights = (step.weights, self._as_factor(step.weights))
+        return [step.save_maximum, *logits, *step.raise_maximum, *weights, *step.update_sums]
 
-        scale = Nest((row,), self.scale, (row,), apply(Op.EXP, self.peak[row] - result_of(shift)))
-        updates = [scale, Nest((row,), self.peak, (row,), result_of(shift))]
-        if self.accumulates:
-            everywhere = (row, self.across)
-            updates += [
-                Nest((row,), self.total, (row,), self.total[row] * result_of(scale) + result_of(added)),
-                Nest(everywhere, self.sums, everywhere, self.sums[everywhere] * result_of(scale)),
-            ]
-        return [*nests, *map(for_rows, updates)]
+    def _whole_softmax(self, row_max: Nest) -> list[Nest]:
+        """One chunk holds all the keys, so there is nothing to scale."""
+        row, key, guard = self.row, self.key, row_max.guard
+        maxima = replace(row_max.buffer, shape=(row.extent,))
+        row_max = replace(row_max, axes=(row,), buffer=maxima, indices=(row,))
+        finite = apply(Op.MAX, result_of(row_max), lowest_maximum(maxima.dtype))
+        shift = replace(define("shift", [row], finite), guard=self.rows.guard)
+        weight = apply(Op.EXP, row_max.value - result_of(shift))
+        weights = replace(define("exponential", [row, key], weight), guard=guard)
+        added = Nest((row,), self.total, (row,), result_of(weights), (key,), Op.ADD, guard=guard)
+        return [row_max, shift, weights, self._as_factor(weights), added]
+
+    def _as_factor(self, weights: Nest) -> Nest:
+        """Stores the weights in the type that the second contraction multiplies."""
+        return Nest(weights.axes, self.weights, weights.axes, result_of(weights), guard=weights.guard)
 
     def _values(self) -> Loop:
         values, microkernel = self.attention.values, self.second

@@ -1,6 +1,5 @@
 """Attention, streamed over the keys with a running maximum, so that no row of scores is ever whole."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -11,7 +10,6 @@ from doccc.backend_cuda.instructions import FMA, MMA_SPLIT, warp_instruction, wa
 from doccc.backend_cuda.recipes.common import (
     filled,
     is_quick,
-    local,
     preloaded,
     round_up,
     shared_copy,
@@ -28,17 +26,17 @@ from doccc.backend_cuda.recipes.promotion import Promotion, would_drift
 from doccc.backend_cuda.recipes.warp import staged_type
 from doccc.backend_cuda.schedule import CudaSchedule, consumer_registers
 from doccc.ir.addressing import volume
-from doccc.ir.expr import Buffer, Expr, Space, apply, holds, where
+from doccc.ir.expr import Buffer, Expr, Space, holds, where
 from doccc.ir.index import Axis, ceil_div, upper
 from doccc.ir.instructions import MatrixInstruction
 from doccc.ir.kinds import Attention
-from doccc.ir.operations import Op
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
 from doccc.ir.threads import WARP, ThreadLayout
 from doccc.ir.transform import define, result_of
 from doccc.ir.traversal import axes_in
 from doccc.ir.types import DType
 from doccc.schedule.legality import Illegal, multiple, one_of, require, within
+from doccc.schedule.online_softmax import OnlineSoftmax
 from doccc.schedule.problems import AttentionProblem
 from doccc.schedule.tiling import Span, grid, tile_count, tiled, tiled_operand
 
@@ -183,7 +181,6 @@ class FlashAttention(CudaSchedule[AttentionProblem[Chip]]):
             in_tile[nest].buffer for nest in (scores.nest, attention.total, values.nest)
         )
         logit = where(holds(keys.guard), in_tile[attention.row_max].value, -np.inf)
-        peak = local("peak", (i,), total.dtype)
         running = [filled(total, (i,), 0), filled(result, (i, e), 0)]
         end_of_step: list[Nest] = []
         if would_drift(values.nest):
@@ -191,7 +188,9 @@ class FlashAttention(CudaSchedule[AttentionProblem[Chip]]):
             running += [promotion.start for promotion in promotions]
             end_of_step = [nest for promotion in promotions for nest in promotion.end_of_step]
             total, result = (promotion.step_sums for promotion in promotions)
-        softmax, weights = _online_softmax(logit, peak, total, running, (i, j))
+        softmax = OnlineSoftmax(i, j, total, reduces_in_place=True)
+        logits = define("logits", (i, j), logit)
+        online = softmax.step(result_of(logits), {sums.buffer: sums.axes for sums in running})
         masks = [in_tile[nest] for nest in attention.logits]
         spare = self.spare_registers(problem, _PRELOAD_REGISTERS)
         layout = self.bind(rows=[i], columns=[j, e])
@@ -203,15 +202,19 @@ class FlashAttention(CudaSchedule[AttentionProblem[Chip]]):
             filled(products, (i, j), 0),
             self._product(scores.nest, products, (i, j), result_of(query) * result_of(key), k),
             *masks,
-            *softmax,
-            self._product(values.nest, result, (i, e), weights * result_of(value_tile), j),
+            logits,
+            online.save_maximum,
+            *online.raise_maximum,
+            online.weights,
+            *online.update_sums,
+            self._product(values.nest, result, (i, e), result_of(online.weights) * result_of(value_tile), j),
             *end_of_step,
         )
-        # The peak starts finite, so that masked keys give exp(-inf) rather than exp(-inf + inf).
-        start = filled(peak, (i,), float(np.finfo(peak.dtype.numpy).min))
         steps = Loop(step, LoopKind.PIPELINED, body, stages=self.stages)
         epilogue = (in_tile[nest] for nest in attention.epilogue)
-        return (Loop(block, LoopKind.PARALLEL, (start, *running, query, steps, *epilogue), layout=layout),)
+        return (
+            Loop(block, LoopKind.PARALLEL, (softmax.start, *running, query, steps, *epilogue), layout=layout),
+        )
 
     def _product(
         self, original: Nest, sums: Buffer, axes: tuple[Axis, Axis], value: Expr, over: Axis
@@ -228,29 +231,6 @@ class FlashAttention(CudaSchedule[AttentionProblem[Chip]]):
         instruction = warp_instruction(product)
         has_room = not self.max_registers or self.max_registers >= MMA_SPLIT.registers
         return MMA_SPLIT if instruction is FMA and has_room else instruction
-
-
-def _online_softmax(
-    logit: Expr, peak: Buffer, total: Buffer, running: Sequence[Nest], axes: tuple[Axis, Axis]
-) -> tuple[list[Nest], Expr]:
-    """One step's nests, which rescale the `running` sums and add to `total`; and that step's weights."""
-    i, j = axes
-    logits = define("logits", (i, j), logit)
-    before = define("before", (i,), peak[i])
-    scale = define("scale", (i,), apply(Op.EXP, result_of(before) - peak[i]))
-    weights = define("weights", (i, j), apply(Op.EXP, result_of(logits) - peak[i]))
-    rescaled = [replace(sums, value=result_of(sums) * result_of(scale)) for sums in running]
-    nests = [
-        logits,
-        before,
-        Nest((i,), peak, (i,), result_of(logits), (j,), Op.MAX, accumulates=True),
-        scale,
-        *(nest for nest in rescaled if nest.axes == (i,)),
-        weights,
-        Nest((i,), total, (i,), result_of(weights), (j,), Op.ADD, accumulates=True),
-        *(nest for nest in rescaled if nest.axes != (i,)),
-    ]
-    return nests, result_of(weights)
 
 
 def suits_warpgroups(attention: Attention, chip: Chip) -> bool:
