@@ -63,8 +63,8 @@ def _entries(document: Mapping[Any, object], origin: str) -> tuple[Entry, ...]:
         tables = _table("the top level", document, ("version", "region")).get("region", [])
         if not isinstance(tables, list | tuple):
             raise _Malformed("region must be a list of tables: head each entry with [[region]]")
-    except _Malformed as fault:
-        raise InputError(f"{origin}: {fault}") from None
+    except _Malformed as cause:
+        raise InputError(f"{origin}: {cause}") from None
     return tuple(_entry(table, number, origin) for number, table in enumerate(tables, start=1))
 
 
@@ -76,10 +76,10 @@ def _entry(table: object, number: int, origin: str) -> Entry:
         if "fuse" in given and "part" in given:
             raise _Malformed("fuse acts on nodes before regions are formed, so it cannot go with part")
         return Entry(number, origin, **{key: _READERS[key](key, value) for key, value in given.items()})
-    except _Malformed as fault:
+    except _Malformed as cause:
         if isinstance(table, Mapping) and isinstance(table.get("match"), str):
-            raise Entry(number, origin, table["match"]).error(str(fault)) from None
-        raise InputError(f"{origin}: entry {number}: {fault}") from None
+            raise Entry(number, origin, table["match"]).error(str(cause)) from None
+        raise InputError(f"{origin}: entry {number}: {cause}") from None
 
 
 def unknown_name(what: str, name: object, known: Iterable[str]) -> str:

@@ -125,7 +125,7 @@ def _adopt(
     """Turns the records that are legal into tuned schedules, and notes each region's outcome."""
     teller = f"the tuner at {options.tuner}" if options.tuner else "the tuning store"
     regions = [Region(anonymous(region.body)[0]) for region in program.regions]
-    outcomes, faults = [], []
+    outcomes, illegal = [], []
     for arch, chip in zip(backend.architectures, answer.chips, strict=True):
         checked: dict[Region, list[TunedSchedule] | str] = {}
         for position, (region, use) in enumerate(zip(regions, request.program, strict=True)):
@@ -137,7 +137,7 @@ def _adopt(
             tuned, cause = checked[region], told.refusal
             if isinstance(tuned, str):
                 outcome, cause = "illegal", tuned
-                faults.append(f"{program.regions[position].title(position)}: {cause}")
+                illegal.append(f"{program.regions[position].title(position)}: {cause}")
             else:
                 outcome = tuned[0].source if tuned else "refused" if cause else "unknown"
                 result.schedules[arch.name, position] = tuned
@@ -147,13 +147,13 @@ def _adopt(
     result.warnings += [
         f"{teller}: {printable(text)}" if options.tuner else text for text in answer.warnings[:16]
     ]
-    if faults:
+    if illegal:
         result.warnings.append(
-            f"{teller} gave illegal schedules for {len(faults)} regions, which keep their defaults. "
-            f"The first is {printable(faults[0])}"
+            f"{teller} gave illegal schedules for {len(illegal)} regions, which keep their defaults. "
+            f"The first is {printable(illegal[0])}"
         )
     # A store that knows nothing of use leaves the library as it would be with no store.
-    if options.tune or options.tuner or faults or any(result.schedules.values()):
+    if options.tune or options.tuner or illegal or any(result.schedules.values()):
         result.account |= {"measured": answer.measured, "outcomes": outcomes}
 
 
@@ -163,8 +163,8 @@ def _tuned_schedules(
     """The region's tuned schedules, or why one is illegal."""
     try:
         return [_tuned_schedule(each, region, dims, arch) for each in told.results]
-    except Illegal as fault:
-        return str(fault)
+    except Illegal as refusal:
+        return str(refusal)
 
 
 def _tuned_schedule(

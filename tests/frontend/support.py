@@ -6,7 +6,8 @@ import onnxruntime
 
 from doccc.frontend import import_model
 from doccc.ir.interpreter import run
-from doccc.ir.verifier import verify
+from doccc.ir.phases import Phase
+from doccc.ir.verifier import verify, verify_phase
 from doccc.options import ImportOptions
 
 
@@ -18,6 +19,7 @@ def parse(graph, opset=21, functions=""):
 def imported(model, examples=None, **options):
     program = import_model(model, examples, ImportOptions(**options))
     verify(program)
+    verify_phase(program, Phase.IMPORTED)
     return program
 
 

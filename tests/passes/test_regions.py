@@ -2,11 +2,16 @@
 
 import pytest
 
+from doccc.frontend import import_model
 from doccc.ir.addressing import stride
 from doccc.ir.expr import Space
 from doccc.ir.kinds import Kind, as_contraction
+from doccc.ir.parser import parse
+from doccc.ir.printer import program_text
 from doccc.ir.types import DType
-from tests.passes.models import model_of, optimized
+from doccc.options import ImportOptions
+from doccc.passes.pipeline import optimize
+from tests.passes.models import Limits, model_of, optimized
 
 CONVOLUTIONS = model_of(
     """(float[2, 3, 9, 9] x) => (float[2, 4, 5, 5] y) {
@@ -168,3 +173,24 @@ def test_a_window_reads_a_strided_deconvolution_with_no_division():
     )
     window = as_contraction(optimized(model).regions[-1].nests[0])
     assert sorted(stride(window.left.address, axis) for axis in window.depth) == [1, 4, 48]
+
+
+def test_a_region_that_is_read_from_its_text_has_the_same_kind_and_roles():
+    for model in (CONVOLUTIONS, attention()):
+        program = optimized(model)
+        for region, read in zip(program.regions, parse(program_text(program)).regions, strict=True):
+            assert read.kind is region.kind
+            assert (read.attention, read.contraction) == (region.attention, region.contraction)
+
+
+def test_fusion_is_told_the_multiply_type_of_an_anchor():
+    asked = []
+
+    class Noting(Limits):
+        def holds_rows(self, anchor, width):
+            asked.append(anchor.nest.multiply)
+            return True
+
+    model = model_of("(float[5, 8] x) => (float[5, 6] y) { p = MatMul(x, w) y = Softmax(p) }", w=(8, 6))
+    optimize(import_model(model, None, ImportOptions()), Noting(), DType.BF16)
+    assert set(asked) == {DType.BF16}

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from doccc.analysis.needs import needed_where
 from doccc.ir.addressing import evaluate
-from doccc.passes.unread import needed_where
 from tests.passes.models import model_of, optimized
 
 ALL = np.ones((6, 6), bool)

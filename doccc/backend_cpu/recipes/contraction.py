@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+from doccc.analysis.needs import needed_where
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.recipes.blocks import can_reread_weights
 from doccc.backend_cpu.recipes.operands import has_gather, in_steps, packed, plain_left
@@ -24,7 +25,6 @@ from doccc.ir.kinds import Contraction, is_constant
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.traversal import substitute_axes
 from doccc.ir.types import DType
-from doccc.passes.unread import needed_where
 from doccc.schedule.cutting import block_counts, block_sizes, block_spans, inner_axes
 from doccc.schedule.legality import Illegal, require, within
 from doccc.schedule.recipe import Schedule
