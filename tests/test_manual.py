@@ -66,3 +66,14 @@ def test_an_example_of_extending_works(section):
     assert "assert" in code
     with mock.patch.dict(onnx_importer.TRANSLATIONS), mock.patch.dict(torch_importer.TRANSLATIONS):
         exec(compile(code, "docs/extending.md", "exec", dont_inherit=True), {"__name__": __name__})
+
+
+def test_the_walkthrough_shows_what_the_compiler_writes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs/walkthrough.md").read_text()
+    exec(*blocks(page, "python"), {})
+
+    dumped = "".join(path.read_text() for path in Path("stages").iterdir())
+    shown = [*blocks(page, "ir"), *blocks(page, "cpp")]
+    assert shown
+    assert [block for block in shown if block not in dumped] == []
