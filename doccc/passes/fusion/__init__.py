@@ -54,33 +54,33 @@ class _Node:
 def fuse(program: Program, limits: FusionLimits, apart: Apart = lambda _: False) -> Program:
     remarks: list[Remark] = []
     nests = program.nests
-    streamed, absorbed = _attention_groups(program, limits, remarks)
+    attentions, absorbed = _attention_groups(program, limits, remarks)
     clock = itertools.count()
-    home: dict[str, _Node] = {}
+    node_of: dict[str, _Node] = {}
     escaping = set(program.pinned)
 
     for nest in (nest for nest in nests if nest.buffer.name not in absorbed):
         name = nest.buffer.name
-        members = streamed[name].nests if name in streamed else (nest,)
+        members = attentions[name].nests if name in attentions else (nest,)
         reads = {
             read.buffer.name for member in members for read in member.reads if not read.buffer.is_private
         }
         producers = sorted(
-            {home[read] for read in reads if read in home}, key=lambda n: (-n.depth, -n.position)
+            {node_of[read] for read in reads if read in node_of}, key=lambda n: (-n.depth, -n.position)
         )
         node = (
-            None if name in streamed or _is_anchor(nest) else _join(nest, producers, limits, apart, remarks)
+            None if name in attentions or _is_anchor(nest) else _join(nest, producers, limits, apart, remarks)
         )
         if node is None:
-            node = _Node(streamed.get(name) or Group(nest), next(clock), 0)
+            node = _Node(attentions.get(name) or Group(nest), next(clock), 0)
         for producer in (producer for producer in producers if producer is not node):
             producer.has_dependents = True
             node.depth = max(node.depth, producer.depth + 1)
             node.position = node.position if node.position > producer.position else next(clock)
-        escaping.update(read for read in reads if home.get(read) is not node)
-        home[name] = node
+        escaping.update(read for read in reads if node_of.get(read) is not node)
+        node_of[name] = node
 
-    nodes = sorted(set(home.values()), key=lambda node: node.position)
+    nodes = sorted(set(node_of.values()), key=lambda node: node.position)
     return program.with_regions((node.group.region(escaping) for node in nodes), remarks=remarks)
 
 
@@ -158,18 +158,18 @@ def _attention_groups(
         if not chain or chain & (absorbed | set(groups)):
             continue
         *inner, last = sorted(chain, key=order.__getitem__)
-        advice = "Apply a plain softmax along the keys, and change nothing between it and the second product"
+        remedy = "Apply a plain softmax along the keys, and change nothing between it and the second product"
         try:
             group = attention_group([nests[member] for member in (*inner, last)])
             attention = Region(group.nests).attention
             if not attention:
                 raise Refusal("no plain softmax lies between the two contractions")
             if not limits.fuses_attention(attention):
-                advice = "Use more heads that are each narrower, in float32 or a 16-bit type"
+                remedy = "Use more heads that are each narrower, in float32 or a 16-bit type"
                 raise Refusal("the target has no recipe for heads of this size and type")
         except Refusal as refusal:
             if any(exponentiates(nests[member]) for member in inner):  # a pool also takes a maximum
-                message = f"attention is not streamed, so its scores go through memory: {refusal}. {advice}"
+                message = f"attention is not streamed, so its scores go through memory: {refusal}. {remedy}"
                 remarks.append(_remark("missed", message, nest))
         else:
             groups[last] = group

@@ -1,7 +1,7 @@
-"""Finds a contraction, a softmax and a second contraction, and makes them one group.
+"""Fuses attention: finds a contraction, a softmax and a second contraction, and makes them one group.
 
 The softmax's division moves past the second contraction. What is left needs no row of scores whole, so a
-recipe can stream over the keys.
+recipe can take the keys a block at a time, as flash attention does.
 
 This keeps the answer because no exponential exceeds 1: the sum before its division is at most the number of
 keys times the largest value. A key of weight zero still passes on a NaN, as it does in the model.
