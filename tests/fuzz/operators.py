@@ -159,6 +159,7 @@ def standardize(b, x):
 def normalize(b, x):
     name = b.choice("layer", "layer", "group", "instance", "batch", "batch", "rms")
     if name == "rms":
+        require(x.rank)
         return b.sum(f"{x} * torch.rsqrt({x}.pow(2).mean(-1, keepdim=True) + 1e-3)")
     channels = x.fixed(-1 if name == "layer" else 1)
     scale, shift = b.uniform(x, [channels]), b.normal(x, [channels])
