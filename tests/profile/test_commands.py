@@ -126,6 +126,7 @@ def test_the_trace_and_the_page_need_a_file_each(library, tmp_path):
 def test_a_cuda_library_is_profiled(tmp_path, monkeypatch):
     monkeypatch.setattr("doccc.profile.measure._REPEATS", {"cuda": 1})
     with cuda_device():
-        result = cli("profile", build(tmp_path, "--target", "cuda").path, "-o", tmp_path / "trace.json")
+        library = build(tmp_path, "--target", "cuda", "--precision", "tf32")
+        result = cli("profile", library.path, "-o", tmp_path / "trace.json")
     assert (result.status, "on cuda, n=1" in result.out, "FLOP/s in tf32" in result.out) == (0, True, True)
     assert cli("trace", "summary", tmp_path / "trace.json").status == 0
