@@ -49,12 +49,13 @@ def movement_of(output: Array, earlier: Array) -> float:
 
 
 def eager_output(network: "Network", inputs: "tuple[Tensor, ...]") -> Array:
-    """The reference: eager PyTorch in float32, with tf32 off."""
+    """The reference: eager PyTorch in float32, with tf32 off. It leaves PyTorch's defaults in force."""
     import torch
 
     allow_tf32("fp32")
     with torch.no_grad():
         output: Array = network(*inputs).cpu().numpy()
+    allow_tf32("default")
     return output
 
 
