@@ -226,7 +226,7 @@ class _Points:
             if nest.guard:
                 array = np.where(self._holds(nest.guard), array, array.dtype.type(0))
             labels = [d for d, size in enumerate(array.shape) if size != 1]
-            if self._is_long_sum:
+            if self._is_long_sum or nest.multiplies_bytes:  # float64 holds bytes' sums exactly
                 array = array.astype(np.float64)
             operands += [array.squeeze(), labels]
             used.update(labels)
@@ -234,7 +234,7 @@ class _Points:
             sums = np.asarray(np.einsum(*operands, [d for d in range(rank) if d in used], optimize=True))
         if (repeats := np.prod([self.shape[d] for d in range(rank, len(self.shape)) if d not in used])) != 1:
             sums = sums * sums.dtype.type(repeats)
-        sums = nest.value.dtype.round(sums)
+        sums = nest.value.dtype.round(sums.astype(np.int64) if nest.multiplies_bytes else sums)
         sums = np.reshape(sums, [self.shape[d] if d in used else 1 for d in range(rank)])
         return np.broadcast_to(sums, self.shape[:rank])
 

@@ -13,6 +13,7 @@ from doccc.ir.addressing import volume
 from doccc.ir.expr import Apply, Const, Expr, Gather, Load, Space
 from doccc.ir.index import Axis, upper
 from doccc.ir.operations import Op
+from doccc.ir.products import factors_of
 from doccc.ir.traversal import accesses, axes_in, postorder
 
 if TYPE_CHECKING:
@@ -31,7 +32,8 @@ class Kind(Enum):
 class Contraction:
     """out[batch, rows, columns] = sum(left[batch, rows, depth] * right[batch, columns, depth]).
 
-    A convolution is one whose left factor is a window. Weights are always on the right.
+    A convolution is one whose left factor is a window. Weights are always on the right. Factors that are
+    bytes appear here as bytes, without their casts to int32.
     """
 
     nest: Nest
@@ -69,14 +71,15 @@ def rereads(access: Load | Gather) -> bool:
 
 
 def as_sum_of_products(nest: Nest) -> Contraction | None:
-    """Any floating-point sum of products, even one with no columns: a dot product or a depthwise filter."""
-    if not nest.sums_products:
+    """Any sum of products, even one with no columns: a dot product or a depthwise filter."""
+    factors = factors_of(nest.value)
+    if nest.combiner is not Op.ADD or factors is None:
         return None
 
     def likeness_to_weights(factor: Expr) -> tuple[bool, ...]:
         return is_constant(factor), not is_window(factor), bool(axes_in(factor) & set(nest.axes[-1:]))
 
-    left, right = sorted(nest.value.operands, key=likeness_to_weights)
+    left, right = sorted(factors, key=likeness_to_weights)
     only_left, only_right = axes_in(left) - axes_in(right), axes_in(right) - axes_in(left)
     return Contraction(
         nest,
@@ -113,7 +116,7 @@ class Attention:
 
 def as_attention(nests: tuple[Nest, ...]) -> Attention | None:
     reductions = [position for position, nest in enumerate(nests) if nest.combiner]
-    if len(reductions) != 4 or reductions[0] != 0:
+    if len(reductions) != 4 or reductions[0] != 0 or nests[0].multiplies_bytes:
         return None
     row_max, total = nests[reductions[1]], nests[reductions[2]]
     scores, values = _oriented_scores(nests[0], row_max), _oriented_values(nests[reductions[3]], total)

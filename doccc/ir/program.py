@@ -20,6 +20,7 @@ from doccc.ir.index import Axis, Dim, Index
 from doccc.ir.instructions import MatrixInstruction
 from doccc.ir.kinds import Attention, Contraction, Kind, as_attention, as_contraction, is_window
 from doccc.ir.operations import Op
+from doccc.ir.products import factors_of
 from doccc.ir.threads import ThreadLayout
 from doccc.ir.traversal import accesses, substitute_axes
 from doccc.ir.types import Array, DType
@@ -84,9 +85,13 @@ class Nest:
 
     @property
     def sums_products(self) -> bool:
-        """In floating point, as a contraction or a filter does."""
-        is_product = isinstance(self.value, Apply) and self.value.op is Op.MUL
-        return self.combiner is Op.ADD and is_product and self.value.dtype.is_float
+        """Of floats or of bytes, as a contraction or a filter does."""
+        return self.combiner is Op.ADD and factors_of(self.value) is not None
+
+    @property
+    def multiplies_bytes(self) -> bool:
+        """Whether it sums products of bytes, exactly, in int32."""
+        return self.sums_products and not self.value.dtype.is_float
 
 
 class LoopKind(Enum):

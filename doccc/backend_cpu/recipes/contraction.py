@@ -51,6 +51,7 @@ class Panels(Tiling, Schedule[GemmProblem]):
         contraction = region.contraction
         if contraction is None:
             raise Illegal("it needs a contraction")
+        require(not contraction.nest.multiplies_bytes, "it cannot multiply bytes")
         require(not has_gather(contraction), "it cannot take an operand that is gathered")
         require(upper(volume(contraction.nest.all_axes)), "it cannot take an empty contraction")
         return GemmProblem(region, chip, contraction)

@@ -24,6 +24,8 @@ def tiled_contraction(region: Region) -> Contraction | None:
     found = region.contraction
     if found is None or upper(volume((*found.columns, *found.depth))) < _SMALLEST_PRODUCT:
         return None
+    if found.nest.multiplies_bytes:
+        return None
     return found if found.rows or (found.nest.multiply and has_weights(found)) else None
 
 

@@ -81,7 +81,7 @@ class WarpTiles(CudaSchedule[ContractionProblem[Chip]]):
     @classmethod
     def holds_rows(cls, anchor: Contraction | None, width: int, chip: Chip) -> bool:
         """A row must fit the accumulators of one tile."""
-        if anchor is None or not anchor.columns:
+        if anchor is None or not anchor.columns or anchor.nest.multiplies_bytes:
             return False
         if anchor.nest.value.dtype is DType.F64:
             return width <= 64

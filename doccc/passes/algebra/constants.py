@@ -22,8 +22,8 @@ _LARGEST_MOVED_ADDEND = 2.0**20
 
 
 def with_weights(nest: Nest) -> tuple[Contraction, Load] | None:
-    """A sum of products of data and constant weights, and the load of those weights."""
-    found = as_sum_of_products(nest)
+    """A floating-point sum of products of data and constant weights, and the load of those weights."""
+    found = None if nest.multiplies_bytes else as_sum_of_products(nest)
     if found and isinstance(found.right, Load) and found.right.buffer.space is Space.CONSTANT:
         return found, found.right
     return None

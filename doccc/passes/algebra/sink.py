@@ -31,6 +31,8 @@ _SMALLEST_FLOAT16_SCALE = 1 / 16
 def sink_scale(graph: Graph, nest: Nest) -> None:
     if not (products := as_contraction(nest)) or with_weights(nest) or graph.is_pinned(nest):
         return
+    if nest.multiplies_bytes:
+        return
     uses = affine_uses(graph, nest, ()) or []
     match list({use.scale for use in uses}):
         case [Const(value=value) as scale] if abs(value) < 1:
