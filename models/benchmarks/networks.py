@@ -157,7 +157,8 @@ def _cell(timing: Timing, case: Case) -> str:
     if timing.note:
         return timing.note
     warning = ", OVER THE TOLERANCE" if _is_wrong(timing, case) else ""
-    return f"{median(timing.seconds) * 1e3:#.4g} ({timing.error:.1e}{warning})"
+    spelling = ", joined" if timing.spelling == "joined" else ""
+    return f"{median(timing.seconds) * 1e3:#.4g} ({timing.error:.1e}{warning}){spelling}"
 
 
 def _say(message: str) -> None:

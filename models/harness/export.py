@@ -30,9 +30,15 @@ class Export:
     stem: Path
     weights: str
     samples: tuple[Sample, Sample]
+    spellings: tuple[str, ...]
 
     def path(self, front_end: str) -> Path:
         return self.stem.with_suffix({"onnx": ".onnx", "torch": ".pt2"}[front_end])
+
+    def onnx_file(self, spelling: str) -> Path:
+        if spelling == self.spellings[0]:
+            return self.path("onnx")
+        return self.stem.with_name(f"{self.stem.name}-{spelling}.onnx")
 
 
 def export(name: str, batch: int = 1) -> Export:
@@ -43,12 +49,14 @@ def export(name: str, batch: int = 1) -> Export:
     fingerprint = _fingerprint()
     with FileLock(stem.with_suffix(".lock")):
         if record.exists() and all(stem.with_suffix(suffix).exists() for suffix in (".onnx", ".pt2")):
-            recorded, weights, samples = pickle.loads(record.read_bytes())
+            recorded, *fields = pickle.loads(record.read_bytes())
             if recorded == fingerprint:
-                return Export(stem, weights, samples)
+                return Export(stem, *fields)
         record.unlink(missing_ok=True)
         exported = _export(name, batch, stem)
-        record.write_bytes(pickle.dumps((fingerprint, exported.weights, exported.samples)))
+        record.write_bytes(
+            pickle.dumps((fingerprint, exported.weights, exported.samples, exported.spellings))
+        )
         return exported
 
 
@@ -56,14 +64,17 @@ def _export(name: str, batch: int, stem: Path) -> Export:
     import torch
 
     from models.zoo import networks
+    from models.zoo.spellings import spellings_of
 
     network, inputs = networks.MODELS[name](batch)
-    exported = Export(stem, network.weights, draw_samples(network, batch))
+    spellings = spellings_of(name, network)
+    exported = Export(stem, network.weights, draw_samples(network, batch), tuple(spellings))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It warns of every optional package it lacks.
     with tempfile.TemporaryDirectory(dir=BUILD) as temporary:  # So that no reader sees half a file.
         folder = Path(temporary)
         torch.export.save(torch.export.export(network, inputs), folder / exported.path("torch").name)
-        torch.onnx.export(network, inputs, folder / exported.path("onnx").name, verbose=False)
+        for spelling, module in spellings.items():
+            torch.onnx.export(module, inputs, folder / exported.onnx_file(spelling).name, verbose=False)
         for file in list(folder.iterdir()):
             file.replace(BUILD / file.name)
     return exported
@@ -71,7 +82,7 @@ def _export(name: str, batch: int, stem: Path) -> Export:
 
 def _fingerprint() -> str:
     """A digest of everything that decides what an export holds."""
-    sources = ("zoo/networks.py", "harness/accuracy.py", "harness/export.py")
+    sources = ("zoo/networks.py", "zoo/spellings.py", "harness/accuracy.py", "harness/export.py")
     parts = [(PACKAGE / name).read_text(encoding="utf-8") for name in sources]
     parts += [version(package) for package in ("torch", "transformers", "onnxscript")]
     parts.append(os.environ.get("SEGFORMER_CHECKPOINT", ""))

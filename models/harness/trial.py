@@ -7,6 +7,7 @@ import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -44,6 +45,7 @@ class Timing:
     error: float | None = None
     prepare_seconds: float | None = None
     note: str | None = None
+    spelling: str | None = None
 
 
 @dataclass
@@ -71,15 +73,18 @@ class Trial(ABC):
     source: tuple[object, ...]
     inputs: tuple[Any, ...]
     reference: Array
+    spellings: dict[str, Any]
+    """What a peer loads, for each way of writing the model. It is timed in the one that it runs fastest."""
 
     def __init__(self, case: Case, settings: Settings) -> None:
         self.case = case
         self.settings = settings
         self.engines: dict[str, Engine] = {}
         self.timings: dict[str, Timing] = {}
+        self.candidates: dict[str, list[tuple[Engine, Timing]]] = {}
 
     @abstractmethod
-    def make_peer(self, name: str) -> Engine: ...
+    def make_peer(self, name: str, model: Any) -> Engine: ...
 
     @abstractmethod
     def seconds_per_call(self, engine: Engine, calls: int) -> float: ...
@@ -95,13 +100,16 @@ class Trial(ABC):
         return None
 
     def prepare_doccc(self) -> Timing:
-        self._prepare(DOCCC, self._make_doccc)
+        self.engines[DOCCC], self.timings[DOCCC] = self._prepare(self._make_doccc)
         return self.timings[DOCCC]
 
     def prepare_peers(self) -> None:
         for name in self.settings.peers:
             try:
-                self._prepare(name, self.make_peer)
+                self.candidates[name] = [
+                    self._prepare(partial(self.make_peer, name, model), spelling)
+                    for spelling, model in self.spellings.items()
+                ]
             except Unavailable as reason:
                 self.timings[name] = Timing(note=str(reason))
             except Exception as error:
@@ -110,6 +118,8 @@ class Trial(ABC):
 
     def measure(self) -> Outcome:
         """Time the engines in turn, round after round, so that a drifting clock affects all alike."""
+        for name, candidates in self.candidates.items():
+            self.engines[name], self.timings[name] = self._fastest(candidates)
         calls = {name: self._calls_per_round(engine) for name, engine in self.engines.items()}
         for _ in range(self.settings.rounds):
             for name, engine in self.engines.items():
@@ -129,7 +139,7 @@ class Trial(ABC):
         ceilings = self.ceilings()
         return region_times(self.model.report["regions"], seconds, ceilings), ceilings
 
-    def _make_doccc(self, _name: str) -> Engine:
+    def _make_doccc(self) -> Engine:
         import doccc
 
         library, settings = self.case.file("bench.so"), self.settings
@@ -142,12 +152,19 @@ class Trial(ABC):
         self.model, inputs = model, self.inputs
         return lambda: model(*inputs)
 
-    def _prepare(self, name: str, make: Callable[[str], Engine]) -> None:
+    def _prepare(self, make: Callable[[], Engine], spelling: str | None = None) -> tuple[Engine, Timing]:
         start = time.perf_counter()
-        engine = make(name)
+        engine = make()
         seconds = time.perf_counter() - start
-        self.timings[name] = Timing(error=self._error(engine), prepare_seconds=seconds)
-        self.engines[name] = engine
+        return engine, Timing(error=self._error(engine), prepare_seconds=seconds, spelling=spelling)
+
+    def _fastest(self, candidates: list[tuple[Engine, Timing]]) -> tuple[Engine, Timing]:
+        def least_seconds(candidate: tuple[Engine, Timing]) -> float:
+            engine, _ = candidate
+            calls = self._calls_per_round(engine)
+            return min(self.seconds_per_call(engine, calls) for _ in range(3))
+
+        return min(candidates, key=least_seconds) if len(candidates) > 1 else candidates[0]
 
     def _error(self, engine: Engine) -> float:
         return relative_error(self.to_numpy(engine()), self.reference)

@@ -29,10 +29,10 @@ class CpuTrial(Trial):
         self.weights = exported.weights
         self.source = (exported.path(settings.front_end),)
         self.inputs, self.reference = exported.samples[0].inputs, exported.samples[0].output
-        self.onnx_file = str(exported.path("onnx"))
+        self.spellings = {spelling: str(exported.onnx_file(spelling)) for spelling in exported.spellings}
 
-    def make_peer(self, name: str) -> Engine:
-        return {OPENVINO: self._openvino, ONNX_RUNTIME: self._onnx_runtime}[name]()
+    def make_peer(self, name: str, model: str) -> Engine:
+        return {OPENVINO: self._openvino, ONNX_RUNTIME: self._onnx_runtime}[name](model)
 
     def seconds_per_call(self, engine: Engine, calls: int) -> float:
         times = []
@@ -61,7 +61,7 @@ class CpuTrial(Trial):
         source, copy = torch.ones(1 << 26), torch.ones(1 << 26)
         return Ceilings(flops, 2 * source.nbytes / best(lambda: copy.copy_(source)))
 
-    def _openvino(self) -> Engine:
+    def _openvino(self, onnx_file: str) -> Engine:
         if not find_spec("openvino"):
             raise Unavailable("not installed")
         # Importing OpenVINO sends telemetry, unless it finds that package missing.
@@ -72,13 +72,13 @@ class CpuTrial(Trial):
         config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": precision}
         if self.settings.threads:
             config["INFERENCE_NUM_THREADS"] = self.settings.threads
-        compiled = openvino.Core().compile_model(self.onnx_file, "CPU", config)
+        compiled = openvino.Core().compile_model(onnx_file, "CPU", config)
         if compiled.get_property("INFERENCE_PRECISION_HINT") != precision:
             raise Unavailable(f"no {self.case.precision} on this CPU")
         request, inputs = compiled.create_infer_request(), list(self.inputs)
         return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
 
-    def _onnx_runtime(self) -> Engine:
+    def _onnx_runtime(self, onnx_file: str) -> Engine:
         if not find_spec("onnxruntime"):
             raise Unavailable("not installed")
         if self.case.precision != "fp32":
@@ -88,7 +88,7 @@ class CpuTrial(Trial):
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = self.settings.threads or 0
-        session = onnxruntime.InferenceSession(self.onnx_file, options, providers=["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(onnx_file, options, providers=["CPUExecutionProvider"])
         feed = {spec.name: array for spec, array in zip(session.get_inputs(), self.inputs, strict=True)}
         return lambda: session.run(None, feed)[0]
 

@@ -30,12 +30,14 @@ class CudaTrial(Trial):
         import torch
 
         from models.zoo import networks
+        from models.zoo.spellings import spellings_of
 
         super().__init__(case, settings)
         self.device = torch.cuda.get_device_name()
         self.dtype = getattr(torch, HALF_TYPES.get(case.precision, "float32"))
         self.network, examples = networks.MODELS[case.model](case.batch)
         self.weights = self.network.weights
+        self.spellings = spellings_of(case.model, self.network)
         if settings.front_end == "torch":
             self.source = (self.network, examples)
         else:
@@ -44,14 +46,14 @@ class CudaTrial(Trial):
         self.reference = eager_output(copy.deepcopy(self.network).cuda(), self.inputs)
         torch.cuda.empty_cache()  # Every case's worker shares the one card.
 
-    def make_peer(self, name: str) -> Engine:
+    def make_peer(self, name: str, model: "nn.Module") -> Engine:
         import torch
         from torch._inductor import config
 
         config.freezing = True  # Set globally, as Dynamo reads it before Inductor's own options apply.
         torch.backends.cudnn.benchmark = True
         allow_tf32(self.case.precision)
-        network = copy.deepcopy(self.network).to("cuda", self.dtype, memory_format=torch.channels_last)
+        network = copy.deepcopy(model).to("cuda", self.dtype, memory_format=torch.channels_last)
         inputs = tuple(
             x.to(self.dtype).contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
             for x in self.inputs

@@ -3,10 +3,12 @@ import threading
 import huggingface_hub
 import pytest
 import torch
+import transformers
 
 from models.harness.accuracy import draw_samples
 from models.harness.export import MODEL_NAMES
 from models.zoo import networks
+from models.zoo.spellings import spellings_of
 
 
 @pytest.fixture
@@ -45,3 +47,17 @@ def test_a_model_that_ignores_its_input_is_refused():
 
     with pytest.raises(ValueError, match="too weak a check"):
         draw_samples(Deaf(), batch=1)
+
+
+@pytest.mark.parametrize("name", ["vit", "bert"])
+def test_the_peers_spelling_is_the_same_network(name):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    if name == "vit":
+        model = transformers.ViTForImageClassification(transformers.ViTConfig(image_size=32, **sizes))
+        network = networks.ImageLogits(model, side=32)
+    else:
+        model = transformers.BertModel(transformers.BertConfig(**sizes), add_pooling_layer=False)
+        network = networks.TextEncoder(model, vocabulary=100)
+    inputs = network.draw_inputs(batch=3)
+    networks.seed_weights(network.eval().requires_grad_(False), inputs)
+    torch.testing.assert_close(spellings_of(name, network)["joined"](*inputs), network(*inputs))
