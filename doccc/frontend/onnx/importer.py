@@ -13,7 +13,7 @@ import onnx
 from doccc.errors import InputError
 from doccc.frontend import diagnostics, limits, ports
 from doccc.frontend.graph import Graph, Tensor
-from doccc.frontend.onnx import operators, schemas
+from doccc.frontend.onnx import contrib, operators, schemas
 from doccc.frontend.onnx.inputs import input_shapes
 from doccc.frontend.onnx.loading import array_of, check_text, dense_array, element_type, read_model
 from doccc.frontend.onnx.node import TRANSLATIONS, Node, Value
@@ -106,10 +106,10 @@ class _Importer:
             limits.check_nodes(count)
             if self._function(node):
                 continue
-            schema = schemas.schema_of(node.op_type, version) if node.domain in _STANDARD else None
-            is_known = schema and (node.op_type in TRANSLATIONS or schemas.has_body(schema))
-            if not is_known or node.op_type in operators.REFUSED:
-                missing[f"{node.domain}.{node.op_type}".lstrip(".")].append(_name(node))
+            operator, schema = _operator(node), _schema(node, version)
+            is_known = schema and (operator in TRANSLATIONS or schemas.has_body(schema))
+            if not is_known or operator in operators.REFUSED:
+                missing[operator].append(_name(node))
         if missing:
             raise diagnostics.unsupported(missing, operators.REFUSED)
 
@@ -167,18 +167,16 @@ class _Importer:
     ) -> Sequence[Value]:
         if function := self._function(node):
             return self._inline(function, node, inputs, _Scope(scope.opset, prefix=f"{source.name}/"))
-        schema = schemas.schema_of(node.op_type, scope.opset)
-        if schema is None or node.op_type in operators.REFUSED:
-            raise InputError(
-                f"it is not supported ({operators.REFUSED.get(node.op_type, 'not in this opset')})"
-            )
-        oldest = schemas.schema_of(node.op_type, max(scope.opset, OLDEST_OPSET))
+        operator, schema = _operator(node), _schema(node, scope.opset)
+        if schema is None or operator in operators.REFUSED:
+            raise InputError(f"it is not supported ({operators.REFUSED.get(operator, 'not in this opset')})")
+        oldest = _schema(node, max(scope.opset, OLDEST_OPSET))
         is_current = oldest and oldest.since_version == schema.since_version
         require(is_current, f"opset {scope.opset} is too old; convert the model to {OLDEST_OPSET} or later")
         schemas.check(schema, node, inputs)
         view = Node(self.graph, node, schema, scope.opset, self.path, partial(self._run_subgraph, scope))
-        if node.op_type in TRANSLATIONS:
-            results = TRANSLATIONS[node.op_type](view, *inputs)
+        if operator in TRANSLATIONS:
+            results = TRANSLATIONS[operator](view, *inputs)
             return results if isinstance(results, tuple) else (results,)
         require(schemas.has_body(schema), "it is not supported")
         body = schemas.body_of(schema, node, inputs, scope.opset)
@@ -197,6 +195,17 @@ class _Importer:
             for own, name in zip(function.output, node.output, strict=False)
         ]
         return self._run(function.node, scope, wanted)
+
+
+def _operator(node: onnx.NodeProto) -> str:
+    """The operator's name, after its domain unless that is ONNX's own."""
+    return node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
+
+
+def _schema(node: onnx.NodeProto, opset: int) -> schemas.Schema | None:
+    if node.domain in _STANDARD:
+        return schemas.schema_of(node.op_type, opset)
+    return contrib.SCHEMAS.get(_operator(node))
 
 
 def _module(node: onnx.NodeProto) -> str | None:
