@@ -7,9 +7,35 @@ from doccc.backend_cpu.chip import Chip
 from doccc.ir.addressing import Guard, ravel, stride
 from doccc.ir.expr import Apply, Expr, Load
 from doccc.ir.index import Axis, Index, axes_of, ceil_div, minimum, substitute, upper
+from doccc.ir.products import BYTES
 from doccc.ir.program import Nest
-from doccc.ir.traversal import postorder
+from doccc.ir.traversal import dependence, postorder
 from doccc.ir.types import DType
+
+HELD_TYPES = {
+    DType.U8: {DType.BOOL, *BYTES},
+    DType.F32: {DType.BOOL, *BYTES, DType.I16, DType.U16, DType.I32, DType.U32, DType.F32},
+    DType.F64: {DType.BOOL, DType.F64},
+}
+"""The values that are vectors in a loop, by the type that sets the width of its lanes."""
+
+
+def lane_type(nest: Nest) -> DType | None:
+    """The type that sets the width of the nest's lanes. None if all of its work would go lane by lane."""
+    result = nest.value.dtype
+    if result.is_float:
+        return result
+    if result not in HELD_TYPES[DType.F32] or (result is DType.BOOL and nest.combiner):
+        return None
+    varying = {result, *(node.dtype for node, axes in dependence(nest.value).items() if axes)}
+    if varying <= HELD_TYPES[DType.U8]:
+        return DType.U8
+    return DType.F32 if varying <= HELD_TYPES[DType.F32] or DType.F32 in varying else None
+
+
+def lane_element(dtype: DType, lanes: DType) -> DType:
+    """The type of the lane that holds a number of type `dtype`, among lanes as wide as `lanes`."""
+    return dtype if dtype.size == lanes.size else DType.I32
 
 
 @lru_cache(maxsize=4096)
@@ -54,7 +80,7 @@ def vector_loops(nest: Nest, dtype: DType, chip: Chip) -> tuple[Axis, ...]:
 
     Vectors lie along the nest's last axis or its last reduced one, whichever suits its accesses.
     """
-    options = [axes for axes in dict.fromkeys((nest.axes, nest.all_axes)) if axes and dtype.is_float]
+    options = [axes for axes in dict.fromkeys((nest.axes, nest.all_axes)) if axes]
     costs = {axes: _cost(nest, axes, chip.lanes(dtype)) for axes in options if _has_plain_end(nest, axes)}
     axes = min(costs, key=costs.__getitem__, default=())
     return axes if axes and costs[axes] < _cost(nest, nest.axes, 1) else ()

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.emit.groups import groups_of
 from doccc.backend_cpu.emit.tables import Variant
-from doccc.backend_cpu.lanes import lane_stride
+from doccc.backend_cpu.lanes import lane_stride, lane_type
 from doccc.backend_cpu.recipes.microkernel import block_rows_of
 from doccc.backend_cpu.recipes.transposes import TRANSPOSE
 from doccc.codegen.backend import Account
@@ -64,8 +64,8 @@ def _vectors(kernel: Kernel, chip: Chip) -> Iterator[Remark]:
     in_memory = (n for n in nests if any(a.buffer.space is Space.GLOBAL for a in (n, *n.reads)))
     for group in groups_of(in_memory, chip):
         if group.dtype is None:
-            is_float = all(nest.value.dtype.is_float for nest in group.nests)
-            reason = "no axis fills a vector" if is_float else "only floating-point loops have vectors"
+            has_lanes = all(map(lane_type, group.nests))
+            reason = "no axis fills a vector" if has_lanes else "its types have no vectors"
             yield Remark("analysis", "vectorize", f"has a scalar loop: {reason}", None)
             continue
         lanes = chip.lanes(group.dtype)

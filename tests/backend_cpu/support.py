@@ -1,5 +1,6 @@
 """Running libraries outside Python, where an emulator or a sanitizer can watch them."""
 
+import io
 import os
 import platform
 import shutil
@@ -12,6 +13,7 @@ import pytest
 from doccc.api import build
 from doccc.backend_cpu.chip import CHIPS, host_chip
 from doccc.options import Options
+from tests.support.handwritten import as_model
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 machine")
 
@@ -42,7 +44,18 @@ def run_client(command, inputs):
 
 
 def outputs_of(result, answers):
+    return _arrays(result, [answer.astype(np.float32) for answer in answers.values()])
+
+
+def _arrays(result, like):
     assert (result.returncode, result.stderr.decode()) == (0, "")
-    ends = np.cumsum([answer.size for answer in answers.values()])
-    parts = np.split(np.frombuffer(result.stdout, np.float32), ends[:-1])
-    return [part.reshape(answer.shape) for part, answer in zip(parts, answers.values(), strict=True)]
+    stream = io.BytesIO(result.stdout)
+    return [np.frombuffer(stream.read(x.nbytes), x.dtype).reshape(x.shape) for x in like]
+
+
+def run_on_arm(folder, program, arch, inputs, like):
+    """The outputs of a handwritten program under emulation. They have the shapes and types of `like`."""
+    require("qemu-aarch64", "aarch64-linux-gnu-g++")
+    with as_model(program) as model:
+        client = build_client(folder, model, ["aarch64-linux-gnu-gcc"], archs=(arch,))
+    return _arrays(run_client(["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", client, "2"], inputs), like)

@@ -4,11 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from doccc.backend_cpu.chip import Chip
-from doccc.backend_cpu.emit.vectors import BYTES
-from doccc.backend_cpu.lanes import guard_over, is_rectangle, vector_loops
+from doccc.backend_cpu.lanes import guard_over, is_rectangle, lane_type, vector_loops
 from doccc.backend_cpu.recipes.windows import run_length, slides_along
 from doccc.ir.addressing import Guard
-from doccc.ir.expr import Apply
 from doccc.ir.index import Axis, axes_of, upper
 from doccc.ir.program import Nest
 from doccc.ir.transform import result_of
@@ -65,30 +63,24 @@ class Group:
 def groups_of(nests: Iterable[Nest], chip: Chip) -> list[Group]:
     groups: list[Group] = []
     for nest in nests:
-        own = _group_for(nest, chip)
-        last = groups[-1] if groups else None
-        if (
-            last
-            and (last.axes, last.guard, last.dtype) == (own.axes, own.guard, own.dtype)
-            and last.admits(nest)
-        ):
-            own = last
-        else:
-            groups.append(own)
-        own.nests.append(nest)
+        if not (groups and _joins(nest, groups[-1], chip)):
+            groups.append(_group_for(nest, lane_type(nest), chip))
+        groups[-1].nests.append(nest)
     return groups
 
 
-def _group_for(nest: Nest, chip: Chip) -> Group:
-    dtype = DType.F32 if _rounds_to_bytes(nest) else nest.value.dtype
-    if axes := vector_loops(nest, dtype, chip):
+def _joins(nest: Nest, group: Group, chip: Chip) -> bool:
+    dtype = lane_type(nest)
+    if dtype is DType.U8 and group.dtype is DType.F32:
+        dtype = DType.F32  # Bytes that are already in wide lanes stay there.
+    own = _group_for(nest, dtype, chip)
+    return (group.axes, group.guard, group.dtype) == (own.axes, own.guard, own.dtype) and group.admits(nest)
+
+
+def _group_for(nest: Nest, dtype: DType | None, chip: Chip) -> Group:
+    if dtype and (axes := vector_loops(nest, dtype, chip)):
         return Group(axes, guard_over(nest, axes), dtype)
     return Group(nest.axes, guard_over(nest, nest.axes), None)
-
-
-def _rounds_to_bytes(nest: Nest) -> bool:
-    is_map = nest.value.dtype in BYTES and not nest.combiner
-    return is_map and isinstance(nest.value, Apply) and nest.value.operands[-1].dtype is DType.F32
 
 
 def _is_read(nest: Nest, readers: Iterable[Nest]) -> bool:

@@ -6,9 +6,9 @@ from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.emit.prefetch import print_left_prefetch, print_result_prefetches
 from doccc.backend_cpu.emit.scalars import element
 from doccc.backend_cpu.emit.scope import Scope, loops
-from doccc.backend_cpu.lanes import conditions_at, least, limits_of
+from doccc.backend_cpu.lanes import conditions_at, lane_element, least, limits_of
 from doccc.backend_cpu.recipes.microkernel import block_rows_of
-from doccc.backend_cpu.recipes.transposes import INTERLEAVE, TRANSPOSE
+from doccc.backend_cpu.recipes.transposes import INTERLEAVE, TRANSPOSE, transposed_lanes
 from doccc.codegen.c_text import C_TYPES
 from doccc.ir.addressing import dims_in, ravel, stride, volume
 from doccc.ir.expr import Load
@@ -43,7 +43,8 @@ def _transpose(scope: Scope, nest: Nest) -> None:
                 inner.line(f"return &{element(inner, access.buffer, access.indices)};")
         ends = (least(limits_of(axis, conditions_at(axis, (), nest.guard))[0]) for axis in square)
         sizes = ", ".join(map(body.index, ends))
-        body.line(f"doccc::transpose<{C_TYPES[nest.buffer.dtype]}>({sizes}, source, target);")
+        lane = lane_element(nest.buffer.dtype, transposed_lanes(nest.buffer.dtype))
+        body.line(f"doccc::transpose<{C_TYPES[lane]}>({sizes}, source, target);")
 
 
 def _interleave(scope: Scope, nest: Nest) -> None:

@@ -9,16 +9,17 @@ from doccc.backend_cpu.emit.groups import Group
 from doccc.backend_cpu.emit.prefetch import Place, new_places, print_prefetches
 from doccc.backend_cpu.emit.scalars import element, narrowed, scalar
 from doccc.backend_cpu.emit.scope import Scope, loops
-from doccc.backend_cpu.emit.vectors import Vectors
+from doccc.backend_cpu.emit.vectors import Vectors, function_for, splat
 from doccc.backend_cpu.lanes import conditions_at, least, limits_of
 from doccc.codegen.c_text import C_TYPES, c_const
 from doccc.ir.addressing import Guard, guard_of, is_multiple, stride, volume
 from doccc.ir.expr import Const, Expr, Load, const, load
 from doccc.ir.index import Axis, Index, axes_of, is_nonnegative, maximum, substitute, upper
 from doccc.ir.operations import identity
+from doccc.ir.products import factors_of
 from doccc.ir.program import Nest
 from doccc.ir.transform import map_loads, reindex, result_of
-from doccc.ir.traversal import substitute_axes
+from doccc.ir.traversal import axes_in, substitute_axes
 
 _MOST_UNROLLED_POINTS = 9
 _FEW_VECTORS = 4
@@ -49,9 +50,7 @@ class GroupPrinter:
                 self._in_runs(body)
             return
         with scope.block(head) as body, loops(body, axes[:depth], guard, axes[depth:]) as body:
-            totals = {
-                nest: body.define(f"simd::splat({c_const(_identity(nest))})", "auto") for nest in reductions
-            }
+            totals = {nest: body.define(self._identities(nest), "auto") for nest in reductions}
             with loops(body, axes[depth:-1], guard, axes[-1:]) as inner:
                 if axes:
                     self._innermost(inner, totals)
@@ -59,8 +58,14 @@ class GroupPrinter:
                     self._points(inner, self.group.nests, None, totals)
             for nest, total in totals.items():
                 assert nest.combiner
-                combine = f"[](auto a, auto b) {{ return simd::{nest.combiner.value}(a, b); }}"
-                self._store(body, nest, body.define(f"simd::reduce({total}, {combine})"), None)
+                dtype = nest.value.dtype
+                combine = f"[](auto a, auto b) {{ return {function_for(nest.combiner, dtype)}(a, b); }}"
+                result = body.define(f"simd::reduce({total}, {combine})", f"const {C_TYPES[dtype]}")
+                self._store(body, nest, result, None)
+
+    def _identities(self, nest: Nest) -> str:
+        assert self.group.dtype
+        return splat(c_const(_identity(nest)), nest.value.dtype, self.group.dtype)
 
     def _in_runs(self, scope: Scope) -> None:
         """The last two loops, with a copy of each member for each point of a run."""
@@ -148,6 +153,9 @@ class GroupPrinter:
         for nest in nests:
             if nest in totals:
                 assert vectors
+                if vectors.end is None:
+                    _add_term(scope, nest, totals[nest], nest.value, vectors)
+                    continue
                 value = vectors.only_active(scope, vectors.value(scope, nest.value), _identity(nest))
                 scope.line(f"{totals[nest]} = {_combined(nest, totals[nest], value, vectors)};")
             elif not vectors and isinstance(read := nest.value, Load) and _is_narrow_copy(nest, read):
@@ -167,7 +175,7 @@ class GroupPrinter:
         total = scope.define(_value(scope, _identity(nest), vectors), "auto")
         unroll = _MOST_UNROLLED_POINTS if vectors and upper(volume(nest.over)) <= _MOST_UNROLLED_POINTS else 0
         with loops(scope, nest.over, nest.guard, unroll=unroll) as body:
-            body.line(f"{total} = {_combined(nest, total, _value(body, nest.value, vectors), vectors)};")
+            _add_term(body, nest, total, nest.value, vectors)
         return total
 
     def _store(self, scope: Scope, nest: Nest, value: str, vectors: Vectors | None) -> None:
@@ -188,9 +196,17 @@ def _reduced_jammed(scope: Scope, nests: list[Nest], vectors: Vectors | None) ->
     with loops(scope, outer, ()) as body:
         for position in range(upper(tap.extent)):
             for nest, total in totals.items():
-                value = _value(body, substitute_axes(nest.value, {tap: position}), vectors)
-                body.line(f"{total} = {_combined(nest, total, value, vectors)};")
+                _add_term(body, nest, total, substitute_axes(nest.value, {tap: position}), vectors)
     return totals
+
+
+def _add_term(scope: Scope, nest: Nest, total: str, term: Expr, vectors: Vectors | None) -> None:
+    if vectors and nest.multiplies_bytes and (factors := factors_of(term)):
+        # The second factor has to be masked, which costs least for the one that more results share.
+        first, second = (vectors.value(scope, x) for x in sorted(factors, key=lambda x: -len(axes_in(x))))
+        scope.line(f"{total} = simd::integer::add_product({total}, {first}, {second});")
+    else:
+        scope.line(f"{total} = {_combined(nest, total, _value(scope, term, vectors), vectors)};")
 
 
 def _value(scope: Scope, value: Expr, vectors: Vectors | None) -> str:
@@ -204,7 +220,8 @@ def _identity(nest: Nest) -> Const:
 
 def _combined(nest: Nest, total: str, value: str, vectors: Vectors | None) -> str:
     assert nest.combiner
-    return f"{'simd' if vectors else 'doccc'}::{nest.combiner.value}({total}, {value})"
+    function = function_for(nest.combiner, nest.value.dtype) if vectors else f"doccc::{nest.combiner.value}"
+    return f"{function}({total}, {value})"
 
 
 def _is_narrow_copy(nest: Nest, read: Load) -> bool:

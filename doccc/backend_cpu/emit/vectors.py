@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from doccc.backend_cpu.emit.scalars import element, gather_offset, narrowed, scalar
 from doccc.backend_cpu.emit.scope import Scope
-from doccc.backend_cpu.lanes import lane_stride, least
+from doccc.backend_cpu.lanes import HELD_TYPES, lane_element, lane_stride, least
 from doccc.codegen.c_text import C_TYPES, c_const
 from doccc.ir.addressing import Guard, ravel
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, Load
@@ -25,14 +25,15 @@ _OPERATIONS = {  # by the type of the last operand
     DType.F64: _ARITHMETIC | {Op.WHERE},
     DType.F32: _ARITHMETIC | _ROUNDINGS | _FUNCTIONS | {Op.WHERE, Op.ROUND_F16, Op.ROUND_BF16},
 }
-BYTES = (DType.I8, DType.U8)
+_ON_ANY_LANES = {Op.AND, Op.OR, Op.XOR, Op.EQ, Op.LT, Op.LE, Op.WHERE}
+_ON_INTEGERS = {Op.NEG, Op.ABS, Op.NOT, Op.ADD, Op.SUB, Op.MUL, Op.MAX, Op.MIN, Op.SHL, Op.SHR}
 
 
 @dataclass(frozen=True)
 class Vectors:
     """The body of a loop that steps along `axis` by `lanes`. It has an `end` if that can be mid-vector.
 
-    Values of type `dtype` are vectors, and truth values are masks. Vectors of float32 also hold bytes.
+    `dtype` sets the width of a lane. Numbers of the `HELD_TYPES` are vectors, and truth values are masks.
     """
 
     axis: Axis
@@ -62,15 +63,12 @@ class Vectors:
         return name_of(root)
 
     def splat(self, text: str, dtype: DType) -> str:
-        function = f"splat_mask<{self._c_type}>" if dtype is DType.BOOL else f"splat<{self._c_type}>"
-        return f"simd::{function}({text})"
+        return splat(text, dtype, self.dtype)
 
     def only_active(self, scope: Scope, value: str, otherwise: Const) -> str:
         """`value`, with another in the lanes past the loop's end."""
-        if self.end is None:
-            return value
         mask = f"simd::mask_of<{self._c_type}>({self._range(scope, ())})"
-        return f"simd::where({mask}, {value}, simd::splat({c_const(otherwise)}))"
+        return f"simd::where({mask}, {value}, {self.splat(c_const(otherwise), otherwise.dtype)})"
 
     def store(self, scope: Scope, buffer: Buffer, indices: tuple[Index, ...], value: str) -> None:
         address = ravel(indices, buffer.shape)
@@ -90,24 +88,39 @@ class Vectors:
         return lane_stride(index, self.axis, self.lanes)
 
     def _holds(self, dtype: DType) -> bool:
-        return dtype in (self.dtype, DType.BOOL) or (self.dtype is DType.F32 and dtype in BYTES)
+        return dtype in HELD_TYPES[self.dtype]
 
     def _is_native(self, node: Expr) -> bool:
         if not isinstance(node, Apply) or not all(self._holds(x.dtype) for x in node.operands):
             return False
         if node.op is Op.CAST:
-            return DType.BOOL not in (node.dtype, node.operands[0].dtype)
-        return node.op in _OPERATIONS.get(node.operands[-1].dtype, ())
+            return True
+        dtype = node.operands[-1].dtype
+        return node.op in (_ON_ANY_LANES | _ON_INTEGERS if dtype.is_integer else _OPERATIONS[dtype])
 
     def _call(self, node: Apply, operands: list[str]) -> str:
-        name, last = node.op.value, node.operands[-1]
+        last = node.operands[-1]
         if node.op is Op.CAST:
-            return (
-                f"simd::wrapped<{C_TYPES[node.dtype]}>({operands[0]})" if node.dtype in BYTES else operands[0]
-            )
-        if node.op in (Op.MAX, Op.MIN) and isinstance(last, Const) and not math.isnan(last.value):
-            name = "at_least" if node.op is Op.MAX else "at_most"
-        return f"simd::{name}({', '.join(operands)})"
+            return self._cast(operands[0], last.dtype, node.dtype)
+        function = function_for(node.op, last.dtype)
+        is_limit = isinstance(last, Const) and last.dtype.is_float and not math.isnan(last.value)
+        if node.op in (Op.MAX, Op.MIN) and is_limit:
+            function = "simd::at_least" if node.op is Op.MAX else "simd::at_most"
+        return f"{function}({', '.join(operands)})"
+
+    def _cast(self, value: str, source: DType, target: DType) -> str:
+        if source is DType.BOOL:
+            return f"simd::where({value}, {self.splat('1', target)}, {self.splat('0', target)})"
+        if target is DType.BOOL:
+            return f"{value} != 0"
+        if target.is_float:
+            return f"simd::integer::to_float({value})"
+        if source.is_float:
+            return f"simd::integer::from_float<{C_TYPES[target]}>({value})"
+        is_held_alike = lane_element(source, self.dtype) is lane_element(target, self.dtype)
+        if is_held_alike and target.lowest <= source.lowest and source.highest <= target.highest:
+            return value
+        return f"simd::integer::wrapped<{C_TYPES[target]}>({value})"
 
     def _read(self, scope: Scope, node: Expr, depends: dict[Expr, frozenset[Axis]]) -> str | None:
         """A load, a gather of a row or a guard, if its lanes lie side by side."""
@@ -141,6 +154,8 @@ class Vectors:
     def _load(self, buffer: Buffer, offset: str, lanes: str) -> str:
         if buffer.dtype is DType.BOOL:
             function = f"load_mask<{self._c_type}>"
+        elif self.dtype is DType.U8:
+            function = f"read<simd::Vector<{C_TYPES[buffer.dtype]}>>"
         elif self.dtype is DType.F64 and buffer.dtype is not DType.F64:
             function = "load_as_doubles"
         else:
@@ -163,7 +178,7 @@ class Vectors:
     def _by_lane(self, scope: Scope, node: Expr, vectors: dict[Expr, str]) -> str:
         depends = dependence(node)
         is_mask = node.dtype is DType.BOOL
-        name = scope.define("{}", f"simd::{'Mask' if is_mask else 'Vector'}<{self._c_type}>")
+        name = scope.define(self.splat("0", node.dtype), "auto")
         with self._each_lane(scope) as body:
             for operand in (operand for operand in depends if operand in vectors):
                 body.known[operand] = f"{C_TYPES[operand.dtype]}({vectors[operand]}[lane])"
@@ -179,6 +194,20 @@ class Vectors:
         with scope.block(head, [self.axis], fence=False) as body:
             body.line(f"const int64_t {name} = first + lane;")
             yield body
+
+
+def splat(text: str, dtype: DType, lanes: DType) -> str:
+    """The scalar `text` of type `dtype` in every lane, where lanes are as wide as the type `lanes`."""
+    if dtype is DType.BOOL:
+        return f"simd::splat_mask<{C_TYPES[lanes]}>({text})"
+    return f"simd::splat<{C_TYPES[lane_element(dtype, lanes)]}>({text})"
+
+
+def function_for(op: Op, dtype: DType) -> str:
+    """The function that applies `op` to vectors of `dtype`."""
+    if dtype.is_integer and op in _ON_INTEGERS:
+        return f"simd::integer::{op.value}<{C_TYPES[dtype]}>"
+    return f"simd::{op.value}"
 
 
 def _widens_load(node: Expr) -> bool:

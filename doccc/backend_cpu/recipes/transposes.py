@@ -4,13 +4,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from doccc.backend_cpu.chip import Chip
-from doccc.backend_cpu.lanes import is_rectangle, lane_stride
+from doccc.backend_cpu.lanes import HELD_TYPES, is_rectangle, lane_stride, lane_type
 from doccc.ir.addressing import ravel
 from doccc.ir.expr import Expr, Load
 from doccc.ir.index import Axis, Index, axes_of, upper
 from doccc.ir.program import Nest, Stmt, Tile
 from doccc.ir.transform import define, result_of
 from doccc.ir.traversal import replace_nodes
+from doccc.ir.types import DType
 
 TRANSPOSE, INTERLEAVE = "transpose", "interleave"
 
@@ -21,14 +22,20 @@ def with_transposes(nests: Iterable[Nest], chip: Chip) -> list[Stmt]:
     ]
 
 
+def transposed_lanes(dtype: DType) -> DType:
+    """The type that sets the width of the lanes in which `dtype` is transposed. Bytes are widened for it."""
+    return DType.F64 if dtype is DType.F64 else DType.F32
+
+
 def _transposed(nest: Nest, name: str, chip: Chip) -> Iterator[Stmt]:
-    if nest.combiner or len(nest.axes) < 2 or not nest.value.dtype.is_float:
+    if nest.combiner or len(nest.axes) < 2 or not lane_type(nest) or nest.value.dtype is DType.BOOL:
         yield nest
         return
-    last, lanes = nest.axes[-1], chip.lanes(nest.value.dtype)
+    width = transposed_lanes(nest.value.dtype)
+    last, lanes = nest.axes[-1], chip.lanes(width)
     replacements: dict[Expr, Expr] = {}
     for read in nest.reads:
-        if not isinstance(read, Load) or read.dtype is not nest.value.dtype:
+        if not isinstance(read, Load) or read.dtype not in HELD_TYPES[width] - {DType.BOOL}:
             continue
         if along := _crosses(read.address, nest, lanes):
             axes = [axis for axis in nest.axes if axis in axes_of(read.address, *read.guard, *nest.guard)]

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "doccc/cpu/functions.h"
+#include "doccc/cpu/integers.h"
 #include "doccc/cpu/model.h"
 #include "doccc/cpu/multiply.h"
 #include "doccc/cpu/narrow.h"

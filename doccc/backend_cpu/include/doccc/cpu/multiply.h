@@ -4,6 +4,7 @@
 // the left operand may lie anywhere, since each of its elements is broadcast.
 #pragma once
 
+#include "doccc/cpu/integers.h"
 #include "doccc/cpu/narrow.h"
 
 namespace doccc {

@@ -1,6 +1,7 @@
 // The microkernels that move elements from lane to lane.
 #pragma once
 
+#include "doccc/cpu/integers.h"
 #include "doccc/cpu/narrow.h"
 
 namespace doccc {

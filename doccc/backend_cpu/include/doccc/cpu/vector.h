@@ -47,6 +47,7 @@ template <class V>
 constexpr int kLanes = sizeof(V) / sizeof(V{}[0]);
 
 using Floats = Vector<float>;
+using Ints = Vector<int32_t>;
 using Words = Vector<uint32_t>;
 using Halves = Vector<uint16_t, kLanes<Floats>>;
 
@@ -65,7 +66,7 @@ DOCCC_INLINE Vector<T> splat(T value) {
 
 template <class T>
 DOCCC_INLINE Mask<T> splat_mask(bool value) {
-  return Mask<T>{} - int(value);  // GCC 12 can crash on a choice between two constant vectors
+  return Mask<T>{} - int8_t(value);  // GCC 12 can crash on a choice between two constant vectors
 }
 
 // The lanes that an access may touch: all of them, or those from `first` up to `last`. Either bound may
@@ -81,9 +82,9 @@ template <class T>
 DOCCC_INLINE Mask<T> mask_of(Range range) {
   constexpr int lanes = kLanes<Mask<T>>;
   Mask<T> lane{};
-#pragma GCC unroll 16
+#pragma GCC unroll 64
   for (int i = 0; i < lanes; ++i) lane[i] = i;
-  return lane >= clamped(range.first, lanes) && lane < clamped(range.last, lanes);
+  return lane >= int8_t(clamped(range.first, lanes)) && lane < int8_t(clamped(range.last, lanes));
 }
 
 template <class V>
@@ -100,14 +101,20 @@ DOCCC_INLINE void write(void* to, V value, All) {
 
 #if defined(__AVX512F__)
 
-DOCCC_INLINE uint16_t bits_of(Range range, int lanes) {
-  return ((1u << clamped(range.last, lanes)) - 1) & (~0u << clamped(range.first, lanes));
+template <int Lanes>
+DOCCC_INLINE auto bits_of(Range range) {
+  const int first = clamped(range.first, Lanes), last = clamped(range.last, Lanes);
+  if constexpr (Lanes <= 16) {
+    return uint16_t(((1u << last) - 1) & (~0u << first));
+  } else {
+    return __builtin_ia32_bzhi_di(~0ull, last) & ~__builtin_ia32_bzhi_di(~0ull, first);
+  }
 }
 
 // Lanes outside the range read as zero.
 template <class V>
 DOCCC_INLINE V read(const void* from, Range range) {
-  const uint16_t bits = bits_of(range, kLanes<V>);
+  const auto bits = bits_of<kLanes<V>>(range);
   const auto& memory = *static_cast<const char (*)[sizeof(V)]>(from);
   Vector<char, sizeof(V) < 16 ? 16 : sizeof(V)> bytes;
   asm("vmovdqu%c3 %1, %0%{%2%}%{z%}" : "=v"(bytes) : "m"(memory), "Yk"(bits), "n"(8 * sizeof(V{}[0])));
@@ -116,7 +123,7 @@ DOCCC_INLINE V read(const void* from, Range range) {
 
 template <class V>
 DOCCC_INLINE void write(void* to, V value, Range range) {
-  const uint16_t bits = bits_of(range, kLanes<V>);
+  const auto bits = bits_of<kLanes<V>>(range);
   auto& memory = *static_cast<char (*)[sizeof(V)]>(to);
   asm("vmovdqu%c3 %1, %0%{%2%}" : "+m"(memory) : "v"(value), "Yk"(bits), "n"(8 * sizeof(V{}[0])));
 }
@@ -162,63 +169,30 @@ DOCCC_INLINE Mask<T> load_mask(const bool* from, Lanes lanes) {
   return __builtin_convertvector(read<Vector<int8_t, kLanes<Mask<T>>>>(from, lanes), Mask<T>) != 0;
 }
 
-template <class Lanes>
-DOCCC_INLINE void store(float* to, Floats value, Lanes lanes) {
-  write(to, value, lanes);
-}
+// Where lanes are as wide as the elements.
+#define DOCCC_STORE(T)                                           \
+  template <class Lanes>                                         \
+  DOCCC_INLINE void store(T* to, Vector<T> value, Lanes lanes) { \
+    write(to, value, lanes);                                     \
+  }
 
-template <class Lanes>
-DOCCC_INLINE void store(double* to, Vector<double> value, Lanes lanes) {
-  write(to, value, lanes);
-}
+DOCCC_STORE(float)
+DOCCC_STORE(double)
+DOCCC_STORE(int32_t)
+DOCCC_STORE(uint32_t)
+DOCCC_STORE(int8_t)
+DOCCC_STORE(uint8_t)
 
-// Bytes are held as floats. T is int8_t or uint8_t.
-
-template <class T>
-using Bytes = Vector<T, kLanes<Floats>>;
-
-template <class T>
-DOCCC_INLINE Floats from_bytes(Bytes<T> x) {
-  return __builtin_convertvector(__builtin_convertvector(x, Vector<int32_t>), Floats);
-}
-
-template <class T>
-DOCCC_INLINE Bytes<T> to_bytes(Floats x) {
-  return __builtin_convertvector(__builtin_convertvector(x, Vector<int32_t>), Bytes<T>);
-}
-
-// As doccc::cast. A float too large for 32 bits is a multiple of 256.
-template <class T>
-DOCCC_INLINE Floats wrapped(Floats x) {
-  return from_bytes<T>(to_bytes<T>(x > -0x1p31f && x < 0x1p31f ? x : Floats{}));
-}
-
-template <class Lanes>
-DOCCC_INLINE Floats load(const int8_t* from, Lanes lanes) {
-  return from_bytes<int8_t>(read<Bytes<int8_t>>(from, lanes));
-}
-
-template <class Lanes>
-DOCCC_INLINE Floats load(const uint8_t* from, Lanes lanes) {
-  return from_bytes<uint8_t>(read<Bytes<uint8_t>>(from, lanes));
-}
-
-template <class Lanes>
-DOCCC_INLINE void store(int8_t* to, Floats value, Lanes lanes) {
-  write(to, to_bytes<int8_t>(value), lanes);
-}
-
-template <class Lanes>
-DOCCC_INLINE void store(uint8_t* to, Floats value, Lanes lanes) {
-  write(to, to_bytes<uint8_t>(value), lanes);
-}
+#undef DOCCC_STORE
 
 // Combines the lanes, always in the same order.
 template <class V, class Combine>
 DOCCC_INLINE auto reduce(V value, Combine combine) {
   decltype(value < value) lane{};
-#pragma GCC unroll 16
+#pragma GCC unroll 64
   for (int i = 0; i < kLanes<V>; ++i) lane[i] = i;
+  if constexpr (kLanes<V> > 32) value = combine(value, __builtin_shuffle(value, lane ^ 32));
+  if constexpr (kLanes<V> > 16) value = combine(value, __builtin_shuffle(value, lane ^ 16));
   if constexpr (kLanes<V> > 8) value = combine(value, __builtin_shuffle(value, lane ^ 8));
   if constexpr (kLanes<V> > 4) value = combine(value, __builtin_shuffle(value, lane ^ 4));
   if constexpr (kLanes<V> > 2) value = combine(value, __builtin_shuffle(value, lane ^ 2));

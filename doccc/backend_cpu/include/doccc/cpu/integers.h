@@ -1,0 +1,187 @@
+// Vectors of integers of up to 32 bits.
+//
+// Beside floats, each integer takes a 32-bit lane, where it is kept within the range of its own type T.
+// A loop that has nothing but bytes gives each a lane of one byte instead.
+#pragma once
+
+#include "doccc/cpu/functions.h"
+
+namespace doccc::simd {
+
+template <class T>
+using Narrow = Vector<T, kLanes<Ints>>;
+
+template <class T>
+DOCCC_INLINE Ints extended(Narrow<T> x) {
+  Ints lanes;
+#if defined(__x86_64__)
+  if constexpr (sizeof(T) == 1 && is_signed<T>) asm("vpmovsxbd %1, %0" : "=v"(lanes) : "vm"(x));
+  if constexpr (sizeof(T) == 1 && !is_signed<T>) asm("vpmovzxbd %1, %0" : "=v"(lanes) : "vm"(x));
+  if constexpr (sizeof(T) == 2 && is_signed<T>) asm("vpmovsxwd %1, %0" : "=v"(lanes) : "vm"(x));
+  if constexpr (sizeof(T) == 2 && !is_signed<T>) asm("vpmovzxwd %1, %0" : "=v"(lanes) : "vm"(x));
+#else
+  if constexpr (sizeof(T) == 1) {
+    const uint32_t bits = bit_cast<uint32_t>(x);
+    if constexpr (is_signed<T>) asm("sxtl %0.8h, %1.8b\n sxtl %0.4s, %0.4h" : "=w"(lanes) : "w"(bits));
+    if constexpr (!is_signed<T>) asm("uxtl %0.8h, %1.8b\n uxtl %0.4s, %0.4h" : "=w"(lanes) : "w"(bits));
+  } else {
+    lanes = __builtin_convertvector(x, Ints);
+  }
+#endif
+  return lanes;
+}
+
+// The low bits of each lane.
+template <class T>
+DOCCC_INLINE Narrow<T> truncated(Ints x) {
+  if constexpr (sizeof(T) == 1 && kBytes < 64) {
+    // g++ 12 would move these bytes one at a time.
+    Vector<uint8_t> lows{};
+#pragma GCC unroll 32
+    for (int i = 0; i < kBytes; ++i) lows[i] = i / 16 * 16 + i % 4 * 4;
+    const Ints fours = bit_cast<Ints>(__builtin_shuffle(bit_cast<Vector<uint8_t>>(x), lows));
+    const Ints bytes = kBytes == 16 ? fours : __builtin_shuffle(fours, Ints{0, 4});
+    return read<Narrow<T>>(&bytes, All{});
+  } else {
+    return __builtin_convertvector(x, Narrow<T>);
+  }
+}
+
+#define DOCCC_NARROW_INTEGER(T)                             \
+  template <class Lanes>                                    \
+  DOCCC_INLINE Ints load(const T* from, Lanes lanes) {      \
+    return extended<T>(read<Narrow<T>>(from, lanes));       \
+  }                                                         \
+  template <class Lanes>                                    \
+  DOCCC_INLINE void store(T* to, Ints value, Lanes lanes) { \
+    write(to, truncated<T>(value), lanes);                  \
+  }
+
+DOCCC_NARROW_INTEGER(int8_t)
+DOCCC_NARROW_INTEGER(uint8_t)
+DOCCC_NARROW_INTEGER(int16_t)
+DOCCC_NARROW_INTEGER(uint16_t)
+
+#undef DOCCC_NARROW_INTEGER
+
+template <class Lanes>
+DOCCC_INLINE Ints load(const int32_t* from, Lanes lanes) {
+  return read<Ints>(from, lanes);
+}
+
+template <class Lanes>
+DOCCC_INLINE Words load(const uint32_t* from, Lanes lanes) {
+  return read<Words>(from, lanes);
+}
+
+template <class Lanes>
+DOCCC_INLINE void store(bool* to, Mask<float> mask, Lanes lanes) {
+  write(to, truncated<uint8_t>(mask & 1), lanes);
+}
+
+template <class Lanes>
+DOCCC_INLINE void store(bool* to, Mask<uint8_t> mask, Lanes lanes) {
+  write(to, mask & 1, lanes);
+}
+
+// The IR's operations on integers of type T, where they differ from those of doccc/cpu/functions.h.
+namespace integer {
+
+// Signed lanes must not overflow in C++, so arithmetic goes through these.
+template <class V>
+DOCCC_INLINE auto as_unsigned(V x) {
+  if constexpr (sizeof(x[0]) == 1) return bit_cast<Vector<uint8_t>>(x);
+  if constexpr (sizeof(x[0]) == 4) return bit_cast<Words>(x);
+}
+
+// The low bits of each lane, as the T that they stand for.
+template <class T, class V>
+DOCCC_INLINE auto wrapped(V x) {
+  constexpr int spare = 8 * (sizeof(x[0]) - sizeof(T));
+  if constexpr (spare == 0) {
+    return bit_cast<Vector<T>>(x);
+  } else if constexpr (is_signed<T>) {
+    return bit_cast<Ints>(as_unsigned(x) << spare) >> spare;
+  } else {
+    return bit_cast<Ints>(x) & T(-1);
+  }
+}
+
+// As doccc::cast, which wraps a float's whole part, and gives zero for a NaN or an infinity.
+template <class T>
+DOCCC_INLINE auto from_float(Floats x) {
+#if defined(__x86_64__)
+  if constexpr (sizeof(T) == 1) {
+    // What does not fit 32 bits is a multiple of 256, and so is the instruction's answer for it.
+    Ints whole;
+    asm("vcvttps2dq %1, %0" : "=v"(whole) : "v"(x));
+    return wrapped<T>(whole);
+  }
+#endif
+  const Floats rest = x - rint(x * 0x1p-32f) * 0x1p32f;
+  const Floats fitting = rest < 0x1p31f ? rest : rest == rest ? -rest : Floats{};
+  return wrapped<T>(__builtin_convertvector(fitting, Ints));
+}
+
+template <class V>
+DOCCC_INLINE Floats to_float(V x) {
+  return __builtin_convertvector(x, Floats);
+}
+
+#define DOCCC_OPERATOR(name, expression) \
+  template <class T, class V>            \
+  DOCCC_INLINE V name(V a, V b) {        \
+    return expression;                   \
+  }
+
+DOCCC_OPERATOR(add, wrapped<T>(as_unsigned(a) + as_unsigned(b)))
+DOCCC_OPERATOR(sub, wrapped<T>(as_unsigned(a) - as_unsigned(b)))
+DOCCC_OPERATOR(mul, wrapped<T>(as_unsigned(a) * as_unsigned(b)))
+DOCCC_OPERATOR(maximum, a > b ? a : b)
+DOCCC_OPERATOR(minimum, a < b ? a : b)
+
+#undef DOCCC_OPERATOR
+
+template <class T, class V>
+DOCCC_INLINE V neg(V x) {
+  return wrapped<T>(-as_unsigned(x));
+}
+
+template <class T, class V>
+DOCCC_INLINE V abs(V x) {
+  return x < 0 ? neg<T>(x) : x;
+}
+
+template <class T, class V>
+DOCCC_INLINE V invert(V x) {
+  return wrapped<T>(~x);
+}
+
+template <class T, class V>
+DOCCC_INLINE V shift_left(V x, V count) {
+  constexpr uint8_t last = 8 * sizeof(T) - 1;
+  return as_unsigned(count) <= last ? wrapped<T>(as_unsigned(x) << (as_unsigned(count) & last)) : V{};
+}
+
+template <class T, class V>
+DOCCC_INLINE V shift_right(V x, V count) {
+  constexpr uint8_t last = 8 * sizeof(T) - 1;
+  return as_unsigned(count) <= last ? x >> (count & last) : is_signed<T> ? x >> last : V{};
+}
+
+// sum + a * b, where a and b are bytes. x86 multiplies the halves of a lane much faster than the whole.
+DOCCC_INLINE Ints add_product(Ints sum, Ints a, Ints b) {
+#if defined(__AVX512VNNI__)
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b & 0xffff));
+  return sum;
+#elif defined(__x86_64__)
+  Ints product;
+  asm("vpmaddwd %2, %1, %0" : "=v"(product) : "v"(a), "v"(b & 0xffff));
+  return add<int32_t>(sum, product);
+#else
+  return add<int32_t>(sum, a * b);
+#endif
+}
+
+}  // namespace integer
+}  // namespace doccc::simd
