@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doccc.errors import InputError
-from doccc.runtime.arrays import numpy_dtype
+from doccc.runtime.arrays import FOREIGN_TYPES, numpy_dtype
 from doccc.runtime.formulas import value_of
 from doccc.runtime.metadata import SignatureRecord, TensorRecord
 
@@ -67,7 +67,7 @@ def _drawn(
         mask[..., :1] = True  # a softmax over a row that is all masked has no meaning
         return mask.reshape(shape)
     values = random.integers(*valid, shape, endpoint=True)
-    if "offset" in tensor.name.lower() and len(shape) == 1 and np.dtype(tensor.dtype).itemsize > 2:
+    if "offset" in tensor.name.lower() and len(shape) == 1 and numpy_dtype(tensor.dtype).itemsize > 2:
         values.sort()  # as for bags of embeddings, of which the first starts at 0
         values[:1] = 0
     return values
@@ -81,5 +81,6 @@ def _read(path: Path, dtype: str) -> NDArray[Any]:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
         raise InputError(f"{path} is not a .npy array: {error}") from error
-    # The format has no name for bfloat16, and stores it as pairs of bytes.
-    return array.view(numpy_dtype(dtype)) if dtype == "bfloat16" and array.dtype == "V2" else array
+    # The format has no name for a foreign type, and stores it as plain bytes.
+    is_unnamed = dtype in FOREIGN_TYPES and array.dtype == f"V{numpy_dtype(dtype).itemsize}"
+    return array.view(numpy_dtype(dtype)) if is_unnamed else array

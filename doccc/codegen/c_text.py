@@ -10,10 +10,12 @@ from doccc.ir.types import DType
 
 C_TYPES = {
     DType.BOOL: "bool",
+    DType.I4: "doccc::i4",
     DType.I8: "int8_t",
     DType.I16: "int16_t",
     DType.I32: "int32_t",
     DType.I64: "int64_t",
+    DType.U4: "doccc::u4",
     DType.U8: "uint8_t",
     DType.U16: "uint16_t",
     DType.U32: "uint32_t",

@@ -9,6 +9,7 @@ from doccc.ir.program import Program
 from doccc.ir.types import Array, DType
 
 _TOLERANCES = {DType.TF32: 5e-3, DType.F16: 1e-2, DType.BF16: 4e-2}
+_INT8_BLOCKS = 4e-2
 _FULL_PRECISION = 1e-4
 # Rounding gives the worst of a million elements about five times the typical error, and a deep network more.
 _ELEMENT_ALLOWANCE = 8
@@ -18,7 +19,8 @@ def tolerance_of(program: Program) -> float:
     """That of the narrowest type in which the canonical program stores or multiplies."""
     buffers: list[Buffer] = [buffer for region in program.regions for buffer in region.buffers]
     types = {buffer.dtype for buffer in buffers} | {nest.multiply for nest in program.nests if nest.multiply}
-    return max((_TOLERANCES[dtype] for dtype in types & set(_TOLERANCES)), default=_FULL_PRECISION)
+    least = _INT8_BLOCKS if any(nest.allows_int8 for nest in program.nests) else _FULL_PRECISION
+    return max([least, *(_TOLERANCES[dtype] for dtype in types & set(_TOLERANCES))])
 
 
 def error_of(

@@ -183,12 +183,22 @@ def gather(buffer: Buffer, indices: Iterable[Index], dimension: int, position: E
 
 def cast(value: Expr, dtype: DType) -> Expr:
     """`value` converted to `dtype`, and so rounded if that is a narrow float."""
+    if dtype.bits == 4:
+        return _in_four_bits(value, dtype)
     if value.dtype is not dtype.value_type:
         value = _fold(Op.CAST, (value,), dtype.value_type)
     if isinstance(value, Load) and value.buffer.dtype is dtype:
         return value
     rounding = {DType.F16: Op.ROUND_F16, DType.BF16: Op.ROUND_BF16}.get(dtype)
     return apply(rounding, value) if rounding else value
+
+
+def _in_four_bits(value: Expr, dtype: DType) -> Expr:
+    """An integer wraps. A float that does not fit becomes zero, as it does in ONNX's reference."""
+    if value.dtype.is_float:
+        fits = apply(Op.AND, apply(Op.LT, dtype.lowest - 1, value), apply(Op.LT, value, dtype.highest + 1))
+        return cast(where(fits, value, 0), dtype.value_type)
+    return apply(Op.AND, cast(value, dtype.value_type) - dtype.lowest, 0xF) + dtype.lowest
 
 
 def where(condition: Expr, chosen: Expr | float, otherwise: Expr | float) -> Expr:

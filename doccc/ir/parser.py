@@ -252,6 +252,7 @@ class _Reader:
                         multiply=multiply,
                         guard=guard,
                         allows_tf32="allows_tf32" in options,
+                        allows_int8="allows_int8" in options,
                     )
                 case ast.Assign([target], value):
                     return Nest(axes, *self.access(target), self.expression(value), guard=guard)

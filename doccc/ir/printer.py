@@ -202,6 +202,7 @@ def _store(nest: Nest) -> Iterator[str]:
     if nest.combiner:
         options = f", multiply={nest.multiply}" if nest.multiply else ""
         options += ", allows_tf32=True" if nest.allows_tf32 else ""
+        options += ", allows_int8=True" if nest.allows_int8 else ""
         options += ", accumulates=True" if nest.accumulates else ""
         value = f"{REDUCTIONS[nest.combiner]}({value}, over=[{', '.join(map(str, nest.over))}]{options})"
     yield f"{nest.buffer.name}[{_list(nest.indices)}] = {value}"

@@ -51,6 +51,9 @@ class Nest:
 
     `allows_tf32` marks a sum of products whose factors the source framework keeps to 11 bits or fewer on a
     GPU: a convolution, or a product of 16-bit tensors. The precision pass replaces it with a `multiply` type.
+
+    `allows_int8` lets a product with quantized weights round its other factor to int8, with a scale for each
+    block of the depth.
     """
 
     axes: tuple[Axis, ...]
@@ -63,6 +66,7 @@ class Nest:
     multiply: DType | None = None
     guard: Guard = ()
     allows_tf32: bool = False
+    allows_int8: bool = False
     sources: tuple[Source, ...] = field(default=(), compare=False)
 
     @cached_property

@@ -11,13 +11,19 @@ Array: TypeAlias = NDArray[Any]
 
 
 class DType(Enum):
-    """How an element is stored. The narrow floats are storage only: their values are F32."""
+    """How an element is stored. The narrow floats are storage only: their values are F32.
+
+    So are the 4-bit integers, whose values are bytes. As in NumPy, each has a byte to itself, in its low
+    half. Weights lie two to a byte once they are packed.
+    """
 
     BOOL = "bool"
+    I4 = "i4"
     I8 = "i8"
     I16 = "i16"
     I32 = "i32"
     I64 = "i64"
+    U4 = "u4"
     U8 = "u8"
     U16 = "u16"
     U32 = "u32"
@@ -45,6 +51,10 @@ class DType(Enum):
         return self.numpy.itemsize
 
     @property
+    def bits(self) -> int:
+        return 4 if self in (DType.I4, DType.U4) else 8 * self.size
+
+    @property
     def is_float(self) -> bool:
         return self.value_type in (DType.F32, DType.F64)
 
@@ -54,20 +64,27 @@ class DType(Enum):
 
     @property
     def is_integer(self) -> bool:
-        return self.numpy.kind in "iu"
+        return self.value_type.numpy.kind in "iu"
 
     @property
     def value_type(self) -> "DType":
         """The type that a load gives, and that a store takes and rounds."""
+        if self.bits == 4:
+            return DType.I8 if self is DType.I4 else DType.U8
         return DType.F32 if self in (DType.F16, DType.BF16, DType.TF32) else self
 
     @property
     def lowest(self) -> float:
-        return -np.inf if self.is_float else int(np.iinfo(self.numpy).min) if self.is_integer else False
+        if not self.is_integer:
+            return -np.inf if self.is_float else False
+        is_signed = self.value_type.numpy.kind == "i"
+        return -(1 << self.bits - 1) if is_signed else 0
 
     @property
     def highest(self) -> float:
-        return np.inf if self.is_float else int(np.iinfo(self.numpy).max) if self.is_integer else True
+        if not self.is_integer:
+            return np.inf if self.is_float else True
+        return self.lowest + (1 << self.bits) - 1
 
     def round(self, values: Array) -> Array:
         """`values` as this type stores them."""
@@ -82,10 +99,12 @@ class DType(Enum):
 
 _TO_NUMPY: dict[DType, np.dtype[Any]] = {
     DType.BOOL: np.dtype(np.bool_),
+    DType.I4: np.dtype(ml_dtypes.int4),
     DType.I8: np.dtype(np.int8),
     DType.I16: np.dtype(np.int16),
     DType.I32: np.dtype(np.int32),
     DType.I64: np.dtype(np.int64),
+    DType.U4: np.dtype(ml_dtypes.uint4),
     DType.U8: np.dtype(np.uint8),
     DType.U16: np.dtype(np.uint16),
     DType.U32: np.dtype(np.uint32),

@@ -1,7 +1,7 @@
 """Inlines views and maps into the nests that read them, and drops axes that change nothing.
 
-A view is always inlined. A map with real work is inlined only where that repeats none of it. Both
-remove a buffer, and with it the rounding of a store to a narrow float.
+A view is always inlined, and so is the dequantization of weights. A map with real work is inlined only where
+that repeats none of it. Each removes a buffer, and with it the rounding of a store to a narrow float.
 """
 
 from collections import defaultdict
@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from doccc.ir.addressing import extents, volume
 from doccc.ir.expr import Const, Expr, Load
+from doccc.ir.folding import dequantizes
 from doccc.ir.index import is_nonnegative
 from doccc.ir.program import Nest, Program, Source, merged_sources
 from doccc.ir.transform import axes_for, inlined, map_loads, may_fault, reindex, result_of
@@ -46,7 +47,7 @@ def _inline_views(nests: Iterable[Nest], pinned: Set[str], tables: Set[str]) -> 
     for original in nests:
         nest, name = with_inlined(original, views), original.buffer.name
         credited[name] = nest.sources
-        if name not in pinned and name not in tables and is_free(nest):
+        if name not in pinned and name not in tables and (is_free(nest) or dequantizes(nest)):
             # A node that ends in a view of its own result has done its work there, and not in the reader.
             done = {source for read in nest.reads for source in credited.get(read.buffer.name, ())}
             views[name] = replace(nest, sources=tuple(s for s in nest.sources if s not in done))

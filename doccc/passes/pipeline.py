@@ -20,6 +20,7 @@ from doccc.passes.rounding import keep_visible_roundings
 from doccc.passes.simplify import simplify
 from doccc.passes.stream_directives import find_cuts
 from doccc.passes.stream_loops import form_stream_loops
+from doccc.passes.tables import gather_before_dequantizing
 from doccc.passes.unread import mask_unread
 
 Observer = Callable[[str, Program], Program]
@@ -29,7 +30,7 @@ Observer = Callable[[str, Program], Program]
 def normalize(program: Program) -> Program:
     """Simplifies and inlines until neither changes anything, since each opens the way for the other."""
     while True:
-        result = inline(simplify(program))
+        result = gather_before_dequantizing(inline(simplify(program)))
         if result.nests == program.nests:
             return result
         program = result

@@ -1,13 +1,14 @@
 """Folds constants, merges duplicates and drops dead code.
 
-Folding trades file size for run time, so it stops at results that are much larger than their operands.
+Folding trades file size for run time, so it stops at results that are much larger than their operands,
+and it leaves quantized weights as they are.
 """
 
 from collections.abc import Iterable
 from dataclasses import replace
 
 from doccc.ir.expr import Buffer, Space
-from doccc.ir.folding import LARGEST_GROWN_CONSTANT, grows, is_affordable, is_static
+from doccc.ir.folding import LARGEST_GROWN_CONSTANT, dequantizes, grows, is_affordable, is_static
 from doccc.ir.index import upper
 from doccc.ir.interpreter import fold
 from doccc.ir.program import Nest, Program, merged_sources
@@ -50,7 +51,7 @@ def _live(nests: Iterable[Nest], pinned: Iterable[str]) -> list[Nest]:
 def _is_foldable(nest: Nest, is_table: bool) -> bool:
     if any(read.buffer.space is not Space.CONSTANT for read in nest.reads):
         return False
-    if not (is_static(nest) and is_affordable(nest)):
+    if dequantizes(nest) or not (is_static(nest) and is_affordable(nest)):
         return False
     is_small = upper(nest.buffer.size) <= LARGEST_GROWN_CONSTANT
     return not grows(nest) or (is_small and (is_table or not is_free(nest)))

@@ -16,13 +16,16 @@ from doccc.runtime.metadata import DTypeName
 HOST = -1
 ELSEWHERE = -2
 
+FOREIGN_TYPES = ("bfloat16", "int4", "uint4")
+"""The types that NumPy has only through ml_dtypes."""
+
 
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
+    if name in FOREIGN_TYPES:
         import ml_dtypes  # It can take most of a second, and few libraries need it.
 
-        narrow: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        narrow: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
         return narrow
     return np.dtype(name)
 

@@ -72,7 +72,7 @@ class Vectors:
 
     def store(self, scope: Scope, buffer: Buffer, indices: tuple[Index, ...], value: str) -> None:
         address = ravel(indices, buffer.shape)
-        if self._stride(address) == 1:
+        if self._stride(address) == 1 and buffer.dtype.bits >= 8:
             scope.line(
                 f"simd::store({buffer.name} + ({scope.index(address)}), {value}, {self._range(scope, ())});"
             )
@@ -126,6 +126,8 @@ class Vectors:
         """A load, a gather of a row or a guard, if its lanes lie side by side."""
         if _widens_load(node):
             node = node.operands[0]
+        if isinstance(node, Load | Gather) and node.buffer.dtype.bits < 8:
+            return None
         if isinstance(node, Gather):
             is_row = self._stride(ravel(node.indices, node.buffer.shape)) == 1 and is_nonnegative(
                 node.limit - 1

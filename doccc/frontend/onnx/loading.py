@@ -14,6 +14,7 @@ from doccc.errors import InputError
 from doccc.frontend import limits
 from doccc.frontend.model_files import start_of
 from doccc.frontend.sizes import require
+from doccc.ir.index import ceil_div
 from doccc.ir.types import Array, DType
 
 
@@ -66,12 +67,21 @@ def array_of(tensor: onnx.TensorProto, model_path: Path | None) -> Array:
             return onnx.numpy_helper.to_array(tensor)
         entries, count = {entry.key: entry.value for entry in tensor.external_data}, math.prod(tensor.dims)
         file, offset = _data_file(tensor, model_path), int(entries.get("offset", 0))
-        length = int(entries.get("length", count * dtype.size))
-        require(length == count * dtype.size, f"the tensor {tensor.name!r} has the wrong number of bytes")
+        size = ceil_div(count * dtype.bits, 8)
+        length = int(entries.get("length", size))
+        require(length == size, f"the tensor {tensor.name!r} has the wrong number of bytes")
         require(0 <= offset <= file.stat().st_size - length, f"{file} is cut off before {tensor.name!r} ends")
+        if dtype.bits == 4:
+            pairs = np.fromfile(file, np.uint8, length, offset=offset)
+            return nibbles(pairs)[:count].view(dtype.numpy).reshape(tensor.dims)
         return np.fromfile(file, dtype.numpy, count, offset=offset).reshape(tensor.dims)
     except (ValueError, OSError) as error:
         raise InputError(f"cannot read the tensor {tensor.name!r}: {error}") from error
+
+
+def nibbles(pairs: Array) -> Array:
+    """The halves of the bytes along the last axis, the low one first."""
+    return np.stack([pairs & 0xF, pairs >> 4], axis=-1).reshape(*pairs.shape[:-1], 2 * pairs.shape[-1])
 
 
 def dense_array(sparse: onnx.SparseTensorProto, model_path: Path | None) -> Array:

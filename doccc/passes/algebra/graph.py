@@ -95,13 +95,14 @@ class Graph:
     ) -> Buffer:
         """A new nest, which stands for part of `origins`. A later edit must give it a reader.
 
-        A sum of products may use tf32 only if all those that it stands for may.
+        A sum of products may use tf32 or int8 only if all those that it stands for may.
         """
         name, sources = self._names.fresh("a"), merged_sources(origins)
         nest = define(name, axes, value, Space.GLOBAL, dtype, over, combiner, sources)
         products = [origin for origin in origins if origin.sums_products]
         if nest.sums_products and products:
             nest = replace(nest, allows_tf32=all(origin.allows_tf32 for origin in products))
+            nest = replace(nest, allows_int8=all(origin.allows_int8 for origin in products))
         self.exactness.record(nest)
         named, reduced = axes_for(extents(axes)), axes_for(extents(over), "r")
         self.update(reindex(nest, dict(zip(nest.all_axes, named + reduced, strict=True)), named, reduced))
@@ -120,7 +121,7 @@ class Graph:
 
     def redefine(self, nest: Nest, value: Expr) -> None:
         """Makes `nest` a map. That is inlined where it repeats no work, so later rules see through it."""
-        nest = replace(nest, value=value, over=(), combiner=None, allows_tf32=False)
+        nest = replace(nest, value=value, over=(), combiner=None, allows_tf32=False, allows_int8=False)
         self.update(nest)
         readers, name = self.readers(nest), nest.buffer.name
         is_table = any(isinstance(a, Gather) and a.buffer.name == name for r in readers for a in r.reads)

@@ -18,7 +18,8 @@ enum doccc_status {
   DOCCC_CANCELLED = 6           /* NAME_cancel ended the call */
 };
 
-/* Numbered as in ONNX's TensorProto. A bool is one byte, and is true unless it is 0. */
+/* Numbered as in ONNX's TensorProto. A bool is one byte, and is true unless it is 0.
+   A 4-bit integer is the low half of a byte of its own. */
 enum doccc_dtype {
   DOCCC_FLOAT32 = 1,
   DOCCC_UINT8 = 2,
@@ -32,7 +33,9 @@ enum doccc_dtype {
   DOCCC_FLOAT64 = 11,
   DOCCC_UINT32 = 12,
   DOCCC_UINT64 = 13,
-  DOCCC_BFLOAT16 = 16
+  DOCCC_BFLOAT16 = 16,
+  DOCCC_UINT4 = 21,
+  DOCCC_INT4 = 22
 };
 
 /* Each struct starts with its own size, so that later versions can add fields. */

@@ -23,6 +23,18 @@ struct tf32 {
   float value;
 };
 
+// Storage only: their values are bytes. Each lies in the low half of a byte, whose high half is ignored.
+struct i4 {
+  int8_t bits;
+};
+struct u4 {
+  uint8_t bits;
+};
+DOCCC_INLINE int8_t widen(i4 x) { return ((x.bits & 0xf) ^ 8) - 8; }
+DOCCC_INLINE uint8_t widen(u4 x) { return x.bits & 0xf; }
+DOCCC_INLINE i4 to_i4(int8_t x) { return {int8_t(x & 0xf)}; }
+DOCCC_INLINE u4 to_u4(uint8_t x) { return {uint8_t(x & 0xf)}; }
+
 // A caller's bool may be any byte, and C++ gives a meaning to only two.
 DOCCC_INLINE bool widen(const bool& x) { return reinterpret_cast<const uint8_t&>(x) != 0; }
 

@@ -38,6 +38,10 @@ DOCCC_INLINE T narrow(Value<T> x) {
     return T{x};
   }
 }
+template <>
+DOCCC_INLINE i4 narrow<i4>(int8_t x) {
+  return to_i4(x);
+}
 
 // N elements that move with as few instructions as their size allows. Two or more halves lie in whole words,
 // which keeps the compiler from taking each word apart as soon as it is loaded.

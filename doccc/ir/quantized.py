@@ -1,0 +1,99 @@
+"""Recognizes quantized weights in the ordinary expression that dequantizes them.
+
+Every spelling comes down to (level - zero) * scale. The level depends only on an element's code, which is a
+byte or a 4-bit value. The zero point and the scale are shared by a block, a channel or the whole tensor.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+from doccc.ir.addressing import volume
+from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Load, Space, cast, const
+from doccc.ir.index import upper
+from doccc.ir.operations import Op
+from doccc.ir.traversal import accesses, axes_in, replace_nodes
+from doccc.ir.types import DType
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """`levels` has the level of each code, from the lowest. With no `zero`, nothing is subtracted."""
+
+    codes: Load
+    levels: tuple[float, ...]
+    zero: Expr | None
+    scale: Expr
+
+    @property
+    def bits(self) -> int:
+        return self.codes.buffer.dtype.bits
+
+    @property
+    def centre(self) -> int | None:
+        """Which of the codes has the level 0, if they count in steps of one. None for a codebook."""
+        first = self.levels[0]
+        is_even = all(level == first + number for number, level in enumerate(self.levels))
+        return -int(first) if is_even and first % 1 == 0 else None
+
+
+def holds_codes(buffer: Buffer) -> bool:
+    return buffer.space is Space.CONSTANT and buffer.dtype.is_integer and buffer.dtype.size == 1
+
+
+def unsigned_code(codes: Load) -> Expr:
+    """The code as a byte that counts from the lowest one."""
+    return cast(codes, DType.U8) + -int(codes.buffer.dtype.lowest)
+
+
+@lru_cache(maxsize=1024)
+def as_quantized(value: Expr) -> Quantized | None:
+    """None unless `value` dequantizes constants to float32 or to a 16-bit float."""
+    reads = accesses(value)
+    if value.dtype is not DType.F32 or any(r.buffer.space is not Space.CONSTANT for r in reads):
+        return None
+    if any(isinstance(read, Gather) or read.guard for read in reads):
+        return None
+    narrow = [read for read in reads if isinstance(read, Load) and holds_codes(read.buffer)]
+    if not narrow:
+        return None
+    codes = max(narrow, key=lambda read: (upper(volume(axes_in(read))), upper(read.buffer.size)))
+    factors = list(_factors(value))
+    coded = [factor for factor in factors if codes in accesses(factor)]
+    if len(coded) != 1 or not (parts := _level_and_zero(coded[0], codes)):
+        return None
+    level, zero = parts
+    scale = math.prod((factor for factor in factors if factor is not coded[0]), start=const(1, DType.F32))
+    levels = _levels(level, codes)
+    return None if levels is None else Quantized(codes, levels, zero, scale)
+
+
+def _factors(value: Expr) -> Iterator[Expr]:
+    """Roundings are left out, since a 16-bit model may be carried in float32."""
+    if isinstance(value, Apply) and value.op in (Op.MUL, Op.ROUND_F16, Op.ROUND_BF16):
+        is_rounded_scale = value.op is not Op.MUL and not any(holds_codes(r.buffer) for r in accesses(value))
+        if not is_rounded_scale:
+            yield from (factor for operand in value.operands for factor in _factors(operand))
+            return
+    yield value
+
+
+def _level_and_zero(centred: Expr, codes: Load) -> tuple[Expr, Expr | None] | None:
+    if accesses(centred) == (codes,):
+        return centred, None
+    match centred:
+        case Apply(op=Op.CAST, arguments=(wide,)) if wide.dtype in (DType.I16, DType.I32, DType.I64):
+            return _level_and_zero(wide, codes)
+        case Apply(op=Op.SUB, arguments=(level, zero)) if accesses(level) == (codes,):
+            return None if codes in accesses(zero) else (cast(level, DType.F32), cast(zero, DType.F32))
+    return None
+
+
+def _levels(level: Expr, codes: Load) -> tuple[float, ...] | None:
+    """None if the level also depends on where the element lies."""
+    dtype = codes.buffer.dtype
+    every = range(int(dtype.lowest), int(dtype.highest) + 1)
+    levels = [replace_nodes(level, {codes: const(code, dtype)}) for code in every]
+    known = tuple(each.value for each in levels if isinstance(each, Const))
+    return known if len(known) == len(levels) else None
