@@ -56,7 +56,8 @@ def test_a_ranged_library_is_timed_only_if_it_agrees_with_the_static_one(tmp_pat
 
 
 def test_the_manuals_make_commands_run_programs_that_exist():
-    commands = re.findall(r"`(make -C models .*?)`", (ROOT / "docs/models.md").read_text(encoding="utf-8"))
+    manual = "".join((ROOT / "docs" / page).read_text("utf-8") for page in ("models.md", "performance.md"))
+    commands = re.findall(r"`(make -C models .*?)`", manual)
     assert commands
     for command in commands:
         recipe = subprocess.check_output([*command.split(), "-ns", "PYTHON=python"], cwd=ROOT, text=True)

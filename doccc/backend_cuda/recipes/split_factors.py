@@ -37,9 +37,13 @@ _LARGEST_PART = (2 - 2**-7) * 2.0**127  # the largest finite bfloat16
 _STEP_BYTES = (64, 32)  # of one part. With wider steps the ring would have only two stages.
 
 # Below any of these, plain multiply-adds are done before the factors could be split.
-_SHALLOWEST = 96
+_SHALLOWEST = 64
 _FEWEST_COLUMNS = 32
 _FEWEST_PRODUCTS = 2_000_000
+
+# Splitting a tall left factor is a pass over memory, which only enough columns repay.
+_TALL = 4096
+_FEWEST_COLUMNS_IF_TALL = 96
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,9 @@ class SplitFactors(DeepTiles):
         contraction = problem.contraction
         depth, columns = upper(volume(contraction.depth)), upper(volume(contraction.columns))
         products = upper(volume(contraction.nest.all_axes))
-        is_small = depth < _SHALLOWEST or columns < _FEWEST_COLUMNS or products < _FEWEST_PRODUCTS
+        is_tall = upper(volume(contraction.batch + contraction.rows)) >= _TALL
+        fewest_columns = _FEWEST_COLUMNS_IF_TALL if is_tall else _FEWEST_COLUMNS
+        is_small = depth < _SHALLOWEST or columns < fewest_columns or products < _FEWEST_PRODUCTS
         return None if is_small else super().default(problem)
 
     def stores(self, copy: Nest) -> Sequence[Nest]:
