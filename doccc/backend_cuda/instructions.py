@@ -11,6 +11,10 @@ from doccc.ir.types import DType
 
 CLUSTER_SUM = "cluster_sum"  # the primitive that adds up the accumulators of a cluster, for split-K
 
+# How many neighbouring columns a lane's accumulators hold: from the tensor cores, and after
+# `doccc::regroup_columns`.
+FRAGMENT_RUN, REGROUPED_RUN = 2, 8
+
 MMA_F16 = MatrixInstruction(
     name="mma",
     left=DType.F16,

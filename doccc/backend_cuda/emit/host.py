@@ -8,7 +8,7 @@ from doccc.backend_cuda.constants import FAULT_KERNEL_THREADS, HOPPER
 from doccc.backend_cuda.dependent_launch import LaunchRole
 from doccc.backend_cuda.emit.kernel import Emitted
 from doccc.backend_cuda.emit.specialized import tma_copies
-from doccc.backend_cuda.recipes.tma import tensor_map_of
+from doccc.backend_cuda.recipes.tma import panel_width, tensor_map_of
 from doccc.codegen.c_index import c_index
 from doccc.codegen.c_text import Writer
 from doccc.codegen.flow import print_flow
@@ -179,7 +179,7 @@ class _PlanWriter:
         tensor, tile, source = tensor_map_of(copy), copy.nest.buffer, copy.nest.reads[0].buffer
         data = f"{source.name} + {self._index(tensor.offset * source.dtype.size)}"
         element = f"Element::{_ELEMENTS[tile.dtype]}"
-        box = (tile.shape[1] * tile.dtype.size, tile.shape[0])
+        box = (panel_width(tile) * tile.dtype.size, tile.shape[0])
         described = _braced((data, element, listed(tensor.sizes), listed(tensor.strides), *box))
         if im2col := tensor.im2col:
             windows = _braced(map(listed, (im2col.lower, im2col.upper, im2col.step)))

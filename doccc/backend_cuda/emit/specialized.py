@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from doccc.backend_cuda.constants import BARRIER_BYTES
-from doccc.backend_cuda.emit.statements import Statements, is_copy
+from doccc.backend_cuda.emit.statements import Statements, is_copy, is_in_order
 from doccc.backend_cuda.emit.values import ROLLED, Context
-from doccc.backend_cuda.instructions import CLUSTER_SUM
-from doccc.backend_cuda.recipes.tma import tensor_map_of
+from doccc.backend_cuda.instructions import CLUSTER_SUM, FRAGMENT_RUN, REGROUPED_RUN
+from doccc.backend_cuda.recipes.tma import panel_width, tensor_map_of
 from doccc.backend_cuda.schedule import PRODUCER_REGISTERS, WARPGROUP, cluster_slot_bytes, consumer_registers
 from doccc.ir.expr import Buffer, Space
 from doccc.ir.index import minimum, upper
@@ -26,6 +26,17 @@ def tma_copies(body: Sequence[Stmt]) -> list[Tile]:
     return [s for statements in nested for s in statements if isinstance(s, Tile) and is_copy(s)]
 
 
+def emit_tma_copy(context: Context, copy: Tile, tensor_map: str, barrier: str) -> None:
+    """Asks for each panel of a tile that has been named. Its bytes count towards `barrier`."""
+    tensor, tile = tensor_map_of(copy), copy.nest.buffer
+    function = "doccc::copy_windows" if tensor.im2col else "doccc::copy_box"
+    first, *others = tensor.position
+    for column in range(0, upper(tile.shape[1]), panel_width(tile)):
+        corner = ", ".join(f"int({context.index(index)})" for index in (first + column, *others))
+        target = f"{tile.name}.at(0, {column})" if column else f"{tile.name}.data"
+        context.out.line(f"{function}({target}, {tensor_map}, {barrier}, {{{corner}}});")
+
+
 class Specialized(Statements):
     """The body of `tiles` holds one pipelined loop, which may lie within a loop over a cluster's blocks."""
 
@@ -36,15 +47,20 @@ class Specialized(Statements):
         *before, steps = outer.body if outer.kind is LoopKind.CLUSTER else (outer,)
         assert isinstance(steps, Loop)
         self._steps = steps
+        self._wanted_run = context.layout.vector  # the neighbouring columns that a lane's sums must end as
         if outer.kind is LoopKind.CLUSTER:
             assert outer.axis.extent == context.layout.split, "each block of a cluster takes one step"
             context.rank = outer.axis
             (cluster_sum,) = (s for s in tiles.body if isinstance(s, Tile) and s.instruction == CLUSTER_SUM)
-            self._column_run = upper(*dict(cluster_sum.arguments)["run"])
+            self._wanted_run = upper(*dict(cluster_sum.arguments)["run"])
         self._copies = tma_copies(steps.body)
         self._products = [s for s in steps.body if isinstance(s, Tile) and not is_copy(s)]
         self._promotion = [s for s in steps.body if isinstance(s, Nest)]
         assert steps.body == (*self._copies, *self._products, *self._promotion), "a step goes in this order"
+        if self._wanted_run == REGROUPED_RUN and is_in_order(self._products[0].nest):
+            self._column_run = FRAGMENT_RUN
+        else:
+            self._column_run = self._wanted_run
 
         # Accumulators lie as the tensor cores have them, even where the epilogue shares out rows another way.
         self._in_fragments = Statements(replace(context, layout=context.layout.of_fragments))
@@ -79,7 +95,7 @@ class Specialized(Statements):
     def tile(self, tile: Tile) -> None:
         """The sum over a cluster. A block that owns no rows is done once it has sent its part."""
         out, layout = self.context.out, self.context.layout
-        out.line(f"cluster.scatter<{self._column_run}>({self._sums.name});")
+        out.line(f"cluster.scatter<{self._wanted_run}>({self._sums.name});")
         if owners(layout.split) < layout.split:
             out.line(f"if ({self.context.rank} >= {owners(layout.split)}) return launch.finish();")
         out.line(f"cluster.gather<{layout.vector}>({tile.nest.buffer.name});")
@@ -89,6 +105,8 @@ class Specialized(Statements):
             self._promoting_steps(self._products[0].nest.buffer)
         else:
             self._overlapping_steps()
+        if self._column_run != self._wanted_run:
+            self.context.out.line(f"doccc::regroup_columns({self._sums.name});")
 
     def _overlapping_steps(self) -> None:
         """A stage is released one step late, so that one group of products is always in flight."""
@@ -166,11 +184,7 @@ class Specialized(Statements):
     def _start_copies(self, copies: Sequence[Tile]) -> None:
         self.name_tiles(copies, "ring.stage")
         for copy in copies:
-            tensor = tensor_map_of(copy)
-            corner = ", ".join(f"int({self.context.index(index)})" for index in tensor.position)
-            function = "doccc::copy_windows" if tensor.im2col else "doccc::copy_box"
-            operands = f"{copy.nest.buffer.name}.data, arguments.map{self._copies.index(copy)}, ring.full()"
-            self.context.out.line(f"{function}({operands}, {{{corner}}});")
+            emit_tma_copy(self.context, copy, f"arguments.map{self._copies.index(copy)}", "ring.full()")
 
     @contextmanager
     def _each_tile(self) -> Iterator[None]:

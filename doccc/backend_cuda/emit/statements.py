@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 from doccc.backend_cuda.emit.nests import declare_local, emit_copy, emit_maps, emit_reduction
 from doccc.backend_cuda.emit.values import IN_FULL, ROLLED, Context
+from doccc.backend_cuda.instructions import FRAGMENT_RUN
 from doccc.backend_cuda.recipes.contraction import operand_row
 from doccc.backend_cuda.recipes.groups import MASKED_SUM
 from doccc.backend_cuda.recipes.limits import tiles_bytes
@@ -27,6 +28,12 @@ def tile_bytes(buffer: Buffer) -> int:
 
 def is_copy(statement: Stmt) -> bool:
     return not isinstance(statement, Loop) and next(nests_in([statement])).buffer.space is Space.SHARED
+
+
+def is_in_order(product: Nest) -> bool:
+    """Whether the right operand's tile has its columns in their own order, which packed weights need not."""
+    right = product.value.operands[1]
+    return isinstance(right, Load) and product.axes[1] in right.indices
 
 
 class Statements:
@@ -109,15 +116,20 @@ class Statements:
         # A microkernel takes whole tiles and no indices, so the nest must say just what the microkernel does.
         (row, column), (depth,) = nest.axes, nest.over
         has_depth_last = right.indices == (operand_row(column, self._column_run), depth)
-        has_columns_last = right.indices == (depth, column) and self._column_run == 2
+        has_columns_last = right.indices == (depth, column) and self._column_run == FRAGMENT_RUN
+        takes_descriptors = _is_asynchronous(tile) and left.buffer.space is Space.SHARED
+        has_rows_last = left.indices == (depth, row) and takes_descriptors
         is_guarded = nest.guard or left.guard or right.guard
         is_whole = nest.accumulates and nest.indices == nest.axes and not is_guarded
-        if not (is_whole and left.indices == (row, depth) and (has_depth_last or has_columns_last)):
+        has_left = left.indices == (row, depth) or has_rows_last
+        if not (is_whole and has_left and (has_depth_last or has_columns_last)):
             raise CompileError(f"invalid IR: {instruction.name} cannot compute {nest.buffer.name} as written")
 
         options = [C_TYPES[instruction.left]]
         if instruction.fragment is Fragment.WARP:
             options.append(str(has_depth_last).lower())
+        elif takes_descriptors and (has_rows_last or has_columns_last):
+            options += [str(has_rows_last).lower(), str(has_columns_last).lower()]
         arguments = ", ".join((nest.buffer.name, left.buffer.name, right.buffer.name, *extra))
         self.context.out.line(f"{instruction.microkernel}<{', '.join(options)}>({arguments});")
 

@@ -38,9 +38,7 @@ def has_weights(contraction: Contraction) -> bool:
 
 
 def epilogue_vector(region: Region, contraction: Contraction) -> int:
-    """How many neighbouring columns a thread should hold. Only packed weights can give it more than two."""
-    if not has_weights(contraction):
-        return 2
+    """How many neighbouring columns a thread should hold, for its stores to be whole vectors."""
     last = contraction.columns[-1]
     size = min((dtype.size for dtype in contiguous_types(region.nests, last, stores_only=True)), default=8)
     return next(n for n in (8, 4, 2) if n == 2 or (n * size <= VECTOR_BYTES and last.extent % n == 0))

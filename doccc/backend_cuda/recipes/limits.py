@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.constants import SHARED_TILE_ALIGNMENT
 from doccc.backend_cuda.instructions import warp_instruction
-from doccc.backend_cuda.recipes.contraction import COLUMN_UNIT, has_weights, tiled_contraction
+from doccc.backend_cuda.recipes.contraction import COLUMN_UNIT, tiled_contraction
 from doccc.ir.addressing import volume
 from doccc.ir.index import ceil_div, upper
 from doccc.ir.kinds import Contraction
 from doccc.ir.program import Region
-from doccc.schedule.legality import Illegal, multiple, one_of, require
+from doccc.schedule.legality import Illegal, multiple, require
 
 VECTORS = (1, 2, 4, 8)
 MOST_STAGES = 12
@@ -39,11 +39,6 @@ def check_columns(region: Region, contraction: Contraction, columns: int) -> Non
     multiple("columns", columns, COLUMN_UNIT, _WIDEST_TILE)
     width = upper(volume(contraction.columns))
     require(columns >= width or not region.row_axes, f"it reduces whole rows, so columns must cover {width}")
-
-
-def check_epilogue_vector(contraction: Contraction, vector: int) -> None:
-    one_of("vector", vector, (2, 4, 8))
-    require(vector == 2 or has_weights(contraction), "vector must be 2 unless the weights are constant")
 
 
 def tiles_bytes(sizes: Iterable[int]) -> int:

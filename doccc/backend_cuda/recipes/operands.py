@@ -6,17 +6,39 @@ from dataclasses import dataclass, replace
 from doccc.backend_cuda.recipes.common import VECTOR_BYTES, round_up
 from doccc.backend_cuda.recipes.contraction import Depth, has_weights, tiled_contraction
 from doccc.backend_cuda.recipes.groups import joined_groups
-from doccc.backend_cuda.recipes.staging import repays_copy, staged
+from doccc.backend_cuda.recipes.staging import repays_copy, repays_packing, staged
 from doccc.backend_cuda.recipes.tensor_maps import TensorMap, as_box, as_windows
+from doccc.backend_cuda.recipes.tma import tma_copy
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Expr, Load
-from doccc.ir.index import bounds, upper
+from doccc.ir.index import Axis, bounds, upper
 from doccc.ir.kinds import Contraction
-from doccc.ir.program import Nest, Region
+from doccc.ir.program import Nest, Region, Tile
 from doccc.ir.types import DType
+from doccc.schedule.tiling import Span
 
 _MOST_PADDING = 1.25
 _STEP_BYTES = (128, 64, 32)
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A factor that TMA reads where it lies.
+
+    A K-major one is contiguous along the depth, and an MN-major one along its own rows or columns.
+    """
+
+    factor: Load
+    tensor: TensorMap
+    is_mn_major: bool = False
+
+    def copy(self, name: str, dtype: DType, batch: Span, own: Span, depth: Sequence[Span]) -> Tile:
+        """Fills a shared tile in the factor's own order. `own` spans the tile's rows or its columns."""
+        spans = [batch, *depth, own] if self.is_mn_major else [batch, own, *depth]
+        return tma_copy(name, self.factor, self.tensor, dtype, spans)
+
+    def element(self, copy: Tile, own: Axis, k: Axis) -> Expr:
+        return copy.nest.buffer[k, own] if self.is_mn_major else copy.nest.buffer[own, k]
 
 
 @dataclass(frozen=True)
@@ -31,8 +53,8 @@ class Operands:
     contraction: Contraction
     dtype: DType
     depth: Depth
-    left: TensorMap
-    right: TensorMap | None
+    left: Operand
+    right: Operand | None
     staging: Nest | None = None
     own_sums: Nest | None = None
 
@@ -49,14 +71,16 @@ def _rounded_operands(region: Region) -> Operands | None:
     if contraction is None or contraction.nest.multiply is None:
         return None
     dtype = contraction.nest.multiply
-    if operands := _with_left_in_place(region, contraction, dtype, _STEP_BYTES):
-        if has_weights(contraction):
-            return operands
-        factor = _copyable(contraction.right, dtype)
-        right = as_box(factor, contraction.columns, contraction.depth[-1]) if factor else None
-        return replace(operands, right=right) if right else None
-    operands = staged_operands(region, contraction, dtype, _STEP_BYTES)
-    return operands if operands and operands.staging and repays_copy(contraction, operands.staging) else None
+    operands = _with_left_in_place(region, contraction, dtype, _STEP_BYTES)
+    if operands is None:
+        operands = staged_operands(region, contraction, dtype, _STEP_BYTES)
+        if not (operands and operands.staging and repays_copy(contraction, operands.staging)):
+            return None
+    if has_weights(contraction):
+        return operands
+    found = operands.contraction
+    right = _in_place(found.right, found.columns, found.depth[-1], dtype)
+    return replace(operands, right=right) if right or repays_packing(contraction) else None
 
 
 def staged_operands(
@@ -79,15 +103,28 @@ def _with_left_in_place(
     factor, length = _copyable(contraction.left, dtype), upper(inner.extent) * dtype.size
     if factor is None or length < VECTOR_BYTES or bounds(volume(contraction.depth))[0] == 0:
         return None
-    left = as_box(factor, rows, inner) or as_windows(factor, rows, outer, inner)
-    step = next((n for n in step_bytes if round_up(length, n) <= _MOST_PADDING * length), step_bytes[-1])
-    depth = Depth(tuple(outer), (inner,), step // dtype.size)
+    left = _in_place(factor, rows, inner, dtype)
+    if left is None and (windows := as_windows(factor, rows, outer, inner)):
+        left = Operand(factor, windows)
     if left is None:
         return None
+    step = next((n for n in step_bytes if round_up(length, n) <= _MOST_PADDING * length), step_bytes[-1])
+    depth = Depth(tuple(outer), (inner,), step // dtype.size)
     # TMA gives zeros past the last channel of a tensor, but not past the last of a group.
-    overreaches = left.sizes[0] != inner.extent and inner.extent % depth.width != 0
-    own_sums = region.nests[0] if overreaches else None
+    has_groups = left.tensor.im2col and left.tensor.sizes[0] != inner.extent
+    own_sums = region.nests[0] if has_groups and inner.extent % depth.width != 0 else None
     return Operands(region, contraction, dtype, depth, left, None, own_sums=own_sums)
+
+
+def _in_place(value: Expr, own: Sequence[Axis], inner: Axis, dtype: DType) -> Operand | None:
+    """The factor as a strided tensor, for its `own` rows or columns and the `inner` axis of the depth."""
+    if (factor := _copyable(value, dtype)) is None:
+        return None
+    if tensor := as_box(factor, own, [inner]):
+        return Operand(factor, tensor)
+    # `wgmma` transposes only halves.
+    tensor = as_box(factor, [inner], own) if dtype in (DType.F16, DType.BF16) else None
+    return Operand(factor, tensor, is_mn_major=True) if tensor else None
 
 
 def _stored(dtype: DType) -> DType:

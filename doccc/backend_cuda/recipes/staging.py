@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from doccc.backend_cuda.recipes.common import VECTOR_BYTES
 from doccc.backend_cuda.recipes.contraction import has_weights
-from doccc.ir.addressing import extents, ravel, unravel, volume
-from doccc.ir.expr import Buffer
+from doccc.ir.addressing import extents, ravel, stride, unravel, volume
+from doccc.ir.expr import Buffer, Load
 from doccc.ir.index import Axis, ceil_div, upper
 from doccc.ir.kinds import Contraction
 from doccc.ir.program import Nest
@@ -19,6 +19,7 @@ from doccc.schedule.windows import Window, find_windows
 
 _FEWEST_PRODUCTS = 50_000_000
 _FEWEST_USES = 128  # of each element of the copy
+_GAIN_OVER_GATHERING = 8
 _FEWEST_CHANNELS = 16
 _LONGEST_STRIDE = 4
 _WIDEST_DILATION = 36
@@ -56,7 +57,20 @@ def repays_copy(contraction: Contraction, copy: Nest) -> bool:
     """A copy costs a kernel and a pass over the operand, so each of its elements must be used many times."""
     products = upper(volume(contraction.nest.all_axes))
     is_large = products >= max(_FEWEST_PRODUCTS, _FEWEST_USES * upper(copy.buffer.size))
-    return is_large and has_weights(contraction) and not contraction.batch
+    return is_large and not (contraction.batch and has_weights(contraction))
+
+
+def repays_packing(contraction: Contraction) -> bool:
+    """The same, for a right factor that arrives with the call.
+
+    Without packing, each tile would gather a scattered one, such as a convolution's filters, element by
+    element. So that repays much sooner.
+    """
+    right, products = contraction.right, upper(volume(contraction.nest.all_axes))
+    lines = (contraction.depth[-1], contraction.columns[-1])
+    is_scattered = not isinstance(right, Load) or all(stride(right.address, axis) != 1 for axis in lines)
+    gain = _GAIN_OVER_GATHERING if is_scattered else 1
+    return gain * products >= _FEWEST_PRODUCTS and gain * upper(volume(contraction.rows)) >= _FEWEST_USES
 
 
 def _is_ordinary(window: Window) -> bool:

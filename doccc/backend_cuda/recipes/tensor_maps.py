@@ -8,9 +8,10 @@ import numpy as np
 
 from doccc.backend_cuda.constants import BUFFER_ALIGNMENT
 from doccc.backend_cuda.recipes.im2col import UNUSED_STRIDE, Slide, im2col_geometries
-from doccc.ir.addressing import dims_in, evaluate, extents, is_multiple, stride, unravel, volume
+from doccc.ir.addressing import dims_in, evaluate, extents, is_multiple, stride, volume
 from doccc.ir.expr import Load
 from doccc.ir.index import Axis, Index, axes_of, bounds, substitute, upper
+from doccc.ir.program import Coordinate
 
 _MOST_DIMENSIONS = 5
 _LONGEST_STEP = 8
@@ -31,6 +32,7 @@ class Im2col:
 class TensorMap:
     """What `doccc::Tensor` describes. `position` gives the element that a point of the contraction reads.
 
+    Its first two entries stand for flattened groups of axes: the contiguous one, and the box's rows.
     With `im2col`, it gives the channel, the window's x and y, the image, and the tap's offsets instead.
     """
 
@@ -38,7 +40,6 @@ class TensorMap:
     sizes: tuple[Index, ...]
     strides: tuple[Index, ...]
     position: tuple[Index, ...] = ()
-    row: Axis | None = None  # stands in `position` for the operand's flattened rows
     im2col: Im2col | None = None
 
     @property
@@ -47,17 +48,21 @@ class TensorMap:
         return all(bounds(step)[0] > 0 for step in self.strides)
 
 
-def as_box(factor: Load, rows: Sequence[Axis], inner: Axis) -> TensorMap | None:
+def as_box(factor: Load, rows: Sequence[Axis], inner: Sequence[Axis]) -> TensorMap | None:
     """The factor as a strided tensor, if TMA can read it so at all sizes."""
     tensor = as_strided(factor, rows, inner)
     return tensor if tensor and tensor.has_positive_strides else None
 
 
-def as_strided(factor: Load, rows: Sequence[Axis], inner: Axis) -> TensorMap | None:
-    """The factor as a strided tensor with one dimension for all of `rows`, and one for each other axis."""
-    row = Axis("row", volume(rows))
-    address = substitute(factor.address, dict(zip(rows, unravel(row, extents(rows)), strict=True)))
-    axes = [inner, row, *sorted(axes_of(address) - {inner, row}, key=str)]
+def as_strided(factor: Load, rows: Sequence[Axis], inner: Sequence[Axis]) -> TensorMap | None:
+    """The factor as a tensor that is contiguous along `inner`.
+
+    That has one dimension for all of `inner`, one for all of `rows`, and one for each other axis.
+    """
+    column, row = Axis("inner", volume(inner)), Axis("row", volume(rows))
+    address = substitute(factor.address, Coordinate(tuple(inner), column).mapping)
+    address = substitute(address, Coordinate(tuple(rows), row).mapping)
+    axes = [column, row, *sorted(axes_of(address) - {column, row}, key=str)]
     strides = [stride(address, axis) for axis in axes]
     if factor.guard or len(axes) > _MOST_DIMENSIONS or strides[0] != 1:
         return None
@@ -65,7 +70,7 @@ def as_strided(factor: Load, rows: Sequence[Axis], inner: Axis) -> TensorMap | N
         strides[1] = UNUSED_STRIDE
     offset = substitute(address, dict.fromkeys(axes, 0))
     tensor = _described(factor, offset, extents(axes), strides[1:])
-    return replace(tensor, position=tuple(axes), row=row) if tensor else None
+    return replace(tensor, position=tuple(axes)) if tensor else None
 
 
 def as_windows(factor: Load, rows: Sequence[Axis], taps: Sequence[Axis], channel: Axis) -> TensorMap | None:

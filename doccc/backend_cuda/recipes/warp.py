@@ -27,7 +27,6 @@ from doccc.backend_cuda.recipes.contraction import (
 from doccc.backend_cuda.recipes.limits import (
     MOST_STAGES,
     check_columns,
-    check_epilogue_vector,
     check_matrix_registers,
     check_shared_memory,
     checked_contraction,
@@ -43,7 +42,7 @@ from doccc.ir.kinds import Contraction
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
 from doccc.ir.threads import WARP, ThreadLayout
 from doccc.ir.types import DType
-from doccc.schedule.legality import multiple, require, within
+from doccc.schedule.legality import multiple, one_of, require, within
 from doccc.schedule.problems import ContractionProblem
 from doccc.schedule.tiling import tile_count
 
@@ -116,7 +115,7 @@ class WarpTiles(CudaSchedule[ContractionProblem[Chip]]):
         elif unrolled and row_bytes * length <= chip.shared_bytes_for(1):
             depth = length  # all loads at once
         stages = max(min(ceil_div(length, depth) + 1, stages, _PIPELINE_BYTES // (row_bytes * depth)), 2)
-        vector = epilogue_vector(region, contraction)
+        vector = epilogue_vector(region, contraction) if has_weights(contraction) else 2
         return cls(warps, slabs, columns, depth, stages, unrolled, resident, vector, quick=is_quick(region))
 
     @classmethod
@@ -143,7 +142,10 @@ class WarpTiles(CudaSchedule[ContractionProblem[Chip]]):
         multiple("depth", self.depth, warp_instruction(contraction.nest).depth, 1024)
         within("stages", self.stages, 2, MOST_STAGES)
         within("resident", self.resident, 1, min(_MOST_RESIDENT_WARPS // self.warps, 16))
-        check_epilogue_vector(contraction, self.vector)
+        one_of("vector", self.vector, (2, 4, 8))
+        require(
+            self.vector == 2 or has_weights(contraction), "vector must be 2 unless the weights are constant"
+        )
         steps = Depth((), contraction.depth, self.depth).steps
         is_short = upper(steps * self.depth) <= 2 * _LONGEST_UNROLLED_DEPTH
         require(is_short or not self.unrolled, "unrolled must be false, since the depth is long")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from doccc.backend_cuda.chip import Chip
-from doccc.backend_cuda.instructions import CLUSTER_SUM, warpgroup_instruction
+from doccc.backend_cuda.instructions import CLUSTER_SUM, FRAGMENT_RUN, REGROUPED_RUN, warpgroup_instruction
 from doccc.backend_cuda.recipes.common import filled, is_quick, preloaded, round_up
 from doccc.backend_cuda.recipes.contraction import (
     COLUMN_UNIT,
@@ -20,13 +20,12 @@ from doccc.backend_cuda.recipes.groups import repair_of
 from doccc.backend_cuda.recipes.limits import (
     MOST_STAGES,
     check_columns,
-    check_epilogue_vector,
     check_shared_memory,
     checked_contraction,
 )
 from doccc.backend_cuda.recipes.operands import Operands, operands_of
 from doccc.backend_cuda.recipes.promotion import would_drift
-from doccc.backend_cuda.recipes.tma import packed_copy, tma_copy
+from doccc.backend_cuda.recipes.tma import packed_copy
 from doccc.backend_cuda.recipes.warpgroup_cost import (
     ROOM_FOR_BARRIERS,
     WORKING_REGISTERS,
@@ -53,6 +52,7 @@ from doccc.schedule.problems import ContractionProblem
 _MOST_SUMS = 128  # registers of a thread
 _SHAPES = ((1, 1), (2, 1), (3, 1), (1, 2), (2, 2))  # groups and slabs
 _SPLITS = (1, 2, 3, 4, 5, 6, 8)
+_FEWEST_RESULTS = 32 * 32  # of one product with a transposed factor
 _CLUSTER_VECTOR = 4  # sums that one instruction sends to another block
 _STAGING = Elements(vector=4, jam=1, quick=False)
 
@@ -131,6 +131,10 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
 
     @classmethod
     def default(cls, problem: WarpgroupProblem) -> Self | None:
+        operands, gemm = problem.operands, problem.gemm
+        is_transposed = any(each and each.is_mn_major for each in (operands.left, operands.right))
+        if is_transposed and gemm.rows * gemm.columns <= _FEWEST_RESULTS:
+            return None  # the smaller tiles of `warp` waste less
         ranked = cls.candidates(problem)
         return ranked[0] if ranked else None
 
@@ -152,11 +156,11 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
         region, chip = problem.region, problem.chip
         operands, gemm = problem.operands, problem.gemm
         vector, quick = epilogue_vector(operands.region, operands.contraction), is_quick(region)
+        whole_vector = vector if vector in _vectors(operands) else FRAGMENT_RUN
         width = round_up(gemm.columns, COLUMN_UNIT)
         widths = [width] if region.row_axes else range(COLUMN_UNIT, min(width, 256) + 1, COLUMN_UNIT)
         is_static = not isinstance(operands.depth.steps, Symbolic)
-        can_split = is_static and operands.right is None
-        splits = [n for n in _SPLITS if n == 1 or (can_split and gemm.steps % n == 0)]
+        splits = [n for n in _SPLITS if n == 1 or (is_static and gemm.steps % n == 0)]
         for (groups, slabs), columns, split, resident in itertools.product(
             _SHAPES, widths, splits, (1, 2, 3, 4)
         ):
@@ -166,7 +170,7 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
             turns = 1 if split > 1 else ceil_div(gemm.tiles(rows, columns), chip.multiprocessors * resident)
             steps = gemm.steps // split * turns
             stages = min(room // ((rows + columns) * gemm.step_bytes), steps, MOST_STAGES)
-            lanes = vector if split == 1 else math.gcd(vector, 4, columns // (2 * owners(split)))
+            lanes = whole_vector if split == 1 else math.gcd(vector, 4, columns // (2 * owners(split)))
             schedule = cls(groups, slabs, columns, stages, split, resident, lanes, quick=quick)
             is_pipelined = stages >= min(steps, 3) and (is_static or stages > 1)
             if schedule._has_registers(gemm) and is_pipelined and (split == 1 or slabs == 1):
@@ -187,10 +191,10 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
         within("resident", self.resident, 1, 4)
         one_of("split", self.split, _SPLITS)
         if self.split == 1:
-            check_epilogue_vector(operands.contraction, self.vector)
+            one_of("vector", self.vector, _vectors(operands))
         else:
-            can_split = not isinstance(steps, Symbolic) and operands.right is None and self.slabs == 1
-            require(can_split, "a split needs constant weights, a fixed depth and one slab")
+            can_split = not isinstance(steps, Symbolic) and self.slabs == 1
+            require(can_split, "a split needs a fixed depth and one slab")
             require(steps % self.split == 0, f"split must divide the depth's {steps} steps")
             share = self.columns // (2 * owners(self.split))
             one_of("vector, with this split,", self.vector, [n for n in (1, 2, 4) if share % n == 0])
@@ -206,34 +210,31 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
     def apply(self, problem: WarpgroupProblem) -> tuple[Stmt, ...]:
         operands = problem.operands
         depth, dtype = operands.depth, operands.dtype
-        packing_vector = self.vector
-        if self.split > 1:  # as without a split where it can be, so that both share one copy of the weights
-            packing_vector = max(epilogue_vector(operands.region, operands.contraction), _CLUSTER_VECTOR)
-        tiling = Tiling(operands.region, operands.contraction, self.rows, self.columns, packing_vector)
+        run = self.vector if self.split == 1 else _cluster_run(operands)
+        tiling = Tiling(operands.region, operands.contraction, self.rows, self.columns, run)
         rank, step = Axis("rank", self.split), Axis("step", depth.steps // self.split)
         number: Index = rank * step.extent + step if self.split > 1 else step
         i, j, k, spans = tiling.i, tiling.j, depth.axis, depth.spans(number)
 
         rows = replace(tiling.rows, axes=operands.contraction.rows)
-        left = tma_copy("left", operands.contraction.left, operands.left, dtype, [tiling.batch, rows, *spans])
+        left = operands.left.copy("left", dtype, tiling.batch, rows, spans)
         preparations = [operands.staging] if operands.staging else []
         if operands.right is None:
             packing, packed = tiling.packed_weights(depth, dtype)
             preparations.insert(0, packing)
             right = packed_copy("right", packed, tiling.batch.start * depth.steps + number, tiling.columns, k)
+            right_factor = right.nest.buffer[operand_row(j, run), k]
         else:
-            at = [tiling.batch, tiling.columns, *spans]
-            right = tma_copy("right", operands.contraction.right, operands.right, dtype, at)
-        factors = left.nest.buffer[i, k], right.nest.buffer[operand_row(j, packing_vector), k]
+            right = operands.right.copy("right", dtype, tiling.batch, tiling.columns, spans)
+            right_factor = operands.right.element(right, j, k)
+        factors = operands.left.element(left, i, k), right_factor
 
         sums = tiling.sums if self.split == 1 else replace(tiling.sums, name="partial_sums")
         instruction = warpgroup_instruction(operands.contraction.nest)
         product = Tile(instruction, replace(tiling.product(*factors, k), buffer=sums))
         main = self.main_loop(step, (left, right), (product,))
         if self.split > 1:
-            totals = Tile(
-                CLUSTER_SUM, define(tiling.sums.name, (i, j), sums[i, j]), (("run", (packing_vector,)),)
-            )
+            totals = Tile(CLUSTER_SUM, define(tiling.sums.name, (i, j), sums[i, j]), (("run", (run,)),))
             main = (Loop(rank, LoopKind.CLUSTER, main), totals)
         layout = self.bind(rows=[i], columns=[j])
         spare = consumer_registers(layout) - self.sums - WORKING_REGISTERS
@@ -258,3 +259,15 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
             return nests
         staging = replace(_STAGING, max_registers=self.max_registers)
         return staging.apply(Elements.match(Region(tuple(nests)), chip))
+
+
+def _vectors(operands: Operands) -> tuple[int, ...]:
+    """Packing can give a lane any run of columns. Without it, the lanes must exchange their sums."""
+    return (FRAGMENT_RUN, REGROUPED_RUN) if operands.right else (2, 4, 8)
+
+
+def _cluster_run(operands: Operands) -> int:
+    """The columns that a lane sends together. Weights are packed as without a split, to share one copy."""
+    if operands.right:
+        return REGROUPED_RUN
+    return max(epilogue_vector(operands.region, operands.contraction), _CLUSTER_VECTOR)

@@ -96,7 +96,7 @@ class GemmSizes:
             operations=operations + len(wide),
             epilogue_bytes=sum(sizes),
             accesses=len(sizes),
-            has_windows=operands.left.im2col is not None,
+            has_windows=operands.left.tensor.im2col is not None,
             reduces_rows=bool(region.row_axes),
         )
 

@@ -102,6 +102,7 @@ struct Product {
   int columns;
   float *top, *bottom;
   uint64_t a, b;
+  bool m_major, n_major;
   uint64_t checksum;  // of this thread's share of both tiles, when the product began
   uint32_t left[4][4];  // where `a` is zero: this thread's rows of the four matrices that were in registers
 };

@@ -54,81 +54,90 @@ float dot(const Row& a, const Row& b) {
   return sums[0] + sums[1];
 }
 
-// A tile in shared memory with its depth innermost, as a matrix descriptor gives it.
+// An operand in shared memory, as a matrix descriptor gives it. The PTX manual's canonical layouts are, before
+// the swizzle of W bytes, with the leading and the stride offsets LBO and SBO:
+//   K-major:  row / 8 * SBO + row % 8 * W + the byte along the depth
+//   MN-major: depth / 8 * SBO + depth % 8 * W + byte / W * LBO + byte % W, for the byte along the rows
 class Tile {
  public:
-  Tile(uint64_t descriptor, int rows)
+  Tile(uint64_t descriptor, int rows, bool mn_major)
       : start_((descriptor & 0x3FFF) << 4),
-        group_stride_((descriptor >> 32 & 0x3FFF) << 4),
-        width_(256 >> (descriptor >> 62)) {
+        leading_((descriptor >> 16 & 0x3FFF) << 4),
+        stride_((descriptor >> 32 & 0x3FFF) << 4),
+        width_(256 >> (descriptor >> 62)),
+        rows_(rows),
+        mn_major_(mn_major) {
     constexpr uint64_t known_fields = 0x3FFF | 0x3FFF << 16 | 0x3FFFull << 32 | 3ull << 62;
     if (descriptor & ~known_fields || width_ == 256) {
       fault("the matrix descriptor %016lx has a base offset, a reserved bit or no swizzle", descriptor);
     }
-    const uint32_t pattern = 8 * width_, depth = start_ % pattern;
-    if (depth % 32 || depth >= width_ || group_stride_ % pattern) {
+    const uint32_t pattern = 8 * width_, inside = start_ % pattern;
+    const bool is_aligned = mn_major ? !inside && leading_ % pattern == 0 : inside % 32 == 0 && inside < width_;
+    if (!is_aligned || stride_ % pattern) {
       fault("the matrix descriptor %016lx is not aligned to its swizzle's %u bytes", descriptor, pattern);
     }
-    const size_t bytes = size_t(rows / 8 - 1) * group_stride_ + pattern;
-    origin_ = shared_at(*self->block, start_ - depth, bytes) - (start_ - depth);
+    const size_t last = mn_major ? (2 * rows - 1) / width_ * leading_ + stride_ : (rows / 8 - 1) * stride_;
+    origin_ = shared_at(*self->block, start_ - inside, last + pattern) - (start_ - inside);
   }
 
-  const char* chunk(int row, int half) const {
-    return origin_ + swizzled(start_ + row / 8 * group_stride_ + row % 8 * width_ + 16 * half, width_);
+  Row row(Factor factor, int row) const {
+    if (!mn_major_) return decode(factor, along_depth(row, 0), along_depth(row, 16));
+    uint16_t halves[16];
+    for (int depth = 0; depth < 16; ++depth) memcpy(halves + depth, along_rows(depth, 2 * row), 2);
+    return decode(factor, halves, halves + 8);
   }
 
-  Row row(Factor factor, int row) const { return decode(factor, chunk(row, 0), chunk(row, 1)); }
+  // Of this thread's share of the tile's 16-byte chunks. The warpgroup's threads cover them all.
+  uint64_t checksum() const {
+    uint64_t sum = 0, words[2];
+    for (int n = here->thread % kWarpgroup; n < 2 * rows_; n += kWarpgroup) {
+      memcpy(words, mn_major_ ? along_rows(n % 16, n / 16 * 16) : along_depth(n / 2, n % 2 * 16), sizeof words);
+      sum = (sum * 31 + words[0]) * 31 + words[1];
+    }
+    return sum;
+  }
 
  private:
-  uint32_t start_, group_stride_, width_;
+  const char* along_depth(int row, int byte) const { return at(row / 8 * stride_ + row % 8 * width_ + byte); }
+
+  const char* along_rows(int depth, int byte) const {
+    return at(depth / 8 * stride_ + depth % 8 * width_ + byte / width_ * leading_ + byte % width_);
+  }
+
+  const char* at(uint32_t offset) const { return origin_ + swizzled(start_ + offset, width_); }
+
+  uint32_t start_, leading_, stride_, width_;
+  int rows_;
+  bool mn_major_;
   const char* origin_;
 };
 
-// The warpgroup's threads cover both tiles between them.
-uint64_t checksum(const Tile& a, const Tile& b, int columns) {
-  const int thread = here->thread % kWarpgroup;
-  uint64_t sum = 0;
-  const auto add = [&](const char* chunk) {
-    uint64_t words[2];
-    memcpy(words, chunk, sizeof words);
-    sum = (sum * 31 + words[0]) * 31 + words[1];
-  };
-  add(a.chunk(thread / 2, thread % 2));
-  for (int column = thread / 2; column < columns; column += kWarpgroup / 2) add(b.chunk(column, thread % 2));
-  return sum;
+Tile left_of(const Product& product) { return {product.a, 64, product.m_major}; }
+Tile right_of(const Product& product) { return {product.b, product.columns, product.n_major}; }
+
+uint64_t checksum_of(const Product& product) {
+  return (product.a ? left_of(product).checksum() * 31 : 0) + right_of(product).checksum();
 }
 
-// One column of a tile of halves whose columns are innermost, in panels as wide as the swizzle.
-Row column_across(Factor factor, uint64_t descriptor, int column) {
-  const uint32_t width = 256 >> (descriptor >> 62), byte = 2 * column;
-  const auto field = [&](int shift) { return uint32_t(descriptor >> shift & 0x3FFF) << 4; };
-  uint16_t halves[16];
-  for (int depth = 0; depth < 16; ++depth) {
-    const uint32_t row = field(0) + byte / width * field(16) + depth / 8 * field(32) + depth % 8 * width;
-    memcpy(halves + depth, shared_at(*self->block, swizzled(row + byte % width, width), 2), 2);
-  }
-  return decode(factor, halves, halves + 8);
+void start(Product product) {
+  if (!self->has_begun_products) fault("its first wgmma came before begin_products");
+  product.checksum = checksum_of(product);
+  self->products.operations.push_back(product);
 }
 
-void complete_from_registers(const Product& product) {
-  const Row top = decode(product.factor, product.left[0], product.left[2]);
-  const Row bottom = decode(product.factor, product.left[1], product.left[3]);
-  for (int i = 0; i < product.columns / 4; ++i) {
-    const Row column = column_across(product.factor, product.b, i / 2 * 8 + here->thread % 4 * 2 + i % 2);
-    product.top[i] += dot(top, column);
-    product.bottom[i] += dot(bottom, column);
-  }
+// This thread's top or bottom row of the left operand.
+Row left_row(const Product& product, int half) {
+  if (!product.a) return decode(product.factor, product.left[half], product.left[half + 2]);
+  const int row = here->thread % kWarpgroup / kWarp * 16 + half * 8 + here->thread % kWarp / 4;
+  return left_of(product).row(product.factor, row);
 }
 
 void complete(const Product& product) {
-  if (!product.a) return complete_from_registers(product);
-  const Tile a(product.a, 64), b(product.b, product.columns);
-  if (checksum(a, b, product.columns) != product.checksum)
-    fault("a tile changed while a wgmma was reading it");
-  const int lane = here->thread % kWarp, row = here->thread % kWarpgroup / kWarp * 16 + lane / 4;
-  const Row top = a.row(product.factor, row), bottom = a.row(product.factor, row + 8);
+  if (checksum_of(product) != product.checksum) fault("a tile changed while a wgmma was reading it");
+  const Row top = left_row(product, 0), bottom = left_row(product, 1);
+  const Tile right = right_of(product);
   for (int i = 0; i < product.columns / 4; ++i) {
-    const Row column = b.row(product.factor, i / 2 * 8 + lane % 4 * 2 + i % 2);
+    const Row column = right.row(product.factor, i / 2 * 8 + here->thread % 4 * 2 + i % 2);
     product.top[i] += dot(top, column);
     product.bottom[i] += dot(bottom, column);
   }
@@ -223,26 +232,24 @@ void mma(double* top, double* bottom, const double* a, double b0, double b1) {
 
 void begin_products() { self->has_begun_products = true; }
 
-void wgmma(Factor factor, int columns, float* top, float* bottom, uint64_t a, uint64_t b) {
-  if (!self->has_begun_products) fault("its first wgmma came before begin_products");
-  const uint64_t sum = checksum(Tile(a, 64), Tile(b, columns), columns);
-  self->products.operations.push_back({factor, columns, top, bottom, a, b, sum, {}});
+void wgmma(Factor factor, int columns, float* top, float* bottom, uint64_t a, uint64_t b, bool m_major,
+           bool n_major) {
+  start({factor, columns, top, bottom, a, b, m_major, n_major, 0, {}});
 }
 
 void wgmma_from_registers(Factor factor, int columns, float* top, float* bottom, const uint32_t* a,
                           uint64_t b) {
-  if (!self->has_begun_products) fault("its first wgmma came before begin_products");
   struct {
     const uint32_t* words;
     Product product;
-  } operands = {a, {factor, columns, top, bottom, 0, b, 0, {}}};
+  } operands = {a, {factor, columns, top, bottom, 0, b, false, true, 0, {}}};
   as_warp(operands, "wgmma", kGatherLeft, [](auto of) {
     for (int lane = 0; lane < kWarp; ++lane) {
       for (int i = 0; i < 16; ++i)
         of(lane).product.left[i / 4][i % 4] = of(lane / 4 * 4 + i % 4).words[i / 4];
     }
   });
-  self->products.operations.push_back(operands.product);
+  start(operands.product);
 }
 
 void commit_products() { self->products.commit(); }

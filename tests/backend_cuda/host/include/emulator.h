@@ -39,7 +39,8 @@ void mma(Factor factor, float* top, float* bottom, const uint32_t* a, uint32_t b
 void mma(double* top, double* bottom, const double* a, double b0, double b1);
 
 void begin_products();
-void wgmma(Factor factor, int columns, float* top, float* bottom, uint64_t a, uint64_t b);
+void wgmma(Factor factor, int columns, float* top, float* bottom, uint64_t a, uint64_t b, bool m_major,
+           bool n_major);
 void wgmma_from_registers(Factor factor, int columns, float* top, float* bottom, const uint32_t* a,
                           uint64_t b);
 void commit_products();

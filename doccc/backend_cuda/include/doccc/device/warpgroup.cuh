@@ -70,19 +70,38 @@ DOCCC_INLINE unsigned along_row(unsigned offset) {
   return (offset / Tile::kPanelBytes * Tile::kRows * Tile::kPanelBytes + offset % Tile::kPanelBytes) / 16;
 }
 
+// An operand from its row or column `first` on, over the 32 bytes of depth of `step`. A K-major tile is
+// [row or column][depth]. An MN-major one is [depth][row or column], and `first` then starts a panel.
+template <bool MN_MAJOR, class T, int ROWS, int COLUMNS>
+DOCCC_INLINE uint64_t describe_step(SharedTile<T, ROWS, COLUMNS> tile, int first, int step) {
+  using Tile = decltype(tile);
+  if constexpr (MN_MAJOR) {
+    constexpr unsigned kStepBytes = 32 / sizeof(T) * Tile::kPanelBytes;
+    return describe(tile, 0) + along_row<Tile>(first * sizeof(T)) + step * kStepBytes / 16;
+  } else {
+    return describe(tile, first) + along_row<Tile>(32 * step);
+  }
+}
+
 // Starts to add the product of two tiles to the sums. `group` is this thread's warpgroup.
-template <class Multiply, int R, int C, class T, int ROWS, int DEPTH, class Right>
-DOCCC_INLINE void multiply_wgmma(float (&sums)[R][C], SharedTile<T, ROWS, DEPTH> left, Right right,
+template <class Multiply, bool M_MAJOR = false, bool N_MAJOR = false, int R, int C, class T, int ROWS,
+          int COLUMNS, class Right>
+DOCCC_INLINE void multiply_wgmma(float (&sums)[R][C], SharedTile<T, ROWS, COLUMNS> left, Right right,
                                  int group) {
-  using Left = decltype(left);
-  const uint64_t b = describe(right, 0);
+  constexpr int kSteps = (M_MAJOR ? ROWS : COLUMNS) * sizeof(T) / 32;
+  constexpr int kSlabRows = (M_MAJOR ? COLUMNS : ROWS) / (R / 2);
   begin_products();
 #pragma unroll
-  for (unsigned offset = 0; offset < Left::kRowBytes; offset += 32) {
+  for (int step = 0; step < kSteps; step++) {
 #pragma unroll
     for (int slab = 0; slab < R / 2; slab++) {
-      const uint64_t a = describe(left, slab * (ROWS / (R / 2)) + group * 64) + along_row<Left>(offset);
-      wgmma(Multiply{}, sums[2 * slab], sums[2 * slab + 1], a, b + along_row<Right>(offset));
+      const uint64_t a = describe_step<M_MAJOR>(left, slab * kSlabRows + group * 64, step);
+      const uint64_t b = describe_step<N_MAJOR>(right, 0, step);
+      if constexpr (M_MAJOR || N_MAJOR) {
+        wgmma<M_MAJOR, N_MAJOR>(Multiply{}, sums[2 * slab], sums[2 * slab + 1], a, b);
+      } else {
+        wgmma(Multiply{}, sums[2 * slab], sums[2 * slab + 1], a, b);
+      }
     }
   }
   commit_products();
@@ -115,6 +134,24 @@ DOCCC_INLINE void finish_products(float (&sums)[R][C]) {
   pin_all(sums);
 }
 
+// Gives each lane eight neighbouring columns, where the tensor cores gave it two in every eight. The four
+// lanes of a row transpose each 4 by 4 block of pairs, in two rounds of exchanges.
+template <class T, int R, int C>
+DOCCC_INLINE void regroup_columns(T (&sums)[R][C]) {
+#pragma unroll
+  for (int mask = 1; mask <= 2; mask++) {
+    const bool is_upper = thread_index() & mask;
+#pragma unroll
+    for (int n = 0; n < R * C; n++) {
+      if (n / 2 & mask) continue;
+      T &low = sums[n / C][n % C], &high = sums[n / C][n % C + 2 * mask];
+      const T taken = exchange(is_upper ? low : high, mask);
+      low = is_upper ? taken : low;
+      high = is_upper ? high : taken;
+    }
+  }
+}
+
 // Adds up the sums of a cluster's SPLIT blocks in a fixed order. The tile's rows are dealt out among the
 // first OWNERS blocks, so all of an owner's threads have a part in the epilogue of its few rows.
 template <int SPLIT, int OWNERS, int ROWS, int COLUMNS>
@@ -131,7 +168,7 @@ struct ClusterSum {
     if (rank < OWNERS) arrive_expecting(arrived, SPLIT * kShare * COLUMNS * sizeof(float));
   }
 
-  // The weights are packed so that each RUN of a lane's sums are neighbouring columns.
+  // Each RUN of a lane's sums are neighbouring columns.
   template <int RUN>
   DOCCC_INLINE void scatter(const float (&sums)[2][COLUMNS / 4]) const {
 #pragma unroll

@@ -52,43 +52,48 @@ DOCCC_INLINE void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;
 #define DOCCC_SUMS_256 DOCCC_SUMS_224, DOCCC_SUMS_FROM(56)
 
 // Starts to add the product of 64 rows and N columns, over 32 bytes of depth. `a` and `b` describe tiles in
-// shared memory with the depth innermost. The sums lie as for `mma`, with 16 rows to each warp. The
-// descriptors pass as outputs only so that the sums' numbers do not depend on N.
-#define DOCCC_WGMMA(T, N, types, options)                                                                \
+// shared memory. The sums lie as for `mma`, with 16 rows to each warp. The descriptors pass as outputs only
+// so that the sums' numbers do not depend on N. Both tiles of tf32 are K-major: their depth is innermost.
+#define DOCCC_WGMMA_K_MAJOR(T, N, types, options)                                                        \
   DOCCC_INLINE void wgmma(T, float (&top)[N / 4], float (&bottom)[N / 4], uint64_t a, uint64_t b) {      \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #N types " {" DOCCC_NAMES_##N "}, %0, %1, " options \
                  : "+l"(a), "+l"(b), DOCCC_SUMS_##N);                                                    \
   }
 
-#define DOCCC_WGMMA_WIDTH(N)                                  \
-  DOCCC_WGMMA(f16, N, "k16.f32.f16.f16", "1, 1, 1, 0, 0;")    \
-  DOCCC_WGMMA(bf16, N, "k16.f32.bf16.bf16", "1, 1, 1, 0, 0;") \
-  DOCCC_WGMMA(tf32, N, "k8.f32.tf32.tf32", "1, 1, 1;")
+// A tile of halves may also be MN-major, with its rows or its columns innermost.
+#define DOCCC_WGMMA_HALVES(T, N, inputs)                                                            \
+  template <bool M_MAJOR = false, bool N_MAJOR = false>                                             \
+  DOCCC_INLINE void wgmma(T, float (&top)[N / 4], float (&bottom)[N / 4], uint64_t a, uint64_t b) { \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." #T "." #T " {" DOCCC_NAMES_##N   \
+                 "}, %0, %1, 1, 1, 1, " inputs ";"                                                  \
+                 : "+l"(a), "+l"(b), DOCCC_SUMS_##N                                                 \
+                 : "n"(int(M_MAJOR)), "n"(int(N_MAJOR)));                                           \
+  }
 
-DOCCC_WGMMA_WIDTH(32)
-DOCCC_WGMMA_WIDTH(64)
-DOCCC_WGMMA_WIDTH(96)
-DOCCC_WGMMA_WIDTH(128)
-DOCCC_WGMMA_WIDTH(160)
-DOCCC_WGMMA_WIDTH(192)
-DOCCC_WGMMA_WIDTH(224)
-DOCCC_WGMMA_WIDTH(256)
-
-// The same for halves, where `a` is in registers as for `mma`, and `b` has its columns innermost.
-#define DOCCC_WGMMA_FROM_REGISTERS(T, N, rest)                                                            \
+// The same, where `a` is in registers as for `mma`, and `b` is N-major.
+#define DOCCC_WGMMA_FROM_REGISTERS(T, N, inputs)                                                          \
   DOCCC_INLINE void wgmma(T, float (&top)[N / 4], float (&bottom)[N / 4], uint32_t (&a)[4], uint64_t b) { \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." #T "." #T " {" DOCCC_NAMES_##N         \
-                 "}, {%0, " rest "}, %1, 1, 1, 1, 1;"                                                     \
+                 "}, {%0, " inputs "}, %1, 1, 1, 1, 1;"                                                   \
                  : "+r"(a[0]), "+l"(b), DOCCC_SUMS_##N                                                    \
                  : "r"(a[1]), "r"(a[2]), "r"(a[3]));                                                      \
   }
 
-#define DOCCC_WGMMA_HEAD(N, rest) \
-  DOCCC_WGMMA_FROM_REGISTERS(f16, N, rest) DOCCC_WGMMA_FROM_REGISTERS(bf16, N, rest)
+// `first`, `second` and `third` name the operands that come after the sums.
+#define DOCCC_WGMMA_WIDTH(N, first, second, third)                 \
+  DOCCC_WGMMA_K_MAJOR(tf32, N, "k8.f32.tf32.tf32", "1, 1, 1;")     \
+  DOCCC_WGMMA_HALVES(f16, N, first ", " second)                    \
+  DOCCC_WGMMA_HALVES(bf16, N, first ", " second)                   \
+  DOCCC_WGMMA_FROM_REGISTERS(f16, N, first ", " second ", " third) \
+  DOCCC_WGMMA_FROM_REGISTERS(bf16, N, first ", " second ", " third)
 
-DOCCC_WGMMA_HEAD(32, "%18, %19, %20")
-DOCCC_WGMMA_HEAD(64, "%34, %35, %36")
-DOCCC_WGMMA_HEAD(96, "%50, %51, %52")
-DOCCC_WGMMA_HEAD(128, "%66, %67, %68")
+DOCCC_WGMMA_WIDTH(32, "%18", "%19", "%20")
+DOCCC_WGMMA_WIDTH(64, "%34", "%35", "%36")
+DOCCC_WGMMA_WIDTH(96, "%50", "%51", "%52")
+DOCCC_WGMMA_WIDTH(128, "%66", "%67", "%68")
+DOCCC_WGMMA_WIDTH(160, "%82", "%83", "%84")
+DOCCC_WGMMA_WIDTH(192, "%98", "%99", "%100")
+DOCCC_WGMMA_WIDTH(224, "%114", "%115", "%116")
+DOCCC_WGMMA_WIDTH(256, "%130", "%131", "%132")
 
 }  // namespace doccc

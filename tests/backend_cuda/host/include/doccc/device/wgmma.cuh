@@ -17,15 +17,16 @@ inline void pin(float&) {}
 inline void pin(uint32_t&) {}
 inline void publish_tiles() {}
 
-template <class T, int SUMS>
+template <bool M_MAJOR = false, bool N_MAJOR = false, class T, int SUMS>
 void wgmma(T type, float (&top)[SUMS], float (&bottom)[SUMS], uint64_t a, uint64_t b) {
   static_assert(SUMS % 2 == 0 && SUMS <= 64);
-  emulator::wgmma(factor_of(type), 4 * SUMS, top, bottom, a, b);
+  static_assert(sizeof(T) == 2 || !(M_MAJOR || N_MAJOR), "only halves can be transposed");
+  emulator::wgmma(factor_of(type), 4 * SUMS, top, bottom, a, b, M_MAJOR, N_MAJOR);
 }
 
 template <class T, int SUMS>
 void wgmma(T type, float (&top)[SUMS], float (&bottom)[SUMS], uint32_t (&a)[4], uint64_t b) {
-  static_assert(sizeof(T) == 2 && SUMS % 8 == 0 && SUMS <= 32);
+  static_assert(sizeof(T) == 2 && SUMS % 8 == 0 && SUMS <= 64);
   emulator::wgmma_from_registers(factor_of(type), 4 * SUMS, top, bottom, a, b);
 }
 

@@ -1,0 +1,76 @@
+"""Products whose factors both arrive with the call, in every transposition."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+import doccc
+from doccc.backend_cuda.emit.specialized import tma_copies
+from doccc.codegen.launches import launches_of
+from tests.directives.support import drawn, named_model, planned
+from tests.support.accuracy import error_between
+from tests.support.side_by_side import SideBySide, recipes_of
+
+# A function, and the shapes of its arguments.
+IN_PLACE = {
+    "plain": (torch.matmul, (70, 200), (200, 104)),
+    "left transposed": (lambda a, b: a.T @ b, (77, 136), (77, 40)),
+    "right transposed": (lambda a, b: a @ b.T, (33, 96), (72, 96)),
+    "both transposed": (lambda a, b: a.T @ b.T, (24, 200), (45, 24)),
+    "batched": (lambda a, b: a.mT @ b, (3, 21, 72), (3, 21, 48)),
+    "heads": (lambda a, b: torch.einsum("bkhm,bkhn->bhmn", a, b), (2, 19, 2, 40), (2, 19, 2, 64)),
+    "split by a cluster": (lambda a, b, c: (a @ b + c).relu(), (40, 2048), (2048, 64), (40, 64)),
+}
+PREPARED = {
+    "filters": (lambda x, w: functional.conv2d(x, w, padding=1), (1, 40, 50, 45), (72, 40, 3, 3)),
+    "unaligned rows": (torch.matmul, (390, 331), (331, 397)),
+}
+
+
+def test_halves_are_read_where_they_lie(cuda_device):
+    cases = SideBySide(IN_PLACE, torch.float16)
+    library = doccc.compile(cases, cases.inputs, target="cuda", arch="sm_90a")
+
+    assert recipes_of(library) == ["warpgroup"] * len(IN_PLACE)
+    assert not cases.errors_over(1e-3, library)
+    # The tensor maps must follow the addresses of each call.
+    cases.draw(seed=1)
+    assert not cases.errors_over(1e-3, library)
+
+
+@pytest.mark.parametrize(("dtype", "precision"), [(torch.bfloat16, None), (torch.float32, "tf32")])
+def test_other_factors_are_packed_by_a_kernel(cuda_device, dtype, precision):
+    cases = SideBySide(PREPARED, dtype)
+    library = doccc.compile(cases, cases.inputs, target="cuda", arch="sm_90a", precision=precision)
+
+    assert recipes_of(library) == ["warpgroup"] * len(PREPARED)
+    assert not cases.errors_over(5e-3, library)
+
+
+def transposed(depth, rows, columns):
+    return named_model(
+        f"(float16[{depth}, {rows}] a, float16[{depth}, {columns}] b) => (y)", "y = Gemm<transA=1>(a, b)"
+    )
+
+
+@pytest.mark.parametrize(
+    "tile",
+    [
+        {"groups": 2, "slabs": 2, "columns": 96, "vector": 8},
+        {"groups": 3, "slabs": 1, "columns": 128, "vector": 2},
+    ],
+)
+def test_a_transposed_tile_may_have_several_panels(cuda_device, tile):
+    schedule = {"region": [{"match": "y", "recipe": "warpgroup", "parameters": {"split": 1, **tile}}]}
+    model, dims = transposed("depth", 264, 200), {"depth": (1, 300)}
+    library = doccc.compile(model, target="cuda", arch="sm_90a", dims=dims, schedule=schedule)
+
+    for depth in (1, 135):
+        a, b = drawn((depth, 264), 1).astype("f2"), drawn((depth, 200), 2).astype("f2")
+        assert error_between(library(a, b), a.T.astype("f8") @ b) < 1e-3
+
+
+def test_a_large_transposed_product_is_one_kernel():
+    (launch,) = launches_of(planned(transposed(4096, 4096, 4096), target="cuda"))
+
+    assert [copy.nest.buffer.shape for copy in tma_copies(launch.kernel.loop.body)] == [(64, 128), (64, 256)]
