@@ -156,6 +156,41 @@ class Gather(Expr):
         return (self.position,)
 
 
+class Collisions(Enum):
+    """Which of a scatter's points may aim at the same element. Any but the first is a promise."""
+
+    ANY = "any"
+    ADJACENT = "adjacent"  # only those that follow each other
+    NONE = "none"
+
+
+@dataclass(frozen=True, eq=False)
+class Update(Expr):
+    """The whole value of a nest whose result is another buffer, its destination, but for the nest's points.
+
+    `old` is the destination's element that `new` replaces. It is None in the first part of a buffer whose
+    other elements have no value yet.
+
+    If `old` is a gather, the nest is a scatter, and the remaining fields apply. Its points go in row-major
+    order, and store only where `mask` holds. So the last one at an element wins, unless a combiner joins each
+    to what the element holds. A position out of range is a fault, whatever the mask.
+    """
+
+    old: Load | Gather | None
+    new: Expr
+    mask: Expr
+    combiner: Op | None
+    collisions: Collisions
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.new.dtype
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.new, self.mask, self.old) if self.old else (self.new, self.mask)
+
+
 def const(value: float, dtype: DType) -> Const:
     """`value` as `dtype` would store it."""
     return Const(dtype.round(np.asarray(value)).astype(dtype.value_type.numpy).item(), dtype.value_type)
@@ -179,6 +214,18 @@ def load(buffer: Buffer, indices: Iterable[Index], guard: Iterable[Index] = (), 
 def gather(buffer: Buffer, indices: Iterable[Index], dimension: int, position: Expr) -> Expr:
     """`buffer[indices]` with `position` added to one index, which is usually zero."""
     return Gather(buffer, tuple(indices), dimension, 1, buffer.shape[dimension], cast(position, DType.I64))
+
+
+def update(
+    old: Expr | None,
+    new: Expr,
+    mask: Expr | None = None,
+    combiner: Op | None = None,
+    collisions: Collisions = Collisions.ANY,
+) -> Update:
+    if not (old is None or isinstance(old, Load | Gather)) or (old and old.dtype is not new.dtype):
+        raise TypeError(f"an update's destination must be an element of a buffer of {new.dtype} values")
+    return Update(old, new, mask or const(True, DType.BOOL), combiner, collisions)
 
 
 def cast(value: Expr, dtype: DType) -> Expr:

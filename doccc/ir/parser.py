@@ -11,7 +11,21 @@ from doccc.errors import InputError
 from doccc.ir.addressing import Guard, guard_of
 from doccc.ir.conditions import Condition
 from doccc.ir.control import Block, Branch, Define, Repeat, Step, Stream, Subview
-from doccc.ir.expr import Buffer, Expr, Gather, Load, Space, apply, cast, const, holds, index_value, load
+from doccc.ir.expr import (
+    Buffer,
+    Collisions,
+    Expr,
+    Gather,
+    Load,
+    Space,
+    apply,
+    cast,
+    const,
+    holds,
+    index_value,
+    load,
+    update,
+)
 from doccc.ir.index import Axis, Dim, Index, axes_of, maximum, minimum, terms_of, upper
 from doccc.ir.instructions import Fragment, MatrixInstruction
 from doccc.ir.operations import Op, arity
@@ -49,6 +63,7 @@ def parse(text: str, constants: Mapping[str, Array] | None = None) -> Program:
         dict(constants or {}),
         control=() if all(isinstance(step, Block) for step in steps) else steps,
         subviews=tuple(reader.subviews),
+        mutable=frozenset(reader.mutable),
     )
 
 
@@ -99,6 +114,7 @@ class _Reader:
         self.inner_dims: list[Dim] = []
         self.conditions: list[Condition] = []
         self.subviews: list[Subview] = []
+        self.mutable: set[str] = set()
         self.ports: dict[str, list[Port]] = {"input": [], "output": []}
         self.regions: list[Region] = []
         self.buffers: dict[str, Buffer] = {}
@@ -161,6 +177,8 @@ class _Reader:
             ):
                 buffer = self.declare(name, Space.GLOBAL, kind)
                 self.subviews.append(Subview(buffer, self.buffers[base], self.index(offset)))
+            case ast.Expr(ast.Call(ast.Name("mutable"), names)):
+                self.mutable.update(map(ast.unparse, names))
             case ast.Pass():
                 pass
             case _:
@@ -279,6 +297,8 @@ class _Reader:
                 return index_value(self.index(index))
             case ast.Call(ast.Name("holds"), [test]):
                 return holds(self.guard(test))
+            case ast.Call(ast.Name("update"), [old, new], keywords):
+                return self.update(old, new, {keyword.arg: keyword.value for keyword in keywords})
             case ast.Call(ast.Name("gather"), [access, position], [dimension, step, limit]):
                 table, indices = self.access(access)
                 steps = self.index(step.value), self.index(limit.value)
@@ -295,6 +315,15 @@ class _Reader:
                     raise _unexpected(node)
                 return apply(Op(name), *map(self.expression, operands))
         raise _unexpected(node)
+
+    def update(self, old: ast.expr, new: ast.expr, options: Mapping[str | None, ast.expr]) -> Expr:
+        return update(
+            None if ast.unparse(old) == "None" else self.expression(old),
+            self.expression(new),
+            self.expression(options["mask"]) if "mask" in options else None,
+            Op(ast.unparse(options["combiner"])) if "combiner" in options else None,
+            Collisions(ast.unparse(options["collisions"])) if "collisions" in options else Collisions.ANY,
+        )
 
     def guard(self, node: ast.expr) -> Guard:
         match node:

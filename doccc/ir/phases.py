@@ -5,6 +5,7 @@ from enum import Enum
 
 from doccc.ir.expr import Space
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, nests_in
+from doccc.ir.updates import may_read_in_place
 
 
 class Phase(Enum):
@@ -38,7 +39,7 @@ def _is_one_primitive(region: Region) -> Iterator[str]:
     for nest in region.nests:
         if nest.buffer.is_private:
             yield f"writes the local {nest.buffer.name}"
-        if nest.indices != nest.axes or nest.guard:
+        if nest.guard or not (nest.update or nest.indices == nest.axes):
             yield f"does not write all of {nest.buffer.name} at its own axes"
         if nest.multiply:
             yield "has a multiply type already"
@@ -55,13 +56,16 @@ def _passes_values_in_locals(region: Region) -> Iterator[str]:
         for read in nest.reads:
             writer = writers.get(read.buffer.name)
             if writer and not read.buffer.is_private:
-                yield f"reads its own output {read.buffer.name}"
+                if not (len(region.nests) == 1 and may_read_in_place(read, nest)):
+                    yield f"reads its own output {read.buffer.name}"
             elif writer and read.indices != writer.indices:
                 yield f"reads another element of {read.buffer.name} than the one at hand"
 
 
 def _is_canonical(region: Region) -> Iterator[str]:
     for nest in region.nests:
+        if nest.update and not (nest.scatter and nest.destination == nest.buffer):
+            yield f"does not update {nest.buffer.name} in place"
         if nest.allows_tf32:
             yield f"leaves the multiply type of {nest.buffer.name} open"
         for access in (*nest.reads, nest):

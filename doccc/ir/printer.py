@@ -11,6 +11,9 @@ A buffer is declared before its first use, and again wherever it is viewed in an
 stand under `with repeat(counter, count):`, `with stream(counter, count):` and `if scalar:`, and beside
 `define(dimension, scalar)`. `require(test, text)` is a condition on the caller's dimensions.
 
+`y[i + 3] = update(x[i + 3], v[i])` says that y is x, but for those elements. With a gather in the place of
+`x[i + 3]` it is a scatter. `mutable(y)` lets several regions write y, once the updates are done in place.
+
 A scheduled region also declares its matrix instructions, which `with tile(...):` then names. In a copy by
 TMA, `y, x = unravel(position, 56, 56)` gives a coordinate: axes of those extents, at a flat position.
 """
@@ -23,7 +26,7 @@ from enum import Enum
 from doccc.ir.addressing import Guard, extents
 from doccc.ir.conditions import Condition
 from doccc.ir.control import Block, Branch, Define, Repeat, Step, Stream, scalar_of
-from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load
+from doccc.ir.expr import Apply, Buffer, Collisions, Const, Expr, Gather, Holds, IndexValue, Load, Update
 from doccc.ir.index import Dim, Index
 from doccc.ir.instructions import MatrixInstruction
 from doccc.ir.operations import Op
@@ -54,6 +57,8 @@ def program_text(program: Program) -> str:
             f"{subview.buffer.name} = subview({_type(subview.buffer)}, {subview.base.name}, {subview.offset})"
         )
         declared[subview.buffer.name] = subview.buffer
+    if program.mutable:
+        lines.append(f"mutable({', '.join(sorted(program.mutable))})")
     lines.extend(_steps(program.steps, program, declared))
     return "\n".join(lines) + "\n"
 
@@ -222,11 +227,24 @@ def _expression(node: Expr, texts: dict[Expr, str]) -> str:
         case Gather():
             options = f"dimension={node.dimension}, step={node.step}, limit={node.limit}"
             return f"gather({node.buffer.name}[{_list(node.indices)}], {texts[node.position]}, {options})"
+        case Update():
+            return _update(node, texts)
         case Apply(op=op) if op in INFIX:
             return f" {INFIX[op]} ".join(_grouped(operand, texts) for operand in node.operands)
     assert isinstance(node, Apply)
     function = node.dtype.value if node.op is Op.CAST else node.op.value
     return f"{function}({', '.join(texts[operand] for operand in node.operands)})"
+
+
+def _update(node: Update, texts: dict[Expr, str]) -> str:
+    arguments = [texts[node.old] if node.old else "None", texts[node.new]]
+    if not (isinstance(node.mask, Const) and node.mask.value):
+        arguments.append(f"mask={texts[node.mask]}")
+    if node.combiner:
+        arguments.append(f"combiner={node.combiner.value}")
+    if node.collisions is not Collisions.ANY:
+        arguments.append(f"collisions={node.collisions.value}")
+    return f"update({', '.join(arguments)})"
 
 
 def _grouped(node: Expr, texts: dict[Expr, str]) -> str:

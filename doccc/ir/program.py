@@ -1,7 +1,7 @@
 """Statements, regions and programs.
 
-Until regions are scheduled, their bodies are plain sequences of nests, each buffer is written by one
-nest, and that nest writes all of it.
+Until regions are scheduled, their bodies are plain sequences of nests. Until storage is assigned, each buffer
+is written by one nest, which either writes all of it or is an update of another buffer.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import Literal, TypeAlias
 from doccc.ir.addressing import Guard, atoms_of, extents, unravel, volume
 from doccc.ir.conditions import Condition
 from doccc.ir.control import Block, Step, Subview
-from doccc.ir.expr import Apply, Buffer, Expr, Gather, Load, Space, load
+from doccc.ir.expr import Apply, Buffer, Expr, Gather, Load, Space, Update, load
 from doccc.ir.index import Axis, Dim, Index
 from doccc.ir.instructions import MatrixInstruction
 from doccc.ir.kinds import Attention, Contraction, Kind, as_attention, as_contraction, is_window
@@ -81,6 +81,20 @@ class Nest:
     def source(self) -> Source | None:
         """The node that a remark about it names."""
         return self.sources[-1] if self.sources else None
+
+    @property
+    def update(self) -> Update | None:
+        return self.value if isinstance(self.value, Update) else None
+
+    @property
+    def scatter(self) -> Update | None:
+        """Its update, if that stores at positions from data."""
+        return self.value if isinstance(self.value, Update) and isinstance(self.value.old, Gather) else None
+
+    @property
+    def destination(self) -> Buffer | None:
+        """The buffer that it updates."""
+        return self.value.old.buffer if isinstance(self.value, Update) and self.value.old else None
 
     @property
     def is_check(self) -> bool:
@@ -304,7 +318,7 @@ class Program:
     """Regions in an order in which they can run. Each output has storage of its own.
 
     With no `control`, each region runs once. `barriers` names the buffers at which a directive keeps two
-    nodes apart.
+    nodes apart. Several regions may write a buffer in `mutable`, each at some of its elements.
     """
 
     signature: Signature
@@ -314,6 +328,7 @@ class Program:
     control: tuple[Step, ...] = ()
     subviews: tuple[Subview, ...] = ()
     barriers: frozenset[str] = field(default=frozenset(), compare=False)
+    mutable: frozenset[str] = frozenset()
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -333,6 +348,12 @@ class Program:
     def tables(self) -> set[str]:
         """The buffers that gathers read. They must exist in memory, in their own order."""
         return {read.buffer.name for nest in self.nests for read in nest.reads if isinstance(read, Gather)}
+
+    @property
+    def updated(self) -> set[str]:
+        """The destinations and the results of updates. They must exist in memory."""
+        updates = (nest for nest in self.nests if nest.update)
+        return {buffer.name for nest in updates for buffer in (nest.buffer, nest.destination) if buffer}
 
     @property
     def node_names(self) -> list[list[str]]:

@@ -9,11 +9,13 @@ from doccc.ir.expr import (
     Holds,
     IndexValue,
     Load,
+    Update,
     apply,
     cast,
     holds,
     index_value,
     load,
+    update,
 )
 from doccc.ir.index import Axis, Index, axes_of, substitute
 from doccc.ir.operations import Op
@@ -68,6 +70,9 @@ def with_operands(node: Expr, operands: Iterable[Expr]) -> Expr:
         return node
     if isinstance(node, Gather):
         return Gather(node.buffer, node.indices, node.dimension, node.step, node.limit, operands[0])
+    if isinstance(node, Update):
+        new, mask, *old = operands
+        return update(old[0] if old else None, new, mask, node.combiner, node.collisions)
     assert isinstance(node, Apply)
     return cast(operands[0], node.dtype) if node.op is Op.CAST else apply(node.op, *operands)
 

@@ -22,6 +22,7 @@ from doccc.ir.phases import Phase, broken_invariant
 from doccc.ir.program import Loop, LoopKind, Nest, Program, Region, Stmt, Tile
 from doccc.ir.transform import flag_test, indices_of
 from doccc.ir.types import DType
+from doccc.ir.updates import malformed_update
 
 Points = Sequence[Mapping[Dim, int]]
 
@@ -71,6 +72,7 @@ class _Verifier:
         self._checks_bounds = checks_bounds
         self._exact_at = exact_at
         self._regions = program.regions
+        self._mutable = program.mutable - {port.storage for port in program.signature.inputs}
         self._subviews = {subview.buffer.name: subview for subview in program.subviews}
         self._elsewhere = program.signature.storages | set(self._subviews)
         ports = (port.buffer for port in program.signature.inputs + program.signature.outputs)
@@ -115,7 +117,8 @@ class _Verifier:
 
     def _region(self, region: Region, filled: set[str], unset: set[Dim], given: Guard) -> None:
         for buffer in region.outputs:
-            _require(buffer.name not in self._written, f"{buffer.name} is written twice")
+            is_free = buffer.name not in self._written or buffer.name in self._mutable
+            _require(is_free, f"{buffer.name} is written twice")
             self._written.add(buffer.name)
         subviews = [self._subviews[buffer.name] for buffer in region.buffers if buffer.name in self._subviews]
         if unset:
@@ -129,6 +132,7 @@ class _Verifier:
             )
             leaves = _can_fail(offset, given) or _can_fail(room - offset, given)
             _require(not leaves, f"{name} goes outside {subview.base.name}")
+        filled.update(subview.buffer.name for subview in subviews if subview.base.name in filled)
         self._body(region.body, frozenset(), filled, given)
         bases = {subview.base.name for subview in subviews if subview.buffer.name in filled}
         filled.update(bases, (name for name, subview in self._subviews.items() if subview.base.name in bases))
@@ -147,7 +151,7 @@ class _Verifier:
                 self._body(statement.body, scope | {statement.axis}, filled, given)
                 continue
             nest = statement.nest if isinstance(statement, Tile) else statement
-            breach = _structural_breach(nest, scope, filled, self._known)
+            breach = _structural_breach(nest, scope, filled, self._known) or malformed_update(nest)
             if self._checks_bounds and not breach:
                 breach = bounds_breach(nest, given, self._exact_at)
             _require(not breach, f"the nest that writes {nest.buffer.name} {breach}")
@@ -184,7 +188,8 @@ def bounds_breach(nest: Nest, assumed: Guard = (), exact_at: Points = ()) -> str
     assumed += tuple(extent - 1 for extent in extents(nest.all_axes) if bounds(extent)[0] < 1)
     for access in (*nest.reads, nest):
         guard = assumed + nest.guard + (access.guard if isinstance(access, Load) else ())
-        guard += (access.limit - 1,) if isinstance(access, Gather) else ()  # an empty table is a fault
+        table = nest.scatter.old if access is nest and nest.scatter else access
+        guard += (table.limit - 1,) if isinstance(table, Gather) else ()  # an empty table is a fault
         for condition in within(access.indices, access.buffer.shape):
             is_given = any(is_nonnegative(condition - given) for given in guard)
             if not is_given and _can_fail(condition, guard, exact_at):
