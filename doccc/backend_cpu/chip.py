@@ -38,19 +38,34 @@ class Chip:
     def has_bf16_dot(self) -> bool:
         return "avx512_bf16" in self.features
 
+    @property
+    def has_byte_dot(self) -> bool:
+        return not self.features.isdisjoint({"avx512_vnni", "avx_vnni", "asimddp"})
+
+    def extended(self, name: str, level: str, flag: str, feature: str) -> "Chip":
+        """This chip with one more feature, which the compiler's `flag` allows."""
+        features = self.features | {feature}
+        return replace(self, name=name, level=level, flags=(*self.flags, flag), features=features)
+
 
 _AVX2 = frozenset({"avx2", "fma", "f16c", "bmi1", "bmi2", "movbe"})
 _AVX512 = _AVX2 | {"avx512f", "avx512cd", "avx512dq", "avx512bw", "avx512vl"}
-_V4 = ("-march=x86-64-v4", "-mprefer-vector-width=512")
+_V4_FLAGS = ("-march=x86-64-v4", "-mprefer-vector-width=512")
 
-# The most demanding first.
+_V3 = Chip("x86-64-v3", "x86_64", "avx2", ("-march=x86-64-v3",), _AVX2, 32, 16, l2=512 * _KIB)
+_V4 = Chip("x86-64-v4", "x86_64", "avx512", _V4_FLAGS, _AVX512, 64, 32)
+_V4_VNNI = _V4.extended("x86-64-v4+vnni", "avx512_vnni", "-mavx512vnni", "avx512_vnni")
+_ARM = Chip("aarch64", "aarch64", "neon", ("-march=armv8-a",), frozenset(), 16, 32, l1=64 * _KIB)
+
+# The most demanding first. Every CPU with bfloat16 dot products has VNNI too.
 CHIPS = (
-    Chip(
-        "x86-64-v4+bf16", "x86_64", "avx512_bf16", (*_V4, "-mavx512bf16"), _AVX512 | {"avx512_bf16"}, 64, 32
-    ),
-    Chip("x86-64-v4", "x86_64", "avx512", _V4, _AVX512, 64, 32),
-    Chip("x86-64-v3", "x86_64", "avx2", ("-march=x86-64-v3",), _AVX2, 32, 16, l2=512 * _KIB),
-    Chip("aarch64", "aarch64", "neon", ("-march=armv8-a",), frozenset(), 16, 32, l1=64 * _KIB),
+    _V4_VNNI.extended("x86-64-v4+bf16", "avx512_bf16", "-mavx512bf16", "avx512_bf16"),
+    _V4_VNNI,
+    _V4,
+    _V3.extended("x86-64-v3+vnni", "avx2_vnni", "-mavxvnni", "avx_vnni"),
+    _V3,
+    _ARM.extended("aarch64+dotprod", "neon_dotprod", "-march=armv8.2-a+dotprod", "asimddp"),
+    _ARM,
 )
 _NAMES = ", ".join(chip.name for chip in CHIPS)
 # A virtual machine may give every generation one name, and Arm's cores have none.

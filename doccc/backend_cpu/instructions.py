@@ -1,8 +1,9 @@
-"""The CPU's matrix instructions. Each names a struct of doccc/cpu/multiply.h, which issues it."""
+"""The CPU's matrix instructions. Each names a struct of doccc/cpu/multiply.h or dot.h, which issues it."""
 
 from doccc.backend_cpu.chip import Chip
 from doccc.codegen.c_text import C_TYPES
 from doccc.ir.instructions import Fragment, MatrixInstruction
+from doccc.ir.kinds import as_sum_of_products
 from doccc.ir.program import Nest
 from doccc.ir.types import DType
 
@@ -36,8 +37,43 @@ def fma(dtype: DType, right: DType, chip: Chip) -> MatrixInstruction:
     )
 
 
+def byte_dot(chip: Chip, right: DType = DType.I8) -> MatrixInstruction:
+    """The exact product of bytes, with the type of left factor that the chip takes beside `right`."""
+    is_x86, lanes = chip.machine == "x86_64", chip.lanes(DType.I32)
+    if not chip.has_byte_dot:
+        return MatrixInstruction(
+            name="dot_i16",
+            left=DType.I16,
+            right=right,
+            accumulator=DType.I32,
+            shape=(1, lanes, 2),
+            packing=2,
+            fragment=Fragment.VECTOR,
+            microkernel=f"doccc::DotPairs<{C_TYPES[right]}>",
+            rate=1.5 if is_x86 else 1,
+            latency=1 if is_x86 else 4,
+            registers=1 if is_x86 else 0,
+        )
+    opposite = DType.U8 if right is DType.I8 else DType.I8
+    left = opposite if is_x86 else right
+    return MatrixInstruction(
+        name="dot_i8",
+        left=left,
+        right=right,
+        accumulator=DType.I32,
+        shape=(1, lanes, 4),
+        packing=4,
+        fragment=Fragment.VECTOR,
+        microkernel=f"doccc::DotBytes<{C_TYPES[left]}, {C_TYPES[right]}>",
+        rate=2,
+        latency=4,
+    )
+
+
 def instruction_for(product: Nest, chip: Chip) -> MatrixInstruction:
     """The fastest instruction that the chip has for a sum of products."""
+    if product.multiplies_bytes and (factors := as_sum_of_products(product)):
+        return byte_dot(chip, factors.right.dtype)
     if product.multiply is DType.BF16 and chip.has_bf16_dot:
         return DOT_BF16
     return fma(product.value.dtype, product.multiply or product.value.dtype, chip)

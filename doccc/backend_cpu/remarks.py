@@ -55,6 +55,9 @@ def _matrix(tile: Tile, chip: Chip) -> Remark:
     if instruction.left is DType.F32 and chip.machine == "x86_64":
         needs = "--precision bf16" + " and --arch x86-64-v4+bf16" * (not chip.has_bf16_dot)
         message += f"; dot_bf16 would need {needs}"
+    if instruction.left is DType.I16:
+        extension = "vnni" if chip.machine == "x86_64" else "dotprod"
+        message += f"; dot_i8 would need --arch {chip.name}+{extension}"
     return Remark("passed", "matrix", message, None)
 
 

@@ -31,7 +31,7 @@ class MatrixInstruction:
     microkernel: str  # its name in C++
     rate: float  # the instructions that a core or a multiprocessor starts in each cycle
     latency: int = 0  # the cycles until the next can use its accumulators, where a cost model needs that
-    registers: int = 0  # the fewest that a GPU thread must have to issue it
+    registers: int = 0  # the fewest that a GPU thread must have to issue it; on a CPU, its temporaries
 
     @property
     def label(self) -> str:

@@ -9,7 +9,7 @@ BYTES = (DType.U8, DType.I8)
 
 def multiplied(left: Expr, right: Expr) -> Expr:
     """The term with these factors."""
-    if left.dtype in BYTES:
+    if left.dtype.is_integer:
         return cast(left, DType.I32) * cast(right, DType.I32)
     return left * right
 
@@ -21,12 +21,14 @@ def factors_of(term: Expr) -> tuple[Expr, Expr] | None:
     first, second = term.arguments
     if term.dtype.is_float:
         return first, second
-    left, right = _widened_byte(first), _widened_byte(second)
-    return (left, right) if left and right else None
+    left, right = unwidened(first), unwidened(second)
+    are_bytes = term.dtype is DType.I32 and left.dtype in BYTES and right.dtype in BYTES
+    return (left, right) if are_bytes else None
 
 
-def _widened_byte(value: Expr) -> Expr | None:
-    match value:
-        case Apply(op=Op.CAST, arguments=(byte,), dtype=DType.I32) if byte.dtype in BYTES:
-            return byte
-    return None
+def unwidened(operand: Expr) -> Expr:
+    """An operand of a term, without the cast that widens an integer."""
+    match operand:
+        case Apply(op=Op.CAST, arguments=(narrow,), dtype=DType.I32) if narrow.dtype.is_integer:
+            return narrow
+    return operand

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from doccc.api import build
-from doccc.backend_cpu.chip import CHIPS, host_chip
+from doccc.backend_cpu.chip import CHIPS, host_runs
 from doccc.options import Options
 from tests.support.handwritten import as_model
 
@@ -24,8 +24,7 @@ def require(*programs):
 
 
 def require_chip(arch):
-    chip, host = next(chip for chip in CHIPS if chip.name == arch), host_chip()
-    if chip.machine != host.machine or not chip.features <= host.features:
+    if not host_runs(next(chip for chip in CHIPS if chip.name == arch)):
         pytest.skip(f"this CPU cannot run {arch}")
 
 

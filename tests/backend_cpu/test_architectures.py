@@ -20,8 +20,8 @@ DOCCC_UNSUPPORTED_DEVICE = 4
     ("archs", "names"),
     [
         (("x86-64-v3", "zen4", "haswell"), ["x86-64-v4+bf16", "x86-64-v3"]),
-        (("icelake",), ["x86-64-v4"]),
-        (("neoverse_v1",), ["aarch64"]),
+        (("icelake", "skylake_avx512", "alderlake"), ["x86-64-v4+vnni", "x86-64-v4", "x86-64-v3+vnni"]),
+        (("neoverse_v1", "cortex_a72"), ["aarch64+dotprod", "aarch64"]),
     ],
 )
 def test_a_processor_stands_for_its_best_level(archs, names):

@@ -38,7 +38,7 @@ def any_values(random, shape, dtype):
 
 
 def joined(texts):
-    """One program of many, by their names. A buffer or a dimension belongs to the text that declares it."""
+    """One program of many, by their names. A buffer belongs to the text that declares it."""
     declarations, loops = [], []
     for number, (name, text) in enumerate(texts.items()):
         lines = [line.strip() for line in text.strip().splitlines()]
@@ -46,7 +46,7 @@ def joined(texts):
         for line in lines:
             line = re.sub(rf"\b({own})\b", rf"\1_{number}", line)
             line = re.sub(r'output\("(\w+)_\d+"', rf'output("{name}: \1"', line)
-            if re.match(r"\w+ = ", line):
+            if re.match(r"\w+ = |dim\(", line):
                 declarations.append(line)
             else:
                 loops.append(line if line.startswith("for ") else f"    {line}")

@@ -14,6 +14,7 @@ from doccc.ir.addressing import dims_in, ravel, stride, volume
 from doccc.ir.expr import Load
 from doccc.ir.index import Index, axes_of, ceil_div, substitute, upper
 from doccc.ir.instructions import MatrixInstruction
+from doccc.ir.products import unwidened
 from doccc.ir.program import Nest, Tile
 
 _LINE_BYTES = 64
@@ -48,23 +49,24 @@ def _transpose(scope: Scope, nest: Nest) -> None:
 
 
 def _interleave(scope: Scope, nest: Nest) -> None:
-    *outer, column, pair = nest.axes
+    *outer, column, pack = nest.axes
     assert isinstance(nest.value, Load)
     with loops(scope, outer, nest.guard) as body:
 
-        def start(access: Load | Nest, half: int) -> str:
-            indices = tuple(substitute(index, {column: 0, pair: half}) for index in access.indices)
+        def start(access: Load | Nest) -> str:
+            indices = tuple(substitute(index, {column: 0, pack: 0}) for index in access.indices)
             return f"&{element(body, access.buffer, indices)}"
 
-        rows = f"{start(nest.value, 0)}, {start(nest.value, 1)}"
-        body.line(f"doccc::interleave({rows}, {body.index(column.extent)}, {start(nest, 0)});")
+        assert stride(nest.value.address, pack) == column.extent, "the rows follow each other"
+        width = body.index(column.extent)
+        body.line(f"doccc::interleave<{pack.extent}>({start(nest.value)}, {width}, {start(nest)});")
 
 
 def _multiply(scope: Scope, tile: Tile, later: Sequence[Nest], chip: Chip) -> None:
     instruction, block_rows = tile.instruction, block_rows_of(tile)
     assert isinstance(instruction, MatrixInstruction)
     nest, (row, column) = tile.nest, tile.nest.axes
-    left, right = nest.value.operands
+    left, right = map(unwidened, nest.value.operands)
     assert isinstance(left, Load)
     assert isinstance(right, Load)
     depth = nest.over[:-1] if instruction.packing > 1 else nest.over

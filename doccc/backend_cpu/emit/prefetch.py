@@ -9,6 +9,7 @@ from doccc.backend_cpu.lanes import lane_stride
 from doccc.ir.addressing import guard_of, ravel, stride, volume
 from doccc.ir.expr import Buffer, Load
 from doccc.ir.index import Axis, Index, axes_of, substitute, upper
+from doccc.ir.products import unwidened
 from doccc.ir.program import Nest
 from doccc.schedule.windows import find_windows
 
@@ -53,7 +54,7 @@ def print_result_prefetches(scope: Scope, matmul: Nest, later: Sequence[Nest], c
 
 def print_left_prefetch(scope: Scope, matmul: Nest, start: Index, depth: Sequence[Axis], chip: Chip) -> None:
     """The row of a microkernel's left operand at `start`. Panels after the first find it in the cache."""
-    left = matmul.value.operands[0]
+    left = unwidened(matmul.value.operands[0])
     assert isinstance(left, Load)
     count = upper(volume(matmul.over))
     is_dense = len(depth) == 1 and stride(left.address, depth[0]) == volume(matmul.over[1:])

@@ -134,7 +134,8 @@ def in_default_blocks(region: Region, chip: Chip) -> tuple[Stmt, ...]:
 
 def can_reread_weights(anchor: Contraction, width: int, chip: Chip) -> bool:
     """A tile of whole rows reads all the weights, so they must stay in the cache or serve many rows."""
-    weight_bytes = width * upper(volume(anchor.depth)) * (anchor.nest.multiply or DType.F32).size
+    size = 1 if anchor.nest.multiplies_bytes else (anchor.nest.multiply or DType.F32).size
+    weight_bytes = width * upper(volume(anchor.depth)) * size
     fewest_rows, _ = bounds(volume(anchor.rows))
     return width <= _WIDEST_PRODUCT_ROW and (weight_bytes <= chip.l2 // 2 or fewest_rows >= _MANY_ROWS)
 

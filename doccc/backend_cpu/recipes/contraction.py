@@ -9,6 +9,7 @@ from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.recipes.blocks import can_reread_weights
 from doccc.backend_cpu.recipes.operands import has_gather, in_steps, packed, plain_left
 from doccc.backend_cpu.recipes.problems import GemmProblem
+from doccc.backend_cpu.recipes.signs import with_native_signs
 from doccc.backend_cpu.recipes.sums import MOST_CHUNKS, cascaded
 from doccc.backend_cpu.recipes.tile_model import (
     Tiling,
@@ -22,6 +23,7 @@ from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import const
 from doccc.ir.index import Axis, Index, substitute, upper
 from doccc.ir.kinds import Contraction, is_constant
+from doccc.ir.products import multiplied
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.traversal import substitute_axes
 from doccc.ir.types import DType
@@ -51,7 +53,6 @@ class Panels(Tiling, Schedule[GemmProblem]):
         contraction = region.contraction
         if contraction is None:
             raise Illegal("it needs a contraction")
-        require(not contraction.nest.multiplies_bytes, "it cannot multiply bytes")
         require(not has_gather(contraction), "it cannot take an operand that is gathered")
         require(upper(volume(contraction.nest.all_axes)), "it cannot take an empty contraction")
         return GemmProblem(region, chip, contraction)
@@ -104,6 +105,7 @@ class Panels(Tiling, Schedule[GemmProblem]):
         return chunk_depth(self.depth, upper(volume(problem.contraction.depth)), problem.microkernel)
 
     def apply(self, problem: GemmProblem) -> tuple[Stmt, ...]:
+        problem, corrections = with_native_signs(problem)
         region, chip = problem.region, problem.chip
         contraction, microkernel = problem.contraction, problem.microkernel
         staged = plain_left("staged", contraction, microkernel)
@@ -134,13 +136,13 @@ class Panels(Tiling, Schedule[GemmProblem]):
         sums = replace(contraction.nest.buffer, shape=(self.rows, self.panels * width))
         place = {**mapping_of([batch, rows, *depth_spans]), strip: column_tile}
         place[number] = column_tile * self.panels + panel
-        product = substitute_axes(left, place) * substitute_axes(panels.value, place)
+        product = substitute_axes(multiplied(left, panels.value), place)
         has_columns = volume(contraction.columns) - 1 - columns.start - panel * width
         guard = (*rows.guard, has_columns, *(condition for span in depth_spans for condition in span.guard))
         corner = mapping_of([batch, rows, Span(contraction.columns, columns.start + panel * width, column)])
         guard += tuple(_somewhere((substitute(c, corner) for c in needed_where(region)), (row, column)))
         target = sums, (row, panel * width + column)
-        is_deep = upper(chunk.extent) > MOST_CHUNKS
+        is_deep = upper(chunk.extent) > MOST_CHUNKS and sums.dtype.is_float
         accumulates = chunk.extent != 1 and not is_deep
         matmul = microkernel.tile(
             self.block_rows, (row, column), target, product, inner[:-1], guard, accumulates
@@ -156,7 +158,8 @@ class Panels(Tiling, Schedule[GemmProblem]):
             body.append(Loop(chunk, LoopKind.SERIAL, (products,)))
         for statement in with_transposes(tiled(region.nests[1:], [batch, rows, columns]), chip):
             body += cascaded(statement, ROW_CHAIN, chip)
-        return (*staged.preparation, *panels.preparation, Loop(step, LoopKind.PARALLEL, tuple(body)))
+        preparation = (*corrections, *staged.preparation, *panels.preparation)
+        return (*preparation, Loop(step, LoopKind.PARALLEL, tuple(body)))
 
 
 def _somewhere(conditions: Iterable[Index], axes: Sequence[Axis]) -> Iterator[Index]:

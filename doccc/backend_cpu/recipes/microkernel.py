@@ -71,14 +71,21 @@ class Microkernel:
         return [
             RegisterBlock(rows, vectors)
             for vectors in range(1, _MOST_VECTORS + 1)
-            for rows in range(min((self.chip.registers - 1) // vectors - 1, _MOST_ROWS), 0, -1)[:2]
+            for rows in range(
+                min((self.chip.registers - self._spare_registers) // vectors - 1, _MOST_ROWS), 0, -1
+            )[:2]
         ]
+
+    @property
+    def _spare_registers(self) -> int:
+        """Those that hold neither sums nor columns: a row's, and the instruction's own."""
+        return 1 + self.instruction.registers
 
     def check_block(self, name: str, rows: int, vectors: int) -> None:
         """Raises Illegal unless the block of the parameters that start with `name` fits the registers."""
         within(f"{name}_rows", rows, 1, _MOST_ROWS)
         within(f"{name}_vectors", vectors, 1, _MOST_VECTORS)
-        needed, registers = (rows + 1) * vectors + 1, self.chip.registers
+        needed, registers = (rows + 1) * vectors + self._spare_registers, self.chip.registers
         cause = f"{name}_rows by {name}_vectors need {needed} vector registers, and the CPU has {registers}"
         require(needed <= registers, cause)
 

@@ -10,8 +10,8 @@ from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.recipes.blocks import in_advance
 from doccc.backend_cpu.recipes.microkernel import Microkernel
 from doccc.backend_cpu.recipes.transposes import INTERLEAVE, with_transposes
-from doccc.ir.addressing import dims_in, extents, guard_of, mean_stride, stride, volume
-from doccc.ir.expr import Expr, Gather, Load, Space
+from doccc.ir.addressing import dims_in, extents, guard_of, is_multiple, mean_stride, stride, volume
+from doccc.ir.expr import Expr, Gather, Load, Space, cast
 from doccc.ir.folding import is_static
 from doccc.ir.index import Axis, Index, axes_of, ceil_div, substitute, upper
 from doccc.ir.kinds import Contraction, is_constant
@@ -37,7 +37,7 @@ class Operand:
 def plain_left(name: str, contraction: Contraction, microkernel: Microkernel) -> Operand:
     """A padded, converted or computed factor is stored first: once, not once for each tap of a window.
 
-    For dot products, the last axis of the depth is contiguous.
+    For dot products, the last axis of the depth is contiguous. Integers have room after it for a whole step.
     """
     left, last = contraction.left, contraction.depth[-1]
     is_transposed = _is_worth_transposing(contraction)
@@ -56,8 +56,20 @@ def plain_left(name: str, contraction: Contraction, microkernel: Microkernel) ->
         inner = next((window.axis for window in windows if window.tap is last), last)
         axes = [*(axis for axis in axes if axis is not inner), inner]
         positions.setdefault(inner, inner)
-    staged = define(name, axes, value, Space.GLOBAL, microkernel.left)
+    if value.dtype.is_integer:
+        staged = define(name, axes, cast(value, microkernel.left), Space.GLOBAL)
+        shape = (*extents(axes[:-1]), axes[-1].extent + _overhang(last, microkernel))
+        staged = replace(staged, buffer=replace(staged.buffer, shape=shape))
+    else:
+        staged = define(name, axes, value, Space.GLOBAL, microkernel.left)
     return Operand(staged.buffer[[positions[axis] for axis in axes]], in_advance(staged, microkernel.chip))
+
+
+def _overhang(axis: Axis, microkernel: Microkernel) -> Index:
+    """How far the last step along an axis of the depth passes its end."""
+    if is_multiple(axis.extent, microkernel.step):
+        return 0
+    return ceil_div(axis.extent, microkernel.step) * microkernel.step - axis.extent
 
 
 def _is_worth_transposing(contraction: Contraction) -> bool:
@@ -74,6 +86,8 @@ def _is_plain(contraction: Contraction, microkernel: Microkernel) -> bool:
     left, last = contraction.left, contraction.depth[-1]
     if not isinstance(left, Load) or left.guard or left.buffer.dtype is not microkernel.left:
         return False
+    if left.dtype.is_integer and _overhang(last, microkernel) != 0:
+        return False
     along_depth = left.address - substitute(left.address, dict.fromkeys(contraction.depth, 0))
     if not axes_of(along_depth) <= set(contraction.depth):
         return False
@@ -85,8 +99,8 @@ def in_steps(
 ) -> tuple[Expr, Expr, list[Axis]]:
     """The factors and the depth, where each step of the depth is what one instruction covers.
 
-    A last step that passes the end is padded with zeros in both factors. A zero in the right one alone would
-    multiply the left one's next element, which belongs to another window or row, and may be a NaN.
+    A last step that passes the end is padded with zeros in the right factor. A left factor of floats is
+    padded too, since its next element belongs to another window or row, and may be a NaN.
     """
     if not microkernel.pack:
         return left, right, list(depth)
@@ -94,8 +108,9 @@ def in_steps(
     packs = Axis(f"{last.name}_packs", ceil_div(last.extent, microkernel.step))
     position = packs * microkernel.step + microkernel.pack[0]
     exists = [last.extent - 1 - position]
-    left, right = (guarded(substitute_axes(factor, {last: position}), exists, 0) for factor in (left, right))
-    return left, right, [*depth[:-1], packs]
+    left, right = (substitute_axes(factor, {last: position}) for factor in (left, right))
+    left = guarded(left, exists, 0) if left.dtype.is_float else left
+    return left, guarded(right, exists, 0), [*depth[:-1], packs]
 
 
 def packed(
@@ -114,20 +129,21 @@ def packed(
     nest = replace(define(name, axes, value, Space.GLOBAL, microkernel.right), guard=guard_of(used))
     if is_static(nest) and is_constant(value):
         nest = define(name, axes, value, Space.CONSTANT, microkernel.right)
-    elif microkernel.step == 2 and len(inner) > 1:
-        return Operand(result_of(nest), (_in_pairs(nest, len(inner) + 1, microkernel.chip),))
+    elif microkernel.pack and len(inner) > 1:
+        return Operand(result_of(nest), (_interleaved(nest, len(inner) + 1, microkernel.chip),))
     return Operand(result_of(nest), in_advance(nest, microkernel.chip))
 
 
-def _in_pairs(nest: Nest, rank: int, chip: Chip) -> Loop:
+def _interleaved(nest: Nest, rank: int, chip: Chip) -> Loop:
     """Packs one panel of `rank` dimensions in each step: first with its depth whole, and then interleaved."""
-    outer, (*others, pairs, column, pair) = nest.axes[:-rank], nest.axes[-rank:]
+    outer, (*others, packs, column, pack) = nest.axes[:-rank], nest.axes[-rank:]
     step, numbers = grid("step", *extents(outer))
     nest = reindex(nest, dict(zip(outer, numbers, strict=True)), nest.axes[-rank:], ())
-    whole = Axis("unpaired_depth", pairs.extent * 2)
-    plain = reindex(nest, {pairs: whole // 2, pair: whole % 2}, (*others, whole, column), ())
-    plain = replace(define(f"{nest.buffer.name}_unpaired", plain.axes, plain.value), guard=plain.guard)
-    interleaved = Tile(INTERLEAVE, replace(nest, value=plain.buffer[(*others, pairs * 2 + pair, column)]))
+    size = pack.extent
+    whole = Axis("whole_depth", packs.extent * size)
+    plain = reindex(nest, {packs: whole // size, pack: whole % size}, (*others, whole, column), ())
+    plain = replace(define(f"{nest.buffer.name}_plain", plain.axes, plain.value), guard=plain.guard)
+    interleaved = Tile(INTERLEAVE, replace(nest, value=plain.buffer[(*others, packs * size + pack, column)]))
     return Loop(step, LoopKind.PARALLEL, (*with_transposes([plain], chip), interleaved))
 
 

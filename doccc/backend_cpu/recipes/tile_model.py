@@ -137,7 +137,8 @@ def chunk_depth(wanted: int, depth: int, microkernel: Microkernel) -> int:
 
     Each chunk also loads and stores the sums, so the depths of ordinary layers get longer chunks than others.
     """
-    if microkernel.pack or depth <= LONG_CHAIN:  # factors in bfloat16 err far more than any chunk does
+    # Bytes sum exactly, and factors in bfloat16 err far more than any chunk does.
+    if microkernel.pack or depth <= LONG_CHAIN:
         return wanted
     return min(wanted, LONG_CHAIN // 2 if depth <= _DEEPEST_LAYER else LONG_CHAIN // 4)
 
@@ -186,7 +187,7 @@ def cycles_of(gemm: GemmSizes, tiling: Tiling) -> float:
     right_reads = 1 if (right if tiling.rows_outer else right_tile) + left_tile <= room else row_tiles
     cycles = multiplying + left * left_reads / DEMANDED
 
-    sums = tiling.rows * width * microkernel.left.value_type.size
+    sums = tiling.rows * width * microkernel.instruction.accumulator.size
     if sums * min(gemm.passes, 3) > chip.l1:
         cycles += sums * row_tiles * strips * (gemm.passes + chunks / 2) / CACHED
     if right_tile <= chip.l1 / 2 and right_tile + left_tile + 2 * sums > chip.l1:

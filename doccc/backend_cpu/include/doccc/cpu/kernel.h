@@ -1,6 +1,7 @@
 // What generated kernels include.
 #pragma once
 
+#include "doccc/cpu/dot.h"
 #include "doccc/cpu/functions.h"
 #include "doccc/cpu/integers.h"
 #include "doccc/cpu/model.h"

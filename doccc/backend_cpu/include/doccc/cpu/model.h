@@ -30,8 +30,8 @@ struct Place {
   size_t offset;
 };
 
-// What a plan needs of the CPU. On x86-64 each level includes those before it.
-enum class Level { neon, avx2, avx512, avx512_bf16 };
+// What a plan needs of the CPU.
+enum class Level { neon, neon_dotprod, avx2, avx2_vnni, avx512, avx512_vnni, avx512_bf16 };
 
 struct Plan {
   Level level;

@@ -15,6 +15,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#else
+#include <sys/auxv.h>
 #endif
 
 #if defined(__SANITIZE_ADDRESS__)
@@ -37,10 +39,18 @@ inline bool supports(Level level) {
 
   unsigned saved;  // the registers that the system keeps across a switch of threads
   asm("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
-  if (level == Level::avx2) return has(saved, 0x06);
-  const unsigned avx512 = bit_AVX512F | bit_AVX512CD | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL;
-  if (!has(saved, 0xe6) || !has(b, avx512)) return false;
-  return level == Level::avx512 || (__get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, bit_AVX512BF16));
+  const unsigned parts = bit_AVX512F | bit_AVX512CD | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL;
+  const bool avx2 = has(saved, 0x06), avx512 = has(saved, 0xe6) && has(b, parts);
+  const bool avx512_vnni = avx512 && has(c, bit_AVX512VNNI);
+  const unsigned newer = __get_cpuid_count(7, 1, &a, &b, &c, &d) ? a : 0;
+  switch (level) {
+    case Level::avx2: return avx2;
+    case Level::avx2_vnni: return avx2 && has(newer, bit_AVXVNNI);
+    case Level::avx512: return avx512;
+    case Level::avx512_vnni: return avx512_vnni;
+    case Level::avx512_bf16: return avx512_vnni && has(newer, bit_AVX512BF16);
+    default: return false;
+  }
 }
 
 inline void relax() { asm volatile("pause"); }
@@ -52,7 +62,7 @@ constexpr uint64_t kStandardFloatMode = 0x1f80;
 
 #else
 
-inline bool supports(Level) { return true; }
+inline bool supports(Level level) { return level == Level::neon || (getauxval(AT_HWCAP) & HWCAP_ASIMDDP); }
 
 inline void relax() { asm volatile("yield"); }
 

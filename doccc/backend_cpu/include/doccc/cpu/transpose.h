@@ -45,12 +45,20 @@ DOCCC_INLINE void transpose(int64_t height, int64_t width, Source source, Target
   }
 }
 
-// Rounds two rows of whole vectors to bfloat16, and stores their elements in turn, as dot products read them.
-DOCCC_INLINE void interleave(const float* even, const float* odd, int64_t width, bf16* pairs) {
-  for (int64_t j = 0; j < width; j += simd::kLanes<simd::Floats>) {
-    const simd::Words low = simd::zero_extended(simd::to_bf16(simd::load(even + j, simd::All{})));
-    const simd::Words high = simd::zero_extended(simd::to_bf16(simd::load(odd + j, simd::All{})));
-    simd::write(pairs + 2 * j, low | high << 16, simd::All{});
+// Stores the elements of `Rows` rows in turn, as dot products read them. The rows are whole vectors, and
+// follow each other. Floats are rounded to bfloat16.
+template <int Rows, class From, class To>
+DOCCC_INLINE void interleave(const From* rows, int64_t width, To* packed) {
+  auto bits_at = [](const From* from) {
+    if constexpr (sizeof(To) == 2) return simd::zero_extended(simd::to_bf16(simd::load(from, simd::All{})));
+    if constexpr (sizeof(To) == 1) return simd::Words(simd::load((const uint8_t*)from, simd::All{}));
+  };
+  for (int64_t j = 0; j < width; j += simd::kLanes<simd::Words>) {
+    simd::Words lanes{};
+#pragma GCC unroll 4
+    for (int i = 0; i < Rows; ++i) lanes |= bits_at(rows + i * width + j) << 8 * sizeof(To) * i;
+    if constexpr (Rows * sizeof(To) == 4) simd::write(packed + Rows * j, lanes, simd::All{});
+    if constexpr (Rows * sizeof(To) == 2) simd::store((uint16_t*)packed + j, simd::Ints(lanes), simd::All{});
   }
 }
 
