@@ -16,6 +16,11 @@ constexpr int kBarrierBytes = 8;
 // The floats after each row of a cluster's partial sums, which keep neighbouring rows in different banks.
 constexpr int kClusterRowPadding = 16;
 
+// The neighbouring elements that a thread of a scan loads at once, and the flags that one of a compaction
+// does.
+constexpr int kScanVector = 4;
+constexpr int kCompactionVector = 16;
+
 // With two, one chunk's copies and idle multiprocessors are hidden by the other's work. Each costs memory.
 constexpr int kSideStreamCount = 2;
 constexpr int kFaultKernelThreads = 32;  // one warp

@@ -5,7 +5,7 @@ namespace emulator {
 
 namespace {
 
-enum Purpose { kShuffle, kUniform, kLoad, kLoadTransposed, kGatherLeft, kDoubleMma, kMma };
+enum Purpose { kShuffle, kBallot, kUniform, kLoad, kLoadTransposed, kGatherLeft, kDoubleMma, kMma };
 
 // The last lane to come calls `act` with a function that gives each lane's operands.
 template <class Operands, class Act>
@@ -158,6 +158,16 @@ uint32_t shuffle_xor(uint32_t value, int mask) {
     for (int lane = 0; lane < kWarp; ++lane) of(lane).taken = of((lane ^ of(lane).mask) % kWarp).given;
   });
   return operands.taken;
+}
+
+uint32_t ballot(bool vote) {
+  uint32_t bits = vote;
+  as_warp(bits, "ballot", kBallot, [](auto of) {
+    uint32_t votes = 0;
+    for (int lane = 0; lane < kWarp; ++lane) votes |= of(lane) << lane;
+    for (int lane = 0; lane < kWarp; ++lane) of(lane) = votes;
+  });
+  return bits;
 }
 
 int warp_uniform(int value) {

@@ -275,6 +275,9 @@ void sync_cluster() {
   ++self->cluster_syncs;
 }
 
+// Every block that started before this one has ended, so what is missing could come only from a later one.
+void await_other_blocks() { fault("it waits for a block that has not started, and may never"); }
+
 void launch_next_kernel() { (self->has_waited ? released_after_wait : released_before_wait) = true; }
 
 void wait_for_previous_kernel() {

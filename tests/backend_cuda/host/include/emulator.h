@@ -31,8 +31,10 @@ void sync_block();
 void sync_cluster();
 void launch_next_kernel();
 void wait_for_previous_kernel();
+void await_other_blocks();
 
 uint32_t shuffle_xor(uint32_t value, int mask);
+uint32_t ballot(bool vote);
 int warp_uniform(int value);
 void load_matrices(uint32_t* fragments, const void* row, bool transposed);
 void mma(Factor factor, float* top, float* bottom, const uint32_t* a, uint32_t b0, uint32_t b1);

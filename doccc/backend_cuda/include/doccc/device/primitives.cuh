@@ -31,6 +31,41 @@ DOCCC_INLINE void sync_block() { __syncthreads(); }
 // The value that lane `lane ^ mask` passes. The whole warp takes part.
 DOCCC_INLINE uint32_t shuffle_xor(uint32_t value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 
+// The value that `lane` passes. The whole warp takes part.
+DOCCC_INLINE uint32_t shuffle(uint32_t value, int lane) { return __shfl_sync(~0u, value, lane); }
+
+// A bit for each lane that passes true. The whole warp takes part.
+DOCCC_INLINE uint32_t ballot(bool vote) { return __ballot_sync(~0u, vote); }
+
+DOCCC_INLINE int count_bits(uint32_t bits) { return __popc(bits); }
+
+// Adds to a counter in shared or global memory, and gives what it held.
+DOCCC_INLINE uint32_t add_to_counter(uint32_t* counter, uint32_t value) { return atomicAdd(counter, value); }
+
+// A word of global memory that blocks of one kernel share. These go around L1, and order no other access.
+DOCCC_INLINE void publish(uint32_t* word, uint32_t value) {
+  asm volatile("st.relaxed.gpu.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+}
+
+DOCCC_INLINE void publish(uint64_t* word, uint64_t value) {
+  asm volatile("st.relaxed.gpu.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+DOCCC_INLINE uint32_t load_published(const uint32_t* word) {
+  uint32_t value;
+  asm volatile("ld.relaxed.gpu.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  return value;
+}
+
+DOCCC_INLINE uint64_t load_published(const uint64_t* word) {
+  uint64_t value;
+  asm volatile("ld.relaxed.gpu.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+
+// Comes between two looks at words that a running block has yet to publish.
+DOCCC_INLINE void await_other_blocks() { __nanosleep(20); }
+
 // A value that is the same across the warp, in a way that the compiler can see.
 DOCCC_INLINE int warp_uniform(int value) { return __shfl_sync(~0u, value, 0); }
 

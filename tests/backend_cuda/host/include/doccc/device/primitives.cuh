@@ -28,10 +28,22 @@ inline char* shared_memory() { return emulator::here->shared; }
 inline uint32_t shared_address(const void* pointer) { return emulator::shared_address(pointer); }
 inline void sync_block() { emulator::sync_block(); }
 inline uint32_t shuffle_xor(uint32_t value, int mask) { return emulator::shuffle_xor(value, mask); }
+inline uint32_t shuffle(uint32_t value, int lane) { return shuffle_xor(value, lane ^ thread_index() % 32); }
+inline uint32_t ballot(bool vote) { return emulator::ballot(vote); }
+inline int count_bits(uint32_t bits) { return __builtin_popcount(bits); }
 inline int warp_uniform(int value) { return emulator::warp_uniform(value); }
 inline void launch_next_kernel() { emulator::launch_next_kernel(); }
 inline void wait_for_previous_kernel() { emulator::wait_for_previous_kernel(); }
 inline void commit_copies() { emulator::commit_copies(); }
+
+// No other fiber runs between the two steps.
+inline uint32_t add_to_counter(uint32_t* counter, uint32_t value) { return (*counter += value) - value; }
+
+inline void publish(uint32_t* word, uint32_t value) { *word = value; }
+inline void publish(uint64_t* word, uint64_t value) { *word = value; }
+inline uint32_t load_published(const uint32_t* word) { return *word; }
+inline uint64_t load_published(const uint64_t* word) { return *word; }
+inline void await_other_blocks() { emulator::await_other_blocks(); }
 
 template <int BYTES>
 void copy_async(void* to, const void* from, bool wanted) {
