@@ -4,37 +4,28 @@ Each error is the largest of any element against float64, over the largest resul
 """
 
 import copy
-from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import functional
 
 import doccc
 from models.harness import tables
 from models.harness.turns import seconds_of
+from models.zoo.operators import Call
 
 SQUARE = (4096, 4096)
 HEADS = (1, 32, 2048, 64)
 
 
-class Function(nn.Module):
-    def __init__(self, function: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return self.function(*inputs)
-
-
 def cases() -> dict[str, tuple[nn.Module, list[tuple[int, ...]]]]:
     """Each module, and the shapes of its inputs."""
     return {
-        "`a @ b`, 4096 cubed": (Function(torch.matmul), [SQUARE, SQUARE]),
-        "`a.T @ b`, 4096 cubed": (Function(lambda a, b: a.T @ b), [SQUARE, SQUARE]),
+        "`a @ b`, 4096 cubed": (Call(torch.matmul), [SQUARE, SQUARE]),
+        "`a.T @ b`, 4096 cubed": (Call(lambda a, b: a.T @ b), [SQUARE, SQUARE]),
         "A linear layer, 4096 cubed": (nn.Linear(*SQUARE), [SQUARE]),
-        "Attention, 32 heads of 2048 by 64": (Function(functional.scaled_dot_product_attention), [HEADS] * 3),
+        "Attention, 32 heads of 2048 by 64": (Call(functional.scaled_dot_product_attention), [HEADS] * 3),
     }
 
 

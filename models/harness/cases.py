@@ -36,6 +36,10 @@ class Case:
     def __str__(self) -> str:
         return f"{self.model}:{self.precision}:{self.batch}"
 
+    @property
+    def precision_option(self) -> str | None:
+        return None if self.precision == PRECISIONS[self.target][0] else self.precision
+
     def file(self, ending: str) -> Path:
         return BUILD / f"{self.model}-{self.target}-{self.precision}-b{self.batch}-{ending}"
 
@@ -44,8 +48,8 @@ class Case:
         import doccc
 
         options: dict[str, Any] = {"target": self.target, "output": library, "jobs": jobs}
-        if self.precision != PRECISIONS[self.target][0]:
-            options["precision"] = self.precision
+        if self.precision_option:
+            options["precision"] = self.precision_option
         if archs:
             options["arch"] = list(archs)
         BUILD.mkdir(exist_ok=True)

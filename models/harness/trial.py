@@ -82,6 +82,11 @@ class Trial(ABC):
         self.engines: dict[str, Engine] = {}
         self.timings: dict[str, Timing] = {}
         self.candidates: dict[str, list[tuple[Engine, Timing]]] = {}
+        self.load()
+
+    @abstractmethod
+    def load(self) -> None:
+        """Sets `weights`, `source`, `inputs`, `reference` and `spellings`."""
 
     @abstractmethod
     def make_peer(self, name: str, model: Any) -> Engine: ...
@@ -100,7 +105,7 @@ class Trial(ABC):
         return None
 
     def prepare_doccc(self) -> Timing:
-        self.engines[DOCCC], self.timings[DOCCC] = self._prepare(self._make_doccc)
+        self.engines[DOCCC], self.timings[DOCCC] = self._prepare(self.make_doccc)
         return self.timings[DOCCC]
 
     def prepare_peers(self) -> None:
@@ -139,7 +144,7 @@ class Trial(ABC):
         ceilings = self.ceilings()
         return region_times(self.model.report["regions"], seconds, ceilings), ceilings
 
-    def _make_doccc(self) -> Engine:
+    def make_doccc(self) -> Engine:
         import doccc
 
         library, settings = self.case.file("bench.so"), self.settings

@@ -23,11 +23,14 @@ class CpuTrial(Trial):
     pause_seconds = 0.4  # Each engine's threads spin for a while after a call, and would slow the next.
 
     def __init__(self, case: Case, settings: Settings) -> None:
+        self.threads = settings.threads or usable_cores()
+        self.device = f"{_processor()}, {self.threads} threads"
         super().__init__(case, settings)
-        exported = export(case.model, case.batch)
-        self.device = f"{_processor()}, {settings.threads or usable_cores()} threads"
+
+    def load(self) -> None:
+        exported = export(self.case.model, self.case.batch)
         self.weights = exported.weights
-        self.source = (exported.path(settings.front_end),)
+        self.source = (exported.path(self.settings.front_end),)
         self.inputs, self.reference = exported.samples[0].inputs, exported.samples[0].output
         self.spellings = {spelling: str(exported.onnx_file(spelling)) for spelling in exported.spellings}
 
@@ -49,7 +52,7 @@ class CpuTrial(Trial):
         def best(engine: Engine) -> float:
             return min(self.seconds_per_call(engine, 1) for _ in range(10))
 
-        torch.set_num_threads(self.settings.threads or usable_cores())
+        torch.set_num_threads(self.threads)
         dtype = torch.bfloat16 if self.case.precision == "bf16" else torch.float32
         matrix = torch.randn(2048, 2048).to(dtype)
         images = torch.randn(8, 256, 58, 58).to(dtype, memory_format=torch.channels_last)

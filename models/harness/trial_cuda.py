@@ -2,6 +2,7 @@
 
 import copy
 import time
+from collections.abc import Callable
 from statistics import median
 from typing import TYPE_CHECKING, Any
 
@@ -29,36 +30,44 @@ class CudaTrial(Trial):
     def __init__(self, case: Case, settings: Settings) -> None:
         import torch
 
+        torch.backends.cudnn.benchmark = True
+        self.device = torch.cuda.get_device_name()
+        self.dtype = getattr(torch, HALF_TYPES.get(case.precision, "float32"))
+        super().__init__(case, settings)
+        torch.cuda.empty_cache()  # Every case's worker shares the one card.
+
+    def load(self) -> None:
         from models.zoo import networks
         from models.zoo.spellings import spellings_of
 
-        super().__init__(case, settings)
-        self.device = torch.cuda.get_device_name()
-        self.dtype = getattr(torch, HALF_TYPES.get(case.precision, "float32"))
+        case = self.case
         self.network, examples = networks.MODELS[case.model](case.batch)
         self.weights = self.network.weights
         self.spellings = spellings_of(case.model, self.network)
-        if settings.front_end == "torch":
+        if self.settings.front_end == "torch":
             self.source = (self.network, examples)
         else:
             self.source = (export(case.model, case.batch).path("onnx"),)
         self.inputs = tuple(x.cuda() for x in examples)
         self.reference = eager_output(copy.deepcopy(self.network).cuda(), self.inputs)
-        torch.cuda.empty_cache()  # Every case's worker shares the one card.
 
     def make_peer(self, name: str, model: "nn.Module") -> Engine:
         import torch
-        from torch._inductor import config
 
-        config.freezing = True  # Set globally, as Dynamo reads it before Inductor's own options apply.
-        torch.backends.cudnn.benchmark = True
         allow_tf32(self.case.precision)
         network = copy.deepcopy(model).to("cuda", self.dtype, memory_format=torch.channels_last)
         inputs = tuple(
             x.to(self.dtype).contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
             for x in self.inputs
         )
-        return Replay(torch.compile(network, mode=MODES[name], dynamic=False), inputs)
+        return Replay(self.compiled(network, name), inputs)
+
+    def compiled(self, network: "nn.Module", peer: str) -> Any:
+        import torch
+        from torch._inductor import config
+
+        config.freezing = True  # Set globally, as Dynamo reads it before Inductor's own options apply.
+        return torch.compile(network, mode=MODES[peer], dynamic=False)
 
     def to_numpy(self, output: Any) -> Any:
         return output.float().contiguous().cpu().numpy()
@@ -76,7 +85,7 @@ class CudaTrial(Trial):
         end.synchronize()
         return float(start.elapsed_time(end)) / 1e3 / calls
 
-    def host_seconds(self) -> float:
+    def host_seconds(self) -> float | None:
         import torch
 
         engine, times = self.engines[DOCCC], []
@@ -105,7 +114,7 @@ class CudaTrial(Trial):
 class Replay:
     """One call of a module, captured as a CUDA graph."""
 
-    def __init__(self, module: "nn.Module", inputs: "tuple[Tensor, ...]") -> None:
+    def __init__(self, module: Callable[..., Any], inputs: "tuple[Tensor, ...]") -> None:
         import torch
 
         # The graph holds bare addresses, so whatever owns that memory must live as long as it does.
