@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from contextlib import contextmanager
@@ -168,11 +169,14 @@ class Toolchain:
             path.write_bytes(output)
             return Built(path, stderr)
 
-        pool = ThreadPoolExecutor(jobs or usable_cores())
+        # No compiler starts until every future is recorded, or an interrupt could lose one that is running.
+        recorded = threading.Event()
+        pool = ThreadPoolExecutor(jobs or usable_cores(), initializer=recorded.wait)
         futures: dict[str, Future[Built]] = {}
         try:
             for key in distinct:
                 futures[key] = pool.submit(build_one, key)
+            recorded.set()
             if progress:
                 progress("build", 0, len(futures))
             for done, future in enumerate(as_completed(futures.values()), start=1):
@@ -180,9 +184,11 @@ class Toolchain:
                 if progress:
                     progress("build", done, len(futures))
         finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+            recorded.set()
             # Python takes a thread whose join is interrupted for ended, and would exit before it cleans up.
-            wait([future for future in reversed(futures.values()) if not future.cancel()])
-            pool.shutdown(cancel_futures=True)
+            wait([future for future in futures.values() if not future.cancelled()])
+            pool.shutdown()
         cache.trim()
         return [futures[key].result() for key in keys]
 
