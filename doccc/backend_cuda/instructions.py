@@ -6,7 +6,8 @@ The rates are nominal: an H100's for `wgmma`, and an A100's for the others.
 from dataclasses import replace
 
 from doccc.ir.instructions import Fragment, MatrixInstruction
-from doccc.ir.program import Nest
+from doccc.ir.products import unwidened
+from doccc.ir.program import Nest, Tile
 from doccc.ir.types import DType
 
 CLUSTER_SUM = "cluster_sum"  # the primitive that adds up the accumulators of a cluster, for split-K
@@ -30,6 +31,7 @@ MMA_F16 = MatrixInstruction(
 MMA_BF16 = replace(MMA_F16, left=DType.BF16, right=DType.BF16)
 MMA_TF32 = replace(MMA_F16, left=DType.TF32, right=DType.TF32, shape=(16, 8, 8), packing=1)
 MMA_F64 = replace(MMA_TF32, left=DType.F64, right=DType.F64, accumulator=DType.F64, rate=1 / 16, registers=48)
+MMA_I8 = replace(MMA_F16, left=DType.I8, right=DType.I8, accumulator=DType.I32, shape=(16, 8, 32), packing=4)
 
 # Plain multiply-adds, which keep their accumulators where `mma` would.
 FMA = MatrixInstruction(
@@ -64,18 +66,35 @@ WGMMA_F16 = MatrixInstruction(
 )
 WGMMA_BF16 = replace(WGMMA_F16, left=DType.BF16, right=DType.BF16)
 WGMMA_TF32 = replace(WGMMA_F16, left=DType.TF32, right=DType.TF32, shape=(64, 8, 8), packing=1)
+WGMMA_I8 = replace(
+    WGMMA_F16, left=DType.I8, right=DType.I8, accumulator=DType.I32, shape=(64, 8, 32), packing=4
+)
 
-# By the type in which the factors are multiplied.
-WARP_INSTRUCTIONS = {each.left: each for each in (MMA_F16, MMA_BF16, MMA_TF32, MMA_F64, FMA)}
-WARPGROUP_INSTRUCTIONS = {each.left: each for each in (WGMMA_F16, WGMMA_BF16, WGMMA_TF32)}
+# By the type in which the factors are multiplied. An instruction for bytes takes either sign in each factor.
+WARP_INSTRUCTIONS = {each.left: each for each in (MMA_F16, MMA_BF16, MMA_TF32, MMA_F64, MMA_I8, FMA)}
+WARPGROUP_INSTRUCTIONS = {each.left: each for each in (WGMMA_F16, WGMMA_BF16, WGMMA_TF32, WGMMA_I8)}
+
+
+def narrow_type(product: Nest) -> DType | None:
+    """The type in which tensor cores multiply a sum of products, if it is narrower than its sums."""
+    return DType.I8 if product.multiplies_bytes else product.multiply
 
 
 def warp_instruction(product: Nest) -> MatrixInstruction:
     """The instruction with which one warp of any GPU computes a sum of products."""
-    return WARP_INSTRUCTIONS[product.multiply or product.value.dtype]
+    return WARP_INSTRUCTIONS[narrow_type(product) or product.value.dtype]
 
 
 def warpgroup_instruction(product: Nest) -> MatrixInstruction:
-    """Hopper's instruction for a sum of products that rounds its factors."""
-    assert product.multiply
-    return WARPGROUP_INSTRUCTIONS[product.multiply]
+    """Hopper's instruction for a sum of products that has narrow factors."""
+    dtype = narrow_type(product)
+    assert dtype
+    return WARPGROUP_INSTRUCTIONS[dtype]
+
+
+def issued(instruction: MatrixInstruction, product: Nest) -> Tile:
+    """The tile in which `instruction` multiplies the left factor of `product` by its right one."""
+    if product.multiplies_bytes:
+        left, right = map(unwidened, product.value.operands)
+        instruction = replace(instruction, left=left.dtype, right=right.dtype)
+    return Tile(instruction, product)

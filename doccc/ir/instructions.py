@@ -36,6 +36,8 @@ class MatrixInstruction:
     @property
     def label(self) -> str:
         """What the IR's text calls it."""
+        if self.left.is_integer and self.left is not self.right:
+            return f"{self.name}_{self.left}_{self.right}"
         return f"{self.name}_{self.right}"
 
     @property

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from doccc.ir.index import Axis
 from doccc.ir.kinds import Contraction
+from doccc.ir.products import multiplied
 from doccc.ir.program import Nest, Region
 from doccc.ir.transform import guarded, restate
 from doccc.ir.traversal import substitute_axes
@@ -47,5 +48,5 @@ def join_groups(region: Region, contraction: Contraction, count: int) -> Joined:
     axes = dict.fromkeys(axis for nest in region.nests for axis in nest.all_axes)
     order = [renamed.get(axis, axis) for axis in axes]
     anchor, *rest = (restate(nest, results, order) for nest in region.nests)
-    wide_anchor = replace(anchor, value=left * right, over=(*anchor.over[:-1], wide_channel))
+    wide_anchor = replace(anchor, value=multiplied(left, right), over=(*anchor.over[:-1], wide_channel))
     return Joined(Region((wide_anchor, *rest)), anchor)

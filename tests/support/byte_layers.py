@@ -24,17 +24,17 @@ def product(left, right, rows, depth, columns, right_is="constant", stored="k, j
     """
 
 
-def _window(size, taps, stride, dilation, channel):
+def _window(size, taps, stride, dilation, channel, zero=7):
     """The number of outputs, and the load of a padded tap from `x`, whose channels are last."""
     pad = taps // 2 * dilation
     row, column = (f"{o} * {stride} + {t} * {dilation} - {pad}" for o, t in (("h", "r"), ("v", "s")))
     inside = " and ".join(f"{at} >= 0 and {at} < {size}" for at in (row, column))
-    return (size - 1) // stride + 1, f"x[{row}, {column}, {channel}] if {inside} else 7"
+    return (size - 1) // stride + 1, f"x[{row}, {column}, {channel}] if {inside} else {zero}"
 
 
-def convolution(left, right, size, channels, filters, taps, stride=1, dilation=1, groups=1):
+def convolution(left, right, size, channels, filters, taps, stride=1, dilation=1, groups=1, zero=7):
     """With a bias, a residual and requantization. The channels and the filters are those of one group."""
-    out, pixel = _window(size, taps, stride, dilation, f"g * {channels} + c")
+    out, pixel = _window(size, taps, stride, dilation, f"g * {channels} + c", zero)
     scale = 2.0 ** -(6 + (channels * taps * taps).bit_length())
     total = "sums[h, v, g, f] + i32(bias[g, f]) + i32(side[h, v, g, f]) * i32(99)"
     return f"""

@@ -19,7 +19,13 @@ from doccc.ir.index import Axis, Dim, Index
 from doccc.ir.program import Program, Signature, Tile
 from doccc.ir.types import DType
 
-_ELEMENTS = {DType.F16: "kF16", DType.BF16: "kBF16", DType.TF32: "kTF32"}
+_ELEMENTS = {
+    DType.F16: "kF16",
+    DType.BF16: "kBF16",
+    DType.TF32: "kTF32",
+    DType.U8: "kByte",
+    DType.I8: "kByte",
+}
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from doccc.backend_cuda.emit.values import ROLLED, Context
 from doccc.backend_cuda.instructions import CLUSTER_SUM, FRAGMENT_RUN, REGROUPED_RUN
 from doccc.backend_cuda.recipes.tma import panel_width, tensor_map_of
 from doccc.backend_cuda.schedule import PRODUCER_REGISTERS, WARPGROUP, cluster_slot_bytes, consumer_registers
+from doccc.codegen.c_text import C_TYPES
 from doccc.ir.expr import Buffer, Space
 from doccc.ir.index import minimum, upper
 from doccc.ir.program import Loop, LoopKind, Nest, Stmt, Tile, nests_in
@@ -148,9 +149,12 @@ class Specialized(Statements):
         out.line(f"auto* barriers = reinterpret_cast<doccc::Barrier*>(doccc::shared_memory() + {barriers});")
         out.line(f"doccc::Ring<{stages}> ring{{barriers}};")
         if layout.split > 1:
-            c_type = f"doccc::ClusterSum<{layout.split}, {owners(layout.split)}, {rows}, {columns}>"
+            sum_type = C_TYPES[self._sums.dtype]
+            c_type = (
+                f"doccc::ClusterSum<{sum_type}, {layout.split}, {owners(layout.split)}, {rows}, {columns}>"
+            )
             out.line(f"const int {self.context.rank} = doccc::block_index() % {layout.split};")
-            out.line(f"auto* slots = reinterpret_cast<float*>(doccc::shared_memory() + {slots});")
+            out.line(f"auto* slots = reinterpret_cast<{sum_type}*>(doccc::shared_memory() + {slots});")
             out.line(f"const {c_type} cluster{{slots, barriers + {2 * stages}, {self.context.rank}}};")
         with out.block(f"if (thread == {layout.threads})"):
             for number in range(len(self._copies)):

@@ -16,6 +16,7 @@ from doccc.errors import CompileError
 from doccc.ir.expr import Buffer, Load, Space
 from doccc.ir.index import Axis, upper
 from doccc.ir.instructions import Fragment, MatrixInstruction
+from doccc.ir.products import unwidened
 from doccc.ir.program import Loop, LoopKind, Nest, Stmt, Tile, nests_in
 from doccc.ir.transform import result_of
 
@@ -32,7 +33,7 @@ def is_copy(statement: Stmt) -> bool:
 
 def is_in_order(product: Nest) -> bool:
     """Whether the right operand's tile has its columns in their own order, which packed weights need not."""
-    right = product.value.operands[1]
+    right = unwidened(product.value.operands[1])
     return isinstance(right, Load) and product.axes[1] in right.indices
 
 
@@ -108,7 +109,7 @@ class Statements:
 
     def _multiply(self, tile: Tile, *extra: str) -> None:
         nest, instruction = tile.nest, tile.instruction
-        left, right = nest.value.operands
+        left, right = map(unwidened, nest.value.operands)
         assert isinstance(instruction, MatrixInstruction)
         assert isinstance(left, Load)
         assert isinstance(right, Load)
@@ -126,6 +127,8 @@ class Statements:
             raise CompileError(f"invalid IR: {instruction.name} cannot compute {nest.buffer.name} as written")
 
         options = [C_TYPES[instruction.left]]
+        if instruction.left.is_integer:
+            options = [f"doccc::Bytes<{C_TYPES[instruction.left]}, {C_TYPES[instruction.right]}>"]
         if instruction.fragment is Fragment.WARP:
             options.append(str(has_depth_last).lower())
         elif takes_descriptors and (has_rows_last or has_columns_last):

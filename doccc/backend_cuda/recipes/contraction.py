@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from doccc.backend_cuda.instructions import narrow_type
 from doccc.backend_cuda.recipes.common import VECTOR_BYTES, contiguous_types, with_some
 from doccc.ir.addressing import dims_in, extents, volume
 from doccc.ir.expr import Buffer, Expr, Space, load
 from doccc.ir.index import Axis, Index, ceil_div, upper
 from doccc.ir.kinds import Contraction, is_constant
 from doccc.ir.operations import Op
+from doccc.ir.products import multiplied
 from doccc.ir.program import Nest, Region
 from doccc.ir.transform import define
 from doccc.ir.traversal import axes_in, indices_in, postorder
@@ -24,9 +26,7 @@ def tiled_contraction(region: Region) -> Contraction | None:
     found = region.contraction
     if found is None or upper(volume((*found.columns, *found.depth))) < _SMALLEST_PRODUCT:
         return None
-    if found.nest.multiplies_bytes:
-        return None
-    return found if found.rows or (found.nest.multiply and has_weights(found)) else None
+    return found if found.rows or (narrow_type(found.nest) and has_weights(found)) else None
 
 
 def has_weights(contraction: Contraction) -> bool:
@@ -35,6 +35,11 @@ def has_weights(contraction: Contraction) -> bool:
     indices = [index for node in postorder(right) for index in indices_in(node)]
     sizes = extents((*axes_in(right), *contraction.batch, *contraction.depth))
     return is_constant(right) and not dims_in(*indices, *sizes)
+
+
+def held_as(factor: Expr, dtype: DType) -> DType:
+    """The type of a factor's tile. Floats are both held as `dtype`, but bytes each keep their own sign."""
+    return dtype if dtype.is_float else factor.dtype
 
 
 def epilogue_vector(region: Region, contraction: Contraction) -> int:
@@ -113,7 +118,8 @@ class Tiling:
 
     def product(self, left: Expr, right: Expr, k: Axis) -> Nest:
         axes = (self.i, self.j)
-        return Nest(axes, self.sums, axes, left * right, (k,), Op.ADD, True, self.contraction.nest.multiply)
+        term, multiply = multiplied(left, right), self.contraction.nest.multiply
+        return Nest(axes, self.sums, axes, term, (k,), Op.ADD, True, multiply)
 
     def packed_weights(self, depth: Depth, dtype: DType) -> tuple[Nest, Buffer]:
         """The nest that packs the right factor, and its result as [step][column][depth], for any tile."""

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from doccc.backend_cuda.instructions import narrow_type
 from doccc.backend_cuda.recipes.common import VECTOR_BYTES, round_up
-from doccc.backend_cuda.recipes.contraction import Depth, has_weights, tiled_contraction
+from doccc.backend_cuda.recipes.contraction import Depth, has_weights, held_as, tiled_contraction
 from doccc.backend_cuda.recipes.groups import joined_groups
 from doccc.backend_cuda.recipes.staging import repays_copy, repays_packing, staged
 from doccc.backend_cuda.recipes.tensor_maps import TensorMap, as_box, as_windows
@@ -58,19 +59,23 @@ class Operands:
     staging: Nest | None = None
     own_sums: Nest | None = None
 
+    @property
+    def right_type(self) -> DType:
+        return held_as(self.contraction.right, self.dtype)
+
 
 def operands_of(region: Region) -> Operands | None:
-    """For a contraction that rounds its factors. They are read where they lie, unless a copy pays."""
+    """For a contraction with narrow factors. They are read where they lie, unless a copy pays."""
     joined = joined_groups(region)
-    operands = _rounded_operands(joined.region if joined else region)
+    operands = _narrow_operands(joined.region if joined else region)
     return replace(operands, own_sums=joined.own_sums) if joined and operands else operands
 
 
-def _rounded_operands(region: Region) -> Operands | None:
+def _narrow_operands(region: Region) -> Operands | None:
     contraction = tiled_contraction(region)
-    if contraction is None or contraction.nest.multiply is None:
+    if contraction is None or (narrow := narrow_type(contraction.nest)) is None:
         return None
-    dtype = contraction.nest.multiply
+    dtype = held_as(contraction.left, narrow)
     operands = _with_left_in_place(region, contraction, dtype, _STEP_BYTES)
     if operands is None:
         operands = staged_operands(region, contraction, dtype, _STEP_BYTES)
@@ -79,7 +84,7 @@ def _rounded_operands(region: Region) -> Operands | None:
     if has_weights(contraction):
         return operands
     found = operands.contraction
-    right = _in_place(found.right, found.columns, found.depth[-1], dtype)
+    right = _in_place(found.right, found.columns, found.depth[-1], operands.right_type)
     return replace(operands, right=right) if right or repays_packing(contraction) else None
 
 
@@ -90,7 +95,8 @@ def staged_operands(
     if (found := staged(contraction, _stored(dtype))) is None:
         return None
     copy, contraction = found
-    contraction = replace(contraction, nest=replace(contraction.nest, multiply=dtype))
+    if dtype.is_float:
+        contraction = replace(contraction, nest=replace(contraction.nest, multiply=dtype))
     operands = _with_left_in_place(region, contraction, dtype, step_bytes)
     return replace(operands, staging=copy) if operands else None
 

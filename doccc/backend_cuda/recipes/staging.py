@@ -11,6 +11,7 @@ from doccc.ir.addressing import extents, ravel, stride, unravel, volume
 from doccc.ir.expr import Buffer, Load
 from doccc.ir.index import Axis, ceil_div, upper
 from doccc.ir.kinds import Contraction
+from doccc.ir.products import multiplied
 from doccc.ir.program import Nest
 from doccc.ir.transform import guarded
 from doccc.ir.traversal import accesses, axes_in, substitute_axes
@@ -49,7 +50,7 @@ def staged(contraction: Contraction, dtype: DType) -> tuple[Nest, Contraction] |
     copy = Nest(axes, Buffer("staged", (volume(axes),), dtype), (ravel(axes, extents(axes)),), left)
     positions = (*(windows[axis].position if axis in windows else axis for axis in outer), channel)
     left = copy.buffer[ravel(positions, extents(axes))]
-    nest = replace(contraction.nest, value=left * right, over=(*taps, channel))
+    nest = replace(contraction.nest, value=multiplied(left, right), over=(*taps, channel))
     return copy, replace(contraction, nest=nest, left=left, right=right)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from doccc.backend_cuda.chip import Chip
-from doccc.backend_cuda.instructions import warp_instruction
+from doccc.backend_cuda.instructions import issued, narrow_type, warp_instruction
 from doccc.backend_cuda.recipes.common import (
     VECTOR_BYTES,
     filled,
@@ -22,6 +22,7 @@ from doccc.backend_cuda.recipes.contraction import (
     Tiling,
     epilogue_vector,
     has_weights,
+    held_as,
     operand_row,
 )
 from doccc.backend_cuda.recipes.limits import (
@@ -39,7 +40,7 @@ from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import Expr, Load, Space
 from doccc.ir.index import Axis, ceil_div, upper
 from doccc.ir.kinds import Contraction
-from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
+from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.threads import WARP, ThreadLayout
 from doccc.ir.types import DType
 from doccc.schedule.legality import multiple, one_of, require, within
@@ -80,11 +81,11 @@ class WarpTiles(CudaSchedule[ContractionProblem[Chip]]):
     @classmethod
     def holds_rows(cls, anchor: Contraction | None, width: int, chip: Chip) -> bool:
         """A row must fit the accumulators of one tile."""
-        if anchor is None or not anchor.columns or anchor.nest.multiplies_bytes:
+        if anchor is None or not anchor.columns:
             return False
         if anchor.nest.value.dtype is DType.F64:
             return width <= 64
-        return width <= (256 if anchor.nest.multiply else 128)
+        return width <= (256 if narrow_type(anchor.nest) else 128)
 
     @classmethod
     def match(cls, region: Region, chip: Chip) -> ContractionProblem[Chip]:
@@ -168,9 +169,10 @@ class WarpTiles(CudaSchedule[ContractionProblem[Chip]]):
         depth = Depth((), contraction.depth, self.depth)
         step = Axis("step", depth.steps)
         i, j, k, spans = tiling.i, tiling.j, depth.axis, depth.spans(step if step.extent != 1 else 0)
-        dtype = staged_type(contraction.nest)
+        staged = staged_type(contraction.nest)
+        dtype = held_as(contraction.right, staged)
 
-        left = shared_copy("left", (i, k), tiling.left(spans), dtype)
+        left = shared_copy("left", (i, k), tiling.left(spans), held_as(contraction.left, staged))
         packing: tuple[Nest, ...] = ()
         if has_weights(contraction):
             nest, packed = tiling.packed_weights(depth, contraction.nest.multiply or dtype)
@@ -194,7 +196,7 @@ class WarpTiles(CudaSchedule[ContractionProblem[Chip]]):
         each_step: tuple[Stmt, ...] = (
             right,
             left,
-            Tile(warp_instruction(contraction.nest), product),
+            issued(warp_instruction(contraction.nest), product),
             *end_of_step,
         )
         steps = Loop(step, LoopKind.PIPELINED, each_step, stages=self.stages, unrolled=self.unrolled)
@@ -205,7 +207,7 @@ class WarpTiles(CudaSchedule[ContractionProblem[Chip]]):
 def _tile_shapes(region: Region, contraction: Contraction, unrolled: bool) -> list[tuple[int, int, int]]:
     """Warps, slabs and columns whose sums fit the registers, from the largest tile."""
     width = round_up(upper(volume(contraction.columns)), COLUMN_UNIT)
-    widest = 128 if contraction.nest.multiply and not would_drift(contraction.nest) else 64
+    widest = 128 if narrow_type(contraction.nest) and not would_drift(contraction.nest) else 64
     shapes = [(4, 2, 128), (4, 2, 64), (4, 1, 64), (4, 1, 32), (2, 1, 32)]
     shapes = [(w, s, width if region.row_axes else min(n, width)) for w, s, n in shapes if n <= widest]
     shapes = [(warps, slabs, columns) for warps, slabs, columns in shapes if slabs == 1 or columns <= widest]
@@ -215,7 +217,8 @@ def _tile_shapes(region: Region, contraction: Contraction, unrolled: bool) -> li
 
 def staged_type(nest: Nest) -> DType:
     """Float32 is copied as it is, and rounded to tf32 on its way to the tensor cores."""
-    return nest.value.dtype if nest.multiply in (None, DType.TF32) else nest.multiply
+    narrow = narrow_type(nest)
+    return nest.value.dtype if narrow in (None, DType.TF32) else narrow
 
 
 def _runs_along(factor: Expr, axis: Axis, length: int) -> bool:
@@ -223,4 +226,7 @@ def _runs_along(factor: Expr, axis: Axis, length: int) -> bool:
 
 
 def _has_columns_last(contraction: Contraction) -> bool:
+    """Whether the right factor's tile should be [depth][column]. Tensor cores cannot read bytes that way."""
+    if contraction.nest.multiplies_bytes:
+        return False
     return _runs_along(contraction.right, contraction.columns[-1], 1)

@@ -7,7 +7,13 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from doccc.backend_cuda.chip import Chip
-from doccc.backend_cuda.instructions import CLUSTER_SUM, FRAGMENT_RUN, REGROUPED_RUN, warpgroup_instruction
+from doccc.backend_cuda.instructions import (
+    CLUSTER_SUM,
+    FRAGMENT_RUN,
+    REGROUPED_RUN,
+    issued,
+    warpgroup_instruction,
+)
 from doccc.backend_cuda.recipes.common import filled, is_quick, preloaded, round_up
 from doccc.backend_cuda.recipes.contraction import (
     COLUMN_UNIT,
@@ -76,7 +82,7 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
     runs_in_waves = True
     accumulators: ClassVar[int] = 1  # for each element of the tile
     needs: ClassVar[str] = (
-        "tf32 or 16-bit operands that TMA can read, at an ordinary depth. "
+        "bytes, tf32 or 16-bit operands that TMA can read, at an ordinary depth. "
         "For float32, name `warpgroup_fp32`, or give the precision tf32"
     )
 
@@ -220,18 +226,18 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
         left = operands.left.copy("left", dtype, tiling.batch, rows, spans)
         preparations = [operands.staging] if operands.staging else []
         if operands.right is None:
-            packing, packed = tiling.packed_weights(depth, dtype)
+            packing, packed = tiling.packed_weights(depth, operands.right_type)
             preparations.insert(0, packing)
             right = packed_copy("right", packed, tiling.batch.start * depth.steps + number, tiling.columns, k)
             right_factor = right.nest.buffer[operand_row(j, run), k]
         else:
-            right = operands.right.copy("right", dtype, tiling.batch, tiling.columns, spans)
+            right = operands.right.copy("right", operands.right_type, tiling.batch, tiling.columns, spans)
             right_factor = operands.right.element(right, j, k)
         factors = operands.left.element(left, i, k), right_factor
 
         sums = tiling.sums if self.split == 1 else replace(tiling.sums, name="partial_sums")
         instruction = warpgroup_instruction(operands.contraction.nest)
-        product = Tile(instruction, replace(tiling.product(*factors, k), buffer=sums))
+        product = issued(instruction, replace(tiling.product(*factors, k), buffer=sums))
         main = self.main_loop(step, (left, right), (product,))
         if self.split > 1:
             totals = Tile(CLUSTER_SUM, define(tiling.sums.name, (i, j), sums[i, j]), (("run", (run,)),))
@@ -239,7 +245,7 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
         layout = self.bind(rows=[i], columns=[j])
         spare = consumer_registers(layout) - self.sums - WORKING_REGISTERS
         early, epilogue = preloaded(tiling.epilogue, layout, spare, [Space.CONSTANT, Space.GLOBAL])
-        repair = repair_of(tiling.within(operands.own_sums)) if operands.own_sums else ()
+        repair = repair_of(tiling.within(operands.own_sums)) if operands.own_sums and dtype.is_float else ()
         body = (*early, filled(sums, (i, j), 0), *main, *repair, *epilogue)
         before = (statement for copy in preparations for statement in self._prepared(copy, problem.chip))
         return (*before, Loop(tiling.block, LoopKind.PARALLEL, body, layout=layout))

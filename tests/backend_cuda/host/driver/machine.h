@@ -100,7 +100,7 @@ struct Copy {
 struct Product {
   Factor factor;
   int columns;
-  float *top, *bottom;
+  void *top, *bottom;
   uint64_t a, b;
   bool m_major, n_major;
   uint64_t checksum;  // of this thread's share of both tiles, when the product began

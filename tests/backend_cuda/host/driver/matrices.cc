@@ -21,7 +21,8 @@ using Floats = float __attribute__((vector_size(32)));
 using Words = uint32_t __attribute__((vector_size(32)));
 using Shorts = uint16_t __attribute__((vector_size(16)));
 
-// One row of a factor: 32 bytes of depth, as floats. Tensor cores ignore the low bits of a tf32.
+// One row of a factor: 32 bytes of depth, as floats. Bytes stay as they are, in `low`.
+// Tensor cores ignore the low bits of a tf32.
 struct Row {
   Floats low, high;
 };
@@ -40,11 +41,12 @@ Floats widen(Factor factor, const void* chunk) {
 }
 
 Row decode(Factor factor, const void* first_chunk, const void* second_chunk) {
-  if (factor != Factor::kTF32) return {widen(factor, first_chunk), widen(factor, second_chunk)};
+  const bool are_halves = factor == Factor::kF16 || factor == Factor::kBF16;
+  if (are_halves) return {widen(factor, first_chunk), widen(factor, second_chunk)};
   Words bits;
   memcpy(&bits, first_chunk, 16);
   memcpy(reinterpret_cast<char*>(&bits) + 16, second_chunk, 16);
-  return {Floats(bits & 0xFFFFE000), Floats{}};
+  return {Floats(factor == Factor::kTF32 ? bits & 0xFFFFE000 : bits), Floats{}};
 }
 
 float dot(const Row& a, const Row& b) {
@@ -52,6 +54,28 @@ float dot(const Row& a, const Row& b) {
   sums += __builtin_shuffle(sums, Words{4, 5, 6, 7, 0, 1, 2, 3});
   sums += __builtin_shuffle(sums, Words{2, 3, 0, 1, 6, 7, 4, 5});
   return sums[0] + sums[1];
+}
+
+template <class Left, class Right>
+void add_byte_products(void* sums, int n, const Row& a, const Row& b) {
+  Left left[32];
+  Right right[32];
+  memcpy(left, &a.low, sizeof left);
+  memcpy(right, &b.low, sizeof right);
+  uint32_t sum = 0;
+  for (int depth = 0; depth < 32; ++depth) sum += left[depth] * right[depth];
+  static_cast<uint32_t*>(sums)[n] += sum;
+}
+
+// Adds the product of two rows to the sum `n`.
+void add_products(Factor factor, void* sums, int n, const Row& a, const Row& b) {
+  switch (factor) {
+    case Factor::kU8ByU8: return add_byte_products<uint8_t, uint8_t>(sums, n, a, b);
+    case Factor::kU8ByI8: return add_byte_products<uint8_t, int8_t>(sums, n, a, b);
+    case Factor::kI8ByU8: return add_byte_products<int8_t, uint8_t>(sums, n, a, b);
+    case Factor::kI8ByI8: return add_byte_products<int8_t, int8_t>(sums, n, a, b);
+    default: static_cast<float*>(sums)[n] += dot(a, b);
+  }
 }
 
 // An operand in shared memory, as a matrix descriptor gives it. The PTX manual's canonical layouts are, before
@@ -138,8 +162,8 @@ void complete(const Product& product) {
   const Tile right = right_of(product);
   for (int i = 0; i < product.columns / 4; ++i) {
     const Row column = right.row(product.factor, i / 2 * 8 + here->thread % 4 * 2 + i % 2);
-    product.top[i] += dot(top, column);
-    product.bottom[i] += dot(bottom, column);
+    add_products(product.factor, product.top, i, top, column);
+    add_products(product.factor, product.bottom, i, bottom, column);
   }
 }
 
@@ -196,9 +220,9 @@ void load_matrices(uint32_t* fragments, const void* row, bool transposed) {
 
 // In every type, lane l holds word l % 4 of row l / 4 of each 8 by 16-byte matrix. A's four matrices go down
 // and then along the depth, and B's two go along the depth.
-void mma(Factor factor, float* top, float* bottom, const uint32_t* a, uint32_t b0, uint32_t b1) {
+void mma(Factor factor, void* top, void* bottom, const uint32_t* a, uint32_t b0, uint32_t b1) {
   struct {
-    float *top, *bottom;
+    void *top, *bottom;
     uint32_t words[6];
   } operands = {top, bottom, {a[0], a[1], a[2], a[3], b0, b1}};
   as_warp(operands, "mma", kMma + int(factor), [&](auto of) {
@@ -214,8 +238,8 @@ void mma(Factor factor, float* top, float* bottom, const uint32_t* a, uint32_t b
     }
     for (int lane = 0; lane < kWarp; ++lane) {
       for (int i = 0; i < 2; ++i) {
-        of(lane).top[i] += dot(tops[lane / 4], columns[lane % 4 * 2 + i]);
-        of(lane).bottom[i] += dot(bottoms[lane / 4], columns[lane % 4 * 2 + i]);
+        add_products(factor, of(lane).top, i, tops[lane / 4], columns[lane % 4 * 2 + i]);
+        add_products(factor, of(lane).bottom, i, bottoms[lane / 4], columns[lane % 4 * 2 + i]);
       }
     }
   });
@@ -242,7 +266,7 @@ void mma(double* top, double* bottom, const double* a, double b0, double b1) {
 
 void begin_products() { self->has_begun_products = true; }
 
-void wgmma(Factor factor, int columns, float* top, float* bottom, uint64_t a, uint64_t b, bool m_major,
+void wgmma(Factor factor, int columns, void* top, void* bottom, uint64_t a, uint64_t b, bool m_major,
            bool n_major) {
   start({factor, columns, top, bottom, a, b, m_major, n_major, 0, {}});
 }

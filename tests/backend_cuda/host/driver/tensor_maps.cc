@@ -22,8 +22,9 @@ CUresult describe_tensor(TensorMap& map, const Format& format, cuuint32_t rank, 
   map.rounds_to_tf32 = format.type == CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
   const bool narrow =
       format.type == CU_TENSOR_MAP_DATA_TYPE_FLOAT16 || format.type == CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
-  REQUIRE(narrow || map.rounds_to_tf32);
-  map.element_bytes = narrow ? 2 : 4;
+  const bool bytes = format.type == CU_TENSOR_MAP_DATA_TYPE_UINT8;
+  REQUIRE(bytes || narrow || map.rounds_to_tf32);
+  map.element_bytes = bytes ? 1 : narrow ? 2 : 4;
   map.swizzle_bytes = 16 << format.swizzle;
   REQUIRE(row_elements * map.element_bytes == map.swizzle_bytes);
   map.box[0] = row_elements;

@@ -24,7 +24,8 @@ struct Place {
 
 extern const Place* here;  // of the running fiber
 
-enum class Factor { kF16, kBF16, kTF32 };
+// Sums are floats, but for bytes, whose sums are 32-bit integers.
+enum class Factor { kF16, kBF16, kTF32, kU8ByU8, kU8ByI8, kI8ByU8, kI8ByI8 };
 
 uint32_t shared_address(const void* pointer);
 void sync_block();
@@ -37,11 +38,11 @@ uint32_t shuffle_xor(uint32_t value, int mask);
 uint32_t ballot(bool vote);
 int warp_uniform(int value);
 void load_matrices(uint32_t* fragments, const void* row, bool transposed);
-void mma(Factor factor, float* top, float* bottom, const uint32_t* a, uint32_t b0, uint32_t b1);
+void mma(Factor factor, void* top, void* bottom, const uint32_t* a, uint32_t b0, uint32_t b1);
 void mma(double* top, double* bottom, const double* a, double b0, double b1);
 
 void begin_products();
-void wgmma(Factor factor, int columns, float* top, float* bottom, uint64_t a, uint64_t b, bool m_major,
+void wgmma(Factor factor, int columns, void* top, void* bottom, uint64_t a, uint64_t b, bool m_major,
            bool n_major);
 void wgmma_from_registers(Factor factor, int columns, float* top, float* bottom, const uint32_t* a,
                           uint64_t b);

@@ -52,6 +52,7 @@ DOCCC_INLINE void right_fragment(uint32_t (&fragment)[4], SharedTile<T, ROWS, CO
   } else if constexpr (is_half<T>) {
     load_matrices<true>(fragment, right.from_row(16 * step).at(lane % 16, column + lane / 16 * 8));
   } else {
+    static_assert(sizeof(T) == 4, "bytes lie along the depth");
 #pragma unroll
     for (int part = 0; part < 4; part++) {
       const int depth = PAIRED_DEPTH ? lane % 4 * 2 + part % 2 : lane % 4 + part % 2 * 4;
@@ -68,8 +69,8 @@ template <class T, size_t R, size_t C>
 constexpr bool is_in_registers<T[R][C]> = true;
 
 // `right` is [column][depth] if DEPTH_LAST, and otherwise [depth][column].
-template <class Multiply, bool DEPTH_LAST, int R, int C, class Left, class Right>
-DOCCC_INLINE void multiply_mma(float (&sums)[R][C], const Left& left, Right right) {
+template <class Multiply, bool DEPTH_LAST, class Sum, int R, int C, class Left, class Right>
+DOCCC_INLINE void multiply_mma(Sum (&sums)[R][C], const Left& left, Right right) {
   constexpr int kSteps = (DEPTH_LAST ? Right::kColumns : Right::kRows) * sizeof(Multiply) / 32;
 #pragma unroll
   for (int step = 0; step < kSteps; step++) {

@@ -136,6 +136,26 @@ DOCCC_MMA(tf32, "m16n8k8.row.col.f32.tf32.tf32.f32")
 
 #undef DOCCC_MMA
 
+// Stands for the factors' types where they are bytes, since each may have a sign or not.
+template <class Left, class Right>
+struct Bytes {};
+
+#define DOCCC_MMA_BYTES(Left, Right, types)                                                                \
+  DOCCC_INLINE void mma(Bytes<Left, Right>, int32_t* top, int32_t* bottom, const uint32_t (&a)[4],         \
+                        uint32_t b0, uint32_t b1) {                                                        \
+    asm("mma.sync.aligned.m16n8k32.row.col.s32." types                                                     \
+        ".s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                             \
+        : "+r"(top[0]), "+r"(top[1]), "+r"(bottom[0]), "+r"(bottom[1])                                     \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                                   \
+  }
+
+DOCCC_MMA_BYTES(uint8_t, uint8_t, "u8.u8")
+DOCCC_MMA_BYTES(uint8_t, int8_t, "u8.s8")
+DOCCC_MMA_BYTES(int8_t, uint8_t, "s8.u8")
+DOCCC_MMA_BYTES(int8_t, int8_t, "s8.s8")
+
+#undef DOCCC_MMA_BYTES
+
 // The same in float64, over eight depths. Before Hopper an instruction takes eight rows and four depths.
 DOCCC_INLINE void mma(double* top, double* bottom, const double (&a)[4], double b0, double b1) {
 #if __CUDA_ARCH__ >= 900

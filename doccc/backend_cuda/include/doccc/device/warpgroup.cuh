@@ -47,8 +47,8 @@ struct Ring {
   }
 };
 
-template <int R, int C>
-DOCCC_INLINE void pin_all(float (&sums)[R][C]) {
+template <class Sum, int R, int C>
+DOCCC_INLINE void pin_all(Sum (&sums)[R][C]) {
 #pragma unroll
   for (int n = 0; n < R * C; n++) pin(sums[n / C][n % C]);
 }
@@ -84,9 +84,9 @@ DOCCC_INLINE uint64_t describe_step(SharedTile<T, ROWS, COLUMNS> tile, int first
 }
 
 // Starts to add the product of two tiles to the sums. `group` is this thread's warpgroup.
-template <class Multiply, bool M_MAJOR = false, bool N_MAJOR = false, int R, int C, class T, int ROWS,
-          int COLUMNS, class Right>
-DOCCC_INLINE void multiply_wgmma(float (&sums)[R][C], SharedTile<T, ROWS, COLUMNS> left, Right right,
+template <class Multiply, bool M_MAJOR = false, bool N_MAJOR = false, class Sum, int R, int C, class T,
+          int ROWS, int COLUMNS, class Right>
+DOCCC_INLINE void multiply_wgmma(Sum (&sums)[R][C], SharedTile<T, ROWS, COLUMNS> left, Right right,
                                  int group) {
   constexpr int kSteps = (M_MAJOR ? ROWS : COLUMNS) * sizeof(T) / 32;
   constexpr int kSlabRows = (M_MAJOR ? COLUMNS : ROWS) / (R / 2);
@@ -128,8 +128,8 @@ DOCCC_INLINE void multiply_wgmma(float (&sums)[R][C], const float (&left)[R][LEF
   commit_products();
 }
 
-template <int R, int C>
-DOCCC_INLINE void finish_products(float (&sums)[R][C]) {
+template <class Sum, int R, int C>
+DOCCC_INLINE void finish_products(Sum (&sums)[R][C]) {
   wait_for_products<0>();
   pin_all(sums);
 }
@@ -154,39 +154,42 @@ DOCCC_INLINE void regroup_columns(T (&sums)[R][C]) {
 
 // Adds up the sums of a cluster's SPLIT blocks in a fixed order. The tile's rows are dealt out among the
 // first OWNERS blocks, so all of an owner's threads have a part in the epilogue of its few rows.
-template <int SPLIT, int OWNERS, int ROWS, int COLUMNS>
+template <class Sum, int SPLIT, int OWNERS, int ROWS, int COLUMNS>
 struct ClusterSum {
   static constexpr int kShare = ROWS / OWNERS;
   static constexpr int kPitch = COLUMNS + kClusterRowPadding;
 
-  float* slots;  // [SPLIT][kShare][kPitch]
+  Sum* slots;  // [SPLIT][kShare][kPitch]
   Barrier* arrived;
   int rank;
 
   DOCCC_INLINE void create() const {
     initialize(arrived, 1);
-    if (rank < OWNERS) arrive_expecting(arrived, SPLIT * kShare * COLUMNS * sizeof(float));
+    if (rank < OWNERS) arrive_expecting(arrived, SPLIT * kShare * COLUMNS * sizeof(Sum));
   }
 
   // Each RUN of a lane's sums are neighbouring columns.
   template <int RUN>
-  DOCCC_INLINE void scatter(const float (&sums)[2][COLUMNS / 4]) const {
+  DOCCC_INLINE void scatter(const Sum (&sums)[2][COLUMNS / 4]) const {
 #pragma unroll
     for (int r = 0; r < 2; r++) {
       const unsigned row = first_row_of_warp<ROWS, 2>(0) + 8 * r + thread_index() % 32 / 4;
-      float* slot = slots + (rank * kShare + row % kShare) * kPitch + thread_index() % 4 * RUN;
+      Sum* slot = slots + (rank * kShare + row % kShare) * kPitch + thread_index() % 4 * RUN;
 #pragma unroll
       for (int c = 0; c < COLUMNS / 4; c += 4) {
-        send(slot + c / RUN * 4 * RUN + c % RUN, arrived, row / kShare, &sums[r][c]);
+        float words[4];
+#pragma unroll
+        for (int n = 0; n < 4; n++) words[n] = reinterpret<float>(sums[r][c + n]);
+        send(slot + c / RUN * 4 * RUN + c % RUN, arrived, row / kShare, words);
       }
     }
   }
 
   // Neighbouring threads share a row, and take turns at VECTOR columns.
   template <int VECTOR, int C>
-  DOCCC_INLINE void gather(float (&totals)[1][C]) const {
+  DOCCC_INLINE void gather(Sum (&totals)[1][C]) const {
     constexpr int kPerRow = COLUMNS / C;
-    const float* slot = slots + thread_index() / kPerRow * kPitch + thread_index() % kPerRow * VECTOR;
+    const Sum* slot = slots + thread_index() / kPerRow * kPitch + thread_index() % kPerRow * VECTOR;
     wait(arrived, 0);
 #pragma unroll
     for (int source = 0; source < SPLIT; source++) {
@@ -194,7 +197,7 @@ struct ClusterSum {
       for (int c = 0; c < C; c += VECTOR) {
         const auto part = load<VECTOR>(slot + source * kShare * kPitch + c * kPerRow);
 #pragma unroll
-        for (int v = 0; v < VECTOR; v++) totals[0][c + v] = source ? totals[0][c + v] + part[v] : part[v];
+        for (int v = 0; v < VECTOR; v++) totals[0][c + v] = source ? add(totals[0][c + v], part[v]) : part[v];
       }
     }
   }

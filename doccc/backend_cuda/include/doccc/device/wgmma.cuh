@@ -17,6 +17,7 @@ DOCCC_INLINE void wait_for_products() {
 
 // Keeps the compiler from moving a use of `sum` across the wait beside it.
 DOCCC_INLINE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+DOCCC_INLINE void pin(int32_t& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 DOCCC_INLINE void pin(uint32_t& word) { asm volatile("" : "+r"(word)::"memory"); }
 
 // Shows this thread's writes to shared memory to the products that follow the next barrier.
@@ -40,16 +41,18 @@ DOCCC_INLINE void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;
   DOCCC_NAMES_224       \
       ", %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129"
 
-#define DOCCC_SUMS_AT(n) "+f"(top[n]), "+f"(top[n + 1]), "+f"(bottom[n]), "+f"(bottom[n + 1])
-#define DOCCC_SUMS_FROM(n) DOCCC_SUMS_AT(n), DOCCC_SUMS_AT(n + 2), DOCCC_SUMS_AT(n + 4), DOCCC_SUMS_AT(n + 6)
-#define DOCCC_SUMS_32 DOCCC_SUMS_FROM(0)
-#define DOCCC_SUMS_64 DOCCC_SUMS_32, DOCCC_SUMS_FROM(8)
-#define DOCCC_SUMS_96 DOCCC_SUMS_64, DOCCC_SUMS_FROM(16)
-#define DOCCC_SUMS_128 DOCCC_SUMS_96, DOCCC_SUMS_FROM(24)
-#define DOCCC_SUMS_160 DOCCC_SUMS_128, DOCCC_SUMS_FROM(32)
-#define DOCCC_SUMS_192 DOCCC_SUMS_160, DOCCC_SUMS_FROM(40)
-#define DOCCC_SUMS_224 DOCCC_SUMS_192, DOCCC_SUMS_FROM(48)
-#define DOCCC_SUMS_256 DOCCC_SUMS_224, DOCCC_SUMS_FROM(56)
+// `c` is the constraint of the sums' registers.
+#define DOCCC_SUMS_AT(c, n) c(top[n]), c(top[n + 1]), c(bottom[n]), c(bottom[n + 1])
+#define DOCCC_SUMS_FROM(c, n) \
+  DOCCC_SUMS_AT(c, n), DOCCC_SUMS_AT(c, n + 2), DOCCC_SUMS_AT(c, n + 4), DOCCC_SUMS_AT(c, n + 6)
+#define DOCCC_SUMS_32(c) DOCCC_SUMS_FROM(c, 0)
+#define DOCCC_SUMS_64(c) DOCCC_SUMS_32(c), DOCCC_SUMS_FROM(c, 8)
+#define DOCCC_SUMS_96(c) DOCCC_SUMS_64(c), DOCCC_SUMS_FROM(c, 16)
+#define DOCCC_SUMS_128(c) DOCCC_SUMS_96(c), DOCCC_SUMS_FROM(c, 24)
+#define DOCCC_SUMS_160(c) DOCCC_SUMS_128(c), DOCCC_SUMS_FROM(c, 32)
+#define DOCCC_SUMS_192(c) DOCCC_SUMS_160(c), DOCCC_SUMS_FROM(c, 40)
+#define DOCCC_SUMS_224(c) DOCCC_SUMS_192(c), DOCCC_SUMS_FROM(c, 48)
+#define DOCCC_SUMS_256(c) DOCCC_SUMS_224(c), DOCCC_SUMS_FROM(c, 56)
 
 // Starts to add the product of 64 rows and N columns, over 32 bytes of depth. `a` and `b` describe tiles in
 // shared memory. The sums lie as for `mma`, with 16 rows to each warp. The descriptors pass as outputs only
@@ -57,7 +60,16 @@ DOCCC_INLINE void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;
 #define DOCCC_WGMMA_K_MAJOR(T, N, types, options)                                                        \
   DOCCC_INLINE void wgmma(T, float (&top)[N / 4], float (&bottom)[N / 4], uint64_t a, uint64_t b) {      \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #N types " {" DOCCC_NAMES_##N "}, %0, %1, " options \
-                 : "+l"(a), "+l"(b), DOCCC_SUMS_##N);                                                    \
+                 : "+l"(a), "+l"(b), DOCCC_SUMS_##N("+f"));                                              \
+  }
+
+// So are both tiles of bytes.
+#define DOCCC_WGMMA_BYTES(Left, Right, N, types)                                                        \
+  DOCCC_INLINE void wgmma(Bytes<Left, Right>, int32_t (&top)[N / 4], int32_t (&bottom)[N / 4],          \
+                          uint64_t a, uint64_t b) {                                                     \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k32.s32." types " {" DOCCC_NAMES_##N           \
+                 "}, %0, %1, 1;"                                                                        \
+                 : "+l"(a), "+l"(b), DOCCC_SUMS_##N("+r"));                                             \
   }
 
 // A tile of halves may also be MN-major, with its rows or its columns innermost.
@@ -66,7 +78,7 @@ DOCCC_INLINE void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;
   DOCCC_INLINE void wgmma(T, float (&top)[N / 4], float (&bottom)[N / 4], uint64_t a, uint64_t b) { \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." #T "." #T " {" DOCCC_NAMES_##N   \
                  "}, %0, %1, 1, 1, 1, " inputs ";"                                                  \
-                 : "+l"(a), "+l"(b), DOCCC_SUMS_##N                                                 \
+                 : "+l"(a), "+l"(b), DOCCC_SUMS_##N("+f")                                           \
                  : "n"(int(M_MAJOR)), "n"(int(N_MAJOR)));                                           \
   }
 
@@ -75,13 +87,17 @@ DOCCC_INLINE void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;
   DOCCC_INLINE void wgmma(T, float (&top)[N / 4], float (&bottom)[N / 4], uint32_t (&a)[4], uint64_t b) { \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." #T "." #T " {" DOCCC_NAMES_##N         \
                  "}, {%0, " inputs "}, %1, 1, 1, 1, 1;"                                                   \
-                 : "+r"(a[0]), "+l"(b), DOCCC_SUMS_##N                                                    \
+                 : "+r"(a[0]), "+l"(b), DOCCC_SUMS_##N("+f")                                              \
                  : "r"(a[1]), "r"(a[2]), "r"(a[3]));                                                      \
   }
 
 // `first`, `second` and `third` name the operands that come after the sums.
 #define DOCCC_WGMMA_WIDTH(N, first, second, third)                 \
   DOCCC_WGMMA_K_MAJOR(tf32, N, "k8.f32.tf32.tf32", "1, 1, 1;")     \
+  DOCCC_WGMMA_BYTES(uint8_t, uint8_t, N, "u8.u8")                  \
+  DOCCC_WGMMA_BYTES(uint8_t, int8_t, N, "u8.s8")                   \
+  DOCCC_WGMMA_BYTES(int8_t, uint8_t, N, "s8.u8")                   \
+  DOCCC_WGMMA_BYTES(int8_t, int8_t, N, "s8.s8")                    \
   DOCCC_WGMMA_HALVES(f16, N, first ", " second)                    \
   DOCCC_WGMMA_HALVES(bf16, N, first ", " second)                   \
   DOCCC_WGMMA_FROM_REGISTERS(f16, N, first ", " second ", " third) \

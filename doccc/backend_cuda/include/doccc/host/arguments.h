@@ -26,9 +26,10 @@ struct TensorDescription {
   static constexpr size_t kHighestRank = 5;
 
   explicit TensorDescription(const Tensor& tensor) : rank(tensor.sizes.size()) {
-    const int element_bytes = tensor.element == Element::kTF32 ? 4 : 2;
+    const int element_bytes = tensor.element == Element::kTF32 ? 4 : tensor.element == Element::kByte ? 1 : 2;
     type = tensor.element == Element::kF16    ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16
            : tensor.element == Element::kBF16 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
+           : tensor.element == Element::kByte ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                                               : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
     swizzle = tensor.row_bytes == 32   ? CU_TENSOR_MAP_SWIZZLE_32B
               : tensor.row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B

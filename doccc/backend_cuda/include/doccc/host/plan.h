@@ -22,7 +22,7 @@ struct Frame {
   int multiprocessors;
 };
 
-enum class Element { kF16, kBF16, kTF32 };  // TF32 rounds float32 data as it is copied
+enum class Element { kF16, kBF16, kTF32, kByte };  // TF32 rounds float32 data as it is copied
 
 // A strided tensor that TMA reads `rows` rows of `row_bytes` at a time, swizzled over that width.
 // Dimensions go from the innermost, whose stride is one. Strides count elements. Outside it are zeros.

@@ -21,6 +21,25 @@ constexpr emulator::Factor factor_of(f16) { return emulator::Factor::kF16; }
 constexpr emulator::Factor factor_of(bf16) { return emulator::Factor::kBF16; }
 constexpr emulator::Factor factor_of(tf32) { return emulator::Factor::kTF32; }
 
+template <class Left, class Right>
+struct Bytes {};
+
+constexpr emulator::Factor factor_of(Bytes<uint8_t, uint8_t>) { return emulator::Factor::kU8ByU8; }
+constexpr emulator::Factor factor_of(Bytes<uint8_t, int8_t>) { return emulator::Factor::kU8ByI8; }
+constexpr emulator::Factor factor_of(Bytes<int8_t, uint8_t>) { return emulator::Factor::kI8ByU8; }
+constexpr emulator::Factor factor_of(Bytes<int8_t, int8_t>) { return emulator::Factor::kI8ByI8; }
+
+template <class T>
+struct Accumulator {
+  using type = float;
+};
+template <class Left, class Right>
+struct Accumulator<Bytes<Left, Right>> {
+  using type = int32_t;
+};
+template <class T>
+using SumOf = typename Accumulator<T>::type;
+
 inline int thread_index() { return emulator::here->thread; }
 inline int block_index() { return emulator::here->block; }
 inline int block_count() { return emulator::here->blocks; }
@@ -61,7 +80,7 @@ void load_matrices(uint32_t (&m)[4], const void* row) {
 }
 
 template <class T>
-void mma(T type, float* top, float* bottom, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+void mma(T type, SumOf<T>* top, SumOf<T>* bottom, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   emulator::mma(factor_of(type), top, bottom, a, b0, b1);
 }
 

@@ -14,11 +14,12 @@ void wait_for_products() {
 }
 
 inline void pin(float&) {}
+inline void pin(int32_t&) {}
 inline void pin(uint32_t&) {}
 inline void publish_tiles() {}
 
 template <bool M_MAJOR = false, bool N_MAJOR = false, class T, int SUMS>
-void wgmma(T type, float (&top)[SUMS], float (&bottom)[SUMS], uint64_t a, uint64_t b) {
+void wgmma(T type, SumOf<T> (&top)[SUMS], SumOf<T> (&bottom)[SUMS], uint64_t a, uint64_t b) {
   static_assert(SUMS % 2 == 0 && SUMS <= 64);
   static_assert(sizeof(T) == 2 || !(M_MAJOR || N_MAJOR), "only halves can be transposed");
   emulator::wgmma(factor_of(type), 4 * SUMS, top, bottom, a, b, M_MAJOR, N_MAJOR);
