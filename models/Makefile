@@ -4,6 +4,7 @@
 # make test-seeded [TARGET=cpu|cuda] [ZOO=...]
 # make bench       [TARGET=cpu|cuda] [CASES="resnet18:fp16:32 bert"]
 # make bench-operators [TARGET=cpu|cuda] [CASES="causal sort"]
+# make bench-backend [CASES="resnet18:fp16:32"] [ARGS=--freeze]
 # make npbench     [TARGET=cpu|cuda] [KERNELS="gemm atax"]
 # make bench-products
 # make bench-ranges [TARGET=cpu|cuda]
@@ -24,7 +25,7 @@ TARGET ?= cpu
 MODELS ?= resnet18 segformer
 RUN = $(PYTHON) -P -m models
 
-.PHONY: test test-light test-zoo test-seeded bench bench-operators bench-products bench-ranges npbench steering tuning build-time peak-memory export clean
+.PHONY: test test-light test-zoo test-seeded bench bench-operators bench-backend bench-products bench-ranges npbench steering tuning build-time peak-memory export clean
 
 test: $(ENVIRONMENT)
 	$(RUN) checks.networks --target $(TARGET) --models $(MODELS) $(if $(PRECISIONS),--precisions $(PRECISIONS)) $(ARGS)
@@ -44,6 +45,9 @@ bench: $(ENVIRONMENT)
 
 bench-operators: $(ENVIRONMENT)
 	$(RUN) benchmarks.operators --target $(TARGET) $(CASES) $(ARGS)
+
+bench-backend: $(ENVIRONMENT)
+	$(RUN) benchmarks.backend $(CASES) $(ARGS)
 
 npbench: $(ENVIRONMENT)
 	$(RUN) benchmarks.npbench --target $(TARGET) $(KERNELS) $(ARGS)

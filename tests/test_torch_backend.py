@@ -1,8 +1,10 @@
 """doccc behind torch.compile."""
 
 import contextlib
+import copy
 import gc
 import tomllib
+import weakref
 from importlib.metadata import EntryPoint
 from pathlib import Path
 
@@ -33,6 +35,46 @@ def test_it_follows_new_shapes_and_new_weights(backend):
             torch.testing.assert_close(compiled(x), module(x))
     with pytest.raises(doccc.InputError, match="no gradients"):
         compiled(x).sum().backward()
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.norm = nn.Linear(4, 3), nn.BatchNorm1d(3)
+        self.norm.running_mean.normal_()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        return self.norm(self.layer(x)) * self.calls
+
+
+@torch.no_grad()
+def test_frozen_weights_are_constants_of_their_own_module_and_values(backend, monkeypatch):
+    built = []
+
+    def counted(*arguments, **options):
+        model = doccc.compile(*arguments, **options)
+        built.append((len(model.inputs), weakref.ref(model)))
+        return model
+
+    def check(module, fast):
+        x, twin = torch.randn(2, 4), copy.deepcopy(module)
+        torch.testing.assert_close((fast(x), module.calls), (twin(x), twin.calls))
+
+    monkeypatch.setattr(libraries, "compile", counted)
+    modules = [Counting().eval() for _ in range(2)]
+    compiled = [torch.compile(each, backend=backend, options={"freeze": True}) for each in modules]
+    for turn in (0, 1, 0, 1):
+        check(modules[turn], compiled[turn])
+    assert [inputs for inputs, _ in built] == [3, 3]  # the anchor, x and the written buffer
+
+    modules[0].load_state_dict(Counting().state_dict())
+    check(modules[0], compiled[0])
+    del modules[1], compiled[1]
+    gc.collect()
+    gc.collect()  # The first frees the weights, and so discards the library.
+    assert [model() is not None for _, model in built] == [False, False, True]
 
 
 def test_it_passes_numbers_through_a_graph_break(backend):

@@ -35,10 +35,13 @@ class WithoutGradients:
         self._recorded_writes = [n for n in written if arguments[n].grad_fn is not None]
         self._differentiable = [n for n, result in enumerate(results) if _requires_grad(result)]
         self._viewed = {n: _viewed_argument(results[n], arguments) for n in self._differentiable}
+        self._involves_autograd = bool(written or self._differentiable)
 
     def run(self, *arguments: Any) -> Sequence[Any]:
         if forward_ad._current_level >= 0:
             _refuse()
+        if not self._involves_autograd:  # Detaching each weight would take longer than a small model's run.
+            return list(map(_detached, self._infer(*arguments)))
         detached = list(map(_detached, arguments))
         results = list(self._infer(*detached))
         originals = {id(twin): x for twin, x in zip(detached, arguments, strict=True) if twin is not x}

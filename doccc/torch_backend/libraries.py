@@ -1,6 +1,6 @@
 """Builds and calls a library for each set of shapes that a pure graph is called with."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,13 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Libraries:
-    """Runs `graph`, which returns tensors and numbers. `options` are keywords of `doccc.compile`."""
+    """Runs `graph`, which returns tensors and numbers. `options` are keywords of `doccc.compile`.
 
-    def __init__(self, graph: Any, options: Mapping[str, Any]) -> None:
-        self._graph, self._device = graph, _device_of(graph)
+    The arguments at the positions `constants` are built into each library, so they must never change.
+    """
+
+    def __init__(self, graph: Any, options: Mapping[str, Any], constants: Collection[int] = ()) -> None:
+        self._graph, self._device, self._constants = graph, _device_of(graph), constants
         self._options = {"target": "cuda" if self._device.type == "cuda" else "cpu", **options}
         self._follows_flags = self._options["target"] == "cuda" and options.get("precision") is None
         self._needs_library = any(map(_needs_library, graph.graph.nodes))
@@ -33,7 +36,7 @@ class Libraries:
         if (library := self._built.get(key)) is None:
             options = self._options | {"precision": precision}
             with _disable_current_modes():  # PyTorch watches a first call through one, which breaks tracing
-                library = _Specialized(self._graph, arguments, self._device, options)
+                library = _Specialized(self._graph, arguments, self._constants, self._device, options)
             if len(self._built) >= _LIBRARIES_KEPT:
                 self._built.pop(next(iter(self._built)), None)
             self._built[key] = library
@@ -78,33 +81,31 @@ def _needs_library(node: Any) -> bool:
 class _Specialized:
     """The graph, compiled for one call's shapes and numbers."""
 
-    def __init__(self, graph: Any, arguments: Sequence[Any], device: Any, options: Mapping[str, Any]) -> None:
-        fixed: dict[int, Any] = {}
-
-        class Tensors(torch.nn.Module):  # type: ignore[misc]
-            def __init__(self) -> None:
-                super().__init__()
-                self.graph = graph
-
-            def forward(self, anchor: Any, *tensors: Any) -> list[Any]:
-                given = iter(tensors)
-                results = self.graph(*(next(given) if torch.is_tensor(x) else x for x in arguments))
-                is_found = [isinstance(y, (torch.Tensor, *_SYMBOLIC)) for y in results]
-                fixed.update((n, y) for n, y in enumerate(results) if not is_found[n])
-                # A graph that only checks its arguments still needs an output.
-                return [y for n, y in enumerate(results) if is_found[n]] or [anchor.clone()]
-
+    def __init__(
+        self,
+        graph: Any,
+        arguments: Sequence[Any],
+        constants: Collection[int],
+        device: Any,
+        options: Mapping[str, Any],
+    ) -> None:
+        self._inputs = [n for n, x in enumerate(arguments) if torch.is_tensor(x) and n not in constants]
+        self._fixed: dict[int, Any] = {}  # the numbers that follow from the shapes alone, by their positions
+        module = _as_module(graph, arguments, self._inputs, self._fixed)
         # A call's outputs are tensors on the device of its inputs, and the graph may have no input there.
         self._anchor = torch.empty(0, device=device)
-        examples = (x.detach() for x in arguments if torch.is_tensor(x))
-        self._model = compile(Tensors(), (self._anchor, *examples), **options)
-        self._fixed = fixed  # the numbers that follow from the shapes alone, by their positions
+        self._model = compile(
+            module, (self._anchor, *(arguments[n].detach() for n in self._inputs)), **options
+        )
+        self._elsewhere = [n for n in self._inputs if arguments[n].device != self._anchor.device]
         traced = [node.meta["val"] for node in graph.graph.output_node().args[0]]
         self._devices = [y.device if torch.is_tensor(y) else None for y in traced]
 
     def __call__(self, *arguments: Any) -> list[Any]:
-        device = self._anchor.device
-        outputs = self._model(self._anchor, *(x.to(device) for x in arguments if isinstance(x, torch.Tensor)))
+        moved = list(arguments)
+        for position in self._elsewhere:
+            moved[position] = arguments[position].to(self._anchor.device)
+        outputs = self._model(self._anchor, *[moved[n] for n in self._inputs])
         found = iter(outputs if isinstance(outputs, tuple) else (outputs,))
         results = []
         for position, wanted in enumerate(self._devices):
@@ -115,3 +116,28 @@ class _Specialized:
             else:
                 results.append(next(found).to(wanted))
         return results
+
+
+def _as_module(graph: Any, arguments: Sequence[Any], inputs: Sequence[int], fixed: dict[int, Any]) -> Any:
+    """The graph as a module of an anchor and of the tensors at `inputs`. Its other arguments are built in.
+
+    Tracing the module puts the results that are plain numbers in `fixed`, since a library returns tensors.
+    """
+    numbers = {n: x for n, x in enumerate(arguments) if not torch.is_tensor(x)}
+    weights = {n: f"weight{n}" for n in range(len(arguments)) if n not in numbers and n not in inputs}
+
+    class Tensors(torch.nn.Module):  # type: ignore[misc]
+        def forward(self, anchor: Any, *tensors: Any) -> list[Any]:
+            given = dict(zip(inputs, tensors, strict=True)) | numbers
+            given |= {n: self.get_buffer(name) for n, name in weights.items()}
+            results = self.graph(*(given[n] for n in sorted(given)))
+            is_found = [isinstance(y, (torch.Tensor, *_SYMBOLIC)) for y in results]
+            fixed.update((n, y) for n, y in enumerate(results) if not is_found[n])
+            # A graph that only checks its arguments still needs an output.
+            return [y for n, y in enumerate(results) if is_found[n]] or [anchor.clone()]
+
+    module = Tensors()
+    module.graph = graph
+    for position, name in weights.items():
+        module.register_buffer(name, arguments[position].detach())
+    return module

@@ -21,7 +21,7 @@ class Functionalized:
     def __init__(self, graph: Any, examples: Sequence[Any], compiler: Callable[[Any], Any]) -> None:
         tracing.prepare(graph)
         self._graph, self._compiler = graph, compiler
-        self.written = _written_arguments(graph)
+        self.written = written_arguments(graph)
         self._apart = None if self._overlapping(examples) else tracing.traced(graph, examples, compiler)
         self._by_overlap: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
@@ -50,7 +50,7 @@ class Functionalized:
         return tuple(group for group in groups if any(n in self.written for n in group))
 
 
-def _written_arguments(graph: Any) -> list[int]:
+def written_arguments(graph: Any) -> list[int]:
     """The positions of the arguments whose fake tensors were written to while Dynamo traced."""
     arguments = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
     return [n for n, x in enumerate(arguments) if torch.is_tensor(x) and x._version]
