@@ -35,7 +35,8 @@ class CudaBackend:
         chips = map(chip_named, options.archs or _default_archs())
         self._chips = sorted(chips, key=lambda chip: (-chip.capability, not chip.is_hopper))
         self.architectures: Sequence[Architecture[Chip]] = [
-            Architecture(chip.arch, chip, RECIPES, packs_alike=True) for chip in self._chips
+            Architecture(chip.arch, chip, RECIPES, packs_alike=True, prefers_unsigned=False)
+            for chip in self._chips
         ]
         self.limits = self.architectures[0]
 

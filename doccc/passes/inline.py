@@ -12,6 +12,7 @@ from doccc.ir.addressing import extents, volume
 from doccc.ir.expr import Const, Expr, Load
 from doccc.ir.folding import dequantizes
 from doccc.ir.index import is_nonnegative
+from doccc.ir.products import BYTES
 from doccc.ir.program import Nest, Program, Source, merged_sources
 from doccc.ir.transform import axes_for, inlined, map_loads, may_fault, reindex, result_of
 from doccc.ir.traversal import axes_in, postorder
@@ -20,6 +21,9 @@ from doccc.ir.traversal import axes_in, postorder
 _LARGEST_EXPRESSION = 400
 _LARGEST_FREE_EXPRESSION = 8
 _LARGEST_CHEAP_PART = 2
+
+_Rank = tuple[int, int]
+"""A reduction's depth in the graph, and its position. Fusion gives a map to its highest producer."""
 
 
 def inline(program: Program) -> Program:
@@ -84,16 +88,42 @@ def _inline_maps(nests: list[Nest], pinned: Set[str]) -> list[Nest]:
     """Goes backwards, so that a value's readers have become one nest if they can."""
     kept: dict[str, Nest] = {}
     readers: defaultdict[str, set[str]] = defaultdict(set)
+    anchors = _anchors(nests)
     for nest in reversed(nests):
         name = home = nest.buffer.name
         if name not in pinned and len(readers[name]) == 1:
             (reader,) = readers[name]
-            if is_read_once(nest, kept[reader]):
+            if is_read_once(nest, kept[reader]) and not _is_stored_narrow(nest, kept[reader], anchors):
                 home = reader
         kept[home] = nest if home == name else with_inlined(kept[home], {name: nest})
         for read in nest.reads:
             readers[read.buffer.name].add(home)
     return list(reversed(kept.values()))
+
+
+def _anchors(nests: Iterable[Nest]) -> dict[str, _Rank]:
+    """For each reduction, and each map that could be part of its epilogue, that reduction's rank."""
+    depths: defaultdict[str, int] = defaultdict(int)
+    anchors: dict[str, _Rank] = {}
+    for position, nest in enumerate(nests):
+        name = nest.buffer.name
+        depths[name] = max((depths[read.buffer.name] for read in nest.reads), default=0) + bool(nest.combiner)
+        inputs = (read.buffer.name for read in nest.reads if read.buffer.size == nest.buffer.size)
+        if nest.combiner:
+            anchors[name] = depths[name], position
+        elif earlier := [anchors[each] for each in inputs if each in anchors]:
+            anchors[name] = max(earlier)
+    return anchors
+
+
+def _is_stored_narrow(producer: Nest, reader: Nest, anchors: Mapping[str, _Rank]) -> bool:
+    """Whether a map quantizes sums for a reader in another kernel. Inlining it would store the sums."""
+    own = anchors.get(producer.buffer.name)
+    if own is None or producer.buffer.dtype not in BYTES:
+        return False
+    if all(read.buffer.dtype.size == 1 for read in producer.reads if read.buffer.name in anchors):
+        return False
+    return bool(reader.combiner) or any(anchors.get(read.buffer.name, own) > own for read in reader.reads)
 
 
 def is_read_once(producer: Nest, reader: Nest) -> bool:

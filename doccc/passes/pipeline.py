@@ -16,6 +16,7 @@ from doccc.passes.fusion import FusionLimits, fuse
 from doccc.passes.inline import inline
 from doccc.passes.layout import choose_layouts
 from doccc.passes.precision import MULTIPLY, choose_multiply_types, set_precision
+from doccc.passes.quantization import rewrite_quantized
 from doccc.passes.rounding import keep_visible_roundings
 from doccc.passes.simplify import simplify
 from doccc.passes.stream_directives import find_cuts
@@ -54,6 +55,8 @@ def optimize(
     apart = cache(directives.keeps_apart)
     program = place_barriers(program, apart)
     program = stage("normalize", program, normalize)
+    in_bytes = partial(rewrite_quantized, prefers_unsigned=limits.prefers_unsigned)
+    program = stage("integers", program, in_bytes)
     allows_fp16 = multiply is DType.F16 or directives.asks_for_precision("fp16")
     program = stage("algebra", program, partial(rewrite_algebra, allows_fp16=allows_fp16))
     program = stage("multiply", program, partial(choose_multiply_types, multiply=multiply))

@@ -14,13 +14,15 @@ class Architecture(Generic[Chip]):
     """A region takes the first of the `recipes` that suits it. Together they set the limits of fusion.
 
     With `packs_alike`, all of a recipe's schedules read the same packed weights. Each part of a range of
-    sizes can then have a default that is chosen freely.
+    sizes can then have a default that is chosen freely. With `prefers_unsigned`, the chip multiplies
+    unsigned bytes by signed weights faster than it does signed ones.
     """
 
     name: str
     chip: Chip
     recipes: Sequence[type[Schedule[Any]]]
     packs_alike: bool = False
+    prefers_unsigned: bool = True
 
     @property
     def skips_unread(self) -> bool:

@@ -185,12 +185,6 @@ def test_half_precision_statistics_do_not_overflow():
     assert y.tolist() == [[1, -1, 1, -1]]
 
 
-def test_a_quantized_model_says_that_it_runs_in_floating_point():
-    (remark,) = imported(parse(GRAPHS["quantizing and back"])).remarks
-    assert "floating point" in remark.message
-    assert remark.source.name == "y"
-
-
 def test_an_average_whose_divisor_is_in_dispute_is_refused():
     graph = """(float[1,1,8] x) => (y) { y = AveragePool<
         kernel_shape=[2], strides=[3], dilations=[2], ceil_mode=1, count_include_pad=1>(x) }"""

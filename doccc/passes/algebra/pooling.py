@@ -47,7 +47,7 @@ def pool_first(graph: Graph, nest: Nest) -> None:
     if not _is_rising(graph, nest, value):
         graph.refuse(nest, "not pooled before the map", "that may fall, or differ within a window")
         return
-    if not _has_no_empty_window(graph, nest, window):
+    if not has_no_empty_window(graph, nest, window):
         graph.refuse(nest, "not pooled before the map", "padding may win a window")
         return
     if graph.is_epilogue(mapped, data) and graph.may_narrow(data.buffer) and _may_shrink(graph, value):
@@ -95,7 +95,7 @@ def _may_shrink(graph: Graph, value: Expr) -> bool:
     return False
 
 
-def _has_no_empty_window(graph: Graph, nest: Nest, window: Load) -> bool:
+def has_no_empty_window(graph: Graph, nest: Nest, window: Load) -> bool:
     """Whether padding never wins, since the map must not be applied to it."""
     if not window.guard:
         return upper(volume(nest.over)) > 0 and isinstance(volume(nest.over), int)

@@ -125,7 +125,7 @@ def _max_unpool(node: Node, x: Tensor, indices: Tensor, wanted: Tensor | None = 
 
 
 @translates("AveragePool")
-def _average_pool(node: Node, x: Tensor) -> Tensor:
+def average_pool(node: Node, x: Tensor) -> Tensor:
     sliding, counts_padding = _pool_windows(node, x), node.get("count_include_pad")
     if counts_padding and not any(w.before != 0 or w.after != 0 for w in sliding):
         for window, length in zip(sliding, x.shape[2:], strict=True):

@@ -1,0 +1,56 @@
+"""Quantization, and products of quantized tensors. `passes/quantization` turns these into sums of bytes.
+
+Scales and zero points come in shapes that broadcast to their tensor.
+"""
+
+from doccc.frontend.graph import Tensor, pointwise
+from doccc.frontend.ops import reductions, scalar
+from doccc.ir.codes import Rounding, decoded, encoded
+from doccc.ir.expr import Expr, cast, where
+from doccc.ir.operations import Op
+from doccc.ir.types import DType
+
+
+def rounded(
+    steps: Tensor, zero: Tensor | None, dtype: DType, bounds: tuple[int, int] | None = None
+) -> Tensor:
+    """The codes nearest to `steps`, which are values over their scale. `bounds` narrows their range."""
+
+    def code(step: Expr, offset: Expr) -> Expr:
+        if bounds is None:
+            return encoded(step, offset, dtype)
+        return Rounding(step, cast(offset, step.dtype), *bounds, dtype.value_type).code
+
+    return pointwise(code, steps, zero or steps.graph.full((), 0, dtype), dtype=dtype)
+
+
+def quantize(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
+    return rounded(x / scale, zero, dtype)
+
+
+def dequantize(codes: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType | None = None) -> Tensor:
+    """In the scale's type, unless `dtype` gives another."""
+    values = pointwise(decoded, codes, zero or codes.graph.full((), 0, codes.dtype), scale, dtype=scale.dtype)
+    return values.to(dtype or scale.dtype)
+
+
+def centred(codes: Tensor, zero: Tensor | None) -> Tensor:
+    """`codes - zero` in int32."""
+    if zero is None:
+        return codes.to(DType.I32)
+    return pointwise(lambda code, offset: cast(code, DType.I32) - cast(offset, DType.I32), codes, zero)
+
+
+def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Unsigned bytes that span the range of `x` and zero, with their scale and zero point."""
+    low, high = (reductions.reduce(op, x, range(x.rank), keep=False) for op in (Op.MIN, Op.MAX))
+
+    def scale_of(least: Expr, most: Expr) -> Expr:
+        width = scalar.larger(most, 0) - scalar.smaller(least, 0)
+        return where(scalar.equal(width, 0), 1, width / DType.U8.highest)
+
+    scale = pointwise(scale_of, low, high)
+    zero = rounded(
+        pointwise(lambda least, step: -scalar.smaller(least, 0) / step, low, scale), None, DType.U8
+    )
+    return quantize(x, scale, zero, DType.U8), scale, zero

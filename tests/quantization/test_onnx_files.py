@@ -1,0 +1,97 @@
+"""Files from ONNX Runtime's quantizers give its answers, and run in bytes."""
+
+import numpy as np
+import pytest
+from onnxruntime.quantization import QuantFormat, QuantType
+
+from doccc.ir.interpreter import run
+from doccc.ir.types import DType
+from tests.frontend.support import onnx_runtime
+from tests.quantization.support import (
+    convolutional,
+    error_of,
+    optimized,
+    products_in,
+    quantized_dynamically,
+    quantized_statically,
+    samples_for,
+    transformer,
+    types_between_regions,
+)
+
+I8, U8 = QuantType.QInt8, QuantType.QUInt8
+
+
+def assert_answers_alike(program, model, **sizes):
+    """A rounding error may flip a code, and so many after it. That is rare, so most samples have none."""
+    samples = samples_for(model, count=5, seed=2, **sizes)
+    errors = [error_of(run(program, [x])[0], onnx_runtime(model, [x])[0]) for x in samples]
+    assert np.median(errors) < 1e-5
+    assert max(errors) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("form", "activations", "weights", "per_channel", "extra"),
+    [
+        (QuantFormat.QDQ, I8, I8, True, {}),
+        (QuantFormat.QDQ, U8, U8, True, {}),
+        (QuantFormat.QDQ, I8, I8, False, {"ActivationSymmetric": True}),
+        (QuantFormat.QDQ, U8, I8, True, {"AddQDQPairToWeight": True, "DedicatedQDQPair": True}),
+        (QuantFormat.QOperator, U8, U8, False, {}),
+        (QuantFormat.QOperator, I8, I8, True, {}),
+    ],
+)
+def test_a_convolutional_network_stays_in_bytes(tmp_path, form, activations, weights, per_channel, extra):
+    options = {"activation_type": activations, "weight_type": weights, "extra_options": extra}
+    model = quantized_statically(
+        convolutional(), tmp_path, quant_format=form, per_channel=per_channel, **options
+    )
+    for prefers_unsigned in (True, False):
+        program = optimized(model, prefers_unsigned=prefers_unsigned)
+        assert_answers_alike(program, model)
+        assert products_in(program) == (7, 0)
+        stored = {DType.U8} if prefers_unsigned else {DType.U8, DType.I8}
+        assert types_between_regions(program, fewest_elements=150) <= stored
+
+
+def test_products_of_two_activations_run_in_bytes_too(tmp_path):
+    model = quantized_statically(transformer(), tmp_path)
+    program = optimized(model)
+    assert_answers_alike(program, model)
+    assert products_in(program)[1] == 0
+
+
+def test_attention_that_the_quantizer_left_alone_stays_one_kernel(tmp_path):
+    model = transformer()
+    for node in model.graph.node:
+        node.name = node.output[0]
+    model = quantized_statically(model, tmp_path, nodes_to_quantize=["q", "k", "v"])
+    program = optimized(model)
+    assert_answers_alike(program, model)
+    assert sum(region.attention is not None for region in program.regions) == 1
+
+
+@pytest.mark.parametrize("opset", [17, 21])
+def test_sixteen_bit_activations_are_stored_so_and_multiplied_as_floats(tmp_path, opset):
+    source = convolutional()
+    source.opset_import[0].version = opset
+    options = {"activation_type": QuantType.QUInt16, "extra_options": {"UseQDQContribOps": opset < 21}}
+    model = quantized_statically(source, tmp_path, **options)
+    (x,) = samples_for(model, count=1)
+    assert error_of(run(optimized(model), [x])[0], onnx_runtime(model, [x])[0]) < 1e-4
+
+
+@pytest.mark.parametrize("network", [convolutional, transformer])
+@pytest.mark.parametrize(("weights", "per_channel"), [(U8, False), (I8, True)])
+def test_dynamic_quantization(tmp_path, network, weights, per_channel):
+    model = quantized_dynamically(network(), tmp_path, weight_type=weights, per_channel=per_channel)
+    program = optimized(model)
+    assert_answers_alike(program, model)
+    assert products_in(program)[1] == (2 if network is transformer else 0)  # which are its attention
+
+
+def test_dynamic_quantization_at_open_sizes(tmp_path):
+    model = quantized_dynamically(transformer("n"), tmp_path, extra_options={"MatMulConstBOnly": False})
+    program = optimized(model, dims={"n": (1, 40)})
+    for rows in (1, 7, 40):
+        assert_answers_alike(program, model, n=rows)
