@@ -23,6 +23,7 @@ from doccc.options import Options, Progress
 from doccc.passes.pipeline import optimize
 from doccc.report.dump import Dump
 from doccc.report.regions import describe_build
+from doccc.schedule.packed_tables import pack_tables
 from doccc.schedule.packing import pack_constants, set_aside
 from doccc.schedule.scheduler import schedule
 from doccc.tuner.consult import consult, store_state
@@ -57,6 +58,7 @@ def _build(
     faulting, values = FaultingNodes(program), valid_values(program)
     directives = directives_for(program, options, backend)
     program = optimize(program, backend.limits, backend.multiply, dump.stage, directives)
+    program = pack_tables(program)
     tuner = consult(program, backend, options, progress)
     plans = [
         dump.plan("schedule", schedule(program, a, directives, tuner.schedules))

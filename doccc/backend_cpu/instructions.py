@@ -1,5 +1,7 @@
 """The CPU's matrix instructions. Each names a struct of doccc/cpu/multiply.h or dot.h, which issues it."""
 
+from dataclasses import replace
+
 from doccc.backend_cpu.chip import Chip
 from doccc.codegen.c_text import C_TYPES
 from doccc.ir.instructions import Fragment, MatrixInstruction
@@ -67,6 +69,31 @@ def byte_dot(chip: Chip, right: DType = DType.I8) -> MatrixInstruction:
         microkernel=f"doccc::DotBytes<{C_TYPES[left]}, {C_TYPES[right]}>",
         rate=2,
         latency=4,
+    )
+
+
+def packed_instruction(chip: Chip, bits: int, allows_int8: bool) -> MatrixInstruction:
+    """What multiplies rows by packed weights of so many bits. Each names a struct of doccc/cpu/packed.h."""
+    is_x86, codes = chip.machine == "x86_64", DType.U4 if bits == 4 else DType.U8
+    if not allows_int8 or not (is_x86 or chip.has_byte_dot):
+        return replace(fma(DType.F32, codes, chip), microkernel="doccc::packed::FloatRows")
+    if chip.has_byte_dot:
+        name, accumulator, rate = "dot_i8", DType.I32, 2.0
+        multiply = "Dot<uint8_t, 0>" if is_x86 else f"Dot<int8_t, {0 if bits == 4 else 128}>"
+    elif bits == 4:
+        name, accumulator, rate, multiply = "dot_i8_pairs", DType.I16, 1.5, "ShortSums"
+    else:
+        name, accumulator, rate, multiply = "dot_i8_pairs", DType.I32, 1.0, "MovedSigns"
+    return MatrixInstruction(
+        name=name,
+        left=DType.I8,
+        right=codes,
+        accumulator=accumulator,
+        shape=(1, chip.lanes(DType.I32), 4),
+        packing=4,
+        fragment=Fragment.VECTOR,
+        microkernel=f"doccc::packed::ByteRows<doccc::packed::{multiply}>",
+        rate=rate,
     )
 
 

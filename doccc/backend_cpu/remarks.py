@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.emit.groups import groups_of
+from doccc.backend_cpu.emit.packed import is_packed
 from doccc.backend_cpu.emit.tables import Variant
 from doccc.backend_cpu.lanes import lane_stride, lane_type
 from doccc.backend_cpu.recipes.microkernel import block_rows_of
@@ -52,7 +53,10 @@ def _matrix(tile: Tile, chip: Chip) -> Remark:
     assert isinstance(instruction, MatrixInstruction)
     block = f"{block_rows_of(tile)}x{tile.nest.axes[1].extent} {instruction.accumulator} sums"
     message = f"multiplies with {instruction.name}, keeping {block} in registers"
-    if instruction.left is DType.F32 and chip.machine == "x86_64":
+    if is_packed(tile):
+        rows = "int8, with a scale for each block" if instruction.left is DType.I8 else "float32"
+        message += f"; it unpacks {instruction.right.bits}-bit weights there, and its rows are {rows}"
+    elif instruction.left is DType.F32 and chip.machine == "x86_64":
         needs = "--precision bf16" + " and --arch x86-64-v4+bf16" * (not chip.has_bf16_dot)
         message += f"; dot_bf16 would need {needs}"
     if instruction.left is DType.I16:

@@ -190,6 +190,11 @@ class Graph:
             nest = replace(nest, allows_tf32=True)
         return self._add(nest)
 
+    def allow_int8(self, sums: Tensor) -> None:
+        """Lets the product that defines `sums` round its rows to int8, if its weights are quantized."""
+        nest = self._nests[sums.buffer.name]
+        self._nests[sums.buffer.name] = replace(nest, allows_int8=nest.sums_products)
+
     def stored(self, x: Tensor) -> Tensor:
         """A copy that is made at this very place, for a loop or a branch to take."""
         axes = _axes("i", x.shape)

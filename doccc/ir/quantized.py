@@ -5,12 +5,12 @@ byte or a 4-bit value. The zero point and the scale are shared by a block, a cha
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
 from doccc.ir.addressing import volume
-from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Load, Space, cast, const
+from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Load, Space, apply, cast, const, where
 from doccc.ir.index import upper
 from doccc.ir.operations import Op
 from doccc.ir.traversal import accesses, axes_in, replace_nodes
@@ -42,9 +42,18 @@ def holds_codes(buffer: Buffer) -> bool:
     return buffer.space is Space.CONSTANT and buffer.dtype.is_integer and buffer.dtype.size == 1
 
 
-def unsigned_code(codes: Load) -> Expr:
-    """The code as a byte that counts from the lowest one."""
-    return cast(codes, DType.U8) + -int(codes.buffer.dtype.lowest)
+def looked_up(code: Expr, levels: Sequence[float], first: int = 0) -> Expr:
+    """The level of a code, by bisection. Unlike a gather it cannot fault, and it shows the codebook."""
+    if len(levels) == 1:
+        return const(levels[0], DType.F32)
+    half = len(levels) // 2
+    lower, higher = looked_up(code, levels[:half], first), looked_up(code, levels[half:], first + half)
+    return where(apply(Op.LT, code, first + half), lower, higher)
+
+
+def unsigned_code(code: Expr, dtype: DType) -> Expr:
+    """A code of this type as a byte that counts from the lowest one."""
+    return cast(code, DType.U8) + -int(dtype.lowest)
 
 
 @lru_cache(maxsize=1024)

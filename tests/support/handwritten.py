@@ -32,6 +32,8 @@ def any_values(random, shape, dtype):
         return random.random(shape) < 0.5
     if dtype.is_float:
         return dtype.round(random.uniform(0.5, 1.5, shape))
+    if dtype.bits == 4:
+        return random.integers(dtype.lowest, dtype.highest, shape, endpoint=True).astype(dtype.numpy)
     values = random.integers(dtype.lowest, dtype.highest, shape, dtype.numpy, endpoint=True)
     ends = random.choice(np.array([dtype.lowest, dtype.highest], dtype.numpy), shape)
     return np.where(random.random(shape) < 0.25, ends, values)

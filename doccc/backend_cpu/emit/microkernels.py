@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from doccc.backend_cpu.chip import Chip
+from doccc.backend_cpu.emit.packed import is_packed, print_packed
 from doccc.backend_cpu.emit.prefetch import print_left_prefetch, print_result_prefetches
 from doccc.backend_cpu.emit.scalars import element
 from doccc.backend_cpu.emit.scope import Scope, loops
@@ -30,6 +31,9 @@ def print_tile(scope: Scope, tile: Tile, later: Sequence[Nest], chip: Chip) -> N
             _transpose(body, nest)
         elif tile.instruction == INTERLEAVE:
             _interleave(body, nest)
+        elif is_packed(tile):
+            ends, _ = limits_of(nest.axes[0], conditions_at(nest.axes[0], (), nest.guard))
+            print_packed(body, tile, least(ends), _tail_rows(ends, block_rows_of(tile)))
         else:
             _multiply(body, tile, later, chip)
 

@@ -14,6 +14,7 @@ from doccc.frontend.onnx.operators import (
     sequences,
     signals,
     tensors,
+    weights,
 )
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "sequences",
     "signals",
     "tensors",
+    "weights",
 ]
 
 REFUSED = {

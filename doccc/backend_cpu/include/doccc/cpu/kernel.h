@@ -7,4 +7,5 @@
 #include "doccc/cpu/model.h"
 #include "doccc/cpu/multiply.h"
 #include "doccc/cpu/narrow.h"
+#include "doccc/cpu/packed.h"
 #include "doccc/cpu/transpose.h"

@@ -1,0 +1,303 @@
+// The GEMM microkernels for quantized weights, which stay packed in memory and are unpacked in registers.
+//
+// A panel has 32 columns. For each step of the depth it holds one 32-bit word of each column's codes: four
+// bytes, or eight 4-bit values, of which the first four are the bytes' low halves. A vector of words is
+// therefore what a dot-product instruction takes, and no sum has to be added across lanes.
+//
+// The depth goes in blocks. A block is summed from zero, and then scaled and added to the totals.
+#pragma once
+
+#include "doccc/cpu/dot.h"
+#include "doccc/cpu/narrow.h"
+
+namespace doccc::packed {
+
+using simd::Floats;
+using simd::Ints;
+using simd::Words;
+
+constexpr int kPanel = 32;
+constexpr int kLanes = simd::kLanes<Floats>;
+
+// `Share` neighbouring blocks have one scale. The code `Centre` stands for zero, if there is no zero point.
+template <int Bits, int Centre, int Block, int Blocks, int Share>
+struct Format {
+  static constexpr int kBits = Bits, kCentre = Centre, kBlock = Block, kBlocks = Blocks, kShare = Share;
+  static constexpr int kDepth = Block * Blocks;
+  static constexpr int kInWord = 32 / Bits;
+  static constexpr int kStepBytes = 4 * kPanel;
+  static constexpr int kPanelBytes = kDepth / kInWord * kStepBytes;
+};
+
+struct None {};
+
+// Each pointer leads to the first column that is wanted. `levels` is a codebook of 16 floats.
+template <class Scale, class Zeros, class Levels>
+struct Weights {
+  const uint8_t* codes;
+  const Scale* scales;
+  Zeros zeros;
+  Levels levels;
+};
+template <class Scale, class Zeros, class Levels>
+Weights(const uint8_t*, const Scale*, Zeros, Levels) -> Weights<Scale, Zeros, Levels>;
+
+template <class T>
+constexpr bool is_given = true;
+template <>
+constexpr bool is_given<None> = false;
+
+DOCCC_INLINE Floats as_floats(Floats x) { return x; }
+DOCCC_INLINE Floats as_floats(Ints x) { return simd::integer::to_float(x); }
+
+// The scales or the zero points of one vector of columns.
+template <class F, class T>
+DOCCC_INLINE Floats of_block(const T* first, int block, int vector) {
+  return as_floats(simd::load(first + block / F::kShare * kPanel + vector * kLanes, simd::All{}));
+}
+
+template <class F>
+DOCCC_INLINE Words words_at(const uint8_t* codes, int step, int vector) {
+  return simd::read<Words>(codes + step * F::kStepBytes + vector * simd::kBytes, simd::All{});
+}
+
+// Float rows. The weights' levels are exact in float32, so this is as accurate as any float product.
+struct FloatRows {
+  struct Rows {
+    const float* values;
+
+    template <class F>
+    DOCCC_INLINE Rows from(int64_t row) const {
+      return {values + row * F::kDepth};
+    }
+  };
+
+  // The level of the code in each lane's lowest bits.
+  template <class F, class Levels>
+  static DOCCC_INLINE Floats level(Words bits, Levels levels) {
+    const Ints codes = simd::bit_cast<Ints>(bits);
+    if constexpr (is_given<Levels>) {
+      auto part = [&](int n) { return simd::load(levels + n * kLanes, simd::All{}); };
+      if constexpr (kLanes == 16) return __builtin_shuffle(part(0), codes);
+      const Floats first = __builtin_shuffle(part(0), part(1), codes);
+      if constexpr (kLanes == 8) return first;
+      return (codes & 8) == 0 ? first : __builtin_shuffle(part(2), part(3), codes);
+    } else if constexpr (F::kBits == 4 && kLanes == 16) {
+      // One permutation does the masking, the conversion and the subtraction.
+      Floats table{};
+#pragma GCC unroll 16
+      for (int code = 0; code < kLanes; ++code) table[code] = code - F::kCentre;
+      return __builtin_shuffle(table, codes);
+    } else {
+      return as_floats((codes & ((1 << F::kBits) - 1)) - F::kCentre);
+    }
+  }
+
+  template <class F, int Count, int Vectors, class W>
+  static DOCCC_INLINE void add_block(Floats (&totals)[Count][Vectors], Rows rows, const W& weights, int block) {
+    // Few rows need several sums each, or every addition would wait for the one before.
+    constexpr int kChains = Count * Vectors <= 2 ? 4 : Count * Vectors <= 4 ? 2 : 1;
+    constexpr int kSteps = F::kBlock / F::kInWord;
+    Floats sums[kChains][Count][Vectors] = {};
+    [[maybe_unused]] Floats zeros[Vectors];
+    if constexpr (is_given<decltype(weights.zeros)>) {
+#pragma GCC unroll 8
+      for (int j = 0; j < Vectors; ++j) zeros[j] = of_block<F>(weights.zeros, block, j);
+    }
+#pragma GCC unroll 1
+    for (int step = block * kSteps; step < (block + 1) * kSteps; ++step) {
+#pragma GCC unroll 8
+      for (int k = 0; k < F::kInWord; ++k) {
+        Floats columns[Vectors];
+#pragma GCC unroll 8
+        for (int j = 0; j < Vectors; ++j) {
+          columns[j] = level<F>(words_at<F>(weights.codes, step, j) >> (k % 4 * 8 + k / 4 * 4), weights.levels);
+          if constexpr (is_given<decltype(weights.zeros)>) columns[j] -= zeros[j];
+        }
+#pragma GCC unroll 16
+        for (int i = 0; i < Count; ++i) {
+          const Floats row = simd::splat(rows.values[i * F::kDepth + step * F::kInWord + k]);
+#pragma GCC unroll 8
+          for (int j = 0; j < Vectors; ++j) sums[k % kChains][i][j] += row * columns[j];
+        }
+      }
+    }
+#pragma GCC unroll 8
+    for (int j = 0; j < Vectors; ++j) {
+      const Floats scale = of_block<F>(weights.scales, block, j);
+#pragma GCC unroll 16
+      for (int i = 0; i < Count; ++i) {
+#pragma GCC unroll 4
+        for (int chain = 1; chain < kChains; ++chain) sums[0][i][j] += sums[chain][i][j];
+        totals[i][j] += sums[0][i][j] * scale;
+      }
+    }
+  }
+};
+
+// The ways to multiply four signed bytes of a row by four codes of each column. Each takes the codes less
+// its `kBias`. `start` and `finish` add a number to the sum, at whichever end that is free.
+
+template <class Code, int Bias>
+struct Dot {
+  static constexpr int kBias = Bias;
+
+  static DOCCC_INLINE Ints start(Ints addend) { return addend; }
+  static DOCCC_INLINE Ints add(Ints sum, Ints row, Ints codes) {
+    DotBytes<int8_t, Code>::add(sum, row, codes);
+    return sum;
+  }
+  static DOCCC_INLINE Ints finish(Ints sum, Ints) { return sum; }
+};
+
+#if defined(__x86_64__)
+
+// The sums of neighbouring pairs of 16-bit lanes.
+DOCCC_INLINE Ints added_pairs(Ints halves) {
+  Ints sums;
+  asm("vpmaddwd %2, %1, %0" : "=v"(sums) : "v"(halves), "v"(simd::splat(0x00010001)));
+  return sums;
+}
+
+// For 4-bit codes with no VNNI. Sixteen products of at most 15 * 127 fit 16 bits, which allows a block of 32.
+struct ShortSums {
+  static constexpr int kBias = 0;
+
+  static DOCCC_INLINE Ints start(Ints) { return Ints{}; }
+  static DOCCC_INLINE Ints add(Ints sum, Ints row, Ints codes) {
+    Ints pairs;
+    asm("vpmaddubsw %2, %3, %1\n vpaddw %1, %0, %0" : "+v"(sum), "=&v"(pairs) : "v"(row), "v"(codes));
+    return sum;
+  }
+  static DOCCC_INLINE Ints finish(Ints sum, Ints addend) { return added_pairs(sum) + addend; }
+};
+
+// For 8-bit codes with no VNNI. A code's sign moves to the row's byte, which is never -128. Two products of
+// at most 128 * 127 then fit 16 bits, so vpmaddubsw does not saturate.
+struct MovedSigns {
+  static constexpr int kBias = 128;
+
+  static DOCCC_INLINE Ints start(Ints addend) { return addend; }
+  static DOCCC_INLINE Ints add(Ints sum, Ints row, Ints codes) {
+    using Bytes = simd::Vector<int8_t>;
+    Ints magnitudes, pairs;
+    asm("vpabsb %1, %0" : "=v"(magnitudes) : "v"(codes));
+#if defined(__AVX512F__)
+    const Bytes bytes = simd::bit_cast<Bytes>(row);
+    const Bytes flipped = simd::bit_cast<Bytes>(codes) < 0 ? -bytes : bytes;
+#else
+    Bytes flipped;
+    asm("vpsignb %2, %1, %0" : "=x"(flipped) : "x"(row), "x"(codes));
+#endif
+    asm("vpmaddubsw %2, %3, %1\n vpmaddwd %4, %1, %1\n vpaddd %1, %0, %0"
+        : "+v"(sum), "=&v"(pairs)
+        : "v"(flipped), "v"(magnitudes), "v"(simd::splat(0x00010001)));
+    return sum;
+  }
+  static DOCCC_INLINE Ints finish(Ints sum, Ints) { return sum; }
+};
+
+#endif
+
+// Rows of int8, with a scale and the sum of the bytes for each block. That sum takes out the zero point.
+template <class Multiply>
+struct ByteRows {
+  struct Rows {
+    const int8_t* values;
+    const float* scales;
+    const int32_t* sums;
+
+    template <class F>
+    DOCCC_INLINE Rows from(int64_t row) const {
+      return {values + row * F::kDepth, scales + row * F::kBlocks, sums + row * F::kBlocks};
+    }
+  };
+
+  template <class F>
+  static DOCCC_INLINE Ints four_codes(Words words, int half) {
+    if constexpr (F::kBits == 4) return simd::bit_cast<Ints>(words >> 4 * half & 0x0f0f0f0f);
+    return simd::bit_cast<Ints>(Multiply::kBias ? words ^ 0x80808080 : words);
+  }
+
+  template <class F, int Count, int Vectors, class W>
+  static DOCCC_INLINE void add_block(Floats (&totals)[Count][Vectors], Rows rows, const W& weights, int block) {
+    constexpr int kSteps = F::kBlock / F::kInWord;
+    auto row_sum = [&](int i) { return simd::splat(rows.sums[i * F::kBlocks + block]); };
+    auto centring = [&](int i) { return row_sum(i) * (Multiply::kBias - F::kCentre); };
+    Ints sums[Count][Vectors];
+#pragma GCC unroll 16
+    for (int i = 0; i < Count; ++i) {
+#pragma GCC unroll 8
+      for (int j = 0; j < Vectors; ++j) sums[i][j] = Multiply::start(centring(i));
+    }
+#pragma GCC unroll 8
+    for (int four = 0; four < F::kBlock / 4; ++four) {
+      constexpr int kHalves = F::kInWord / 4;
+      Ints columns[Vectors];
+#pragma GCC unroll 8
+      for (int j = 0; j < Vectors; ++j) {
+        columns[j] = four_codes<F>(words_at<F>(weights.codes, block * kSteps + four / kHalves, j), four % kHalves);
+      }
+#pragma GCC unroll 16
+      for (int i = 0; i < Count; ++i) {
+        const int8_t* bytes = rows.values + i * F::kDepth + block * F::kBlock + 4 * four;
+        const Ints row = simd::splat(simd::read<int32_t>(bytes, simd::All{}));
+#pragma GCC unroll 8
+        for (int j = 0; j < Vectors; ++j) sums[i][j] = Multiply::add(sums[i][j], row, columns[j]);
+      }
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < Count; ++i) {
+      const float row_scale = rows.scales[i * F::kBlocks + block];
+#pragma GCC unroll 8
+      for (int j = 0; j < Vectors; ++j) {
+        Floats sum = as_floats(Multiply::finish(sums[i][j], centring(i)));
+        if constexpr (is_given<decltype(weights.zeros)>) {
+          sum -= of_block<F>(weights.zeros, block, j) * as_floats(row_sum(i));
+        }
+        totals[i][j] += sum * (of_block<F>(weights.scales, block, j) * row_scale);
+      }
+    }
+  }
+};
+
+// `Count` rows by `Vectors` vectors of totals. The codes `ahead` bytes further on are prefetched.
+template <class Kernel, class F, int Count, int Vectors, class W>
+DOCCC_INLINE void multiply_rows(typename Kernel::Rows rows, const W& weights, float* out, int64_t stride,
+                                int64_t ahead) {
+  constexpr int kBlockBytes = F::kPanelBytes / F::kBlocks;
+  constexpr int kScalesInPanel = (F::kBlocks + F::kShare - 1) / F::kShare * kPanel;
+  Floats totals[Count][Vectors] = {};
+#pragma GCC unroll 1
+  for (int block = 0; block < F::kBlocks; ++block) {
+    prefetch(weights.codes, block * kBlockBytes + ahead, kBlockBytes);
+    prefetch(weights.scales, block / F::kShare * kPanel + kScalesInPanel, kPanel);
+    Kernel::template add_block<F>(totals, rows, weights, block);
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < Count; ++i) {
+#pragma GCC unroll 8
+    for (int j = 0; j < Vectors; ++j) simd::store(out + i * stride + j * kLanes, totals[i][j], simd::All{});
+  }
+}
+
+// Computes `count` rows of a panel's sums, `Count` at a time, and then what is left in blocks of half as many.
+// Their rows are `stride` elements apart. `Tail` is how many rows are left, or -1 if that is not known.
+template <class Kernel, class F, int Count, int Vectors, int Tail, class W>
+DOCCC_INLINE void multiply(typename Kernel::Rows rows, int64_t count, const W& weights, float* out,
+                           int64_t stride) {
+  // One block of rows streams the weights from memory. More blocks have time to fetch the whole next panel.
+  const int64_t ahead = count > Count ? F::kPanelBytes : 4096;
+  int64_t first = 0;
+  for (; first + Count <= count; first += Count) {
+    multiply_rows<Kernel, F, Count, Vectors>(rows.template from<F>(first), weights, out + first * stride, stride,
+                                             ahead);
+  }
+  if constexpr (Tail != 0 && Count > 1) {
+    constexpr int kFewer = Tail > 0 ? Tail : Count / 2;
+    multiply<Kernel, F, kFewer, Vectors, (Tail > 0 ? 0 : -1)>(rows.template from<F>(first), count - first, weights,
+                                                              out + first * stride, stride);
+  }
+}
+
+}  // namespace doccc::packed

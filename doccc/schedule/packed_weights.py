@@ -1,0 +1,153 @@
+"""The layout in which kernels read quantized weights. It depends on no schedule and on no chip.
+
+Columns go in panels. For each step of the depth, a panel has one 32-bit word for each of its columns: four
+8-bit codes, or eight 4-bit ones, of which the first four are the low halves of the bytes. Codes count from
+the lowest one, and so are unsigned. Scales and zero points lie in the same panels, one for each block.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from doccc.ir.addressing import atoms_of, dims_in, extents, volume
+from doccc.ir.expr import Apply, Expr, Load, Space, apply, cast, index_value
+from doccc.ir.index import Axis, Index, Quotient, ceil_div, upper
+from doccc.ir.operations import Op
+from doccc.ir.program import Nest
+from doccc.ir.quantized import Quantized, as_quantized, looked_up, unsigned_code
+from doccc.ir.transform import define
+from doccc.ir.traversal import accesses, axes_in, indices_in, postorder, substitute_axes
+from doccc.ir.types import DType
+from doccc.schedule.legality import Illegal, require
+from doccc.schedule.tiling import Span, tiled_operand
+
+PANEL = 32
+WORD_BYTES = 4
+_LEAST_BLOCK = 8  # one word of 4-bit codes
+_USUAL_BLOCK = 32
+
+
+@dataclass(frozen=True)
+class PackedWeights:
+    """Quantized weights, and the nests that pack them. `block` elements of the depth share a scale."""
+
+    weights: Quantized
+    batch: tuple[Axis, ...]
+    columns: tuple[Axis, ...]
+    depth: tuple[Axis, ...]
+    block: int
+
+    @staticmethod
+    def of(
+        value: Expr, batch: Sequence[Axis], columns: Sequence[Axis], depth: Sequence[Axis]
+    ) -> "PackedWeights":
+        """Raises Illegal unless `value` dequantizes weights that can be packed."""
+        weights = as_quantized(value)
+        if weights is None:
+            raise Illegal("it needs quantized weights")
+        batch = [axis for axis in batch if axis in axes_in(value)]
+        indices = (index for node in postorder(value) for index in indices_in(node))
+        require(not dims_in(*indices, *extents((*batch, *columns, *depth))), "its weights have an open size")
+        require(weights.bits == 4 or weights.centre is not None, "only 4-bit codes can have a codebook")
+        return PackedWeights(weights, tuple(batch), tuple(columns), tuple(depth), _block_of(weights, depth))
+
+    @property
+    def in_word(self) -> int:
+        return 8 * WORD_BYTES // self.weights.bits
+
+    @property
+    def padded_depth(self) -> int:
+        unit = math.gcd(self.block, _USUAL_BLOCK)
+        return ceil_div(upper(volume(self.depth)), unit) * unit
+
+    @property
+    def panel_count(self) -> int:
+        return ceil_div(upper(volume(self.columns)), PANEL)
+
+    @property
+    def nests(self) -> tuple[Nest, ...]:
+        return tuple(nest for nest in (self.codes, self.scales, self.zeros, self.levels) if nest)
+
+    @cached_property
+    def codes(self) -> Nest:
+        step, byte = Axis("word", self.padded_depth // self.in_word), Axis("byte", WORD_BYTES)
+        code = unsigned_code(self.weights.codes, self.weights.codes.buffer.dtype)
+        first = step * self.in_word + byte
+        value = self._at(code, first)
+        if self.weights.bits == 4:
+            value = apply(Op.OR, value, apply(Op.SHL, self._at(code, first + WORD_BYTES), 4))
+        item, panel, lane = self._axes
+        return define("codes", (item, panel, step, lane, byte), value, Space.CONSTANT)
+
+    @cached_property
+    def scales(self) -> Nest:
+        return self._for_each_block("scales", self.weights.scale)
+
+    @cached_property
+    def zeros(self) -> Nest | None:
+        return None if self.weights.zero is None else self._for_each_block("zeros", self.weights.zero)
+
+    @cached_property
+    def levels(self) -> Nest | None:
+        """The codebook, if the codes need one."""
+        if self.weights.centre is not None:
+            return None
+        code = Axis("code", len(self.weights.levels))
+        return define("levels", (code,), looked_up(index_value(code), self.weights.levels), Space.CONSTANT)
+
+    def code_at(self, item: Index, panel: Index, lane: Index, position: Index) -> Expr:
+        word = self.codes.buffer[item, panel, position // self.in_word, lane, position % WORD_BYTES]
+        return self.code_in(word, position)
+
+    def code_in(self, byte: Expr, position: Index) -> Expr:
+        """The code at this position of the depth, out of the byte that holds it."""
+        if self.weights.bits == 8:
+            return byte
+        shift = cast(index_value(position // WORD_BYTES % 2 * 4), DType.U8)
+        return apply(Op.AND, apply(Op.SHR, byte, shift), 0xF)
+
+    def of_block(self, part: Nest, item: Index, panel: Index, lane: Index, position: Index) -> Expr:
+        """The scale or the zero point at this position of the depth."""
+        return cast(part.buffer[item, panel, position // self.block, lane], DType.F32)
+
+    @property
+    def _axes(self) -> tuple[Axis, Axis, Axis]:
+        return Axis("item", volume(self.batch)), Axis("number", self.panel_count), Axis("lane", PANEL)
+
+    def _at(self, value: Expr, position: Index) -> Expr:
+        item, panel, lane = self._axes
+        spans = [Span(self.batch, item), Span.tile(self.columns, panel, lane), Span(self.depth, position)]
+        return tiled_operand(value, spans)
+
+    def _for_each_block(self, name: str, value: Expr) -> Nest:
+        """Stored as narrow as the model has it."""
+        if isinstance(value, Apply) and value.op is Op.CAST and value.operands[0].dtype.size == 1:
+            value = value.operands[0]
+        is_half = isinstance(value, Load) and value.buffer.dtype.is_half
+        dtype = accesses(value)[0].buffer.dtype if is_half else value.dtype
+        (item, panel, lane), block = self._axes, Axis("block", ceil_div(self.padded_depth, self.block))
+        axes = (item, panel, block, lane)
+        return define(name, axes, self._at(value, block * self.block), Space.CONSTANT, dtype)
+
+
+def _block_of(weights: Quantized, depth: Sequence[Axis]) -> int:
+    """The most neighbouring elements of the depth that have one scale and one zero point."""
+    shared = weights.scale if weights.zero is None else weights.scale * weights.zero
+    size = upper(volume(depth))
+    if axes_in(shared).isdisjoint(depth):
+        return ceil_div(size, _USUAL_BLOCK) * _USUAL_BLOCK
+
+    def at(position: Index) -> Expr:
+        return substitute_axes(shared, Span(tuple(depth), position).mapping)
+
+    def is_block(length: int) -> bool:
+        inner = Axis("inner", length)
+        return inner not in axes_in(at(Axis("outer", ceil_div(size, length)) * length + inner))
+
+    indices = (index for node in postorder(at(Axis("position", size))) for index in indices_in(node))
+    divisors = {upper(atom.right) for atom in atoms_of(*indices) if isinstance(atom, Quotient)}
+    lengths = divisors | {math.gcd(divisor, size) for divisor in divisors}
+    block = max((length for length in lengths if length % _LEAST_BLOCK == 0 and is_block(length)), default=0)
+    require(block, f"its scales must each serve a multiple of {_LEAST_BLOCK} neighbours along the depth")
+    return block

@@ -1,0 +1,88 @@
+"""The CPU's kernels for packed weights, against the interpreter."""
+
+import numpy as np
+import pytest
+
+from doccc.backend_cpu.backend import CpuBackend
+from doccc.directives.matching import NO_DIRECTIVES
+from doccc.ir.interpreter import run
+from doccc.ir.verifier import verify
+from doccc.options import Options
+from doccc.passes.pipeline import optimize
+from doccc.schedule.packed_tables import pack_tables
+from doccc.schedule.packing import pack_constants
+from doccc.schedule.scheduler import schedule
+from tests.backend_cpu.support import require_chip, run_on_arm
+from tests.support.handwritten import compiled, joined
+from tests.weights.layers import (
+    FLOAT_ROWS,
+    INT8_ROWS,
+    OTHERS,
+    assert_right,
+    embedding,
+    product,
+    signed_inputs,
+)
+
+
+def scheduled(program, arch="x86-64-v4+vnni"):
+    backend = CpuBackend(Options(archs=(arch,)))
+    canonical = pack_tables(optimize(program, backend.limits, None))
+    result = pack_constants(schedule(canonical, *backend.architectures, NO_DIRECTIVES)).program
+    verify(result)
+    return result
+
+
+def test_scheduled_layers_keep_their_meaning():
+    program = joined(FLOAT_ROWS | INT8_ROWS | OTHERS)
+    inputs = signed_inputs(program)
+    assert_right(program, run(scheduled(program), inputs), inputs)
+
+
+@pytest.mark.parametrize(
+    ("layer", "bits"),
+    [
+        (product("u4", range(1, 65), 256, 224, zeros="u4", scales="f16"), 4.75),
+        (product("i8", 1, 256, 224, scales="f16"), 8.5),
+        (embedding("i4", 224, 256), 4.5),
+        (embedding("i4", 224, 256, has_head=True), 4.5),
+        (embedding("i8", 224, 256, has_head=True), 8.5),
+    ],
+    ids=["int4", "int8", "table", "tied int4", "tied int8"],
+)
+def test_weights_are_stored_once_and_packed(layer, bits):
+    stored = sum(array.nbytes for array in scheduled(joined({"": layer})).constants.values())
+    assert stored <= 1.15 * 224 * 256 * bits / 8
+
+
+@pytest.mark.parametrize(
+    ("arch", "layers"),
+    [("x86-64-v4+vnni", FLOAT_ROWS | INT8_ROWS | OTHERS), ("x86-64-v3", FLOAT_ROWS | INT8_ROWS)],
+    ids=["vnni", "avx2"],
+)
+def test_kernels_are_right(arch, layers):
+    require_chip(arch)
+    program = joined(layers)
+    library = compiled(program, arch=arch)
+
+    assert "unpacks 4-bit weights" in str(library.report)
+    for size in (lambda dim: dim.high, lambda dim: 7, lambda dim: dim.low):
+        inputs = signed_inputs(program, size)
+        assert_right(program, library(*inputs), inputs)
+
+
+def test_neon_kernels_are_right_under_emulation(tmp_path):
+    program = joined(FLOAT_ROWS | INT8_ROWS)
+    inputs = signed_inputs(program)
+    outputs = run_on_arm(tmp_path, program, "aarch64+dotprod", inputs, run(program, inputs))
+    assert_right(program, outputs, inputs)
+
+
+def test_a_nan_or_an_infinity_spoils_only_its_own_row():
+    program = joined({"": product("i4", 4, 64, 32, int8=True)})
+    library, (x,) = compiled(program), signed_inputs(program)
+    clean = library(x)
+    x[1, 5], x[2, 40] = np.nan, np.inf
+    spoiled = library(x)
+    np.testing.assert_array_equal(spoiled[[0, 3]], clean[[0, 3]])
+    assert not np.isfinite(spoiled[[1, 2]]).any()
