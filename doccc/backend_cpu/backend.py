@@ -10,6 +10,7 @@ from doccc.backend_cpu.emit.tables import WEIGHTS_SYMBOL, Variant, print_tables
 from doccc.backend_cpu.recipes.attention import FlashAttention
 from doccc.backend_cpu.recipes.blocks import Blocks
 from doccc.backend_cpu.recipes.contraction import Panels
+from doccc.backend_cpu.recipes.fft import Fft
 from doccc.backend_cpu.recipes.packed import Packed
 from doccc.backend_cpu.recipes.winograd import Winograd
 from doccc.backend_cpu.recipes.winograd_1d import Winograd1d
@@ -28,7 +29,7 @@ from doccc.schedule.recipe import Schedule
 from doccc.schedule.scheduler import Plan
 
 INCLUDE = Path(__file__).parent / "include"
-RECIPES: tuple[type[Schedule[Any]], ...] = (FlashAttention, Winograd, Winograd1d, Packed, Panels, Blocks)
+RECIPES: tuple[type[Schedule[Any]], ...] = (Fft, FlashAttention, Winograd, Winograd1d, Packed, Panels, Blocks)
 
 _KERNEL_FLAGS = ("-fno-math-errno", "-fno-strict-aliasing", "-ffp-contract=fast", "-Wno-psabi")
 _KERNEL_PRELUDE = '#include "doccc/cpu/kernel.h"\n\nnamespace simd = doccc::simd;\n\n'

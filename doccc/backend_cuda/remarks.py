@@ -13,6 +13,7 @@ from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.emit.host import Executable
 from doccc.backend_cuda.emit.kernel import Emitted
 from doccc.backend_cuda.emit.nests import copy_lanes
+from doccc.backend_cuda.emit.statements import is_copy
 from doccc.backend_cuda.emit.values import Context, Values
 from doccc.backend_cuda.instructions import FMA, WARPGROUP_INSTRUCTIONS
 from doccc.backend_cuda.recipes.common import VECTOR_BYTES
@@ -185,7 +186,7 @@ def _access(layout: ThreadLayout, nest: Nest, access: Nest | Load, verb: str) ->
     buffer, thread = access.buffer, np.arange(WARP)
     address, guard = ravel(access.indices, buffer.shape), guard_of((*access.guard, *nest.guard))
     point: dict[Atom, Any] = defaultdict(int, {dim: dim.high for dim in dims_in(address)})
-    if nest.buffer.space is Space.SHARED:
+    if is_copy(nest):
         (row, column), lanes = nest.axes, copy_lanes(Context(layout, "int", quick=False), nest)
         is_whole = _is_whole(layout, column, lanes, address, guard)
         rows, chunks = upper(row.extent), upper(column.extent) // lanes

@@ -15,7 +15,7 @@ import numpy as np
 from doccc.ir.addressing import NEVER, Guard, guard_of, ravel
 from doccc.ir.index import Index, Symbolic, product, upper
 from doccc.ir.interning import Interned
-from doccc.ir.operations import COMPARISONS, Op, compute
+from doccc.ir.operations import COMPARISONS, FOURIER_PARTS, Op, compute
 from doccc.ir.types import DType
 
 
@@ -266,6 +266,9 @@ def apply(op: Op, *operands: Expr | float) -> Expr:
     if op is Op.WHERE:
         assert isinstance(operands[0], Expr)
         return where(operands[0], *operands[1:])
+    if op in FOURIER_PARTS:
+        arguments = (*_alike(op, operands[:2]), *_alike(op, operands[2:]))
+        return Apply(op, arguments, arguments[0].dtype)
     arguments = _alike(op, operands)
     match op, arguments:
         case (Op.MUL | Op.DIV, (x, Const(value=1))) | (Op.MUL, (Const(value=1), x)):

@@ -2,6 +2,7 @@
 
 from doccc.ir.addressing import dims_in, extents, volume
 from doccc.ir.expr import Apply, Buffer, Gather, Space
+from doccc.ir.fourier import as_fourier
 from doccc.ir.index import upper
 from doccc.ir.operations import COMPARISONS, Op
 from doccc.ir.program import Nest
@@ -45,6 +46,8 @@ def dequantizes(nest: Nest) -> bool:
 def is_affordable(nest: Nest) -> bool:
     """Whether the interpreter can fold it in little more time and memory than its operands take."""
     most, points = max(MOST_FOLDED_ELEMENTS, _elements_read(nest)), upper(volume(nest.all_axes))
+    if transform := as_fourier(nest):
+        return upper(volume(transform.rows)) * transform.length <= most
     if nest.sums_products:
         arrays = (nest.axes, *map(axes_in, nest.value.operands))  # the products are never all made at once
         return points <= _MOST_FOLDED_PRODUCTS and all(upper(volume(axes)) <= most for axes in arrays)

@@ -13,6 +13,7 @@ from doccc.errors import InputError
 from doccc.ir.addressing import Guard, evaluate, extents, stride, unravel
 from doccc.ir.control import Block, Branch, Define, Repeat, Step, Stream, Subview, blocks_in
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load
+from doccc.ir.fourier import Fourier, as_fourier
 from doccc.ir.index import Atom, Index
 from doccc.ir.operations import MEANINGS, Op, compute, identity
 from doccc.ir.program import Loop, Nest, Program, Stmt, Tile
@@ -198,6 +199,8 @@ class _Points:
             return np.full(self.shape[:rank], empty, nest.value.dtype.numpy)
         if nest.combiner is None:
             return np.broadcast_to(self._evaluate(nest.value), self.shape)
+        if transform := as_fourier(nest):
+            return self._transform(transform)
         if nest.sums_products:
             return self._contract()
         neutral = np.asarray(identity(nest.combiner, nest.value.dtype), nest.value.dtype.numpy)
@@ -237,6 +240,23 @@ class _Points:
         sums = nest.value.dtype.round(sums.astype(np.int64) if nest.multiplies_bytes else sums)
         sums = np.reshape(sums, [self.shape[d] if d in used else 1 for d in range(rank)])
         return np.broadcast_to(sums, self.shape[:rank])
+
+    def _transform(self, transform: Fourier) -> Array:
+        """A Fourier transform, in float64. The samples are put in the order of their times first."""
+        rank, length = len(self.nest.axes), transform.length
+        real, imag, _ = np.broadcast_arrays(
+            *map(self._evaluate, transform.sample), self._index(transform.time)
+        )
+        rows = real.shape[:rank]
+        samples = np.zeros((*rows, length), np.complex128)
+        order = self._index(transform.time).ravel()
+        samples.real[..., order], samples.imag[..., order] = real.reshape(*rows, -1), imag.reshape(*rows, -1)
+        with np.errstate(all="ignore"):
+            spectrum = np.fft.fft(samples)
+        part = spectrum.real if transform.part is Op.FOURIER_REAL else spectrum.imag
+        frequencies = self._index(transform.frequency)
+        chosen = np.take_along_axis(part, frequencies.reshape(*frequencies.shape[:rank], 1), -1)
+        return np.broadcast_to(transform.dtype.round(chosen[..., 0]), self.shape[:rank])
 
     def _is_reduced(self, index: Index) -> bool:
         return any(stride(index, axis) != 0 for axis in self.nest.over)

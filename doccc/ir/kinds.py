@@ -26,6 +26,7 @@ class Kind(Enum):
     STENCIL = "stencil"
     CONTRACTION = "contraction"
     ATTENTION = "attention"
+    FOURIER = "fourier"
 
 
 @dataclass(frozen=True)

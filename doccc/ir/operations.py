@@ -63,14 +63,20 @@ class Op(Enum):
     LT = "less"
     LE = "less_equal"
     WHERE = "where"  # the first operand is bool; both others are evaluated
+    # The parts of (a + i b) exp(-2 pi i k n / length), of two floats and three I64s. See ir/fourier.py.
+    FOURIER_REAL = "fourier_real"
+    FOURIER_IMAG = "fourier_imag"
 
 
 COMPARISONS = frozenset({Op.EQ, Op.LT, Op.LE})
+FOURIER_PARTS = frozenset({Op.FOURIER_REAL, Op.FOURIER_IMAG})
 COMMUTATIVE = frozenset({Op.ADD, Op.MUL, Op.MAX, Op.MIN, Op.AND, Op.OR, Op.XOR, Op.EQ})
 
 
 def arity(op: Op) -> int:
     """`Op` lists the unary operations first, then the binary ones from ADD on."""
+    if op in FOURIER_PARTS:
+        return 5
     return 3 if op is Op.WHERE else 1 if list(Op).index(op) < list(Op).index(Op.ADD) else 2
 
 

@@ -16,6 +16,7 @@ from doccc.ir.addressing import Guard, atoms_of, extents, unravel, volume
 from doccc.ir.conditions import Condition
 from doccc.ir.control import Block, Step, Subview
 from doccc.ir.expr import Apply, Buffer, Expr, Gather, Load, Space, Update, load
+from doccc.ir.fourier import Fourier, as_fourier
 from doccc.ir.index import Axis, Dim, Index
 from doccc.ir.instructions import MatrixInstruction
 from doccc.ir.kinds import Attention, Contraction, Kind, as_attention, as_contraction, is_window
@@ -220,6 +221,8 @@ class Region:
         anchor = self.nests[0]
         if self.attention:
             return Kind.ATTENTION
+        if self.fourier:
+            return Kind.FOURIER
         if self.contraction:
             return Kind.CONTRACTION
         if anchor.combiner and is_window(anchor.value):
@@ -235,6 +238,11 @@ class Region:
     def contraction(self) -> Contraction | None:
         """The anchor of a region of the kind CONTRACTION."""
         return None if self.attention else as_contraction(self.nests[0])
+
+    @cached_property
+    def fourier(self) -> Fourier | None:
+        """The anchor of a region of the kind FOURIER."""
+        return as_fourier(self.nests[0])
 
     @cached_property
     def row_axes(self) -> tuple[Axis, ...]:

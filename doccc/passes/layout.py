@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from doccc.ir.addressing import atoms_of, mean_stride, ravel
 from doccc.ir.expr import Buffer, Expr, Gather, Load, Space
-from doccc.ir.index import Axis, Index, Quotient, Remainder, axes_of, upper
+from doccc.ir.index import Axis, Index, Quotient, Remainder, axes_of, substitute, upper
 from doccc.ir.kinds import Contraction, as_sum_of_products
 from doccc.ir.program import Nest, Program, Region, Remark
 from doccc.ir.transform import map_accesses
@@ -50,6 +50,9 @@ def axis_order(region: Region) -> list[Axis]:
     head_columns = attention.values.columns if attention else ()
 
     loads = _loads_by_importance(region, contraction)
+    if transform := region.fourier:  # The frequency takes the place of the time.
+        renamed = {transform.time_axes[-1]: transform.frequency}
+        loads = [substitute(address, renamed) for address in loads]
     gathered_rows = [] if contraction else _gathered_rows(region)
     stores = [ravel(nest.indices, nest.buffer.shape) for nest in region.nests if not nest.buffer.is_private]
 

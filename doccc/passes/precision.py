@@ -119,6 +119,8 @@ def _narrowed(program: Program, dtype: DType) -> dict[str, Buffer]:
     wide = {*program.signature.storages, *_logits(program)}
     sums: set[str] = set()
     for region in program.regions:
+        if region.fourier:  # Its results are sums, and may be on their way to another transform.
+            sums.update(buffer.name for buffer in region.outputs)
         products = [nest for nest in region.nests if _multiplies(nest)]
         operands = {access.buffer.name: access.buffer for nest in products for access in nest.reads}
         factors.update(operands)

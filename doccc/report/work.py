@@ -3,6 +3,7 @@
 A schedule may do more: it pads tiles and reads operands again. Winograd's recipe multiplies less.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -10,6 +11,7 @@ from doccc.codegen.formulas import formula_of
 from doccc.ir.addressing import atoms_of, dims_in, volume
 from doccc.ir.control import Block, Branch, Repeat, Step, Stream, streams_in
 from doccc.ir.expr import Apply, Expr, Space
+from doccc.ir.fourier import as_fourier
 from doccc.ir.index import Atom, Dim, Index, substitute
 from doccc.ir.kinds import Kind
 from doccc.ir.operations import Op
@@ -28,7 +30,11 @@ def operations(region: Region, dims: Sequence[Dim]) -> Formula:
     is not multiplied by the other operand's size.
     """
     counts: list[Index] = []
-    for nest in region.nests:
+    if transform := region.fourier:  # by convention 5 n log2 n, and half of that for a real signal
+        is_real = transform.has_real_samples or transform.is_one_sided
+        each = (2.5 if is_real else 5) * transform.length * math.log2(transform.length)
+        counts.append(volume(transform.rows) * round(each))
+    for nest in (nest for nest in region.nests if not as_fourier(nest)):
         for node, axes in dependence(nest.value).items():
             if isinstance(node, Apply) and node.dtype.is_float and node.op not in _MOVES:
                 counts.append(volume(axes))

@@ -1,5 +1,6 @@
 """Decides which consecutive nests run in one set of loops, and along which axis their vectors lie."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -7,7 +8,7 @@ from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.lanes import guard_over, is_rectangle, lane_type, vector_loops
 from doccc.backend_cpu.recipes.windows import run_length, slides_along
 from doccc.ir.addressing import Guard
-from doccc.ir.index import Axis, axes_of, upper
+from doccc.ir.index import Axis, Index, axes_of, bounds, terms_of, upper
 from doccc.ir.program import Nest
 from doccc.ir.transform import result_of
 from doccc.ir.types import DType
@@ -93,7 +94,13 @@ def _updates(nest: Nest) -> bool:
 
 def _are_apart(a: Nest, b: Nest) -> bool:
     """Whether two stores to one buffer plainly never meet."""
-    pairs = zip(a.indices, b.indices, strict=True)
-    return a.buffer == b.buffer and any(
-        isinstance(i, int) and isinstance(j, int) and i != j for i, j in pairs
-    )
+    return a.buffer == b.buffer and any(map(_never_equal, a.indices, b.indices))
+
+
+def _never_equal(a: Index, b: Index) -> bool:
+    """Whether two indices have no value in common, or none of their remainders by one of their strides."""
+    strides = (abs(step) for monomial, step in terms_of(a).items() if monomial)
+    for first, second in itertools.chain([(a, b)], ((a % step, b % step) for step in strides)):
+        if upper(first) < bounds(second)[0] or upper(second) < bounds(first)[0]:
+            return True
+    return False

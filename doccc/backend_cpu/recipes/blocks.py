@@ -55,6 +55,7 @@ class Blocks(Schedule[Problem[Chip]]):
 
     @classmethod
     def match(cls, region: Region, chip: Chip) -> Problem[Chip]:
+        require(not region.fourier, "it cannot take a Fourier transform")
         return Problem(region, chip)
 
     @classmethod

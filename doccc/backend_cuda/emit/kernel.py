@@ -42,6 +42,7 @@ def emit_kernel(kernel: Kernel) -> Emitted:
         statements.reserve(layout.threads // WARP * _WIDEST_VALUE if layout.per_row > WARP else 0)
         context.bind(loop.axis, "doccc::block_index()")
         statements.declare_locals(loop.body)
+        statements.declare_shared_arrays(loop.body)
         statements.emit(loop.body)
         shared_bytes = statements.shared_bytes
     source = _framed(kernel, context)

@@ -120,7 +120,7 @@ def _is_raw_copy(copy: Nest) -> bool:
 
 
 def _in_registers(context: Context, nest: Nest) -> Nest:
-    if nest.buffer.is_private:
+    if nest.buffer.space is Space.LOCAL:
         return nest
     name, shape = f"stored{next(context.numbers)}", tuple(axis.extent for axis in nest.axes)
     buffer = replace(nest.buffer, name=name, shape=shape, dtype=nest.value.dtype, space=Space.LOCAL)
@@ -182,7 +182,7 @@ def _each_vector(context: Context, nests: Sequence[Nest]) -> Iterator[tuple[Sequ
     vector, lane = Axis("vector", column.extent // layout.vector), Axis("v", layout.vector)
     with context.loop(Axis("c", layout.turns(column))):
         context.bind(vector, f"c * {layout.per_row} + {context.index(_thread(context) % layout.per_row)}")
-        mapping = {column: vector * layout.vector + lane}
+        mapping = {column: vector * layout.vector + lane if layout.vector > 1 else vector}
         yield [reindex(nest, mapping, nest.axes, nest.over) for nest in nests], lane
 
 

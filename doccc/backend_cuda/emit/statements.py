@@ -5,6 +5,12 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 
 from doccc.backend_cuda.emit.nests import declare_local, emit_copy, emit_maps, emit_reduction
+from doccc.backend_cuda.emit.shared_arrays import (
+    between_barriers,
+    ends_with_barrier,
+    is_shared_array,
+    shared_arrays,
+)
 from doccc.backend_cuda.emit.values import IN_FULL, ROLLED, Context
 from doccc.backend_cuda.instructions import FRAGMENT_RUN
 from doccc.backend_cuda.recipes.contraction import operand_row
@@ -28,7 +34,11 @@ def tile_bytes(buffer: Buffer) -> int:
 
 
 def is_copy(statement: Stmt) -> bool:
-    return not isinstance(statement, Loop) and next(nests_in([statement])).buffer.space is Space.SHARED
+    """Whether it fills a shared tile."""
+    if isinstance(statement, Loop):
+        return False
+    buffer = next(nests_in([statement])).buffer
+    return buffer.space is Space.SHARED and not is_shared_array(buffer)
 
 
 def is_in_order(product: Nest) -> bool:
@@ -50,6 +60,12 @@ class Statements:
         for nest in {nest.buffer.name: nest for nest in writers}.values():
             declare_local(self.context, nest)
 
+    def declare_shared_arrays(self, body: Iterable[Stmt]) -> None:
+        for buffer in shared_arrays(body):
+            pointer, offset = f"{C_TYPES[buffer.dtype]}*", self.reserve(tile_bytes(buffer))
+            address = f"reinterpret_cast<{pointer}>(doccc::shared_memory() + {offset})"
+            self.context.out.line(f"{pointer} const {buffer.name} = {address};")
+
     def reserve(self, size: int) -> int:
         """The offset of `size` more bytes of shared memory."""
         self.shared_bytes += size
@@ -67,6 +83,12 @@ class Statements:
             self.context.out.line(f"const {c_type} {buffer.name}{{doccc::shared_memory() + {offset}}};")
 
     def emit(self, body: Sequence[Stmt]) -> None:
+        for number, run in enumerate(between_barriers(body)):
+            if number:
+                self.context.out.line("doccc::sync_block();")
+            self._emit_run(run)
+
+    def _emit_run(self, body: Sequence[Stmt]) -> None:
         for _, run in itertools.groupby(body, _grouping):
             statements = list(run)
             self._wait_if_needed(statements)
@@ -75,6 +97,8 @@ class Statements:
                     is_short = upper(loop.axis.extent) <= _FEW_STEPS
                     with self.context.loop(loop.axis, IN_FULL if is_short else ROLLED):
                         self.emit(loop.body)
+                        if ends_with_barrier(loop):
+                            self.context.out.line("doccc::sync_block();")
                 case Loop() as loop:
                     self.loop(loop)
                 case Tile() as tile if tile.instruction == MASKED_SUM:

@@ -12,7 +12,7 @@ from doccc.codegen.c_index import c_index
 from doccc.codegen.c_text import C_TYPES, Writer, c_const
 from doccc.codegen.faults import FaultWords
 from doccc.ir.addressing import Guard, guard_of, is_multiple, stride
-from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load, const
+from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load, Space, const
 from doccc.ir.index import (
     Atom,
     Axis,
@@ -122,7 +122,7 @@ class Values:
         """Comes before the loop over the lanes."""
         for node in postorder(*roots):
             uses_lane = self._lane in axes_of(*indices_in(node), *(self._guard if _needs_guard(node) else ()))
-            is_local = isinstance(node, Load) and node.buffer.is_private
+            is_local = isinstance(node, Load) and node.buffer.space is Space.LOCAL
             if not (uses_lane or is_local or self._varying.intersection(node.operands)):
                 self._shared[node] = self._define(node, self._shared)
                 continue
@@ -157,7 +157,7 @@ class Values:
                 return context.index(node.index)
             case Holds():
                 return context.guard(node.guard)
-            case Load() if node.buffer.is_private:
+            case Load() if node.buffer.space is Space.LOCAL:
                 return self._if(node.guard, context.register(node.buffer, node.indices), node.fill)
             case Load():
                 address, guard = context.index(node.address), node.guard + self._guard
@@ -211,7 +211,7 @@ def _needs_guard(node: Expr) -> bool:
     """Whether the node reads memory or may fault."""
     if isinstance(node, Apply):
         return can_fault(node.op, node.dtype)
-    return isinstance(node, Load | Gather) and not node.buffer.is_private
+    return isinstance(node, Load | Gather) and node.buffer.space is not Space.LOCAL
 
 
 def _stored(value: Const, dtype: DType) -> str:

@@ -3,9 +3,10 @@
 from doccc.backend_cuda.recipes.attention import FlashAttention
 from doccc.backend_cuda.recipes.deep import DeepTiles
 from doccc.backend_cuda.recipes.elements import Elements
+from doccc.backend_cuda.recipes.fft import Fft
 from doccc.backend_cuda.recipes.rows import Rows
 from doccc.backend_cuda.recipes.split_factors import SplitFactors
 from doccc.backend_cuda.recipes.warp import WarpTiles
 from doccc.backend_cuda.recipes.warpgroup import WarpgroupTiles
 
-RECIPES = (FlashAttention, WarpgroupTiles, DeepTiles, SplitFactors, WarpTiles, Rows, Elements)
+RECIPES = (Fft, FlashAttention, WarpgroupTiles, DeepTiles, SplitFactors, WarpTiles, Rows, Elements)

@@ -58,6 +58,7 @@ class Elements(CudaSchedule[Problem[Chip]]):
 
     @classmethod
     def match(cls, region: Region, chip: Chip) -> Problem[Chip]:
+        require(not region.fourier, "it cannot take a Fourier transform")
         require(not region.row_axes, "it cannot take a region that reduces rows and then ranges over them")
         return Problem(region, chip)
 

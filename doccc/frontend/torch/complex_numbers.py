@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 from doccc.frontend.graph import Graph, Tensor, combine, pointwise
 from doccc.frontend.ops import fourier, scalar, views
-from doccc.frontend.sizes import Shape
+from doccc.frontend.ops.fourier import Complex
 from doccc.frontend.torch.call import TRANSLATIONS, Call, Translation, array_of, translates
 from doccc.ir.index import Index
 from doccc.ir.operations import Op
@@ -36,20 +35,6 @@ _PART_BY_PART = {
     (0, 3): "pad",
     (1, 2): "where.self",
 }
-
-
-@dataclass(frozen=True)
-class Complex:
-    real: Tensor
-    imag: Tensor
-
-    @property
-    def shape(self) -> Shape:
-        return self.real.shape
-
-    def to(self, dtype: DType) -> "Complex":
-        """With parts of this type."""
-        return Complex(self.real.to(dtype), self.imag.to(dtype))
 
 
 def is_complex(node: Any) -> bool:
@@ -150,34 +135,31 @@ def _unpacked(call: Call, x: Tensor) -> Complex:
     return Complex(views.select(x, -1, 0), views.select(x, -1, 1))
 
 
-def _transformed(x: Tensor, axis: int, length: Index, scaling: int, inverse: bool, onesided: bool) -> Tensor:
+def _transformed(
+    x: Tensor | Complex, axis: int, scaling: int, inverse: bool, onesided: bool = False
+) -> Complex:
     """ATen divides by the length to the power of half its `scaling`, in either direction."""
-    exponent = int(inverse) - scaling / 2
-    result = fourier.transform(x, axis, length, inverse, onesided)
-    factor = scalar.constant_power(scalar.number(length, x.dtype), exponent)
-    return pointwise(lambda value: value * factor, result) if exponent else result
-
-
-def _along_each(x: Tensor, axes: Sequence[int], scaling: int, inverse: bool) -> Tensor:
-    for axis in axes:
-        x = _transformed(x, axis, x.shape[axis], scaling, inverse, onesided=False)
-    return x
+    length = x.shape[axis]
+    z = fourier.transform(x, axis, length, inverse, onesided)
+    return Complex(*(fourier.scaled_by_length(part, length, -scaling / 2) for part in (z.real, z.imag)))
 
 
 @_translates("_fft_c2c")
 def _complex_transform(call: Call, z: Complex, axes: Sequence[int], scaling: int, forward: bool) -> Complex:
-    return _unpacked(call, _along_each(_packed(call, z), axes, scaling, not forward))
+    for axis in axes:
+        z = _transformed(z, axis, scaling, inverse=not forward)
+    return z
 
 
 @_translates("_fft_r2c")
 def _from_real(call: Call, x: Tensor, axes: Sequence[int], scaling: int, onesided: bool) -> Complex:
     *others, last = axes
-    x = _transformed(views.unsqueeze(x, [-1]), last, x.shape[last], scaling, False, onesided)
-    return _unpacked(call, _along_each(x, others, scaling, inverse=False))
+    z = _transformed(x, last, scaling, inverse=False, onesided=onesided)
+    return _complex_transform(call, z, others, scaling, forward=True)
 
 
 @_translates("_fft_c2r")
 def _to_real(call: Call, z: Complex, axes: Sequence[int], scaling: int, length: Index) -> Tensor:
     *others, last = axes
-    x = _along_each(_packed(call, z), others, scaling, inverse=True)
-    return views.select(_transformed(x, last, length, scaling, inverse=True, onesided=True), -1, 0)
+    z = _complex_transform(call, z, others, scaling, forward=False)
+    return fourier.scaled_by_length(fourier.real_inverse(z, last, length), length, -scaling / 2)

@@ -1,6 +1,7 @@
 """Recognizes the result of a normalization, which has no large offset whatever the model's input is."""
 
 from doccc.ir.expr import Apply, Expr, Load, const
+from doccc.ir.fourier import as_fourier
 from doccc.ir.kinds import as_contraction, is_constant
 from doccc.ir.operations import Op
 from doccc.ir.traversal import accesses, postorder
@@ -67,7 +68,9 @@ def _statistic(graph: Graph, value: Expr) -> list[Expr] | None:
         maps.append(waiting.pop())
         for read in filter(is_data, accesses(maps[-1])):
             producer = graph.producer(read)
-            if producer is None or producer.combiner not in (None, Op.ADD) or as_contraction(producer):
+            if producer is None or producer.combiner not in (None, Op.ADD):
+                return None
+            if as_contraction(producer) or as_fourier(producer):
                 return None
             if producer.combiner is None:
                 waiting.append(producer.value)

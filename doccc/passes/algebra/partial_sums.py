@@ -6,6 +6,7 @@ Contractions are left to their recipes, which split the depth as the chip needs.
 from dataclasses import replace
 
 from doccc.ir.addressing import extents, volume
+from doccc.ir.fourier import as_fourier
 from doccc.ir.index import Axis, ceil_div, upper
 from doccc.ir.kinds import as_contraction
 from doccc.ir.program import Nest
@@ -25,7 +26,7 @@ _MOST_IMAGE_PARTS = 1 << 16  # over all channels
 
 def split_long_reduction(graph: Graph, nest: Nest) -> None:
     results, length = max(upper(volume(nest.axes)), 1), volume(nest.over)
-    if not nest.combiner or not isinstance(length, int) or as_contraction(nest):
+    if not nest.combiner or not isinstance(length, int) or as_contraction(nest) or as_fourier(nest):
         return
     wanted = _wanted_parts(results, length, is_image=len(nest.over) > 1)
     if wanted < 2:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from doccc.ir.addressing import volume
+from doccc.ir.fourier import as_fourier
 from doccc.ir.index import upper
 from doccc.ir.kinds import (
     Attention,
@@ -23,7 +24,8 @@ from doccc.ir.kinds import (
 from doccc.ir.program import Nest, Program, Region, Remark
 from doccc.passes.barriers import Apart, nodes_apart
 from doccc.passes.fusion.attention import attention_group, chain_from
-from doccc.passes.fusion.group import Group, Refusal
+from doccc.passes.fusion.group import Group, Member, Refusal
+from doccc.passes.fusion.signals import inline_samples
 
 # The time that this pass and the compilers spend on one region grows with the square of its size.
 _MOST_NESTS = 48
@@ -56,7 +58,9 @@ class _Node:
 
 def fuse(program: Program, limits: FusionLimits, apart: Apart = lambda _: False) -> Program:
     remarks: list[Remark] = []
+    program = inline_samples(program)
     nests = program.nests
+    transforms: dict[object, _Node] = {}
     attentions, absorbed = _attention_groups(program, limits, remarks)
     clock = itertools.count()
     node_of: dict[str, _Node] = {}
@@ -74,8 +78,14 @@ def fuse(program: Program, limits: FusionLimits, apart: Apart = lambda _: False)
         node = (
             None if name in attentions or _is_anchor(nest) else _join(nest, producers, limits, apart, remarks)
         )
+        terms = (nest.axes, nest.value.operands)
+        if as_fourier(nest) and terms in transforms:  # One kernel gives the real and the imaginary part.
+            node = transforms[terms]
+            node.group.add(Member.of(nest))
         if node is None:
             node = _Node(attentions.get(name) or Group(nest), next(clock), 0)
+        if as_fourier(nest):
+            transforms[terms] = node
         for producer in (producer for producer in producers if producer is not node):
             producer.has_dependents = True
             node.depth = max(node.depth, producer.depth + 1)
@@ -88,7 +98,7 @@ def fuse(program: Program, limits: FusionLimits, apart: Apart = lambda _: False)
 
 
 def _is_anchor(nest: Nest) -> bool:
-    return bool(nest.combiner) and (as_contraction(nest) is not None or is_window(nest.value))
+    return bool(nest.combiner and (as_contraction(nest) or as_fourier(nest) or is_window(nest.value)))
 
 
 def _join(
@@ -121,6 +131,10 @@ def _check_shape(region: Region, limits: FusionLimits) -> None:
     if attention := Region(region.nests[:-1]).attention:
         if last.combiner or set(last.axes) != set(attention.values.nest.axes):
             raise Refusal("only maps can follow attention")
+        return
+    if region.fourier:
+        if last.combiner or set(last.axes) != set(anchor.axes):
+            raise Refusal("only maps can follow a Fourier transform")
         return
     elements = {axis for nest in region.nests for axis in nest.axes}
     columns = set(region.row_axes)
