@@ -5,6 +5,7 @@
 # make bench       [TARGET=cpu|cuda] [CASES="resnet18:fp16:32 bert"]
 # make bench-operators [TARGET=cpu|cuda] [CASES="causal sort"]
 # make bench-backend [CASES="resnet18:fp16:32"] [ARGS=--freeze]
+# make sweep       [TARGET=cpu|cuda] [CASES="timm.resnet 'transformers.g*'"]
 # make npbench     [TARGET=cpu|cuda] [KERNELS="gemm atax"]
 # make bench-products
 # make bench-ranges [TARGET=cpu|cuda]
@@ -25,7 +26,7 @@ TARGET ?= cpu
 MODELS ?= resnet18 segformer
 RUN = $(PYTHON) -P -m models
 
-.PHONY: test test-light test-zoo test-seeded bench bench-operators bench-backend bench-products bench-ranges npbench steering tuning build-time peak-memory export clean
+.PHONY: test test-light test-zoo test-seeded bench bench-operators bench-backend bench-products bench-ranges sweep npbench steering tuning build-time peak-memory export clean
 
 test: $(ENVIRONMENT)
 	$(RUN) checks.networks --target $(TARGET) --models $(MODELS) $(if $(PRECISIONS),--precisions $(PRECISIONS)) $(ARGS)
@@ -48,6 +49,9 @@ bench-operators: $(ENVIRONMENT)
 
 bench-backend: $(ENVIRONMENT)
 	$(RUN) benchmarks.backend $(CASES) $(ARGS)
+
+sweep: $(ENVIRONMENT)
+	$(RUN) benchmarks.sweep --target $(TARGET) $(CASES) $(ARGS)
 
 npbench: $(ENVIRONMENT)
 	$(RUN) benchmarks.npbench --target $(TARGET) $(KERNELS) $(ARGS)

@@ -22,8 +22,8 @@ from models.harness.trial import DOCCC, Outcome, Settings, Timing, Trial
 
 Record = dict[str, Any]
 
-# On the CPU, each engine that waits to be timed holds its model in memory.
-CPU_CASES_AT_ONCE = 4
+# Each case that waits to be timed holds a process and its model in memory.
+CASES_AT_ONCE = {"cpu": 4, "cuda": 48}
 TIMING_TIMEOUT = 120
 
 
@@ -52,7 +52,7 @@ class Benchmark:
         self.titles += ["Ratio"] * bool(self.settings.peers) + ["Host, µs"] * self.on_gpu
 
     def run(self, cases: Sequence[Case]) -> list[Record]:
-        at_once = len(cases) if self.on_gpu else CPU_CASES_AT_ONCE
+        at_once = CASES_AT_ONCE[self.arguments.target]
         for first in range(0, len(cases), at_once):
             group = cases[first : first + at_once]
             pending = [self.pool.submit(self._prepare, case) for case in group]

@@ -1,0 +1,100 @@
+"""Build and check one model of each family of timm and of transformers, and list the slowest regions.
+
+A family is left out if PyTorch itself cannot make, run or export its model. The exit status is 1 if doccc
+failed a model or missed its tolerance.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from models.harness import benchmark, tables
+from models.harness.accuracy import eager_output
+from models.harness.cases import Case
+from models.harness.pool import describe
+from models.harness.regions import RegionTime
+from models.harness.trial_cpu import CpuTrial
+from models.harness.trial_cuda import CudaTrial
+from models.zoo import families
+from models.zoo.networks import SEEDED
+
+PRECISIONS = {"cpu": "fp32", "cuda": "fp16"}
+BATCHES = {"cpu": 1, "cuda": 8}
+KINDS_LISTED = 30
+
+
+class LeftOut(Exception):
+    """The fault is not doccc's."""
+
+
+class FamilyOnCpu(CpuTrial):
+    round_seconds = 0.05
+    pause_seconds = 0.0
+
+    def load(self) -> None:
+        module, self.inputs, program = _exported(self.case)
+        self.weights, self.source, self.reference = SEEDED, (program,), eager_output(module, self.inputs)
+
+    def to_numpy(self, output: Any) -> Any:
+        return output.numpy()
+
+
+class FamilyOnGpu(CudaTrial):
+    round_seconds = 0.005
+
+    def load(self) -> None:
+        module, examples, program = _exported(self.case)
+        self.weights, self.source, self.inputs = SEEDED, (program,), tuple(x.cuda() for x in examples)
+        self.reference = eager_output(copy.deepcopy(module).cuda(), self.inputs)
+
+
+def _exported(case: Case) -> tuple[nn.Module, tuple[Tensor, ...], Any]:
+    try:
+        module, inputs = families.example(case.model, case.batch)
+        if not module(*inputs).isfinite().all():
+            raise ValueError("its own output is not finite")
+        return module, inputs, torch.export.export(module, inputs)
+    except Exception as error:
+        raise LeftOut(describe(error)) from error
+
+
+def slowest_kinds(records: Sequence[benchmark.Record]) -> str:
+    """The recipes, by how much of a model's time they spend above their floors, summed over the models."""
+    losses: dict[tuple[str, str], list[tuple[float, str, RegionTime]]] = defaultdict(list)
+    for record in records:
+        times = [RegionTime(**fields) for fields in record.get("regions", ())]
+        whole = sum(time.seconds for time in times)
+        for time in times:
+            losses[time.kind, time.recipe].append((time.gap / whole, record["model"], time))
+    totals = {key: sum(share for share, _, _ in own) for key, own in losses.items()}
+    titles = ["Kind", "Recipe", "Mean share above the floor", "Worst region", "Its share", "µs", "Floor"]
+    rows = [tables.header(titles)]
+    for key in sorted(totals, key=totals.__getitem__, reverse=True)[:KINDS_LISTED]:
+        share, model, time = max(losses[key], key=lambda loss: loss[0])
+        worst = [f"{model} {time.id}", f"{share:.0%}", f"{time.seconds * 1e6:.1f}", f"{time.floor * 1e6:.1f}"]
+        rows.append(tables.row([*key, f"{totals[key] / len(records):.1%}", *worst]))
+    return "\n".join(rows)
+
+
+def main() -> int:
+    parser = benchmark.parser(__doc__, "LIBRARY.FAMILY")
+    parser.set_defaults(regions=True, top=3, rounds=1)
+    arguments = parser.parse_intermixed_args()
+    target, patterns = arguments.target, arguments.cases or ["*"]
+    names = [name for name in families.names() if any(fnmatchcase(name, each) for each in patterns)]
+    if not names:
+        parser.error("no family matches; the names are like timm.resnet and transformers.bert, or globs")
+    cases = [Case(target, name, PRECISIONS[target], BATCHES[target]) for name in names]
+    records = benchmark.run("sweep", cases, FamilyOnGpu if target == "cuda" else FamilyOnCpu, (), arguments)
+    tried = [each for each in records if not (each["failure"] or "").startswith(LeftOut.__name__)]
+    right = [each for each in tried if not each["failure"]]
+    print(
+        f"\n{len(right)} of {len(tried)} models are right; {len(records) - len(tried)} more are left out.\n"
+    )
+    print(slowest_kinds(right))
+    return benchmark.exit_status(tried)
