@@ -13,11 +13,13 @@ from functools import cache
 
 from doccc.ir.addressing import volume
 from doccc.ir.control import Repeat, walk
-from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, IndexValue, Load
+from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, IndexValue, Load, Primitive
 from doccc.ir.index import Atom, Axis, Index, axes_of, bounds, substitute
 from doccc.ir.intervals import FALSE, TRUE, Interval, interval_of
+from doccc.ir.kinds import Rows, as_rows
 from doccc.ir.lineage import Lineage
 from doccc.ir.operations import COMPARISONS, Op, can_fault
+from doccc.ir.primitives import RowFunction
 from doccc.ir.program import Nest, Port, Program
 from doccc.ir.traversal import accesses, postorder
 from doccc.ir.types import DType
@@ -178,6 +180,8 @@ def _demands_of(nest: Nest, region: int, lineage: Lineage, arithmetic: Lineage) 
 
 def _operands_of(value: Expr) -> list[Load | Gather]:
     """The reads that `value` is computed from, without those that only choose, as a sort's keys do."""
+    if isinstance(value, Primitive) and not value.function.is_scan:
+        return []
     used, reads = {value}, []
     for node in reversed(postorder(value)):
         if node not in used or node.dtype is DType.BOOL:
@@ -209,12 +213,26 @@ def _evaluate(
             case _:
                 found[node] = Interval.of(node.dtype)
     result = found[nest.value]
-    if nest.combiner is Op.ADD:
+    if rows := as_rows(nest):
+        result = _primitive_interval(rows, found[rows.operand], sizes)
+    elif nest.combiner is Op.ADD:
         count = _bounds_at(volume(nest.over), sizes).high
         result = Interval(min(result.low, 0) * count, max(result.high, 0) * count)
     elif nest.combiner is Op.MUL:
         result = Interval.of(nest.buffer.dtype)
     return result.stored_in(nest.buffer.dtype), {each for each in demands if not _is_met(each, found, sizes)}
+
+
+def _primitive_interval(rows: Rows, operand: Interval, sizes: Mapping[Atom, Index]) -> Interval:
+    length = _bounds_at(rows.length, sizes).high
+    match rows.function:
+        case RowFunction.CUMSUM:
+            return Interval(min(operand.low, operand.low * length), max(operand.high, operand.high * length))
+        case RowFunction.CUMMAX | RowFunction.CUMMIN:
+            return operand
+        case RowFunction.CUMPROD | RowFunction.LOGCUMSUMEXP:
+            return Interval.of(rows.operand.dtype)
+    return Interval(0, length - 1 if rows.function.is_sort else length)
 
 
 def _is_met(demand: _Demand, found: Mapping[Expr, Interval], sizes: Mapping[Atom, Index]) -> bool:

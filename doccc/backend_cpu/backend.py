@@ -12,6 +12,7 @@ from doccc.backend_cpu.recipes.blocks import Blocks
 from doccc.backend_cpu.recipes.contraction import Panels
 from doccc.backend_cpu.recipes.fft import Fft
 from doccc.backend_cpu.recipes.packed import Packed
+from doccc.backend_cpu.recipes.primitives import Compact, Scan, Sort
 from doccc.backend_cpu.recipes.winograd import Winograd
 from doccc.backend_cpu.recipes.winograd_1d import Winograd1d
 from doccc.backend_cpu.remarks import accounts_of
@@ -29,7 +30,18 @@ from doccc.schedule.recipe import Schedule
 from doccc.schedule.scheduler import Plan
 
 INCLUDE = Path(__file__).parent / "include"
-RECIPES: tuple[type[Schedule[Any]], ...] = (Fft, FlashAttention, Winograd, Winograd1d, Packed, Panels, Blocks)
+RECIPES: tuple[type[Schedule[Any]], ...] = (
+    Sort,
+    Scan,
+    Compact,
+    Fft,
+    FlashAttention,
+    Winograd,
+    Winograd1d,
+    Packed,
+    Panels,
+    Blocks,
+)
 
 _KERNEL_FLAGS = ("-fno-math-errno", "-fno-strict-aliasing", "-ffp-contract=fast", "-Wno-psabi")
 _KERNEL_PRELUDE = '#include "doccc/cpu/kernel.h"\n\nnamespace simd = doccc::simd;\n\n'

@@ -11,7 +11,9 @@ from doccc.frontend.sizes import equal
 from doccc.ir.addressing import extents, ravel
 from doccc.ir.expr import Apply, Const, Expr, Gather, IndexValue, Load, apply, cast, const, index_value, where
 from doccc.ir.index import Index, bounds, ceil_div, is_nonnegative, maximum, minimum, upper
+from doccc.ir.kinds import Rows, as_rows
 from doccc.ir.operations import Op
+from doccc.ir.primitives import SCANS_BY_COMBINER
 from doccc.ir.program import Nest
 from doccc.ir.traversal import rewrite, substitute_axes
 from doccc.ir.types import Array, DType
@@ -41,6 +43,9 @@ def elements(nest: Nest, arrays: Mapping[str, Array], found: Mapping[str, list[E
             return const(arrays[node.buffer.name].flat[address], node.buffer.dtype)
         return found[node.buffer.name][address]
 
+    if rows := as_rows(nest):
+        return _running_totals(rows, found.get(rows.operand.buffer.name))
+
     def at(point: tuple[int, ...]) -> Expr:
         return rewrite(substitute_axes(nest.value, dict(zip(nest.all_axes, point, strict=True))), rule)
 
@@ -50,6 +55,18 @@ def elements(nest: Nest, arrays: Mapping[str, Array], found: Mapping[str, list[E
         rows = [values[start : start + count] for start in range(0, len(values), count)]
         values = [reduce(lambda a, b: _simplified(combined(a, b)), row) for row in rows]
     return [cast(value, nest.buffer.dtype) for value in values]
+
+
+def _running_totals(rows: Rows, operand: list[Expr] | None) -> list[Expr] | None:
+    """A scan of integers, such as the offsets of parts with given sizes. No other primitive is worked out."""
+    combiner = next((op for op, function in SCANS_BY_COMBINER.items() if function is rows.function), None)
+    if not (combiner and operand and rows.operand.dtype.is_integer):
+        return None
+    totals, inner, length = list(operand), upper(rows.inner), upper(rows.length)
+    for address in range(len(totals)):
+        if address // inner % length:
+            totals[address] = _simplified(apply(combiner, totals[address - inner], totals[address]))
+    return totals
 
 
 def as_indices(values: Iterable[Expr]) -> list[Index] | None:

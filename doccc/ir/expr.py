@@ -16,6 +16,7 @@ from doccc.ir.addressing import NEVER, Guard, guard_of, ravel
 from doccc.ir.index import Index, Symbolic, product, upper
 from doccc.ir.interning import Interned
 from doccc.ir.operations import COMPARISONS, FOURIER_PARTS, Op, compute
+from doccc.ir.primitives import RowFunction
 from doccc.ir.types import DType
 
 
@@ -191,6 +192,33 @@ class Update(Expr):
         return (self.new, self.mask, self.old) if self.old else (self.new, self.mask)
 
 
+@dataclass(frozen=True, eq=False)
+class EveryPosition(Expr):
+    """As the position of a gather, it makes that stand for the whole row that it would choose from."""
+
+    dtype = DType.I64
+
+
+@dataclass(frozen=True, eq=False)
+class Primitive(Expr):
+    """The element at `place` of a function of a whole row, such as its running totals or its sorted order.
+
+    The row is a gather at every position. So a pass that knows gathers keeps it in memory, in its own order.
+    """
+
+    function: RowFunction
+    row: Gather
+    place: Expr
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.row.dtype if self.function.is_scan else DType.I64
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.row, self.place)
+
+
 def const(value: float, dtype: DType) -> Const:
     """`value` as `dtype` would store it."""
     return Const(dtype.round(np.asarray(value)).astype(dtype.value_type.numpy).item(), dtype.value_type)
@@ -226,6 +254,13 @@ def update(
     if not (old is None or isinstance(old, Load | Gather)) or (old and old.dtype is not new.dtype):
         raise TypeError(f"an update's destination must be an element of a buffer of {new.dtype} values")
     return Update(old, new, mask or const(True, DType.BOOL), combiner, collisions)
+
+
+def primitive(function: RowFunction, rows: Buffer, point: Sequence[Index]) -> Primitive:
+    """The function along the middle one of the buffer's three dimensions, at a point of its result."""
+    outer, place, inner = point
+    row = Gather(rows, (outer, 0, inner), 1, 1, rows.shape[1], EveryPosition())
+    return Primitive(function, row, index_value(place))
 
 
 def cast(value: Expr, dtype: DType) -> Expr:

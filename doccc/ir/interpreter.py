@@ -15,7 +15,9 @@ from doccc.ir.control import Block, Branch, Define, Repeat, Step, Stream, Subvie
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load
 from doccc.ir.fourier import Fourier, as_fourier
 from doccc.ir.index import Atom, Index
+from doccc.ir.kinds import Rows, as_rows
 from doccc.ir.operations import MEANINGS, Op, compute, identity
+from doccc.ir.primitives import compute_rows
 from doccc.ir.program import Loop, Nest, Program, Stmt, Tile
 from doccc.ir.transform import flag_test, map_loads
 from doccc.ir.traversal import postorder
@@ -71,7 +73,7 @@ def _follow(steps: Iterable[Step], program: Program, machine: "Machine") -> None
 def fold(nest: Nest, constants: Mapping[str, Array]) -> Array:
     """What a nest that reads only constants writes. A mere change of view copies nothing."""
     machine = Machine({read.buffer.name: constants[read.buffer.name] for read in nest.reads}, {})
-    if nest.indices != nest.axes or nest.guard:
+    if nest.indices != nest.axes or nest.guard or nest.primitive:
         machine.execute([nest])
         return machine.view(nest.buffer)
     shape = machine.sizes(extents(nest.axes))
@@ -136,7 +138,9 @@ class Machine:
 
     def execute(self, body: Iterable[Stmt]) -> None:
         for statement in body:
-            if isinstance(statement, Loop):
+            if isinstance(statement, Loop) and _shares_out_primitive(statement):
+                self.execute(statement.body)
+            elif isinstance(statement, Loop):
                 if statement.only_if and not _Points(self, flag_test(statement.only_if)).result():
                     continue
                 for step in range(*self.sizes([statement.axis.extent])):
@@ -144,6 +148,11 @@ class Machine:
                     self.execute(statement.body)
             else:
                 _Points(self, statement.nest if isinstance(statement, Tile) else statement).store()
+
+
+def _shares_out_primitive(loop: Loop) -> bool:
+    """Whether the loop's steps together carry out one nest, which says nothing of their shares."""
+    return all(isinstance(statement, Tile) and statement.body.primitive for statement in loop.body)
 
 
 class _Points:
@@ -197,6 +206,8 @@ class _Points:
         if 0 in self.shape:
             empty = identity(nest.combiner, nest.value.dtype) if nest.combiner else 0
             return np.full(self.shape[:rank], empty, nest.value.dtype.numpy)
+        if rows := as_rows(nest):
+            return self._along_rows(rows)
         if nest.combiner is None:
             return np.broadcast_to(self._evaluate(nest.value), self.shape)
         if transform := as_fourier(nest):
@@ -216,6 +227,12 @@ class _Points:
     def _is_long_sum(self) -> bool:
         is_float_sum = self.nest.combiner is Op.ADD and self.nest.value.dtype.is_float
         return is_float_sum and math.prod(self.shape[len(self.nest.axes) :]) > _LONGEST_FLOAT32_SUM
+
+    def _along_rows(self, rows: Rows) -> Array:
+        shape = self.machine.sizes([rows.outer, rows.length, rows.inner])
+        operand = self.machine.view(rows.operand.buffer).reshape(shape).astype(rows.operand.dtype.numpy)
+        result = compute_rows(rows.function, operand.swapaxes(1, 2), self.nest.buffer.dtype)
+        return result.swapaxes(1, 2)[:, : self.shape[1]]
 
     def _contract(self) -> Array:
         """A sum of products, without making all the products at once."""

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING
 
-from doccc.ir.addressing import volume
-from doccc.ir.expr import Apply, Const, Expr, Gather, Load, Space
-from doccc.ir.index import Axis, upper
+from doccc.ir.addressing import extents, volume
+from doccc.ir.expr import Apply, Const, Expr, Gather, Load, Primitive, Space
+from doccc.ir.index import Axis, Index, upper
 from doccc.ir.operations import Op
+from doccc.ir.primitives import RowFunction
 from doccc.ir.products import factors_of
 from doccc.ir.traversal import accesses, axes_in, postorder
 
@@ -27,6 +28,9 @@ class Kind(Enum):
     CONTRACTION = "contraction"
     ATTENTION = "attention"
     FOURIER = "fourier"
+    SORT = "sort"
+    SCAN = "scan"
+    COMPACTION = "compaction"
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,31 @@ class Contraction:
     @property
     def transposed(self) -> Contraction:
         return Contraction(self.nest, self.right, self.left, self.batch, self.columns, self.rows)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """result[outer, count, inner] is the function of operand[outer, length, inner] along its middle axis."""
+
+    function: RowFunction
+    operand: Gather
+    outer: Index
+    count: Index
+    inner: Index
+
+    @property
+    def length(self) -> Index:
+        return self.operand.limit
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.SORT if self.function.is_sort else Kind.SCAN if self.function.is_scan else Kind.COMPACTION
+
+
+def as_rows(nest: Nest) -> Rows | None:
+    if not isinstance(nest.value, Primitive):
+        return None
+    return Rows(nest.value.function, nest.value.row, *extents(nest.axes))
 
 
 def is_constant(value: Expr) -> bool:

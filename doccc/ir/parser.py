@@ -14,9 +14,11 @@ from doccc.ir.control import Block, Branch, Define, Repeat, Step, Stream, Subvie
 from doccc.ir.expr import (
     Buffer,
     Collisions,
+    EveryPosition,
     Expr,
     Gather,
     Load,
+    Primitive,
     Space,
     apply,
     cast,
@@ -29,6 +31,7 @@ from doccc.ir.expr import (
 from doccc.ir.index import Axis, Dim, Index, axes_of, maximum, minimum, terms_of, upper
 from doccc.ir.instructions import Fragment, MatrixInstruction
 from doccc.ir.operations import Op, arity
+from doccc.ir.primitives import RowFunction
 from doccc.ir.printer import REDUCTIONS
 from doccc.ir.program import Coordinate, Loop, LoopKind, Nest, Port, Program, Region, Signature, Stmt, Tile
 from doccc.ir.threads import ThreadLayout
@@ -42,6 +45,7 @@ _ARITHMETIC: dict[type[ast.operator], Callable[[Any, Any], Any]] = {
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
 }
+_ROW_FUNCTIONS = {function.value for function in RowFunction}
 _COMBINERS = {name: op for op, name in REDUCTIONS.items()}
 _DTYPES = {dtype.value: dtype for dtype in DType}
 _MOST_TERMS = 256
@@ -225,7 +229,11 @@ class _Reader:
 
     def tile(self, label: ast.expr, keywords: list[ast.keyword], body: list[ast.stmt]) -> Tile:
         instruction = self.instructions[label.id] if isinstance(label, ast.Name) else ast.literal_eval(label)
-        arguments = tuple((str(keyword.arg), self.indices(keyword.value)) for keyword in keywords)
+        options = {str(keyword.arg): keyword.value for keyword in keywords}
+        scratch = tuple(
+            self.buffers[ast.unparse(name)] for name in _items(options.pop("scratch", ast.List([])))
+        )
+        arguments = tuple((name, self.indices(value)) for name, value in options.items())
         *declarations, loops = body
         for declaration in declarations:
             self.declaration(declaration)
@@ -234,7 +242,7 @@ class _Reader:
                 axes = self.bind(names, sizes)
                 coordinates = tuple(filter(None, map(self.coordinate, inner)))
                 nest = self.nest(axes, inner[len(coordinates) :], ())
-                return Tile(instruction, nest, arguments, coordinates)
+                return Tile(instruction, nest, arguments, coordinates, scratch)
         raise _unexpected(loops)
 
     def coordinate(self, node: ast.stmt) -> Coordinate | None:
@@ -299,6 +307,11 @@ class _Reader:
                 return holds(self.guard(test))
             case ast.Call(ast.Name("update"), [old, new], keywords):
                 return self.update(old, new, {keyword.arg: keyword.value for keyword in keywords})
+            case ast.Call(ast.Name("every"), []):
+                return EveryPosition()
+            case ast.Call(ast.Name(name), [row, place]) if name in _ROW_FUNCTIONS:
+                if isinstance(operand := self.expression(row), Gather):
+                    return Primitive(RowFunction(name), operand, self.expression(place))
             case ast.Call(ast.Name("gather"), [access, position], [dimension, step, limit]):
                 table, indices = self.access(access)
                 steps = self.index(step.value), self.index(limit.value)

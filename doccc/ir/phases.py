@@ -1,10 +1,17 @@
 """The phases that a program goes through, and what each one guarantees to the stages that follow it."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from enum import Enum
 
-from doccc.ir.expr import Space
+from doccc.ir.expr import EveryPosition, Primitive, Space, primitive
+from doccc.ir.index import upper
+from doccc.ir.kinds import Kind, Rows, as_rows
+from doccc.ir.primitives import LONGEST_SORTED_ROW
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, nests_in
+from doccc.ir.transform import flatten_accesses
+from doccc.ir.traversal import postorder
+from doccc.ir.types import DType
 from doccc.ir.updates import may_read_in_place
 
 
@@ -62,6 +69,28 @@ def _passes_values_in_locals(region: Region) -> Iterator[str]:
                 yield f"reads another element of {read.buffer.name} than the one at hand"
 
 
+def _keeps_primitives_whole(region: Region) -> Iterator[str]:
+    """A microkernel takes two pointers and a shape, so the nest must say just what the microkernel does."""
+    for nest in region.nests:
+        if any(isinstance(node, EveryPosition | Primitive) for node in postorder(nest.value)):
+            rows = as_rows(nest) if len(region.nests) == 1 and len(nest.axes) == 3 else None
+            if not (rows and _is_whole_primitive(nest, rows)):
+                yield f"is more or less than one whole primitive, where it writes {nest.buffer.name}"
+
+
+def _is_whole_primitive(nest: Nest, rows: Rows) -> bool:
+    operand = replace(rows.operand.buffer, shape=(rows.outer, rows.length, rows.inner))
+    result = replace(nest.buffer, shape=(rows.outer, rows.count, rows.inner))
+    expected = Nest(nest.axes, result, nest.axes, primitive(rows.function, operand, nest.axes))
+    if flatten_accesses(nest, lambda _: True) != flatten_accesses(expected, lambda _: True):
+        return False
+    if rows.kind is Kind.SCAN:
+        return rows.count == rows.length and result.dtype is operand.dtype
+    if rows.kind is Kind.SORT:
+        return rows.inner == 1 and upper(rows.count) <= upper(rows.length) <= LONGEST_SORTED_ROW
+    return result.shape == (1, rows.length + 1, 1) and operand.dtype is DType.BOOL
+
+
 def _is_canonical(region: Region) -> Iterator[str]:
     for nest in region.nests:
         if nest.update and not (nest.scatter and nest.destination == nest.buffer):
@@ -99,6 +128,11 @@ def _reads_and_writes_constants(nest: Nest) -> bool:
 _RULES: dict[Phase, tuple[Callable[[Region], Iterator[str]], ...]] = {
     Phase.IMPORTED: (_has_only_plain_nests, _is_one_primitive),
     Phase.FUSED: (_has_only_plain_nests, _passes_values_in_locals),
-    Phase.CANONICAL: (_has_only_plain_nests, _passes_values_in_locals, _is_canonical),
+    Phase.CANONICAL: (
+        _has_only_plain_nests,
+        _passes_values_in_locals,
+        _keeps_primitives_whole,
+        _is_canonical,
+    ),
     Phase.SCHEDULED: (_is_packing_and_kernels,),
 }

@@ -14,6 +14,8 @@ stand under `with repeat(counter, count):`, `with stream(counter, count):` and `
 `y[i + 3] = update(x[i + 3], v[i])` says that y is x, but for those elements. With a gather in the place of
 `x[i + 3]` it is a scatter. `mutable(y)` lets several regions write y, once the updates are done in place.
 
+`cumsum(gather(x[i, 0, j], every(), ...), index(k))` is element k of a primitive of a whole row.
+
 A scheduled region also declares its matrix instructions, which `with tile(...):` then names. In a copy by
 TMA, `y, x = unravel(position, 56, 56)` gives a coordinate: axes of those extents, at a flat position.
 """
@@ -26,7 +28,20 @@ from enum import Enum
 from doccc.ir.addressing import Guard, extents
 from doccc.ir.conditions import Condition
 from doccc.ir.control import Block, Branch, Define, Repeat, Step, Stream, scalar_of
-from doccc.ir.expr import Apply, Buffer, Collisions, Const, Expr, Gather, Holds, IndexValue, Load, Update
+from doccc.ir.expr import (
+    Apply,
+    Buffer,
+    Collisions,
+    Const,
+    EveryPosition,
+    Expr,
+    Gather,
+    Holds,
+    IndexValue,
+    Load,
+    Primitive,
+    Update,
+)
 from doccc.ir.index import Dim, Index
 from doccc.ir.instructions import MatrixInstruction
 from doccc.ir.operations import Op
@@ -158,6 +173,8 @@ def _tile(tile: Tile, declared: dict[str, Buffer]) -> Iterator[str]:
     instruction = tile.instruction
     label = instruction.label if isinstance(instruction, MatrixInstruction) else repr(instruction)
     arguments = "".join(f", {name}={list(indices)}" for name, indices in tile.arguments)
+    if tile.scratch:
+        arguments += f", scratch=[{', '.join(buffer.name for buffer in tile.scratch)}]"
     yield f"with tile({label}{arguments}):"
     yield from _indented(_nest(tile.body, declared, tile.coordinates))
 
@@ -227,6 +244,10 @@ def _expression(node: Expr, texts: dict[Expr, str]) -> str:
         case Gather():
             options = f"dimension={node.dimension}, step={node.step}, limit={node.limit}"
             return f"gather({node.buffer.name}[{_list(node.indices)}], {texts[node.position]}, {options})"
+        case EveryPosition():
+            return "every()"
+        case Primitive():
+            return f"{node.function.value}({texts[node.row]}, {texts[node.place]})"
         case Update():
             return _update(node, texts)
         case Apply(op=op) if op in INFIX:

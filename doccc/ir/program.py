@@ -15,11 +15,20 @@ from typing import Literal, TypeAlias
 from doccc.ir.addressing import Guard, atoms_of, extents, unravel, volume
 from doccc.ir.conditions import Condition
 from doccc.ir.control import Block, Step, Subview
-from doccc.ir.expr import Apply, Buffer, Expr, Gather, Load, Space, Update, load
+from doccc.ir.expr import Apply, Buffer, Expr, Gather, Load, Primitive, Space, Update, load
 from doccc.ir.fourier import Fourier, as_fourier
 from doccc.ir.index import Axis, Dim, Index
 from doccc.ir.instructions import MatrixInstruction
-from doccc.ir.kinds import Attention, Contraction, Kind, as_attention, as_contraction, is_window
+from doccc.ir.kinds import (
+    Attention,
+    Contraction,
+    Kind,
+    Rows,
+    as_attention,
+    as_contraction,
+    as_rows,
+    is_window,
+)
 from doccc.ir.operations import Op
 from doccc.ir.products import factors_of
 from doccc.ir.threads import ThreadLayout
@@ -98,6 +107,11 @@ class Nest:
         return self.value.old.buffer if isinstance(self.value, Update) and self.value.old else None
 
     @property
+    def primitive(self) -> Primitive | None:
+        """Its value, if the nest is a sort, a scan or a compaction."""
+        return self.value if isinstance(self.value, Primitive) else None
+
+    @property
     def is_check(self) -> bool:
         """Whether it carries out one of the model's assertions."""
         return isinstance(self.value, Apply) and self.value.op is Op.CHECK
@@ -153,12 +167,16 @@ class Tile:
 
     A copy by TMA also has `coordinates`. Its `body` then loads from a tensor along the tensor's own axes, so
     the emitter can read the tensor's sizes and strides from it, and the tile's corner from the coordinates.
+
+    The tile of a primitive stands alone in a parallel loop, and its microkernel does one step's share of the
+    whole nest. Several such loops in a row carry the nest out together, and pass values in `scratch`.
     """
 
     instruction: MatrixInstruction | str
     body: Nest
     arguments: tuple[tuple[str, tuple[Index, ...]], ...] = ()
     coordinates: tuple[Coordinate, ...] = ()
+    scratch: tuple[Buffer, ...] = ()
 
     @cached_property
     def nest(self) -> Nest:
@@ -184,6 +202,14 @@ def nests_in(body: Iterable[Stmt]) -> Iterator[Nest]:
             yield statement.nest if isinstance(statement, Tile) else statement
 
 
+def scratch_in(body: Iterable[Stmt]) -> Iterator[Buffer]:
+    for statement in body:
+        if isinstance(statement, Loop):
+            yield from scratch_in(statement.body)
+        elif isinstance(statement, Tile):
+            yield from statement.scratch
+
+
 @dataclass(frozen=True)
 class Region:
     """The statements that become one kernel, and any that prepare its operands."""
@@ -198,7 +224,7 @@ class Region:
     def buffers(self) -> tuple[Buffer, ...]:
         """One view of each buffer that the region touches, in order of first use."""
         touched = (b for nest in self.nests for b in (*(read.buffer for read in nest.reads), nest.buffer))
-        return tuple({buffer.name: buffer for buffer in touched}.values())
+        return tuple({buffer.name: buffer for buffer in (*touched, *scratch_in(self.body))}.values())
 
     @cached_property
     def parameters(self) -> tuple[Buffer, ...]:
@@ -207,7 +233,7 @@ class Region:
 
     @cached_property
     def outputs(self) -> tuple[Buffer, ...]:
-        written = {nest.buffer.name for nest in self.nests}
+        written = {buffer.name for buffer in (*(nest.buffer for nest in self.nests), *scratch_in(self.body))}
         return tuple(b for b in self.buffers if b.name in written and not b.is_private)
 
     @cached_property
@@ -219,6 +245,8 @@ class Region:
     def kind(self) -> Kind:
         """This and the roles of the axes, below, are those of a region that is not scheduled yet."""
         anchor = self.nests[0]
+        if self.rows:
+            return self.rows.kind
         if self.attention:
             return Kind.ATTENTION
         if self.fourier:
@@ -243,6 +271,11 @@ class Region:
     def fourier(self) -> Fourier | None:
         """The anchor of a region of the kind FOURIER."""
         return as_fourier(self.nests[0])
+
+    @cached_property
+    def rows(self) -> Rows | None:
+        """The problem of a region of the kind SORT, SCAN or COMPACTION."""
+        return as_rows(self.nests[0])
 
     @cached_property
     def row_axes(self) -> tuple[Axis, ...]:
@@ -354,8 +387,9 @@ class Program:
 
     @property
     def tables(self) -> set[str]:
-        """The buffers that gathers read. They must exist in memory, in their own order."""
-        return {read.buffer.name for nest in self.nests for read in nest.reads if isinstance(read, Gather)}
+        """The buffers that gathers read and primitives write. They must be in memory, in their own order."""
+        gathers = (read for nest in self.nests for read in nest.reads if isinstance(read, Gather))
+        return {access.buffer.name for access in (*gathers, *(nest for nest in self.nests if nest.primitive))}
 
     @property
     def updated(self) -> set[str]:

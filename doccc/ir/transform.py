@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from doccc.ir.addressing import extents, guard_of, ravel
-from doccc.ir.expr import Apply, Buffer, Expr, Gather, Load, Space, holds, load, where
+from doccc.ir.expr import Apply, Buffer, Expr, Gather, Load, Space, holds, load, primitive, where
 from doccc.ir.index import Axis, Index, axes_of, product, substitute
 from doccc.ir.operations import Op, can_fault, identity
+from doccc.ir.primitives import RowFunction
 from doccc.ir.program import Loop, Nest, Program, Region, Source, Stmt, Tile
 from doccc.ir.traversal import indices_in, postorder, rewrite, substitute_axes
 from doccc.ir.types import DType
@@ -45,6 +46,12 @@ def define(
     """The nest that fills a new buffer, with one dimension for each of `axes`."""
     buffer = Buffer(name, extents(axes), dtype or value.dtype, space)
     return Nest(tuple(axes), buffer, tuple(axes), value, tuple(over), combiner, sources=sources)
+
+
+def primitive_nest(function: RowFunction, operand: Buffer, result: Buffer) -> Nest:
+    """Both buffers have three dimensions, and the rows lie along the middle one."""
+    axes = axes_for(result.shape)
+    return Nest(axes, result, axes, primitive(function, operand, axes))
 
 
 def result_of(nest: Nest) -> Expr:
@@ -151,7 +158,15 @@ def map_nests(body: Iterable[Stmt], change: Callable[[Nest], Nest]) -> tuple[Stm
 
 
 def replace_buffers_in(body: Iterable[Stmt], buffers: Mapping[str, Buffer]) -> tuple[Stmt, ...]:
-    return map_nests(body, lambda nest: replace_buffers(nest, buffers))
+    def with_scratch(statement: Stmt) -> Stmt:
+        if isinstance(statement, Loop):
+            return replace(statement, body=tuple(map(with_scratch, statement.body)))
+        if isinstance(statement, Tile) and statement.scratch:
+            scratch = (replace(buffers.get(own.name, own), shape=own.shape) for own in statement.scratch)
+            return replace(statement, scratch=tuple(scratch))
+        return statement
+
+    return map_nests(map(with_scratch, body), lambda nest: replace_buffers(nest, buffers))
 
 
 def anonymous(body: Sequence[Stmt]) -> tuple[tuple[Stmt, ...], dict[str, Buffer]]:

@@ -9,6 +9,7 @@ from doccc.ir.expr import (
     Holds,
     IndexValue,
     Load,
+    Primitive,
     Update,
     apply,
     cast,
@@ -73,6 +74,10 @@ def with_operands(node: Expr, operands: Iterable[Expr]) -> Expr:
     if isinstance(node, Update):
         new, mask, *old = operands
         return update(old[0] if old else None, new, mask, node.combiner, node.collisions)
+    if isinstance(node, Primitive):
+        row, place = operands
+        assert isinstance(row, Gather), "a primitive's operand stays in memory"
+        return Primitive(node.function, row, place)
     assert isinstance(node, Apply)
     return cast(operands[0], node.dtype) if node.op is Op.CAST else apply(node.op, *operands)
 

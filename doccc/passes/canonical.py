@@ -45,6 +45,8 @@ def canonicalize(program: Program) -> Program:
 def canonical_region(region: Region, names: Names) -> tuple[Region, list[Nest]]:
     """The region in canonical form, and the nests that fill the reordered constants that it now reads."""
     region = _flattened(region, Space.GLOBAL)
+    if region.rows:  # A primitive always has the same three axes.
+        return _flattened(region, Space.CONSTANT), []
     # Merging can turn the division of a sum into that of one axis, which then splits in its turn.
     region = _split(_merged(_split(region)))
     region, copies = _with_constants_in_order(region, names)

@@ -1,7 +1,8 @@
 """Decides what contractions multiply in, and which buffers between regions are stored narrow.
 
-Sums stay in float32. So do inputs and outputs, row statistics, softmax logits, and whatever lies upstream
-of every contraction without being one's operand: a mask of -1e12 must not become minus infinity.
+Sums stay in float32. So do inputs and outputs, row statistics, softmax logits, what is sorted or scanned, and
+whatever lies upstream of every contraction without being one's operand: a mask of -1e12 must not become minus
+infinity.
 """
 
 from collections.abc import Callable, Mapping
@@ -117,6 +118,7 @@ def _narrowed(program: Program, dtype: DType) -> dict[str, Buffer]:
     factors: dict[str, Buffer] = {}
     downstream: dict[str, Buffer] = {}
     wide = {*program.signature.storages, *_logits(program)}
+    wide.update(buffer.name for region in program.regions if region.rows for buffer in region.buffers)
     sums: set[str] = set()
     for region in program.regions:
         if region.fourier:  # Its results are sums, and may be on their way to another transform.

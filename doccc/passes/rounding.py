@@ -4,8 +4,8 @@ The other passes remove buffers, and with each the rounding of its store, so val
 between operators. That only makes smooth results more accurate. But in float16, (k / 255) * 255 is exactly k,
 and without the product's rounding a cast to an integer gives k - 1 for half of all k.
 
-So this pass goes back from each jump (a comparison, a rounding, a remainder, a cast to an integer) and from
-each output that is wider than 16 bits, and makes every store on the way round its value itself. It stops at
+So this pass goes back from each jump (a comparison, a sort, a rounding, a remainder, a cast to an integer)
+and from each output wider than 16 bits, and makes every store on the way round its value itself. It stops at
 the factors of a 16-bit contraction, whose sum depends on the order of its terms in any framework. A rounding
 is one more scalar operation in a map, and so costs no kernel.
 """
@@ -15,7 +15,7 @@ from collections.abc import Iterator, Set
 from dataclasses import replace
 from functools import partial
 
-from doccc.ir.expr import Apply, Const, Expr, Gather, Load, cast, const
+from doccc.ir.expr import Apply, Const, Expr, Gather, Load, Primitive, cast, const
 from doccc.ir.operations import COMPARISONS, Op
 from doccc.ir.program import Nest, Program
 from doccc.ir.transform import Names, result_of
@@ -47,6 +47,8 @@ def _is_held_by(dtype: DType, value: Expr) -> bool:
             return const(value.value, dtype) is value
         case Load():
             return value.buffer.dtype is dtype and _is_held_by(dtype, value.fill)
+        case Primitive():  # Its buffer is never removed.
+            return True
         case Gather():
             return value.buffer.dtype is dtype
         case Apply() if value.op in _CHOICES:
@@ -77,7 +79,7 @@ def _visible(program: Program) -> set[str]:
 
 def _jumps(value: Expr) -> Iterator[Expr]:
     """The operations in `value` that the smallest change in a float can change by a whole step."""
-    if _compares_floats(value):
+    if _compares_floats(value) or (isinstance(value, Primitive) and value.function.is_sort):
         yield value
     for node in postorder(value):
         if not isinstance(node, Apply):

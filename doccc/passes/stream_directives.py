@@ -8,7 +8,7 @@ from doccc.directives.entries import Entry
 from doccc.directives.matching import Directives
 from doccc.ir.addressing import mean_stride
 from doccc.ir.index import Axis, Index, axes_of, ceil_div, substitute, upper
-from doccc.ir.program import Program, Region
+from doccc.ir.program import Program, Region, Remark
 from doccc.ir.transform import restate
 
 
@@ -31,9 +31,14 @@ def find_cuts(
     results = {source: nest.buffer.shape for nest in imported.nests for source in nest.sources}
     regions = list(program.regions)
     cuts: list[Cut | None] = [None] * len(regions)
+    remarks = []
     for position, entry in enumerate(directives.deciding("stream", program.node_names)):
         if entry and entry.stream and entry.stream.chunks > 1:
             region = regions[position]
+            if region.rows:
+                message = f"runs whole, outside any stream loop: a {region.kind.value} is not cut into chunks"
+                remarks.append(Remark("analysis", "schedule", message, region.source))
+                continue
             store = next(nest for nest in region.nests if not nest.buffer.is_private)
             # A buffer that a pass added stands for the result of its last node.
             stands_for = results.get(store.source) if store.source else None
@@ -46,7 +51,7 @@ def find_cuts(
             except _Refusal as refusal:
                 raise _error(entry, position, region, refusal) from None
             cuts[position] = Cut(axis, ceil_div(upper(axis.extent), entry.stream.chunks))
-    return program.with_regions(regions), cuts
+    return program.with_regions(regions, remarks=remarks), cuts
 
 
 class _Refusal(Exception):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from doccc.ir.addressing import stride
-from doccc.ir.expr import Expr, Gather, Load, Space
+from doccc.ir.expr import EveryPosition, Expr, Gather, Load, Space
 from doccc.ir.folding import dequantizes, is_static
 from doccc.ir.index import Axis, Quotient, axes_of, substitute
 from doccc.ir.interpreter import fold
@@ -23,7 +23,7 @@ def gather_before_dequantizing(program: Program) -> Program:
     def rule(node: Expr) -> Expr:
         if not isinstance(node, Gather) or not (table := tables.get(node.buffer.name)):
             return node
-        if element := _from_parts(node, table):
+        if not isinstance(node.position, EveryPosition) and (element := _from_parts(node, table)):
             return element
         if not is_static(table):
             return node

@@ -206,7 +206,9 @@ def _of_variant(entry: _Entry, variant: _Variant) -> Iterator[Remark]:
     if "gain" in variant.evidence:
         message += ", measured at {gain} times the default's speed".format_map(variant.evidence)
     yield Remark("analysis", "schedule", message, None)
-    for account in variant.accounts[:-1]:
+    if entry.region.rows and len(variant.accounts) > 1:
+        yield Remark("analysis", "schedule", f"takes {len(variant.accounts)} kernels", None)
+    for account in () if entry.region.rows else variant.accounts[:-1]:
         size = sum(buffer.most_bytes for buffer in account.launch.kernel.region.outputs)
         message = f"a kernel of its own first pads, packs or converts an operand ({size:,} bytes)"
         yield Remark("analysis", "layout", message, None)

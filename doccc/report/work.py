@@ -38,7 +38,7 @@ def operations(region: Region, dims: Sequence[Dim]) -> Formula:
         for node, axes in dependence(nest.value).items():
             if isinstance(node, Apply) and node.dtype.is_float and node.op not in _MOVES:
                 counts.append(volume(axes))
-        if nest.combiner and nest.value.dtype.is_float:
+        if (nest.combiner or nest.primitive) and nest.value.dtype.is_float:
             counts.append(volume(nest.all_axes))
     return _sum(_formula(count, dims) for count in counts)
 
@@ -49,7 +49,9 @@ def traffic(region: Region, kind: Kind, dims: Sequence[Dim]) -> Formula:
     sizes = {buffer.name: buffer.dtype.size for buffer in region.inputs}
     for nest in region.nests:
         for read in (read for read in nest.reads if read.buffer.name in sizes):
-            reads[read.buffer.name][read] = _formula(volume(axes_in(read)), dims)
+            reads[read.buffer.name][read] = _formula(
+                read.buffer.size if nest.primitive else volume(axes_in(read)), dims
+            )
             if read.buffer.space is Space.CONSTANT and nest.multiply and kind is Kind.CONTRACTION:
                 sizes[read.buffer.name] = min(read.buffer.dtype.size, nest.multiply.size)
     loads = (

@@ -9,6 +9,7 @@ from doccc.ir.addressing import volume
 from doccc.ir.index import Dim, minimum, upper
 from doccc.ir.interpreter import run
 from doccc.ir.operations import Op
+from doccc.ir.primitives import RowFunction
 from doccc.ir.types import DType
 from doccc.ir.verifier import verify
 
@@ -30,22 +31,22 @@ def with_ties(length):
     return np.stack([random.integers(-50, 50, length), odd, sparse], 1).astype(np.float32)
 
 
-@pytest.mark.parametrize("order", [sorting.ascending, sorting.descending])
+@pytest.mark.parametrize("descending", [False, True])
 @pytest.mark.parametrize("most", [1, 7, 200, N.high])
-def test_sorting_is_stable_and_puts_nan_highest(order, most):
-    program = program_of(lambda x: sorting.sort(x, 0, order, minimum(N, most)), ((N, 3), DType.F32))
+def test_sorting_is_stable_and_puts_nan_highest(descending, most):
+    program = program_of(lambda x: sorting.sort(x, 0, descending, minimum(N, most)), ((N, 3), DType.F32))
     verify(program)
     for length in LENGTHS:
         x = with_ties(length)
         ranks = np.nan_to_num(x, nan=2e3, posinf=1e3, neginf=-1e3)
-        places = np.argsort(ranks if order is sorting.ascending else -ranks, 0, stable=True)[:most]
+        places = np.argsort(-ranks if descending else ranks, 0, stable=True)[:most]
         np.testing.assert_equal(run(program, [x]), [np.take_along_axis(x, places, 0), places])
 
 
 @pytest.mark.parametrize("dtype", [DType.BOOL, DType.U8, DType.I64])
 def test_the_extremes_of_a_type_are_not_taken_for_padding(dtype):
     def both_ends(x):
-        return [sorting.sort(x, 0, order, 5)[1] for order in (sorting.ascending, sorting.descending)]
+        return [sorting.sort(x, 0, descending, 5)[1] for descending in (False, True)]
 
     program = program_of(both_ends, ((1001,), dtype))
     for value in (dtype.lowest, dtype.highest):
@@ -58,7 +59,7 @@ def test_running_totals_equal_numpys():
             prefix.cumulative(Op.ADD, x, 0),
             prefix.cumulative(Op.ADD, x, 0, exclusive=True, reverse=True),
             prefix.cumulative(Op.MAX, x, 0),
-            prefix.cumulative_log_sum_exp(x, 0),
+            prefix.scan(RowFunction.LOGCUMSUMEXP, x, 0),
         )
 
     program = program_of(totals, ((N, 2), DType.F64))
@@ -108,7 +109,9 @@ def test_an_index_that_is_expanded_along_its_row_is_sought_once(count):
 
     np.testing.assert_equal(run(program, [x, at, updates]), [added, written])
     np.testing.assert_equal(run(program_of(shifted, *ports), [x, at, updates]), [diagonal])
-    searches = [nest for nest in program.nests if nest.over and not nest.buffer.dtype.is_float]
+    searches = [
+        nest for nest in program.nests if nest.primitive or (nest.over and nest.buffer.dtype.is_integer)
+    ]
     assert searches
     assert all(5 not in nest.buffer.shape for nest in searches)
 
@@ -116,8 +119,6 @@ def test_an_index_that_is_expanded_along_its_row_is_sought_once(count):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: sorting.sort(x, 0),
-        lambda x: [prefix.cumulative(Op.ADD, x, 0)],
         lambda x: [indexing.scatter(x, x, x, 0, Op.ADD)],
     ],
 )

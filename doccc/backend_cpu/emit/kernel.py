@@ -14,6 +14,7 @@ from doccc.backend_cpu.emit.scope import Scope
 from doccc.codegen.c_text import C_TYPES
 from doccc.codegen.faults import Test
 from doccc.codegen.launches import Kernel
+from doccc.codegen.primitives import microkernel_call
 from doccc.ir.expr import Load
 from doccc.ir.index import Axis, Dim, Index, ceil_div, substitute
 from doccc.ir.program import Loop, Nest, Stmt, Tile
@@ -92,6 +93,7 @@ def _read_from_memory(steps: Sequence[_Step]) -> Iterator[str]:
             yield from _read_from_memory(step.body)
         elif isinstance(step, Tile):
             yield from (access.buffer.name for access in (step.nest, *step.nest.reads))
+            yield from (buffer.name for buffer in step.scratch)
         else:
             at_hand: set[str] = set()
             for nest in step.nests:
@@ -112,6 +114,8 @@ def _print(
         elif isinstance(step, _Serial):
             with scope.loop(step.axis, step.axis.extent) as body:
                 _print(body, step.body, in_memory, chip, later)
+        elif isinstance(step, Tile) and step.nest.primitive:
+            scope.line(microkernel_call(step, scope.index, [buffer.name for buffer in step.scratch]))
         elif isinstance(step, Tile):
             print_tile(scope, step, later, chip)
         else:

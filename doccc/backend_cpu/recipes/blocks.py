@@ -1,4 +1,4 @@
-"""The recipe for maps, reductions and stencils. It accepts any region."""
+"""The recipe for maps, reductions and stencils. It accepts any region but a primitive."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -56,6 +56,7 @@ class Blocks(Schedule[Problem[Chip]]):
     @classmethod
     def match(cls, region: Region, chip: Chip) -> Problem[Chip]:
         require(not region.fourier, "it cannot take a Fourier transform")
+        require(not region.rows, f"it cannot take a {region.kind.value}")
         return Problem(region, chip)
 
     @classmethod

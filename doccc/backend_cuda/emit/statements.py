@@ -18,6 +18,7 @@ from doccc.backend_cuda.recipes.groups import MASKED_SUM
 from doccc.backend_cuda.recipes.limits import tiles_bytes
 from doccc.backend_cuda.schedule import WARPGROUP
 from doccc.codegen.c_text import C_TYPES
+from doccc.codegen.primitives import microkernel_call
 from doccc.errors import CompileError
 from doccc.ir.expr import Buffer, Load, Space
 from doccc.ir.index import Axis, upper
@@ -103,6 +104,8 @@ class Statements:
                     self.loop(loop)
                 case Tile() as tile if tile.instruction == MASKED_SUM:
                     self._masked_sum(tile.nest)
+                case Tile() as tile if tile.nest.primitive:
+                    self._primitive(tile)
                 case Tile() as tile:
                     self.tile(tile)
                 case Nest() as nest if is_copy(nest):
@@ -120,6 +123,16 @@ class Statements:
             return
         self._multiply(tile, f"doccc::warp_uniform(doccc::quotient(thread, {WARPGROUP}))")
         self.context.out.line(f"doccc::finish_products({tile.nest.buffer.name});")
+
+    def _primitive(self, tile: Tile) -> None:
+        def argument(buffer: Buffer) -> str:
+            if buffer.space is not Space.SHARED:
+                return buffer.name
+            offset = self.reserve(buffer.most_bytes)
+            assert offset == 0, "a microkernel has all of the block's shared memory"
+            return f"doccc::SharedRoom<{buffer.most_bytes}>{{}}"
+
+        self.context.out.line(microkernel_call(tile, self.context.index, list(map(argument, tile.scratch))))
 
     def _masked_sum(self, nest: Nest) -> None:
         """The mask is seldom set, so the loops are kept short rather than fast."""

@@ -5,8 +5,22 @@ from doccc.backend_cuda.recipes.deep import DeepTiles
 from doccc.backend_cuda.recipes.elements import Elements
 from doccc.backend_cuda.recipes.fft import Fft
 from doccc.backend_cuda.recipes.rows import Rows
+from doccc.backend_cuda.recipes.scan import Compact, Scan
+from doccc.backend_cuda.recipes.sort import Sort
 from doccc.backend_cuda.recipes.split_factors import SplitFactors
 from doccc.backend_cuda.recipes.warp import WarpTiles
 from doccc.backend_cuda.recipes.warpgroup import WarpgroupTiles
 
-RECIPES = (Fft, FlashAttention, WarpgroupTiles, DeepTiles, SplitFactors, WarpTiles, Rows, Elements)
+RECIPES = (
+    Sort,
+    Scan,
+    Compact,
+    Fft,
+    FlashAttention,
+    WarpgroupTiles,
+    DeepTiles,
+    SplitFactors,
+    WarpTiles,
+    Rows,
+    Elements,
+)

@@ -1,58 +1,52 @@
-"""Running totals, in time that is linear in the axis or nearly so."""
+"""Running totals along an axis."""
 
-import numpy as np
-
-from doccc.frontend.graph import Point, Tensor, combine, pointwise
-from doccc.frontend.ops import scalar, views
+from doccc.frontend.graph import Point, Tensor
+from doccc.frontend.ops import reductions, scalar, views
 from doccc.frontend.sizes import axis_of, is_empty, replaced
-from doccc.ir.expr import Expr, apply, where
-from doccc.ir.index import Index, ceil_div, upper
+from doccc.ir.expr import Expr, apply, index_value, primitive, where
+from doccc.ir.index import product, upper
 from doccc.ir.operations import Op, identity
+from doccc.ir.primitives import SCANS_BY_COMBINER, RowFunction
 from doccc.ir.types import DType
 
-_LONGEST_DIRECT = 64
-_BLOCK = 16
 _RADIX = 8
+
+
+def scan(function: RowFunction, x: Tensor, axis: int) -> Tensor:
+    axis = axis_of(axis, x.rank)
+    if is_empty(x.shape) or upper(x.shape[axis]) == 1:
+        return x
+    if x.dtype.bits < 8:
+        return scan(function, x.widened(), axis).to(x.dtype)
+    if x.dtype is DType.BOOL:
+        return scan(function, x.to(DType.I64 if function is RowFunction.CUMSUM else DType.U8), axis).to(
+            x.dtype
+        )
+    rows = views.reshape(x, (product(x.shape[:axis]), x.shape[axis], product(x.shape[axis + 1 :])))
+    totals = x.graph.map(rows.shape, lambda i: primitive(function, rows.buffer, i), x.dtype)
+    return views.reshape(totals, x.shape)
 
 
 def cumulative(combiner: Op, x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
     axis = axis_of(axis, x.rank)
     if reverse:
         return views.flip(cumulative(combiner, views.flip(x, axis), axis, exclusive), axis)
-    return x if is_empty(x.shape) else _running(combiner, x.widened(), axis, int(exclusive)).to(x.dtype)
+    totals = scan(SCANS_BY_COMBINER[combiner], x, axis)
+
+    def before(i: Point) -> Expr:
+        return totals.load(replaced(i, axis, i[axis] - 1), [i[axis] - 1], identity(combiner, x.dtype))
+
+    return x.graph.map(x.shape, before, x.dtype) if exclusive else totals
 
 
-def _running(combiner: Op, x: Tensor, axis: int, lag: int) -> Tensor:
-    """Each element combines its block up to itself with the running total of the blocks before."""
-    graph, length, neutral = x.graph, x.shape[axis], identity(combiner, x.dtype)
+def cumulative_extreme(combiner: Op, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """The largest (MAX) or smallest (MIN) element so far, and the last position at which it occurred."""
+    axis, extremes = axis_of(axis, x.rank), cumulative(combiner, x, axis)
 
-    def element(point: Point, position: Index) -> Expr:
-        return x.load(replaced(point, axis, position), [length - 1 - position], neutral)
+    def position(i: Point) -> Expr:
+        return where(reductions.matches(x[i], extremes[i]), index_value(i[axis]), 0)
 
-    def up_to(last: Index, position: Index, value: Expr) -> Expr:
-        """A choice rather than a guard, so that the load is the same for a whole vector of results."""
-        is_due = scalar.less_equal(scalar.number(position + lag, DType.I32), scalar.number(last, DType.I32))
-        return where(is_due, value, neutral)
-
-    if upper(length) <= _LONGEST_DIRECT:
-        return graph.reduce(
-            combiner, x.shape, [length], lambda i, r: up_to(i[axis], r[0], element(i, r[0])), x.dtype
-        )
-
-    def in_block(i: Point, r: Point) -> Expr:
-        return element(i, i[axis] * _BLOCK + r[0])
-
-    def in_part(i: Point, r: Point) -> Expr:
-        return up_to(i[axis + 1], r[0], in_block(replaced(i, axis + 1), r))
-
-    blocks = ceil_div(length, _BLOCK)
-    totals = graph.reduce(combiner, replaced(x.shape, axis, blocks), [_BLOCK], in_block, x.dtype)
-    # The errors of all levels would add up, so those above this one, which are small, sum in float64.
-    is_rounded_sum = combiner is Op.ADD and x.dtype.is_float
-    before = _running(combiner, totals.to(DType.F64) if is_rounded_sum else totals, axis, 1).to(x.dtype)
-    parts = graph.reduce(combiner, replaced(x.shape, axis, blocks, _BLOCK), [_BLOCK], in_part, x.dtype)
-    whole = combine(combiner, views.unsqueeze(before, [axis + 1]), parts)
-    return views.strided(views.flatten(whole, axis, axis + 1), axis, 0, length)
+    return extremes, cumulative(Op.MAX, x.graph.map(x.shape, position, DType.I64), axis)
 
 
 def within_groups(combiner: Op, x: Tensor, keys: Tensor, axis: int) -> Tensor:
@@ -74,20 +68,3 @@ def within_groups(combiner: Op, x: Tensor, keys: Tensor, axis: int) -> Tensor:
     while reach < upper(x.shape[axis]):
         x, reach = reaching(x, reach), reach * _RADIX
     return x
-
-
-def cumulative_log_sum_exp(x: Tensor, axis: int) -> Tensor:
-    """Each pass joins every element with the one that lies twice as far back as in the pass before."""
-    axis, totals, reach = axis_of(axis, x.rank), x.widened(), 1
-    while reach < upper(x.shape[axis]):
-        amounts = [reach * (number == axis) for number in range(x.rank)]
-        earlier = views.pad(totals, amounts, [-amount for amount in amounts], -np.inf)
-        totals, reach = pointwise(_log_add_exp, earlier, totals), reach * 2
-    return totals.to(x.dtype)
-
-
-def _log_add_exp(a: Expr, b: Expr) -> Expr:
-    largest = scalar.larger(a, b)
-    return where(
-        scalar.is_inf(largest), largest, largest + scalar.log1p(scalar.exp(scalar.smaller(a, b) - largest))
-    )

@@ -5,9 +5,10 @@ import numpy as np
 from doccc.frontend.graph import Point, Tensor, combine, pointwise
 from doccc.frontend.ops import control, indexing, prefix, reductions, scalar, sorting, views
 from doccc.frontend.sizes import is_empty, replaced, require, require_equal, text
-from doccc.ir.expr import Expr, holds, index_value, where
+from doccc.ir.expr import Expr, holds, index_value, primitive, where
 from doccc.ir.index import Index, minimum, product, upper
 from doccc.ir.operations import Op
+from doccc.ir.primitives import RowFunction
 from doccc.ir.types import DType
 
 
@@ -25,15 +26,11 @@ def _positions_of(mask: Tensor) -> Tensor:
         return graph.full([0], 0, DType.I64)
     if (known := graph.known(flags)) is not None:
         return graph.constant(np.flatnonzero(known), DType.I64)
-    most = upper(flags.shape[0])
-    counts = prefix.cumulative(Op.ADD, flags.to(DType.I32 if most <= DType.I32.highest else DType.I64), 0)
-    last = flags.shape[0] - 1
-    count = control.size_from(graph.map((), lambda _: counts.load([last], [last]), counts.dtype), most)
-
-    def position(i: Point) -> Expr:
-        return sorting.count_leading(counts, i, lambda n: scalar.less_equal(n, scalar.number(i[0], n.dtype)))
-
-    return graph.map([count], position, DType.I64)
+    (length,) = flags.shape
+    row = views.reshape(flags, (1, length, 1))
+    found = graph.map((1, length + 1, 1), lambda i: primitive(RowFunction.NONZERO, row.buffer, i), DType.I64)
+    count = control.size_from(graph.map((), lambda _: found[0, 0, 0], DType.I64), upper(length))
+    return graph.map([count], lambda i: found.load((0, i[0] + 1, 0), [length - 1 - i[0]]), DType.I64)
 
 
 def nonzero(x: Tensor) -> list[Tensor]:

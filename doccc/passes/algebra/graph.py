@@ -61,6 +61,8 @@ class Graph:
         """The nest that `value` loads from, if a rule may compute that in its place and so be rid of it."""
         if not isinstance(value, Load) or not (nest := self.producer(value)) or self.is_pinned(nest):
             return None
+        if nest.primitive:
+            return None
         is_shared = len(self._readers[nest.buffer.name]) > 1
         return None if is_shared or (value.guard and may_fault(nest)) else nest
 

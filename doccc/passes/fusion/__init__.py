@@ -98,6 +98,8 @@ def fuse(program: Program, limits: FusionLimits, apart: Apart = lambda _: False)
 
 
 def _is_anchor(nest: Nest) -> bool:
+    if nest.primitive:
+        return True
     return bool(nest.combiner and (as_contraction(nest) or as_fourier(nest) or is_window(nest.value)))
 
 
@@ -108,6 +110,8 @@ def _join(
     reasons = []
     for node in producers:
         try:
+            if node.group.nests[0].primitive:
+                raise Refusal("a sort, a scan or a compaction is a region of its own")
             if nodes_apart(nest, apart) != nodes_apart(node.group.nests[0], apart):
                 raise Refusal("a directive keeps them apart")
             if node.has_dependents and any(other.position > node.position for other in producers):

@@ -11,6 +11,7 @@ from doccc.frontend.ops import indexing, prefix, reductions, scalar, views
 from doccc.frontend.sizes import axis_of, fixed, require
 from doccc.ir.expr import Expr, apply, const
 from doccc.ir.operations import Op
+from doccc.ir.primitives import RowFunction
 from doccc.ir.types import DType
 
 _SAME_NAME = (
@@ -150,7 +151,7 @@ def _cumulative(node: Node, x: Tensor, axis: Tensor) -> Tensor:
     return prefix.cumulative(op, x, fixed(number), bool(node.get("exclusive")), node.get("reverse"))
 
 
-TRANSLATIONS["LogCumSumExp"] = lambda node, x: prefix.cumulative_log_sum_exp(x, node.get("axis"))
+TRANSLATIONS["LogCumSumExp"] = lambda node, x: prefix.scan(RowFunction.LOGCUMSUMEXP, x, node.get("axis"))
 
 
 @translates("Softmax", "LogSoftmax", "Hardmax")

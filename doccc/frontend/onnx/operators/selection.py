@@ -11,9 +11,7 @@ from doccc.ir.types import DType
 @translates("TopK")
 def _top_k(node: Node, x: Tensor, k: Tensor | None = None) -> tuple[Tensor, Tensor]:
     (count,) = node.sizes(k) if k else [node.get("k")]
-    return sorting.sort(
-        x, node.get("axis"), sorting.descending if node.get("largest", 1) else sorting.ascending, count
-    )
+    return sorting.sort(x, node.get("axis"), bool(node.get("largest", 1)), count)
 
 
 @translates("NonZero")

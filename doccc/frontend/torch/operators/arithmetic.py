@@ -11,6 +11,7 @@ from doccc.frontend.torch.call import Call, Scalar, translates
 from doccc.frontend.torch.operators.numbers import COMPARISONS
 from doccc.ir.expr import Expr, apply, const, where
 from doccc.ir.operations import Op
+from doccc.ir.primitives import RowFunction
 from doccc.ir.types import DType
 
 _SAME_NAME = (
@@ -235,7 +236,15 @@ def _cumulative(call: Call, x: Tensor, dim: int) -> Tensor:
     return prefix.cumulative(_COMBINERS[call.operator], call.tensor(x), dim) if x.rank else x
 
 
-translates("logcumsumexp")(lambda call, x, dim: prefix.cumulative_log_sum_exp(x, dim) if x.rank else x)
+@translates("logcumsumexp")
+def _log_cumulative(call: Call, x: Tensor, dim: int) -> Tensor:
+    return prefix.scan(RowFunction.LOGCUMSUMEXP, x, dim) if x.rank else x
+
+
+@translates("cummax cummin")
+def _cumulative_extreme(call: Call, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    combiner = Op.MAX if call.operator == "cummax" else Op.MIN
+    return prefix.cumulative_extreme(combiner, x, dim) if x.rank else (x, call.graph.size(0))
 
 
 @translates("var.correction std.correction")

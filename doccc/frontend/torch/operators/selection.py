@@ -15,7 +15,7 @@ from doccc.ir.types import DType
 def _sorted(x: Tensor, dim: int, descending: bool, count: Index | None = None) -> tuple[Tensor, Tensor]:
     if not x.rank:
         return x, x.graph.size(0)
-    return sorting.sort(x, dim, sorting.descending if descending else sorting.ascending, count)
+    return sorting.sort(x, dim, descending, count)
 
 
 @translates("sort sort.stable")

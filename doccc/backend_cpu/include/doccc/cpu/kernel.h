@@ -8,4 +8,6 @@
 #include "doccc/cpu/multiply.h"
 #include "doccc/cpu/narrow.h"
 #include "doccc/cpu/packed.h"
+#include "doccc/cpu/scan.h"
+#include "doccc/cpu/sort.h"
 #include "doccc/cpu/transpose.h"
