@@ -12,11 +12,11 @@ from doccc.passes.algebra import rewrite_algebra
 from doccc.passes.barriers import place_barriers
 from doccc.passes.blocks import in_each_block
 from doccc.passes.canonical import canonicalize
+from doccc.passes.copies import bypass_copies
 from doccc.passes.fusion import FusionLimits, fuse
 from doccc.passes.inline import inline
 from doccc.passes.layout import choose_layouts
 from doccc.passes.precision import MULTIPLY, choose_multiply_types, set_precision
-from doccc.passes.primitives import bypass_copies
 from doccc.passes.quantization import rewrite_quantized
 from doccc.passes.rounding import keep_visible_roundings
 from doccc.passes.simplify import simplify
@@ -60,8 +60,8 @@ def optimize(
     program = stage("integers", program, in_bytes)
     allows_fp16 = multiply is DType.F16 or directives.asks_for_precision("fp16")
     program = stage("algebra", program, partial(rewrite_algebra, allows_fp16=allows_fp16))
-    if any(nest.primitive for nest in program.nests):
-        program = stage("primitives", program, bypass_copies)
+    if program.tables:
+        program = stage("copies", program, bypass_copies)
     program = stage("multiply", program, partial(choose_multiply_types, multiply=multiply))
     program = stage("fuse", program, partial(fuse, limits=limits, apart=apart))
     verify_phase(program, Phase.FUSED)
