@@ -20,6 +20,8 @@ C_TYPES = {
     DType.U16: "uint16_t",
     DType.U32: "uint32_t",
     DType.U64: "uint64_t",
+    DType.E4M3: "doccc::e4m3",
+    DType.E5M2: "doccc::e5m2",
     DType.F16: "doccc::f16",
     DType.BF16: "doccc::bf16",
     DType.TF32: "doccc::tf32",

@@ -1,4 +1,4 @@
-"""Quantization as ordinary IR. A code is a narrow integer that stands for (code - zero) * scale.
+"""Quantization as ordinary IR. A code is a narrow number that stands for (code - zero) * scale.
 
 The front ends and the quantizer build these two expressions, and `passes/quantization` takes them apart.
 """
@@ -7,9 +7,22 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from doccc.ir.expr import Apply, Const, Expr, apply, cast, const, where
-from doccc.ir.operations import Op
-from doccc.ir.types import DType
+from doccc.ir.expr import Apply, Const, Expr, Load, apply, cast, const, where
+from doccc.ir.operations import ROUNDINGS, Op
+from doccc.ir.products import BYTES
+from doccc.ir.types import LARGEST_FLOAT8, DType
+
+
+def code_type(value: Expr) -> DType | None:
+    """The type that stores `value` exactly, if that is a byte or an 8-bit float."""
+    match value:
+        case _ if value.dtype in BYTES:
+            return value.dtype
+        case Load() if value.buffer.dtype.is_float8:
+            return value.buffer.dtype
+        case Apply(op=op):
+            return next((dtype for dtype in LARGEST_FLOAT8 if ROUNDINGS[dtype] is op), None)
+    return None
 
 
 def decoded(code: Expr, zero: Expr, scale: Expr) -> Expr:

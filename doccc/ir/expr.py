@@ -15,7 +15,7 @@ import numpy as np
 from doccc.ir.addressing import NEVER, Guard, guard_of, ravel
 from doccc.ir.index import Index, Symbolic, product, upper
 from doccc.ir.interning import Interned
-from doccc.ir.operations import COMPARISONS, FOURIER_PARTS, Op, compute
+from doccc.ir.operations import COMPARISONS, FOURIER_PARTS, ROUNDINGS, Op, compute
 from doccc.ir.primitives import RowFunction
 from doccc.ir.types import DType
 
@@ -271,7 +271,7 @@ def cast(value: Expr, dtype: DType) -> Expr:
         value = _fold(Op.CAST, (value,), dtype.value_type)
     if isinstance(value, Load) and value.buffer.dtype is dtype:
         return value
-    rounding = {DType.F16: Op.ROUND_F16, DType.BF16: Op.ROUND_BF16}.get(dtype)
+    rounding = ROUNDINGS.get(dtype)
     return apply(rounding, value) if rounding else value
 
 

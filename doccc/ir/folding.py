@@ -33,7 +33,7 @@ def dequantizes(nest: Nest) -> bool:
     Such a map is not folded. Its readers repeat it instead, so that the library holds only the small form.
     """
     buffers = {read.buffer for read in nest.reads}
-    if nest.combiner or not any(map(holds_codes, buffers)):
+    if nest.combiner or not any(holds_codes(buffer) or buffer.dtype.is_float8 for buffer in buffers):
         return False
     if any(buffer.space is not Space.CONSTANT for buffer in buffers):
         return False

@@ -43,6 +43,8 @@ class Op(Enum):
     RINT = "rint"  # a tie goes to the even neighbour
     ROUND_F16 = "round_f16"  # an F32 to the nearest one that the narrow type can hold
     ROUND_BF16 = "round_bf16"
+    ROUND_E4M3 = "round_e4m3"
+    ROUND_E5M2 = "round_e5m2"
     CAST = "cast"  # to any value type; a float is truncated
     ADD = "add"
     SUB = "sub"
@@ -68,6 +70,12 @@ class Op(Enum):
     FOURIER_IMAG = "fourier_imag"
 
 
+ROUNDINGS = {
+    DType.F16: Op.ROUND_F16,
+    DType.BF16: Op.ROUND_BF16,
+    DType.E4M3: Op.ROUND_E4M3,
+    DType.E5M2: Op.ROUND_E5M2,
+}
 COMPARISONS = frozenset({Op.EQ, Op.LT, Op.LE})
 FOURIER_PARTS = frozenset({Op.FOURIER_REAL, Op.FOURIER_IMAG})
 COMMUTATIVE = frozenset({Op.ADD, Op.MUL, Op.MAX, Op.MIN, Op.AND, Op.OR, Op.XOR, Op.EQ})
@@ -150,8 +158,7 @@ MEANINGS: dict[Op, Any] = {
     Op.CEIL: np.ceil,
     Op.TRUNC: np.trunc,
     Op.RINT: np.rint,
-    Op.ROUND_F16: DType.F16.round,
-    Op.ROUND_BF16: DType.BF16.round,
+    **{op: dtype.round for dtype, op in ROUNDINGS.items()},
     Op.CAST: np.asarray,
     Op.ADD: np.add,
     Op.SUB: np.subtract,

@@ -28,6 +28,8 @@ class DType(Enum):
     U16 = "u16"
     U32 = "u32"
     U64 = "u64"
+    E4M3 = "e4m3"
+    E5M2 = "e5m2"
     F16 = "f16"
     BF16 = "bf16"
     TF32 = "tf32"
@@ -63,6 +65,10 @@ class DType(Enum):
         return self in (DType.F16, DType.BF16)
 
     @property
+    def is_float8(self) -> bool:
+        return self in (DType.E4M3, DType.E5M2)
+
+    @property
     def is_integer(self) -> bool:
         return self.value_type.numpy.kind in "iu"
 
@@ -71,7 +77,7 @@ class DType(Enum):
         """The type that a load gives, and that a store takes and rounds."""
         if self.bits == 4:
             return DType.I8 if self is DType.I4 else DType.U8
-        return DType.F32 if self in (DType.F16, DType.BF16, DType.TF32) else self
+        return DType.F32 if self in _NARROW_FLOATS else self
 
     @property
     def lowest(self) -> float:
@@ -87,7 +93,9 @@ class DType(Enum):
         return self.lowest + (1 << self.bits) - 1
 
     def round(self, values: Array) -> Array:
-        """`values` as this type stores them."""
+        """`values` as this type stores them. E4M3 has no infinity, so it saturates."""
+        if self is DType.E4M3 and np.asarray(values).dtype != self.numpy:
+            values = np.clip(np.asarray(values, np.float32), -LARGEST_FLOAT8[self], LARGEST_FLOAT8[self])
         with np.errstate(all="ignore"):
             stored = np.asarray(values).astype(self.numpy, copy=False)
         if self is not DType.TF32:
@@ -97,6 +105,9 @@ class DType(Enum):
         return np.where(np.isfinite(stored), bits.view(np.float32), stored)
 
 
+LARGEST_FLOAT8 = {DType.E4M3: 448.0, DType.E5M2: 57344.0}
+
+_NARROW_FLOATS = (DType.F16, DType.BF16, DType.TF32, DType.E4M3, DType.E5M2)
 _TO_NUMPY: dict[DType, np.dtype[Any]] = {
     DType.BOOL: np.dtype(np.bool_),
     DType.I4: np.dtype(ml_dtypes.int4),
@@ -109,6 +120,8 @@ _TO_NUMPY: dict[DType, np.dtype[Any]] = {
     DType.U16: np.dtype(np.uint16),
     DType.U32: np.dtype(np.uint32),
     DType.U64: np.dtype(np.uint64),
+    DType.E4M3: np.dtype(ml_dtypes.float8_e4m3fn),
+    DType.E5M2: np.dtype(ml_dtypes.float8_e5m2),
     DType.F16: np.dtype(np.float16),
     DType.BF16: np.dtype(ml_dtypes.bfloat16),
     DType.TF32: np.dtype(np.float32),

@@ -119,7 +119,7 @@ def _anchors(nests: Iterable[Nest]) -> dict[str, _Rank]:
 def _is_stored_narrow(producer: Nest, reader: Nest, anchors: Mapping[str, _Rank]) -> bool:
     """Whether a map quantizes sums for a reader in another kernel. Inlining it would store the sums."""
     own = anchors.get(producer.buffer.name)
-    if own is None or producer.buffer.dtype not in BYTES:
+    if own is None or not (producer.buffer.dtype in BYTES or producer.buffer.dtype.is_float8):
         return False
     if all(read.buffer.dtype.size == 1 for read in producer.reads if read.buffer.name in anchors):
         return False

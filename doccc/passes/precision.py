@@ -8,7 +8,7 @@ infinity.
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from doccc.ir.expr import Buffer, Expr, Load, Space
+from doccc.ir.expr import Apply, Buffer, Expr, Load, Space
 from doccc.ir.index import upper
 from doccc.ir.kinds import (
     as_contraction,
@@ -16,10 +16,10 @@ from doccc.ir.kinds import (
     exponentiates,
     is_window,
 )
-from doccc.ir.operations import Op
+from doccc.ir.operations import ROUNDINGS, Op
 from doccc.ir.program import Nest, Program, Region, Remark
 from doccc.ir.transform import replace_buffers
-from doccc.ir.types import DType
+from doccc.ir.types import LARGEST_FLOAT8, DType
 
 MULTIPLY: dict[str | None, DType] = {
     "fp32": DType.F32,
@@ -65,9 +65,17 @@ def set_precision(
             nests = [replace(nest, multiply=None) for nest in nests]
         else:
             nests = [_following_storage(nest) for nest in nests]
-        regions.append(Region(tuple(replace(nest, allows_tf32=False) for nest in nests)))
+        regions.append(Region(tuple(replace(_rounded_once(nest), allows_tf32=False) for nest in nests)))
     stores = (nest for nest in program.nests if nest.buffer.name in narrowed)
     return program.with_regions(regions, remarks=(_remark(n, narrowed[n.buffer.name]) for n in stores))
+
+
+def _rounded_once(nest: Nest) -> Nest:
+    """Leaves the rounding to an 8-bit float to the store, now that no pass will remove that."""
+    value, dtype = nest.value, nest.buffer.dtype
+    if dtype.is_float8 and isinstance(value, Apply) and value.op is ROUNDINGS[dtype] and not nest.combiner:
+        return replace(nest, value=value.arguments[0])
+    return nest
 
 
 def _remark(store: Nest, narrow: Buffer) -> Remark:
@@ -104,6 +112,8 @@ def _following_storage(nest: Nest) -> Nest:
     if not _multiplies(nest) or nest.value.dtype is not DType.F32:
         return nest
     stored = {_stored_type(factor) for factor in nest.value.operands} - {None}
+    if stored and stored <= set(LARGEST_FLOAT8):
+        return replace(nest, multiply=DType.BF16)  # which holds every 8-bit float
     return replace(nest, multiply=own) if len(stored) == 1 and (own := stored.pop()) in _HALVES else nest
 
 

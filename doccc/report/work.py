@@ -14,13 +14,13 @@ from doccc.ir.expr import Apply, Expr, Space
 from doccc.ir.fourier import as_fourier
 from doccc.ir.index import Atom, Dim, Index, substitute
 from doccc.ir.kinds import Kind
-from doccc.ir.operations import Op
+from doccc.ir.operations import ROUNDINGS, Op
 from doccc.ir.program import Program, Region
 from doccc.ir.traversal import axes_in, dependence
 from doccc.ir.types import DType
 from doccc.runtime.formulas import Formula
 
-_MOVES = (Op.CAST, Op.ROUND_F16, Op.ROUND_BF16, Op.WHERE)
+_MOVES = (Op.CAST, Op.WHERE, *ROUNDINGS.values())
 
 
 def operations(region: Region, dims: Sequence[Dim]) -> Formula:

@@ -16,7 +16,7 @@ from doccc.runtime.metadata import DTypeName
 HOST = -1
 ELSEWHERE = -2
 
-FOREIGN_TYPES = ("bfloat16", "int4", "uint4")
+FOREIGN_TYPES = ("bfloat16", "float8_e4m3fn", "float8_e5m2", "int4", "uint4")
 """The types that NumPy has only through ml_dtypes."""
 
 

@@ -19,7 +19,7 @@ APPENDIX_SECTION = ".doccc.appendix"
 
 DTypeName: TypeAlias = Literal[
     "bool",
-    "float16", "bfloat16", "float32", "float64",
+    "float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64",
     "int4", "int8", "int16", "int32", "int64",
     "uint4", "uint8", "uint16", "uint32", "uint64",
 ]  # fmt: skip

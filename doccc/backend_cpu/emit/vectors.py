@@ -12,7 +12,7 @@ from doccc.codegen.c_text import C_TYPES, c_const
 from doccc.ir.addressing import Guard, ravel
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, Load
 from doccc.ir.index import Axis, Index, is_nonnegative, maximum
-from doccc.ir.operations import Op
+from doccc.ir.operations import ROUNDINGS, Op
 from doccc.ir.traversal import dependence
 from doccc.ir.types import DType
 
@@ -23,7 +23,7 @@ _FUNCTIONS = _LOGARITHMS | {Op.EXP, Op.EXPM1, Op.ERF, Op.TANH, Op.SIN, Op.COS, O
 _OPERATIONS = {  # by the type of the last operand
     DType.BOOL: {Op.NOT, Op.AND, Op.OR, Op.XOR, Op.EQ, Op.WHERE},
     DType.F64: _ARITHMETIC | {Op.WHERE},
-    DType.F32: _ARITHMETIC | _ROUNDINGS | _FUNCTIONS | {Op.WHERE, Op.ROUND_F16, Op.ROUND_BF16},
+    DType.F32: _ARITHMETIC | _ROUNDINGS | _FUNCTIONS | {Op.WHERE, *ROUNDINGS.values()},
 }
 _ON_ANY_LANES = {Op.AND, Op.OR, Op.XOR, Op.EQ, Op.LT, Op.LE, Op.WHERE}
 _ON_INTEGERS = {Op.NEG, Op.ABS, Op.NOT, Op.ADD, Op.SUB, Op.MUL, Op.MAX, Op.MIN, Op.SHL, Op.SHR}

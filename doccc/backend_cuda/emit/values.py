@@ -215,6 +215,7 @@ def _needs_guard(node: Expr) -> bool:
 
 
 def _stored(value: Const, dtype: DType) -> str:
-    if dtype in (DType.F16, DType.BF16):
-        return f"{C_TYPES[dtype]}{{{dtype.round(np.asarray(value.value)).view(np.uint16).item():#x}}}"
+    if dtype.is_half or dtype.is_float8:
+        bits = dtype.round(np.asarray(value.value)).view(f"u{dtype.size}").item()
+        return f"{C_TYPES[dtype]}{{{bits:#x}}}"
     return f"{C_TYPES[dtype]}{{{c_const(value)}}}"

@@ -3,12 +3,16 @@
 Scales and zero points come in shapes that broadcast to their tensor.
 """
 
+import math
+
 from doccc.frontend.graph import Tensor, pointwise
 from doccc.frontend.ops import reductions, scalar
 from doccc.ir.codes import Rounding, decoded, encoded
-from doccc.ir.expr import Expr, cast, where
+from doccc.ir.expr import Expr, apply, cast, where
 from doccc.ir.operations import Op
-from doccc.ir.types import DType
+from doccc.ir.types import LARGEST_FLOAT8, DType
+
+_E4M3_OVERFLOW = 464  # halfway from its largest value to the one that would come next
 
 
 def rounded(
@@ -22,6 +26,20 @@ def rounded(
         return Rounding(step, cast(offset, step.dtype), *bounds, dtype.value_type).code
 
     return pointwise(code, steps, zero or steps.graph.full((), 0, dtype), dtype=dtype)
+
+
+def to_float8(x: Tensor, dtype: DType, saturates: bool) -> Tensor:
+    """What is too large becomes the largest finite value, or else an infinity if there is one, or a NaN."""
+
+    def code(value: Expr) -> Expr:
+        value, largest = cast(value, DType.F32), LARGEST_FLOAT8[dtype]
+        if dtype is DType.E5M2 and saturates:
+            value = scalar.clamp(value, -largest, largest)
+        elif dtype is DType.E4M3 and not saturates:
+            value = where(scalar.less(_E4M3_OVERFLOW, apply(Op.ABS, value)), math.nan, value)
+        return cast(value, dtype)
+
+    return pointwise(code, x, dtype=dtype)
 
 
 def quantize(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:

@@ -54,7 +54,9 @@ def array_of(tensor: Any) -> Array:
     if tensor.is_meta or tensor.layout != torch.strided:
         raise InputError("a weight is sparse, or on the meta device")
     data = tensor.detach().cpu().contiguous()
-    array: Array = data.view(torch.int16).numpy().view(dtype.numpy) if dtype is DType.BF16 else data.numpy()
+    if dtype is DType.BF16 or dtype.is_float8:  # PyTorch knows no NumPy types for these
+        data = data.view(torch.int16 if dtype is DType.BF16 else torch.int8)
+    array: Array = data.numpy().view(dtype.numpy)
     return array
 
 

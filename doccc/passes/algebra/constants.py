@@ -22,10 +22,13 @@ _LARGEST_MOVED_ADDEND = 2.0**20
 
 
 def with_weights(nest: Nest) -> tuple[Contraction, Load] | None:
-    """A floating-point sum of products of data and constant weights, and the load of those weights."""
+    """A floating-point sum of products of data and constant weights, and the load of those weights.
+
+    Quantized weights do not count, since no rule may round them again.
+    """
     found = None if nest.multiplies_bytes else as_sum_of_products(nest)
     if found and isinstance(found.right, Load) and found.right.buffer.space is Space.CONSTANT:
-        return found, found.right
+        return None if found.right.buffer.dtype.is_float8 else (found, found.right)
     return None
 
 

@@ -4,7 +4,7 @@ Every spelling of quantization reaches this pass as ordinary IR, so one set of r
 takes and gives normalized programs. Each rule's module states the condition under which it keeps the answer.
 """
 
-from doccc.ir.products import BYTES
+from doccc.ir.codes import code_type
 from doccc.ir.program import Program
 from doccc.ir.traversal import postorder
 from doccc.passes.algebra.graph import Graph
@@ -17,7 +17,7 @@ from doccc.passes.simplify import simplify
 
 def rewrite_quantized(program: Program, prefers_unsigned: bool) -> Program:
     """`prefers_unsigned` says that the target multiplies unsigned activations faster than signed ones."""
-    if not any(node.dtype in BYTES for node in postorder(*(nest.value for nest in program.nests))):
+    if not any(code_type(node) for node in postorder(*(nest.value for nest in program.nests))):
         return program
     graph = Graph(program, allows_fp16=False)
     for nest in graph.sweep():

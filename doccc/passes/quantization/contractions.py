@@ -51,6 +51,9 @@ def multiply_codes(graph: Graph, nest: Nest) -> None:
     if reason := _why_unsafe(graph, nest, a, w):
         graph.refuse(nest, _REFUSED, reason)
         return
+    if a.is_float8:
+        _multiply_float8(graph, nest, a, w)
+        return
     left, right = (_with_padding(_with_plain_zero(graph, nest, f)) for f in (a, w))
     if not (left and right):
         graph.refuse(nest, _REFUSED, "no byte stands for the zero that it is padded with")
@@ -64,11 +67,19 @@ def multiply_codes(graph: Graph, nest: Nest) -> None:
     graph.remark(nest, "multiplies bytes, and applies their scales and zero points to the sums")
 
 
+def _multiply_float8(graph: Graph, nest: Nest, a: Decoding, w: Decoding) -> None:
+    term = a.padded(0) * w.padded(0)
+    if set(term.operands) != set(nest.value.operands):
+        sums = graph.add(nest.axes, term, _origins(graph, nest), over=nest.over)[nest.axes]
+        graph.redefine(nest, sums * _folded(graph, nest, a.scale * w.scale))
+        graph.remark(nest, "multiplies 8-bit floats, and applies their scales to the sums")
+
+
 def add_codes(graph: Graph, nest: Nest) -> bool:
     """The same for a plain sum, such as an average pool's. Returns whether `nest` was replaced."""
     is_float_sum = nest.combiner is Op.ADD and nest.value.dtype is DType.F32
     found = read_through(graph, nest.value, padding=0) if is_float_sum else None
-    if not found or axes_in(found.zero, found.scale) & set(nest.over):
+    if not found or found.is_float8 or axes_in(found.zero, found.scale) & set(nest.over):
         return False
     padded = _with_padding(replace(found, zero=_folded(graph, nest, found.zero)))
     if not padded or upper(volume(nest.over)) * _reach(graph, found) > DType.I32.highest:
@@ -76,6 +87,13 @@ def add_codes(graph: Graph, nest: Nest) -> bool:
     sums = graph.add(nest.axes, cast(padded.code, DType.I32), (nest,), over=nest.over)[nest.axes]
     graph.redefine(nest, cast(sums - _depth(nest) * padded.zero, DType.F32) * found.scale)
     return True
+
+
+def _origins(graph: Graph, nest: Nest) -> list[Nest]:
+    """The sum, after the maps that decode its factors for it alone."""
+    private = [each for each in map(graph.producer, nest.reads) if each and len(graph.readers(each)) == 1]
+    decoders = (each for each in private if not each.combiner and each.buffer.dtype.size > 1)
+    return [*(each for each in decoders if each.buffer.dtype.is_float), nest]
 
 
 def _depth(nest: Nest) -> Expr:
@@ -96,9 +114,7 @@ def _centred_sums(graph: Graph, nest: Nest, a: Decoding, w: Decoding) -> Expr:
     if not is_zero(w.zero) and (centred := _centred_filter(graph, nest, a, w)):
         w = Decoding(centred, const(0, DType.I32))
         term = cast(a.code, DType.I32) * cast(centred, DType.I32)
-    decoders = [p for p in map(graph.producer, nest.reads) if p and len(graph.readers(p)) == 1]
-    origins = [*(each for each in decoders if not each.combiner and each.buffer.dtype.is_float), nest]
-    sums = graph.add(nest.axes, term, origins, over=nest.over)[nest.axes]
+    sums = graph.add(nest.axes, term, _origins(graph, nest), over=nest.over)[nest.axes]
     if not is_zero(a.zero):
         centred_total = _folded(graph, nest, total(w) - _depth(nest) * w.zero)
         sums -= _folded(graph, nest, a.zero * centred_total)
@@ -168,6 +184,10 @@ def _folded(graph: Graph, nest: Nest, value: Expr) -> Expr:
 def _why_unsafe(graph: Graph, nest: Nest, a: Decoding, w: Decoding) -> str | None:
     if axes_in(a.zero, a.scale, w.zero, w.scale) & set(nest.over):
         return "a scale or a zero point changes along the sum"
+    if a.is_float8 != w.is_float8:
+        return "one factor is an integer and the other an 8-bit float"
+    if a.is_float8 and not all(is_zero(_folded(graph, nest, factor.zero)) for factor in (a, w)):
+        return "an 8-bit float has a zero point"
     if not nest.value.dtype.is_float:
         return None  # The model's own sum wraps around in the same way.
     scales = known_values(graph, cast(a.scale, DType.F64) * cast(w.scale, DType.F64))
@@ -176,7 +196,7 @@ def _why_unsafe(graph: Graph, nest: Nest, a: Decoding, w: Decoding) -> str | Non
         if not ((magnitudes >= 1 / _LARGEST_SCALE) & (magnitudes <= _LARGEST_SCALE)).all():
             return "the product of its scales does not fit in float32"
     depth = upper(volume(nest.over))
-    if depth * _reach(graph, a) * _reach(graph, w) > DType.I32.highest:
+    if not a.is_float8 and depth * _reach(graph, a) * _reach(graph, w) > DType.I32.highest:
         centred = _largest_column(graph, nest, w)
         if centred is None or _reach(graph, a) * centred > DType.I32.highest:
             return f"a sum of {depth:,} products might not fit in int32"
@@ -199,12 +219,16 @@ def _largest_column(graph: Graph, nest: Nest, w: Decoding) -> float | None:
     return None if matrix is None else float(np.abs(matrix).sum(axis=1).max())
 
 
+def _rounds_to_float8(node: Expr) -> bool:
+    return isinstance(node, Apply) and node.op in (Op.ROUND_E4M3, Op.ROUND_E5M2)
+
+
 def _is_attention(graph: Graph, nest: Nest) -> bool:
     """Whether the sums reach a softmax unquantized. Flash attention then gains more than bytes do."""
     waiting = graph.readers(nest)
     while waiting:
         reader = waiting.pop()
-        if any(map(Rounding.of, postorder(reader.value))):
+        if any(Rounding.of(node) or _rounds_to_float8(node) for node in postorder(reader.value)):
             continue
         if reader.combiner is Op.MAX:
             return True

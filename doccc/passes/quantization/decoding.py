@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from doccc.ir.addressing import Guard
-from doccc.ir.codes import decoded
+from doccc.ir.codes import code_type, decoded
 from doccc.ir.expr import Apply, Const, Expr, Gather, Load, cast, const
 from doccc.ir.index import axes_of
 from doccc.ir.kinds import is_constant
@@ -28,6 +28,8 @@ _LARGEST_SCALE_EXPRESSION = 8  # Every reader of a code repeats it.
 class Decoding:
     """`(code - zero) * scale`, where the code is a byte, the zero point an int32 and the scale a float32.
 
+    The code may also be an 8-bit float.
+
     Where the guard fails, the tensor is padded, and the code is a load that must not be made.
     """
 
@@ -35,6 +37,10 @@ class Decoding:
     zero: Expr
     scale: Expr = ONE
     guard: Guard = ()
+
+    @property
+    def is_float8(self) -> bool:
+        return self.code.dtype.is_float
 
     def padded(self, fill: float) -> Expr:
         """The code, with `fill` where the guard fails."""
@@ -48,7 +54,7 @@ class Decoding:
 
 
 def as_decoding(graph: Graph, value: Expr) -> Decoding | None:
-    """A byte by itself is one, with no zero point and no scale."""
+    """A code by itself is one, with no zero point and no scale."""
     match value:
         case Apply(op=Op.MUL, arguments=(first, second), dtype=DType.F32):
             for term, factor in ((first, second), (second, first)):
@@ -62,7 +68,7 @@ def as_decoding(graph: Graph, value: Expr) -> Decoding | None:
         case Apply(op=Op.CAST, arguments=(term,)) if term.dtype.is_integer:
             if (inner := as_decoding(graph, term)) and _holds_all(value.dtype, inner):
                 return inner
-    return Decoding(value, const(0, DType.I32)) if value.dtype in BYTES else None
+    return Decoding(value, const(0, DType.I32)) if code_type(value) else None
 
 
 def read_through(graph: Graph, value: Expr, padding: float) -> Decoding | None:

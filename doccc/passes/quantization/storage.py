@@ -8,7 +8,7 @@ floating point reads the decoded tensor, since it would decode each element many
 
 from dataclasses import replace
 
-from doccc.ir.codes import Rounding
+from doccc.ir.codes import Rounding, code_type
 from doccc.ir.expr import Apply, Const, Expr, Gather, Load, const
 from doccc.ir.kinds import is_constant
 from doccc.ir.operations import Op
@@ -31,7 +31,7 @@ def store_codes(graph: Graph, nest: Nest, prefers_unsigned: bool) -> None:
         stored = _in_best_sign(found, prefers_unsigned)
         if stored.code is nest.value:
             return
-        codes = graph.add(nest.axes, stored.code, (nest,))
+        codes = graph.add(nest.axes, stored.code, (nest,), code_type(stored.code))
         value = replace(stored, code=codes[nest.axes]).value(nest.value.dtype)
         graph.update(nest := replace(nest, value=value, sources=nest.sources[-1:]))
     for reader in graph.readers(nest):
@@ -70,7 +70,9 @@ def pool_codes(graph: Graph, nest: Nest) -> Nest | None:
     """
     window = nest.value
     found = read_through(graph, window, window.dtype.lowest) if nest.combiner is Op.MAX else None
-    if not found or found.code is window or axes_in(found.zero, found.scale) & set(nest.over):
+    if not found or found.is_float8 or found.code is window:
+        return None
+    if axes_in(found.zero, found.scale) & set(nest.over):
         return None
     scales = known_values(graph, found.scale)
     if scales is None or not (scales > 0).all():

@@ -8,6 +8,7 @@
 #include <stdint.h>
 
 #include "doccc/fault.h"
+#include "doccc/float8.h"
 #include "doccc/index.h"
 
 namespace doccc {

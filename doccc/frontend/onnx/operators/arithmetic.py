@@ -7,7 +7,7 @@ from functools import partial, reduce
 from doccc.frontend.graph import Tensor, combine, pointwise
 from doccc.frontend.onnx.loading import element_type
 from doccc.frontend.onnx.node import TRANSLATIONS, Node, translates
-from doccc.frontend.ops import indexing, prefix, reductions, scalar, views
+from doccc.frontend.ops import indexing, prefix, quantization, reductions, scalar, views
 from doccc.frontend.sizes import axis_of, fixed, require
 from doccc.ir.expr import Expr, apply, const
 from doccc.ir.operations import Op
@@ -101,8 +101,10 @@ def _clip(node: Node, x: Tensor, low: Tensor | None = None, high: Tensor | None 
     return x
 
 
-TRANSLATIONS["Cast"] = lambda node, x: x.to(element_type(node.get("to")))
-TRANSLATIONS["CastLike"] = lambda node, x, like: x.to(like.dtype)
+@translates("Cast", "CastLike")
+def _cast(node: Node, x: Tensor, like: Tensor | None = None) -> Tensor:
+    dtype = like.dtype if like else element_type(node.get("to"))
+    return quantization.to_float8(x, dtype, node.get("saturate", True)) if dtype.is_float8 else x.to(dtype)
 
 
 def _log_sum(x: Tensor, axes: list[int], keep: bool) -> Tensor:

@@ -44,6 +44,9 @@ def _quantize(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) 
     precision = _chosen_type(node, "precision", scale.dtype)
     precision = precision if precision.is_float else DType.F64
     steps = x.to(precision) / _spread(node, scale, x).to(precision)
+    if dtype.is_float8:
+        level = steps.widened() + _spread(node, zero, x).widened() if zero else steps
+        return quantization.to_float8(level, dtype, node.get("saturate", True))
     return quantization.rounded(steps, zero and _spread(node, zero, x), dtype)
 
 

@@ -42,6 +42,14 @@ template <>
 DOCCC_INLINE i4 narrow<i4>(int8_t x) {
   return to_i4(x);
 }
+template <>
+DOCCC_INLINE e4m3 narrow<e4m3>(float x) {
+  return to_e4m3(x);
+}
+template <>
+DOCCC_INLINE e5m2 narrow<e5m2>(float x) {
+  return to_e5m2(x);
+}
 
 // N elements that move with as few instructions as their size allows. Two or more halves lie in whole words,
 // which keeps the compiler from taking each word apart as soon as it is loaded.
