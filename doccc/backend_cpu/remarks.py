@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator
 
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.emit.groups import groups_of
-from doccc.backend_cpu.emit.packed import is_packed
 from doccc.backend_cpu.emit.tables import Variant
 from doccc.backend_cpu.lanes import lane_stride, lane_type
 from doccc.backend_cpu.recipes.microkernel import block_rows_of
 from doccc.backend_cpu.recipes.transposes import TRANSPOSE
 from doccc.codegen.backend import Account
 from doccc.codegen.launches import Kernel
+from doccc.codegen.packed import is_packed
 from doccc.ir.addressing import ravel, volume
 from doccc.ir.expr import Load, Space
 from doccc.ir.index import upper

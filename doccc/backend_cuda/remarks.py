@@ -20,6 +20,7 @@ from doccc.backend_cuda.recipes.common import VECTOR_BYTES
 from doccc.backend_cuda.recipes.split_factors import SplitFactors
 from doccc.codegen.backend import Account
 from doccc.codegen.launches import Launch
+from doccc.codegen.packed import is_packed
 from doccc.codegen.toolchain import Built
 from doccc.ir.addressing import Guard, dims_in, evaluate, guard_of, ravel, stride
 from doccc.ir.expr import Buffer, Load, Space
@@ -112,7 +113,10 @@ def _matrix(emitted: Emitted, chip: Chip) -> Iterator[Remark]:
         has_faster = instruction.fragment is Fragment.WARP and instruction.left in WARPGROUP_INSTRUCTIONS
         shape = "x".join(str(axis.extent) for axis in tile.nest.all_axes)
         done = f"multiplies {instruction.left} tiles of {shape} with {instruction.name}"
-        if instruction == FMA:
+        if is_packed(tile):
+            message = f"{done}; it unpacks {instruction.right.bits}-bit weights in registers"
+            yield Remark("passed", "matrix", message, None)
+        elif instruction == FMA:
             message = f"{done}; --precision tf32, fp16 or bf16 would let it use tensor cores"
             yield Remark("analysis", "matrix", message, None)
         elif has_faster and chip.is_hopper and len(products) == 1:

@@ -18,6 +18,7 @@ from doccc.ir.kinds import (
 )
 from doccc.ir.operations import ROUNDINGS, Op
 from doccc.ir.program import Nest, Program, Region, Remark
+from doccc.ir.quantized import as_quantized
 from doccc.ir.transform import replace_buffers
 from doccc.ir.types import LARGEST_FLOAT8, DType
 
@@ -111,7 +112,9 @@ def _following_storage(nest: Nest) -> Nest:
     """Factors that are both stored in one 16-bit type lose nothing by being multiplied in it."""
     if not _multiplies(nest) or nest.value.dtype is not DType.F32:
         return nest
-    stored = {_stored_type(factor) for factor in nest.value.operands} - {None}
+    # In a product of 16-bit tensors, weights that are dequantized as they are read follow the other factor.
+    factors = [each for each in nest.value.operands if not (nest.allows_tf32 and as_quantized(each))]
+    stored = {_stored_type(factor) for factor in factors} - {None}
     if stored and stored <= set(LARGEST_FLOAT8):
         return replace(nest, multiply=DType.BF16)  # which holds every 8-bit float
     return replace(nest, multiply=own) if len(stored) == 1 and (own := stored.pop()) in _HALVES else nest

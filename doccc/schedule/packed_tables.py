@@ -68,9 +68,7 @@ def pack_tables(program: Program) -> Program:
 def _packed_weights(program: Program) -> Iterator[PackedWeights]:
     for contraction in (region.contraction for region in program.regions if region.contraction):
         with suppress(Illegal):
-            yield PackedWeights.of(
-                contraction.right, contraction.batch, contraction.columns, contraction.depth
-            )
+            yield PackedWeights.of(contraction)
 
 
 def _holds(weights: PackedWeights, table: Buffer, width: int, constants: Mapping[str, Array]) -> bool:

@@ -9,23 +9,39 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
-from doccc.ir.addressing import atoms_of, dims_in, extents, volume
-from doccc.ir.expr import Apply, Expr, Load, Space, apply, cast, index_value
+from doccc.ir.addressing import atoms_of, dims_in, extents, ravel, volume
+from doccc.ir.expr import Apply, Expr, Gather, Load, Space, apply, cast, gather, index_value
 from doccc.ir.index import Axis, Index, Quotient, ceil_div, upper
+from doccc.ir.kinds import Contraction
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest
+from doccc.ir.program import Nest, Region
 from doccc.ir.quantized import Quantized, as_quantized, looked_up, unsigned_code
 from doccc.ir.transform import define
 from doccc.ir.traversal import accesses, axes_in, indices_in, postorder, substitute_axes
 from doccc.ir.types import DType
 from doccc.schedule.legality import Illegal, require
+from doccc.schedule.problems import Chip, ContractionProblem
 from doccc.schedule.tiling import Span, tiled_operand
 
 PANEL = 32
+UNIT = 32  # The depth is padded to a multiple of this.
 WORD_BYTES = 4
 _LEAST_BLOCK = 8  # one word of 4-bit codes
-_USUAL_BLOCK = 32
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One weight, as it is read from the packed buffers."""
+
+    level: Expr
+    zero: Expr | float
+    scale: Expr
+
+    @property
+    def value(self) -> Expr:
+        return (self.level - self.zero) * self.scale
 
 
 @dataclass(frozen=True)
@@ -39,18 +55,17 @@ class PackedWeights:
     block: int
 
     @staticmethod
-    def of(
-        value: Expr, batch: Sequence[Axis], columns: Sequence[Axis], depth: Sequence[Axis]
-    ) -> "PackedWeights":
-        """Raises Illegal unless `value` dequantizes weights that can be packed."""
+    def of(contraction: Contraction) -> "PackedWeights":
+        """Raises Illegal unless the right factor dequantizes weights that can be packed."""
+        value, columns, depth = contraction.right, contraction.columns, contraction.depth
         weights = as_quantized(value)
         if weights is None:
             raise Illegal("it needs quantized weights")
-        batch = [axis for axis in batch if axis in axes_in(value)]
+        batch = tuple(axis for axis in contraction.batch if axis in axes_in(value))
         indices = (index for node in postorder(value) for index in indices_in(node))
         require(not dims_in(*indices, *extents((*batch, *columns, *depth))), "its weights have an open size")
         require(weights.bits == 4 or weights.centre is not None, "only 4-bit codes can have a codebook")
-        return PackedWeights(weights, tuple(batch), tuple(columns), tuple(depth), _block_of(weights, depth))
+        return PackedWeights(weights, batch, columns, depth, _block_of(weights, depth))
 
     @property
     def in_word(self) -> int:
@@ -58,8 +73,7 @@ class PackedWeights:
 
     @property
     def padded_depth(self) -> int:
-        unit = math.gcd(self.block, _USUAL_BLOCK)
-        return ceil_div(upper(volume(self.depth)), unit) * unit
+        return ceil_div(upper(volume(self.depth)), UNIT) * UNIT
 
     @property
     def panel_count(self) -> int:
@@ -96,9 +110,27 @@ class PackedWeights:
         code = Axis("code", len(self.weights.levels))
         return define("levels", (code,), looked_up(index_value(code), self.weights.levels), Space.CONSTANT)
 
-    def code_at(self, item: Index, panel: Index, lane: Index, position: Index) -> Expr:
-        word = self.codes.buffer[item, panel, position // self.in_word, lane, position % WORD_BYTES]
-        return self.code_in(word, position)
+    def at(self, batch: Span, column: Index, position: Index) -> Weight:
+        """The weight at this position of the depth. `batch` may have axes that the weights lack."""
+        item = ravel([batch.mapping[axis] for axis in self.batch], extents(self.batch))
+        panel, lane = column // PANEL, column % PANEL
+
+        def of_block(part: Nest) -> Expr:
+            return cast(part.buffer[item, panel, position // self.block, lane], DType.F32)
+
+        byte = self.codes.buffer[item, panel, position // self.in_word, lane, position % WORD_BYTES]
+        code, centre = self.code_in(byte, position), self.weights.centre or 0
+        level = gather(self.levels.buffer, (0,), 0, code) if self.levels else cast(code, DType.F32)
+        return Weight(level, of_block(self.zeros) + centre if self.zeros else centre, of_block(self.scales))
+
+    def tile_arguments(self, summed: int, **choices: Index) -> tuple[tuple[str, tuple[Index, ...]], ...]:
+        """For a microkernel that scales its sums after each `summed` elements of the depth."""
+        layout = {
+            "bits": self.weights.bits,
+            "centre": self.weights.centre or 0,
+            "share": self.block // summed,
+        }
+        return tuple((name, (value,)) for name, value in (choices | layout).items())
 
     def code_in(self, byte: Expr, position: Index) -> Expr:
         """The code at this position of the depth, out of the byte that holds it."""
@@ -106,10 +138,6 @@ class PackedWeights:
             return byte
         shift = cast(index_value(position // WORD_BYTES % 2 * 4), DType.U8)
         return apply(Op.AND, apply(Op.SHR, byte, shift), 0xF)
-
-    def of_block(self, part: Nest, item: Index, panel: Index, lane: Index, position: Index) -> Expr:
-        """The scale or the zero point at this position of the depth."""
-        return cast(part.buffer[item, panel, position // self.block, lane], DType.F32)
 
     @property
     def _axes(self) -> tuple[Axis, Axis, Axis]:
@@ -131,12 +159,32 @@ class PackedWeights:
         return define(name, axes, self._at(value, block * self.block), Space.CONSTANT, dtype)
 
 
+@dataclass(frozen=True)
+class PackedProblem(ContractionProblem[Chip]):
+    packed: PackedWeights
+
+    @classmethod
+    def of(cls, region: Region, chip: Chip) -> Self:
+        contraction = region.contraction
+        if contraction is None:
+            raise Illegal("it needs a contraction")
+        packed = PackedWeights.of(contraction)
+        is_gathered = any(isinstance(read, Gather) for read in contraction.nest.reads)
+        require(not is_gathered, "it cannot take an operand that is gathered")
+        require(upper(volume(contraction.nest.all_axes)), "it cannot take an empty contraction")
+        return cls(region, chip, contraction, packed)
+
+    @property
+    def row_count(self) -> int:
+        return upper(volume(self.contraction.rows))
+
+
 def _block_of(weights: Quantized, depth: Sequence[Axis]) -> int:
     """The most neighbouring elements of the depth that have one scale and one zero point."""
     shared = weights.scale if weights.zero is None else weights.scale * weights.zero
     size = upper(volume(depth))
     if axes_in(shared).isdisjoint(depth):
-        return ceil_div(size, _USUAL_BLOCK) * _USUAL_BLOCK
+        return ceil_div(size, UNIT) * UNIT
 
     def at(position: Index) -> Expr:
         return substitute_axes(shared, Span(tuple(depth), position).mapping)

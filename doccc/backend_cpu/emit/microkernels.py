@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from doccc.backend_cpu.chip import Chip
-from doccc.backend_cpu.emit.packed import is_packed, print_packed
+from doccc.backend_cpu.emit.packed import print_packed
 from doccc.backend_cpu.emit.prefetch import print_left_prefetch, print_result_prefetches
 from doccc.backend_cpu.emit.scalars import element
 from doccc.backend_cpu.emit.scope import Scope, loops
@@ -11,6 +11,7 @@ from doccc.backend_cpu.lanes import conditions_at, lane_element, least, limits_o
 from doccc.backend_cpu.recipes.microkernel import block_rows_of
 from doccc.backend_cpu.recipes.transposes import INTERLEAVE, TRANSPOSE, transposed_lanes
 from doccc.codegen.c_text import C_TYPES
+from doccc.codegen.packed import is_packed
 from doccc.ir.addressing import dims_in, ravel, stride, volume
 from doccc.ir.expr import Load
 from doccc.ir.index import Index, axes_of, ceil_div, substitute, upper

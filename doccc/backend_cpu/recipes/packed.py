@@ -7,23 +7,20 @@ from typing import Self
 
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.instructions import packed_instruction
-from doccc.backend_cpu.recipes.operands import has_gather
-from doccc.backend_cpu.recipes.packed_rows import StagedRows, byte_rows, float_rows
+from doccc.backend_cpu.recipes.packed_rows import byte_rows, float_rows
 from doccc.backend_cpu.recipes.sums import cascaded
 from doccc.backend_cpu.recipes.tile_model import SHARED, STEP_CYCLES, balanced, tile_heights
 from doccc.backend_cpu.recipes.transposes import with_transposes
-from doccc.ir.addressing import extents, guard_of, ravel, volume
-from doccc.ir.expr import Expr, cast, gather
-from doccc.ir.index import Axis, Index, ceil_div, upper
+from doccc.ir.addressing import guard_of, volume
+from doccc.ir.index import Axis, ceil_div, upper
 from doccc.ir.instructions import MatrixInstruction
 from doccc.ir.kinds import is_window
 from doccc.ir.operations import Op
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
 from doccc.ir.traversal import substitute_axes
 from doccc.ir.types import DType
-from doccc.schedule.legality import Illegal, require, within
-from doccc.schedule.packed_weights import PANEL, PackedWeights
-from doccc.schedule.problems import ContractionProblem
+from doccc.schedule.legality import require, within
+from doccc.schedule.packed_weights import PANEL, PackedProblem
 from doccc.schedule.recipe import Schedule
 from doccc.schedule.summation import ROW_CHAIN
 from doccc.schedule.tiling import Span, grid, tile_count, tiled, tiled_operand
@@ -35,9 +32,7 @@ _STAGING_CYCLES = {DType.F32: 0.15, DType.I8: 0.6}  # for each element of a row
 
 
 @dataclass(frozen=True)
-class PackedProblem(ContractionProblem[Chip]):
-    packed: PackedWeights
-
+class CpuPackedProblem(PackedProblem[Chip]):
     @cached_property
     def instruction(self) -> MatrixInstruction:
         weights = self.packed.weights
@@ -56,13 +51,9 @@ class PackedProblem(ContractionProblem[Chip]):
         """The columns whose sums are in registers at once."""
         return PANEL if self.chip.lanes(DType.F32) == 16 else PANEL // 2
 
-    @property
-    def row_count(self) -> int:
-        return upper(volume(self.contraction.rows))
-
 
 @dataclass(frozen=True)
-class Packed(Schedule[PackedProblem]):
+class Packed(Schedule[CpuPackedProblem]):
     """Each step multiplies `rows` rows by `panels` panels, `block_rows` rows at a time.
 
     It first copies or quantizes those rows to scratch, unless its thread's previous step had the same ones.
@@ -74,19 +65,11 @@ class Packed(Schedule[PackedProblem]):
     panels: int
 
     @classmethod
-    def match(cls, region: Region, chip: Chip) -> PackedProblem:
-        contraction = region.contraction
-        if contraction is None:
-            raise Illegal("it needs a contraction")
-        require(not has_gather(contraction), "it cannot take an operand that is gathered")
-        require(upper(volume(contraction.nest.all_axes)), "it cannot take an empty contraction")
-        packed = PackedWeights.of(
-            contraction.right, contraction.batch, contraction.columns, contraction.depth
-        )
-        return PackedProblem(region, chip, contraction, packed)
+    def match(cls, region: Region, chip: Chip) -> CpuPackedProblem:
+        return CpuPackedProblem.of(region, chip)
 
     @classmethod
-    def default(cls, problem: PackedProblem) -> Self | None:
+    def default(cls, problem: CpuPackedProblem) -> Self | None:
         contraction = problem.contraction
         channels = upper(contraction.depth[-1].extent)
         if is_window(contraction.left) and channels % 8 and problem.packed.padded_depth < 256:
@@ -94,7 +77,7 @@ class Packed(Schedule[PackedProblem]):
         return cls.candidates(problem)[0]
 
     @classmethod
-    def candidates(cls, problem: PackedProblem) -> list[Self]:
+    def candidates(cls, problem: CpuPackedProblem) -> list[Self]:
         chip, count = problem.chip, problem.packed.panel_count
         block_rows = min(_MOST_BLOCK_ROWS if problem.width == PANEL else 4, problem.row_count)
         row_bytes = problem.packed.padded_depth * problem.instruction.left.size
@@ -106,7 +89,7 @@ class Packed(Schedule[PackedProblem]):
             records += [cls(block_rows, rows, panels) for rows in heights]
         return sorted(records, key=lambda record: record.expected_time(problem))
 
-    def check(self, problem: PackedProblem) -> None:
+    def check(self, problem: CpuPackedProblem) -> None:
         count = problem.packed.panel_count
         within("block_rows", self.block_rows, 1, _MOST_BLOCK_ROWS)
         within("rows", self.rows, 1, min(problem.row_count, _MOST_ROWS))
@@ -114,10 +97,10 @@ class Packed(Schedule[PackedProblem]):
         is_whole = self.panels == count
         require(is_whole or not problem.region.row_axes, f"it reduces whole rows, so panels must be {count}")
 
-    def packing(self, problem: PackedProblem) -> Hashable:
+    def packing(self, problem: CpuPackedProblem) -> Hashable:
         return None
 
-    def expected_time(self, problem: PackedProblem) -> float:
+    def expected_time(self, problem: CpuPackedProblem) -> float:
         packed, instruction, rows = problem.packed, problem.instruction, problem.row_count
         batch = upper(volume(problem.contraction.batch))
         row_tiles, strips = ceil_div(rows, self.rows), ceil_div(packed.panel_count, self.panels)
@@ -133,7 +116,7 @@ class Packed(Schedule[PackedProblem]):
 
         return balanced(batch * row_tiles * strips, problem.chip, cycles_on)
 
-    def apply(self, problem: PackedProblem) -> tuple[Stmt, ...]:
+    def apply(self, problem: CpuPackedProblem) -> tuple[Stmt, ...]:
         contraction, packed, chip = problem.contraction, problem.packed, problem.chip
         across = Axis("across", self.panels * PANEL)
         counts = (tile_count(contraction.rows, self.rows), ceil_div(packed.panel_count, self.panels))
@@ -151,31 +134,16 @@ class Packed(Schedule[PackedProblem]):
 
         part, column = Axis("part", across.extent // problem.width), Axis("column", problem.width)
         first = columns.start + part * problem.width
-        own_item = ravel([batch.mapping[axis] for axis in packed.batch], extents(packed.batch))
-        place = (own_item, first // PANEL, first % PANEL + column, depth.position)
+        weight = packed.at(batch, first + column, depth.position)
         sums = replace(contraction.nest.buffer, shape=(self.rows, across.extent))
         guard = guard_of([*rows.guard, volume(contraction.columns) - 1 - first])
-        target, term = (row, part * problem.width + column), _term(packed, staged, place)
+        target, term = (row, part * problem.width + column), staged.times(weight)
         product = Nest((row, column), sums, target, term, (block, inner), Op.ADD, guard=guard)
-        choices = {
-            "block_rows": self.block_rows,
-            "bits": packed.weights.bits,
-            "centre": packed.weights.centre or 0,
-            "share": packed.block // problem.block,
-        }
-        tile = Tile(problem.instruction, product, tuple((name, (value,)) for name, value in choices.items()))
+        tile = Tile(
+            problem.instruction, product, packed.tile_arguments(problem.block, block_rows=self.block_rows)
+        )
 
         body: list[Stmt] = [*staged.nests, Loop(part, LoopKind.SERIAL, (tile,))]
         for statement in with_transposes(tiled(problem.region.nests[1:], [batch, rows, columns]), chip):
             body += cascaded(statement, ROW_CHAIN, chip)
         return (*packed.nests, Loop(step, LoopKind.PARALLEL, tuple(body)))
-
-
-def _term(packed: PackedWeights, rows: StagedRows, place: tuple[Index, Index, Index, Index]) -> Expr:
-    """What the microkernel sums. The weights' scale is the last thing that it reads."""
-    code, scale = packed.code_at(*place), packed.of_block(packed.scales, *place)
-    level = gather(packed.levels.buffer, (0,), 0, code) if packed.levels else cast(code, DType.F32)
-    zero: Expr | float = packed.weights.centre or 0
-    if packed.zeros:
-        zero = packed.of_block(packed.zeros, *place) + zero
-    return rows.times(level, zero) * scale

@@ -10,6 +10,7 @@ from doccc.ir.operations import Op
 from doccc.ir.program import Nest
 from doccc.ir.transform import define, result_of
 from doccc.ir.types import DType
+from doccc.schedule.packed_weights import Weight
 
 _HIGHEST = 127  # The microkernels count on never meeting -128.
 _LEAST_PEAK = 1e-36  # _HIGHEST over this is still finite.
@@ -24,11 +25,11 @@ class StagedRows:
     scale: Expr | None = None
     mean: Expr | None = None
 
-    def times(self, level: Expr, zero: Expr | float) -> Expr:
-        """A term whose sum over a block is that of the row's elements times `level - zero`."""
+    def times(self, weight: Weight) -> Expr:
+        """A term whose sum over a block is that of the row's elements times the weights."""
         if self.scale is None or self.mean is None:
-            return self.value * (level - zero)
-        return (self.value * level - self.mean * zero) * self.scale
+            return self.value * (weight.level - weight.zero) * weight.scale
+        return (self.value * weight.level - self.mean * weight.zero) * self.scale * weight.scale
 
 
 def float_rows(value: Expr, axes: Sequence[Axis], guard: Guard) -> StagedRows:

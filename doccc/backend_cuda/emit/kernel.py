@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from doccc.backend_cuda.emit.packed import emit_prefetch
 from doccc.backend_cuda.emit.specialized import Specialized, tma_copies
 from doccc.backend_cuda.emit.statements import Statements
 from doccc.backend_cuda.emit.values import Context
@@ -9,6 +10,7 @@ from doccc.backend_cuda.schedule import CudaSchedule, entry_registers
 from doccc.codegen.c_text import C_TYPES, Writer
 from doccc.codegen.faults import Test
 from doccc.codegen.launches import Kernel
+from doccc.codegen.packed import is_packed
 from doccc.ir.index import Index
 from doccc.ir.threads import WARP, ThreadLayout
 
@@ -41,6 +43,8 @@ def emit_kernel(kernel: Kernel) -> Emitted:
         statements = Statements(context)
         statements.reserve(layout.threads // WARP * _WIDEST_VALUE if layout.per_row > WARP else 0)
         context.bind(loop.axis, "doccc::block_index()")
+        for tile in filter(is_packed, loop.body):
+            emit_prefetch(context, tile)
         statements.declare_locals(loop.body)
         statements.declare_shared_arrays(loop.body)
         statements.emit(loop.body)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 
 from doccc.backend_cuda.emit.nests import declare_local, emit_copy, emit_maps, emit_reduction
+from doccc.backend_cuda.emit.packed import emit_packed
 from doccc.backend_cuda.emit.shared_arrays import (
     between_barriers,
     ends_with_barrier,
@@ -18,6 +19,7 @@ from doccc.backend_cuda.recipes.groups import MASKED_SUM
 from doccc.backend_cuda.recipes.limits import tiles_bytes
 from doccc.backend_cuda.schedule import WARPGROUP
 from doccc.codegen.c_text import C_TYPES
+from doccc.codegen.packed import choices_of, is_packed
 from doccc.codegen.primitives import microkernel_call
 from doccc.errors import CompileError
 from doccc.ir.expr import Buffer, Load, Space
@@ -106,6 +108,8 @@ class Statements:
                     self._masked_sum(tile.nest)
                 case Tile() as tile if tile.nest.primitive:
                     self._primitive(tile)
+                case Tile() as tile if is_packed(tile):
+                    emit_packed(self.context, tile, self.reserve(choices_of(tile)["shared_bytes"]))
                 case Tile() as tile:
                     self.tile(tile)
                 case Nest() as nest if is_copy(nest):

@@ -127,7 +127,7 @@ class Values:
                 self._shared[node] = self._define(node, self._shared)
                 continue
             self._varying.add(node)
-            if isinstance(node, Load) and not is_local and (vector := self._vector_load(node)):
+            if isinstance(node, Load) and not is_local and (vector := self.vector_load(node)):
                 self._shared[node] = f"{self._name('auto', vector)}[{self._lane}]"
 
     def value(self, root: Expr) -> str:
@@ -180,7 +180,7 @@ class Values:
     def _if(self, guard: Guard, text: str, otherwise: Const) -> str:
         return f"{self._context.guard(guard_of(guard))} ? {text} : {c_const(otherwise)}" if guard else text
 
-    def _vector_load(self, node: Load) -> str | None:
+    def vector_load(self, node: Load) -> str | None:
         guard, dtype = guard_of(node.guard + self._guard), node.buffer.dtype
         if not self.is_whole(node.address, guard) or const(node.fill.value, dtype) is not node.fill:
             return None

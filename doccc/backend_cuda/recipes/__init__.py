@@ -4,10 +4,12 @@ from doccc.backend_cuda.recipes.attention import FlashAttention
 from doccc.backend_cuda.recipes.deep import DeepTiles
 from doccc.backend_cuda.recipes.elements import Elements
 from doccc.backend_cuda.recipes.fft import Fft
+from doccc.backend_cuda.recipes.packed import PackedTiles
 from doccc.backend_cuda.recipes.rows import Rows
 from doccc.backend_cuda.recipes.scan import Compact, Scan
 from doccc.backend_cuda.recipes.sort import Sort
 from doccc.backend_cuda.recipes.split_factors import SplitFactors
+from doccc.backend_cuda.recipes.unpacked import UnpackedTiles
 from doccc.backend_cuda.recipes.warp import WarpTiles
 from doccc.backend_cuda.recipes.warpgroup import WarpgroupTiles
 
@@ -17,6 +19,8 @@ RECIPES = (
     Compact,
     Fft,
     FlashAttention,
+    UnpackedTiles,
+    PackedTiles,
     WarpgroupTiles,
     DeepTiles,
     SplitFactors,

@@ -1,14 +1,12 @@
 // The GEMM microkernels for quantized weights, which stay packed in memory and are unpacked in registers.
 //
-// A panel has 32 columns. For each step of the depth it holds one 32-bit word of each column's codes: four
-// bytes, or eight 4-bit values, of which the first four are the bytes' low halves. A vector of words is
-// therefore what a dot-product instruction takes, and no sum has to be added across lanes.
-//
+// A vector of a panel's words is just what a dot-product instruction takes, so no sum is added across lanes.
 // The depth goes in blocks. A block is summed from zero, and then scaled and added to the totals.
 #pragma once
 
 #include "doccc/cpu/dot.h"
 #include "doccc/cpu/narrow.h"
+#include "doccc/packed_weights.h"
 
 namespace doccc::packed {
 
@@ -16,36 +14,7 @@ using simd::Floats;
 using simd::Ints;
 using simd::Words;
 
-constexpr int kPanel = 32;
 constexpr int kLanes = simd::kLanes<Floats>;
-
-// `Share` neighbouring blocks have one scale. The code `Centre` stands for zero, if there is no zero point.
-template <int Bits, int Centre, int Block, int Blocks, int Share>
-struct Format {
-  static constexpr int kBits = Bits, kCentre = Centre, kBlock = Block, kBlocks = Blocks, kShare = Share;
-  static constexpr int kDepth = Block * Blocks;
-  static constexpr int kInWord = 32 / Bits;
-  static constexpr int kStepBytes = 4 * kPanel;
-  static constexpr int kPanelBytes = kDepth / kInWord * kStepBytes;
-};
-
-struct None {};
-
-// Each pointer leads to the first column that is wanted. `levels` is a codebook of 16 floats.
-template <class Scale, class Zeros, class Levels>
-struct Weights {
-  const uint8_t* codes;
-  const Scale* scales;
-  Zeros zeros;
-  Levels levels;
-};
-template <class Scale, class Zeros, class Levels>
-Weights(const uint8_t*, const Scale*, Zeros, Levels) -> Weights<Scale, Zeros, Levels>;
-
-template <class T>
-constexpr bool is_given = true;
-template <>
-constexpr bool is_given<None> = false;
 
 DOCCC_INLINE Floats as_floats(Floats x) { return x; }
 DOCCC_INLINE Floats as_floats(Ints x) { return simd::integer::to_float(x); }
@@ -94,13 +63,14 @@ struct FloatRows {
   }
 
   template <class F, int Count, int Vectors, class W>
-  static DOCCC_INLINE void add_block(Floats (&totals)[Count][Vectors], Rows rows, const W& weights, int block) {
+  static DOCCC_INLINE void add_block(Floats (&totals)[Count][Vectors], Rows rows, const W& weights,
+                                     int block) {
     // Few rows need several sums each, or every addition would wait for the one before.
     constexpr int kChains = Count * Vectors <= 2 ? 4 : Count * Vectors <= 4 ? 2 : 1;
     constexpr int kSteps = F::kBlock / F::kInWord;
     Floats sums[kChains][Count][Vectors] = {};
     [[maybe_unused]] Floats zeros[Vectors];
-    if constexpr (is_given<decltype(weights.zeros)>) {
+    if constexpr (W::kHasZeros) {
 #pragma GCC unroll 8
       for (int j = 0; j < Vectors; ++j) zeros[j] = of_block<F>(weights.zeros, block, j);
     }
@@ -111,8 +81,9 @@ struct FloatRows {
         Floats columns[Vectors];
 #pragma GCC unroll 8
         for (int j = 0; j < Vectors; ++j) {
-          columns[j] = level<F>(words_at<F>(weights.codes, step, j) >> (k % 4 * 8 + k / 4 * 4), weights.levels);
-          if constexpr (is_given<decltype(weights.zeros)>) columns[j] -= zeros[j];
+          columns[j] =
+              level<F>(words_at<F>(weights.codes, step, j) >> (k % 4 * 8 + k / 4 * 4), weights.levels);
+          if constexpr (W::kHasZeros) columns[j] -= zeros[j];
         }
 #pragma GCC unroll 16
         for (int i = 0; i < Count; ++i) {
@@ -220,7 +191,8 @@ struct ByteRows {
   }
 
   template <class F, int Count, int Vectors, class W>
-  static DOCCC_INLINE void add_block(Floats (&totals)[Count][Vectors], Rows rows, const W& weights, int block) {
+  static DOCCC_INLINE void add_block(Floats (&totals)[Count][Vectors], Rows rows, const W& weights,
+                                     int block) {
     constexpr int kSteps = F::kBlock / F::kInWord;
     auto row_sum = [&](int i) { return simd::splat(rows.sums[i * F::kBlocks + block]); };
     auto centring = [&](int i) { return row_sum(i) * (Multiply::kBias - F::kCentre); };
@@ -236,7 +208,8 @@ struct ByteRows {
       Ints columns[Vectors];
 #pragma GCC unroll 8
       for (int j = 0; j < Vectors; ++j) {
-        columns[j] = four_codes<F>(words_at<F>(weights.codes, block * kSteps + four / kHalves, j), four % kHalves);
+        columns[j] =
+            four_codes<F>(words_at<F>(weights.codes, block * kSteps + four / kHalves, j), four % kHalves);
       }
 #pragma GCC unroll 16
       for (int i = 0; i < Count; ++i) {
@@ -252,7 +225,7 @@ struct ByteRows {
 #pragma GCC unroll 8
       for (int j = 0; j < Vectors; ++j) {
         Floats sum = as_floats(Multiply::finish(sums[i][j], centring(i)));
-        if constexpr (is_given<decltype(weights.zeros)>) {
+        if constexpr (W::kHasZeros) {
           sum -= of_block<F>(weights.zeros, block, j) * as_floats(row_sum(i));
         }
         totals[i][j] += sum * (of_block<F>(weights.scales, block, j) * row_scale);
@@ -266,12 +239,11 @@ template <class Kernel, class F, int Count, int Vectors, class W>
 DOCCC_INLINE void multiply_rows(typename Kernel::Rows rows, const W& weights, float* out, int64_t stride,
                                 int64_t ahead) {
   constexpr int kBlockBytes = F::kPanelBytes / F::kBlocks;
-  constexpr int kScalesInPanel = (F::kBlocks + F::kShare - 1) / F::kShare * kPanel;
   Floats totals[Count][Vectors] = {};
 #pragma GCC unroll 1
   for (int block = 0; block < F::kBlocks; ++block) {
     prefetch(weights.codes, block * kBlockBytes + ahead, kBlockBytes);
-    prefetch(weights.scales, block / F::kShare * kPanel + kScalesInPanel, kPanel);
+    prefetch(weights.scales, block / F::kShare * kPanel + F::kScalesInPanel, kPanel);
     Kernel::template add_block<F>(totals, rows, weights, block);
   }
 #pragma GCC unroll 16
@@ -281,8 +253,8 @@ DOCCC_INLINE void multiply_rows(typename Kernel::Rows rows, const W& weights, fl
   }
 }
 
-// Computes `count` rows of a panel's sums, `Count` at a time, and then what is left in blocks of half as many.
-// Their rows are `stride` elements apart. `Tail` is how many rows are left, or -1 if that is not known.
+// Computes `count` rows of a panel's sums, `Count` at a time, and then what is left in blocks of half as
+// many. Their rows are `stride` elements apart. `Tail` is how many rows are left, or -1 if that is not known.
 template <class Kernel, class F, int Count, int Vectors, int Tail, class W>
 DOCCC_INLINE void multiply(typename Kernel::Rows rows, int64_t count, const W& weights, float* out,
                            int64_t stride) {
@@ -290,13 +262,13 @@ DOCCC_INLINE void multiply(typename Kernel::Rows rows, int64_t count, const W& w
   const int64_t ahead = count > Count ? F::kPanelBytes : 4096;
   int64_t first = 0;
   for (; first + Count <= count; first += Count) {
-    multiply_rows<Kernel, F, Count, Vectors>(rows.template from<F>(first), weights, out + first * stride, stride,
-                                             ahead);
+    multiply_rows<Kernel, F, Count, Vectors>(rows.template from<F>(first), weights, out + first * stride,
+                                             stride, ahead);
   }
   if constexpr (Tail != 0 && Count > 1) {
     constexpr int kFewer = Tail > 0 ? Tail : Count / 2;
-    multiply<Kernel, F, kFewer, Vectors, (Tail > 0 ? 0 : -1)>(rows.template from<F>(first), count - first, weights,
-                                                              out + first * stride, stride);
+    multiply<Kernel, F, kFewer, Vectors, (Tail > 0 ? 0 : -1)>(rows.template from<F>(first), count - first,
+                                                              weights, out + first * stride, stride);
   }
 }
 

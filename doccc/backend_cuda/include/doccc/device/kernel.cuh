@@ -7,6 +7,7 @@
 #include "doccc/device/mma.cuh"
 #include "doccc/device/mma_f64.cuh"
 #include "doccc/device/mma_split.cuh"
+#include "doccc/device/packed.cuh"
 #include "doccc/device/radix_sort.cuh"
 #include "doccc/device/scan.cuh"
 #include "doccc/divisor.h"

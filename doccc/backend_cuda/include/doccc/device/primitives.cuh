@@ -97,6 +97,13 @@ DOCCC_INLINE void copy_async(void* to, const void* from, bool wanted) {
   }
 }
 
+// Starts to bring a multiple of 16 bytes into L2. Before Hopper it does nothing.
+DOCCC_INLINE void prefetch_to_l2(const void* start, uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes) : "memory");
+#endif
+}
+
 DOCCC_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most PENDING of this thread's committed groups are unfinished.
@@ -191,6 +198,31 @@ DOCCC_INLINE uint32_t narrow_pair(bf16, float low, float high) {
   uint32_t result;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(result) : "f"(high), "f"(low));
   return result;
+}
+
+// a * b + c in each half, rounded once.
+DOCCC_INLINE uint32_t fma_pairs(f16, uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+DOCCC_INLINE uint32_t fma_pairs(bf16, uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+// (bits & mask) | set, in one instruction. With two constants, nvcc would take two.
+DOCCC_INLINE uint32_t mask_and_set(uint32_t bits, uint32_t mask, uint32_t set) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(set));
+  return result;
+}
+
+// Each of the four lowest hex digits of `choice` picks a byte: 0 to 3 from `low`, and 4 to 7 from `high`.
+DOCCC_INLINE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t choice) {
+  return __byte_perm(low, high, choice);
 }
 
 // Tensor cores cut a float32 short, which biases long sums. This rounds it to nearest first.

@@ -69,6 +69,10 @@ void copy_async(void* to, const void* from, bool wanted) {
   emulator::copy_async(to, from, BYTES, wanted);
 }
 
+inline void prefetch_to_l2(const void* start, uint32_t bytes) {
+  if ((uintptr_t(start) | bytes) % 16 != 0) __builtin_trap();
+}
+
 template <int PENDING>
 void wait_for_copies() {
   emulator::wait_for_copies(PENDING);
@@ -96,6 +100,25 @@ inline uint32_t narrow_pair(f16, float low, float high) {
 
 inline uint32_t narrow_pair(bf16, float low, float high) {
   return emulator::round_bits(low, 16) >> 16 | emulator::round_bits(high, 16);
+}
+
+inline uint32_t fma_pairs(f16 type, uint32_t a, uint32_t b, uint32_t c) {
+  auto half = [](uint32_t pair, int n) { return emulator::widen_half(uint16_t(pair >> 16 * n)); };
+  return narrow_pair(type, half(a, 0) * half(b, 0) + half(c, 0), half(a, 1) * half(b, 1) + half(c, 1));
+}
+
+inline uint32_t fma_pairs(bf16 type, uint32_t a, uint32_t b, uint32_t c) {
+  auto half = [](uint32_t pair, int n) { return __builtin_bit_cast(float, pair >> 16 * n << 16); };
+  return narrow_pair(type, half(a, 0) * half(b, 0) + half(c, 0), half(a, 1) * half(b, 1) + half(c, 1));
+}
+
+inline uint32_t mask_and_set(uint32_t bits, uint32_t mask, uint32_t set) { return (bits & mask) | set; }
+
+inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t choice) {
+  const uint64_t bytes = uint64_t(high) << 32 | low;
+  uint32_t result = 0;
+  for (int n = 0; n < 4; n++) result |= uint32_t(bytes >> 8 * (choice >> 4 * n & 7) & 0xff) << 8 * n;
+  return result;
 }
 
 inline uint32_t round_to_tf32(float x) { return emulator::round_bits(x, 13, __CUDA_ARCH__ >= 900); }

@@ -1,0 +1,61 @@
+"""Prints a Tile of the packed recipe as calls of its microkernel, in doccc/device/packed.cuh."""
+
+from doccc.backend_cuda.emit.values import Context, Values
+from doccc.backend_cuda.recipes.packed import RUN
+from doccc.codegen.c_text import C_TYPES
+from doccc.codegen.packed import c_format, c_weights, choices_of
+from doccc.ir.expr import Expr, Load
+from doccc.ir.index import Axis, upper
+from doccc.ir.instructions import MatrixInstruction
+from doccc.ir.kinds import is_constant
+from doccc.ir.program import Tile
+from doccc.ir.traversal import accesses, substitute_axes
+from doccc.schedule.packed_weights import PANEL
+
+
+def emit_prefetch(context: Context, tile: Tile) -> None:
+    """It reads only constants, so it comes before the kernel waits for its inputs."""
+    if choices_of(tile)["prefetch"]:
+        context.out.line(f"{_block(tile)}::prefetch({_weights(context, tile)});")
+
+
+def emit_packed(context: Context, tile: Tile, shared_offset: int) -> None:
+    instruction, nest, out = tile.instruction, tile.nest, context.out
+    assert isinstance(instruction, MatrixInstruction)
+    (row, _), (block, inner) = nest.axes, nest.over
+
+    run, lane = Axis("run", block.extent * inner.extent // RUN), Axis("v", RUN)
+    runs_in_block = inner.extent // RUN
+    place = {block: run // runs_in_block, inner: run % runs_in_block * RUN + lane}
+    left, values = substitute_axes(_factors(tile)[0], place), Values(context, lane, ())
+    with out.block(f"auto left = [&]({context.index_type} {row}, {context.index_type} {run})", "};"):
+        if isinstance(left, Load) and (vector := values.vector_load(left)):
+            out.line(f"return {vector};")
+        else:
+            values.prepare(left)
+            out.line(f"doccc::Lanes<float, {RUN}> lanes;")
+            with context.loop(lane):
+                out.line(f"lanes.elements[v] = {values.value(left)};")
+            out.line("return lanes;")
+
+    options = f"{C_TYPES[instruction.left]}, {choices_of(tile)['parts']}, {context.layout.vector}"
+    out.line(f"{_block(tile)}::multiply<{options}>(")
+    out.line(f"    {nest.buffer.name}, {_weights(context, tile)},")
+    out.line(f"    left, doccc::shared_memory() + {shared_offset});")
+
+
+def _factors(tile: Tile) -> tuple[Expr, Expr]:
+    """The row's element and the weight."""
+    left, weight = sorted(tile.nest.value.operands, key=is_constant)
+    return left, weight
+
+
+def _block(tile: Tile) -> str:
+    choices, panels = choices_of(tile), upper(tile.nest.axes[1].extent) // PANEL
+    return f"doccc::packed::Block<{c_format(tile)}, {choices['rows']}, {panels}, {choices['split']}>"
+
+
+def _weights(context: Context, tile: Tile) -> str:
+    """With the number of panels from the tile's first to the last of all."""
+    (panels,) = dict(tile.arguments)["panels_left"]
+    return f"{c_weights(accesses(_factors(tile)[1]), tile.nest, context.index)}, {context.index(panels)}"

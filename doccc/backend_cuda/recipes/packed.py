@@ -1,0 +1,173 @@
+"""GEMV and GEMM with quantized weights, which each warp unpacks in its registers for the tensor cores."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+from doccc.backend_cuda.chip import Chip
+from doccc.backend_cuda.instructions import MMA_BF16, MMA_F16
+from doccc.backend_cuda.recipes.common import is_quick, preloaded, round_up, with_some
+from doccc.backend_cuda.recipes.limits import check_shared_memory
+from doccc.backend_cuda.schedule import CudaSchedule
+from doccc.ir.addressing import guard_of, volume
+from doccc.ir.expr import Space
+from doccc.ir.index import Axis, ceil_div, upper
+from doccc.ir.instructions import MatrixInstruction
+from doccc.ir.operations import Op
+from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
+from doccc.ir.threads import WARP, ThreadLayout
+from doccc.ir.transform import guarded
+from doccc.ir.types import DType
+from doccc.schedule.legality import one_of, require, within
+from doccc.schedule.packed_weights import PANEL, UNIT, PackedProblem
+from doccc.schedule.tiling import Span, grid, tile_count, tiled, tiled_operand
+
+RUN = 8  # the neighbouring elements of a row that a lane takes
+_SLAB = 8  # the rows of one instruction
+_PITCH_PADDING = 4
+_POWERS = (1, 2, 4, 8, 16)
+_MOST_ROWS, _MOST_PANELS, _MOST_WARPS = 32, 8, 16
+_FEWEST_WARPS = 4
+_MOST_RESIDENT = 16  # blocks, on any GPU
+_FEWEST_UNITS = 2  # of one warp
+_WARPS_TO_FILL = 24  # one multiprocessor
+_MOST_PREFETCHED_BYTES = 24 << 20  # about half of an H100's L2
+_PRELOAD_REGISTERS = 8
+# How many bfloat16 parts give a row's element the accuracy of the type that it is multiplied in.
+_PARTS = {DType.F16: 1, DType.BF16: 1, DType.TF32: 2, None: 3}
+
+
+@dataclass(frozen=True)
+class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
+    """A block multiplies `rows` rows by `panels` panels, and `split` warps share out each panel's depth.
+
+    With `prefetch`, on Hopper, it brings its weights into L2 while the kernels before it still run.
+    """
+
+    recipe = "packed"
+
+    rows: int
+    panels: int
+    split: int
+    prefetch: bool
+
+    @property
+    def warps(self) -> int:
+        return self.panels * self.split
+
+    @property
+    def layout(self) -> ThreadLayout:
+        """Few rows wait on memory, so they trade registers for warps, their own or the next kernel's."""
+        resident_warps = _MOST_WARPS * (2 if self.rows <= _SLAB else 1)
+        resident = min(resident_warps // self.warps, _MOST_RESIDENT)
+        return ThreadLayout(self.warps * WARP, WARP, min(self.panels, 2), resident=resident)
+
+    @classmethod
+    def match(cls, region: Region, chip: Chip) -> PackedProblem[Chip]:
+        problem = PackedProblem.of(region, chip)
+        is_narrow = problem.packed.panel_count <= _MOST_PANELS
+        require(is_narrow or not region.row_axes, f"it holds rows of up to {_MOST_PANELS * PANEL} columns")
+        return problem
+
+    @classmethod
+    def default(cls, problem: PackedProblem[Chip]) -> Self:
+        contraction, packed, chip = problem.contraction, problem.packed, problem.chip
+        rows = next((n for n in (1, _SLAB, 2 * _SLAB) if problem.row_count <= n), _MOST_ROWS)
+        row_tiles = upper(volume(contraction.batch)) * ceil_div(problem.row_count, rows)
+
+        # Panels in one block share the loads of their rows, but only many tiles leave blocks to spare.
+        spare_panels = row_tiles * packed.panel_count // chip.multiprocessors if rows > 1 else 1
+        panels = _power_within(min(spare_panels, packed.panel_count, _FEWEST_WARPS))
+        if problem.region.row_axes:
+            panels = next(n for n in _POWERS if n >= packed.panel_count)
+        to_fill = chip.multiprocessors * _WARPS_TO_FILL // (row_tiles * packed.panel_count)
+        most = min((_MOST_WARPS if rows <= _SLAB else _MOST_WARPS // 2) // panels, _most_split(problem))
+        split = _power_within(min(max(to_fill, _FEWEST_WARPS // panels), most))
+
+        fits_cache = packed.codes.buffer.most_bytes <= _MOST_PREFETCHED_BYTES
+        prefetch = chip.is_hopper and fits_cache and problem.row_count <= rows
+        return cls(rows, panels, split, prefetch, quick=is_quick(problem.region))
+
+    @classmethod
+    def candidates(cls, problem: PackedProblem[Chip]) -> list[Self]:
+        default = cls.default(problem)
+        splits = (n for n in _POWERS if n <= _most_split(problem) and n * default.panels <= _MOST_WARPS)
+        others = [replace(default, split=split) for split in splits if split != default.split]
+        return [default, *others, replace(default, rows=min(default.rows, _SLAB), prefetch=False)]
+
+    def check(self, problem: PackedProblem[Chip]) -> None:
+        super().check(problem)
+        within("rows", self.rows, 1, _MOST_ROWS)
+        one_of("panels", self.panels, [n for n in _POWERS if n <= _MOST_PANELS])
+        one_of("split", self.split, [n for n in _POWERS if n * self.panels <= _MOST_WARPS])
+        count, limit = problem.packed.panel_count, self.max_registers
+        is_whole = self.panels >= count
+        require(
+            is_whole or not problem.region.row_axes, f"it reduces whole rows, so panels must cover {count}"
+        )
+        fewest = MMA_F16.registers
+        require(
+            not limit or limit >= fewest, f"the tensor cores need at least {fewest} registers, not {limit}"
+        )
+        check_shared_memory(self._shared_bytes, problem.chip)
+
+    def registers_needed(self, problem: PackedProblem[Chip]) -> int:
+        return 48 + 16 * ceil_div(self.rows, _SLAB) * _PARTS[problem.contraction.nest.multiply]
+
+    @property
+    def _shared_bytes(self) -> int:
+        """For each warp's partial sums."""
+        return self.split * self.rows * (self.panels * PANEL + _PITCH_PADDING) * DType.F32.size
+
+    def apply(self, problem: PackedProblem[Chip]) -> tuple[Stmt, ...]:
+        contraction, packed, multiply = problem.contraction, problem.packed, problem.contraction.nest.multiply
+        row_axes, nests = with_some(contraction.rows, problem.region.nests)
+        counts = (tile_count(row_axes, self.rows), ceil_div(packed.panel_count, self.panels))
+        block, (item, row_tile, strip) = grid("block", volume(contraction.batch), *counts)
+
+        # The threads' layout, and the instruction's, may have more rows than the tile.
+        i, j = Axis("i", round_up(self.rows, max(self.warps, _SLAB))), Axis("j", self.panels * PANEL)
+        in_tile = guard_of([self.rows - 1 - i])
+        batch, rows = Span(contraction.batch, item), Span(row_axes, row_tile * self.rows, i)
+        columns = Span.tile(contraction.columns, strip, j)
+        anchor, *epilogue = (
+            replace(nest, guard=guard_of((*nest.guard, *in_tile)))
+            for nest in tiled(nests, [batch, rows, columns])
+        )
+
+        size = math.gcd(packed.block, UNIT)
+        number, inner = Axis("number", packed.padded_depth // size), Axis("inner", size)
+        depth = Span.tile(contraction.depth, number, inner)
+        left = guarded(tiled_operand(contraction.left, [batch, rows, depth]), in_tile, 0)
+        weight = packed.at(batch, columns.position, depth.position).value
+        product = Nest(
+            (i, j), anchor.buffer, (i, j), left * weight, (number, inner), Op.ADD, guard=anchor.guard
+        )
+        arguments = packed.tile_arguments(
+            size,
+            rows=self.rows,
+            split=self.split,
+            parts=_PARTS[multiply],
+            prefetch=int(self.prefetch),
+            panels_left=packed.panel_count - strip * self.panels,
+            shared_bytes=self._shared_bytes,
+        )
+
+        layout = self.bind(rows=[i], columns=[j])
+        spare = self.spare_registers(problem, _PRELOAD_REGISTERS)
+        early, epilogue = preloaded(epilogue, layout, spare, [Space.CONSTANT, Space.GLOBAL])
+        body = (*early, Tile(_instruction(multiply, packed.weights.bits), product, arguments), *epilogue)
+        return (*packed.nests, Loop(block, LoopKind.PARALLEL, body, layout=layout))
+
+
+def _instruction(multiply: DType | None, bits: int) -> MatrixInstruction:
+    mma = MMA_F16 if multiply is DType.F16 else MMA_BF16
+    return replace(mma, right=DType.U4 if bits == 4 else DType.U8, microkernel="doccc::packed::Block")
+
+
+def _most_split(problem: PackedProblem[Chip]) -> int:
+    return max(problem.packed.padded_depth // UNIT // _FEWEST_UNITS, 1)
+
+
+def _power_within(most: int) -> int:
+    return max(n for n in _POWERS if n <= max(most, 1))

@@ -1,0 +1,49 @@
+// How both targets' microkernels find quantized weights, which doccc/schedule/packed_weights.py lays out.
+//
+// A panel has 32 columns. For each step of the depth it holds one 32-bit word of each column's codes: four
+// bytes, or eight 4-bit values, of which the first four are the bytes' low halves.
+#pragma once
+
+#include "doccc/scalar.h"
+
+namespace doccc::packed {
+
+constexpr int kPanel = 32;
+
+// The depth is summed in `Blocks` blocks, of which `Share` neighbours have one scale. The code `Centre`
+// stands for zero, if there is no zero point.
+template <int Bits, int Centre, int Block, int Blocks, int Share>
+struct Format {
+  static constexpr int kBits = Bits, kCentre = Centre, kBlock = Block, kBlocks = Blocks, kShare = Share;
+  static constexpr int kDepth = Block * Blocks;
+  static constexpr int kInWord = 32 / Bits;
+  static constexpr int kStepBytes = 4 * kPanel;
+  static constexpr int kPanelBytes = kDepth / kInWord * kStepBytes;
+  static constexpr int kScalesInPanel = (Blocks + Share - 1) / Share * kPanel;
+};
+
+struct None {};
+
+template <class T>
+constexpr bool is_given = true;
+template <>
+constexpr bool is_given<None> = false;
+
+// Each pointer leads to the first column that is wanted. `levels` is a codebook of 16 floats.
+template <class Scale, class Zeros, class Levels>
+struct Weights {
+  static constexpr bool kHasZeros = is_given<Zeros>, kHasLevels = is_given<Levels>;
+
+  const uint8_t* codes;
+  const Scale* scales;
+  Zeros zeros;
+  Levels levels;
+};
+
+template <class Scale, class Zeros, class Levels>
+DOCCC_INLINE Weights<Scale, Zeros, Levels> weights(const uint8_t* codes, const Scale* scales, Zeros zeros,
+                                                   Levels levels) {
+  return {codes, scales, zeros, levels};
+}
+
+}  // namespace doccc::packed

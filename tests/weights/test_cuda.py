@@ -1,0 +1,36 @@
+"""The GPU's kernels for packed weights, against the interpreter."""
+
+import pytest
+
+from tests.support.handwritten import compiled, joined
+from tests.support.side_by_side import recipes_of
+from tests.weights.layers import FLOAT_ROWS, OTHERS, assert_right, product, signed_inputs
+
+FLOAT32 = {
+    **FLOAT_ROWS,
+    **{name: layer for name, layer in OTHERS.items() if name != "open rows"},
+    "float zero points, in blocks of 16": product("u8", 35, 48, 40, block=16, zeros="f32"),
+}
+HALVES = {
+    "one row": product("i4", 1, 1024, 70, scales="f16", x="f16"),
+    "one row of int8": product("i8", 1, 352, 32, scales="f16", x="f16"),
+    "zero points": product("u4", 19, 256, 64, block=128, zeros="u4", scales="f16", x="f16"),
+    "a codebook": product("u4", 3, 64, 32, zeros=None, x="f16"),
+    "many rows": product("u4", 130, 128, 40, zeros="u4", scales="f16", x="f16"),
+}
+
+
+@pytest.mark.parametrize(
+    ("layers", "arch", "precision", "tolerance", "recipes"),
+    [
+        (FLOAT32, "sm_80", None, 2e-6, {"packed", "elements"}),
+        (HALVES, "sm_90a", "fp16", 1e-3, {"packed", "warpgroup_unpacked"}),
+    ],
+    ids=["float32", "float16"],
+)
+def test_kernels_are_right(cuda_device, layers, arch, precision, tolerance, recipes):
+    program = joined(layers)
+    library, inputs = compiled(program, target="cuda", arch=arch, precision=precision), signed_inputs(program)
+
+    assert set(recipes_of(library)) == recipes
+    assert_right(program, library(*inputs), inputs, tolerance)
