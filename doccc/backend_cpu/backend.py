@@ -13,6 +13,7 @@ from doccc.backend_cpu.recipes.contraction import Panels
 from doccc.backend_cpu.recipes.fft import Fft
 from doccc.backend_cpu.recipes.packed import Packed
 from doccc.backend_cpu.recipes.primitives import Compact, Scan, Sort
+from doccc.backend_cpu.recipes.split_k import CpuSplitK
 from doccc.backend_cpu.recipes.winograd import Winograd
 from doccc.backend_cpu.recipes.winograd_1d import Winograd1d
 from doccc.backend_cpu.remarks import accounts_of
@@ -39,6 +40,7 @@ RECIPES: tuple[type[Schedule[Any]], ...] = (
     Winograd,
     Winograd1d,
     Packed,
+    CpuSplitK,
     Panels,
     Blocks,
 )

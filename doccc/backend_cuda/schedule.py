@@ -52,10 +52,21 @@ Matched = TypeVar("Matched", bound=Problem[Chip])
 
 
 @dataclass(frozen=True)
-class CudaSchedule(Schedule[Matched]):
+class CudaRecipe(Schedule[Matched]):
     """`quick` lets exp, erf, tanh and sigmoid err as much as rounding a contraction's factors does."""
 
     quick: bool = field(kw_only=True)
+
+    def check(self, problem: Matched) -> None:
+        is_rounded = any(nest.multiply for nest in problem.region.nests)
+        require(
+            is_rounded or not self.quick, "quick must be false where no factor is rounded to tf32 or 16 bits"
+        )
+
+
+@dataclass(frozen=True)
+class CudaSchedule(CudaRecipe[Matched]):
+    """A recipe that lays out a block's threads itself, rather than leave its kernels to other recipes."""
 
     @property
     @abstractmethod
@@ -69,12 +80,6 @@ class CudaSchedule(Schedule[Matched]):
             rows=tuple(axis.name for axis in rows),
             columns=tuple(axis.name for axis in columns),
             max_registers=self.max_registers,
-        )
-
-    def check(self, problem: Matched) -> None:
-        is_rounded = any(nest.multiply for nest in problem.region.nests)
-        require(
-            is_rounded or not self.quick, "quick must be false where no factor is rounded to tf32 or 16 bits"
         )
 
     def spare_registers(self, problem: Matched, wanted: int) -> int:

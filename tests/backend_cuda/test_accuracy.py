@@ -93,7 +93,9 @@ def test_a_deep_product_of_halves_does_not_drift(cuda_device):
     )
     a, b = (np.full((rows, 140032), 1.1, np.float16) for rows in (8, 32))
     b[0, 5] = np.inf
-    library = doccc.compile(model, **HOPPER)
+    library = doccc.compile(
+        model, schedule={"region": [{"match": "y", "recipe": "warpgroup_deep"}]}, **HOPPER
+    )
 
     assert recipes_of(library) == ["warpgroup_deep"]
     np.testing.assert_allclose(library(a, b), a.astype(float) @ b.T, rtol=1e-6)

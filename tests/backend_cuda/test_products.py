@@ -74,3 +74,11 @@ def test_a_large_transposed_product_is_one_kernel():
     (launch,) = launches_of(planned(transposed(4096, 4096, 4096), target="cuda"))
 
     assert [copy.nest.buffer.shape for copy in tma_copies(launch.kernel.loop.body)] == [(64, 128), (64, 256)]
+
+
+def test_a_deep_product_fills_the_chip():
+    first, *_, last = launches_of(planned(transposed(1 << 18, 64, 64), target="cuda"))
+
+    assert tma_copies(first.kernel.loop.body)
+    assert first.kernel.loop.axis.extent >= 120
+    assert not any(nest.sums_products for nest in last.kernel.region.nests)

@@ -7,7 +7,14 @@ from typing import Self
 from doccc.analysis.needs import needed_where
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.recipes.blocks import can_reread_weights
-from doccc.backend_cpu.recipes.operands import has_gather, in_steps, packed, plain_left
+from doccc.backend_cpu.recipes.operands import (
+    Operand,
+    has_gather,
+    in_steps,
+    lies_as_panels,
+    packed,
+    plain_left,
+)
 from doccc.backend_cpu.recipes.problems import GemmProblem
 from doccc.backend_cpu.recipes.signs import with_native_signs
 from doccc.backend_cpu.recipes.sums import MOST_CHUNKS, cascaded
@@ -121,9 +128,13 @@ class Panels(Tiling, Schedule[GemmProblem]):
         number = Axis("number", tile_count(contraction.columns, width))
         order = (number,) if chunk.extent == 1 else (strip, chunk, panel)
         position = number if chunk.extent == 1 else strip * self.panels + panel
-        right = tiled_operand(right, [*depth_spans, Span.tile(contraction.columns, position, column)])
+        right_spans = [*depth_spans, Span.tile(contraction.columns, position, column)]
         inner = (*inner_axes(depth_spans), column)
-        panels = packed("panels", right, (*contraction.batch, *order), inner, microkernel)
+        if lies_as_panels(contraction, width, microkernel):
+            panels = Operand(substitute_axes(right, mapping_of(right_spans)))
+        else:
+            outer = (*contraction.batch, *order)
+            panels = packed("panels", tiled_operand(right, right_spans), outer, inner, microkernel)
 
         counts = (tile_count(contraction.rows, self.rows), strip.extent)
         step, (item, *tiles) = grid(

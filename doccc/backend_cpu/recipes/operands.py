@@ -1,6 +1,7 @@
 """Brings a contraction's factors into the form that a microkernel reads.
 
-The left factor is read where it lies if it can be. The right one is always packed, in the order of its use.
+The left factor is read where it lies if it can be. The right one is packed in the order of its use, unless it
+is so narrow that it already lies so.
 """
 
 from collections.abc import Iterable, Sequence
@@ -23,6 +24,7 @@ from doccc.schedule.tiling import grid
 from doccc.schedule.windows import find_windows
 
 _LINE_BYTES = 64
+_SHORT_ROW_BYTES = 256
 _FEWEST_COLUMNS_TO_TURN, _LEAST_DEPTH_TO_TURN = 128, 64
 
 
@@ -111,6 +113,17 @@ def in_steps(
     left, right = (substitute_axes(factor, {last: position}) for factor in (left, right))
     left = guarded(left, exists, 0) if left.dtype.is_float else left
     return left, guarded(right, exists, 0), [*depth[:-1], packs]
+
+
+def lies_as_panels(contraction: Contraction, width: int, microkernel: Microkernel) -> bool:
+    """Whether a right factor in memory has whole panels, in rows so short that packing would gain nothing."""
+    right, (column, *others) = contraction.right, contraction.columns
+    if not isinstance(right, Load) or right.guard or is_constant(right) or microkernel.pack or others:
+        return False
+    pitch = stride(right.address, contraction.depth[-1])
+    is_dense = pitch == column.extent and upper(pitch) * right.buffer.dtype.size <= _SHORT_ROW_BYTES
+    has_panels = stride(right.address, column) == 1 and is_multiple(column.extent, width)
+    return is_dense and has_panels and right.buffer.dtype is microkernel.right
 
 
 def packed(

@@ -6,7 +6,7 @@ from doccc.backend_cuda.emit.packed import emit_prefetch
 from doccc.backend_cuda.emit.specialized import Specialized, tma_copies
 from doccc.backend_cuda.emit.statements import Statements
 from doccc.backend_cuda.emit.values import Context
-from doccc.backend_cuda.schedule import CudaSchedule, entry_registers
+from doccc.backend_cuda.schedule import CudaRecipe, entry_registers
 from doccc.codegen.c_text import C_TYPES, Writer
 from doccc.codegen.faults import Test
 from doccc.codegen.launches import Kernel
@@ -31,7 +31,7 @@ class Emitted:
 
 
 def emit_kernel(kernel: Kernel) -> Emitted:
-    assert isinstance(kernel.schedule, CudaSchedule)
+    assert isinstance(kernel.schedule, CudaRecipe)
     loop, layout = kernel.loop, kernel.loop.layout
     assert layout, "the parallel loop of a CUDA kernel has a thread layout"
     context = Context(layout, kernel.index_type, kernel.schedule.quick)

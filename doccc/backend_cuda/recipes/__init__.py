@@ -9,6 +9,7 @@ from doccc.backend_cuda.recipes.rows import Rows
 from doccc.backend_cuda.recipes.scan import Compact, Scan
 from doccc.backend_cuda.recipes.sort import Sort
 from doccc.backend_cuda.recipes.split_factors import SplitFactors
+from doccc.backend_cuda.recipes.split_k import GpuSplitK
 from doccc.backend_cuda.recipes.unpacked import UnpackedTiles
 from doccc.backend_cuda.recipes.warp import WarpTiles
 from doccc.backend_cuda.recipes.warpgroup import WarpgroupTiles
@@ -21,6 +22,7 @@ RECIPES = (
     FlashAttention,
     UnpackedTiles,
     PackedTiles,
+    GpuSplitK,
     WarpgroupTiles,
     DeepTiles,
     SplitFactors,

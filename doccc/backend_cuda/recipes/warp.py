@@ -155,8 +155,12 @@ class WarpTiles(CudaSchedule[ContractionProblem[Chip]]):
 
     def registers_needed(self, problem: ContractionProblem[Chip]) -> int:
         region = problem.region
-        accumulators = 2 if would_drift(region.nests[0]) else 1
+        accumulators = 2 if self.promotes(region.nests[0]) else 1
         return 40 + 8 * self.slabs + accumulators * self._sums // 2 * words(region)
+
+    def promotes(self, product: Nest) -> bool:
+        """Whether each step has an accumulator of its own."""
+        return would_drift(product)
 
     @property
     def _sums(self) -> int:
@@ -185,7 +189,7 @@ class WarpTiles(CudaSchedule[ContractionProblem[Chip]]):
             right_factor = right.buffer[axes]
         product = tiling.product(left.buffer[i, k], right_factor, k)
         start, end_of_step = [filled(tiling.sums, (i, j), 0)], tuple[Nest, ...]()
-        if would_drift(contraction.nest):
+        if self.promotes(contraction.nest):
             promotion = Promotion(tiling.sums, (i, j), step.extent)
             product, end_of_step = replace(product, buffer=promotion.step_sums), promotion.end_of_step
             start.append(promotion.start)

@@ -1,0 +1,37 @@
+"""Products whose depth is shared out among workers, on both targets."""
+
+import torch
+from torch.nn import functional
+
+import doccc
+from tests.directives.support import directed, drawn, named_model
+from tests.support.accuracy import error_between
+from tests.support.side_by_side import SideBySide, recipes_of
+
+DEEP = {
+    "with a remainder": (lambda a, b: a.T @ b, (16411, 24), (16411, 64)),
+    "over two axes": (lambda a, b: torch.einsum("bcp,bdp->cd", a, b), (3, 8, 5504), (3, 16, 5504)),
+    "normalized": (lambda a, b: functional.layer_norm(a @ b, [32]), (5, 16384), (16384, 32)),
+}
+
+
+def options_for(target):
+    return {"target": "cuda", "arch": "sm_90a"} if target == "cuda" else {}
+
+
+def test_deep_narrow_products_are_split(target):
+    cases = SideBySide(DEEP, torch.float16 if target == "cuda" else torch.float32)
+    library = doccc.compile(cases, cases.inputs, **options_for(target))
+
+    assert recipes_of(library).count("split_k") == len(DEEP)
+    assert not cases.errors_over(2e-3 if target == "cuda" else 2e-6, library)
+
+
+def test_an_open_depth_may_be_shorter_than_a_part(target):
+    model = named_model("(float[depth, 8] a, float[depth, 32] b) => (y)", "y = Gemm<transA=1>(a, b)")
+    schedule = directed({"match": "y", "recipe": "split_k", "parameters": {"depth": 128}})
+    library = doccc.compile(model, dims={"depth": (1, 400)}, schedule=schedule, **options_for(target))
+
+    for depth in (1, 128, 391):
+        a, b = drawn((depth, 8), 1), drawn((depth, 32), 2)
+        assert error_between(library(a, b), a.T.astype("f8") @ b) < 1e-6
