@@ -9,6 +9,8 @@ from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.constants import CLUSTER_ROW_PADDING
 from doccc.ir.index import Axis, ceil_div
 from doccc.ir.operations import Op
+from doccc.ir.products import BYTES
+from doccc.ir.program import Nest, Region
 from doccc.ir.threads import ThreadLayout, owners
 from doccc.ir.types import DType
 from doccc.schedule.legality import require
@@ -48,6 +50,13 @@ def cluster_slot_bytes(rows: int, columns: int, split: int) -> int:
     return split * owned_rows * pitch * DType.F32.size
 
 
+def is_inexact(nest: Nest, region: Region) -> bool:
+    """Whether the nest is a product that rounds its factors, or of bytes with only narrow results."""
+    if nest.multiplies_bytes:
+        return all(buffer.dtype.is_half or buffer.dtype in BYTES for buffer in region.outputs)
+    return nest.multiply is not None
+
+
 Matched = TypeVar("Matched", bound=Problem[Chip])
 
 
@@ -58,7 +67,7 @@ class CudaRecipe(Schedule[Matched]):
     quick: bool = field(kw_only=True)
 
     def check(self, problem: Matched) -> None:
-        is_rounded = any(nest.multiply for nest in problem.region.nests)
+        is_rounded = any(is_inexact(nest, problem.region) for nest in problem.region.nests)
         require(
             is_rounded or not self.quick, "quick must be false where no factor is rounded to tf32 or 16 bits"
         )

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from doccc.ir.expr import Apply, Const
+from doccc.ir.codes import Rounding
+from doccc.ir.expr import Apply, Const, Expr
 from doccc.ir.operations import Op
 from doccc.ir.types import DType
 
@@ -46,6 +47,18 @@ def c_call(node: Apply, arguments: list[str]) -> str:
     if node.op is Op.CAST:
         return f"doccc::cast<{C_TYPES[node.dtype]}>({arguments[0]})"
     return f"doccc::{node.op.value}({', '.join(arguments)})"
+
+
+def c_quantize(node: Expr) -> tuple[str, Expr] | None:
+    """If `node` rounds a float32 to a narrow code, the back end's function for that, and its operand."""
+    found = Rounding.of(node)
+    if not (found and found.dtype.size <= 2 and found.steps.dtype is DType.F32):
+        return None
+    zero = found.zero
+    if not (isinstance(zero, Const) and zero.value % 1 == 0 and abs(zero.value) <= DType.U16.highest):
+        return None
+    parameters = ", ".join(str(int(number)) for number in (zero.value, found.low, found.high))
+    return f"quantize<{C_TYPES[found.dtype]}, {parameters}>", found.steps
 
 
 class Writer:

@@ -35,9 +35,11 @@ _TYPES: dict[str, tuple[str, int, Precision | None]] = {
 
 
 def flops_per_second(target: TargetName, arithmetic: str) -> float:
-    dtype, code, precision = _TYPES[arithmetic]
     rows, depth, columns = _PRODUCTS[target]
     rows *= usable_cores() if target == "cpu" else 1
+    if arithmetic == "i8":
+        return 2 * rows * depth * columns / _seconds_in_bytes(target, rows, depth, columns)
+    dtype, code, precision = _TYPES[arithmetic]
     nodes = [
         onnx.helper.make_node("Cast", ["weights"], ["right"], to=code),
         onnx.helper.make_node("MatMul", ["x", "right"], ["y"]),
@@ -46,6 +48,17 @@ def flops_per_second(target: TargetName, arithmetic: str) -> float:
     model = _model(nodes, code, (rows, depth), (rows, columns), [weights])
     seconds = _best_seconds(model, Options(target, precision), _noise((rows, depth), dtype))
     return 2 * rows * depth * columns / seconds
+
+
+def _seconds_in_bytes(target: TargetName, rows: int, depth: int, columns: int) -> float:
+    random = np.random.default_rng(0)
+    weights = onnx.numpy_helper.from_array(random.integers(-128, 128, (depth, columns), np.int8), "weights")
+    nodes = [
+        onnx.helper.make_node("MatMulInteger", ["x", "weights"], ["sums"]),
+        onnx.helper.make_node("Cast", ["sums"], ["y"], to=onnx.TensorProto.UINT8),
+    ]
+    model = _model(nodes, onnx.TensorProto.UINT8, (rows, depth), (rows, columns), [weights])
+    return _best_seconds(model, Options(target), random.integers(0, 256, (rows, depth), np.uint8))
 
 
 def bytes_per_second(target: TargetName) -> float:

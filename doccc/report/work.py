@@ -24,7 +24,7 @@ _MOVES = (Op.CAST, Op.WHERE, *ROUNDINGS.values())
 
 
 def operations(region: Region, dims: Sequence[Dim]) -> Formula:
-    """Floating-point operations, each function counting as one.
+    """Floating-point operations and products of bytes, each function counting as one.
 
     Each counts once for each point of the axes that it depends on, so a map inside a contraction's operand
     is not multiplied by the other operand's size.
@@ -38,7 +38,9 @@ def operations(region: Region, dims: Sequence[Dim]) -> Formula:
         for node, axes in dependence(nest.value).items():
             if isinstance(node, Apply) and node.dtype.is_float and node.op not in _MOVES:
                 counts.append(volume(axes))
-        if (nest.combiner or nest.primitive) and nest.value.dtype.is_float:
+        if nest.multiplies_bytes:
+            counts.append(2 * volume(nest.all_axes))
+        elif (nest.combiner or nest.primitive) and nest.value.dtype.is_float:
             counts.append(volume(nest.all_axes))
     return _sum(_formula(count, dims) for count in counts)
 
@@ -109,6 +111,8 @@ def arithmetic(region: Region, kind: Kind) -> DType:
     anchor = region.nests[0]
     if anchor.multiply and kind in (Kind.CONTRACTION, Kind.ATTENTION):
         return anchor.multiply
+    if anchor.multiplies_bytes and kind is Kind.CONTRACTION:
+        return DType.I8
     return DType.F64 if anchor.value.dtype is DType.F64 else DType.F32
 
 

@@ -30,9 +30,9 @@ def test_scheduled_layers_are_exact_and_keep_their_weights_in_bytes(arch):
 @pytest.mark.parametrize(
     ("arch", "instruction", "layers"),
     [
-        ("x86-64-v4+vnni", "dot_u8_i8", LAYERS | MORE_LAYERS | OPEN_LAYERS),
+        ("x86-64-v4+vnni", "dot_i8", LAYERS | MORE_LAYERS | OPEN_LAYERS),
         ("x86-64-v4", "dot_i16", LAYERS),
-        ("x86-64-v3+vnni", "dot_u8_i8", LAYERS),
+        ("x86-64-v3+vnni", "dot_i8", LAYERS),
         ("x86-64-v3", "dot_i16", LAYERS | OPEN_LAYERS),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -5,7 +5,6 @@ import pytest
 from doccc.ir.interpreter import run
 from tests.support.byte_layers import LAYERS, OPEN_LAYERS, convolution, product
 from tests.support.handwritten import any_inputs, compiled, joined, wrong_outputs
-from tests.support.side_by_side import recipes_of
 
 FED_BY_TMA = {
     "u8 by i8, split by a cluster": product("u8", "i8", 40, 4096, 64),
@@ -18,15 +17,16 @@ FED_BY_TMA = {
 
 
 @pytest.mark.parametrize(
-    ("arch", "layers", "recipes"),
-    [("sm_80", LAYERS | OPEN_LAYERS, {"warp", "elements"}), ("sm_90a", FED_BY_TMA, {"warpgroup"})],
+    ("arch", "layers", "recipe"),
+    [("sm_80", LAYERS | OPEN_LAYERS, "warp"), ("sm_90a", FED_BY_TMA, "warpgroup")],
     ids=["mma", "wgmma"],
 )
-def test_kernels_are_exact(cuda_device, arch, layers, recipes):
+def test_kernels_are_exact(cuda_device, arch, layers, recipe):
     program = joined(layers)
     library = compiled(program, target="cuda", arch=arch)
 
-    assert set(recipes_of(library)) == recipes
+    contractions = [region for region in library.report["regions"] if region["kind"] == "contraction"]
+    assert {region["variants"][-1]["recipe"] for region in contractions} == {recipe}
     for size in (lambda dim: dim.high, lambda dim: dim.low):
         inputs = any_inputs(program, size)
         assert not wrong_outputs(program, library(*inputs), run(program, inputs))

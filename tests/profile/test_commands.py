@@ -95,6 +95,7 @@ def test_a_probe_counts_its_own_work(monkeypatch):
         probes, "time_library", lambda *_: SimpleNamespace(latencies=[3, 2], calls_per_second=0.25)
     )
     assert probes.bytes_per_second("cpu") == 2 * 4 * 4096 / 2
+    assert probes.flops_per_second("cpu", "i8") == 2 * 16 * probes.usable_cores() * 32 * 48 / 2
 
 
 def test_without_the_compiler_the_peaks_are_unknown_and_the_rest_works(library, tmp_path):

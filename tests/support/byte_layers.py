@@ -3,7 +3,27 @@
 An epilogue's scales are powers of two, so its result does not depend on which roundings are fused.
 """
 
-_REQUANTIZED = "{out}(minimum(maximum(rint(f32({sums}) * f32({scale})) + f32(3), f32(0)), f32(127)))"
+
+def _code(dtype, steps, zero=3, low=0, high=127):
+    """As `doccc.ir.codes.Rounding` spells it."""
+    level = f"rint({steps}) + f32({zero})"
+    return f"{dtype}(minimum(where(less(f32({low}), {level}), {level}, f32({low})), f32({high})))"
+
+
+def roundings(*codes):
+    """Each code is a type, a zero point and two bounds. The steps have ties, infinities and NaNs."""
+    steps = "f32(x[i]) * f32(5) / f32(bit_and(d[i], u8(2)))"
+    outputs = "\n".join(f'y{n} = output("y{n}", {code[0]}[2000])' for n, code in enumerate(codes))
+    stores = "\n".join(
+        f"for i in grid(2000):\ny{n}[i] = {_code(dtype, steps, *rest)}"
+        for n, (dtype, *rest) in enumerate(codes)
+    )
+    return f"""
+        x = input("x", i8[2000])
+        d = input("d", u8[2000])
+        {outputs}
+        {stores}
+    """
 
 
 def product(left, right, rows, depth, columns, right_is="constant", stored="k, j"):
@@ -48,7 +68,7 @@ def convolution(left, right, size, channels, filters, taps, stride=1, dilation=1
         for h, v, g, f, c, r, s in grid({out}, {out}, {groups}, {filters}, {channels}, {taps}, {taps}):
             sums[h, v, g, f] = sum(i32({pixel}) * i32(w[g, f, c, r, s]), over=[c, r, s])
         for h, v, g, f in grid({out}, {out}, {groups}, {filters}):
-            y[h, v, g, f] = {_REQUANTIZED.format(out=left, sums=total, scale=scale)}
+            y[h, v, g, f] = {_code(left, f"f32({total}) * f32({scale})")}
         for g, f, h, v in grid({groups}, {filters}, {out}, {out}):
             exact[g, f, h, v] = sums[h, v, g, f]
     """
@@ -67,7 +87,7 @@ def pool(dtype, size, channels, taps, stride):
         for h, v, c, r, s in grid({out}, {out}, {channels}, {taps}, {taps}):
             sums[h, v, c] = sum(i32({pixel}), over=[r, s])
         for h, v, c in grid({out}, {out}, {channels}):
-            mean[h, v, c] = {_REQUANTIZED.format(out=dtype, sums="sums[h, v, c]", scale=1 / 16)}
+            mean[h, v, c] = {_code(dtype, "f32(sums[h, v, c]) * f32(0.0625)")}
     """
 
 
@@ -80,6 +100,14 @@ LAYERS = {
     "dilated groups": convolution("u8", "u8", 6, 10, 18, 3, dilation=2, groups=2),
     "a depthwise layer": convolution("i8", "i8", 11, 1, 1, 3, groups=37),
     "pools": pool("i8", 9, 70, 3, 2),
+    "roundings": roundings(
+        ("u8", 0, 0, 255),
+        ("u8", 0, 0, 200),
+        ("u8", 131, 9, 255),
+        ("i8", 0, -128, 127),
+        ("i8", -5, -127, 100),
+        ("u16", 40001, 0, 65535),
+    ),
 }
 
 MORE_LAYERS = {

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from doccc.backend_cpu.emit.scalars import element, gather_offset, narrowed, scalar
 from doccc.backend_cpu.emit.scope import Scope
 from doccc.backend_cpu.lanes import HELD_TYPES, lane_element, lane_stride, least
-from doccc.codegen.c_text import C_TYPES, c_const
+from doccc.codegen.c_text import C_TYPES, c_const, c_quantize
 from doccc.ir.addressing import Guard, ravel
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, Load
 from doccc.ir.index import Axis, Index, is_nonnegative, maximum
@@ -53,9 +53,12 @@ class Vectors:
                 continue
             home = scope.home(axes)
             if (self, node) not in home.known:
-                if self._is_native(node):
+                if self.dtype is DType.F32 and (found := c_quantize(node)):
+                    function, steps = found
+                    text: str | None = f"simd::integer::{function}({name_of(steps)})"
+                elif self._is_native(node):
                     assert isinstance(node, Apply)
-                    text: str | None = self._call(node, [name_of(operand) for operand in node.operands])
+                    text = self._call(node, [name_of(operand) for operand in node.operands])
                 else:
                     text = self._read(home, node, depends)
                 home.known[self, node] = home.define(text) if text else self._by_lane(home, node, names)

@@ -9,7 +9,7 @@ import numpy as np
 
 from doccc.backend_cuda.schedule import QUICK_FUNCTIONS
 from doccc.codegen.c_index import c_index
-from doccc.codegen.c_text import C_TYPES, Writer, c_const
+from doccc.codegen.c_text import C_TYPES, Writer, c_const, c_quantize
 from doccc.codegen.faults import FaultWords
 from doccc.ir.addressing import Guard, guard_of, is_multiple, stride
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load, Space, const
@@ -146,6 +146,10 @@ class Values:
     def _define(self, node: Expr, texts: dict[Expr, str]) -> str:
         if isinstance(node, Const):
             return c_const(node)
+        if found := c_quantize(node):
+            function, steps = found
+            operand = _by_reciprocal(steps, texts) if self._context.quick else texts[steps]
+            return self._name(C_TYPES[node.dtype], f"doccc::{function}({operand})")
         quick = _quick_call(node, texts) if self._context.quick and node.dtype is DType.F32 else None
         text = quick or self._text(node, [texts[operand] for operand in node.operands])
         return self._name(C_TYPES[node.dtype], text)
@@ -198,13 +202,19 @@ def _quick_call(node: Expr, texts: dict[Expr, str]) -> str | None:
     approximated only where an approximate function gives its divisor, or takes its result.
     """
     match node:
-        case Apply(op, (Apply(Op.DIV, (dividend, Const() as divisor)),)) if op in QUICK_FUNCTIONS:
-            return f"doccc::quick::{op.value}({texts[dividend]} * (1 / {texts[divisor]}))"
         case Apply(op, (argument,)) if op in QUICK_FUNCTIONS:
-            return f"doccc::quick::{op.value}({texts[argument]})"
+            return f"doccc::quick::{op.value}({_by_reciprocal(argument, texts)})"
         case Apply(Op.DIV, (dividend, Apply(Op.ADD, (Apply(Op.EXP), Const(value=1))) as divisor)):
             return f"doccc::quick::div({texts[dividend]}, {texts[divisor]})"
     return None
+
+
+def _by_reciprocal(node: Expr, texts: dict[Expr, str]) -> str:
+    """The node as a product, if it divides by a constant."""
+    match node:
+        case Apply(Op.DIV, (dividend, Const() as divisor)):
+            return f"{texts[dividend]} * (1 / {texts[divisor]})"
+    return texts[node]
 
 
 def _needs_guard(node: Expr) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from doccc.backend_cuda.constants import BUFFER_ALIGNMENT
-from doccc.backend_cuda.schedule import QUICK_FUNCTIONS
+from doccc.backend_cuda.schedule import QUICK_FUNCTIONS, is_inexact
 from doccc.ir.addressing import extents, guard_of, ravel, stride
 from doccc.ir.expr import Apply, Buffer, Expr, Load, Space, const
 from doccc.ir.index import Axis, Index, axes_of, ceil_div
@@ -24,7 +24,7 @@ def is_quick(region: Region) -> bool:
         calls = (n for n in postorder(nest.value) if isinstance(n, Apply) and n.op in QUICK_FUNCTIONS)
         if not all(any(read.buffer in rounded for read in accesses(call)) for call in calls):
             return False
-        if nest.multiply or any(read.buffer in rounded for read in nest.reads):
+        if is_inexact(nest, region) or any(read.buffer in rounded for read in nest.reads):
             rounded.add(nest.buffer)
     return bool(rounded)
 

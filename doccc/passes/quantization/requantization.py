@@ -77,7 +77,8 @@ class _Simplifier:
         """A float that was clamped to an integer's range is the same after a cast there and back."""
         match node:
             case Apply(op=Op.CAST, arguments=(code,), dtype=DType.F32) if code in self._finite:
-                return code.operands[0]
+                found = self._finite[code]
+                return _clamped(apply(Op.RINT, found.steps) + found.zero, found.low, found.high)
         return node
 
     def _code(self, rounding: Rounding) -> Expr | None:
@@ -143,10 +144,9 @@ class _Simplifier:
             return None
         if copied := _as_copy(steps, rounding):
             return copied
-        level = _clamped(apply(Op.RINT, steps) + rounding.zero, rounding.low, rounding.high)
-        code = cast(level, rounding.dtype)
-        self._finite[code] = replace(rounding, steps=steps)
-        return code
+        simplified = replace(rounding, steps=steps)
+        self._finite[simplified.code] = simplified
+        return simplified.code
 
     def _folded(self, value: Expr) -> Expr | None:
         """`value` as one float32 number or load. None if it is huge, or needs more room than its parts do."""

@@ -123,6 +123,20 @@ DOCCC_INLINE auto from_float(Floats x) {
   return wrapped<T>(__builtin_convertvector(fitting, Ints));
 }
 
+// rint(steps) + Zero, kept between Low and High. A NaN gives Low.
+template <class T, int Zero, int Low, int High>
+DOCCC_INLINE Ints quantize(Floats steps) {
+  const Floats low = splat<float>(Low - Zero), high = splat<float>(High - Zero);
+  Ints whole;
+#if defined(__x86_64__)
+  // Of a number and a NaN, at_least gives its first operand. The conversion rounds as a call does: to nearest.
+  asm("vcvtps2dq %1, %0" : "=v"(whole) : "v"(at_most(at_least(low, steps), high)));
+#else
+  asm("fcvtns %0.4s, %1.4s" : "=w"(whole) : "w"(at_most(steps > low ? steps : low, high)));
+#endif
+  return whole + Zero;
+}
+
 template <class V>
 DOCCC_INLINE Floats to_float(V x) {
   return __builtin_convertvector(x, Floats);

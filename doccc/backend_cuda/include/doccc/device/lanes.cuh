@@ -28,6 +28,13 @@ template <>
 constexpr bool is_half<bf16> = true;
 
 template <class T>
+constexpr bool is_byte = false;
+template <>
+constexpr bool is_byte<int8_t> = true;
+template <>
+constexpr bool is_byte<uint8_t> = true;
+
+template <class T>
 using Value = decltype(widen(T{}));
 
 template <class T>
@@ -51,9 +58,9 @@ DOCCC_INLINE e5m2 narrow<e5m2>(float x) {
   return to_e5m2(x);
 }
 
-// N elements that move with as few instructions as their size allows. Two or more halves lie in whole words,
-// which keeps the compiler from taking each word apart as soon as it is loaded.
-template <class T, int N, bool = is_half<T> && N % 2 == 0>
+// N elements that move with as few instructions as their size allows. Halves and bytes lie in whole words
+// if they can, which keeps the compiler from taking each word apart as soon as it is loaded.
+template <class T, int N, int PER_WORD = is_half<T> && N % 2 == 0 ? 2 : is_byte<T> && N % 4 == 0 ? 4 : 0>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Lanes {
   T elements[N];
 
@@ -66,7 +73,7 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Lanes {
 };
 
 template <class T, int N>
-struct alignas(2 * N < 16 ? 2 * N : 16) Lanes<T, N, true> {
+struct alignas(2 * N < 16 ? 2 * N : 16) Lanes<T, N, 2> {
   uint32_t pairs[N / 2];
 
   DOCCC_INLINE float operator[](int lane) const {
@@ -77,6 +84,21 @@ struct alignas(2 * N < 16 ? 2 * N : 16) Lanes<T, N, true> {
 #pragma unroll
     for (int pair = 0; pair < N / 2; pair++)
       pairs[pair] = narrow_pair(T{}, values[2 * pair], values[2 * pair + 1]);
+  }
+};
+
+template <class T, int N>
+struct alignas(N < 16 ? N : 16) Lanes<T, N, 4> {
+  uint32_t words[N / 4];
+
+  DOCCC_INLINE T operator[](int lane) const { return T(words[lane / 4] >> lane % 4 * 8); }
+
+  DOCCC_INLINE void set(const T* values) {
+#pragma unroll
+    for (int n = 0; n < N; n += 4) {
+      const uint32_t low = pick_bytes(values[n], values[n + 1], 0x40);
+      words[n / 4] = pick_bytes(low, pick_bytes(values[n + 2], values[n + 3], 0x40), 0x5410);
+    }
   }
 };
 

@@ -225,6 +225,21 @@ DOCCC_INLINE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t choice) {
   return __byte_perm(low, high, choice);
 }
 
+// The byte nearest to `x`, however far that is. A NaN gives zero.
+DOCCC_INLINE uint8_t nearest_byte(uint8_t, float x) {
+  uint32_t result;
+  asm("cvt.rni.sat.u8.f32 %0, %1;" : "=r"(result) : "f"(x));
+  __builtin_assume(result <= UINT8_MAX);
+  return result;
+}
+
+DOCCC_INLINE int8_t nearest_byte(int8_t, float x) {
+  int32_t result;
+  asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(result) : "f"(x));
+  __builtin_assume(result >= INT8_MIN && result <= INT8_MAX);
+  return result;
+}
+
 // Tensor cores cut a float32 short, which biases long sums. This rounds it to nearest first.
 DOCCC_INLINE uint32_t round_to_tf32(float x) {
   uint32_t result;

@@ -121,6 +121,12 @@ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t choice) {
   return result;
 }
 
+template <class T>
+T nearest_byte(T, float x) {
+  const float lowest = is_signed<T> ? INT8_MIN : 0;
+  return x != x ? 0 : T(::fminf(::fmaxf(::rintf(x), lowest), lowest + 255));
+}
+
 inline uint32_t round_to_tf32(float x) { return emulator::round_bits(x, 13, __CUDA_ARCH__ >= 900); }
 
 // The GPU puts -0 below +0.
