@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from doccc.ir.addressing import Guard, evaluate, stride
-from doccc.ir.index import Atom, Axis, Dim, Index, axes_of, product, terms_of, total
+from doccc.ir.index import Atom, Axis, Dim, Index, axes_of, extreme, product, terms_of, total
 
 _SAMPLES = 1 << 14
 
@@ -40,7 +40,8 @@ def _least(part: _Part, sizes: tuple[tuple[Dim, int], ...], most_points: int) ->
     """The least value found where the part's guard holds, if any; and whether all points were tried."""
     values: dict[Atom, Any] = dict(sizes)
     axes = sorted(part.axes, key=str)
-    extents = [int(evaluate(axis.extent, values)) for axis in axes]
+    # A loop's extent may depend on the loops around it. Its longest run is tried.
+    extents = [int(evaluate(extreme(axis.extent, highest=True), values)) for axis in axes]
     if min(extents, default=1) <= 0:
         return None, True
     positions, are_all = _positions(part, axes, extents, most_points)

@@ -199,7 +199,7 @@ def is_nonnegative(index: Index) -> bool:
     """Whether `index >= 0` can be proved. False means unknown."""
     if not isinstance(index, Symbolic):
         return index >= 0
-    return index.bounds[0] >= 0 or (index.bounds[1] >= 0 and bounds(_extreme(index, highest=False))[0] >= 0)
+    return index.bounds[0] >= 0 or (index.bounds[1] >= 0 and bounds(extreme(index, highest=False))[0] >= 0)
 
 
 def substitute(index: Index, mapping: Mapping[Axis, Index] | Mapping[Atom, Index]) -> Index:
@@ -344,25 +344,33 @@ _BUILDERS: dict[type[Binary], Callable[[Index, Index], Index]] = {
 }
 
 
-def _extreme(index: Index, highest: bool) -> Index:
-    """A bound that is free of axes. Unlike `bounds`, it knows that an axis lies below its own extent."""
-    if not axes_of(index):
+def extreme(index: Index, highest: bool, along: Axis | None = None) -> Index:
+    """A bound that is free of axes, or else only of the axis `along`.
+
+    Unlike `bounds`, it knows that an axis lies below its own extent.
+    """
+
+    def varies(*indices: Index) -> bool:
+        return along in axes_of(*indices) if along else bool(axes_of(*indices))
+
+    if not varies(index):
         return index
     match index:
         case Axis(extent=extent):
-            return _extreme(extent, highest) - 1 if highest else 0
+            return extreme(extent, highest, along) - 1 if highest else 0
         case Remainder(right=divisor):
             return divisor - 1 if highest else 0
         case Quotient(left=left, right=divisor):
-            return _extreme(left, highest) // divisor
+            return extreme(left, highest, along) // divisor
         case Minimum(left=left, right=right) | Maximum(left=left, right=right):
-            return _BUILDERS[type(index)](_extreme(left, highest), _extreme(right, highest))
+            return _BUILDERS[type(index)](extreme(left, highest, along), extreme(right, highest, along))
     parts: list[Index] = []
     for monomial, coefficient in terms_of(index).items():
         if len(monomial) > 1 and any(atom.bounds[0] < 0 for atom in monomial):
             parts.append(bounds(_from_terms({monomial: coefficient}))[highest])
         else:
-            parts.append(coefficient * product(_extreme(a, highest == (coefficient > 0)) for a in monomial))
+            factors = (extreme(atom, highest == (coefficient > 0), along) for atom in monomial)
+            parts.append(coefficient * product(factors))
     return total(parts)
 
 

@@ -123,9 +123,12 @@ def _go_together(region: Region, outer: Axis, inner: Axis) -> bool:
             return False
     both = Axis("both", outer.extent * inner.extent)
     for nest in region.nests:
-        nodes = (n for n in postorder(nest.value) if not (isinstance(n, Load) and n.buffer.is_private))
+        used = (
+            node.guard if isinstance(node, Load) and node.buffer.is_private else indices_in(node)
+            for node in postorder(nest.value)
+        )
         stored = () if nest.buffer.is_private else nest.indices
-        for index in (*stored, *(index for node in nodes for index in indices_in(node))):
+        for index in (*stored, *itertools.chain.from_iterable(used)):
             joint = substitute(substitute(index, {outer: 0}), {inner: both})
             if substitute(joint, {both: outer * inner.extent + inner}) != index:
                 return False

@@ -104,7 +104,7 @@ def _depth_dimensions(program: Program) -> Mapping[str, set[int]]:
     """For each buffer, the dimensions that its first contraction sums over and uses for nothing else."""
     wanted: defaultdict[str, set[int]] = defaultdict(set)
     for region in reversed(program.regions):
-        products = as_sum_of_products(region.nests[0])
+        products = region.attention.scores if region.attention else as_sum_of_products(region.nests[0])
         if products is None or not products.columns:
             continue
         factors: tuple[Expr, ...] = (products.left, products.right) if region.attention else (products.left,)

@@ -16,6 +16,7 @@ from doccc.passes.copies import bypass_copies
 from doccc.passes.fusion import FusionLimits, fuse
 from doccc.passes.inline import inline
 from doccc.passes.layout import choose_layouts
+from doccc.passes.masks import normalize_masks
 from doccc.passes.precision import MULTIPLY, choose_multiply_types, set_precision
 from doccc.passes.quantization import rewrite_quantized
 from doccc.passes.rounding import keep_visible_roundings
@@ -38,6 +39,13 @@ def normalize(program: Program) -> Program:
         program = result
 
 
+def _normalize_with_masks(program: Program) -> Program:
+    """Attention shows only once views are inlined, and its new logits leave more to fold and to drop."""
+    program = normalize(program)
+    masked = normalize_masks(program)
+    return program if masked.nests == program.nests else normalize(masked)
+
+
 def optimize(
     program: Program,
     limits: FusionLimits,
@@ -55,7 +63,7 @@ def optimize(
     program = keep_visible_roundings(program)
     apart = cache(directives.keeps_apart)
     program = place_barriers(program, apart)
-    program = stage("normalize", program, normalize)
+    program = stage("normalize", program, _normalize_with_masks)
     in_bytes = partial(rewrite_quantized, prefers_unsigned=limits.prefers_unsigned)
     program = stage("integers", program, in_bytes)
     allows_fp16 = multiply is DType.F16 or directives.asks_for_precision("fp16")

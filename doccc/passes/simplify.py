@@ -7,6 +7,7 @@ and it leaves quantized weights as they are.
 from collections.abc import Iterable
 from dataclasses import replace
 
+from doccc.analysis.softmax_chains import logit_sources
 from doccc.ir.expr import Buffer, Space
 from doccc.ir.folding import LARGEST_GROWN_CONSTANT, dequantizes, grows, is_affordable, is_static
 from doccc.ir.index import upper
@@ -16,10 +17,13 @@ from doccc.ir.transform import replace_buffers
 from doccc.passes.inline import is_free
 from doccc.passes.known import with_known_values
 
+_LARGEST_FOLDED_MASK = 1 << 16
+_MOST_MASK_GROWTH = 64
+
 
 def simplify(program: Program) -> Program:
     constants = dict(program.constants)
-    tables = program.tables
+    tables, logits = program.tables, logit_sources(program)
     renamed: dict[str, Buffer] = {}
     distinct: dict[Nest, Nest] = {}
     for original in _live(program.nests, program.pinned):
@@ -27,7 +31,7 @@ def simplify(program: Program) -> Program:
         name = nest.buffer.name
         if name in program.pinned:
             distinct[nest] = nest
-        elif _is_foldable(nest, is_table=name in tables):
+        elif _is_foldable(nest, is_table=name in tables) and not (name in logits and _is_large_formula(nest)):
             constants[name] = fold(nest, constants)
             renamed[name] = replace(nest.buffer, space=Space.CONSTANT)
         elif twin := distinct.get(key := replace(nest, buffer=replace(nest.buffer, name=""))):
@@ -55,3 +59,9 @@ def _is_foldable(nest: Nest, is_table: bool) -> bool:
         return False
     is_small = upper(nest.buffer.size) <= LARGEST_GROWN_CONSTANT
     return not grows(nest) or (is_small and (is_table or not is_free(nest)))
+
+
+def _is_large_formula(nest: Nest) -> bool:
+    """A mask or a bias that is computed from positions would grow with the square of the length."""
+    size, read = upper(nest.buffer.size), sum(upper(access.buffer.size) for access in nest.reads)
+    return size > max(_LARGEST_FOLDED_MASK, _MOST_MASK_GROWTH * read)

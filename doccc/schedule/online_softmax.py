@@ -24,6 +24,11 @@ def lowest_maximum(dtype: DType) -> float:
     return float(np.finfo(dtype.numpy).min)
 
 
+def softmax_weight(logit: Expr, row_max: Expr, scale: float) -> Expr:
+    """The scale comes after the subtraction, which is then exact for logits that are large and close."""
+    return apply(Op.EXP, (logit - row_max) * scale)
+
+
 class SoftmaxStep(NamedTuple):
     """The nests for one block of keys, in order. A recipe puts its own nests between them.
 
@@ -42,12 +47,14 @@ class OnlineSoftmax:
 
     With `reduces_in_place`, a block's keys are reduced straight into the running maximum and total, which
     saves registers. Otherwise they are reduced apart, and can share a loop with the nest that makes them.
+    The logits and their maxima are yet to be multiplied by `scale`.
     """
 
     row: Axis
     key: Axis
     total: Buffer
     reduces_in_place: bool
+    scale: float
 
     @property
     def row_max(self) -> Buffer:
@@ -82,8 +89,8 @@ class OnlineSoftmax:
             return [for_keys(block), for_rows(combined)]
 
         before = for_rows(define("before", (row,), row_max))
-        scale = for_rows(define("scale", (row,), apply(Op.EXP, result_of(before) - row_max)))
-        weights = for_keys(define("exponentials", (row, key), apply(Op.EXP, logit - row_max)))
+        scale = for_rows(define("scale", (row,), softmax_weight(result_of(before), row_max, self.scale)))
+        weights = for_keys(define("exponentials", (row, key), softmax_weight(logit, row_max, self.scale)))
         rescaled = [
             for_rows(Nest(axes, sums, axes, sums[axes] * cast(result_of(scale), sums.dtype)))
             for sums, axes in running.items()

@@ -188,7 +188,7 @@ class FlashAttention(CudaSchedule[AttentionProblem[Chip]]):
             running += [promotion.start for promotion in promotions]
             end_of_step = [nest for promotion in promotions for nest in promotion.end_of_step]
             total, result = (promotion.step_sums for promotion in promotions)
-        softmax = OnlineSoftmax(i, j, total, reduces_in_place=True)
+        softmax = OnlineSoftmax(i, j, total, reduces_in_place=True, scale=1.0)
         logits = define("logits", (i, j), logit)
         online = softmax.step(result_of(logits), {sums.buffer: sums.axes for sums in running})
         masks = [in_tile[nest] for nest in attention.logits]

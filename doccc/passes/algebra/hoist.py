@@ -12,9 +12,10 @@ A factor also stays where it costs no kernel: in an epilogue, or where the progr
 row's norm.
 """
 
-from doccc.ir.expr import Apply, Expr, Load, apply
+from doccc.analysis.softmax_chains import may_be_scores
+from doccc.ir.expr import Apply, Const, Expr, Load, apply
 from doccc.ir.index import axes_of
-from doccc.ir.kinds import as_contraction
+from doccc.ir.kinds import as_contraction, is_constant
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest
 from doccc.ir.transform import guarded
@@ -28,11 +29,17 @@ _LARGEST_SCALE = 256
 
 def hoist_factors(graph: Graph, nest: Nest) -> bool:
     """Returns whether `nest` was replaced."""
-    if not as_contraction(nest):
+    if not may_be_scores(nest):
         return False
     operands = list(nest.value.operands)
+    is_of_activations = not any(map(is_constant, operands))
     hoisted: list[tuple[Nest, Op, Expr]] = []
     for side, operand in enumerate(operands):
+        if is_of_activations and (parts := _as_inlined_scaling(operand)):
+            if not _why_unsafe(graph, parts[0], parts[2]):
+                operands[side] = parts[0]
+                hoisted.append((nest, parts[1], parts[2]))
+            continue
         scaling = graph.private_producer(operand)
         if not (scaling and isinstance(operand, Load) and is_zero(operand.fill)):
             continue
@@ -74,6 +81,14 @@ def _is_projection(graph: Graph, data: Load) -> bool:
         return False
     nests = [producer, *map(graph.producer, producer.reads)]
     return any(nest and as_contraction(nest) for nest in nests)
+
+
+def _as_inlined_scaling(operand: Expr) -> tuple[Load, Op, Expr] | None:
+    """The keys of a single query are read once, so their scaling lies inside the product."""
+    match operand:
+        case Apply(Op.MUL | Op.DIV as op, (Load() as data, Const() as factor)):
+            return data, op, factor
+    return None
 
 
 def _as_scaling(graph: Graph, nest: Nest) -> tuple[Load, Op, Expr] | None:

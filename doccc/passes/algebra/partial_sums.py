@@ -1,14 +1,15 @@
 """Splits a long reduction with few results in two, so that every core or multiprocessor gets a part.
 
-Contractions are left to their recipes, which split the depth as the chip needs.
+Contractions and attention are left to their recipes, which split the depth as the chip needs.
 """
 
 from dataclasses import replace
 
+from doccc.analysis.softmax_chains import softmax_chains
 from doccc.ir.addressing import extents, volume
 from doccc.ir.fourier import as_fourier
 from doccc.ir.index import Axis, ceil_div, upper
-from doccc.ir.kinds import as_contraction
+from doccc.ir.kinds import as_contraction, exponentiates
 from doccc.ir.program import Nest
 from doccc.ir.transform import axes_for, may_fault, padded_terms
 from doccc.passes.algebra.graph import Graph
@@ -29,7 +30,7 @@ def split_long_reduction(graph: Graph, nest: Nest) -> None:
     if not nest.combiner or not isinstance(length, int) or as_contraction(nest) or as_fourier(nest):
         return
     wanted = _wanted_parts(results, length, is_image=len(nest.over) > 1)
-    if wanted < 2:
+    if wanted < 2 or _is_in_attention(graph, nest):
         return
     # Outer axes are shared out whole, and the next one is cut, so that each part stays contiguous.
     position = max(n for n in range(len(nest.over)) if upper(volume(nest.over[:n])) <= wanted)
@@ -46,6 +47,11 @@ def split_long_reduction(graph: Graph, nest: Nest) -> None:
     over = axes_for(extents(parts), "r")
     graph.update(replace(nest, value=partial[nest.axes + over], over=over))
     graph.remark(nest, f"split a long reduction into {volume(parts)} parts")
+
+
+def _is_in_attention(graph: Graph, nest: Nest) -> bool:
+    chains = (chain for chain in softmax_chains(graph.program()) if any(map(exponentiates, chain)))
+    return any(nest in chain for chain in chains)
 
 
 def _wanted_parts(results: int, length: int, is_image: bool) -> int:

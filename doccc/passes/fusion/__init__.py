@@ -5,11 +5,11 @@ not streamed counts as missed: the other refusals are the right choice, or leave
 """
 
 import itertools
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from doccc.analysis.softmax_chains import softmax_chains
 from doccc.ir.addressing import volume
 from doccc.ir.fourier import as_fourier
 from doccc.ir.index import upper
@@ -23,7 +23,7 @@ from doccc.ir.kinds import (
 )
 from doccc.ir.program import Nest, Program, Region, Remark
 from doccc.passes.barriers import Apart, nodes_apart
-from doccc.passes.fusion.attention import attention_group, chain_from
+from doccc.passes.fusion.attention import attention_group
 from doccc.passes.fusion.group import Group, Member, Refusal
 from doccc.passes.fusion.signals import inline_samples
 
@@ -165,23 +165,15 @@ def _attention_groups(
     program: Program, limits: FusionLimits, remarks: list[Remark]
 ) -> tuple[dict[str, Group], set[str]]:
     """The attention groups by the name of their result, and the names of the other nests inside them."""
-    nests = {nest.buffer.name: nest for nest in program.nests}
-    order = {name: position for position, name in enumerate(nests)}
-    readers = defaultdict(list)
-    for nest in nests.values():
-        for name in dict.fromkeys(read.buffer.name for read in nest.reads):
-            readers[name].append(nest)
-
     groups: dict[str, Group] = {}
     absorbed: set[str] = set()
-    for name, nest in nests.items():
-        chain = as_contraction(nest) and name not in groups and chain_from(nest, readers, program.pinned)
-        if not chain or chain & (absorbed | set(groups)):
+    for chain in softmax_chains(program):
+        *inner, last = (nest.buffer.name for nest in chain)
+        if any(name in absorbed or name in groups for name in (*inner, last)):
             continue
-        *inner, last = sorted(chain, key=order.__getitem__)
         remedy = "Apply a plain softmax along the keys, and change nothing between it and the second product"
         try:
-            group = attention_group([nests[member] for member in (*inner, last)])
+            group = attention_group(chain)
             attention = Region(group.nests).attention
             if not attention:
                 raise Refusal("no plain softmax lies between the two contractions")
@@ -189,9 +181,9 @@ def _attention_groups(
                 remedy = "Use more heads that are each narrower, in float32 or a 16-bit type"
                 raise Refusal("the target has no recipe for heads of this size and type")
         except Refusal as refusal:
-            if any(exponentiates(nests[member]) for member in inner):  # a pool also takes a maximum
+            if any(map(exponentiates, chain[:-1])):  # a pool also takes a maximum
                 message = f"attention is not streamed, so its scores go through memory: {refusal}. {remedy}"
-                remarks.append(_remark("missed", message, nest))
+                remarks.append(_remark("missed", message, chain[0]))
         else:
             groups[last] = group
             absorbed.update(inner)

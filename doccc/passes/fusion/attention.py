@@ -1,41 +1,21 @@
-"""Fuses attention: finds a contraction, a softmax and a second contraction, and makes them one group.
+"""Fuses attention: makes one group of a contraction, a softmax and a second contraction.
 
 The softmax's division moves past the second contraction. What is left needs no row of scores whole, so a
 recipe can take the keys a block at a time, as flash attention does.
 
 This keeps the answer because no exponential exceeds 1: the sum before its division is at most the number of
-keys times the largest value. A key of weight zero still passes on a NaN, as it does in the model.
+keys times the largest value.
 """
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Sequence
 from dataclasses import replace
 
 from doccc.ir.expr import Apply, Const, Expr, Load, where
-from doccc.ir.kinds import as_sum_of_products
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest, merged_sources
 from doccc.ir.transform import define, result_of
 from doccc.ir.traversal import axes_in, replace_nodes
 from doccc.passes.fusion.group import Group, Member, Refusal
-
-_LONGEST_CHAIN = 16
-
-
-def chain_from(scores: Nest, readers: Mapping[str, Sequence[Nest]], pinned: Set[str]) -> set[str] | None:
-    """The buffers from `scores` to the one sum of products that all their values flow into, inclusive."""
-    chain, ends, waiting = {scores.buffer.name}, set(), [scores]
-    has_maximum = False
-    while waiting and len(chain) <= _LONGEST_CHAIN:
-        nest = waiting.pop()
-        has_maximum |= nest.combiner is Op.MAX
-        for reader in readers.get(nest.buffer.name, ()):
-            if as_sum_of_products(reader):
-                ends.add(reader.buffer.name)
-            elif reader.buffer.name not in chain:
-                chain.add(reader.buffer.name)
-                waiting.append(reader)
-    is_closed = not waiting and len(ends) == 1 and not chain & pinned
-    return chain | ends if is_closed and has_maximum else None
 
 
 def attention_group(nests: Sequence[Nest]) -> Group:
@@ -43,7 +23,7 @@ def attention_group(nests: Sequence[Nest]) -> Group:
     scores, *middle, values = nests
     group = Group(scores)
     for nest in middle:
-        group.add(group.aligned(nest))
+        group.add(group.aligned(nest, may_mask=True))
     weights = [read for read in values.reads if read.buffer.name in group.members]
     totals = [nest for nest in group.nests[1:] if nest.combiner is Op.ADD]
     if len(weights) != 1 or len(totals) != 1:

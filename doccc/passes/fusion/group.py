@@ -6,8 +6,8 @@ from functools import cached_property
 
 from doccc.analysis.axes import invert
 from doccc.ir.addressing import ravel
-from doccc.ir.expr import Buffer, Expr, Gather, Load
-from doccc.ir.index import Axis, Index, axes_of
+from doccc.ir.expr import Buffer, Expr, Gather, Load, load
+from doccc.ir.index import Axis, Index, axes_of, product
 from doccc.ir.program import Nest, Region
 from doccc.ir.transform import define, map_loads, reindex, result_of
 from doccc.ir.traversal import postorder
@@ -34,6 +34,27 @@ class Member:
     def address(self) -> Index:
         return ravel(self.indices, self.buffer.shape)
 
+    def matched(self, read: Load) -> dict[Axis, Index] | None:
+        """The values of the reader's axes at which it reads this element, if it reads each element once.
+
+        An axis that runs along a whole dimension is matched with it directly, since the index algebra cannot
+        divide an address by a size that is a sum, such as a cache's length and the new tokens.
+        """
+        if read.buffer != self.buffer:
+            return None
+        direct: dict[Axis, Index] = {}
+        rest = []
+        for position, (index, size) in enumerate(zip(read.indices, self.buffer.shape, strict=True)):
+            others = axes_of(*read.indices[:position], *read.indices[position + 1 :])
+            if isinstance(index, Axis) and index.extent == size and index not in others:
+                direct[index] = self.indices[position]
+            else:
+                rest.append(position)
+        shape = [self.buffer.shape[n] for n in rest]
+        theirs, ours = (ravel([indices[n] for n in rest], shape) for indices in (read.indices, self.indices))
+        inverse = invert(theirs, product(shape), ours)
+        return None if inverse is None else direct | inverse
+
 
 class Group:
     def __init__(self, anchor: Nest) -> None:
@@ -49,13 +70,14 @@ class Group:
         self.members[member.buffer.name] = member
         self.operations += len(postorder(member.nest.value))
 
-    def aligned(self, nest: Nest, own: Set[Axis] = frozenset()) -> Member:
+    def aligned(self, nest: Nest, own: Set[Axis] = frozenset(), may_mask: bool = False) -> Member:
         """`nest` over the group's axes. It must read each member only where that member is computed.
 
         The axes in `own` are not matched with the group's; they come along as new ones.
+        With `may_mask`, a guard may hide a member's element.
         """
         inside = [read for read in nest.reads if read.buffer.name in self.members]
-        if any(isinstance(read, Gather) or read.guard for read in inside):
+        if any(isinstance(read, Gather) or (read.guard and not may_mask) for read in inside):
             raise Refusal("it reads the value through padding or a gather")
         mapping = next(self._alignments(nest, set(nest.all_axes) - own), None)
         if mapping is None:
@@ -79,7 +101,9 @@ class Group:
                 addresses.setdefault(read.buffer.name, read.address)
         for read in sorted(nest.reads, key=lambda read: read.buffer.name not in self.members):
             if isinstance(read, Load) and read.buffer.name in addresses and axes_of(read.address) == axes:
-                mapping = invert(read.address, read.buffer.size, addresses[read.buffer.name])
+                member = self.members.get(read.buffer.name)
+                mapping = member.matched(read) if member else None
+                mapping = mapping or invert(read.address, read.buffer.size, addresses[read.buffer.name])
                 if mapping is not None:
                     yield mapping
 
@@ -89,7 +113,7 @@ class Group:
             return access
         if access.address != member.address:
             raise Refusal("it needs elements other than the one at hand")
-        return result_of(member.nest)
+        return load(member.nest.buffer, member.nest.indices, access.guard, access.fill.value)
 
     def region(self, escaping: Set[str]) -> Region:
         """The finished region, which stores the members named in `escaping`."""
