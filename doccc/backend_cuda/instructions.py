@@ -11,6 +11,7 @@ from doccc.ir.program import Nest, Tile
 from doccc.ir.types import DType
 
 CLUSTER_SUM = "cluster_sum"  # the primitive that adds up the accumulators of a cluster, for split-K
+LEFT_FRAGMENTS = "left_fragments"  # and the one that rounds accumulators to another product's left operand
 
 # How many neighbouring columns a lane's accumulators hold: from the tensor cores, and after
 # `doccc::regroup_columns`.

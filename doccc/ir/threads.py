@@ -23,6 +23,7 @@ class ThreadLayout:
     columns: tuple[str, ...] = ()  # and of those that run over its columns
     fragments: bool = False  # whether rows are dealt out as the tensor cores hold their accumulators
     producers: int = 0  # further threads, which only start TMA's copies
+    takes_turns: bool = False  # whether the warpgroups start their products one after the other
     resident: int = 1  # the blocks that must fit on a multiprocessor at once
     split: int = 1  # the blocks of a cluster, which share one tile's depth
     max_registers: int = 0  # of each thread; zero sets no limit

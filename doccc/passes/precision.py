@@ -94,7 +94,8 @@ def _keeps_softmax_exact(region: Region, multiply: DType | None) -> bool:
     if attention is None or (stored := _stored_type(attention.values.right)) not in _HALVES:
         return False
     values = attention.values.nest
-    return _multiply_type(values, multiply) is DType.F32 and (stored is DType.F16 or not values.allows_tf32)
+    is_float32 = multiply is DType.F32 if multiply else not values.allows_tf32
+    return is_float32 and (stored is DType.F16 or not values.allows_tf32)
 
 
 def _multiply_type(nest: Nest, multiply: DType | None) -> DType:

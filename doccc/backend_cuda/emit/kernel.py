@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from doccc.backend_cuda.emit.packed import emit_prefetch
+from doccc.backend_cuda.emit.ping_pong import PingPong
 from doccc.backend_cuda.emit.specialized import Specialized, tma_copies
 from doccc.backend_cuda.emit.statements import Statements
 from doccc.backend_cuda.emit.values import Context
@@ -36,7 +37,7 @@ def emit_kernel(kernel: Kernel) -> Emitted:
     assert layout, "the parallel loop of a CUDA kernel has a thread layout"
     context = Context(layout, kernel.index_type, kernel.schedule.quick)
     if layout.producers:
-        specialized = Specialized(context, loop)
+        specialized = (PingPong if layout.takes_turns else Specialized)(context, loop)
         specialized.emit_kernel()
         shared_bytes = specialized.shared_bytes
     else:

@@ -49,6 +49,12 @@ def emit_reduction(context: Context, nest: Nest) -> None:
     out, combine, c_type = context.out, f"doccc::{nest.combiner.value}", C_TYPES[nest.value.dtype]
     neutral = c_const(const(identity(nest.combiner, nest.value.dtype), nest.value.dtype))
     target = context.register(nest.buffer, nest.indices)
+    if any(map(context.layout.is_row, nest.over)):
+        # A flag. Each thread combines only its own rows, and skips what those do not need.
+        out.line(f"{target} = {neutral};")
+        with _each_row(context, replace(nest, axes=nest.over)), _each_vector(context, [nest]) as (_, lane):
+            _accumulate(context, nest, lane, target, is_masked=bool(nest.guard))
+        return
     if not any(map(context.layout.is_column, nest.over)):
         with _each_row(context, nest), _each_vector(context, [nest]) as ((moved,), lane):
             if not nest.accumulates:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 from doccc.backend_cuda.emit.nests import declare_local, emit_copy, emit_maps, emit_reduction
 from doccc.backend_cuda.emit.packed import emit_packed
@@ -98,7 +98,7 @@ class Statements:
             match statements[0]:
                 case Loop(kind=LoopKind.SERIAL) as loop:
                     is_short = upper(loop.axis.extent) <= _FEW_STEPS
-                    with self.context.loop(loop.axis, IN_FULL if is_short else ROLLED):
+                    with self._only_if(loop), self.context.loop(loop.axis, IN_FULL if is_short else ROLLED):
                         self.emit(loop.body)
                         if ends_with_barrier(loop):
                             self.context.out.line("doccc::sync_block();")
@@ -161,8 +161,9 @@ class Statements:
         has_columns_last = right.indices == (depth, column) and self._column_run == FRAGMENT_RUN
         takes_descriptors = _is_asynchronous(tile) and left.buffer.space is Space.SHARED
         has_rows_last = left.indices == (depth, row) and takes_descriptors
+        may_overwrite = takes_descriptors and instruction.left.is_half
         is_guarded = nest.guard or left.guard or right.guard
-        is_whole = nest.accumulates and nest.indices == nest.axes and not is_guarded
+        is_whole = (nest.accumulates or may_overwrite) and nest.indices == nest.axes and not is_guarded
         has_left = left.indices == (row, depth) or has_rows_last
         if not (is_whole and has_left and (has_depth_last or has_columns_last)):
             raise CompileError(f"invalid IR: {instruction.name} cannot compute {nest.buffer.name} as written")
@@ -172,8 +173,8 @@ class Statements:
             options = [f"doccc::Bytes<{C_TYPES[instruction.left]}, {C_TYPES[instruction.right]}>"]
         if instruction.fragment is Fragment.WARP:
             options.append(str(has_depth_last).lower())
-        elif takes_descriptors and (has_rows_last or has_columns_last):
-            options += [str(has_rows_last).lower(), str(has_columns_last).lower()]
+        elif takes_descriptors and any(flags := (has_rows_last, has_columns_last, not nest.accumulates)):
+            options += (str(flag).lower() for flag in flags)
         arguments = ", ".join((nest.buffer.name, left.buffer.name, right.buffer.name, *extra))
         self.context.out.line(f"{instruction.microkernel}<{', '.join(options)}>({arguments});")
 
@@ -213,11 +214,17 @@ class Statements:
             self.context.out.line("doccc::publish_tiles();")
         self.context.out.line("doccc::sync_block();")
 
+    def _only_if(self, loop: Loop) -> AbstractContextManager[None]:
+        return self.context.out.block(f"if ({loop.only_if.buffer.name})") if loop.only_if else nullcontext()
+
+    def wait_for_inputs(self) -> None:
+        self.context.out.line("launch.wait_for_inputs();")
+        self._has_waited = True
+
     def _wait_if_needed(self, statements: Sequence[Stmt]) -> None:
         accesses = (access for nest in nests_in(statements) for access in (nest, *nest.reads))
         if not self._has_waited and any(access.buffer.space is Space.GLOBAL for access in accesses):
-            self.context.out.line("launch.wait_for_inputs();")
-            self._has_waited = True
+            self.wait_for_inputs()
 
 
 def _is_asynchronous(statement: Stmt) -> bool:

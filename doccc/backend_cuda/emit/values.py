@@ -202,6 +202,8 @@ def _quick_call(node: Expr, texts: dict[Expr, str]) -> str | None:
     approximated only where an approximate function gives its divisor, or takes its result.
     """
     match node:
+        case Apply(Op.EXP, (Apply(Op.MUL, (exponent, Const() as factor)),)):
+            return f"doccc::quick::exp({texts[exponent]}, {texts[factor]})"
         case Apply(op, (argument,)) if op in QUICK_FUNCTIONS:
             return f"doccc::quick::{op.value}({_by_reciprocal(argument, texts)})"
         case Apply(Op.DIV, (dividend, Apply(Op.ADD, (Apply(Op.EXP), Const(value=1))) as divisor)):

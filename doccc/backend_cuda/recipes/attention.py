@@ -3,10 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-import numpy as np
-
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.instructions import FMA, MMA_SPLIT, warp_instruction, warpgroup_instruction
+from doccc.backend_cuda.recipes.attention_tiles import QueryTile, merging_kernel
 from doccc.backend_cuda.recipes.common import (
     filled,
     is_quick,
@@ -22,33 +21,65 @@ from doccc.backend_cuda.recipes.limits import (
     tiles_bytes,
     words,
 )
+from doccc.backend_cuda.recipes.ping_pong import PingPong, TmaOperands, tma_operands
 from doccc.backend_cuda.recipes.promotion import Promotion, would_drift
 from doccc.backend_cuda.recipes.warp import staged_type
-from doccc.backend_cuda.schedule import CudaSchedule, consumer_registers
+from doccc.backend_cuda.schedule import WARPGROUP, CudaSchedule, consumer_registers
 from doccc.ir.addressing import volume
-from doccc.ir.expr import Buffer, Expr, Space, holds, where
+from doccc.ir.expr import Buffer, Expr, Space
 from doccc.ir.index import Axis, ceil_div, upper
 from doccc.ir.instructions import MatrixInstruction
 from doccc.ir.kinds import Attention
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
 from doccc.ir.threads import WARP, ThreadLayout
-from doccc.ir.transform import define, result_of
-from doccc.ir.traversal import axes_in
+from doccc.ir.transform import result_of
 from doccc.ir.types import DType
 from doccc.schedule.legality import Illegal, multiple, one_of, require, within
-from doccc.schedule.online_softmax import OnlineSoftmax
+from doccc.schedule.masks import Logits, heads_and_queries
 from doccc.schedule.problems import AttentionProblem
-from doccc.schedule.tiling import Span, grid, tile_count, tiled, tiled_operand
+from doccc.schedule.split_keys import MOST_SPLITS, KeySplit
+from doccc.schedule.tiling import Span, grid, tile_count, tiled_operand
 
 _HEAD_UNIT = 16
 _PRELOAD_REGISTERS = 32
+_STEP_COST = 24  # about as much as that many keys
+_SHORTEST_SPLIT = 128  # keys
+_SPLIT_WARPS = 4  # for each multiprocessor, at which more parts gain nothing
+_WORKING_REGISTERS = 24  # of a thread that has a producer, besides its scores, weights and sums
+_ROOM_FOR_BARRIERS = 1024
 
 
 @dataclass(frozen=True)
-class FlashAttention(CudaSchedule[AttentionProblem[Chip]]):
+class FlashProblem(AttentionProblem[Chip]):
+    """`attention` has some axis of `queries`, if only of extent one. `tma` is None if TMA cannot feed it."""
+
+    heads: tuple[Axis, ...]
+    queries: tuple[Axis, ...]
+    tma: TmaOperands | None
+
+    @property
+    def length(self) -> int:
+        return upper(volume(self.attention.values.depth))
+
+    @property
+    def row_bytes(self) -> tuple[int, int]:
+        """Of a key and of a value, in the tiles that threads copy."""
+        scores, values = self.attention.scores, self.attention.values
+        return (
+            _padded(scores.depth) * staged_type(scores.nest).size,
+            _padded(values.columns) * staged_type(values.nest).size,
+        )
+
+    def blocks(self, rows: int) -> int:
+        return upper(volume(self.heads) * tile_count(self.queries, rows))
+
+
+@dataclass(frozen=True)
+class FlashAttention(CudaSchedule[FlashProblem]):
     """A block has 16 queries for each warp and slab. A step takes `keys` keys, with `stages` in flight.
 
-    With `warpgroups`, each four warps multiply together, and read a step's keys and values only once.
+    With `warpgroups`, each four warps multiply together, and read a step's keys and values only once. With a
+    `producer` too, TMA feeds them, and they take turns. `splits` blocks share out the keys of one tile.
     """
 
     recipe = "attention"
@@ -59,10 +90,17 @@ class FlashAttention(CudaSchedule[AttentionProblem[Chip]]):
     stages: int
     warpgroups: bool = False
     resident: int = 1
+    producer: bool = False
+    splits: int = 1
+
+    @property
+    def rows(self) -> int:
+        return 16 * self.warps * self.slabs
 
     @property
     def layout(self) -> ThreadLayout:
-        return ThreadLayout(self.warps * WARP, 4, 2, fragments=True, resident=self.resident)
+        layout = ThreadLayout(self.warps * WARP, 4, 2, fragments=True, resident=self.resident)
+        return replace(layout, producers=WARPGROUP, takes_turns=True) if self.producer else layout
 
     @classmethod
     def fuses_attention(cls, attention: Attention) -> bool:
@@ -72,58 +110,90 @@ class FlashAttention(CudaSchedule[AttentionProblem[Chip]]):
         return bool(attention.values.columns) and max(sizes) <= widest
 
     @classmethod
-    def match(cls, region: Region, chip: Chip) -> AttentionProblem[Chip]:
+    def match(cls, region: Region, chip: Chip) -> FlashProblem:
         if region.attention is None:
             raise Illegal("it needs attention")
-        return AttentionProblem(region, chip, region.attention)
+        _, nests = with_some(heads_and_queries(region.attention)[1], region.nests)
+        attention = Region(tuple(nests)).attention
+        assert attention
+        return FlashProblem(
+            region, chip, attention, *heads_and_queries(attention), tma_operands(attention, chip)
+        )
 
     @classmethod
-    def default(cls, problem: AttentionProblem[Chip]) -> Self:
-        chip, attention = problem.chip, problem.attention
-        batch, queries = _batch_and_queries(attention)
-        length, head = upper(volume(attention.row_max.over)), _padded(attention.values.columns)
-        head_bytes = _padded(attention.scores.depth) * staged_type(attention.scores.nest).size
-        key_bytes = head_bytes + head * staged_type(attention.values.nest).size
+    def default(cls, problem: FlashProblem) -> Self:
+        return cls._with_producer(problem) or cls._without_producer(problem)
 
-        def blocks(rows: int) -> int:
-            return upper(volume(batch) * tile_count(queries, rows))
+    @classmethod
+    def _with_producer(cls, problem: FlashProblem) -> Self | None:
+        """None where tiles of 128 queries would be half empty, or would leave much of the chip idle."""
+        tma, chip = problem.tma, problem.chip
+        if tma is None:
+            return None
+        heads, queries = upper(volume(tma.heads)), upper(volume(tma.queries))
+        if queries <= 64 or heads * ceil_div(queries, 128) < 0.7 * chip.multiprocessors:
+            return None
+        logits = Logits.of(problem.attention)
+        has_data = any(not read.buffer.is_private for read in logits.nest.reads)
+        sizes = (64,) if has_data else (128, 96, 64, 32) if logits.visible else range(256, 0, -32)
+        quick = is_quick(problem.region)
+        records = [cls(8, 1, keys, 2, warpgroups=True, producer=True, quick=quick) for keys in sizes]
+        legal = [record for record in records if not record.why_illegal(problem)]
+        return min(legal, key=lambda record: _cost_of_steps(problem.length, record.keys), default=None)
 
-        is_small_head = head <= 64 and attention.scores.nest.multiply is not None
+    @classmethod
+    def _without_producer(cls, problem: FlashProblem) -> Self:
+        chip, attention, length = problem.chip, problem.attention, problem.length
+        head_bytes, key_bytes = problem.row_bytes[0], sum(problem.row_bytes)
+        is_small_head = _padded(attention.values.columns) <= 64 and attention.scores.nest.multiply is not None
+        blocks = problem.blocks
         is_large = blocks(128) >= 3 * chip.multiprocessors and blocks(128) * 2 <= blocks(64) * 1.1
         slabs = 2 if is_large and is_small_head else 1
         warps = 4 if head_bytes <= 512 and blocks(64) >= chip.multiprocessors // 2 else 2
         warpgroups = suits_warpgroups(attention, chip)
         if warpgroups:
             warps, slabs = 8 if is_large else 4, 1
-        room = min(chip.shared_bytes_for(1), 112 << 10) - 16 * warps * slabs * head_bytes
-        most = min(128 if is_small_head and warps * slabs <= 4 else 64, room // (2 * key_bytes))
+        has_few_queries = upper(volume(problem.queries)) <= 32
+        if has_few_queries and length > 2 * _SHORTEST_SPLIT:
+            warps, slabs, warpgroups = ceil_div(upper(volume(problem.queries)), 16), 1, False
+
+        rows, splits = 16 * warps * slabs, 1
+        if length > (2 if has_few_queries else 8) * _SHORTEST_SPLIT:
+            wanted = ceil_div(_SPLIT_WARPS, warps) * chip.multiprocessors // blocks(rows)
+            splits = max(min(wanted, length // _SHORTEST_SPLIT, MOST_SPLITS), 1)
+        share = 112 << 10 if warps > 1 else chip.shared_bytes_for(_SPLIT_WARPS)
+        room = min(chip.shared_bytes_for(1), share) - rows * head_bytes
+        most = min(128 if is_small_head and 1 < warps * slabs <= 4 else 64, room // (2 * key_bytes))
         legal = (128, 96, 64, 32) if warpgroups else (128, 64, 48, 32, 16)
-        sizes = [n for n in legal if n <= max(most, legal[-1])]
-        keys = min(
-            sizes, key=lambda n: ceil_div(length, n) * (n + 24)
-        )  # a step costs about as much as 24 keys
-        deepest = 3 if blocks(16 * warps * slabs) > chip.multiprocessors else 5
-        stages = max(min(ceil_div(length, keys) + 1, deepest, room // (keys * key_bytes)), 2)
+        part = ceil_div(length, splits)
+        keys = min((n for n in legal if n <= max(most, legal[-1])), key=lambda n: _cost_of_steps(part, n))
+        deepest = 3 if blocks(rows) * splits > chip.multiprocessors else 5
+        stages = max(min(ceil_div(part, keys) + 1, deepest, room // (keys * key_bytes)), 2)
         resident = 2 if warps == 8 and is_small_head else 1
-        return cls(warps, slabs, keys, stages, warpgroups, resident, quick=is_quick(problem.region))
+        quick = is_quick(problem.region)
+        return cls(warps, slabs, keys, stages, warpgroups, resident, splits=splits, quick=quick)
 
     @classmethod
-    def candidates(cls, problem: AttentionProblem[Chip]) -> list[Self]:
+    def candidates(cls, problem: FlashProblem) -> list[Self]:
         """After the default come fewer queries and keys, and then shorter pipelines."""
-        default = cls.default(problem)
-        forms = dict.fromkeys((default, replace(default, warpgroups=False, resident=1)))
-        sizes = [n for n in (128, 96, 64, 48, 32, 16) if n <= default.keys]
+        default, plain = cls.default(problem), cls._without_producer(problem)
+        forms = dict.fromkeys((plain, replace(plain, warpgroups=False, resident=1)))
+        sizes = [n for n in (128, 96, 64, 48, 32, 16) if n <= plain.keys]
         smaller = [replace(form, slabs=1, keys=n) for form in forms for n in sizes]
-        return [default, *smaller, *(replace(each, stages=2) for each in smaller)]
+        return [default, plain, *smaller, *(replace(each, stages=2) for each in smaller)]
 
-    def check(self, problem: AttentionProblem[Chip]) -> None:
+    def check(self, problem: FlashProblem) -> None:
         chip, attention = problem.chip, problem.attention
         super().check(problem)
+        within("stages", self.stages, 2, MOST_STAGES)
+        within("splits", self.splits, 1, MOST_SPLITS)
+        if self.producer:
+            self._check_with_producer(problem)
+            return
         check_matrix_registers(attention.scores, self.max_registers)
         within("warps", self.warps, 1, 8)
         within("slabs", self.slabs, 1, 2)
         multiple("keys", self.keys, _HEAD_UNIT, 256)
-        within("stages", self.stages, 2, MOST_STAGES)
         within("resident", self.resident, 1, 16 // self.warps)
         if self.warpgroups:
             needs = "sm_90a, 16-bit heads of up to 128, and at most 131,072 keys"
@@ -137,83 +207,109 @@ class FlashAttention(CudaSchedule[AttentionProblem[Chip]]):
                 sums + warpgroup_instruction(attention.scores.nest).registers <= registers,
                 f"{sums} sums are too many for {registers} registers",
             )
-        key = _padded(attention.scores.depth) * staged_type(attention.scores.nest).size
-        value = _padded(attention.values.columns) * staged_type(attention.values.nest).size
-        stages = 1 if tile_count(attention.values.depth, self.keys) == 1 else self.stages
-        queries = tiles_bytes([16 * self.warps * self.slabs * key])
-        check_shared_memory(queries + stages * tiles_bytes([self.keys * key, self.keys * value]), chip)
+        key, value = problem.row_bytes
+        is_one_step = tile_count(attention.values.depth, self.keys) == 1 and self.splits == 1
+        ring = (1 if is_one_step else self.stages) * tiles_bytes([self.keys * key, self.keys * value])
+        check_shared_memory(tiles_bytes([self.rows * key]) + ring, chip)
 
-    def registers_needed(self, problem: AttentionProblem[Chip]) -> int:
-        return 48 + self.slabs * (self.keys + _padded(problem.attention.values.columns)) // 2 * words(
-            problem.region
+    def _check_with_producer(self, problem: FlashProblem) -> None:
+        if problem.tma is None:
+            needs = "sm_90a, at most 131,072 keys, and stored 16-bit operands whose heads are innermost"
+            raise Illegal(f"a producer needs {needs}")
+        is_plain = (self.slabs, self.resident, self.splits) == (1, 1, 1) and not self.max_registers
+        needs = "warpgroups, one slab, one resident block, one split and no limit on registers"
+        require(self.warpgroups and is_plain, f"a producer needs {needs}")
+        one_of("warps, with a producer,", self.warps, (8, 12))
+        multiple("keys, with a producer,", self.keys, 32, 256)
+        require(
+            self._spare_registers(problem, problem.tma) >= 0,
+            "its sums leave too few registers: take fewer keys",
+        )
+        require(
+            self._query_stages(problem, problem.tma),
+            "its tiles overflow shared memory: take fewer keys or stages",
         )
 
-    def apply(self, problem: AttentionProblem[Chip]) -> tuple[Stmt, ...]:
-        region, attention = problem.region, problem.attention
+    def _spare_registers(self, problem: FlashProblem, tma: TmaOperands) -> int:
+        """With a producer, a thread holds a step's scores beside the last step's weights, as halves."""
+        weights = self.keys // 4 if problem.length > self.keys else 0
+        return consumer_registers(self.layout) - _WORKING_REGISTERS - (self.keys + tma.columns) // 2 - weights
+
+    def _query_stages(self, problem: FlashProblem, tma: TmaOperands) -> int:
+        """With a producer: two if there is room, so that the next tile's queries come early."""
+        query, ring = 2 * self.rows * tma.depth, 2 * self.keys * (tma.depth + tma.columns)
+        room = problem.chip.shared_bytes_for(1) - _ROOM_FOR_BARRIERS
+        if problem.length <= self.keys:  # all three tiles then belong to the loop over tiles
+            return min(room // (query + ring), self.stages)
+        return max(min((room - self.stages * ring) // query, 2), 0)
+
+    def registers_needed(self, problem: FlashProblem) -> int:
+        sums = self.slabs * (self.keys + _padded(problem.attention.values.columns)) // 2
+        return 48 + sums * words(problem.region)
+
+    def apply(self, problem: FlashProblem) -> tuple[Stmt, ...]:
+        layout = self.bind(rows=[Axis("i", self.rows)], columns=[Axis("j", self.keys), Axis("e", 1)])
+        if self.producer and (tma := problem.tma):
+            builder = PingPong(problem.attention, tma, layout, self.keys)
+            spare = min(self._spare_registers(problem, tma), _PRELOAD_REGISTERS)
+            return (builder.kernel(self.stages, self._query_stages(problem, tma), spare),)
+        split = KeySplit(problem.attention, (*problem.heads, *problem.queries), self.splits)
+        kernel = self._kernel(problem, split, layout)
+        return (kernel,) if self.splits == 1 else (kernel, merging_kernel(split, self.max_registers))
+
+    def _kernel(self, problem: FlashProblem, split: KeySplit, layout: ThreadLayout) -> Loop:
+        """All threads copy and compute. Later tiles come first, since a causal mask gives them most keys."""
+        attention = problem.attention
         scores, values = attention.scores, attention.values
-        batch_axes, query_axes = _batch_and_queries(attention)
-        query_axes, nests = with_some(query_axes, region.nests)
-        i, j = Axis("i", 16 * self.warps * self.slabs), Axis("j", self.keys)
+        i, j = Axis("i", self.rows), Axis("j", self.keys)
         k, e = Axis("k", _padded(scores.depth)), Axis("e", _padded(values.columns))
-        block, (batch_number, query_tile) = grid(
-            "block", volume(batch_axes), tile_count(query_axes, upper(i.extent))
-        )
-        step = Axis("step", tile_count(values.depth, self.keys))
-        batch, queries = Span(batch_axes, batch_number), Span.tile(query_axes, query_tile, i)
-        keys, depth, head = (
-            Span.tile(values.depth, step, j),
-            Span(scores.depth, 0, k),
-            Span(values.columns, 0, e),
-        )
-        in_tile = dict(
-            zip(region.nests, tiled(nests, [s for s in (batch, queries, keys, head) if s.axes]), strict=True)
-        )
+        tiles = tile_count(problem.queries, self.rows)
+        block, (head, number, part) = grid("block", volume(problem.heads), tiles, split.count)
+        if Logits.of(attention).visible:
+            number = tiles - 1 - number
+        heads, queries = Span(problem.heads, head), Span.tile(problem.queries, number, i)
+        tile = QueryTile(attention, heads, queries, j, e, split, part)
+        step = Axis("step", tile.steps)
+        keys, depth = tile.keys(step), Span(scores.depth, 0, k)
 
         operand_type = staged_type(scores.nest)
         query = shared_copy(
-            "query", (i, k), tiled_operand(scores.left, [batch, queries, depth]), operand_type
+            "query", (i, k), tiled_operand(scores.left, [heads, queries, depth]), operand_type
         )
-        key = shared_copy("key", (j, k), tiled_operand(scores.right, [batch, keys, depth]), operand_type)
-        value = tiled_operand(values.right, [batch, keys, head])
+        key = shared_copy("key", (j, k), tiled_operand(scores.right, [heads, keys, depth]), operand_type)
+        value = tiled_operand(values.right, [heads, keys, tile.columns])
         value_tile = shared_copy("value", (j, e), value, staged_type(values.nest))
 
-        products, total, result = (
-            in_tile[nest].buffer for nest in (scores.nest, attention.total, values.nest)
-        )
-        logit = where(holds(keys.guard), in_tile[attention.row_max].value, -np.inf)
-        running = [filled(total, (i,), 0), filled(result, (i, e), 0)]
+        total, sums = tile.total, tile.sums
+        running = [filled(total, (i,), 0), filled(sums, (i, e), 0)]
         end_of_step: list[Nest] = []
         if would_drift(values.nest):
-            promotions = [Promotion(sums.buffer, sums.axes, step.extent) for sums in running]
+            promotions = [Promotion(each.buffer, each.axes, step.extent) for each in running]
             running += [promotion.start for promotion in promotions]
             end_of_step = [nest for promotion in promotions for nest in promotion.end_of_step]
-            total, result = (promotion.step_sums for promotion in promotions)
-        softmax = OnlineSoftmax(i, j, total, reduces_in_place=True, scale=1.0)
-        logits = define("logits", (i, j), logit)
-        online = softmax.step(result_of(logits), {sums.buffer: sums.axes for sums in running})
-        masks = [in_tile[nest] for nest in attention.logits]
+            total, sums = (promotion.step_sums for promotion in promotions)
+        softmax = replace(tile.softmax, total=total)
+        online = softmax.step(tile.logit, {each.buffer: each.axes for each in running})
         spare = self.spare_registers(problem, _PRELOAD_REGISTERS)
-        layout = self.bind(rows=[i], columns=[j, e])
-        early, masks = preloaded(masks, layout, spare, [Space.GLOBAL, Space.CONSTANT])
+        early, logits = preloaded(tile.logit_nests(keys), layout, spare, [Space.GLOBAL, Space.CONSTANT])
         body: tuple[Stmt, ...] = (
             key,
             value_tile,
             *early,
-            filled(products, (i, j), 0),
-            self._product(scores.nest, products, (i, j), result_of(query) * result_of(key), k),
-            *masks,
-            logits,
+            filled(tile.scores, (i, j), 0),
+            self._product(scores.nest, tile.scores, (i, j), result_of(query) * result_of(key), k),
+            *logits,
+            *tile.mask(keys),
             online.save_maximum,
             *online.raise_maximum,
             online.weights,
             *online.update_sums,
-            self._product(values.nest, result, (i, e), result_of(online.weights) * result_of(value_tile), j),
+            self._product(values.nest, sums, (i, e), result_of(online.weights) * result_of(value_tile), j),
             *end_of_step,
         )
         steps = Loop(step, LoopKind.PIPELINED, body, stages=self.stages)
-        epilogue = (in_tile[nest] for nest in attention.epilogue)
-        return (
-            Loop(block, LoopKind.PARALLEL, (softmax.start, *running, query, steps, *epilogue), layout=layout),
+        return Loop(
+            block, LoopKind.PARALLEL, (softmax.start, *running, query, steps, *tile.finish()), layout=layout
         )
 
     def _product(
@@ -241,11 +337,8 @@ def suits_warpgroups(attention: Attention, chip: Chip) -> bool:
     return chip.is_hopper and are_halves and fits
 
 
-def _batch_and_queries(attention: Attention) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
-    """Queries are the rows that share their keys and values."""
-    shared = axes_in(attention.scores.right, attention.values.right)
-    rows = attention.row_max.axes
-    return tuple(a for a in rows if a in shared), tuple(a for a in rows if a not in shared)
+def _cost_of_steps(length: int, keys: int) -> int:
+    return ceil_div(length, keys) * (keys + _STEP_COST)
 
 
 def _padded(axes: tuple[Axis, ...]) -> int:

@@ -14,7 +14,8 @@ DOCCC_INLINE float round_bf16(float x) { return widen(narrow<bf16>(x)); }
 // For kernels whose contraction already rounds its factors to 11 bits or fewer. These err no more than that.
 namespace quick {
 
-DOCCC_INLINE float exp(float x) { return approximate_exp2(x * 1.44269504f); }
+// Of `x * factor`. A constant factor costs no instruction.
+DOCCC_INLINE float exp(float x, float factor = 1) { return approximate_exp2(x * (factor * 1.44269504f)); }
 DOCCC_INLINE float tanh(float x) { return approximate_tanh(x); }
 DOCCC_INLINE float div(float a, float b) { return a * approximate_reciprocal(b); }
 

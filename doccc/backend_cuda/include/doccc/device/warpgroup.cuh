@@ -47,6 +47,44 @@ struct Ring {
   }
 };
 
+// A persistent block's tile in a round. Every other round is dealt backwards, so blocks get about equal work
+// where tiles become shorter and shorter.
+template <class Index>
+DOCCC_INLINE Index tile_of_round(Index round) {
+  return round * block_count() + (round % 2 ? block_count() - 1 - block_index() : block_index());
+}
+
+// Lets GROUPS warpgroups do something one after the other, round and round. `barriers` has one for each.
+template <int GROUPS>
+struct Turns {
+  Barrier* barriers;
+  int group;
+  int parity = group == 0;  // the first turn waits for no one
+
+  // Every warp arrives, so that none can sleep through its turn while the others go round.
+  DOCCC_INLINE void create() const {
+    for (int g = 0; g < GROUPS; g++) initialize(barriers + g, 4);
+  }
+
+  DOCCC_INLINE void take() {
+    wait(barriers + group, parity);
+    parity ^= 1;
+  }
+
+  DOCCC_INLINE void pass() const {
+    if (elect_one()) arrive(barriers + (group + 1 == GROUPS ? 0 : group + 1));
+  }
+};
+
+// ptxas moves a wait for products above the arithmetic that was to overlap them, but not above a branch.
+// Waiting for a barrier is a branch, and this one is always open.
+struct SchedulingFence {
+  Barrier* barrier;
+
+  DOCCC_INLINE void create() const { initialize(barrier, 1); }
+  DOCCC_INLINE void hold() const { wait(barrier, 1); }
+};
+
 template <class Sum, int R, int C>
 DOCCC_INLINE void pin_all(Sum (&sums)[R][C]) {
 #pragma unroll
@@ -83,9 +121,10 @@ DOCCC_INLINE uint64_t describe_step(SharedTile<T, ROWS, COLUMNS> tile, int first
   }
 }
 
-// Starts to add the product of two tiles to the sums. `group` is this thread's warpgroup.
-template <class Multiply, bool M_MAJOR = false, bool N_MAJOR = false, class Sum, int R, int C, class T,
-          int ROWS, int COLUMNS, class Right>
+// Starts to add the product of two tiles to the sums, or else it OVERWRITES them. `group` is this thread's
+// warpgroup.
+template <class Multiply, bool M_MAJOR = false, bool N_MAJOR = false, bool OVERWRITES = false, class Sum,
+          int R, int C, class T, int ROWS, int COLUMNS, class Right>
 DOCCC_INLINE void multiply_wgmma(Sum (&sums)[R][C], SharedTile<T, ROWS, COLUMNS> left, Right right,
                                  int group) {
   constexpr int kSteps = (M_MAJOR ? ROWS : COLUMNS) * sizeof(T) / 32;
@@ -97,6 +136,12 @@ DOCCC_INLINE void multiply_wgmma(Sum (&sums)[R][C], SharedTile<T, ROWS, COLUMNS>
     for (int slab = 0; slab < R / 2; slab++) {
       const uint64_t a = describe_step<M_MAJOR>(left, slab * kSlabRows + group * 64, step);
       const uint64_t b = describe_step<N_MAJOR>(right, 0, step);
+      if constexpr (OVERWRITES) {
+        if (step == 0) {
+          wgmma<M_MAJOR, N_MAJOR, true>(Multiply{}, sums[2 * slab], sums[2 * slab + 1], a, b);
+          continue;
+        }
+      }
       if constexpr (M_MAJOR || N_MAJOR) {
         wgmma<M_MAJOR, N_MAJOR>(Multiply{}, sums[2 * slab], sums[2 * slab + 1], a, b);
       } else {
@@ -107,25 +152,40 @@ DOCCC_INLINE void multiply_wgmma(Sum (&sums)[R][C], SharedTile<T, ROWS, COLUMNS>
   commit_products();
 }
 
-// The same, where the left operand is another product's sums, and `right` is [depth][column].
-template <class Multiply, int R, int C, int LEFT_C, class Right>
-DOCCC_INLINE void multiply_wgmma(float (&sums)[R][C], const float (&left)[R][LEFT_C], Right right, int) {
-  constexpr int kSteps = LEFT_C / 4, kSlabs = R / 2;
-  uint32_t a[kSteps * kSlabs][4];
+// Another product's sums, rounded to halves and laid out as the left operand of a product over DEPTH.
+template <class T, int DEPTH, int SLABS = 1>
+struct LeftFragments {
+  uint32_t words[DEPTH / 16 * SLABS][4];
+
+  DOCCC_INLINE void set(const float (&sums)[2 * SLABS][DEPTH / 4]) {
 #pragma unroll
-  for (int n = 0; n < kSteps * kSlabs; n++) {
-    left_fragment<Multiply, R>(a[n], left, n % kSlabs, n / kSlabs);
-#pragma unroll
-    for (uint32_t& word : a[n]) pin(word);
+    for (int n = 0; n < DEPTH / 16 * SLABS; n++) {
+      left_fragment<T, 2 * SLABS>(words[n], sums, n % SLABS, n / SLABS);
+    }
+    pin_all(words);
   }
+};
+
+// Starts to add the product of such an operand and `right`, which is [depth][column].
+template <class Multiply, int R, int C, int DEPTH, int SLABS, class Right>
+DOCCC_INLINE void multiply_wgmma(float (&sums)[R][C], LeftFragments<Multiply, DEPTH, SLABS>& left,
+                                 Right right, int) {
   pin_all(sums);
   begin_products();
 #pragma unroll
-  for (int n = 0; n < kSteps * kSlabs; n++) {
-    const int slab = n % kSlabs;
-    wgmma(Multiply{}, sums[2 * slab], sums[2 * slab + 1], a[n], describe(right, n / kSlabs * 16));
+  for (int n = 0; n < DEPTH / 16 * SLABS; n++) {
+    const int slab = n % SLABS;
+    wgmma(Multiply{}, sums[2 * slab], sums[2 * slab + 1], left.words[n], describe(right, n / SLABS * 16));
   }
   commit_products();
+}
+
+template <class Multiply, int R, int C, int LEFT_C, class Right>
+DOCCC_INLINE void multiply_wgmma(float (&sums)[R][C], const float (&left)[R][LEFT_C], Right right,
+                                 int group) {
+  LeftFragments<Multiply, 4 * LEFT_C, R / 2> fragments;
+  fragments.set(left);
+  multiply_wgmma<Multiply>(sums, fragments, right, group);
 }
 
 template <class Sum, int R, int C>

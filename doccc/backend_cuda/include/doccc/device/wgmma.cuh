@@ -72,14 +72,15 @@ DOCCC_INLINE void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;
                  : "+l"(a), "+l"(b), DOCCC_SUMS_##N("+r"));                                             \
   }
 
-// A tile of halves may also be MN-major, with its rows or its columns innermost.
-#define DOCCC_WGMMA_HALVES(T, N, inputs)                                                            \
-  template <bool M_MAJOR = false, bool N_MAJOR = false>                                             \
+// A tile of halves may also be MN-major, with its rows or its columns innermost. With OVERWRITES, the product
+// takes the place of the sums.
+#define DOCCC_WGMMA_HALVES(T, N, adds, majors)                                                      \
+  template <bool M_MAJOR = false, bool N_MAJOR = false, bool OVERWRITES = false>                    \
   DOCCC_INLINE void wgmma(T, float (&top)[N / 4], float (&bottom)[N / 4], uint64_t a, uint64_t b) { \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." #T "." #T " {" DOCCC_NAMES_##N   \
-                 "}, %0, %1, 1, 1, 1, " inputs ";"                                                  \
+                 "}, %0, %1, " adds ", 1, 1, " majors ";"                                           \
                  : "+l"(a), "+l"(b), DOCCC_SUMS_##N("+f")                                           \
-                 : "n"(int(M_MAJOR)), "n"(int(N_MAJOR)));                                           \
+                 : "n"(int(!OVERWRITES)), "n"(int(M_MAJOR)), "n"(int(N_MAJOR)));                    \
   }
 
 // The same, where `a` is in registers as for `mma`, and `b` is N-major.
@@ -98,8 +99,8 @@ DOCCC_INLINE void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;
   DOCCC_WGMMA_BYTES(uint8_t, int8_t, N, "u8.s8")                   \
   DOCCC_WGMMA_BYTES(int8_t, uint8_t, N, "s8.u8")                   \
   DOCCC_WGMMA_BYTES(int8_t, int8_t, N, "s8.s8")                    \
-  DOCCC_WGMMA_HALVES(f16, N, first ", " second)                    \
-  DOCCC_WGMMA_HALVES(bf16, N, first ", " second)                   \
+  DOCCC_WGMMA_HALVES(f16, N, first, second ", " third)             \
+  DOCCC_WGMMA_HALVES(bf16, N, first, second ", " third)            \
   DOCCC_WGMMA_FROM_REGISTERS(f16, N, first ", " second ", " third) \
   DOCCC_WGMMA_FROM_REGISTERS(bf16, N, first ", " second ", " third)
 

@@ -18,10 +18,11 @@ inline void pin(int32_t&) {}
 inline void pin(uint32_t&) {}
 inline void publish_tiles() {}
 
-template <bool M_MAJOR = false, bool N_MAJOR = false, class T, int SUMS>
+template <bool M_MAJOR = false, bool N_MAJOR = false, bool OVERWRITES = false, class T, int SUMS>
 void wgmma(T type, SumOf<T> (&top)[SUMS], SumOf<T> (&bottom)[SUMS], uint64_t a, uint64_t b) {
   static_assert(SUMS % 2 == 0 && SUMS <= 64);
   static_assert(sizeof(T) == 2 || !(M_MAJOR || N_MAJOR), "only halves can be transposed");
+  for (int n = 0; OVERWRITES && n < SUMS; n++) top[n] = bottom[n] = 0;
   emulator::wgmma(factor_of(type), 4 * SUMS, top, bottom, a, b, M_MAJOR, N_MAJOR);
 }
 
