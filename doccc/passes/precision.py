@@ -5,7 +5,7 @@ whatever lies upstream of every contraction without being one's operand: a mask 
 infinity.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from doccc.ir.expr import Apply, Buffer, Expr, Load, Space
@@ -20,6 +20,7 @@ from doccc.ir.operations import ROUNDINGS, Op
 from doccc.ir.program import Nest, Program, Region, Remark
 from doccc.ir.quantized import as_quantized
 from doccc.ir.transform import replace_buffers
+from doccc.ir.traversal import postorder
 from doccc.ir.types import LARGEST_FLOAT8, DType
 
 MULTIPLY: dict[str | None, DType] = {
@@ -131,7 +132,7 @@ def _stored_type(factor: Expr) -> DType | None:
 def _narrowed(program: Program, dtype: DType) -> dict[str, Buffer]:
     factors: dict[str, Buffer] = {}
     downstream: dict[str, Buffer] = {}
-    wide = {*program.signature.storages, *_logits(program)}
+    wide = {*program.signature.storages, *_logits(program), *_matched(program)}
     wide.update(buffer.name for region in program.regions if region.rows for buffer in region.buffers)
     sums: set[str] = set()
     for region in program.regions:
@@ -155,6 +156,15 @@ def _narrowed(program: Program, dtype: DType) -> dict[str, Buffer]:
         for name, buffer in (factors | downstream).items()
         if buffer.space is Space.GLOBAL and buffer.dtype is DType.F32 and name not in wide
     }
+
+
+def _matched(program: Program) -> Iterator[str]:
+    """The buffers whose elements are tested for equality. An argmax must find its maximum among its terms."""
+    for nest in program.nests:
+        for node in postorder(nest.value):
+            match node:
+                case Apply(Op.EQ, (Load() as left, Load() as right)) if left is not right:
+                    yield from (left.buffer.name, right.buffer.name)
 
 
 def _logits(program: Program) -> set[str]:

@@ -1,13 +1,14 @@
-"""Sorts, scans and compactions give what the interpreter gives, by each method that a target has for them."""
+"""Sorts, scans, compactions and argmax give what the interpreter gives, by each method of each target."""
 
 import numpy as np
 import pytest
 
 from doccc.frontend.graph import Graph
-from doccc.frontend.ops import prefix, selection, sorting
+from doccc.frontend.ops import prefix, reductions, selection, sorting
 from doccc.ir.addressing import evaluate
 from doccc.ir.index import Dim, minimum
 from doccc.ir.interpreter import run
+from doccc.ir.operations import Op
 from doccc.ir.primitives import RowFunction
 from doccc.ir.types import DType
 from tests.support.handwritten import any_values, compiled
@@ -21,6 +22,10 @@ def sort(count=None, descending=False, axis=-1):
 
 def scan(function, axis=-1):
     return lambda x: [prefix.scan(function, x, axis)]
+
+
+def arg_extreme(combiner, axis, last=False):
+    return lambda x: [reductions.arg_extreme(combiner, x, axis, last=last)]
 
 
 def positions(x):
@@ -47,6 +52,9 @@ CASES = {
     "logarithms": (scan(RowFunction.LOGCUMSUMEXP), (2, 2100), DType.F32),
     "positions": (positions, (4 * N + 3,), DType.BOOL),
     "a few positions": (positions, (3, 7), DType.F32),
+    "argmax across results": (arg_extreme(Op.MAX, 0), (23, 2 * N), DType.F32),
+    "last argmin across results": (arg_extreme(Op.MIN, 0, last=True), (minimum(N, 30) + 1, 5000), DType.I8),
+    "argmax of long rows": (arg_extreme(Op.MAX, 1), (2, 20_000), DType.F16),
 }
 
 

@@ -19,6 +19,7 @@ from doccc.schedule.cutting import block_counts, block_sizes, block_spans, even_
 from doccc.schedule.legality import require, within
 from doccc.schedule.problems import Problem
 from doccc.schedule.recipe import Schedule
+from doccc.schedule.running_extremes import in_one_pass
 from doccc.schedule.summation import longest_chain
 from doccc.schedule.tiling import Span, element_axes, grid, tiled
 
@@ -117,7 +118,10 @@ class Blocks(Schedule[Problem[Chip]]):
         spans = [cut.get(axis) or Span((axis,), 0, axis) for axis in order]
         chain = longest_chain(region)
         body: list[Stmt] = []
-        for statement in with_transposes(tiled(region.nests, spans), chip):
+        nests = tiled(region.nests, spans)
+        if self.strip and _wants_strips(nests[0]):
+            body, nests = in_one_pass(nests, min(self.strip, _STRIP))
+        for statement in with_transposes(nests, chip):
             body += cascaded(statement, chain, chip, self.strip if _wants_strips(statement) else 0)
         return (Loop(step, LoopKind.PARALLEL, tuple(body)),)
 

@@ -22,6 +22,7 @@ from doccc.ir.transform import may_fault, replace_buffers, restate, result_of
 from doccc.ir.traversal import axes_in, substitute_axes
 from doccc.schedule.legality import one_of, require, within
 from doccc.schedule.problems import Problem
+from doccc.schedule.running_extremes import in_one_pass
 from doccc.schedule.summation import across_kernels, longest_chain
 from doccc.schedule.tiling import Span, element_axes, tile_count, tiled
 
@@ -36,6 +37,7 @@ _WINDOW_TILES = ((4, 8, 4), (4, 7, 4), (4, 4, 2.5), (2, 4, 2.5), (4, 2, 2.5), (2
 _LINE = "line"
 _SHORTEST_PART = 32
 _MOST_PARTS = 64
+_COMPARED_AT_ONCE = 10  # terms of an argmax, whose loads are in flight together
 
 
 @dataclass(frozen=True)
@@ -127,8 +129,8 @@ class Elements(CudaSchedule[Problem[Chip]]):
         column = Axis("j", _THREADS * self.vector)
         block = Axis("block", tile_count(axes, _THREADS * self.vector))
         layout = self.bind(rows=[], columns=[column])
-        body: list[Stmt] = []
-        for line, run in itertools.groupby(tiled(nests, [Span.tile(axes, block, column)]), _line_of):
+        body, nests = in_one_pass(tiled(nests, [Span.tile(axes, block, column)]), _COMPARED_AT_ONCE)
+        for line, run in itertools.groupby(nests, _line_of):
             together = tuple(statement for nest in run for statement in in_short_chains(nest, chain, layout))
             body += [Loop(line, LoopKind.SERIAL, together)] if line else together
         return Loop(block, LoopKind.PARALLEL, tuple(body), layout=layout)

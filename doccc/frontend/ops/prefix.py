@@ -1,9 +1,10 @@
 """Running totals along an axis."""
 
 from doccc.frontend.graph import Point, Tensor
-from doccc.frontend.ops import reductions, scalar, views
+from doccc.frontend.ops import scalar, views
 from doccc.frontend.sizes import axis_of, is_empty, replaced
 from doccc.ir.expr import Expr, apply, index_value, primitive, where
+from doccc.ir.extremes import matches
 from doccc.ir.index import product, upper
 from doccc.ir.operations import Op, identity
 from doccc.ir.primitives import SCANS_BY_COMBINER, RowFunction
@@ -44,7 +45,7 @@ def cumulative_extreme(combiner: Op, x: Tensor, axis: int) -> tuple[Tensor, Tens
     axis, extremes = axis_of(axis, x.rank), cumulative(combiner, x, axis)
 
     def position(i: Point) -> Expr:
-        return where(reductions.matches(x[i], extremes[i]), index_value(i[axis]), 0)
+        return where(matches(x[i], extremes[i]), index_value(i[axis]), 0)
 
     return extremes, cumulative(Op.MAX, x.graph.map(x.shape, position, DType.I64), axis)
 

@@ -7,9 +7,10 @@ import numpy as np
 from doccc.frontend.graph import Point, Tensor, combine, pointwise
 from doccc.frontend.ops import scalar, views
 from doccc.frontend.sizes import axis_of, is_empty, require
-from doccc.ir.expr import Expr, index_value, where
-from doccc.ir.index import Index, product
-from doccc.ir.operations import Op, identity
+from doccc.ir.expr import Expr, where
+from doccc.ir.extremes import if_extreme
+from doccc.ir.index import Index, product, upper
+from doccc.ir.operations import Op
 from doccc.ir.types import DType
 
 
@@ -76,19 +77,16 @@ def log_sum_exp(x: Tensor, axes: Iterable[int], keep: bool = True) -> Tensor:
     return (result if keep else views.squeeze(result, axes)).to(x.dtype)
 
 
-def matches(value: Expr, extreme: Expr) -> Expr:
-    """Whether `value` is the one that MAX or MIN picked. Both pick NaN where there is one."""
-    same = scalar.equal(value, extreme)
-    return scalar.either(same, scalar.is_nan(value)) if value.dtype.is_float else same
-
-
 def arg_extreme(combiner: Op, x: Tensor, axis: int, keep: bool = True, last: bool = False) -> Tensor:
     """The first or last position of the largest (MAX) or smallest (MIN) element."""
     axis = axis_of(axis, x.rank)
     require(not is_empty([x.shape[axis]]), "an empty axis has no largest or smallest element")
     extreme, pick = reduce(combiner, x, [axis]), Op.MAX if last else Op.MIN
 
-    def position(i: Point) -> Expr:
-        return where(matches(x[i], extreme.stretched(i)), index_value(i[axis]), identity(pick, DType.I64))
+    # Narrow positions lie in the same vector lanes as the values.
+    dtype = DType.I32 if upper(x.shape[axis]) <= DType.I32.highest else DType.I64
 
-    return reduce(pick, x.graph.map(x.shape, position, DType.I64), [axis], keep)
+    def position(i: Point) -> Expr:
+        return if_extreme(x[i], extreme.stretched(i), scalar.number(i[axis], dtype), pick)
+
+    return reduce(pick, x.graph.map(x.shape, position, dtype), [axis], keep).to(DType.I64)

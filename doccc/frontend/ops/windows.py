@@ -9,6 +9,7 @@ from doccc.frontend.ops.contractions import add_bias
 from doccc.frontend.sizes import Shape, equal, require, text
 from doccc.ir.addressing import Guard, ravel, unravel, within
 from doccc.ir.expr import Expr, holds, index_value, where
+from doccc.ir.extremes import matches
 from doccc.ir.index import Index, ceil_div, maximum, minimum, product, upper
 from doccc.ir.operations import Op, identity
 from doccc.ir.types import DType
@@ -143,7 +144,7 @@ def pool(combiner: Op, x: Tensor, windows: Sequence[Window]) -> Tensor:
 def _position_if_largest(x: Tensor, point: Point, inside: Guard, largest: Expr, rank: int) -> Expr:
     """A key whose minimum picks the first maximum, or as in PyTorch the last NaN, whose key is negative."""
     value, position = x.load(point, inside), index_value(ravel(point[-rank:], x.shape[-rank:]))
-    found = scalar.both(holds(inside), reductions.matches(value, largest))
+    found = scalar.both(holds(inside), matches(value, largest))
     return where(found, where(scalar.is_nan(value), -position, position), DType.I64.highest)
 
 

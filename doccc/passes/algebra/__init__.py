@@ -13,6 +13,7 @@ from doccc.passes.algebra.graph import Graph
 from doccc.passes.algebra.hoist import hoist_factors
 from doccc.passes.algebra.horizontal_fusion import fuse_horizontally
 from doccc.passes.algebra.logarithms import keep_small_terms
+from doccc.passes.algebra.long_rows import split_long_rows
 from doccc.passes.algebra.partial_sums import split_long_reduction
 from doccc.passes.algebra.pooling import pool_first
 from doccc.passes.algebra.resampling import move_before_resampling
@@ -36,6 +37,7 @@ def rewrite_algebra(program: Program, allows_fp16: bool = False) -> Program:
     fuse_horizontally(graph)
     _sweep(graph, pool_first)
     _sweep(graph, keep_small_terms)
+    _sweep(graph, split_long_rows)
     _sweep(graph, split_long_reduction)
     result = graph.program()
     return result if result.nests == program.nests else inline(simplify(result))

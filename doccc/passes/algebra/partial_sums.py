@@ -30,7 +30,7 @@ def split_long_reduction(graph: Graph, nest: Nest) -> None:
     if not nest.combiner or not isinstance(length, int) or as_contraction(nest) or as_fourier(nest):
         return
     wanted = _wanted_parts(results, length, is_image=len(nest.over) > 1)
-    if wanted < 2 or _is_in_attention(graph, nest):
+    if wanted < 2 or is_in_attention(graph, nest):
         return
     # Outer axes are shared out whole, and the next one is cut, so that each part stays contiguous.
     position = max(n for n in range(len(nest.over)) if upper(volume(nest.over[:n])) <= wanted)
@@ -49,7 +49,7 @@ def split_long_reduction(graph: Graph, nest: Nest) -> None:
     graph.remark(nest, f"split a long reduction into {volume(parts)} parts")
 
 
-def _is_in_attention(graph: Graph, nest: Nest) -> bool:
+def is_in_attention(graph: Graph, nest: Nest) -> bool:
     chains = (chain for chain in softmax_chains(graph.program()) if any(map(exponentiates, chain)))
     return any(nest in chain for chain in chains)
 
