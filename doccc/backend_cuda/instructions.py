@@ -67,13 +67,14 @@ WGMMA_F16 = MatrixInstruction(
 )
 WGMMA_BF16 = replace(WGMMA_F16, left=DType.BF16, right=DType.BF16)
 WGMMA_TF32 = replace(WGMMA_F16, left=DType.TF32, right=DType.TF32, shape=(64, 8, 8), packing=1)
-WGMMA_I8 = replace(
-    WGMMA_F16, left=DType.I8, right=DType.I8, accumulator=DType.I32, shape=(64, 8, 32), packing=4
-)
+WGMMA_E4M3 = replace(WGMMA_F16, left=DType.E4M3, right=DType.E4M3, shape=(64, 8, 32), packing=4)
+WGMMA_I8 = replace(WGMMA_E4M3, left=DType.I8, right=DType.I8, accumulator=DType.I32)
 
 # By the type in which the factors are multiplied. An instruction for bytes takes either sign in each factor.
 WARP_INSTRUCTIONS = {each.left: each for each in (MMA_F16, MMA_BF16, MMA_TF32, MMA_F64, MMA_I8, FMA)}
-WARPGROUP_INSTRUCTIONS = {each.left: each for each in (WGMMA_F16, WGMMA_BF16, WGMMA_TF32, WGMMA_I8)}
+WARPGROUP_INSTRUCTIONS = {
+    each.left: each for each in (WGMMA_F16, WGMMA_BF16, WGMMA_TF32, WGMMA_E4M3, WGMMA_I8)
+}
 
 
 def narrow_type(product: Nest) -> DType | None:

@@ -1,10 +1,12 @@
 """Products of bytes on tensor cores, against the interpreter."""
 
+import numpy as np
 import pytest
 
 from doccc.ir.interpreter import run
 from tests.support.byte_layers import LAYERS, OPEN_LAYERS, convolution, product
 from tests.support.handwritten import any_inputs, compiled, joined, wrong_outputs
+from tests.support.side_by_side import recipes_of
 
 FED_BY_TMA = {
     "u8 by i8, split by a cluster": product("u8", "i8", 40, 4096, 64),
@@ -30,3 +32,21 @@ def test_kernels_are_exact(cuda_device, arch, layers, recipe):
     for size in (lambda dim: dim.high, lambda dim: dim.low):
         inputs = any_inputs(program, size)
         assert not wrong_outputs(program, library(*inputs), run(program, inputs))
+
+
+def test_products_of_8_bit_floats_are_promoted_at_each_step(cuda_device):
+    """Small whole numbers keep a step's sums exact, but the totals have more bits than tensor cores keep."""
+    layers = {"weights": (70, 2048, 40), "given transposed": (9, 144, 32, "input", "j, k")}
+    texts = {name: product("e4m3", "e4m3", *sizes) for name, sizes in layers.items()}
+    program, random = joined(texts), np.random.default_rng(0)
+
+    def whole_numbers(array):
+        return random.integers(-1, 9, array.shape).astype(np.float32).astype(array.dtype)
+
+    program.constants.update({name: whole_numbers(array) for name, array in program.constants.items()})
+    inputs = [whole_numbers(array) for array in any_inputs(program)]
+    library, expected = compiled(program, target="cuda", arch="sm_90a"), run(program, inputs)
+
+    assert set(recipes_of(library)) == {"warpgroup_fp8"}
+    assert expected[0].min() > 2**14
+    assert not wrong_outputs(program, library(*inputs), expected)

@@ -35,12 +35,13 @@ def product(left, right, rows, depth, columns, right_is="constant", stored="k, j
     sizes |= {axis: f'dim("{name}")' for axis, name in names.items()}
     shape = ", ".join(str(sizes[axis]) for axis in stored.split(", "))
     source = f"constant({right}[{shape}])" if right_is == "constant" else f'input("w", {right}[{shape}])'
+    total = "f32" if left == "e4m3" else "i32"
     return f"""{dims}
         x = input("x", {left}[{sizes["i"]}, {sizes["k"]}])
         w = {source}
-        y = output("y", i32[{sizes["i"]}, {sizes["j"]}])
+        y = output("y", {total}[{sizes["i"]}, {sizes["j"]}])
         for i, j, k in grid({sizes["i"]}, {sizes["j"]}, {sizes["k"]}):
-            y[i, j] = sum(i32(x[i, k]) * i32(w[{stored}]), over=[k])
+            y[i, j] = sum({total}(x[i, k]) * {total}(w[{stored}]), over=[k])
     """
 
 

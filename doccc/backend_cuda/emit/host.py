@@ -23,6 +23,7 @@ _ELEMENTS = {
     DType.F16: "kF16",
     DType.BF16: "kBF16",
     DType.TF32: "kTF32",
+    DType.E4M3: "kByte",
     DType.U8: "kByte",
     DType.I8: "kByte",
 }

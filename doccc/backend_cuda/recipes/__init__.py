@@ -4,6 +4,7 @@ from doccc.backend_cuda.recipes.attention import FlashAttention
 from doccc.backend_cuda.recipes.deep import DeepTiles
 from doccc.backend_cuda.recipes.elements import Elements
 from doccc.backend_cuda.recipes.fft import Fft
+from doccc.backend_cuda.recipes.float8 import Float8Tiles
 from doccc.backend_cuda.recipes.packed import PackedTiles
 from doccc.backend_cuda.recipes.rows import Rows
 from doccc.backend_cuda.recipes.scan import Compact, Scan
@@ -23,6 +24,7 @@ RECIPES = (
     UnpackedTiles,
     PackedTiles,
     GpuSplitK,
+    Float8Tiles,
     WarpgroupTiles,
     DeepTiles,
     SplitFactors,

@@ -1,4 +1,6 @@
 // The instructions that a whole warp or warpgroup takes part in, with the layouts that the PTX manual gives.
+#include <cmath>
+
 #include "machine.h"
 
 namespace emulator {
@@ -67,9 +69,31 @@ void add_byte_products(void* sums, int n, const Row& a, const Row& b) {
   static_cast<uint32_t*>(sums)[n] += sum;
 }
 
+float widen_e4m3(uint8_t code) {
+  // These bits are a half with the same mantissa, whose exponent's bias is larger by 8.
+  return (code & 0x7f) == 0x7f ? NAN : 256 * widen_half((code & 0x80) << 8 | (code & 0x7f) << 7);
+}
+
+// The tensor cores align the products and the sum to the largest of them, and drop all but its 14 top bits.
+void add_e4m3_products(float& sum, const Row& a, const Row& b) {
+  uint8_t left[32], right[32];
+  memcpy(left, &a.low, sizeof left);
+  memcpy(right, &b.low, sizeof right);
+  float terms[32], largest = std::fabs(sum);
+  for (int depth = 0; depth < 32; ++depth) {
+    terms[depth] = widen_e4m3(left[depth]) * widen_e4m3(right[depth]);
+    largest = std::fmax(largest, std::fabs(terms[depth]));
+  }
+  const float unit = largest > 0 ? std::ldexp(1.0f, std::ilogb(largest) - 13) : 1;
+  float units = std::trunc(sum / unit);
+  for (float term : terms) units += std::trunc(term / unit);
+  sum = units * unit;
+}
+
 // Adds the product of two rows to the sum `n`.
 void add_products(Factor factor, void* sums, int n, const Row& a, const Row& b) {
   switch (factor) {
+    case Factor::kE4M3: return add_e4m3_products(static_cast<float*>(sums)[n], a, b);
     case Factor::kU8ByU8: return add_byte_products<uint8_t, uint8_t>(sums, n, a, b);
     case Factor::kU8ByI8: return add_byte_products<uint8_t, int8_t>(sums, n, a, b);
     case Factor::kI8ByU8: return add_byte_products<int8_t, uint8_t>(sums, n, a, b);

@@ -25,7 +25,7 @@ struct Place {
 extern const Place* here;  // of the running fiber
 
 // Sums are floats, but for bytes, whose sums are 32-bit integers.
-enum class Factor { kF16, kBF16, kTF32, kU8ByU8, kU8ByI8, kI8ByU8, kI8ByI8 };
+enum class Factor { kF16, kBF16, kTF32, kE4M3, kU8ByU8, kU8ByI8, kI8ByU8, kI8ByI8 };
 
 uint32_t shared_address(const void* pointer);
 void sync_block();

@@ -51,7 +51,7 @@ DOCCC_INLINE i4 narrow<i4>(int8_t x) {
 }
 template <>
 DOCCC_INLINE e4m3 narrow<e4m3>(float x) {
-  return to_e4m3(x);
+  return nearest_e4m3(x);
 }
 template <>
 DOCCC_INLINE e5m2 narrow<e5m2>(float x) {

@@ -225,6 +225,16 @@ DOCCC_INLINE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t choice) {
   return __byte_perm(low, high, choice);
 }
 
+DOCCC_INLINE e4m3 nearest_e4m3(float x) {
+#if __CUDA_ARCH__ >= 890
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.0f), "f"(x));
+  return {uint8_t(pair)};
+#else
+  return to_e4m3(x);
+#endif
+}
+
 // The byte nearest to `x`, however far that is. A NaN gives zero.
 DOCCC_INLINE uint8_t nearest_byte(uint8_t, float x) {
   uint32_t result;

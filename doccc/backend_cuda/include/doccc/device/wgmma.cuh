@@ -56,7 +56,7 @@ DOCCC_INLINE void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;
 
 // Starts to add the product of 64 rows and N columns, over 32 bytes of depth. `a` and `b` describe tiles in
 // shared memory. The sums lie as for `mma`, with 16 rows to each warp. The descriptors pass as outputs only
-// so that the sums' numbers do not depend on N. Both tiles of tf32 are K-major: their depth is innermost.
+// so that the sums' numbers do not depend on N. Tiles of tf32 or e4m3 are K-major: their depth is last.
 #define DOCCC_WGMMA_K_MAJOR(T, N, types, options)                                                        \
   DOCCC_INLINE void wgmma(T, float (&top)[N / 4], float (&bottom)[N / 4], uint64_t a, uint64_t b) {      \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #N types " {" DOCCC_NAMES_##N "}, %0, %1, " options \
@@ -95,6 +95,7 @@ DOCCC_INLINE void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;
 // `first`, `second` and `third` name the operands that come after the sums.
 #define DOCCC_WGMMA_WIDTH(N, first, second, third)                 \
   DOCCC_WGMMA_K_MAJOR(tf32, N, "k8.f32.tf32.tf32", "1, 1, 1;")     \
+  DOCCC_WGMMA_K_MAJOR(e4m3, N, "k32.f32.e4m3.e4m3", "1, 1, 1;")    \
   DOCCC_WGMMA_BYTES(uint8_t, uint8_t, N, "u8.u8")                  \
   DOCCC_WGMMA_BYTES(uint8_t, int8_t, N, "u8.s8")                   \
   DOCCC_WGMMA_BYTES(int8_t, uint8_t, N, "s8.u8")                   \

@@ -20,6 +20,7 @@ namespace doccc {
 constexpr emulator::Factor factor_of(f16) { return emulator::Factor::kF16; }
 constexpr emulator::Factor factor_of(bf16) { return emulator::Factor::kBF16; }
 constexpr emulator::Factor factor_of(tf32) { return emulator::Factor::kTF32; }
+constexpr emulator::Factor factor_of(e4m3) { return emulator::Factor::kE4M3; }
 
 template <class Left, class Right>
 struct Bytes {};
@@ -120,6 +121,8 @@ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t choice) {
   for (int n = 0; n < 4; n++) result |= uint32_t(bytes >> 8 * (choice >> 4 * n & 7) & 0xff) << 8 * n;
   return result;
 }
+
+inline e4m3 nearest_e4m3(float x) { return to_e4m3(x); }
 
 template <class T>
 T nearest_byte(T, float x) {
