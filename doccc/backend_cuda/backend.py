@@ -1,6 +1,7 @@
 """The CUDA target: its options and its build."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from doccc.backend_cuda.chip import Chip, chip_named
 from doccc.backend_cuda.constants import INCLUDE, SIDE_STREAMS
@@ -38,7 +39,7 @@ class CudaBackend:
             Architecture(chip.arch, chip, RECIPES, packs_alike=True, prefers_unsigned=False)
             for chip in self._chips
         ]
-        self.limits = self.architectures[0]
+        self.limits = replace(self.architectures[0], other_chips=self._chips[1:])
 
     @property
     def archs(self) -> tuple[str, ...]:

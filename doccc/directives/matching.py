@@ -10,6 +10,7 @@ from doccc.ir.buckets import TIMES, DimProduct, ShapeBucket, index_of
 from doccc.ir.index import Dim, bounds
 
 _LIMITED_API = "cuda"
+_RECURRENCE = "recurrence"
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,14 @@ class Directives:
         """Whether the node that goes by these names must share no kernel with another."""
         says = [e.fuse for e in self._in_force if e.fuse is not None and any(map(e.matches, names))]
         return bool(says) and not says[-1]
+
+    def counts_on_regions(self, names: Sequence[str]) -> bool:
+        """Whether the entries for a loop's nodes are about the regions of its body, which must then stay."""
+        entries = [entry for entry in self._in_force if any(map(entry.matches, names))]
+        if any(entry.recipe == _RECURRENCE for entry in entries):
+            return False
+        has_schedule = any(entry.recipe or entry.parameters or entry.max_registers for entry in entries)
+        return has_schedule or any(entry.part is not None or entry.fuse is False for entry in entries)
 
     def asks_for_precision(self, precision: str) -> bool:
         """Whether any region may get it. Which ones do is known only after fusion."""

@@ -46,7 +46,7 @@ def _follow(steps: Iterable[Step], program: Program, machine: "Machine") -> None
         match step:
             case Block(regions):
                 for region in (program.regions[position] for position in regions):
-                    machine.forget(region.outputs)
+                    machine.forget(buffer for buffer in region.outputs if buffer.name not in program.mutable)
                     machine.execute(region.body)
                     machine.forget(buffer for buffer in region.buffers if buffer.is_private)
             case Stream(counter, count, body):

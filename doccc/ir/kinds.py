@@ -28,6 +28,7 @@ class Kind(Enum):
     CONTRACTION = "contraction"
     ATTENTION = "attention"
     FOURIER = "fourier"
+    RECURRENCE = "recurrence"
     SORT = "sort"
     SCAN = "scan"
     COMPACTION = "compaction"

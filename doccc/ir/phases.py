@@ -28,7 +28,7 @@ def broken_invariant(region: Region, phase: Phase) -> str | None:
 
 
 def _has_only_plain_nests(region: Region) -> Iterator[str]:
-    if not all(isinstance(statement, Nest) for statement in region.body):
+    if not (region.recurrence or all(isinstance(statement, Nest) for statement in region.body)):
         yield "has a loop or a tile"
     written: set[str] = set()
     for nest in region.nests:
@@ -63,7 +63,7 @@ def _passes_values_in_locals(region: Region) -> Iterator[str]:
         for read in nest.reads:
             writer = writers.get(read.buffer.name)
             if writer and not read.buffer.is_private:
-                if not (len(region.nests) == 1 and may_read_in_place(read, nest)):
+                if not (region.recurrence or (len(region.nests) == 1 and may_read_in_place(read, nest))):
                     yield f"reads its own output {read.buffer.name}"
             elif writer and read.indices != writer.indices:
                 yield f"reads another element of {read.buffer.name} than the one at hand"

@@ -31,6 +31,7 @@ from doccc.ir.kinds import (
 )
 from doccc.ir.operations import Op
 from doccc.ir.products import factors_of
+from doccc.ir.recurrences import Recurrence
 from doccc.ir.threads import ThreadLayout
 from doccc.ir.traversal import accesses, substitute_axes
 from doccc.ir.types import Array, DType
@@ -131,6 +132,7 @@ class LoopKind(Enum):
     SERIAL = "serial"
     PARALLEL = "parallel"  # its steps are shared out among CPU threads or GPU blocks
     PIPELINED = "pipelined"  # serial, but copies into shared memory run ahead of the step that uses them
+    RECURRENT = "recurrent"  # serial, and a step reads what other threads stored to memory in earlier ones
     CLUSTER = "cluster"  # its steps run at once on a cluster's blocks, which then add up their sums
 
 
@@ -247,6 +249,8 @@ class Region:
         anchor = self.nests[0]
         if self.rows:
             return self.rows.kind
+        if self.recurrence:
+            return Kind.RECURRENCE
         if self.attention:
             return Kind.ATTENTION
         if self.fourier:
@@ -265,7 +269,7 @@ class Region:
     @cached_property
     def contraction(self) -> Contraction | None:
         """The anchor of a region of the kind CONTRACTION."""
-        return None if self.attention else as_contraction(self.nests[0])
+        return None if self.attention or self.recurrence else as_contraction(self.nests[0])
 
     @cached_property
     def fourier(self) -> Fourier | None:
@@ -276,6 +280,15 @@ class Region:
     def rows(self) -> Rows | None:
         """The problem of a region of the kind SORT, SCAN or COMPACTION."""
         return as_rows(self.nests[0])
+
+    @cached_property
+    def recurrence(self) -> Recurrence | None:
+        """The loops of a region of the kind RECURRENCE."""
+        match self.body:
+            case (Loop(row, LoopKind.PARALLEL, (Loop(time, LoopKind.RECURRENT, step),), layout=None),):
+                is_plain = all(isinstance(statement, Nest) for statement in step)
+                return Recurrence(row, time, self.nests) if is_plain else None
+        return None
 
     @cached_property
     def row_axes(self) -> tuple[Axis, ...]:

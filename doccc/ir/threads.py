@@ -25,7 +25,7 @@ class ThreadLayout:
     producers: int = 0  # further threads, which only start TMA's copies
     takes_turns: bool = False  # whether the warpgroups start their products one after the other
     resident: int = 1  # the blocks that must fit on a multiprocessor at once
-    split: int = 1  # the blocks of a cluster, which share one tile's depth
+    split: int = 1  # the blocks of a cluster, which share out one tile's rows, and a contraction's depth
     max_registers: int = 0  # of each thread; zero sets no limit
 
     @property
@@ -55,7 +55,7 @@ class ThreadLayout:
             warp, lane = thread // WARP, thread % WARP
             return slab * (self.threads // 2) + warp * 16 + half * 8 + lane // 4
         owner = rank % owners(self.split)
-        return (turn + owner) * (self.threads // self.per_row) + thread // self.per_row
+        return (turn * owners(self.split) + owner) * (self.threads // self.per_row) + thread // self.per_row
 
     def turns(self, axis: Axis) -> int:
         """How many rows, or vectors of columns, each thread has along `axis`."""

@@ -19,6 +19,7 @@ from doccc.passes.layout import choose_layouts
 from doccc.passes.masks import normalize_masks
 from doccc.passes.precision import MULTIPLY, choose_multiply_types, set_precision
 from doccc.passes.quantization import rewrite_quantized
+from doccc.passes.recurrences import form_recurrences
 from doccc.passes.rounding import keep_visible_roundings
 from doccc.passes.simplify import simplify
 from doccc.passes.stream_directives import find_cuts
@@ -82,6 +83,9 @@ def optimize(
     if any(cuts):
         program = observe("stream", form_stream_loops(program, cuts))
     program = stage("canonical", program, canonicalize)
+    if limits.runs_recurrences and program.control:
+        program = form_recurrences(program, limits.gains_by_recurrence, directives.counts_on_regions)
+        program = observe("recurrences", program)
     verify_phase(program, Phase.CANONICAL)
     return program
 

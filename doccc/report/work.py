@@ -30,6 +30,7 @@ def operations(region: Region, dims: Sequence[Dim]) -> Formula:
     is not multiplied by the other operand's size.
     """
     counts: list[Index] = []
+    around = (region.recurrence.row, region.recurrence.time) if region.recurrence else ()
     if transform := region.fourier:  # by convention 5 n log2 n, and half of that for a real signal
         is_real = transform.has_real_samples or transform.is_one_sided
         each = (2.5 if is_real else 5) * transform.length * math.log2(transform.length)
@@ -37,11 +38,11 @@ def operations(region: Region, dims: Sequence[Dim]) -> Formula:
     for nest in (nest for nest in region.nests if not as_fourier(nest)):
         for node, axes in dependence(nest.value).items():
             if isinstance(node, Apply) and node.dtype.is_float and node.op not in _MOVES:
-                counts.append(volume(axes))
+                counts.append(volume({*around, *axes}))
         if nest.multiplies_bytes:
             counts.append(2 * volume(nest.all_axes))
         elif (nest.combiner or nest.primitive) and nest.value.dtype.is_float:
-            counts.append(volume(nest.all_axes))
+            counts.append(volume((*around, *nest.all_axes)))
     return _sum(_formula(count, dims) for count in counts)
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Generic
 
 from doccc.ir.kinds import Attention, Contraction
+from doccc.ir.program import Region
 from doccc.schedule.problems import Chip
-from doccc.schedule.recipe import Schedule
+from doccc.schedule.recipe import Schedule, matches
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,21 @@ class Architecture(Generic[Chip]):
     recipes: Sequence[type[Schedule[Any]]]
     packs_alike: bool = False
     prefers_unsigned: bool = True
+    other_chips: Sequence[Chip] = ()  # those of the library's other architectures, which get the same regions
 
     @property
     def skips_unread(self) -> bool:
         return any(recipe.skips_unread for recipe in self.recipes)
+
+    @property
+    def runs_recurrences(self) -> bool:
+        return any(recipe.runs_recurrences for recipe in self.recipes)
+
+    def gains_by_recurrence(self, region: Region) -> bool:
+        def has_default(chip: Chip) -> bool:
+            return any(recipe.default(problem) for recipe, problem in matches(self.recipes, region, chip))
+
+        return all(map(has_default, (self.chip, *self.other_chips)))
 
     def holds_rows(self, anchor: Contraction | None, width: int) -> bool:
         return any(recipe.holds_rows(anchor, width, self.chip) for recipe in self.recipes)

@@ -106,12 +106,14 @@ def dims_of(region: Region) -> set[Dim]:
     shapes = (size for buffer in region.buffers for size in buffer.shape)
     gathers = (read for nest in region.nests for read in nest.reads if isinstance(read, Gather))
     limits = (index for gather in gathers for index in (gather.step, gather.limit))
-    return set(dims_in(*indices, *shapes, *limits))
+    loops = (region.recurrence.row.extent, region.recurrence.time.extent) if region.recurrence else ()
+    return set(dims_in(*indices, *shapes, *limits, *loops))
 
 
 def _starts(region: Region, dims: Sequence[Dim], most_buckets: int) -> dict[DimProduct, list[int]]:
     """Buckets end at round numbers, so that the sizes that are used most get a static build's schedule."""
-    groups = (axes for nest in region.nests for axes in (nest.axes, nest.over))
+    groups = [axes for nest in region.nests for axes in (nest.axes, nest.over)]
+    groups += [(region.recurrence.row,)] if region.recurrence else []
     found = (factors for axes in groups for factors in _products(axes, dims))
     products = sorted(dict.fromkeys(filter(None, found)), key=len)
     ranges = {factors: range(*bounds(index_of(factors))) for factors in products}

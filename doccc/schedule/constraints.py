@@ -11,7 +11,7 @@ from doccc.errors import CompileError
 from doccc.ir.program import Region
 from doccc.schedule.legality import Illegal, require
 from doccc.schedule.problems import Problem
-from doccc.schedule.recipe import Schedule, matches
+from doccc.schedule.recipe import Schedule, matched, matches
 
 _TYPE_NAMES: dict[object, str] = {bool: "true or false", int: "an integer"}
 
@@ -43,7 +43,7 @@ def choose(
     if name := constraints.recipe:
         require(name in by_name, unknown_name("recipe", name, by_name))
         with _blaming(name):
-            return _completed(by_name[name], by_name[name].match(region, chip), constraints)
+            return _completed(by_name[name], matched(by_name[name], region, chip), constraints)
     refusals = []
     for recipe, problem in matches(recipes, region, chip):
         default = recipe.default(problem)

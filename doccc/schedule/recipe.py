@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from doccc.ir.kinds import Attention, Contraction
 from doccc.ir.program import Region, Stmt
-from doccc.schedule.legality import Illegal
+from doccc.schedule.legality import Illegal, require
 from doccc.schedule.problems import Problem
 
 Matched = TypeVar("Matched", bound=Problem[Any])
@@ -27,6 +27,7 @@ class Schedule(ABC, Generic[Matched]):
     has_tiles: ClassVar[bool] = True  # whether it uses the matrix instructions
     runs_in_waves: ClassVar[bool] = False  # whether one tile too many can nearly double its time
     skips_unread: ClassVar[bool] = False  # whether it leaves out the tiles that no result depends on
+    runs_recurrences: ClassVar[bool] = False  # whether it takes regions that hold a serial loop
 
     max_registers: int = field(default=0, kw_only=True, repr=False)
 
@@ -100,13 +101,19 @@ class Schedule(ABC, Generic[Matched]):
         """
 
 
+def matched(recipe: type[Schedule[Matched]], region: Region, chip: object) -> Matched:
+    """As `recipe.match`, which need not look out for a serial loop."""
+    require(recipe.runs_recurrences or not region.recurrence, "it cannot take a recurrence")
+    return recipe.match(region, chip)
+
+
 def matches(
     recipes: Iterable[type[Schedule[Any]]], region: Region, chip: object
 ) -> Iterator[tuple[type[Schedule[Any]], Problem[Any]]]:
     """The recipes that can carry out the region, each with its problem."""
     for recipe in recipes:
         try:
-            problem = recipe.match(region, chip)
+            problem = matched(recipe, region, chip)
         except Illegal:
             continue
         yield recipe, problem

@@ -171,7 +171,9 @@ class Stockham:
         """From one subsequence to the next after so many passes, in complex numbers."""
         done, before = self._done(passes), self._done(max(passes - 1, 0))
         is_padded = self.space is Space.SHARED and 0 < passes < len(self.radices) and before < _BANKS
-        return done + (before - done) % _BANKS if is_padded and done >= _BANKS // 2 else done
+        if not is_padded or done < _BANKS // 2:
+            return done
+        return done + (before if done < _BANKS else (before - done) % _BANKS)
 
     @property
     def _row_size(self) -> int:

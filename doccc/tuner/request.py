@@ -11,7 +11,7 @@ from doccc.ir.index import Dim
 from doccc.ir.parser import parse
 from doccc.ir.printer import IR_VERSION, dim_declarations, region_text
 from doccc.ir.program import Program, Region, Signature
-from doccc.ir.transform import anonymous
+from doccc.ir.transform import anonymous, map_nests
 from doccc.ir.traversal import rewrite
 from doccc.options import TargetName
 from doccc.report import work
@@ -84,4 +84,4 @@ def _without_numbers(region: Region) -> Region:
             return load(node.buffer, node.indices, node.guard, blank(node.fill))
         return const(blank(node), node.dtype) if isinstance(node, Const) else node
 
-    return Region(tuple(replace(nest, value=rewrite(nest.value, rule)) for nest in region.nests))
+    return Region(map_nests(region.body, lambda nest: replace(nest, value=rewrite(nest.value, rule))))

@@ -42,6 +42,8 @@ class Workload:
     def refusal(self) -> str | None:
         """Why the region must not be built and run on made-up data, if there is a reason."""
         dims, region = self.signature.all_dims, self.region
+        if region.recurrence:
+            return "it is a recurrence, whose first state other regions must store"
         if any(map(may_fault, region.nests)):
             return "it gathers, or divides integers, which made-up data would turn into faults"
         if any(dim.high > _LARGEST_DIM for dim in dims) or _largest_index(region) > _LARGEST_INDEX:
@@ -94,7 +96,7 @@ def read_region(text: str) -> Program:
     if len(program.regions) != 1 or program.control or program.subviews or program.signature.storages:
         raise InputError("a region's text must hold only its dimensions, its buffers and the region")
     (region,) = program.regions
-    if not all(isinstance(statement, Nest) for statement in region.body):
+    if not (region.recurrence or all(isinstance(statement, Nest) for statement in region.body)):
         raise InputError("a region must not have been scheduled")
     if not region.outputs or any(buffer.space is not Space.GLOBAL for buffer in region.outputs):
         raise InputError("a region must write to memory, and not to a constant")
@@ -107,7 +109,7 @@ def read_region(text: str) -> Program:
 def workload_of(text: str) -> Workload:
     program = read_region(text)
     signature, given = program.signature, program.regions[0]
-    canonical, _ = canonical_region(given, Names(program))
+    canonical = given if given.recurrence else canonical_region(given, Names(program))[0]
     body, originals = anonymous(canonical.body)
     outside = [buffer.name for buffer in given.parameters]
     origins = tuple(outside.index(b.name) if b.space is Space.GLOBAL else None for b in originals.values())

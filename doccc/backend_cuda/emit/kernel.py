@@ -12,7 +12,7 @@ from doccc.codegen.c_text import C_TYPES, Writer
 from doccc.codegen.faults import Test
 from doccc.codegen.launches import Kernel
 from doccc.codegen.packed import is_packed
-from doccc.ir.index import Index
+from doccc.ir.index import Axis, Index
 from doccc.ir.threads import WARP, ThreadLayout
 
 _WIDEST_VALUE = 8
@@ -43,7 +43,7 @@ def emit_kernel(kernel: Kernel) -> Emitted:
     else:
         statements = Statements(context)
         statements.reserve(layout.threads // WARP * _WIDEST_VALUE if layout.per_row > WARP else 0)
-        context.bind(loop.axis, "doccc::block_index()")
+        _bind_block(context, loop.axis)
         for tile in filter(is_packed, loop.body):
             emit_prefetch(context, tile)
         statements.declare_locals(loop.body)
@@ -53,6 +53,17 @@ def emit_kernel(kernel: Kernel) -> Emitted:
     source = _framed(kernel, context)
     sizes, divisors = tuple(context.sizes), tuple(context.divisors)
     return Emitted(kernel, layout, source, shared_bytes, sizes, divisors, context.fault_words.tests)
+
+
+def _bind_block(context: Context, axis: Axis) -> None:
+    """Each step of the parallel loop is a block, or else a cluster, in which a block has a rank."""
+    blocks = context.layout.split
+    if blocks == 1:
+        context.bind(axis, "doccc::block_index()")
+        return
+    context.rank = rank = Axis("rank", blocks)
+    context.bind(axis, f"doccc::block_index() / {blocks}")
+    context.bind(rank, f"doccc::block_index() % {blocks}")
 
 
 def _framed(kernel: Kernel, context: Context) -> str:

@@ -102,6 +102,11 @@ class Statements:
                         self.emit(loop.body)
                         if ends_with_barrier(loop):
                             self.context.out.line("doccc::sync_block();")
+                case Loop(kind=LoopKind.RECURRENT) as loop:
+                    barrier = "sync_cluster" if self.context.layout.split > 1 else "sync_block"
+                    with self.context.loop(loop.axis, ROLLED):
+                        self.emit(loop.body)
+                        self.context.out.line(f"doccc::{barrier}();")
                 case Loop() as loop:
                     self.loop(loop)
                 case Tile() as tile if tile.instruction == MASKED_SUM:

@@ -6,6 +6,7 @@ from doccc.backend_cuda.recipes.elements import Elements
 from doccc.backend_cuda.recipes.fft import Fft
 from doccc.backend_cuda.recipes.float8 import Float8Tiles
 from doccc.backend_cuda.recipes.packed import PackedTiles
+from doccc.backend_cuda.recipes.recurrence import Recurrent
 from doccc.backend_cuda.recipes.rows import Rows
 from doccc.backend_cuda.recipes.scan import Compact, Scan
 from doccc.backend_cuda.recipes.sort import Sort
@@ -20,6 +21,7 @@ RECIPES = (
     Scan,
     Compact,
     Fft,
+    Recurrent,
     FlashAttention,
     UnpackedTiles,
     PackedTiles,

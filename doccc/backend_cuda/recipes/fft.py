@@ -56,8 +56,9 @@ class Fft(CudaSchedule[FourierProblem[Chip]]):
             rows //= 2
         warps = ceil_div(rows * butterflies, WARP)
         if ceil_div(count, rows) < _FEW_BLOCKS * chip.multiprocessors:
-            warps *= 2  # The others idle during the passes, but hide the time that loads and stores take.
-        return cls(radix, rows, min(warps, _MOST_WARPS), quick=False)
+            # The further warps idle during the passes, but hide the time that loads and stores take.
+            return cls(radix, rows, min(2 * warps, _MOST_WARPS), quick=False)
+        return cls(radix, rows, min(warps, _MOST_WARPS // 2), quick=False)  # so that blocks overlap
 
     def check(self, problem: FourierProblem[Chip]) -> None:
         super().check(problem)
