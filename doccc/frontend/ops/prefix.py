@@ -17,7 +17,7 @@ def scan(function: RowFunction, x: Tensor, axis: int) -> Tensor:
     axis = axis_of(axis, x.rank)
     if is_empty(x.shape) or upper(x.shape[axis]) == 1:
         return x
-    if x.dtype.bits < 8:
+    if x.dtype.bits < 8 or x.dtype.is_float8:
         return scan(function, x.widened(), axis).to(x.dtype)
     if x.dtype is DType.BOOL:
         return scan(function, x.to(DType.I64 if function is RowFunction.CUMSUM else DType.U8), axis).to(

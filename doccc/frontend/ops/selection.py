@@ -11,6 +11,8 @@ from doccc.ir.operations import Op
 from doccc.ir.primitives import RowFunction
 from doccc.ir.types import DType
 
+_NONE = DType.I64.highest  # the pick of a class that has no box left
+
 
 def positions_of(mask: Tensor) -> Tensor:
     """Where the flattened `mask` is not zero, in order. One mask is searched once."""
@@ -57,21 +59,31 @@ def unique(x: Tensor, axis: int, is_sorted: bool = True) -> tuple[Tensor, Tensor
 
     They are in lexical order, or else in the order in which they first occur.
     """
+    if is_empty(x.shape):
+        return runs(x, axis)
+    places = _lexical_order(_as_columns(x, axis))
+    _, starts, groups, counts = runs(indexing.take(x, places, axis), axis)
+    firsts, inverse = indexing.take(places, starts, 0), indexing.take(groups, _inverted(places), 0)
+    if not is_sorted:
+        firsts, order = sorting.sort(firsts, 0)
+        inverse, counts = indexing.take(_inverted(order), inverse, 0), indexing.take(counts, order, 0)
+    return indexing.take(x, firsts, axis), firsts, inverse, counts
+
+
+def runs(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Like `unique`, but only equal slices that follow each other count as one."""
     graph, length = x.graph, x.shape[axis]
     if is_empty(x.shape):
         require(is_empty([length]), "its slices are empty")
         nothing = graph.full([0], 0, DType.I64)
         return x, nothing, nothing, nothing
-    others = [number for number in range(x.rank) if number != axis]
-    columns = views.reshape(views.permute(x, [*others, axis]), (product(replaced(x.shape, axis)), length))
-    places = _lexical_order(columns)
-    keys = indexing.take(columns, places, 1)
+    columns = _as_columns(x, axis)
 
     def differs(i: Point, r: Point) -> Expr:
-        previous = keys.load((r[0], i[0] - 1), [i[0] - 1])
-        return scalar.either(holds([-i[0]]), scalar.not_equal(previous, keys[r + i]))
+        previous = columns.load((r[0], i[0] - 1), [i[0] - 1])
+        return scalar.either(holds([-i[0]]), scalar.not_equal(previous, columns[r + i]))
 
-    is_new = graph.reduce(Op.MAX, [length], keys.shape[:1], differs, DType.BOOL)
+    is_new = graph.reduce(Op.MAX, [length], columns.shape[:1], differs, DType.BOOL)
     starts = positions_of(is_new)
 
     def count(i: Point) -> Expr:
@@ -79,15 +91,16 @@ def unique(x: Tensor, axis: int, is_sorted: bool = True) -> tuple[Tensor, Tensor
         return where(holds(has_next), starts.load([i[0] + 1], has_next), index_value(length)) - starts[i]
 
     groups = prefix.cumulative(Op.ADD, is_new.to(DType.I64), 0) - 1
-    inverse = indexing.take(groups, sorting.sort(places, 0)[1], 0)
-    firsts, counts = indexing.take(places, starts, 0), graph.map(starts.shape, count, DType.I64)
-    if not is_sorted:
-        firsts, order = sorting.sort(firsts, 0)
-        inverse, counts = (
-            indexing.take(sorting.sort(order, 0)[1], inverse, 0),
-            indexing.take(counts, order, 0),
-        )
-    return indexing.take(x, firsts, axis), firsts, inverse, counts
+    return indexing.take(x, starts, axis), starts, groups, graph.map(starts.shape, count, DType.I64)
+
+
+def _as_columns(x: Tensor, axis: int) -> Tensor:
+    others = [number for number in range(x.rank) if number != axis]
+    return views.reshape(views.permute(x, [*others, axis]), (product(replaced(x.shape, axis)), x.shape[axis]))
+
+
+def _inverted(permutation: Tensor) -> Tensor:
+    return sorting.sort(permutation.to(DType.U32), 0)[1]
 
 
 def _lexical_order(columns: Tensor) -> Tensor:
@@ -108,8 +121,9 @@ def suppress(
 ) -> list[Tensor]:
     """Greedy non-maximum suppression: the batch, the class and the box of each pick, in that order.
 
-    `corners` holds the lowest y and x and the highest y and x of each box. Each iteration picks, for
-    every class at once, the best box that is left, and drops those that overlap it too much.
+    `corners` holds the lowest y and x and the highest y and x of each box. Each class's eligible boxes are
+    sorted by score. Each iteration then picks, for every class at once, the first box that is left, and
+    drops those that overlap it too much.
     """
     graph, (batch, _, boxes) = scores.graph, scores.shape
     complaint = f"boxes of {text(corners.shape)} do not go with scores of {text(scores.shape)}"
@@ -117,8 +131,23 @@ def suppress(
     require_equal(corners.shape[1], boxes, complaint)
     known = graph.sizes(most)
     limit = boxes if known is None else minimum(known[0], boxes)
-    if is_empty((*scores.shape, limit)):
+    # A NaN fails either comparison, so it is never picked.
+    eligible = (
+        combine(Op.LT, views.reshape(least_score, ()), scores)
+        if least_score
+        else combine(Op.EQ, scores, scores)
+    )
+    counts = reductions.reduce(Op.ADD, eligible.to(DType.I64), [2])
+    largest = reductions.reduce(Op.MAX, counts, range(3), keep=False)
+    width = minimum(control.size_from(largest, upper(boxes)), boxes)
+    if is_empty((*scores.shape, limit, width)):
         return [graph.full([0], 0, DType.I64)] * 3
+    _, order = sorting.sort(pointwise(where, eligible, combine(Op.NEG, scores), np.nan), 2, count=width)
+
+    def corner(i: Point) -> Expr:
+        return corners.gather((i[1], 0, i[0]), 1, order[i[1:]])
+
+    candidates = graph.map((4, *order.shape), corner, corners.dtype)
 
     def is_wanted(alive: Tensor, count: Index) -> Tensor:
         has_room = pointwise(lambda n: scalar.less(index_value(count), n), views.reshape(most, ()))
@@ -126,35 +155,36 @@ def suppress(
 
     def body(counter: Index, state: list[Tensor]) -> control.Iteration:
         (alive,) = state
-        best = reductions.reduce(Op.MAX, pointwise(where, alive, scores, -np.inf), [2])
+        ranks = graph.reduce(
+            Op.MIN,
+            order.shape[:2],
+            [width],
+            lambda i, r: where(alive[i + r], index_value(r[0]), _NONE),
+            DType.I64,
+        )
 
-        def candidate(i: Point, r: Point) -> Expr:
-            is_best = scalar.both(alive[i + r], scalar.equal(scores[i + r], best[(*i, 0)]))
-            return where(is_best, index_value(r[0]), DType.I64.highest)
-
-        picks = graph.reduce(Op.MIN, scores.shape[:2], [boxes], candidate, DType.I64)
+        def rank(i: Point) -> Expr:
+            return scalar.smaller(ranks[i[:2]], index_value(width - 1))
 
         def survives(i: Point) -> Expr:
-            pick = scalar.smaller(picks[i[:2]], index_value(boxes - 1))
-            own = [corners[i[0], i[2], n] for n in range(4)]
-            picked = [corners.gather((i[0], 0, n), 1, pick) for n in range(4)]
+            own = [candidates[(n, *i)] for n in range(4)]
+            picked = [candidates.gather((n, *i), 3, rank(i)) for n in range(4)]
             covers = scalar.less(views.reshape(overlap, ())[()], _overlap(own, picked))
-            return scalar.both(
-                alive[i], scalar.invert(scalar.either(covers, scalar.equal(pick, index_value(i[2]))))
-            )
+            is_later = scalar.less(rank(i), index_value(i[2]))
+            return scalar.both(scalar.both(alive[i], is_later), scalar.invert(covers))
 
-        rest = graph.map(scores.shape, survives, DType.BOOL)
-        return control.Iteration([rest], [picks], is_wanted(rest, counter + 1))
+        def pick(i: Point) -> Expr:
+            return where(scalar.less(ranks[i], _NONE), order.gather((*i, 0), 2, rank(i)), _NONE)
 
-    # A NaN fails either comparison, so it is never picked.
-    eligible = (
-        combine(Op.LT, views.reshape(least_score, ()), scores)
-        if least_score
-        else combine(Op.EQ, scores, scores)
-    )
-    _, (stacked,) = control.loop(graph, limit, [eligible], body, is_wanted(eligible, 0))
+        rest = graph.map(order.shape, survives, DType.BOOL)
+        return control.Iteration(
+            [rest], [graph.map(ranks.shape, pick, DType.I64)], is_wanted(rest, counter + 1)
+        )
+
+    alive = graph.map(order.shape, lambda i: scalar.less(index_value(i[2]), counts.stretched(i)), DType.BOOL)
+    _, (stacked,) = control.loop(graph, limit, [alive], body, is_wanted(alive, 0))
     picks = views.permute(stacked, [1, 2, 0])
-    positions = positions_of(combine(Op.LT, picks, DType.I64.highest))
+    positions = positions_of(combine(Op.LT, picks, _NONE))
     return [*_coordinates(positions, picks.shape)[:2], indexing.take(views.flatten(picks), positions, 0)]
 
 

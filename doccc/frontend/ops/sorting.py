@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 
-from doccc.frontend.graph import Point, Tensor
-from doccc.frontend.ops import scalar, views
+from doccc.frontend.graph import Point, Tensor, combine
+from doccc.frontend.ops import prefix, reductions, scalar, views
 from doccc.frontend.sizes import axis_of, equal, is_empty, replaced, require, text
 from doccc.ir.expr import Expr, const, index_value, primitive, where
 from doccc.ir.index import Index, is_nonnegative, minimum, product, upper
+from doccc.ir.operations import Op
 from doccc.ir.primitives import LONGEST_SORTED_ROW, RowFunction
 from doccc.ir.types import DType
 
@@ -22,13 +23,56 @@ def sort(x: Tensor, axis: int, descending: bool = False, count: Index | None = N
     if is_empty(shape := replaced(x.shape, axis, count)):
         return graph.full(shape, 0, x.dtype), graph.full(shape, 0, DType.I64)
 
-    *batch, _ = (last := views.swap(x.widened() if x.dtype.bits < 8 else x, axis, -1)).shape
+    last = views.swap(x.widened() if x.dtype.bits < 8 or x.dtype.is_float8 else x, axis, -1)
+    batch = last.shape[:-1]
     rows = views.reshape(last, (product(batch), length, 1))
     function = RowFunction.ARGSORT_DESCENDING if descending else RowFunction.ARGSORT
     places = graph.map((product(batch), count, 1), lambda i: primitive(function, rows.buffer, i), DType.I64)
     keys = graph.map(places.shape, lambda i: rows.gather(i, 1, places[i]), rows.dtype).to(x.dtype)
     keys, places = (views.swap(views.reshape(y, (*batch, count)), axis, -1) for y in (keys, places))
     return keys, places
+
+
+def median_of_numbers(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """The lower of the middle elements that are not NaN, and its position. The axis stays, with size one."""
+    numbers = reductions.reduce(Op.ADD, combine(Op.EQ, x, x).to(DType.I64), [axis])
+    return _picked(*sort(x, axis), (numbers - 1) / 2, axis)
+
+
+def mode(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """The smallest of the most frequent values, and its last position. The axis stays, with size one."""
+    graph, axis = x.graph, axis_of(axis, x.rank)
+    keys, places = sort(x, axis)
+
+    def start(i: Point) -> Expr:
+        previous = keys.load(replaced(i, axis, i[axis] - 1), [i[axis] - 1])
+        return where(scalar.equal(previous, keys[i]), 0, index_value(i[axis]))
+
+    starts = prefix.cumulative(Op.MAX, graph.map(x.shape, start, DType.I64), axis)
+    repeats = graph.map(x.shape, lambda i: index_value(i[axis]) - starts[i], DType.I64)
+    return _picked(keys, places, reductions.arg_extreme(Op.MAX, repeats, axis), axis)
+
+
+def _picked(keys: Tensor, places: Tensor, ranks: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    def pick(x: Tensor) -> Tensor:
+        return x.graph.map(ranks.shape, lambda i: x.gather(i, axis_of(axis, x.rank), ranks[i]), x.dtype)
+
+    return pick(keys), pick(places)
+
+
+def search(table: Tensor, values: Tensor, after_equals: bool) -> Tensor:
+    """Where each value belongs in a sorted row. That is the only row, or the one beside its own."""
+    require(table.rank == 1 or table.rank == values.rank > 1, "the table needs one row, or the values' rank")
+    if is_empty(table.shape):
+        return values.graph.full(values.shape, 0, DType.I64)
+
+    def place(i: Point) -> Expr:
+        stops = scalar.less if after_equals else scalar.less_equal
+        return count_leading(
+            table, i[-table.rank :] or (0,), lambda key: scalar.invert(stops(values[i], key))
+        )
+
+    return values.graph.map(values.shape, place, DType.I64)
 
 
 def last_true(holds_at: Callable[[Expr], Expr], low: Expr, high: Expr, span: int) -> Expr:

@@ -3,9 +3,9 @@
 import numpy as np
 
 from doccc.frontend.graph import Tensor, pointwise
-from doccc.frontend.ops import reductions, scalar, selection, sorting, views
+from doccc.frontend.ops import indexing, reductions, scalar, selection, sorting, views
 from doccc.frontend.sizes import axis_of
-from doccc.frontend.torch.call import Call, translates
+from doccc.frontend.torch.call import Call, Scalar, translates
 from doccc.ir.expr import where
 from doccc.ir.index import Index
 from doccc.ir.operations import Op
@@ -49,6 +49,31 @@ def _median(call: Call, x: Tensor, dim: int, keep: bool) -> list[Tensor]:
     return [pointwise(where, has_nan, np.nan, value), pointwise(where, has_nan, first_nan, place)]
 
 
+@translates("nanmedian.dim mode")
+def _typical(call: Call, x: Tensor, dim: int, keep: bool) -> list[Tensor]:
+    if not x.rank:
+        return list(_sorted(x, dim, False))
+    find = sorting.mode if call.operator == "mode" else sorting.median_of_numbers
+    return [y if keep else views.squeeze(y, [dim]) for y in find(views.never_empty(x, dim), dim)]
+
+
+@translates("searchsorted.Tensor searchsorted.Scalar")
+def _search(
+    call: Call,
+    table: Tensor,
+    values: Tensor | Scalar,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+) -> Tensor:
+    table = indexing.take_along(table, sorter, table.rank - 1) if sorter else table
+    operands = (call.tensor(x, call.common_type) for x in (table, values))
+    return sorting.search(*operands, after_equals=right or side == "right").to(call.dtype)
+
+
+translates("bucketize.Tensor")(lambda call, x, table, **options: _search(call, table, x, **options))
+translates("nanmedian")(lambda call, x: _typical(call, views.flatten(x), 0, False)[0])
 translates("median")(lambda call, x: _median(call, views.flatten(x), 0, False)[0])
 translates("masked_select")(lambda call, x, mask: selection.masked(x, mask))
 translates("where nonzero_numpy")(lambda call, x: selection.nonzero(x if x.rank else views.flatten(x)))
@@ -63,7 +88,24 @@ def _nonzero(call: Call, x: Tensor) -> Tensor:
 
 @translates("_unique2")
 def _unique(call: Call, x: Tensor, is_sorted: bool, wants_inverse: bool, wants_counts: bool) -> list[Tensor]:
-    values, _, inverse, counts = selection.unique(views.flatten(x), 0)
+    return _distinct(call, x, wants_inverse, wants_counts, None)
+
+
+@translates("unique_dim")
+def _unique_slices(call: Call, x: Tensor, dim: int, is_sorted: bool, *wants: bool) -> list[Tensor]:
+    return _distinct(call, x, True, True, dim)
+
+
+@translates("unique_consecutive")
+def _distinct(
+    call: Call, x: Tensor, wants_inverse: bool, wants_counts: bool, dim: int | None
+) -> list[Tensor]:
+    """The inverse and the counts are empty unless they are asked for. Along a `dim` they always are given."""
+    find = selection.runs if call.operator == "unique_consecutive" else selection.unique
+    if dim is not None:
+        values, _, inverse, counts = find(x, axis_of(dim, x.rank))
+        return [values, inverse, counts]
+    values, _, inverse, counts = find(views.flatten(x), 0)
     nothing = call.graph.full([0], 0, DType.I64)
     return [
         values,
