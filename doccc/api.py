@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, Any, TypeVar, get_args
 from doccc.codegen.names import check_name
 from doccc.directives.reading import read_directives
 from doccc.errors import InputError
-from doccc.options import ImportOptions, Options, Precision, Progress, TargetName
+from doccc.options import QUANTIZED_PRECISIONS, ImportOptions, Options, Precision, Progress, TargetName
 from doccc.report.remarks import RemarkFilter, remark_lines
 from doccc.runtime.metadata import read_metadata
 from doccc.runtime.model import Model
 from doccc.runtime.scratch import Scratch
+from doccc.samples import read_samples
 
 if TYPE_CHECKING:
     from doccc.executors.interface import Executor
@@ -40,6 +41,7 @@ def compile(
     target: TargetName = "cpu",
     output: PathLike | None = None,
     precision: Precision | None = None,
+    calibrate: PathLike | Iterable[Any] | None = None,
     arch: str | Sequence[str] | None = None,
     dims: Mapping[str, int | tuple[int, int]] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
@@ -77,6 +79,7 @@ def compile(
         cache=bool(cache),
         jobs=None if jobs is None else _integer("jobs", jobs, least=1),
         directives=read_directives(schedule),
+        samples=read_samples(calibrate),
         tune=tune,
         tuner=None if tuner is None else _text("tuner", tuner),
         cluster=None if cluster is None else _text("cluster", cluster),
@@ -108,6 +111,7 @@ def builder(options: Options) -> Iterator[Start]:
     On a cluster the builds that have been started run at once. Here, each runs when it is finished.
     """
     _check_tuning(options)
+    _check_calibration(options)
     with ExitStack() as stack:
         executor = None
         if options.cluster and not options.tune:
@@ -166,6 +170,14 @@ def _check_tuning(options: Options) -> None:
         )
     if not options.tune and (options.dump or options.emit_source):
         raise InputError("a model that is compiled on a cluster cannot dump its stages or emit its sources")
+
+
+def _check_calibration(options: Options) -> None:
+    precisions = {options.precision, *(entry.precision for entry in options.directives)}
+    if options.samples and precisions.isdisjoint(QUANTIZED_PRECISIONS):
+        raise InputError(
+            "samples to calibrate on need the precision int8 or fp8, from an option or a directive"
+        )
 
 
 def _prepare_output(output: Path, source: Path | None) -> None:

@@ -1,5 +1,6 @@
 """The whole pipeline, from a model to a shared library."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from doccc.codegen.backend import Backend
 from doccc.codegen.cache import Cache, digest
 from doccc.codegen.export import Export
 from doccc.codegen.faults import FaultingNodes
+from doccc.codegen.header import describe
 from doccc.codegen.library import link_library, restore_library
 from doccc.codegen.toolchain import environment_digest, scratch_folder
 from doccc.cores import usable_cores
@@ -18,11 +20,15 @@ from doccc.directives.matching import Directives
 from doccc.frontend import fingerprint, import_model
 from doccc.ir.phases import Phase
 from doccc.ir.program import Program
+from doccc.ir.types import Array
 from doccc.ir.verifier import verify_phase
 from doccc.options import Options, Progress
 from doccc.passes.pipeline import optimize
+from doccc.passes.quantizer import Quantizer
 from doccc.report.dump import Dump
 from doccc.report.regions import describe_build
+from doccc.runtime.model import load
+from doccc.samples import blamed_on, digest_of, fitted
 from doccc.schedule.packed_tables import pack_tables
 from doccc.schedule.packing import pack_constants, set_aside
 from doccc.schedule.scheduler import schedule
@@ -53,11 +59,13 @@ def _build(
     dump, export = Dump(options.dump, progress), Export(options.emit_source, backend.toolchain)
     jobs = options.jobs or usable_cores()
 
-    program = dump.stage("import", import_model(model, example_inputs, options.importing))
+    program = model if isinstance(model, Program) else import_model(model, example_inputs, options.importing)
+    program = dump.stage("import", program)
     verify_phase(program, Phase.IMPORTED)
     faulting, values = FaultingNodes(program), valid_values(program)
     directives = directives_for(program, options, backend)
-    program = optimize(program, backend.limits, backend.multiply, dump.stage, directives)
+    quantizer = _quantizer(program, options, progress)
+    program = optimize(program, backend.limits, backend.multiply, dump.stage, directives, quantizer)
     program = pack_tables(program)
     tuner = consult(program, backend, options, progress)
     plans = [
@@ -74,7 +82,7 @@ def _build(
         objects = backend.build(plans, lambda units: export.record(units, build(dump.sources(units))))
         recorded = Options(options.target, options.precision, backend.archs, options.importing)
         report, appendix = describe_build(
-            program, plans, objects, directives, recorded, tuner.account, tuner.warnings
+            program, plans, objects, directives, recorded, tuner.account, tuner.warnings, quantizer.schemes
         )
         link_library(
             output,
@@ -95,6 +103,26 @@ def _build(
         )
 
 
+def _quantizer(program: Program, options: Options, progress: Progress | None) -> Quantizer:
+    """Samples that do not fit are refused before any work is done."""
+    samples = list(fitted(options.samples, describe(program.signature, "model", "cpu", "", ())))
+
+    def run_samples(tapped: Program) -> Iterator[Sequence[Array]]:
+        """In a float32 library for this machine's CPU, whatever the target."""
+        with scratch_folder() as folder:
+            compile_model(tapped, None, Options(cache=options.cache, jobs=options.jobs), folder / "float.so")
+            with load(folder / "float.so") as library:
+                names = [tensor.name for tensor in library.inputs]
+                for done, sample in enumerate(samples):
+                    if progress:
+                        progress("calibrate", done, len(samples))
+                    with blamed_on(sample):
+                        outputs = library.run(dict(zip(names, sample.arrays, strict=True)))
+                    yield list(outputs.values())
+
+    return Quantizer(options.precision, run_samples if samples else None)
+
+
 def directives_for(program: Program, options: Options, backend: Backend) -> Directives:
     ranges = {**options.importing.dims, **{dim.name: (dim.low, dim.high) for dim in program.signature.dims}}
     return Directives(options.directives, options.target, backend.archs, ranges)
@@ -109,7 +137,7 @@ def _library_key(model: Any, options: Options, backend: Backend, output: Path) -
         return None
     choices = repr((options.target, options.precision, options.importing, options.name, output.name))
     tools = digest(backend.key, environment_digest(), _compiler_digest())
-    return digest(contents, choices, repr(options.directives), tuned, tools)
+    return digest(contents, choices, repr(options.directives), digest_of(options.samples), tuned, tools)
 
 
 @cache

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from doccc.directives.entries import Entry
 
 TargetName = Literal["cpu", "cuda"]
-Precision = Literal["fp32", "tf32", "fp16", "bf16"]
+Precision = Literal["fp32", "tf32", "fp16", "bf16", "int8", "fp8"]
+QUANTIZED_PRECISIONS = ("int8", "fp8")
 
 # Told the name of a stage, how many of its steps are done, and how many there are.
 Progress = Callable[[str, int, int], None]
@@ -22,6 +23,33 @@ class ImportOptions:
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     input_names: tuple[str, ...] | None = None
     output_names: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Inputs to calibrate on. `origin` is what an error calls them. With no `names`, they are in order."""
+
+    origin: str
+    names: tuple[str, ...] | None
+    arrays: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How an activation is quantized. It is divided by its channel's step, and the weights multiplied.
+
+    With `static` scaling that quotient is rounded, and has the `zero` point added. With `rows`, each row
+    first gets a scale of its own at run time. With `none`, the layers stay in floating point.
+
+    `error` is what calibration expects in the layers' results, relative to their size. A library records its
+    schemes, so the arrays are the bytes of float32 values, and are empty if there were no samples.
+    """
+
+    scaling: Literal["static", "rows", "none"]
+    zero: int = 0
+    error: float | None = None
+    step_bytes: bytes = b""
+    mean_bytes: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -42,3 +70,4 @@ class Options:
     tuner: str | None = None
     cluster: str | None = None
     store: Path | None = None  # of tuned schedules, if not the one beside the cache
+    samples: tuple[Sample, ...] = field(default=(), repr=False)

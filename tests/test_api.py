@@ -52,7 +52,7 @@ def test_the_keywords_become_options(requests):
     ("keywords", "message"),
     [
         ({"target": "gpu"}, "cpu, cuda"),
-        ({"precision": "int8"}, "precision"),
+        ({"precision": "int3"}, "precision"),
         ({"arch": 80}, "arch"),
         ({"dims": ["batch"]}, "dims"),
         ({"dims": {"batch": (4, 2)}}, "batch"),

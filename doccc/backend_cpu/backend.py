@@ -24,6 +24,7 @@ from doccc.codegen.memory import Weights, plan_memory
 from doccc.codegen.toolchain import Toolchain, Unit
 from doccc.errors import InputError
 from doccc.ir.index import ceil_div
+from doccc.ir.types import DType
 from doccc.options import Options
 from doccc.passes.precision import MULTIPLY
 from doccc.schedule.architecture import Architecture
@@ -52,9 +53,10 @@ _UNIT_CHARACTERS = 40_000  # about two seconds of compiling
 
 class CpuBackend:
     def __init__(self, options: Options) -> None:
-        if options.precision == "tf32":
-            raise InputError(f"CPUs have no {options.precision}: the cpu target takes fp32, fp16 or bf16")
-        self.multiply = MULTIPLY[options.precision or "fp32"]
+        if options.precision in ("tf32", "fp8"):
+            takes = "the cpu target takes fp32, fp16, bf16 or int8"
+            raise InputError(f"CPUs have no {options.precision}: {takes}")
+        self.multiply = MULTIPLY.get(options.precision, DType.F32)
         self.chips = chips_for(options.archs)
         self.architectures: Sequence[Architecture[Chip]] = [
             Architecture(chip.name, chip, RECIPES) for chip in self.chips

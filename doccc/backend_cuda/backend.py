@@ -17,6 +17,7 @@ from doccc.codegen.memory import Weights, plan_memory
 from doccc.codegen.toolchain import Toolchain, Unit
 from doccc.ir.control import blocks_in
 from doccc.ir.index import ceil_div
+from doccc.ir.types import DType
 from doccc.options import Options
 from doccc.passes.precision import MULTIPLY
 from doccc.runtime.gpu import list_gpus
@@ -32,7 +33,8 @@ _MOST_UNITS = 8
 class CudaBackend:
     def __init__(self, options: Options) -> None:
         self.toolchain = Toolchain()
-        self.multiply = MULTIPLY[options.precision] if options.precision else None
+        # What stays in floating point among 8-bit layers would otherwise take most of the time.
+        self.multiply = MULTIPLY.get(options.precision, DType.F16) if options.precision else None
         chips = map(chip_named, options.archs or _default_archs())
         self._chips = sorted(chips, key=lambda chip: (-chip.capability, not chip.is_hopper))
         self.architectures: Sequence[Architecture[Chip]] = [

@@ -11,16 +11,18 @@ from doccc.analysis.input_values import Values, valid_values
 from doccc.backends import backend_for
 from doccc.check.frameworks import run_reference
 from doccc.check.locate import Finding, first_misread_node, first_wrong_region
+from doccc.check.rounding import AddedError, QuantizingStages
 from doccc.codegen.header import describe
 from doccc.compiler import directives_for
 from doccc.directives.reading import read_directives
 from doccc.errors import InputError
 from doccc.frontend import import_model, load_model
-from doccc.ir.accuracy import error_of, tolerance_of
+from doccc.ir.accuracy import error_of, rounds_to_codes, tolerance_of
 from doccc.ir.program import Program, Source
 from doccc.ir.types import Array
 from doccc.options import ImportOptions
 from doccc.passes.pipeline import optimize
+from doccc.passes.quantizer import Quantizer
 from doccc.report.appendix import Appendix, read_appendix
 from doccc.runtime.metadata import Metadata
 from doccc.runtime.model import Model, load
@@ -32,12 +34,16 @@ MakeInputs = Callable[[Callable[[Mapping[str, int]], Values]], Sequence[Array]]
 
 @dataclass(frozen=True)
 class Comparison:
-    """Each output's error, by name. There is a `finding` exactly if one is over the tolerance."""
+    """Each output's error, by name. One over the tolerance has a `finding`, unless quantization explains it.
+
+    `added` has the errors that doccc's own quantization adds to the layers, the largest first.
+    """
 
     framework: str
     errors: dict[str, float]
     tolerance: float
     finding: Finding | None
+    added: Sequence[AddedError]
 
 
 def compare(metadata: Metadata, model: Any, make_inputs: MakeInputs) -> Comparison:
@@ -47,26 +53,34 @@ def compare(metadata: Metadata, model: Any, make_inputs: MakeInputs) -> Comparis
     directives = read_directives({"region": metadata.report()["directives"]})
     options = replace(appendix.options, directives=directives)
     backend = backend_for(options)
+    quantizer, stages = Quantizer(options.precision, schemes=appendix.schemes), QuantizingStages()
     program = optimize(
-        imported, backend.limits, backend.multiply, directives=directives_for(imported, options, backend)
+        imported,
+        backend.limits,
+        backend.multiply,
+        stages,
+        directives_for(imported, options, backend),
+        quantizer,
     )
-    tolerance = tolerance_of(program)
+    tolerance, has_codes = tolerance_of(program), rounds_to_codes(program)
     with load(metadata.path) as library:
         outputs = library.run({port.name: x for port, x in zip(library.inputs, inputs, strict=True)})
         reference = run_reference(source, inputs)
         errors = dict(zip(outputs, map(error_of, outputs.values(), reference.outputs), strict=True))
-        if max(errors.values()) <= tolerance:
-            return Comparison(reference.framework, errors, tolerance, None)
-
         sizes = read_dims(metadata.signature, [x.shape for x in inputs])
         dims = dict(zip(library.dims, sizes, strict=True))
+        added = stages.added_errors(program, inputs, dims)
+        if max(errors.values()) <= tolerance:
+            return Comparison(reference.framework, errors, tolerance, None, added)
+
         hashes = [region["hash"] for region in library.report["regions"]]
         peek = partial(_peek, library, appendix, inputs)
         finding = first_wrong_region(program, hashes, peek, inputs, dims, tolerance)
     if finding is None:
         values = run_reference(source, inputs, with_values=True).values
-        finding = _in_program(first_misread_node(imported, values, inputs, dims, tolerance), program)
-    return Comparison(reference.framework, errors, tolerance, finding)
+        node = first_misread_node(imported, values, inputs, dims, tolerance, has_codes)
+        finding = _in_program(node, program) if node or not (has_codes or added) else None
+    return Comparison(reference.framework, errors, tolerance, finding, added)
 
 
 def _imported(source: Any, options: ImportOptions, metadata: Metadata) -> Program:

@@ -8,13 +8,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from doccc.ir.accuracy import error_of
+import numpy as np
+
+from doccc.ir.accuracy import error_of, rounds_to_codes
 from doccc.ir.control import Block
 from doccc.ir.index import Atom
 from doccc.ir.interpreter import Machine
 from doccc.ir.program import Program, Region, Source
 from doccc.ir.types import Array
 from doccc.passes.canonical import region_hash
+
+_TYPICAL_CODE = 16
 
 Peek = Callable[[int, int, Array], Array]
 """Runs the library to the end of a region, and gives its nth output, which is like the given array."""
@@ -36,9 +40,10 @@ def first_wrong_region(
     tolerance: float,
 ) -> Finding | None:
     """`program` is the model's canonical one, and `hashes` are those of the library's regions."""
-    machine = _machine(program, inputs, dims)
+    machine = machine_for(program, inputs, dims)
+    has_codes = rounds_to_codes(program)
     subviews = {subview.buffer.name for subview in program.subviews}  # what a loop carries has no fixed place
-    for position, region in _straight_regions(program):
+    for position, region in straight_regions(program):
         if region_hash(region) not in hashes[position : position + 1]:
             reason = (
                 "it is not what this model compiles to: another model, or another doccc, built the library"
@@ -51,7 +56,7 @@ def first_wrong_region(
                 continue
             wanted = machine.view(buffer)
             actual = machine.memory[buffer.name] = peek(position, number, wanted)
-            if (error := error_of(actual, wanted)) > tolerance:
+            if (error := _error(actual, wanted, has_codes)) > tolerance:
                 reason = f"on the same inputs, its kernel and the model's arithmetic differ by {error:.1e}"
                 return Finding(position, region.sources, reason)
     return None
@@ -63,26 +68,38 @@ def first_misread_node(
     inputs: Sequence[Array],
     dims: Mapping[str, int],
     tolerance: float,
+    has_codes: bool,
 ) -> Source | None:
-    """The first node whose value in the framework is none of those that the front end computes for it."""
-    machine = _machine(imported, inputs, dims)
+    """The first node whose value in the framework is none of those that the front end computes for it.
+
+    The nodes after one that quantizes get the framework's codes, since one that rounds the other way spreads.
+    """
+    machine = machine_for(imported, inputs, dims)
     errors: defaultdict[Source, list[float]] = defaultdict(list)
-    for _, region in _straight_regions(imported):
+    for _, region in straight_regions(imported):
         machine.execute(region.body)
         for source in (source for source in region.sources if source.name in values):
             wanted, results = values[source.name], map(machine.view, region.outputs)
-            alike = (y for y in results if (y.shape, y.dtype) == (wanted.shape, wanted.dtype))
-            errors[source] += (error_of(y, wanted) for y in alike)
+            for y in (y for y in results if (y.shape, y.dtype) == (wanted.shape, wanted.dtype)):
+                errors[source].append(_error(y, wanted, has_codes))
+                if has_codes and y.itemsize == 1 and errors[source][-1] <= tolerance:
+                    y[...] = wanted
     return next((source for source, found in errors.items() if min(found, default=0) > tolerance), None)
 
 
-def _straight_regions(program: Program) -> Iterator[tuple[int, Region]]:
+def _error(actual: Array, wanted: Array, has_codes: bool) -> float:
+    if has_codes and wanted.dtype in (np.int8, np.uint8):
+        return error_of(actual.astype(float), wanted.astype(float), least_size=_TYPICAL_CODE)
+    return error_of(actual, wanted)
+
+
+def straight_regions(program: Program) -> Iterator[tuple[int, Region]]:
     """The regions before the first loop or branch."""
     first = program.steps[0]
     return ((n, program.regions[n]) for n in (first.regions if isinstance(first, Block) else ()))
 
 
-def _machine(program: Program, inputs: Sequence[Array], dims: Mapping[str, int]) -> Machine:
+def machine_for(program: Program, inputs: Sequence[Array], dims: Mapping[str, int]) -> Machine:
     signature = program.signature
     given = {port.storage: array for port, array in zip(signature.inputs, inputs, strict=True)}
     values: dict[Atom, int] = {dim: dims[dim.name] for dim in signature.dims}

@@ -10,6 +10,7 @@ from doccc.cli.printing import print_table
 from doccc.cli.reporting import timed_inputs
 
 _BEYOND_SMALLEST = 2  # a size of 1 would hide a wrong stride
+_LISTED_LAYERS = 10
 
 
 def check(
@@ -32,8 +33,9 @@ def check(
     sizes = [*(dim or ()), *(f"{d.name}={min(d.min + _BEYOND_SMALLEST, d.max)}" for d in others)]
     result = compare(metadata, model, partial(timed_inputs, metadata.signature, inputs, sizes))
 
+    beyond = "WRONG" if result.finding else "quantized"
     rows = [
-        (name, f"{e:.1e}", "ok" if e <= result.tolerance else "WRONG") for name, e in result.errors.items()
+        (name, f"{e:.1e}", "ok" if e <= result.tolerance else beyond) for name, e in result.errors.items()
     ]
     print_table([("output", f"error against {result.framework}", f"tolerance {result.tolerance:.0e}"), *rows])
     if finding := result.finding:
@@ -41,3 +43,10 @@ def check(
         print(f"\n{where}{finding.reason}")
         print_table(("  node", s.name, f"{s.file}:{s.line}" if s.file else "") for s in finding.sources)
         raise typer.Exit(1)
+    if max(result.errors.values()) > result.tolerance:
+        print("\neach region is right on its own inputs, and the errors of quantization add up")
+    if result.added:
+        print("\nthe layers to which quantization adds the most error; a directive can widen them")
+        worst = result.added[:_LISTED_LAYERS]
+        layers = (("" if a.region is None else a.region, f"{a.error:.1e}", a.node.names[-1]) for a in worst)
+        print_table([("region", "error", "node"), *layers])

@@ -30,6 +30,10 @@ def compile(
         typer.Option("-o", "--output", metavar="PATH", help="The library or, for several models, a folder."),
     ] = None,
     precision: Annotated[Precision | None, typer.Option(help="The type to compute in.")] = None,
+    calibrate: Annotated[
+        Path | None,
+        typer.Option(metavar="SAMPLES", help="An .npz of inputs, or a folder of them, for int8 or fp8."),
+    ] = None,
     arch: Annotated[
         list[str] | None, typer.Option("--arch", metavar="ARCH", help="A chip to build for, if not this one.")
     ] = None,
@@ -70,6 +74,7 @@ def compile(
     from doccc.api import builder, print_remarks, warnings_of
     from doccc.codegen.names import check_name
     from doccc.directives.reading import read_directives
+    from doccc.samples import read_samples
 
     wanted = remark_filter(remarks, remark_kind, remark_pass)
     several = len(models) > 1
@@ -85,6 +90,7 @@ def compile(
         cache=not no_cache,
         jobs=jobs,
         directives=read_directives(schedule),
+        samples=read_samples(calibrate),
         emit_source=emit_source,
         tune=tune,
         tuner=tuner,

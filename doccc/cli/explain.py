@@ -77,7 +77,7 @@ def _print_regions(metadata: "Metadata") -> None:
         ]
     )
     print()
-    print_table([("region", "kind", "work", "traffic", "recipe", "nodes"), *map(_row, regions)])
+    print_table([("region", "kind", "precision", "work", "traffic", "recipe", "nodes"), *map(_row, regions)])
     work = quantity(sum(region["flops"] for region in regions), "FLOP")
     print(f"\nregions: {len(regions)}, work: {work}, workspace: {quantity(report['workspace_bytes'], 'B')}")
     if missed := sum(remark["kind"] == "missed" for remark in report["remarks"]):
@@ -88,6 +88,7 @@ def _row(region: Mapping[str, Any]) -> tuple[object, ...]:
     return (
         region["id"],
         region["kind"],
+        region.get("precision", ""),
         quantity(region["flops"], "FLOP"),
         quantity(region["bytes"], "B"),
         ", ".join(dict.fromkeys(map(_schedule, region["variants"]))),

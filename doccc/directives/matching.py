@@ -34,8 +34,9 @@ class Directives:
                     f"{shared[0]} holds for all of a library's architectures and sizes: "
                     "leave out arch and dims, or build a library for just those"
                 )
-            if entry.precision == "tf32" and self.target == "cpu":
-                raise entry.error("CPUs have no tf32: the cpu target takes fp32, fp16 or bf16")
+            if entry.precision in ("tf32", "fp8") and self.target == "cpu":
+                takes = "the cpu target takes fp32, fp16, bf16 or int8"
+                raise entry.error(f"CPUs have no {entry.precision}: {takes}")
 
     def keeps_apart(self, names: tuple[str, ...]) -> bool:
         """Whether the node that goes by these names must share no kernel with another."""

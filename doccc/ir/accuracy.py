@@ -4,12 +4,14 @@ import math
 
 import numpy as np
 
-from doccc.ir.expr import Buffer
+from doccc.ir.expr import Apply, Buffer
+from doccc.ir.operations import Op
 from doccc.ir.program import Program
+from doccc.ir.traversal import postorder
 from doccc.ir.types import Array, DType
 
 _TOLERANCES = {DType.TF32: 5e-3, DType.F16: 1e-2, DType.BF16: 4e-2}
-_INT8_BLOCKS = 4e-2
+_EIGHT_BITS = 4e-2
 _FULL_PRECISION = 1e-4
 # Rounding gives the worst of a million elements about five times the typical error, and a deep network more.
 _ELEMENT_ALLOWANCE = 8
@@ -19,8 +21,19 @@ def tolerance_of(program: Program) -> float:
     """That of the narrowest type in which the canonical program stores or multiplies."""
     buffers: list[Buffer] = [buffer for region in program.regions for buffer in region.buffers]
     types = {buffer.dtype for buffer in buffers} | {nest.multiply for nest in program.nests if nest.multiply}
-    least = _INT8_BLOCKS if any(nest.allows_int8 for nest in program.nests) else _FULL_PRECISION
+    least = _EIGHT_BITS if rounds_to_codes(program) else _FULL_PRECISION
     return max([least, *(_TOLERANCES[dtype] for dtype in types & set(_TOLERANCES))])
+
+
+def rounds_to_codes(program: Program) -> bool:
+    """Whether it rounds activations to 8 bits for its products. The least error can then change a code."""
+    nests = program.nests
+    if any(nest.allows_int8 for nest in nests):
+        return True
+    operations = {node.op for nest in nests for node in postorder(nest.value) if isinstance(node, Apply)}
+    factors = {read.buffer.dtype for nest in nests if nest.sums_products for read in nest.reads}
+    rounds_bytes = Op.RINT in operations and any(nest.multiplies_bytes for nest in nests)
+    return rounds_bytes or any(dtype.is_float8 for dtype in factors)
 
 
 def error_of(

@@ -8,6 +8,7 @@ from doccc.ir.phases import Phase
 from doccc.ir.program import Program
 from doccc.ir.types import DType
 from doccc.ir.verifier import verify_phase
+from doccc.options import QUANTIZED_PRECISIONS
 from doccc.passes.algebra import rewrite_algebra
 from doccc.passes.barriers import place_barriers
 from doccc.passes.blocks import in_each_block
@@ -19,6 +20,7 @@ from doccc.passes.layout import choose_layouts
 from doccc.passes.masks import normalize_masks
 from doccc.passes.precision import MULTIPLY, choose_multiply_types, set_precision
 from doccc.passes.quantization import rewrite_quantized
+from doccc.passes.quantizer import Directed, Quantizer, quantize
 from doccc.passes.recurrences import form_recurrences
 from doccc.passes.rounding import keep_visible_roundings
 from doccc.passes.simplify import simplify
@@ -53,6 +55,7 @@ def optimize(
     multiply: DType | None,
     observe: Observer = lambda _, program: program,
     directives: Directives = NO_DIRECTIVES,
+    quantizer: Quantizer | None = None,
 ) -> Program:
     """From a front end's nests to canonical regions."""
 
@@ -71,6 +74,12 @@ def optimize(
     program = stage("algebra", program, partial(rewrite_algebra, allows_fp16=allows_fp16))
     if program.tables:
         program = stage("copies", program, bypass_copies)
+    if quantizer and any(
+        quantizer.precision == p or directives.asks_for_precision(p) for p in QUANTIZED_PRECISIONS
+    ):
+        directed = _directed(program, directives, multiply, partial(fuse, limits=limits, apart=apart))
+        program = observe("quantize", quantize(program, quantizer, directed, limits.prefers_unsigned))
+        program = stage("codes", program, lambda block: in_bytes(normalize(block)))
     program = stage("multiply", program, partial(choose_multiply_types, multiply=multiply))
     program = stage("fuse", program, partial(fuse, limits=limits, apart=apart))
     verify_phase(program, Phase.FUSED)
@@ -94,4 +103,17 @@ def _precisions(program: Program, directives: Directives, multiply: DType | None
     """The types that directives give to regions, by the names of their outputs."""
     names = directives.precisions(program.node_names, is_open=multiply is None)
     pairs = zip(program.regions, names, strict=True)
-    return {buffer.name: MULTIPLY[name] for region, name in pairs if name for buffer in region.outputs}
+    return {b.name: MULTIPLY[name] for region, name in pairs if name in MULTIPLY for b in region.outputs}
+
+
+def _directed(
+    program: Program, directives: Directives, multiply: DType | None, fuse: Callable[[Program], Program]
+) -> Directed:
+    """Directives select regions, and the quantizer comes before fusion. So it goes by a trial fusion."""
+    if not any(entry.precision for entry in directives.entries):
+        return {}
+    fused = in_each_block(program, lambda block: fuse(choose_multiply_types(block, multiply)))
+    pairs = zip(fused.regions, directives.precisions(fused.node_names, is_open=False), strict=True)
+    return {
+        nest.sources: name for region, name in pairs if name for nest in region.nests if nest.sums_products
+    }

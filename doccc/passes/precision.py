@@ -31,6 +31,7 @@ MULTIPLY: dict[str | None, DType] = {
 }
 """What contractions round their factors to, by the name of the precision."""
 
+_NAMES = {dtype: name for name, dtype in MULTIPLY.items() if name} | {DType.F64: "fp64"}
 _HALVES = (DType.F16, DType.BF16)
 
 
@@ -70,6 +71,20 @@ def set_precision(
         regions.append(Region(tuple(replace(_rounded_once(nest), allows_tf32=False) for nest in nests)))
     stores = (nest for nest in program.nests if nest.buffer.name in narrowed)
     return program.with_regions(regions, remarks=(_remark(n, narrowed[n.buffer.name]) for n in stores))
+
+
+def precision_of(region: Region) -> str:
+    """What the region's products multiply, or else the widest type that it computes with."""
+    anchor = region.nests[0]
+    if _multiplies(anchor) or anchor.multiplies_bytes:
+        if not anchor.value.dtype.is_float:
+            return "int8"
+        if all(read.buffer.dtype.is_float8 for read in anchor.reads):
+            return "fp8"
+        return _NAMES[anchor.multiply or anchor.value.dtype]
+    types = {node.dtype for nest in region.nests for node in postorder(nest.value)}
+    widest = max(types, key=lambda dtype: (dtype.is_float, dtype.size, dtype.value))
+    return _NAMES.get(widest, widest.numpy.name)
 
 
 def _rounded_once(nest: Nest) -> Nest:

@@ -5,7 +5,7 @@ import zlib
 import msgspec
 
 from doccc.errors import InputError
-from doccc.options import Options
+from doccc.options import Options, Scheme
 from doccc.runtime.formulas import Formula
 from doccc.runtime.metadata import Metadata
 
@@ -44,6 +44,7 @@ class Appendix(_Versioned, frozen=True):
     regions: list[RegionListing]
     kernels: list[KernelListing]
     options: Options  # those that shape the regions
+    schemes: dict[str, Scheme] = {}  # what calibration chose
 
     def packed(self) -> bytes:
         return zlib.compress(msgspec.json.encode(self), _COMPRESSION)

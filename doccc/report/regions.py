@@ -16,8 +16,9 @@ from doccc.ir.expr import Buffer, Load
 from doccc.ir.kinds import Kind
 from doccc.ir.printer import region_text
 from doccc.ir.program import Program, Region, Remark
-from doccc.options import Options
+from doccc.options import Options, Scheme
 from doccc.passes.canonical import region_hash
+from doccc.passes.precision import precision_of
 from doccc.report import work
 from doccc.report.appendix import APPENDIX_VERSION, Appendix, KernelListing, RegionListing
 from doccc.report.text import node_list
@@ -57,13 +58,14 @@ def describe_build(
     options: Options,
     tuner: Mapping[str, Any],
     warnings: Sequence[str],
+    schemes: dict[str, Scheme],
 ) -> tuple[dict[str, Any], bytes]:
     """The report and the packed appendix. `program` holds the canonical regions.
 
     `tuner` and `warnings` are the tuner's own account.
     """
     entries = _entries(program, plans, objects.accounts)
-    appendix = _appendix(entries, program, objects.memory, options)
+    appendix = _appendix(entries, program, objects.memory, options, schemes)
     dims = {dim.name: [dim.low, dim.high] for dim in program.signature.dims}
     report = {
         "version": REPORT_VERSION,
@@ -95,6 +97,7 @@ def _region(entry: _Entry, listing: RegionListing, dims: Mapping[str, list[int]]
         "id": entry.id,
         "hash": region_hash(entry.region),
         "kind": entry.kind.value,
+        "precision": precision_of(entry.region),
         "nodes": entry.nodes,
         "flops": value_of(listing.flops, largest),
         "bytes": value_of(listing.bytes, largest),
@@ -115,7 +118,11 @@ def _region(entry: _Entry, listing: RegionListing, dims: Mapping[str, list[int]]
 
 
 def _appendix(
-    entries: Sequence[_Entry], program: Program, memory: Sequence[MemoryPlan], options: Options
+    entries: Sequence[_Entry],
+    program: Program,
+    memory: Sequence[MemoryPlan],
+    options: Options,
+    schemes: dict[str, Scheme],
 ) -> Appendix:
     dims, runs, loops = program.signature.dims, work.runs(program), streams_in(program.steps)
     positions: dict[tuple[str, str], int] = {}
@@ -146,7 +153,7 @@ def _appendix(
         )
         for entry in entries
     ]
-    return Appendix(APPENDIX_VERSION, regions, kernels, options)
+    return Appendix(APPENDIX_VERSION, regions, kernels, options, schemes)
 
 
 def _place(memory: MemoryPlan, buffer: Buffer) -> tuple[str, int]:

@@ -14,6 +14,7 @@ from models.harness.export import BUILD, export
 FOLDER = BUILD / "quantized"
 MINILM = "Xenova/all-MiniLM-L6-v2"
 TOKENS = 128
+FORMS = ("QDQ", "QOperator")
 
 Feed = dict[str, Array]
 
@@ -104,7 +105,9 @@ def input_name(model: Path) -> str:
     return onnx.load(model, load_external_data=False).graph.input[0].name
 
 
-def quantized_statically(source: Path, samples: Callable[[], Sequence[Feed]], form: str) -> Path:
+def quantized_statically(
+    source: Path, samples: Callable[[], Sequence[Feed]], form: str, **options: Any
+) -> Path:
     """`form` is QDQ or QOperator. Weights have a scale for each channel.
 
     The activations' type is the one that ONNX Runtime recommends for that form, and runs fastest.
@@ -126,9 +129,18 @@ def quantized_statically(source: Path, samples: Callable[[], Sequence[Feed]], fo
             quantization.QuantFormat[form],
             per_channel=True,
             activation_type=quantization.QuantType.QInt8 if form == "QDQ" else quantization.QuantType.QUInt8,
+            **options,
         )
 
     return _made(f"{source.stem}-{form.lower()}", make)
+
+
+def quantized_dynamically(source: Path) -> Path:
+    """Only the products, with a scale for each column of their weights."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    options = {"per_channel": True, "op_types_to_quantize": ["MatMul"]}
+    return _made(f"{source.stem}-dynamic", lambda path: quantize_dynamic(source, path, **options))
 
 
 def quantized_classifier(source: Path, form: str) -> Path:

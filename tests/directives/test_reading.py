@@ -43,7 +43,7 @@ def test_a_dict_says_the_same_as_a_file():
     ("keys", "cause"),
     [
         ({"presicion": "fp32"}, "unknown key 'presicion'; did you mean 'precision'"),
-        ({"precision": "fp8"}, "precision must be one of fp32, tf32, fp16, bf16, not 'fp8'"),
+        ({"precision": "fp4"}, "precision must be one of fp32, tf32, fp16, bf16, int8, fp8, not 'fp4'"),
         ({"fuse": "false"}, "fuse must be true or false"),
         ({"fuse": False, "part": 0}, "cannot go with part"),
         ({"max_registers": 64}, "must be a table by device API"),

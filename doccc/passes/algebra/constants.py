@@ -97,6 +97,11 @@ class Constants:
     def may_move(self, addend: Expr) -> bool:
         return self.is_within(addend, 0, _LARGEST_MOVED_ADDEND)
 
+    def given(self, array: Array) -> Buffer:
+        dtype = DType.of(array.dtype)
+        assert dtype
+        return self._add(Buffer("", array.shape, dtype, Space.CONSTANT), array)
+
     def concatenated(self, parts: Sequence[Buffer], dimension: int) -> Buffer:
         key = (tuple(parts), dimension)
         if key not in self._joined:

@@ -83,9 +83,13 @@ class _Simplifier:
 
     def _code(self, rounding: Rounding) -> Expr | None:
         match rounding.steps:
-            case Apply(op=Op.DIV | Op.MUL as op, arguments=(value, Const() as scale)) if scale.value > 0:
+            case Apply(op=Op.DIV | Op.MUL as op, arguments=(value, scale)) if self._is_positive(scale):
                 return self._code_of(value, lambda x: apply(op, x, scale), rounding)
         return self._code_of(rounding.steps, lambda x: x, rounding)
+
+    def _is_positive(self, scale: Expr) -> bool:
+        values = known_values(self._graph, scale)
+        return values is not None and bool(((values > 0) & np.isfinite(values)).all())
 
     def _code_of(self, value: Expr, in_steps: Callable[[Expr], Expr], rounding: Rounding) -> Expr | None:
         """The code of `in_steps(value)`, where that function rises."""
@@ -93,8 +97,9 @@ class _Simplifier:
             case Apply(op=Op.MAX | Op.MIN as op, arguments=(inner, Const() as bound)) if not np.isnan(
                 bound.value
             ):
-                limit = replace(rounding, steps=in_steps(bound)).code
-                assert isinstance(limit, Const)
+                limit = replace(rounding, steps=in_steps(bound) if bound.value else bound).code
+                if not isinstance(limit, Const):
+                    return None
                 if op is Op.MAX:
                     return self._code_of(inner, in_steps, replace(rounding, low=limit.value))
                 return self._code_of(inner, in_steps, replace(rounding, high=limit.value))
