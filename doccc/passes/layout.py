@@ -15,8 +15,11 @@ from doccc.ir.addressing import atoms_of, mean_stride, ravel
 from doccc.ir.expr import Buffer, Expr, Gather, Load, Space
 from doccc.ir.index import Axis, Index, Quotient, Remainder, axes_of, substitute, upper
 from doccc.ir.kinds import Contraction, as_sum_of_products
+from doccc.ir.products import BYTES
 from doccc.ir.program import Nest, Program, Region, Remark
 from doccc.ir.transform import map_accesses
+
+_BYTES_IN_A_DOT_PRODUCT = 4
 
 
 def choose_layouts(program: Program) -> Program:
@@ -101,7 +104,10 @@ def _stride_or_infinity(address: Index, axis: Axis) -> float:
 
 
 def _depth_dimensions(program: Program) -> Mapping[str, set[int]]:
-    """For each buffer, the dimensions that its first contraction sums over and uses for nothing else."""
+    """For each buffer, the dimensions that its first contraction sums over and uses for nothing else.
+
+    The three bytes of a pixel fill no dot product, so an image stays in planes, and its taps fill them.
+    """
     wanted: defaultdict[str, set[int]] = defaultdict(set)
     for region in reversed(program.regions):
         products = region.attention.scores if region.attention else as_sum_of_products(region.nests[0])
@@ -110,9 +116,10 @@ def _depth_dimensions(program: Program) -> Mapping[str, set[int]]:
         factors: tuple[Expr, ...] = (products.left, products.right) if region.attention else (products.left,)
         for factor in (factor for factor in factors if isinstance(factor, Load)):
             used = map(axes_of, factor.indices)
-            wanted[factor.buffer.name] = {
-                d for d, axes in enumerate(used) if axes and axes <= set(products.depth)
-            }
+            summed = {d for d, axes in enumerate(used) if axes and axes <= set(products.depth)}
+            length = math.prod(upper(factor.buffer.shape[d]) for d in summed)
+            is_too_short = factor.dtype in BYTES and length < _BYTES_IN_A_DOT_PRODUCT
+            wanted[factor.buffer.name] = set() if is_too_short else summed
     return wanted
 
 

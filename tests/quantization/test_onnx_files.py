@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from onnxruntime.quantization import QuantFormat, QuantType
 
+from doccc.ir.addressing import stride
 from doccc.ir.interpreter import run
 from doccc.ir.types import DType
 from tests.frontend.support import onnx_runtime
@@ -95,3 +96,11 @@ def test_dynamic_quantization_at_open_sizes(tmp_path):
     program = optimized(model, dims={"n": (1, 40)})
     for rows in (1, 7, 40):
         assert_answers_alike(program, model, n=rows)
+
+
+def test_a_quantized_image_stays_in_planes(tmp_path):
+    """Its taps then fill the dot products, which three channels do not."""
+    program = optimized(quantized_statically(convolutional(), tmp_path))
+    stem = next(region.contraction for region in program.regions if region.contraction)
+    assert [axis.extent for axis in stem.depth] == [3, 3, 3]
+    assert [stride(stem.left.address, axis) for axis in stem.depth] == [13 * 11, 11, 1]
