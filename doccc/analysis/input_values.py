@@ -13,7 +13,7 @@ from functools import cache
 
 from doccc.ir.addressing import volume
 from doccc.ir.control import Repeat, walk
-from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, IndexValue, Load, Primitive
+from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, IndexValue, Load, Primitive, Update
 from doccc.ir.index import Atom, Axis, Index, axes_of, bounds, substitute
 from doccc.ir.intervals import FALSE, TRUE, Interval, interval_of
 from doccc.ir.kinds import Rows, as_rows
@@ -208,6 +208,8 @@ def _evaluate(
                 found[node] = reads[node.buffer].joined(Interval(node.fill.value, node.fill.value))
             case Load() | Gather():
                 found[node] = reads[node.buffer]
+            case Update(old, new, combiner=None):
+                found[node] = found[new].joined(found[old or new])
             case Apply():
                 found[node] = interval_of(node, [found[operand] for operand in node.operands])
             case _:

@@ -18,8 +18,9 @@ def softmax_chains(program: Program) -> Iterator[list[Nest]]:
     for nest in nests.values():
         for name in dict.fromkeys(read.buffer.name for read in nest.reads):
             readers[name].append(nest)
+    kept = program.pinned | program.updated
     for nest in filter(may_be_scores, nests.values()):
-        if chain := _chain_from(nest, readers, program.pinned):
+        if chain := _chain_from(nest, readers, kept):
             yield [nests[name] for name in sorted(chain, key=order.__getitem__)]
 
 

@@ -13,6 +13,7 @@ from doccc.backend_cpu.recipes.contraction import Panels
 from doccc.backend_cpu.recipes.fft import Fft
 from doccc.backend_cpu.recipes.packed import Packed
 from doccc.backend_cpu.recipes.primitives import Compact, Scan, Sort
+from doccc.backend_cpu.recipes.scatter import Scatter
 from doccc.backend_cpu.recipes.split_k import CpuSplitK
 from doccc.backend_cpu.recipes.winograd import Winograd
 from doccc.backend_cpu.recipes.winograd_1d import Winograd1d
@@ -36,6 +37,7 @@ RECIPES: tuple[type[Schedule[Any]], ...] = (
     Sort,
     Scan,
     Compact,
+    Scatter,
     Fft,
     FlashAttention,
     Winograd,

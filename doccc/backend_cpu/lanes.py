@@ -5,11 +5,11 @@ from functools import lru_cache
 
 from doccc.backend_cpu.chip import Chip
 from doccc.ir.addressing import Guard, ravel, stride
-from doccc.ir.expr import Apply, Expr, Load
+from doccc.ir.expr import Apply, Expr, Load, Update
 from doccc.ir.index import Axis, Index, axes_of, ceil_div, minimum, substitute, upper
 from doccc.ir.products import BYTES
 from doccc.ir.program import Nest
-from doccc.ir.traversal import dependence, postorder
+from doccc.ir.traversal import axes_in, dependence, postorder
 from doccc.ir.types import DType
 
 HELD_TYPES = {
@@ -80,6 +80,8 @@ def vector_loops(nest: Nest, dtype: DType, chip: Chip) -> tuple[Axis, ...]:
 
     Vectors lie along the nest's last axis or its last reduced one, whichever suits its accesses.
     """
+    if nest.scatter and not _scatters_rows(nest, nest.scatter):
+        return ()
     options = [axes for axes in dict.fromkeys((nest.axes, nest.all_axes)) if axes]
     costs = {axes: _cost(nest, axes, chip.lanes(dtype)) for axes in options if _has_plain_end(nest, axes)}
     axes = min(costs, key=costs.__getitem__, default=())
@@ -89,6 +91,14 @@ def vector_loops(nest: Nest, dtype: DType, chip: Chip) -> tuple[Axis, ...]:
 def guard_over(nest: Nest, axes: Sequence[Axis]) -> Guard:
     """The part of the nest's guard that the loops over `axes` can test."""
     return tuple(c for c in nest.guard if axes_of(c).isdisjoint(set(nest.all_axes) - set(axes)))
+
+
+def _scatters_rows(nest: Nest, stores: Update) -> bool:
+    """Whether the points along the last axis share a position and a mask, and lie side by side."""
+    assert stores.old
+    if not nest.axes or nest.axes[-1] in axes_in(stores.mask, *stores.old.operands):
+        return False
+    return stride(ravel(nest.indices, nest.buffer.shape), nest.axes[-1]) == 1 and nest.buffer.dtype.bits >= 8
 
 
 def _has_plain_end(nest: Nest, axes: Sequence[Axis]) -> bool:

@@ -36,17 +36,21 @@ LaunchGroup = list[Alternatives]
 
 
 def concurrent_groups(launches: Sequence[Launch]) -> list[LaunchGroup]:
-    """Runs of consecutive launches of which none reads what another writes."""
+    """Runs of consecutive launches of which none writes a buffer that another reads or writes."""
     groups: list[LaunchGroup] = []
+    used: set[str] = set()
     written: set[str] = set()
     for place in _places(launches):
-        is_independent = not any(b.name in written for launch in place.launches for b in launch.arguments)
+        uses = {buffer.name for launch in place.launches for buffer in launch.arguments}
+        writes = {name for launch in place.launches for name in launch.written}
+        is_independent = uses.isdisjoint(written) and writes.isdisjoint(used)
         has_leader = bool(groups) and _can_lead(groups[-1][0])
         if not (has_leader and is_independent and all(map(_can_follow, place.launches))):
             groups.append([])
-            written.clear()
+            used, written = set(), set()
         groups[-1].append(place)
-        written.update(*(launch.written for launch in place.launches))
+        used |= uses
+        written |= writes
     return groups
 
 

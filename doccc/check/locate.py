@@ -49,6 +49,7 @@ def first_wrong_region(
                 "it is not what this model compiles to: another model, or another doccc, built the library"
             )
             return Finding(position, region.sources, reason)
+        before = {b.name: machine.view(b).copy() for b in region.outputs if b.name in program.mutable}
         machine.execute(region.body)
         machine.forget(buffer for buffer in region.buffers if buffer.is_private)
         for number, buffer in enumerate(region.outputs):
@@ -56,10 +57,17 @@ def first_wrong_region(
                 continue
             wanted = machine.view(buffer)
             actual = machine.memory[buffer.name] = peek(position, number, wanted)
+            if buffer.name in before:  # Its other elements may have no value yet.
+                is_new = _bits(wanted) != _bits(before[buffer.name])
+                actual, wanted = actual[is_new], wanted[is_new]
             if (error := _error(actual, wanted, has_codes)) > tolerance:
                 reason = f"on the same inputs, its kernel and the model's arithmetic differ by {error:.1e}"
                 return Finding(position, region.sources, reason)
     return None
+
+
+def _bits(array: Array) -> Array:
+    return array.view(f"u{array.itemsize}")
 
 
 def first_misread_node(

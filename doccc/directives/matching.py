@@ -55,6 +55,10 @@ class Directives:
         """Whether any region may get it. Which ones do is known only after fusion."""
         return any(entry.precision == precision for entry in self._in_force)
 
+    @property
+    def asks_for_streams(self) -> bool:
+        return any(entry.stream for entry in self._in_force)
+
     def selections(self, nodes: Nodes, arch: str | None = None) -> list[list[Entry]]:
         """Each region's entries in the file's order: for one architecture, or else for any."""
         selections: list[list[Entry]] = [[] for _ in nodes]

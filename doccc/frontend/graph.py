@@ -17,12 +17,13 @@ from doccc.ir import expr, folding, interpreter
 from doccc.ir.addressing import dims_in, ravel
 from doccc.ir.conditions import Condition, passing_sizes
 from doccc.ir.control import dims_set_by
-from doccc.ir.expr import Buffer, Const, Expr, Load, Space
-from doccc.ir.index import Axis, Dim, Index, axes_of, upper
+from doccc.ir.expr import Buffer, Const, Expr, Load, Space, Update
+from doccc.ir.index import Axis, Dim, Index, upper
 from doccc.ir.operations import Op, identity
 from doccc.ir.program import Nest, Port, Program, Remark, Signature, Source
-from doccc.ir.traversal import indices_in, postorder
+from doccc.ir.transform import inlined
 from doccc.ir.types import Array, DType
+from doccc.ir.updates import updating
 
 Point: TypeAlias = tuple[Index, ...]
 Operand: TypeAlias = "Tensor | float"
@@ -195,6 +196,22 @@ class Graph:
         nest = self._nests[sums.buffer.name]
         self._nests[sums.buffer.name] = replace(nest, allows_int8=nest.sums_products)
 
+    def update(self, axes: tuple[Axis, ...], stores: Update) -> Tensor:
+        """The destination of `stores`, once they have been made at each point of `axes`."""
+        return self._add(updating(f"t{next(self._numbers)}", axes, stores, self._sources))
+
+    def in_parts(self, shape: Sequence[Index], parts: Sequence[tuple[Point, Tensor]]) -> Tensor:
+        """The tensor that the parts cover. Each comes with the point at which its first element lies."""
+        written: Buffer | None = None
+        for corner, part in parts:
+            axes, buffer = _axes("i", part.shape), self.buffer(shape, part.dtype)
+            point = tuple(start + axis for start, axis in zip(corner, axes, strict=True))
+            stores = expr.update(written and written[point], part[axes])
+            self._add(Nest(axes, buffer, point, stores, sources=self._sources), stays=True)
+            written = buffer
+        assert written
+        return Tensor(self, written)
+
     def stored(self, x: Tensor) -> Tensor:
         """A copy that is made at this very place, for a loop or a branch to take."""
         axes = _axes("i", x.shape)
@@ -252,21 +269,17 @@ class Graph:
         is_in_order = source.address == ravel(nest.axes, tensor.shape)
         return Tensor(self, source.buffer) if is_whole and is_in_order else tensor
 
-    def repeated_axes(self, tensor: Tensor) -> set[int]:
-        """The axes along which the integer maps behind a tensor only repeat its elements."""
-        repeated: dict[str, set[int]] = {}
+    def maker(self, tensor: Tensor) -> Nest | None:
+        return self._nests.get(tensor.buffer.name)
 
-        def used(node: Expr) -> Iterable[Index]:
-            unused = repeated.get(node.buffer.name, ()) if isinstance(node, Load) else ()
-            return (index for position, index in enumerate(indices_in(node)) if position not in unused)
-
-        def is_opaque(name: str) -> bool:
-            return bool(self._nests[name].over) or self._nests[name].buffer.dtype.is_float
-
-        for nest in self._cone([tensor.buffer.name], is_opaque):
-            varying = axes_of(*(index for node in postorder(nest.value) for index in used(node)))
-            repeated[nest.buffer.name] = {n for n, axis in enumerate(nest.axes) if axis not in varying}
-        return repeated.get(tensor.buffer.name, set())
+    def seen_through_views(self, element: Expr) -> Expr:
+        """The element of a tensor that is no mere view, which `element` shows."""
+        while isinstance(element, Load) and (nest := self._nests.get(element.buffer.name)):
+            source = nest.value
+            if nest.over or not isinstance(source, Load) or source.buffer.dtype is not nest.buffer.dtype:
+                break
+            element = inlined(nest, element)
+        return element
 
     def inputs_behind(self, tensor: Tensor) -> list[str]:
         """The model's inputs on whose values the tensor depends."""
@@ -314,6 +327,8 @@ class Graph:
     def _limit_folding(self, nest: Nest) -> None:
         """Constants that are joined with each other again and again outgrow any memory."""
         if any(read.buffer.name not in self._foldable for read in nest.reads) or not folding.is_static(nest):
+            return
+        if nest.update and not nest.destination:
             return
         size = upper(nest.buffer.size)
         if size <= folding.LARGEST_GROWN_CONSTANT or not folding.grows(nest):

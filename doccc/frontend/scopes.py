@@ -14,7 +14,8 @@ from doccc.ir.control import Block, Branch, Define, Repeat, Step, Subview, map_b
 from doccc.ir.expr import Buffer, Const, Gather, Load, Space
 from doccc.ir.index import Dim, Index, is_nonnegative
 from doccc.ir.program import Nest
-from doccc.ir.transform import indices_of, may_fault, replace_buffers, result_of
+from doccc.ir.transform import indices_of, may_fault, replace_buffers
+from doccc.ir.updates import copy_of
 
 
 @dataclass(eq=False)
@@ -195,7 +196,7 @@ class _Crossings:
 
     def _append(self, nest: Nest) -> None:
         here = len(self.blocks) - 1
-        tables = {read.buffer.name for read in nest.reads if isinstance(read, Gather)}
+        tables = {read.buffer.name for read in nest.operands if isinstance(read, Gather)}
         names = dict.fromkeys(read.buffer.name for read in nest.reads)
         foreign = [name for name in names if name in self._makers and self._makers[name][0] != here]
         nest = replace_buffers(nest, {name: self._brought(name, name in tables) for name in foreign})
@@ -203,7 +204,9 @@ class _Crossings:
 
     def _brought(self, name: str, is_table: bool) -> Buffer:
         number, nest = self._makers[name]
-        is_view = not nest.combiner and (isinstance(nest.value, Load | Const) or not nest.reads)
+        is_view = not (nest.combiner or nest.update) and (
+            isinstance(nest.value, Load | Const) or not nest.reads
+        )
         if name in self._constants or (is_view and not is_table):
             if name not in self._repeated:
                 self._repeated[name] = replace(nest.buffer, name=f"{name}in{len(self.blocks)}")
@@ -211,6 +214,5 @@ class _Crossings:
             return self._repeated[name]
         if name not in self._exported:
             self._exported[name] = replace(nest.buffer, name=f"{name}out")
-            copy = Nest(nest.axes, self._exported[name], nest.axes, result_of(nest), sources=nest.sources)
-            self.blocks[number].append(copy)
+            self.blocks[number].append(copy_of(nest.buffer, self._exported[name].name, nest.sources))
         return self._exported[name]

@@ -4,18 +4,32 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial, reduce
 
 from doccc.frontend.sizes import equal
 from doccc.ir.addressing import extents, ravel
-from doccc.ir.expr import Apply, Const, Expr, Gather, IndexValue, Load, apply, cast, const, index_value, where
-from doccc.ir.index import Index, bounds, ceil_div, is_nonnegative, maximum, minimum, upper
+from doccc.ir.expr import (
+    Apply,
+    Const,
+    Expr,
+    Gather,
+    IndexValue,
+    Load,
+    Update,
+    apply,
+    cast,
+    const,
+    index_value,
+    where,
+)
+from doccc.ir.index import Axis, Index, bounds, ceil_div, is_nonnegative, maximum, minimum, upper
 from doccc.ir.kinds import Rows, as_rows
 from doccc.ir.operations import Op
 from doccc.ir.primitives import SCANS_BY_COMBINER
 from doccc.ir.program import Nest
-from doccc.ir.traversal import rewrite, substitute_axes
+from doccc.ir.traversal import rewrite, substitute_axes, with_operands
 from doccc.ir.types import Array, DType
 
 _MOST_POINTS = 256
@@ -31,13 +45,7 @@ def elements(nest: Nest, arrays: Mapping[str, Array], found: Mapping[str, list[E
     def rule(node: Expr) -> Expr:
         if not isinstance(node, Load | Gather):
             return _simplified(node)
-        point = list(node.indices)
-        if isinstance(node, Gather):
-            if not (isinstance(node.position, Const) and 0 <= node.position.value < upper(node.limit)):
-                return node
-            point[node.dimension] += int(node.position.value) * node.step
-        address = ravel(point, node.buffer.shape)
-        if not isinstance(address, int) or (isinstance(node, Load) and node.guard):
+        if (address := _known_address(node)) is None:
             return node
         if node.buffer.name in arrays:
             return const(arrays[node.buffer.name].flat[address], node.buffer.dtype)
@@ -46,10 +54,10 @@ def elements(nest: Nest, arrays: Mapping[str, Array], found: Mapping[str, list[E
     if rows := as_rows(nest):
         return _running_totals(rows, found.get(rows.operand.buffer.name))
 
-    def at(point: tuple[int, ...]) -> Expr:
-        return rewrite(substitute_axes(nest.value, dict(zip(nest.all_axes, point, strict=True))), rule)
-
-    values = [at(point) for point in itertools.product(*map(range, sizes))]
+    points = [dict(zip(nest.all_axes, p, strict=True)) for p in itertools.product(*map(range, sizes))]
+    if nest.update:
+        return _updated(nest.update, points, rule)
+    values = [rewrite(substitute_axes(nest.value, point), rule) for point in points]
     if nest.combiner:
         combined, count = partial(apply, nest.combiner), math.prod(sizes[len(nest.axes) :])
         rows = [values[start : start + count] for start in range(0, len(values), count)]
@@ -67,6 +75,38 @@ def _running_totals(rows: Rows, operand: list[Expr] | None) -> list[Expr] | None
         if address // inner % length:
             totals[address] = _simplified(apply(combiner, totals[address - inner], totals[address]))
     return totals
+
+
+def _known_address(access: Load | Gather) -> int | None:
+    point = list(access.indices)
+    if isinstance(access, Gather):
+        if not (isinstance(access.position, Const) and 0 <= access.position.value < upper(access.limit)):
+            return None
+        point[access.dimension] += int(access.position.value) * access.step
+    elif access.guard:
+        return None
+    address = ravel(point, access.buffer.shape)
+    return address if isinstance(address, int) else None
+
+
+def _updated(
+    stores: Update, points: Iterable[Mapping[Axis, Index]], rule: Callable[[Expr], Expr]
+) -> list[Expr] | None:
+    """The destination's elements after the stores. `rule` works out one node of an element."""
+    if not stores.old or not isinstance(size := stores.old.buffer.size, int) or size > _MOST_POINTS:
+        return None
+    flat = replace(stores.old.buffer, shape=(size,))
+    values = [rule(flat[address]) for address in range(size)]
+    for point in points:
+        old, new, mask = (substitute_axes(part, point) for part in (stores.old, stores.new, stores.mask))
+        old = with_operands(old, (rewrite(position, rule) for position in old.operands))
+        assert isinstance(old, Load | Gather)
+        if (address := _known_address(old)) is None:
+            return None
+        new = rewrite(new, rule)
+        new = _simplified(apply(stores.combiner, values[address], new)) if stores.combiner else new
+        values[address] = where(rewrite(mask, rule), cast(new, flat.dtype), values[address])
+    return values
 
 
 def as_indices(values: Iterable[Expr]) -> list[Index] | None:

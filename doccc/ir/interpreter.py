@@ -12,13 +12,14 @@ from numpy.lib.stride_tricks import as_strided
 from doccc.errors import InputError
 from doccc.ir.addressing import Guard, evaluate, extents, stride, unravel
 from doccc.ir.control import Block, Branch, Define, Repeat, Step, Stream, Subview, blocks_in
-from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load
+from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load, Update
 from doccc.ir.fourier import Fourier, as_fourier
 from doccc.ir.index import Atom, Index
 from doccc.ir.kinds import Rows, as_rows
 from doccc.ir.operations import MEANINGS, Op, compute, identity
 from doccc.ir.primitives import compute_rows
 from doccc.ir.program import Loop, Nest, Program, Stmt, Tile
+from doccc.ir.scatters import store_in_order
 from doccc.ir.transform import flag_test, map_loads
 from doccc.ir.traversal import postorder
 from doccc.ir.types import Array
@@ -73,7 +74,7 @@ def _follow(steps: Iterable[Step], program: Program, machine: "Machine") -> None
 def fold(nest: Nest, constants: Mapping[str, Array]) -> Array:
     """What a nest that reads only constants writes. A mere change of view copies nothing."""
     machine = Machine({read.buffer.name: constants[read.buffer.name] for read in nest.reads}, {})
-    if nest.indices != nest.axes or nest.guard or nest.primitive:
+    if nest.indices != nest.axes or nest.guard or nest.primitive or nest.update:
         machine.execute([nest])
         return machine.view(nest.buffer)
     shape = machine.sizes(extents(nest.axes))
@@ -146,8 +147,18 @@ class Machine:
                 for step in range(*self.sizes([statement.axis.extent])):
                     self.values[statement.axis] = step
                     self.execute(statement.body)
+            elif isinstance(statement, Nest) and statement.update:
+                self._update(statement, statement.update)
             else:
                 _Points(self, statement.nest if isinstance(statement, Tile) else statement).store()
+
+    def _update(self, nest: Nest, update: Update) -> None:
+        if nest.destination and nest.destination.name != nest.buffer.name:
+            self.view(nest.buffer)[...] = self.view(nest.destination)
+        if isinstance(update.old, Gather):
+            _Points(self, nest).scatter(update, update.old)
+        else:
+            _Points(self, replace(nest, value=update.new)).store()
 
 
 def _shares_out_primitive(loop: Loop) -> bool:
@@ -199,6 +210,18 @@ class _Points:
             result = compute(nest.combiner, [target[where].astype(result.dtype), result], nest.value.dtype)
         if result.size:
             target[where] = nest.buffer.dtype.round(result if where else result[0])
+
+    def scatter(self, update: Update, target: Gather) -> None:
+        if 0 in self.shape:
+            return
+        indices = self._gathered_indices(target, self._evaluate(target.position))
+        chosen = np.broadcast_to(self._holds(self.nest.guard) & self._evaluate(update.mask), self.shape)
+        *where, values = (
+            np.broadcast_to(x, self.shape)[chosen] for x in (*indices, self._evaluate(update.new))
+        )
+        array = self.machine.view(self.nest.buffer)
+        _check_bounds(self.nest.buffer, where, array.shape)
+        store_in_order(array, where, values, update)
 
     def result(self) -> Array:
         """The value to store at each point of the nest's own axes."""
@@ -322,13 +345,17 @@ class _Points:
         return np.where(self._holds(node.guard), values, np.asarray(node.fill.value, values.dtype))
 
     def _gather(self, node: Gather, position: Array) -> Array:
+        indices = self._gathered_indices(node, position)
+        return self._take(node.buffer, indices, self._holds(self.nest.guard)).astype(node.dtype.numpy)
+
+    def _gathered_indices(self, node: Gather, position: Array) -> list[Array]:
         active = self._holds(self.nest.guard)
         limit, step = self.machine.sizes([node.limit, node.step])
         if (active & ((position < 0) | (position >= limit))).any():
             raise InputError(f"a gather index is outside its table of {limit}")
         indices = [self._index(index) for index in node.indices]
         indices[node.dimension] = indices[node.dimension] + position * step
-        return self._take(node.buffer, indices, active).astype(node.dtype.numpy)
+        return indices
 
     def _take(self, buffer: Buffer, indices: list[Array], active: Array) -> Array:
         array = self.machine.view(buffer)

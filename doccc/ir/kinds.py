@@ -32,6 +32,7 @@ class Kind(Enum):
     SORT = "sort"
     SCAN = "scan"
     COMPACTION = "compaction"
+    SCATTER = "scatter"
 
 
 @dataclass(frozen=True)

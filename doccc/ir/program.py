@@ -113,6 +113,13 @@ class Nest:
         return self.value if isinstance(self.value, Primitive) else None
 
     @property
+    def operands(self) -> tuple[Load | Gather, ...]:
+        """What it reads, but for the elements that it updates."""
+        if not (update := self.update) or not update.old:
+            return self.reads
+        return accesses(update.new, update.mask, *update.old.operands)
+
+    @property
     def is_check(self) -> bool:
         """Whether it carries out one of the model's assertions."""
         return isinstance(self.value, Apply) and self.value.op is Op.CHECK
@@ -251,6 +258,8 @@ class Region:
             return self.rows.kind
         if self.recurrence:
             return Kind.RECURRENCE
+        if anchor.scatter:
+            return Kind.SCATTER
         if self.attention:
             return Kind.ATTENTION
         if self.fourier:
@@ -401,7 +410,7 @@ class Program:
     @property
     def tables(self) -> set[str]:
         """The buffers that gathers read and primitives write. They must be in memory, in their own order."""
-        gathers = (read for nest in self.nests for read in nest.reads if isinstance(read, Gather))
+        gathers = (read for nest in self.nests for read in nest.operands if isinstance(read, Gather))
         return {access.buffer.name for access in (*gathers, *(nest for nest in self.nests if nest.primitive))}
 
     @property

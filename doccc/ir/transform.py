@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from doccc.ir.addressing import extents, guard_of, ravel
+from doccc.ir.addressing import extents, guard_of, ravel, unravel
 from doccc.ir.expr import Apply, Buffer, Expr, Gather, Load, Space, holds, load, primitive, where
 from doccc.ir.index import Axis, Index, axes_of, product, substitute
 from doccc.ir.operations import Op, can_fault, identity
@@ -217,5 +217,7 @@ def padded_terms(reduction: Nest, mapping: Mapping[Axis, Index], guard: Iterable
 
 def inlined(producer: Nest, access: Load) -> Expr:
     """What `access` would read from the buffer that the map `producer` fills."""
-    value = substitute_axes(producer.value, dict(zip(producer.axes, access.indices, strict=True)))
+    shape = producer.buffer.shape
+    point = access.indices if access.buffer.shape == shape else unravel(access.address, shape)
+    value = substitute_axes(producer.value, dict(zip(producer.axes, point, strict=True)))
     return guarded(value, access.guard, access.fill.value)

@@ -170,6 +170,8 @@ def _structural_breach(
         return "is not a reduction over its reduced axes"
     if nest.value.dtype is not nest.buffer.dtype.value_type:
         return f"stores {nest.value.dtype} as {nest.buffer.dtype}"
+    only_stores = nest.scatter and not nest.scatter.combiner and nest.destination == nest.buffer
+    needed = nest.operands if only_stores else nest.reads
     for access in (*nest.reads, nest):
         buffer = access.buffer
         first = known.setdefault(buffer.name, buffer)
@@ -177,7 +179,7 @@ def _structural_breach(
             return f"views {buffer.name} with another type or size"
         if len(access.indices) != len(buffer.shape):
             return f"gives {buffer.name} {len(access.indices)} indices"
-        if access is not nest and buffer.name not in filled:
+        if access in needed and buffer.name not in filled:
             return (
                 f"reads {buffer.name}, which has no {'data' if buffer.space is Space.CONSTANT else 'writer'}"
             )

@@ -28,7 +28,7 @@ def place_barriers(program: Program, apart: Apart) -> Program:
                 maker = makers.get(maker.reads[0].buffer.name)
             if maker and nodes_apart(maker, apart) != own:
                 kept.add(maker.buffer.name)
-    return replace(program, barriers=frozenset(kept))
+    return replace(program, barriers=program.barriers | kept)
 
 
 def _is_view(nest: Nest) -> bool:

@@ -64,4 +64,5 @@ def _alone(program: Program, block: Block, crossing: set[str]) -> Program:
     inputs = tuple(port for port in ports if port.storage not in written)
     outputs = tuple(port for port in ports if port.storage in written)
     signature = Signature(program.signature.all_dims, inputs, outputs)
-    return Program(signature, (), barriers=program.barriers).with_regions(regions, program.constants)
+    empty = Program(signature, (), barriers=program.barriers, mutable=program.mutable)
+    return empty.with_regions(regions, program.constants)

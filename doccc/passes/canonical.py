@@ -29,6 +29,7 @@ from doccc.ir.transform import (
     restate,
 )
 from doccc.ir.traversal import indices_in, postorder, rewrite
+from doccc.ir.updates import colliding_axes
 from doccc.passes.layout import axis_order
 
 
@@ -118,6 +119,9 @@ def _merged(region: Region) -> Region:
 
 def _go_together(region: Region, outer: Axis, inner: Axis) -> bool:
     """Whether the region depends on the two axes only through `outer * inner.extent + inner`."""
+    colliding = colliding_axes(region.nests[0]) if region.nests[0].scatter else ()
+    if outer in colliding and (outer, inner) not in itertools.pairwise(colliding):
+        return False  # A scatter's stores would come in another order.
     for nest in region.nests:
         if (outer in nest.axes, outer in nest.over) != (inner in nest.axes, inner in nest.over):
             return False

@@ -21,7 +21,7 @@ def bypass_copies(program: Program) -> Program:
     copies: dict[str, Nest] = {}  # by the primitive's result that each one copied
     kept = []
     for nest in program.nests:
-        source, name = _copied(nest), nest.buffer.name
+        source, name = copied_buffer(nest), nest.buffer.name
         if source and source.name in in_order and name in tables and name not in stays:
             renamed[name] = source
         elif source and source.name in results - stays and name in in_order - program.updated:
@@ -41,7 +41,7 @@ def bypass_copies(program: Program) -> Program:
     return program.with_nests(replace_buffers(credited(nest), buffers) for nest in kept)
 
 
-def _copied(nest: Nest) -> Buffer | None:
+def copied_buffer(nest: Nest) -> Buffer | None:
     """The buffer whose bytes the nest stores again, all of them and in their order."""
     read = nest.value
     if nest.combiner or not isinstance(read, Load) or read.guard:

@@ -27,7 +27,7 @@ _Rank = tuple[int, int]
 
 
 def inline(program: Program) -> Program:
-    tables = program.tables
+    tables = program.tables | program.updated
     pinned = program.pinned
     nests = _inline_views(program.nests, pinned, tables)
     return program.with_nests(_inline_maps(nests, pinned | tables))
@@ -56,7 +56,7 @@ def _inline_views(nests: Iterable[Nest], pinned: Set[str], tables: Set[str]) -> 
             done = {source for read in nest.reads for source in credited.get(read.buffer.name, ())}
             views[name] = replace(nest, sources=tuple(s for s in nest.sources if s not in done))
         elif name in tables:
-            kept.append(nest)
+            kept.append(_without_unit_axes(nest))
         else:
             narrow = _without_idle_axes(nest, may_shrink=name not in pinned)
             views[name] = Nest(nest.axes, nest.buffer, nest.indices, result_of(narrow))
@@ -71,6 +71,14 @@ def is_free(nest: Nest) -> bool:
         return False
     is_small = len(postorder(nest.value)) <= _LARGEST_FREE_EXPRESSION
     return isinstance(nest.value, Load | Const) or (is_small and not nest.reads)
+
+
+def _without_unit_axes(nest: Nest) -> Nest:
+    """An update does without them. Any other nest must keep an axis for each of its buffer's dimensions."""
+    if not nest.update:
+        return nest
+    units = {axis: 0 for axis in nest.axes if axis.extent == 1}
+    return reindex(nest, units, (axis for axis in nest.axes if axis not in units), ())
 
 
 def _without_idle_axes(nest: Nest, may_shrink: bool) -> Nest:

@@ -8,18 +8,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from doccc.ir.addressing import within
-from doccc.ir.expr import Apply, Const, Expr, Gather, IndexValue, Load, Space, const, load
+from doccc.ir.addressing import stride, within
+from doccc.ir.expr import Apply, Const, Expr, Gather, IndexValue, Load, Space, apply, const, load, update
 from doccc.ir.index import Index, is_nonnegative
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest
 from doccc.ir.transform import guarded
 from doccc.ir.traversal import rewrite
 from doccc.ir.types import Array, DType
+from doccc.ir.updates import colliding_axes
 
 
 def with_known_values(nest: Nest, constants: Mapping[str, Array]) -> Nest:
     def rule(node: Expr) -> Expr:
+        if nest.destination and isinstance(node, Load | Gather) and node.buffer == nest.destination:
+            return node
         match node:
             case Load() if node.buffer.space is Space.CONSTANT:
                 return _uniform(node, constants[node.buffer.name], in_map=not nest.combiner)
@@ -30,7 +33,26 @@ def with_known_values(nest: Nest, constants: Mapping[str, Array]) -> Nest:
         return node
 
     value = rewrite(nest.value, rule)
-    return nest if value is nest.value else replace(nest, value=value)
+    return _without_positions(nest if value is nest.value else replace(nest, value=value), constants)
+
+
+def _without_positions(nest: Nest, constants: Mapping[str, Array]) -> Nest:
+    """A scatter as the update of a slice, if its positions count up along one axis."""
+    if (
+        not (stores := nest.scatter)
+        or not isinstance(stores.old, Gather)
+        or stores.mask is not const(True, DType.BOOL)
+    ):
+        return nest
+    old = _direct(stores.old, constants)
+    colliding = [axis for axis in colliding_axes(nest) if axis.extent != 1]
+    if not isinstance(old, Load) or len(colliding) > 1:
+        return nest
+    moved = old.indices[stores.old.dimension] - stores.old.indices[stores.old.dimension]
+    if any(stride(moved, axis) != stores.old.step for axis in colliding):
+        return nest
+    new = apply(stores.combiner, old, stores.new) if stores.combiner else stores.new
+    return replace(nest, indices=old.indices, value=update(old, new))
 
 
 def _uniform(access: Load, array: Array, in_map: bool) -> Expr:

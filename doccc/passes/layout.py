@@ -3,11 +3,12 @@
 A layout is applied by permuting a buffer's dimensions everywhere, so that buffers stay row-major and later
 stages see only addresses. A region writes in the order that it reads, with its columns innermost, unless a
 contraction that reads the result wants its depth there. Inputs, outputs and gathered tables keep their order.
+Of several regions that write one buffer, the first decides.
 """
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 
@@ -18,12 +19,13 @@ from doccc.ir.kinds import Contraction, as_sum_of_products
 from doccc.ir.products import BYTES
 from doccc.ir.program import Nest, Program, Region, Remark
 from doccc.ir.transform import map_accesses
+from doccc.ir.updates import colliding_axes
 
 _BYTES_IN_A_DOT_PRODUCT = 4
 
 
 def choose_layouts(program: Program) -> Program:
-    fixed = program.tables | program.signature.storages
+    fixed = program.tables | program.updated | program.signature.storages | _reshaped(program)
     wanted, digits = _depth_dimensions(program), _digit_dimensions(program)
     orders: dict[str, list[int]] = {}
     regions = []
@@ -32,7 +34,7 @@ def choose_layouts(program: Program) -> Program:
         rank = {axis: position for position, axis in enumerate(axis_order(_permuted(region, orders)))}
         for nest in region.nests:
             remarks += _conversions_of_loads(nest, fixed, wanted)
-            if nest.buffer.space is Space.GLOBAL:
+            if nest.buffer.space is Space.GLOBAL and nest.buffer.name not in orders:
                 order = _dimension_order(nest, rank, wanted[nest.buffer.name])
                 for high, low in digits[nest.buffer.name]:
                     order.remove(low)
@@ -42,6 +44,13 @@ def choose_layouts(program: Program) -> Program:
                     orders[nest.buffer.name] = order
         regions.append(_permuted(region, orders))
     return program.with_regions(regions, remarks=remarks)
+
+
+def _reshaped(program: Program) -> set[str]:
+    """The buffers that nests see in several shapes."""
+    views = {access.buffer for nest in program.nests for access in (nest, *nest.reads)}
+    counts = Counter(buffer.name for buffer in views if buffer.space is Space.GLOBAL)
+    return {name for name, count in counts.items() if count > 1}
 
 
 def axis_order(region: Region) -> list[Axis]:
@@ -72,7 +81,15 @@ def axis_order(region: Region) -> list[Axis]:
         closeness = [-_stride_or_infinity(address, axis) for address in addresses]
         return axis in head_columns, axis in columns, axis in along_rows, closeness
 
-    return sorted(axes, key=depth_in_nest)
+    order = sorted(axes, key=depth_in_nest)
+    return _in_order_of_stores(order, region.nests[0]) if region.nests[0].scatter else order
+
+
+def _in_order_of_stores(order: Sequence[Axis], scatter: Nest) -> list[Axis]:
+    """Points that may meet must keep their order, so their axes only trade places with the others."""
+    colliding = colliding_axes(scatter)
+    next_colliding = iter(colliding)
+    return [next(next_colliding) if axis in colliding else axis for axis in order]
 
 
 def _loads_by_importance(region: Region, contraction: Contraction | None) -> list[Index]:

@@ -5,7 +5,7 @@ from functools import cache, partial
 
 from doccc.directives.matching import NO_DIRECTIVES, Directives
 from doccc.ir.phases import Phase
-from doccc.ir.program import Program
+from doccc.ir.program import Program, Region
 from doccc.ir.types import DType
 from doccc.ir.verifier import verify_phase
 from doccc.options import QUANTIZED_PRECISIONS
@@ -13,6 +13,7 @@ from doccc.passes.algebra import rewrite_algebra
 from doccc.passes.barriers import place_barriers
 from doccc.passes.blocks import in_each_block
 from doccc.passes.canonical import canonicalize
+from doccc.passes.concatenation import write_in_parts
 from doccc.passes.copies import bypass_copies
 from doccc.passes.fusion import FusionLimits, fuse
 from doccc.passes.inline import inline
@@ -24,10 +25,12 @@ from doccc.passes.quantizer import Directed, Quantizer, quantize
 from doccc.passes.recurrences import form_recurrences
 from doccc.passes.rounding import keep_visible_roundings
 from doccc.passes.simplify import simplify
+from doccc.passes.storage import assign_storage
 from doccc.passes.stream_directives import find_cuts
 from doccc.passes.stream_loops import form_stream_loops
 from doccc.passes.tables import gather_before_dequantizing
 from doccc.passes.unread import mask_unread
+from doccc.passes.updates import isolate_updates, simplify_updates
 
 Observer = Callable[[str, Program], Program]
 """Is shown the program after each stage, under that stage's name, and hands it back."""
@@ -64,7 +67,7 @@ def optimize(
 
     imported = program
     program = stage("simplify", program, simplify)
-    program = keep_visible_roundings(program)
+    program = keep_visible_roundings(simplify_updates(program))
     apart = cache(directives.keeps_apart)
     program = place_barriers(program, apart)
     program = stage("normalize", program, _normalize_with_masks)
@@ -80,9 +83,11 @@ def optimize(
         directed = _directed(program, directives, multiply, partial(fuse, limits=limits, apart=apart))
         program = observe("quantize", quantize(program, quantizer, directed, limits.prefers_unsigned))
         program = stage("codes", program, lambda block: in_bytes(normalize(block)))
+    program = stage("updates", program, partial(_ready_for_storage, directives=directives))
     program = stage("multiply", program, partial(choose_multiply_types, multiply=multiply))
     program = stage("fuse", program, partial(fuse, limits=limits, apart=apart))
     verify_phase(program, Phase.FUSED)
+    program = observe("storage", assign_storage(program))
     if limits.skips_unread:
         program = stage("unread", program, mask_unread)
     chosen = _precisions(program, directives, multiply)
@@ -99,11 +104,16 @@ def optimize(
     return program
 
 
-def _precisions(program: Program, directives: Directives, multiply: DType | None) -> dict[str, DType]:
-    """The types that directives give to regions, by the names of their outputs."""
+def _ready_for_storage(program: Program, directives: Directives) -> Program:
+    """A region that writes a part of a buffer cannot be streamed, so a concatenation then stays one map."""
+    return isolate_updates(program if directives.asks_for_streams else write_in_parts(program))
+
+
+def _precisions(program: Program, directives: Directives, multiply: DType | None) -> dict[Region, DType]:
+    """The types that directives give to regions."""
     names = directives.precisions(program.node_names, is_open=multiply is None)
     pairs = zip(program.regions, names, strict=True)
-    return {b.name: MULTIPLY[name] for region, name in pairs if name in MULTIPLY for b in region.outputs}
+    return {region: MULTIPLY[name] for region, name in pairs if name in MULTIPLY}
 
 
 def _directed(

@@ -45,15 +45,15 @@ def choose_multiply_types(program: Program, multiply: DType | None) -> Program:
 
 
 def set_precision(
-    program: Program, multiply: DType | None, chosen: Mapping[str, DType] | None = None
+    program: Program, multiply: DType | None, chosen: Mapping[Region, DType] | None = None
 ) -> Program:
     """Settles what depends on the regions: directives, factors that are stored narrow, and storage types.
 
-    `chosen` gives some regions another type than `multiply`, by their outputs' names. A buffer is stored
-    narrow only if all the regions that use it have that type.
+    `chosen` gives some regions another type than `multiply`. A buffer is stored narrow only if all the
+    regions that use it have that type.
     """
     chosen = chosen or {}
-    types = [next((chosen[b.name] for b in r.outputs if b.name in chosen), multiply) for r in program.regions]
+    types = [chosen.get(region, multiply) for region in program.regions]
     pairs = list(zip(program.regions, types, strict=True))
     narrowed: dict[str, Buffer] = {}
     for half in (half for half in _HALVES if half in types):
@@ -69,7 +69,7 @@ def set_precision(
         else:
             nests = [_following_storage(nest) for nest in nests]
         regions.append(Region(tuple(replace(_rounded_once(nest), allows_tf32=False) for nest in nests)))
-    stores = (nest for nest in program.nests if nest.buffer.name in narrowed)
+    stores = {nest.buffer.name: nest for nest in program.nests if nest.buffer.name in narrowed}.values()
     return program.with_regions(regions, remarks=(_remark(n, narrowed[n.buffer.name]) for n in stores))
 
 
@@ -149,6 +149,7 @@ def _narrowed(program: Program, dtype: DType) -> dict[str, Buffer]:
     downstream: dict[str, Buffer] = {}
     wide = {*program.signature.storages, *_logits(program), *_matched(program)}
     wide.update(buffer.name for region in program.regions if region.rows for buffer in region.buffers)
+    wide |= {nest.buffer.name for nest in program.nests if nest.scatter and nest.scatter.combiner}
     sums: set[str] = set()
     for region in program.regions:
         if region.fourier:  # Its results are sums, and may be on their way to another transform.

@@ -38,6 +38,8 @@ def form_recurrences(
                 try:
                     if is_directed([name for region in regions for name in region.node_names]):
                         raise Refusal("a directive is about its regions")
+                    if any(b.name in program.mutable for region in regions for b in region.outputs):
+                        raise Refusal("it updates a buffer in place")
                     region = _recurrence(step, _one_step(regions, uses), program.subviews)
                     if not pays(region):
                         raise Refusal("its weights or its rows are too many for a few blocks to hold")

@@ -36,8 +36,13 @@ def keep_visible_roundings(program: Program) -> Program:
 
 
 def _store_rounds(nest: Nest) -> bool:
+    """An update's buffer is never removed, so its store does round."""
     dtype = nest.buffer.dtype
-    return dtype.is_half and (nest.combiner in (Op.ADD, Op.MUL) or not _is_held_by(dtype, nest.value))
+    return (
+        dtype.is_half
+        and not nest.update
+        and (nest.combiner in (Op.ADD, Op.MUL) or not _is_held_by(dtype, nest.value))
+    )
 
 
 def _is_held_by(dtype: DType, value: Expr) -> bool:

@@ -23,7 +23,7 @@ _MOST_MASK_GROWTH = 64
 
 def simplify(program: Program) -> Program:
     constants = dict(program.constants)
-    tables, logits = program.tables, logit_sources(program)
+    tables, logits = program.tables | _updated_with_constants(program), logit_sources(program)
     renamed: dict[str, Buffer] = {}
     distinct: dict[Nest, Nest] = {}
     for original in _live(program.nests, program.pinned):
@@ -52,7 +52,18 @@ def _live(nests: Iterable[Nest], pinned: Iterable[str]) -> list[Nest]:
     return kept[::-1]
 
 
+def _updated_with_constants(program: Program) -> set[str]:
+    """Folding such a destination, even if it is a mere fill, lets its update fold too."""
+    return {
+        nest.destination.name
+        for nest in program.nests
+        if nest.destination and all(read.buffer.space is Space.CONSTANT for read in nest.operands)
+    }
+
+
 def _is_foldable(nest: Nest, is_table: bool) -> bool:
+    if nest.update and not nest.destination:
+        return False
     if any(read.buffer.space is not Space.CONSTANT for read in nest.reads):
         return False
     if dequantizes(nest) or not (is_static(nest) and is_affordable(nest)):

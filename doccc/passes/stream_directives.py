@@ -35,8 +35,9 @@ def find_cuts(
     for position, entry in enumerate(directives.deciding("stream", program.node_names)):
         if entry and entry.stream and entry.stream.chunks > 1:
             region = regions[position]
-            if region.rows:
-                message = f"runs whole, outside any stream loop: a {region.kind.value} is not cut into chunks"
+            if region.rows or any(buffer.name in program.mutable for buffer in region.outputs):
+                what = f"a {region.kind.value}" if region.rows else "an update in place"
+                message = f"runs whole, outside any stream loop: {what} is not cut into chunks"
                 remarks.append(Remark("analysis", "schedule", message, region.source))
                 continue
             store = next(nest for nest in region.nests if not nest.buffer.is_private)

@@ -14,7 +14,7 @@ from doccc.ir.traversal import accesses, axes_in, replace_nodes, rewrite, substi
 
 def gather_before_dequantizing(program: Program) -> Program:
     """A gather from a dequantized table becomes the dequantization of gathers from its codes and scales."""
-    gathered = program.tables
+    gathered = program.tables - program.updated
     tables = {n.buffer.name: n for n in program.nests if n.buffer.name in gathered and dequantizes(n)}
     if not tables:
         return program

@@ -14,6 +14,7 @@ def mask_unread(program: Program) -> Program:
     reads: defaultdict[str, list[Load | Gather]] = defaultdict(list)
     for read in (read for nest in program.nests for read in nest.reads):
         reads[read.buffer.name].append(read)
+    fixed = program.signature.storages | program.mutable
 
     def masked(region: Region) -> Region:
         found = region.contraction
@@ -21,7 +22,7 @@ def mask_unread(program: Program) -> Program:
             return region
         nests = list(region.nests)
         for position, nest in enumerate(nests):
-            if nest.over or nest.buffer.is_private or nest.buffer.name in program.signature.storages:
+            if nest.over or nest.buffer.is_private or nest.buffer.name in fixed:
                 continue
             shared = common_conditions(_conditions_at_source(read, nest) for read in reads[nest.buffer.name])
             # A condition on rows or columns alone only trims an edge.

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from doccc.codegen.formulas import formula_of
 from doccc.ir.addressing import atoms_of, dims_in, volume
 from doccc.ir.control import Block, Branch, Repeat, Step, Stream, streams_in
-from doccc.ir.expr import Apply, Expr, Space
+from doccc.ir.expr import Apply, Buffer, Expr, Space
 from doccc.ir.fourier import as_fourier
-from doccc.ir.index import Atom, Dim, Index, substitute
+from doccc.ir.index import Atom, Dim, Index, substitute, total, upper
 from doccc.ir.kinds import Kind
 from doccc.ir.operations import ROUNDINGS, Op
 from doccc.ir.program import Program, Region
@@ -61,8 +61,14 @@ def traffic(region: Region, kind: Kind, dims: Sequence[Dim]) -> Formula:
         ["*", sizes[buffer.name], ["min", _sum(reads[buffer.name].values()), _formula(buffer.size, dims)]]
         for buffer in region.inputs
     )
-    stores = (_formula(buffer.size * buffer.dtype.size, dims) for buffer in region.outputs)
+    stores = (_formula(_stored(region, buffer) * buffer.dtype.size, dims) for buffer in region.outputs)
     return _sum((*loads, *stores))
+
+
+def _stored(region: Region, output: Buffer) -> Index:
+    """An update stores only some of its buffer's elements."""
+    points = total(volume(nest.axes) for nest in region.nests if nest.buffer.name == output.name)
+    return points if upper(points) < upper(output.size) and not region.recurrence else output.size
 
 
 def over_chunks(

@@ -9,10 +9,10 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from doccc.errors import CompileError, InputError
-from doccc.ir.addressing import atoms_of, extents
+from doccc.ir.addressing import atoms_of, extents, volume
 from doccc.ir.buckets import ShapeBucket
 from doccc.ir.expr import Space
-from doccc.ir.index import Dim, bounds
+from doccc.ir.index import Dim, bounds, upper
 from doccc.ir.parser import parse
 from doccc.ir.program import Nest, Port, Program, Region, Signature
 from doccc.ir.transform import Names, anonymous, indices_of, may_fault
@@ -46,6 +46,8 @@ class Workload:
             return "it is a recurrence, whose first state other regions must store"
         if any(map(may_fault, region.nests)):
             return "it gathers, or divides integers, which made-up data would turn into faults"
+        if not all(nest.buffer.is_private or _fills_buffer(nest) for nest in region.nests):
+            return "it updates a buffer in place, so its result is not its own"
         if any(dim.high > _LARGEST_DIM for dim in dims) or _largest_index(region) > _LARGEST_INDEX:
             return "it has a range or an index that is too large to run"
         inputs = (buffer for buffer in region.inputs if buffer.space is Space.GLOBAL)
@@ -58,6 +60,11 @@ class Workload:
         except CompileError as error:
             return str(error)
         return None
+
+
+def _fills_buffer(nest: Nest) -> bool:
+    is_read = any(read.buffer.name == nest.buffer.name for read in nest.reads)
+    return not is_read and upper(volume(nest.axes)) >= upper(nest.buffer.size)
 
 
 def _largest_index(region: Region) -> int:

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from doccc.frontend.graph import Graph
-from doccc.frontend.ops import indexing, prefix, sorting, views
-from doccc.ir.addressing import volume
-from doccc.ir.index import Dim, minimum, upper
+from doccc.frontend.ops import prefix, sorting
+from doccc.frontend.ops.updates import scatter
+from doccc.ir.index import Dim, minimum
 from doccc.ir.interpreter import run
 from doccc.ir.operations import Op
 from doccc.ir.primitives import RowFunction
@@ -76,7 +76,7 @@ def test_running_totals_equal_numpys():
 )
 def test_a_scatter_of_rows_takes_its_updates_in_order(combiner, function):
     ports = ((90, 2), DType.I64), ((N, 1), DType.I64), ((N, 2), DType.I64)
-    program = program_of(lambda x, at, updates: [indexing.scatter(x, at, updates, 0, combiner)], *ports)
+    program = program_of(lambda x, at, new: [scatter(x, at, new, 0, combiner)], *ports)
     verify(program)
     for length in LENGTHS:
         random = np.random.default_rng(length)
@@ -86,46 +86,3 @@ def test_a_scatter_of_rows_takes_its_updates_in_order(combiner, function):
         for (row,), update in zip(at, updates, strict=True):
             expected[row] = function(expected[row], update)
         np.testing.assert_equal(run(program, [x, at, updates]), [expected])
-
-
-@pytest.mark.parametrize("count", [7, 300])
-def test_an_index_that_is_expanded_along_its_row_is_sought_once(count):
-    def expanded(x, at, updates):
-        at = indexing.wrapped(views.expand(views.reshape(at, (count, 1)), updates.shape), 90)
-        return [indexing.scatter(x, at, updates, 0, Op.ADD), indexing.scatter(x, at, updates, 0, None)]
-
-    def shifted(x, at, updates):
-        at = views.reshape(at, (count, 1)) + indexing.iota(at, 5)
-        return [indexing.scatter(x, at, updates, 0, Op.ADD)]
-
-    ports = ((90, 5), DType.F64), ((count,), DType.I64), ((count, 5), DType.F64)
-    random = np.random.default_rng(count)
-    x, at, updates = np.ones((90, 5)), random.integers(0, 85, count), random.integers(9, size=(count, 5)) / 2
-    added, written, diagonal = x.copy(), x.copy(), x.copy()
-    np.add.at(added, at, updates)
-    np.add.at(diagonal, (at[:, None] + np.arange(5), np.arange(5)), updates)
-    written[at] = updates
-    program = program_of(expanded, *ports)
-
-    np.testing.assert_equal(run(program, [x, at, updates]), [added, written])
-    np.testing.assert_equal(run(program_of(shifted, *ports), [x, at, updates]), [diagonal])
-    searches = [
-        nest for nest in program.nests if nest.primitive or (nest.over and nest.buffer.dtype.is_integer)
-    ]
-    assert searches
-    assert all(5 not in nest.buffer.shape for nest in searches)
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: [indexing.scatter(x, x, x, 0, Op.ADD)],
-    ],
-)
-def test_a_hundred_times_the_length_is_not_much_more_work_for_each_element(function):
-    def points(length):
-        return sum(
-            upper(volume(nest.all_axes)) for nest in program_of(function, ((length,), DType.I64)).nests
-        )
-
-    assert points(100_000) < 200 * points(1000)

@@ -6,8 +6,9 @@ from itertools import combinations
 
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.emit.groups import Group
-from doccc.backend_cpu.emit.prefetch import Place, new_places, print_prefetches
+from doccc.backend_cpu.emit.prefetch import Place, new_places, print_gather_prefetches, print_prefetches
 from doccc.backend_cpu.emit.scalars import element, narrowed, scalar
+from doccc.backend_cpu.emit.scatters import print_scatter
 from doccc.backend_cpu.emit.scope import Scope, loops
 from doccc.backend_cpu.emit.vectors import Vectors, function_for, splat
 from doccc.backend_cpu.lanes import conditions_at, least, limits_of
@@ -151,6 +152,8 @@ class GroupPrinter:
     ) -> None:
         windows = _reduced_jammed(scope, nests[: self.jammed], vectors) if self.jammed else {}
         for nest in nests:
+            if vectors and not nest.over:
+                print_gather_prefetches(scope, nest, vectors.axis, self.chip)
             if nest in totals:
                 assert vectors
                 if vectors.end is None:
@@ -158,6 +161,8 @@ class GroupPrinter:
                     continue
                 value = vectors.only_active(scope, vectors.value(scope, nest.value), _identity(nest))
                 scope.line(f"{totals[nest]} = {_combined(nest, totals[nest], value, vectors)};")
+            elif nest.scatter:
+                print_scatter(scope, nest.scatter, vectors)
             elif not vectors and isinstance(read := nest.value, Load) and _is_narrow_copy(nest, read):
                 source = element(scope, read.buffer, read.indices)
                 source = f"{scope.guard(read.guard)} ? {source} : {C_TYPES[read.buffer.dtype]}{{}}"
@@ -175,6 +180,8 @@ class GroupPrinter:
         total = scope.define(_value(scope, _identity(nest), vectors), "auto")
         unroll = _MOST_UNROLLED_POINTS if vectors and upper(volume(nest.over)) <= _MOST_UNROLLED_POINTS else 0
         with loops(scope, nest.over, nest.guard, unroll=unroll) as body:
+            if vectors:
+                print_gather_prefetches(body, nest, vectors.axis, self.chip)
             _add_term(body, nest, total, nest.value, vectors)
         return total
 

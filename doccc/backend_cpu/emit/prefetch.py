@@ -1,21 +1,26 @@
 """Asks early for memory that is walked in an order which the processor's own prefetcher does not follow."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 
 from doccc.backend_cpu.chip import Chip
+from doccc.backend_cpu.emit.scalars import scalar
 from doccc.backend_cpu.emit.scope import Scope
 from doccc.backend_cpu.lanes import lane_stride
 from doccc.ir.addressing import guard_of, ravel, stride, volume
-from doccc.ir.expr import Buffer, Load
-from doccc.ir.index import Axis, Index, axes_of, substitute, upper
+from doccc.ir.expr import Buffer, Expr, Gather, Load, load
+from doccc.ir.index import Axis, Index, axes_of, minimum, substitute, upper
 from doccc.ir.products import unwidened
 from doccc.ir.program import Nest
+from doccc.ir.transform import define, may_fault
+from doccc.ir.traversal import accesses, axes_in, rewrite
 from doccc.schedule.windows import find_windows
 
 Place = tuple[Buffer, Index]
 
 _LONGEST_STRIDE = 2
+_POSITIONS_AHEAD = 24  # a whole number of points, if each has up to four coordinates
 _MOST_ROW_BYTES = 1024  # the processor follows a longer row by itself
 
 
@@ -61,6 +66,41 @@ def print_left_prefetch(scope: Scope, matmul: Nest, start: Index, depth: Sequenc
     if is_dense and count * left.buffer.dtype.size <= _MOST_ROW_BYTES and _is_large(left.buffer, chip):
         with scope.provided(guard_of([-_first_column(matmul)])) as body:
             print_prefetches(body, [(left.buffer, start)], count)
+
+
+def print_gather_prefetches(scope: Scope, nest: Nest, lane: Axis, chip: Chip) -> None:
+    """For each short row that the nest gathers from a large table, the same vector of a row to come.
+
+    Positions are used in about the order in which they lie, so those a little further on name such rows.
+    A strip of a reduction goes through its whole tile, so it looks as far as the next tile.
+    """
+
+    def further_on(node: Expr) -> Expr:
+        if not isinstance(node, Load):
+            return node
+        flat = replace(node.buffer, shape=(node.buffer.size,))
+        spans = [
+            upper((stride(node.address, axis) or 0) * axis.extent) for axis in nest.axes if nest.accumulates
+        ]
+        ahead = max([_POSITIONS_AHEAD, *spans])
+        return load(flat, [minimum(node.address + ahead, flat.size - 1)], node.guard)
+
+    for gather in (read for read in nest.reads if isinstance(read, Gather)):
+        table, position = gather.buffer, gather.position
+        address, step = ravel(gather.indices, table.shape), gather.step
+        is_short_row = stride(address, lane) == 1 and upper(step) * table.dtype.size <= _MOST_ROW_BYTES
+        is_wanted = is_short_row and _is_large(table, chip) and table.name != nest.buffer.name
+        if is_wanted and lane not in axes_in(position) and _can_look_ahead(position):
+            ahead = scalar(scope, rewrite(position, further_on))
+            offset = f"{scope.index(address)} + uint64_t({ahead}) * ({scope.index(step)})"
+            scope.line(f"doccc::prefetch({table.name}, {offset}, 1);")
+
+
+def _can_look_ahead(position: Expr) -> bool:
+    """Whether it comes from memory, and can be worked out for other data with no risk of a fault."""
+    reads = accesses(position)
+    is_safe = not may_fault(define("position", (), position))
+    return is_safe and bool(reads) and not any(read.buffer.is_private for read in reads)
 
 
 def print_prefetches(scope: Scope, places: Iterable[Place], count: int = 1) -> None:

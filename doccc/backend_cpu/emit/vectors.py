@@ -73,6 +73,9 @@ class Vectors:
         mask = f"simd::mask_of<{self._c_type}>({self._range(scope, ())})"
         return f"simd::where({mask}, {value}, {self.splat(c_const(otherwise), otherwise.dtype)})"
 
+    def active_lanes(self, scope: Scope) -> str:
+        return self._range(scope, ())
+
     def store(self, scope: Scope, buffer: Buffer, indices: tuple[Index, ...], value: str) -> None:
         address = ravel(indices, buffer.shape)
         if self._stride(address) == 1 and buffer.dtype.bits >= 8:

@@ -58,6 +58,7 @@ class Blocks(Schedule[Problem[Chip]]):
     def match(cls, region: Region, chip: Chip) -> Problem[Chip]:
         require(not region.fourier, "it cannot take a Fourier transform")
         require(not region.rows, f"it cannot take a {region.kind.value}")
+        require(not region.nests[0].scatter, "it cannot take a scatter")
         return Problem(region, chip)
 
     @classmethod

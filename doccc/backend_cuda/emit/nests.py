@@ -31,7 +31,7 @@ def emit_maps(context: Context, nests: Sequence[Nest]) -> None:
         for nest, computed in zip(nests, staged, strict=True):
             if computed is not nest:
                 declare_local(context, computed)
-        with _each_row(context, nests[0]), _each_vector(context, staged) as (moved, lane):
+        with each_row(context, nests[0]), each_vector(context, staged) as (moved, lane):
             values = Values(context, lane, moved[0].guard)
             values.prepare(*(nest.value for nest in moved))
             with context.loop(lane):
@@ -52,11 +52,11 @@ def emit_reduction(context: Context, nest: Nest) -> None:
     if any(map(context.layout.is_row, nest.over)):
         # A flag. Each thread combines only its own rows, and skips what those do not need.
         out.line(f"{target} = {neutral};")
-        with _each_row(context, replace(nest, axes=nest.over)), _each_vector(context, [nest]) as (_, lane):
+        with each_row(context, replace(nest, axes=nest.over)), each_vector(context, [nest]) as (_, lane):
             _accumulate(context, nest, lane, target, is_masked=bool(nest.guard))
         return
     if not any(map(context.layout.is_column, nest.over)):
-        with _each_row(context, nest), _each_vector(context, [nest]) as ((moved,), lane):
+        with each_row(context, nest), each_vector(context, [nest]) as ((moved,), lane):
             if not nest.accumulates:
                 with context.loop(lane):
                     out.line(f"{target} = {neutral};")
@@ -64,9 +64,9 @@ def emit_reduction(context: Context, nest: Nest) -> None:
             with _plain_loops(context, nest):
                 _accumulate(context, moved, lane, target, is_masked=skips_terms)
         return
-    with _each_row(context, nest):
+    with each_row(context, nest):
         out.line(f"{c_type} partial = {neutral};")
-        with _plain_loops(context, nest), _each_vector(context, [nest]) as ((moved,), lane):
+        with _plain_loops(context, nest), each_vector(context, [nest]) as ((moved,), lane):
             _accumulate(context, moved, lane, "partial", is_masked=bool(nest.guard))
         function = f"[]({c_type} a, {c_type} b) {{ return {combine}(a, b); }}"
         out.line(f"partial = doccc::reduce_row<{context.layout.per_row}>(partial, {function});")
@@ -136,7 +136,7 @@ def _in_registers(context: Context, nest: Nest) -> Nest:
 def _emit_store(context: Context, nest: Nest) -> None:
     assert isinstance(nest.value, Load)
     out, source = context.out, context.register(nest.value.buffer, nest.value.indices)
-    with _each_row(context, nest), _each_vector(context, [nest]) as ((moved,), lane):
+    with each_row(context, nest), each_vector(context, [nest]) as ((moved,), lane):
         address, guard = ravel(moved.indices, moved.buffer.shape), moved.guard
         if not any(map(context.layout.is_column, nest.axes)):  # all of the row's threads have the value
             guard = guard_of((*guard, -(_thread(context) % context.layout.per_row)))
@@ -165,7 +165,7 @@ def _thread(context: Context) -> Axis:
 
 
 @contextmanager
-def _each_row(context: Context, nest: Nest) -> Iterator[None]:
+def each_row(context: Context, nest: Nest) -> Iterator[None]:
     row = next(filter(context.layout.is_row, nest.axes), None)
     if row is None:
         with context.out.block():
@@ -178,7 +178,7 @@ def _each_row(context: Context, nest: Nest) -> Iterator[None]:
 
 
 @contextmanager
-def _each_vector(context: Context, nests: Sequence[Nest]) -> Iterator[tuple[Sequence[Nest], Axis]]:
+def each_vector(context: Context, nests: Sequence[Nest]) -> Iterator[tuple[Sequence[Nest], Axis]]:
     """Gives the nests with their column written as a vector's number and a lane, and that lane."""
     layout = context.layout
     column = next(filter(layout.is_column, nests[0].all_axes), None)

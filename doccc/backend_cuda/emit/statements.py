@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 from doccc.backend_cuda.emit.nests import declare_local, emit_copy, emit_maps, emit_reduction
 from doccc.backend_cuda.emit.packed import emit_packed
+from doccc.backend_cuda.emit.scatters import emit_scatter
 from doccc.backend_cuda.emit.shared_arrays import (
     between_barriers,
     ends_with_barrier,
@@ -121,6 +122,8 @@ class Statements:
                     self.place_tiles([nest], 1)
                     self.name_tiles([nest])
                     emit_copy(self.context, nest)
+                case Nest() as nest if nest.scatter:
+                    emit_scatter(self.context, nest)
                 case Nest() as nest if nest.combiner:
                     emit_reduction(self.context, nest)
                 case _:
@@ -240,7 +243,7 @@ def _is_asynchronous(statement: Stmt) -> bool:
 
 def _grouping(statement: Stmt) -> object:
     """Consecutive maps over the same points are printed together, and share their loads."""
-    if not isinstance(statement, Nest) or statement.combiner or is_copy(statement):
+    if not isinstance(statement, Nest) or statement.combiner or statement.scatter or is_copy(statement):
         return object()
     reads_only_constants = all(read.buffer.space is Space.CONSTANT for read in statement.reads)
     return statement.axes, statement.guard, reads_only_constants and statement.buffer.is_private

@@ -24,6 +24,7 @@ from doccc.ir.index import (
     axes_of,
     is_nonnegative,
     substitute,
+    upper,
 )
 from doccc.ir.operations import Op, can_fault
 from doccc.ir.threads import ThreadLayout
@@ -98,6 +99,8 @@ class Values:
         self._context = context
         self._lane = lane
         self._guard = guard
+        if (common := self._at_first_lane(guard)) is not None:
+            self._guard = common
         self._shared: dict[Expr, str] = {}
         self._varying: set[Expr] = set()
 
@@ -107,9 +110,13 @@ class Values:
 
     def common_guard(self, guard: Guard) -> str | None:
         """The guard as one test for the whole vector, if it holds for all lanes or for none."""
+        common = self._at_first_lane(guard)
+        return None if common is None else self._context.guard(common)
+
+    def _at_first_lane(self, guard: Guard) -> Guard | None:
         if any(self._lane in axes_of(condition // self._lane.extent) for condition in guard):
             return None
-        return self._context.guard(guard_of(substitute(condition, {self._lane: 0}) for condition in guard))
+        return guard_of(substitute(condition, {self._lane: 0}) for condition in guard)
 
     def is_whole(self, address: Index, guard: Guard) -> bool:
         """Whether the lanes' accesses are one aligned vector."""
@@ -117,6 +124,21 @@ class Values:
         if width == 1 or not isinstance(width, int) or stride(address, self._lane) != 1:
             return False
         return is_multiple(address - self._lane, width) and self.common_guard(guard) is not None
+
+    def is_shared(self, node: Expr) -> bool:
+        """Whether a node that has been prepared has one value for all lanes."""
+        return node not in self._varying
+
+    def is_whole_row(self, node: Gather) -> bool:
+        """Whether the lanes share one position, which has been prepared, and make one aligned vector."""
+        is_aligned = is_multiple(node.step, upper(self._lane.extent))
+        return is_aligned and self.is_shared(node.position) and self.is_whole(node.indices[0], self._guard)
+
+    def checked_offset(self, node: Gather, position: str) -> str:
+        """How far the position moves a gather. One outside the table is a fault, and counts as zero."""
+        context = self._context
+        limit, word = context.index(node.limit), context.fault_words.address(node)
+        return f"doccc::checked({position}, {limit}, {word}) * ({context.index(node.step)})"
 
     def prepare(self, *roots: Expr) -> None:
         """Comes before the loop over the lanes."""
@@ -129,6 +151,8 @@ class Values:
             self._varying.add(node)
             if isinstance(node, Load) and not is_local and (vector := self.vector_load(node)):
                 self._shared[node] = f"{self._name('auto', vector)}[{self._lane}]"
+            elif isinstance(node, Gather) and self.is_whole_row(node) and is_nonnegative(node.limit - 1):
+                self._shared[node] = f"{self._name('auto', self._row_load(node))}[{self._lane}]"
 
     def value(self, root: Expr) -> str:
         """Comes inside the loop over the lanes."""
@@ -170,8 +194,7 @@ class Values:
                 return self._if(guard, f"doccc::widen({node.buffer.name}[{address}])", node.fill)
             case Gather():
                 limit, word = context.index(node.limit), context.fault_words.address(node)
-                position = f"doccc::checked({operands[0]}, {limit}, {word})"
-                address = f"{context.index(node.indices[0])} + {position} * ({context.index(node.step)})"
+                address = f"{context.index(node.indices[0])} + {self.checked_offset(node, operands[0])}"
                 element = f"doccc::widen({node.buffer.name}[{address}])"
                 if not is_nonnegative(node.limit - 1):  # an empty table has no element for a bad index
                     refusal = f"{C_TYPES[node.dtype]}(doccc::checked(0, 0, {word}))"
@@ -183,6 +206,14 @@ class Values:
 
     def _if(self, guard: Guard, text: str, otherwise: Const) -> str:
         return f"{self._context.guard(guard_of(guard))} ? {text} : {c_const(otherwise)}" if guard else text
+
+    def _row_load(self, node: Gather) -> str:
+        width, guard = self._lane.extent, self.common_guard(self._guard)
+        offset = f"{self.first(node.indices[0])} + {self.checked_offset(node, self._shared[node.position])}"
+        if not self._guard:
+            return f"doccc::load<{width}>({node.buffer.name} + ({offset}))"
+        fill = f"doccc::repeated<{width}>({_stored(const(0, node.dtype), node.buffer.dtype)})"
+        return f"doccc::load<{width}>({node.buffer.name} + ({guard} ? {offset} : 0), {guard}, {fill})"
 
     def vector_load(self, node: Load) -> str | None:
         guard, dtype = guard_of(node.guard + self._guard), node.buffer.dtype

@@ -9,6 +9,7 @@ from doccc.backend_cuda.recipes.packed import PackedTiles
 from doccc.backend_cuda.recipes.recurrence import Recurrent
 from doccc.backend_cuda.recipes.rows import Rows
 from doccc.backend_cuda.recipes.scan import Compact, Scan
+from doccc.backend_cuda.recipes.scatter import Scatter
 from doccc.backend_cuda.recipes.sort import Sort
 from doccc.backend_cuda.recipes.split_factors import SplitFactors
 from doccc.backend_cuda.recipes.split_k import GpuSplitK
@@ -20,6 +21,7 @@ RECIPES = (
     Sort,
     Scan,
     Compact,
+    Scatter,
     Fft,
     Recurrent,
     FlashAttention,

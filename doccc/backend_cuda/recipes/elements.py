@@ -63,6 +63,7 @@ class Elements(CudaSchedule[Problem[Chip]]):
         require(not region.fourier, "it cannot take a Fourier transform")
         require(not region.row_axes, "it cannot take a region that reduces rows and then ranges over them")
         require(not region.rows, f"it cannot take a {region.kind.value}")
+        require(not region.nests[0].scatter, "it cannot take a scatter")
         return Problem(region, chip)
 
     @classmethod

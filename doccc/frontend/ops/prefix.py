@@ -1,16 +1,14 @@
 """Running totals along an axis."""
 
 from doccc.frontend.graph import Point, Tensor
-from doccc.frontend.ops import scalar, views
+from doccc.frontend.ops import views
 from doccc.frontend.sizes import axis_of, is_empty, replaced
-from doccc.ir.expr import Expr, apply, index_value, primitive, where
+from doccc.ir.expr import Expr, index_value, primitive, where
 from doccc.ir.extremes import matches
 from doccc.ir.index import product, upper
 from doccc.ir.operations import Op, identity
 from doccc.ir.primitives import SCANS_BY_COMBINER, RowFunction
 from doccc.ir.types import DType
-
-_RADIX = 8
 
 
 def scan(function: RowFunction, x: Tensor, axis: int) -> Tensor:
@@ -48,24 +46,3 @@ def cumulative_extreme(combiner: Op, x: Tensor, axis: int) -> tuple[Tensor, Tens
         return where(matches(x[i], extremes[i]), index_value(i[axis]), 0)
 
     return extremes, cumulative(Op.MAX, x.graph.map(x.shape, position, DType.I64), axis)
-
-
-def within_groups(combiner: Op, x: Tensor, keys: Tensor, axis: int) -> Tensor:
-    """Running totals that start again wherever the sorted `keys` change. These may broadcast."""
-    neutral, reach = identity(combiner, x.dtype), 1
-
-    def reaching(old: Tensor, stride: int) -> Tensor:
-        def value(i: Point) -> Expr:
-            own = [0 if size == 1 else j for j, size in zip(i, keys.shape, strict=True)]
-            result = old[i]
-            for back in (i[axis] - step * stride for step in range(1, _RADIX)):
-                is_same = scalar.equal(keys.load(replaced(own, axis, back), [back]), keys[own])
-                earlier = old.load(replaced(i, axis, back), [back], neutral)
-                result = apply(combiner, where(is_same, earlier, neutral), result)
-            return result
-
-        return old.graph.map(old.shape, value, old.dtype)
-
-    while reach < upper(x.shape[axis]):
-        x, reach = reaching(x, reach), reach * _RADIX
-    return x

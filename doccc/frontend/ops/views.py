@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
+import numpy as np
+
 from doccc.errors import InputError
 from doccc.frontend.graph import Graph, Point, Tensor
 from doccc.frontend.sizes import (
@@ -22,6 +24,9 @@ from doccc.ir.addressing import ravel, unravel, within
 from doccc.ir.expr import Expr, holds, index_value, where
 from doccc.ir.index import Index, bounds, ceil_div, is_nonnegative, maximum, minimum, product, total
 from doccc.ir.types import DType
+
+# A concatenation of no more is one map, which chooses among its parts. See passes/concatenation.py.
+_MOST_CHOSEN_PARTS = 32
 
 
 def reshape(x: Tensor, shape: Sequence[Index]) -> Tensor:
@@ -193,6 +198,13 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
             require_equal(own, wanted, complaint)
     lengths = [part.shape[axis] for part in parts]
     starts = list(accumulate(lengths, initial=0))
+    graph, shape = first.graph, replaced(first.shape, axis, starts[-1])
+    if len(parts) > _MOST_CHOSEN_PARTS and not is_empty(shape):
+        if all(graph.known(part) is not None for part in parts):
+            return graph.constant(np.concatenate([graph.known(part) for part in parts], axis))
+        corners = (replaced([0] * first.rank, axis, start) for start in starts)
+        pairs = zip(corners, parts, strict=False)
+        return graph.in_parts(shape, [(corner, part) for corner, part in pairs if not is_empty(part.shape)])
 
     def value(i: Point) -> Expr:
         result: Expr | None = None
@@ -205,7 +217,7 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
         assert result is not None
         return result
 
-    return first.graph.map(replaced(first.shape, axis, starts[-1]), value, first.dtype)
+    return graph.map(shape, value, first.dtype)
 
 
 def stack(parts: Sequence[Tensor], axis: int) -> Tensor:

@@ -27,6 +27,7 @@ class Graph:
     def __init__(self, program: Program, allows_fp16: bool) -> None:
         self._allows_fp16 = allows_fp16
         self._program = program
+        self._pinned = program.pinned | program.updated
         self._names = Names(program)
         self._nests: dict[str, Nest] = {}
         self._readers: defaultdict[str, dict[str, None]] = defaultdict(dict)
@@ -45,17 +46,19 @@ class Graph:
         """Each nest as it is when its turn comes, then those that were added meanwhile."""
         self._waiting = deque(self._nests)
         while self._waiting:
-            if nest := self._nests.get(self._waiting.popleft()):
+            if (nest := self._nests.get(self._waiting.popleft())) and not nest.update:
                 yield nest
 
     def producer(self, value: Expr) -> Nest | None:
-        return self._nests.get(value.buffer.name) if isinstance(value, Load | Gather) else None
+        """No rule can see through an update, so its result has no producer here."""
+        nest = self._nests.get(value.buffer.name) if isinstance(value, Load | Gather) else None
+        return None if nest and nest.update else nest
 
     def readers(self, nest: Nest) -> list[Nest]:
         return [self._nests[name] for name in self._readers[nest.buffer.name]]
 
     def is_pinned(self, nest: Nest) -> bool:
-        return nest.buffer.name in self._program.pinned
+        return nest.buffer.name in self._pinned
 
     def private_producer(self, value: Expr) -> Nest | None:
         """The nest that `value` loads from, if a rule may compute that in its place and so be rid of it."""
@@ -145,7 +148,7 @@ class Graph:
         ordered: dict[str, Nest] = {}
         stack = list(reversed(self._nests.values()))
         while stack:
-            producers = (self.producer(read) for read in stack[-1].reads)
+            producers = (self._nests.get(read.buffer.name) for read in stack[-1].reads)
             missing = [nest for nest in producers if nest and nest.buffer.name not in ordered]
             if missing:
                 stack.extend(reversed(missing))

@@ -5,12 +5,14 @@ not streamed counts as missed: the other refusals are the right choice, or leave
 """
 
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from doccc.analysis.softmax_chains import softmax_chains
 from doccc.ir.addressing import volume
+from doccc.ir.expr import Buffer
 from doccc.ir.fourier import as_fourier
 from doccc.ir.index import upper
 from doccc.ir.kinds import (
@@ -69,6 +71,7 @@ def fuse(program: Program, limits: FusionLimits, apart: Apart = lambda _: False)
     attentions, absorbed = _attention_groups(program, limits, remarks)
     clock = itertools.count()
     node_of: dict[str, _Node] = {}
+    readers_of: defaultdict[str, set[_Node]] = defaultdict(set)
     escaping = set(program.pinned)
 
     for nest in (nest for nest in nests if nest.buffer.name not in absorbed):
@@ -77,12 +80,14 @@ def fuse(program: Program, limits: FusionLimits, apart: Apart = lambda _: False)
         reads = {
             read.buffer.name for member in members for read in member.reads if not read.buffer.is_private
         }
+        # An update also waits for those that read its destination, so that it can then be made in place.
+        earlier_readers = readers_of[nest.destination.name] if nest.destination else set()
         producers = sorted(
-            {node_of[read] for read in reads if read in node_of}, key=lambda n: (-n.depth, -n.position)
+            {node_of[read] for read in reads if read in node_of} | earlier_readers,
+            key=lambda n: (-n.depth, -n.position),
         )
-        node = (
-            None if name in attentions or _is_anchor(nest) else _join(nest, producers, limits, apart, remarks)
-        )
+        is_alone = name in attentions or _is_anchor(nest) or nest.scatter
+        node = None if is_alone else _join(nest, producers, limits, apart, remarks)
         terms = (nest.axes, nest.value.operands)
         if as_fourier(nest) and terms in transforms:  # One kernel gives the real and the imaginary part.
             node = transforms[terms]
@@ -97,6 +102,8 @@ def fuse(program: Program, limits: FusionLimits, apart: Apart = lambda _: False)
             node.position = node.position if node.position > producer.position else next(clock)
         escaping.update(read for read in reads if node_of.get(read) is not node)
         node_of[name] = node
+        for read in reads:
+            readers_of[read].add(node)
 
     nodes = sorted(set(node_of.values()), key=lambda node: node.position)
     return program.with_regions((node.group.region(escaping) for node in nodes), remarks=remarks)
@@ -113,10 +120,13 @@ def _join(
 ) -> _Node | None:
     """Adds `nest` to the deepest producer that can take it, which leaves the others free to run beside it."""
     reasons = []
-    for node in producers:
+    operands = {read.buffer.name for read in nest.operands}
+    for node in (node for node in producers if not operands.isdisjoint(node.group.members)):
         try:
             if node.group.nests[0].primitive:
                 raise Refusal("a sort, a scan or a compaction is a region of its own")
+            if nest.destination and _touches(node.group, nest, nest.destination):
+                raise Refusal("one kernel would read the buffer that it updates")
             if nodes_apart(nest, apart) != nodes_apart(node.group.nests[0], apart):
                 raise Refusal("a directive keeps them apart")
             if node.has_dependents and any(other.position > node.position for other in producers):
@@ -132,6 +142,12 @@ def _join(
             return node
     remarks.extend(_remark("analysis", reason, nest) for reason in reasons[:1])
     return None
+
+
+def _touches(group: Group, update: Nest, destination: Buffer) -> bool:
+    """Whether the destination would have another use in the group than to be updated."""
+    reads = (*update.operands, *(read for nest in group.nests for read in nest.reads))
+    return destination.name in (*group.members, *(read.buffer.name for read in reads))
 
 
 def _check_shape(region: Region, limits: FusionLimits) -> None:

@@ -6,11 +6,11 @@ from functools import cached_property
 
 from doccc.analysis.axes import invert
 from doccc.ir.addressing import ravel
-from doccc.ir.expr import Buffer, Expr, Gather, Load, load
+from doccc.ir.expr import Buffer, Expr, Gather, Load, Update, load
 from doccc.ir.index import Axis, Index, axes_of, product
 from doccc.ir.program import Nest, Region
 from doccc.ir.transform import define, map_loads, reindex, result_of
-from doccc.ir.traversal import postorder
+from doccc.ir.traversal import postorder, with_operands
 
 
 class Refusal(Exception):
@@ -19,16 +19,22 @@ class Refusal(Exception):
 
 @dataclass(frozen=True)
 class Member:
-    """A nest that fills a local, and where each of its values belongs in the buffer that it stands for."""
+    """A nest that fills a local, and where each of its values belongs in the buffer that it stands for.
+
+    If they are only some of that buffer's elements, `update` says what the others are.
+    """
 
     nest: Nest
     buffer: Buffer
     indices: tuple[Index, ...]
+    update: Update | None = None
 
     @staticmethod
     def of(nest: Nest) -> "Member":
-        local = define(f"{nest.buffer.name}_local", nest.axes, nest.value)
-        return Member(replace(nest, buffer=local.buffer, indices=nest.axes), nest.buffer, nest.indices)
+        value = nest.update.new if nest.update else nest.value
+        local = define(f"{nest.buffer.name}_local", nest.axes, value)
+        filler = replace(nest, buffer=local.buffer, indices=nest.axes, value=value)
+        return Member(filler, nest.buffer, nest.indices, nest.update)
 
     @cached_property
     def address(self) -> Index:
@@ -77,6 +83,8 @@ class Group:
         With `may_mask`, a guard may hide a member's element.
         """
         inside = [read for read in nest.reads if read.buffer.name in self.members]
+        if any(self.members[read.buffer.name].update for read in inside):
+            raise Refusal("that region writes only a part of the value")
         if any(isinstance(read, Gather) or (read.guard and not may_mask) for read in inside):
             raise Refusal("it reads the value through padding or a gather")
         mapping = next(self._alignments(nest, set(nest.all_axes) - own), None)
@@ -99,7 +107,7 @@ class Group:
                 continue
             if invert(read.address, read.buffer.size, 0) is not None:
                 addresses.setdefault(read.buffer.name, read.address)
-        for read in sorted(nest.reads, key=lambda read: read.buffer.name not in self.members):
+        for read in sorted(nest.operands, key=lambda read: read.buffer.name not in self.members):
             if isinstance(read, Load) and read.buffer.name in addresses and axes_of(read.address) == axes:
                 member = self.members.get(read.buffer.name)
                 mapping = member.matched(read) if member else None
@@ -125,5 +133,8 @@ class Group:
                 body.append(nest)
                 nest = define("", nest.axes, result_of(nest), sources=nest.sources)
             if name in escaping:
-                body.append(replace(nest, buffer=member.buffer, indices=member.indices))
+                value = nest.value
+                if update := member.update:
+                    value = with_operands(update, (value, *update.operands[1:]))
+                body.append(replace(nest, buffer=member.buffer, indices=member.indices, value=value))
         return Region(tuple(body))

@@ -15,6 +15,7 @@ from doccc.frontend.ops import (
     normalization,
     reductions,
     scalar,
+    updates,
     views,
     windows,
 )
@@ -121,7 +122,7 @@ def _max_unpool(node: Node, x: Tensor, indices: Tensor, wanted: Tensor | None = 
     shape = [*x.shape[:2], *((n - 1) * w.stride + w.span - w.before - w.after for w, n in pairs)]
     shape = node.sizes(wanted) if wanted else shape
     zeros = node.graph.full([product(shape)], 0, x.dtype)
-    return views.reshape(indexing.scatter(zeros, views.flatten(indices), views.flatten(x), 0, None), shape)
+    return views.reshape(updates.scatter(zeros, views.flatten(indices), views.flatten(x), 0, None), shape)
 
 
 @translates("AveragePool")

@@ -10,10 +10,10 @@ from doccc.frontend import limits
 from doccc.frontend.graph import Point, Tensor, pointwise
 from doccc.frontend.onnx.loading import element_type
 from doccc.frontend.onnx.node import TRANSLATIONS, Node, Value, translates
-from doccc.frontend.ops import indexing, scalar, views
-from doccc.frontend.sizes import axis_of, fixed, or_empty, require, text
-from doccc.ir.expr import Expr, cast, holds, index_value, where
-from doccc.ir.index import Index, ceil_div, maximum, minimum, product
+from doccc.frontend.ops import indexing, scalar, updates, views
+from doccc.frontend.sizes import axis_of, fixed, require, text
+from doccc.ir.expr import Collisions, Expr, cast, holds, index_value, where
+from doccc.ir.index import Index, ceil_div, is_nonnegative, maximum, minimum, product
 from doccc.ir.operations import Op
 from doccc.ir.types import DType
 
@@ -190,24 +190,25 @@ def _gather_nd(node: Node, x: Tensor, indices: Tensor) -> Tensor:
     return indexing.take_points(x, own + _coordinates(indices))
 
 
-def _scattered(node: Node, x: Tensor, updates: Tensor, put: Callable[..., Tensor]) -> Tensor:
+def _scattered(node: Node, x: Tensor, values: Tensor, put: Callable[..., Tensor]) -> Tensor:
     reduction = node.choice("reduction", "none", "add", "mul", "max", "min", "mean")
     if reduction == "mean":
-        return indexing.scattered_mean(x, updates, lambda old, new: put(old, new, Op.ADD), counts_own=True)
-    return put(x, updates, None if reduction == "none" else Op[reduction.upper()])
+        return updates.scattered_mean(x, values, lambda old, new: put(old, new, Op.ADD), counts_own=True)
+    return put(x, values, None if reduction == "none" else Op[reduction.upper()])
 
 
 @translates("Scatter", "ScatterElements")
-def _scatter_elements(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+def _scatter_elements(node: Node, x: Tensor, indices: Tensor, values: Tensor) -> Tensor:
     axis = axis_of(node.get("axis"), x.rank)
-    positions = indexing.wrapped(indices, x.shape[axis])
-    return _scattered(node, x, updates, lambda old, new, op: indexing.scatter(old, positions, new, axis, op))
+    return _scattered(
+        node, x, values, lambda old, new, op: updates.scatter(old, indices, new, axis, op, wraps=True)
+    )
 
 
 @translates("ScatterND")
-def _scatter_nd(node: Node, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    coordinates = _coordinates(indices)
-    return _scattered(node, x, updates, lambda old, new, op: indexing.put_points(old, coordinates, new, op))
+def _scatter_nd(node: Node, x: Tensor, indices: Tensor, values: Tensor) -> Tensor:
+    coordinates = dict(enumerate(_coordinates(indices)))
+    return _scattered(node, x, values, lambda old, new, op: updates.put_points(old, coordinates, new, op))
 
 
 @translates("OneHot")
@@ -241,20 +242,17 @@ def _dropout(
 def _tensor_scatter(node: Node, cache: Tensor, update: Tensor, starts: Tensor | None = None) -> Tensor:
     axis = axis_of(node.get("axis"), cache.rank)
     if starts is None:
-        return indexing.place(cache, update, axis, 0)
+        return updates.place(cache, update, axis, 0)
     room, length = cache.shape[axis], update.shape[axis]
     is_circular = node.choice("mode", "linear", "circular") == "circular"
-    # Through a gather, which faults where the update would run past the end.
-    firsts = (
-        starts if is_circular else indexing.take(indexing.iota(cache, or_empty(room - length + 1)), starts, 0)
-    )
 
-    def value(i: Point) -> Expr:
-        offset = scalar.modulo(index_value(i[axis]) - firsts[i[0]], index_value(room))
-        is_new = scalar.less(offset, index_value(length))
-        return where(is_new, update.gather(i, axis, where(is_new, offset, 0)), cache[i])
+    def position(i: Point) -> Expr:
+        unwrapped = cast(starts[i[0]], DType.I64) + index_value(i[axis])
+        return scalar.modulo(unwrapped, index_value(room)) if is_circular else unwrapped
 
-    return cache if length == 0 else node.graph.map(cache.shape, value, cache.dtype)
+    shape = [size if number in (0, axis) else 1 for number, size in enumerate(update.shape)]
+    collisions = Collisions.NONE if not is_circular or is_nonnegative(room - length) else Collisions.ANY
+    return updates.scatter(cache, node.graph.map(shape, position, DType.I64), update, axis, None, collisions)
 
 
 @translates("BitCast")

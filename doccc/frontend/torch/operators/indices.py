@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from doccc.frontend.graph import Point, Tensor, pointwise
-from doccc.frontend.ops import indexing, prefix, scalar, selection, views
+from doccc.frontend.ops import indexing, prefix, scalar, selection, updates, views
 from doccc.frontend.sizes import axis_of
 from doccc.frontend.torch.call import Call, Scalar, translates
-from doccc.ir.addressing import atoms_of, within
-from doccc.ir.expr import Expr, cast, holds, where
+from doccc.ir.addressing import atoms_of
+from doccc.ir.expr import Collisions, Expr, cast, where
 from doccc.ir.index import Index
 from doccc.ir.operations import Op, identity
 from doccc.ir.types import DType
@@ -51,12 +51,16 @@ def _without_masks(indices: Sequence[Tensor | None]) -> Iterator[Tensor | None]:
             yield from selection.nonzero(index)
 
 
+def _coordinates(indices: Sequence[Tensor | None]) -> dict[int, Tensor]:
+    return {axis: index for axis, index in enumerate(_without_masks(indices)) if index is not None}
+
+
 def _adjacent(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[list[int], list[Tensor], int]:
     """An order of the axes in which the indexed ones are neighbours, their indices, and the first of them.
 
     As in NumPy, indexed axes that lie apart move to the front.
     """
-    coordinates = {axis: index for axis, index in enumerate(_without_masks(indices)) if index is not None}
+    coordinates = _coordinates(indices)
     axes = list(coordinates)
     if axes[-1] - axes[0] == len(axes) - 1:
         return list(range(x.rank)), list(coordinates.values()), axes[0]
@@ -81,20 +85,23 @@ def _index_put(
             value = views.reshape(values, values.shape[max(values.rank - trailing, 0) :])
             chosen = views.reshape(mask.to(DType.BOOL), (*mask.shape, *[1] * trailing))
             return pointwise(where, chosen, x + value if accumulate else value, x)
-    order, coordinates, first = _adjacent(x, indices)
-    result = indexing.put_points(
-        views.permute(x, order), coordinates, values, Op.ADD if accumulate else None, first
-    )
-    return views.permute(result, [order.index(axis) for axis in range(x.rank)])
+    collisions = Collisions.NONE if _picks_once(indices) else Collisions.ANY
+    return updates.put_points(x, _coordinates(indices), values, Op.ADD if accumulate else None, collisions)
+
+
+def _picks_once(indices: Sequence[Tensor | None]) -> bool:
+    """The positions that one mask picks are all different."""
+    given = [index for index in indices if index is not None]
+    return len(given) == 1 and _is_mask(given[0])
 
 
 @translates("scatter.src scatter.value scatter_add")
 def _scatter(call: Call, x: Tensor, dim: int, indices: Tensor, source: Tensor | Scalar) -> Tensor:
     op = Op.ADD if call.operator == "scatter_add" else None
-    return indexing.scatter(x, indices, _updates(call, source, indices), axis_of(dim, x.rank), op)
+    return updates.scatter(x, indices, _values(call, source, indices), axis_of(dim, x.rank), op)
 
 
-def _updates(call: Call, source: Tensor | Scalar, indices: Tensor) -> Tensor:
+def _values(call: Call, source: Tensor | Scalar, indices: Tensor) -> Tensor:
     """One value for each index: a number repeated, or the corner of a tensor that may be larger."""
     values = call.tensor(source)
     return call.graph.map(indices.shape, lambda i: values[i[: values.rank]], values.dtype)
@@ -107,14 +114,12 @@ def _scatter_reduce(
     op = {"sum": Op.ADD, "mean": Op.ADD, "prod": Op.MUL, "amax": Op.MAX, "amin": Op.MIN}[reduce]
 
     def put(old: Tensor, new: Tensor) -> Tensor:
-        return indexing.scatter(old, indices, new, axis_of(dim, x.rank), op)
+        return updates.scatter(old, indices, new, axis_of(dim, x.rank), op)
 
     start = x if include_self else _scatter(call, x, dim, indices, identity(op, x.dtype))
-    updates = _updates(call, source, indices)
+    values = _values(call, source, indices)
     return (
-        indexing.scattered_mean(start, updates, put, include_self)
-        if reduce == "mean"
-        else put(start, updates)
+        updates.scattered_mean(start, values, put, include_self) if reduce == "mean" else put(start, values)
     )
 
 
@@ -128,15 +133,7 @@ def _masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tens
 
 @translates("diagonal_scatter")
 def _diagonal_scatter(call: Call, x: Tensor, part: Tensor, offset: int, rows: int, columns: int) -> Tensor:
-    pair = axis_of(rows, x.rank), axis_of(columns, x.rank)
-
-    def value(i: Point) -> Expr:
-        row, column = i[pair[0]], i[pair[1]]
-        point = (*(j for axis, j in enumerate(i) if axis not in pair), row if offset >= 0 else column)
-        on_it = (column - row - offset, row + offset - column, *within(point, part.shape))
-        return where(holds(on_it), cast(part.load(point, on_it), x.dtype), x[i])
-
-    return call.graph.map(x.shape, value, x.dtype)
+    return updates.place_diagonal(x, call.tensor(part), offset, rows, columns)
 
 
 @translates("searchsorted.Tensor bucketize.Tensor")
@@ -162,9 +159,13 @@ def _slice_scatter(
     call: Call, x: Tensor, part: Tensor, dim: int, start: Index | None, stop: Index | None, step: int
 ) -> Tensor:
     first, _ = views.slice_bounds(x.shape[dim], start or 0, x.shape[dim], step)
-    return indexing.place(x, call.tensor(part), axis_of(dim, x.rank), first, step)
+    return updates.place(x, call.tensor(part), axis_of(dim, x.rank), first, step)
 
 
 @translates("select_scatter")
-def _select_scatter(call: Call, x: Tensor, part: Tensor, dim: int, index: Index) -> Tensor:
-    return _slice_scatter(call, x, views.unsqueeze(part, [dim]), dim, index, None, 1)
+def _select_scatter(call: Call, x: Tensor, part: Tensor, dim: int, index: Index | Tensor) -> Tensor:
+    """As in `select`, an index that may lie outside the axis is checked as the model runs."""
+    axis, part = axis_of(dim, x.rank), call.tensor(part)
+    if not isinstance(index, Tensor) and (position := views.position_of(x, axis, index)) is not None:
+        return updates.place_at(x, part, axis, position)
+    return updates.put_points(x, {axis: call.tensor(index, DType.I64)}, part, None, Collisions.NONE)

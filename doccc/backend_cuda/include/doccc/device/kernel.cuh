@@ -1,6 +1,7 @@
 // What every emitted kernel may use. Kernels for sm_90a include warpgroup.cuh as well.
 #pragma once
 
+#include "doccc/device/atomic.cuh"
 #include "doccc/device/bytes.cuh"
 #include "doccc/device/dependent_launch.cuh"
 #include "doccc/device/fma.cuh"

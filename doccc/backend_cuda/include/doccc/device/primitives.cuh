@@ -42,6 +42,36 @@ DOCCC_INLINE int count_bits(uint32_t bits) { return __popc(bits); }
 // Adds to a counter in shared or global memory, and gives what it held.
 DOCCC_INLINE uint32_t add_to_counter(uint32_t* counter, uint32_t value) { return atomicAdd(counter, value); }
 
+// CUDA spells its 64-bit atomics for `long long`, which is not the type of int64_t.
+template <class T>
+struct Atomic {
+  using Word = T;
+};
+template <>
+struct Atomic<int64_t> {
+  using Word = long long;
+};
+template <>
+struct Atomic<uint64_t> {
+  using Word = unsigned long long;
+};
+
+// Atomic updates of integers in global memory, for which the thread does not wait.
+template <class T, class Word = typename Atomic<T>::Word>
+DOCCC_INLINE void reduce_add(T* to, T value) {
+  atomicAdd(reinterpret_cast<Word*>(to), Word(value));
+}
+
+template <class T, class Word = typename Atomic<T>::Word>
+DOCCC_INLINE void reduce_max(T* to, T value) {
+  atomicMax(reinterpret_cast<Word*>(to), Word(value));
+}
+
+template <class T, class Word = typename Atomic<T>::Word>
+DOCCC_INLINE void reduce_min(T* to, T value) {
+  atomicMin(reinterpret_cast<Word*>(to), Word(value));
+}
+
 // A word of global memory that blocks of one kernel share. These go around L1, and order no other access.
 DOCCC_INLINE void publish(uint32_t* word, uint32_t value) {
   asm volatile("st.relaxed.gpu.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");

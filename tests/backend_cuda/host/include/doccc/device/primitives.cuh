@@ -59,6 +59,21 @@ inline void commit_copies() { emulator::commit_copies(); }
 // No other fiber runs between the two steps.
 inline uint32_t add_to_counter(uint32_t* counter, uint32_t value) { return (*counter += value) - value; }
 
+template <class T>
+void reduce_add(T* to, T value) {
+  *to += value;
+}
+
+template <class T>
+void reduce_max(T* to, T value) {
+  if (value > *to) *to = value;
+}
+
+template <class T>
+void reduce_min(T* to, T value) {
+  if (value < *to) *to = value;
+}
+
 inline void publish(uint32_t* word, uint32_t value) { *word = value; }
 inline void publish(uint64_t* word, uint64_t value) { *word = value; }
 inline uint32_t load_published(const uint32_t* word) { return *word; }

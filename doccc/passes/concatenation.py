@@ -1,0 +1,105 @@
+"""Writes a concatenation part by part, as a chain of updates.
+
+As a map, a concatenation tests every part at each element. That is the best form for a few parts, since it
+fuses with what reads it, and the algebra can see through it. This pass runs after the algebra, and splits a
+map at its seams in two cases. With many parts, each element then costs one part, for a launch a part. And
+where the map would only copy what other kernels computed, fusion lets those write their parts themselves.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cmp_to_key
+
+from doccc.ir.addressing import stride, volume
+from doccc.ir.expr import Expr, Holds, Load, update
+from doccc.ir.index import Axis, Index, axes_of, is_nonnegative, substitute, upper
+from doccc.ir.kinds import as_contraction, is_window
+from doccc.ir.program import Nest, Program, Remark
+from doccc.ir.transform import Names, reindex
+from doccc.ir.traversal import postorder
+
+_FEW_PARTS = 4
+_LEAST_PART = 1 << 11  # elements on average; a smaller part is not worth a launch
+
+
+def write_in_parts(program: Program) -> Program:
+    names = Names(program)
+    makers = {nest.buffer.name: (position, nest) for position, nest in enumerate(program.nests)}
+    readers: defaultdict[str, list[Nest]] = defaultdict(list)
+    for nest in program.nests:
+        for read in nest.reads:
+            readers[read.buffer.name].append(nest)
+
+    nests: list[Nest] = []
+    remarks = []
+    for nest in program.nests:
+        axis, seams = _most_seamed(nest)
+        has_many = len(seams) >= _FEW_PARTS and upper(volume(nest.axes)) > _LEAST_PART * len(seams)
+        is_alone = not nest.update and not any(map(_could_fuse, readers[nest.buffer.name]))
+        parts = _parts(nest, axis, seams) if axis and (has_many or is_alone) else []
+        producers = [_producer(part, makers) for part in parts]
+        if parts and (has_many or len(set(producers) - {None}) == len(parts)):
+            # In the order of their producers, so that no producer has to wait for a later one.
+            order = sorted(range(len(parts)), key=lambda n: producers[n] or 0)
+            nests += _chained(nest, [parts[n] for n in order], names)
+            remarks.append(Remark("passed", "storage", f"writes {len(parts)} parts one by one", nest.source))
+        else:
+            nests.append(nest)
+    return program.with_nests(nests, remarks=remarks)
+
+
+def seams_of(value: Expr, axis: Axis) -> list[Index]:
+    """The positions along `axis` at which a choice between values changes, in order if that is known."""
+    seams: set[Index] = set()
+    for node in postorder(value):
+        for condition in node.guard if isinstance(node, Holds) else ():
+            step = stride(condition, axis)
+            if axes_of(condition) == {axis} and step in (1, -1):
+                rest = substitute(condition, {axis: 0})
+                seams.add(-rest if step == 1 else rest + 1)
+    edges = [0, *sorted(seams, key=cmp_to_key(lambda a, b: 1 if is_nonnegative(a - b) else -1)), axis.extent]
+    return edges[1:-1] if all(is_nonnegative(b - a) for a, b in itertools.pairwise(edges)) else []
+
+
+def _most_seamed(nest: Nest) -> tuple[Axis | None, list[Index]]:
+    if nest.combiner or nest.scatter or not any(isinstance(node, Holds) for node in postorder(nest.value)):
+        return None, []
+    seamed = ((axis, seams) for axis in nest.axes if (seams := seams_of(nest.value, axis)))
+    return max(seamed, key=lambda found: len(found[1]), default=(None, []))
+
+
+def _parts(nest: Nest, axis: Axis, seams: Sequence[Index]) -> list[Nest]:
+    """The nest along each stretch of `axis`. The choices fold away, since the index's bounds decide them."""
+    plain = replace(nest, value=nest.update.new) if nest.update else nest
+    parts = []
+    for start, end in itertools.pairwise([0, *seams, axis.extent]):
+        stretch = () if end - start == 1 else (Axis(axis.name, end - start),)
+        axes = (new for old in nest.axes for new in (stretch if old is axis else (old,)))
+        parts.append(reindex(plain, {axis: sum(stretch, start)}, axes, ()))
+    return [part for part in parts if upper(volume(part.axes))]
+
+
+def _could_fuse(reader: Nest) -> bool:
+    """Whether it would run in the concatenation's own kernel, which would then be more than a copy."""
+    return not (reader.combiner and (as_contraction(reader) or is_window(reader.value)))
+
+
+def _producer(part: Nest, makers: Mapping[str, tuple[int, Nest]]) -> int | None:
+    """The position of the nest whose whole result the part copies, if that nest could store it instead."""
+    source = part.value
+    if not isinstance(source, Load) or source.guard or source.buffer.name not in makers:
+        return None
+    position, maker = makers[source.buffer.name]
+    is_whole = source.buffer.size == volume(part.axes) and set(source.indices) == set(part.axes)
+    return position if is_whole and not maker.update else None
+
+
+def _chained(nest: Nest, parts: Sequence[Nest], names: Names) -> Iterator[Nest]:
+    destination = nest.destination
+    for part in parts:
+        result = nest.buffer if part is parts[-1] else replace(nest.buffer, name=names.fresh("part"))
+        old = destination[part.indices] if destination else None
+        yield replace(part, buffer=result, value=update(old, part.value))
+        destination = result
