@@ -14,7 +14,15 @@ from typing import TYPE_CHECKING, Any, TypeVar, get_args
 from doccc.codegen.names import check_name
 from doccc.directives.reading import read_directives
 from doccc.errors import InputError
-from doccc.options import QUANTIZED_PRECISIONS, ImportOptions, Options, Precision, Progress, TargetName
+from doccc.options import (
+    QUANTIZED_PRECISIONS,
+    ImportOptions,
+    Options,
+    Precision,
+    Progress,
+    TargetName,
+    WeightType,
+)
 from doccc.report.remarks import RemarkFilter, remark_lines
 from doccc.runtime.metadata import read_metadata
 from doccc.runtime.model import Model
@@ -41,6 +49,7 @@ def compile(
     target: TargetName = "cpu",
     output: PathLike | None = None,
     precision: Precision | None = None,
+    weights: WeightType | None = None,
     calibrate: PathLike | Iterable[Any] | None = None,
     arch: str | Sequence[str] | None = None,
     dims: Mapping[str, int | tuple[int, int]] | None = None,
@@ -67,6 +76,7 @@ def compile(
     options = Options(
         target=_choice("target", target, get_args(TargetName)),
         precision=None if precision is None else _choice("precision", precision, get_args(Precision)),
+        weights=None if weights is None else _choice("weights", weights, get_args(WeightType)),
         archs=tuple(dict.fromkeys(_names("arch", arch) or ())),
         importing=ImportOptions(
             dims={key: _range(key, sizes) for key, sizes in _by_name("dims", dims).items()},

@@ -65,7 +65,9 @@ def _build(
     faulting, values = FaultingNodes(program), valid_values(program)
     directives = directives_for(program, options, backend)
     quantizer = _quantizer(program, options, progress)
-    program = optimize(program, backend.limits, backend.multiply, dump.stage, directives, quantizer)
+    program = optimize(
+        program, backend.limits, backend.multiply, dump.stage, directives, quantizer, options.weights
+    )
     program = pack_tables(program)
     tuner = consult(program, backend, options, progress)
     plans = [
@@ -80,7 +82,9 @@ def _build(
         program = replace(program, constants={})  # frees those that were packed into others
         build = partial(backend.toolchain.build, folder=folder, cache=store, jobs=jobs, progress=progress)
         objects = backend.build(plans, lambda units: export.record(units, build(dump.sources(units))))
-        recorded = Options(options.target, options.precision, backend.archs, options.importing)
+        recorded = Options(
+            options.target, options.precision, backend.archs, options.importing, weights=options.weights
+        )
         report, appendix = describe_build(
             program, plans, objects, directives, recorded, tuner.account, tuner.warnings, quantizer.schemes
         )
@@ -135,7 +139,9 @@ def _library_key(model: Any, options: Options, backend: Backend, output: Path) -
     contents = tuned and fingerprint(model)
     if not (tuned and contents):
         return None
-    choices = repr((options.target, options.precision, options.importing, options.name, output.name))
+    choices = repr(
+        (options.target, options.precision, options.weights, options.importing, options.name, output.name)
+    )
     tools = digest(backend.key, environment_digest(), _compiler_digest())
     return digest(contents, choices, repr(options.directives), digest_of(options.samples), tuned, tools)
 

@@ -10,6 +10,7 @@ from doccc.directives.entries import Entry
 TargetName = Literal["cpu", "cuda"]
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "int8", "fp8"]
 QUANTIZED_PRECISIONS = ("int8", "fp8")
+WeightType = Literal["int8", "int4"]
 
 # Told the name of a stage, how many of its steps are done, and how many there are.
 Progress = Callable[[str, int, int], None]
@@ -71,3 +72,4 @@ class Options:
     cluster: str | None = None
     store: Path | None = None  # of tuned schedules, if not the one beside the cache
     samples: tuple[Sample, ...] = field(default=(), repr=False)
+    weights: WeightType | None = None

@@ -27,6 +27,7 @@ from doccc.report.appendix import Appendix, read_appendix
 from doccc.runtime.metadata import Metadata
 from doccc.runtime.model import Model, load
 from doccc.runtime.shapes import read_dims
+from doccc.schedule.packed_tables import pack_tables
 
 MakeInputs = Callable[[Callable[[Mapping[str, int]], Values]], Sequence[Array]]
 """It may ask which values are valid at the sizes that it chooses."""
@@ -61,7 +62,9 @@ def compare(metadata: Metadata, model: Any, make_inputs: MakeInputs) -> Comparis
         stages,
         directives_for(imported, options, backend),
         quantizer,
+        options.weights,
     )
+    program = pack_tables(program)
     tolerance, has_codes = tolerance_of(program), rounds_to_codes(program)
     with load(metadata.path) as library:
         outputs = library.run({port.name: x for port, x in zip(library.inputs, inputs, strict=True)})

@@ -14,7 +14,7 @@ from doccc.cli.failures import report_failure
 from doccc.cli.parsing import parse_dims, parse_shapes
 from doccc.cli.reporting import RemarkKindOption, RemarkPassOption, RemarksOption, remark_filter
 from doccc.errors import InputError
-from doccc.options import ImportOptions, Options, Precision, Progress, TargetName
+from doccc.options import ImportOptions, Options, Precision, Progress, TargetName, WeightType
 from doccc.report.text import quantity
 
 
@@ -30,6 +30,7 @@ def compile(
         typer.Option("-o", "--output", metavar="PATH", help="The library or, for several models, a folder."),
     ] = None,
     precision: Annotated[Precision | None, typer.Option(help="The type to compute in.")] = None,
+    weights: Annotated[WeightType | None, typer.Option(help="Quantize the weights to this type.")] = None,
     calibrate: Annotated[
         Path | None,
         typer.Option(metavar="SAMPLES", help="An .npz of inputs, or a folder of them, for int8 or fp8."),
@@ -83,6 +84,7 @@ def compile(
     options = Options(
         target=target,
         precision=precision,
+        weights=weights,
         archs=tuple(dict.fromkeys(arch or ())),
         importing=ImportOptions(dims=parse_dims(dim), shapes=parse_shapes(shape)),
         name=None if name is None else check_name(name),

@@ -77,7 +77,12 @@ def _print_regions(metadata: "Metadata") -> None:
         ]
     )
     print()
-    print_table([("region", "kind", "precision", "work", "traffic", "recipe", "nodes"), *map(_row, regions)])
+    print_table(
+        [
+            ("region", "kind", "precision", "weights", "work", "traffic", "recipe", "nodes"),
+            *map(_row, regions),
+        ]
+    )
     work = quantity(sum(region["flops"] for region in regions), "FLOP")
     print(f"\nregions: {len(regions)}, work: {work}, workspace: {quantity(report['workspace_bytes'], 'B')}")
     if missed := sum(remark["kind"] == "missed" for remark in report["remarks"]):
@@ -89,6 +94,7 @@ def _row(region: Mapping[str, Any]) -> tuple[object, ...]:
         region["id"],
         region["kind"],
         region.get("precision", ""),
+        region.get("weights") or "",
         quantity(region["flops"], "FLOP"),
         quantity(region["bytes"], "B"),
         ", ".join(dict.fromkeys(map(_schedule, region["variants"]))),

@@ -10,7 +10,7 @@ from doccc.errors import InputError
 VERSION = 1
 
 # These shape the regions themselves, which all of a library's architectures and sizes share.
-SHARED_KEYS = ("fuse", "precision", "stream")
+SHARED_KEYS = ("fuse", "precision", "weights", "stream")
 
 Parameter = bool | int | tuple[int, ...]
 Ranges = Mapping[str, tuple[int, int]]
@@ -41,6 +41,7 @@ class Entry:
     dims: Ranges = field(default_factory=dict)
     fuse: bool | None = None
     precision: str | None = None
+    weights: str | None = None
     stream: Split | None = None
     recipe: str | None = None
     parameters: Mapping[str, Parameter] = field(default_factory=dict)
@@ -58,7 +59,9 @@ class Entry:
 
     @property
     def shapes_regions(self) -> bool:
-        return self.fuse is False or self.precision is not None or self.stream is not None
+        return self.fuse is False or any(
+            each is not None for each in (self.precision, self.weights, self.stream)
+        )
 
     def matches(self, name: str) -> bool:
         """A name with brackets in it may be given as it is."""

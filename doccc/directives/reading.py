@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 from doccc.directives.entries import VERSION, Entry, Parameter, Split
 from doccc.errors import InputError
-from doccc.options import Precision
+from doccc.options import Precision, WeightType
 
 DEVICE_APIS = ("cuda", "metal", "vulkan", "opencl", "cpu")
 _FEWEST_REGISTERS, _MOST_REGISTERS = 24, 255
@@ -125,6 +125,13 @@ def _precision(what: str, value: object) -> str:
     return value
 
 
+def _weights(what: str, value: object) -> str:
+    choices = (*get_args(WeightType), "float")
+    if not isinstance(value, str) or value not in choices:
+        raise _Malformed(f"{what} must be one of {', '.join(choices)}, not {value!r}")
+    return value
+
+
 def _ranges(what: str, value: object) -> dict[str, tuple[int, int]]:
     ranges = {}
     for name, sizes in _table(what, value).items():
@@ -174,6 +181,7 @@ _READERS: dict[str, Callable[[str, object], Any]] = {
     "dims": _ranges,
     "fuse": _flag,
     "precision": _precision,
+    "weights": _weights,
     "stream": _split,
     "recipe": _text,
     "parameters": _parameters,

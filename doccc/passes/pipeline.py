@@ -5,7 +5,7 @@ from functools import cache, partial
 
 from doccc.directives.matching import NO_DIRECTIVES, Directives
 from doccc.ir.phases import Phase
-from doccc.ir.program import Program, Region
+from doccc.ir.program import Program, Region, Source
 from doccc.ir.types import DType
 from doccc.ir.verifier import verify_phase
 from doccc.options import QUANTIZED_PRECISIONS
@@ -31,6 +31,8 @@ from doccc.passes.stream_loops import form_stream_loops
 from doccc.passes.tables import gather_before_dequantizing
 from doccc.passes.unread import mask_unread
 from doccc.passes.updates import isolate_updates, simplify_updates
+from doccc.passes.weights.nibbles import narrow_codes
+from doccc.passes.weights.quantizer import quantize_weights
 
 Observer = Callable[[str, Program], Program]
 """Is shown the program after each stage, under that stage's name, and hands it back."""
@@ -59,6 +61,7 @@ def optimize(
     observe: Observer = lambda _, program: program,
     directives: Directives = NO_DIRECTIVES,
     quantizer: Quantizer | None = None,
+    weights: str | None = None,
 ) -> Program:
     """From a front end's nests to canonical regions."""
 
@@ -73,6 +76,11 @@ def optimize(
     program = stage("normalize", program, _normalize_with_masks)
     in_bytes = partial(rewrite_quantized, prefers_unsigned=limits.prefers_unsigned)
     program = stage("integers", program, in_bytes)
+    program = narrow_codes(program)
+    fusion = partial(fuse, limits=limits, apart=apart)
+    if weights or any(entry.weights for entry in directives.entries):
+        directed_weights = _directed_weights(program, directives, multiply, fusion)
+        program = observe("weights", quantize_weights(program, weights, directed_weights))
     allows_fp16 = multiply is DType.F16 or directives.asks_for_precision("fp16")
     program = stage("algebra", program, partial(rewrite_algebra, allows_fp16=allows_fp16))
     if program.tables:
@@ -80,18 +88,20 @@ def optimize(
     if quantizer and any(
         quantizer.precision == p or directives.asks_for_precision(p) for p in QUANTIZED_PRECISIONS
     ):
-        directed = _directed(program, directives, multiply, partial(fuse, limits=limits, apart=apart))
+        directed = _directed(program, directives, multiply, fusion)
         program = observe("quantize", quantize(program, quantizer, directed, limits.prefers_unsigned))
         program = stage("codes", program, lambda block: in_bytes(normalize(block)))
     program = stage("updates", program, partial(_ready_for_storage, directives=directives))
     program = stage("multiply", program, partial(choose_multiply_types, multiply=multiply))
-    program = stage("fuse", program, partial(fuse, limits=limits, apart=apart))
+    program = stage("fuse", program, fusion)
     verify_phase(program, Phase.FUSED)
     program = observe("storage", assign_storage(program))
     if limits.skips_unread:
         program = stage("unread", program, mask_unread)
     chosen = _precisions(program, directives, multiply)
-    program = stage("precision", program, partial(set_precision, multiply=multiply, chosen=chosen))
+    rounds_rows = limits.rounds_rows and not (quantizer and quantizer.precision == "fp32")
+    settle = partial(set_precision, multiply=multiply, chosen=chosen, rounds_rows=rounds_rows)
+    program = stage("precision", program, settle)
     program, cuts = find_cuts(program, imported, directives)
     program = stage("layout", program, choose_layouts)
     if any(cuts):
@@ -119,11 +129,29 @@ def _precisions(program: Program, directives: Directives, multiply: DType | None
 def _directed(
     program: Program, directives: Directives, multiply: DType | None, fuse: Callable[[Program], Program]
 ) -> Directed:
-    """Directives select regions, and the quantizer comes before fusion. So it goes by a trial fusion."""
     if not any(entry.precision for entry in directives.entries):
         return {}
-    fused = in_each_block(program, lambda block: fuse(choose_multiply_types(block, multiply)))
+    fused = _trial_fusion(program, multiply, fuse)
     pairs = zip(fused.regions, directives.precisions(fused.node_names, is_open=False), strict=True)
     return {
         nest.sources: name for region, name in pairs if name for nest in region.nests if nest.sums_products
     }
+
+
+def _directed_weights(
+    program: Program, directives: Directives, multiply: DType | None, fuse: Callable[[Program], Program]
+) -> dict[Source, str]:
+    """The weights that directives give to regions, by the nodes that their nests stand for."""
+    if not any(entry.weights for entry in directives.entries):
+        return {}
+    fused = _trial_fusion(program, multiply, fuse)
+    directed: dict[Source, str] = {}
+    for region, entry in zip(fused.regions, directives.deciding("weights", fused.node_names), strict=True):
+        if entry and entry.weights:
+            directed |= {nest.source: entry.weights for nest in region.nests if nest.source}
+    return directed
+
+
+def _trial_fusion(program: Program, multiply: DType | None, fuse: Callable[[Program], Program]) -> Program:
+    """Directives select regions, and quantization comes before fusion."""
+    return in_each_block(program, lambda block: fuse(choose_multiply_types(block, multiply)))

@@ -8,7 +8,7 @@ infinity.
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from doccc.ir.expr import Apply, Buffer, Expr, Load, Space
+from doccc.ir.expr import Apply, Buffer, Expr, Gather, Load, Space
 from doccc.ir.index import upper
 from doccc.ir.kinds import (
     as_contraction,
@@ -45,12 +45,16 @@ def choose_multiply_types(program: Program, multiply: DType | None) -> Program:
 
 
 def set_precision(
-    program: Program, multiply: DType | None, chosen: Mapping[Region, DType] | None = None
+    program: Program,
+    multiply: DType | None,
+    chosen: Mapping[Region, DType] | None = None,
+    rounds_rows: bool = False,
 ) -> Program:
     """Settles what depends on the regions: directives, factors that are stored narrow, and storage types.
 
     `chosen` gives some regions another type than `multiply`. A buffer is stored narrow only if all the
-    regions that use it have that type.
+    regions that use it have that type. With `rounds_rows`, products that allow int8 rows get them, unless
+    a directive chooses float32.
     """
     chosen = chosen or {}
     types = [chosen.get(region, multiply) for region in program.regions]
@@ -64,6 +68,8 @@ def set_precision(
         nests = [replace_buffers(nest, narrowed) for nest in region.nests]
         if own is not multiply:
             nests = [_with_multiply(nest, own) for nest in nests]
+        if not rounds_rows or chosen.get(region) is DType.F32:
+            nests = [replace(nest, allows_int8=False) for nest in nests]
         if _keeps_softmax_exact(region, own):
             nests = [replace(nest, multiply=None) for nest in nests]
         else:
@@ -77,7 +83,7 @@ def precision_of(region: Region) -> str:
     """What the region's products multiply, or else the widest type that it computes with."""
     anchor = region.nests[0]
     if _multiplies(anchor) or anchor.multiplies_bytes:
-        if not anchor.value.dtype.is_float:
+        if anchor.allows_int8 or not anchor.value.dtype.is_float:
             return "int8"
         if all(read.buffer.dtype.is_float8 for read in anchor.reads):
             return "fp8"
@@ -85,6 +91,17 @@ def precision_of(region: Region) -> str:
     types = {node.dtype for nest in region.nests for node in postorder(nest.value)}
     widest = max(types, key=lambda dtype: (dtype.is_float, dtype.size, dtype.value))
     return _NAMES.get(widest, widest.numpy.name)
+
+
+def weights_of(region: Region) -> str | None:
+    """The type of the region's weights, or of the largest table that it gathers from, if it has either."""
+    reads = region.nests[0].reads if _multiplies(region.nests[0]) or region.nests[0].multiplies_bytes else ()
+    tables = (read for nest in region.nests for read in nest.reads if isinstance(read, Gather))
+    constants = [read.buffer for read in (*reads, *tables) if read.buffer.space is Space.CONSTANT]
+    if not constants:
+        return None
+    dtype = max(constants, key=lambda buffer: upper(buffer.size)).dtype
+    return f"int{dtype.bits}" if dtype.is_integer else "fp8" if dtype.is_float8 else _NAMES.get(dtype)
 
 
 def _rounded_once(nest: Nest) -> Nest:

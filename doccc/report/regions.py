@@ -16,13 +16,16 @@ from doccc.ir.expr import Buffer, Load
 from doccc.ir.kinds import Kind
 from doccc.ir.printer import region_text
 from doccc.ir.program import Program, Region, Remark
+from doccc.ir.quantized import as_quantized
 from doccc.options import Options, Scheme
 from doccc.passes.canonical import region_hash
-from doccc.passes.precision import precision_of
+from doccc.passes.precision import precision_of, weights_of
 from doccc.report import work
 from doccc.report.appendix import APPENDIX_VERSION, Appendix, KernelListing, RegionListing
 from doccc.report.text import node_list
 from doccc.runtime.formulas import value_of
+from doccc.schedule.legality import Illegal
+from doccc.schedule.packed_weights import PackedProblem
 from doccc.schedule.scheduler import Plan, Variant
 
 REPORT_VERSION = 1
@@ -98,6 +101,7 @@ def _region(entry: _Entry, listing: RegionListing, dims: Mapping[str, list[int]]
         "hash": region_hash(entry.region),
         "kind": entry.kind.value,
         "precision": precision_of(entry.region),
+        "weights": weights_of(entry.region),
         "nodes": entry.nodes,
         "flops": value_of(listing.flops, largest),
         "bytes": value_of(listing.bytes, largest),
@@ -219,6 +223,8 @@ def _of_variant(entry: _Entry, variant: _Variant) -> Iterator[Remark]:
         size = sum(buffer.most_bytes for buffer in account.launch.kernel.region.outputs)
         message = f"a kernel of its own first pads, packs or converts an operand ({size:,} bytes)"
         yield Remark("analysis", "layout", message, None)
+    if not variant.schedule.keeps_weights_packed:
+        yield from _of_widened_weights(entry.region, variant.schedule.recipe)
     remarks = [remark for account in variant.accounts for remark in account.remarks]
     if entry.kind is Kind.CONTRACTION and not any(remark.origin == "matrix" for remark in remarks):
         message = (
@@ -226,3 +232,14 @@ def _of_variant(entry: _Entry, variant: _Variant) -> Iterator[Remark]:
         )
         yield Remark("analysis", "matrix", message, None)
     yield from remarks
+
+
+def _of_widened_weights(region: Region, recipe: str) -> Iterator[Remark]:
+    if not (region.contraction and as_quantized(region.contraction.right)):
+        return
+    try:
+        PackedProblem.of(region, None)
+    except Illegal as cause:
+        yield Remark("missed", "layout", f"its quantized weights are not kept packed: {cause}", None)
+    else:
+        yield Remark("analysis", "layout", f"its quantized weights are not kept packed by `{recipe}`", None)

@@ -16,7 +16,8 @@ class Architecture(Generic[Chip]):
 
     With `packs_alike`, all of a recipe's schedules read the same packed weights. Each part of a range of
     sizes can then have a default that is chosen freely. With `prefers_unsigned`, the chip multiplies
-    unsigned bytes by signed weights faster than it does signed ones.
+    unsigned bytes by signed weights faster than it does signed ones. With `rounds_rows`, it multiplies
+    quantized weights faster by rows of int8 than by floats.
     """
 
     name: str
@@ -24,6 +25,7 @@ class Architecture(Generic[Chip]):
     recipes: Sequence[type[Schedule[Any]]]
     packs_alike: bool = False
     prefers_unsigned: bool = True
+    rounds_rows: bool = False
     other_chips: Sequence[Chip] = ()  # those of the library's other architectures, which get the same regions
 
     @property

@@ -5,23 +5,22 @@ it once. Any other table of 4-bit codes lies two to a byte.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Buffer, Expr, Gather, Space, apply, cast, index_value, where
-from doccc.ir.index import Axis, bounds, upper
+from doccc.ir.index import Axis, Index, bounds, ceil_div, upper
 from doccc.ir.interpreter import fold
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest, Program, Region
 from doccc.ir.quantized import holds_codes, unsigned_code
 from doccc.ir.transform import Names, define
-from doccc.ir.traversal import rewrite
-from doccc.ir.types import Array, DType
+from doccc.ir.traversal import rewrite, substitute_axes
+from doccc.ir.types import DType
 from doccc.schedule.legality import Illegal
 from doccc.schedule.packed_weights import PANEL, WORD_BYTES, PackedWeights
 
@@ -29,40 +28,76 @@ _GROUP = 32  # codes, whose first half shares its bytes with the second, so that
 
 
 def pack_tables(program: Program) -> Program:
-    names, constants = Names(program), dict(program.constants)
+    gathered = (read.buffer for nest in program.nests for read in nest.reads if isinstance(read, Gather))
+    if not any(map(holds_codes, gathered)):
+        return program
+    packer = _Packer(program)
 
-    @cache
-    def stored(nest: Nest) -> Buffer:
-        buffer = Buffer(names.fresh("table"), (nest.buffer.size,), nest.buffer.dtype, Space.CONSTANT)
-        constants[buffer.name] = fold(nest, constants).reshape(-1)
-        return buffer
+    def packed(region: Region) -> Region:
+        if not any(
+            isinstance(read, Gather) and holds_codes(read.buffer) for n in region.nests for read in n.reads
+        ):
+            return region
+        return Region(tuple(replace(nest, value=rewrite(nest.value, packer.rule)) for nest in region.nests))
 
-    @cache
-    def tied_to(table: Buffer, width: int) -> PackedWeights | None:
-        return next(
-            (each for each in _packed_weights(program) if _holds(each, table, width, constants)), None
-        )
+    return program.with_regions(list(map(packed, program.regions)), packer.constants)
 
-    def rule(node: Expr) -> Expr:
-        if not (isinstance(node, Gather) and holds_codes(node.buffer) and isinstance(node.step, int)):
+
+class _Packer:
+    def __init__(self, program: Program) -> None:
+        self.constants = dict(program.constants)
+        self._names, self._products = Names(program), list(_packed_weights(program))
+        self._stored: dict[Nest, Buffer] = {}
+
+    def rule(self, node: Expr) -> Expr:
+        if not (
+            isinstance(node, Gather) and node.buffer.space is Space.CONSTANT and isinstance(node.step, int)
+        ):
             return node
         table, (low, high) = node.buffer, bounds(node.indices[0])
         is_in_row = low >= 0 and high < node.step and node.step * node.limit == table.size
-        if is_in_row and (weights := tied_to(table, node.step)):
-            code = _from_panels(node, weights, stored(weights.codes))
-        elif table.dtype.bits == 4 and (group := math.gcd(node.step, upper(table.size), _GROUP)) > 1:
-            code = _from_halves(node, group, stored(_in_halves(table, group)))
-        else:
-            return node
-        return cast(code, node.dtype) + table.dtype.lowest
+        for weights in self._products if is_in_row else ():
+            if (
+                not weights.batch
+                and volume(weights.columns) == node.limit
+                and (tied := self._tied(node, weights))
+            ):
+                return tied
+        if table.dtype.bits == 4 and (group := math.gcd(node.step, _GROUP)) > 1 and table.size % group == 0:
+            return _signed(_from_halves(node, group, self._store(_in_halves(table, group))), table.dtype)
+        return node
 
-    def packed(region: Region) -> Region:
-        return Region(tuple(replace(nest, value=rewrite(nest.value, rule)) for nest in region.nests))
+    def _tied(self, gather: Gather, weights: PackedWeights) -> Expr | None:
+        """The gather from the weights' panels, if its table holds their codes, scales or zero points."""
+        table, codes, (position,) = gather.buffer, weights.weights.codes, gather.indices
+        if codes.buffer.dtype is table.dtype and volume(weights.depth) == gather.step:
+            if not self._holds(table, define("", (*weights.columns, *weights.depth), codes)):
+                return None
+            offset = position // weights.in_word * PANEL * WORD_BYTES + position % WORD_BYTES
+            byte = _from_panels(gather, self._store(weights.codes), offset, WORD_BYTES)
+            return _signed(weights.code_in(byte, position), table.dtype)
+        for part in filter(None, (weights.scales, weights.zeros)):
+            if part.buffer.dtype.value_type is gather.dtype and part.axes[2].extent == gather.step:
+                row, block = Axis("row", gather.limit), part.axes[2]
+                item, panel, _, lane = part.axes
+                by_row = substitute_axes(part.value, {item: 0, panel: row // PANEL, lane: row % PANEL})
+                if self._holds(table, define("", (row, block), by_row)):
+                    return _from_panels(gather, self._store(part), position * PANEL, 1)
+        return None
 
-    tables = program.tables
-    has_table = (any(b.name in tables and holds_codes(b) for b in r.buffers) for r in program.regions)
-    regions = [packed(r) if wanted else r for r, wanted in zip(program.regions, has_table, strict=True)]
-    return program.with_regions(regions, constants)
+    def _holds(self, table: Buffer, nest: Nest) -> bool:
+        values = fold(nest, self.constants).reshape(-1)
+        return np.array_equal(values, self.constants[table.name].reshape(-1).astype(values.dtype))
+
+    def _store(self, nest: Nest) -> Buffer:
+        """Equal constants are merged later, so the product's own copy takes no more room."""
+        if nest not in self._stored:
+            buffer = Buffer(
+                self._names.fresh("table"), (nest.buffer.size,), nest.buffer.dtype, Space.CONSTANT
+            )
+            self.constants[buffer.name] = fold(nest, self.constants).reshape(-1)
+            self._stored[nest] = buffer
+        return self._stored[nest]
 
 
 def _packed_weights(program: Program) -> Iterator[PackedWeights]:
@@ -71,27 +106,19 @@ def _packed_weights(program: Program) -> Iterator[PackedWeights]:
             yield PackedWeights.of(contraction)
 
 
-def _holds(weights: PackedWeights, table: Buffer, width: int, constants: Mapping[str, Array]) -> bool:
-    """Whether each of the table's rows, of `width` codes, is one column of the weights."""
-    codes, axes = weights.weights.codes, (*weights.columns, *weights.depth)
-    if weights.batch or (volume(axes), volume(weights.depth)) != (table.size, width):
-        return False
-    if codes.buffer.dtype is not table.dtype:
-        return False
-    own = fold(define("", axes, codes), constants)
-    return np.array_equal(own.reshape(-1), constants[table.name].reshape(-1).astype(own.dtype))
+def _signed(code: Expr, dtype: DType) -> Expr:
+    """A code of this type, from the byte that counts from the lowest one."""
+    return cast(code, dtype.value_type) + dtype.lowest
 
 
-def _from_panels(gather: Gather, weights: PackedWeights, packed: Buffer) -> Expr:
-    """The row's first word is gathered. A row that the table lacks must still be a fault."""
-    (position,), row = gather.indices, gather.position
-    words_in_panel = weights.padded_depth // weights.in_word * PANEL
+def _from_panels(gather: Gather, packed: Buffer, offset: Index, lane_size: int) -> Gather:
+    """The element at `offset` from the start of the row's lane. A row that the table lacks still faults."""
+    row, panels = gather.position, ceil_div(upper(gather.limit), PANEL)
+    lanes_in_panel = upper(packed.size) // panels // lane_size
     panel, lane = apply(Op.SHR, row, int(math.log2(PANEL))), apply(Op.AND, row, PANEL - 1)
     exists = apply(Op.AND, apply(Op.LE, 0, row), apply(Op.LT, row, index_value(gather.limit)))
-    first_word = where(exists, panel * words_in_panel + lane, -1)
-    offset = position // weights.in_word * PANEL * WORD_BYTES + position % WORD_BYTES
-    limit = (weights.panel_count - 1) * words_in_panel + PANEL
-    return weights.code_in(Gather(packed, (offset,), 0, WORD_BYTES, limit, first_word), position)
+    first = where(exists, panel * lanes_in_panel + lane, -1)
+    return Gather(packed, (offset,), 0, lane_size, (panels - 1) * lanes_in_panel + PANEL, first)
 
 
 def _in_halves(table: Buffer, group: int) -> Nest:

@@ -7,7 +7,7 @@ the lowest one, and so are unsigned. Scales and zero points lie in the same pane
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -65,7 +65,12 @@ class PackedWeights:
         indices = (index for node in postorder(value) for index in indices_in(node))
         require(not dims_in(*indices, *extents((*batch, *columns, *depth))), "its weights have an open size")
         require(weights.bits == 4 or weights.centre is not None, "only 4-bit codes can have a codebook")
-        return PackedWeights(weights, batch, columns, depth, _block_of(weights, depth))
+        shared = weights.scale if weights.zero is None else weights.scale * weights.zero
+        # Failing the region's own order, the axes along which a scale is shared go last.
+        for order in (depth, tuple(sorted(depth, key=lambda axis: axis not in axes_in(shared)))):
+            if block := _block_of(shared, order):
+                return PackedWeights(weights, batch, columns, order, block)
+        raise Illegal(f"its scales must each serve a multiple of {_LEAST_BLOCK} neighbours along the depth")
 
     @property
     def in_word(self) -> int:
@@ -172,6 +177,7 @@ class PackedProblem(ContractionProblem[Chip]):
         is_gathered = any(isinstance(read, Gather) for read in contraction.nest.reads)
         require(not is_gathered, "it cannot take an operand that is gathered")
         require(upper(volume(contraction.nest.all_axes)), "it cannot take an empty contraction")
+        contraction = replace(contraction, nest=replace(contraction.nest, over=packed.depth))
         return cls(region, chip, contraction, packed)
 
     @property
@@ -179,9 +185,8 @@ class PackedProblem(ContractionProblem[Chip]):
         return upper(volume(self.contraction.rows))
 
 
-def _block_of(weights: Quantized, depth: Sequence[Axis]) -> int:
-    """The most neighbouring elements of the depth that have one scale and one zero point."""
-    shared = weights.scale if weights.zero is None else weights.scale * weights.zero
+def _block_of(shared: Expr, depth: Sequence[Axis]) -> int:
+    """The most neighbouring elements of the depth for which `shared` is the same. Zero if too few are."""
     size = upper(volume(depth))
     if axes_in(shared).isdisjoint(depth):
         return ceil_div(size, UNIT) * UNIT
@@ -196,6 +201,4 @@ def _block_of(weights: Quantized, depth: Sequence[Axis]) -> int:
     indices = (index for node in postorder(at(Axis("position", size))) for index in indices_in(node))
     divisors = {upper(atom.right) for atom in atoms_of(*indices) if isinstance(atom, Quotient)}
     lengths = divisors | {math.gcd(divisor, size) for divisor in divisors}
-    block = max((length for length in lengths if length % _LEAST_BLOCK == 0 and is_block(length)), default=0)
-    require(block, f"its scales must each serve a multiple of {_LEAST_BLOCK} neighbours along the depth")
-    return block
+    return max((length for length in lengths if length % _LEAST_BLOCK == 0 and is_block(length)), default=0)

@@ -24,6 +24,7 @@ class Limits:
     skips_unread: bool = True
     runs_recurrences: bool = False
     prefers_unsigned: bool = True
+    rounds_rows: bool = False
 
     def holds_rows(self, anchor, width):
         return width <= self.widest_row

@@ -87,7 +87,7 @@ OTHERS = {
     "open rows": product("u4", range(1, 41), 64, 96, zeros="u4", int8=True),
     "rows of halves": product("i8", 4, 64, 32, scales="bf16", x="bf16"),
     "a table": embedding("u4", 200, 96, zeros="u4"),
-    "a table that is tied to a head": embedding("i4", 200, 64, has_head=True),
+    "a table that is tied to a head": embedding("u4", 200, 64, zeros="u4", has_head=True),
     "a convolution": convolution("i8", 5, 8, 20),
 }
 

@@ -3,15 +3,7 @@
 import numpy as np
 import pytest
 
-from doccc.backend_cpu.backend import CpuBackend
-from doccc.directives.matching import NO_DIRECTIVES
 from doccc.ir.interpreter import run
-from doccc.ir.verifier import verify
-from doccc.options import Options
-from doccc.passes.pipeline import optimize
-from doccc.schedule.packed_tables import pack_tables
-from doccc.schedule.packing import pack_constants
-from doccc.schedule.scheduler import schedule
 from tests.backend_cpu.support import require_chip, run_on_arm
 from tests.support.handwritten import compiled, joined
 from tests.weights.layers import (
@@ -23,14 +15,7 @@ from tests.weights.layers import (
     product,
     signed_inputs,
 )
-
-
-def scheduled(program, arch="x86-64-v4+vnni"):
-    backend = CpuBackend(Options(archs=(arch,)))
-    canonical = pack_tables(optimize(program, backend.limits, None))
-    result = pack_constants(schedule(canonical, *backend.architectures, NO_DIRECTIVES)).program
-    verify(result)
-    return result
+from tests.weights.support import scheduled, stored_bytes
 
 
 def test_scheduled_layers_keep_their_meaning():
@@ -51,8 +36,8 @@ def test_scheduled_layers_keep_their_meaning():
     ids=["int4", "int8", "table", "tied int4", "tied int8"],
 )
 def test_weights_are_stored_once_and_packed(layer, bits):
-    stored = sum(array.nbytes for array in scheduled(joined({"": layer})).constants.values())
-    assert stored <= 1.15 * 224 * 256 * bits / 8
+    stored = stored_bytes(scheduled(joined({"": layer})))
+    assert stored <= 1.06 * 224 * 256 * bits / 8
 
 
 @pytest.mark.parametrize(
@@ -86,3 +71,10 @@ def test_a_nan_or_an_infinity_spoils_only_its_own_row():
     spoiled = library(x)
     np.testing.assert_array_equal(spoiled[[0, 3]], clean[[0, 3]])
     assert not np.isfinite(spoiled[[1, 2]]).any()
+
+
+def test_weights_that_cannot_stay_packed_leave_a_remark():
+    program = joined({"": product("i4", 4, 64, 32, block=4)})
+    library, inputs = compiled(program), signed_inputs(program)
+    assert "not kept packed: its scales must each serve a multiple of 8" in str(library.report)
+    assert_right(program, [library(*inputs)], inputs)

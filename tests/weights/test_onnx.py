@@ -13,10 +13,9 @@ from onnxruntime.quantization.matmul_nbits_quantizer import (
 
 from doccc.errors import InputError
 from doccc.ir.interpreter import run
-from doccc.ir.program import Tile
 from tests.frontend.support import imported, onnx_runtime, parse
 from tests.support.programs import assert_close
-from tests.weights.test_cpu import scheduled
+from tests.weights.support import instructions_of, scheduled, stored_bytes
 
 ROWS, DEPTH, COLUMNS = 224, 192, 96
 IDS = np.array([[3, 0, 223], [-1, 40, 3]])
@@ -78,15 +77,6 @@ FILES = {
 }
 
 
-def tiles_of(statements):
-    for statement in statements:
-        yield from [statement] if isinstance(statement, Tile) else tiles_of(getattr(statement, "body", ()))
-
-
-def instructions_of(program):
-    return [tile.instruction for region in program.regions for tile in tiles_of(region.body)]
-
-
 @pytest.mark.parametrize("name", FILES)
 def test_a_file_is_right_and_stays_as_small(name):
     model = FILES[name]()
@@ -96,7 +86,7 @@ def test_a_file_is_right_and_stays_as_small(name):
     assert [instruction.right.bits for instruction in instructions_of(program)] == [
         8 if name == "8 bits" else 4
     ]
-    assert sum(array.nbytes for array in program.constants.values()) < 1.1 * model.ByteSize()
+    assert stored_bytes(program) < 1.1 * model.ByteSize()
 
 
 @pytest.mark.parametrize(("level", "rows"), [(0, "f32"), (1, "f32"), (4, "i8")])

@@ -60,6 +60,7 @@ class Packed(Schedule[CpuPackedProblem]):
     """
 
     recipe = "packed"
+    keeps_weights_packed = True
     block_rows: int
     rows: int
     panels: int

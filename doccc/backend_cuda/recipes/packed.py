@@ -45,6 +45,7 @@ class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
     """
 
     recipe = "packed"
+    keeps_weights_packed = True
 
     rows: int
     panels: int
@@ -156,7 +157,8 @@ class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
         layout = self.bind(rows=[i], columns=[j])
         spare = self.spare_registers(problem, _PRELOAD_REGISTERS)
         early, epilogue = preloaded(epilogue, layout, spare, [Space.CONSTANT, Space.GLOBAL])
-        body = (*early, Tile(_instruction(multiply, packed.weights.bits), product, arguments), *epilogue)
+        tile = Tile(_instruction(multiply, packed.weights.bits), product, arguments)
+        body: tuple[Stmt, ...] = (*early, tile, *epilogue)
         return (*packed.nests, Loop(block, LoopKind.PARALLEL, body, layout=layout))
 
 

@@ -36,6 +36,7 @@ class UnpackedProblem(WarpgroupProblem):
 @dataclass(frozen=True)
 class UnpackedTiles(WarpgroupTiles):
     recipe = "warpgroup_unpacked"
+    keeps_weights_packed = True
 
     @classmethod
     def match(cls, region: Region, chip: Chip) -> UnpackedProblem:

@@ -12,6 +12,7 @@ from doccc.frontend.torch.operators import (
     recurrent,
     selection,
     tensors,
+    weights,
 )
 from doccc.frontend.torch.operators.numbers import size_arithmetic
 
@@ -28,6 +29,7 @@ __all__ = [
     "selection",
     "size_arithmetic",
     "tensors",
+    "weights",
 ]
 
 # These can return the very tensor that they were given, although their schemas do not say so.

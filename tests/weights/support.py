@@ -1,0 +1,34 @@
+"""Takes programs as far as their packed constants, and looks at the result."""
+
+from doccc.backend_cpu.backend import CpuBackend
+from doccc.directives.matching import NO_DIRECTIVES
+from doccc.ir.program import Tile
+from doccc.ir.verifier import verify
+from doccc.options import Options
+from doccc.passes.pipeline import optimize
+from doccc.schedule.packed_tables import pack_tables
+from doccc.schedule.packing import pack_constants
+from doccc.schedule.scheduler import schedule
+
+
+def scheduled(program, **options):
+    """`options` go to `optimize`."""
+    backend = CpuBackend(Options(archs=("x86-64-v4+vnni",)))
+    canonical = pack_tables(optimize(program, backend.limits, None, **options))
+    result = pack_constants(schedule(canonical, *backend.architectures, NO_DIRECTIVES)).program
+    verify(result)
+    return result
+
+
+def stored_bytes(program):
+    return sum(array.nbytes for array in program.constants.values())
+
+
+def instructions_of(program):
+    tiles = (tile for region in program.regions for tile in _tiles_in(region.body))
+    return [tile.instruction for tile in tiles if tile.nest.sums_products]
+
+
+def _tiles_in(statements):
+    for statement in statements:
+        yield from [statement] if isinstance(statement, Tile) else _tiles_in(getattr(statement, "body", ()))
