@@ -18,6 +18,7 @@ from doccc.backend_cuda.emit.values import Context, Values
 from doccc.backend_cuda.instructions import FMA, WARPGROUP_INSTRUCTIONS
 from doccc.backend_cuda.recipes.common import VECTOR_BYTES
 from doccc.backend_cuda.recipes.split_factors import SplitFactors
+from doccc.backend_cuda.schedule import SECTOR_BYTES
 from doccc.codegen.backend import Account
 from doccc.codegen.launches import Launch
 from doccc.codegen.packed import is_packed
@@ -29,7 +30,6 @@ from doccc.ir.instructions import Fragment, MatrixInstruction
 from doccc.ir.program import Loop, LoopKind, Nest, Remark, Signature, Stmt, Tile
 from doccc.ir.threads import WARP, ThreadLayout
 
-_SECTOR_BYTES = 32  # the least that the memory system moves
 _WELL_COALESCED = 0.75
 _BADLY_COALESCED = 0.25
 _LARGE_BYTES = 1 << 20
@@ -207,9 +207,9 @@ def _access(layout: ThreadLayout, nest: Nest, access: Nest | Load, verb: str) ->
                 is_whole = _is_whole(layout, axis, lanes, address, guard)
     width = buffer.dtype.size * (lanes if is_whole else 1)
     starts = set(np.atleast_1d(evaluate(address, point) * buffer.dtype.size).tolist())
-    sectors = {(start - min(starts)) // _SECTOR_BYTES for start in starts}
+    sectors = {(start - min(starts)) // SECTOR_BYTES for start in starts}
     # One sector is the least that any access costs, so a broadcast wastes nothing.
-    efficiency = min(len(starts) * width / (len(sectors) * _SECTOR_BYTES), 1) if len(sectors) > 1 else 1
+    efficiency = min(len(starts) * width / (len(sectors) * SECTOR_BYTES), 1) if len(sectors) > 1 else 1
     return _Access(buffer, verb, min(width, VECTOR_BYTES), efficiency)
 
 

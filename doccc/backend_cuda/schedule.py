@@ -20,6 +20,7 @@ from doccc.schedule.recipe import Schedule
 WARPGROUP = 128
 REGISTERS = 65536  # of a multiprocessor
 PRODUCER_REGISTERS = 40
+SECTOR_BYTES = 32  # the least that the memory system moves
 QUICK_FUNCTIONS = (Op.EXP, Op.ERF, Op.TANH)
 _REGISTER_UNIT = 8  # in which the hardware hands them out
 _MOST_ENTRY_REGISTERS = 248

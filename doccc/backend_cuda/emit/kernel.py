@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from doccc.backend_cuda.emit.nests import exchanged_bytes
 from doccc.backend_cuda.emit.packed import emit_prefetch
 from doccc.backend_cuda.emit.ping_pong import PingPong
 from doccc.backend_cuda.emit.specialized import Specialized, tma_copies
@@ -13,9 +14,7 @@ from doccc.codegen.faults import Test
 from doccc.codegen.launches import Kernel
 from doccc.codegen.packed import is_packed
 from doccc.ir.index import Axis, Index
-from doccc.ir.threads import WARP, ThreadLayout
-
-_WIDEST_VALUE = 8
+from doccc.ir.threads import ThreadLayout
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ def emit_kernel(kernel: Kernel) -> Emitted:
         shared_bytes = specialized.shared_bytes
     else:
         statements = Statements(context)
-        statements.reserve(layout.threads // WARP * _WIDEST_VALUE if layout.per_row > WARP else 0)
+        statements.reserve(exchanged_bytes(layout, kernel.region.nests))
         _bind_block(context, loop.axis)
         for tile in filter(is_packed, loop.body):
             emit_prefetch(context, tile)

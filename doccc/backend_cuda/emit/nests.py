@@ -1,6 +1,6 @@
 """Prints a tile's nests as each thread's share of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
@@ -11,11 +11,13 @@ from doccc.ir.expr import Load, Space, const
 from doccc.ir.index import Axis, Symbolic, axes_of, ceil_div, upper
 from doccc.ir.operations import identity
 from doccc.ir.program import Nest
+from doccc.ir.threads import WARP, ThreadLayout
 from doccc.ir.transform import reindex, result_of
 
 _LONGEST_UNROLLED_LOOP = 64
 _LOADS_IN_FLIGHT = 8  # a long innermost loop is unrolled this far
 _COPY_BYTES = (16, 8, 4)
+_WIDEST_VALUE = 8
 
 
 def declare_local(context: Context, nest: Nest) -> None:
@@ -44,15 +46,25 @@ def emit_maps(context: Context, nests: Sequence[Nest]) -> None:
 
 
 def emit_reduction(context: Context, nest: Nest) -> None:
-    """Each thread runs the plain loops. If the columns are reduced too, the row's threads then combine."""
+    """Each thread runs the plain loops. If a bound axis is reduced too, the threads along it then combine."""
     assert nest.combiner
     out, combine, c_type = context.out, f"doccc::{nest.combiner.value}", C_TYPES[nest.value.dtype]
     neutral = c_const(const(identity(nest.combiner, nest.value.dtype), nest.value.dtype))
     target = context.register(nest.buffer, nest.indices)
+    function = f"[]({c_type} a, {c_type} b) {{ return {combine}(a, b); }}"
+    if _reduces_columns(context.layout, nest):
+        assert not nest.accumulates
+        with each_vector(context, [nest]) as (_, lane), context.loop(lane):
+            out.line(f"{target} = {neutral};")
+        with each_row(context, nest), each_vector(context, [nest]) as ((moved,), lane):
+            _accumulate(context, moved, lane, target, is_masked=bool(nest.guard))
+        shape = f"{context.layout.threads}, {context.layout.per_row}"
+        out.line(f"doccc::reduce_columns<{shape}>({nest.buffer.name}, {function});")
+        return
     if any(map(context.layout.is_row, nest.over)):
         # A flag. Each thread combines only its own rows, and skips what those do not need.
         out.line(f"{target} = {neutral};")
-        with each_row(context, replace(nest, axes=nest.over)), each_vector(context, [nest]) as (_, lane):
+        with each_row(context, nest), each_vector(context, [nest]) as (_, lane):
             _accumulate(context, nest, lane, target, is_masked=bool(nest.guard))
         return
     if not any(map(context.layout.is_column, nest.over)):
@@ -68,9 +80,20 @@ def emit_reduction(context: Context, nest: Nest) -> None:
         out.line(f"{c_type} partial = {neutral};")
         with _plain_loops(context, nest), each_vector(context, [nest]) as ((moved,), lane):
             _accumulate(context, moved, lane, "partial", is_masked=bool(nest.guard))
-        function = f"[]({c_type} a, {c_type} b) {{ return {combine}(a, b); }}"
         out.line(f"partial = doccc::reduce_row<{context.layout.per_row}>(partial, {function});")
         out.line(f"{target} = {f'{combine}({target}, partial)' if nest.accumulates else 'partial'};")
+
+
+def _reduces_columns(layout: ThreadLayout, nest: Nest) -> bool:
+    return any(map(layout.is_row, nest.over)) and any(map(layout.is_column, nest.axes))
+
+
+def exchanged_bytes(layout: ThreadLayout, nests: Iterable[Nest]) -> int:
+    """The shared memory through which warps pass their partial results. It lies at the start."""
+    warps = layout.threads // WARP
+    if warps > 1 and any(_reduces_columns(layout, nest) for nest in nests):
+        return warps * layout.per_row * layout.vector * _WIDEST_VALUE
+    return warps * _WIDEST_VALUE if layout.per_row > WARP else 0
 
 
 def copy_lanes(context: Context, nest: Nest) -> int:
@@ -140,6 +163,8 @@ def _emit_store(context: Context, nest: Nest) -> None:
         address, guard = ravel(moved.indices, moved.buffer.shape), moved.guard
         if not any(map(context.layout.is_column, nest.axes)):  # all of the row's threads have the value
             guard = guard_of((*guard, -(_thread(context) % context.layout.per_row)))
+        if context.layout.rows and not any(map(context.layout.is_row, nest.axes)):  # and so for a column
+            guard = guard_of((*guard, context.layout.per_row - 1 - _thread(context)))
         values, name = Values(context, lane, guard), nest.buffer.name
         if values.is_whole(address, guard):
             store = f"doccc::store<{lane.extent}>({name} + ({values.first(address)}), &{source});"
@@ -166,7 +191,7 @@ def _thread(context: Context) -> Axis:
 
 @contextmanager
 def each_row(context: Context, nest: Nest) -> Iterator[None]:
-    row = next(filter(context.layout.is_row, nest.axes), None)
+    row = next(filter(context.layout.is_row, nest.all_axes), None)
     if row is None:
         with context.out.block():
             yield

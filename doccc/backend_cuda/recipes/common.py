@@ -33,6 +33,10 @@ def round_up(size: int, multiple: int) -> int:
     return ceil_div(size, multiple) * multiple
 
 
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
 def with_some(axes: Sequence[Axis], nests: Iterable[Nest]) -> tuple[tuple[Axis, ...], list[Nest]]:
     """`axes` and `nests`; or, if there are no axes, one of extent one that every nest ranges over."""
     if axes:

@@ -6,7 +6,7 @@ from typing import Self
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.recipes.limits import check_shared_memory, tiles_bytes, words
 from doccc.backend_cuda.recipes.threads import spread
-from doccc.backend_cuda.schedule import CudaSchedule
+from doccc.backend_cuda.schedule import SECTOR_BYTES, CudaSchedule
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Space
 from doccc.ir.index import Axis, ceil_div, upper
@@ -19,7 +19,6 @@ from doccc.schedule.tiling import Span, tile_count, tiled
 _MOST_ROWS = 256
 _MOST_WARPS = 16
 _USUAL_THREADS = 128
-_SECTOR_BYTES = 32  # the least that is read from memory at once
 _FEW_BLOCKS = 4  # for each multiprocessor
 _LOADS_IN_FLIGHT = 16
 _STORES_IN_FLIGHT = 4
@@ -51,7 +50,7 @@ class Fft(CudaSchedule[FourierProblem[Chip]]):
         butterflies = problem.points // radices_of(problem.points, radix)[0]
         rows = min(ceil_div(_USUAL_THREADS, butterflies), ceil_div(count, chip.multiprocessors))
         if problem.loaded_along or problem.stored_along:
-            rows = max(rows, min(_SECTOR_BYTES // transform.dtype.size, count))
+            rows = max(rows, min(SECTOR_BYTES // transform.dtype.size, count))
         while rows > 1 and _shared_bytes(problem, radix, rows) > chip.shared_bytes_for(1):
             rows //= 2
         warps = ceil_div(rows * butterflies, WARP)

@@ -2,10 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import ClassVar, Self
 
 from doccc.backend_cuda.chip import Chip
-from doccc.backend_cuda.recipes.common import contiguous_types, is_quick, preloaded, widest_vector, with_some
+from doccc.backend_cuda.recipes.common import (
+    contiguous_types,
+    is_quick,
+    power_of_two,
+    preloaded,
+    widest_vector,
+    with_some,
+)
 from doccc.backend_cuda.recipes.elements import SMALL_WINDOW, can_reduce_in_parts
 from doccc.backend_cuda.recipes.limits import VECTORS, words
 from doccc.backend_cuda.recipes.sums import in_short_chains
@@ -27,7 +34,6 @@ _MOST_THREADS = 512
 _MOST_VECTORS = 4
 _MOST_VALUES = 128  # of one thread
 _SHARERS = tuple(1 << n for n in range(11))  # how many threads can share a row
-_PRELOAD_REGISTERS = 64
 _SCATTERED_LOADS = 8  # that a thread has in flight
 _MOST_REQUESTS = 1400  # to one multiprocessor's cache: that many take as long as a second kernel
 
@@ -45,6 +51,7 @@ class Rows(CudaSchedule[RowsProblem]):
 
     recipe = "rows"
     has_tiles = False
+    preload_registers: ClassVar[int] = 64
 
     rows: int
     per_row: int
@@ -85,9 +92,9 @@ class Rows(CudaSchedule[RowsProblem]):
 
         vector = widest_vector(columns[-1].extent, dtypes)
         needed = ceil_div(width, vector)
-        per_row = min(_power_of_two(needed), WARP)
+        per_row = min(power_of_two(needed), WARP)
         if needed > WARP * _MOST_VECTORS and (region.row_axes or count < chip.multiprocessors * 16):
-            per_row = min(_power_of_two(ceil_div(needed, _MOST_VECTORS)), _MOST_THREADS)
+            per_row = min(power_of_two(ceil_div(needed, _MOST_VECTORS)), _MOST_THREADS)
         vectors = (
             ceil_div(needed, per_row) if region.row_axes else min(ceil_div(needed, per_row), _MOST_VECTORS)
         )
@@ -97,7 +104,7 @@ class Rows(CudaSchedule[RowsProblem]):
     @classmethod
     def _across_results(cls, region: Region, count: int, width: int, chip: Chip) -> Self | None:
         """A row's threads then load from far apart. If few do, that beats a long loop or two kernels."""
-        per_row = min(_power_of_two(ceil_div(width, _SCATTERED_LOADS)), _MOST_THREADS)
+        per_row = min(power_of_two(ceil_div(width, _SCATTERED_LOADS)), _MOST_THREADS)
         requests = ceil_div(count, chip.multiprocessors) * width * min(per_row, WARP) // WARP
         is_slow_in_series = exponentiates(region.nests[0])
         if per_row < 4 or requests > _MOST_REQUESTS * (3 if is_slow_in_series else 1):
@@ -152,7 +159,7 @@ class Rows(CudaSchedule[RowsProblem]):
             else:
                 body.append(replace(tile, over=(part, *tile.over)))
         early, body = preloaded(
-            body, layout, self.spare_registers(problem, _PRELOAD_REGISTERS), [Space.CONSTANT]
+            body, layout, self.spare_registers(problem, self.preload_registers), [Space.CONSTANT]
         )
         blocked = (statement for nest in body for statement in in_short_chains(nest, chain, layout))
         return (Loop(block, LoopKind.PARALLEL, (*early, *blocked), layout=layout),)
@@ -174,7 +181,3 @@ def _reads_across(nest: Nest, axis: Axis) -> bool:
     largest = max(loads, key=lambda read: upper(read.buffer.size), default=None)
     is_across = largest and nest.axes and axis in nest.over and stride(largest.address, nest.axes[-1]) == 1
     return bool(is_across) or is_window(nest.value)
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()

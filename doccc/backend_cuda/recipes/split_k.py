@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from doccc.backend_cuda.chip import Chip
+from doccc.backend_cuda.recipes.columns import Columns
 from doccc.backend_cuda.recipes.common import is_quick
 from doccc.backend_cuda.recipes.contraction import tiled_contraction
 from doccc.backend_cuda.recipes.deep import DeepTiles
@@ -38,7 +39,7 @@ class _WarpTilesOfParts(WarpTiles):
 class GpuSplitK(SplitK, CudaRecipe[ContractionProblem[Chip]]):
     """Narrow factors are used too few times to repay being split, so `warpgroup_fp32` takes no part."""
 
-    recipes = (WarpgroupTiles, DeepTiles, _WarpTilesOfParts, Rows, Elements)
+    recipes = (WarpgroupTiles, DeepTiles, _WarpTilesOfParts, Columns, Rows, Elements)
 
     @classmethod
     def default(cls, problem: ContractionProblem[Chip]) -> Self | None:

@@ -32,6 +32,7 @@ from doccc.backend_cuda.recipes.limits import (
 from doccc.backend_cuda.recipes.operands import Operands, operands_of
 from doccc.backend_cuda.recipes.promotion import would_drift
 from doccc.backend_cuda.recipes.tma import packed_copy
+from doccc.backend_cuda.recipes.transposes import Transposes
 from doccc.backend_cuda.recipes.warpgroup_cost import (
     ROOM_FOR_BARRIERS,
     WORKING_REGISTERS,
@@ -52,15 +53,21 @@ from doccc.ir.kinds import Contraction
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
 from doccc.ir.threads import WARP, ThreadLayout, owners
 from doccc.ir.transform import define
+from doccc.schedule.delegation import delegated
 from doccc.schedule.legality import Illegal, one_of, require, within
-from doccc.schedule.problems import ContractionProblem
+from doccc.schedule.problems import ContractionProblem, Problem
 
 _MOST_SUMS = 128  # registers of a thread
 _SHAPES = ((1, 1), (2, 1), (3, 1), (1, 2), (2, 2))  # groups and slabs
 _SPLITS = (1, 2, 3, 4, 5, 6, 8)
 _FEWEST_RESULTS = 32 * 32  # of one product with a transposed factor
 _CLUSTER_VECTOR = 4  # sums that one instruction sends to another block
-_STAGING = Elements(vector=4, jam=1, quick=False)
+
+
+class _Staging(Elements):
+    @classmethod
+    def default(cls, problem: Problem[Chip]) -> Self:
+        return cls(vector=4, jam=1, quick=False)
 
 
 @dataclass(frozen=True)
@@ -263,8 +270,7 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
         nests = self.stores(copy)
         if copy.buffer.space is Space.CONSTANT:
             return nests
-        staging = replace(_STAGING, max_registers=self.max_registers)
-        return staging.apply(Elements.match(Region(tuple(nests)), chip))
+        return delegated([Region(tuple(nests))], (Transposes, _Staging), chip, self.max_registers)
 
 
 def _vectors(operands: Operands) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from doccc.frontend.graph import Point, Tensor, pointwise
 from doccc.frontend.ops import reductions, scalar, views
 from doccc.frontend.sizes import axis_of, fixed, replaced, require, text
 from doccc.ir.addressing import within
-from doccc.ir.expr import Expr
+from doccc.ir.expr import Expr, cast
 from doccc.ir.index import Index, product, upper
 from doccc.ir.operations import Op
 from doccc.ir.types import DType
@@ -32,11 +32,11 @@ class Normalized(NamedTuple):
 
 
 class _Moments(NamedTuple):
-    """The mean is `rounded + remainder`, and `mean_square` is taken about `rounded`."""
+    """The mean is `rounded + remainder`."""
 
     rounded: Tensor
     remainder: Tensor
-    mean_square: Tensor
+    variance: Tensor
 
     def mean(self) -> Tensor:
         return self.rounded + self.remainder
@@ -46,15 +46,6 @@ class _Moments(NamedTuple):
             return (value - rounded) - remainder
 
         return pointwise(deviation, x, self.rounded, self.remainder)
-
-    def variance(self) -> Tensor:
-        largest = float(np.finfo(self.remainder.dtype.numpy).max)
-
-        def about_the_mean(mean_square: Expr, remainder: Expr) -> Expr:
-            """Where both squares overflow, their difference must be infinite and not NaN."""
-            return scalar.relu(mean_square - scalar.smaller(remainder * remainder, largest))
-
-        return pointwise(about_the_mean, self.mean_square, self.remainder)
 
 
 def _squared_difference(value: Expr, centre: Expr) -> Expr:
@@ -66,27 +57,69 @@ def _held_moments(x: Tensor, axes: Sequence[int]) -> _Moments:
     rounded, count = reductions.mean(x, axes), scalar.number(reductions.count(x, axes), x.dtype)
     terms = (x - rounded, pointwise(_squared_difference, x, rounded))
     sums = [reductions.reduce(Op.ADD, term, axes) for term in terms]
-    return _Moments(rounded, *(pointwise(lambda total: total / count, total) for total in sums))
+    remainder, mean_square = (pointwise(lambda total: total / count, total) for total in sums)
+    largest = float(np.finfo(x.dtype.numpy).max)
+
+    def about_the_mean(mean_square: Expr, remainder: Expr) -> Expr:
+        """Where both squares overflow, their difference must be infinite and not NaN."""
+        return scalar.relu(mean_square - scalar.smaller(remainder * remainder, largest))
+
+    return _Moments(rounded, remainder, pointwise(about_the_mean, mean_square, remainder))
 
 
-def _streamed_moments(x: Tensor, mean_of: Callable[[Tensor], Tensor]) -> _Moments:
-    """For data that each sum reads from memory. A float64 mean has both parts, which saves a third sum."""
-    exact = mean_of(x.to(DType.F64))
-    rounded = exact.to(x.dtype)
-    remainder = (exact - rounded.to(DType.F64)).to(x.dtype)
-    return _Moments(rounded, remainder, mean_of(pointwise(_squared_difference, x, rounded)))
+def _in_one_pass(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The mean and the variance in float64, for float32 data that each pass would read from memory.
+
+    The squares are taken about the first element. That lies within sqrt(n) deviations of the mean, so the
+    correction for it cancels fewer bits than float64 has to spare.
+    """
+    reduced = {axis_of(axis, x.rank) for axis in axes}
+    shape = [1 if axis in reduced else size for axis, size in enumerate(x.shape)]
+    first = x.graph.map(shape, lambda i: x.load(i, within(i, x.shape)), x.dtype)
+    mean = reductions.mean(x.to(DType.F64), axes)
+    squares = pointwise(lambda *pair: _squared_difference(*map(_wide, pair)), x, first)
+    return mean, pointwise(_about_the_mean, reductions.mean(squares, axes), mean, first)
+
+
+def _wide(value: Expr) -> Expr:
+    return cast(value, DType.F64)
+
+
+def _about_the_mean(mean_square: Expr, mean: Expr, centre: Expr) -> Expr:
+    """The variance, from the mean square about another centre."""
+    return scalar.relu(mean_square - _squared_difference(mean, _wide(centre)))
+
+
+def _narrowed(mean: Tensor, variance: Tensor, dtype: DType) -> _Moments:
+    rounded = mean.to(dtype)
+    return _Moments(rounded, (mean - rounded.to(DType.F64)).to(dtype), variance.to(dtype))
+
+
+def _is_held(x: Tensor, axes: Sequence[int]) -> bool:
+    """Float64 has no wider type to take a single pass in, so it counts as held at any length."""
+    is_row = x.rank - 1 in (axis_of(axis, x.rank) for axis in axes)
+    longest = _LONGEST_HELD_ROW if is_row else _LONGEST_HELD_COLUMN
+    return x.dtype is DType.F64 or upper(reductions.count(x, axes)) <= longest
 
 
 def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
     """The mean, `x` less the mean, and the variance."""
     wide = x.widened()
-    is_row = x.rank - 1 in (axis_of(axis, x.rank) for axis in axes)
-    is_held = upper(reductions.count(x, axes)) <= (_LONGEST_HELD_ROW if is_row else _LONGEST_HELD_COLUMN)
-    if is_held or wide.dtype is DType.F64:
+    if _is_held(wide, axes):
         found = _held_moments(wide, axes)
     else:
-        found = _streamed_moments(wide, lambda terms: reductions.mean(terms, axes))
-    return found.mean(), found.centred(wide), found.variance()
+        found = _narrowed(*_in_one_pass(wide, axes), wide.dtype)
+    return found.mean(), found.centred(wide), found.variance
+
+
+def squared_deviations(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """The sum of the squares of `x` less its mean."""
+    wide = x.widened()
+    if _is_held(wide, axes):
+        centred = _held_moments(wide, axes).centred(wide)
+        return reductions.reduce(Op.ADD, centred * centred, axes)
+    count = scalar.number(reductions.count(x, axes), DType.F64)
+    return pointwise(lambda variance: variance * count, _in_one_pass(wide, axes)[1]).to(wide.dtype)
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -116,7 +149,7 @@ def group_norm(
     require(shape[1] % groups == 0, f"{text(shape[1])} channels do not form {text(groups)} groups")
     x, weight, bias = _with_original_channels(x, weight, bias)
     batch, channels, *image = x.shape
-    if _suits_channels(channels // groups, upper(product(image))):
+    if x.dtype is not DType.F64 and _suits_channels(channels // groups, upper(product(image))):
         values, *statistics = _normalized_by_channel(x.widened(), groups, epsilon)
     else:
         grouped = views.reshape(x.widened(), (batch, groups, channels // groups, *image))
@@ -151,18 +184,24 @@ def _suits_channels(width: Index, pixels: int) -> bool:
 def _normalized_by_channel(x: Tensor, groups: Index, epsilon: float) -> Normalized:
     """Each channel gets a copy of its group's statistics, so that no pass over the image sees the groups."""
     width = x.shape[1] // groups
-    count = width * product(x.shape[2:])
+    shape = (*x.shape[:2], *[1] * (x.rank - 2))
+    means, variances = _in_one_pass(x, range(2, x.rank))
 
-    def mean_of(terms: Tensor) -> Tensor:
-        sums = reductions.reduce(Op.ADD, terms, range(2, x.rank), keep=False)
-        totals = x.graph.reduce(
-            Op.ADD, sums.shape, [width], lambda i, r: sums[i[0], i[1] // width * width + r[0]], terms.dtype
+    def member(i: Point, number: Index) -> Point:
+        return replaced(i, 1, i[1] // width * width + number)
+
+    def mean_of(term: Callable[[Point, Point], Expr]) -> Tensor:
+        total = x.graph.reduce(
+            Op.ADD, shape, [width], lambda i, r: term(member(i, r[0]), member(i, 0)), DType.F64
         )
-        means = pointwise(lambda total: total / scalar.number(count, terms.dtype), totals)
-        return views.unsqueeze(means, range(2, x.rank))
+        return pointwise(lambda value: value / scalar.number(width, DType.F64), total)
 
-    found = _streamed_moments(x, mean_of)
-    inverse = pointwise(scalar.rsqrt, found.variance() + epsilon)
+    # The channels' means are to their group what the elements are to a channel.
+    mean = mean_of(lambda own, _: means[own])
+    mean_square = mean_of(lambda own, first: variances[own] + _squared_difference(means[own], means[first]))
+    centre = x.graph.map(shape, lambda i: means[member(i, 0)], DType.F64)
+    found = _narrowed(mean, pointwise(_about_the_mean, mean_square, mean, centre), x.dtype)
+    inverse = pointwise(scalar.rsqrt, found.variance + epsilon)
     statistics = (views.strided(s, 1, 0, groups, fixed(width)) for s in (found.mean(), inverse))
     return Normalized(found.centred(x) * inverse, *statistics)
 

@@ -83,7 +83,15 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Windo
         point = _under(windows, (i[0], channel, *i[1 + len(split) :]), r[1:])
         return padded_load(x, point) * weight[(ravel(i[1 : 1 + len(split)], split), *r)]
 
-    sums = convolution_sums(x, [batch, *split, *image], [depth, *kernel], value)
+    def filters_last(i: Point, r: Point) -> Expr:
+        return value((i[0], i[-1], *i[1:-1]), r)
+
+    if groups == 1 and x.graph.inputs_behind(weight):
+        # Where neither factor is a constant or a window, the one with the last axis is taken for the weights.
+        sums = convolution_sums(x, [batch, *image, filters], [depth, *kernel], filters_last)
+        sums = views.permute(sums, [0, x.rank - 1, *range(1, x.rank - 1)])
+    else:
+        sums = convolution_sums(x, [batch, *split, *image], [depth, *kernel], value)
     sums = views.reshape(sums, [batch, filters, *image])
     return add_bias(sums, bias and views.along(bias, 1, x.rank), x.dtype)
 

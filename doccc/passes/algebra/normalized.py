@@ -1,10 +1,12 @@
 """Recognizes the result of a normalization, which has no large offset whatever the model's input is."""
 
+from doccc.ir.addressing import volume
 from doccc.ir.expr import Apply, Expr, Load, const
 from doccc.ir.fourier import as_fourier
+from doccc.ir.index import upper
 from doccc.ir.kinds import as_contraction, is_constant
 from doccc.ir.operations import Op
-from doccc.ir.traversal import accesses, postorder
+from doccc.ir.traversal import accesses, axes_in, postorder
 from doccc.passes.algebra.affine import is_data
 from doccc.passes.algebra.graph import Graph
 
@@ -61,12 +63,20 @@ def _is_deviation(graph: Graph, value: Expr) -> bool:
 
 
 def _statistic(graph: Graph, value: Expr) -> list[Expr] | None:
-    """The maps that make `value` of plain sums. None if it reads no such sum, or any other data."""
+    """The maps that make `value` of plain sums. None if it reads no such sum, or any other data.
+
+    It may also read a sample of the sums' terms, such as the element that squares are taken about.
+    """
+    samples: set[str] = set()
+    summed: set[str] = set()
     maps: list[Expr] = []
     waiting = [value]
     while waiting and len(maps) < _MOST_MAPS:
         maps.append(waiting.pop())
         for read in filter(is_data, accesses(maps[-1])):
+            if upper(volume(axes_in(read))) < upper(read.buffer.size):
+                samples.add(read.buffer.name)
+                continue
             producer = graph.producer(read)
             if producer is None or producer.combiner not in (None, Op.ADD):
                 return None
@@ -74,4 +84,6 @@ def _statistic(graph: Graph, value: Expr) -> list[Expr] | None:
                 return None
             if producer.combiner is None:
                 waiting.append(producer.value)
-    return None if waiting or is_constant(value) else maps
+            else:
+                summed.update(term.buffer.name for term in producer.reads)
+    return None if waiting or is_constant(value) or samples - summed else maps

@@ -6,7 +6,7 @@ not streamed counts as missed: the other refusals are the right choice, or leave
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -21,9 +21,12 @@ from doccc.ir.kinds import (
     as_contraction,
     as_sum_of_products,
     exponentiates,
+    is_constant,
     is_window,
 )
 from doccc.ir.program import Nest, Program, Region, Remark
+from doccc.ir.transform import may_fault
+from doccc.ir.traversal import axes_in
 from doccc.passes.barriers import Apart, nodes_apart
 from doccc.passes.fusion.attention import attention_group
 from doccc.passes.fusion.group import Group, Member, Refusal
@@ -71,6 +74,7 @@ def fuse(program: Program, limits: FusionLimits, apart: Apart = lambda _: False)
     program = inline_samples(program)
     nests = program.nests
     transforms: dict[object, _Node] = {}
+    siblings: dict[object, _Node] = {}
     attentions, absorbed = _attention_groups(program, limits, remarks)
     clock = itertools.count()
     node_of: dict[str, _Node] = {}
@@ -91,12 +95,15 @@ def fuse(program: Program, limits: FusionLimits, apart: Apart = lambda _: False)
         )
         is_alone = name in attentions or _is_anchor(nest) or nest.scatter
         node = None if is_alone else _join(nest, producers, limits, apart, remarks)
+        passes = [] if is_alone else _passes(nest, node_of)
+        node = node or _beside_sibling(nest, [siblings.get(key) for key in passes], producers, apart)
         terms = (nest.axes, nest.value.operands)
         if as_fourier(nest) and terms in transforms:  # One kernel gives the real and the imaginary part.
             node = transforms[terms]
             node.group.add(Member.of(nest))
         if node is None:
             node = _Node(attentions.get(name) or Group(nest), next(clock), 0)
+            siblings |= dict.fromkeys(passes, node)
         if as_fourier(nest):
             transforms[terms] = node
         for producer in (producer for producer in producers if producer is not node):
@@ -151,6 +158,28 @@ def _touches(group: Group, update: Nest, destination: Buffer) -> bool:
     """Whether the destination would have another use in the group than to be updated."""
     reads = (*update.operands, *(read for nest in group.nests for read in nest.reads))
     return destination.name in (*group.members, *(read.buffer.name for read in reads))
+
+
+def _passes(nest: Nest, node_of: Mapping[str, _Node]) -> list[object]:
+    """Names the passes that a plain reduction makes over an input, or over the results of a region."""
+    if not nest.combiner or may_fault(nest):
+        return []
+    whole = (read for read in nest.reads if axes_in(read) >= set(nest.over) and not is_constant(read))
+    return [(nest.axes, nest.over, node_of.get(read.buffer.name, read)) for read in whole]
+
+
+def _beside_sibling(
+    nest: Nest, siblings: Sequence[_Node | None], producers: Sequence[_Node], apart: Apart
+) -> _Node | None:
+    """Adds a reduction to one that makes the same pass, as a sum of squares does beside a sum."""
+    for node in filter(None, siblings):
+        is_in_time = not node.has_dependents or all(other.position < node.position for other in producers)
+        is_allowed = nodes_apart(nest, apart) == nodes_apart(node.group.nests[0], apart)
+        has_room = len(node.group.members) < _MOST_NESTS and not Region(node.group.nests).row_axes
+        if node not in producers and is_in_time and is_allowed and has_room:
+            node.group.add(Member.of(nest))
+            return node
+    return None
 
 
 def _check_shape(region: Region, limits: FusionLimits) -> None:

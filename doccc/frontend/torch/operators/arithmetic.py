@@ -250,11 +250,9 @@ def _cumulative_extreme(call: Call, x: Tensor, dim: int) -> tuple[Tensor, Tensor
 @translates("var.correction std.correction")
 def _variance(call: Call, x: Tensor, dims: Any, correction: float = 1, keepdim: bool = False) -> Tensor:
     axes = _axes(x, dims)
-    centred = normalization.moments(x, axes)[1]
+    squares = normalization.squared_deviations(x, axes)
     freedom = scalar.relu(scalar.number(reductions.count(x, axes), x.dtype) - correction)
-    variance = pointwise(
-        lambda total: total / freedom, reductions.reduce(Op.ADD, centred * centred, axes, keepdim)
-    )
+    variance = pointwise(lambda total: total / freedom, squares if keepdim else views.squeeze(squares, axes))
     return combine(Op.SQRT, variance) if call.operator == "std" else variance
 
 

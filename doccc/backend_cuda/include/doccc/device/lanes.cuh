@@ -1,4 +1,4 @@
-// A thread's vector of neighbouring elements, and reductions across the threads that share a row.
+// A thread's vector of neighbouring elements, and reductions across the threads that share a row or a column.
 #pragma once
 
 #include "doccc/device/primitives.cuh"
@@ -170,6 +170,37 @@ DOCCC_INLINE T reduce_row(T value, Combine combine) {
     sync_block();
   }
   return value;
+}
+
+// The same for N columns at once, across all the rows of a block that has PER_ROW threads in each.
+template <int THREADS, int PER_ROW, class T, int N, class Combine>
+DOCCC_INLINE void reduce_columns(T (&values)[N], Combine combine) {
+  static_assert(PER_ROW <= 32);
+#pragma unroll
+  for (T& value : values) {
+#pragma unroll
+    for (int mask = PER_ROW; mask < 32; mask *= 2) value = combine(value, exchange(value, mask));
+  }
+  if constexpr (THREADS > 32) {
+    constexpr int COLUMNS = N * PER_ROW;
+    T* partial = reinterpret_cast<T*>(shared_memory());  // [warp][column]
+    const int warp = thread_index() / 32, lane = thread_index() % 32;
+#pragma unroll
+    for (int n = 0; n < N; n++)
+      if (lane < PER_ROW) partial[warp * COLUMNS + n * PER_ROW + lane] = values[n];
+    sync_block();
+    for (int column = thread_index(); column < COLUMNS; column += THREADS) {
+      T total = partial[column];
+#pragma unroll
+      for (int other = 1; other < THREADS / 32; other++)
+        total = combine(total, partial[other * COLUMNS + column]);
+      partial[column] = total;
+    }
+    sync_block();
+#pragma unroll
+    for (int n = 0; n < N; n++) values[n] = partial[n * PER_ROW + lane % PER_ROW];
+    sync_block();
+  }
 }
 
 }  // namespace doccc

@@ -1,0 +1,269 @@
+"""Reductions down columns: the results lie side by side in memory, and the terms of each lie far apart.
+
+Examples are the statistics of a table's columns, and those of an image whose channels lie together.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from typing import Self
+
+from doccc.backend_cuda.chip import Chip
+from doccc.backend_cuda.recipes.common import VECTOR_BYTES, is_quick, power_of_two, widest_vector
+from doccc.backend_cuda.recipes.elements import Elements
+from doccc.backend_cuda.recipes.limits import VECTORS, words
+from doccc.backend_cuda.recipes.transposes import Transposes
+from doccc.backend_cuda.schedule import SECTOR_BYTES, CudaSchedule
+from doccc.ir.addressing import stride, volume
+from doccc.ir.expr import Expr, Load, apply, cast, const, holds, where
+from doccc.ir.index import Axis, axes_of, ceil_div, upper
+from doccc.ir.kinds import is_window
+from doccc.ir.operations import identity
+from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
+from doccc.ir.threads import WARP, ThreadLayout
+from doccc.ir.transform import define, guarded, map_loads, may_fault, result_of
+from doccc.ir.traversal import axes_in, substitute_axes
+from doccc.ir.types import DType
+from doccc.schedule.delegation import delegated, into_memory
+from doccc.schedule.legality import multiple, one_of, require, within
+from doccc.schedule.problems import Problem
+from doccc.schedule.stages import in_stages
+from doccc.schedule.summation import BLOCK, rounded_terms
+from doccc.schedule.tiling import Span, grid, mapping_of, tile_count, tiled
+
+_ACROSS = (1, 2, 4, 8, 16, 32)
+_THREADS, _MOST_THREADS = 256, 512
+_LINE_BYTES = 128
+_LOADS_IN_FLIGHT = 8
+_MOST_TURNS = 16
+_MOST_HELD_VALUES = 64  # of one thread
+_FEW_STEPS = 4  # which take less time than a second kernel
+_BLOCKS = 8  # for each multiprocessor
+_MOST_PARTS = 4096
+_MOST_PARTIAL_RESULTS = 1 << 23
+
+# Below either of these, `rows` or `elements` are done sooner.
+_FEWEST_TERMS = 64
+_FEWEST_ELEMENTS = 1 << 19
+
+
+@dataclass(frozen=True)
+class ColumnsProblem(Problem[Chip]):
+    """Every reduction of the region gives the same `results`, over the same `terms`."""
+
+    results: tuple[Axis, ...]
+    terms: tuple[Axis, ...]
+
+    @property
+    def length(self) -> int:
+        return max(upper(volume(self.terms)), 1)
+
+    @property
+    def reductions(self) -> list[Nest]:
+        return [nest for nest in self.region.nests if nest.over]
+
+    @property
+    def table(self) -> Load | None:
+        """The largest operand that has terms."""
+        reads = (read for nest in self.region.nests for read in nest.reads if isinstance(read, Load))
+        tables = (r for r in reads if not r.buffer.is_private and axes_of(r.address) & set(self.terms))
+        return max(tables, key=lambda read: upper(read.buffer.size), default=None)
+
+
+@dataclass(frozen=True)
+class Columns(CudaSchedule[ColumnsProblem]):
+    """A block has `across` threads along the results, and `down` along the terms, each with `turns` at once.
+
+    If that covers the terms, one kernel does all. Otherwise each stage of the region takes a kernel, and with
+    `parts` above one it takes two: so many blocks share each result's terms, and the second combines them.
+    """
+
+    recipe = "columns"
+    has_tiles = False
+
+    across: int
+    down: int
+    vector: int
+    turns: int
+    parts: int
+
+    @property
+    def layout(self) -> ThreadLayout:
+        return ThreadLayout(self.across * self.down, self.across, self.vector)
+
+    @classmethod
+    def match(cls, region: Region, chip: Chip) -> ColumnsProblem:
+        reductions = [nest for nest in region.nests if nest.over]
+        require(reductions and reductions[0].axes, "it needs a reduction with several results")
+        require(not region.fourier, "it cannot take a Fourier transform")
+        results, terms = reductions[0].axes, reductions[0].over
+        are_whole = all(set(nest.all_axes) in ({*results}, {*results, *terms}) for nest in region.nests)
+        require(are_whole, "each nest must range over the results, or over all their terms")
+        require(all(nest.over == terms for nest in reductions), "its reductions must have the same terms")
+        require(not any(map(may_fault, region.nests)), "it cannot take a gather or an integer division")
+        return ColumnsProblem(region, chip, results, terms)
+
+    @classmethod
+    def default(cls, problem: ColumnsProblem) -> Self | None:
+        table, count = problem.table, upper(volume(problem.results))
+        if table is None or stride(table.address, problem.results[-1]) != 1:
+            return None
+        if problem.length < _FEWEST_TERMS or any(is_window(nest.value) for nest in problem.reductions):
+            return None
+        has_one_pass = len(problem.reductions) == 1 and not problem.region.row_axes
+        fills_chip = (
+            count * table.buffer.dtype.size >= problem.chip.multiprocessors * _MOST_THREADS * VECTOR_BYTES
+        )
+        is_small = count * problem.length < _FEWEST_ELEMENTS
+        if (has_one_pass and fills_chip) or (is_small and (has_one_pass or problem.region.row_axes)):
+            return None
+        return cls._fitted(problem)
+
+    @classmethod
+    def candidates(cls, problem: ColumnsProblem) -> list[Self]:
+        fitted = cls._fitted(problem)
+        return [fitted, replace(fitted, vector=1, turns=1, parts=1)]
+
+    @classmethod
+    def _fitted(cls, problem: ColumnsProblem, may_split: bool = True) -> Self:
+        """One kernel if it can hold the terms, or is short. Otherwise enough parts to fill the chip."""
+        length, count, table = problem.length, max(upper(volume(problem.results)), 1), problem.table
+        dtype = table.buffer.dtype if table else DType.F32
+        vector = widest_vector(problem.results[-1].extent, [dtype])
+        record = partial(cls, vector=vector, quick=is_quick(problem.region))
+
+        def covering(size: int) -> int:
+            """The threads that load so many bytes of a row, if it has as many."""
+            return min(power_of_two(ceil_div(min(size // dtype.size, count), vector)), WARP)
+
+        across = covering(_LINE_BYTES)
+        tiles, wanted = ceil_div(count, across * vector), _BLOCKS * problem.chip.multiprocessors
+        down = power_of_two(ceil_div(length, min(_MOST_HELD_VALUES // vector, _MOST_TURNS)))
+        if across * down <= _MOST_THREADS and tiles >= problem.chip.multiprocessors:
+            down = max(down, _THREADS // 2 // across)
+            return record(across=across, down=down, turns=ceil_div(length, down), parts=1)
+
+        narrow = covering(SECTOR_BYTES)
+        down = max(
+            min(power_of_two(ceil_div(length, _LOADS_IN_FLIGHT)), _MOST_THREADS // narrow), WARP // narrow
+        )
+        is_short = length <= down * _LOADS_IN_FLIGHT * (1 if problem.region.row_axes else _FEW_STEPS)
+        if tiles < wanted and (is_short or not may_split):
+            turns = min(ceil_div(length, down), _LOADS_IN_FLIGHT)
+            return record(across=narrow, down=down, turns=turns, parts=1)
+
+        down = _THREADS // across
+        steps = ceil_div(length, down * _LOADS_IN_FLIGHT)
+        parts = ceil_div(steps, ceil_div(steps, ceil_div(wanted, tiles))) if may_split else 1
+        return record(across=across, down=down, turns=_LOADS_IN_FLIGHT, parts=parts)
+
+    def check(self, problem: ColumnsProblem) -> None:
+        super().check(problem)
+        one_of("across", self.across, _ACROSS)
+        multiple("across times down", self.across * self.down, WARP, _MOST_THREADS)
+        one_of("vector", self.vector, VECTORS)
+        within("turns", self.turns, 1, _MOST_TURNS)
+        most = min(_MOST_PARTS, _MOST_PARTIAL_RESULTS // max(upper(volume(problem.results)), 1))
+        within("parts", self.parts, 1, max(min(most, ceil_div(problem.length, self.down * self.turns)), 1))
+
+    def registers_needed(self, problem: ColumnsProblem) -> int:
+        return 24 + self.vector * (self.turns + 2 * len(problem.reductions) * words(problem.region))
+
+    def apply(self, problem: ColumnsProblem) -> tuple[Stmt, ...]:
+        if problem.length <= self.down * self.turns:
+            return (self._holding(problem),)
+        body: list[Stmt] = []
+        for stage in in_stages(problem.region, set(problem.terms)):
+            if stage.nests[0].over:
+                body += self._streaming(replace(problem, region=stage))
+            else:
+                body += delegated([stage], (Transposes, Elements), problem.chip, self.max_registers)
+        return tuple(body)
+
+    def _holding(self, problem: ColumnsProblem) -> Loop:
+        """A block holds all the terms of its results."""
+        row, column = Axis("i", self.down * self.turns), Axis("j", self.across * self.vector)
+        block = Axis("block", tile_count(problem.results, column.extent))
+        spans = [Span(problem.terms, 0, row), Span.tile(problem.results, block, column)]
+        body = tuple(tiled(problem.region.nests, spans))
+        return Loop(block, LoopKind.PARALLEL, body, layout=self.bind(rows=[row], columns=[column]))
+
+    def _streaming(self, stage: ColumnsProblem) -> Iterator[Stmt]:
+        """Each thread goes over its terms once for all the reductions, and then the block combines those."""
+        row, column = Axis("i", self.down), Axis("j", self.across * self.vector)
+        block, (part, tile) = grid("block", self.parts, tile_count(stage.results, column.extent))
+        step = Axis("step", ceil_div(volume(stage.terms), self.parts * self.down * self.turns))
+        first = (part * step.extent + step) * self.down * self.turns
+        turns = [Span(stage.terms, first + turn * self.down, row) for turn in range(self.turns)]
+        results = Span.tile(stage.results, tile, column)
+
+        sums = [_RunningTotal.of(nest, results, turns, step) for nest in stage.reductions]
+        steps = Loop(step, LoopKind.SERIAL, tuple(each.update for each in sums))
+        reducing = (*(each.start for each in sums), steps, *(each.total for each in sums))
+        maps = stage.region.nests[len(sums) :]
+        layout = self.bind(rows=[row], columns=[column])
+        if self.parts == 1:
+            ending = [*(each.rounded(each.of_block()) for each in sums), *maps]
+            yield Loop(block, LoopKind.PARALLEL, (*reducing, *tiled(ending, [results])), layout=layout)
+            return
+
+        share = Axis("share", self.parts)
+        stores = [into_memory(f"{each.name}_shares", each.of_block(share)) for each in sums]
+        ending = tiled(stores, [Span((share,), part), results])
+        yield Loop(block, LoopKind.PARALLEL, (*reducing, *ending), layout=layout)
+
+        totals = [each.of_shares(result_of(store), share) for each, store in zip(sums, stores, strict=True)]
+        rounded = (each.rounded(total) for each, total in zip(sums, totals, strict=True))
+        rest = replace(stage, region=Region((*totals, *rounded, *maps)), terms=(share,))
+        yield from replace(self._fitted(rest, may_split=False), max_registers=self.max_registers).apply(rest)
+
+
+@dataclass(frozen=True)
+class _RunningTotal:
+    """A thread's share of `reduction`: the nests that start it, add a step to it, and total a column."""
+
+    reduction: Nest
+    start: Nest
+    update: Nest
+    total: Nest
+
+    @classmethod
+    def of(cls, nest: Nest, results: Span, turns: Sequence[Span], step: Axis) -> Self:
+        row, column, combiner, name = turns[0].inner, results.inner, nest.combiner, nest.buffer.name
+        assert row
+        assert column
+        assert combiner
+        of_step = reduce(partial(apply, combiner), (_term(nest, results, turn) for turn in turns))
+        dtype = DType.F64 if rounded_terms(nest) and upper(step.extent) > BLOCK else nest.value.dtype
+        start = define(f"{name}_own", (row, column), const(identity(combiner, dtype), dtype))
+        combined = apply(combiner, result_of(start), cast(of_step, dtype))
+        total = define(f"{name}_block", [column], result_of(start), over=[row], combiner=combiner)
+        return cls(nest, start, replace(start, value=combined, guard=results.guard), total)
+
+    @property
+    def name(self) -> str:
+        return self.reduction.buffer.name
+
+    def of_block(self, *outer: Axis) -> Nest:
+        """Stands for `total` among nests that are not yet tiled."""
+        return define(self.total.buffer.name, (*outer, *self.reduction.axes), self.total.value)
+
+    def of_shares(self, stored: Expr, share: Axis) -> Nest:
+        nest = self.reduction
+        return define(f"{self.name}_all", nest.axes, stored, over=[share], combiner=nest.combiner)
+
+    def rounded(self, total: Nest) -> Nest:
+        return define(self.name, self.reduction.axes, cast(result_of(total), self.reduction.value.dtype))
+
+
+def _term(reduction: Nest, results: Span, turn: Span) -> Expr:
+    """Past the last term it changes nothing. Loads that all terms share need no guard, and are made once."""
+    assert reduction.combiner
+    mapping = mapping_of([results, turn])
+
+    def placed(read: Load) -> Expr:
+        moved = substitute_axes(read, mapping)
+        return moved if axes_in(read).isdisjoint(reduction.over) else guarded(moved, turn.guard, 0)
+
+    value = substitute_axes(map_loads(reduction, placed).value, mapping)
+    return where(holds(turn.guard), value, identity(reduction.combiner, value.dtype))

@@ -1,0 +1,121 @@
+"""Recipes whose time is that of their loads and stores: transposes, reductions down columns, and GEMV."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.nn import functional
+
+import doccc
+from doccc.codegen.launches import launches_of
+from tests.directives.support import directed, drawn, error_of, named_model, planned
+from tests.support.side_by_side import SideBySide
+
+HOPPER = {"target": "cuda", "arch": "sm_90a"}
+
+
+def compiled(cases, recipe, **parameters):
+    schedule = directed({"match": "*", "recipe": recipe, "parameters": parameters})
+    return doccc.compile(cases, cases.inputs, schedule=schedule, **HOPPER)
+
+
+def recipes_in(model, **options):
+    return [variants[0].schedule.recipe for variants in planned(model, target="cuda", **options).variants]
+
+
+def test_transposes_of_any_shape(cuda_device):
+    image = torch.randint(256, (2, 21, 20, 3), dtype=torch.uint8)
+    cases = SideBySide(
+        {
+            "with tails": (lambda x: x.T.contiguous(), (70, 133)),
+            "few channels": (lambda x: x.permute(0, 3, 1, 2) / 255, image),
+            "a load that crosses": (lambda x, y, z: x * y + z.T, (40, 72), (40, 72), (72, 40)),
+            "three axes": (lambda x: x.permute(2, 1, 0).exp(), (5, 7, 37)),
+        }
+    )
+
+    assert not cases.errors_over(1e-6, compiled(cases, "transposes"))
+
+
+def test_a_transpose_of_open_sizes(cuda_device):
+    model = named_model("(float16[a, b] x) => (y)", "y = Transpose(x)")
+    library = doccc.compile(model, dims={"a": (1, 900), "b": (1, 900)}, **HOPPER)
+
+    assert library.report["regions"][0]["variants"][-1]["recipe"] == "transposes"
+    for shape in ((1, 1), (67, 130), (900, 811)):
+        x = drawn(shape).astype("f2")
+        assert (library(x) == x.T).all()
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"across": 4, "down": 32, "vector": 4, "turns": 5, "parts": 1},
+        {"across": 8, "down": 4, "vector": 2, "turns": 2, "parts": 1},
+        {"across": 32, "down": 2, "vector": 1, "turns": 3, "parts": 7},
+    ],
+    ids=["held", "streamed", "in parts"],
+)
+def test_reductions_down_columns(cuda_device, parameters):
+    cases = SideBySide(
+        {
+            "stages": (partial(torch.softmax, dim=0), (150, 44)),
+            "positions": (partial(torch.argmax, dim=1), (2, 131, 20)),
+            "siblings": (lambda x: x.amax(0) - x.sum(0), (149, 37)),
+        }
+    )
+
+    assert not cases.errors_over(1e-6, compiled(cases, "columns", **parameters))
+
+
+def test_long_columns_are_read_once_by_the_whole_chip():
+    model = named_model(
+        "(float[100000, 64] x) => (y)",
+        "a = ReduceMax(x, axes) b = ReduceSum(x, axes) y = Sub(a, b)",
+        axes=[0],
+    )
+    launches = launches_of(planned(model, target="cuda"))
+    (first,) = (launch for launch in launches if any(b.size == 6400000 for b in launch.arguments))
+
+    assert first.kernel.schedule.recipe == "columns"
+    assert first.kernel.loop.axis.extent >= 4 * 132
+
+
+def test_long_moments_take_one_pass_and_keep_their_digits(target):
+    raw = torch.randn(3000, 24) + 1e5
+    raw[0, :8] = -1e7  # the element that the squares are taken about
+    cases = SideBySide(
+        {
+            "variance": (lambda x: x.var(0)[8:], raw),
+            "outlier": (lambda x: x.var(0)[:8], raw.clone()),
+            "groups": (lambda x: functional.group_norm(x, 2), torch.randn(1, 6, 24, 24) + 1e4),
+        }
+    )
+    library = doccc.compile(cases, cases.inputs, **(HOPPER if target == "cuda" else {}))
+
+    assert not cases.errors_over(3e-7, library)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [(None, 1e-6), ("fp16", 1e-3)])
+def test_a_row_times_weights(cuda_device, precision, tolerance):
+    model = named_model(
+        "(float[1, 328] x) => (y)",
+        "a = MatMul(x, first) b = Add(a, bias) c = Relu(b) y = MatMul(c, last)",
+        first=(328, 301),
+        bias=(301,),
+        last=(301, 40),
+    )
+    library, x = doccc.compile(model, precision=precision, **HOPPER), drawn((1, 328))
+
+    assert recipes_in(model, precision=precision) == ["gemv"] * 2
+    assert error_of(library(x), model, x) < tolerance
+
+
+def test_one_row_and_many_share_their_weights():
+    model = named_model(
+        "(float[1, 512] x, float[200, 512] z) => (y, v)", "y = MatMul(x, w) v = MatMul(z, w)", w=(512, 256)
+    )
+    plan = planned(model, target="cuda", precision="fp16")
+
+    assert [variants[0].schedule.recipe for variants in plan.variants] == ["gemv", "warp"]
+    assert len(plan.program.constants) == 1
