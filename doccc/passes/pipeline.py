@@ -21,6 +21,7 @@ from doccc.passes.layout import choose_layouts
 from doccc.passes.masks import normalize_masks
 from doccc.passes.precision import MULTIPLY, choose_multiply_types, set_precision
 from doccc.passes.quantization import rewrite_quantized
+from doccc.passes.quantization.stored_sums import store_sums_as_floats
 from doccc.passes.quantizer import Directed, Quantizer, quantize
 from doccc.passes.recurrences import form_recurrences
 from doccc.passes.rounding import keep_visible_roundings
@@ -98,6 +99,8 @@ def optimize(
     program = observe("storage", assign_storage(program))
     if limits.skips_unread:
         program = stage("unread", program, mask_unread)
+    if multiply and multiply.is_half:
+        program = in_each_block(program, store_sums_as_floats)
     chosen = _precisions(program, directives, multiply)
     rounds_rows = limits.rounds_rows and not (quantizer and quantizer.precision == "fp32")
     settle = partial(set_precision, multiply=multiply, chosen=chosen, rounds_rows=rounds_rows)
