@@ -1,12 +1,14 @@
 # make test        [TARGET=cpu|cuda] [MODELS="resnet18 bert"] [PRECISIONS="default bf16"]
 # make test-light  [TARGET=cpu|cuda]
 # make test-zoo    [TARGET=cpu|cuda] [ZOO="minilm gpt2"]
+# make test-quantized [TARGET=cpu|cuda]
 # make test-seeded [TARGET=cpu|cuda] [ZOO=...]
 # make bench       [TARGET=cpu|cuda] [CASES="resnet18:fp16:32 bert"]
 # make bench-operators [TARGET=cpu|cuda] [CASES="causal sort"]
 # make bench-backend [CASES="resnet18:fp16:32"] [ARGS=--freeze]
 # make sweep       [TARGET=cpu|cuda] [CASES="timm.resnet 'transformers.g*'"]
 # make npbench     [TARGET=cpu|cuda] [KERNELS="gemm atax"]
+# make bench-quantized [TARGET=cpu|cuda] [CASES="resnet50-qdq minilm-int8"]
 # make bench-products
 # make bench-ranges [TARGET=cpu|cuda]
 # make steering    [TARGET=cpu|cuda]
@@ -26,7 +28,7 @@ TARGET ?= cpu
 MODELS ?= resnet18 segformer
 RUN = $(PYTHON) -P -m models
 
-.PHONY: test test-light test-zoo test-seeded bench bench-operators bench-backend bench-products bench-ranges sweep npbench steering tuning build-time peak-memory export clean
+.PHONY: test test-light test-zoo test-quantized test-seeded bench bench-quantized bench-operators bench-backend bench-products bench-ranges sweep npbench steering tuning build-time peak-memory export clean
 
 test: $(ENVIRONMENT)
 	$(RUN) checks.networks --target $(TARGET) --models $(MODELS) $(if $(PRECISIONS),--precisions $(PRECISIONS)) $(ARGS)
@@ -37,6 +39,9 @@ test-light: $(ENVIRONMENT)
 test-zoo: $(ENVIRONMENT)
 	$(RUN) checks.pretrained --target $(TARGET) $(if $(ZOO),--models $(ZOO))
 	$(if $(filter cpu,$(TARGET)),$(RUN) benchmarks.pretrained $(if $(ZOO),--models $(ZOO)) $(ARGS))
+
+test-quantized: $(ENVIRONMENT)
+	$(RUN) checks.quantized --target $(TARGET) $(ARGS)
 
 test-seeded: $(ENVIRONMENT)
 	$(RUN) checks.pretrained --seeded --target $(TARGET) $(if $(ZOO),--models $(ZOO)) $(ARGS)
@@ -55,6 +60,9 @@ sweep: $(ENVIRONMENT)
 
 npbench: $(ENVIRONMENT)
 	$(RUN) benchmarks.npbench --target $(TARGET) $(KERNELS) $(ARGS)
+
+bench-quantized: $(ENVIRONMENT)
+	$(RUN) benchmarks.quantized --target $(TARGET) $(CASES) $(ARGS)
 
 bench-products: $(ENVIRONMENT)
 	$(RUN) benchmarks.products

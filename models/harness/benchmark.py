@@ -14,7 +14,6 @@ from statistics import median
 from typing import Any
 
 from models.harness import regions, tables
-from models.harness.accuracy import TOLERANCES
 from models.harness.cases import Case
 from models.harness.export import BUILD
 from models.harness.pool import Pool, Worker, WorkerError, pool_for
@@ -100,9 +99,9 @@ class Benchmark:
             return
         ratio = outcome.ratio()
         record.update(asdict(outcome), ratio=ratio)
-        if _is_wrong(outcome.engines[DOCCC], case):
+        if _is_wrong(outcome.engines[DOCCC], outcome.tolerance):
             record["failure"] = "over the tolerance"
-        cells = [_cell(outcome.engines[name], case) for name in (DOCCC, *self.settings.peers)]
+        cells = [_cell(outcome.engines[name], outcome.tolerance) for name in (DOCCC, *self.settings.peers)]
         if self.settings.peers:
             cells.append(f"{ratio:.2f}x" if ratio else "no peer")
         if self.on_gpu:
@@ -136,14 +135,14 @@ class Benchmark:
         self.arguments.json.write_text(json.dumps(document, indent=1), encoding="utf-8")
 
 
-def _is_wrong(timing: Timing, case: Case) -> bool:
-    return timing.error is None or timing.error >= TOLERANCES[case.precision]
+def _is_wrong(timing: Timing, tolerance: float) -> bool:
+    return timing.error is None or timing.error >= tolerance
 
 
-def _cell(timing: Timing, case: Case) -> str:
+def _cell(timing: Timing, tolerance: float) -> str:
     if timing.note:
         return timing.note
-    warning = ", OVER THE TOLERANCE" if _is_wrong(timing, case) else ""
+    warning = ", OVER THE TOLERANCE" if _is_wrong(timing, tolerance) else ""
     spelling = ", joined" if timing.spelling == "joined" else ""
     return f"{median(timing.seconds) * 1e3:#.4g} ({timing.error:.1e}{warning}){spelling}"
 

@@ -43,11 +43,13 @@ class Case:
     def file(self, ending: str) -> Path:
         return BUILD / f"{self.model}-{self.target}-{self.precision}-b{self.batch}-{ending}"
 
-    def compile(self, *source: object, library: Path, jobs: int, archs: tuple[str, ...] = ()) -> Any:
+    def compile(
+        self, *source: object, library: Path, jobs: int, archs: tuple[str, ...] = (), **others: Any
+    ) -> Any:
         """Build with doccc's public call, naming only the options that differ from its defaults."""
         import doccc
 
-        options: dict[str, Any] = {"target": self.target, "output": library, "jobs": jobs}
+        options: dict[str, Any] = {"target": self.target, "output": library, "jobs": jobs, **others}
         if self.precision_option:
             options["precision"] = self.precision_option
         if archs:

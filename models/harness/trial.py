@@ -11,7 +11,7 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from models.harness.accuracy import Array, relative_error
+from models.harness.accuracy import TOLERANCES, Array, relative_error
 from models.harness.cases import Case
 from models.harness.pool import describe
 from models.harness.regions import Ceilings, RegionTime, region_times
@@ -53,6 +53,7 @@ class Outcome:
     device: str
     weights: str
     engines: dict[str, Timing]
+    tolerance: float
     host_seconds: float | None = None
 
     def ratio(self) -> float | None:
@@ -100,6 +101,13 @@ class Trial(ABC):
     def to_numpy(self, output: Any) -> Any:
         return output
 
+    def options(self) -> dict[str, Any]:
+        """What doccc needs to be told, besides the case's target and precision."""
+        return {}
+
+    def tolerance(self) -> float:
+        return TOLERANCES[self.case.precision]
+
     def host_seconds(self) -> float | None:
         """The time that doccc's call keeps the host busy, where the work itself runs elsewhere."""
         return None
@@ -134,7 +142,7 @@ class Trial(ABC):
         # A race may show only under sustained load, so the error is the worse of before and after.
         for name, engine in self.engines.items():
             self.timings[name].error = max(self.timings[name].error or 0.0, self._error(engine))
-        return Outcome(self.device, self.weights, self.timings, self.host_seconds())
+        return Outcome(self.device, self.weights, self.timings, self.tolerance(), self.host_seconds())
 
     def profile(self) -> tuple[list[RegionTime], Ceilings]:
         time.sleep(self.pause_seconds)
@@ -149,7 +157,7 @@ class Trial(ABC):
 
         library, settings = self.case.file("bench.so"), self.settings
         model = self.case.compile(
-            *self.source, library=library, jobs=settings.build_threads, archs=settings.archs
+            *self.source, library=library, jobs=settings.build_threads, archs=settings.archs, **self.options()
         )
         if settings.threads:
             model.close()

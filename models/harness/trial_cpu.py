@@ -71,7 +71,7 @@ class CpuTrial(Trial):
         sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
         import openvino  # type: ignore[import-untyped]
 
-        precision = {"fp32": openvino.Type.f32, "bf16": openvino.Type.bf16}[self.case.precision]
+        precision = openvino.Type.bf16 if self.case.precision_option == "bf16" else openvino.Type.f32
         config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": precision}
         if self.settings.threads:
             config["INFERENCE_NUM_THREADS"] = self.settings.threads
@@ -84,7 +84,7 @@ class CpuTrial(Trial):
     def _onnx_runtime(self, onnx_file: str) -> Engine:
         if not find_spec("onnxruntime"):
             raise Unavailable("not installed")
-        if self.case.precision != "fp32":
+        if self.case.precision_option:
             raise Unavailable(f"no {self.case.precision}")
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         import onnxruntime  # type: ignore[import-untyped]

@@ -123,7 +123,7 @@ def quantized_statically(
                 return next(self.feeds, None)
 
         quantization.quantize_static(
-            source,
+            _with_opset(source, 13),  # the first with a scale for each channel
             path,
             Samples(),
             quantization.QuantFormat[form],
@@ -143,10 +143,35 @@ def quantized_dynamically(source: Path) -> Path:
     return _made(f"{source.stem}-dynamic", lambda path: quantize_dynamic(source, path, **options))
 
 
+def in_blocks(source: Path) -> Path:
+    """MatMulNBits, with four bits in blocks of 32, and activations that may be rounded to int8."""
+
+    def make(path: Path) -> None:
+        import onnx
+        from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+        logging.disable(logging.INFO)  # It names every node.
+        quantizer = MatMulNBitsQuantizer(
+            onnx.load(source), block_size=32, is_symmetric=True, accuracy_level=4
+        )
+        quantizer.process()
+        onnx.save(quantizer.model.model, path)
+
+    return _made(f"{source.stem}-nbits", make)
+
+
 def quantized_classifier(source: Path, form: str) -> Path:
     return quantized_statically(
         source, lambda: photographs(CALIBRATION_PHOTOGRAPHS, input_name(source)), form
     )
+
+
+def _with_opset(source: Path, least: int) -> Any:
+    import onnx
+
+    model = onnx.load(source)
+    version = next(entry.version for entry in model.opset_import if not entry.domain)
+    return model if version >= least else onnx.version_converter.convert_version(model, least)
 
 
 def _made(name: str, make: Callable[[Path], object]) -> Path:

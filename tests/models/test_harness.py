@@ -49,7 +49,7 @@ def test_bits_that_change_between_calls_fail():
 
 def test_the_ratio_is_over_the_fastest_peer_that_ran():
     engines = {DOCCC: Timing([1, 2, 9]), "a": Timing([8]), "b": Timing([3, 5, 6]), "c": Timing(note="absent")}
-    assert Outcome("chip", "seeded", engines).ratio() == 2.5
+    assert Outcome("chip", "seeded", engines, 1e-4).ratio() == 2.5
 
 
 def test_a_floor_is_the_slower_of_arithmetic_and_traffic():
