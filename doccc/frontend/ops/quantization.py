@@ -4,20 +4,22 @@ Scales and zero points come in shapes that broadcast to their tensor.
 """
 
 import math
+from collections.abc import Iterable
 
 from doccc.frontend.graph import Tensor, pointwise
-from doccc.frontend.ops import reductions, scalar
+from doccc.frontend.ops import reductions, scalar, views
 from doccc.ir.codes import Rounding, decoded, encoded
 from doccc.ir.expr import Expr, apply, cast, where
 from doccc.ir.operations import Op
 from doccc.ir.types import LARGEST_FLOAT8, DType
 
+Bounds = tuple[float, float]
+"""The lowest and the highest code."""
+
 _E4M3_OVERFLOW = 464  # halfway from its largest value to the one that would come next
 
 
-def rounded(
-    steps: Tensor, zero: Tensor | None, dtype: DType, bounds: tuple[int, int] | None = None
-) -> Tensor:
+def rounded(steps: Tensor, zero: Tensor | None, dtype: DType, bounds: Bounds | None = None) -> Tensor:
     """The codes nearest to `steps`, which are values over their scale. `bounds` narrows their range."""
 
     def code(step: Expr, offset: Expr) -> Expr:
@@ -59,16 +61,16 @@ def centred(codes: Tensor, zero: Tensor | None) -> Tensor:
     return pointwise(lambda code, offset: cast(code, DType.I32) - cast(offset, DType.I32), codes, zero)
 
 
+def extremes(x: Tensor, axes: Iterable[int]) -> tuple[Tensor, Tensor]:
+    """The ends of the range that holds zero and all values along `axes`, which are kept."""
+    reduced = list(axes)
+    least, most = (reductions.reduce(op, x, reduced, keep=True).widened() for op in (Op.MIN, Op.MAX))
+    return pointwise(scalar.smaller, least, 0), pointwise(scalar.larger, most, 0)
+
+
 def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Unsigned bytes that span the range of `x` and zero, with their scale and zero point."""
-    low, high = (reductions.reduce(op, x, range(x.rank), keep=False) for op in (Op.MIN, Op.MAX))
-
-    def scale_of(least: Expr, most: Expr) -> Expr:
-        width = scalar.larger(most, 0) - scalar.smaller(least, 0)
-        return where(scalar.equal(width, 0), 1, width / DType.U8.highest)
-
-    scale = pointwise(scale_of, low, high)
-    zero = rounded(
-        pointwise(lambda least, step: -scalar.smaller(least, 0) / step, low, scale), None, DType.U8
-    )
+    least, most = (views.reshape(end, ()) for end in extremes(x, range(x.rank)))
+    scale = pointwise(lambda width: where(scalar.equal(width, 0), 1, width / DType.U8.highest), most - least)
+    zero = rounded(pointwise(lambda low, step: -low / step, least, scale), None, DType.U8)
     return quantize(x, scale, zero, DType.U8), scale, zero

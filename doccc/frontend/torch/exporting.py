@@ -23,6 +23,11 @@ from doccc.frontend.torch.decompositions import DECOMPOSITIONS
 
 _WRITTEN_ATTRIBUTE = re.compile(r"Constant (\S+) is mutated in the forward method")
 
+_DEFINING_MODULES = {
+    "quantized_decomposed": "torch.ao.quantization.fx._decomposed",
+    "torchao": "torchao.quantization",
+}
+
 
 def exported(model: Any, examples: Any) -> Any:
     """`examples` is a tensor, a tuple of arguments, or a dict of keyword arguments."""
@@ -111,6 +116,8 @@ def load(path: Path) -> Any:
         programs = [
             name for name in archive.namelist() if "/models/" in f"/{name}" and name.endswith(".json")
         ]
+        for name in programs:
+            _define_operators(archive.read(name))
         changed = {name: text for name in programs if (text := _without_unknown_classes(archive.read(name)))}
         if not changed:
             return torch.export.load(path)
@@ -120,6 +127,13 @@ def load(path: Path) -> Any:
                 rewritten.writestr(name, changed.get(name) or archive.read(name))
         patched.seek(0)
         return torch.export.load(patched)
+
+
+def _define_operators(program: bytes) -> None:
+    """PyTorch knows the operators of quantized models only once their module has been imported."""
+    for namespace, module in _DEFINING_MODULES.items():
+        if f'"torch.ops.{namespace}.'.encode() in program:
+            importlib.import_module(module)
 
 
 def _without_unknown_classes(text: bytes) -> str | None:

@@ -158,7 +158,8 @@ def _is_translated(node: Any) -> bool:
 
 
 def _is_mutation(node: Any) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+    is_mutable = isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+    return is_mutable and _name(node.target) not in operators.NEVER_WRITING
 
 
 def _may_alias(node: Any) -> bool:

@@ -12,7 +12,7 @@ from doccc.ir.expr import Apply, Const, Expr, Gather, Load, cast, const
 from doccc.ir.index import axes_of
 from doccc.ir.kinds import is_constant
 from doccc.ir.operations import Op
-from doccc.ir.products import BYTES
+from doccc.ir.products import BYTES, unwidened
 from doccc.ir.transform import guarded
 from doccc.ir.traversal import accesses, axes_in, postorder, substitute_axes
 from doccc.ir.types import Array, DType
@@ -101,8 +101,9 @@ def _is_parameter(value: Expr, code: Expr) -> bool:
 
 def _as_zero_point(graph: Graph, value: Expr) -> Expr | None:
     """`value` as an int32, if it is a whole number that a signed or an unsigned byte can hold."""
-    if isinstance(value, Apply) and value.op is Op.CAST and value.arguments[0].dtype in BYTES:
-        return cast(value.arguments[0], DType.I32)
+    match value:
+        case Apply(op=Op.CAST, arguments=(whole,)) if unwidened(whole).dtype in BYTES:
+            return cast(unwidened(whole), DType.I32)
     values = known_values(graph, value)
     if values is None or not np.isin(values, np.arange(DType.I8.lowest, DType.U8.highest + 1)).all():
         return None

@@ -107,7 +107,7 @@ class _Simplifier:
                 codes = [self._code_of(part, in_steps, rounding) for part in parts]
                 return where(test, codes[0], codes[1]) if codes[0] and codes[1] else None
         linear = self._linear(in_steps(value))
-        return linear and self._rounded(linear, rounding)
+        return self._rounded(linear, rounding) if linear else None
 
     def _linear(self, value: Expr) -> _Linear | None:
         if is_constant(value):
@@ -166,9 +166,9 @@ class _Simplifier:
 
 def _as_copy(steps: Expr, rounding: Rounding) -> Expr | None:
     """The code that `steps` is made from, if rounding gives it back."""
-    offset = const(0, DType.F32)
+    offset: Expr = const(0, DType.F32)
     if isinstance(steps, Apply) and steps.op is Op.ADD and isinstance(steps.arguments[1], Const):
-        steps, offset = steps.arguments[0], steps.arguments[1]
+        steps, offset = steps.arguments
     dtype = rounding.dtype
     is_whole_range = (rounding.low, rounding.high) == (dtype.lowest, dtype.highest)
     match steps, offset + rounding.zero:

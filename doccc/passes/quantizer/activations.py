@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from doccc.ir.addressing import evaluate, extents, ravel, volume
 from doccc.ir.expr import Buffer, Load, Space
 from doccc.ir.folding import is_static
-from doccc.ir.index import Axis, Index, axes_of, upper
+from doccc.ir.index import Atom, Axis, axes_of, upper
 from doccc.ir.interpreter import fold
 from doccc.ir.kinds import rereads
 from doccc.ir.program import Nest
@@ -75,7 +75,7 @@ class Layer:
         shape = [self.data.buffer.shape[d] for d in self.channels]
         channel = ravel([self.data.indices[d] for d in self.channels], shape)
         sizes = [upper(size) for size in extents(self.weight_axes)]
-        grid = dict(zip(self.weight_axes, np.indices(sizes, sparse=True), strict=True))
+        grid: dict[Atom, Array] = dict(zip(self.weight_axes, np.indices(sizes, sparse=True), strict=True))
         if axes_of(channel).isdisjoint(self.columns):
             sizes[: len(self.columns)] = [1] * len(self.columns)
         return np.broadcast_to(evaluate(channel, grid), sizes).reshape(-1, upper(volume(self.nest.over)))
@@ -103,10 +103,11 @@ class Activation:
     def width(self) -> int:
         return math.prod(upper(self.buffer.shape[d]) for d in self.channels)
 
-    def split(self, indices: Iterable[Index]) -> tuple[list[Index], list[Index]]:
-        """Those of a row, and those of a channel."""
-        pairs = list(enumerate(indices))
-        return [i for d, i in pairs if d not in self.channels], [i for d, i in pairs if d in self.channels]
+    def split(self, axes: Sequence[Axis]) -> tuple[list[Axis], list[Axis]]:
+        """Those of the rows, and those of the channels."""
+        return [axis for d, axis in enumerate(axes) if d not in self.channels], [
+            axes[d] for d in self.channels
+        ]
 
 
 def activations_of(layers: Iterable[tuple[Layer, str]]) -> list[Activation]:

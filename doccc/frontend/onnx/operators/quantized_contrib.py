@@ -139,7 +139,7 @@ def _where(node: Node, condition: Tensor, *inputs: Tensor) -> Tensor:
 @translates_contrib("QLinearConcat", "Y_scale:float Y_zero_point:bytes inputs*:bytes|float", "axis", axis=int)
 def _concat(node: Node, scale: Tensor, zero: Tensor, *inputs: Tensor) -> Tensor:
     require(len(inputs) % 3 == 0, "each of its parts needs a scale and a zero point")
-    parts = [dequantize(*inputs[n : n + 2], inputs[n + 2]) for n in range(0, len(inputs), 3)]
+    parts = [dequantize(inputs[n], inputs[n + 1], inputs[n + 2]) for n in range(0, len(inputs), 3)]
     return quantize(views.concat(parts, node.get("axis")), scale, zero, zero.dtype)
 
 

@@ -9,6 +9,7 @@ from doccc.frontend.torch.operators import (
     bags,
     indices,
     layers,
+    quantized,
     recurrent,
     selection,
     tensors,
@@ -19,12 +20,14 @@ from doccc.frontend.torch.operators.numbers import size_arithmetic
 __all__ = [
     "CHECKING",
     "MAY_RETURN_OPERAND",
+    "NEVER_WRITING",
     "REFUSED",
     "arithmetic",
     "assertions",
     "bags",
     "indices",
     "layers",
+    "quantized",
     "recurrent",
     "selection",
     "size_arithmetic",
@@ -34,6 +37,9 @@ __all__ = [
 
 # These can return the very tensor that they were given, although their schemas do not say so.
 MAY_RETURN_OPERAND = {"alpha_dropout", "dropout", "einsum", "feature_dropout", "type_as", "_unsafe_view"}
+
+# These are translated only where they write nothing, although their schemas say that they may.
+NEVER_WRITING = {"fused_moving_avg_obs_fake_quant"}
 
 # These check their operands' values, so they run even where nothing reads their results.
 CHECKING = {"_assert_async", "_assert_async.msg", "_assert_scalar", "one_hot"}
