@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from doccc.backend_cuda.chip import Chip, chip_named
 from doccc.backend_cuda.constants import INCLUDE, SIDE_STREAMS
-from doccc.backend_cuda.dependent_launch import concurrent_groups, with_roles
+from doccc.backend_cuda.dependent_launch import concurrent_groups, unchanged_inputs, with_roles
 from doccc.backend_cuda.emit.host import Executable, host_source
 from doccc.backend_cuda.emit.kernel import emit_kernel
 from doccc.backend_cuda.recipes import RECIPES
@@ -92,11 +92,13 @@ def _default_archs() -> tuple[str, ...]:
 
 
 def _executable(plan: Plan, chip: Chip, weights: Weights, checks: Checks) -> Executable:
-    launches = launches_of(plan)
+    launches, inputs = launches_of(plan), unchanged_inputs(plan.program)
     groups = [
         with_roles(group)
         for block in blocks_in(plan.program.steps)
-        for group in concurrent_groups([launch for launch in launches if launch.region in block.regions])
+        for group in concurrent_groups(
+            [launch for launch in launches if launch.region in block.regions], inputs
+        )
     ]
     memory = plan_memory(
         [[launch for launch, _ in group] for group in groups], plan.program, weights, SIDE_STREAMS

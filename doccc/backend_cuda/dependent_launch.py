@@ -3,7 +3,7 @@
 doccc/device/dependent_launch.cuh says when a kernel in each role waits, and when it lets the next one start.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from enum import Enum
 from itertools import groupby, zip_longest
@@ -13,6 +13,7 @@ from doccc.backend_cuda.emit.specialized import tma_copies
 from doccc.codegen.launches import Launch
 from doccc.ir.expr import Space
 from doccc.ir.index import bounds
+from doccc.ir.program import Nest, Program
 
 
 class LaunchRole(Enum):
@@ -35,8 +36,11 @@ class Alternatives:
 LaunchGroup = list[Alternatives]
 
 
-def concurrent_groups(launches: Sequence[Launch]) -> list[LaunchGroup]:
-    """Runs of consecutive launches of which none writes a buffer that another reads or writes."""
+def concurrent_groups(launches: Sequence[Launch], inputs: Set[str]) -> list[LaunchGroup]:
+    """Runs of consecutive launches of which none writes a buffer that another reads or writes.
+
+    `inputs` names the buffers that no kernel of the call writes.
+    """
     groups: list[LaunchGroup] = []
     used: set[str] = set()
     written: set[str] = set()
@@ -45,7 +49,8 @@ def concurrent_groups(launches: Sequence[Launch]) -> list[LaunchGroup]:
         writes = {name for launch in place.launches for name in launch.written}
         is_independent = uses.isdisjoint(written) and writes.isdisjoint(used)
         has_leader = bool(groups) and _can_lead(groups[-1][0])
-        if not (has_leader and is_independent and all(map(_can_follow, place.launches))):
+        can_follow = all(_reads_by_tma(launch) or _maps_inputs(launch, inputs) for launch in place.launches)
+        if not (has_leader and is_independent and can_follow):
             groups.append([])
             used, written = set(), set()
         groups[-1].append(place)
@@ -85,8 +90,24 @@ def _can_lead(place: Alternatives) -> bool:
     return place.cover_all_sizes and always_has_blocks
 
 
-def _can_follow(launch: Launch) -> bool:
-    """A follower skips its wait and might find stale data in L1, so it may read only through TMA."""
+def _reads_by_tma(launch: Launch) -> bool:
+    """A follower skips its wait and might find stale data in L1, which TMA bypasses."""
     copies = [copy.nest for copy in tma_copies(launch.kernel.loop.body)]
     other_reads = (read for nest in launch.kernel.region.nests if nest not in copies for read in nest.reads)
     return bool(copies) and all(read.buffer.space is not Space.GLOBAL for read in other_reads)
+
+
+def _maps_inputs(launch: Launch, inputs: Set[str]) -> bool:
+    """Whether it only converts the call's inputs, as the kernel that packs run-time weights does."""
+    kernel = launch.kernel
+    is_map = all(isinstance(each, Nest) and not (each.combiner or each.update) for each in kernel.loop.body)
+    read = {access.buffer.name for nest in kernel.region.nests for access in nest.reads}
+    pairs = zip(kernel.parameters, launch.arguments, strict=True)
+    sources = (argument for parameter, argument in pairs if parameter.name in read)
+    return is_map and all(buffer.space is Space.CONSTANT or buffer.name in inputs for buffer in sources)
+
+
+def unchanged_inputs(program: Program) -> set[str]:
+    written = {buffer.name for region in program.regions for buffer in region.outputs}
+    bases = {subview.base.name for subview in program.subviews}
+    return {port.storage for port in program.signature.inputs} - written - bases

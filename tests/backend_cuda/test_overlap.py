@@ -3,7 +3,7 @@
 import pytest
 
 import doccc
-from doccc.backend_cuda.dependent_launch import LaunchRole, concurrent_groups, with_roles
+from doccc.backend_cuda.dependent_launch import LaunchRole, concurrent_groups, unchanged_inputs, with_roles
 from doccc.codegen.launches import launches_of
 from tests.directives.support import directed, drawn, error_of, named_model, planned
 
@@ -11,7 +11,7 @@ from tests.directives.support import directed, drawn, error_of, named_model, pla
 def roles_in(plan):
     return [
         (each.region, each.kernel.schedule.recipe, role)
-        for group in concurrent_groups(launches_of(plan))
+        for group in concurrent_groups(launches_of(plan), unchanged_inputs(plan.program))
         for each, role in with_roles(group)
     ]
 
@@ -44,6 +44,20 @@ def test_a_contraction_holds_the_next_kernel_back_and_a_normalization_does_not()
     roles = [(recipe, role) for _, recipe, role in roles_in(planned(model, target="cuda", precision="fp16"))]
 
     assert roles == [("rows", LaunchRole.ALONE), ("warpgroup", LaunchRole.LEADS)] * 2
+
+
+def test_weights_that_arrive_with_the_call_are_packed_beside_the_layer_before(cuda_device):
+    model = named_model(
+        "(float16[1, 64, 12, 12] x, float16[96, 64, 1, 1] u, float16[64, 96, 3, 3] v, float16[64] s) => (y)",
+        "a = Conv(x, u) b = Relu(a) scale = Exp(s) y = Conv<pads=[1, 1, 1, 1]>(b, v, scale)",
+    )
+    roles = [role for _, _, role in roles_in(planned(model, target="cuda"))]
+    inputs = [
+        drawn(shape).astype("f2") / 4 for shape in ((1, 64, 12, 12), (96, 64, 1, 1), (64, 96, 3, 3), (64,))
+    ]
+
+    assert roles == [LaunchRole.LEADS, LaunchRole.FOLLOWS, LaunchRole.FOLLOWS, LaunchRole.LEADS]
+    assert error_of(doccc.compile(model, target="cuda", arch="sm_90a")(*inputs), model, *inputs) < 2e-3
 
 
 PRODUCT = named_model("(float[n, 192] x) => (y)", "y = MatMul(x, w)", w=(192, 64))

@@ -48,6 +48,7 @@ def emit_kernel(kernel: Kernel) -> Emitted:
         statements.declare_locals(loop.body)
         statements.declare_shared_arrays(loop.body)
         statements.emit(loop.body)
+        context.out.line("launch.finish_in_last_block();")
         shared_bytes = statements.shared_bytes
     source = _framed(kernel, context)
     sizes, divisors = tuple(context.sizes), tuple(context.divisors)

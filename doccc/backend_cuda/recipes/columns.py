@@ -180,18 +180,23 @@ class Columns(CudaSchedule[ColumnsProblem]):
                 body += delegated([stage], (Transposes, Elements), problem.chip, self.max_registers)
         return tuple(body)
 
+    @property
+    def _width(self) -> int:
+        """The results of one block."""
+        return self.across * self.vector
+
     def _holding(self, problem: ColumnsProblem) -> Loop:
         """A block holds all the terms of its results."""
-        row, column = Axis("i", self.down * self.turns), Axis("j", self.across * self.vector)
-        block = Axis("block", tile_count(problem.results, column.extent))
+        row, column = Axis("i", self.down * self.turns), Axis("j", self._width)
+        block = Axis("block", tile_count(problem.results, self._width))
         spans = [Span(problem.terms, 0, row), Span.tile(problem.results, block, column)]
         body = tuple(tiled(problem.region.nests, spans))
         return Loop(block, LoopKind.PARALLEL, body, layout=self.bind(rows=[row], columns=[column]))
 
     def _streaming(self, stage: ColumnsProblem) -> Iterator[Stmt]:
         """Each thread goes over its terms once for all the reductions, and then the block combines those."""
-        row, column = Axis("i", self.down), Axis("j", self.across * self.vector)
-        block, (part, tile) = grid("block", self.parts, tile_count(stage.results, column.extent))
+        row, column = Axis("i", self.down), Axis("j", self._width)
+        block, (part, tile) = grid("block", self.parts, tile_count(stage.results, self._width))
         step = Axis("step", ceil_div(volume(stage.terms), self.parts * self.down * self.turns))
         first = (part * step.extent + step) * self.down * self.turns
         turns = [Span(stage.terms, first + turn * self.down, row) for turn in range(self.turns)]
@@ -199,7 +204,7 @@ class Columns(CudaSchedule[ColumnsProblem]):
 
         sums = [_RunningTotal.of(nest, results, turns, step) for nest in stage.reductions]
         steps = Loop(step, LoopKind.SERIAL, tuple(each.update for each in sums))
-        reducing = (*(each.start for each in sums), steps, *(each.total for each in sums))
+        reducing: tuple[Stmt, ...] = (*(each.start for each in sums), steps, *(each.total for each in sums))
         maps = stage.region.nests[len(sums) :]
         layout = self.bind(rows=[row], columns=[column])
         if self.parts == 1:

@@ -176,7 +176,8 @@ def _beside_sibling(
         is_in_time = not node.has_dependents or all(other.position < node.position for other in producers)
         is_allowed = nodes_apart(nest, apart) == nodes_apart(node.group.nests[0], apart)
         has_room = len(node.group.members) < _MOST_NESTS and not Region(node.group.nests).row_axes
-        if node not in producers and is_in_time and is_allowed and has_room:
+        is_apart = node in producers or any(member.update for member in node.group.nests)
+        if is_in_time and is_allowed and has_room and not is_apart:
             node.group.add(Member.of(nest))
             return node
     return None

@@ -78,7 +78,9 @@ char* shared_end(int rank) {
 }
 
 void check_ended(const Block& block) {
-  if (!block.has_waited) fault("its block ended without waiting for the previous kernel");
+  // A kernel ends with its last block, so a wait there keeps it from ending before the previous one.
+  const bool is_last = here->block >= grid->blocks - grid->cluster;
+  if (is_last && !block.has_waited) fault("its block ended without waiting for the previous kernel");
   for (const Barrier& barrier : block.barriers) {
     if (!barrier.transfers.empty()) fault("its block ended while a copy to its shared memory was under way");
   }

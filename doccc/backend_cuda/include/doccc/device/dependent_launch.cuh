@@ -27,6 +27,11 @@ struct DependentLaunch {
   DOCCC_INLINE void finish() const {
     if (role == kFollows) wait_for_previous_kernel();
   }
+
+  // One block is enough to keep a kernel from ending. The others make room for those that have yet to start.
+  DOCCC_INLINE void finish_in_last_block() const {
+    if (block_index() == block_count() - 1) finish();
+  }
 };
 
 }  // namespace doccc
