@@ -12,7 +12,7 @@ from doccc.backend_cuda.recipes.limits import VECTORS, words
 from doccc.backend_cuda.recipes.sums import in_short_chains
 from doccc.backend_cuda.schedule import CudaSchedule
 from doccc.ir.addressing import extents, volume
-from doccc.ir.expr import apply, const
+from doccc.ir.expr import Gather, apply, const
 from doccc.ir.index import Axis, bounds, ceil_div, minimum, upper
 from doccc.ir.kinds import is_window
 from doccc.ir.operations import identity
@@ -74,6 +74,7 @@ class Elements(CudaSchedule[Problem[Chip]]):
         count, enough = upper(volume(axes)), problem.chip.multiprocessors * _THREADS
         jam = 1
         if len(axes) > 1 and _unrolled_taps(anchor):
+            vector = 1 if _gathers_along(anchor, axes[-1]) else vector
             vector, jam = _window_tile(anchor, axes[-2], vector, count / enough)
         parts = 1
         if vector > 1 and can_reduce_in_parts(region):
@@ -177,6 +178,11 @@ def _unrolled(nest: Nest) -> list[Nest]:
 
 def _line_of(nest: Nest) -> Axis | None:
     return next((axis for axis in axes_in(nest.value) if axis.name == _LINE), None)
+
+
+def _gathers_along(window: Nest, axis: Axis) -> bool:
+    """Whether each window has positions of its own, so that vectors of them would scatter a warp's loads."""
+    return any(isinstance(read, Gather) and axis in axes_in(read.position) for read in window.reads)
 
 
 def _can_jam(axis: Axis, count: int) -> bool:

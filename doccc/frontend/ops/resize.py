@@ -13,10 +13,11 @@ from doccc.frontend import limits
 from doccc.frontend.graph import Point, Tensor, pointwise
 from doccc.frontend.ops import reductions, scalar
 from doccc.frontend.sizes import equal, replaced, require
-from doccc.ir.addressing import evaluate, within
+from doccc.ir.addressing import dims_in, evaluate, within
 from doccc.ir.expr import Expr, cast, holds, where
-from doccc.ir.index import Axis, Index, bounds, is_nonnegative, maximum, minimum, terms_of, upper
+from doccc.ir.index import Index, bounds, is_nonnegative, maximum, minimum, terms_of, upper
 from doccc.ir.operations import Op
+from doccc.ir.transform import axes_for
 from doccc.ir.types import DType
 
 Kernel: TypeAlias = Callable[[Expr], Expr]
@@ -102,6 +103,17 @@ def _safe_line(x: Tensor, resampling: Resampling) -> Line | None:
     return resampling.line if is_nonnegative(old - 1) or is_nonnegative(old * upper(new) - new) else None
 
 
+def _lists(table: Tensor, formula: Callable[[Point], Index]) -> bool:
+    """Whether the table is known, and has at each point what the formula gives."""
+    axes = axes_for(table.shape)
+    index = formula(axes)
+    known = None if dims_in(index, *table.shape) else table.graph.known(table)
+    if known is None:
+        return False
+    points = dict(zip(axes, np.indices(known.shape, sparse=True), strict=True))
+    return bool(np.all(known == evaluate(index, points)))
+
+
 def nearest(x: Tensor, resamplings: Sequence[Resampling], rounding: str) -> Tensor:
     """`rounding` is floor, ceil, round_prefer_floor or round_prefer_ceil."""
     for resampling in resamplings:
@@ -124,14 +136,11 @@ def _nearest_along(x: Tensor, resampling: Resampling, rounding: str) -> Tensor:
         twice = 2 * (line.slope * j + line.offset) + int(2 * shift) * line.divisor
         return (twice + rounds_up * (2 * line.divisor - 1)) // (2 * line.divisor)
 
-    if line is not None and all(isinstance(term, int) for term in line):
-        table, step = x.graph.known(x.graph.map([upper(size)], rounded, DType.I64)), Axis("i0", upper(size))
-        if table is not None and np.all(table == evaluate(exact(line, step), {step: np.arange(upper(size))})):
-            return x.graph.map(
-                shape,
-                lambda i: x[replaced(i, axis, minimum(maximum(exact(line, i[axis]), 0), last))],
-                x.dtype,
-            )
+    def clamped(line: Line, i: Point) -> Expr:
+        return x[replaced(i, axis, minimum(maximum(exact(line, i[axis]), 0), last))]
+
+    if line and _lists(x.graph.map([upper(size)], rounded, DType.I64), lambda i: exact(line, i[0])):
+        return x.graph.map(shape, lambda i: clamped(line, i), x.dtype)
     sources = x.graph.map(
         [size], lambda i: scalar.clamp(rounded(i), 0, scalar.number(last, DType.I64)), DType.I64
     )
@@ -232,8 +241,22 @@ def _filtered_along(
         weights = weights / reductions.reduce(Op.ADD, weights, [1])
     weights = _summing_to_one(weights, reach - 1)
 
+    # Along the last axis, each lane of a vector would work out its own index, which a table gives sooner.
+    line = _safe_line(x, resampling) if axis < x.rank - 1 else None
+
+    def exact(line: Line, j: Index, number: Index) -> Index:
+        source = (line.slope * j + line.offset) // line.divisor + number + 1 - reach
+        return minimum(maximum(source, 0), x.shape[axis] - 1)
+
+    if line is not None and not _lists(sources, lambda i: exact(line, *i)):
+        line = None
+
     def value(i: Point, r: Point) -> Expr:
-        share, element = weights[i[axis], r[0]], x.gather(i, axis, sources[i[axis], r[0]])
+        share = weights[i[axis], r[0]]
+        if line is None:
+            element = x.gather(i, axis, sources[i[axis], r[0]])
+        else:
+            element = x[replaced(i, axis, exact(line, i[axis], r[0]))]
         # The table's outer taps may lie past the kernel or the image, and must not let in a NaN.
         if exclude_outside or stretch != 1:
             element = where(scalar.equal(share, 0), 0, element)
