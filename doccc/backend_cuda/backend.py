@@ -38,7 +38,7 @@ class CudaBackend:
         chips = map(chip_named, options.archs or _default_archs())
         self._chips = sorted(chips, key=lambda chip: (-chip.capability, not chip.is_hopper))
         self.architectures: Sequence[Architecture[Chip]] = [
-            Architecture(chip.arch, chip, RECIPES, packs_alike=True, prefers_unsigned=False)
+            Architecture(chip.arch, chip, RECIPES, packs_alike=True, prefers_unsigned=False, fuses_crops=True)
             for chip in self._chips
         ]
         self.limits = replace(self.architectures[0], other_chips=self._chips[1:])

@@ -132,7 +132,7 @@ def _go_together(region: Region, outer: Axis, inner: Axis) -> bool:
             for node in postorder(nest.value)
         )
         stored = () if nest.buffer.is_private else nest.indices
-        for index in (*stored, *itertools.chain.from_iterable(used)):
+        for index in (*stored, *nest.guard, *itertools.chain.from_iterable(used)):
             joint = substitute(substitute(index, {outer: 0}), {inner: both})
             if substitute(joint, {both: outer * inner.extent + inner}) != index:
                 return False

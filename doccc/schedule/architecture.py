@@ -17,7 +17,8 @@ class Architecture(Generic[Chip]):
     With `packs_alike`, all of a recipe's schedules read the same packed weights. Each part of a range of
     sizes can then have a default that is chosen freely. With `prefers_unsigned`, the chip multiplies
     unsigned bytes by signed weights faster than it does signed ones. With `rounds_rows`, it multiplies
-    quantized weights faster by rows of int8 than by floats.
+    quantized weights faster by rows of int8 than by floats. With `fuses_crops`, an epilogue loses little by
+    a guard on each element.
     """
 
     name: str
@@ -26,6 +27,7 @@ class Architecture(Generic[Chip]):
     packs_alike: bool = False
     prefers_unsigned: bool = True
     rounds_rows: bool = False
+    fuses_crops: bool = False
     other_chips: Sequence[Chip] = ()  # those of the library's other architectures, which get the same regions
 
     @property

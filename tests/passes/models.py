@@ -22,6 +22,7 @@ class Limits:
     widest_row: int = 1024
     has_attention: bool = True
     skips_unread: bool = True
+    fuses_crops: bool = False
     runs_recurrences: bool = False
     prefers_unsigned: bool = True
     rounds_rows: bool = False

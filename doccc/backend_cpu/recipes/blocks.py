@@ -8,9 +8,9 @@ from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.recipes.sums import cascaded
 from doccc.backend_cpu.recipes.transposes import with_transposes
 from doccc.backend_cpu.recipes.windows import run_length, slides_along
-from doccc.ir.addressing import ravel, stride, volume
+from doccc.ir.addressing import atoms_of, ravel, stride, volume
 from doccc.ir.expr import Gather, Load, Space
-from doccc.ir.index import Axis, axes_of, bounds, upper
+from doccc.ir.index import Axis, Remainder, axes_of, bounds, upper
 from doccc.ir.kinds import Contraction
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.traversal import axes_in
@@ -174,9 +174,16 @@ def _unit_strides(region: Region, axis: Axis) -> int:
     count = 0
     for nest in region.nests:
         count += 2 * _vector_loads([nest], axis) + _GATHER_COST * _gathered_rows(nest, axis)
+        count += _GATHER_COST * _vector_loads([nest] if _sums_phases(nest) else [], axis)
         if not nest.buffer.is_private and stride(ravel(nest.indices, nest.buffer.shape), axis) == 1:
             count += 3 * upper(volume(nest.axes))
     return count * min(upper(axis.extent), 16)
+
+
+def _sums_phases(nest: Nest) -> bool:
+    """Whether its window's guard divides, as in col2im. Testing that lane by lane costs as a gather does."""
+    guards = (condition for read in nest.reads if isinstance(read, Load) for condition in read.guard)
+    return bool(nest.over) and any(isinstance(atom, Remainder) for atom in atoms_of(*guards))
 
 
 def _vector_loads(nests: Iterable[Nest], axis: Axis) -> int:

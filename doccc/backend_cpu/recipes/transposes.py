@@ -1,15 +1,16 @@
 """Transposes the accesses of a tile that run across its vectors, with the transposing microkernel."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.lanes import HELD_TYPES, is_rectangle, lane_stride, lane_type
-from doccc.ir.addressing import ravel
+from doccc.ir.addressing import ravel, stride
 from doccc.ir.expr import Expr, Load
 from doccc.ir.index import Axis, Index, axes_of, upper
 from doccc.ir.program import Nest, Stmt, Tile
-from doccc.ir.transform import define, result_of
+from doccc.ir.transform import define, reindex, result_of
 from doccc.ir.traversal import replace_nodes
 from doccc.ir.types import DType
 
@@ -33,6 +34,7 @@ def _transposed(nest: Nest, name: str, chip: Chip) -> Iterator[Stmt]:
         return
     width = transposed_lanes(nest.value.dtype)
     last, lanes = nest.axes[-1], chip.lanes(width)
+    nest = _with_long_runs(nest, lanes)
     replacements: dict[Expr, Expr] = {}
     for read in nest.reads:
         if not isinstance(read, Load) or read.dtype not in HELD_TYPES[width] - {DType.BOOL}:
@@ -56,6 +58,23 @@ def _transposed(nest: Nest, name: str, chip: Chip) -> Iterator[Stmt]:
         transposed = replace(define(f"{name}_stored", _ending(nest, along), nest.value), guard=nest.guard)
         yield from _copy(transposed, name, last, along, lanes)
         yield replace(nest, axes=transposed.axes, value=result_of(transposed))
+
+
+def _with_long_runs(nest: Nest, lanes: int) -> Nest:
+    """Joins a short axis along which the store is contiguous with the axis that continues it.
+
+    A pixel shuffle has such a pair: a pixel's phase, and its cell.
+    """
+    address, guarded = ravel(nest.indices, nest.buffer.shape), axes_of(*nest.guard)
+    free = [axis for axis in nest.axes[:-1] if isinstance(axis.extent, int) and axis not in guarded]
+    for low, high in itertools.permutations(free, 2):
+        is_run = stride(address, low) == 1 and stride(address, high) == low.extent
+        if is_run and 1 < upper(low.extent) < lanes // 2 and not nest.buffer.is_private:
+            both = Axis(f"{high.name}_{low.name}", high.extent * low.extent)
+            axes = (both if axis is high else axis for axis in nest.axes if axis is not low)
+            joined = reindex(nest, {high: both // low.extent, low: both % low.extent}, axes, ())
+            return joined if _crosses(ravel(joined.indices, nest.buffer.shape), joined, lanes) else nest
+    return nest
 
 
 def _crosses(address: Index, nest: Nest, lanes: int) -> Axis | None:

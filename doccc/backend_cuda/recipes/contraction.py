@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from doccc.backend_cuda.instructions import narrow_type
 from doccc.backend_cuda.recipes.common import VECTOR_BYTES, contiguous_types, with_some
-from doccc.ir.addressing import dims_in, extents, volume
+from doccc.ir.addressing import dims_in, extents, is_multiple, ravel, volume
 from doccc.ir.expr import Buffer, Expr, Space, load
-from doccc.ir.index import Axis, Index, ceil_div, upper
+from doccc.ir.index import Axis, Index, axes_of, ceil_div, substitute, upper
 from doccc.ir.kinds import Contraction, is_constant
 from doccc.ir.operations import Op
 from doccc.ir.products import multiplied
@@ -46,7 +46,10 @@ def epilogue_vector(region: Region, contraction: Contraction) -> int:
     """How many neighbouring columns a thread should hold, for its stores to be whole vectors."""
     last = contraction.columns[-1]
     size = min((dtype.size for dtype in contiguous_types(region.nests, last, stores_only=True)), default=8)
-    return next(n for n in (8, 4, 2) if n == 2 or (n * size <= VECTOR_BYTES and last.extent % n == 0))
+    crops = (nest for nest in region.nests if last in axes_of(*nest.guard))
+    starts = [substitute(ravel(nest.indices, nest.buffer.shape), {last: 0}) for nest in crops]
+    widths = (n for n in (8, 4) if n * size <= VECTOR_BYTES)
+    return next((n for n in widths if all(is_multiple(each, n) for each in (last.extent, *starts))), 2)
 
 
 def operand_row(column: Index, vector: int) -> Index:

@@ -56,25 +56,26 @@ def _overlap_added(
     x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], split: Shape, image: Shape
 ) -> Tensor:
     """A strided deconvolution as one matrix product that gives each pixel's patch, and then col2im."""
-    rank, lead, depth = len(windows), 1 + len(split), x.shape[1] // product(split[:-1])
+    rank, depth = len(windows), x.shape[1] // product(split[:-1])
     places = (*x.shape[2:], *(w.size for w in windows))
 
     def term(i: Point, r: Point) -> Expr:
-        channel = r[0] + (i[1] * depth if len(split) > 1 else 0)
-        return x[(i[0], channel, *i[lead:-rank])] * weight[(channel, i[lead - 1], *i[-rank:])]
+        channel = r[0] + (i[-2] * depth if len(split) > 1 else 0)
+        pixel, offsets = i[1 : 1 + rank], i[1 + rank : 1 + 2 * rank]
+        return x[(i[0], channel, *pixel)] * weight[(channel, i[-1], *offsets)]
 
-    patches = convolution_sums(x, [x.shape[0], *split, *places], [depth], term)
-    patches = views.reshape(patches, [x.shape[0], product(split), *places])
+    patches = convolution_sums(x, [x.shape[0], *places, *split], [depth], term)
+    patches = views.reshape(patches, [x.shape[0], *places, product(split)])
 
     def covering(i: Point, r: Point) -> Expr:
         pixel, offsets = [], []
         for w, j, back in zip(windows, i[2:], r, strict=True):
             pixel.append((j + w.before) // w.stride - back)
             offsets.append((j + w.before) % w.stride + back * w.stride)
-        return padded_load(patches, (*i[:2], *pixel, *offsets))
+        return padded_load(patches, (i[0], *pixel, *offsets, i[1]))
 
     overlaps = [ceil_div(w.size, w.stride) for w in windows]
-    sums = x.graph.reduce(Op.ADD, [*patches.shape[:2], *image], overlaps, covering, patches.dtype)
+    sums = x.graph.reduce(Op.ADD, [x.shape[0], product(split), *image], overlaps, covering, patches.dtype)
     return add_bias(sums, bias and views.along(bias, 1, x.rank), x.dtype)
 
 
@@ -137,7 +138,7 @@ def _in_phases(
         for phases, sums in zip(kinds, results, strict=True):
             cells, numbers = zip(*map(_Phases.place, phases, i[2:]), strict=True)
             is_own = within(numbers, [own.count for own in phases])
-            loaded = sums.load((*i[:2], *cells, *numbers), is_own)
+            loaded = sums.load((i[0], *cells, *numbers, i[1]), is_own)
             value = loaded if value is None else where(holds(is_own), loaded, value)
         assert value is not None
         return value
@@ -148,15 +149,18 @@ def _in_phases(
 def _convolved_phases(
     x: Tensor, weight: Tensor, bias: Tensor | None, phases: Sequence[_Phases], split: Shape
 ) -> Tensor:
-    """The outputs of these phases, as [batch, filters, *cells, *phases]."""
-    rank, lead, depth = len(phases), 1 + len(split), x.shape[1] // product(split[:-1])
+    """The outputs of these phases, as [batch, *cells, *phases, filters].
+
+    With the filters last, whatever interleaves the phases moves whole vectors.
+    """
+    rank, depth = len(phases), x.shape[1] // product(split[:-1])
 
     def value(i: Point, r: Point) -> Expr:
-        channel = r[0] + (i[1] * depth if len(split) > 1 else 0)
-        point, offsets = zip(*map(_Phases.source, phases, i[lead:-rank], i[-rank:], r[1:]), strict=True)
-        return padded_load(x, (i[0], channel, *point)) * weight[(channel, i[lead - 1], *offsets)]
+        channel = r[0] + (i[-2] * depth if len(split) > 1 else 0)
+        cells, numbers = i[1 : 1 + rank], i[1 + rank : 1 + 2 * rank]
+        point, offsets = zip(*map(_Phases.source, phases, cells, numbers, r[1:]), strict=True)
+        return padded_load(x, (i[0], channel, *point)) * weight[(channel, i[-1], *offsets)]
 
     places = [*(own.cells for own in phases), *(own.count for own in phases)]
-    sums = convolution_sums(x, [x.shape[0], *split, *places], [depth, *(own.taps for own in phases)], value)
-    sums = views.reshape(sums, [x.shape[0], product(split), *places])
-    return add_bias(sums, bias and views.along(bias, 1, sums.rank), x.dtype)
+    sums = convolution_sums(x, [x.shape[0], *places, *split], [depth, *(own.taps for own in phases)], value)
+    return add_bias(views.reshape(sums, [x.shape[0], *places, product(split)]), bias, x.dtype)

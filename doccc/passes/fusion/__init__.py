@@ -29,6 +29,7 @@ from doccc.ir.transform import may_fault
 from doccc.ir.traversal import axes_in
 from doccc.passes.barriers import Apart, nodes_apart
 from doccc.passes.fusion.attention import attention_group
+from doccc.passes.fusion.crops import cropped
 from doccc.passes.fusion.group import Group, Member, Refusal
 from doccc.passes.fusion.signals import inline_samples
 
@@ -48,6 +49,9 @@ class FusionLimits(Protocol):
 
     @property
     def rounds_rows(self) -> bool: ...
+
+    @property
+    def fuses_crops(self) -> bool: ...
 
     @property
     def runs_recurrences(self) -> bool: ...
@@ -143,7 +147,8 @@ def _join(
                 raise Refusal("it also needs a value that is computed later")
             if len(node.group.members) >= _MOST_NESTS or node.group.operations >= _MOST_OPERATIONS:
                 raise Refusal("that region is already as large as one kernel should be")
-            member = node.group.aligned(nest)
+            crop = cropped(node.group, nest) if limits.fuses_crops else None
+            member = crop or node.group.aligned(nest)
             _check_shape(Region((*node.group.nests, member.nest)), limits)
         except Refusal as refusal:
             reasons.append(f"not fused with its producer: {refusal}")

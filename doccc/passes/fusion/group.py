@@ -85,6 +85,8 @@ class Group:
         inside = [read for read in nest.reads if read.buffer.name in self.members]
         if any(self.members[read.buffer.name].update for read in inside):
             raise Refusal("that region writes only a part of the value")
+        if any(member.guard for member in self.nests):
+            raise Refusal("that region ends by cropping its result")
         if any(isinstance(read, Gather) or (read.guard and not may_mask) for read in inside):
             raise Refusal("it reads the value through padding or a gather")
         mapping = next(self._alignments(nest, set(nest.all_axes) - own), None)
