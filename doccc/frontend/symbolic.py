@@ -51,8 +51,8 @@ def elements(nest: Nest, arrays: Mapping[str, Array], found: Mapping[str, list[E
             return const(arrays[node.buffer.name].flat[address], node.buffer.dtype)
         return found[node.buffer.name][address]
 
-    if rows := as_rows(nest):
-        return _running_totals(rows, found.get(rows.operand.buffer.name))
+    if primitive := as_rows(nest):
+        return _running_totals(primitive, found.get(primitive.operand.buffer.name))
 
     points = [dict(zip(nest.all_axes, p, strict=True)) for p in itertools.product(*map(range, sizes))]
     if nest.update:

@@ -62,6 +62,7 @@ def compute_rows(function: RowFunction, rows: Array, dtype: DType) -> Array:
         return np.argsort(rows, kind="stable")
     if function is RowFunction.ARGSORT_DESCENDING:
         # Both reversals together keep equal elements in their order.
-        return rows.shape[-1] - 1 - np.argsort(rows[..., ::-1], kind="stable")[..., ::-1]
+        from_end = np.argsort(rows[..., ::-1], kind="stable")[..., ::-1]
+        return np.asarray(rows.shape[-1] - 1 - from_end)
     counts = np.count_nonzero(rows, -1, keepdims=True)
     return np.concatenate([counts, np.argsort(rows == 0, kind="stable")], -1)

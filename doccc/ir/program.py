@@ -411,7 +411,8 @@ class Program:
     def tables(self) -> set[str]:
         """The buffers that gathers read and primitives write. They must be in memory, in their own order."""
         gathers = (read for nest in self.nests for read in nest.operands if isinstance(read, Gather))
-        return {access.buffer.name for access in (*gathers, *(nest for nest in self.nests if nest.primitive))}
+        results = {nest.buffer.name for nest in self.nests if nest.primitive}
+        return {gather.buffer.name for gather in gathers} | results
 
     @property
     def updated(self) -> set[str]:

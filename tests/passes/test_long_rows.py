@@ -16,6 +16,7 @@ PRIME = 16_411
 FUNCTIONS = {
     "softmax": lambda x: reductions.softmax(x, [1]),
     "safe softmax": lambda x: reductions.softmax(x, [1], safe=True),
+    "log-softmax": lambda x: reductions.log_softmax(x, [1]),
     "logsumexp": lambda x: reductions.log_sum_exp(x, [1]) * 2,
     "argmax": lambda x: reductions.arg_extreme(Op.MAX, x, 1),
     "last argmin": lambda x: reductions.arg_extreme(Op.MIN, x, 1, last=True),
@@ -38,6 +39,7 @@ def awkward_rows(length):
     x[4, [3000, -1]] = np.inf
     x[5, :-3] = -1e9
     x[6] += 30_000
+    x[6, 7000] += 64  # a class whose log-probability is all but zero
     return x
 
 
@@ -50,12 +52,15 @@ def test_parts_give_the_answer_of_the_whole_row(name, length):
     np.testing.assert_allclose(run(after, [x])[0], run(before, [x])[0], rtol=1e-6)
 
 
-@pytest.mark.parametrize(("name", "regions"), [("softmax", 3), ("argmax", 2)])
-def test_one_region_does_both_reductions_of_a_part(name, regions):
-    _, after = before_and_after(lambda x: [FUNCTIONS[name](x)], 20_000)
+@pytest.mark.parametrize(
+    ("names", "regions", "reductions"),
+    [(["softmax"], 3, 2), (["argmax"], 2, 2), (["log-softmax", "argmax"], 3, 4)],
+)
+def test_one_region_does_all_reductions_of_a_part(names, regions, reductions):
+    _, after = before_and_after(lambda x: [FUNCTIONS[name](x) for name in names], 20_000)
 
     assert len(after.regions) == regions
-    assert sum(bool(nest.combiner) for nest in after.regions[0].nests) == 2
+    assert sum(bool(nest.combiner) for nest in after.regions[0].nests) == reductions
 
 
 def test_a_maximum_that_is_sought_is_not_stored_narrower_than_its_terms():

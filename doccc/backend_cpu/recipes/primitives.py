@@ -90,15 +90,19 @@ class Sort(Schedule[_Problem]):
 
     def _radix_sort(self, problem: _Problem) -> tuple[Stmt, ...]:
         rows, parts = problem.rows, problem.parts(self.parts, _SHORTEST_SORTED_PART)
+        ranges = words("ranges", 2 * rows.outer * parts)
         scratch = [
+            ranges,
             words("lists", 2 * rows.outer * rows.length * problem.entry_words),
             words("counts", rows.outer * parts * DIGIT_VALUES, dtype=DType.U32),
         ]
-        return tuple(
-            _kernel(rows.outer * parts, problem.call(microkernel, scratch=scratch, parts=parts, digit=digit))
+        passes = (
+            problem.call(microkernel, scratch=scratch, parts=parts, digit=digit)
             for digit in range(problem.passes)
             for microkernel in ("count_digits", "scatter_digits")
         )
+        tiles = (problem.call("find_range", scratch=[ranges], parts=parts), *passes)
+        return tuple(_kernel(rows.outer * parts, tile) for tile in tiles)
 
 
 def _selects(problem: _Problem) -> bool:

@@ -1,9 +1,9 @@
 """Running totals along an axis."""
 
 from doccc.frontend.graph import Point, Tensor
-from doccc.frontend.ops import views
+from doccc.frontend.ops import reductions, scalar, views
 from doccc.frontend.sizes import axis_of, is_empty, replaced
-from doccc.ir.expr import Expr, index_value, primitive, where
+from doccc.ir.expr import Expr, primitive, where
 from doccc.ir.extremes import matches
 from doccc.ir.index import product, upper
 from doccc.ir.operations import Op, identity
@@ -43,6 +43,7 @@ def cumulative_extreme(combiner: Op, x: Tensor, axis: int) -> tuple[Tensor, Tens
     axis, extremes = axis_of(axis, x.rank), cumulative(combiner, x, axis)
 
     def position(i: Point) -> Expr:
-        return where(matches(x[i], extremes[i]), index_value(i[axis]), 0)
+        return where(matches(x[i], extremes[i]), scalar.number(i[axis], dtype), 0)
 
-    return extremes, cumulative(Op.MAX, x.graph.map(x.shape, position, DType.I64), axis)
+    dtype = reductions.position_type(x.shape[axis])
+    return extremes, cumulative(Op.MAX, x.graph.map(x.shape, position, dtype), axis).to(DType.I64)

@@ -77,14 +77,18 @@ def log_sum_exp(x: Tensor, axes: Iterable[int], keep: bool = True) -> Tensor:
     return (result if keep else views.squeeze(result, axes)).to(x.dtype)
 
 
+def position_type(length: Index) -> DType:
+    """Positions of 32 bits lie in the same vector lanes as the values that they go with."""
+    return DType.I32 if upper(length) <= DType.I32.highest else DType.I64
+
+
 def arg_extreme(combiner: Op, x: Tensor, axis: int, keep: bool = True, last: bool = False) -> Tensor:
     """The first or last position of the largest (MAX) or smallest (MIN) element."""
     axis = axis_of(axis, x.rank)
     require(not is_empty([x.shape[axis]]), "an empty axis has no largest or smallest element")
     extreme, pick = reduce(combiner, x, [axis]), Op.MAX if last else Op.MIN
 
-    # Narrow positions lie in the same vector lanes as the values.
-    dtype = DType.I32 if upper(x.shape[axis]) <= DType.I32.highest else DType.I64
+    dtype = position_type(x.shape[axis])
 
     def position(i: Point) -> Expr:
         return if_extreme(x[i], extreme.stretched(i), scalar.number(i[axis], dtype), pick)

@@ -67,13 +67,23 @@ DOCCC_INLINE V highest() {
 template <class V>
 struct cummax : PlainTotal<V, V> {
   static DOCCC_INLINE V start() { return lowest<V>(); }
-  static DOCCC_INLINE V combine(V a, V b) { return maximum<V>(a, b); }
+
+  template <class Totals>
+  static DOCCC_INLINE Totals combine(Totals a, Totals b) {
+    const Totals number = a > b ? a : b;
+    return a == a ? number : a;
+  }
 };
 
 template <class V>
 struct cummin : PlainTotal<V, V> {
   static DOCCC_INLINE V start() { return highest<V>(); }
-  static DOCCC_INLINE V combine(V a, V b) { return minimum<V>(a, b); }
+
+  template <class Totals>
+  static DOCCC_INLINE Totals combine(Totals a, Totals b) {
+    const Totals number = a < b ? a : b;
+    return a == a ? number : a;
+  }
 };
 
 // The sum of exponentials is exp(largest) * (1 + rest). The rest is kept apart from the 1, beside which small

@@ -68,8 +68,8 @@ def _search(
     sorter: Tensor | None = None,
 ) -> Tensor:
     table = indexing.take_along(table, sorter, table.rank - 1) if sorter else table
-    operands = (call.tensor(x, call.common_type) for x in (table, values))
-    return sorting.search(*operands, after_equals=right or side == "right").to(call.dtype)
+    keys, sought = (call.tensor(x, call.common_type) for x in (table, values))
+    return sorting.search(keys, sought, after_equals=right or side == "right").to(call.dtype)
 
 
 translates("bucketize.Tensor")(lambda call, x, table, **options: _search(call, table, x, **options))

@@ -109,9 +109,13 @@ const Entry* leading_entries(const typename Order::Element* row, RowPart part, i
   const auto keep = [&](int64_t position) { entries[count++] = Order::entry_at(row, position); };
   if (wanted > 0 && 2 * groups <= part.size()) {
     const auto threshold = threshold_of<Order>(row, part, wanted, groups, entries, spare);
-    const auto test_lanes = [=](int64_t at) { return keys_at<Order>(row, at) <= threshold; };
-    const auto test = [=](int64_t at) { return Order::key_at(row, at) <= threshold; };
-    test_runs(part, test_lanes, test, [&](int64_t start, uint64_t bits) { each_bit(start, bits, keep); });
+    auto limit = threshold;
+    const auto test_lanes = [&](int64_t at) { return keys_at<Order>(row, at) <= limit; };
+    const auto test = [&](int64_t at) { return Order::key_at(row, at) <= limit; };
+    test_runs(part, test_lanes, test, [&](int64_t start, uint64_t bits) {
+      each_bit(start, bits, keep);
+      if (count >= wanted && threshold > 0) limit = threshold - 1;  // later ties would come after those
+    });
   } else {
     int64_t position = part.start;
     for (; position + lanes <= part.end; position += lanes) {
@@ -158,26 +162,61 @@ void sort_candidates(const T*, int64_t* result, Rows rows, int64_t row, int64_t 
   store_positions(sorted, rows.count, result + row * rows.count);
 }
 
-// A long row is sorted by all threads, in two kernels for each pass. `lists` holds two lists of entries for
-// each row, which the passes write in turn. The first pass reads the elements themselves.
+// A long row is sorted by all threads. A first kernel finds the range of each part's keys.
+template <class Order, class T>
+void find_range(const T* x, int64_t*, Rows rows, int64_t step, int64_t parts, uint64_t* ranges) {
+  using Keys = simd::Vector<typename Order::Key>;
+  constexpr int lanes = simd::kLanes<Keys>;
+  const RowPart part = RowPart::of(rows.length, step % parts, parts);
+  x += step / parts * rows.length;
+  Keys least = ~Keys{}, most{};
+  const auto add = [&](Keys keys) {
+    least = keys < least ? keys : least;
+    most = keys > most ? keys : most;
+  };
+  int64_t i = part.start;
+  for (; i + lanes <= part.end; i += lanes) add(keys_at<Order>(x, i));
+  for (; i < part.end; ++i) add(Keys{} + Order::key_at(x, i));
+  for (int lane = 1; lane < lanes; ++lane) {
+    if (least[lane] < least[0]) least[0] = least[lane];
+    if (most[lane] > most[0]) most[0] = most[lane];
+  }
+  ranges[2 * step] = least[0];
+  ranges[2 * step + 1] = most[0];
+}
+
+// Each pass is then two kernels. Keys count from the row's least, so small integers need only the first few
+// passes. `lists` holds two lists of entries for each row, which the passes write in turn. The first pass
+// reads the elements themselves, and the last stores only positions.
 template <class Order>
 struct RadixPass {
   using Entry = typename Order::Entry;
+  using Key = typename Order::Key;
 
-  Rows rows;
-  int64_t step, parts, pass;
-  uint64_t* lists;
+  int64_t length, row, pass, passes = 1;
+  RowPart part;
+  Key least = ~Key(0);
+  Entry* lists;
 
-  int64_t row() const { return step / parts; }
-
-  Entry* list_of(int64_t writer) const {
-    return reinterpret_cast<Entry*>(lists) + (2 * row() + writer % 2) * rows.length;
+  RadixPass(Rows rows, int64_t step, int64_t parts, int64_t pass, const uint64_t* ranges, uint64_t* all_lists)
+      : length(rows.length),
+        row(step / parts),
+        pass(pass),
+        part(RowPart::of(length, step % parts, parts)),
+        lists(reinterpret_cast<Entry*>(all_lists) + 2 * row * length) {
+    Key most = 0;
+    for (int64_t other = row * parts; other < (row + 1) * parts; ++other) {
+      if (ranges[2 * other] < least) least = ranges[2 * other];
+      if (ranges[2 * other + 1] > most) most = ranges[2 * other + 1];
+    }
+    while (passes < Order::kPasses && (most - least) >> passes * kDigitBits) ++passes;
   }
+
+  Entry* list_of(int64_t writer) const { return lists + writer % 2 * length; }
 
   template <class Visit>
   DOCCC_INLINE void each_entry(const typename Order::Element* x, Visit visit) const {
-    constexpr int lanes = simd::kLanes<simd::Vector<typename Order::Key>>;
-    const RowPart part = RowPart::of(rows.length, step % parts, parts);
+    constexpr int lanes = simd::kLanes<simd::Vector<Key>>;
     int64_t i = part.start;
     if (pass > 0) {
       const Entry* const entries = list_of(pass - 1);
@@ -185,42 +224,44 @@ struct RadixPass {
       for (; i < part.end; ++i) visit(entries[i]);
       return;
     }
-    x += row() * rows.length;
+    x += row * length;
     for (; i + lanes <= part.end; i += lanes) {
-      const auto keys = keys_at<Order>(x, i);
+      const auto keys = keys_at<Order>(x, i) - least;
       for (int lane = 0; lane < lanes; ++lane) visit(Entry::of(keys[lane], i + lane));
     }
-    for (; i < part.end; ++i) visit(Order::entry_at(x, i));
+    for (; i < part.end; ++i) visit(Entry::of(Order::key_at(x, i) - least, i));
   }
 };
 
 template <class Order, class T>
-void count_digits(const T* x, int64_t*, Rows rows, int64_t step, int64_t parts, int64_t pass, uint64_t* lists,
-                  uint32_t* counts) {
+void count_digits(const T* x, int64_t*, Rows rows, int64_t step, int64_t parts, int64_t pass,
+                  const uint64_t* ranges, uint64_t* lists, uint32_t* counts) {
+  const RadixPass<Order> radix(rows, step, parts, pass, ranges, lists);
+  if (pass >= radix.passes) return;
   uint32_t own[kDigitValues] = {};
-  RadixPass<Order>{rows, step, parts, pass, lists}.each_entry(
-      x, [&](auto entry) { ++own[digit_of(entry.key(), pass)]; });
+  radix.each_entry(x, [&](auto entry) { ++own[digit_of(entry.key(), pass)]; });
   __builtin_memcpy(counts + step * kDigitValues, own, sizeof own);
 }
 
 template <class Order, class T>
 void scatter_digits(const T* x, int64_t* result, Rows rows, int64_t step, int64_t parts, int64_t pass,
-                    uint64_t* lists, const uint32_t* counts) {
-  const RadixPass<Order> radix{rows, step, parts, pass, lists};
+                    const uint64_t* ranges, uint64_t* lists, const uint32_t* counts) {
+  const RadixPass<Order> radix(rows, step, parts, pass, ranges, lists);
+  if (pass >= radix.passes) return;
   // Before a part's entries come all with smaller digits, and those with the same digit in earlier parts.
   uint32_t places[kDigitValues] = {}, totals[kDigitValues] = {};
-  for (int64_t other = radix.row() * parts; other < (radix.row() + 1) * parts; ++other) {
+  for (int64_t other = radix.row * parts; other < (radix.row + 1) * parts; ++other) {
     if (other == step) __builtin_memcpy(places, totals, sizeof places);
     for (int digit = 0; digit < kDigitValues; ++digit) totals[digit] += counts[other * kDigitValues + digit];
   }
   for (uint32_t digit = 0, place = 0; digit < kDigitValues; place += totals[digit++]) places[digit] += place;
 
-  if (pass + 1 < Order::kPasses) {
+  if (pass + 1 < radix.passes) {
     auto* const sorted = radix.list_of(pass);
     radix.each_entry(x, [&](auto entry) { sorted[places[digit_of(entry.key(), pass)]++] = entry; });
     return;
   }
-  int64_t* const positions = result + radix.row() * rows.count;
+  int64_t* const positions = result + radix.row * rows.count;
   radix.each_entry(x, [&](auto entry) {
     const uint32_t place = places[digit_of(entry.key(), pass)]++;
     if (place < rows.count) positions[place] = entry.position();
