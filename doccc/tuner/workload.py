@@ -44,6 +44,8 @@ class Workload:
         dims, region = self.signature.all_dims, self.region
         if region.recurrence:
             return "it is a recurrence, whose first state other regions must store"
+        if region.rows:
+            return f"it is a {region.kind.value}, which keeps its default schedule"
         if any(map(may_fault, region.nests)):
             return "it gathers, or divides integers, which made-up data would turn into faults"
         if not all(nest.buffer.is_private or _fills_buffer(nest) for nest in region.nests):

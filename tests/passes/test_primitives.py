@@ -18,6 +18,7 @@ from doccc.ir.verifier import verify_phase
 from doccc.options import Options
 from doccc.passes.pipeline import optimize
 from doccc.schedule.scheduler import schedule
+from tests.directives.support import named_model, planned
 from tests.support.programs import assert_equivalent, program_of
 
 N = Dim("n", 1, 20_000)
@@ -48,6 +49,15 @@ def test_a_primitive_reads_an_input_and_writes_an_output_with_no_copy():
 
     assert sorted(region.kind.value for region in after.regions) == ["map", "scan", "sort"]
     assert_equivalent(before, after)
+
+
+def test_a_stream_loop_leaves_a_primitive_whole():
+    model = named_model("(float[8, 50] x) => (y, p)", "k = Constant<value_ints=[3]>()\ny, p = TopK(x, k)")
+    program = planned(model, {"match": "*", "stream": {"axis": 0, "chunks": 4}}, scheduled=False)
+    x = np.random.default_rng(0).normal(size=(8, 50)).astype(np.float32)
+
+    assert any("runs whole" in remark.message for remark in program.remarks)
+    np.testing.assert_equal(run(program, [x]), [-np.sort(-x)[:, :3], np.argsort(-x)[:, :3]])
 
 
 @pytest.mark.parametrize("dtype", [DType.E4M3, DType.I4])

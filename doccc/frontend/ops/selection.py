@@ -3,9 +3,9 @@
 import numpy as np
 
 from doccc.frontend.graph import Point, Tensor, combine, pointwise
-from doccc.frontend.ops import control, indexing, prefix, reductions, scalar, sorting, views
+from doccc.frontend.ops import control, indexing, prefix, reductions, scalar, sorting, updates, views
 from doccc.frontend.sizes import is_empty, replaced, require, require_equal, text
-from doccc.ir.expr import Expr, holds, index_value, primitive, where
+from doccc.ir.expr import Collisions, Expr, holds, index_value, primitive, where
 from doccc.ir.index import Index, minimum, product, upper
 from doccc.ir.operations import Op
 from doccc.ir.primitives import RowFunction
@@ -100,7 +100,8 @@ def _as_columns(x: Tensor, axis: int) -> Tensor:
 
 
 def _inverted(permutation: Tensor) -> Tensor:
-    return sorting.sort(permutation.to(DType.U32), 0)[1]
+    numbers = indexing.iota(permutation, *permutation.shape)
+    return updates.scatter(numbers, permutation, numbers, 0, None, Collisions.NONE)
 
 
 def _lexical_order(columns: Tensor) -> Tensor:

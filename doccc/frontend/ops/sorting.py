@@ -68,14 +68,14 @@ def search(table: Tensor, values: Tensor, after_equals: bool) -> Tensor:
 
     def place(i: Point) -> Expr:
         stops = scalar.less if after_equals else scalar.less_equal
-        return count_leading(
+        return _count_leading(
             table, i[-table.rank :] or (0,), lambda key: scalar.invert(stops(values[i], key))
         )
 
     return values.graph.map(values.shape, place, DType.I64)
 
 
-def last_true(holds_at: Callable[[Expr], Expr], low: Expr, high: Expr, span: int) -> Expr:
+def _last_true(holds_at: Callable[[Expr], Expr], low: Expr, high: Expr, span: int) -> Expr:
     """The last position from `low` to `high`, at most `span` apart, up to which `holds_at` is true.
 
     It is taken to hold at `low`. It is asked only about positions in that range.
@@ -87,17 +87,17 @@ def last_true(holds_at: Callable[[Expr], Expr], low: Expr, high: Expr, span: int
     return found
 
 
-def at(x: Tensor, point: Point, position: Expr) -> Expr:
+def _at(x: Tensor, point: Point, position: Expr) -> Expr:
     """The element at the nearest position along the last axis. `x` broadcasts along the others."""
     row = [0 if size == 1 else i for i, size in zip(point[:-1], x.shape[:-1], strict=True)]
     return x.gather((*row, 0), x.rank - 1, scalar.clamp(position, 0, index_value(x.shape[-1] - 1)))
 
 
-def count_leading(table: Tensor, point: Point, holds_for: Callable[[Expr], Expr]) -> Expr:
+def _count_leading(table: Tensor, point: Point, holds_for: Callable[[Expr], Expr]) -> Expr:
     """For how many elements of a row `holds_for` is true. They must come before all the others."""
     length = table.shape[-1]
-    return last_true(
-        lambda count: holds_for(at(table, point, count - 1)),
+    return _last_true(
+        lambda count: holds_for(_at(table, point, count - 1)),
         const(0, DType.I64),
         index_value(length),
         upper(length),

@@ -123,7 +123,8 @@ DOCCC_INLINE void across_rows(const T* x, T* y, int64_t width, Total* totals) {
 constexpr int kFewColumns = 7;  // They fill no vector, so their totals are better kept in registers.
 
 template <class Function, bool STORES, class T, class Total>
-DOCCC_INLINE void down_columns(const T* x, T* y, int64_t lines, int64_t pitch, int64_t width, Total* carried) {
+DOCCC_INLINE void down_columns(const T* x, T* y, int64_t lines, int64_t pitch, int64_t width,
+                               Total* carried) {
   Total totals[kFewColumns];
 #pragma GCC unroll kFewColumns
   for (int i = 0; i < kFewColumns; ++i) totals[i] = i < width ? carried[i] : Function::start();
@@ -147,8 +148,8 @@ DOCCC_INLINE void down_columns(const T* x, T* y, int64_t lines, int64_t pitch, i
 // the inner axis. With several parts, a first kernel that stores nothing else fills `part_totals`, which is
 // [outer, parts, inner]. It is inlined, so that the compiler knows the sizes of short loops.
 template <class Function, bool STORES, class T>
-DOCCC_INLINE void scan(const T* x, T* y, Rows rows, int64_t step, int64_t per_step, int64_t parts, int64_t width,
-          uint64_t* part_totals = nullptr) {
+DOCCC_INLINE void scan(const T* x, T* y, Rows rows, int64_t step, int64_t per_step, int64_t parts,
+                       int64_t width, uint64_t* part_totals = nullptr) {
   using Total = typename Function::Total;
   const int64_t strips = (rows.inner + width - 1) / width;
   const int64_t column = step % strips * width, number = step / strips % parts, block = step / strips / parts;
