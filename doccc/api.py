@@ -20,6 +20,7 @@ from doccc.options import (
     Options,
     Precision,
     Progress,
+    SizeRange,
     TargetName,
     WeightType,
 )
@@ -52,8 +53,10 @@ def compile(
     weights: WeightType | None = None,
     calibrate: PathLike | Iterable[Any] | None = None,
     arch: str | Sequence[str] | None = None,
-    dims: Mapping[str, int | tuple[int, int]] | None = None,
+    dims: Mapping[str, int | tuple[int, int] | tuple[int, int, int]] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    bounds: Mapping[str, int] | None = None,
+    dynamic_shapes: Any = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     name: str | None = None,
@@ -81,6 +84,8 @@ def compile(
         importing=ImportOptions(
             dims={key: _range(key, sizes) for key, sizes in _by_name("dims", dims).items()},
             shapes={key: _shape(key, sizes) for key, sizes in _by_name("shapes", shapes).items()},
+            bounds={key: _bound(key, most) for key, most in _by_name("bounds", bounds).items()},
+            dynamic_shapes=dynamic_shapes,
             input_names=_distinct("input_names", _names("input_names", input_names)),
             output_names=_distinct("output_names", _names("output_names", output_names)),
         ),
@@ -254,10 +259,16 @@ def _by_name(keyword: str, value: object) -> Mapping[str, object]:
     return value
 
 
-def _range(name: str, value: object) -> tuple[int, int]:
-    low, high = value if isinstance(value, tuple | list) and len(value) == 2 else (value, value)
+def _range(name: str, value: object) -> SizeRange:
+    is_range = isinstance(value, tuple | list) and len(value) in (2, 3)
+    low, high, step, *_ = (*value, 1) if is_range else (value, value, 1)  # type: ignore[misc]
     smallest = _integer(f"the size of dimension {name!r}", low, least=0)
-    return smallest, _integer(f"the largest size of dimension {name!r}", high, least=smallest)
+    largest = _integer(f"the largest size of dimension {name!r}", high, least=smallest)
+    return SizeRange(smallest, largest, _integer(f"the step of dimension {name!r}", step, least=1))
+
+
+def _bound(name: str, value: object) -> int:
+    return _integer(f"the bound of {name!r}", value, least=1)
 
 
 def _shape(name: str, value: object) -> tuple[int, ...]:

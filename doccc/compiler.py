@@ -82,8 +82,9 @@ def _build(
         program = replace(program, constants={})  # frees those that were packed into others
         build = partial(backend.toolchain.build, folder=folder, cache=store, jobs=jobs, progress=progress)
         objects = backend.build(plans, lambda units: export.record(units, build(dump.sources(units))))
+        importing = replace(options.importing, dynamic_shapes=None)  # which holds PyTorch's own objects
         recorded = Options(
-            options.target, options.precision, backend.archs, options.importing, weights=options.weights
+            options.target, options.precision, backend.archs, importing, weights=options.weights
         )
         report, appendix = describe_build(
             program, plans, objects, directives, recorded, tuner.account, tuner.warnings, quantizer.schemes
@@ -128,7 +129,8 @@ def _quantizer(program: Program, options: Options, progress: Progress | None) ->
 
 
 def directives_for(program: Program, options: Options, backend: Backend) -> Directives:
-    ranges = {**options.importing.dims, **{dim.name: (dim.low, dim.high) for dim in program.signature.dims}}
+    ranges = {name: (low, high) for name, (low, high, *_) in options.importing.dims.items()}
+    ranges |= {dim.name: (dim.low, dim.high) for dim in program.signature.dims}
     return Directives(options.directives, options.target, backend.archs, ranges)
 
 

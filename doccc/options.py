@@ -1,9 +1,10 @@
 """What a user may choose about one build."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from doccc.directives.entries import Entry
 
@@ -16,14 +17,38 @@ WeightType = Literal["int8", "int4"]
 Progress = Callable[[str, int, int], None]
 
 
+class SizeRange(NamedTuple):
+    """Every `step`-th size from `low` to `high`, inclusive. A fixed dimension is a range of one size."""
+
+    low: int
+    high: int
+    step: int = 1
+
+
+def best_match(name: str, patterns: Iterable[str]) -> str | None:
+    """The name itself if it is among the patterns, or else the longest glob that matches it."""
+    matching = (pattern for pattern in patterns if pattern == name or fnmatchcase(name, pattern))
+    return max(matching, key=lambda pattern: (pattern == name, len(pattern)), default=None)
+
+
 @dataclass(frozen=True)
 class ImportOptions:
-    """What a front end needs besides the model. A fixed dimension is a range of one size."""
+    """What a front end needs besides the model. The keys of `dims` and `bounds` may be globs."""
 
-    dims: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    dims: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # each is the fields of a SizeRange
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    bounds: Mapping[str, int] = field(default_factory=dict)  # of the sizes that the data decide, by node
     input_names: tuple[str, ...] | None = None
     output_names: tuple[str, ...] | None = None
+    dynamic_shapes: Any = None  # as for torch.export
+
+    def range_of(self, dimension: str) -> SizeRange | None:
+        """It ends at the last size that its step reaches."""
+        pattern = best_match(dimension, self.dims)
+        if pattern is None:
+            return None
+        low, high, step = SizeRange(*self.dims[pattern])
+        return SizeRange(low, high - (high - low) % step, step)
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,8 @@ class Comparison:
 
 
 def compare(metadata: Metadata, model: Any, make_inputs: MakeInputs) -> Comparison:
-    appendix, source = read_appendix(metadata), load_model(model, None)
+    appendix = read_appendix(metadata)
+    source = load_model(model, None, appendix.options.importing)
     imported = _imported(source, appendix.options.importing, metadata)
     inputs = make_inputs(partial(valid_values, imported))
     directives = read_directives({"region": metadata.report()["directives"]})

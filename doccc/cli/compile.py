@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from doccc.cli.failures import report_failure
-from doccc.cli.parsing import parse_dims, parse_shapes
+from doccc.cli.parsing import parse_bounds, parse_dims, parse_shapes
 from doccc.cli.reporting import RemarkKindOption, RemarkPassOption, RemarksOption, remark_filter
 from doccc.errors import InputError
 from doccc.options import ImportOptions, Options, Precision, Progress, TargetName, WeightType
@@ -39,7 +39,12 @@ def compile(
         list[str] | None, typer.Option("--arch", metavar="ARCH", help="A chip to build for, if not this one.")
     ] = None,
     dim: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=N|MIN..MAX", help="The size or range of a dimension.")
+        list[str] | None,
+        typer.Option(metavar="NAME=N|MIN..MAX[:STEP]", help="The size or range of a dimension."),
+    ] = None,
+    bound: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NODE=N", help="The most that the data may make a node's size."),
     ] = None,
     shape: Annotated[
         list[str] | None, typer.Option(metavar="INPUT=1x3x224x224", help="The shape of an input.")
@@ -86,7 +91,7 @@ def compile(
         precision=precision,
         weights=weights,
         archs=tuple(dict.fromkeys(arch or ())),
-        importing=ImportOptions(dims=parse_dims(dim), shapes=parse_shapes(shape)),
+        importing=ImportOptions(dims=parse_dims(dim), shapes=parse_shapes(shape), bounds=parse_bounds(bound)),
         name=None if name is None else check_name(name),
         dump=dump,
         cache=not no_cache,

@@ -37,11 +37,11 @@ def read_inputs(signature: SignatureRecord, texts: Sequence[str]) -> list[NDArra
 
 
 def sample_inputs(
-    signature: SignatureRecord, dims: Mapping[str, tuple[int, int]], values_at: ValuesAt | None = None
+    signature: SignatureRecord, dims: Mapping[str, tuple[int, ...]], values_at: ValuesAt | None = None
 ) -> list[NDArray[Any]]:
     """Seeded values. Integers and bools lie in the ranges of `values_at`, or else in the library's own."""
     sizes = {dim.name: min(max(dim.min, 1), dim.max) for dim in signature.dims} | signature.passing_sizes
-    for name, (low, high) in dims.items():
+    for name, (low, high, *_) in dims.items():
         if name not in sizes:
             raise InputError(f"the library has no open dimension {name!r}")
         if low != high:

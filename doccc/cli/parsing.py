@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from doccc.errors import InputError
+from doccc.options import SizeRange
 
 LibraryArgument = Annotated[Path, typer.Argument(metavar="LIB", help="A library from `doccc compile`.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -17,14 +18,19 @@ InputOption = Annotated[
 ]
 
 
-def parse_dims(texts: Sequence[str] | None) -> dict[str, tuple[int, int]]:
-    dims = {}
-    for name, value in _assignments("--dim", texts, r"[0-9]+(\.\.[0-9]+)?", "NAME=N or NAME=MIN..MAX"):
-        sizes = [int(size) for size in value.split("..")]
+def parse_dims(texts: Sequence[str] | None) -> dict[str, SizeRange]:
+    dims, form = {}, "NAME=N, NAME=MIN..MAX or NAME=MIN..MAX:STEP"
+    for name, value in _assignments("--dim", texts, r"[0-9]+(\.\.[0-9]+(:[1-9][0-9]*)?)?", form):
+        ends, _, step = value.partition(":")
+        sizes = [int(size) for size in ends.split("..")]
         if sizes[0] > sizes[-1]:
             raise InputError(f"--dim {name}={value} is an empty range")
-        dims[name] = (sizes[0], sizes[-1])
+        dims[name] = SizeRange(sizes[0], sizes[-1], int(step or 1))
     return dims
+
+
+def parse_bounds(texts: Sequence[str] | None) -> dict[str, int]:
+    return {name: int(value) for name, value in _assignments("--bound", texts, r"[1-9][0-9]*", "NODE=N")}
 
 
 def parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:

@@ -6,7 +6,9 @@ from typing import cast
 from doccc.codegen.formulas import formula_of
 from doccc.codegen.names import c_string
 from doccc.codegen.toolchain import INCLUDE
-from doccc.ir.conditions import passing_sizes
+from doccc.ir.addressing import dims_in
+from doccc.ir.conditions import Condition, passing_sizes
+from doccc.ir.expr import holds
 from doccc.ir.index import Index, Symbolic, upper
 from doccc.ir.program import Port, Signature
 from doccc.options import TargetName
@@ -69,7 +71,7 @@ def describe(
             return int(index)
         if signature.is_found(index):
             return f"at most {upper(index)}"
-        text = index.text
+        text = _plainest(index, signature).text
         for dim in signature.dims:
             text = text.replace(dim.text, dim.name)
         return text
@@ -94,6 +96,13 @@ def describe(
         conditions=tuple(condition.text for condition in signature.conditions),
         passing_sizes={dim.name: n for dim, n in passing_sizes(signature.conditions).items()},
     )
+
+
+def _plainest(size: Symbolic, signature: Signature) -> Symbolic:
+    """A dimension stands for any formula that a condition holds it equal to."""
+    tests = [condition.test for condition in signature.conditions]
+    never_above = (dim for dim in dims_in(size) if holds([size - dim]) in tests)
+    return next((dim for dim in never_above if Condition(holds([dim - size]), "").always_holds), size)
 
 
 def header_text(record: SignatureRecord) -> str:

@@ -17,7 +17,7 @@ _FUNCTION = re.compile(r"(.+\.py):([^:/]+)", re.DOTALL)
 
 def import_model(model: Any, example_inputs: Any, options: ImportOptions) -> Program:
     """`model` is a path, `file.py:function`, a ModelProto, an ExportedProgram, or a module with examples."""
-    loaded = load_model(model, example_inputs)
+    loaded = load_model(model, example_inputs, options)
     if _is_instance(loaded, "torch.export", "ExportedProgram"):
         from doccc.frontend.torch.importer import import_exported
 
@@ -27,12 +27,14 @@ def import_model(model: Any, example_inputs: Any, options: ImportOptions) -> Pro
     return import_onnx(loaded, options)
 
 
-def load_model(model: Any, example_inputs: Any) -> Any:
+def load_model(model: Any, example_inputs: Any, options: ImportOptions) -> Any:
     """The model as an ExportedProgram, a ModelProto, or the path of an ONNX file."""
     path = _path_of(model)
     is_module = _is_instance(model, "torch.nn", "Module")
     if example_inputs is not None and not is_module:
         raise InputError("example inputs go only with a torch.nn.Module")
+    if options.dynamic_shapes is not None and not is_module:
+        raise InputError("dynamic_shapes goes only with a torch.nn.Module; for any other model, give dims")
     if _is_instance(model, "onnx", "ModelProto") or (path and path.suffix.lower() == ".onnx"):
         return checked(path) if path else model
     function = _FUNCTION.fullmatch(str(path)) if path else None
@@ -51,7 +53,7 @@ def load_model(model: Any, example_inputs: Any) -> Any:
         model, example_inputs = exporting.call_function(checked(Path(function[1])), function[2])
     elif path:
         model = exporting.load(path)
-    return exporting.exported(model, example_inputs)
+    return exporting.exported(model, example_inputs, options)
 
 
 def files_of(model: str | Path) -> dict[str, Path]:

@@ -12,6 +12,7 @@ import numpy as np
 from doccc.errors import InputError
 from doccc.frontend import limits, symbolic
 from doccc.frontend.scopes import Scopes, assemble
+from doccc.frontend.size_rules import SizeRules
 from doccc.frontend.sizes import Shape, broadcast, is_empty, require, text
 from doccc.ir import expr, folding, interpreter
 from doccc.ir.addressing import dims_in, ravel
@@ -110,11 +111,12 @@ def combine(op: Op, *operands: Operand) -> Tensor:
 class Graph:
     """Collects the nests of one model.
 
-    `source` is the node that is being imported, and `unified` gives what an input's declared size stands for.
+    `source` is the node that is being imported. `rules` say what an input's declared size stands for.
     """
 
-    def __init__(self, unified: Callable[[Index], Index] = lambda size: size) -> None:
-        self.unified = unified
+    def __init__(self, rules: SizeRules | None = None) -> None:
+        self.rules = rules or SizeRules()
+        self.unified = self.rules.unified
         self.source: Source | None = None
         self.inputs: list[Port] = []
         self.inner_dims: list[Dim] = []
@@ -132,8 +134,9 @@ class Graph:
 
     def input(self, name: str, shape: Sequence[Index], dtype: DType) -> Tensor:
         limits.check_tensor(shape, dtype.size)
-        self.inputs.append(Port(name, tuple(map(self.unified, shape)), dtype, f"in{len(self.inputs)}"))
-        return Tensor(self, self.inputs[-1].buffer)
+        self.inputs.append(Port(name, tuple(map(self.rules.declared, shape)), dtype, f"in{len(self.inputs)}"))
+        given, valid = Tensor(self, self.inputs[-1].buffer), tuple(map(self.unified, shape))
+        return given if valid == given.shape else self.map(valid, given.__getitem__, dtype)
 
     def constant(self, values: Any, dtype: DType | None = None) -> Tensor:
         array = np.asarray(values) if dtype is None else dtype.round(np.asarray(values))
@@ -260,6 +263,22 @@ class Graph:
             return None
         return symbolic.as_indices(self._elements[tensor.buffer.name])
 
+    def element(self, tensor: Tensor, address: int) -> Expr | None:
+        """One element of a small tensor, if it is a function of the named dimensions."""
+        if upper(tensor.buffer.size) > symbolic.MOST_POINTS:
+            return None
+        if (array := self.known(tensor)) is not None:
+            return expr.const(array.flat[address], tensor.dtype)
+        elements = self._elements.get(tensor.buffer.name)
+        return elements[address] if elements else None
+
+    def given_bound(self) -> int | None:
+        """What the user allows the sizes that the data decide at the node that is being imported."""
+        return self.rules.bound_of(self.source.name) if self.source else None
+
+    def definition(self, name: str) -> Nest | None:
+        return self._nests.get(name)
+
     def before_reshaping(self, tensor: Tensor) -> Tensor:
         """The tensor that this one is a reshaping of, or else this one."""
         nest = self._nests.get(tensor.buffer.name)
@@ -336,7 +355,7 @@ class Graph:
             if size > self._weight_elements:
                 limits.check_folded(size)
 
-    def _cone(self, names: Iterable[str], settled: Callable[[str], bool] = lambda _: False) -> list[Nest]:
+    def cone(self, names: Iterable[str], settled: Callable[[str], bool] = lambda _: False) -> list[Nest]:
         """The nests that `names` depend on, each after those that it reads."""
         done: dict[str, Nest] = {}
         stack = [name for name in names if name in self._nests]
@@ -352,7 +371,7 @@ class Graph:
 
     def _evaluate(self, name: str, symbolically: bool) -> bool:
         """Works out every nest behind `name`, to arrays where it can. Says whether `name` became one."""
-        cone = self._cone([name], lambda n: n in self._arrays or (symbolically and n in self._elements))
+        cone = self.cone([name], lambda n: n in self._arrays or (symbolically and n in self._elements))
         reads = (read.buffer.name for nest in cone for read in nest.reads)
         if any(name not in self._nests and name not in self._arrays for name in reads):
             return False

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from doccc.errors import InputError
 from doccc.frontend.sizes import require
 from doccc.ir.index import Dim, Index
-from doccc.options import ImportOptions
+from doccc.options import ImportOptions, best_match
 
 
 def dimension(name: str, low: int, high: int) -> Index:
@@ -25,8 +25,12 @@ def open_dimensions(names: Sequence[str]) -> InputError:
 
 def check_known(options: ImportOptions, dims: Sequence[str], inputs: Sequence[str]) -> None:
     """Refuses an option that would have no effect."""
-    for kind, given, known in (("dimension", options.dims, dims), ("input", options.shapes, inputs)):
-        for name in given:
+    matched = {pattern for pattern in options.dims for name in dims if best_match(name, [pattern])}
+    for kind, given, known in (
+        ("dimension", options.dims.keys() - matched, dims),
+        ("input", options.shapes, inputs),
+    ):
+        for name in sorted(given):
             choices = ", ".join(map(repr, dict.fromkeys(known))) or "none"
             require(name in known, f"the model has no {kind} {name!r}; it has {choices}")
 

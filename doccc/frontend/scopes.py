@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from doccc.ir.addressing import dims_in, extents
 from doccc.ir.control import Block, Branch, Define, Repeat, Step, Subview, map_blocks, scalar_of
-from doccc.ir.expr import Buffer, Const, Gather, Load, Space
+from doccc.ir.expr import Buffer, Const, Expr, Gather, Load, Space
 from doccc.ir.index import Dim, Index, is_nonnegative
 from doccc.ir.program import Nest
 from doccc.ir.transform import indices_of, may_fault, replace_buffers
@@ -26,6 +26,7 @@ class Scope:
     items: list[str | Construct] = field(default_factory=list)
     checks: list[str | Construct] = field(default_factory=list)  # the items that run for their faults
     positions: dict[str, Buffer] = field(default_factory=dict)  # of the true elements of masks, by name
+    sizes: dict[Expr, Index] = field(default_factory=dict)  # that the data decide, by their values
 
 
 @dataclass(eq=False)
@@ -72,6 +73,10 @@ class Scopes:
         """Whether none of the indices is negative here, where each counter is below its loop's count."""
         known = [0, *(scope.remaining for scope in self._open if scope.remaining is not None)]
         return all(any(is_nonnegative(condition - fact) for fact in known) for condition in conditions)
+
+    def found_size(self, value: Expr) -> Index | None:
+        """The size that this value has already become, here or in a scope around this one."""
+        return next((scope.sizes[value] for scope in self._open if value in scope.sizes), None)
 
     def is_visible(self, sizes: Iterable[Index]) -> bool:
         return all(self._depths.get(dim, 0) <= self.depth for dim in dims_in(*sizes))

@@ -21,6 +21,7 @@ class SizeMismatchError(InputError):
     """Two `sizes` that an operator needs to be equal are not."""
 
     sizes: tuple[Index, Index]
+    is_conditional = False  # whether a branch may keep the operator from running
 
 
 def equal(a: Index, b: Index) -> bool:

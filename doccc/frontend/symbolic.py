@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial, reduce
 
+from doccc.frontend.rounded_sizes import rounded_size
 from doccc.frontend.sizes import equal
 from doccc.ir.addressing import extents, ravel
 from doccc.ir.expr import (
@@ -32,14 +33,14 @@ from doccc.ir.program import Nest
 from doccc.ir.traversal import rewrite, substitute_axes, with_operands
 from doccc.ir.types import Array, DType
 
-_MOST_POINTS = 256
+MOST_POINTS = 256
 _EXACT_IN_FLOAT = 1 << 24
 
 
 def elements(nest: Nest, arrays: Mapping[str, Array], found: Mapping[str, list[Expr]]) -> list[Expr] | None:
     """What `nest` writes, in row-major order, from the `arrays` and the elements `found` before."""
     sizes = [size for size in extents(nest.all_axes) if isinstance(size, int)]
-    if len(sizes) < len(nest.all_axes) or math.prod(sizes) > _MOST_POINTS:
+    if len(sizes) < len(nest.all_axes) or math.prod(sizes) > MOST_POINTS:
         return None
 
     def rule(node: Expr) -> Expr:
@@ -93,7 +94,7 @@ def _updated(
     stores: Update, points: Iterable[Mapping[Axis, Index]], rule: Callable[[Expr], Expr]
 ) -> list[Expr] | None:
     """The destination's elements after the stores. `rule` works out one node of an element."""
-    if not stores.old or not isinstance(size := stores.old.buffer.size, int) or size > _MOST_POINTS:
+    if not stores.old or not isinstance(size := stores.old.buffer.size, int) or size > MOST_POINTS:
         return None
     flat = replace(stores.old.buffer, shape=(size,))
     values = [rule(flat[address]) for address in range(size)]
@@ -157,6 +158,11 @@ def _simplified(node: Expr) -> Expr:
             result = ceil_div(numerator, denominator)
         elif node.op is Op.FLOOR or denominator == 1 or (node.dtype.is_integer and is_nonnegative(numerator)):
             result = numerator // denominator
+    elif node.op in (Op.FLOOR, Op.CEIL, Op.CAST, Op.TRUNC) and node.arguments[0].dtype.is_float:
+        is_rounded = node.op is not Op.CAST or node.dtype.is_integer
+        result = rounded_size(node) if is_rounded else None
+    elif node.op in (Op.AND, Op.OR) and const(node.op is Op.OR, DType.BOOL) in node.arguments:
+        result = int(node.op is Op.OR)
     elif integers is not None and not (node.dtype.is_float and node.op is Op.DIV):
         result = _compute(node.op, integers)
     return cast(index_value(result), node.dtype) if result is not None and _fits(result, node.dtype) else node
@@ -180,6 +186,8 @@ def _compute(op: Op, operands: list[Index]) -> Index | None:
             return minimum(a, b)
         case Op.DIV | Op.REM, [a, b] if is_nonnegative(a) and is_nonnegative(b - 1):
             return a // b if op is Op.DIV else a % b
+        case Op.DIV | Op.REM, [a, b] if is_nonnegative(-a) and is_nonnegative(b - 1):
+            return -(-a // b if op is Op.DIV else -a % b)
         case Op.EQ, [a, b]:
             return 0 if is_nonnegative(a - b - 1) or is_nonnegative(b - a - 1) else 1 if equal(a, b) else None
         case Op.LT | Op.LE, [a, b]:

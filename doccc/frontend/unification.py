@@ -4,53 +4,97 @@ Exporters often name sizes apart that the graph needs to be equal: the lengths o
 or a mask's length and the sum of theirs. Where an operator finds such a pair, the later input size is
 bound to a formula of the earlier ones, and the import starts again. The signature shows the formula, so
 calls are held to it. Sizes that the data decide are unified likewise, and checked as the model runs.
+
+Where no formula makes two sizes agree, the import starts again with only the sizes at which they do.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from doccc.frontend.graph import Graph
-from doccc.frontend.sizes import SizeMismatchError, require_equal, text
-from doccc.ir.addressing import atoms_of
-from doccc.ir.index import Atom, Dim, Index, Symbolic, is_nonnegative, substitute, terms_of
+from doccc.frontend.size_rules import SizeRules
+from doccc.frontend.sizes import SizeMismatchError, require, require_equal, text
+from doccc.frontend.valid_sizes import ValidSizes, where_equal
+from doccc.ir.addressing import atoms_of, dims_in
+from doccc.ir.expr import holds
+from doccc.ir.index import Dim, Index, Symbolic, is_nonnegative, terms_of
 from doccc.ir.program import Program
+from doccc.options import ImportOptions
 
 
-def with_unified_sizes(build: Callable[[Graph], Program]) -> Program:
-    bindings: dict[Index, Index] = {}
+def with_unified_sizes(
+    build: Callable[[Graph], Program], input_sizes: Iterable[Index], options: ImportOptions
+) -> Program:
+    rules = SizeRules(options)
+    for dim in dims_in(*input_sizes):
+        if (given := options.range_of(dim.name)) and given.step > 1:
+            _take_steps(rules, dim, range(given.low, given.high + 1, given.step))
     while True:
-        graph = Graph(lambda size: _resolved(size, bindings))
-        for size in bindings:
-            value = _resolved(size, bindings)
-            graph.remark(f"the size {text(size)} must equal {text(value)}, and is tied to it")
+        graph = Graph(rules)
+        _state_rules(graph)
         try:
-            return build(graph)
+            program = build(graph)
         except SizeMismatchError as error:
-            is_found = any(atom in graph.inner_dims for atom in atoms_of(*error.sizes))
-            binding = _solve(*error.sizes, graph.measured if is_found else _input_sizes(graph))
-            if binding is None or binding[0] in bindings:
+            if not _settle(graph, error):
                 raise
-            bindings[binding[0]] = binding[1]
+        else:
+            for pattern in options.bounds:
+                require(pattern in rules.used_bounds, f"no node whose size the data decide is {pattern!r}")
+            return program
 
 
 def unify_if_possible(graph: Graph, a: Index, b: Index) -> None:
     """Starts the import again with a binding that makes the two sizes equal, if there is one."""
-    if _solve(a, b, _input_sizes(graph)):
+    if _solve(a, b, _input_sizes(graph), graph.rules):
         require_equal(a, b, f"the sizes {text(a)} and {text(b)} must be equal")
+
+
+def _take_steps(rules: SizeRules, dim: Dim, asked: range) -> None:
+    """An export may have narrowed the dimension, so that its ends are not among the sizes asked for."""
+    low, high = (
+        dim.low + (asked.start - dim.low) % asked.step,
+        dim.high - (dim.high - asked.start) % asked.step,
+    )
+    require(low <= high, f"none of the sizes given for {dim.name!r} lies in {dim.low}..{dim.high}")
+    rules.restrict(dim, ValidSizes(Dim(dim.name, low, high), asked.step, (low % asked.step,)))
+
+
+def _state_rules(graph: Graph) -> None:
+    rules = graph.rules
+    for size, bound_to in rules.bindings.items():
+        value = rules.declared(size)
+        if not (isinstance(size, Dim) and isinstance(bound_to, Dim) and size.name == bound_to.name):
+            graph.remark(f"the size {text(size)} must equal {text(value)}, and is tied to it")
+        elif value is bound_to:
+            graph.remark(
+                f"{size.name} is narrowed to {bound_to.low}..{bound_to.high}, the ends of its valid sizes"
+            )
+    for dim, valid in rules.valid.items():
+        graph.require(holds([valid.rounded - dim]), valid.requirement)
+
+
+def _settle(graph: Graph, error: SizeMismatchError) -> bool:
+    """Adds a rule that makes the two sizes agree, or brings them closer to it. False if there is none."""
+    rules = graph.rules
+    is_found = any(atom in graph.inner_dims for atom in atoms_of(*error.sizes))
+    binding = _solve(*error.sizes, graph.measured if is_found else _input_sizes(graph), rules)
+    if binding and binding[0] not in rules.bindings:
+        rules.valid.pop(binding[0], None)  # type: ignore[arg-type]
+        rules.bindings[binding[0]] = binding[1]
+        return True
+    restricted = {} if is_found or error.is_conditional else where_equal(*error.sizes, rules.roundings)
+    for dim, valid in restricted.items():
+        rules.restrict(dim, valid)
+    return bool(restricted)
 
 
 def _input_sizes(graph: Graph) -> list[Index]:
     return [size for port in graph.inputs for size in port.shape]
 
 
-def _resolved(size: Index, bindings: Mapping[Index, Index]) -> Index:
-    for old, new in bindings.items():
-        mapping: dict[Atom, Index] = {old: new} if isinstance(old, Dim) else {}
-        size = new if size == old else substitute(size, mapping)
-    return size
-
-
-def _solve(a: Index, b: Index, input_sizes: Sequence[Index]) -> tuple[Index, Index] | None:
+def _solve(a: Index, b: Index, input_sizes: Sequence[Index], rules: SizeRules) -> tuple[Index, Index] | None:
     """An input size, and the value that makes `a` equal `b`. No dimension is ever pinned to a number."""
+    declared = {rules.unified(size): size for size in reversed(input_sizes)}
+    a, b = declared.get(a, a), declared.get(b, b)
     for size in reversed(dict.fromkeys(input_sizes)):
         if not isinstance(size, Dim):
             # A formula, which exporters write for one use, such as `past + 1`.

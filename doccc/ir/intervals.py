@@ -64,6 +64,8 @@ def interval_of(node: Apply, operands: Sequence[Interval]) -> Interval:
     if node.op is Op.WHERE:
         condition, chosen, otherwise = operands
         return chosen if condition == TRUE else otherwise if condition == FALSE else chosen.joined(otherwise)
+    if node.op in (Op.MAX, Op.MIN):  # These alone can make an infinite interval finite.
+        return _at_ends(_MONOTONIC[node.op], operands)
     if not all(math.isfinite(end) for operand in operands for end in operand):
         return Interval.of(node.dtype)
     return _of_finite(node, operands).stored_in(node.dtype)
@@ -81,7 +83,7 @@ def _of_finite(node: Apply, operands: Sequence[Interval]) -> Interval:
             return FALSE if first == FALSE else EITHER if first.holds(FALSE) else TRUE
         case Op.CAST:
             return _at_ends(rounded, operands)
-        case Op.CHECK | Op.SAME_SIZE:
+        case Op.CHECK | Op.SAME_SIZE | Op.AT_MOST:
             return first
         case Op.ABS:
             return Interval(max(first.low, -first.high, 0), max(-first.low, first.high))

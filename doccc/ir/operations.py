@@ -61,6 +61,7 @@ class Op(Enum):
     SHL = "shift_left"  # a count outside the type's width shifts every bit out
     SHR = "shift_right"
     SAME_SIZE = "same_size"  # the first of two I64s, and a fault unless they are equal
+    AT_MOST = "at_most"  # likewise, and a fault unless it lies from 0 to the second
     EQ = "equal"  # comparisons give bool
     LT = "less"
     LE = "less_equal"
@@ -89,7 +90,7 @@ def arity(op: Op) -> int:
 
 
 def can_fault(op: Op, dtype: DType) -> bool:
-    return op is Op.CHECK or (op in (Op.DIV, Op.REM, Op.SAME_SIZE) and dtype.is_integer)
+    return op is Op.CHECK or (op in (Op.DIV, Op.REM, Op.SAME_SIZE, Op.AT_MOST) and dtype.is_integer)
 
 
 def identity(combiner: Op, dtype: DType) -> float:
@@ -116,6 +117,12 @@ def _same_size(a: Array, b: Array) -> Array:
     if (a != b).any():
         raise InputError("two sizes that the data decide differ, where they must be equal")
     return a
+
+
+def _at_most(size: Array, bound: Array) -> Array:
+    if ((size < 0) | (size > bound)).any():
+        raise InputError("a size that the data decide is negative, or is past its bound (see --bound)")
+    return size
 
 
 def _check(condition: Array) -> Array:
@@ -175,6 +182,7 @@ MEANINGS: dict[Op, Any] = {
     Op.SHL: np.left_shift,
     Op.SHR: np.right_shift,
     Op.SAME_SIZE: _same_size,
+    Op.AT_MOST: _at_most,
     Op.EQ: np.equal,
     Op.LT: np.less,
     Op.LE: np.less_equal,

@@ -81,8 +81,10 @@ class Model(Locking):
         """What `doccc explain --json` prints."""
         return self._metadata.report()
 
-    def __call__(self, *inputs: Any, out: Any = None, stream: object = None) -> Any:
-        """Run the model on inputs in its own order. Returns its one output, or a tuple of several."""
+    def __call__(self, /, *inputs: Any, out: Any = None, stream: object = None, **named: Any) -> Any:
+        """Run the model on inputs in its own order, or by name. Returns its one output, or a tuple."""
+        if named:
+            inputs = _with_keywords(self.inputs, inputs, named)
         if out is not None and not isinstance(out, tuple | list):
             out = (out,)
         handle = None if stream is None else self._stream_handle(stream)
@@ -231,6 +233,16 @@ def _check_device(device: object, target: str) -> int | None:
     if target != "cuda" or ordinal is None:
         raise InputError(f"a library for {target} cannot run on device {device!r}")
     return int(ordinal[1])
+
+
+def _with_keywords(
+    tensors: Sequence[Tensor], first: Sequence[Any], named: Mapping[str, Any]
+) -> tuple[Any, ...]:
+    for tensor in tensors[: len(first)]:
+        if tensor.name in named:
+            raise InputError(f"input {tensor.name!r} is given both by its position and by its name")
+    given = {tensor.name: array for tensor, array in zip(tensors, first, strict=False)}
+    return (*_in_order("input", tensors, given | dict(named)), *first[len(tensors) :])
 
 
 def _in_order(role: str, tensors: Sequence[Tensor], arrays: Mapping[str, Any]) -> list[Any]:

@@ -13,6 +13,7 @@ from torch._higher_order_ops.scan import scan
 
 from doccc.frontend.torch.call import array_of
 from doccc.frontend.torch.exporting import exported
+from doccc.options import ImportOptions
 from tests.frontend.support import draw, onnx_runtime, parse
 from tests.frontend.torch_support import Function, normal
 
@@ -39,7 +40,7 @@ def torch_case(module, *feeds):
     with torch.no_grad():
         results = [torch.utils._pytree.tree_leaves(module.eval()(*feed)) for feed in feeds]
     runs = [([*map(array_of, feed)], [*map(array_of, ys)]) for feed, ys in zip(feeds, results, strict=True)]
-    return Case(exported(module, feeds[0]), runs)
+    return Case(exported(module, feeds[0], ImportOptions()), runs)
 
 
 COUNTED = """(float[T, B, 6] x, float[B, 6] a, float[B, 6] b, float[6, 6] w) => (first, second, ys, sums) {

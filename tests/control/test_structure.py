@@ -108,7 +108,7 @@ def test_a_gather_does_not_leave_a_loop_that_never_runs():
     [
         (
             loop_model("new = Sin(old) z = Cos(old)", "y, ys", "new, z"),
-            "to bound the outputs that it stacks.*'n'",
+            "--bound y=N.*'n'",
         ),
         (loop_model("new = Sin(old) z = Cos(old)", "y, ys", "new, z", '""'), "needs a trip count"),
         (loop_model("new = Concat <axis = 0> (old, x)"), r"from f32\[3\] to f32\[6\]"),

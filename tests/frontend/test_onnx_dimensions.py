@@ -97,12 +97,12 @@ def test_options_must_settle_every_size(options, message):
 @pytest.mark.parametrize(
     ("graph", "message"),
     [
-        ("(float[n] x) => (y) <int64[2] s = {-1,2}> { y = Reshape(x, s) }", r"cannot reshape \[n\]"),
+        ("(float[n] x) => (y) <int64[2] s = {-1,5}> { y = Reshape(x, s) }", r"cannot reshape \[n\]"),
         ("(float[n] x, float[4] z) => (y) { y = Add(x, z) }", "do not broadcast"),
         ("(float[n,2] x) => (y) { y = Squeeze(x) }", "whether n is 1"),
         ("(float[n] x, int64[1] s) => (y) { y = Reshape(x, s) }", "the data in 's'"),
     ],
 )
-def test_what_holds_for_only_some_sizes_is_refused(graph, message):
+def test_what_holds_for_only_one_size_is_refused(graph, message):
     with pytest.raises(InputError, match=message):
         imported(parse(graph), dims={"n": (1, 8)})

@@ -128,10 +128,8 @@ def test_every_alias_sees_a_write(function):
         (Function(lambda x: x.add_(1)), "writes to its input"),
         (torch.nn.Dropout(), r"eval\(\)"),
         (torch.nn.BatchNorm1d(4), r"eval\(\)"),
-        (
-            Function(lambda x: (x.repeat_interleave(x[0].long(), 1), torch.rand_like(x))),
-            r"(?s)rand_like \(it is random.*repeat_interleave.Tensor \(nothing bounds its size",
-        ),
+        (Function(torch.rand_like), r"rand_like \(it is random"),
+        (Function(lambda x: x.repeat_interleave(x[0].long(), 1)), "--bound repeat_interleave=N"),
         (Function(lambda x: x if x.sum() > 0 else -x), "could not trace"),
     ],
 )
@@ -157,7 +155,7 @@ def test_dynamic_shapes_become_dimensions():
     with pytest.raises(InputError, match=r"exported for 0\.\.8, not 9\.\.12"):
         imported(program, dims={"inputs_0_0": (9, 12), "inputs_0_2": (4, 20)})
     result = imported(program, dims={"inputs_0_2": (4, 20)})
-    assert result.signature.dims == (Dim("inputs_0_0", 1, 8), Dim("inputs_0_2", 4, 20))
+    assert result.signature.dims == (Dim("batch", 1, 8), Dim("inputs_0_2", 4, 20))
     for x in (normal(1, 2, 4), normal(8, 2, 19)):
         assert_gives(result, x, forward(x))
 

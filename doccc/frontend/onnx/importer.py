@@ -6,6 +6,7 @@ from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import onnx
@@ -16,7 +17,7 @@ from doccc.frontend.graph import Graph, Tensor
 from doccc.frontend.onnx import contrib, operators, schemas
 from doccc.frontend.onnx.inputs import input_shapes
 from doccc.frontend.onnx.loading import array_of, check_text, dense_array, element_type, read_model
-from doccc.frontend.onnx.node import TRANSLATIONS, Node, Value
+from doccc.frontend.onnx.node import TRANSLATIONS, AnyRank, Node, Value
 from doccc.frontend.sizes import require
 from doccc.frontend.unification import with_unified_sizes
 from doccc.ir.program import Program, Source
@@ -56,7 +57,7 @@ def import_onnx(model: onnx.ModelProto | Path, options: ImportOptions) -> Progra
         results = _Importer(graph, proto, path).run_graph(proto.graph, weights, scope)
         return graph.finish(zip(output_names, map(_checked_output, proto.graph.output, results), strict=True))
 
-    return diagnostics.check_reads(with_unified_sizes(build))
+    return diagnostics.check_reads(with_unified_sizes(build, chain(*shapes), options))
 
 
 def _initializers(graph: onnx.GraphProto, path: Path | None) -> dict[str, Array]:
@@ -67,6 +68,7 @@ def _initializers(graph: onnx.GraphProto, path: Path | None) -> dict[str, Array]
 def _checked_output(declared: onnx.ValueInfoProto, value: Value) -> Tensor:
     if not isinstance(value, Tensor):
         raise InputError(f"the output {declared.name!r} is not a tensor")
+    AnyRank.refuse(value)
     code = declared.type.tensor_type.elem_type
     if code and element_type(code) is not value.dtype:
         raise InputError(
@@ -174,6 +176,8 @@ class _Importer:
         is_current = oldest and oldest.since_version == schema.since_version
         require(is_current, f"opset {scope.opset} is too old; convert the model to {OLDEST_OPSET} or later")
         schemas.check(schema, node, inputs)
+        for value in inputs[operator == "Reshape" :]:
+            AnyRank.refuse(value)
         view = Node(self.graph, node, schema, scope.opset, self.path, partial(self._run_subgraph, scope))
         if operator in TRANSLATIONS:
             results = TRANSLATIONS[operator](view, *inputs)

@@ -2,6 +2,7 @@
 
 import ast
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 import onnx
@@ -26,18 +27,32 @@ def input_shapes(inputs: Mapping[str, onnx.ValueInfoProto], options: ImportOptio
     ports.check_known(
         options, symbols + [part for symbol in symbols for part in _parts(symbol)], list(inputs)
     )
-    known = {name: ports.dimension(name, *bounds) for name, bounds in options.dims.items()}
-    for name, shape in options.shapes.items():
+    names = [name for symbol in symbols for name in ([symbol] if symbol in options.dims else _parts(symbol))]
+    ranged = {name: ports.dimension(name, *given[:2]) for name in names if (given := options.range_of(name))}
+    known = _fixed_by_shapes(declared, options.shapes, ranged) | ranged
+    shapes = [options.shapes.get(name, sizes) for name, sizes in declared.items()]
+    unknown = (size for sizes in shapes for size in sizes if isinstance(size, str) and size not in known)
+    if missing := [part for symbol in unknown for part in _parts(symbol) if part not in known]:
+        raise ports.open_dimensions(list(dict.fromkeys(missing)))
+    return [tuple(_size(size, known) for size in sizes) for sizes in shapes]
+
+
+def _fixed_by_shapes(
+    declared: Mapping[str, Sequence[int | str]],
+    shapes: Mapping[str, Sequence[int]],
+    ranged: Mapping[str, Index],
+) -> dict[str, Index]:
+    """Some exporters give all open sizes one name. Such a name gets several sizes, and so says nothing."""
+    sizes: dict[str, set[int]] = defaultdict(set)
+    for name, shape in shapes.items():
         complaint = f"the input {name!r} has the shape {declared[name]}, so it cannot be {list(shape)}"
         require(len(shape) == len(declared[name]), complaint)
         for own, given in zip(declared[name], shape, strict=True):
-            if isinstance(own, str):
-                require(known.setdefault(own, given) == given, f"{own!r} is given two different sizes")
             require(given >= 0 and (isinstance(own, str) or own == given), complaint)
-    missing = [part for s in symbols if s not in known for part in _parts(s) if part not in known]
-    if missing:
-        raise ports.open_dimensions(list(dict.fromkeys(missing)))
-    return [tuple(_size(size, known) for size in sizes) for sizes in declared.values()]
+            if isinstance(own, str):
+                require(ranged.get(own, given) == given, f"{own!r} is given two different sizes")
+                sizes[own].add(given)
+    return {name: given.pop() for name, given in sizes.items() if len(given) == 1}
 
 
 def _declared(name: str, value: onnx.ValueInfoProto, options: ImportOptions) -> Sequence[int | str]:

@@ -9,9 +9,10 @@ from typing import Any, TypeAlias, TypeVar
 import onnx
 
 from doccc.errors import InputError
+from doccc.frontend.found_sizes import UnboundedSizeError, sizes_in
 from doccc.frontend.graph import Graph, Tensor
 from doccc.frontend.onnx.loading import array_of, dense_array
-from doccc.frontend.sizes import fixed, require
+from doccc.frontend.sizes import fixed, require, text
 from doccc.ir.index import Index
 from doccc.ir.types import Array
 
@@ -38,6 +39,19 @@ class NeedsValuesError(InputError):
     """A shape depends on the values of `inputs`. The model imports once they are made initializers."""
 
     inputs: Sequence[str] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class AnyRank(Tensor):
+    """A tensor that loses an axis wherever the size `unit` is 1. Only a Reshape can do without its rank."""
+
+    unit: Index
+
+    @staticmethod
+    def refuse(value: Value | None) -> None:
+        if isinstance(value, AnyRank):
+            remedy = "fix that size, or start its range at 2"
+            raise InputError(f"a tensor's rank depends on whether {text(value.unit)} is 1; {remedy}")
 
 
 @dataclass(frozen=True)
@@ -87,27 +101,36 @@ class Node:
             raise self._unknown(tensor)
         return array
 
-    def sizes(self, tensor: Tensor, purpose: str = "") -> list[Index]:
+    def sizes(self, tensor: Tensor) -> list[Index]:
         """An input that must be known at build time, if only in terms of the named dimensions."""
         sizes = self.graph.sizes(tensor)
         if sizes is None:
-            raise self._unknown(tensor, purpose)
+            raise self._unknown(tensor)
         return sizes
+
+    def found_sizes(self, tensor: Tensor, most: int | None = None) -> list[Index]:
+        """An input of sizes, which the data may decide if something bounds them."""
+        try:
+            return sizes_in(tensor, most)
+        except UnboundedSizeError as error:
+            raise self.needing_values(tensor, str(error)) from None
 
     def integers(self, tensor: Tensor | None, attribute: str) -> list[int] | None:
         """A list that older opsets give as an attribute, and newer ones as an input."""
         values: list[int] | None = self.get(attribute)
         return values if tensor is None else list(map(fixed, self.sizes(tensor)))
 
-    def _unknown(self, tensor: Tensor, purpose: str = "") -> InputError:
+    def needing_values(self, tensor: Tensor, complaint: str) -> InputError:
         inputs = self.graph.inputs_behind(tensor)
         if not inputs:
-            return InputError(
-                "it needs a value that follows from an open dimension; fix that with --dim NAME=N"
-            )
-        names = ", ".join(map(repr, inputs))
-        error = NeedsValuesError(
-            f"{purpose}it needs at build time a value that depends on the data in {names}"
-        )
+            return InputError(complaint)
+        error = NeedsValuesError(f"{complaint}. It follows from the data in {', '.join(map(repr, inputs))}")
         error.inputs = inputs
         return error
+
+    def _unknown(self, tensor: Tensor) -> InputError:
+        if self.graph.inputs_behind(tensor):
+            return self.needing_values(
+                tensor, "it needs an operand's value at build time; make that an initializer"
+            )
+        return InputError("it needs a value that follows from an open dimension; fix that with --dim NAME=N")

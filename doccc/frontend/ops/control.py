@@ -6,7 +6,16 @@ from dataclasses import dataclass
 from doccc.frontend.graph import Graph, Point, Tensor, combine
 from doccc.frontend.ops import views
 from doccc.frontend.scopes import Construct, Scope
-from doccc.frontend.sizes import Shape, equal, is_empty, require, require_equal, same_shape, text
+from doccc.frontend.sizes import (
+    Shape,
+    SizeMismatchError,
+    equal,
+    is_empty,
+    require,
+    require_equal,
+    same_shape,
+    text,
+)
 from doccc.ir.addressing import dims_in, ravel
 from doccc.ir.control import SUBVIEW_ALIGNMENT, Branch, Define, Repeat, Subview
 from doccc.ir.expr import Buffer, Expr
@@ -92,7 +101,7 @@ def _check_iteration(graph: Graph, current: Sequence[Tensor], result: Iteration,
         )
         require(
             upper(count) * y.buffer.most_bytes <= _MOST_STACKED_BYTES,
-            "it stacks an output of each iteration, so it needs a trip count that bounds their number",
+            "it stacks an output of each iteration, so it needs a trip count or a --bound on their number",
         )
 
 
@@ -165,8 +174,12 @@ def branch(
     flag = graph.stored(_as_scalar(condition.to(DType.BOOL))).buffer
     arms = []
     for scope, arm in zip(scopes, (then, otherwise), strict=True):
-        with graph.scopes.inside(scope):
-            arms.append(arm())
+        try:
+            with graph.scopes.inside(scope):
+                arms.append(arm())
+        except SizeMismatchError as error:
+            error.is_conditional = True
+            raise
     require(len(arms[0]) == len(arms[1]), "its branches give different numbers of values")
     bases: list[Buffer] = []
 

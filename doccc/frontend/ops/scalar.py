@@ -97,6 +97,14 @@ def modulo(a: Expr, b: Expr) -> Expr:
     return where(_rounds_up(remainder, b), remainder + b, remainder)
 
 
+def steps_in(span: Expr, step: float) -> Expr:
+    """How many elements a range has that covers `span` in steps of `step`."""
+    if span.dtype.is_float:
+        return larger(cast(apply(Op.CEIL, span / step), DType.I64), 0)
+    size = abs(int(step))
+    return (larger(span if step > 0 else -span, 0) + (size - 1)) / size
+
+
 def floor_divide(a: Expr, b: Expr) -> Expr:
     """As in Python, where 1 // 0.1 is 9 although 1 / 0.1 rounds to 10."""
     remainder = apply(Op.REM, a, b)

@@ -20,8 +20,11 @@ from doccc.errors import InputError
 from doccc.frontend.sizes import require
 from doccc.frontend.torch import attributes, inference, state
 from doccc.frontend.torch.decompositions import DECOMPOSITIONS
+from doccc.frontend.torch.opening import opened
+from doccc.options import ImportOptions
 
 _WRITTEN_ATTRIBUTE = re.compile(r"Constant (\S+) is mutated in the forward method")
+_VIOLATION = re.compile(r"\AConstraints violated .*\n +- (.*?\.)(?: If you're using|$)", re.MULTILINE)
 
 _DEFINING_MODULES = {
     "quantized_decomposed": "torch.ao.quantization.fx._decomposed",
@@ -29,7 +32,7 @@ _DEFINING_MODULES = {
 }
 
 
-def exported(model: Any, examples: Any) -> Any:
+def exported(model: Any, examples: Any, options: ImportOptions) -> Any:
     """`examples` is a tensor, a tuple of arguments, or a dict of keyword arguments."""
     if isinstance(model, torch.export.ExportedProgram):
         _require_distinct_examples(model)
@@ -40,7 +43,8 @@ def exported(model: Any, examples: Any) -> Any:
     else:
         args, kwargs = tuple(examples) if isinstance(examples, tuple | list) else (examples,), {}
     with _tracing(model, "torch.export could not trace the module"), state.changes_of(model) as changed:
-        program = torch.export.export(model, *_distinct((args, kwargs)), strict=False)
+        traced, dynamic_shapes = opened(model, _distinct((args, kwargs)), options)
+        program = torch.export.export(model, *traced, dynamic_shapes=dynamic_shapes, strict=False)
     if changed:
         _require_no_state(model, (args, kwargs), changed)
     return program
@@ -162,6 +166,8 @@ def _blaming(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         summary = str(error).strip().partition("\n")[0]
+        if violated := _VIOLATION.search(str(error)):
+            summary = violated[1]
         if written := _WRITTEN_ATTRIBUTE.match(summary):
             raise state.refusal([f"self.{written[1]}"]) from error
         raise InputError(f"{what}: {type(error).__name__}: {summary}") from error

@@ -68,7 +68,7 @@ def import_exported(program: Any, options: ImportOptions) -> Program:
             zip(ports.renamed(list(outputs), options.output_names, "output"), outputs.values(), strict=True)
         )
 
-    return with_unified_sizes(build)
+    return with_unified_sizes(build, symbols.sizes, options)
 
 
 def _translatable(program: Any) -> Any:
@@ -230,7 +230,10 @@ class _Importer:
             if not formal.kwarg_only:
                 positional.append(value)
             elif formal.name not in _IGNORED_ARGUMENTS and value != formal.default_value:
-                named[formal.name] = value
+                named[formal.name] = operators.with_found_sizes(value, node.kwargs.get(formal.name), formal)
+        if name not in operators.TAKING_ITEMS:
+            formals = node.target._schema.arguments
+            positional[: len(args)] = map(operators.with_found_sizes, args, node.args, formals)
         call = Call(self.graph, name.partition(".")[0], node)
         translation = (COMPLEX_TRANSLATIONS if is_complex(node) else TRANSLATIONS)[name]
         return self._checked(translation(call, *positional, **named), expected)

@@ -23,21 +23,20 @@ _ALLOWING_LESS = "; if the model is the same for smaller sizes, export it with t
 
 
 class Symbols:
-    """The program's symbols. `torch.export` keeps no names, so each is `INPUT_AXIS`, after its first place.
+    """The program's symbols. With no `--dim`, a bounded one keeps the range that it was exported with.
 
-    With no `--dim`, a bounded one keeps the range that it was exported with.
+    Each has the name of its `Dim`. One that has none, or that the user names by its first place, is called
+    `INPUT_AXIS` after that place.
     """
 
     def __init__(self, inputs: Mapping[str, Any], ranges: Mapping[Any, Any], options: ImportOptions) -> None:
-        names: dict[Any, str] = {}
-        for name, tensor in inputs.items():
-            for axis, size in enumerate(tensor.shape):
-                for symbol in (
-                    sorted(size.node.expr.free_symbols, key=str) if isinstance(size, torch.SymInt) else ()
-                ):
-                    names.setdefault(symbol, f"{name}_{axis}")
-        ports.check_known(options, list(names.values()), list(inputs))
-        wanted = dict(options.dims)
+        names, own_names = _places(inputs), _dim_names(inputs)
+        for symbol, place in names.items():
+            if symbol in own_names and (options.range_of(own_names[symbol]) or not options.range_of(place)):
+                names[symbol] = own_names[symbol]
+        repeats = [place for place in _all_places(inputs) if options.range_of(place)]
+        ports.check_known(options, [*names.values(), *repeats], list(inputs))
+        wanted = {name: given[:2] for name in names.values() if (given := options.range_of(name))}
         for name, shape in options.shapes.items():
             for size, fixed in zip(inputs[name].shape, shape, strict=False):
                 if isinstance(size, torch.SymInt) and size.node.expr in names:
@@ -52,7 +51,7 @@ class Symbols:
             raise ports.open_dimensions(missing)
         self.names = names
         # Dim.DYNAMIC and Dim.AUTO start at two whatever the model allows, so there the user's range counts.
-        self._vouched = {symbol for symbol, name in names.items() if name in given} - _named_symbols(inputs)
+        self._vouched = {symbol for symbol, name in names.items() if name in given} - own_names.keys()
         self._asked = {symbol: ports.dimension(name, *wanted[name]) for symbol, name in names.items()}
         self._values = {symbol: self._narrowed(symbol) for symbol in names}
         for name, shape in options.shapes.items():
@@ -103,6 +102,10 @@ class Symbols:
             return False
         return bool(low <= evaluate(size, dict.fromkeys(dims_in(size), _SMALLEST_TRACED)))
 
+    @property
+    def sizes(self) -> list[Index]:
+        return list(self._values.values())
+
     def shape(self, sizes: Any) -> Shape:
         return tuple(map(self.size, sizes))
 
@@ -137,11 +140,26 @@ class Symbols:
         return product(operands)
 
 
-def _named_symbols(inputs: Mapping[str, Any]) -> set[Any]:
-    """Those that were exported with a named Dim, whose range is the user's. A saved file keeps no names."""
-    sizes = (size for tensor in inputs.values() for size in tensor.shape if isinstance(size, torch.SymInt))
-    environments = {size.node.shape_env for size in sizes}
-    return {each.source_to_var.get(name) for each in environments for name in each.source_name_to_debug_name}
+def _all_places(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Each open size of the inputs, by its `INPUT_AXIS`."""
+    sizes = {f"{name}_{axis}": size for name, x in inputs.items() for axis, size in enumerate(x.shape)}
+    return {place: size for place, size in sizes.items() if isinstance(size, torch.SymInt)}
+
+
+def _places(inputs: Mapping[str, Any]) -> dict[Any, str]:
+    """The first place of each symbol."""
+    places: dict[Any, str] = {}
+    for place, size in _all_places(inputs).items():
+        for symbol in sorted(size.node.expr.free_symbols, key=str):
+            places.setdefault(symbol, place)
+    return places
+
+
+def _dim_names(inputs: Mapping[str, Any]) -> dict[Any, str]:
+    """The symbols that were exported with a named Dim, whose range is the user's. A saved file has none."""
+    environments = {size.node.shape_env for size in _all_places(inputs).values()}
+    names = ((each, *pair) for each in environments for pair in each.source_name_to_debug_name.items())
+    return {each.source_to_var.get(source): name for each, source, name in names}
 
 
 def _limits(exported: Any) -> tuple[int, int | None]:

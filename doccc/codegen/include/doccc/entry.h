@@ -48,6 +48,8 @@ static const char* cause_of(int kind) {
       return "integer division by zero";
     case DOCCC_FAULT_SIZES:
       return "two sizes that the data decide differ, where they must be equal";
+    case DOCCC_FAULT_BOUND:
+      return "a size that the data decide is negative, or is past its bound (see --bound)";
     case DOCCC_FAULT_CHECK:
       return "a check that the model makes on its data failed";
     default:

@@ -6,6 +6,7 @@
 #define DOCCC_FAULT_DIVISION 2  // an integer was divided by zero
 #define DOCCC_FAULT_SIZES 3     // two sizes that the data decide differ
 #define DOCCC_FAULT_CHECK 4     // a check that the model makes on its data failed
+#define DOCCC_FAULT_BOUND 5     // a size that the data decide is past its bound
 
 // An engine reports a fault as one number, from its kind and the number of the check that raised it.
 #define DOCCC_FAULT_KINDS 16

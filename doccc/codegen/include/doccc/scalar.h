@@ -168,6 +168,11 @@ DOCCC_INLINE int64_t same_size(int64_t a, int64_t b, int* fault) {
   return a;
 }
 
+DOCCC_INLINE int64_t at_most(int64_t size, int64_t bound, int* fault) {
+  if (size < 0 || size > bound) raise_fault(fault, DOCCC_FAULT_BOUND);
+  return size;
+}
+
 DOCCC_INLINE bool check(bool condition, int* fault) {
   if (!condition) raise_fault(fault, DOCCC_FAULT_CHECK);
   return condition;

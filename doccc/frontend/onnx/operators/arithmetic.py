@@ -10,6 +10,7 @@ from doccc.frontend.onnx.node import TRANSLATIONS, Node, translates
 from doccc.frontend.ops import indexing, prefix, quantization, reductions, scalar, views
 from doccc.frontend.sizes import axis_of, fixed, require
 from doccc.ir.expr import Expr, apply, const
+from doccc.ir.index import is_nonnegative
 from doccc.ir.operations import Op
 from doccc.ir.primitives import RowFunction
 from doccc.ir.types import DType
@@ -69,7 +70,17 @@ def _variadic(node: Node, first: Tensor, *others: Tensor) -> Tensor:
 
 @translates("Mod")
 def _mod(node: Node, a: Tensor, b: Tensor) -> Tensor:
-    return combine(Op.REM, a, b) if node.get("fmod") else pointwise(scalar.modulo, a, b)
+    if node.get("fmod"):
+        return combine(Op.REM, a, b)
+    result = pointwise(scalar.modulo, a, b)
+    if a.dtype is not DType.I64 or node.graph.known(result) is not None:
+        return result
+    # The index algebra has this remainder, so one of sizes stays a size whatever the dividend's sign.
+    dividends, divisors = (node.graph.sizes(views.expand(x, result.shape)) for x in (a, b))
+    if not (dividends and divisors and all(is_nonnegative(divisor - 1) for divisor in divisors)):
+        return result
+    remainders = [dividend % divisor for dividend, divisor in zip(dividends, divisors, strict=True)]
+    return views.reshape(views.vector_of(node.graph, remainders), result.shape)
 
 
 @translates("Pow")

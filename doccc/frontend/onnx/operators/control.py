@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from doccc.errors import InputError
+from doccc.frontend.found_sizes import within_bound
 from doccc.frontend.graph import Tensor, pointwise
-from doccc.frontend.onnx.node import Node, Value, translates
+from doccc.frontend.onnx.node import AnyRank, Node, Value, translates
 from doccc.frontend.ops import control, recurrent, scalar, views
 from doccc.frontend.sizes import axis_of, require, require_equal, same_shape, text
 from doccc.ir.expr import Expr, where
-from doccc.ir.index import Index
+from doccc.ir.index import Index, Symbolic, bounds, minimum, upper
 from doccc.ir.types import DType
 
 
@@ -27,10 +28,26 @@ def _if(node: Node, condition: Tensor) -> tuple[Value, ...]:
     if (known := node.graph.known(condition)) is not None:
         return tuple(node.run(node.get("then_branch" if known.item() else "else_branch"), []))
 
+    if squeezed := _squeezed_if_unit(node):
+        return (squeezed,)
+
     def arm(name: str) -> list[Tensor]:
         return _tensors(node.run(node.get(name), []))
 
     return tuple(control.branch(condition, partial(arm, "then_branch"), partial(arm, "else_branch")))
+
+
+def _squeezed_if_unit(node: Node) -> AnyRank | None:
+    """TorchScript writes `squeeze(axis)` of an open size as a choice between Squeeze and Identity."""
+    arms = [node.get(name) for name in ("then_branch", "else_branch")]
+    squeezing, keeping = ([inner for inner in arm.node if inner.op_type != "Constant"] for arm in arms)
+    if [[inner.op_type for inner in nodes] for nodes in (squeezing, keeping)] != [["Squeeze"], ["Identity"]]:
+        return None
+    if squeezing[0].input[0] != keeping[0].input[0] or any(len(arm.output) != 1 for arm in arms):
+        return None
+    (x,) = _tensors(node.run(arms[1], []))
+    unit = next((size for size in x.shape if isinstance(size, Symbolic) and bounds(size)[0] <= 1), None)
+    return None if unit is None else AnyRank(x.graph, x.buffer, unit)
 
 
 @translates("Loop")
@@ -39,8 +56,8 @@ def _loop(
 ) -> tuple[Value, ...]:
     graph, proto, carried = node.graph, node.get("body"), len(state)
     require(len(proto.input) == carried + 2, f"its body must take {carried + 2} inputs")
-    if limit and len(proto.output) > carried + 1:
-        node.sizes(limit, "to bound the outputs that it stacks, ")
+    stacks = len(proto.output) > carried + 1
+    bound = graph.given_bound() if stacks else None
 
     def declared(x: Tensor, position: int) -> Tensor:
         """Some exporters give the counter and the condition one axis."""
@@ -51,8 +68,16 @@ def _loop(
         goes_on, *results = _tensors(node.run(proto, given))
         return control.Iteration(results[:carried], results[carried:], goes_on)
 
-    count = control.size_from(limit, control.UNBOUNDED) if limit else control.UNBOUNDED
+    count: Index = control.UNBOUNDED
+    if limit and stacks and bound is None:
+        (count,) = node.found_sizes(pointwise(scalar.larger, limit, 0))
+    elif limit:
+        count = control.size_from(limit, control.UNBOUNDED)
+    # One iteration more than the bound allows shows that the loop would not have ended there.
+    count = count if bound is None else minimum(count, bound + 1)
     last, stacked = control.loop(graph, count, _tensors(state), body, starts)
+    if bound is not None and upper(count) > bound:
+        graph.scopes.current.checks.append(within_bound(graph.size(stacked[0].shape[0]), bound).buffer.name)
     return (*last, *stacked)
 
 

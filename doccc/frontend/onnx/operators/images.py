@@ -65,7 +65,7 @@ def _new_sizes(
     require(scales is None, "it has both sizes and scales")
     policy = node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     if policy == "stretch":
-        return node.sizes(sizes), [None] * len(old)
+        return node.found_sizes(sizes), [None] * len(old)
     ratios = [fixed(m) / fixed(n) for m, n in zip(node.sizes(sizes), old, strict=True)]
     factor = min(ratios) if policy == "not_larger" else max(ratios)
     return [math.floor(fixed(n) * factor + 0.5) for n in old], [factor] * len(old)

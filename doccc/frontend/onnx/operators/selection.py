@@ -1,16 +1,21 @@
 """Operators that sort, or whose results have a size that the data decide."""
 
-from doccc.frontend.graph import Point, Tensor
+from doccc.frontend.graph import Point, Tensor, pointwise
 from doccc.frontend.onnx.node import Node, translates
-from doccc.frontend.ops import indexing, scalar, selection, sorting, views
+from doccc.frontend.ops import checks, indexing, scalar, selection, sorting, views
 from doccc.frontend.sizes import axis_of, require
 from doccc.ir.expr import Expr, holds, where
+from doccc.ir.index import minimum, upper
 from doccc.ir.types import DType
 
 
 @translates("TopK")
 def _top_k(node: Node, x: Tensor, k: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    (count,) = node.sizes(k) if k else [node.get("k")]
+    length = x.shape[axis_of(node.get("axis"), x.rank)]
+    (count,) = node.found_sizes(k, upper(length)) if k else [node.get("k")]
+    if k and node.graph.sizes(k) is None and not isinstance(length, int):
+        checks.check(pointwise(scalar.less_equal, k, node.graph.size(length)), "k is more than the elements")
+        count = minimum(count, length)
     return sorting.sort(x, node.get("axis"), bool(node.get("largest", 1)), count)
 
 

@@ -35,6 +35,7 @@ def _dft(node: Node, x: Tensor, length: Tensor | None = None, axis: Tensor | Non
 def _stft(
     node: Node, x: Tensor, step: Tensor, window: Tensor | None = None, length: Tensor | None = None
 ) -> Tensor:
+    x = views.unsqueeze(x, [2]) if x.rank == 2 else x  # as PyTorch's exporter writes a real signal
     (hop,), (batch, samples, parts) = node.sizes(step), x.shape
     size = node.sizes(length)[0] if length else window.shape[0] if window else samples
     shape = [batch, or_empty((samples - size) // hop + 1), size, parts]

@@ -7,13 +7,14 @@ import numpy as np
 
 from doccc.errors import InputError
 from doccc.frontend import limits
+from doccc.frontend.found_sizes import known_or_scalars
 from doccc.frontend.graph import Point, Tensor, pointwise
 from doccc.frontend.onnx.loading import element_type
-from doccc.frontend.onnx.node import TRANSLATIONS, Node, Value, translates
-from doccc.frontend.ops import indexing, scalar, updates, views
+from doccc.frontend.onnx.node import TRANSLATIONS, AnyRank, Node, Value, translates
+from doccc.frontend.ops import indexing, scalar, slicing, updates, views
 from doccc.frontend.sizes import axis_of, fixed, require, text
 from doccc.ir.expr import Collisions, Expr, cast, holds, index_value, where
-from doccc.ir.index import Index, ceil_div, is_nonnegative, maximum, minimum, product
+from doccc.ir.index import Index, ceil_div, is_nonnegative, maximum, minimum, product, upper
 from doccc.ir.operations import Op
 from doccc.ir.types import DType
 
@@ -22,8 +23,8 @@ TRANSLATIONS["Size"] = lambda node, x: node.graph.size(product(x.shape))
 TRANSLATIONS["Shape"] = lambda node, x: views.vector_of(
     node.graph, x.shape[node.get("start") : node.get("end")]
 )
-TRANSLATIONS["Expand"] = lambda node, x, shape: views.expand(x, node.sizes(shape))
-TRANSLATIONS["Tile"] = lambda node, x, repeats: views.tile(x, node.sizes(repeats))
+TRANSLATIONS["Expand"] = lambda node, x, shape: views.expand(x, node.found_sizes(shape))
+TRANSLATIONS["Tile"] = lambda node, x, repeats: views.tile(x, node.found_sizes(repeats))
 TRANSLATIONS["Concat"] = lambda node, *parts: views.concat(parts, node.get("axis"))
 TRANSLATIONS["Transpose"] = lambda node, x: views.permute(x, node.get("perm", range(x.rank)[::-1]))
 
@@ -40,7 +41,7 @@ def _constant(node: Node) -> Tensor:
 @translates("ConstantOfShape")
 def _constant_of_shape(node: Node, shape: Tensor) -> Tensor:
     value = node.get("value", np.float32(0))
-    return node.graph.full(node.sizes(shape), value.item(), node.graph.constant(value).dtype)
+    return node.graph.full(node.found_sizes(shape), value.item(), node.graph.constant(value).dtype)
 
 
 @translates("EyeLike")
@@ -62,9 +63,10 @@ def _range(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     count: Index
     if start.dtype.is_float and (known := node.graph.known(span)) is not None:
         count = math.ceil(known / step)
+    elif step % 1 == 0 and (spans := node.graph.sizes(span)):
+        count = ceil_div(spans[0] * (1 if step > 0 else -1), abs(int(step)))
     else:
-        require(step % 1 == 0, "a fractional step needs bounds that are known at build time")
-        count = ceil_div(node.sizes(span)[0] * (1 if step > 0 else -1), abs(int(step)))
+        (count,) = node.found_sizes(pointwise(lambda span: scalar.steps_in(span, step), span))
     return node.graph.map(
         [maximum(count, 0)], lambda i: start[()] + scalar.number(i[0], start.dtype) * step, start.dtype
     )
@@ -73,7 +75,13 @@ def _range(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
 @translates("Reshape")
 def _reshape(node: Node, x: Tensor, shape: Tensor) -> Tensor:
     keeps = not node.get("allowzero")
-    return views.reshape(x, [x.shape[a] if n == 0 and keeps else n for a, n in enumerate(node.sizes(shape))])
+    sizes = [x.shape[axis] if n == 0 and keeps else n for axis, n in enumerate(node.found_sizes(shape))]
+    if isinstance(x, AnyRank):
+        require(
+            not keeps or 0 not in node.found_sizes(shape), "it copies a size of a tensor whose rank may vary"
+        )
+        x = Tensor(x.graph, x.buffer)
+    return views.reshape(x, sizes)
 
 
 @translates("Flatten")
@@ -102,19 +110,19 @@ def _slice(
     axes: Tensor | None = None,
     steps: Tensor | None = None,
 ) -> Tensor:
-    firsts = node.sizes(starts) if starts else node.get("starts")
-    stops = node.sizes(ends) if ends else node.get("ends")
+    firsts = known_or_scalars(starts) if starts else node.get("starts")
+    stops = known_or_scalars(ends) if ends else node.get("ends")
     numbers = node.integers(axes, "axes") or range(len(firsts))
     strides = node.integers(steps, "steps") or [1] * len(firsts)
     for axis, start, stop, step in zip(numbers, firsts, stops, strides, strict=True):
-        x = views.sliced(x, axis, start, stop, step)
+        x = slicing.sliced(x, axis, start, stop, step)
     return x
 
 
 @translates("Split")
 def _split(node: Node, x: Tensor, split: Tensor | None = None) -> tuple[Tensor, ...]:
     axis, parts = axis_of(node.get("axis"), x.rank), len(node.proto.output)
-    sizes = node.sizes(split) if split else node.get("split")
+    sizes = node.found_sizes(split, upper(x.shape[axis])) if split else node.get("split")
     if not sizes:
         each = ceil_div(x.shape[axis], parts)
         sizes = [maximum(minimum(each, x.shape[axis] - part * each), 0) for part in range(parts)]
@@ -125,7 +133,7 @@ def _split(node: Node, x: Tensor, split: Tensor | None = None) -> tuple[Tensor, 
 def _pad(
     node: Node, x: Tensor, pads: Tensor | None = None, value: Tensor | None = None, axes: Tensor | None = None
 ) -> Tensor:
-    amounts: list[Index] = node.sizes(pads) if pads else node.get("pads")
+    amounts: list[Index] = node.found_sizes(pads) if pads else node.get("pads")
     padded = [axis_of(axis, x.rank) for axis in node.integers(axes, "axes") or range(x.rank)]
     require(len(amounts) == 2 * len(padded), f"{text(amounts)} are not two amounts for each axis")
     before, after = (
@@ -213,7 +221,7 @@ def _scatter_nd(node: Node, x: Tensor, indices: Tensor, values: Tensor) -> Tenso
 
 @translates("OneHot")
 def _one_hot(node: Node, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
-    (classes,) = node.sizes(depth)
+    (classes,) = node.found_sizes(depth)
     hot = indexing.one_hot(indexing.wrapped(indices, classes), classes, node.get("axis"))
     return pointwise(where, hot, views.select(values, 0, 1), views.select(values, 0, 0))
 

@@ -15,13 +15,14 @@ from doccc.frontend.torch.operators import (
     tensors,
     weights,
 )
-from doccc.frontend.torch.operators.numbers import size_arithmetic
+from doccc.frontend.torch.operators.numbers import size_arithmetic, with_found_sizes
 
 __all__ = [
     "CHECKING",
     "MAY_RETURN_OPERAND",
     "NEVER_WRITING",
     "REFUSED",
+    "TAKING_ITEMS",
     "arithmetic",
     "assertions",
     "bags",
@@ -33,6 +34,7 @@ __all__ = [
     "size_arithmetic",
     "tensors",
     "weights",
+    "with_found_sizes",
 ]
 
 # These can return the very tensor that they were given, although their schemas do not say so.
@@ -44,11 +46,13 @@ NEVER_WRITING = {"fused_moving_avg_obs_fake_quant"}
 # These check their operands' values, so they run even where nothing reads their results.
 CHECKING = {"_assert_async", "_assert_async.msg", "_assert_scalar", "one_hot"}
 
+# Where these are given a number from the data for an integer, they take it as a tensor of rank 0.
+TAKING_ITEMS = {"select.int", "slice.Tensor"}
+
 REFUSED = {
     operator: reason
     for reason, operators in {
         "it updates its statistics; call eval() on the module": "_native_batch_norm_legit_functional",
-        "nothing bounds its size": "repeat_interleave.Tensor",
         "it is random": "bernoulli bernoulli.p multinomial rand rand_like randint randn randn_like randperm",
     }.items()
     for operator in operators.split()

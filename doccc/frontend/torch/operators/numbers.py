@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from doccc.errors import InputError
+from doccc.frontend.found_sizes import known_or_scalars, sizes_in
 from doccc.frontend.graph import Graph, Tensor, combine, pointwise
 from doccc.frontend.ops import scalar, views
 from doccc.frontend.sizes import require
@@ -81,10 +81,24 @@ def size_arithmetic(graph: Graph, name: str, arguments: Sequence[Any]) -> Index 
     if function := COMPARISONS.get(name) or _ON_NUMBERS.get(name):
         return pointwise(function, *numbers)
     require(name in _TO_SIZES, "it is not supported on these Python numbers")
-    sizes = graph.sizes(combine(_TO_SIZES[name], *numbers).to(DType.I64))
-    if sizes is None:
-        raise InputError("it computes a size in floating point; fix the dimensions with --dim NAME=N")
-    return sizes[0]
+    return known_or_scalars(combine(_TO_SIZES[name], *numbers).to(DType.I64))[0]
+
+
+def with_found_sizes(value: Any, argument: Any, formal: Any) -> Any:
+    """An operand with a size for each number from the data that stands where its schema has an integer."""
+    if isinstance(argument, list | tuple):
+        return [with_found_sizes(*pair, formal) for pair in zip(value, argument, strict=True)]
+    if isinstance(value, Tensor) and "int" in str(formal.type):
+        return sizes_in(value, most_of(argument.meta["val"]))[0]
+    return value
+
+
+def most_of(size: Any) -> int | None:
+    """The bound that the model's assertions, such as `torch._check`, put on one of PyTorch's sizes."""
+    if isinstance(size, int):
+        return size
+    most = size.node.shape_env.bound_sympy(size.node.expr).upper
+    return int(most) if most.is_Integer and most < 1 << 31 else None
 
 
 def _compared_sizes(comparison: str, a: Index, b: Index) -> Expr:

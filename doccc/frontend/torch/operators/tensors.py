@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from doccc.frontend.graph import Point, Tensor
-from doccc.frontend.ops import scalar, views
+from doccc.frontend.found_sizes import sizes_in
+from doccc.frontend.graph import Point, Tensor, pointwise
+from doccc.frontend.ops import checks, prefix, reductions, scalar, slicing, updates, views
 from doccc.frontend.sizes import axis_of, fixed, replaced, require
 from doccc.frontend.torch.call import Call, Scalar, translates
+from doccc.frontend.torch.operators.numbers import most_of
 from doccc.ir.addressing import within
 from doccc.ir.expr import Expr, cast, holds, where
-from doccc.ir.index import Index, ceil_div, maximum, minimum, total
+from doccc.ir.index import Index, Symbolic, ceil_div, maximum, minimum, total
+from doccc.ir.operations import Op
 from doccc.ir.types import DType
 
 translates(
@@ -110,6 +113,14 @@ def _arange(call: Call, *bounds: Any) -> Tensor:
         count, exact = int(call.result.shape[0]), DType.F64
         if call.dtype.is_integer:
             start, step = int(start), int(step)  # PyTorch truncates these, and not each element.
+    elif isinstance(start, Tensor) or isinstance(stop, Tensor):
+        require(isinstance(step, int | float), "its step comes from the data; scale a range of step 1")
+        is_whole = all(isinstance(x, int | Symbolic) or _is_integer(x) for x in (start, stop, step))
+        exact = DType.I64 if is_whole else DType.F64
+        span = call.tensor(stop, exact) - call.tensor(start, exact)
+        (count,) = sizes_in(
+            pointwise(lambda span: scalar.steps_in(span, step), span), most_of(call.result.shape[0])
+        )
     else:
         require(not isinstance(step, float) or step % 1 == 0, "a fractional step needs bounds that are fixed")
         start, stop, step = (
@@ -122,6 +133,28 @@ def _arange(call: Call, *bounds: Any) -> Tensor:
         lambda i: cast(first[()] + scalar.number(i[0], exact) * step, call.dtype),
         call.dtype,
     )
+
+
+def _is_integer(number: Tensor | float) -> bool:
+    return isinstance(number, Tensor) and number.dtype.is_integer
+
+
+@translates("repeat_interleave.Tensor")
+def _repeat_interleave(call: Call, repeats: Tensor, output_size: Index | None = None) -> Tensor:
+    """Each position of `repeats`, as often as it says."""
+    counts = views.flatten(repeats).to(DType.I64)
+    checks.check(pointwise(scalar.less_equal, 0, counts), "a number of repeats is negative")
+    ends, whole = prefix.cumulative(Op.ADD, counts, 0), reductions.reduce(Op.ADD, counts, [0], keep=False)
+    if output_size is None:
+        (output_size,) = sizes_in(whole, most_of(call.result.shape[0]))
+    else:
+        is_right = pointwise(scalar.equal, whole, call.tensor(output_size, DType.I64))
+        checks.check(is_right, "the repeats do not add up to output_size")
+    # Each end moves all later elements on to the next position. The last ones fall on a spare element.
+    places = pointwise(scalar.smaller, ends, call.tensor(output_size, DType.I64))
+    zeros, ones = call.graph.full([output_size + 1], 0, DType.I64), call.graph.full(ends.shape, 1, DType.I64)
+    moves = updates.scatter(zeros, places, ones, 0, Op.ADD)
+    return prefix.cumulative(Op.ADD, views.strided(moves, 0, 0, output_size), 0)
 
 
 @translates("expand")
@@ -141,8 +174,10 @@ def _unflatten(call: Call, x: Tensor, dim: int, sizes: Sequence[Index]) -> Tenso
 
 
 @translates("slice.Tensor")
-def _slice(call: Call, x: Tensor, dim: int, start: Index | None, stop: Index | None, step: int) -> Tensor:
-    return views.sliced(x, dim, start or 0, x.shape[dim] if stop is None else stop, step)
+def _slice(
+    call: Call, x: Tensor, dim: int, start: Index | Tensor | None, stop: Index | Tensor | None, step: int
+) -> Tensor:
+    return slicing.sliced(x, dim, start or 0, x.shape[dim] if stop is None else stop, step)
 
 
 @translates("split.Tensor chunk")
