@@ -104,9 +104,9 @@ def _peek(
     library: Model, appendix: Appendix, inputs: Sequence[Array], region: int, number: int, like: Array
 ) -> Array:
     places = appendix.regions[region].places[number]
-    (home, position), offsets = places[0], [offset for _, offset in places]
+    (home, position), slots = places[0], [slot for _, slot in places]
     result = np.empty(like.shape if home == "arena" else 0, like.dtype)
-    outputs = library._peek(inputs, region, offsets, result)
+    outputs = library._peek(inputs, region, slots, result)
     return result if home == "arena" else np.reshape(outputs[position], like.shape)
 
 

@@ -28,10 +28,10 @@ def print_flow(
             out.line("case doccc::Flow::kStart:;")
             printer.steps(program.steps)
         out.line("return doccc::Flow::kEnd;")
-    offsets = [memory.places[scalar.name].offset for scalar in printer.scalars]
-    out.line(f"static const size_t {name}_scalars[] = {{{', '.join(map(str, offsets)) or 0}}};")
+    slots = [memory.places[scalar.name].offset for scalar in printer.scalars]
+    out.line(f"static const int {name}_scalars[] = {{{', '.join(map(str, slots)) or 0}}};")
     is_straight = "false" if program.control else "true"
-    return f"{{{name}_after, {len(launches)}, {name}_scalars, {len(offsets)}, {is_straight}}}"
+    return f"{{{name}_after, {len(launches)}, {name}_scalars, {len(slots)}, {is_straight}}}"
 
 
 class _Printer:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
@@ -14,12 +15,12 @@ from doccc.ir.index import Index, ceil_div
 from doccc.ir.program import Program
 from doccc.ir.types import Array
 
-ALIGNMENT = 256
+ALIGNMENT = 256  # as kSlotAlignment in doccc/arena.h
 
 
 @dataclass(frozen=True)
 class Place:
-    """`offset` is a byte offset in the weights or the arena, or a position among the inputs or outputs.
+    """`offset` is a byte offset in the weights, or a position among the inputs, the outputs or the slots.
 
     A subview, or a buffer of one chunk, lies `shift` bytes further on.
     """
@@ -30,8 +31,20 @@ class Place:
 
 
 @dataclass(frozen=True)
+class Slot:
+    """Room in the arena. At each call it starts above its `supports`, which are earlier slots."""
+
+    bytes: Index
+    most_bytes: int
+    supports: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class MemoryPlan:
+    """`arena_bytes` is enough at the largest dimensions."""
+
     places: Mapping[str, Place]
+    slots: Sequence[Slot]
     arena_bytes: int
 
 
@@ -56,8 +69,9 @@ def plan_memory(
 ) -> MemoryPlan:
     """`phases` groups the launches that may run at once. One ends wholly before the next one begins.
 
-    Buffers are sized for the largest dimensions, and placed largest first at the lowest offset that is free
-    for their whole life. Each of a stream loop's chunks that run at once has a block for its own buffers.
+    At the largest dimensions, buffers are placed largest first at the lowest offset that is free for their
+    whole life. At smaller ones they keep that order, and close up. Each of a stream loop's chunks that run at
+    once has a block for its own buffers.
     """
     signature = program.signature
     places = {port.storage: Place("input", n) for n, port in enumerate(signature.inputs)}
@@ -66,6 +80,7 @@ def plan_memory(
     timeline = _Timeline(phases, program.steps)
     lives: dict[str, range] = {}
     sizes: dict[str, int] = {}
+    formulas: dict[str, Index] = {}  # of the sizes that the caller's dimensions decide
     for moment, buffers in enumerate(timeline.moments):
         for buffer in (bases.get(buffer.name, buffer) for buffer in buffers):
             if buffer.space is Space.CONSTANT:
@@ -74,25 +89,31 @@ def plan_memory(
             elif buffer.name not in places:
                 lives[buffer.name] = range(lives.get(buffer.name, [moment])[0], moment + 1)
                 sizes[buffer.name] = _aligned(buffer.most_bytes)
+                if not signature.is_found(buffer.size):
+                    formulas[buffer.name] = buffer.size * buffer.dtype.size
     lives = {name: timeline.through_loops(life) for name, life in lives.items()}
 
-    within_blocks: dict[str, tuple[str, int, Index]] = {}
+    within_blocks: dict[str, tuple[str, Index]] = {}
     for loop, span in timeline.streams:
         own = {name: life for name, life in lives.items() if life[0] in span and life[-1] in span}
         offsets, size = _packed(own, sizes)
         block = f"{loop.counter}"
         lives = {name: life for name, life in lives.items() if name not in own} | {block: span}
         sizes[block] = size * chunks_at_once
-        within_blocks |= {name: (block, offsets[name], loop.counter % chunks_at_once * size) for name in own}
+        within_blocks |= {name: (block, loop.counter % chunks_at_once * size + offsets[name]) for name in own}
     offsets, arena_bytes = _packed(lives, sizes)
-    places |= {name: Place("arena", offset) for name, offset in offsets.items()}
-    for name, (block, offset, shift) in within_blocks.items():
-        places[name] = Place("arena", offsets[block] + offset, shift)
+    order = sorted(offsets, key=lambda name: (offsets[name], sizes[name]))
+    numbers = {name: number for number, name in enumerate(order)}
+    supports = _supports(lives, numbers)
+    slots = [Slot(formulas.get(name, sizes[name]), sizes[name], supports[name]) for name in numbers]
+    places |= {name: Place("arena", number) for name, number in numbers.items()}
+    for name, (block, shift) in within_blocks.items():
+        places[name] = Place("arena", numbers[block], shift)
     for subview in (subview for subview in program.subviews if subview.base.name in places):
         places[subview.buffer.name] = replace(
             places[subview.base.name], shift=subview.offset * subview.base.dtype.size
         )
-    return MemoryPlan(places, arena_bytes)
+    return MemoryPlan(places, slots, arena_bytes)
 
 
 def _packed(lives: Mapping[str, range], sizes: Mapping[str, int]) -> tuple[dict[str, int], int]:
@@ -109,6 +130,19 @@ def _packed(lives: Mapping[str, range], sizes: Mapping[str, int]) -> tuple[dict[
             taken[moment].add((offset, offset + sizes[name]))
         offsets[name] = offset
     return offsets, max((offset + sizes[name] for name, offset in offsets.items()), default=0)
+
+
+def _supports(lives: Mapping[str, range], numbers: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
+    """For each buffer, the numbers of those that lie next below it at some moment. They rise with offsets."""
+    alive: defaultdict[int, list[str]] = defaultdict(list)
+    for name in numbers:
+        for moment in lives[name]:
+            alive[moment].append(name)
+    below: dict[str, set[int]] = {name: set() for name in numbers}
+    for names in alive.values():
+        for lower, higher in pairwise(names):
+            below[higher].add(numbers[lower])
+    return {name: tuple(sorted(found)) for name, found in below.items()}
 
 
 class _Timeline:

@@ -23,7 +23,7 @@ class KernelListing(msgspec.Struct, frozen=True):
 class RegionListing(msgspec.Struct, frozen=True):
     """`kernels` are positions among the appendix's. `arithmetic` is the type that it multiplies in.
 
-    `places` has, for each of its outputs, the home and the offset on each architecture. The work is that
+    `places` has, for each of its outputs, the home and the position on each architecture. The work is that
     of one run, and `runs` is how many a call makes, or None where the data decide that or its size.
     """
 

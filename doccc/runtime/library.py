@@ -23,7 +23,7 @@ ffi.cdef("""
     typedef struct {
         size_t size; const int64_t *dims; uintptr_t stream; int64_t **output_shapes; int64_t host_memory;
     } doccc_call;
-    typedef struct { int64_t region; const size_t *offsets; size_t bytes; uintptr_t data; } peek;
+    typedef struct { int64_t region; const size_t *slots; size_t bytes; uintptr_t data; } peek;
     typedef struct {
         int32_t version, region_count;
         int (*time_regions)(void *, uintptr_t *, uintptr_t *, doccc_call *, int, double *);

@@ -153,12 +153,12 @@ class Model(Locking):
         self._bind(inputs).call(inputs, None, None, time)
         return seconds
 
-    def _peek(self, inputs: Sequence[Any], region: int, offsets: Sequence[int], into: Any) -> Sequence[Any]:
+    def _peek(self, inputs: Sequence[Any], region: int, slots: Sequence[int], into: Any) -> Sequence[Any]:
         """Run up to the end of a region, and return the outputs as they then are.
 
-        The NumPy array `into` is filled from the arena, where it lies at one offset for each architecture.
+        The NumPy array `into` is filled from the arena, where it lies in one slot for each architecture.
         """
-        places = ffi.new("size_t[]", list(offsets))
+        places = ffi.new("size_t[]", list(slots))
         request = ffi.new("peek *", (region, places, into.nbytes, into.ctypes.data))
         return self._bind(inputs).call(inputs, None, None, partial(Context.peek, request=request))
 

@@ -121,7 +121,7 @@ def test_new_addresses_patch_only_the_kernels_that_use_them(emulator, driver, co
 def test_only_the_graphs_of_recent_dimensions_are_kept(emulator, path):
     with doccc.load(path) as model:
         live = []
-        for batch in [*range(1, 41), 1]:
+        for batch in [41, *range(1, 41), 1]:  # The largest goes first, since growing drops all graphs.
             inputs = layer_inputs(batch)
             check_layers(model(*inputs), *inputs)
             live.append(emulator.live_objects())
@@ -329,7 +329,7 @@ def test_contexts_share_the_weights_and_the_last_frees_everything(emulator, path
 
 def test_running_out_of_memory_at_any_point_is_reported_and_leaks_nothing(emulator, path):
     gc.collect()
-    live, messages, inputs = emulator.live_objects(), set(), layer_inputs(1)
+    live, messages, inputs = emulator.live_objects(), set(), layer_inputs(130)
     for memory_bytes in range(0, 1 << 20, 16 << 10):
         with emulator.configured(memory_bytes=memory_bytes):
             try:

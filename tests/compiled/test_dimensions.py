@@ -64,3 +64,18 @@ def test_a_dimension_that_only_a_formula_names_is_solved_for():
     assert_serves(library, model, **{"2 * half + 1": 7})
     with pytest.raises(doccc.InputError, match="is never 8 for half"):
         library(np.zeros(8, np.float32))
+
+
+def test_the_workspace_follows_the_sizes_that_are_called(target):
+    """At the largest sizes it would take terabytes. Its buffers grow at different rates, or not at all."""
+    model = model_of(
+        """(float[n,m,16] x) => (y) <int64[1] second = {1}> {
+        a = MatMul(x, wide)  b = Tanh(a)  c = ReduceMean<keepdims=0>(b, second)
+        d = MatMul(c, narrow)  e = MatMul(b, narrow)  f = Unsqueeze(d, second)  y = Add(e, f) }""",
+        wide=(16, 512),
+        narrow=(512, 16),
+    )
+    library = doccc.compile(model, target=target, dims={"n": (1, 1 << 15), "m": (1, 1 << 15)})
+    assert library.report["workspace_bytes"] > 1 << 40
+    for n, m in [(1, 3), (9, 1), (2, 70), (1, 3), (2, 71)]:
+        assert_serves(library, model, n=n, m=m)

@@ -127,9 +127,13 @@ def test_chunks_that_run_at_once_share_no_memory():
     (leaving,) = plan.program.regions[1].outputs
     (own,) = plan.program.regions[0].outputs
 
+    def start_of(slot):
+        supports = memory.slots[slot].supports
+        return max((start_of(below) + memory.slots[below].most_bytes for below in supports), default=0)
+
     def addresses(buffer, chunk):
         place = memory.places[buffer.name]
-        start = place.offset + evaluate(place.shift, {counter: chunk})
+        start = start_of(place.offset) + evaluate(place.shift, {counter: chunk})
         return set(range(start, start + buffer.most_bytes))
 
     spans = [addresses(own, 0), addresses(own, 1), addresses(leaving, 0)]

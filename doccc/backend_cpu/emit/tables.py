@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.emit.kernel import KernelSource
+from doccc.codegen.arena import print_arena
 from doccc.codegen.c_index import NameOf, c_index
 from doccc.codegen.c_text import Writer
 from doccc.codegen.flow import print_flow
@@ -75,8 +76,9 @@ def _print_variant(out: Writer, variant: Variant) -> str:
             count += len(launch.arguments)
         out.line("{},")
     flow = print_flow(out, level, variant.program, variant.launches, variant.memory)
+    arena = print_arena(out, level, variant.memory, variant.program.signature)
     tables = f"launches_{level}, {flow}, arguments_{level}, {count}"
-    return f"{{doccc::Level::{level}, {tables}, {variant.memory.arena_bytes}, {variant.scratch_bytes}}}"
+    return f"{{doccc::Level::{level}, {tables}, {arena}, {variant.scratch_bytes}}}"
 
 
 def _print_mover(out: Writer, variant: Variant, number: int, name_of: NameOf) -> str:

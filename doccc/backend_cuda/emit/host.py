@@ -9,6 +9,7 @@ from doccc.backend_cuda.dependent_launch import LaunchRole
 from doccc.backend_cuda.emit.kernel import Emitted
 from doccc.backend_cuda.emit.specialized import tma_copies
 from doccc.backend_cuda.recipes.tma import panel_width, tensor_map_of
+from doccc.codegen.arena import print_arena
 from doccc.codegen.c_index import c_index
 from doccc.codegen.c_text import Writer
 from doccc.codegen.flow import print_flow
@@ -129,10 +130,11 @@ class _PlanWriter:
                     out.line(f"case {position}: return {launch.kernel.name}({arguments});")
         memory, launches = self._executable.memory, [launch for launch, _ in steps]
         flow = print_flow(out, chip.arch, self._executable.program, launches, memory)
+        arena = print_arena(out, chip.arch, memory, self._executable.program.signature)
         tables = (("modules", modules), ("kernels", kernels), ("steps", steps), ("parts", parts))
         counted = (item for name, table in tables for item in (f"{chip.arch}::{name}", len(table)))
         served = (f'"{chip.arch}"', chip.capability, chip.highest_capability)
-        return _braced((*served, *counted, flow, memory.arena_bytes, fault_kernel, f"{chip.arch}::describe"))
+        return _braced((*served, *counted, flow, arena, fault_kernel, f"{chip.arch}::describe"))
 
     def _step(self, launch: Launch, checks: range) -> str:
         homes = {self._executable.memory.places[buffer.name].home for buffer in launch.arguments}
@@ -197,4 +199,6 @@ class _PlanWriter:
         shift = f" + ({self._index(place.shift)})" if place.shift else ""
         if place.home in ("input", "output"):
             return f"frame.{place.home}s[{place.offset}]{shift}"
-        return f"frame.{place.home} + {place.offset}{shift}"
+        if place.home == "arena":
+            return f"frame.arena + frame.slot_starts[{place.offset}]{shift}"
+        return f"frame.weights + {place.offset}{shift}"

@@ -28,8 +28,8 @@ struct Call {
 
 // A part of the arena to copy out, once the regions up to and including `region` have run.
 struct Peek {
-  int64_t region;         // one that comes before any loop or branch
-  const size_t* offsets;  // for each of the library's architectures
+  int64_t region;       // one that comes before any loop or branch
+  const size_t* slots;  // for each of the library's architectures
   size_t bytes;
   void* data;  // on the host
 };

@@ -13,7 +13,7 @@ struct Flow {
   // The step after `done`; `scalar` is what that read. Loops keep all their state in the inner dimensions.
   int (*after)(int done, int64_t scalar, int64_t* dims);
   int launch_count;
-  const size_t* scalars;  // where each int64_t lies in the arena
+  const int* scalars;  // the arena's slot for each int64_t
   int scalar_count;
   bool is_straight;  // launches run in order, and none runs twice
 };
@@ -31,7 +31,7 @@ struct Cursor {
   bool has_ended() const { return step == Flow::kEnd; }
   bool is_at_launch() const { return step >= 0 && step < flow->launch_count; }
   bool is_at_scalar() const { return step >= flow->launch_count; }
-  size_t scalar_offset() const { return flow->scalars[step - flow->launch_count]; }
+  int scalar_slot() const { return flow->scalars[step - flow->launch_count]; }
 
   void advance(int64_t scalar = 0) { step = flow->after(step, scalar, dims); }
 };

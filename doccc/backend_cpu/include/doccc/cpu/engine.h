@@ -12,7 +12,9 @@ namespace doccc {
 struct Engine {
   const Plan* plan;
   int threads;
+  ArenaLayout layout;
   Pages arena;
+  size_t arena_bytes;
   Pages scratch;
   void** arguments;  // a job's arguments, and then their places
   int* fault_words;
@@ -44,6 +46,7 @@ void register_engine() {
 }
 
 void free_engine(Engine* engine) {
+  engine->layout.close();
   engine->arena.release();
   engine->scratch.release();
   free(engine->arguments);
@@ -51,12 +54,27 @@ void free_engine(Engine* engine) {
   free(engine);
 }
 
+int refuse_workspace(size_t bytes) {
+  return fail(DOCCC_OUT_OF_MEMORY, "no memory is left for %zu bytes of workspace", bytes);
+}
+
+// Makes the arena large enough for its present layout. It never shrinks.
+int make_room(Engine& engine) {
+  if (engine.arena.start && engine.layout.bytes <= engine.arena_bytes) return DOCCC_OK;
+  const size_t bytes = grown_bytes(engine.arena_bytes, engine.layout.bytes, engine.plan->arena.most_bytes);
+  engine.arena.release();
+  engine.arena_bytes = 0;
+  if (!engine.arena.allocate(bytes)) return refuse_workspace(bytes);
+  engine.arena_bytes = bytes;
+  return DOCCC_OK;
+}
+
 void* address_of(Place place, const Engine& engine, const Call& call) {
   switch (place.home) {
     case Place::input: return const_cast<void*>(call.inputs[place.offset]);
     case Place::output: return call.outputs[place.offset];
     case Place::weights: return const_cast<unsigned char*>(model.weights) + place.offset;
-    default: return engine.arena.start + place.offset;
+    default: return engine.arena.start + engine.layout.starts[place.offset];
   }
 }
 
@@ -69,13 +87,15 @@ void fill_with_nans(const Call& call) {
 
 int run_model(Engine& engine, const Call& call, double* seconds, int last_region = model.region_count) {
   const Plan& plan = *engine.plan;
+  engine.layout.follow(plan.arena, call.dims);
+  if (const int status = make_room(engine)) return status;
   void** const places = engine.arguments + plan.argument_count;
   for (int i = 0; i < plan.argument_count; ++i) {
     engine.arguments[i] = places[i] = address_of(plan.arguments[i], engine, call);
   }
   const Cursor first = Cursor::at_start(plan.flow, call.dims);
-  Job job{plan.launches, first,       places,             engine.arguments, engine.arena.start,
-          seconds,       last_region, engine.fault_words, call.interruption};
+  Job job{plan.launches,        first,   places,      engine.arguments,   engine.arena.start,
+          engine.layout.starts, seconds, last_region, engine.fault_words, call.interruption};
   job.start();
 
   // The bits of a result must not depend on which thread computed it.
@@ -106,11 +126,11 @@ int create_engine(Engine** result, const doccc_options& options) {
   engine->threads = threads < ThreadPool::kMostThreads ? threads : ThreadPool::kMostThreads;
   engine->arguments = static_cast<void**>(calloc(2 * plan->argument_count + 1, sizeof(void*)));
   engine->fault_words = static_cast<int*>(calloc(model.most_checks + 1, sizeof(int)));
-  if (!engine->arguments || !engine->fault_words || !engine->arena.allocate(plan->arena_bytes) ||
-      !engine->scratch.allocate(plan->scratch_bytes)) {
+  const bool is_open = engine->arguments && engine->fault_words && engine->layout.open(plan->arena) &&
+                       engine->scratch.allocate(plan->scratch_bytes);
+  if (const int status = is_open ? make_room(*engine) : refuse_workspace(plan->scratch_bytes)) {
     free_engine(engine);
-    return fail(DOCCC_OUT_OF_MEMORY, "no memory is left for %zu bytes of workspace",
-                plan->arena_bytes + plan->scratch_bytes);
+    return status;
   }
   register_engine();
   *result = engine;
@@ -147,7 +167,9 @@ int time_regions(Engine* engine, const Call& call, int repeats, double* seconds)
 
 int peek_engine(Engine* engine, const Call& call, const Peek& peek) {
   if (int status = run_model(*engine, call, nullptr, peek.region)) return status;
-  memcpy(peek.data, engine->arena.start + peek.offsets[engine->plan - model.plans], peek.bytes);
+  if (peek.bytes == 0) return DOCCC_OK;
+  const size_t slot = peek.slots[engine->plan - model.plans];
+  memcpy(peek.data, engine->arena.start + engine->layout.starts[slot], peek.bytes);
   return DOCCC_OK;
 }
 

@@ -13,6 +13,7 @@ struct Job {
   void* const* places;  // of every launch's arguments
   void** arguments;     // the same, but for windows that have moved
   const char* arena;
+  const size_t* slot_starts;
   double* seconds;  // null, or what each region has taken so far
   int last_region;  // the job ends before any later one
   int* fault_words;
@@ -73,7 +74,7 @@ struct Job {
       if (cursor.is_at_launch()) {
         launch = launches + cursor.step;
       } else {
-        cursor.advance(*reinterpret_cast<const int64_t*>(arena + cursor.scalar_offset()));
+        cursor.advance(*reinterpret_cast<const int64_t*>(arena + slot_starts[cursor.scalar_slot()]));
       }
     }
     if (launch && launch->region > last_region) launch = nullptr;

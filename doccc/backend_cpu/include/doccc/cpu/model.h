@@ -4,6 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "doccc/arena.h"
 #include "doccc/flow.h"
 
 namespace doccc {
@@ -24,7 +25,7 @@ struct Launch {
   void (*move_windows)(void** arguments, void* const* places, const int64_t* dims);
 };
 
-// `offset` counts bytes in the weights and the arena, and tensors among the inputs and outputs.
+// `offset` counts bytes in the weights, slots in the arena, and tensors among the inputs and outputs.
 struct Place {
   enum Home { input, output, weights, arena } home;
   size_t offset;
@@ -39,7 +40,7 @@ struct Plan {
   Flow flow;
   const Place* arguments;
   int argument_count;
-  size_t arena_bytes;
+  ArenaPlan arena;
   size_t scratch_bytes;
 };
 

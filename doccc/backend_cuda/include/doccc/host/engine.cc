@@ -66,12 +66,13 @@ static int wait_for_calls(Engine& engine, const char* when = "") {
 template <class Work>
 static int run_in(Workspace& workspace, Engine& engine, const Call& call, Work work, bool in_parts = false) {
   const Gpu& gpu = *engine.gpu;
-  DOCCC_TRY(place_buffers(workspace, call));
+  place_buffers(workspace, call);
   DOCCC_TRY(stage_inputs(workspace, call, *gpu.plan, in_parts));
   char* const* inputs = workspace.addresses;
   char* const* outputs = inputs + kLibrary.input_count;
   int* const faults = reinterpret_cast<int*>(workspace.faults);
-  const Frame frame = {gpu.weights, workspace.arena, inputs, outputs, call.dims, faults, gpu.multiprocessors};
+  const Frame frame = {gpu.weights, workspace.arena.start, workspace.layout.starts, inputs,
+                       outputs,     call.dims,             faults,                  gpu.multiprocessors};
   const Run run = {gpu, engine.overlap, frame, call.dims, *engine.shared, workspace.side, call, in_parts};
   const int status = work(run);
   if (status == DOCCC_OK || status == DOCCC_INVALID_DATA) {
@@ -87,6 +88,11 @@ static int run_in(Workspace& workspace, Engine& engine, const Call& call, Work w
 template <class Work>
 static int run_in_turn(Engine& engine, const Call& call, Work work, bool in_parts = false) {
   DOCCC_TRY(take_fault(*engine.shared, kEarlierCall));
+  if (!has_room(engine.workspace, *engine.gpu->plan, call)) {
+    DOCCC_TRY(wait_for_calls(engine, kEarlierCall));
+    engine.graphs.clear();
+    DOCCC_TRY(make_room(engine.workspace, *engine.gpu->plan, call));
+  }
   const CUstream stream = stream_of(call);
   unsigned long long id;
   DOCCC_TRY(check(driver.get_stream_id(stream, &id), "use the stream"));
@@ -120,7 +126,7 @@ static int run_captured(Engine& engine, const Call& call, const Capture& capture
     return check(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "use the stream");
   }
   Workspace* workspace;
-  DOCCC_TRY(reserve(engine.shared, capture, stream_of(call), workspace));
+  DOCCC_TRY(reserve(engine.shared, capture, call, workspace));
   return run_in(*workspace, engine, call,
                 [&](const Run& run) { return launch_rest(run, run.start(), stream_of(call)); });
 }
@@ -203,7 +209,8 @@ int peek_engine(Engine* engine, const Call& call, const Peek& peek) {
     DOCCC_TRY(launch_steps(run, cursor, count, stream_of(call)));
     if (cursor.is_at_launch()) DOCCC_TRY(launch_fault_steps(run, stream_of(call), false, ignore_launch));
     if (peek.bytes == 0) return DOCCC_OK;
-    const CUdeviceptr from = device_address(run.frame.arena + peek.offsets[&plan - kLibrary.plans]);
+    const size_t slot = peek.slots[&plan - kLibrary.plans];
+    const CUdeviceptr from = device_address(run.frame.arena + run.frame.slot_starts[slot]);
     return check(driver.download(peek.data, from, peek.bytes, stream_of(call)), "copy from the workspace");
   }));
   return wait_for_calls(*engine);

@@ -168,7 +168,7 @@ inline int follow_scalar(const Run& run, Cursor& cursor, CUstream stream) {
   if (run.call.interruption->is_requested()) return report_cancelled();
   RelaxedCapture relaxed;
   int64_t scalar;
-  const CUdeviceptr address = device_address(run.frame.arena + cursor.scalar_offset());
+  const CUdeviceptr address = device_address(run.frame.arena + run.frame.slot_starts[cursor.scalar_slot()]);
   DOCCC_TRY(check(driver.download(&scalar, address, sizeof scalar, stream), "read a condition or a size"));
   DOCCC_TRY(check(driver.synchronize_stream(stream), "run the model"));
   DOCCC_TRY(take_fault(run.shared, ""));

@@ -6,6 +6,7 @@
 
 #include <initializer_list>
 
+#include "doccc/arena.h"
 #include "doccc/constants.h"
 #include "doccc/flow.h"
 
@@ -15,6 +16,7 @@ namespace doccc {
 struct Frame {
   char* weights;
   char* arena;
+  const size_t* slot_starts;
   char* const* inputs;
   char* const* outputs;
   const int64_t* dims;
@@ -98,7 +100,7 @@ struct Plan {
   const Part* parts;
   int part_count;
   Flow flow;
-  size_t arena_bytes;
+  ArenaPlan arena;
   int fault_kernel;  // the position of device/faults.cuh's kernel, or kNoKernel if no step can fault
   void (*describe)(int step, const Frame& frame, Launch& launch);  // `launch` comes with `size` zero
 };

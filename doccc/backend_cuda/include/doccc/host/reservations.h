@@ -125,20 +125,24 @@ inline int start_reaper() {
   return fail(DOCCC_OUT_OF_MEMORY, "cannot start the thread that frees a captured graph's memory");
 }
 
-inline int prepare(Reservation& reservation, CUuserObject& object) {
+inline int prepare(Reservation& reservation, const Call& call, CUuserObject& object) {
   DOCCC_TRY(start_reaper());
   DOCCC_TRY(open(reservation.workspace, *reservation.shared->gpu->plan));
+  DOCCC_TRY(make_room(reservation.workspace, *reservation.shared->gpu->plan, call));
   return check(driver.create_user_object(&object, &reservation.graph_is_gone, as_destructor(sem_post), 1,
                                          CU_USER_OBJECT_NO_DESTRUCTOR_SYNC),
                "tie a workspace to the graph");
 }
 
-// The workspace for this context's calls in one capture and on one stream.
-inline int reserve(SharedState* shared, const Capture& capture, CUstream stream, Workspace*& workspace) {
+// The workspace for this context's calls in one capture and on one stream. Captured launches hold its
+// addresses, so it cannot grow, and a call that needs more gets another.
+inline int reserve(SharedState* shared, const Capture& capture, const Call& call, Workspace*& workspace) {
+  const CUstream stream = stream_of(call);
   Lock lock(reservations_mutex);
   reap();
   for (Reservation* known = reservations; known; known = known->next) {
     if (known->shared != shared || known->capture != capture.id || known->stream != stream) continue;
+    if (!has_room(known->workspace, *shared->gpu->plan, call)) continue;
     workspace = &known->workspace;
     return DOCCC_OK;
   }
@@ -150,7 +154,7 @@ inline int reserve(SharedState* shared, const Capture& capture, CUstream stream,
   sem_init(&reservation->graph_is_gone, 0, 0);
   RelaxedCapture relaxed;
   CUuserObject object;
-  if (const int status = prepare(*reservation, object)) {
+  if (const int status = prepare(*reservation, call, object)) {
     discard(reservation);
     return status;
   }

@@ -11,10 +11,31 @@ namespace doccc {
 // The caller's buffers are numbered with the inputs first.
 inline int buffer_count() { return kLibrary.input_count + kLibrary.output_count; }
 
+// Device memory that grows with the calls, and never shrinks.
+struct Room {
+  char* start;
+  size_t bytes;
+
+  bool holds(size_t needed) const { return start && needed <= bytes; }
+
+  // No work that uses it may be under way.
+  int grow(size_t needed, size_t most, const char* purpose) {
+    if (holds(needed)) return DOCCC_OK;
+    const size_t wanted = grown_bytes(bytes, needed, most);
+    RelaxedCapture relaxed;
+    free_on_device(start);
+    *this = {};
+    DOCCC_TRY(allocate_on_device(start, wanted + kSlackBytes, purpose));
+    bytes = wanted;
+    return DOCCC_OK;
+  }
+};
+
 struct Workspace {
-  char* arena;
+  ArenaLayout layout;
+  Room arena;
   char* faults;      // an int for each of the library's checks, which is zero between runs
-  char** staging;    // for each buffer; allocated on first need, at its largest size
+  Room* staging;     // for each buffer; allocated on first need
   char** addresses;  // where kernels find each buffer during this call
   SideStreams side;
 };
@@ -29,17 +50,23 @@ inline int allocate_fault_words(Workspace& workspace) {
   return status;
 }
 
+inline int grow_arena(Workspace& workspace, const Plan& plan) {
+  return workspace.arena.grow(workspace.layout.bytes, plan.arena.most_bytes, "the workspace");
+}
+
 inline int open(Workspace& workspace, const Plan& plan) {
   DOCCC_TRY(allocate_zeros(workspace.staging, buffer_count()));
   DOCCC_TRY(allocate_zeros(workspace.addresses, buffer_count()));
   DOCCC_TRY(open(workspace.side, plan));
   if (plan.fault_kernel != kNoKernel) DOCCC_TRY(allocate_fault_words(workspace));
-  return allocate_on_device(workspace.arena, plan.arena_bytes + kSlackBytes, "the workspace");
+  if (!workspace.layout.open(plan.arena)) return fail(DOCCC_OUT_OF_MEMORY, "no memory is left for a context");
+  return plan.arena.is_fixed ? grow_arena(workspace, plan) : DOCCC_OK;
 }
 
 inline void close(Workspace& workspace) {
-  for (int i = 0; workspace.staging && i < buffer_count(); ++i) free_on_device(workspace.staging[i]);
-  free_on_device(workspace.arena);
+  for (int i = 0; workspace.staging && i < buffer_count(); ++i) free_on_device(workspace.staging[i].start);
+  free_on_device(workspace.arena.start);
+  workspace.layout.close();
   free_on_device(workspace.faults);
   close(workspace.side);
   free(workspace.staging);
@@ -50,27 +77,45 @@ inline bool needs_staging(const Call& call, const void* buffer, size_t bytes) {
   return bytes > 0 && (call.host_memory || device_address(buffer) % kBufferAlignment != 0);
 }
 
-inline int place(Workspace& workspace, const Call& call, int position, const void* buffer, size_t bytes) {
-  char*& address = workspace.addresses[position];
-  if (needs_staging(call, buffer, bytes)) {
-    char*& staging = workspace.staging[position];
-    if (!staging) DOCCC_TRY(allocate_on_device(staging, kLibrary.most_bytes[position], "an input or output"));
-    address = staging;
-  } else {
-    // An empty buffer may have any address, but a frame's are all valid and aligned.
-    address = bytes > 0 ? static_cast<char*>(const_cast<void*>(buffer)) : workspace.arena;
-  }
-  return DOCCC_OK;
+inline const void* buffer_of(const Call& call, int position) {
+  return position < kLibrary.input_count ? call.inputs[position] : call.outputs[position - kLibrary.input_count];
 }
 
-inline int place_buffers(Workspace& workspace, const Call& call) {
-  for (int i = 0; i < kLibrary.input_count; ++i) {
-    DOCCC_TRY(place(workspace, call, i, call.inputs[i], call.input_bytes[i]));
+inline size_t bytes_of(const Call& call, int position) {
+  const int output = position - kLibrary.input_count;
+  return output < 0 ? call.input_bytes[position] : call.output_bytes[output];
+}
+
+inline bool needs_staging(const Call& call, int position) {
+  return needs_staging(call, buffer_of(call, position), bytes_of(call, position));
+}
+
+// Lays the arena out for this call, and says whether that and the call's copies fit.
+inline bool has_room(Workspace& workspace, const Plan& plan, const Call& call) {
+  workspace.layout.follow(plan.arena, call.dims);
+  for (int i = 0; i < buffer_count(); ++i) {
+    if (needs_staging(call, i) && !workspace.staging[i].holds(bytes_of(call, i))) return false;
   }
-  for (int i = 0; i < kLibrary.output_count; ++i) {
-    DOCCC_TRY(place(workspace, call, kLibrary.input_count + i, call.outputs[i], call.output_bytes[i]));
+  return workspace.arena.holds(workspace.layout.bytes);
+}
+
+// It may move the workspace, so no work and no graph that uses it may be left.
+inline int make_room(Workspace& workspace, const Plan& plan, const Call& call) {
+  workspace.layout.follow(plan.arena, call.dims);
+  for (int i = 0; i < buffer_count(); ++i) {
+    if (!needs_staging(call, i)) continue;
+    DOCCC_TRY(workspace.staging[i].grow(bytes_of(call, i), kLibrary.most_bytes[i], "an input or output"));
   }
-  return DOCCC_OK;
+  return grow_arena(workspace, plan);
+}
+
+inline void place_buffers(Workspace& workspace, const Call& call) {
+  for (int i = 0; i < buffer_count(); ++i) {
+    char* const own = static_cast<char*>(const_cast<void*>(buffer_of(call, i)));
+    // An empty buffer may have any address, but a frame's are all valid and aligned.
+    char* const unstaged = bytes_of(call, i) > 0 ? own : workspace.arena.start;
+    workspace.addresses[i] = needs_staging(call, i) ? workspace.staging[i].start : unstaged;
+  }
 }
 
 inline CUstream stream_of(const Call& call) { return static_cast<CUstream>(call.stream); }
@@ -103,7 +148,7 @@ inline int stage_inputs(const Workspace& workspace, const Call& call, const Plan
     const void* from = call.inputs[i];
     const size_t bytes = call.input_bytes[i];
     if (!needs_staging(call, from, bytes) || (in_parts && comes_in_parts(plan, i))) continue;
-    const CUdeviceptr to = device_address(workspace.staging[i]);
+    const CUdeviceptr to = device_address(workspace.staging[i].start);
     DOCCC_TRY(check(call.host_memory ? driver.upload(to, from, bytes, stream_of(call))
                                      : driver.copy(to, device_address(from), bytes, stream_of(call)),
                     "copy an input"));
@@ -117,7 +162,7 @@ inline int deliver_outputs(const Workspace& workspace, const Call& call, bool ha
     void* to = call.outputs[i];
     const size_t bytes = has_faulted ? call.output_bytes[i] : filled_bytes(call.dims, i);
     if (!needs_staging(call, to, bytes)) continue;
-    const CUdeviceptr from = device_address(workspace.staging[kLibrary.input_count + i]);
+    const CUdeviceptr from = device_address(workspace.staging[kLibrary.input_count + i].start);
     DOCCC_TRY(check(call.host_memory ? driver.download(to, from, bytes, stream_of(call))
                                      : driver.copy(device_address(to), from, bytes, stream_of(call)),
                     "copy an output"));
