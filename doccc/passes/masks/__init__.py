@@ -20,8 +20,8 @@ from doccc.ir.program import Nest, Program, merged_sources
 from doccc.ir.transform import Names, define, inlined, map_loads, may_fault
 from doccc.ir.traversal import accesses, axes_in, postorder, replace_nodes, substitute_axes
 from doccc.passes.masks.distances import Distances
+from doccc.passes.masks.formulas import Formulas
 from doccc.passes.masks.hiding import split_mask
-from doccc.passes.masks.positions import in_positions
 
 _LARGEST_LOGIT = 400  # operations
 
@@ -29,11 +29,12 @@ _LARGEST_LOGIT = 400  # operations
 def normalize_masks(program: Program) -> Program:
     names = Names(program)
     distances = Distances(dict(program.constants), names)
+    formulas = Formulas(program, distances.constants)
     maps = {nest.buffer.name: nest for nest in program.nests if not nest.combiner}
     changes: dict[str, list[Nest]] = {}
     for chain in softmax_chains(program):
         if any(map(exponentiates, chain)):
-            changes |= _normalized(chain, maps, distances, names)
+            changes |= _normalized(chain, maps, formulas, distances, names)
     if not changes:
         return program
     nests = (new for nest in program.nests for new in changes.get(nest.buffer.name, [nest]))
@@ -41,7 +42,7 @@ def normalize_masks(program: Program) -> Program:
 
 
 def _normalized(
-    chain: Sequence[Nest], maps: Mapping[str, Nest], distances: Distances, names: Names
+    chain: Sequence[Nest], maps: Mapping[str, Nest], formulas: Formulas, distances: Distances, names: Names
 ) -> dict[str, list[Nest]]:
     """The nests that take the places of some of the chain's."""
     scores, row_max = chain[0], next(nest for nest in chain if nest.combiner is Op.MAX)
@@ -52,13 +53,12 @@ def _normalized(
     keys = {axis for axis, index in pairs if axes_of(index) & set(row_max.over)}
     inside = {nest.buffer.name: nest for nest in chain if not nest.combiner}
     logits = _with_inlined(original, inside, [])
-    if not (queries := _queries(logits.value, scores, keys)):
-        return {}
+    queries = _queries(logits.value, scores, keys)
 
     # A gather is moved in only if it then leaves again, for a table by distance.
     for producers in (maps, {name: nest for name, nest in maps.items() if not may_fault(nest)}):
         whole = _with_inlined(logits, producers, [queries, keys])
-        value = in_positions(distances.without_constants(whole.value, queries, keys))
+        value = formulas.applied(distances.without_constants(formulas.applied(whole.value), queries, keys))
         visible, value = split_mask(value, scores.buffer, keys, distances.constants)
         tables, value = distances.tabulated(value, queries, keys)
         result = replace(whole, value=where(holds(visible), value, -math.inf))

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from doccc.ir.expr import Buffer, Const, Expr, Gather, IndexValue, Load, Space, const, holds, where
-from doccc.ir.index import Axis, Index, axes_of, is_nonnegative
+from doccc.ir.index import Axis, Index, axes_of, is_nonnegative, upper
 from doccc.ir.program import Nest
 from doccc.ir.transform import Names, define
 from doccc.ir.traversal import axes_in, postorder, replace_nodes, rewrite, substitute_axes
@@ -36,8 +36,11 @@ class Distances:
                 [n for n, index in enumerate(node.indices) if axes_of(index) & axes]
                 for axes in (queries, keys)
             )
-            if not rows or len(columns) != 1 or rows[-1] == columns[0]:
+            if len(columns) != 1 or rows[-1:] == columns:
                 return node
+            if not rows:  # all queries share it, so a key's position will do for the distance
+                by_key = np.moveaxis(self._array(node.buffer), columns[0], -1)
+                return _banded(node, node.indices[columns[0]], by_key) if by_key.size else node
             row, column = rows[-1], columns[0]
             if (node.buffer, row, column) not in self._tables:
                 self._tables[node.buffer, row, column] = self._table_of(node.buffer, row, column)
@@ -77,9 +80,11 @@ class Distances:
         table = define(self._names.fresh("bias"), (*others, distance), value, Space.GLOBAL)
         return table, table.buffer[(*others, key - query + query.extent - 1)]
 
+    def _array(self, buffer: Buffer) -> Array:
+        return self.constants[buffer.name].reshape([upper(size) for size in buffer.shape])
+
     def _table_of(self, buffer: Buffer, row: int, column: int) -> Buffer | None:
-        shape = [size for size in buffer.shape if isinstance(size, int)]
-        matrices = np.moveaxis(self.constants[buffer.name].reshape(shape), (row, column), (-2, -1))
+        matrices = np.moveaxis(self._array(buffer), (row, column), (-2, -1))
         if not matrices.size or not np.array_equal(matrices[..., 1:, 1:], matrices[..., :-1, :-1]):
             return None
         table = np.concatenate([matrices[..., :0:-1, 0], matrices[..., 0, :]], axis=-1)

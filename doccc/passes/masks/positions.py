@@ -6,10 +6,9 @@ from collections.abc import Callable
 from doccc.ir.expr import Apply, Const, Expr, IndexValue, apply, holds, index_value
 from doccc.ir.index import Index, Maximum, Minimum, bounds, is_nonnegative, maximum, minimum, terms_of
 from doccc.ir.operations import COMPARISONS, Op
-from doccc.ir.traversal import rewrite
 from doccc.ir.types import DType
 
-_LARGEST_POSITION = 1 << 30  # so that kernels can keep their indices in 32 bits
+LARGEST_POSITION = 1 << 30  # so that kernels can keep their indices in 32 bits
 
 _ARITHMETIC: dict[Op, Callable[..., Index]] = {
     Op.NEG: operator.neg,
@@ -23,10 +22,6 @@ _ARITHMETIC: dict[Op, Callable[..., Index]] = {
 _DIVISIONS: dict[Op, Callable[..., Index]] = {Op.DIV: operator.floordiv, Op.REM: operator.mod}
 
 
-def in_positions(value: Expr) -> Expr:
-    return rewrite(value, _restated)
-
-
 def without_known_truths(node: Expr) -> Expr:
     """Decides a conjunction or a disjunction that has a constant operand."""
     match node:
@@ -35,7 +30,8 @@ def without_known_truths(node: Expr) -> Expr:
     return node
 
 
-def _restated(node: Expr) -> Expr:
+def restated(node: Expr) -> Expr:
+    """One operation, whose operands have been restated."""
     if not isinstance(node, Apply):
         return node
     operands = [index for index in map(_as_index, node.operands) if index is not None]
@@ -52,7 +48,7 @@ def _restated(node: Expr) -> Expr:
         result = _DIVISIONS[node.op](*operands)
     else:
         return node
-    is_small = max(map(abs, bounds(result))) <= _LARGEST_POSITION
+    is_small = max(map(abs, bounds(result))) <= LARGEST_POSITION
     return index_value(result) if is_small and node.dtype is DType.I64 else node
 
 
@@ -60,10 +56,10 @@ def _as_index(value: Expr) -> Index | None:
     match value:
         case IndexValue(index):
             return index
-        case Const(number, DType.I64 | DType.I32) if abs(number) <= _LARGEST_POSITION:
+        case Const(number, DType.I64 | DType.I32) if abs(number) <= LARGEST_POSITION:
             return int(number)
         case Apply(Op.CAST, (IndexValue(index),), DType.I32) if (
-            max(map(abs, bounds(index))) <= _LARGEST_POSITION
+            max(map(abs, bounds(index))) <= LARGEST_POSITION
         ):
             return index
     return None
