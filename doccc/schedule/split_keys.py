@@ -19,6 +19,7 @@ from doccc.schedule.online_softmax import softmax_weight
 from doccc.schedule.tiling import Span
 
 MOST_SPLITS = 256
+SHORTEST_PART = 128  # keys
 _MOST_PARTIAL_ROWS = 1 << 14
 
 
@@ -32,8 +33,14 @@ class KeySplit:
 
     @property
     def count(self) -> Index:
-        """A call with many rows takes fewer parts, so the workspace is never much more than the result."""
-        return maximum(minimum(self.splits, _MOST_PARTIAL_ROWS // maximum(volume(self.rows), 1)), 1)
+        """Few keys take fewer parts. So do many rows, which keeps the workspace near the result's size."""
+        by_rows = _MOST_PARTIAL_ROWS // maximum(volume(self.rows), 1)
+        by_keys = volume(self.attention.values.depth) // SHORTEST_PART
+        return maximum(minimum(self.splits, minimum(by_rows, by_keys)), 1)
+
+    @property
+    def is_split(self) -> bool:
+        return upper(self.count) > 1
 
     def stores(
         self, part: Index, heads: Span, queries: Span, columns: Span, results: Sequence[Expr]
@@ -71,7 +78,7 @@ class KeySplit:
     @property
     def _partials(self) -> tuple[Buffer, Buffer, Buffer]:
         rows, dtype = upper(volume(self.rows)), self.attention.total.buffer.dtype
-        room = min(self.splits * rows, max(_MOST_PARTIAL_ROWS, rows))
+        room = min(upper(self.count) * rows, max(_MOST_PARTIAL_ROWS, rows))
         return (
             Buffer("partial_maxima", (room,), dtype),
             Buffer("partial_totals", (room,), dtype),

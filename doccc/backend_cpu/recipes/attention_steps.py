@@ -114,14 +114,14 @@ class AttentionSteps:
             finish += self._rounded_totals()
         tile = AttentionTile(self.attention, self.heads, self.rows, self.columns, self.range)
         finish += without_hidden_values(tile, self.softmax, self.sums)
-        if self.tiling.splits > 1:
+        if self.split.is_split:
             results = self.softmax.row_max[self.row], self.total[self.row], self.sums[self.row, self.across]
             finish += self.split.stores(self.part, self.heads, self.rows, self.columns, results)
         else:
             epilogue = tiled(self.attention.epilogue, [self.heads, self.rows, self.columns])
             finish += with_transposes(epilogue, self.chip)
         step = (*self.packing, *start, Loop(self.chunk, LoopKind.SERIAL, tuple(body)), *finish)
-        merge = [self._merge()] if self.tiling.splits > 1 else []
+        merge = [self._merge()] if self.split.is_split else []
         return (*self.preparation, Loop(self.step, LoopKind.PARALLEL, step), *merge)
 
     def _merge(self) -> Loop:
@@ -153,7 +153,7 @@ class AttentionSteps:
         """A small head that few steps read is packed in their scratch, and any other by a loop of its own."""
         local = define(name, (*outer, *inner), substitute_axes(value, self.heads.mapping), dtype=kernel.right)
         is_small = not self.is_online and local.buffer.most_bytes <= self.chip.l2 // 8
-        is_seldom_read = upper(self.tiles) <= _FEW_TILES and self.tiling.splits == 1
+        is_seldom_read = upper(self.tiles) <= _FEW_TILES and not self.split.is_split
         if is_small and is_seldom_read and not (kernel.pack or is_constant(value)):
             self.packing += with_transposes([local], self.chip)
             return result_of(local)

@@ -37,14 +37,14 @@ from doccc.ir.types import DType
 from doccc.schedule.legality import Illegal, multiple, one_of, require, within
 from doccc.schedule.masks import Logits, heads_and_queries
 from doccc.schedule.problems import AttentionProblem
-from doccc.schedule.split_keys import MOST_SPLITS, KeySplit
+from doccc.schedule.split_keys import MOST_SPLITS, SHORTEST_PART, KeySplit
 from doccc.schedule.tiling import Span, grid, tile_count, tiled_operand
 
 _HEAD_UNIT = 16
 _PRELOAD_REGISTERS = 32
 _STEP_COST = 24  # about as much as that many keys
-_SHORTEST_SPLIT = 128  # keys
 _SPLIT_WARPS = 4  # for each multiprocessor, at which more parts gain nothing
+_SPLITS_OF_WHOLE_TILES = 64
 _WORKING_REGISTERS = 24  # of a thread that has a producer, besides its scores, weights and sums
 _ROOM_FOR_BARRIERS = 1024
 
@@ -122,7 +122,7 @@ class FlashAttention(CudaSchedule[FlashProblem]):
 
     @classmethod
     def default(cls, problem: FlashProblem) -> Self:
-        return cls._with_producer(problem) or cls._without_producer(problem)
+        return cls._with_producer(problem) or cls._with_splits(problem) or cls._plain(problem)
 
     @classmethod
     def _with_producer(cls, problem: FlashProblem) -> Self | None:
@@ -142,7 +142,24 @@ class FlashAttention(CudaSchedule[FlashProblem]):
         return min(legal, key=lambda record: _cost_of_steps(problem.length, record.keys), default=None)
 
     @classmethod
-    def _without_producer(cls, problem: FlashProblem) -> Self:
+    def _with_splits(cls, problem: FlashProblem) -> Self | None:
+        """For few queries against many keys. It does not depend on how many, so a range needs few kernels."""
+        chip, queries = problem.chip, upper(volume(problem.queries))
+        warps = 1 if queries <= 16 else 4
+        resident = _SPLIT_WARPS if warps == 1 else 2
+        room = chip.shared_bytes_for(resident) - 16 * warps * problem.row_bytes[0]
+        most = min(resident * chip.multiprocessors // max(problem.blocks(16 * warps), 1), MOST_SPLITS)
+        if problem.length <= (2 if warps == 1 else 8) * SHORTEST_PART or (most < 2 and warps > 1):
+            return None
+        # Whole tiles of queries are left to `KeySplit`, which gives them fewer parts the more they are.
+        splits = 1 << (max(most, 1).bit_length() - 1) if warps == 1 else _SPLITS_OF_WHOLE_TILES
+        keys = next((n for n in (64, 32) if 3 * n * sum(problem.row_bytes) <= room), 16)
+        warpgroups = warps == 4 and keys > 16 and suits_warpgroups(problem.attention, chip)
+        record = cls(warps, 1, keys, 3, warpgroups, splits=splits, quick=is_quick(problem.region))
+        return None if record.why_illegal(problem) else record
+
+    @classmethod
+    def _plain(cls, problem: FlashProblem) -> Self:
         chip, attention, length = problem.chip, problem.attention, problem.length
         head_bytes, key_bytes = problem.row_bytes[0], sum(problem.row_bytes)
         is_small_head = _padded(attention.values.columns) <= 64 and attention.scores.nest.multiply is not None
@@ -153,30 +170,21 @@ class FlashAttention(CudaSchedule[FlashProblem]):
         warpgroups = suits_warpgroups(attention, chip)
         if warpgroups:
             warps, slabs = 8 if is_large else 4, 1
-        has_few_queries = upper(volume(problem.queries)) <= 32
-        if has_few_queries and length > 2 * _SHORTEST_SPLIT:
-            warps, slabs, warpgroups = ceil_div(upper(volume(problem.queries)), 16), 1, False
-
-        rows, splits = 16 * warps * slabs, 1
-        if length > (2 if has_few_queries else 8) * _SHORTEST_SPLIT:
-            wanted = ceil_div(_SPLIT_WARPS, warps) * chip.multiprocessors // blocks(rows)
-            splits = max(min(wanted, length // _SHORTEST_SPLIT, MOST_SPLITS), 1)
-        share = 112 << 10 if warps > 1 else chip.shared_bytes_for(_SPLIT_WARPS)
-        room = min(chip.shared_bytes_for(1), share) - rows * head_bytes
-        most = min(128 if is_small_head and 1 < warps * slabs <= 4 else 64, room // (2 * key_bytes))
+        rows = 16 * warps * slabs
+        room = min(chip.shared_bytes_for(1), 112 << 10) - rows * head_bytes
+        most = min(128 if is_small_head and warps * slabs <= 4 else 64, room // (2 * key_bytes))
         legal = (128, 96, 64, 32) if warpgroups else (128, 64, 48, 32, 16)
-        part = ceil_div(length, splits)
-        keys = min((n for n in legal if n <= max(most, legal[-1])), key=lambda n: _cost_of_steps(part, n))
-        deepest = 3 if blocks(rows) * splits > chip.multiprocessors else 5
-        stages = max(min(ceil_div(part, keys) + 1, deepest, room // (keys * key_bytes)), 2)
+        keys = min((n for n in legal if n <= max(most, legal[-1])), key=lambda n: _cost_of_steps(length, n))
+        deepest = 3 if blocks(rows) > chip.multiprocessors else 5
+        stages = max(min(ceil_div(length, keys) + 1, deepest, room // (keys * key_bytes)), 2)
         resident = 2 if warps == 8 and is_small_head else 1
         quick = is_quick(problem.region)
-        return cls(warps, slabs, keys, stages, warpgroups, resident, splits=splits, quick=quick)
+        return cls(warps, slabs, keys, stages, warpgroups, resident, quick=quick)
 
     @classmethod
     def candidates(cls, problem: FlashProblem) -> list[Self]:
         """After the default come fewer queries and keys, and then shorter pipelines."""
-        default, plain = cls.default(problem), cls._without_producer(problem)
+        default, plain = cls.default(problem), cls._plain(problem)
         forms = dict.fromkeys((plain, replace(plain, warpgroups=False, resident=1)))
         sizes = [n for n in (128, 96, 64, 48, 32, 16) if n <= plain.keys]
         smaller = [replace(form, slabs=1, keys=n) for form in forms for n in sizes]
@@ -255,7 +263,7 @@ class FlashAttention(CudaSchedule[FlashProblem]):
             return (builder.kernel(self.stages, self._query_stages(problem, tma), spare),)
         split = KeySplit(problem.attention, (*problem.heads, *problem.queries), self.splits)
         kernel = self._kernel(problem, split, layout)
-        return (kernel,) if self.splits == 1 else (kernel, merging_kernel(split, self.max_registers))
+        return (kernel, merging_kernel(split, self.max_registers)) if split.is_split else (kernel,)
 
     def _kernel(self, problem: FlashProblem, split: KeySplit, layout: ThreadLayout) -> Loop:
         """All threads copy and compute. Later tiles come first, since a causal mask gives them most keys."""

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import reduce
 
-from doccc.backend_cuda.recipes.common import local
-from doccc.ir.addressing import guard_of, volume
+from doccc.backend_cuda.recipes.common import local, round_up
+from doccc.ir.addressing import guard_of
 from doccc.ir.expr import Buffer, Expr, holds, where
 from doccc.ir.index import Axis, Index, extreme, maximum, minimum, substitute, upper
 from doccc.ir.kinds import Attention
@@ -79,7 +78,7 @@ class QueryTile:
         spans = self.heads, self.queries, self.columns
         tile = AttentionTile(self.attention, *spans, self._range)
         mending = without_hidden_values(tile, self.softmax, self.sums)
-        if self._split.splits == 1:
+        if not self._split.is_split:
             return [*mending, *tiled(self.attention.epilogue, spans)]
         results = self.softmax.row_max[self.i], self.total[self.i], self.sums[self.i, self.e]
         return [*mending, *self._split.stores(self._part, *spans, results)]
@@ -97,14 +96,13 @@ class QueryTile:
 
 def merging_kernel(split: KeySplit, max_registers: int) -> Loop:
     """A few threads share out the parts of each result, so that all of their loads are in flight at once."""
-    sharers = _FEWEST_SHARERS
-    while sharers < WARP and sharers * _PARTS_OF_A_THREAD < split.splits:
+    parts, sharers = upper(split.count), _FEWEST_SHARERS
+    while sharers < WARP and sharers * _PARTS_OF_A_THREAD < parts:
         sharers *= 2
-    i = Axis("i", _MERGE_THREADS // sharers)
-    j = Axis("j", (split.splits + sharers - 1) // sharers * sharers)
+    i, j = Axis("i", _MERGE_THREADS // sharers), Axis("j", round_up(parts, sharers))
     results = (*split.rows, *split.attention.values.columns)
-    block = Axis("block", (volume(results) + i.extent - 1) // i.extent)
+    block = Axis("block", tile_count(results, upper(i.extent)))
     nests = split.merge(Logits.of(split.attention).scale)
     spans = [Span.tile(results, block, i), Span(nests[0].over, 0, j)]
-    layout = replace(ThreadLayout(_MERGE_THREADS, sharers, 1, ("i",), ("j",)), max_registers=max_registers)
+    layout = ThreadLayout(_MERGE_THREADS, sharers, 1, (i.name,), (j.name,), max_registers=max_registers)
     return Loop(block, LoopKind.PARALLEL, tuple(tiled(nests, spans)), layout=layout)
