@@ -1,0 +1,116 @@
+"""Every ordinary spelling of attention is one region, whose mask says which keys it may skip."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoConfig, AutoModel, DynamicCache
+
+from doccc.frontend import import_model
+from doccc.ir.index import upper
+from doccc.ir.interpreter import run
+from doccc.ir.types import DType
+from doccc.options import ImportOptions
+from doccc.passes.pipeline import optimize
+from doccc.schedule.masks import Logits
+from tests.frontend.support import draw, onnx_runtime, parse
+from tests.passes.models import Limits
+from tests.support.accuracy import error_between
+from tests.support.attention import SPELLINGS, Together
+
+LENGTH = 300
+
+
+def optimized(model, examples=None, **dims):
+    return optimize(import_model(model, examples, ImportOptions(dims)), Limits(), DType.F32)
+
+
+def skipping(program):
+    """For each fused attention, whether positions hide some of its keys."""
+    return [bool(Logits.of(region.attention).visible) for region in program.regions if region.attention]
+
+
+def largest_own_buffer(program):
+    buffers = (buffer for region in program.regions for buffer in region.parameters)
+    return max((upper(b.size) for b in buffers if b.name not in program.signature.storages), default=0)
+
+
+def test_pytorch_spellings_fuse_and_store_nothing_square():
+    module = Together(SPELLINGS, LENGTH, 8).eval()
+    program = optimized(module, module.inputs)
+
+    assert dict(zip(SPELLINGS, skipping(program), strict=True)) == {n: s.skips for n, s in SPELLINGS.items()}
+    assert largest_own_buffer(program) < 10 * LENGTH
+    results = run(program, [x.numpy() for x in module.inputs])
+    for name, result, answer in zip(SPELLINGS, results, module.answers(module.inputs), strict=True):
+        assert error_between(result, answer) < 1e-5, name
+
+
+@pytest.mark.parametrize(
+    ("node", "extra", "skips"),
+    [
+        ("y = Attention<is_causal = 1>(q, k, v)", "", True),
+        ("y = Attention<is_causal = 1, softcap = 5.0>(q, k, v)", "", True),
+        ("y = Attention(q, k, v, m)", ", float[n, n] m", False),
+        (
+            "y, pk, pv = Attention<is_causal = 1>(q, k, v, , a, b)",
+            ", float[1,2,p,8] a, float[1,2,p,8] b",
+            True,
+        ),
+    ],
+    ids=["causal", "capped", "added", "cached"],
+)
+def test_onnx_spellings_fuse_at_open_lengths(node, extra, skips):
+    inputs = f"float[1,4,n,8] q, float[1,2,n,8] k, float[1,2,n,8] v{extra}"
+    model = parse(f"({inputs}) => (y) {{ {node} }}", opset=23)
+    program = optimized(model, n=(1, 1000), **({"p": (1, 1000)} if "pk" in node else {}))
+
+    assert skipping(program) == [skips]
+    assert largest_own_buffer(program) < 100_000
+    arrays = [x / 3 for x in draw(model, n=7, p=5)]
+    assert error_between(run(program, arrays)[0], onnx_runtime(model, arrays)[0]) < 1e-5
+
+
+def test_a_row_that_sees_no_key_still_averages_keys_hidden_by_the_lowest_number():
+    class Strict(torch.nn.Module):
+        def forward(self, q, k, v):
+            mask = torch.full((9, 9), torch.finfo(q.dtype).min).triu()
+            return (q @ k.mT + mask).softmax(-1) @ v
+
+    inputs = tuple(torch.randn(3, 2, 9, 4, generator=torch.Generator().manual_seed(0)))
+    program = optimized(Strict().eval(), inputs)
+
+    assert skipping(program) == [False]
+    np.testing.assert_allclose(run(program, [x.numpy() for x in inputs])[0], Strict()(*inputs), atol=1e-5)
+
+
+class Llama(torch.nn.Module):
+    """It runs twice: on new tokens after a cache, and on a prompt with no cache."""
+
+    def __init__(self):
+        super().__init__()
+        sizes = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 20}
+        config = AutoConfig.for_model("llama", num_attention_heads=4, num_key_value_heads=2, **sizes)
+        self.model = AutoModel.from_config(config)
+
+    def forward(self, tokens, keys, values):
+        cache = DynamicCache()
+        cache.update(keys, values, 0)
+        cached = self.model(input_ids=tokens, past_key_values=cache)
+        return cached.last_hidden_state, self.model(input_ids=tokens, use_cache=False).last_hidden_state
+
+
+def test_llama_fuses_with_a_cache_and_without_at_open_lengths():
+    def inputs(new, past):
+        return torch.randint(20, (1, new)), torch.randn(1, 2, past, 8), torch.randn(1, 2, past, 8)
+
+    torch.manual_seed(0)
+    module, (new, past) = Llama().eval(), torch.export.dims("new", "past", min=2, max=1000)
+    program = optimized(
+        torch.export.export(module, inputs(5, 7), dynamic_shapes=[{1: new}, {2: past}, {2: past}])
+    )
+
+    assert skipping(program) == [True, True]
+    assert largest_own_buffer(program) < 100_000
+    given = inputs(3, 11)
+    for result, answer in zip(run(program, [x.numpy() for x in given]), module(*given), strict=True):
+        assert error_between(result, answer.detach()) < 1e-5
