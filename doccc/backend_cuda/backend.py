@@ -28,6 +28,7 @@ _WITHOUT_A_GPU = ("sm_90a", "sm_80")
 # nvcc takes about as long to start as to build one kernel, so a unit holds several.
 _FEWEST_KERNELS_IN_A_UNIT = 2
 _MOST_UNITS = 8
+_LAUNCH_COST = 1 << 23
 
 
 class CudaBackend:
@@ -38,7 +39,15 @@ class CudaBackend:
         chips = map(chip_named, options.archs or _default_archs())
         self._chips = sorted(chips, key=lambda chip: (-chip.capability, not chip.is_hopper))
         self.architectures: Sequence[Architecture[Chip]] = [
-            Architecture(chip.arch, chip, RECIPES, packs_alike=True, prefers_unsigned=False, fuses_crops=True)
+            Architecture(
+                chip.arch,
+                chip,
+                RECIPES,
+                packs_alike=True,
+                prefers_unsigned=False,
+                fuses_crops=True,
+                launch_cost=_LAUNCH_COST,
+            )
             for chip in self._chips
         ]
         self.limits = replace(self.architectures[0], other_chips=self._chips[1:])

@@ -209,7 +209,7 @@ class Graph:
         for corner, part in parts:
             axes, buffer = _axes("i", part.shape), self.buffer(shape, part.dtype)
             point = tuple(start + axis for start, axis in zip(corner, axes, strict=True))
-            stores = expr.update(written and written[point], part[axes])
+            stores = expr.update(written[point] if written else None, part[axes])
             self._add(Nest(axes, buffer, point, stores, sources=self._sources), stays=True)
             written = buffer
         assert written

@@ -61,8 +61,8 @@ def elements(nest: Nest, arrays: Mapping[str, Array], found: Mapping[str, list[E
     values = [rewrite(substitute_axes(nest.value, point), rule) for point in points]
     if nest.combiner:
         combined, count = partial(apply, nest.combiner), math.prod(sizes[len(nest.axes) :])
-        rows = [values[start : start + count] for start in range(0, len(values), count)]
-        values = [reduce(lambda a, b: _simplified(combined(a, b)), row) for row in rows]
+        runs = [values[start : start + count] for start in range(0, len(values), count)]
+        values = [reduce(lambda a, b: _simplified(combined(a, b)), run) for run in runs]
     return [cast(value, nest.buffer.dtype) for value in values]
 
 

@@ -19,12 +19,13 @@ from doccc.ir.kinds import as_contraction, is_window
 from doccc.ir.program import Nest, Program, Remark
 from doccc.ir.transform import Names, reindex
 from doccc.ir.traversal import postorder
+from doccc.passes.simplify import live_nests
 
 _FEW_PARTS = 4
-_LEAST_PART = 1 << 11  # elements on average; a smaller part is not worth a launch
 
 
-def write_in_parts(program: Program) -> Program:
+def write_in_parts(program: Program, launch_cost: int) -> Program:
+    """`launch_cost` is the number of elements at which a map tests a part in the time that a launch takes."""
     names = Names(program)
     makers = {nest.buffer.name: (position, nest) for position, nest in enumerate(program.nests)}
     readers: defaultdict[str, list[Nest]] = defaultdict(list)
@@ -36,8 +37,8 @@ def write_in_parts(program: Program) -> Program:
     remarks = []
     for nest in program.nests:
         axis, seams = _most_seamed(nest)
-        has_many = len(seams) >= _FEW_PARTS and upper(volume(nest.axes)) > _LEAST_PART * len(seams)
-        is_alone = not nest.update and not any(map(_could_fuse, readers[nest.buffer.name]))
+        has_many = len(seams) >= _FEW_PARTS and upper(volume(nest.axes)) > launch_cost
+        is_alone = nest.update or not any(map(_could_fuse, readers[nest.buffer.name]))
         parts = _parts(nest, axis, seams) if axis and (has_many or is_alone) else []
         producers = [_producer(part, makers) for part in parts]
         if parts and (has_many or len(set(producers) - {None}) == len(parts)):
@@ -47,10 +48,10 @@ def write_in_parts(program: Program) -> Program:
             remarks.append(Remark("passed", "storage", f"writes {len(parts)} parts one by one", nest.source))
         else:
             nests.append(nest)
-    return program.with_nests(nests, remarks=remarks)
+    return program.with_nests(live_nests(nests, program.pinned), remarks=remarks)
 
 
-def seams_of(value: Expr, axis: Axis) -> list[Index]:
+def _seams_of(value: Expr, axis: Axis) -> list[Index]:
     """The positions along `axis` at which a choice between values changes, in order if that is known."""
     seams: set[Index] = set()
     for node in postorder(value):
@@ -59,14 +60,18 @@ def seams_of(value: Expr, axis: Axis) -> list[Index]:
             if axes_of(condition) == {axis} and step in (1, -1):
                 rest = substitute(condition, {axis: 0})
                 seams.add(-rest if step == 1 else rest + 1)
-    edges = [0, *sorted(seams, key=cmp_to_key(lambda a, b: 1 if is_nonnegative(a - b) else -1)), axis.extent]
+    edges = [0, *sorted(seams, key=cmp_to_key(_compared)), axis.extent]
     return edges[1:-1] if all(is_nonnegative(b - a) for a, b in itertools.pairwise(edges)) else []
+
+
+def _compared(a: Index, b: Index) -> int:
+    return 1 if is_nonnegative(a - b) else -1
 
 
 def _most_seamed(nest: Nest) -> tuple[Axis | None, list[Index]]:
     if nest.combiner or nest.scatter or not any(isinstance(node, Holds) for node in postorder(nest.value)):
         return None, []
-    seamed = ((axis, seams) for axis in nest.axes if (seams := seams_of(nest.value, axis)))
+    seamed = ((axis, seams) for axis in nest.axes if (seams := _seams_of(nest.value, axis)))
     return max(seamed, key=lambda found: len(found[1]), default=(None, []))
 
 
@@ -87,13 +92,15 @@ def _could_fuse(reader: Nest) -> bool:
 
 
 def _producer(part: Nest, makers: Mapping[str, tuple[int, Nest]]) -> int | None:
-    """The position of the nest whose whole result the part copies, if that nest could store it instead."""
-    source = part.value
-    if not isinstance(source, Load) or source.guard or source.buffer.name not in makers:
-        return None
-    position, maker = makers[source.buffer.name]
-    is_whole = source.buffer.size == volume(part.axes) and set(source.indices) == set(part.axes)
-    return position if is_whole and not maker.update else None
+    """The position of the last nest whose whole result the part reads, and whose kernel could store it."""
+    positions = []
+    for read in part.reads:
+        if isinstance(read, Load) and not read.guard and read.buffer.name in makers:
+            position, maker = makers[read.buffer.name]
+            is_whole = read.buffer.size == volume(part.axes) and set(read.indices) == set(part.axes)
+            if is_whole and not (maker.update or maker.primitive):
+                positions.append(position)
+    return max(positions, default=None)
 
 
 def _chained(nest: Nest, parts: Sequence[Nest], names: Names) -> Iterator[Nest]:

@@ -92,7 +92,7 @@ def optimize(
         directed = _directed(program, directives, multiply, fusion)
         program = observe("quantize", quantize(program, quantizer, directed, limits.prefers_unsigned))
         program = stage("codes", program, lambda block: in_bytes(normalize(block)))
-    program = stage("updates", program, partial(_ready_for_storage, directives=directives))
+    program = stage("updates", program, partial(_ready_for_storage, limits=limits, directives=directives))
     program = stage("multiply", program, partial(choose_multiply_types, multiply=multiply))
     program = stage("fuse", program, fusion)
     verify_phase(program, Phase.FUSED)
@@ -117,9 +117,11 @@ def optimize(
     return program
 
 
-def _ready_for_storage(program: Program, directives: Directives) -> Program:
+def _ready_for_storage(program: Program, limits: FusionLimits, directives: Directives) -> Program:
     """A region that writes a part of a buffer cannot be streamed, so a concatenation then stays one map."""
-    return isolate_updates(program if directives.asks_for_streams else write_in_parts(program))
+    if not directives.asks_for_streams:
+        program = write_in_parts(program, limits.launch_cost)
+    return isolate_updates(program)
 
 
 def _precisions(program: Program, directives: Directives, multiply: DType | None) -> dict[Region, DType]:

@@ -26,7 +26,7 @@ def simplify(program: Program) -> Program:
     tables, logits = program.tables | _updated_with_constants(program), logit_sources(program)
     renamed: dict[str, Buffer] = {}
     distinct: dict[Nest, Nest] = {}
-    for original in _live(program.nests, program.pinned):
+    for original in live_nests(program.nests, program.pinned):
         nest = with_known_values(replace_buffers(original, renamed), constants)
         name = nest.buffer.name
         if name in program.pinned:
@@ -39,10 +39,10 @@ def simplify(program: Program) -> Program:
             distinct[key] = replace(twin, sources=merged_sources((twin, nest)))
         else:
             distinct[key] = nest
-    return program.with_nests(_live(distinct.values(), program.pinned), constants)
+    return program.with_nests(live_nests(distinct.values(), program.pinned), constants)
 
 
-def _live(nests: Iterable[Nest], pinned: Iterable[str]) -> list[Nest]:
+def live_nests(nests: Iterable[Nest], pinned: Iterable[str]) -> list[Nest]:
     needed = set(pinned)
     kept = []
     for nest in reversed(list(nests)):

@@ -28,6 +28,7 @@ class Architecture(Generic[Chip]):
     prefers_unsigned: bool = True
     rounds_rows: bool = False
     fuses_crops: bool = False
+    launch_cost: int = 1 << 13  # the elements at which a map makes one test while a launch starts
     other_chips: Sequence[Chip] = ()  # those of the library's other architectures, which get the same regions
 
     @property

@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
+from doccc.ir.addressing import extents, mean_stride, ravel, volume
 from doccc.ir.expr import Const, Expr, Load, const, load
-from doccc.ir.index import Dim
+from doccc.ir.index import Dim, upper
 from doccc.ir.parser import parse
 from doccc.ir.printer import IR_VERSION, dim_declarations, region_text
-from doccc.ir.program import Program, Region, Signature
+from doccc.ir.program import Nest, Program, Region, Signature
 from doccc.ir.transform import anonymous, map_nests
 from doccc.ir.traversal import rewrite
 from doccc.options import TargetName
@@ -33,7 +34,7 @@ def request_for(program: Program, target: TargetName, chips: Sequence[Chip]) -> 
     @cache
     def stated(region: Region) -> tuple[int, tuple[int, ...]]:
         dims = ordered_dims(region, signature)
-        text = nameless_text(_without_numbers(region), dims, signature.inner_dims)
+        text = nameless_text(_without_numbers(_with_whole_outputs(region)), dims, signature.inner_dims)
         return texts.setdefault(text, len(texts)), tuple(map(signature.all_dims.index, dims))
 
     uses = []
@@ -67,6 +68,22 @@ def with_dim_names(text: str, names: Mapping[str, str]) -> str:
     """Renames dimensions in text that the printer wrote."""
     spelled = {f"dim({old!r}": f"dim({new!r}" for old, new in names.items()}
     return re.sub("|".join(map(re.escape, spelled)), lambda found: spelled[found[0]], text) if names else text
+
+
+def _with_whole_outputs(region: Region) -> Region:
+    """A product that writes one part of a concatenation is timed, and checked, with a buffer of its own."""
+    if not region.contraction:
+        return region
+
+    def whole(nest: Nest) -> Nest:
+        if nest.buffer.is_private or upper(volume(nest.axes)) >= upper(nest.buffer.size):
+            return nest
+        axes = sorted(nest.axes, key=lambda axis: -mean_stride(nest.indices[0], axis))
+        return replace(
+            nest, buffer=replace(nest.buffer, shape=(volume(axes),)), indices=(ravel(axes, extents(axes)),)
+        )
+
+    return Region(tuple(map(whole, region.nests)))
 
 
 def _without_numbers(region: Region) -> Region:

@@ -10,6 +10,8 @@ from doccc.ir.index import upper
 from doccc.ir.traversal import axes_in
 from doccc.options import Options
 from doccc.passes.pipeline import optimize
+from doccc.tuner.request import request_for
+from doccc.tuner.workload import workload_of
 from tests.frontend.support import imported
 from tests.frontend.torch_support import Function, assert_gives, normal
 
@@ -108,6 +110,7 @@ def test_the_producers_of_a_concatenation_write_their_own_parts(count):
     program = optimized(lambda x, w: torch.cat([(part @ w).relu() for part in x], 1), x, normal(64, 64))
     assert len(program.regions) == count
     assert stored(program.regions) == x.numel()
+    assert workload_of(request_for(program, "cpu", []).regions[0]).refusal is None
 
 
 def test_an_index_that_is_expanded_along_its_row_moves_whole_rows():

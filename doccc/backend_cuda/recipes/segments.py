@@ -70,12 +70,12 @@ def in_sorted_runs(
     kernels: list[Stmt] = []
     if stores.collisions is not Collisions.ADJACENT:
         order, position = _sorted(problem, terms, batch, by_elements, kernels)
-        if not (value := _in_order(terms.value, term, order)):
+        if not (in_order := _in_order(terms.value, term, order)):
             staged = _stored("staged", [*batch, term, *columns], terms.value)
             kernels.append(by_vectors([staged]))
-            value = _in_order(result_of(staged), term, order)
-            assert value
-        terms = _Terms(term, position, value)
+            in_order = _in_order(result_of(staged), term, order)
+            assert in_order
+        terms = _Terms(term, position, in_order)
 
     while True:
         chunk = Axis("chunk", ceil_div(terms.term.extent, _CHUNK))

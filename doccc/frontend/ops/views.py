@@ -25,7 +25,7 @@ from doccc.ir.expr import Expr, holds, index_value, where
 from doccc.ir.index import Index, bounds, ceil_div, is_nonnegative, maximum, minimum, product, total
 from doccc.ir.types import DType
 
-# A concatenation of no more is one map, which chooses among its parts. See passes/concatenation.py.
+# A concatenation is a map that chooses among its parts, or else a chain of updates by such maps.
 _MOST_CHOSEN_PARTS = 32
 
 
@@ -202,9 +202,13 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     if len(parts) > _MOST_CHOSEN_PARTS and not is_empty(shape):
         if all(graph.known(part) is not None for part in parts):
             return graph.constant(np.concatenate([graph.known(part) for part in parts], axis))
-        corners = (replaced([0] * first.rank, axis, start) for start in starts)
-        pairs = zip(corners, parts, strict=False)
-        return graph.in_parts(shape, [(corner, part) for corner, part in pairs if not is_empty(part.shape)])
+        groups = [
+            (replaced([0] * first.rank, axis, starts[n]), concat(parts[n : n + _MOST_CHOSEN_PARTS], axis))
+            for n in range(0, len(parts), _MOST_CHOSEN_PARTS)
+        ]
+        return graph.in_parts(
+            shape, [(corner, group) for corner, group in groups if not is_empty(group.shape)]
+        )
 
     def value(i: Point) -> Expr:
         result: Expr | None = None

@@ -48,7 +48,7 @@ def _embedding_bag(
     if padding is not None and call.operator == "embedding_bag":  # the others have -1 for none
         padding %= table.shape[0]
     has_padding = padding not in (None, -1)
-    if has_padding:
+    if padding is not None and has_padding:
         differs = pointwise(scalar.not_equal, indices, call.tensor(padding, indices.dtype))
         is_present = pointwise(scalar.both, is_present, differs) if is_present else differs
     if is_present:
