@@ -66,7 +66,10 @@ class _Simplifier:
         self._finite: dict[Expr, Rounding] = {}  # the codes that have been rewritten, with their parts
 
     def simplified(self) -> Expr:
-        return rewrite(rewrite(self._nest.value, self._with_new_code), self._without_round_trip)
+        value = self._nest.value
+        for rule in (self._with_new_code, self._without_round_trip, self._with_one_shift):
+            value = rewrite(value, rule)
+        return value
 
     def _with_new_code(self, node: Expr) -> Expr:
         rounding = Rounding.of(node)
@@ -80,6 +83,20 @@ class _Simplifier:
                 found = self._finite[code]
                 return _clamped(apply(Op.RINT, found.steps) + found.zero, found.low, found.high)
         return node
+
+    def _with_one_shift(self, node: Expr) -> Expr:
+        """Joins two constants that are added to scaled sums of codes, such as a bias and its correction."""
+        match node:
+            case Apply(op=Op.ADD, arguments=(Apply(op=Op.ADD, arguments=(scaled, first)), second)):
+                pass
+            case _:
+                return node
+        sums = filter(None, map(self._graph.producer, accesses(scaled)))
+        is_scaled = isinstance(scaled, Apply) and scaled.op is Op.MUL and any(map(_multiplies_codes, sums))
+        if not (is_scaled and all(map(self._graph.constants.may_move, (first, second)))):
+            return node
+        shift = self._folded(cast(first, DType.F64) + cast(second, DType.F64))
+        return scaled + shift if shift and node.dtype is DType.F32 else node
 
     def _code(self, rounding: Rounding) -> Expr | None:
         match rounding.steps:
@@ -162,6 +179,10 @@ class _Simplifier:
         if (values == values.flat[0]).all():
             return const(values.flat[0], DType.F32)
         return self._graph.constants.shift(self._nest.all_axes, cast(value, DType.F32))
+
+
+def _multiplies_codes(nest: Nest) -> bool:
+    return nest.sums_products and all(read.buffer.dtype.size == 1 for read in nest.reads)
 
 
 def _as_copy(steps: Expr, rounding: Rounding) -> Expr | None:
