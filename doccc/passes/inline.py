@@ -125,13 +125,16 @@ def _anchors(nests: Iterable[Nest]) -> dict[str, _Rank]:
 
 
 def _is_stored_narrow(producer: Nest, reader: Nest, anchors: Mapping[str, _Rank]) -> bool:
-    """Whether a map quantizes sums for a reader in another kernel. Inlining it would store the sums."""
-    own = anchors.get(producer.buffer.name)
-    if own is None or not (producer.buffer.dtype in BYTES or producer.buffer.dtype.is_float8):
+    """Whether a map narrows sums for a reader in another kernel. Inlining it would store the sums."""
+    own, dtype = anchors.get(producer.buffer.name), producer.buffer.dtype
+    if own is None:
         return False
-    if all(read.buffer.dtype.size == 1 for read in producer.reads if read.buffer.name in anchors):
-        return False
-    return bool(reader.combiner) or any(anchors.get(read.buffer.name, own) > own for read in reader.reads)
+    joins_later_sums = any(anchors.get(read.buffer.name, own) > own for read in reader.reads)
+    if dtype.is_half:  # a reduction of halves, such as a row's mean, may yet join the sums' kernel
+        return joins_later_sums and not reader.combiner
+    sums = (read.buffer for read in producer.reads if read.buffer.name in anchors)
+    quantizes = (dtype in BYTES or dtype.is_float8) and any(buffer.dtype.size > 1 for buffer in sums)
+    return quantizes and (joins_later_sums or bool(reader.combiner))
 
 
 def is_read_once(producer: Nest, reader: Nest) -> bool:

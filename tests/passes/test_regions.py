@@ -194,3 +194,11 @@ def test_fusion_is_told_the_multiply_type_of_an_anchor():
     model = model_of("(float[5, 8] x) => (float[5, 6] y) { p = MatMul(x, w) y = Softmax(p) }", w=(8, 6))
     optimize(import_model(model, None, ImportOptions()), Noting(), DType.BF16)
     assert set(asked) == {DType.BF16}
+
+
+def test_a_gate_of_halves_is_stored_as_halves():
+    text = """(float16[4, 8] x, float16[8, 6] a, float16[6] c, float16[8, 6] b) => (float16[4, 6] y) {
+        s = Gemm(x, a, c) gate = Sigmoid(s) up = Gemm(x, b, c) y = Mul(gate, up) }"""
+    program = optimized(model_of(text), tolerance=2e-3)
+
+    assert [buffer.dtype for region in program.regions for buffer in region.outputs] == [DType.F16] * 2
