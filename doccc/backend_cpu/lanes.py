@@ -9,13 +9,14 @@ from doccc.ir.expr import Apply, Expr, Load, Update
 from doccc.ir.index import Axis, Index, axes_of, ceil_div, minimum, substitute, upper
 from doccc.ir.products import BYTES
 from doccc.ir.program import Nest
+from doccc.ir.transform import may_fault
 from doccc.ir.traversal import axes_in, dependence, postorder
 from doccc.ir.types import DType
 
 HELD_TYPES = {
     DType.U8: {DType.BOOL, *BYTES},
     DType.F32: {DType.BOOL, *BYTES, DType.I16, DType.U16, DType.I32, DType.U32, DType.F32},
-    DType.F64: {DType.BOOL, DType.F64},
+    DType.F64: {DType.BOOL, DType.I64, DType.U64, DType.F64},
 }
 """The values that are vectors in a loop, by the type that sets the width of its lanes."""
 
@@ -25,11 +26,19 @@ def lane_type(nest: Nest) -> DType | None:
     result = nest.value.dtype
     if result.is_float:
         return result
-    if result not in HELD_TYPES[DType.F32] or (result is DType.BOOL and nest.combiner):
+    if result is DType.BOOL and nest.combiner:
         return None
     varying = {result, *(node.dtype for node, axes in dependence(nest.value).items() if axes)}
+    if result.size == DType.F64.size:
+        # The C++ compiler does well with a scalar sum of narrower numbers, and a gather gains nothing.
+        is_mixed = not varying <= HELD_TYPES[DType.F64]
+        return None if may_fault(nest) or (is_mixed and nest.combiner) else DType.F64
+    if result not in HELD_TYPES[DType.F32]:
+        return None
     if varying <= HELD_TYPES[DType.U8]:
         return DType.U8
+    if varying <= HELD_TYPES[DType.F64] and not may_fault(nest):
+        return DType.F64
     return DType.F32 if varying <= HELD_TYPES[DType.F32] or DType.F32 in varying else None
 
 
@@ -45,6 +54,12 @@ def lane_stride(index: Index, axis: Axis, lanes: int) -> Index | None:
         return step
     vector, lane = Axis("vector", ceil_div(axis.extent, lanes)), Axis("lane", lanes)
     return stride(substitute(index, {axis: vector * lanes + lane}), lane)
+
+
+def takes_every_other(load: Load, axis: Axis, dtype: DType, lanes: int) -> bool:
+    """Whether two whole loads and a shuffle give its lanes, as for the real parts of complex numbers."""
+    is_wide = load.buffer.dtype is dtype and dtype.is_float
+    return is_wide and not load.guard and lane_stride(load.address, axis, lanes) == 2
 
 
 def limits_of(axis: Axis, conditions: Iterable[Index]) -> tuple[list[Index], Guard]:
@@ -119,6 +134,8 @@ def _cost(nest: Nest, axes: Sequence[Axis], lanes: int) -> float:
         return operations + len(addresses)
     axis = axes[-1]
     scattered = sum(lane_stride(address, axis, lanes) not in (0, 1) for address in addresses)
+    loads = (node for node in nodes if isinstance(node, Load))
+    scattered -= sum(takes_every_other(load, axis, nest.value.dtype, lanes) for load in loads)
     used = max(min(upper(axis.extent), lanes), 1)
     across = 8 / max(upper(axis.extent), 1) if axis in nest.over else 0
     return 1.5 * (operations + len(addresses)) / used + 2 * scattered + across

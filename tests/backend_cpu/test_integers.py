@@ -7,7 +7,8 @@ from doccc.ir.interpreter import run
 from tests.backend_cpu.support import require_chip, run_on_arm
 from tests.support.handwritten import any_inputs, compiled, joined, wrong_outputs
 
-TYPES = ["i8", "u8", "i16", "u16", "i32", "u32"]
+NARROW = ["i8", "u8", "i16", "u16", "i32", "u32"]
+TYPES = [*NARROW, "i64", "u64"]
 OPERATIONS = """
     a = input("a", {t}[3, 83])
     b = input("b", {t}[3, 83])
@@ -34,9 +35,33 @@ CASTS = """
         y[i, j] = {target}(x[j, i])
 """
 PAIRS = [("i8", "u8"), ("i8", "u16"), ("u16", "i8"), ("u32", "i16"), ("i16", "u32"), ("u32", "f32")]
+PAIRS += [("i64", "u64"), ("u64", "f64")]
+# Loads that are whole vectors only in part, or that take every other element.
+PIECES = """
+    x = input("x", f32[2, 83])
+    reflected = output("reflected", f32[2, 121])
+    wrapped = output("wrapped", f32[2, 83])
+    clamped = output("clamped", f32[2, 101])
+    odd = output("odd", f32[2, 41])
+    for i, j in grid(2, 121):
+        reflected[i, j] = abs(neg(x[i, min((j + 145) % 164, 164 - (j + 145) % 164)])) * f32(2.0)
+    for i, j in grid(2, 83):
+        wrapped[i, j] = abs(neg(x[i, (j + 30) % 83])) * f32(2.0)
+    for i, j in grid(2, 101):
+        clamped[i, j] = abs(neg(x[i, min(max(j - 9, 0), 82)])) * f32(2.0)
+    for i, j in grid(2, 41):
+        odd[i, j] = x[i, j * 2 + 2]
+"""
+WIDENED = """
+    x = input("x", i32[83])
+    y = output("y", i64[83])
+    for i in grid(83):
+        y[i] = i64(x[i]) * i64(x[i]) + i64(1)
+"""
 PROGRAM = joined(
     {t: OPERATIONS.format(t=t, count=f"bit_and(b[i, j], {t}(63)) - {t}(2)") for t in TYPES}
     | {f"{a} to {b}": CASTS.format(source=a, target=b) for a, b in PAIRS}
+    | {"pieces": PIECES, "widened": WIDENED}
 )
 
 FLOATS = [0, -0.9, 127.9, 128, -129, 65537.5, 2**31, -(2**31), 3 * 2**30, 2**32 + 512, -(2**40) - 2**20, 1e30]
@@ -63,8 +88,8 @@ def test_integer_vectors_mean_what_the_interpreter_means(arch, tmp_path):
 
 
 def test_a_float_wraps_to_each_integer_as_it_does_alone():
-    outputs = compiled(joined({t: FROM_FLOATS.format(t=t) for t in TYPES}))(
-        *[np.float32([*FLOATS, np.nan, np.inf, -np.inf])] * len(TYPES)
+    outputs = compiled(joined({t: FROM_FLOATS.format(t=t) for t in NARROW}))(
+        *[np.float32([*FLOATS, np.nan, np.inf, -np.inf])] * len(NARROW)
     )
     wholes = np.int64([int(x) if abs(x) < 2**63 else 0 for x in FLOATS] + [0, 0, 0])
     for output in outputs:

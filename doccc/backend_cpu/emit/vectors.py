@@ -3,16 +3,17 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from doccc.backend_cpu.emit.runs import contiguity_test
 from doccc.backend_cpu.emit.scalars import element, gather_offset, narrowed, scalar
 from doccc.backend_cpu.emit.scope import Scope
-from doccc.backend_cpu.lanes import HELD_TYPES, lane_element, lane_stride, least
+from doccc.backend_cpu.lanes import HELD_TYPES, lane_element, lane_stride, least, takes_every_other
 from doccc.codegen.c_text import C_TYPES, c_const, c_quantize
 from doccc.ir.addressing import Guard, ravel
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, Load
 from doccc.ir.index import Axis, Index, is_nonnegative, maximum
-from doccc.ir.operations import ROUNDINGS, Op
+from doccc.ir.operations import ROUNDINGS, Op, can_fault
 from doccc.ir.traversal import dependence
 from doccc.ir.types import DType
 
@@ -100,7 +101,8 @@ class Vectors:
         if not isinstance(node, Apply) or not all(self._holds(x.dtype) for x in node.operands):
             return False
         if node.op is Op.CAST:
-            return True
+            types = {node.dtype, node.operands[0].dtype}
+            return DType.F64 not in types or DType.BOOL in types
         dtype = node.operands[-1].dtype
         return node.op in (_ON_ANY_LANES | _ON_INTEGERS if dtype.is_integer else _OPERATIONS[dtype])
 
@@ -134,6 +136,9 @@ class Vectors:
             node = node.operands[0]
         if isinstance(node, Load | Gather) and node.buffer.dtype.bits < 8:
             return None
+        if isinstance(node, Load) and takes_every_other(node, self.axis, self.dtype, self.lanes):
+            start = f"{node.buffer.name} + ({scope.index(node.address)})"
+            return f"simd::load_every_other({start}, {self._range(scope, ())})"
         if isinstance(node, Gather):
             is_row = self._stride(ravel(node.indices, node.buffer.shape)) == 1 and is_nonnegative(
                 node.limit - 1
@@ -164,7 +169,7 @@ class Vectors:
             function = f"load_mask<{self._c_type}>"
         elif self.dtype is DType.U8:
             function = f"read<simd::Vector<{C_TYPES[buffer.dtype]}>>"
-        elif self.dtype is DType.F64 and buffer.dtype is not DType.F64:
+        elif self.dtype is DType.F64 and buffer.dtype.size < self.dtype.size:
             function = "load_as_doubles"
         else:
             function = "load"
@@ -187,11 +192,43 @@ class Vectors:
         depends = dependence(node)
         is_mask = node.dtype is DType.BOOL
         name = scope.define(self.splat("0", node.dtype), "auto")
-        with self._each_lane(scope) as body:
+        # The C++ compiler may find vectors for a loop of a fixed length, so spare lanes join in if they can.
+        is_harmless = self._is_arithmetic(node, vectors, depends)
+        with (
+            self._unless_whole(scope, node, name) as scattered,
+            (replace(self, end=None) if is_harmless else self)._each_lane(scattered) as body,
+        ):
             for operand in (operand for operand in depends if operand in vectors):
                 body.known[operand] = f"{C_TYPES[operand.dtype]}({vectors[operand]}[lane])"
             body.line(f"{name}[lane] = {'-' * is_mask}{scalar(body, node)};")
         return name
+
+    def _is_arithmetic(
+        self, node: Expr, vectors: dict[Expr, str], depends: dict[Expr, frozenset[Axis]]
+    ) -> bool:
+        """Whether each lane's value comes from `vectors` alone, by operations that cannot fault."""
+        rest = [node]
+        for each in rest:
+            if not isinstance(each, Apply) or can_fault(each.op, each.dtype):
+                return False
+            rest += (
+                x for x in each.operands if self.axis in depends[x] and x not in vectors and x not in rest
+            )
+        return True
+
+    @contextmanager
+    def _unless_whole(self, scope: Scope, node: Expr, name: str) -> Iterator[Scope]:
+        """Loads the vector `name` whole where a test finds that it can be. Gives the scope for where not."""
+        test = contiguity_test(scope, node, self.axis, self.lanes) if isinstance(node, Load) else None
+        if test is None:
+            yield scope
+            return
+        assert isinstance(node, Load)
+        is_whole = scope.define(test, "const bool")
+        whole = self._load(node.buffer, scope.index(node.address), self._range(scope, ()))
+        scope.line(f"if ({is_whole}) {name} = {whole};")
+        with scope.block(f"if (!{is_whole})") as otherwise:
+            yield otherwise
 
     @contextmanager
     def _each_lane(self, scope: Scope) -> Iterator[Scope]:

@@ -25,7 +25,7 @@ def with_transposes(nests: Iterable[Nest], chip: Chip) -> list[Stmt]:
 
 def transposed_lanes(dtype: DType) -> DType:
     """The type that sets the width of the lanes in which `dtype` is transposed. Bytes are widened for it."""
-    return DType.F64 if dtype is DType.F64 else DType.F32
+    return DType.F64 if dtype.size == DType.F64.size else DType.F32
 
 
 def _transposed(nest: Nest, name: str, chip: Chip) -> Iterator[Stmt]:
@@ -49,7 +49,8 @@ def _transposed(nest: Nest, name: str, chip: Chip) -> Iterator[Stmt]:
             replacements[read] = result_of(transposed)
     nest = replace(nest, value=replace_nodes(nest.value, replacements))
 
-    along = _crosses(ravel(nest.indices, nest.buffer.shape), nest, lanes)
+    address = ravel(nest.indices, nest.buffer.shape)
+    along = _crosses(address, nest, lanes) or _crosses(address, nest, lanes, step=2)
     if along is None:
         yield nest
     elif _is_plain_store(nest, along, lanes):
@@ -77,14 +78,14 @@ def _with_long_runs(nest: Nest, lanes: int) -> Nest:
     return nest
 
 
-def _crosses(address: Index, nest: Nest, lanes: int) -> Axis | None:
-    """The axis along which `address` is contiguous, if it jumps along the nest's last one."""
+def _crosses(address: Index, nest: Nest, lanes: int, step: int = 1) -> Axis | None:
+    """The axis along which `address` moves by `step`, if it jumps along the nest's last one."""
     last = nest.axes[-1]
     if lane_stride(address, last, lanes) in (0, 1):
         return None
     for axis in nest.axes[:-1]:
         is_worth = 2 * min(upper(axis.extent), lanes) * min(upper(last.extent), lanes) >= lanes * lanes // 2
-        if lane_stride(address, axis, lanes) == 1 and is_worth and is_rectangle(nest.guard, axis, last):
+        if lane_stride(address, axis, lanes) == step and is_worth and is_rectangle(nest.guard, axis, last):
             return axis
     return None
 

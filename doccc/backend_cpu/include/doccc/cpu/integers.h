@@ -1,6 +1,7 @@
-// Vectors of integers of up to 32 bits.
+// Vectors of integers.
 //
-// Beside floats, each integer takes a 32-bit lane, where it is kept within the range of its own type T.
+// Beside floats, an integer of up to 32 bits takes a 32-bit lane, where it is kept within the range of its
+// own type T. One of 64 bits takes a lane as wide as a double's.
 // A loop that has nothing but bytes gives each a lane of one byte instead.
 #pragma once
 
@@ -64,14 +65,23 @@ DOCCC_NARROW_INTEGER(uint16_t)
 
 #undef DOCCC_NARROW_INTEGER
 
-template <class Lanes>
-DOCCC_INLINE Ints load(const int32_t* from, Lanes lanes) {
-  return read<Ints>(from, lanes);
-}
+#define DOCCC_WIDE_INTEGER(T)                               \
+  template <class Lanes>                                    \
+  DOCCC_INLINE Vector<T> load(const T* from, Lanes lanes) { \
+    return read<Vector<T>>(from, lanes);                    \
+  }
+
+DOCCC_WIDE_INTEGER(int32_t)
+DOCCC_WIDE_INTEGER(uint32_t)
+DOCCC_WIDE_INTEGER(int64_t)
+DOCCC_WIDE_INTEGER(uint64_t)
+
+#undef DOCCC_WIDE_INTEGER
 
 template <class Lanes>
-DOCCC_INLINE Words load(const uint32_t* from, Lanes lanes) {
-  return read<Words>(from, lanes);
+DOCCC_INLINE void store(bool* to, Mask<double> mask, Lanes lanes) {
+  using Bytes = Vector<int8_t, kLanes<Mask<double>>>;
+  write(to, __builtin_convertvector(mask & 1, Bytes), lanes);
 }
 
 template <class Lanes>
@@ -92,6 +102,7 @@ template <class V>
 DOCCC_INLINE auto as_unsigned(V x) {
   if constexpr (sizeof(x[0]) == 1) return bit_cast<Vector<uint8_t>>(x);
   if constexpr (sizeof(x[0]) == 4) return bit_cast<Words>(x);
+  if constexpr (sizeof(x[0]) == 8) return bit_cast<Vector<uint64_t>>(x);
 }
 
 // The low bits of each lane, as the T that they stand for.

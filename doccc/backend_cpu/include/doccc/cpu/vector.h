@@ -164,6 +164,22 @@ DOCCC_INLINE Vector<double> load(const double* from, Lanes lanes) {
   return read<Vector<double>>(from, lanes);
 }
 
+// The lanes of a read that starts `shift` elements on, for those of a vector of every other element.
+DOCCC_INLINE All spread(All lanes, int) { return lanes; }
+DOCCC_INLINE Range spread(Range lanes, int shift) { return {2 * lanes.first - shift, 2 * lanes.last - 1 - shift}; }
+
+// The two reads overlap by one element, so that the second ends at the last one that is wanted.
+template <class T, class Lanes>
+DOCCC_INLINE Vector<T> load_every_other(const T* from, Lanes lanes) {
+  constexpr int count = kLanes<Vector<T>>;
+  Mask<T> picks{};
+#pragma GCC unroll 16
+  for (int i = 0; i < count; ++i) picks[i] = 2 * i + (2 * i >= count);
+  const auto low = read<Vector<T>>(from, spread(lanes, 0));
+  const auto high = read<Vector<T>>(from + count - 1, spread(lanes, count - 1));
+  return __builtin_shuffle(low, high, picks);
+}
+
 template <class T, class Lanes>
 DOCCC_INLINE Mask<T> load_mask(const bool* from, Lanes lanes) {
   return __builtin_convertvector(read<Vector<int8_t, kLanes<Mask<T>>>>(from, lanes), Mask<T>) != 0;
@@ -178,6 +194,8 @@ DOCCC_INLINE Mask<T> load_mask(const bool* from, Lanes lanes) {
 
 DOCCC_STORE(float)
 DOCCC_STORE(double)
+DOCCC_STORE(int64_t)
+DOCCC_STORE(uint64_t)
 DOCCC_STORE(int32_t)
 DOCCC_STORE(uint32_t)
 DOCCC_STORE(int8_t)
