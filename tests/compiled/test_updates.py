@@ -7,8 +7,9 @@ from torch.nn import functional
 
 import doccc
 from doccc.errors import InputError
+from tests.directives.support import directed
 from tests.frontend.torch_support import Function, normal
-from tests.support.side_by_side import SideBySide
+from tests.support.side_by_side import SideBySide, recipes_of
 
 
 def positions(limit, *shape):
@@ -85,3 +86,14 @@ def test_any_number_of_positions_and_a_bad_one(target):
         torch.testing.assert_close(library(x, at, v), add_rows(x.float(), at, v.float()).half())
     with pytest.raises(InputError, match="index"):
         np.asarray(library(x, torch.tensor([1, 5, 2]), normal(3, 8).half()))
+
+
+def test_owners_keep_the_order_of_each_row():
+    model = SideBySide({name: CASES[name] for name in ("rows added", "ragged bags")})
+    plain = doccc.compile(model, model.inputs)
+    scatters = [n for n, recipe in enumerate(recipes_of(plain)) if recipe == "scatter"]
+    entries = ({"match": "*", "part": n, "parameters": {"owners": 7}} for n in scatters)
+    shared = doccc.compile(model, model.inputs, schedule=directed(*entries))
+
+    assert len(scatters) == 3
+    torch.testing.assert_close(shared(*model.inputs), plain(*model.inputs), rtol=0, atol=0)

@@ -89,7 +89,7 @@ def print_gather_prefetches(scope: Scope, nest: Nest, lane: Axis, chip: Chip) ->
         table, position = gather.buffer, gather.position
         address, step = ravel(gather.indices, table.shape), gather.step
         is_short_row = stride(address, lane) == 1 and upper(step) * table.dtype.size <= _MOST_ROW_BYTES
-        is_wanted = is_short_row and _is_large(table, chip) and table.name != nest.buffer.name
+        is_wanted = is_short_row and _is_large(table, chip)
         if is_wanted and lane not in axes_in(position) and _can_look_ahead(position):
             ahead = scalar(scope, rewrite(position, further_on))
             offset = f"{scope.index(address)} + uint64_t({ahead}) * ({scope.index(step)})"
