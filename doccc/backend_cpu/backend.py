@@ -15,6 +15,7 @@ from doccc.backend_cpu.recipes.packed import Packed
 from doccc.backend_cpu.recipes.primitives import Compact, Scan, Sort
 from doccc.backend_cpu.recipes.scatter import Scatter
 from doccc.backend_cpu.recipes.split_k import CpuSplitK
+from doccc.backend_cpu.recipes.swapped import SwappedPanels
 from doccc.backend_cpu.recipes.winograd import Winograd
 from doccc.backend_cpu.recipes.winograd_1d import Winograd1d
 from doccc.backend_cpu.remarks import accounts_of
@@ -44,6 +45,7 @@ RECIPES: tuple[type[Schedule[Any]], ...] = (
     Winograd1d,
     Packed,
     CpuSplitK,
+    SwappedPanels,
     Panels,
     Blocks,
 )

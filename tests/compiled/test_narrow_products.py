@@ -1,4 +1,6 @@
-"""Products whose depth is shared out among workers, on both targets."""
+"""Products of run-time operands that are deep and narrow, or have few rows."""
+
+from functools import partial
 
 import torch
 from torch.nn import functional
@@ -35,3 +37,16 @@ def test_an_open_depth_may_be_shorter_than_a_part(target):
     for depth in (1, 128, 391):
         a, b = drawn((depth, 8), 1), drawn((depth, 32), 2)
         assert error_between(library(a, b), a.T.astype("f8") @ b) < 1e-6
+
+
+def test_few_rows_are_packed_in_place_of_weights_that_are_inputs():
+    cases = SideBySide(
+        {
+            "linear": (lambda x, w, b: functional.linear(x, w, b).relu(), (2, 9, 250), (301, 250), (301,)),
+            "convolution": (partial(functional.conv2d, padding=1), (1, 70, 5, 7), (110, 70, 3, 3)),
+        }
+    )
+    library = doccc.compile(cases, cases.inputs)
+
+    assert recipes_of(library) == ["panels_swapped"] * 2
+    assert not cases.errors_over(2e-6, library)
