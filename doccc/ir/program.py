@@ -150,9 +150,9 @@ class Loop:
     axis: Axis
     kind: LoopKind
     body: tuple[Stmt, ...]
-    only_if: Load | None = None  # a serial loop on the CPU is skipped if this local flag is zero
+    only_if: Load | None = None  # a serial loop is skipped if this local flag is zero
     layout: ThreadLayout | None = None  # how a block's threads share each step of a parallel loop on a GPU
-    stages: int = 1  # the steps of a pipelined loop whose shared tiles exist at once
+    stages: int = 1  # the steps of a pipelined or a persistent loop whose shared tiles exist at once
     unrolled: bool = False  # whether a pipelined loop is written out in full
 
 

@@ -19,12 +19,11 @@ from doccc.ir.addressing import is_multiple, unravel, volume
 from doccc.ir.expr import Expr, Load, Space
 from doccc.ir.index import Axis, Index, axes_of, bounds, maximum, upper
 from doccc.ir.kinds import Attention
-from doccc.ir.program import Loop, LoopKind, Nest, Stmt, Tile
+from doccc.ir.program import Loop, LoopKind, Stmt, Tile
 from doccc.ir.threads import ThreadLayout
 from doccc.ir.transform import result_of
 from doccc.ir.types import DType
 from doccc.schedule.masks import Logits, heads_and_queries
-from doccc.schedule.online_softmax import SoftmaxStep
 from doccc.schedule.split_keys import KeySplit
 from doccc.schedule.tiling import Span, tile_count
 
@@ -69,7 +68,7 @@ def tma_operands(attention: Attention, chip: Chip) -> TmaOperands | None:
 
 
 class PingPong:
-    """`stages` are those of the keys and values, and `query_stages` those of the queries."""
+    """Builds the kernel, for steps of `keys` keys."""
 
     def __init__(self, attention: Attention, operands: TmaOperands, layout: ThreadLayout, keys: int) -> None:
         self._attention, self._layout = attention, layout
@@ -85,22 +84,23 @@ class PingPong:
         self._weights = local("weights", (i, j), self._instruction.left)
 
     def kernel(self, stages: int, query_stages: int, spare_registers: int) -> Loop:
+        """`stages` are those of the keys and values. The first scores and the last values stand alone."""
         tile = self._tile
         steps = maximum(tile.steps, 1)  # a tile that sees no key hides all of one step
         step = Axis("step", steps - 1)
         query = self._copy("query", self._attention.scores.left, tile.queries, self._depth)
         start = (tile.softmax.start, filled(tile.total, (tile.i,), 0), filled(tile.sums, (tile.i, tile.e), 0))
         softmax = tile.softmax.step(tile.logit, {tile.total: (tile.i,), tile.sums: (tile.i, tile.e)})
-        rounded = Tile(
-            LEFT_FRAGMENTS, replace(softmax.weights, buffer=self._weights, value=result_of(softmax.weights))
-        )
+        weights = replace(softmax.weights, buffer=self._weights, value=result_of(softmax.weights))
+        rounded = Tile(LEFT_FRAGMENTS, weights)
         add_to_total, rescale = softmax.update_sums
+        weighing = (softmax.save_maximum, *softmax.raise_maximum, softmax.weights, add_to_total)
 
-        def one_step(number: Index, values: Sequence[Tile]) -> tuple[Stmt, ...]:
-            keys = tile.keys(number)
-            early, logits = preloaded(tile.logit_nests(keys), self._layout, spare_registers, _MEMORY)
-            weighing = (*logits, *tile.mask(keys), *_weighing(softmax), add_to_total)
-            return (*early, *self._scores(query, keys), *values, *weighing)
+        def one_step(number: Index, earlier_values: Sequence[Tile]) -> tuple[Stmt, ...]:
+            keys, memory = tile.keys(number), (Space.GLOBAL, Space.CONSTANT)
+            early, logits = preloaded(tile.logit_nests(keys), self._layout, spare_registers, memory)
+            products = (*self._scores(query, keys), *earlier_values)
+            return (*early, *products, *logits, *tile.mask(keys), *weighing)
 
         body: list[Stmt] = [query, *start, *one_step(0, ()), rounded]
         if upper(step.extent):
@@ -144,10 +144,3 @@ class PingPong:
         tensor = as_box(factor, rows.axes, columns.axes)
         assert tensor
         return tma_copy(name, factor, tensor, factor.buffer.dtype, [self._tile.heads, rows, columns])
-
-
-_MEMORY = (Space.GLOBAL, Space.CONSTANT)
-
-
-def _weighing(softmax: SoftmaxStep) -> tuple[Nest, ...]:
-    return softmax.save_maximum, *softmax.raise_maximum, softmax.weights
