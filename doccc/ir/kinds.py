@@ -58,6 +58,14 @@ class Contraction:
     def transposed(self) -> Contraction:
         return Contraction(self.nest, self.right, self.left, self.batch, self.columns, self.rows)
 
+    def with_rows_along(self, axes: tuple[Axis, ...]) -> Contraction:
+        """Where only some of the columns are reduced, a tile must hold just those. The others are a batch."""
+        if not (axes and set(axes) < set(self.columns)):
+            return self
+        others = (axis for axis in self.columns if axis not in axes)
+        columns = tuple(axis for axis in self.columns if axis in axes)
+        return Contraction(self.nest, self.left, self.right, (*self.batch, *others), self.rows, columns)
+
 
 @dataclass(frozen=True)
 class Rows:

@@ -278,7 +278,8 @@ class Region:
     @cached_property
     def contraction(self) -> Contraction | None:
         """The anchor of a region of the kind CONTRACTION."""
-        return None if self.attention or self.recurrence else as_contraction(self.nests[0])
+        found = None if self.attention or self.recurrence else as_contraction(self.nests[0])
+        return found.with_rows_along(self.row_axes) if found else None
 
     @cached_property
     def fourier(self) -> Fourier | None:

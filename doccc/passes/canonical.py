@@ -181,7 +181,7 @@ def _reduces_within_tiles(region: Region) -> bool:
     """Whether the region is attention, or reduces rows along just the columns or channels of its anchor."""
     if region.attention:
         return True
-    products = as_sum_of_products(region.nests[0])
+    products = region.contraction or as_sum_of_products(region.nests[0])
     if products is None or not region.row_axes or any(map(as_contraction, region.nests[1:])):
         return False
     return set(region.row_axes) == set(products.columns or products.batch)

@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 import doccc
+from doccc.passes.algebra import tile_reductions
 from tests.directives.support import directed, drawn, named_model
 from tests.support.accuracy import error_between
 from tests.support.side_by_side import SideBySide, recipes_of
@@ -50,3 +51,20 @@ def test_few_rows_are_packed_in_place_of_weights_that_are_inputs():
 
     assert recipes_of(library) == ["panels_swapped"] * 2
     assert not cases.errors_over(2e-6, library)
+
+
+def test_a_wide_product_is_reduced_within_its_tiles(target, monkeypatch):
+    monkeypatch.setattr(tile_reductions, "_FEWEST_RESULTS", 1)
+    weights = torch.randn(24, 384).half().float()
+    cases = SideBySide(
+        {
+            "nearest": (lambda a, b: torch.cdist(a, b).amin(1), (30, 14), (300, 14)),
+            "down the rows": (lambda a, b: (a @ b).square().sum(1), (2, 320, 16), (2, 16, 72)),
+            "weights": (lambda x, bias: (x @ weights.to(x.dtype) + bias).amax(1), (70, 24), (384,)),
+        }
+    )
+    precision = "fp16" if target == "cuda" else None
+    library = doccc.compile(cases, cases.inputs, precision=precision, **options_for(target))
+
+    assert sum("within the product" in remark["message"] for remark in library.report["remarks"]) == 3
+    assert not cases.errors_over(5e-3 if precision else 2e-6, library)

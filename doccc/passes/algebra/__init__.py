@@ -20,6 +20,7 @@ from doccc.passes.algebra.resampling import move_before_resampling
 from doccc.passes.algebra.scales import fold_scale
 from doccc.passes.algebra.shifts import merge_shifts
 from doccc.passes.algebra.sink import sink_scale
+from doccc.passes.algebra.tile_reductions import reduce_within_tiles
 from doccc.passes.inline import inline
 from doccc.passes.simplify import simplify
 
@@ -38,6 +39,7 @@ def rewrite_algebra(program: Program, allows_fp16: bool = False) -> Program:
     _sweep(graph, pool_first)
     _sweep(graph, keep_small_terms)
     _sweep(graph, split_long_rows)
+    _sweep(graph, reduce_within_tiles)
     _sweep(graph, split_long_reduction)
     result = graph.program()
     return result if result.nests == program.nests else inline(simplify(result))

@@ -215,7 +215,7 @@ def _check_shape(region: Region, limits: FusionLimits) -> None:
         return
     if anchor.over and not _is_anchor(anchor) and not columns & set(anchor.over):
         raise Refusal("it combines partial results that many workers should compute at once")
-    products = as_sum_of_products(anchor)
+    products = region.contraction or as_sum_of_products(anchor)
     if _is_anchor(anchor) and not (products and columns == set(products.columns or products.batch)):
         raise Refusal("it reduces along axes that the producer spreads over many tiles")
     width = upper(volume(columns))
