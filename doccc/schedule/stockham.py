@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
-from doccc.ir.addressing import Guard, guard_of, ravel, stride
+from doccc.ir.addressing import Guard, guard_of, ravel, stride, volume
 from doccc.ir.expr import Buffer, Expr, Load, Space, holds, where
 from doccc.ir.fourier import LARGEST_PRIME, ComplexValue, Fourier, as_fourier, prime_factors, root_of_unity
 from doccc.ir.index import Axis, Index, axes_of, substitute, upper
@@ -38,6 +38,9 @@ class FourierProblem(Problem[Chip]):
     def of(region: Region, chip: Chip) -> "FourierProblem[Chip]":
         if not region.fourier:
             raise Illegal("it needs a Fourier transform")
+        length, samples = region.fourier.length, volume(region.fourier.time_axes)
+        is_whole = samples == length or (length % 2 == 0 and samples == length // 2 + 1)
+        require(is_whole and length > 1, "its samples must cover its length, or one side of an even length")
         return FourierProblem(region, chip, region.fourier)
 
     @property

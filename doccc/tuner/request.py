@@ -8,6 +8,7 @@ from functools import cache
 
 from doccc.ir.addressing import extents, mean_stride, ravel, volume
 from doccc.ir.expr import Const, Expr, Load, const, load
+from doccc.ir.fourier import ComplexValue, as_fourier, fourier_term
 from doccc.ir.index import Dim, upper
 from doccc.ir.parser import parse
 from doccc.ir.printer import IR_VERSION, dim_declarations, region_text
@@ -101,4 +102,11 @@ def _without_numbers(region: Region) -> Region:
             return load(node.buffer, node.indices, node.guard, blank(node.fill))
         return const(blank(node), node.dtype) if isinstance(node, Const) else node
 
-    return Region(map_nests(region.body, lambda nest: replace(nest, value=rewrite(nest.value, rule))))
+    def blanked(nest: Nest) -> Nest:
+        if transform := as_fourier(nest):  # Its length is a size, and must stay.
+            sample = ComplexValue(*(rewrite(part, rule) for part in transform.sample))
+            term = fourier_term(transform.part, sample, transform.frequency, transform.time, transform.length)
+            return replace(nest, value=term)
+        return replace(nest, value=rewrite(nest.value, rule))
+
+    return Region(map_nests(region.body, blanked))

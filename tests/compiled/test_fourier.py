@@ -11,6 +11,8 @@ from doccc.options import Options
 from doccc.passes.pipeline import optimize
 from doccc.schedule.packing import pack_constants
 from doccc.schedule.scheduler import schedule
+from doccc.tuner.request import request_for
+from doccc.tuner.workload import workload_of
 from tests.frontend.support import imported, parse
 from tests.frontend.torch_support import Function, normal
 
@@ -54,6 +56,15 @@ def test_a_length_may_be_open():
         x = normal(2, length, 1)
         results = run(program, [x.numpy()])
         assert_as_accurate_as_eager(results, lambda x: [torch.view_as_real(fft.rfft(x[..., 0]))], x)
+
+
+def test_the_tuner_is_told_the_length():
+    model, backend = (
+        parse("(float[3, 12, 1] x) => (y) { y = DFT<axis=1>(x) }", opset=17),
+        backend_for(Options()),
+    )
+    request = request_for(optimize(imported(model), backend.limits, backend.multiply), "cpu", [])
+    assert workload_of(request.regions[0]).region.fourier.length == 12
 
 
 def test_compiled_transforms(target):

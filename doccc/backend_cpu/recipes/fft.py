@@ -42,14 +42,15 @@ class Fft(Schedule[FourierProblem[Chip]]):
 
     def apply(self, problem: FourierProblem[Chip]) -> tuple[Stmt, ...]:
         transform, chip = problem.transform, problem.chip
-        row = Axis("row", chip.lanes(transform.dtype))
+        lanes = chip.lanes(transform.dtype)
+        row = Axis("row", lanes)
         passes = Stockham(transform, self.radix, row, Space.LOCAL)
 
         # Lanes are loaded or stored together only if they follow one axis.
         contiguous = (axis for axis in (problem.loaded_along, problem.stored_along) if axis)
-        across = next(((a,) for a in contiguous if 2 * upper(a.extent) >= row.extent), transform.rows)
+        across = next(((a,) for a in contiguous if 2 * upper(a.extent) >= lanes), transform.rows)
         outer = tuple(axis for axis in transform.rows if axis not in across)
-        step, (outer_number, number) = grid("step", volume(outer), tile_count(across, row.extent))
+        step, (outer_number, number) = grid("step", volume(outer), tile_count(across, lanes))
         rows = [Span(outer, outer_number), Span.tile(across, number, row)]
 
         chunk, times = _in_chunks(transform.time_axes, "time")

@@ -150,7 +150,9 @@ class Recurrent(CudaSchedule[RecurrenceProblem]):
             weights.append(define(f"weights{number}", (unit, depth), value))
 
         cluster = Axis("cluster_number", ceil_div(recurrence.row.extent, self.rows))
-        states, sums, maps = [], [], []
+        states: list[Nest] = []
+        sums: list[Nest] = []
+        maps: list[Nest] = []
         for number in range(self.rows):
             row = Span((recurrence.row,), cluster * self.rows + number)
             nests = list(_for_row(recurrence, row, number))

@@ -5,7 +5,6 @@ row is folded into a matrix, and transformed along both sides in turn (the four-
 length becomes a convolution of a length that suits (Bluestein's algorithm).
 """
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -31,6 +30,7 @@ from doccc.ir.types import DType
 # A kernel shares out whole rows, so a few long ones are folded too.
 _FEW_ROWS = 8
 _LONG_ROW = 2048
+_QUICK_ODD_FACTORS = (1, 3, 5, 9, 15, 45)
 
 
 @dataclass(frozen=True)
@@ -224,8 +224,7 @@ def _by_convolution(z: Complex, axis: int, count: Index) -> Complex:
 
 def _padded_length(least: int) -> int:
     """The shortest length from `least` on that is quick to transform."""
-    odd_parts = (3**threes * 5**fives for threes, fives in itertools.product(range(3), range(2)))
-    return min(odd << max(math.ceil(math.log2(least / odd)), 4) for odd in odd_parts)
+    return min(odd << max(math.ceil(math.log2(least / odd)), 4) for odd in _QUICK_ODD_FACTORS)
 
 
 def _table(

@@ -15,7 +15,7 @@ from doccc.frontend.ops import reductions, scalar
 from doccc.frontend.sizes import equal, replaced, require
 from doccc.ir.addressing import dims_in, evaluate, within
 from doccc.ir.expr import Expr, cast, holds, where
-from doccc.ir.index import Index, bounds, is_nonnegative, maximum, minimum, terms_of, upper
+from doccc.ir.index import Atom, Index, bounds, is_nonnegative, maximum, minimum, terms_of, upper
 from doccc.ir.operations import Op
 from doccc.ir.transform import axes_for
 from doccc.ir.types import DType
@@ -110,7 +110,7 @@ def _lists(table: Tensor, formula: Callable[[Point], Index]) -> bool:
     known = None if dims_in(index, *table.shape) else table.graph.known(table)
     if known is None:
         return False
-    points = dict(zip(axes, np.indices(known.shape, sparse=True), strict=True))
+    points: dict[Atom, Any] = dict(zip(axes, np.indices(known.shape, sparse=True), strict=True))
     return bool(np.all(known == evaluate(index, points)))
 
 
@@ -248,15 +248,14 @@ def _filtered_along(
         source = (line.slope * j + line.offset) // line.divisor + number + 1 - reach
         return minimum(maximum(source, 0), x.shape[axis] - 1)
 
-    if line is not None and not _lists(sources, lambda i: exact(line, *i)):
-        line = None
+    follows_line = line is not None and _lists(sources, lambda i: exact(line, *i))
 
     def value(i: Point, r: Point) -> Expr:
         share = weights[i[axis], r[0]]
-        if line is None:
-            element = x.gather(i, axis, sources[i[axis], r[0]])
-        else:
+        if line and follows_line:
             element = x[replaced(i, axis, exact(line, i[axis], r[0]))]
+        else:
+            element = x.gather(i, axis, sources[i[axis], r[0]])
         # The table's outer taps may lie past the kernel or the image, and must not let in a NaN.
         if exclude_outside or stretch != 1:
             element = where(scalar.equal(share, 0), 0, element)
