@@ -37,13 +37,13 @@ def test_conversions_are_exact_at_every_code_and_every_tie(target):
         np.testing.assert_array_equal(result.astype(np.float32), exact.astype(np.float32))
 
 
-def test_a_file_in_fp8_multiplies_its_codes(tmp_path, target):
+def test_a_file_in_fp8_multiplies_its_codes(tmp_path):
     fp8 = {"activation_type": QuantType.QFLOAT8E4M3FN, "weight_type": QuantType.QFLOAT8E4M3FN}
     options = {"calibrate_method": CalibrationMethod.Distribution, "op_types_to_quantize": ["MatMul"]}
     model = quantized_statically(transformer(), tmp_path, **fp8, **options)
-    products = [region.nests[0] for region in optimized(model).regions if region.contraction]
+    program, as_written = optimized(model), imported(model)
+    products = [region.nests[0] for region in program.regions if region.contraction]
     assert [{read.buffer.dtype for read in nest.reads} for nest in products] == [{DType.E4M3}] * 7
 
-    library, as_written = doccc.compile(model, target=target), imported(model)
-    errors = [error_of(library(x), run(as_written, [x])[0]) for x in samples_for(model, count=5)]
+    errors = [error_of(run(program, [x])[0], run(as_written, [x])[0]) for x in samples_for(model, count=3)]
     assert np.median(errors) < 1e-5

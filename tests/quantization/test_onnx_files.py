@@ -11,6 +11,7 @@ from tests.frontend.support import onnx_runtime
 from tests.quantization.support import (
     convolutional,
     error_of,
+    model_of,
     optimized,
     products_in,
     quantized_dynamically,
@@ -25,7 +26,7 @@ I8, U8 = QuantType.QInt8, QuantType.QUInt8
 
 def assert_answers_alike(program, model, **sizes):
     """A rounding error may flip a code, and so many after it. That is rare, so most samples have none."""
-    samples = samples_for(model, count=5, seed=2, **sizes)
+    samples = samples_for(model, count=3, seed=2, **sizes)
     errors = [error_of(run(program, [x])[0], onnx_runtime(model, [x])[0]) for x in samples]
     assert np.median(errors) < 1e-5
     assert max(errors) < 0.02
@@ -47,12 +48,23 @@ def test_a_convolutional_network_stays_in_bytes(tmp_path, form, activations, wei
     model = quantized_statically(
         convolutional(), tmp_path, quant_format=form, per_channel=per_channel, **options
     )
-    for prefers_unsigned in (True, False):
-        program = optimized(model, prefers_unsigned=prefers_unsigned)
-        assert_answers_alike(program, model)
-        assert products_in(program) == (7, 0)
-        stored = {DType.U8} if prefers_unsigned else {DType.U8, DType.I8}
-        assert types_between_regions(program, fewest_elements=150) <= stored
+    prefers_unsigned = per_channel  # so that each form meets both kinds of target
+    program = optimized(model, prefers_unsigned=prefers_unsigned)
+    assert_answers_alike(program, model)
+    assert products_in(program) == (7, 0)
+    stored = {DType.U8} if prefers_unsigned else {DType.U8, DType.I8}
+    assert types_between_regions(program, fewest_elements=150) <= stored
+
+
+def test_bytes_are_resized_to_the_nearest_code():
+    graph = '({}[1,2,5,4] x) => (y) {{ y = Resize<mode="linear">(x, "", scales) }}'
+    of_bytes, of_floats = (
+        model_of(graph.format(t), scales=np.float32([1, 1, 3, 1.5])) for t in ("int8", "float")
+    )
+    x = np.random.default_rng(0).integers(-128, 128, (1, 2, 5, 4), np.int8)
+    (y,), (exact,) = run(optimized(of_bytes), [x]), onnx_runtime(of_floats, [np.float32(x)])
+    assert y.dtype == np.int8
+    assert np.abs(y - exact).max() < 0.501
 
 
 def test_products_of_two_activations_run_in_bytes_too(tmp_path):

@@ -147,6 +147,12 @@ def test_a_layer_falls_back_to_rows_and_then_to_floats():
     assert "would add an error" in reasons(quantized(model, samples=samples, dims={"n": (1, 400)}))["up"]
 
 
+def test_measurements_around_a_large_offset_stay_in_floating_point():
+    model = two_layers()
+    samples = [1000 + x for x in samples_for(model, n=20)]
+    assert "would add an error" in reasons(quantized(model, samples=samples, dims={"n": (1, 20)}))["up"]
+
+
 def test_a_directive_sets_the_precision_of_a_region():
     model, sizes = two_layers(), {"dims": {"n": (1, 8)}}
     widened = quantized(model, entries=[{"match": "h", "precision": "fp32"}], **sizes)

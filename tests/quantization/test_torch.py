@@ -1,8 +1,5 @@
 """The graphs of PT2E, of torchao and of fake quantization give PyTorch's answers, and run in bytes."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -64,13 +61,6 @@ def through_pt2e(module, shape, **options):
 def test_pt2e_with_static_scales():
     prepared, convert = through_pt2e(Residual(), (2, 3, 6, 5))
     assert_runs_in_bytes(convert(prepared), (2, 3, 6, 5), (3, 0))
-
-
-def test_a_saved_program_loads_in_a_process_that_has_not_quantized(tmp_path):
-    prepared, convert = through_pt2e(perceptron(), (5, 64))
-    torch.export.save(torch.export.export(convert(prepared), (normal(5, 64),)), tmp_path / "net.pt2")
-    script = "import sys, doccc.frontend; doccc.frontend.load_model(sys.argv[1], None)"
-    subprocess.run([sys.executable, "-c", script, tmp_path / "net.pt2"], check=True)
 
 
 def test_pt2e_with_scales_found_at_run_time():

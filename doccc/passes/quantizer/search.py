@@ -22,6 +22,10 @@ _CLIPPINGS = (1.0, 0.85, 0.7, 0.55, 0.4)  # the share of the observed range that
 _FLOAT8_HEADROOM = 2  # for data beyond the samples' range. It costs a float no precision.
 _WORTHWHILE = 0.95  # A bolder candidate must cut the error to this share, since the samples are few.
 _SAMPLED_COLUMNS = 128
+# An error is relative to the data's mean square, but to no more than this many times their variance. Raw
+# measurements around a large offset would otherwise seem to lose nothing.
+_LARGEST_OFFSET_SHARE = 4
+_FEWEST_ROWS_FOR_VARIANCE = 16
 
 _GOOD_ERROR = {"int8": 0.03, "fp8": 0.06}  # Beyond this, scaling each row at run time may be worth its cost.
 _WORST_ERROR = 0.1  # Beyond this, the layers stay in floating point.
@@ -65,6 +69,7 @@ class _Search:
         self._rows, self._shares = statistics.sample()
         self._squares = self._shares @ np.square(self._rows, dtype=np.float64)
         self._weights = [(layer.matrix(constants), layer.channel_matrix()) for layer in activation.layers]
+        self._variances = self._shares @ np.square(self._rows - statistics.means)
         # How much a channel's squared error adds to those of all sums.
         self._gains = sum(_by_channel(np.square(w), at, activation.width) for w, at in self._weights)
 
@@ -107,7 +112,7 @@ class _Search:
         channels = channels[::stride]
         smoothed = weights[::stride] * divisors[channels]
         codes, scales = by_rows(smoothed, self._dtype)
-        variances = np.maximum(self._squares - np.square(self._statistics.means), 0) / np.square(divisors)
+        variances = self._variances / np.square(divisors)
         return (
             float((np.square(codes.astype(np.float32) * scales - smoothed) * variances[channels]).sum())
             * stride
@@ -116,6 +121,8 @@ class _Search:
     def _error(self, rounded: Array, weight_noise: float) -> float:
         noise = self._shares @ np.square(rounded - self._rows, dtype=np.float64) @ self._gains + weight_noise
         signal = self._squares @ self._gains
+        if self._statistics.count >= _FEWEST_ROWS_FOR_VARIANCE and self._variances.any():
+            signal = min(signal, _LARGEST_OFFSET_SHARE * (self._variances @ self._gains))
         return float(np.sqrt(noise / signal)) if signal else 0.0
 
 

@@ -8,11 +8,12 @@ import numpy as np
 from doccc.frontend.graph import Point, Tensor
 from doccc.frontend.onnx.node import Node, translates
 from doccc.frontend.onnx.operators.layers import windows_of
-from doccc.frontend.ops import resize, sampling, scalar
+from doccc.frontend.ops import quantization, resize, sampling, scalar
 from doccc.frontend.sizes import axis_of, fixed, mismatch, require
 from doccc.ir.expr import Expr, const, holds, where
 from doccc.ir.index import Index, bounds, maximum, minimum, total
 from doccc.ir.operations import Op
+from doccc.ir.products import BYTES
 from doccc.ir.types import DType
 
 _ALIGNMENTS = {
@@ -113,7 +114,9 @@ def _sampled(
         for resampling, factor in zip(resamplings, factors, strict=True):
             x = resize.nearest(x, [resampling], "ceil" if factor and factor < 1 else "floor")
         return x
-    require(x.dtype.is_float, f"{mode} resizing of integers is not supported")
+    if x.dtype in BYTES:
+        return quantization.rounded(_sampled(node, x.to(DType.F32), resamplings, factors), None, x.dtype)
+    require(x.dtype.is_float, f"{mode} resizing of integers wider than bytes is not supported")
     if mode == "linear" and not node.get("antialias"):
         return resize.linear(x, resamplings)
     stretches = [
