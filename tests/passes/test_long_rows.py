@@ -5,7 +5,7 @@ import pytest
 
 from doccc.backends import backend_for
 from doccc.frontend.graph import Graph
-from doccc.frontend.ops import reductions, sorting
+from doccc.frontend.ops import reductions
 from doccc.ir.interpreter import run
 from doccc.ir.operations import Op
 from doccc.ir.types import DType
@@ -64,14 +64,15 @@ def test_one_region_does_all_reductions_of_a_part(names, regions, reductions):
 
 
 def test_a_maximum_that_is_sought_is_not_stored_narrower_than_its_terms():
-    def two_choices(x):
+    def election(x):
         weights = x.graph.constant(np.random.default_rng(0).normal(size=(4, PRIME)), DType.F32)
         logits = x.graph.reduce(
             Op.ADD, (7, PRIME), [4], lambda i, r: x[i[0], r[0]] * weights[r[0], i[1]], x.dtype
         )
-        return [sorting.sort(logits, 1, True, 1)[1], FUNCTIONS["argmax"](logits)]  # a sort keeps them wide
+        votes = reductions.reduce(Op.ADD, logits, [0])  # A plain sum stays wide.
+        return [votes, FUNCTIONS["argmax"](votes)]
 
-    _, after = before_and_after(two_choices, 4, "bf16")
-    best, choices = run(after, [np.random.default_rng(1).normal(size=(7, 4)).astype(np.float32)])
+    _, after = before_and_after(election, 4, "bf16")
+    votes, choices = run(after, [np.random.default_rng(1).normal(size=(7, 4)).astype(np.float32)])
 
-    np.testing.assert_array_equal(choices, best)
+    np.testing.assert_array_equal(choices[:, 0], votes.argmax(1))
