@@ -113,6 +113,21 @@ def test_a_convolution_has_its_blocks_along_its_channels():
     assert error_of(*run(after, inputs), *run(before, inputs)) < 0.02
 
 
+def test_siblings_of_one_type_are_merged_and_stay_quantized():
+    graph = """(float[5, 96] x) => (y) {
+        q = Gemm(x, wq, bq)  k = MatMul(x, wk)  v = MatMul(x, wv)
+        s = Gemm<transB=1>(q, k)  y = MatMul(s, v) }"""
+    model = with_weights(graph, wq=(96, 64), bq=(64,), wk=(96, 64), wv=(96, 48))
+    inputs = draw(model)
+    merged = optimized(model, "int4")
+    apart = optimized(model, "int4", [{"match": "*", "fuse": False}])
+
+    assert (weights_in(merged), weights_in(apart)) == (["int4"], ["int4"] * 3)
+    assert error_of(*run(merged, inputs), *run(apart, inputs)) < 1e-5
+    mixed = optimized(model, "int4", [{"match": "v", "weights": "int8"}])
+    assert sorted(weights_in(mixed)) == ["int4", "int8"]
+
+
 def test_weights_that_cannot_be_quantized_leave_a_remark():
     graph = "(float[1, 40, 5, 5] x, float[2, 64] u) => (y, v) { y = Conv(x, w)  v = MatMul(u, masked) }"
     model = with_weights(graph, w=(32, 40, 3, 3), masked=(64, 64))

@@ -105,7 +105,9 @@ class Constants:
     def concatenated(self, parts: Sequence[Buffer], dimension: int) -> Buffer:
         key = (tuple(parts), dimension)
         if key not in self._joined:
-            array = np.concatenate([self.arrays[part.name] for part in parts], dimension)
+            array = np.concatenate(
+                [self.arrays[part.name].reshape(list(map(upper, part.shape))) for part in parts], dimension
+            )
             self._joined[key] = self._add(replace(parts[0], shape=array.shape), array)
         return self._joined[key]
 

@@ -14,12 +14,15 @@ from dataclasses import dataclass
 
 from doccc.ir.expr import Buffer, Expr, Gather, Load, const
 from doccc.ir.index import Axis, Index, total, upper
-from doccc.ir.kinds import Contraction, as_contraction, rereads
+from doccc.ir.kinds import Contraction, as_contraction, as_sum_of_products, rereads
 from doccc.ir.program import Nest
-from doccc.ir.traversal import axes_in
+from doccc.ir.quantized import as_quantized
+from doccc.ir.traversal import accesses, axes_in
+from doccc.ir.types import DType
 from doccc.passes.algebra.affine import is_zero
 from doccc.passes.algebra.constants import used_axes, with_weights
 from doccc.passes.algebra.graph import Graph
+from doccc.passes.algebra.joined_codes import ByColumn, joined_codes
 from doccc.passes.algebra.scales import affine_uses
 
 
@@ -31,7 +34,7 @@ class _Sibling:
     """
 
     products: Contraction
-    weights: Load
+    weights: Expr
     shift: Expr
     result: Nest
     indices: tuple[Index, ...]
@@ -41,10 +44,23 @@ class _Sibling:
         return self.products.columns[0]
 
     @property
+    def codes(self) -> ByColumn | None:
+        """None for weights that are not quantized."""
+        return None if isinstance(self.weights, Load) else ByColumn.of(self.weights, self.column)
+
+    @property
+    def stored(self) -> DType:
+        return accesses(self.weights)[0].buffer.dtype
+
+    @property
     def family(self) -> Hashable:
         nest = self.products.nest
         others = [None if axis is self.column else axis for axis in nest.axes]
-        types = (self.weights.buffer.dtype, self.result.buffer.dtype)
+        types = (
+            self.stored,
+            self.result.buffer.dtype,
+            self.codes and (self.codes.form, self.codes.dimensions),
+        )
         return (
             self.products.left,
             tuple(others),
@@ -53,6 +69,7 @@ class _Sibling:
             axes_in(self.weights) - {self.column},
             types,
             nest.allows_tf32,
+            nest.allows_int8,
         )
 
 
@@ -69,12 +86,10 @@ def fuse_horizontally(graph: Graph) -> None:
 
 
 def _as_sibling(graph: Graph, nest: Nest) -> _Sibling | None:
-    found = with_weights(nest)
-    if not found or not found[0].columns or graph.is_pinned(nest):
+    products = None if nest.multiplies_bytes else as_sum_of_products(nest)
+    if not products or not products.columns or graph.is_pinned(nest) or not _can_be_joined(products):
         return None
-    products, weights = found
-    if rereads(weights):
-        return None
+    weights = products.right
     if _is_only_multiplied(graph, nest):
         return _Sibling(products, weights, const(0, weights.dtype), nest, nest.axes)
     match affine_uses(graph, nest, used_axes(nest.axes, weights)):
@@ -86,6 +101,12 @@ def _as_sibling(graph: Graph, nest: Nest) -> _Sibling | None:
                 return _Sibling(products, weights, use.shift, use.reader, use.access.indices)
             graph.refuse(nest, "not merged with any sibling", "its constants might not sum exactly")
     return None
+
+
+def _can_be_joined(products: Contraction) -> bool:
+    if found := with_weights(products.nest):
+        return not rereads(found[1])
+    return bool(as_quantized(products.right) and ByColumn.of(products.right, products.columns[0]))
 
 
 def _is_only_multiplied(graph: Graph, nest: Nest) -> bool:
@@ -106,16 +127,18 @@ def _merge(graph: Graph, siblings: Sequence[_Sibling]) -> None:
         parts: list[Buffer] = []
         for sibling, value in zip(siblings, values, strict=True):
             own = [sibling.products.nest.axes[d] for d in channels]
-            part = graph.constants.table(
-                [*own, *depth], value, None if is_wide else first.weights.buffer.dtype
-            )
+            part = graph.constants.table([*own, *depth], value, None if is_wide else first.stored)
             if part is None:
                 return None
             parts.append(part)
         own = [axes[d] for d in channels]
         return graph.constants.concatenated(parts, own.index(column))[[*own, *depth]]
 
-    weights = joined([sibling.weights for sibling in siblings], nest.over, is_wide=False)
+    weights: Expr | None
+    if codes := [sibling.codes for sibling in siblings if sibling.codes]:
+        weights = joined_codes(codes, column, graph.constants)
+    else:
+        weights = joined([sibling.weights for sibling in siblings], nest.over, is_wide=False)
     shift = joined([sibling.shift for sibling in siblings], (), is_wide=True)
     if weights is None or shift is None:
         return
