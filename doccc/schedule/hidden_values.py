@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass, replace
 
 from doccc.ir.addressing import guard_of
-from doccc.ir.expr import Buffer, Expr, apply, cast, const, holds, where
+from doccc.ir.expr import Buffer, Expr, Load, apply, cast, const, holds, where
 from doccc.ir.index import Axis, maximum
 from doccc.ir.kinds import Attention
 from doccc.ir.operations import Op
@@ -58,7 +58,9 @@ def without_hidden_values(tile: AttentionTile, softmax: OnlineSoftmax, sums: Buf
     added = replace(again, value=result_of(again) + where(apply(Op.EQ, weight, 0), 0, weight * value))
     keys = Loop(step, LoopKind.SERIAL, (*scores, logit, replace(added, guard=inside)))
     mended = Nest(at, sums, at, where(_is_number(sums[at]), sums[at], result_of(again)), guard=inside)
-    repair = Loop(Axis("once", 1), LoopKind.SERIAL, (again, keys, mended), only_if=flag.buffer[()])
+    is_needed = result_of(flag)
+    assert isinstance(is_needed, Load)
+    repair = Loop(Axis("once", 1), LoopKind.SERIAL, (again, keys, mended), only_if=is_needed)
     return [probe, replace(flag, guard=tile.queries.guard), repair]
 
 

@@ -113,4 +113,4 @@ def _has_no_other_mask(logit: Expr, scores: Buffer, constants: Mapping[str, Arra
     parts = [part for node in postorder(logit) for part in (node, getattr(node, "fill", None))]
     numbers = [part.value for part in parts if isinstance(part, Const) and part.dtype.is_float]
     arrays = [constants[buffer.name] for buffer in others if buffer.dtype.is_float]
-    return all(bool(np.all(np.abs(each) <= _LARGEST_BIAS)) for each in (*numbers, *arrays))
+    return all(bool(np.all(np.abs(each) <= _LARGEST_BIAS)) for each in (np.array(numbers), *arrays))
