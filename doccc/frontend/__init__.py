@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from doccc.errors import InputError
-from doccc.frontend.model_files import checked, unknown_kind
+from doccc.frontend.model_files import ONNX_SUFFIXES, checked, unknown_kind
 from doccc.ir.program import Program
 from doccc.options import ImportOptions
 
@@ -35,7 +35,7 @@ def load_model(model: Any, example_inputs: Any, options: ImportOptions) -> Any:
         raise InputError("example inputs go only with a torch.nn.Module")
     if options.dynamic_shapes is not None and not is_module:
         raise InputError("dynamic_shapes goes only with a torch.nn.Module; for any other model, give dims")
-    if _is_instance(model, "onnx", "ModelProto") or (path and path.suffix.lower() == ".onnx"):
+    if _is_instance(model, "onnx", "ModelProto") or (path and path.suffix.lower() in ONNX_SUFFIXES):
         return checked(path) if path else model
     function = _FUNCTION.fullmatch(str(path)) if path else None
     if path and not function and checked(path).suffix.lower() != ".pt2":
@@ -60,7 +60,7 @@ def files_of(model: str | Path) -> dict[str, Path]:
     """A model's own file and those of its external data, by their names in its folder."""
     function = _FUNCTION.fullmatch(str(model))
     path = checked(Path(function[1] if function else model))
-    if path.suffix.lower() != ".onnx":
+    if path.suffix.lower() not in ONNX_SUFFIXES:
         return {path.name: path}
     from doccc.frontend.onnx.loading import data_files
 
@@ -70,7 +70,7 @@ def files_of(model: str | Path) -> dict[str, Path]:
 def fingerprint(model: Any) -> str | None:
     """A hash of all that a model's files hold; None if it is not given as an .onnx or .pt2 path."""
     path = _path_of(model)
-    if path is None or path.suffix.lower() not in (".onnx", ".pt2"):
+    if path is None or path.suffix.lower() not in (*ONNX_SUFFIXES, ".pt2"):
         return None
     digest = hashlib.sha256()
     for file in files_of(path).values():

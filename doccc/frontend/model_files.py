@@ -6,6 +6,14 @@ from pathlib import Path
 
 from doccc.errors import InputError
 
+ONNX_SUFFIXES = {
+    ".onnx": "protobuf",
+    **dict.fromkeys((".onnxtxt", ".onnxtext"), "onnxtxt"),
+    **dict.fromkeys((".txtpb", ".textproto", ".prototxt", ".pbtxt"), "textproto"),
+    **dict.fromkeys((".onnxjson", ".json"), "json"),
+}
+"""The formats that `onnx.save` writes for them."""
+
 _WEIGHTS_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _STATE_DICT_ADVICE = (

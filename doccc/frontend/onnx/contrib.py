@@ -35,7 +35,7 @@ _T = TypeVar("_T", bound=Translation)
 
 
 def translates_contrib(
-    operator: str, inputs: str, /, required: str = "", **attributes: Any
+    operator: str, inputs: str, /, required: str = "", domain: str = DOMAIN, **attributes: Any
 ) -> Callable[[_T], _T]:
     """Registers a translation with its operator's schema.
 
@@ -46,7 +46,7 @@ def translates_contrib(
     formals = [entry.split(":") for entry in inputs.split()]
     schema = OpSchema(
         operator,
-        DOMAIN,
+        domain,
         since_version=1,
         inputs=[_input(name) for name, _ in formals],
         type_constraints=[(name, _tensor_types(types), "") for name, types in formals],
@@ -54,8 +54,8 @@ def translates_contrib(
     )
 
     def register(translation: _T) -> _T:
-        SCHEMAS[f"{DOMAIN}.{operator}"] = schema
-        TRANSLATIONS[f"{DOMAIN}.{operator}"] = translation
+        name = f"{domain}.{operator}" if domain else operator
+        SCHEMAS[name], TRANSLATIONS[name] = schema, translation
         return translation
 
     return register

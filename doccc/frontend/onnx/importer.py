@@ -3,7 +3,7 @@
 import graphlib
 import re
 from collections import ChainMap, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
@@ -37,7 +37,7 @@ def import_onnx(model: onnx.ModelProto | Path, options: ImportOptions) -> Progra
     limits.check_nodes(len(proto.graph.node))
     check_text(proto)
     opset, newest = _opset(proto.opset_import), min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
-    require(opset, f"{path or 'the model'} names no opset; the file may be cut off")
+    require(proto.opset_import, f"{path or 'the model'} names no opset; the file may be cut off")
     require(opset <= newest, f"the model has opset {opset}, but the newest that doccc knows is {newest}")
     _Importer(Graph(), proto, path).check_supported(proto.graph.node, opset)
 
@@ -150,7 +150,7 @@ class _Importer:
         return self.run_graph(graph, weights, replace(outer, values=outer.values.new_child(given)))
 
     def _run(self, nodes: Sequence[onnx.NodeProto], scope: _Scope, outputs: Sequence[str]) -> list[Value]:
-        for node in _in_order(nodes):
+        for node in _in_order(nodes, scope.values):
             trace = next((p.value for p in node.metadata_props if p.key.endswith("stack_trace")), None)
             source = scope.owner or diagnostics.source_of(scope.prefix + _name(node), trace, _module(node))
             with diagnostics.importing(self.graph, source, node.op_type):
@@ -208,7 +208,9 @@ def _operator(node: onnx.NodeProto) -> str:
 
 def _schema(node: onnx.NodeProto, opset: int) -> schemas.Schema | None:
     if node.domain in _STANDARD:
-        return schemas.schema_of(node.op_type, opset)
+        return schemas.schema_of(node.op_type, opset) or contrib.SCHEMAS.get(node.op_type)
+    if node.domain == operators.ml.DOMAIN:
+        return schemas.newest_schema(node.op_type, node.domain)
     return contrib.SCHEMAS.get(_operator(node))
 
 
@@ -244,14 +246,21 @@ def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
 def _reads(node: onnx.NodeProto) -> Iterator[str]:
     yield from node.input
     for graph in _subgraphs(node):
-        own = {name for inner in graph.node for name in inner.output}
+        own = {value.name for value in (*graph.input, *graph.initializer)}
+        own.update(name for inner in graph.node for name in inner.output)
         yield from (name for inner in graph.node for name in _reads(inner) if name not in own)
 
 
-def _in_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    """The nodes in the model's own order, unless one comes before a node that it reads."""
+def _in_order(nodes: Sequence[onnx.NodeProto], outer: Container[str]) -> list[onnx.NodeProto]:
+    """The nodes in the model's own order, unless one comes before a node that it reads.
+
+    A body may reuse one of the `outer` names, which keeps its outer meaning until the body defines it.
+    """
     makers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
-    needs = {number: [makers[n] for n in _reads(node) if n in makers] for number, node in enumerate(nodes)}
+    needs = {
+        number: [makers[n] for n in _reads(node) if n in makers and (makers[n] < number or n not in outer)]
+        for number, node in enumerate(nodes)
+    }
     if all(maker < number for number, needed in needs.items() for maker in needed):
         return list(nodes)
     try:

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError, Message
 
 from doccc.errors import InputError
 from doccc.frontend import limits
-from doccc.frontend.model_files import start_of
+from doccc.frontend.model_files import ONNX_SUFFIXES, start_of
 from doccc.frontend.sizes import require
 from doccc.ir.index import ceil_div
 from doccc.ir.types import Array, DType
@@ -20,8 +21,12 @@ from doccc.ir.types import Array, DType
 
 def read_model(path: Path) -> onnx.ModelProto:
     """The model, without its external data."""
+    form = ONNX_SUFFIXES.get(path.suffix.lower(), "protobuf")
     try:
-        return onnx.load_model_from_string(path.read_bytes())
+        contents = path.read_bytes() if form == "protobuf" else path.read_text(encoding="utf-8-sig")
+        return onnx.load_model_from_string(contents, format=form)
+    except (UnicodeError, onnx.parser.ParseError, text_format.ParseError, json_format.ParseError) as error:
+        raise InputError(f"{path} is not an ONNX model in the format {form}, as UTF-8: {error}") from error
     except DecodeError as error:
         if "MaxDepth" in str(error):
             limits.check_nesting(limits.MOST_NESTING + 1)

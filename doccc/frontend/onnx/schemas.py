@@ -20,6 +20,12 @@ def schema_of(operator: str, opset: int) -> Schema | None:
     return onnx.defs.get_schema(operator, opset) if onnx.defs.has(operator, opset) else None
 
 
+@cache
+def newest_schema(operator: str, domain: str) -> Schema | None:
+    """For a domain whose later versions only add attributes."""
+    return onnx.defs.get_schema(operator, domain=domain) if onnx.defs.has(operator, domain) else None
+
+
 def has_body(schema: Schema) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)
 

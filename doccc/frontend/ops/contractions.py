@@ -100,12 +100,17 @@ def share_heads(x: Tensor, heads: Index) -> Tensor:
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None, cap: float = 0
 ) -> Tensor:
-    """A bool mask marks the keys to attend to; any other is added. A row with no key gives zeros."""
+    """A bool mask marks the keys to attend to; any other is added. A row with no key gives zeros.
+
+    With a `cap`, a tanh holds the scores within it.
+    """
     wide = q.dtype.value_type
     factor = scalar.rsqrt(scalar.number(q.shape[-1], DType.F64)) if scale is None else const(scale, wide)
     scores = pointwise(lambda dot: dot * cast(factor, wide), matmul(q, k, transposed=True, dtype=wide))
+    if cap:
+        scores = pointwise(scalar.tanh, scores / cap) * cap
     if mask is not None and mask.dtype is DType.BOOL:
         scores = pointwise(where, mask, scores, -math.inf)
     elif mask is not None:

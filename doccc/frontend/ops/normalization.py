@@ -135,10 +135,14 @@ def layer_norm(
     return Normalized(_affine(centred * inverse, weight, bias).to(x.dtype), mean, inverse)
 
 
+def inverse_rms(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
+    wide = x.widened()
+    return pointwise(scalar.rsqrt, reductions.mean(wide * wide, axes) + epsilon)
+
+
 def rms_norm(x: Tensor, axes: Sequence[int], weight: Tensor | None, epsilon: float) -> Tensor:
     wide = x.widened()
-    inverse = pointwise(scalar.rsqrt, reductions.mean(wide * wide, axes) + epsilon)
-    return _affine(wide * inverse, weight, None).to(x.dtype)
+    return _affine(wide * inverse_rms(wide, axes, epsilon), weight, None).to(x.dtype)
 
 
 def group_norm(

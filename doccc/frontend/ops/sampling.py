@@ -4,15 +4,18 @@ from collections.abc import Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
-from doccc.frontend.graph import Point, Tensor
-from doccc.frontend.ops import resize, scalar, views, windows
+from doccc.frontend.found_sizes import sizes_in
+from doccc.frontend.graph import Point, Tensor, pointwise
+from doccc.frontend.ops import reductions, resize, scalar, views, windows
 from doccc.frontend.ops.contractions import add_bias
 from doccc.frontend.sizes import require, text
 from doccc.ir.addressing import ravel
 from doccc.ir.expr import Expr, apply, cast, const, index_value, where
 from doccc.ir.index import Index
-from doccc.ir.operations import Op
+from doccc.ir.operations import Op, identity
 from doccc.ir.types import DType
+
+_MOST_SAMPLES = 4096  # along one side of a region's bin
 
 
 class _Tap(NamedTuple):
@@ -95,24 +98,47 @@ def grid_sample(x: Tensor, grid: Tensor, mode: str, padding: str, corners: bool)
 def roi_align(
     x: Tensor, boxes: Tensor, owners: Tensor, size: Sequence[int], samples: int, combiner: Op, centred: bool
 ) -> Tensor:
-    """Pools `samples` by `samples` points in each bin of each box (x1, y1, x2, y2), which is in pixels."""
-    image, pixels = x.shape[2:], views.flatten(_pixels(x), 0, 1)
+    """Pools `samples` by `samples` points in each bin of each box (x1, y1, x2, y2), which is in pixels.
+
+    With no `samples`, a box has one for each pixel of a bin. All boxes then do the work of the largest.
+    """
+    graph, image, pixels = x.graph, x.shape[2:], views.flatten(_pixels(x), 0, 1)
+
+    def start_and_width(box: Index, axis: int) -> tuple[Expr, Expr]:
+        start, stop = (boxes[box, corner + 1 - axis] - 0.5 * centred for corner in (0, 2))
+        return start, (stop - start if centred else scalar.larger(stop - start, 1)) / size[axis]
+
+    def count(box: Index, axis: int) -> Expr:
+        return const(samples, boxes.dtype) if samples > 0 else scalar.ceil(start_and_width(box, axis)[1])
+
+    def most_samples(axis: int) -> Index:
+        counts = graph.map(boxes.shape[:1], lambda i: cast(count(i[0], axis), DType.I64), DType.I64)
+        largest = pointwise(scalar.larger, reductions.reduce(Op.MAX, counts, [0], keep=False), 0)
+        return sizes_in(largest, _MOST_SAMPLES)[0]
 
     def taps(box: Index, axis: int, cell: Index, sample: Index) -> list[_Tap]:
-        start, stop = (boxes[box, corner + 1 - axis] - 0.5 * centred for corner in (0, 2))
-        width = (stop - start if centred else scalar.larger(stop - start, 1)) / size[axis]
-        steps = scalar.number(cell, x.dtype) + (scalar.number(sample, x.dtype) + 0.5) / samples
+        start, width = start_and_width(box, axis)
+        steps = scalar.number(cell, x.dtype) + (scalar.number(sample, x.dtype) + 0.5) / count(box, axis)
         place, length = start + steps * width, scalar.number(image[axis], x.dtype)
         is_near = scalar.equal(place, scalar.clamp(place, -1, length))
         return _linear_taps(where(is_near, scalar.clamp(place, 0, length - 1), -2))
 
     def value(i: Point, r: Point) -> Expr:
         both = [taps(i[0], axis, i[2 + axis], r[axis]) for axis in (0, 1)]
-        return _sampled(pixels, i[1:2], image, both, owners[i[0]], combiner)
+        sample = _sampled(pixels, i[1:2], image, both, owners[i[0]], combiner)
+        if samples > 0:
+            return sample
+        is_own = (scalar.less(scalar.number(r[axis], x.dtype), count(i[0], axis)) for axis in (0, 1))
+        return where(scalar.both(*is_own), sample, identity(combiner, sample.dtype))
+
+    def finished(i: Point) -> Expr:
+        taken = scalar.larger(count(i[0], 0), 0) * scalar.larger(count(i[0], 1), 0)
+        return where(scalar.less(0, taken), pooled[i] if combiner is Op.MAX else pooled[i] / taken, 0)
 
     shape = [boxes.shape[0], x.shape[1], *size]
-    pooled = x.graph.reduce(combiner, shape, [samples] * 2, value, x.dtype.value_type)
-    return (pooled if combiner is Op.MAX else pooled / samples**2).to(x.dtype)
+    over = [samples if samples > 0 else most_samples(axis) for axis in (0, 1)]
+    pooled = graph.reduce(combiner, shape, over, value, x.dtype.value_type)
+    return graph.map(shape, finished, x.dtype)
 
 
 def deform_conv(

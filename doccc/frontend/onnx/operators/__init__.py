@@ -6,8 +6,12 @@ An operator with no translation here is replaced by the function that ONNX defin
 from doccc.frontend.onnx.operators import (
     arithmetic,
     control,
+    fused,
+    fused_attention,
     images,
     layers,
+    ml,
+    ml_trees,
     quantized,
     quantized_contrib,
     quantized_layers,
@@ -22,8 +26,12 @@ __all__ = [
     "REFUSED",
     "arithmetic",
     "control",
+    "fused",
+    "fused_attention",
     "images",
     "layers",
+    "ml",
+    "ml_trees",
     "quantized",
     "quantized_contrib",
     "quantized_layers",
@@ -39,6 +47,9 @@ REFUSED = {
     for reason, operators in {
         "it loops over a sequence": "SequenceMap",
         "it needs a factorization": "Det",
+        "it is laid out for one CPU; save the model at an optimization level below ORT_ENABLE_ALL": " ".join(
+            f"com.microsoft.nchwc.{name}" for name in ("Conv", "ReorderInput", "ReorderOutput")
+        ),
         "it is random": "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike",
     }.items()
     for operator in operators.split()

@@ -5,15 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from doccc.frontend.graph import Point, Tensor
+from doccc.frontend.graph import Point, Tensor, pointwise
 from doccc.frontend.onnx.node import Node, translates
 from doccc.frontend.onnx.operators.layers import windows_of
-from doccc.frontend.ops import quantization, resize, sampling, scalar
+from doccc.frontend.ops import resize, sampling, scalar
 from doccc.frontend.sizes import axis_of, fixed, mismatch, require
 from doccc.ir.expr import Expr, const, holds, where
 from doccc.ir.index import Index, bounds, maximum, minimum, total
 from doccc.ir.operations import Op
-from doccc.ir.products import BYTES
 from doccc.ir.types import DType
 
 _ALIGNMENTS = {
@@ -114,9 +113,10 @@ def _sampled(
         for resampling, factor in zip(resamplings, factors, strict=True):
             x = resize.nearest(x, [resampling], "ceil" if factor and factor < 1 else "floor")
         return x
-    if x.dtype in BYTES:
-        return quantization.rounded(_sampled(node, x.to(DType.F32), resamplings, factors), None, x.dtype)
-    require(x.dtype.is_float, f"{mode} resizing of integers wider than bytes is not supported")
+    if not x.dtype.is_float:
+        return _as_integers(
+            _sampled(node, x.to(DType.F32 if x.dtype.size <= 2 else DType.F64), resamplings, factors), x.dtype
+        )
     if mode == "linear" and not node.get("antialias"):
         return resize.linear(x, resamplings)
     stretches = [
@@ -151,11 +151,13 @@ def _grid_sample(node: Node, x: Tensor, grid: Tensor) -> Tensor:
     return sampling.grid_sample(x, grid, mode, padding, node.get("align_corners"))
 
 
+def _as_integers(x: Tensor, dtype: DType) -> Tensor:
+    """ONNX does not say how to round, and ONNX Runtime truncates."""
+    return pointwise(lambda value: scalar.clamp(value, dtype.lowest, dtype.highest), x).to(dtype)
+
+
 @translates("RoiAlign")
 def _roi_align(node: Node, x: Tensor, boxes: Tensor, owners: Tensor) -> Tensor:
-    require(
-        node.get("sampling_ratio") > 0, "with no sampling_ratio, the number of samples depends on the data"
-    )
     return sampling.roi_align(
         x,
         boxes.widened() * node.get("spatial_scale"),

@@ -32,7 +32,7 @@ TRANSLATIONS["Einsum"] = lambda node, *operands: contractions.einsum(node.get("e
 
 
 @translates("Gemm")
-def _gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
+def gemm(node: Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     fits = b.rank == 2 and (a.rank == 2 or node.opset >= 29)
     require(fits, f"it needs matrices, not {text(a.shape)} and {text(b.shape)}")
     a = views.swap(a, -2, -1) if node.get("transA") and a.rank > 1 else a
