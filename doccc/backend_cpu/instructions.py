@@ -72,9 +72,9 @@ def byte_dot(chip: Chip, right: DType = DType.I8) -> MatrixInstruction:
     )
 
 
-def packed_instruction(chip: Chip, bits: int, allows_int8: bool) -> MatrixInstruction:
-    """What multiplies rows by packed weights of so many bits. Each names a struct of doccc/cpu/packed.h."""
-    is_x86, codes = chip.machine == "x86_64", DType.U4 if bits == 4 else DType.U8
+def packed_instruction(chip: Chip, codes: DType, allows_int8: bool) -> MatrixInstruction:
+    """What multiplies rows by packed weights with these codes. Each names a struct of doccc/cpu/packed.h."""
+    is_x86, bits = chip.machine == "x86_64", codes.bits
     if not allows_int8 or not (is_x86 or chip.has_byte_dot):
         return replace(fma(DType.F32, codes, chip), microkernel="doccc::packed::FloatRows")
     if chip.has_byte_dot:

@@ -1,7 +1,7 @@
 """Recognizes quantized weights in the ordinary expression that dequantizes them.
 
 Every spelling comes down to (level - zero) * scale. The level depends only on an element's code, which is a
-byte or a 4-bit value. The zero point and the scale are shared by a block, a channel or the whole tensor.
+byte, a 4-bit value or an 8-bit float. A block, a channel or the whole tensor shares a zero point and a scale.
 """
 
 import math
@@ -12,6 +12,7 @@ from functools import lru_cache
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Load, Space, apply, cast, const, where
 from doccc.ir.index import upper
+from doccc.ir.kinds import Contraction
 from doccc.ir.operations import Op
 from doccc.ir.traversal import accesses, axes_in, replace_nodes
 from doccc.ir.types import DType
@@ -19,7 +20,10 @@ from doccc.ir.types import DType
 
 @dataclass(frozen=True)
 class Quantized:
-    """`levels` has the level of each code, from the lowest. With no `zero`, nothing is subtracted."""
+    """With no `zero`, nothing is subtracted.
+
+    `levels` has the level of each code, from the lowest. It is empty for 8-bit floats, which are their own.
+    """
 
     codes: Load
     levels: tuple[float, ...]
@@ -32,10 +36,16 @@ class Quantized:
 
     @property
     def centre(self) -> int | None:
-        """Which of the codes has the level 0, if they count in steps of one. None for a codebook."""
+        """Which of the codes has the level 0, if they count in steps of one. Otherwise None."""
+        if not self.levels:
+            return None
         first = self.levels[0]
         is_even = all(level == first + number for number, level in enumerate(self.levels))
         return -int(first) if is_even and first % 1 == 0 else None
+
+    @property
+    def has_codebook(self) -> bool:
+        return bool(self.levels) and self.centre is None
 
 
 def holds_codes(buffer: Buffer) -> bool:
@@ -64,7 +74,7 @@ def as_quantized(value: Expr) -> Quantized | None:
         return None
     if any(isinstance(read, Gather) or read.guard for read in reads):
         return None
-    narrow = [read for read in reads if isinstance(read, Load) and holds_codes(read.buffer)]
+    narrow = [read for read in reads if isinstance(read, Load) and _is_narrow(read.buffer)]
     if not narrow:
         return None
     codes = max(narrow, key=lambda read: (upper(volume(axes_in(read))), upper(read.buffer.size)))
@@ -78,10 +88,21 @@ def as_quantized(value: Expr) -> Quantized | None:
     return None if levels is None else Quantized(codes, levels, zero, scale)
 
 
+def quantized_weights(contraction: Contraction) -> Quantized | None:
+    """Those that meet rows of a wider type. A product of two 8-bit floats has kernels of its own."""
+    if any(read.buffer.dtype.is_float8 for read in accesses(contraction.left)):
+        return None
+    return as_quantized(contraction.right)
+
+
+def _is_narrow(buffer: Buffer) -> bool:
+    return holds_codes(buffer) or buffer.dtype.is_float8
+
+
 def _factors(value: Expr) -> Iterator[Expr]:
     """Roundings are left out, since a 16-bit model may be carried in float32."""
     if isinstance(value, Apply) and value.op in (Op.MUL, Op.ROUND_F16, Op.ROUND_BF16):
-        is_rounded_scale = value.op is not Op.MUL and not any(holds_codes(r.buffer) for r in accesses(value))
+        is_rounded_scale = value.op is not Op.MUL and not any(_is_narrow(r.buffer) for r in accesses(value))
         if not is_rounded_scale:
             yield from (factor for operand in value.operands for factor in _factors(operand))
             return
@@ -102,6 +123,8 @@ def _level_and_zero(centred: Expr, codes: Load) -> tuple[Expr, Expr | None] | No
 def _levels(level: Expr, codes: Load) -> tuple[float, ...] | None:
     """None if the level also depends on where the element lies."""
     dtype = codes.buffer.dtype
+    if dtype.is_float8:
+        return () if level is codes else None
     every = range(int(dtype.lowest), int(dtype.highest) + 1)
     levels = [replace_nodes(level, {codes: const(code, dtype)}) for code in every]
     known = tuple(each.value for each in levels if isinstance(each, Const))

@@ -16,7 +16,7 @@ from doccc.ir.expr import Buffer, Load
 from doccc.ir.kinds import Kind
 from doccc.ir.printer import region_text
 from doccc.ir.program import Program, Region, Remark
-from doccc.ir.quantized import as_quantized
+from doccc.ir.quantized import quantized_weights
 from doccc.options import Options, Scheme
 from doccc.passes.canonical import region_hash
 from doccc.passes.precision import precision_of, weights_of
@@ -235,7 +235,7 @@ def _of_variant(entry: _Entry, variant: _Variant) -> Iterator[Remark]:
 
 
 def _of_widened_weights(region: Region, recipe: str) -> Iterator[Remark]:
-    if not (region.contraction and as_quantized(region.contraction.right)):
+    if not (region.contraction and quantized_weights(region.contraction)):
         return
     try:
         PackedProblem.of(region, None)

@@ -70,7 +70,7 @@ class _Packer:
     def _tied(self, gather: Gather, weights: PackedWeights) -> Expr | None:
         """The gather from the weights' panels, if its table holds their codes, scales or zero points."""
         table, codes, (position,) = gather.buffer, weights.weights.codes, gather.indices
-        if codes.buffer.dtype is table.dtype and volume(weights.depth) == gather.step:
+        if holds_codes(table) and codes.buffer.dtype is table.dtype and volume(weights.depth) == gather.step:
             if not self._holds(table, define("", (*weights.columns, *weights.depth), codes)):
                 return None
             offset = position // weights.in_word * PANEL * WORD_BYTES + position % WORD_BYTES

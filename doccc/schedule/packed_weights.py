@@ -2,7 +2,8 @@
 
 Columns go in panels. For each step of the depth, a panel has one 32-bit word for each of its columns: four
 8-bit codes, or eight 4-bit ones, of which the first four are the low halves of the bytes. Codes count from
-the lowest one, and so are unsigned. Scales and zero points lie in the same panels, one for each block.
+the lowest one, and so are unsigned, unless they are 8-bit floats. Scales and zero points lie in the same
+panels, one for each block.
 """
 
 import math
@@ -17,7 +18,7 @@ from doccc.ir.index import Axis, Index, Quotient, ceil_div, upper
 from doccc.ir.kinds import Contraction
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest, Region
-from doccc.ir.quantized import Quantized, as_quantized, looked_up, unsigned_code
+from doccc.ir.quantized import Quantized, looked_up, quantized_weights, unsigned_code
 from doccc.ir.transform import define
 from doccc.ir.traversal import accesses, axes_in, indices_in, postorder, substitute_axes
 from doccc.ir.types import DType
@@ -58,19 +59,25 @@ class PackedWeights:
     def of(contraction: Contraction) -> "PackedWeights":
         """Raises Illegal unless the right factor dequantizes weights that can be packed."""
         value, columns, depth = contraction.right, contraction.columns, contraction.depth
-        weights = as_quantized(value)
+        weights = quantized_weights(contraction)
         if weights is None:
             raise Illegal("it needs quantized weights")
         batch = tuple(axis for axis in contraction.batch if axis in axes_in(value))
         indices = (index for node in postorder(value) for index in indices_in(node))
         require(not dims_in(*indices, *extents((*batch, *columns, *depth))), "its weights have an open size")
-        require(weights.bits == 4 or weights.centre is not None, "only 4-bit codes can have a codebook")
+        require(weights.bits == 4 or not weights.has_codebook, "only 4-bit codes can have a codebook")
         shared = weights.scale if weights.zero is None else weights.scale * weights.zero
         # Failing the region's own order, the axes along which a scale is shared go last.
         for order in (depth, tuple(sorted(depth, key=lambda axis: axis not in axes_in(shared)))):
             if block := _block_of(shared, order):
                 return PackedWeights(weights, batch, columns, order, block)
         raise Illegal(f"its scales must each serve a multiple of {_LEAST_BLOCK} neighbours along the depth")
+
+    @property
+    def dtype(self) -> DType:
+        """Of a packed code."""
+        given = self.weights.codes.buffer.dtype
+        return given if given.is_float8 else DType.U4 if given.bits == 4 else DType.U8
 
     @property
     def in_word(self) -> int:
@@ -91,13 +98,14 @@ class PackedWeights:
     @cached_property
     def codes(self) -> Nest:
         step, byte = Axis("word", self.padded_depth // self.in_word), Axis("byte", WORD_BYTES)
-        code = unsigned_code(self.weights.codes, self.weights.codes.buffer.dtype)
+        given = self.weights.codes
+        code = given if self.dtype.is_float8 else unsigned_code(given, given.buffer.dtype)
         first = step * self.in_word + byte
         value = self._at(code, first)
         if self.weights.bits == 4:
             value = apply(Op.OR, value, apply(Op.SHL, self._at(code, first + WORD_BYTES), 4))
-        item, panel, lane = self._axes
-        return define("codes", (item, panel, step, lane, byte), value, Space.CONSTANT)
+        (item, panel, lane), stored = self._axes, self.dtype if self.dtype.is_float8 else DType.U8
+        return define("codes", (item, panel, step, lane, byte), value, Space.CONSTANT, stored)
 
     @cached_property
     def scales(self) -> Nest:
@@ -110,7 +118,7 @@ class PackedWeights:
     @cached_property
     def levels(self) -> Nest | None:
         """The codebook, if the codes need one."""
-        if self.weights.centre is not None:
+        if not self.weights.has_codebook:
             return None
         code = Axis("code", len(self.weights.levels))
         return define("levels", (code,), looked_up(index_value(code), self.weights.levels), Space.CONSTANT)

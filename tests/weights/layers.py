@@ -75,6 +75,7 @@ def convolution(codes, size, channels, filters):
 FLOAT_ROWS = {
     "one row of int4": product("i4", 1, 128, 70, scales="f16"),
     "zero points, and a last block that is short": product("u4", 11, 80, 33, zeros="u4"),
+    "8-bit floats": product("e4m3", 2, 64, 32),
     "a codebook": product("u4", 3, 128, 40, block=64, zeros=None),
     "a scale for each channel of int8": product("i8", 9, 37, 20, block=37),
 }

@@ -3,7 +3,14 @@
 import pytest
 import torch
 from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
-from torchao.quantization import Int8WeightOnlyConfig, IntxWeightOnlyConfig, MappingType, PerGroup, quantize_
+from torchao.quantization import (
+    Float8WeightOnlyConfig,
+    Int8WeightOnlyConfig,
+    IntxWeightOnlyConfig,
+    MappingType,
+    PerGroup,
+    quantize_,
+)
 
 from doccc.frontend.torch.call import array_of
 from doccc.ir.interpreter import run
@@ -20,6 +27,7 @@ INT4 = {"weight_dtype": torch.int4, "granularity": PerGroup(32)}
 CONFIGURATIONS = {
     "int8": (Int8WeightOnlyConfig(), 8, 32),
     "int8 in blocks": (Int8WeightOnlyConfig(granularity=PerGroup(64)), 8, 32),
+    "fp8": (Float8WeightOnlyConfig(), 8, 32),
     "int4": (IntxWeightOnlyConfig(**INT4), 4, 4),
     "int4 with zero points": (IntxWeightOnlyConfig(**INT4, mapping_type=MappingType.ASYMMETRIC), 4, 4),
     "int4 packed for the CPU": (PrototypeInt4WeightOnlyConfig(group_size=64), 4, 32),

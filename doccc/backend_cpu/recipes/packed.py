@@ -37,7 +37,7 @@ class CpuPackedProblem(PackedProblem[Chip]):
     def instruction(self) -> MatrixInstruction:
         weights = self.packed.weights
         allows_int8 = self.contraction.nest.allows_int8 and weights.centre is not None
-        return packed_instruction(self.chip, weights.bits, allows_int8)
+        return packed_instruction(self.chip, self.packed.dtype, allows_int8)
 
     @property
     def block(self) -> int:

@@ -157,14 +157,14 @@ class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
         layout = self.bind(rows=[i], columns=[j])
         spare = self.spare_registers(problem, _PRELOAD_REGISTERS)
         early, epilogue = preloaded(epilogue, layout, spare, [Space.CONSTANT, Space.GLOBAL])
-        tile = Tile(_instruction(multiply, packed.weights.bits), product, arguments)
+        tile = Tile(_instruction(multiply, packed.dtype), product, arguments)
         body: tuple[Stmt, ...] = (*early, tile, *epilogue)
         return (*packed.nests, Loop(block, LoopKind.PARALLEL, body, layout=layout))
 
 
-def _instruction(multiply: DType | None, bits: int) -> MatrixInstruction:
+def _instruction(multiply: DType | None, codes: DType) -> MatrixInstruction:
     mma = MMA_F16 if multiply is DType.F16 else MMA_BF16
-    return replace(mma, right=DType.U4 if bits == 4 else DType.U8, microkernel="doccc::packed::Block")
+    return replace(mma, right=codes, microkernel="doccc::packed::Block")
 
 
 def _most_split(problem: PackedProblem[Chip]) -> int:

@@ -4,6 +4,7 @@
 // bytes, or eight 4-bit values, of which the first four are the bytes' low halves.
 #pragma once
 
+#include "doccc/float8.h"
 #include "doccc/scalar.h"
 
 namespace doccc::packed {
@@ -29,9 +30,16 @@ constexpr bool is_given = true;
 template <>
 constexpr bool is_given<None> = false;
 
+// An integer code counts from the lowest one, and an 8-bit float is its own level.
+template <class Code>
+constexpr bool is_float8 = true;
+template <>
+constexpr bool is_float8<uint8_t> = false;
+
 // Each pointer leads to the first column that is wanted. `levels` is a codebook of 16 floats.
-template <class Scale, class Zeros, class Levels>
+template <class Stored, class Scale, class Zeros, class Levels>
 struct Weights {
+  using Code = Stored;
   static constexpr bool kHasZeros = is_given<Zeros>, kHasLevels = is_given<Levels>;
 
   const uint8_t* codes;
@@ -40,10 +48,10 @@ struct Weights {
   Levels levels;
 };
 
-template <class Scale, class Zeros, class Levels>
-DOCCC_INLINE Weights<Scale, Zeros, Levels> weights(const uint8_t* codes, const Scale* scales, Zeros zeros,
-                                                   Levels levels) {
-  return {codes, scales, zeros, levels};
+template <class Code, class Scale, class Zeros, class Levels>
+DOCCC_INLINE Weights<Code, Scale, Zeros, Levels> weights(const Code* codes, const Scale* scales, Zeros zeros,
+                                                         Levels levels) {
+  return {reinterpret_cast<const uint8_t*>(codes), scales, zeros, levels};
 }
 
 }  // namespace doccc::packed

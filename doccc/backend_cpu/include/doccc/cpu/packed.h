@@ -42,11 +42,13 @@ struct FloatRows {
   };
 
   // The level of the code in each lane's lowest bits.
-  template <class F, class Levels>
-  static DOCCC_INLINE Floats level(Words bits, Levels levels) {
+  template <class F, class W>
+  static DOCCC_INLINE Floats level(Words bits, const W& weights) {
     const Ints codes = simd::bit_cast<Ints>(bits);
-    if constexpr (is_given<Levels>) {
-      auto part = [&](int n) { return simd::load(levels + n * kLanes, simd::All{}); };
+    if constexpr (is_float8<typename W::Code>) {
+      return Float8<typename W::Code, Floats, Words>::decode(bits);
+    } else if constexpr (W::kHasLevels) {
+      auto part = [&](int n) { return simd::load(weights.levels + n * kLanes, simd::All{}); };
       if constexpr (kLanes == 16) return __builtin_shuffle(part(0), codes);
       const Floats first = __builtin_shuffle(part(0), part(1), codes);
       if constexpr (kLanes == 8) return first;
@@ -81,8 +83,7 @@ struct FloatRows {
         Floats columns[Vectors];
 #pragma GCC unroll 8
         for (int j = 0; j < Vectors; ++j) {
-          columns[j] =
-              level<F>(words_at<F>(weights.codes, step, j) >> (k % 4 * 8 + k / 4 * 4), weights.levels);
+          columns[j] = level<F>(words_at<F>(weights.codes, step, j) >> (k % 4 * 8 + k / 4 * 4), weights);
           if constexpr (W::kHasZeros) columns[j] -= zeros[j];
         }
 #pragma GCC unroll 16

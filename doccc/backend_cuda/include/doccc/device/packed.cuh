@@ -96,7 +96,8 @@ struct Unit {
 
   // The codes lose this as they are unpacked. The rest of a zero point goes by the sum of the row's block.
   static constexpr bool kIsCentred = !W::kHasZeros && F::kCentre >= 0 && F::kCentre < 1 << F::kBits;
-  static constexpr int kBias = kIsCentred || W::kHasLevels ? F::kCentre : 1 << (F::kBits - 1);
+  static constexpr int kBias =
+      kIsCentred || W::kHasLevels || is_float8<typename W::Code> ? F::kCentre : 1 << (F::kBits - 1);
 
   Lanes<uint32_t, kOwnColumns> words[kWords];
   float scales[kBlocks][kOwnColumns], zeros[kBlocks][kOwnColumns];
@@ -137,6 +138,8 @@ struct Unit {
       for (int k = 0; k < kRun; k++) {
         if constexpr (W::kHasLevels) {
           levels[k] = reinterpret<float>(shuffle(level, words[0][column] >> (k % 4 * 8 + k / 4 * 4) & 15));
+        } else if constexpr (is_float8<typename W::Code>) {
+          levels[k] = ScalarFloat8<typename W::Code>::decode(words[k / 4][column] >> k % 4 * 8);
         } else {
           const uint32_t raised =
               pick_bytes(words[k / 4][column], reinterpret<uint32_t>(0x1p23f), 0x7650 + k % 4);
