@@ -5,7 +5,10 @@ import pytest
 from onnxruntime.quantization import QuantFormat, QuantType
 
 from doccc.ir.addressing import stride
+from doccc.ir.expr import Apply
 from doccc.ir.interpreter import run
+from doccc.ir.operations import Op
+from doccc.ir.traversal import postorder
 from doccc.ir.types import DType
 from tests.frontend.support import onnx_runtime
 from tests.quantization.support import (
@@ -116,3 +119,22 @@ def test_a_quantized_image_stays_in_planes(tmp_path):
     stem = next(region.contraction for region in program.regions if region.contraction)
     assert [axis.extent for axis in stem.depth] == [3, 3, 3]
     assert [stride(stem.left.address, axis) for axis in stem.depth] == [13 * 11, 11, 1]
+
+
+@pytest.mark.parametrize(("depth", "is_joined"), [(16, True), (400, False)])
+def test_only_a_small_correction_for_a_zero_point_joins_the_bias(depth, is_joined):
+    """Weights of one sign make it grow with the depth, until its rounding would show in sums near zero."""
+    model = model_of(
+        f"""(uint8[4,{depth}] x) => (float[4,40] y) {{
+        a = DequantizeLinear(x, step, zero)  b = DequantizeLinear(w, step)
+        p = MatMul(a, b)  y = Add(p, bias) }}""",
+        step=np.float32(0.03),
+        zero=np.uint8(130),
+        w=np.random.default_rng(0).integers(60, 128, (depth, 40), np.int8),
+        bias=(40,),
+    )
+    program, x = optimized(model), np.full((4, depth), 130, np.uint8)
+    operations = {node.op for node in postorder(program.nests[-1].value) if isinstance(node, Apply)}
+
+    assert (Op.SUB not in operations) is is_joined
+    np.testing.assert_allclose(run(program, [x])[0], onnx_runtime(model, [x])[0], atol=0.25 * 0.03**2)

@@ -30,6 +30,7 @@ from doccc.passes.quantization.decoding import as_decoding, known_values
 
 _ZERO, _ONE = const(0, DType.F64), const(1, DType.F64)
 _LARGEST_COEFFICIENT = 2.0**64  # A few int32 values times this cannot overflow float32.
+_LARGEST_CORRECTION = 2**21
 _LARGEST_CANCELLED = 2**9  # A code's zero point may join the offset. That of a 16-bit code would cost bits.
 
 
@@ -67,7 +68,7 @@ class _Simplifier:
 
     def simplified(self) -> Expr:
         value = self._nest.value
-        for rule in (self._with_new_code, self._without_round_trip, self._with_one_shift):
+        for rule in (self._with_new_code, self._without_round_trip, self._with_one_shift, self._uncentred):
             value = rewrite(value, rule)
         return value
 
@@ -97,6 +98,29 @@ class _Simplifier:
             return node
         shift = self._folded(cast(first, DType.F64) + cast(second, DType.F64))
         return scaled + shift if shift and node.dtype is DType.F32 else node
+
+    def _uncentred(self, node: Expr) -> Expr:
+        """Moves a small correction for a zero point into the shift: f32(sum - c) * s + b -> f32(sum) * s + B.
+
+        The roundings of s and B then weigh at most as much as a quarter of the least product of two codes.
+        """
+        match node:
+            case Apply(op=Op.ADD, arguments=(Apply(op=Op.MUL, arguments=(centred, scale)), shift)):
+                pass
+            case _:
+                return node
+        match centred:
+            case Apply(op=Op.CAST, dtype=DType.F32, arguments=(Apply(op=Op.SUB, arguments=(sums, excess)),)):
+                pass
+            case _:
+                return node
+        producer = self._graph.producer(sums)
+        if not (producer and producer.multiplies_bytes and all(map(is_constant, (scale, shift)))):
+            return node
+        if not (is_constant(excess) and self._graph.constants.is_within(excess, 0, _LARGEST_CORRECTION)):
+            return node
+        joined = self._folded(cast(shift, DType.F64) - cast(excess, DType.F64) * cast(scale, DType.F64))
+        return cast(sums, DType.F32) * scale + joined if joined else node
 
     def _code(self, rounding: Rounding) -> Expr | None:
         match rounding.steps:
