@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from doccc.ir.interpreter import run
-from tests.support.byte_layers import LAYERS, OPEN_LAYERS, convolution, product
+from tests.support.byte_layers import LAYERS, OPEN_LAYERS, convolution, product, requantized_product
 from tests.support.handwritten import any_inputs, compiled, joined, wrong_outputs
 from tests.support.side_by_side import recipes_of
 
@@ -14,13 +14,18 @@ FED_BY_TMA = {
     "i8 by i8, given transposed": product("i8", "i8", 33, 96, 72, "input", "j, k"),
     "open rows": product("u8", "u8", range(1, 150), 64, 40),
     "windows": convolution("u8", "i8", 9, 48, 40, 3, stride=2, zero=0),
+    "stores of 16 bytes": requantized_product(70, 64, 128),
+    "those, split by a cluster": requantized_product(9, 4096, 64),
     "joined groups": convolution("u8", "i8", 6, 8, 8, 3, groups=8, zero=0),
 }
 
 
 @pytest.mark.parametrize(
     ("arch", "layers", "recipe"),
-    [("sm_80", LAYERS | OPEN_LAYERS, "warp"), ("sm_90a", FED_BY_TMA, "warpgroup")],
+    [
+        ("sm_80", LAYERS | OPEN_LAYERS | {"wide stores": requantized_product(70, 64, 128)}, "warp"),
+        ("sm_90a", FED_BY_TMA, "warpgroup"),
+    ],
     ids=["mma", "wgmma"],
 )
 def test_kernels_are_exact(cuda_device, arch, layers, recipe):

@@ -45,6 +45,22 @@ def product(left, right, rows, depth, columns, right_is="constant", stored="k, j
     """
 
 
+def requantized_product(rows, depth, columns):
+    """With a residual, and no result but bytes."""
+    steps = f"f32(sums[i, j]) * f32({2.0 ** -(8 + depth.bit_length())}) + f32(side[i, j])"
+    return f"""
+        x = input("x", i8[{rows}, {depth}])
+        side = input("side", u8[{rows}, {columns}])
+        w = constant(i8[{depth}, {columns}])
+        sums = memory(i32[{rows}, {columns}])
+        y = output("y", u8[{rows}, {columns}])
+        for i, j, k in grid({rows}, {columns}, {depth}):
+            sums[i, j] = sum(i32(x[i, k]) * i32(w[k, j]), over=[k])
+        for i, j in grid({rows}, {columns}):
+            y[i, j] = {_code("u8", steps, 0, 0, 255)}
+    """
+
+
 def _window(size, taps, stride, dilation, channel, zero=7):
     """The number of outputs, and the load of a padded tap from `x`, whose channels are last."""
     pad = taps // 2 * dilation

@@ -18,6 +18,7 @@ from doccc.ir.types import DType
 from doccc.schedule.tiling import Span, grid, tile_count, tiled, tiled_operand
 
 COLUMN_UNIT = 32
+PACKED_VECTORS = (2, 4, 8, 16)  # the runs of neighbouring columns that packed weights can give a lane
 _SMALLEST_PRODUCT = 32
 
 
@@ -45,11 +46,19 @@ def held_as(factor: Expr, dtype: DType) -> DType:
 def epilogue_vector(region: Region, contraction: Contraction) -> int:
     """How many neighbouring columns a thread should hold, for its stores to be whole vectors."""
     last = contraction.columns[-1]
-    size = min((dtype.size for dtype in contiguous_types(region.nests, last, stores_only=True)), default=8)
+    sizes = {dtype.size for dtype in contiguous_types(region.nests, last, stores_only=True)}
+    if sizes == {1} and last.extent % column_unit(VECTOR_BYTES) == 0:
+        return VECTOR_BYTES
+    size = min(sizes, default=8)
     crops = (nest for nest in region.nests if last in axes_of(*nest.guard))
     starts = [substitute(ravel(nest.indices, nest.buffer.shape), {last: 0}) for nest in crops]
     widths = (n for n in (8, 4) if n * size <= VECTOR_BYTES)
     return next((n for n in widths if all(is_multiple(each, n) for each in (last.extent, *starts))), 2)
+
+
+def column_unit(vector: int) -> int:
+    """What a tile's columns must be a multiple of, for each of a row's four lanes to hold whole vectors."""
+    return max(COLUMN_UNIT, 4 * vector)
 
 
 def operand_row(column: Index, vector: int) -> Index:
@@ -127,9 +136,10 @@ class Tiling:
     def packed_weights(self, depth: Depth, dtype: DType) -> tuple[Nest, Buffer]:
         """The nest that packs the right factor, and its result as [step][column][depth], for any tile."""
         contraction, vector = self.contraction, self.vector
-        units = tile_count(contraction.columns, COLUMN_UNIT)
+        unit = column_unit(vector)
+        units = tile_count(contraction.columns, unit)
         sizes = {"batch": volume(contraction.batch), "outer": volume(depth.outer), "chunk": depth.chunks}
-        sizes |= {"group": units * (COLUMN_UNIT // (4 * vector)), "pair": vector // 2, "lane": 4, "half": 2}
+        sizes |= {"group": units * (unit // (4 * vector)), "pair": vector // 2, "lane": 4, "half": 2}
         axes = [Axis(name, size) for name, size in sizes.items()]
         batch, outer, chunk, group, pair, lane, half = axes
         column = (group * 4 + lane) * vector + pair * 2 + half
@@ -137,7 +147,7 @@ class Tiling:
         value = tiled_operand(contraction.right, [*spans, Span.tile(depth.inner, chunk, depth.axis)])
         space = Space.CONSTANT if has_weights(contraction) else Space.GLOBAL
         packing = define("packed", [*axes, depth.axis], value, space, dtype)
-        shape = (batch.extent * depth.steps, units * COLUMN_UNIT, depth.width)
+        shape = (batch.extent * depth.steps, units * unit, depth.width)
         return packing, replace(packing.buffer, shape=shape)
 
     def weights(self, packed: Buffer, depth: Depth, step: Index) -> Expr:

@@ -17,9 +17,10 @@ from doccc.backend_cuda.recipes.common import (
     shared_copy,
 )
 from doccc.backend_cuda.recipes.contraction import (
-    COLUMN_UNIT,
+    PACKED_VECTORS,
     Depth,
     Tiling,
+    column_unit,
     epilogue_vector,
     has_weights,
     held_as,
@@ -116,7 +117,7 @@ class WarpTiles(CudaSchedule[ContractionProblem[Chip]]):
         elif unrolled and row_bytes * length <= chip.shared_bytes_for(1):
             depth = length  # all loads at once
         stages = max(min(ceil_div(length, depth) + 1, stages, _PIPELINE_BYTES // (row_bytes * depth)), 2)
-        vector = epilogue_vector(region, contraction) if has_weights(contraction) else 2
+        vector = _vector(region, contraction)
         return cls(warps, slabs, columns, depth, stages, unrolled, resident, vector, quick=is_quick(region))
 
     @classmethod
@@ -138,12 +139,12 @@ class WarpTiles(CudaSchedule[ContractionProblem[Chip]]):
         check_matrix_registers(contraction, self.max_registers)
         within("warps", self.warps, 1, 16)
         within("slabs", self.slabs, 1, 4)
-        check_columns(problem.region, contraction, self.columns)
+        check_columns(problem.region, contraction, self.columns, self.vector)
         require(self._sums <= _MOST_SUMS, f"slabs times columns must be at most {_MOST_SUMS}")
         multiple("depth", self.depth, warp_instruction(contraction.nest).depth, 1024)
         within("stages", self.stages, 2, MOST_STAGES)
         within("resident", self.resident, 1, min(_MOST_RESIDENT_WARPS // self.warps, 16))
-        one_of("vector", self.vector, (2, 4, 8))
+        one_of("vector", self.vector, PACKED_VECTORS)
         require(
             self.vector == 2 or has_weights(contraction), "vector must be 2 unless the weights are constant"
         )
@@ -208,11 +209,16 @@ class WarpTiles(CudaSchedule[ContractionProblem[Chip]]):
         return (*packing, Loop(tiling.block, LoopKind.PARALLEL, body, layout=layout))
 
 
+def _vector(region: Region, contraction: Contraction) -> int:
+    return epilogue_vector(region, contraction) if has_weights(contraction) else 2
+
+
 def _tile_shapes(region: Region, contraction: Contraction, unrolled: bool) -> list[tuple[int, int, int]]:
     """Warps, slabs and columns whose sums fit the registers, from the largest tile."""
-    width = round_up(upper(volume(contraction.columns)), COLUMN_UNIT)
+    unit = column_unit(_vector(region, contraction))
+    width = round_up(upper(volume(contraction.columns)), unit)
     widest = 128 if narrow_type(contraction.nest) and not would_drift(contraction.nest) else 64
-    shapes = [(4, 2, 128), (4, 2, 64), (4, 1, 64), (4, 1, 32), (2, 1, 32)]
+    shapes = [(4, 2, 128), (4, 2, 64), (4, 1, 64), (4, 1, unit), (2, 1, unit)]
     shapes = [(w, s, width if region.row_axes else min(n, width)) for w, s, n in shapes if n <= widest]
     shapes = [(warps, slabs, columns) for warps, slabs, columns in shapes if slabs == 1 or columns <= widest]
     row_to_each_thread = [shape for shape in shapes if shape[1] == 2][-1:]

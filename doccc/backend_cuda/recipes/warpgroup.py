@@ -16,8 +16,9 @@ from doccc.backend_cuda.instructions import (
 )
 from doccc.backend_cuda.recipes.common import filled, is_quick, preloaded, round_up
 from doccc.backend_cuda.recipes.contraction import (
-    COLUMN_UNIT,
+    PACKED_VECTORS,
     Tiling,
+    column_unit,
     epilogue_vector,
     operand_row,
 )
@@ -170,8 +171,9 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
         operands, gemm = problem.operands, problem.gemm
         vector, quick = epilogue_vector(operands.region, operands.contraction), is_quick(region)
         whole_vector = vector if vector in _vectors(operands) else FRAGMENT_RUN
-        width = round_up(gemm.columns, COLUMN_UNIT)
-        widths = [width] if region.row_axes else range(COLUMN_UNIT, min(width, 256) + 1, COLUMN_UNIT)
+        unit = column_unit(whole_vector)
+        width = round_up(gemm.columns, unit)
+        widths = [width] if region.row_axes else range(unit, min(width, 256) + 1, unit)
         is_static = not isinstance(operands.depth.steps, Symbolic)
         splits = [n for n in _SPLITS if n == 1 or (is_static and gemm.steps % n == 0)]
         for (groups, slabs), columns, split, resident in itertools.product(
@@ -200,7 +202,7 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
         super().check(problem)
         steps = operands.depth.steps
         require((self.groups, self.slabs) in _SHAPES, f"groups and slabs must be one of {_SHAPES}")
-        check_columns(problem.region, operands.contraction, self.columns)
+        check_columns(problem.region, operands.contraction, self.columns, self.vector)
         within("resident", self.resident, 1, 4)
         one_of("split", self.split, _SPLITS)
         if self.split == 1:
@@ -223,7 +225,7 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
     def apply(self, problem: WarpgroupProblem) -> tuple[Stmt, ...]:
         operands = problem.operands
         depth, dtype = operands.depth, operands.dtype
-        run = self.vector if self.split == 1 else _cluster_run(operands)
+        run = self.vector if self.split == 1 else math.gcd(_cluster_run(operands), self.columns // 4)
         tiling = Tiling(operands.region, operands.contraction, self.rows, self.columns, run)
         rank, step = Axis("rank", self.split), Axis("step", depth.steps // self.split)
         number: Index = rank * step.extent + step if self.split > 1 else step
@@ -275,7 +277,7 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
 
 def _vectors(operands: Operands) -> tuple[int, ...]:
     """Packing can give a lane any run of columns. Without it, the lanes must exchange their sums."""
-    return (FRAGMENT_RUN, REGROUPED_RUN) if operands.right else (2, 4, 8)
+    return (FRAGMENT_RUN, REGROUPED_RUN) if operands.right else PACKED_VECTORS
 
 
 def _cluster_run(operands: Operands) -> int:
