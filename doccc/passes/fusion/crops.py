@@ -11,6 +11,7 @@ from doccc.ir.index import Axis, Index, axes_of, upper
 from doccc.ir.kinds import is_window
 from doccc.ir.program import Nest, Region
 from doccc.ir.transform import map_loads, may_fault, reindex, result_of
+from doccc.ir.traversal import axes_in
 from doccc.passes.fusion.group import Group, Member
 
 
@@ -24,7 +25,7 @@ def cropped(group: Group, nest: Nest) -> Member | None:
         return None
     (read,), axes = inside, region.nests[0].axes
     member = group.members[read.buffer.name]
-    is_whole = not (member.nest.guard or member.update)
+    is_whole = not (member.crop or member.update)
     if not (isinstance(read, Load) and is_whole and read.buffer == member.buffer) or read.guard:
         return None
     mapping = _points(nest, read, member)
@@ -34,7 +35,10 @@ def cropped(group: Group, nest: Nest) -> Member | None:
     guard = guard_of(within(list(mapping.values()), [axis.extent for axis in mapping]))
     moved, local = reindex(nest, mapping, axes, ()), result_of(member.nest)
     moved = map_loads(moved, lambda access: local if access.buffer == member.buffer else access)
-    return Member.of(replace(moved, guard=guard))
+    # Loads that need no guard, such as a bias's, are better off without: neighbouring points then share them.
+    loads = (access for access in moved.reads if not access.buffer.is_private)
+    needs_guard = not axes_in(*loads).isdisjoint(axes_of(*guard))
+    return replace(Member.of(replace(moved, guard=guard if needs_guard else ())), crop=guard)
 
 
 def _points(nest: Nest, read: Load, member: Member) -> dict[Axis, Index] | None:

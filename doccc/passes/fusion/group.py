@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from doccc.analysis.axes import invert
-from doccc.ir.addressing import ravel
+from doccc.ir.addressing import Guard, ravel
 from doccc.ir.expr import Buffer, Expr, Gather, Load, Update, load
 from doccc.ir.index import Axis, Index, axes_of, product
 from doccc.ir.program import Nest, Region
@@ -28,6 +28,7 @@ class Member:
     buffer: Buffer
     indices: tuple[Index, ...]
     update: Update | None = None
+    crop: Guard = ()  # fails at the points that are not stored
 
     @staticmethod
     def of(nest: Nest) -> "Member":
@@ -85,7 +86,7 @@ class Group:
         inside = [read for read in nest.reads if read.buffer.name in self.members]
         if any(self.members[read.buffer.name].update for read in inside):
             raise Refusal("that region writes only a part of the value")
-        if any(member.guard for member in self.nests):
+        if any(member.crop for member in self.members.values()):
             raise Refusal("that region ends by cropping its result")
         if any(isinstance(read, Gather) or (read.guard and not may_mask) for read in inside):
             raise Refusal("it reads the value through padding or a gather")
@@ -131,12 +132,13 @@ class Group:
         body: list[Nest] = []
         for name, member in self.members.items():
             nest = member.nest
-            if nest.combiner or nest.buffer in read:
+            if nest.combiner or nest.buffer in read or nest.guard != member.crop:
                 body.append(nest)
                 nest = define("", nest.axes, result_of(nest), sources=nest.sources)
             if name in escaping:
                 value = nest.value
                 if update := member.update:
                     value = with_operands(update, (value, *update.operands[1:]))
-                body.append(replace(nest, buffer=member.buffer, indices=member.indices, value=value))
+                store = replace(nest, buffer=member.buffer, indices=member.indices)
+                body.append(replace(store, value=value, guard=member.crop))
         return Region(tuple(body))
