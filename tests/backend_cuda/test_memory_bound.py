@@ -88,6 +88,7 @@ def test_long_moments_take_one_pass_and_keep_their_digits(target):
         {
             "variance": (lambda x: x.var(0)[8:], raw),
             "outlier": (lambda x: x.var(0)[:8], raw.clone()),
+            "rows": (lambda x: x.var(1), torch.randn(3, 20003) - 1e4),
             "groups": (lambda x: functional.group_norm(x, 2), torch.randn(1, 6, 24, 24) + 1e4),
         }
     )

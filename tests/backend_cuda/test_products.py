@@ -7,7 +7,7 @@ from torch.nn import functional
 import doccc
 from doccc.backend_cuda.emit.specialized import tma_copies
 from doccc.codegen.launches import launches_of
-from tests.directives.support import drawn, named_model, planned
+from tests.directives.support import drawn, error_of, named_model, planned
 from tests.support.accuracy import error_between
 from tests.support.side_by_side import SideBySide, recipes_of
 
@@ -45,6 +45,26 @@ def test_other_factors_are_packed_by_a_kernel(cuda_device, dtype, precision):
 
     assert recipes_of(library) == ["warpgroup"] * len(PREPARED)
     assert not cases.errors_over(5e-3, library)
+
+
+def test_a_depthwise_filter_that_arrives_with_the_call_is_reordered_first(cuda_device):
+    model = named_model(
+        "(float[1, 30, 30, 96] x, float[96, 1, 5, 5] w) => (y)",
+        "image = Transpose<perm=[0, 3, 1, 2]>(x) y = Conv<group=96, pads=[2, 2, 2, 2]>(image, w)",
+    )
+    copy, _ = launches_of(planned(model, target="cuda"))
+    inputs = drawn((1, 30, 30, 96)), drawn((96, 1, 5, 5))
+
+    assert [buffer.size for buffer in copy.arguments] == [96 * 25] * 2
+    assert error_of(doccc.compile(model, target="cuda", arch="sm_90a")(*inputs), model, *inputs) < 1e-6
+
+
+def test_few_rows_of_float32_read_large_weights_once():
+    model = named_model("(float[4, 4096] x, float[4096, 4096] w) => (y)", "y = Gemm<transB=1>(x, w)")
+    product, total = launches_of(planned(model, target="cuda"))
+
+    assert product.kernel.loop.axis.extent >= 2 * 132
+    assert max(buffer.size for buffer in total.arguments) < 1 << 17
 
 
 def transposed(depth, rows, columns):

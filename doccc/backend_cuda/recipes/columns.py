@@ -3,33 +3,31 @@
 Examples are the statistics of a table's columns, and those of an image whose channels lie together.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import partial
 from typing import Self
 
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.recipes.common import VECTOR_BYTES, is_quick, power_of_two, widest_vector
 from doccc.backend_cuda.recipes.elements import Elements
 from doccc.backend_cuda.recipes.limits import VECTORS, words
+from doccc.backend_cuda.recipes.running_totals import RunningTotal, in_one_loop
 from doccc.backend_cuda.recipes.transposes import Transposes
 from doccc.backend_cuda.schedule import SECTOR_BYTES, CudaSchedule
 from doccc.ir.addressing import stride, volume
-from doccc.ir.expr import Expr, Load, apply, cast, const, holds, where
+from doccc.ir.expr import Load
 from doccc.ir.index import Axis, axes_of, ceil_div, upper
 from doccc.ir.kinds import is_window
-from doccc.ir.operations import identity
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.threads import WARP, ThreadLayout
-from doccc.ir.transform import define, guarded, map_loads, may_fault, result_of
-from doccc.ir.traversal import axes_in, substitute_axes
+from doccc.ir.transform import may_fault, result_of
 from doccc.ir.types import DType
 from doccc.schedule.delegation import delegated, into_memory
 from doccc.schedule.legality import multiple, one_of, require, within
 from doccc.schedule.problems import Problem
 from doccc.schedule.stages import in_stages
-from doccc.schedule.summation import BLOCK, rounded_terms
-from doccc.schedule.tiling import Span, grid, mapping_of, tile_count, tiled
+from doccc.schedule.tiling import Span, grid, tile_count, tiled
 
 _ACROSS = (1, 2, 4, 8, 16, 32)
 _THREADS, _MOST_THREADS = 256, 512
@@ -39,6 +37,7 @@ _MOST_TURNS = 16
 _MOST_HELD_VALUES = 64  # of one thread
 _FEW_STEPS = 4  # which take less time than a second kernel
 _BLOCKS = 8  # for each multiprocessor
+_MOST_CACHED_BYTES = 32 << 20
 _MOST_PARTS = 4096
 _MOST_PARTIAL_RESULTS = 1 << 23
 
@@ -148,7 +147,8 @@ class Columns(CudaSchedule[ColumnsProblem]):
             min(power_of_two(ceil_div(length, _LOADS_IN_FLIGHT)), _MOST_THREADS // narrow), WARP // narrow
         )
         is_short = length <= down * _LOADS_IN_FLIGHT * (1 if problem.region.row_axes else _FEW_STEPS)
-        if tiles < wanted and (is_short or not may_split):
+        is_cached = count * length * dtype.size <= _MOST_CACHED_BYTES  # DRAM needs longer runs than a sector
+        if tiles < wanted and ((is_short and is_cached) or not may_split):
             turns = min(ceil_div(length, down), _LOADS_IN_FLIGHT)
             return record(across=narrow, down=down, turns=turns, parts=1)
 
@@ -202,9 +202,8 @@ class Columns(CudaSchedule[ColumnsProblem]):
         turns = [Span(stage.terms, first + turn * self.down, row) for turn in range(self.turns)]
         results = Span.tile(stage.results, tile, column)
 
-        sums = [_RunningTotal.of(nest, results, turns, step) for nest in stage.reductions]
-        steps = Loop(step, LoopKind.SERIAL, tuple(each.update for each in sums))
-        reducing: tuple[Stmt, ...] = (*(each.start for each in sums), steps, *(each.total for each in sums))
+        sums = [RunningTotal.of(nest, (row, column), results, turns, step) for nest in stage.reductions]
+        reducing = in_one_loop(sums, step)
         maps = stage.region.nests[len(sums) :]
         layout = self.bind(rows=[row], columns=[column])
         if self.parts == 1:
@@ -221,54 +220,3 @@ class Columns(CudaSchedule[ColumnsProblem]):
         rounded = (each.rounded(total) for each, total in zip(sums, totals, strict=True))
         rest = replace(stage, region=Region((*totals, *rounded, *maps)), terms=(share,))
         yield from replace(self._fitted(rest, may_split=False), max_registers=self.max_registers).apply(rest)
-
-
-@dataclass(frozen=True)
-class _RunningTotal:
-    """A thread's share of `reduction`: the nests that start it, add a step to it, and total a column."""
-
-    reduction: Nest
-    start: Nest
-    update: Nest
-    total: Nest
-
-    @classmethod
-    def of(cls, nest: Nest, results: Span, turns: Sequence[Span], step: Axis) -> Self:
-        row, column, combiner, name = turns[0].inner, results.inner, nest.combiner, nest.buffer.name
-        assert row
-        assert column
-        assert combiner
-        of_step = reduce(partial(apply, combiner), (_term(nest, results, turn) for turn in turns))
-        dtype = DType.F64 if rounded_terms(nest) and upper(step.extent) > BLOCK else nest.value.dtype
-        start = define(f"{name}_own", (row, column), const(identity(combiner, dtype), dtype))
-        combined = apply(combiner, result_of(start), cast(of_step, dtype))
-        total = define(f"{name}_block", [column], result_of(start), over=[row], combiner=combiner)
-        return cls(nest, start, replace(start, value=combined, guard=results.guard), total)
-
-    @property
-    def name(self) -> str:
-        return self.reduction.buffer.name
-
-    def of_block(self, *outer: Axis) -> Nest:
-        """Stands for `total` among nests that are not yet tiled."""
-        return define(self.total.buffer.name, (*outer, *self.reduction.axes), self.total.value)
-
-    def of_shares(self, stored: Expr, share: Axis) -> Nest:
-        nest = self.reduction
-        return define(f"{self.name}_all", nest.axes, stored, over=[share], combiner=nest.combiner)
-
-    def rounded(self, total: Nest) -> Nest:
-        return define(self.name, self.reduction.axes, cast(result_of(total), self.reduction.value.dtype))
-
-
-def _term(reduction: Nest, results: Span, turn: Span) -> Expr:
-    """Past the last term it changes nothing. Loads that all terms share need no guard, and are made once."""
-    assert reduction.combiner
-    mapping = mapping_of([results, turn])
-
-    def placed(read: Load) -> Expr:
-        moved = substitute_axes(read, mapping)
-        return moved if axes_in(read).isdisjoint(reduction.over) else guarded(moved, turn.guard, 0)
-
-    value = substitute_axes(map_loads(reduction, placed).value, mapping)
-    return where(holds(turn.guard), value, identity(reduction.combiner, value.dtype))

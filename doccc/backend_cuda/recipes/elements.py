@@ -8,6 +8,7 @@ from typing import Self
 
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.recipes.common import contiguous_types, is_quick, round_up, widest_vector, with_some
+from doccc.backend_cuda.recipes.filters import with_filter_in_order
 from doccc.backend_cuda.recipes.limits import VECTORS, words
 from doccc.backend_cuda.recipes.sums import in_short_chains
 from doccc.backend_cuda.schedule import CudaSchedule
@@ -116,15 +117,16 @@ class Elements(CudaSchedule[Problem[Chip]]):
         return 12 + taps + values * self.vector * words(region)
 
     def apply(self, problem: Problem[Chip]) -> tuple[Stmt, ...]:
-        region = problem.region
+        copy, region = with_filter_in_order(problem.region)
+        before = [replace(self, vector=1)._kernel([copy], 0)] if copy else []
         nests = [part for nest in region.nests for part in _unrolled(nest)]
         if self.jam > 1:
             nests = _jammed(nests, element_axes(region), self.jam)
         chain = longest_chain(region)
         if self.parts == 1:
-            return (self._kernel(nests, chain),)
+            return *before, self._kernel(nests, chain)
         shares, final = across_kernels(nests[0], self.parts)
-        return self._kernel(shares, chain), self._kernel([final, *nests[1:]], chain)
+        return *before, self._kernel(shares, chain), self._kernel([final, *nests[1:]], chain)
 
     def _kernel(self, nests: list[Nest], chain: int) -> Loop:
         axes, nests = with_some(nests[-1].axes, nests)

@@ -15,6 +15,7 @@ from doccc.backend_cuda.recipes.common import (
 )
 from doccc.backend_cuda.recipes.elements import SMALL_WINDOW, can_reduce_in_parts
 from doccc.backend_cuda.recipes.limits import VECTORS, words
+from doccc.backend_cuda.recipes.running_totals import RunningTotal, in_one_loop
 from doccc.backend_cuda.recipes.sums import in_short_chains
 from doccc.backend_cuda.schedule import CudaSchedule
 from doccc.ir.addressing import stride, volume
@@ -23,7 +24,7 @@ from doccc.ir.index import Axis, axes_of, ceil_div, upper
 from doccc.ir.kinds import Contraction, exponentiates, is_window
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.threads import WARP, ThreadLayout
-from doccc.ir.transform import result_of
+from doccc.ir.transform import may_fault, result_of
 from doccc.schedule.legality import multiple, one_of, require, within
 from doccc.schedule.problems import Problem
 from doccc.schedule.summation import into_local, longest_chain, rounded_terms
@@ -147,6 +148,10 @@ class Rows(CudaSchedule[RowsProblem]):
         row, column, lane = Axis("i", self.rows), Axis("j", width), Axis("e", self.per_row * self.vector)
         layout = self.bind(rows=[row], columns=[column, lane])
         row_span = Span.tile(rows, block, row)
+        if not is_whole and _are_siblings(nests):
+            together = self._together(nests, row_span, columns, lane, part)
+            return (Loop(block, LoopKind.PARALLEL, together, layout=layout),)
+
         spans = [row_span, Span.tile(columns, 0 if is_whole else part, column)]
         chain = longest_chain(region)
         body: list[Nest] = []
@@ -164,6 +169,16 @@ class Rows(CudaSchedule[RowsProblem]):
         blocked = (statement for nest in body for statement in in_short_chains(nest, chain, layout))
         return (Loop(block, LoopKind.PARALLEL, (*early, *blocked), layout=layout),)
 
+    def _together(
+        self, nests: Sequence[Nest], rows: Span, columns: Sequence[Axis], lane: Axis, part: Axis
+    ) -> tuple[Stmt, ...]:
+        """A long row would have left the cache before a second reduction came to it."""
+        assert rows.inner
+        turns = [Span.tile(columns, part * self.vectors + turn, lane) for turn in range(self.vectors)]
+        sums = [RunningTotal.of(nest, (rows.inner, lane), rows, turns, part) for nest in nests if nest.over]
+        ending = [*(each.rounded(each.of_block()) for each in sums), *(n for n in nests if not n.over)]
+        return *in_one_loop(sums, part), *tiled(ending, [rows])
+
     def _lane_by_lane(self, nest: Nest, row_span: Span, columns: Sequence[Axis], lane: Axis) -> list[Nest]:
         """A long sum in two steps: each lane of each thread sums its own terms, and then the row sums those.
 
@@ -173,6 +188,14 @@ class Rows(CudaSchedule[RowsProblem]):
         (tile,) = tiled([nest], [row_span, Span.tile(columns, turn, lane)])
         lanes = into_local(f"{nest.buffer.name}_lanes", replace(tile, axes=(*tile.axes, lane), over=(turn,)))
         return [lanes, replace(tile, value=result_of(lanes), guard=(), multiply=None)]
+
+
+def _are_siblings(nests: Sequence[Nest]) -> bool:
+    """Whether there are several reductions, over the same terms in memory, and none needs another."""
+    reductions = [nest for nest in nests if nest.over]
+    needs_local = any(read.buffer.is_private for nest in reductions for read in nest.reads)
+    is_plain = not (needs_local or any(map(may_fault, reductions)))
+    return len(reductions) > 1 and is_plain and len({nest.over for nest in reductions}) == 1
 
 
 def _reads_across(nest: Nest, axis: Axis) -> bool:

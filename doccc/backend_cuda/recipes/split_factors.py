@@ -17,7 +17,7 @@ from doccc.backend_cuda.recipes.warpgroup_cost import GemmSizes
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Buffer, Expr, Space, apply, cast, where
 from doccc.ir.index import Axis, upper
-from doccc.ir.kinds import Contraction
+from doccc.ir.kinds import Contraction, is_constant
 from doccc.ir.operations import Op
 from doccc.ir.program import Nest, Region, Stmt, Tile
 from doccc.ir.transform import define, replace_buffers, result_of
@@ -44,6 +44,7 @@ _FEWEST_PRODUCTS = 2_000_000
 # Splitting a tall left factor is a pass over memory, which only enough columns repay.
 _TALL = 4096
 _FEWEST_COLUMNS_IF_TALL = 96
+_FEW_ROWS, _MANY_WEIGHTS = 32, 1 << 21
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class SplitFactors(DeepTiles):
         is_tall = upper(volume(contraction.batch + contraction.rows)) >= _TALL
         fewest_columns = _FEWEST_COLUMNS_IF_TALL if is_tall else _FEWEST_COLUMNS
         is_small = depth < _SHALLOWEST or columns < fewest_columns or products < _FEWEST_PRODUCTS
-        return None if is_small else super().default(problem)
+        return None if is_small or streams_weights(contraction) else super().default(problem)
 
     def stores(self, copy: Nest) -> Sequence[Nest]:
         space = Space.CONSTANT if copy.buffer.space is Space.CONSTANT else Space.LOCAL
@@ -93,6 +94,18 @@ class SplitFactors(DeepTiles):
         ]
         terms = [_with_parts(product, {left: of_left, right: of_right}) for of_left, of_right in _TERMS]
         return super().main_loop(step, parts, terms)
+
+
+def streams_weights(contraction: Contraction) -> bool:
+    """Whether few rows of float32 meet a large run-time factor, which a split would move four times over."""
+    if (
+        contraction.nest.multiply
+        or contraction.nest.value.dtype is not DType.F32
+        or is_constant(contraction.right)
+    ):
+        return False
+    weights = upper(volume((*contraction.batch, *contraction.columns, *contraction.depth)))
+    return upper(volume(contraction.rows)) <= _FEW_ROWS and weights >= _MANY_WEIGHTS
 
 
 def parts_of(value: Expr) -> tuple[Expr, Expr, Expr]:

@@ -10,6 +10,7 @@ from doccc.backend_cuda.recipes.contraction import tiled_contraction
 from doccc.backend_cuda.recipes.deep import DeepTiles
 from doccc.backend_cuda.recipes.elements import Elements
 from doccc.backend_cuda.recipes.rows import Rows
+from doccc.backend_cuda.recipes.split_factors import streams_weights
 from doccc.backend_cuda.recipes.warp import WarpTiles
 from doccc.backend_cuda.recipes.warpgroup import WarpgroupTiles
 from doccc.backend_cuda.schedule import CudaRecipe
@@ -45,13 +46,14 @@ class GpuSplitK(SplitK, CudaRecipe[ContractionProblem[Chip]]):
     def default(cls, problem: ContractionProblem[Chip]) -> Self | None:
         found, chip = problem.contraction, problem.chip
         depth = upper(volume(found.depth))
-        if depth < _SHALLOWEST or not tiled_contraction(problem.region):
+        is_streamed = streams_weights(found)
+        if not tiled_contraction(problem.region) or (depth < _SHALLOWEST and not is_streamed):
             return None
         tiles = upper(volume(found.batch) * tile_count(found.rows, _TILE) * tile_count(found.columns, _TILE))
         # A block of `warp` has few threads, so a multiprocessor needs two of them to stay busy.
         blocks = chip.multiprocessors * (1 if chip.is_hopper and found.nest.multiply else 2)
         parts = min(blocks // max(tiles, 1), depth // _SHORTEST_PART)
-        has_clusters = chip.is_hopper and volume(found.depth) % _DEPTH_OF_A_CLUSTER == 0
+        has_clusters = chip.is_hopper and not is_streamed and volume(found.depth) % _DEPTH_OF_A_CLUSTER == 0
         if parts < (_FEWEST_PARTS_BEYOND_CLUSTERS if has_clusters else _FEWEST_PARTS):
             return None
         return cls(ceil_div(depth, parts), quick=is_quick(problem.region))

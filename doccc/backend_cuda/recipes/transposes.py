@@ -59,7 +59,7 @@ class Transposes(CudaSchedule[TransposeProblem]):
     @classmethod
     def match(cls, region: Region, chip: Chip) -> TransposeProblem:
         is_plain = region.kind is Kind.MAP and not any(nest.update for nest in region.nests)
-        axes = [axis for axis in element_axes(region) if axis.extent != 1]
+        axes = [axis for axis in element_axes(region) if upper(axis.extent) != 1]
         require(is_plain and len(axes) > 1 and upper(volume(axes)), "it needs a map over several axes")
         require(len({nest.axes for nest in region.nests}) == 1, "its nests must range over the same axes")
         accesses = dict.fromkeys(access for nest in region.nests for access in (*nest.reads, nest))
@@ -68,10 +68,7 @@ class Transposes(CudaSchedule[TransposeProblem]):
         }
         crossing = [access for access, order in orders.items() if order and order[-1] is not axes[-1]]
         require(crossing, "it needs a tensor that is contiguous along another axis than the last")
-        across = orders[max(crossing, key=lambda access: upper(access.buffer.size))]
-        across = across[across.index(axes[-1]) + 1 :] if axes[-1] in across else across
-        along = _last_enough(axes[axes.index(across[-1]) + 1 :])
-        across = _last_enough(across[max((across.index(a) + 1 for a in along if a in across), default=0) :])
+        along, across = _sides(axes, orders[max(crossing, key=lambda access: upper(access.buffer.size))])
         alike = tuple(access for access in crossing if orders[access][-1] is across[-1])
         return TransposeProblem(region, chip, along, across, alike)
 
@@ -174,7 +171,15 @@ def _contiguous_axes(access: Load | Nest, axes: Sequence[Axis]) -> tuple[Axis, .
     return tuple(found)
 
 
-def _last_enough(axes: Sequence[Axis]) -> tuple[Axis, ...]:
-    """As few of the last axes as fill the side of a tile."""
-    starts = (n for n in reversed(range(len(axes))) if upper(volume(axes[n:])) >= _SIDE)
-    return tuple(axes[next(starts, 0) :])
+def _sides(own: Sequence[Axis], other: Sequence[Axis]) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
+    """The last axes of each of two orders, taken in turn until they fill a tile."""
+    orders = list(own), list(other)
+    sides: tuple[list[Axis], list[Axis]] = [], []
+    while True:
+        lengths = [upper(volume(side)) for side in sides]
+        can_grow = [n for n, order in enumerate(orders) if order and order[-1] not in sides[1 - n]]
+        short = [n for n in can_grow if lengths[n] * min(lengths[1 - n], _SIDE) < _SIDE * _SIDE]
+        if not short:
+            return tuple(sides[0]), tuple(sides[1])
+        shortest = min(short, key=lengths.__getitem__)
+        sides[shortest].insert(0, orders[shortest].pop())

@@ -221,8 +221,11 @@ def _tile_shapes(region: Region, contraction: Contraction, unrolled: bool) -> li
     shapes = [(4, 2, 128), (4, 2, 64), (4, 1, 64), (4, 1, unit), (2, 1, unit)]
     shapes = [(w, s, width if region.row_axes else min(n, width)) for w, s, n in shapes if n <= widest]
     shapes = [(warps, slabs, columns) for warps, slabs, columns in shapes if slabs == 1 or columns <= widest]
+    rows = upper(volume(contraction.rows))
+    # A tile whose lower half lies past the last row would only multiply zeros there.
+    shorter = [(warps, slabs, columns) for warps, slabs, columns in shapes if 8 * warps * slabs < rows]
     row_to_each_thread = [shape for shape in shapes if shape[1] == 2][-1:]
-    return row_to_each_thread if unrolled and row_to_each_thread else shapes
+    return row_to_each_thread if unrolled and row_to_each_thread else shorter or shapes[-1:]
 
 
 def staged_type(nest: Nest) -> DType:
