@@ -15,6 +15,7 @@ HALVES = {
     "one row": product("i4", 1, 1024, 70, scales="f16", x="f16"),
     "one row of int8": product("i8", 1, 352, 32, scales="f16", x="f16"),
     "zero points": product("u4", 19, 256, 64, block=128, zeros="u4", scales="f16", x="f16"),
+    "a deep sum of many warps": product("i4", 33, 1024, 32, scales="f16", x="f16"),
     "a codebook": product("u4", 3, 64, 32, zeros=None, x="f16"),
     "many rows": product("u4", 130, 128, 40, zeros="u4", scales="f16", x="f16"),
 }

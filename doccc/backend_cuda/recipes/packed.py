@@ -32,6 +32,7 @@ _MOST_RESIDENT = 16  # blocks, on any GPU
 _FEWEST_UNITS = 2  # of one warp
 _WARPS_TO_FILL = 24  # one multiprocessor
 _MOST_PREFETCHED_BYTES = 24 << 20  # about half of an H100's L2
+_MOST_PREFETCHING_TILES = 4  # of rows. Among more, most find their weights in L2 anyway.
 _PRELOAD_REGISTERS = 8
 # How many bfloat16 parts give a row's element the accuracy of the type that it is multiplied in.
 _PARTS = {DType.F16: 1, DType.BF16: 1, DType.TF32: 2, None: 3}
@@ -82,11 +83,11 @@ class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
         if problem.region.row_axes:
             panels = next(n for n in _POWERS if n >= packed.panel_count)
         to_fill = chip.multiprocessors * _WARPS_TO_FILL // (row_tiles * packed.panel_count)
-        most = min((_MOST_WARPS if rows <= _SLAB else _MOST_WARPS // 2) // panels, _most_split(problem))
+        most = min(_MOST_WARPS // panels, _most_split(problem))
         split = _power_within(min(max(to_fill, _FEWEST_WARPS // panels), most))
 
         fits_cache = packed.codes.buffer.most_bytes <= _MOST_PREFETCHED_BYTES
-        prefetch = chip.is_hopper and fits_cache and problem.row_count <= rows
+        prefetch = chip.is_hopper and fits_cache and problem.row_count <= _MOST_PREFETCHING_TILES * rows
         return cls(rows, panels, split, prefetch, quick=is_quick(problem.region))
 
     @classmethod
