@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.constants import SHARED_TILE_ALIGNMENT
 from doccc.backend_cuda.instructions import warp_instruction
-from doccc.backend_cuda.recipes.contraction import column_unit, tiled_contraction
+from doccc.backend_cuda.recipes.contraction import COLUMN_UNIT, PACKED_VECTORS, column_unit, tiled_contraction
 from doccc.ir.addressing import volume
 from doccc.ir.index import ceil_div, upper
 from doccc.ir.kinds import Contraction
@@ -36,7 +36,9 @@ def check_matrix_registers(contraction: Contraction, limit: int) -> None:
 
 
 def check_columns(region: Region, contraction: Contraction, columns: int, vector: int) -> None:
-    multiple("columns", columns, column_unit(vector), _WIDEST_TILE)
+    multiple("columns", columns, COLUMN_UNIT, _WIDEST_TILE)
+    if vector in PACKED_VECTORS:
+        multiple("columns, with this vector,", columns, column_unit(vector), _WIDEST_TILE)
     width = upper(volume(contraction.columns))
     require(columns >= width or not region.row_axes, f"it reduces whole rows, so columns must cover {width}")
 
