@@ -13,12 +13,28 @@ if TYPE_CHECKING:
     from doccc import onnx_backend
     from doccc.api import compile
     from doccc.runtime.model import Model, load
+    from doccc.runtime.state import State
 
 __version__ = VERSION
-__all__ = ["CompileError", "DeviceError", "Error", "InputError", "Model", "compile", "load", "onnx_backend"]
+__all__ = [
+    "CompileError",
+    "DeviceError",
+    "Error",
+    "InputError",
+    "Model",
+    "State",
+    "compile",
+    "load",
+    "onnx_backend",
+]
 
 # Imported on first use, so that loading a library never imports the compiler.
-_HOMES = {"compile": "doccc.api", "load": "doccc.runtime.model", "Model": "doccc.runtime.model"}
+_HOMES = {
+    "compile": "doccc.api",
+    "load": "doccc.runtime.model",
+    "Model": "doccc.runtime.model",
+    "State": "doccc.runtime.state",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -40,6 +40,7 @@ class ImportOptions:
     bounds: Mapping[str, int] = field(default_factory=dict)  # of the sizes that the data decide, by node
     input_names: tuple[str, ...] | None = None
     output_names: tuple[str, ...] | None = None
+    state: Mapping[str, str] = field(default_factory=dict)  # the input that each ONNX output feeds
     dynamic_shapes: Any = None  # as for torch.export
 
     def range_of(self, dimension: str) -> SizeRange | None:

@@ -48,6 +48,11 @@ class Comparison:
 
 
 def compare(metadata: Metadata, model: Any, make_inputs: MakeInputs) -> Comparison:
+    if metadata.signature.state or any(tensor.is_written for tensor in metadata.signature.inputs):
+        raise InputError(
+            "a library that has state, or writes to an input, cannot be checked: compile the model with "
+            "those values as plain inputs and outputs, and check that"
+        )
     appendix = read_appendix(metadata)
     source = load_model(model, None, appendix.options.importing)
     imported = _imported(source, appendix.options.importing, metadata)

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from doccc.cli.failures import report_failure
-from doccc.cli.parsing import parse_bounds, parse_dims, parse_shapes
+from doccc.cli.parsing import parse_bounds, parse_dims, parse_shapes, parse_state
 from doccc.cli.reporting import RemarkKindOption, RemarkPassOption, RemarksOption, remark_filter
 from doccc.errors import InputError
 from doccc.options import ImportOptions, Options, Precision, Progress, TargetName, WeightType
@@ -48,6 +48,10 @@ def compile(
     ] = None,
     shape: Annotated[
         list[str] | None, typer.Option(metavar="INPUT=1x3x224x224", help="The shape of an input.")
+    ] = None,
+    state: Annotated[
+        list[str] | None,
+        typer.Option(metavar="OUTPUT=INPUT", help="An ONNX output that feeds an input of the next call."),
     ] = None,
     name: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="What every C symbol starts with.")
@@ -91,7 +95,12 @@ def compile(
         precision=precision,
         weights=weights,
         archs=tuple(dict.fromkeys(arch or ())),
-        importing=ImportOptions(dims=parse_dims(dim), shapes=parse_shapes(shape), bounds=parse_bounds(bound)),
+        importing=ImportOptions(
+            dims=parse_dims(dim),
+            shapes=parse_shapes(shape),
+            bounds=parse_bounds(bound),
+            state=parse_state(state),
+        ),
         name=None if name is None else check_name(name),
         dump=dump,
         cache=not no_cache,

@@ -73,6 +73,7 @@ def _print_regions(metadata: "Metadata") -> None:
             *(("dim", dim.name, f"{dim.min}..{dim.max}") for dim in signature.dims),
             *(("condition", "", condition) for condition in signature.conditions),
             *(("input", t.name, f"{t.dtype} {spell_shape(t.shape)}") for t in signature.inputs),
+            *(("state", t.name, f"{t.dtype} {spell_shape(t.shape)}") for t in signature.state),
             *(("output", t.name, f"{t.dtype} {spell_shape(t.shape)}") for t in signature.outputs),
         ]
     )

@@ -38,6 +38,10 @@ def parse_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
     return {name: tuple(int(size) for size in value.split("x") if size) for name, value in assignments}
 
 
+def parse_state(texts: Sequence[str] | None) -> dict[str, str]:
+    return dict(_assignments("--state", texts, r".+", "OUTPUT=INPUT"))
+
+
 def _assignments(
     option: str, texts: Sequence[str] | None, pattern: str, form: str
 ) -> Iterator[tuple[str, str]]:

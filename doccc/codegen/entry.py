@@ -2,14 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from doccc.codegen.c_index import c_index
 from doccc.codegen.c_text import C_TYPES, Writer, c_call, c_const
 from doccc.codegen.header import header_text
 from doccc.codegen.names import c_string
+from doccc.codegen.state import state_tables
 from doccc.ir.expr import Apply, Const, Expr, Holds, IndexValue
 from doccc.ir.index import Dim, Index, Symbolic, upper
-from doccc.ir.program import Port, Signature
+from doccc.ir.program import Port, Role, Signature
 from doccc.ir.traversal import postorder
 from doccc.runtime.metadata import SignatureRecord
 
@@ -25,6 +27,8 @@ _ENTRY = """\
 namespace doccc {{
 
 {tables}
+
+{state_tables}
 
 {conditions}
 void compute_input_shape(const int64_t* dims, int input, int64_t* shape) {{
@@ -60,6 +64,7 @@ void compute_output_shape(const int64_t* dims, int output, int64_t* shape) {{
 }}  // namespace doccc
 
 struct {name}_context : doccc::Context {{}};
+struct {name}_state : doccc::State {{}};
 
 extern "C" {{
 
@@ -78,6 +83,23 @@ int {name}_output_shape(const int64_t* dims, int output, int64_t* shape) {{
   int64_t checked[{dim_count} + 1];
   return doccc::entry::output_shape(dims, checked, output, shape);
 }}
+int {name}_state_create({name}_context* context, {name}_state** state) {{
+  return doccc::entry::create_state(context ? context->engine : nullptr, state);
+}}
+int {name}_state_reset({name}_state* state) {{ return doccc::entry::reset_state(state); }}
+int {name}_state_copy({name}_state* to, const {name}_state* from) {{
+  return doccc::entry::copy_state(to, from);
+}}
+int {name}_state_dims(const {name}_state* state, int64_t* dims) {{
+  return doccc::entry::state_dims(state, dims);
+}}
+int {name}_state_read(const {name}_state* state, int tensor, void* data) {{
+  return doccc::entry::read_state(state, tensor, data);
+}}
+int {name}_state_write({name}_state* state, int tensor, const void* data) {{
+  return doccc::entry::write_state(state, tensor, data);
+}}
+void {name}_state_destroy({name}_state* state) {{ doccc::entry::destroy_state(state); }}
 
 __attribute__((visibility("default"))) extern const doccc::PrivateTable {name}_private = {{
     doccc::PrivateTable::current_version, {region_count}, doccc::entry::time_each_region,
@@ -95,6 +117,7 @@ EXPORTS = (
     "last_error",
     "signature",
     "output_shape",
+    *(f"state_{verb}" for verb in ("create", "reset", "copy", "dims", "read", "write", "destroy")),
     "private",
 )
 
@@ -106,10 +129,11 @@ def entry_source(
         name=record.name,
         header=header_text(record),
         tables="\n".join(_tables(signature, record.target)),
+        state_tables="\n".join(state_tables(signature, partial(_index, dims=signature.dims))),
         # The scalar operations take a while to compile, and only conditions need them.
         arithmetic="scalar.h" if signature.conditions else "index.h",
         conditions=_condition_checks(signature),
-        input_shapes="\n".join(_shapes(signature.inputs, signature.dims)),
+        input_shapes="\n".join(_shapes(signature.arguments, signature.dims)),
         rooms="\n".join(_shapes((_room(port, signature) for port in signature.outputs), signature.dims)),
         shapes="\n".join(_shapes(signature.outputs, signature.all_dims)),
         bytes="\n".join(_bytes(signature.outputs, signature.all_dims)),
@@ -158,21 +182,29 @@ def _computed(root: Expr, dims: tuple[Dim, ...], code: Writer) -> str:
 def _tables(signature: Signature, target: str) -> Iterator[str]:
     for i, dim in enumerate(signature.dims):
         yield _struct("doccc_dim", f"dim{i}", c_string(dim.name), dim.low, dim.high)
-    for role, ports in (("input", signature.inputs), ("output", signature.outputs)):
+    for role, ports in (
+        ("input", signature.arguments),
+        ("output", signature.outputs),
+        ("state", signature.state),
+    ):
         for i, port in enumerate(ports):
             yield from _tensor(f"{role}{i}", port, signature.dims)
 
-    counts = {"dim": len(signature.dims), "input": len(signature.inputs), "output": len(signature.outputs)}
+    counts = {"dim": len(signature.dims), "input": len(signature.arguments), "output": len(signature.outputs)}
     for role, count in counts.items():
         element = "doccc_dim* const" if role == "dim" else "doccc_tensor* const"
         yield _array(element, f"all_{role}s", (f"&{role}{i}" for i in range(count)))
     fields = ("DOCCC_ABI_VERSION", *counts.values(), c_string(target), *(f"all_{role}s" for role in counts))
-    yield _struct("doccc_signature", "signature", *fields)
+    yield _array("doccc_tensor* const", "all_state", (f"&state{i}" for i in range(len(signature.state))))
+    yield _struct("doccc_signature", "signature", *fields, len(signature.state), "all_state")
 
 
 def _tensor(symbol: str, port: Port, dims: tuple[Dim, ...]) -> Iterator[str]:
     yield _array("int64_t", f"{symbol}_shape", (-1 if isinstance(n, Symbolic) else n for n in port.shape))
-    yield _array("int32_t", f"{symbol}_dims", (dims.index(n) if n in dims else -1 for n in port.shape))
+    filled = list(port.shape)
+    if port.growth:
+        filled[port.growth.axis] = port.growth.length
+    yield _array("int32_t", f"{symbol}_dims", (dims.index(n) if n in dims else -1 for n in filled))
     dtype = f"DOCCC_{port.dtype.numpy.name.upper()}"
     fields = (
         c_string(port.name),
@@ -181,6 +213,7 @@ def _tensor(symbol: str, port: Port, dims: tuple[Dim, ...]) -> Iterator[str]:
         port.dtype.size,
         f"{symbol}_shape",
         f"{symbol}_dims",
+        int(port.role is not Role.READ),
     )
     yield _struct("doccc_tensor", symbol, *fields)
 

@@ -10,9 +10,16 @@ from doccc.ir.addressing import dims_in
 from doccc.ir.conditions import Condition, passing_sizes
 from doccc.ir.expr import holds
 from doccc.ir.index import Index, Symbolic, upper
-from doccc.ir.program import Port, Signature
+from doccc.ir.program import Port, Role, Signature
 from doccc.options import TargetName
-from doccc.runtime.metadata import ABI_VERSION, DimRecord, DTypeName, SignatureRecord, TensorRecord
+from doccc.runtime.metadata import (
+    ABI_VERSION,
+    DimRecord,
+    DTypeName,
+    SignatureRecord,
+    StateRecord,
+    TensorRecord,
+)
 
 _HEADER = """\
 /* A model compiled by doccc for {target}.
@@ -55,6 +62,21 @@ const doccc_signature *{name}_signature(void);
  * this is the room that the output needs, and a call's `output_shapes` gives the shape that it filled. */
 int {name}_output_shape(const int64_t *dims, int output, int64_t *shape);
 
+/* What the model keeps from call to call. A state serves one call at a time, on any context of its device. */
+typedef struct {name}_state {name}_state;
+
+int {name}_state_create({name}_context *context, {name}_state **state);
+int {name}_state_reset({name}_state *state);
+int {name}_state_copy({name}_state *to, const {name}_state *from);
+void {name}_state_destroy({name}_state *state);
+
+/* Sets those of `dims` that are the lengths of the state's caches. A call may also give them as -1. */
+int {name}_state_dims(const {name}_state *state, int64_t *dims);
+
+/* Copy one whole tensor of the signature's `state` to or from the host. */
+int {name}_state_read(const {name}_state *state, int tensor, void *data);
+int {name}_state_write({name}_state *state, int tensor, const void *data);
+
 #ifdef __cplusplus
 }}
 #endif
@@ -79,7 +101,17 @@ def describe(
     def tensor(port: Port) -> TensorRecord:
         is_bounded = any(map(signature.is_found, port.shape))
         dtype = cast(DTypeName, port.dtype.numpy.name)
-        return TensorRecord(port.name, tuple(map(size, port.shape)), dtype, is_bounded)
+        return TensorRecord(
+            port.name, tuple(map(size, port.shape)), dtype, is_bounded, port.role is Role.WRITTEN
+        )
+
+    def state(port: Port) -> StateRecord:
+        whole = port.name, tuple(map(upper, port.shape)), cast(DTypeName, port.dtype.numpy.name)
+        return (
+            StateRecord(*whole, port.growth.length.name, port.growth.axis)
+            if port.growth
+            else StateRecord(*whole)
+        )
 
     return SignatureRecord(
         abi_version=ABI_VERSION,
@@ -88,8 +120,9 @@ def describe(
         machine=machine,
         archs=tuple(archs),
         dims=tuple(DimRecord(dim.name, dim.low, dim.high) for dim in signature.dims),
-        inputs=tuple(map(tensor, signature.inputs)),
-        outputs=tuple(map(tensor, signature.outputs)),
+        inputs=tuple(map(tensor, signature.arguments)),
+        outputs=tuple(map(tensor, signature.results)),
+        state=tuple(map(state, signature.state)),
         formulas={
             str(size(n)): formula_of(n) for p in signature.inputs for n in p.shape if isinstance(n, Symbolic)
         },
@@ -111,7 +144,12 @@ def header_text(record: SignatureRecord) -> str:
     for array, tensors in (("inputs", record.inputs), ("outputs", record.outputs)):
         for i, tensor in enumerate(tensors):
             shape = "".join(f"[{n if isinstance(n, int) else c_string(n)}]" for n in tensor.shape)
-            lines.append(f"{array}[{i}]: {c_string(tensor.name)}, {tensor.dtype}{shape}")
+            written = ", written" * tensor.is_written
+            lines.append(f"{array}[{i}]: {c_string(tensor.name)}, {tensor.dtype}{shape}{written}")
+    for i, kept in enumerate(record.state):
+        shape = "".join(f"[{n}]" for n in kept.shape)
+        filled = f", filled to {c_string(kept.length)} along axis {kept.axis}" if kept.length else ""
+        lines.append(f"state[{i}]: {c_string(kept.name)}, {kept.dtype}{shape}{filled}")
     return _HEADER.format(
         name=record.name,
         target=record.target,

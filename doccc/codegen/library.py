@@ -14,6 +14,7 @@ from doccc.codegen.export import Export
 from doccc.codegen.header import describe, header_text
 from doccc.codegen.linking import Blob, assemble_arguments, link_arguments, write_data
 from doccc.codegen.names import check_name, name_for
+from doccc.codegen.state import state_blobs
 from doccc.codegen.toolchain import Toolchain, Unit, run, scratch_folder
 from doccc.errors import CompileError
 from doccc.files import remove_abandoned_drafts, replacing_both
@@ -51,7 +52,7 @@ def link_library(
     record = describe(signature, name, target, toolchain.machine, archs)
     record = msgspec.structs.replace(record, valid_values=valid_values or {})
     entry = Unit(entry_source(signature, record, len(report["regions"]), fault_places))
-    declarations = header_text(record)
+    declarations, blobs = header_text(record), {**blobs, **state_blobs(signature)}
     sections = {SIGNATURE_SECTION: msgspec.json.encode(record), REPORT_SECTION: msgspec.json.encode(report)}
     sections |= {APPENDIX_SECTION: appendix} if appendix else {}
     with _publishing(output) as (header, library):

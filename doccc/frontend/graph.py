@@ -13,7 +13,7 @@ from doccc.errors import InputError
 from doccc.frontend import limits, symbolic
 from doccc.frontend.scopes import Scopes, assemble
 from doccc.frontend.size_rules import SizeRules
-from doccc.frontend.sizes import Shape, broadcast, is_empty, require, text
+from doccc.frontend.sizes import Shape, broadcast, is_empty, require, require_equal, text
 from doccc.ir import expr, folding, interpreter
 from doccc.ir.addressing import dims_in, ravel
 from doccc.ir.conditions import Condition, passing_sizes
@@ -21,7 +21,7 @@ from doccc.ir.control import dims_set_by
 from doccc.ir.expr import Buffer, Const, Expr, Load, Space, Update
 from doccc.ir.index import Axis, Dim, Index, upper
 from doccc.ir.operations import Op, identity
-from doccc.ir.program import Nest, Port, Program, Remark, Signature, Source
+from doccc.ir.program import Growth, Nest, Port, Program, Remark, Role, Signature, Source
 from doccc.ir.transform import inlined
 from doccc.ir.types import Array, DType
 from doccc.ir.updates import updating
@@ -123,6 +123,10 @@ class Graph:
         self.measured: list[Dim] = []  # the inner dimensions that one scalar sets, which may be unified
         self.conditions: list[Condition] = []
         self.scopes = Scopes()
+        self.caches: dict[
+            str, tuple[Tensor, int]
+        ] = {}  # for each filled part of a cache, the whole and its axis
+        self._successors: list[Port] = []
         self._counters: dict[tuple[int, int], Dim] = {}
         self._nests: dict[str, Nest] = {}
         self._arrays: dict[str, Array] = {}
@@ -132,11 +136,36 @@ class Graph:
         self._remarks: list[Remark] = []
         self._numbers = itertools.count()
 
-    def input(self, name: str, shape: Sequence[Index], dtype: DType) -> Tensor:
+    def input(
+        self,
+        name: str,
+        shape: Sequence[Index],
+        dtype: DType,
+        role: Role = Role.READ,
+        growth: Growth | None = None,
+        initial: Array | None = None,
+    ) -> Tensor:
+        """Unless it is only read, `write` must give it its new value."""
         limits.check_tensor(shape, dtype.size)
-        self.inputs.append(Port(name, tuple(map(self.rules.declared, shape)), dtype, f"in{len(self.inputs)}"))
+        declared, storage = tuple(map(self.rules.declared, shape)), f"in{len(self.inputs)}"
+        self.inputs.append(Port(name, declared, dtype, storage, role, growth, initial=initial))
         given, valid = Tensor(self, self.inputs[-1].buffer), tuple(map(self.unified, shape))
         return given if valid == given.shape else self.map(valid, given.__getitem__, dtype)
+
+    def write(self, given: Tensor, new: Tensor, length: Index | None = None) -> None:
+        """Has each call leave `new` in the input `given`, which is then filled up to `length` if it grows."""
+        storage = self.before_reshaping(given).buffer.name
+        found = [n for n, port in enumerate(self.inputs) if port.storage == storage]
+        require(found, "an input that is written must be valid at all the sizes in its range")
+        port = self.inputs[found[0]]
+        before, after = (f"{x.dtype}{text(x.shape)}" for x in (given, new))
+        complaint = f"{port.name!r} is {before}, and cannot become {after}"
+        require(new.dtype is given.dtype and new.rank == given.rank, complaint)
+        for own, other in zip(given.shape, new.shape, strict=True):
+            require_equal(own, other, complaint)
+        if port.growth and length is not None:
+            self.inputs[found[0]] = replace(port, growth=replace(port.growth, next=length))
+        self._successors.append(self._output(port.name, new, f"next{len(self._successors)}", storage))
 
     def constant(self, values: Any, dtype: DType | None = None) -> Tensor:
         array = np.asarray(values) if dtype is None else dtype.round(np.asarray(values))
@@ -307,27 +336,29 @@ class Graph:
 
     def finish(self, outputs: Iterable[tuple[str, Tensor]]) -> Program:
         """The program that computes `outputs`, without the nests that only served the import."""
-        ports: list[Port] = []
-        for name, tensor in outputs:
-            port = Port(name, tensor.shape, tensor.dtype, f"out{len(ports)}")
-            axes = _axes("i", tensor.shape)
-            maker = self._nests.get(tensor.buffer.name)
-            sources = maker.sources if maker else (Source(name),)
-            self._add(Nest(axes, port.buffer, axes, tensor[axes], sources=sources))
-            ports.append(port)
+        ports = [self._output(name, tensor, f"out{n}") for n, (name, tensor) in enumerate(outputs)]
+        ports += self._successors
         require(ports, "the model has no outputs")
+        growths = {(port.growth.length, port.growth.next) for port in self.inputs if port.growth}
+        require(len(growths) == len(dict(growths)), "two caches share a dimension, but do not grow alike")
+        inputs = tuple(sorted(self.inputs, key=lambda port: port.role is Role.STATE))
         wanted = [port.storage for port in ports if not is_empty(port.shape)]
         live = self.scopes.needed([*wanted, *_dims_of(ports), *self.scopes.root.checks], self._nests)
         nests, control = assemble(self.scopes, self._nests, live)
         passing_sizes(self.conditions)  # This refuses the ranges if there are none.
         conditions = tuple(condition for condition in self.conditions if not condition.always_holds)
-        signature = Signature(
-            self.given_dims, tuple(self.inputs), tuple(ports), dims_set_by(control), conditions
-        )
+        signature = Signature(self.given_dims, inputs, tuple(ports), dims_set_by(control), conditions)
         subviews = tuple(subview for name, subview in self.scopes.subviews.items() if name in live)
         return Program(signature, (), control=control, subviews=subviews).with_nests(
             nests, self._arrays, self._remarks
         )
+
+    def _output(self, name: str, tensor: Tensor, storage: str, replaces: str = "") -> Port:
+        port = Port(name, tensor.shape, tensor.dtype, storage, replaces=replaces)
+        axes, maker = _axes("i", tensor.shape), self.maker(tensor)
+        sources = maker.sources if maker else (Source(name),)
+        self._add(Nest(axes, port.buffer, axes, tensor[axes], sources=sources))
+        return port
 
     @property
     def _sources(self) -> tuple[Source, ...]:
@@ -399,4 +430,4 @@ def _axes(prefix: str, shape: Sequence[Index]) -> tuple[Axis, ...]:
 
 
 def _dims_of(ports: Iterable[Port]) -> tuple[Dim, ...]:
-    return dims_in(*(size for port in ports for size in port.shape))
+    return dims_in(*(size for port in ports for size in port.sizes))

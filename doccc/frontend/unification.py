@@ -88,7 +88,7 @@ def _settle(graph: Graph, error: SizeMismatchError) -> bool:
 
 
 def _input_sizes(graph: Graph) -> list[Index]:
-    return [size for port in graph.inputs for size in port.shape]
+    return [size for port in graph.inputs for size in port.sizes]
 
 
 def _solve(a: Index, b: Index, input_sizes: Sequence[Index], rules: SizeRules) -> tuple[Index, Index] | None:

@@ -14,11 +14,11 @@ from doccc.ir.addressing import Guard, evaluate, extents, stride, unravel
 from doccc.ir.control import Block, Branch, Define, Repeat, Step, Stream, Subview, blocks_in
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load, Update
 from doccc.ir.fourier import Fourier, as_fourier
-from doccc.ir.index import Atom, Index
+from doccc.ir.index import Atom, Index, upper
 from doccc.ir.kinds import Rows, as_rows
 from doccc.ir.operations import MEANINGS, Op, compute, identity
 from doccc.ir.primitives import compute_rows
-from doccc.ir.program import Loop, Nest, Program, Stmt, Tile
+from doccc.ir.program import Loop, Nest, Port, Program, Stmt, Tile
 from doccc.ir.scatters import store_in_order
 from doccc.ir.transform import flag_test, map_loads
 from doccc.ir.traversal import postorder
@@ -30,8 +30,13 @@ _LONGEST_FLOAT32_SUM = 1 << 10
 
 
 def run(program: Program, inputs: Sequence[Array], dims: Mapping[str, int] | None = None) -> list[Array]:
-    """The program's outputs. Named dimensions are read off the inputs unless they are given."""
+    """The program's outputs. Named dimensions are read off the inputs unless they are given.
+
+    It writes to the inputs that the program writes. State that is left out has its first values.
+    """
     signature = program.signature
+    if len(inputs) == len(signature.arguments):
+        inputs = [*inputs, *map(first_values, signature.state)]
     values: dict[Atom, Any] = {dim: (dims or {}).get(dim.name) for dim in signature.dims}
     memory = dict(program.constants)
     for port, array in zip(signature.inputs, inputs, strict=True):
@@ -39,7 +44,14 @@ def run(program: Program, inputs: Sequence[Array], dims: Mapping[str, int] | Non
         values.update((s, n) for s, n in zip(port.shape, array.shape, strict=True) if isinstance(s, Atom))
     machine = Machine(memory, values, program.subviews)
     _follow(program.steps, program, machine)
-    return [machine.view(port.buffer) for port in signature.outputs]
+    for port in (port for port in signature.outputs if port.replaces):
+        machine.view(replace(port.buffer, name=port.replaces))[...] = machine.view(port.buffer)
+    return [machine.view(port.buffer) for port in signature.results]
+
+
+def first_values(state: Port) -> Array:
+    zeros = np.zeros(tuple(map(upper, state.shape)), state.dtype.numpy)
+    return zeros if state.initial is None else state.initial.copy()
 
 
 def _follow(steps: Iterable[Step], program: Program, machine: "Machine") -> None:

@@ -5,6 +5,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 from doccc.errors import InputError
@@ -33,7 +34,20 @@ from doccc.ir.instructions import Fragment, MatrixInstruction
 from doccc.ir.operations import Op, arity
 from doccc.ir.primitives import RowFunction
 from doccc.ir.printer import REDUCTIONS
-from doccc.ir.program import Coordinate, Loop, LoopKind, Nest, Port, Program, Region, Signature, Stmt, Tile
+from doccc.ir.program import (
+    Coordinate,
+    Growth,
+    Loop,
+    LoopKind,
+    Nest,
+    Port,
+    Program,
+    Region,
+    Role,
+    Signature,
+    Stmt,
+    Tile,
+)
 from doccc.ir.threads import ThreadLayout
 from doccc.ir.types import Array, DType
 
@@ -172,9 +186,12 @@ class _Reader:
                 self.inner_dims += [dim] * (role == "inner_dim")
             case ast.Expr(ast.Call(ast.Name("require"), [test, ast.Constant(str(text))])):
                 self.conditions.append(Condition(self.expression(test), text))
-            case ast.Assign([ast.Name(name)], ast.Call(ast.Name("input" | "output" as role), [label, kind])):
+            case ast.Assign(
+                [ast.Name(name)], ast.Call(ast.Name("input" | "output" as role), [label, kind], keywords)
+            ):
                 buffer = self.declare(name, Space.GLOBAL, kind)
-                self.ports[role].append(Port(ast.literal_eval(label), buffer.shape, buffer.dtype, name))
+                port = Port(ast.literal_eval(label), buffer.shape, buffer.dtype, name)
+                self.ports[role].append(reduce(self.with_keyword, keywords, port))
             # Version 1 of the text form calls a subview a window.
             case ast.Assign(
                 [ast.Name(name)], ast.Call(ast.Name("subview" | "window"), [kind, ast.Name(base), offset])
@@ -188,6 +205,17 @@ class _Reader:
             case _:
                 if self.statements([node]):
                     raise _unexpected(node)
+
+    def with_keyword(self, port: Port, keyword: ast.keyword) -> Port:
+        match keyword.arg, keyword.value:
+            case "role", ast.Name(role):
+                return replace(port, role=Role(role))
+            case "replaces", ast.Name(storage):
+                return replace(port, replaces=storage)
+            case "growth", ast.Tuple([ast.Constant(int(axis)), length, following]):
+                if isinstance(dim := self.index(length), Dim):
+                    return replace(port, growth=Growth(axis, dim, self.index(following)))
+        raise ValueError(f"a port cannot have {ast.unparse(keyword)}")
 
     def declare(self, name: str, space: Space, kind: ast.expr) -> Buffer:
         match kind:

@@ -63,10 +63,18 @@ def _passes_values_in_locals(region: Region) -> Iterator[str]:
         for read in nest.reads:
             writer = writers.get(read.buffer.name)
             if writer and not read.buffer.is_private:
-                if not (region.recurrence or (len(region.nests) == 1 and may_read_in_place(read, nest))):
+                if not (region.recurrence or len(region.nests) == 1):
                     yield f"reads its own output {read.buffer.name}"
             elif writer and read.indices != writer.indices:
                 yield f"reads another element of {read.buffer.name} than the one at hand"
+
+
+def _reads_old_values(region: Region) -> Iterator[str]:
+    """It stays true in canonical form, but flat addresses may no longer show it."""
+    for nest in region.nests:
+        for read in nest.reads:
+            if read.buffer.name == nest.buffer.name and not may_read_in_place(read, nest):
+                yield f"reads an element of {read.buffer.name} that it may have overwritten"
 
 
 def _keeps_primitives_whole(region: Region) -> Iterator[str]:
@@ -127,7 +135,7 @@ def _reads_and_writes_constants(nest: Nest) -> bool:
 
 _RULES: dict[Phase, tuple[Callable[[Region], Iterator[str]], ...]] = {
     Phase.IMPORTED: (_has_only_plain_nests, _is_one_primitive),
-    Phase.FUSED: (_has_only_plain_nests, _passes_values_in_locals),
+    Phase.FUSED: (_has_only_plain_nests, _passes_values_in_locals, _reads_old_values),
     Phase.CANONICAL: (
         _has_only_plain_nests,
         _passes_values_in_locals,

@@ -45,7 +45,7 @@ from doccc.ir.expr import (
 from doccc.ir.index import Dim, Index
 from doccc.ir.instructions import MatrixInstruction
 from doccc.ir.operations import Op
-from doccc.ir.program import Coordinate, Loop, Nest, Program, Region, Stmt, Tile
+from doccc.ir.program import Coordinate, Loop, Nest, Port, Program, Region, Role, Stmt, Tile
 from doccc.ir.threads import ThreadLayout
 from doccc.ir.traversal import postorder
 
@@ -57,6 +57,15 @@ REDUCTIONS = {Op.ADD: "sum", Op.MUL: "product", Op.MAX: "largest", Op.MIN: "smal
 _LONGEST_OPERAND = 70
 
 
+def _port_keywords(port: Port) -> str:
+    keywords = [f"role={port.role.value}"] * (port.role is not Role.READ)
+    if growth := port.growth:
+        keywords.append(f"growth=({growth.axis}, {growth.length}, {growth.next})")
+    if port.replaces:
+        keywords.append(f"replaces={port.replaces}")
+    return "".join(f", {keyword}" for keyword in keywords)
+
+
 def program_text(program: Program) -> str:
     signature = program.signature
     lines = dim_declarations(signature.dims, signature.inner_dims)
@@ -64,7 +73,9 @@ def program_text(program: Program) -> str:
     declared: dict[str, Buffer] = {}
     for role, ports in (("input", signature.inputs), ("output", signature.outputs)):
         for port in ports:
-            lines.append(f"{port.storage} = {role}({port.name!r}, {_type(port.buffer)})")
+            lines.append(
+                f"{port.storage} = {role}({port.name!r}, {_type(port.buffer)}{_port_keywords(port)})"
+            )
             declared[port.storage] = port.buffer
     for subview in program.subviews:
         lines.extend(_declarations([subview.base], declared))

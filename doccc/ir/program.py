@@ -329,14 +329,44 @@ def merged_sources(nests: Iterable[Nest]) -> tuple[Source, ...]:
     return tuple(dict.fromkeys(source for nest in nests for source in nest.sources))
 
 
+class Role(Enum):
+    """What a call does with an input."""
+
+    READ = "read"
+    WRITTEN = "written"  # in the caller's own array
+    STATE = "state"  # written too, but it belongs to a state's handle, and follows the caller's inputs
+
+
+@dataclass(frozen=True)
+class Growth:
+    """A state tensor is filled up to `length` along `axis`, and up to `next` after the call."""
+
+    axis: int
+    length: Dim
+    next: Index
+
+
 @dataclass(frozen=True)
 class Port:
-    """An input or output as the caller knows it, by the model's own name, and the storage behind it."""
+    """An input or output as the caller knows it, by the model's own name, and the storage behind it.
+
+    A state tensor starts as `initial`, or else as zeros. Until `passes/state.py` has run, the new value of an
+    input that is written is an output, which `replaces` that input's storage.
+    """
 
     name: str
     shape: tuple[Index, ...]
     dtype: DType
     storage: str = ""
+    role: Role = Role.READ
+    growth: Growth | None = None
+    replaces: str = ""
+    initial: Array | None = field(default=None, compare=False)
+
+    @property
+    def sizes(self) -> tuple[Index, ...]:
+        """Its shape, and its length if it grows."""
+        return (*self.shape, self.growth.length) if self.growth else self.shape
 
     @property
     def buffer(self) -> Buffer:
@@ -356,6 +386,24 @@ class Signature:
     @property
     def all_dims(self) -> tuple[Dim, ...]:
         return self.dims + self.inner_dims
+
+    @property
+    def arguments(self) -> tuple[Port, ...]:
+        """The inputs that the caller passes."""
+        return tuple(port for port in self.inputs if port.role is not Role.STATE)
+
+    @property
+    def state(self) -> tuple[Port, ...]:
+        return tuple(port for port in self.inputs if port.role is Role.STATE)
+
+    @property
+    def results(self) -> tuple[Port, ...]:
+        """The outputs that the caller gets."""
+        return tuple(port for port in self.outputs if not port.replaces)
+
+    @property
+    def read_only(self) -> set[str]:
+        return {port.storage for port in self.inputs if port.role is Role.READ}
 
     def is_found(self, size: Index) -> bool:
         """Whether the data decide `size`, so that only a run can tell it."""

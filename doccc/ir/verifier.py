@@ -72,7 +72,7 @@ class _Verifier:
         self._checks_bounds = checks_bounds
         self._exact_at = exact_at
         self._regions = program.regions
-        self._mutable = program.mutable - {port.storage for port in program.signature.inputs}
+        self._mutable = program.mutable - program.signature.read_only
         self._subviews = {subview.buffer.name: subview for subview in program.subviews}
         self._elsewhere = program.signature.storages | set(self._subviews)
         ports = (port.buffer for port in program.signature.inputs + program.signature.outputs)

@@ -26,6 +26,7 @@ from doccc.passes.quantizer import Directed, Quantizer, quantize
 from doccc.passes.recurrences import form_recurrences
 from doccc.passes.rounding import keep_visible_roundings
 from doccc.passes.simplify import simplify
+from doccc.passes.state import write_back
 from doccc.passes.storage import assign_storage
 from doccc.passes.stream_directives import find_cuts
 from doccc.passes.stream_loops import form_stream_loops
@@ -95,8 +96,8 @@ def optimize(
     program = stage("updates", program, partial(_ready_for_storage, limits=limits, directives=directives))
     program = stage("multiply", program, partial(choose_multiply_types, multiply=multiply))
     program = stage("fuse", program, fusion)
-    verify_phase(program, Phase.FUSED)
     program = observe("storage", assign_storage(program))
+    verify_phase(program, Phase.FUSED)
     if limits.skips_unread:
         program = stage("unread", program, mask_unread)
     if multiply and multiply.is_half:
@@ -105,6 +106,8 @@ def optimize(
     rounds_rows = limits.rounds_rows and not (quantizer and quantizer.precision == "fp32")
     settle = partial(set_precision, multiply=multiply, chosen=chosen, rounds_rows=rounds_rows)
     program = stage("precision", program, settle)
+    if program.signature.results != program.signature.outputs:
+        program = observe("state", write_back(program))
     program, cuts = find_cuts(program, imported, directives)
     program = stage("layout", program, choose_layouts)
     if any(cuts):

@@ -11,7 +11,7 @@ from dataclasses import replace
 from doccc.ir.control import Block, Branch, Repeat, Step, Subview, map_blocks, scalar_of, walk
 from doccc.ir.expr import Buffer, Space
 from doccc.ir.index import product
-from doccc.ir.program import Nest, Program, Region, Remark
+from doccc.ir.program import Nest, Port, Program, Region, Remark
 from doccc.ir.transform import replace_buffers
 from doccc.ir.updates import copy_of, reads_what_it_overwrites, with_destination
 
@@ -44,8 +44,13 @@ def assign_storage(program: Program) -> Program:
 
     control = map_blocks(program.steps, changed)
     mutable = frozenset(storage.name for storage in storages.values())
+    outputs = (port for port in program.signature.outputs if not chains.is_in_place(port))
     program = replace(
-        program, control=program.control and control, subviews=chains.subviews(), mutable=mutable
+        program,
+        signature=replace(program.signature, outputs=tuple(outputs)),
+        control=program.control and control,
+        subviews=chains.subviews(),
+        mutable=mutable,
     )
     return program.with_regions(regions, remarks=remarks)
 
@@ -67,13 +72,17 @@ class _Chains:
         self._chains: dict[str, list[Buffer]] = {}
         self._places = dict(_places(program.steps, ()))
         self._subviews = {subview.buffer.name: subview for subview in program.subviews}
-        self._inputs = {port.storage for port in program.signature.inputs}
+        self._inputs = program.signature.read_only
         scalars = (scalar.name for scalar in map(scalar_of, walk(program.steps)) if scalar)
         bases = (subview.base.name for subview in program.subviews)
         self._placed = {*program.signature.storages, *self._subviews, *bases, *scalars}  # They cannot move.
         self._writers = {b.name: n for n, region in enumerate(program.regions) for b in region.outputs}
         self._last_readers = {b.name: n for n, region in enumerate(program.regions) for b in region.inputs}
-        self._carried = dict(self._carried_values())
+        # To its updates, state is what a loop of calls carries.
+        self._carried: dict[str, tuple[tuple[Repeat, ...], str]] = {
+            port.replaces: ((), port.storage) for port in program.signature.outputs if port.replaces
+        }
+        self._carried |= self._carried_values()
 
     def obstacle(self, nest: Nest, position: int) -> str | None:
         """Why the update cannot take its destination's storage."""
@@ -116,10 +125,15 @@ class _Chains:
     def subviews(self) -> tuple[Subview, ...]:
         """A value that a loop updates in place needs one slot, rather than two that take turns."""
         merged = {new for old, (_, new) in self._carried.items() if self._is_one_chain(old, new)}
+        merged &= self._subviews.keys()
         bases = {self._subviews[name].base for name in merged}
         slots = {base: replace(base, shape=(1, *base.shape[1:])) for base in bases}
         kept = (subview for subview in self._program.subviews if subview.buffer.name not in merged)
         return tuple(Subview(s.buffer, slots[s.base], 0) if s.base in slots else s for s in kept)
+
+    def is_in_place(self, output: Port) -> bool:
+        """Whether the output is a state's new value that already lies in place of the old one."""
+        return self._is_one_chain(output.replaces, output.storage)
 
     def _is_one_chain(self, old: str, new: str) -> bool:
         return old in self._chains and self._chains[old][-1].name == new

@@ -124,6 +124,7 @@ class _Builder:
         """The inputs that nothing has read before, and that the chunks read in consecutive parts."""
         earlier = {b.name for region in self.regions[: loop.positions.start] for b in region.buffers}
         earlier |= {subview.base.name for subview in self._program.subviews}
+        earlier |= self._program.mutable
         reads = [read for n in loop.positions for nest in self.regions[n].nests for read in nest.reads]
         for port in (port for port in self._program.signature.inputs if port.storage not in earlier):
             own = [read for read in reads if read.buffer.name == port.storage]

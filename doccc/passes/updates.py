@@ -28,8 +28,7 @@ def simplify_updates(program: Program) -> Program:
     """Runs before anything is inlined, while the program still has the order in which the model reads."""
     if not any(nest.update for nest in program.nests):
         return program
-    inputs = {port.storage for port in program.signature.inputs}
-    program = in_each_block(program, partial(_with_selects, inputs=inputs))
+    program = in_each_block(program, partial(_with_selects, inputs=program.signature.read_only))
     program = in_each_block(program, _without_final_copies)
     return replace(program, barriers=program.barriers | _early_reads(program))
 

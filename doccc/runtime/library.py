@@ -22,6 +22,7 @@ ffi.cdef("""
     typedef struct { size_t size; int32_t threads, device; } doccc_options;
     typedef struct {
         size_t size; const int64_t *dims; uintptr_t stream; int64_t **output_shapes; int64_t host_memory;
+        void *state;
     } doccc_call;
     typedef struct { int64_t region; const size_t *slots; size_t bytes; uintptr_t data; } peek;
     typedef struct {
@@ -41,6 +42,15 @@ _dlerror = _loader.dlerror  # looking it up would clear the message that it is a
 
 # Later versions of the private table only add members at its end.
 _VERSION_WITH_PEEK, _VERSION_WITH_POLL = 2, 3
+_STATE_FUNCTIONS = {
+    "create": "int (*)(void *, void **)",
+    "reset": "int (*)(void *)",
+    "copy": "int (*)(void *, void *)",
+    "dims": "int (*)(void *, int64_t *)",
+    "read": "int (*)(void *, int, uintptr_t)",
+    "write": "int (*)(void *, int, uintptr_t)",
+    "destroy": "void (*)(void *)",
+}
 _CALLERS_FAULT = (1, 2)  # DOCCC_INVALID_ARGUMENT and DOCCC_INVALID_DATA
 
 
@@ -60,6 +70,11 @@ class Library:
         self.private = self._symbol("private", "private_table *")
         self._last_error = self._symbol("last_error", "const char *(*)(void)")
         self._output_shape = self._symbol("output_shape", "int (*)(int64_t *, int, int64_t *)")
+        # An earlier library has no state, and lacks these.
+        wanted = _STATE_FUNCTIONS if self.signature.state else {}
+        self.state_functions = {
+            verb: self._symbol(f"state_{verb}", c_type) for verb, c_type in wanted.items()
+        }
 
     def error(self, status: int) -> BaseException:
         """The exception for a status that this thread was just given."""
@@ -111,6 +126,16 @@ class Context(Locking):
             status = self._library.run(self._handle, inputs, outputs, self._describe(dims, stream, host))
         if status:
             raise self._library.error(status)
+
+    def create_state(self) -> Any:
+        """The handle of a new state on this context's device."""
+        created = ffi.new("void **")
+        self._library.check(self._library.state_functions["create"](self._handle, created))
+        return created[0]
+
+    def use_state(self, handle: Any) -> None:
+        """For the calls that follow."""
+        self._call.state = handle
 
     def found_shapes(self) -> list[tuple[int, ...] | None]:
         """The shapes that the last call gave the outputs that the data size."""

@@ -38,6 +38,17 @@ class TensorRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     shape: tuple[int | str, ...]
     dtype: DTypeName
     is_bounded: bool = False  # the data decide a size, which reads `at most N`
+    is_written: bool = False
+
+
+class StateRecord(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A cache has its capacity in `shape`, and is filled along `axis` up to the dimension `length`."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: DTypeName
+    length: str = ""
+    axis: int = 0
 
 
 class Versioned(msgspec.Struct, frozen=True):
@@ -58,6 +69,7 @@ class SignatureRecord(Versioned, frozen=True):
     valid_values: dict[str, tuple[int, int]] = {}  # a range for making up each input that is no float
     conditions: tuple[str, ...] = ()  # what each call's sizes must meet besides their ranges, in words
     passing_sizes: dict[str, int] = {}  # small sizes that meet them, of the dimensions that they read
+    state: tuple[StateRecord, ...] = ()
 
 
 @dataclass(frozen=True)

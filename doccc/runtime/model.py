@@ -21,6 +21,7 @@ from doccc.runtime.library import Context, Library, ffi
 from doccc.runtime.metadata import TensorRecord, read_metadata
 from doccc.runtime.scratch import Scratch
 from doccc.runtime.session import Session, locate
+from doccc.runtime.state import State
 
 _INT32_LIMIT = 1 << 31
 
@@ -69,6 +70,8 @@ class Model(Locking):
         self._scratch = scratch
         self._image: Image | None = Image(self._metadata)
         self._session: Session | None = None
+        self._has_state = bool(signature.state)
+        self._state: State | None = None
         self._closed = False
         # Mapping the file now keeps this model whole if the path is rebuilt before the first call. A library
         # for another kind of machine cannot be mapped, and `_bind` raises that error again.
@@ -81,24 +84,58 @@ class Model(Locking):
         """What `doccc explain --json` prints."""
         return self._metadata.report()
 
-    def __call__(self, /, *inputs: Any, out: Any = None, stream: object = None, **named: Any) -> Any:
+    def __call__(
+        self,
+        /,
+        *inputs: Any,
+        out: Any = None,
+        stream: object = None,
+        state: State | None = None,
+        **named: Any,
+    ) -> Any:
         """Run the model on inputs in its own order, or by name. Returns its one output, or a tuple."""
         if named:
             inputs = _with_keywords(self.inputs, inputs, named)
         if out is not None and not isinstance(out, tuple | list):
             out = (out,)
         handle = None if stream is None else self._stream_handle(stream)
-        outputs = (self._session or self._bind(inputs)).call(inputs, out, handle)
+        session = self._session or self._bind(inputs)
+        if state is not None or self._has_state:
+            state = self._checked(state)
+        outputs = session.call(inputs, out, handle, state=state)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def run(
-        self, inputs: Mapping[str, Any], *, out: Mapping[str, Any] | None = None, stream: object = None
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        out: Mapping[str, Any] | None = None,
+        stream: object = None,
+        state: State | None = None,
     ) -> dict[str, Any]:
         """Run the model on inputs by name, and return its outputs by name."""
         targets = None if out is None else _in_order("output", self.outputs, out)
-        result = self(*_in_order("input", self.inputs, inputs), out=targets, stream=stream)
+        result = self(*_in_order("input", self.inputs, inputs), out=targets, stream=stream, state=state)
         outputs = (result,) if len(self.outputs) == 1 else result
         return {tensor.name: array for tensor, array in zip(self.outputs, outputs, strict=True)}
+
+    @property
+    def state(self) -> State:
+        """The model's own state, which a call uses unless it is given another."""
+        with self._lock:
+            self._state = self._state or self.new_state()
+            return self._state
+
+    def new_state(self) -> State:
+        """A state with the values that the model was compiled with. Each stream of calls needs its own."""
+        if not self._has_state:
+            raise InputError("the model has no state")
+        return self._bind(()).new_state()
+
+    def reset_state(self) -> None:
+        """Start the model's own state again, if it has one."""
+        if self._state:
+            self._state.reset()
 
     def synchronize(self) -> None:
         """Wait for the GPU to finish the calls that have returned, and raise any fault that they met."""
@@ -109,7 +146,7 @@ class Model(Locking):
         """Free the library and its memory, as soon as the calls under way have returned."""
         with self._lock:
             self._closed = True
-            self._session = self._library = self._image = self._scratch = None
+            self._session = self._state = self._library = self._image = self._scratch = None
 
     def __enter__(self) -> Self:
         return self
@@ -118,10 +155,11 @@ class Model(Locking):
         self.close()
 
     def __copy__(self) -> Self:
-        """It shares the loaded library, and has workspaces of its own, so either may be closed first."""
+        """It shares the loaded library, but no workspace and no state, so either may be closed first."""
         twin = object.__new__(type(self))
         with self._lock:
             vars(twin).update(vars(self), dims=dict(self.dims), _session=None)
+            twin._state = self._state and self._state.copy()
         Locking.__init__(twin)
         return twin
 
@@ -162,6 +200,15 @@ class Model(Locking):
         request = ffi.new("peek *", (region, places, into.nbytes, into.ctypes.data))
         return self._bind(inputs).call(inputs, None, None, partial(Context.peek, request=request))
 
+    def _checked(self, state: object) -> State:
+        if state is None:
+            return self.state
+        if not (isinstance(state, State) and self._has_state):
+            remedy = " An input called 'state' goes by its position, or through run()"
+            is_input = any(tensor.name == "state" for tensor in self.inputs)
+            raise InputError(f"state= takes a state from this model's new_state().{remedy * is_input}")
+        return state
+
     def _bind(self, inputs: Sequence[Any]) -> Session:
         """Take hold of the device: the chosen one, or else the one that `inputs` are on."""
         with self._lock:
@@ -201,7 +248,7 @@ def _load_unchanged(path: Path, stamp: Stamp, digest: str, threads: int | None, 
     for original in list(_pickled):
         twin = original.__copy__()
         if twin._image and (twin.path, twin._image.digest) == (path, digest):
-            twin._threads, twin._device = threads, device
+            twin._threads, twin._device, twin._state = threads, device, None
             return twin
     model = Model(path, threads=threads, device=device)
     assert model._image

@@ -17,6 +17,7 @@ from doccc.runtime.arrays import ELSEWHERE, HOST, NUMPY, Framework, GpuFramework
 from doccc.runtime.library import Context, Library, ffi
 from doccc.runtime.metadata import TensorRecord
 from doccc.runtime.shapes import Shape, resolve, spell_shape
+from doccc.runtime.state import State
 
 # Context.run, or another method that takes the same arguments.
 Action = Callable[[Context, list[int], list[int], Any, int, bool], object]
@@ -45,6 +46,11 @@ class Session:
         self._contexts: list[Context] = []
         # Popping and appending are atomic, so there is no shared lock to wait for, or to inherit in a fork.
         self._idle = [self._new_context()]
+        self._library = library
+        self._written = [n for n, tensor in enumerate(self._inputs) if tensor.is_written]
+
+    def new_state(self) -> State:
+        return State(self._library, self._contexts[0].create_state)
 
     def call(
         self,
@@ -52,18 +58,36 @@ class Session:
         out: Sequence[Any] | None,
         stream: int | None,
         action: Action = Context.run,
+        state: State | None = None,
     ) -> Sequence[Any]:
-        """Do `action` on these inputs, and return the outputs: `out`, or else new arrays."""
+        """Do `action` on these inputs, and return the outputs: `out`, or else new arrays.
+
+        A model with state that is given none gets a new one, for this call alone.
+        """
+        if not self._library.signature.state:
+            return self._call_on_stream(inputs, out, stream, action, None)
+        state = state or self.new_state()
+        with state._lock:
+            return self._call_on_stream(inputs, out, stream, action, state)
+
+    def _call_on_stream(
+        self,
+        inputs: Sequence[Any],
+        out: Sequence[Any] | None,
+        stream: int | None,
+        action: Action,
+        state: State | None,
+    ) -> Sequence[Any]:
         framework, device = locate(inputs if out is None else (*inputs, *out))
         if device == HOST:
-            return self._call(inputs, out, framework, device, stream or 0, action)
+            return self._call(inputs, out, framework, device, stream or 0, action, state)
         assert isinstance(framework, GpuFramework)
         current = framework.current_stream(device)
         if stream is None or stream == current:
-            return self._call(inputs, out, framework, device, current, action)
+            return self._call(inputs, out, framework, device, current, action, state)
         # The framework must order its own copies, and the reuse of their memory, by the same stream.
         with framework.using_stream(stream, device):
-            return self._call(inputs, out, framework, device, stream, action)
+            return self._call(inputs, out, framework, device, stream, action, state)
 
     def synchronize(self) -> None:
         """Wait for every context, even if one reports a fault. One that is busy may hold earlier calls."""
@@ -81,6 +105,7 @@ class Session:
         device: int,
         stream: int,
         action: Action,
+        state: State | None,
     ) -> Sequence[Any]:
         if len(inputs) != len(self._inputs):
             raise InputError(_wrong_count("input", self._inputs, len(inputs)))
@@ -90,7 +115,14 @@ class Session:
             place, address = self._check("input", tensor, array)
             sources.append(address if place == device else None)
             shapes.append(array.shape)
-        dims, output_shapes = self._resolve(*shapes)
+        for position in self._written:
+            if sources[position] is None or not _is_writable(inputs[position]):
+                raise InputError(
+                    f"input {self._inputs[position].name!r} is written, so it must be contiguous, aligned, "
+                    "writable, and on the same device as the other arrays"
+                )
+        lengths = tuple(state.dims.items()) if state else ()
+        dims, output_shapes = self._resolve(*shapes, lengths=lengths) if lengths else self._resolve(*shapes)
         try:
             copies = []  # keeps them alive until the call has been made
             while None in sources:
@@ -106,6 +138,8 @@ class Session:
 
         context = self._take_idle() or self._new_context()
         try:
+            if state:
+                context.use_state(state._handle)
             action(context, sources, targets, dims, stream, device == HOST)
             return list(map(_filled_part, out, context.found_shapes())) if self._has_bounded else out
         finally:
@@ -163,10 +197,14 @@ class Session:
                     f"output {tensor.name!r} has shape {spell_shape(array.shape)}, "
                     f"but must have {spell_shape(shape)}"
                 )
-            if address is None or (isinstance(array, np.ndarray) and not array.flags.writeable):
+            if address is None or not _is_writable(array):
                 raise InputError(f"output {tensor.name!r} must be contiguous, aligned and writable")
             addresses.append(address)
         return addresses
+
+
+def _is_writable(array: Any) -> bool:
+    return not isinstance(array, np.ndarray) or array.flags.writeable
 
 
 def _copy(array: Any, caller: Framework, device: int) -> tuple[Any, int]:

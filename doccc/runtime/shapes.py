@@ -9,22 +9,32 @@ from doccc.runtime.library import Library, ffi
 from doccc.runtime.metadata import SignatureRecord
 
 Shape = tuple[int, ...]
+Lengths = tuple[tuple[str, int], ...]
+"""Those of a state's caches, by their dimensions. Any that is left out is zero."""
 
 
 def spell_shape(shape: Sequence[int | str]) -> str:
     return f"({', '.join(map(str, shape))})"
 
 
-def resolve(library: Library, *shapes: Shape) -> tuple[Any, list[Shape]]:
+def resolve(library: Library, *shapes: Shape, lengths: Lengths = ()) -> tuple[Any, list[Shape]]:
     """The C array of dimensions, and the outputs' shapes, for inputs of these shapes."""
-    dims = ffi.new("int64_t[]", read_dims(library.signature, shapes))
+    dims = ffi.new("int64_t[]", read_dims(library.signature, shapes, lengths))
     return dims, [library.output_shape(dims, output) for output in range(len(library.signature.outputs))]
 
 
-def read_dims(signature: SignatureRecord, shapes: Sequence[Shape]) -> list[int]:
+def read_dims(signature: SignatureRecord, shapes: Sequence[Shape], lengths: Lengths = ()) -> list[int]:
     declared = {dim.name: dim for dim in signature.dims}
     sizes = {dim.name: dim.min for dim in signature.dims if dim.min == dim.max}
-    sources: dict[str, str] = {}
+    cached = {tensor.length: 0 for tensor in signature.state if tensor.length} | dict(lengths)
+    for name, length in cached.items():
+        if length > declared[name].max:
+            raise InputError(
+                f"the state is full: {name} is {length}, and the library was built for {declared[name].max} "
+                "at most. Reset the state, or compile with a larger --dim"
+            )
+    sizes |= cached
+    sources = dict.fromkeys(cached, "the state")
     derived: list[tuple[str, int, str]] = []
     for tensor, shape in zip(signature.inputs, shapes, strict=True):
         has = f"input {tensor.name!r} has shape {spell_shape(shape)}"
@@ -40,9 +50,9 @@ def read_dims(signature: SignatureRecord, shapes: Sequence[Shape]) -> list[int]:
             dim = declared[name]
             if not dim.min <= size <= dim.max:
                 raise InputError(f"{has}, but the library was built for {name} in {dim.min}..{dim.max}")
-            sources.setdefault(name, tensor.name)
+            sources.setdefault(name, f"input {tensor.name!r}")
             if sizes.setdefault(name, size) != size:
-                raise InputError(f"{has}, but {name} is {sizes[name]} in input {sources[name]!r}")
+                raise InputError(f"{has}, but {name} is {sizes[name]} in {sources[name]}")
     for name, size, has in derived:
         _match_formula(signature, name, size, sizes, has)
     if unknown := [name for name in declared if name not in sizes]:

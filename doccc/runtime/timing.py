@@ -43,11 +43,16 @@ def prepared_calls(
     """Gives the inputs' dimensions, and a function that times `count` calls and the wait for the last."""
     library = Library(metadata)
     device = HOST if library.signature.target == "cpu" else gpu.current_device()
-    results = Session(library, 0, device).call(inputs, None, None)  # an ordinary call checks the inputs
+    session = Session(library, 0, device)
+    results = session.call(inputs, None, None)  # an ordinary call checks the inputs
     dims, rooms = resolve(library, *(array.shape for array in inputs))
     outputs = [np.empty(room, result.dtype) for room, result in zip(rooms, results, strict=True)]
     arrays = [np.ascontiguousarray(array) for array in (*inputs, *outputs)]
     context = Context(library, 0, device)
+    state = session.new_state() if library.signature.state else None
+    if state:
+        context.use_state(state._handle)
+    has_caches = bool(state and state.dims)
 
     with ExitStack() as stack:
         if device == HOST:
@@ -61,6 +66,8 @@ def prepared_calls(
         def time_calls(count: int = 1) -> float:
             start = time.perf_counter()
             for _ in range(count):
+                if state and has_caches:  # so that all calls have the same sizes
+                    state.reset()
                 context.run(sources, targets, dims, 0, device == HOST)
             context.synchronize()
             return time.perf_counter() - start

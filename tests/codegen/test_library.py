@@ -51,7 +51,8 @@ def test_a_library_exports_only_its_own_names_and_needs_only_libc(folder):
         "signature",
         "synchronize",
     ]
-    assert exports == [f"first_{suffix}" for suffix in suffixes]
+    state = [f"state_{verb}" for verb in ("create", "reset", "copy", "dims", "read", "write", "destroy")]
+    assert exports == sorted(f"first_{suffix}" for suffix in (*suffixes, *state))
     dynamic = output_of("readelf", "--dynamic", folder / "first.so")
     assert re.search(r"SONAME.*\[first\.so\]", dynamic)
     for needed in re.findall(r"NEEDED.*\[(.*)\]", dynamic):

@@ -125,7 +125,6 @@ def test_every_alias_sees_a_write(function):
 @pytest.mark.parametrize(
     ("module", "message"),
     [
-        (Function(lambda x: x.add_(1)), "writes to its input"),
         (torch.nn.Dropout(), r"eval\(\)"),
         (torch.nn.BatchNorm1d(4), r"eval\(\)"),
         (Function(torch.rand_like), r"rand_like \(it is random"),

@@ -56,6 +56,10 @@ def shifts(y, at):
     y[1:5] = y[0:4].clone()
 
 
+def columns(y, at):
+    y[:, 1:3] = y[:, 6:8]
+
+
 def scatters(y, at):
     for n in range(4):
         y[at + n] = y[at].flip(0)
@@ -66,7 +70,7 @@ def diagonal(y, at):
     y.diagonal(-3).mul_(2)
 
 
-@pytest.mark.parametrize("write", [rows, corners, swaps, shifts, scatters, diagonal])
+@pytest.mark.parametrize("write", [rows, corners, swaps, shifts, columns, scatters, diagonal])
 def test_writing_a_row_costs_a_row(write):
     def function(x, w, at):
         y = x @ w

@@ -18,8 +18,10 @@ from doccc.frontend.onnx import contrib, operators, schemas
 from doccc.frontend.onnx.inputs import input_shapes
 from doccc.frontend.onnx.loading import array_of, check_text, dense_array, element_type, read_model
 from doccc.frontend.onnx.node import TRANSLATIONS, AnyRank, Node, Value
-from doccc.frontend.sizes import require
+from doccc.frontend.onnx.state import StateInput, paired
+from doccc.frontend.sizes import Shape, require
 from doccc.frontend.unification import with_unified_sizes
+from doccc.ir.addressing import dims_in
 from doccc.ir.program import Program, Source
 from doccc.ir.types import Array
 from doccc.options import ImportOptions
@@ -48,16 +50,31 @@ def import_onnx(model: onnx.ModelProto | Path, options: ImportOptions) -> Progra
     require(len(set(names)) == len(names), "two of the model's inputs have one name")
     shapes = input_shapes(dict(zip(names, declared, strict=True)), options)
 
-    def build(graph: Graph) -> Program:
-        scope = _Scope(opset)
+    def build(graph: Graph, fed_by: Mapping[str, str], next_shapes: Mapping[str, Shape]) -> Program:
+        scope, state = _Scope(opset), {}
         for value, name, shape in zip(declared, names, shapes, strict=True):
-            scope.values[value.name] = graph.input(
-                name, shape, element_type(value.type.tensor_type.elem_type)
-            )
+            dtype = element_type(value.type.tensor_type.elem_type)
+            if output := fed_by.get(name):
+                state[output] = StateInput.declared(graph, name, shape, dtype, next_shapes.get(output, ()))
+            scope.values[value.name] = state[output].value if output else graph.input(name, shape, dtype)
         results = _Importer(graph, proto, path).run_graph(proto.graph, weights, scope)
-        return graph.finish(zip(output_names, map(_checked_output, proto.graph.output, results), strict=True))
+        outputs = list(zip(output_names, map(_checked_output, proto.graph.output, results), strict=True))
+        for name, tensor in outputs:
+            if name in state:
+                state[name].feed(tensor)
+        return graph.finish((name, tensor) for name, tensor in outputs if name not in state)
 
-    return diagnostics.check_reads(with_unified_sizes(build, chain(*shapes), options))
+    def imported(fed_by: Mapping[str, str], next_shapes: Mapping[str, Shape]) -> Program:
+        return with_unified_sizes(
+            partial(build, fed_by=fed_by, next_shapes=next_shapes), chain(*shapes), options
+        )
+
+    fed_by = {name: output for output, name in paired(options.state, output_names, names).items()}
+    next_shapes = {}
+    if any(dims_in(*shape) for name, shape in zip(names, shapes, strict=True) if name in fed_by):
+        # A cache's capacity follows from the most that one call may leave in it.
+        next_shapes = {port.name: port.shape for port in imported({}, {}).signature.outputs}
+    return diagnostics.check_reads(imported(fed_by, next_shapes))
 
 
 def _initializers(graph: onnx.GraphProto, path: Path | None) -> dict[str, Array]:

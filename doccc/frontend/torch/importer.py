@@ -2,9 +2,10 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -15,14 +16,14 @@ from doccc.frontend.graph import Graph
 from doccc.frontend.sizes import require, same_shape, text
 from doccc.frontend.torch import exporting, inference, operators
 from doccc.frontend.torch.arguments import leaf_paths
-from doccc.frontend.torch.call import TRANSLATIONS, Call, element_type
+from doccc.frontend.torch.call import TRANSLATIONS, Call, array_of, element_type
 from doccc.frontend.torch.complex_numbers import COMPLEX_TRANSLATIONS, Complex, constant, is_complex
 from doccc.frontend.torch.control import HIGHER_ORDER, as_tensor
 from doccc.frontend.torch.guards import require_guards
 from doccc.frontend.torch.shapes import Symbols
 from doccc.frontend.torch.strides import check_strides
 from doccc.frontend.unification import with_unified_sizes
-from doccc.ir.program import Program
+from doccc.ir.program import Program, Role
 from doccc.options import ImportOptions
 
 # They place the result or choose its type, which is read off the result itself.
@@ -44,11 +45,24 @@ def import_exported(program: Any, options: ImportOptions) -> Program:
         {name: node.meta["val"] for node, name in names.items()}, program.range_constraints, options
     )
 
+    require(not options.state, "state= is for ONNX models. A module's state is the buffers that it writes")
+    successors = _successors(program, specs)
+
     def argument(graph: Graph, node: Any) -> Any:
         example = node.meta["val"]
         if node in names:
             require(not example.is_complex(), f"input {names[node]!r} {_NO_COMPLEX_PORTS}")
-            return graph.input(names[node], symbols.shape(example.shape), element_type(example.dtype))
+            role = Role.WRITTEN if node in successors else Role.READ
+            return graph.input(names[node], symbols.shape(example.shape), element_type(example.dtype), role)
+        if node in successors:
+            name, dtype = specs[node].target, element_type(example.dtype.to_real())
+            require(
+                not example.is_complex(),
+                f"the state {name!r} is complex; keep it as torch.view_as_real gives it",
+            )
+            first = np.array(array_of(weights[name]), order="C")
+            is_zero = not first.tobytes().strip(b"\0")
+            return graph.input(name, first.shape, dtype, Role.STATE, initial=None if is_zero else first)
         if specs[node].kind == InputKind.USER_INPUT:
             return graph.unified(symbols.size(example)) if isinstance(example, torch.SymInt) else example
         return constant(graph, weights[specs[node].target]) if node.users else None
@@ -59,9 +73,12 @@ def import_exported(program: Any, options: ImportOptions) -> Program:
         require_guards(graph, exported, program, symbols)
         results = _Importer(graph).run(program.graph_module, list(arguments.values()))
         require(not any(isinstance(result, Complex) for result in results), f"an output {_NO_COMPLEX_PORTS}")
+        for node, position in successors.items():
+            graph.write(arguments[node], as_tensor(graph, results[position]).to(arguments[node].dtype))
+        returned = (r for position, r in enumerate(results) if position not in successors.values())
         outputs = {
             n: as_tensor(graph, r)
-            for n, r in zip(_output_names(program), results, strict=True)
+            for n, r in zip(_output_names(program), returned, strict=True)
             if r is not None
         }
         return graph.finish(
@@ -87,12 +104,23 @@ def _translatable(program: Any) -> Any:
             missing[_name(node.target) + " of complex numbers" * is_complex(node)].append(node.name)
     if missing:
         raise diagnostics.unsupported(missing, operators.REFUSED)
-    for spec in program.graph_signature.output_specs:
-        complaint = (
-            f"the model writes to its input or state {spec.target!r}; call eval(), or clone() it first"
-        )
-        require(spec.kind == OutputKind.USER_OUTPUT, complaint)
     return program
+
+
+def _successors(program: Any, specs: Mapping[Any, Any]) -> dict[Any, int]:
+    """For each placeholder that the program writes to, the position of the output that is its new value."""
+    inputs = {node.name: node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT}
+    tensors = {spec.target: node for node, spec in specs.items() if spec.kind != InputKind.USER_INPUT}
+    successors = {}
+    for position, spec in enumerate(program.graph_signature.output_specs):
+        if spec.kind != OutputKind.USER_OUTPUT:
+            node = (inputs if spec.kind == OutputKind.USER_INPUT_MUTATION else tensors).get(spec.target)
+            is_training = node is None or spec.target.endswith("num_batches_tracked")
+            require(
+                not is_training, f"the model writes to {spec.target!r}, as in training; call eval() first"
+            )
+            successors[node] = position
+    return successors
 
 
 def _output_names(program: Any) -> list[str]:

@@ -39,7 +39,8 @@ _MOST_NAMED = 3
 def refusal(paths: list[str]) -> InputError:
     return InputError(
         f"the module keeps state from call to call in {', '.join(paths[:_MOST_NAMED])}, and a library would "
-        "repeat its first call; pass the state to forward, and return the new state"
+        "repeat its first call; keep that state in registered buffers of fixed shapes, or pass the state to "
+        "forward and return the new state"
     )
 
 
@@ -54,14 +55,36 @@ def changes_of(module: Any) -> Iterator[list[str]]:
         before.update(attributes_of(module))
         storages.update({path: storage_of(x) for path, x in before.items() if has_storage(x)})
 
-    def on_exit(*_: Any) -> None:
+    def on_exit(_: Any, __: Any, results: Any) -> Any:
         # The tracer does not see an assignment to a tensor's data, so no second trace could judge it.
         if moved := [path for path, storage in storages.items() if storage_of(before[path]) != storage]:
             raise refusal(moved)
-        changed.extend(_differences(before, attributes_of(module)))
+        differences = _differences(before, attributes_of(module))
+        assigned = [
+            name
+            for name, x in module.named_buffers(remove_duplicate=False)
+            if _is_renewed(x, before.get(f"self.{name}"))
+        ]
+        changed.extend(path for path in differences if path.removeprefix("self.") not in assigned)
+        return _detached_from_buffers(module, assigned, results) if assigned else None
 
     with module.register_forward_pre_hook(on_entry, prepend=True), module.register_forward_hook(on_exit):
         yield changed
+
+
+def _is_renewed(buffer: Any, before: Any) -> bool:
+    """Whether the call assigned a like tensor to a buffer. The tracer makes that a write in place."""
+    if buffer is before or not torch.is_tensor(before):
+        return False
+    return (buffer.dtype, str(buffer.shape)) == (before.dtype, str(before.shape))
+
+
+def _detached_from_buffers(module: Any, assigned: list[str], results: Any) -> Any:
+    """Those writes come last, and would change any result or new value that is still a view of an old one."""
+    for name in assigned:
+        owner, _, attribute = name.rpartition(".")
+        setattr(module.get_submodule(owner), attribute, module.get_buffer(name).clone())
+    return pytree.tree_map_only(torch.Tensor, torch.Tensor.clone, results)
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

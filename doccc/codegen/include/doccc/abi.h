@@ -56,9 +56,10 @@ typedef struct doccc_call {
   void *stream;                  /* CUDA: a cudaStream_t; NULL is the default stream */
   int64_t *const *output_shapes; /* NULL, or for each output NULL or room for its actual shape */
   int64_t host_memory;           /* CUDA: if not 0, the buffers are the host's, and the call waits */
+  void *state;                   /* a NAME_state, which a model with state needs */
 } doccc_call;
 
-#define DOCCC_CALL_INIT {sizeof(doccc_call), NULL, NULL, NULL, 0}
+#define DOCCC_CALL_INIT {sizeof(doccc_call), NULL, NULL, NULL, 0, NULL}
 
 typedef struct doccc_dim {
   size_t size;
@@ -75,6 +76,7 @@ typedef struct doccc_tensor {
   size_t element_bytes;
   const int64_t *shape; /* -1 where the size is open */
   const int32_t *dims;  /* for each axis, the position of the named dimension that it equals, or -1 */
+  int32_t is_written;   /* a call writes to this input */
 } doccc_tensor;
 
 typedef struct doccc_signature {
@@ -87,6 +89,8 @@ typedef struct doccc_signature {
   const doccc_dim *const *dims;
   const doccc_tensor *const *inputs;
   const doccc_tensor *const *outputs;
+  int32_t state_count;
+  const doccc_tensor *const *state; /* a cache has its capacity in `shape`, and its length in `dims` */
 } doccc_signature;
 
 #endif /* DOCCC_ABI_H */

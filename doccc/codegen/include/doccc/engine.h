@@ -13,10 +13,13 @@ namespace doccc {
 // The state of one context, defined by the back end. It is given one call at a time.
 struct Engine;
 
+// The block that holds one state's tensors, defined by the back end. It may outlive its engine.
+struct StateMemory;
+
 // One call, already checked: dimensions are within their ranges, no output overlaps another buffer, and
 // each buffer that has any bytes is not null and is aligned to its element type (and maybe no further).
 struct Call {
-  const void* const* inputs;
+  const void* const* inputs;  // the caller's, and then the state's tensors, which are never the host's to copy
   void* const* outputs;
   int64_t* dims;  // the signature's dimensions, and then the inner ones, which the engine sets
   const size_t* input_bytes;
@@ -24,6 +27,8 @@ struct Call {
   void* stream;
   bool host_memory;  // the engine copies to and from the device, waits, and reports any fault
   Interruption* interruption;
+  StateMemory* state;  // null if the model has none
+  bool state_grows;    // so that no two calls on it have the same dimensions
 };
 
 // A part of the arena to copy out, once the regions up to and including `region` have run.
@@ -48,6 +53,9 @@ int report_cancelled();
 // Whether a fault fills this output with NaNs.
 bool holds_floats(int output);
 
+enum class InputRole { read, written, state };
+InputRole role_of(int input);
+
 // How much of an output is filled, once the engine has set the inner dimensions.
 size_t filled_bytes(const int64_t* dims, int output);
 
@@ -65,5 +73,12 @@ void destroy_engine(Engine* engine);
 int time_regions(Engine* engine, const Call& call, int repeats, double* seconds);
 
 int peek_engine(Engine* engine, const Call& call, const Peek& peek);
+
+// The three that copy come after the calls that were made on a state, and wait. A null `from` means zeros.
+int create_state_memory(Engine* engine, size_t bytes, StateMemory** memory, char** start);
+int write_state_memory(StateMemory* memory, size_t offset, const void* from, size_t bytes);
+int read_state_memory(StateMemory* memory, size_t offset, void* to, size_t bytes);
+int copy_state_memory(StateMemory* to, StateMemory* from, size_t bytes);
+void destroy_state_memory(StateMemory* memory);
 
 }  // namespace doccc

@@ -5,11 +5,11 @@
 
 #include "doccc/engine.h"
 #include "doccc/last_error.h"
+#include "doccc/state.h"
 
 namespace doccc {
 
 // Defined by the entry unit.
-extern const doccc_signature signature;
 int check_conditions(const int64_t* dims);  // what the model needs of them, besides their ranges
 void compute_input_shape(const int64_t* dims, int input, int64_t* shape);
 extern const int inner_dim_count;
@@ -24,6 +24,7 @@ struct Context {
   Interruption interruption;
   int64_t* dims;
   int64_t* shape;
+  const void** inputs;
   size_t* input_bytes;
   size_t* output_bytes;
 };
@@ -73,17 +74,21 @@ bool holds_floats(int output) {
          dtype == DOCCC_FLOAT64;
 }
 
-namespace entry {
+InputRole role_of(int input) {
+  if (input >= signature.input_count) return InputRole::state;
+  return signature.inputs[input]->is_written ? InputRole::written : InputRole::read;
+}
 
-static int missing(const char* what) { return fail(DOCCC_INVALID_ARGUMENT, "%s is NULL", what); }
+namespace entry {
 
 // Overwrites the defaults in `known` with the caller's struct, if there is one. Fields that a later
 // version adds default to zero, so a longer struct is accepted unless it asks for one of them.
+// A program that was built against an earlier header gives a shorter one, of at least `shortest` bytes.
 template <typename Struct>
-static int read_struct(const Struct* given, Struct& known, const char* name) {
+static int read_struct(const Struct* given, Struct& known, const char* name, size_t shortest) {
   if (!given) return DOCCC_OK;
   constexpr size_t longest = 4096;
-  if (given->size < sizeof(Struct) || given->size > longest) {
+  if (given->size < shortest || given->size > longest) {
     return fail(DOCCC_INVALID_ARGUMENT, "%s.size is %zu: set the struct with its initializer macro", name,
                 given->size);
   }
@@ -92,7 +97,7 @@ static int read_struct(const Struct* given, Struct& known, const char* name) {
       return fail(DOCCC_INVALID_ARGUMENT, "%s sets a field that is newer than this library", name);
     }
   }
-  known = *given;
+  memcpy(&known, given, given->size < sizeof(Struct) ? given->size : sizeof(Struct));
   return DOCCC_OK;
 }
 
@@ -108,9 +113,27 @@ static int read_thread_variable(int32_t& threads) {
   return DOCCC_OK;
 }
 
-static int read_dims(const int64_t* given, int64_t* dims) {
+static int read_length(const doccc_dim& dim, int64_t given, int64_t length) {
+  if (length > dim.max) {
+    return fail(DOCCC_INVALID_ARGUMENT,
+                "the state is full: '%s' is %lld, and the library was built for %lld at most. Reset the state, "
+                "or compile with a larger --dim",
+                dim.name, (long long)length, (long long)dim.max);
+  }
+  if (given == -1 || given == length) return DOCCC_OK;
+  return fail(DOCCC_INVALID_ARGUMENT, "dimension '%s' is %lld, but the state has %lld", dim.name,
+              (long long)given, (long long)length);
+}
+
+// With a `state`, that gives the lengths of its caches.
+static int read_dims(const int64_t* given, int64_t* dims, const State* state = nullptr) {
   for (int i = 0; i < signature.dim_count; ++i) {
     const doccc_dim& dim = *signature.dims[i];
+    if (state && is_state_length[i]) {
+      dims[i] = state->lengths[i];
+      if (int status = read_length(dim, given ? given[i] : -1, dims[i])) return status;
+      continue;
+    }
     if (!given && dim.min != dim.max) {
       return fail(DOCCC_INVALID_ARGUMENT, "no size was given for dimension '%s'", dim.name);
     }
@@ -145,7 +168,21 @@ static bool overlap(const void* a, size_t a_bytes, const void* b, size_t b_bytes
   return uintptr_t(a) < uintptr_t(b) + b_bytes && uintptr_t(b) < uintptr_t(a) + a_bytes;
 }
 
+static int check_written_inputs(const Call& call) {
+  for (int in = 0; in < signature.input_count; ++in) {
+    for (int other = 0; signature.inputs[in]->is_written && other < signature.input_count; ++other) {
+      if (other == in) continue;
+      if (overlap(call.inputs[in], call.input_bytes[in], call.inputs[other], call.input_bytes[other])) {
+        return fail(DOCCC_INVALID_ARGUMENT, "input '%s' is written, and overlaps input '%s'",
+                    signature.inputs[in]->name, signature.inputs[other]->name);
+      }
+    }
+  }
+  return DOCCC_OK;
+}
+
 static int check_overlaps(const Call& call) {
+  if (int status = check_written_inputs(call)) return status;
   for (int out = 0; out < signature.output_count; ++out) {
     const char* name = signature.outputs[out]->name;
     for (int in = 0; in < signature.input_count; ++in) {
@@ -166,20 +203,30 @@ static int check_overlaps(const Call& call) {
 
 // Checks a caller's arguments, and makes of them the call that an engine is promised.
 static int prepare(Context* context, const void* const* inputs, void* const* outputs, doccc_call* given,
-                   Call& call) {
+                   Call& call, StateInUse& use) {
   if (!context) return missing("the context");
   context->interruption.start_call();
   if (!inputs && signature.input_count > 0) return missing("the array of inputs");
   if (!outputs && signature.output_count > 0) return missing("the array of outputs");
   doccc_call request = DOCCC_CALL_INIT;
-  if (int status = read_struct(given, request, "doccc_call")) return status;
-  if (int status = read_dims(request.dims, context->dims)) return status;
+  if (int status = read_struct(given, request, "doccc_call", offsetof(doccc_call, state))) return status;
+  const State* state = signature.state_count > 0 ? static_cast<State*>(request.state) : nullptr;
+  if (signature.state_count > 0) {
+    if (!state) return fail(DOCCC_INVALID_ARGUMENT, "the model has state: create one, and put it in the call");
+    if (int status = use.take(state)) return status;
+  }
+  if (int status = read_dims(request.dims, context->dims, state)) return status;
 
   int64_t* shape = context->shape;
   for (int i = 0; i < signature.input_count; ++i) {
     const doccc_tensor& tensor = *signature.inputs[i];
     compute_input_shape(context->dims, i, shape);
     if (int status = check_buffer("input", tensor, shape, inputs[i], context->input_bytes[i])) return status;
+    context->inputs[i] = inputs[i];
+  }
+  for (int i = 0; i < signature.state_count; ++i) {
+    context->inputs[signature.input_count + i] = state->start + state_slots[i].offset;
+    context->input_bytes[signature.input_count + i] = state_slots[i].bytes;
   }
   for (int i = 0; i < signature.output_count; ++i) {
     const doccc_tensor& tensor = *signature.outputs[i];
@@ -188,8 +235,9 @@ static int prepare(Context* context, const void* const* inputs, void* const* out
       return status;
     }
   }
-  call = {inputs, outputs, context->dims, context->input_bytes, context->output_bytes,
-          request.stream, request.host_memory != 0, &context->interruption};
+  call = {context->inputs, outputs, context->dims, context->input_bytes, context->output_bytes,
+          request.stream, request.host_memory != 0, &context->interruption,
+          state ? state->memory : nullptr, state_grows()};
   return check_overlaps(call);
 }
 
@@ -212,16 +260,18 @@ static int highest_rank() {
 
 // One block holds the context and then its arrays, whose elements all have the same size.
 static Context* allocate_context() {
-  static_assert(sizeof(size_t) == sizeof(int64_t));
+  static_assert(sizeof(size_t) == sizeof(int64_t) && sizeof(void*) == sizeof(int64_t));
   const int rank = highest_rank();
   const int dim_count = signature.dim_count + inner_dim_count;
-  const size_t words = dim_count + rank + signature.input_count + signature.output_count;
+  const int input_count = signature.input_count + signature.state_count;
+  const size_t words = dim_count + rank + 2 * input_count + signature.output_count;
   Context* context = static_cast<Context*>(calloc(1, sizeof(Context) + words * sizeof(int64_t)));
   if (!context) return nullptr;
   context->dims = reinterpret_cast<int64_t*>(context + 1);
   context->shape = context->dims + dim_count;
-  context->input_bytes = reinterpret_cast<size_t*>(context->shape + rank);
-  context->output_bytes = context->input_bytes + signature.input_count;
+  context->inputs = reinterpret_cast<const void**>(context->shape + rank);
+  context->input_bytes = reinterpret_cast<size_t*>(context->inputs + input_count);
+  context->output_bytes = context->input_bytes + input_count;
   return context;
 }
 
@@ -230,7 +280,7 @@ static int create(Handle** result, const doccc_options* given) {
   if (!result) return missing("the place for the context");
   *result = nullptr;
   doccc_options options = DOCCC_OPTIONS_INIT;
-  if (int status = read_struct(given, options, "doccc_options")) return status;
+  if (int status = read_struct(given, options, "doccc_options", sizeof(doccc_options))) return status;
   if (options.threads < 0) return fail(DOCCC_INVALID_ARGUMENT, "threads is %d", options.threads);
   if (options.device < -1) return fail(DOCCC_INVALID_ARGUMENT, "device is %d", options.device);
   if (options.threads == 0) {
@@ -249,8 +299,10 @@ static int create(Handle** result, const doccc_options* given) {
 
 static int run(Context* context, const void* const* inputs, void* const* outputs, doccc_call* given) {
   Call call;
-  if (int status = prepare(context, inputs, outputs, given, call)) return status;
+  StateInUse use;
+  if (int status = prepare(context, inputs, outputs, given, call, use)) return status;
   if (int status = outcome(call, run_engine(context->engine, call))) return status;
+  if (call.state_grows) compute_next_lengths(call.dims, static_cast<State*>(given->state)->lengths);
   for (int i = 0; given && given->output_shapes && i < signature.output_count; ++i) {
     if (given->output_shapes[i]) compute_output_shape(call.dims, i, given->output_shapes[i]);
   }
@@ -261,14 +313,16 @@ static int time_each_region(Context* context, const void* const* inputs, void* c
                             doccc_call* given, int repeats, double* seconds) {
   if (repeats < 1) return fail(DOCCC_INVALID_ARGUMENT, "repeats is %d", repeats);
   Call call;
-  if (int status = prepare(context, inputs, outputs, given, call)) return status;
+  StateInUse use;
+  if (int status = prepare(context, inputs, outputs, given, call, use)) return status;
   return outcome(call, time_regions(context->engine, call, repeats, seconds));
 }
 
 static int peek(Context* context, const void* const* inputs, void* const* outputs, doccc_call* given,
                 const Peek* request) {
   Call call;
-  if (int status = prepare(context, inputs, outputs, given, call)) return status;
+  StateInUse use;
+  if (int status = prepare(context, inputs, outputs, given, call, use)) return status;
   return outcome(call, peek_engine(context->engine, call, *request));
 }
 

@@ -11,7 +11,7 @@ from doccc.frontend.found_sizes import known_or_scalars
 from doccc.frontend.graph import Point, Tensor, pointwise
 from doccc.frontend.onnx.loading import element_type
 from doccc.frontend.onnx.node import TRANSLATIONS, AnyRank, Node, Value, translates
-from doccc.frontend.ops import indexing, scalar, slicing, updates, views
+from doccc.frontend.ops import caches, indexing, scalar, slicing, updates, views
 from doccc.frontend.sizes import axis_of, fixed, require, text
 from doccc.ir.expr import Collisions, Expr, cast, holds, index_value, where
 from doccc.ir.index import Index, ceil_div, is_nonnegative, maximum, minimum, product, upper
@@ -25,7 +25,7 @@ TRANSLATIONS["Shape"] = lambda node, x: views.vector_of(
 )
 TRANSLATIONS["Expand"] = lambda node, x, shape: views.expand(x, node.found_sizes(shape))
 TRANSLATIONS["Tile"] = lambda node, x, repeats: views.tile(x, node.found_sizes(repeats))
-TRANSLATIONS["Concat"] = lambda node, *parts: views.concat(parts, node.get("axis"))
+TRANSLATIONS["Concat"] = lambda node, *parts: caches.concat(parts, node.get("axis"))
 TRANSLATIONS["Transpose"] = lambda node, x: views.permute(x, node.get("perm", range(x.rank)[::-1]))
 
 

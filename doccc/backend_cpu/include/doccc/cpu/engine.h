@@ -4,6 +4,7 @@
 
 #include <stdlib.h>
 
+#include "doccc/cpu/state_memory.h"
 #include "doccc/cpu/thread_pool.h"
 #include "doccc/engine.h"
 

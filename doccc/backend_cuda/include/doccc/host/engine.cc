@@ -6,6 +6,7 @@
 
 #include "doccc/host/graph.h"
 #include "doccc/host/reservations.h"
+#include "doccc/host/state_memory.h"
 #include "doccc/host/timing.h"
 
 namespace doccc {
@@ -99,9 +100,14 @@ static int run_in_turn(Engine& engine, const Call& call, Work work, bool in_part
   if (engine.has_run && id != engine.last_stream) {
     DOCCC_TRY(check(driver.wait_for_event(stream, engine.last_call, 0), "wait for the last call"));
   }
+  if (call.state) {
+    DOCCC_TRY(require_same_gpu(*call.state, engine.gpu));
+    DOCCC_TRY(follow_last_call(*call.state, stream));
+  }
   // Even a call that fails may have left work on the stream.
   const int status = run_in(engine.workspace, engine, call, work, in_parts);
-  const CUresult recorded = driver.record_event(engine.last_call, stream);
+  CUresult recorded = driver.record_event(engine.last_call, stream);
+  if (call.state && recorded == CUDA_SUCCESS) recorded = record_call(*call.state, stream);
   engine.has_run = true;
   engine.last_stream = id;
   if (status != DOCCC_OK && call.host_memory) {
@@ -122,6 +128,10 @@ static int run_captured(Engine& engine, const Call& call, const Capture& capture
     return fail(DOCCC_INVALID_ARGUMENT,
                 "the data decide a branch, a loop or a size here, so a call waits and cannot be captured");
   }
+  if (call.state_grows) {
+    return fail(DOCCC_INVALID_ARGUMENT, "each call makes the state's caches longer, so none can be captured");
+  }
+  if (call.state) DOCCC_TRY(require_same_gpu(*call.state, engine.gpu));
   if (capture.status == CU_STREAM_CAPTURE_STATUS_INVALIDATED) {
     return check(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "use the stream");
   }
@@ -140,6 +150,20 @@ int create_engine(Engine** result, const doccc_options& options) {
     return status;
   }
   *result = engine;
+  return DOCCC_OK;
+}
+
+int create_state_memory(Engine* engine, size_t bytes, StateMemory** result, char** start) {
+  if (forked) return refuse_after_fork();
+  StateMemory* memory;
+  DOCCC_TRY(allocate_zeros(memory));
+  memory->gpu = retain_gpu(engine->gpu);
+  if (const int status = open(*memory, bytes)) {
+    destroy_state_memory(memory);
+    return status;
+  }
+  *result = memory;
+  *start = memory->start;
   return DOCCC_OK;
 }
 

@@ -147,6 +147,12 @@ inline int acquire_gpu(int ordinal, Gpu*& result) {
   return DOCCC_OK;
 }
 
+inline Gpu* retain_gpu(Gpu* gpu) {
+  Lock lock(gpus_mutex);
+  ++gpu->users;
+  return gpu;
+}
+
 inline void release_gpu(Gpu* gpu) {
   Lock lock(gpus_mutex);
   if (--gpu->users > 0) return;

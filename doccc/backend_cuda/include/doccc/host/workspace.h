@@ -87,6 +87,7 @@ inline size_t bytes_of(const Call& call, int position) {
 }
 
 inline bool needs_staging(const Call& call, int position) {
+  if (position < kLibrary.input_count && role_of(position) == InputRole::state) return false;
   return needs_staging(call, buffer_of(call, position), bytes_of(call, position));
 }
 
@@ -147,7 +148,7 @@ inline int stage_inputs(const Workspace& workspace, const Call& call, const Plan
   for (int i = 0; i < kLibrary.input_count; ++i) {
     const void* from = call.inputs[i];
     const size_t bytes = call.input_bytes[i];
-    if (!needs_staging(call, from, bytes) || (in_parts && comes_in_parts(plan, i))) continue;
+    if (!needs_staging(call, i) || (in_parts && comes_in_parts(plan, i))) continue;
     const CUdeviceptr to = device_address(workspace.staging[i].start);
     DOCCC_TRY(check(call.host_memory ? driver.upload(to, from, bytes, stream_of(call))
                                      : driver.copy(to, device_address(from), bytes, stream_of(call)),
@@ -156,13 +157,16 @@ inline int stage_inputs(const Workspace& workspace, const Call& call, const Plan
   return DOCCC_OK;
 }
 
+// Also the inputs that were written.
 // A run that a fault has ended may not have found the outputs' sizes, so it delivers all their room.
 inline int deliver_outputs(const Workspace& workspace, const Call& call, bool has_faulted) {
-  for (int i = 0; i < kLibrary.output_count; ++i) {
-    void* to = call.outputs[i];
-    const size_t bytes = has_faulted ? call.output_bytes[i] : filled_bytes(call.dims, i);
+  for (int i = 0; i < buffer_count(); ++i) {
+    const int output = i - kLibrary.input_count;
+    if (output < 0 && role_of(i) != InputRole::written) continue;
+    void* to = const_cast<void*>(buffer_of(call, i));
+    const size_t bytes = output < 0 || has_faulted ? bytes_of(call, i) : filled_bytes(call.dims, output);
     if (!needs_staging(call, to, bytes)) continue;
-    const CUdeviceptr from = device_address(workspace.staging[kLibrary.input_count + i].start);
+    const CUdeviceptr from = device_address(workspace.staging[i].start);
     DOCCC_TRY(check(call.host_memory ? driver.download(to, from, bytes, stream_of(call))
                                      : driver.copy(device_address(to), from, bytes, stream_of(call)),
                     "copy an output"));
