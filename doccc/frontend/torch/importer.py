@@ -13,11 +13,12 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from doccc.errors import InputError
 from doccc.frontend import diagnostics, limits, ports
 from doccc.frontend.graph import Graph
+from doccc.frontend.ops.fourier import Complex
 from doccc.frontend.sizes import require, same_shape, text
 from doccc.frontend.torch import exporting, inference, operators
 from doccc.frontend.torch.arguments import leaf_paths
 from doccc.frontend.torch.call import TRANSLATIONS, Call, array_of, element_type
-from doccc.frontend.torch.complex_numbers import COMPLEX_TRANSLATIONS, Complex, constant, is_complex
+from doccc.frontend.torch.complex_numbers import COMPLEX_TRANSLATIONS, constant, is_complex
 from doccc.frontend.torch.control import HIGHER_ORDER, as_tensor
 from doccc.frontend.torch.guards import require_guards
 from doccc.frontend.torch.shapes import Symbols
