@@ -17,7 +17,7 @@ from doccc.ir.kinds import Kind
 from doccc.ir.printer import region_text
 from doccc.ir.program import Program, Region, Remark
 from doccc.ir.quantized import quantized_weights
-from doccc.options import Options, Scheme
+from doccc.options import QUANTIZED_PRECISIONS, Options, Scheme
 from doccc.passes.canonical import region_hash
 from doccc.passes.precision import precision_of, weights_of
 from doccc.report import work
@@ -75,11 +75,18 @@ def describe_build(
         "regions": [_region(*pair, dims) for pair in zip(entries, appendix.regions, strict=True)],
         "remarks": _remarks(entries, program.remarks),
         "directives": [entry.table for entry in directives.entries],
-        "warnings": [*directives.warnings(program.node_names), *warnings],
+        "warnings": [*directives.warnings(program.node_names), *_unmet(options, program), *warnings],
         "tuner": tuner,
         "workspace_bytes": objects.workspace_bytes,
     }
     return report, appendix.packed()
+
+
+def _unmet(options: Options, program: Program) -> Iterator[str]:
+    precision = options.precision
+    if precision in QUANTIZED_PRECISIONS and precision not in map(precision_of, program.regions):
+        needs = "only products with constant weights can, and convolutions need --calibrate"
+        yield f"no layer runs in {precision}: {needs}. --remark-pass precision has the reasons"
 
 
 def _entries(program: Program, plans: Sequence[Plan], accounts: Sequence[Account]) -> list[_Entry]:

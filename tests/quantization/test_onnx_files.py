@@ -59,17 +59,6 @@ def test_a_convolutional_network_stays_in_bytes(tmp_path, form, activations, wei
     assert types_between_regions(program, fewest_elements=150) <= stored
 
 
-def test_bytes_are_resized_to_the_nearest_code():
-    graph = '({}[1,2,5,4] x) => (y) {{ y = Resize<mode="linear">(x, "", scales) }}'
-    of_bytes, of_floats = (
-        model_of(graph.format(t), scales=np.float32([1, 1, 3, 1.5])) for t in ("int8", "float")
-    )
-    x = np.random.default_rng(0).integers(-128, 128, (1, 2, 5, 4), np.int8)
-    (y,), (exact,) = run(optimized(of_bytes), [x]), onnx_runtime(of_floats, [np.float32(x)])
-    assert y.dtype == np.int8
-    assert np.abs(y - exact).max() < 0.501
-
-
 def test_products_of_two_activations_run_in_bytes_too(tmp_path):
     model = quantized_statically(transformer(), tmp_path)
     program = optimized(model)

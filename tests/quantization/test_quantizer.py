@@ -224,6 +224,11 @@ def test_a_sample_that_does_not_fit_is_named(tmp_path, arrays, message):
         doccc.compile(two_layers(), dims={"n": (1, 8)}, precision="int8", calibrate=tmp_path)
 
 
+def test_a_build_that_quantizes_nothing_warns():
+    with pytest.warns(UserWarning, match="no layer runs in int8"):
+        doccc.compile(model_of("(float[4] x) => (y) { y = Relu(x) }"), precision="int8")
+
+
 def test_other_bad_samples(tmp_path):
     (tmp_path / "text.npz").write_text("no archive")
     (tmp_path / "empty").mkdir()

@@ -21,7 +21,9 @@ def rewrite_quantized(program: Program, prefers_unsigned: bool) -> Program:
         return program
     graph = Graph(program, allows_fp16=False)
     for nest in graph.sweep():
-        if decoder := pool_codes(graph, nest) if nest.combiner else nest:
+        if not nest.combiner:
+            store_codes(graph, nest, prefers_unsigned)
+        elif decoder := pool_codes(graph, nest):
             store_codes(graph, decoder, prefers_unsigned)
         elif not add_codes(graph, nest):
             decode_as_read(graph, nest)

@@ -29,9 +29,14 @@ from doccc.ir.types import DType
 from doccc.passes.algebra.affine import is_zero
 from doccc.passes.algebra.constants import used_axes
 from doccc.passes.algebra.graph import Graph
-from doccc.passes.quantization.decoding import SIGN_OFFSET, Decoding, known_values, read_through
+from doccc.passes.quantization.decoding import (
+    SIGN_OFFSET,
+    Decoding,
+    are_safe_scales,
+    known_values,
+    read_through,
+)
 
-_LARGEST_SCALE = 2.0**90  # Any int32 times this is still a float32, and any but 0 over it is a normal one.
 _REFUSED = "this product of quantized tensors runs in floating point"
 
 
@@ -190,11 +195,8 @@ def _why_unsafe(graph: Graph, nest: Nest, a: Decoding, w: Decoding) -> str | Non
         return "an 8-bit float has a zero point"
     if not nest.value.dtype.is_float:
         return None  # The model's own sum wraps around in the same way.
-    scales = known_values(graph, cast(a.scale, DType.F64) * cast(w.scale, DType.F64))
-    if scales is not None:
-        magnitudes = np.abs(scales[scales != 0])
-        if not ((magnitudes >= 1 / _LARGEST_SCALE) & (magnitudes <= _LARGEST_SCALE)).all():
-            return "the product of its scales does not fit in float32"
+    if not are_safe_scales(graph, a.scale, w.scale):
+        return "the product of its scales does not fit in float32"
     depth = upper(volume(nest.over))
     if not a.is_float8 and depth * _reach(graph, a) * _reach(graph, w) > DType.I32.highest:
         centred = _largest_column(graph, nest, w)

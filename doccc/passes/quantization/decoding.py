@@ -21,6 +21,7 @@ from doccc.passes.algebra.graph import Graph
 ONE = const(1, DType.F32)
 SIGN_OFFSET = 128  # between a signed byte and the unsigned one with the same place in its range
 
+_LARGEST_SCALE = 2.0**90  # Any int32 times this is still a float32, and any but 0 over it is a normal one.
 _LARGEST_SCALE_EXPRESSION = 8  # Every reader of a code repeats it.
 
 
@@ -59,7 +60,8 @@ def as_decoding(graph: Graph, value: Expr) -> Decoding | None:
         case Apply(op=Op.MUL, arguments=(first, second), dtype=DType.F32):
             for term, factor in ((first, second), (second, first)):
                 if (inner := as_decoding(graph, term)) and _is_parameter(factor, inner.code):
-                    return replace(inner, scale=inner.scale * factor)
+                    is_safe = inner.scale is ONE or are_safe_scales(graph, inner.scale, factor)
+                    return replace(inner, scale=inner.scale * factor) if is_safe else None
         case Apply(op=Op.SUB, arguments=(term, other), dtype=DType.F32 | DType.I32):
             inner = as_decoding(graph, term)
             is_centring = inner and inner.scale is ONE and _is_parameter(other, inner.code)
@@ -90,6 +92,15 @@ def known_values(graph: Graph, value: Expr) -> Array | None:
     if isinstance(value, Const):
         return np.array([value.value])
     return graph.constants.matrix(sorted(axes_in(value), key=str), (), value) if is_constant(value) else None
+
+
+def are_safe_scales(graph: Graph, first: Expr, second: Expr) -> bool:
+    """Whether the two may become one. Those that are found at run time are taken to be ordinary."""
+    products = known_values(graph, cast(first, DType.F64) * cast(second, DType.F64))
+    if products is None:
+        return True
+    magnitudes = np.abs(products[products != 0])
+    return bool(((magnitudes >= 1 / _LARGEST_SCALE) & (magnitudes <= _LARGEST_SCALE)).all())
 
 
 def _is_parameter(value: Expr, code: Expr) -> bool:
