@@ -2,11 +2,12 @@
 
 As a map, a concatenation tests every part at each element. That is the best form for a few parts, since it
 fuses with what reads it, and the algebra can see through it. This pass runs after the algebra, and splits a
-map at its seams in two cases. With many parts, each element then costs one part, for a launch a part. And
-where the map would only copy what other kernels computed, fusion lets those write their parts themselves.
+map at its seams in two cases. Where the map would only copy what other kernels computed, fusion then lets
+those write their parts themselves. And many parts go in groups, so that each element tests only a few.
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -37,14 +38,14 @@ def write_in_parts(program: Program, launch_cost: int) -> Program:
     remarks = []
     for nest in program.nests:
         axis, seams = _most_seamed(nest)
-        has_many = len(seams) >= _FEW_PARTS and upper(volume(nest.axes)) > launch_cost
         is_alone = nest.update or not any(map(_could_fuse, readers[nest.buffer.name]))
-        parts = _parts(nest, axis, seams) if axis and (has_many or is_alone) else []
-        producers = [_producer(part, makers) for part in parts]
-        if parts and (has_many or len(set(producers) - {None}) == len(parts)):
-            # In the order of their producers, so that no producer has to wait for a later one.
-            order = sorted(range(len(parts)), key=lambda n: producers[n] or 0)
-            nests += _chained(nest, [parts[n] for n in order], names)
+        parts = _in_order_of_producers(_parts(nest, axis, seams), makers) if axis and is_alone else []
+        if axis and not parts and len(seams) >= _FEW_PARTS and upper(volume(nest.axes)) > launch_cost:
+            # A group costs a launch, and a test of each of its parts at each of its elements.
+            group = max(math.isqrt(launch_cost * (len(seams) + 1) // upper(volume(nest.axes))), 1)
+            parts = _parts(nest, axis, seams[group - 1 :: group])
+        if len(parts) > 1:
+            nests += _chained(nest, parts, names)
             remarks.append(Remark("passed", "storage", f"writes {len(parts)} parts one by one", nest.source))
         else:
             nests.append(nest)
@@ -89,6 +90,12 @@ def _parts(nest: Nest, axis: Axis, seams: Sequence[Index]) -> list[Nest]:
 def _could_fuse(reader: Nest) -> bool:
     """Whether it would run in the concatenation's own kernel, which would then be more than a copy."""
     return not (reader.combiner and (as_contraction(reader) or is_window(reader.value)))
+
+
+def _in_order_of_producers(parts: Sequence[Nest], makers: Mapping[str, tuple[int, Nest]]) -> list[Nest]:
+    """So that no producer has to wait for a later one. There are none unless each part has its own."""
+    by_producer = {n: part for part in parts if (n := _producer(part, makers)) is not None}
+    return [by_producer[n] for n in sorted(by_producer)] if len(by_producer) == len(parts) else []
 
 
 def _producer(part: Nest, makers: Mapping[str, tuple[int, Nest]]) -> int | None:

@@ -51,6 +51,7 @@ CASES = {
         torch.arange(64),
         SPECIAL.repeat_interleave(8),
     ),
+    "single floats added": (lambda x, at, v: x.scatter_add(0, at, v), (40,), SKEWED, (700,)),
     "counts": (lambda at: at.new_zeros(9).scatter_add(0, at, torch.ones_like(at)), positions(9, 300)),
     "the last row wins": (lambda x, at, v: x.index_copy(0, at, v), (6, 20), positions(6, 33), (33, 20)),
     "indexed axes apart": (with_planes_written, (4, 3, 5), positions(4, 9), positions(5, 9) - 5, (9, 3)),
@@ -70,22 +71,31 @@ def test_updates_are_right_and_repeat_their_bits(target):
     torch.testing.assert_close(model.inputs, tuple(before), rtol=0, atol=0, equal_nan=True)
 
 
+def test_a_sum_of_floats_keeps_each_term_to_its_own_element(target):
+    terms = torch.cat([SPECIAL, torch.tensor([3e38, 1e-40, 3.0, 2.0**-20])])
+    pairs = torch.cartesian_prod(terms, terms)
+    x, at, v = torch.zeros(len(pairs)), torch.arange(len(pairs)).repeat_interleave(2), pairs.flatten()
+    library = doccc.compile(Function(lambda x, at, v: x.index_add(0, at, v)), (x, at, v), target=target)
+
+    torch.testing.assert_close(library(x, at, v), pairs.sum(1), rtol=0, atol=0, equal_nan=True)
+
+
 def test_any_number_of_positions_and_a_bad_one(target):
     def add_rows(x, at, v):
         return x.index_add(0, at, v)
 
     count = torch.export.Dim("count", max=300)
-    x = normal(5, 8).half()
-    examples = x, positions(5, 9), normal(9, 8).half()
+    x = normal(5, 12).half()
+    examples = x, positions(5, 9), normal(9, 12).half()
     sizes = None, {0: count}, {0: count}
     exported = torch.export.export(Function(add_rows), examples, dynamic_shapes=(sizes,))
     library = doccc.compile(exported, target=target)
 
     for n in (1, 17, 300):
-        at, v = positions(5, n), normal(n, 8).half()
+        at, v = positions(5, n), normal(n, 12).half()
         torch.testing.assert_close(library(x, at, v), add_rows(x.float(), at, v.float()).half())
     with pytest.raises(InputError, match="index"):
-        np.asarray(library(x, torch.tensor([1, 5, 2]), normal(3, 8).half()))
+        np.asarray(library(x, torch.tensor([1, 5, 2]), normal(3, 12).half()))
 
 
 def test_owners_keep_the_order_of_each_row():

@@ -6,7 +6,8 @@ The method follows from what the points can do to each other, from the cheapest:
 - Integer sums, maxima and minima come out the same in any order, so they are atomic.
 - With a few positions, a thread takes them all in turn.
 - Where the last write wins, an atomic maximum first finds each element's last writer.
-- Anything else, such as a sum of floats, is combined in sorted runs: see `segments.py`.
+- Floats that are added one by one are summed as integers: see `fixed_point.py`.
+- Anything else, such as a sum of rows, is combined in sorted runs: see `segments.py`.
 """
 
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from typing import Self
 
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.recipes.common import widest_vector, with_some
+from doccc.backend_cuda.recipes.fixed_point import in_fixed_point, suits_fixed_point
 from doccc.backend_cuda.recipes.limits import VECTORS
 from doccc.backend_cuda.recipes.segments import in_sorted_runs
 from doccc.backend_cuda.schedule import CudaSchedule
@@ -87,6 +89,8 @@ class Scatter(CudaSchedule[ScatterProblem[Chip]]):
         if not stores.combiner:
             *searches, last = _by_last_writers(problem)
             return (*(scalar._kernel([search]) for search in searches), self._kernel([last]))
+        if suits_fixed_point(problem):
+            return tuple(map(scalar._kernel, in_fixed_point(problem)))
         return in_sorted_runs(problem, self._kernel, scalar._kernel)
 
     def _kernel(self, nests: Sequence[Nest]) -> Loop:
