@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from doccc.codegen.linking import Blob, Data, assemble_arguments, blob_file, link_arguments, object_of
+from doccc.codegen.linking import Blob, Data, blob_file, link_arguments
 from doccc.codegen.toolchain import INCLUDE, Built, Toolchain, Unit, headers_in
 from doccc.errors import CompileError, InputError
 from doccc.files import replacing
@@ -62,7 +62,7 @@ class Export:
             if isinstance(blob, Path) and blob in self._units
         ]
         sources = code + kernels
-        made = [*(source.product for source in sources), *(_DATA / object_of(s) for s in data.sources)]
+        made = [*(source.product for source in sources), *(_DATA / name for name in data.steps)]
         stored = sorted({_DATA / path.name for path in data.folder.iterdir()} - set(made))
         lines = [
             *self._settings(needs_cuda=any(map(self._needs_cuda, sources))),
@@ -147,9 +147,9 @@ def _link_rules(name: str, objects: Sequence[Path], data: Data, made: Sequence[P
 
 def _data_rules(data: Data, files: Iterable[Path]) -> Iterator[str]:
     yield from ("", f"DATA = {' '.join(map(str, files))}")
-    for source in data.sources:
-        yield f"{_DATA / object_of(source)}: $(DATA)"
-        yield f"\tcd {_DATA} && $(CXX) {_words(assemble_arguments(source))}"
+    for name, arguments in data.steps.items():
+        yield f"{_DATA / name}: $(DATA)"
+        yield f"\tcd {_DATA} && $(CXX) {_words(arguments)}"
 
 
 def _words(arguments: Iterable[str]) -> str:

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -11,8 +12,9 @@ import msgspec
 from doccc.codegen.cache import Cache, digest
 from doccc.codegen.entry import EXPORTS, entry_source
 from doccc.codegen.export import Export
+from doccc.codegen.glibc import Stub
 from doccc.codegen.header import describe, header_text
-from doccc.codegen.linking import Blob, assemble_arguments, link_arguments, write_data
+from doccc.codegen.linking import Blob, Data, link_arguments, write_data
 from doccc.codegen.names import check_name, name_for
 from doccc.codegen.state import state_blobs
 from doccc.codegen.toolchain import Toolchain, Unit, run, scratch_folder
@@ -61,8 +63,7 @@ def link_library(
             (built,) = export.record([entry], toolchain.build([entry], folder, cache))
             files = [built.path, *dict.fromkeys(objects)]
             data = write_data(home, blobs, sections, [f"{name}_{s}" for s in EXPORTS], toolchain.machine)
-            for source in data.sources:
-                run([*toolchain.cxx, *assemble_arguments(source)], home, keep=[source])
+            prepare_link(data, toolchain, cache)
             inputs = [str(path.absolute()) for path in files]
             run([*toolchain.cxx, *link_arguments(output.name, inputs, data, Path(), str(library))], home)
             export.write(output, declarations, files, blobs, data)
@@ -70,7 +71,21 @@ def link_library(
         if key and library.stat().st_size < cache.limit // 4:
             cache.add_file(digest(key, "header"), header)
             cache.add_file(key, library)
-            cache.trim()
+        cache.trim()
+
+
+def prepare_link(data: Data, toolchain: Toolchain, cache: Cache) -> None:
+    """Take the steps of `data`. Every link has the same stubs, so those go through the cache."""
+
+    def made(stub: Stub) -> bytes:
+        run([*toolchain.cxx, *stub.arguments], data.folder, keep=list(stub.files))
+        return (data.folder / stub.soname).read_bytes()
+
+    for arguments in data.objects.values():
+        run([*toolchain.cxx, *arguments], data.folder, keep=data.sources)
+    for stub in data.stubs:
+        key = digest(toolchain.cxx_version, *stub.arguments, *stub.files.values())
+        (data.folder / stub.soname).write_bytes(cache.fetch(key, partial(made, stub)))
 
 
 def restore_library(output: Path, cache: Cache, key: str) -> bool:

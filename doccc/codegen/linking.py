@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from doccc.codegen.glibc import Stub, stubs_for
 from doccc.ir.types import Array
 
 # A file, or pieces at byte offsets with zeros between them. Pieces are taken one at a time.
@@ -37,24 +38,28 @@ class Data:
     folder: Path
     sources: Sequence[str]  # assembly, in the order of the link
     scripts: Mapping[str, str]  # by the linker's option
+    stubs: Sequence[Stub]
 
+    @property
+    def objects(self) -> dict[str, list[str]]:
+        """What the sources assemble to, each with the compiler's arguments."""
+        names = {source: f"{Path(source).stem}.o" for source in self.sources}
+        return {name: ["-c", source, "-o", name] for source, name in names.items()}
 
-def object_of(source: str) -> str:
-    return f"{Path(source).stem}.o"
+    @property
+    def steps(self) -> dict[str, list[str]]:
+        """All the files to make before the link, in its order, each with the compiler's arguments."""
+        return self.objects | {stub.soname: stub.arguments for stub in self.stubs}
 
 
 def blob_file(symbol: str) -> str:
     return f"{symbol}.blob"
 
 
-def assemble_arguments(source: str) -> list[str]:
-    return ["-c", source, "-o", object_of(source)]
-
-
 def link_arguments(soname: str, code: Sequence[str], data: Data, place: Path, output: str) -> list[str]:
-    """`place` is where the linker finds the files of `data`, assembled."""
+    """`place` is where the linker finds what the steps of `data` made."""
     scripts = [f"-Wl,{option}={place / name}" for option, name in data.scripts.items()]
-    objects = [*code, *(str(place / object_of(source)) for source in data.sources)]
+    objects = [*code, *(str(place / name) for name in data.steps)]
     # -Xlinker passes the file's name whole, where -Wl would split it at commas.
     return [
         *_LINK_FLAGS,
@@ -96,7 +101,11 @@ def write_data(
             f""".section .lrodata, "{"al" if machine == "x86_64" else "a"}", %progbits""",
         ]
         (folder / source).write_text("\n".join([*head, *body]) + "\n")
-    return Data(folder, sources, scripts)
+    stubs = stubs_for(machine)
+    for stub in stubs:
+        for name, text in stub.files.items():
+            (folder / name).write_text(text)
+    return Data(folder, sources, scripts, stubs)
 
 
 def _in_objects(sizes: Mapping[str, int]) -> list[list[str]]:

@@ -11,6 +11,7 @@ from doccc.codegen import linking
 from doccc.codegen.toolchain import find_nvcc
 from tests.backend_cpu.support import require
 from tests.cli.support import assert_right, save_model
+from tests.support.symbols import assert_loads_on_old_glibc
 
 
 def make(folder, *words):
@@ -30,6 +31,7 @@ def assert_builds(folder, library, *words):
     assert result.returncode == 0, result.stderr
     for path in (Path(library), Path(library).with_suffix(".h")):
         assert (moved / path.name).read_bytes() == path.read_bytes()
+    assert_loads_on_old_glibc(moved / Path(library).name)
     return moved
 
 

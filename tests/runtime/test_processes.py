@@ -17,6 +17,7 @@ from tests.frontend.support import parse
 from tests.runtime import growth
 from tests.runtime.programs import assert_server_works, build_program
 from tests.support.layers import ENTRIES, check_layers, compile_layers, layer_inputs
+from tests.support.symbols import assert_loads_on_old_glibc
 
 X = np.arange(5000, dtype=np.float32)
 
@@ -153,6 +154,7 @@ def test_a_library_needs_only_the_c_libraries_and_exports_only_its_own_names(lay
     needed = set(re.findall(r"NEEDED.*\[(.*)\.so", dynamic))
     assert {"libc"} <= needed <= {"libc", "libm", "libdl", "libpthread", "ld-linux-aarch64"}
     assert "PATH" not in dynamic
+    assert_loads_on_old_glibc(layers)
     exports = subprocess.check_output(
         ["nm", "-D", "--defined-only", "--format=just-symbols", layers], text=True
     )

@@ -105,8 +105,8 @@ static int read_thread_variable(int32_t& threads) {
   const char* text = getenv("DOCCC_NUM_THREADS");
   if (!text || !*text) return DOCCC_OK;
   char* end;
-  const long count = strtol(text, &end, 10);
-  if (*end || count < 1 || count > INT32_MAX) {
+  const double count = strtod(text, &end);  // strtol would tie the library to a recent glibc
+  if (*end || !(count >= 1 && count <= INT32_MAX) || count != int32_t(count)) {
     return fail(DOCCC_INVALID_ARGUMENT, "DOCCC_NUM_THREADS must be a positive integer, not '%s'", text);
   }
   threads = int32_t(count);

@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -93,12 +94,15 @@ inline void wake_all(int* word) { syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, I
 inline long number_in(const char* folder, const char* name, int position = 0) {
   char path[4200];
   snprintf(path, sizeof path, "%s/%s", folder, name);
-  long numbers[2] = {};
+  char line[128] = "";
   if (FILE* file = fopen(path, "re")) {
-    if (fscanf(file, "%ld %ld", &numbers[0], &numbers[1]) < 1) numbers[0] = 0;
+    if (!fgets(line, sizeof line, file)) line[0] = 0;
     fclose(file);
   }
-  return numbers[position];
+  // fscanf and strtol would tie the library to a recent glibc.
+  char* rest = line;
+  for (int skipped = 0; skipped < position; ++skipped) strtod(rest, &rest);
+  return long(strtod(rest, nullptr));
 }
 
 // `cores`, or fewer if the control group in `folder` or one above it has a smaller quota.
