@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from doccc.backend_cuda.chip import Chip, chip_named
-from doccc.backend_cuda.constants import INCLUDE, SIDE_STREAMS
+from doccc.backend_cuda.constants import HOPPER, INCLUDE, SIDE_STREAMS
 from doccc.backend_cuda.dependent_launch import concurrent_groups, unchanged_inputs, with_roles
 from doccc.backend_cuda.emit.host import Executable, host_source
 from doccc.backend_cuda.emit.kernel import emit_kernel
@@ -15,6 +15,7 @@ from doccc.codegen.faults import Checks
 from doccc.codegen.launches import launches_of
 from doccc.codegen.memory import Weights, plan_memory
 from doccc.codegen.toolchain import Toolchain, Unit
+from doccc.errors import CompileError
 from doccc.ir.control import blocks_in
 from doccc.ir.index import ceil_div
 from doccc.ir.types import DType
@@ -36,7 +37,7 @@ class CudaBackend:
         self.toolchain = Toolchain()
         # What stays in floating point among 8-bit layers would otherwise take most of the time.
         self.multiply = MULTIPLY.get(options.precision, DType.F16) if options.precision else None
-        chips = map(chip_named, options.archs or _default_archs())
+        chips = map(chip_named, options.archs or _default_archs(self.toolchain))
         self._chips = sorted(chips, key=lambda chip: (-chip.capability, not chip.is_hopper))
         self.architectures: Sequence[Architecture[Chip]] = [
             Architecture(
@@ -70,6 +71,7 @@ class CudaBackend:
         return None
 
     def build(self, plans: Sequence[Plan], compile_units: Compile) -> Objects:
+        self._check_nvcc()
         weights, checks = Weights(), Checks()
         executables = [
             _executable(plan, chip, weights, checks) for plan, chip in zip(plans, self._chips, strict=True)
@@ -93,11 +95,26 @@ class CudaBackend:
             checks=checks.all,
         )
 
+    def _check_nvcc(self) -> None:
+        for chip in self._chips:
+            if chip.capability > HOPPER and chip.arch not in self.toolchain.nvcc_archs:
+                raise CompileError(
+                    f"nvcc does not know {chip.arch}: install a newer CUDA toolkit, or build for sm_80, "
+                    "whose PTX runs on any later GPU"
+                )
 
-def _default_archs() -> tuple[str, ...]:
+
+def _default_archs(toolchain: Toolchain) -> tuple[str, ...]:
+    """Those of this machine's GPUs. One that is newer than nvcc runs the PTX of sm_80."""
+
+    def arch_for(major: int, minor: int) -> str:
+        own = f"sm_{major}{minor}"
+        if own == "sm_90":
+            return "sm_90a"
+        return own if own in toolchain.nvcc_archs else "sm_80"
+
     served = (gpu.capability for gpu in list_gpus() if gpu.capability >= (8, 0))
-    names = ("sm_90a" if (major, minor) == (9, 0) else f"sm_{major}{minor}" for major, minor in served)
-    return tuple(dict.fromkeys(names)) or _WITHOUT_A_GPU
+    return tuple(dict.fromkeys(arch_for(*capability) for capability in served)) or _WITHOUT_A_GPU
 
 
 def _executable(plan: Plan, chip: Chip, weights: Weights, checks: Checks) -> Executable:

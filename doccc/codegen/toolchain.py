@@ -147,6 +147,11 @@ class Toolchain:
     def nvcc_version(self) -> str:
         return run([str(self.nvcc), "--version"]).stdout
 
+    @cached_property
+    def nvcc_archs(self) -> frozenset[str]:
+        """The GPUs that nvcc knows, such as sm_80."""
+        return frozenset(run([str(self.nvcc), "--list-gpu-code"]).stdout.split())
+
     def build(
         self,
         units: Sequence[Unit],

@@ -1,10 +1,13 @@
 """Real builds with nvcc, which need no GPU."""
 
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
 import doccc
+from doccc.backend_cuda import backend
+from doccc.options import Options
 from tests.support.cases import ATTENTION, CONTRACTIONS, OTHERS, combined
 
 CASES = {
@@ -37,3 +40,19 @@ def test_an_architecture_that_cannot_be_served_is_refused(arch):
 
     with pytest.raises(doccc.InputError, match="sm_80 or later"):
         doccc.compile(model, target="cuda", arch=arch)
+
+
+@pytest.mark.nvcc
+@pytest.mark.parametrize(("capability", "arch"), [((8, 9), "sm_89"), ((9, 0), "sm_90a"), ((42, 0), "sm_80")])
+def test_the_default_is_the_gpus_own_architecture_unless_it_is_newer_than_nvcc(monkeypatch, capability, arch):
+    monkeypatch.setattr(backend, "list_gpus", lambda: [SimpleNamespace(name="GPU", capability=capability)])
+    target = backend.CudaBackend(Options(target="cuda"))
+    assert (target.archs, target.device(arch)) == ((arch,), "GPU")
+
+
+@pytest.mark.nvcc
+def test_an_architecture_that_is_newer_than_nvcc_is_refused():
+    model, _, _ = combined({"one": OTHERS["one element"]})
+
+    with pytest.raises(doccc.CompileError, match=r"nvcc does not know sm_420: .* build for sm_80"):
+        doccc.compile(model, target="cuda", arch="sm_420")

@@ -351,6 +351,15 @@ def test_early_starts_can_be_turned_off(emulator, path, monkeypatch, setting, ov
     assert (emulator.calls("early starts") > before) == overlaps
 
 
+def test_kernels_start_early_on_hopper_alone(emulator, tmp_path):
+    path, inputs = compile_layers(tmp_path / "m.so", target="cuda", arch="sm_90"), layer_inputs()
+    for capability in (90, 100):
+        before = emulator.calls("early starts")
+        with emulator.configured(capability=capability), doccc.load(path) as model:
+            check_layers(model(*inputs), *inputs)
+        assert (emulator.calls("early starts") > before) == (capability == 90)
+
+
 def test_a_library_runs_the_plan_that_serves_the_gpu(emulator, tmp_path):
     both = compile_layers(tmp_path / "both.so", target="cuda", arch=["sm_80", "sm_90a"], precision="tf32")
     inputs = layer_inputs()

@@ -93,8 +93,12 @@ inline int check(CUresult result, const char* action) {
   driver.get_error_text(result, &text);
   int status = DOCCC_DEVICE_ERROR;
   if (result == CUDA_ERROR_OUT_OF_MEMORY) status = DOCCC_OUT_OF_MEMORY;
-  if (result == CUDA_ERROR_NO_BINARY_FOR_GPU || result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION) {
-    status = DOCCC_UNSUPPORTED_DEVICE;
+  if (result == CUDA_ERROR_NO_BINARY_FOR_GPU) status = DOCCC_UNSUPPORTED_DEVICE;
+  if (result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION) {
+    return fail(DOCCC_UNSUPPORTED_DEVICE,
+                "cannot %s: this GPU runs the library's PTX, which needs an NVIDIA driver for CUDA %d.%d or "
+                "newer. Install one, or build with this GPU's --arch",
+                action, CUDA_VERSION / 1000, CUDA_VERSION % 1000 / 10);
   }
   return fail(status, "cannot %s: %s (CUDA error %d)", action, text ? text : "unknown error", int(result));
 }

@@ -35,7 +35,8 @@ static int open(Engine& engine, int ordinal) {
   retain(engine.shared);
   DOCCC_TRY(open(*engine.shared, ordinal));
   engine.gpu = engine.shared->gpu;
-  engine.overlap = engine.gpu->capability >= 90 && overlap_is_wanted();
+  // Later GPUs have dependent launch too, but it has not been run on them, and a flaw in it would be a race.
+  engine.overlap = engine.gpu->capability == kHopper && overlap_is_wanted();
   ContextScope scope(engine.gpu->context);
   DOCCC_TRY(scope.status);
   RelaxedCapture relaxed;
