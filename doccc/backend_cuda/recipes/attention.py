@@ -43,9 +43,10 @@ from doccc.schedule.tiling import Span, grid, tile_count, tiled_operand
 _HEAD_UNIT = 16
 _PRELOAD_REGISTERS = 32
 _STEP_COST = 24  # about as much as that many keys
+_MANY_KEYS = 512
 _SPLIT_WARPS = 4  # for each multiprocessor, at which more parts gain nothing
 _SPLITS_OF_WHOLE_TILES = 64
-_WORKING_REGISTERS = 24  # of a thread that has a producer, besides its scores, weights and sums
+_WORKING_REGISTERS = 32  # of a thread that has a producer, besides its scores, weights and sums
 _ROOM_FOR_BARRIERS = 1024
 
 
@@ -126,19 +127,23 @@ class FlashAttention(CudaSchedule[FlashProblem]):
 
     @classmethod
     def _with_producer(cls, problem: FlashProblem) -> Self | None:
-        """None where tiles of 128 queries would be half empty, or would leave much of the chip idle."""
+        """None where tiles of 128 queries would be half empty, or too little work would repay the rings."""
         tma, chip = problem.tma, problem.chip
         if tma is None:
             return None
         heads, queries = upper(volume(tma.heads)), upper(volume(tma.queries))
-        if queries <= 64 or heads * ceil_div(queries, 128) < 0.7 * chip.multiprocessors:
+        rounds, is_short = heads * ceil_div(queries, 128) / chip.multiprocessors, problem.length < _MANY_KEYS
+        if queries <= 64 or rounds < (2 if is_short else 0.7) or (is_short and tma.columns < 64):
             return None
         logits = Logits.of(problem.attention)
         has_data = any(not read.buffer.is_private for read in logits.nest.reads)
-        sizes = (64,) if has_data else (128, 96, 64, 32) if logits.visible else range(256, 0, -32)
+        is_plain = logits.are_scores(problem.attention) and not logits.visible
         quick = is_quick(problem.region)
+        sizes = range(256 if is_plain else 128, 0, -32)
         records = [cls(8, 1, keys, 2, warpgroups=True, producer=True, quick=quick) for keys in sizes]
         legal = [record for record in records if not record.why_illegal(problem)]
+        if has_data:  # a step's mask or bias is loaded ahead of its scores
+            legal = [record for record in legal if record._spare_registers(problem, tma) >= record.keys // 2]
         return min(legal, key=lambda record: _cost_of_steps(problem.length, record.keys), default=None)
 
     @classmethod
@@ -259,7 +264,7 @@ class FlashAttention(CudaSchedule[FlashProblem]):
         layout = self.bind(rows=[Axis("i", self.rows)], columns=[Axis("j", self.keys), Axis("e", 1)])
         if self.producer and (tma := problem.tma):
             builder = PingPong(problem.attention, tma, layout, self.keys)
-            spare = min(self._spare_registers(problem, tma), _PRELOAD_REGISTERS)
+            spare = self._spare_registers(problem, tma)
             return (builder.kernel(self.stages, self._query_stages(problem, tma), spare),)
         split = KeySplit(problem.attention, (*problem.heads, *problem.queries), self.splits)
         kernel = self._kernel(problem, split, layout)
