@@ -129,12 +129,12 @@ def _is_stored_narrow(producer: Nest, reader: Nest, anchors: Mapping[str, _Rank]
     own, dtype = anchors.get(producer.buffer.name), producer.buffer.dtype
     if own is None:
         return False
-    joins_later_sums = any(anchors.get(read.buffer.name, own) > own for read in reader.reads)
+    later = [read.buffer for read in reader.reads if anchors.get(read.buffer.name, own) > own]
     if dtype.is_half:  # a reduction of halves, such as a row's mean, may yet join the sums' kernel
-        return joins_later_sums and not reader.combiner
+        return not reader.combiner and any(buffer.size == reader.buffer.size for buffer in later)
     sums = (read.buffer for read in producer.reads if read.buffer.name in anchors)
     quantizes = (dtype in BYTES or dtype.is_float8) and any(buffer.dtype.size > 1 for buffer in sums)
-    return quantizes and (joins_later_sums or bool(reader.combiner))
+    return quantizes and bool(later or reader.combiner)
 
 
 def is_read_once(producer: Nest, reader: Nest) -> bool:

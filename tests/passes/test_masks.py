@@ -70,6 +70,14 @@ def test_onnx_spellings_fuse_at_open_lengths(node, extra, skips):
     assert error_between(run(program, arrays)[0], onnx_runtime(model, arrays)[0]) < 1e-5
 
 
+@pytest.mark.parametrize("mask", ["float16", "bool"])
+def test_onnx_attention_in_halves_fuses_with_a_mask(mask):
+    inputs = f"float16[1,2,9,8] q, float16[1,2,9,8] k, float16[1,2,9,8] v, {mask}[9,9] m"
+    assert skipping(optimized(parse(f"({inputs}) => (y) {{ y = Attention(q, k, v, m) }}", opset=23))) == [
+        False
+    ]
+
+
 def test_a_row_that_sees_no_key_still_averages_keys_hidden_by_the_lowest_number():
     class Strict(torch.nn.Module):
         def forward(self, q, k, v):
