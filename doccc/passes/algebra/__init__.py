@@ -9,6 +9,7 @@ from collections.abc import Callable
 from doccc.ir.program import Nest, Program
 from doccc.passes.algebra.compose import compose
 from doccc.passes.algebra.concatenation import split_concatenation
+from doccc.passes.algebra.gates import split_gated
 from doccc.passes.algebra.graph import Graph
 from doccc.passes.algebra.hoist import hoist_factors
 from doccc.passes.algebra.horizontal_fusion import fuse_horizontally
@@ -36,6 +37,7 @@ def rewrite_algebra(program: Program, allows_fp16: bool = False) -> Program:
     _sweep(graph, compose)
     _sweep(graph, merge_shifts)
     fuse_horizontally(graph)
+    _sweep(graph, split_gated)
     _sweep(graph, pool_first)
     _sweep(graph, keep_small_terms)
     _sweep(graph, split_long_rows)
