@@ -2,7 +2,7 @@ include venv.mk
 
 TARGET ?= cpu
 
-.PHONY: test test-onnx test-large test-random test-install lint demo
+.PHONY: test test-onnx test-torch test-large test-random test-install lint demo
 
 test: lint
 	$(PYTHON) -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
@@ -10,6 +10,10 @@ test: lint
 # All of ONNX's operator tests, through compiled libraries. TARGET is cpu or cuda.
 test-onnx: $(ENVIRONMENT)
 	$(PYTHON) -m tests.tools.node_cases --target $(TARGET) $(if $(filter cpu,$(TARGET)),--table docs/onnx-tests.md) $(ARGS)
+
+# PyTorch's own samples of its operators, in float32 and int64. ARGS="--help" lists the options.
+test-torch: $(ENVIRONMENT)
+	$(PYTHON) -m tests.tools.torch_samples --target $(TARGET) $(ARGS)
 
 # Weights over 2 GB, and the compiler's peak memory. It needs 6 GB of memory and 10 GB of temporary files.
 test-large: $(ENVIRONMENT)

@@ -15,7 +15,7 @@ import numpy as np
 from doccc.ir.addressing import NEVER, Guard, guard_of, ravel
 from doccc.ir.index import Index, Symbolic, product, upper
 from doccc.ir.interning import Interned
-from doccc.ir.operations import COMPARISONS, FOURIER_PARTS, ROUNDINGS, Op, compute
+from doccc.ir.operations import COMPARISONS, FOURIER_PARTS, REINTERPRETED, ROUNDINGS, Op, compute
 from doccc.ir.primitives import RowFunction
 from doccc.ir.types import DType
 
@@ -305,6 +305,8 @@ def apply(op: Op, *operands: Expr | float) -> Expr:
         arguments = (*_alike(op, operands[:2]), *_alike(op, operands[2:]))
         return Apply(op, arguments, arguments[0].dtype)
     arguments = _alike(op, operands)
+    if op is Op.REINTERPRET:  # It is never folded, since a constant keeps no NaN's payload.
+        return Apply(op, arguments, REINTERPRETED[arguments[0].dtype])
     match op, arguments:
         case (Op.MUL | Op.DIV, (x, Const(value=1))) | (Op.MUL, (Const(value=1), x)):
             return x

@@ -46,6 +46,7 @@ class Op(Enum):
     ROUND_E4M3 = "round_e4m3"
     ROUND_E5M2 = "round_e5m2"
     CAST = "cast"  # to any value type; a float is truncated
+    REINTERPRET = "reinterpret"  # the same bits, as the type that REINTERPRETED gives
     ADD = "add"
     SUB = "sub"
     MUL = "mul"
@@ -78,6 +79,7 @@ ROUNDINGS = {
     DType.E5M2: Op.ROUND_E5M2,
 }
 COMPARISONS = frozenset({Op.EQ, Op.LT, Op.LE})
+REINTERPRETED = {DType.F32: DType.I32, DType.I32: DType.F32, DType.F64: DType.I64, DType.I64: DType.F64}
 FOURIER_PARTS = frozenset({Op.FOURIER_REAL, Op.FOURIER_IMAG})
 COMMUTATIVE = frozenset({Op.ADD, Op.MUL, Op.MAX, Op.MIN, Op.AND, Op.OR, Op.XOR, Op.EQ})
 
@@ -131,6 +133,10 @@ def _check(condition: Array) -> Array:
     return condition
 
 
+def _reinterpret(x: Array) -> Array:
+    return np.asarray(x).view(f"{'i' if x.dtype.kind == 'f' else 'f'}{x.itemsize}")
+
+
 def _log10(x: Array) -> Any:
     """NumPy's own float32 function misses some powers of ten."""
     return np.log10(x.astype(np.float64))
@@ -167,6 +173,7 @@ MEANINGS: dict[Op, Any] = {
     Op.RINT: np.rint,
     **{op: dtype.round for dtype, op in ROUNDINGS.items()},
     Op.CAST: np.asarray,
+    Op.REINTERPRET: _reinterpret,
     Op.ADD: np.add,
     Op.SUB: np.subtract,
     Op.MUL: np.multiply,

@@ -65,6 +65,10 @@ def sign(x: Expr) -> Expr:
     return where(less(0, x), 1, where(less(x, 0), -1, x))
 
 
+def copy_sign(size: Expr, sign: Expr) -> Expr:
+    return where(less(apply(Op.REINTERPRET, sign), 0), -absolute(size), absolute(size))
+
+
 def clamp(x: Expr, low: Expr | float, high: Expr | float) -> Expr:
     return smaller(larger(x, low), high)
 

@@ -68,8 +68,29 @@ def _as_strided_scatter(x: Any, source: Any, size: Any, stride: Any, storage_off
     return memory.index_put([positions], source).view(x.shape)
 
 
+def _bilinear(input1: Any, input2: Any, weight: Any, bias: Any = None) -> Any:
+    pairs = (input1.unsqueeze(-1) * input2.unsqueeze(-2)).flatten(-2)
+    return functional.linear(pairs, weight.flatten(1), bias)
+
+
+def _index_reduce(
+    x: Any, dim: int, index: Any, source: Any, reduce: str, *, include_self: bool = True
+) -> Any:
+    table, values = torch.atleast_1d(x, source)
+    along = [-1 if axis == dim % table.dim() else 1 for axis in range(table.dim())]
+    positions = index.long().reshape(along).expand_as(values)
+    return table.scatter_reduce(dim, positions, values, reduce, include_self=include_self).reshape(x.shape)
+
+
+def _addbmm(x: Any, batch1: Any, batch2: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    return torch.addmm(x, batch1.transpose(0, 1).flatten(1), batch2.flatten(0, 1), beta=beta, alpha=alpha)
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     torch.ops.aten.as_strided_scatter.default: _as_strided_scatter,
+    torch.ops.aten.addbmm.default: _addbmm,
+    torch.ops.aten.bilinear.default: _bilinear,
+    torch.ops.aten.index_reduce.default: _index_reduce,
     torch.ops.aten._native_multi_head_attention.default: _attention,
     torch.ops.aten._transformer_encoder_layer_fwd.default: _encoder_layer,
 }

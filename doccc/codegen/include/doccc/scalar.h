@@ -6,6 +6,7 @@
 
 #include <math.h>
 #include <stdint.h>
+#include <string.h>
 
 #include "doccc/fault.h"
 #include "doccc/float8.h"
@@ -162,6 +163,17 @@ template <class T>
 DOCCC_INLINE T rem(T a, T b, int* fault) {
   return sub(a, mul(div(a, b, fault), b));
 }
+
+template <class To, class From>
+DOCCC_INLINE To with_bits_of(From x) {
+  To result;
+  memcpy(&result, &x, sizeof result);
+  return result;
+}
+DOCCC_INLINE int32_t reinterpret(float x) { return with_bits_of<int32_t>(x); }
+DOCCC_INLINE float reinterpret(int32_t x) { return with_bits_of<float>(x); }
+DOCCC_INLINE int64_t reinterpret(double x) { return with_bits_of<int64_t>(x); }
+DOCCC_INLINE double reinterpret(int64_t x) { return with_bits_of<double>(x); }
 
 DOCCC_INLINE int64_t same_size(int64_t a, int64_t b, int* fault) {
   if (a != b) raise_fault(fault, DOCCC_FAULT_SIZES);

@@ -46,7 +46,6 @@ REFUSED = {
     operator: reason
     for reason, operators in {
         "it loops over a sequence": "SequenceMap",
-        "it needs a factorization": "Det",
         "it is laid out for one CPU; save the model at an optimization level below ORT_ENABLE_ALL": " ".join(
             f"com.microsoft.nchwc.{name}" for name in ("Conv", "ReorderInput", "ReorderOutput")
         ),

@@ -12,6 +12,7 @@ from doccc.frontend.ops import (
     contractions,
     deconvolution,
     indexing,
+    linear_algebra,
     normalization,
     reductions,
     scalar,
@@ -28,6 +29,7 @@ from doccc.ir.operations import Op
 from doccc.ir.types import DType
 
 TRANSLATIONS["MatMul"] = lambda node, a, b: contractions.matmul(a, b)
+TRANSLATIONS["Det"] = lambda node, x: linear_algebra.determinant(x)
 TRANSLATIONS["Einsum"] = lambda node, *operands: contractions.einsum(node.get("equation"), operands)
 
 

@@ -11,7 +11,7 @@ from doccc.frontend.found_sizes import known_or_scalars
 from doccc.frontend.graph import Point, Tensor, pointwise
 from doccc.frontend.onnx.loading import element_type
 from doccc.frontend.onnx.node import TRANSLATIONS, AnyRank, Node, Value, translates
-from doccc.frontend.ops import caches, indexing, scalar, slicing, updates, views
+from doccc.frontend.ops import bits, caches, indexing, scalar, slicing, updates, views
 from doccc.frontend.sizes import axis_of, fixed, require, text
 from doccc.ir.expr import Collisions, Expr, cast, holds, index_value, where
 from doccc.ir.index import Index, ceil_div, is_nonnegative, maximum, minimum, product, upper
@@ -267,9 +267,4 @@ def _tensor_scatter(node: Node, cache: Tensor, update: Tensor, starts: Tensor | 
 def _bit_cast(node: Node, x: Tensor) -> Tensor:
     dtype = element_type(node.get("to"))
     require(dtype.size == x.dtype.size, f"{x.dtype} and {dtype} differ in width")
-    if dtype is x.dtype or (dtype.is_integer and not x.dtype.is_float):
-        return x.to(dtype)
-    known = node.graph.known(x)
-    if known is None:
-        raise InputError("reading a float's bits at run time is not supported")
-    return node.graph.constant(known.view(dtype.numpy))
+    return bits.reinterpreted(x, dtype)

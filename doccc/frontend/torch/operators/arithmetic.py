@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from doccc.frontend.graph import Tensor, combine, pointwise
-from doccc.frontend.ops import normalization, prefix, reductions, scalar, views
+from doccc.frontend.ops import normalization, prefix, reductions, scalar, special, views
 from doccc.frontend.torch.call import Call, Scalar, translates
 from doccc.frontend.torch.operators.numbers import COMPARISONS
 from doccc.ir.expr import Expr, apply, const, where
@@ -75,6 +75,11 @@ _POINTWISE: dict[str, Callable[..., Expr]] = {
     "fmin": _ignoring_nan(Op.MIN),
     "pow.Tensor_Tensor pow.Scalar": scalar.power,
     "hypot": scalar.hypot,
+    _binary("copysign"): scalar.copy_sign,
+    "erfc special_erfc": special.erfc,
+    "erfinv special_erfinv": special.erfinv,
+    "lgamma special_gammaln": special.lgamma,
+    "digamma special_digamma special_psi": special.digamma,
     "_neg_view": partial(apply, Op.NEG),
     "square": lambda x: x * x,
     "exp2": lambda x: scalar.power(const(2, x.dtype), x),
@@ -141,6 +146,14 @@ def _logical(call: Call, *operands: Tensor) -> Tensor:
 def _compare(call: Call, a: Tensor, b: Tensor | Scalar) -> Tensor:
     dtype = call.common_type
     return pointwise(COMPARISONS[call.operator], a.to(dtype), call.tensor(b, dtype))
+
+
+@translates("ldexp.Tensor")
+def _ldexp(call: Call, x: Tensor, exponent: Tensor) -> Tensor:
+    """In float64, where the power alone overflows only if the result does."""
+    return pointwise(
+        lambda a, n: a * scalar.power(const(2, a.dtype), n), x.to(DType.F64), exponent.to(DType.F64)
+    )
 
 
 translates("isnan")(lambda call, x: pointwise(scalar.is_nan, x))

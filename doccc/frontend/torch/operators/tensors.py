@@ -7,14 +7,13 @@ from typing import Any
 
 from doccc.frontend.found_sizes import sizes_in
 from doccc.frontend.graph import Point, Tensor, pointwise
-from doccc.frontend.ops import checks, prefix, reductions, scalar, slicing, updates, views
+from doccc.frontend.ops import bits, scalar, slicing, views
 from doccc.frontend.sizes import axis_of, fixed, replaced, require
 from doccc.frontend.torch.call import Call, Scalar, translates
 from doccc.frontend.torch.operators.numbers import most_of
 from doccc.ir.addressing import within
 from doccc.ir.expr import Expr, cast, holds, where
 from doccc.ir.index import Index, Symbolic, ceil_div, maximum, minimum, total
-from doccc.ir.operations import Op
 from doccc.ir.types import DType
 
 translates(
@@ -22,6 +21,7 @@ translates(
     "to.dtype_layout to.other type_as prims::convert_element_type"
 )(lambda call, x, *_, copy=False: call.tensor(x))
 translates("view view_copy reshape _unsafe_view")(lambda call, x, shape: views.reshape(x, shape))
+translates("view.dtype")(lambda call, x, dtype: bits.reinterpreted(x, call.dtype))
 translates("view_as reshape_as")(lambda call, x, like: views.reshape(x, like.shape))
 translates("flatten.using_ints")(lambda call, x, first, last: views.flatten(x, first, last))
 translates("unsqueeze")(lambda call, x, dim: views.unsqueeze(x, [dim]))
@@ -137,24 +137,6 @@ def _arange(call: Call, *bounds: Any) -> Tensor:
 
 def _is_integer(number: Tensor | float) -> bool:
     return isinstance(number, Tensor) and number.dtype.is_integer
-
-
-@translates("repeat_interleave.Tensor")
-def _repeat_interleave(call: Call, repeats: Tensor, output_size: Index | None = None) -> Tensor:
-    """Each position of `repeats`, as often as it says."""
-    counts = views.flatten(repeats).to(DType.I64)
-    checks.check(pointwise(scalar.less_equal, 0, counts), "a number of repeats is negative")
-    ends, whole = prefix.cumulative(Op.ADD, counts, 0), reductions.reduce(Op.ADD, counts, [0], keep=False)
-    if output_size is None:
-        (output_size,) = sizes_in(whole, most_of(call.result.shape[0]))
-    else:
-        is_right = pointwise(scalar.equal, whole, call.tensor(output_size, DType.I64))
-        checks.check(is_right, "the repeats do not add up to output_size")
-    # Each end moves all later elements on to the next position. The last ones fall on a spare element.
-    places = pointwise(scalar.smaller, ends, call.tensor(output_size, DType.I64))
-    zeros, ones = call.graph.full([output_size + 1], 0, DType.I64), call.graph.full(ends.shape, 1, DType.I64)
-    moves = updates.scatter(zeros, places, ones, 0, Op.ADD)
-    return prefix.cumulative(Op.ADD, views.strided(moves, 0, 0, output_size), 0)
 
 
 @translates("expand")
