@@ -8,6 +8,7 @@ from torch.nn import functional
 
 import doccc
 from doccc.codegen.launches import launches_of
+from doccc.ir.addressing import volume
 from tests.directives.support import directed, drawn, error_of, named_model, planned
 from tests.support.side_by_side import SideBySide
 
@@ -81,7 +82,22 @@ def test_long_columns_are_read_once_by_the_whole_chip():
     assert first.kernel.loop.axis.extent >= 4 * 132
 
 
-def test_long_moments_take_one_pass_and_keep_their_digits(target):
+def test_both_moments_of_a_map_are_taken_together():
+    model = named_model(
+        "(float[1, 8, 160, 160] x) => (y)",
+        "a = Tanh(x) y = InstanceNormalization(a, scale, bias)",
+        scale=(8,),
+        bias=(8,),
+    )
+    regions = planned(model, target="cuda", scheduled=False).regions
+    passes = [
+        [n for n in region.nests if n.over and volume(n.all_axes) >= 8 * 160 * 160] for region in regions
+    ]
+
+    assert [len(sums) for sums in passes if sums] == [2]
+
+
+def test_long_moments_take_one_pass_and_keep_their_digits(cuda_device):
     raw = torch.randn(3000, 24) + 1e5
     raw[0, :8] = -1e7  # the element that the squares are taken about
     cases = SideBySide(
@@ -92,7 +108,7 @@ def test_long_moments_take_one_pass_and_keep_their_digits(target):
             "groups": (lambda x: functional.group_norm(x, 2), torch.randn(1, 6, 24, 24) + 1e4),
         }
     )
-    library = doccc.compile(cases, cases.inputs, **(HOPPER if target == "cuda" else {}))
+    library = doccc.compile(cases, cases.inputs, **HOPPER)
 
     assert not cases.errors_over(3e-7, library)
 

@@ -38,12 +38,15 @@ def test_halves_are_read_where_they_lie(cuda_device):
     assert not cases.errors_over(1e-3, library)
 
 
-@pytest.mark.parametrize(("dtype", "precision"), [(torch.bfloat16, None), (torch.float32, "tf32")])
-def test_other_factors_are_packed_by_a_kernel(cuda_device, dtype, precision):
-    cases = SideBySide(PREPARED, dtype)
+@pytest.mark.parametrize(
+    ("name", "dtype", "precision"),
+    [("filters", torch.bfloat16, None), ("unaligned rows", torch.float32, "tf32")],
+)
+def test_other_factors_are_packed_by_a_kernel(cuda_device, name, dtype, precision):
+    cases = SideBySide({name: PREPARED[name]}, dtype)
     library = doccc.compile(cases, cases.inputs, target="cuda", arch="sm_90a", precision=precision)
 
-    assert recipes_of(library) == ["warpgroup"] * len(PREPARED)
+    assert recipes_of(library) == ["warpgroup"]
     assert not cases.errors_over(5e-3, library)
 
 

@@ -21,7 +21,7 @@ from doccc.ir.index import Axis, axes_of, ceil_div, upper
 from doccc.ir.kinds import is_window
 from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
 from doccc.ir.threads import WARP, ThreadLayout
-from doccc.ir.transform import may_fault, result_of
+from doccc.ir.transform import may_fault, restate, result_of
 from doccc.ir.types import DType
 from doccc.schedule.delegation import delegated, into_memory
 from doccc.schedule.legality import multiple, one_of, require, within
@@ -37,7 +37,7 @@ _MOST_TURNS = 16
 _MOST_HELD_VALUES = 64  # of one thread
 _FEW_STEPS = 4  # which take less time than a second kernel
 _BLOCKS = 8  # for each multiprocessor
-_MOST_CACHED_BYTES = 32 << 20
+_LITTLE_BYTES, _MOST_CACHED_BYTES = 8 << 20, 16 << 20
 _MOST_PARTS = 4096
 _MOST_PARTIAL_RESULTS = 1 << 23
 
@@ -131,9 +131,9 @@ class Columns(CudaSchedule[ColumnsProblem]):
         vector = widest_vector(problem.results[-1].extent, [dtype])
         record = partial(cls, vector=vector, quick=is_quick(problem.region))
 
-        def covering(size: int) -> int:
+        def covering(run: int) -> int:
             """The threads that load so many bytes of a row, if it has as many."""
-            return min(power_of_two(ceil_div(min(size // dtype.size, count), vector)), WARP)
+            return min(power_of_two(ceil_div(min(run // dtype.size, count), vector)), WARP)
 
         across = covering(_LINE_BYTES)
         tiles, wanted = ceil_div(count, across * vector), _BLOCKS * problem.chip.multiprocessors
@@ -142,13 +142,16 @@ class Columns(CudaSchedule[ColumnsProblem]):
             down = max(down, _THREADS // 2 // across)
             return record(across=across, down=down, turns=ceil_div(length, down), parts=1)
 
-        narrow = covering(SECTOR_BYTES)
+        # Short runs suit only what lies in the cache. Half a sector wastes half of that cache's bandwidth,
+        # but for little data idle multiprocessors would waste more.
+        size = count * length * dtype.size
+        has_few_tiles = 2 * count * dtype.size <= problem.chip.multiprocessors * SECTOR_BYTES
+        narrow = covering(VECTOR_BYTES if has_few_tiles and size <= _LITTLE_BYTES else SECTOR_BYTES)
         down = max(
             min(power_of_two(ceil_div(length, _LOADS_IN_FLIGHT)), _MOST_THREADS // narrow), WARP // narrow
         )
         is_short = length <= down * _LOADS_IN_FLIGHT * (1 if problem.region.row_axes else _FEW_STEPS)
-        is_cached = count * length * dtype.size <= _MOST_CACHED_BYTES  # DRAM needs longer runs than a sector
-        if tiles < wanted and ((is_short and is_cached) or not may_split):
+        if tiles < wanted and ((is_short and size <= _MOST_CACHED_BYTES) or not may_split):
             turns = min(ceil_div(length, down), _LOADS_IN_FLIGHT)
             return record(across=narrow, down=down, turns=turns, parts=1)
 
@@ -177,7 +180,9 @@ class Columns(CudaSchedule[ColumnsProblem]):
             if stage.nests[0].over:
                 body += self._streaming(replace(problem, region=stage))
             else:
-                body += delegated([stage], (Transposes, Elements), problem.chip, self.max_registers)
+                order = (*problem.results[:-1], *problem.terms, problem.results[-1])
+                maps = Region(tuple(restate(nest, {}, order) for nest in stage.nests))
+                body += delegated([maps], (Transposes, Elements), problem.chip, self.max_registers)
         return tuple(body)
 
     @property

@@ -82,6 +82,7 @@ def fuse(program: Program, limits: FusionLimits, apart: Apart = lambda _: False)
     nests = program.nests
     transforms: dict[object, _Node] = {}
     siblings: dict[object, _Node] = {}
+    kept_together = _beside_samplers(nests)
     attentions, absorbed = _attention_groups(program, limits, remarks)
     clock = itertools.count()
     node_of: dict[str, _Node] = {}
@@ -101,7 +102,7 @@ def fuse(program: Program, limits: FusionLimits, apart: Apart = lambda _: False)
             key=lambda n: (-n.depth, -n.position),
         )
         is_alone = name in attentions or _is_anchor(nest) or nest.scatter
-        node = None if is_alone else _join(nest, producers, limits, apart, remarks)
+        node = None if is_alone or name in kept_together else _join(nest, producers, limits, apart, remarks)
         passes = [] if is_alone else _passes(nest, node_of)
         node = node or _beside_sibling(nest, [siblings.get(key) for key in passes], producers, apart)
         terms = (nest.axes, nest.value.operands)
@@ -174,6 +175,21 @@ def _passes(nest: Nest, node_of: Mapping[str, _Node]) -> list[object]:
         return []
     whole = (read for read in nest.reads if axes_in(read) >= set(nest.over) and not is_constant(read))
     return [(nest.axes, nest.over, node_of.get(read.buffer.name, read)) for read in whole]
+
+
+def _beside_samplers(nests: Sequence[Nest]) -> set[str]:
+    """The reductions with a sibling that reads their terms' buffer at a second place too.
+
+    That sibling cannot join the buffer's producer, so these must not either, or there would be two passes.
+    """
+
+    def samples(nest: Nest) -> bool:
+        return len({read.buffer for read in nest.reads}) < len(nest.reads)
+
+    plain = [nest for nest in nests if nest.combiner and not _is_anchor(nest)]
+    sampled = {key for nest in filter(samples, plain) for key in _passes(nest, {})}
+    others = (nest for nest in plain if not samples(nest))
+    return {nest.buffer.name for nest in others if sampled.intersection(_passes(nest, {}))}
 
 
 def _beside_sibling(
