@@ -27,10 +27,10 @@ def read_dims(signature: SignatureRecord, shapes: Sequence[Shape], lengths: Leng
     declared = {dim.name: dim for dim in signature.dims}
     sizes = {dim.name: dim.min for dim in signature.dims if dim.min == dim.max}
     cached = {tensor.length: 0 for tensor in signature.state if tensor.length} | dict(lengths)
-    for name, length in cached.items():
-        if length > declared[name].max:
+    for cache, length in cached.items():
+        if length > declared[cache].max:
             raise InputError(
-                f"the state is full: {name} is {length}, and the library was built for {declared[name].max} "
+                f"the state is full: {cache} is {length}, and the library was built for {declared[cache].max} "
                 "at most. Reset the state, or compile with a larger --dim"
             )
     sizes |= cached
