@@ -51,7 +51,7 @@ def _integers_in(x: Tensor) -> Sequence[Index | Expr]:
     require(count <= _MOST_SIZES, f"it takes {count} sizes from the data, and the limit is {_MOST_SIZES}")
     elements = _Elements(x.graph).of(x.buffer)
     values = (cast(elements[address], DType.I64) for address in range(count))
-    return [(symbolic.as_indices([value]) or [value])[0] for value in values]
+    return [indices[0] if (indices := symbolic.as_indices([value])) else value for value in values]
 
 
 def _scalar(graph: Graph, value: Expr) -> Tensor:
@@ -150,12 +150,12 @@ class _Intervals:
         found: dict[Expr, Interval] = {}
         for node in postorder(value):
             match node:
-                case Const(number) if not math.isnan(number):
+                case Const(value=number) if not math.isnan(number):
                     found[node] = Interval(number, number)
                 case IndexValue(index):
                     found[node] = Interval(*bounds(index))
-                case Load(guard=guard) if guard:
-                    found[node] = self._of_buffer(node.buffer).joined(Interval(node.fill, node.fill))
+                case Load(guard=guard, fill=fill) if guard:
+                    found[node] = self._of_buffer(node.buffer).joined(Interval(fill.value, fill.value))
                 case Load() | Gather():
                     found[node] = self._of_buffer(node.buffer)
                 case Apply():

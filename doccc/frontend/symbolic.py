@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial, reduce
+from typing import Protocol
 
 from doccc.frontend.rounded_sizes import rounded_size
 from doccc.frontend.sizes import equal
@@ -37,7 +38,13 @@ MOST_POINTS = 256
 _EXACT_IN_FLOAT = 1 << 24
 
 
-def elements(nest: Nest, arrays: Mapping[str, Array], found: Mapping[str, list[Expr]]) -> list[Expr] | None:
+class Elements(Protocol):
+    """A tensor's elements, by their addresses."""
+
+    def __getitem__(self, address: int, /) -> Expr: ...
+
+
+def elements(nest: Nest, arrays: Mapping[str, Array], found: Mapping[str, Elements]) -> list[Expr] | None:
     """What `nest` writes, in row-major order, from the `arrays` and the elements `found` before."""
     sizes = [size for size in extents(nest.all_axes) if isinstance(size, int)]
     if len(sizes) < len(nest.all_axes) or math.prod(sizes) > MOST_POINTS:
@@ -66,12 +73,13 @@ def elements(nest: Nest, arrays: Mapping[str, Array], found: Mapping[str, list[E
     return [cast(value, nest.buffer.dtype) for value in values]
 
 
-def _running_totals(rows: Rows, operand: list[Expr] | None) -> list[Expr] | None:
+def _running_totals(rows: Rows, operand: Elements | None) -> list[Expr] | None:
     """A scan of integers, such as the offsets of parts with given sizes. No other primitive is worked out."""
     combiner = next((op for op, function in SCANS_BY_COMBINER.items() if function is rows.function), None)
     if not (combiner and operand and rows.operand.dtype.is_integer):
         return None
-    totals, inner, length = list(operand), upper(rows.inner), upper(rows.length)
+    totals = [operand[address] for address in range(upper(rows.operand.buffer.size))]
+    inner, length = upper(rows.inner), upper(rows.length)
     for address in range(len(totals)):
         if address // inner % length:
             totals[address] = _simplified(apply(combiner, totals[address - inner], totals[address]))

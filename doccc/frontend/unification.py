@@ -78,7 +78,7 @@ def _settle(graph: Graph, error: SizeMismatchError) -> bool:
     is_found = any(atom in graph.inner_dims for atom in atoms_of(*error.sizes))
     binding = _solve(*error.sizes, graph.measured if is_found else _input_sizes(graph), rules)
     if binding and binding[0] not in rules.bindings:
-        rules.valid.pop(binding[0], None)  # type: ignore[arg-type]
+        rules.valid = {dim: valid for dim, valid in rules.valid.items() if dim != binding[0]}
         rules.bindings[binding[0]] = binding[1]
         return True
     restricted = {} if is_found or error.is_conditional else where_equal(*error.sizes, rules.roundings)

@@ -30,8 +30,8 @@ def read_dims(signature: SignatureRecord, shapes: Sequence[Shape], lengths: Leng
     for cache, length in cached.items():
         if length > declared[cache].max:
             raise InputError(
-                f"the state is full: {cache} is {length}, and the library was built for {declared[cache].max} "
-                "at most. Reset the state, or compile with a larger --dim"
+                f"the state is full: {cache} is {length}, and the library was built for "
+                f"{declared[cache].max} at most. Reset the state, or compile with a larger --dim"
             )
     sizes |= cached
     sources = dict.fromkeys(cached, "the state")

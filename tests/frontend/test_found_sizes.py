@@ -39,6 +39,11 @@ INFERRED = {
         """p = Greater(x, low)  i = Cast<to=7>(p)  m = ReduceSum<keepdims=0>(i)  y = Range(zero, m, one)""",
         24,
     ),
+    "a padded maximum": (
+        """c = Clip(lengths, zero, one)  pads = Concat<axis=0>(second, first)  p = Pad(c, pads, top)
+        m = ReduceMax<keepdims=0>(p)  y = Range(zero, m, one)""",
+        20,
+    ),
     "the best few": ("k = Slice(lengths, first, second)  y, at = TopK<axis=0>(x, k)", 4),
 }
 

@@ -14,6 +14,7 @@ from tests.frontend.support import onnx_runtime
 from tests.quantization.support import (
     convolutional,
     error_of,
+    model_of,
     optimized,
     products_in,
     quantized_dynamically,

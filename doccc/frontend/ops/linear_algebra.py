@@ -25,7 +25,7 @@ class Elimination(NamedTuple):
 def _order(matrices: Tensor) -> Index:
     complaint = f"it needs square matrices, not {text(matrices.shape)}"
     require(matrices.rank >= 2, complaint)
-    require_equal(*matrices.shape[-2:], complaint)
+    require_equal(matrices.shape[-2], matrices.shape[-1], complaint)
     return matrices.shape[-1]
 
 

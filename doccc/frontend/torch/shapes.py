@@ -36,7 +36,7 @@ class Symbols:
                 names[symbol] = own_names[symbol]
         repeats = [place for place in _all_places(inputs) if options.range_of(place)]
         ports.check_known(options, [*names.values(), *repeats], list(inputs))
-        wanted = {name: given[:2] for name in names.values() if (given := options.range_of(name))}
+        wanted = {name: sizes[:2] for name in names.values() if (sizes := options.range_of(name))}
         for name, shape in options.shapes.items():
             for size, fixed in zip(inputs[name].shape, shape, strict=False):
                 if isinstance(size, torch.SymInt) and size.node.expr in names:

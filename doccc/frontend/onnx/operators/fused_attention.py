@@ -270,6 +270,6 @@ def _group_query_attention(
     if addend:
         whole = views.pad(addend.widened(), [0] * 4, [0, 0, 0, room - addend.shape[3]])
         mask = pointwise(where, mask, whole, whole.dtype.lowest)
-    shared = (contractions.share_heads(each, heads) for each in (keys, values))
-    mixed = contractions.attention(q, *shared, mask, False, node.get("scale") or None, node.get("softcap"))
+    k, v = (contractions.share_heads(each, heads) for each in (keys, values))
+    mixed = contractions.attention(q, k, v, mask, False, node.get("scale") or None, node.get("softcap"))
     return _joined_heads(mixed), keys, values

@@ -65,8 +65,9 @@ def _built(children: Mapping[_Key, Sequence[_Key]], build: Callable[..., Tree]) 
 
 
 def _test(
-    feature: int, comparison: Comparison, threshold: float, yes: Tree, no: Tree, tracks_true: int
+    feature: int, comparison: Comparison, threshold: float, arms: Sequence[Tree], tracks_true: int
 ) -> Tree:
+    yes, no = arms
     return trees.split(feature, comparison, threshold, yes, no, bool(tracks_true) or comparison == "!=")
 
 
@@ -91,7 +92,7 @@ def _scores(node: Node, x: Tensor, role: str, targets: Sequence[int], count: int
 
     def build(key: tuple[int, int], *arms: Tree) -> Tree:
         n = positions[key]
-        return _test(features[n], _COMPARISONS[tests[n]], thresholds[n], *arms, tracks_true[n]) if arms else n
+        return _test(features[n], _COMPARISONS[tests[n]], thresholds[n], arms, tracks_true[n]) if arms else n
 
     children = {
         key: [] if tests[n] == "LEAF" else [(key[0], yes[n]), (key[0], no[n])] for key, n in positions.items()
@@ -159,9 +160,10 @@ def _tree_ensemble(node: Node, x: Tensor) -> Tensor:
             return n
         if n not in members:
             return _test(
-                features[n], list(_COMPARISONS.values())[modes[n]], float(thresholds[n]), *own, tracks_true[n]
+                features[n], list(_COMPARISONS.values())[modes[n]], float(thresholds[n]), own, tracks_true[n]
             )
-        return trees.membership(features[n], members[n][~np.isnan(members[n])], *own, bool(tracks_true[n]))
+        yes, no = own
+        return trees.membership(features[n], members[n][~np.isnan(members[n])], yes, no, bool(tracks_true[n]))
 
     targets, weights = _lists(node, "leaf", "targetids weights")
     children: dict[tuple[int, int], list[tuple[int, int]]] = {(1, n): [] for n in range(len(targets))}
