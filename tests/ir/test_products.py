@@ -34,10 +34,12 @@ def test_a_layer_of_bytes_is_one_exact_contraction(left, right):
     backend = CpuBackend(Options(archs=("x86-64-v3",)))
     program = optimize(program_of(LAYER.format(left=left, right=right), w=w), backend.limits, DType.BF16)
 
-    (region,) = program.regions
+    # Unsigned weights are stored signed, and the sums of the input's windows make up the difference.
+    *window_sums, region = program.regions
+    assert len(window_sums) == (right is DType.U8)
     assert region.kind is Kind.CONTRACTION
-    assert (region.contraction.left.dtype, region.contraction.right.dtype) == (left, right)
-    assert [array.dtype for array in program.constants.values()] == [right.numpy]
+    assert (region.contraction.left.dtype, region.contraction.right.dtype) == (left, DType.I8)
+    assert [array.dtype for array in program.constants.values()] == [np.int8]
     padded = np.pad(x.astype(np.int64), [(0, 2), (0, 0)], constant_values=7)
     expected = sum(padded[r : r + 5] @ w[:, r].T for r in range(3))
     np.testing.assert_array_equal(run(program, [x])[0], expected % 1000)
