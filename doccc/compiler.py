@@ -122,7 +122,7 @@ def _quantizer(program: Program, options: Options, progress: Progress | None) ->
                     if progress:
                         progress("calibrate", done, len(samples))
                     with blamed_on(sample):
-                        outputs = library.run(dict(zip(names, sample.arrays, strict=True)))
+                        outputs = library.run(dict(zip(names, sample.arrays, strict=True)), seed=done)
                     yield list(outputs.values())
 
     return Quantizer(options.precision, run_samples if samples else None)

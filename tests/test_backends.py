@@ -27,5 +27,5 @@ def test_one_node_runs_alone():
 
 
 def test_a_model_is_refused_when_it_is_prepared():
-    with pytest.raises(doccc.InputError, match="RandomUniformLike"):
-        doccc.onnx_backend.prepare(parse("(float[2] x) => (float[2] y) { y = RandomUniformLike(x) }"))
+    with pytest.raises(doccc.InputError, match="MaxRoiPool"):
+        doccc.onnx_backend.prepare(parse("(float[2] x) => (float[2] y) { y = MaxRoiPool(x, x) }"))

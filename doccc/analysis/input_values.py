@@ -34,7 +34,7 @@ _LARGEST_COUNT = 8  # of a wide integer that nothing bounds, which may be the tr
 
 def valid_values(imported: Program, *sizes: Mapping[str, int]) -> Values:
     """Values that are valid at each of these sizes of the dimensions, or else at their two ends."""
-    ports = [port for port in imported.signature.inputs if not port.dtype.is_float]
+    ports = [port for port in imported.signature.arguments if not port.dtype.is_float]
     if not ports:
         return {}
     dims = imported.signature.dims

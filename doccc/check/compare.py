@@ -53,6 +53,11 @@ def compare(metadata: Metadata, model: Any, make_inputs: MakeInputs) -> Comparis
             "a library that has state, or writes to an input, cannot be checked: compile the model with "
             "those values as plain inputs and outputs, and check that"
         )
+    if metadata.signature.is_random:
+        raise InputError(
+            "a library with random operators cannot be checked, since the model's framework draws other "
+            "numbers: compile the model with those as inputs, and check that"
+        )
     appendix = read_appendix(metadata)
     source = load_model(model, None, appendix.options.importing)
     imported = _imported(source, appendix.options.importing, metadata)

@@ -20,6 +20,9 @@ def run(
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="OUT.npz", help="Save the outputs, by name.")
     ] = None,
+    seed: Annotated[
+        int | None, typer.Option(help="For random operators. Without it, each run draws anew.")
+    ] = None,
 ) -> None:
     """Run a library once, and print the start of each output."""
     from doccc.cli.inputs import read_inputs, sample_inputs
@@ -31,7 +34,8 @@ def run(
     if arrays and not inputs:
         print("no --input was given, so the inputs are made up", file=sys.stderr)
     with load(library) as model:
-        outputs = model.run({tensor.name: array for tensor, array in zip(model.inputs, arrays, strict=True)})
+        named = {tensor.name: array for tensor, array in zip(model.inputs, arrays, strict=True)}
+        outputs = model.run(named, seed=seed)
     if output:
         _save(output, outputs)
     print_table((name, array.dtype, list(array.shape), _start_of(array)) for name, array in outputs.items())

@@ -196,7 +196,8 @@ def _tables(signature: Signature, target: str) -> Iterator[str]:
         yield _array(element, f"all_{role}s", (f"&{role}{i}" for i in range(count)))
     fields = ("DOCCC_ABI_VERSION", *counts.values(), c_string(target), *(f"all_{role}s" for role in counts))
     yield _array("doccc_tensor* const", "all_state", (f"&state{i}" for i in range(len(signature.state))))
-    yield _struct("doccc_signature", "signature", *fields, len(signature.state), "all_state")
+    state = (len(signature.state), "all_state")
+    yield _struct("doccc_signature", "signature", *fields, *state, int(signature.is_random))
 
 
 def _tensor(symbol: str, port: Port, dims: tuple[Dim, ...]) -> Iterator[str]:

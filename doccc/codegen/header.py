@@ -123,6 +123,7 @@ def describe(
         inputs=tuple(map(tensor, signature.arguments)),
         outputs=tuple(map(tensor, signature.results)),
         state=tuple(map(state, signature.state)),
+        is_random=signature.is_random,
         formulas={
             str(size(n)): formula_of(n) for p in signature.inputs for n in p.shape if isinstance(n, Symbolic)
         },
@@ -150,6 +151,7 @@ def header_text(record: SignatureRecord) -> str:
         shape = "".join(f"[{n}]" for n in kept.shape)
         filled = f", filled to {c_string(kept.length)} along axis {kept.axis}" if kept.length else ""
         lines.append(f"state[{i}]: {c_string(kept.name)}, {kept.dtype}{shape}{filled}")
+    lines += ["It has random operators, which draw from a call's seed."] * record.is_random
     return _HEADER.format(
         name=record.name,
         target=record.target,

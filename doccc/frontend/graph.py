@@ -123,9 +123,10 @@ class Graph:
         self.measured: list[Dim] = []  # the inner dimensions that one scalar sets, which may be unified
         self.conditions: list[Condition] = []
         self.scopes = Scopes()
-        self.caches: dict[
-            str, tuple[Tensor, int]
-        ] = {}  # for each filled part of a cache, the whole and its axis
+        # For each filled part of a cache, the whole and its axis.
+        self.caches: dict[str, tuple[Tensor, int]] = {}
+        self._seed: Tensor | None = None
+        self._draws = itertools.count()
         self._successors: list[Port] = []
         self._counters: dict[tuple[int, int], Dim] = {}
         self._nests: dict[str, Nest] = {}
@@ -166,6 +167,12 @@ class Graph:
         if port.growth and length is not None:
             self.inputs[found[0]] = replace(port, growth=replace(port.growth, next=length))
         self._successors.append(self._output(port.name, new, f"next{len(self._successors)}", storage))
+
+    def next_draw(self) -> tuple[Tensor, int]:
+        """The call's seed, and a number that no other random tensor has."""
+        if self._seed is None:
+            self._seed = self.input("(seed)", (), DType.U64, Role.SEED)
+        return self._seed, next(self._draws)
 
     def constant(self, values: Any, dtype: DType | None = None) -> Tensor:
         array = np.asarray(values) if dtype is None else dtype.round(np.asarray(values))
@@ -341,7 +348,9 @@ class Graph:
         require(ports, "the model has no outputs")
         growths = {(port.growth.length, port.growth.next) for port in self.inputs if port.growth}
         require(len(growths) == len(dict(growths)), "two caches share a dimension, but do not grow alike")
-        inputs = tuple(sorted(self.inputs, key=lambda port: port.role is Role.STATE))
+        inputs = tuple(
+            sorted(self.inputs, key=lambda port: (port.role is Role.SEED, port.role is Role.STATE))
+        )
         wanted = [port.storage for port in ports if not is_empty(port.shape)]
         live = self.scopes.needed([*wanted, *_dims_of(ports), *self.scopes.root.checks], self._nests)
         nests, control = assemble(self.scopes, self._nests, live)

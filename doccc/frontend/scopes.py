@@ -22,6 +22,7 @@ from doccc.ir.updates import copy_of
 class Scope:
     """The model itself, a loop's body or a branch's arm: the names of its nests, and the steps among them."""
 
+    counter: Dim | None = None  # of a loop
     remaining: Index | None = None  # in a loop, how many iterations may follow this one
     items: list[str | Construct] = field(default_factory=list)
     checks: list[str | Construct] = field(default_factory=list)  # the items that run for their faults
@@ -56,6 +57,11 @@ class Scopes:
     @property
     def current(self) -> Scope:
         return self._open[-1]
+
+    @property
+    def counters(self) -> list[Dim]:
+        """Those of the open loops, the outermost first."""
+        return [scope.counter for scope in self._open if scope.counter is not None]
 
     @contextmanager
     def inside(self, scope: Scope) -> Iterator[None]:

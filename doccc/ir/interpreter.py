@@ -29,7 +29,9 @@ _BLOCK_POINTS = 1 << 20
 _LONGEST_FLOAT32_SUM = 1 << 10
 
 
-def run(program: Program, inputs: Sequence[Array], dims: Mapping[str, int] | None = None) -> list[Array]:
+def run(
+    program: Program, inputs: Sequence[Array], dims: Mapping[str, int] | None = None, seed: int = 0
+) -> list[Array]:
     """The program's outputs. Named dimensions are read off the inputs unless they are given.
 
     It writes to the inputs that the program writes. State that is left out has its first values.
@@ -37,6 +39,8 @@ def run(program: Program, inputs: Sequence[Array], dims: Mapping[str, int] | Non
     signature = program.signature
     if len(inputs) == len(signature.arguments):
         inputs = [*inputs, *map(first_values, signature.state)]
+    if signature.is_random:
+        inputs = [*inputs, np.array(seed, np.uint64)]
     values: dict[Atom, Any] = {dim: (dims or {}).get(dim.name) for dim in signature.dims}
     memory = dict(program.constants)
     for port, array in zip(signature.inputs, inputs, strict=True):

@@ -335,6 +335,7 @@ class Role(Enum):
     READ = "read"
     WRITTEN = "written"  # in the caller's own array
     STATE = "state"  # written too, but it belongs to a state's handle, and follows the caller's inputs
+    SEED = "seed"  # the scalar that random operators draw from, which comes last
 
 
 @dataclass(frozen=True)
@@ -390,11 +391,15 @@ class Signature:
     @property
     def arguments(self) -> tuple[Port, ...]:
         """The inputs that the caller passes."""
-        return tuple(port for port in self.inputs if port.role is not Role.STATE)
+        return tuple(port for port in self.inputs if port.role in (Role.READ, Role.WRITTEN))
 
     @property
     def state(self) -> tuple[Port, ...]:
         return tuple(port for port in self.inputs if port.role is Role.STATE)
+
+    @property
+    def is_random(self) -> bool:
+        return any(port.role is Role.SEED for port in self.inputs)
 
     @property
     def results(self) -> tuple[Port, ...]:
@@ -403,7 +408,7 @@ class Signature:
 
     @property
     def read_only(self) -> set[str]:
-        return {port.storage for port in self.inputs if port.role is Role.READ}
+        return {port.storage for port in self.inputs if port.role in (Role.READ, Role.SEED)}
 
     def is_found(self, size: Index) -> bool:
         """Whether the data decide `size`, so that only a run can tell it."""

@@ -22,7 +22,7 @@ ffi.cdef("""
     typedef struct { size_t size; int32_t threads, device; } doccc_options;
     typedef struct {
         size_t size; const int64_t *dims; uintptr_t stream; int64_t **output_shapes; int64_t host_memory;
-        void *state;
+        void *state; const uint64_t *seed;
     } doccc_call;
     typedef struct { int64_t region; const size_t *slots; size_t bytes; uintptr_t data; } peek;
     typedef struct {
@@ -117,6 +117,7 @@ class Context(Locking):
         self._shape_table = ffi.new("int64_t *[]", self._shapes) if any(self._shapes) else ffi.NULL
         fields = {"size": ffi.sizeof("doccc_call"), "output_shapes": self._shape_table}
         self._call: Any = ffi.new("doccc_call *", fields)
+        self._seed: Any = ffi.new("uint64_t *")
         # Not at exit, when another thread may still be inside a call.
         weakref.finalize(self, _destroy, library, self._handle).atexit = False
         self._let_signals_in()
@@ -136,6 +137,11 @@ class Context(Locking):
     def use_state(self, handle: Any) -> None:
         """For the calls that follow."""
         self._call.state = handle
+
+    def use_seed(self, seed: int | None) -> None:
+        """For the calls that follow. With None, each draws anew."""
+        self._seed[0] = seed or 0
+        self._call.seed = ffi.NULL if seed is None else self._seed
 
     def found_shapes(self) -> list[tuple[int, ...] | None]:
         """The shapes that the last call gave the outputs that the data size."""

@@ -70,6 +70,7 @@ class SignatureRecord(Versioned, frozen=True):
     conditions: tuple[str, ...] = ()  # what each call's sizes must meet besides their ranges, in words
     passing_sizes: dict[str, int] = {}  # small sizes that meet them, of the dimensions that they read
     state: tuple[StateRecord, ...] = ()
+    is_random: bool = False
 
 
 @dataclass(frozen=True)

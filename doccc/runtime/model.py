@@ -64,6 +64,7 @@ class Model(Locking):
         self.inputs = tuple(map(_tensor, signature.inputs))
         self.outputs = tuple(map(_tensor, signature.outputs))
         self.dims = {dim.name: (dim.min, dim.max) for dim in signature.dims}
+        self.is_random = signature.is_random
 
         self._threads = _check_threads(threads)
         self._device = _check_device(device, self.target)
@@ -91,6 +92,7 @@ class Model(Locking):
         out: Any = None,
         stream: object = None,
         state: State | None = None,
+        seed: int | None = None,
         **named: Any,
     ) -> Any:
         """Run the model on inputs in its own order, or by name. Returns its one output, or a tuple."""
@@ -102,7 +104,9 @@ class Model(Locking):
         session = self._session or self._bind(inputs)
         if state is not None or self._has_state:
             state = self._checked(state)
-        outputs = session.call(inputs, out, handle, state=state)
+        if seed is not None:
+            seed = self._checked_seed(seed)
+        outputs = session.call(inputs, out, handle, state=state, seed=seed)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def run(
@@ -112,10 +116,12 @@ class Model(Locking):
         out: Mapping[str, Any] | None = None,
         stream: object = None,
         state: State | None = None,
+        seed: int | None = None,
     ) -> dict[str, Any]:
         """Run the model on inputs by name, and return its outputs by name."""
         targets = None if out is None else _in_order("output", self.outputs, out)
-        result = self(*_in_order("input", self.inputs, inputs), out=targets, stream=stream, state=state)
+        arrays = _in_order("input", self.inputs, inputs)
+        result = self(*arrays, out=targets, stream=stream, state=state, seed=seed)
         outputs = (result,) if len(self.outputs) == 1 else result
         return {tensor.name: array for tensor, array in zip(self.outputs, outputs, strict=True)}
 
@@ -204,10 +210,18 @@ class Model(Locking):
         if state is None:
             return self.state
         if not (isinstance(state, State) and self._has_state):
-            remedy = " An input called 'state' goes by its position, or through run()"
-            is_input = any(tensor.name == "state" for tensor in self.inputs)
-            raise InputError(f"state= takes a state from this model's new_state().{remedy * is_input}")
+            raise self._wrong_keyword("state", "a state from this model's new_state()")
         return state
+
+    def _checked_seed(self, seed: object) -> int:
+        if not (isinstance(seed, int | np.integer) and 0 <= seed < 1 << 64):
+            raise self._wrong_keyword("seed", "an integer from 0 to 2**64 - 1")
+        return int(seed)
+
+    def _wrong_keyword(self, keyword: str, wanted: str) -> InputError:
+        remedy = f" An input called {keyword!r} goes by its position, or through run()"
+        is_input = any(tensor.name == keyword for tensor in self.inputs)
+        return InputError(f"{keyword}= takes {wanted}.{remedy * is_input}")
 
     def _bind(self, inputs: Sequence[Any]) -> Session:
         """Take hold of the device: the chosen one, or else the one that `inputs` are on."""

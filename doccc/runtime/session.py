@@ -41,6 +41,7 @@ class Session:
         self._inputs, self._outputs = library.signature.inputs, library.signature.outputs
         self._device = device
         self._has_bounded = any(tensor.is_bounded for tensor in self._outputs)
+        self._is_random = library.signature.is_random
         self._resolve = lru_cache(maxsize=256)(partial(resolve, library))
         self._create = partial(Context, library, threads, device)
         self._contexts: list[Context] = []
@@ -59,16 +60,17 @@ class Session:
         stream: int | None,
         action: Action = Context.run,
         state: State | None = None,
+        seed: int | None = None,
     ) -> Sequence[Any]:
         """Do `action` on these inputs, and return the outputs: `out`, or else new arrays.
 
         A model with state that is given none gets a new one, for this call alone.
         """
         if not self._library.signature.state:
-            return self._call_on_stream(inputs, out, stream, action, None)
+            return self._call_on_stream(inputs, out, stream, action, None, seed)
         state = state or self.new_state()
         with state._lock:
-            return self._call_on_stream(inputs, out, stream, action, state)
+            return self._call_on_stream(inputs, out, stream, action, state, seed)
 
     def _call_on_stream(
         self,
@@ -77,17 +79,18 @@ class Session:
         stream: int | None,
         action: Action,
         state: State | None,
+        seed: int | None,
     ) -> Sequence[Any]:
         framework, device = locate(inputs if out is None else (*inputs, *out))
         if device == HOST:
-            return self._call(inputs, out, framework, device, stream or 0, action, state)
+            return self._call(inputs, out, framework, device, stream or 0, action, state, seed)
         assert isinstance(framework, GpuFramework)
         current = framework.current_stream(device)
         if stream is None or stream == current:
-            return self._call(inputs, out, framework, device, current, action, state)
+            return self._call(inputs, out, framework, device, current, action, state, seed)
         # The framework must order its own copies, and the reuse of their memory, by the same stream.
         with framework.using_stream(stream, device):
-            return self._call(inputs, out, framework, device, stream, action, state)
+            return self._call(inputs, out, framework, device, stream, action, state, seed)
 
     def synchronize(self) -> None:
         """Wait for every context, even if one reports a fault. One that is busy may hold earlier calls."""
@@ -106,6 +109,7 @@ class Session:
         stream: int,
         action: Action,
         state: State | None,
+        seed: int | None,
     ) -> Sequence[Any]:
         if len(inputs) != len(self._inputs):
             raise InputError(_wrong_count("input", self._inputs, len(inputs)))
@@ -140,6 +144,8 @@ class Session:
         try:
             if state:
                 context.use_state(state._handle)
+            if self._is_random:
+                context.use_seed(seed)
             action(context, sources, targets, dims, stream, device == HOST)
             return list(map(_filled_part, out, context.found_shapes())) if self._has_bounded else out
         finally:

@@ -105,7 +105,7 @@ class _Specialized:
         moved = list(arguments)
         for position in self._elsewhere:
             moved[position] = arguments[position].to(self._anchor.device)
-        outputs = self._model(self._anchor, *[moved[n] for n in self._inputs])
+        outputs = self._model(self._anchor, *[moved[n] for n in self._inputs], seed=self._seed())
         found = iter(outputs if isinstance(outputs, tuple) else (outputs,))
         results = []
         for position, wanted in enumerate(self._devices):
@@ -116,6 +116,12 @@ class _Specialized:
             else:
                 results.append(next(found).to(wanted))
         return results
+
+    def _seed(self) -> int | None:
+        """From PyTorch's generator, so that `torch.manual_seed` counts. With none, a capture is refused."""
+        if not self._model.is_random or (self._anchor.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return None
+        return int(torch.randint(1 << 62, (), device="cpu"))
 
 
 def _as_module(graph: Any, arguments: Sequence[Any], inputs: Sequence[int], fixed: dict[int, Any]) -> Any:

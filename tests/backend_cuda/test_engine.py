@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from doccc.runtime.session import Session
 from doccc.runtime.timing import time_library
 from tests.backend_cuda.driver import Driver
 from tests.directives.support import drawn, named_model
+from tests.frontend.support import parse
 from tests.support.layers import (
     ENTRIES,
     LARGEST_BATCH,
@@ -225,6 +227,21 @@ def test_a_call_on_host_memory_cannot_be_captured(driver, path):
     stream = driver.stream()
     with doccc.load(path) as model, driver.capture(stream), pytest.raises(doccc.InputError, match="captured"):
         model(*layer_inputs(), stream=stream)
+
+
+def test_a_random_call_is_captured_only_with_a_seed(driver):
+    model = doccc.compile(parse("() => (y) { y = RandomUniform<shape=[8]>() }"), target="cuda")
+    context, stream = Context(Library(read_metadata(model.path)), 0, 0), driver.stream()
+    run = partial(context.run, [], [output := driver.allocate(32)], ffi.NULL, stream, False)
+    with driver.capture(stream) as replay:
+        with pytest.raises(doccc.InputError, match="same random numbers"):
+            run()
+        context.use_seed(5)
+        run()
+    context.use_seed(6)
+    replay(stream)
+    driver.wait(stream)
+    np.testing.assert_array_equal(driver.read(output, 8), model(seed=5))
 
 
 def test_a_call_on_host_memory_reports_its_fault_once(path):

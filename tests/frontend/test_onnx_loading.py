@@ -154,13 +154,12 @@ def test_a_name_that_is_not_utf8_is_refused(saved, text):
 
 
 def test_all_unsupported_operators_are_listed_at_once():
-    model = parse("(float[3] x) => (y) { a = Bernoulli(x) b = Bernoulli(x) c = local.Magic(x) y = Det(c) }")
+    model = parse("(float[3] x) => (y) { a = local.Magic(x) b = local.Magic(x) y = SequenceMap(b) }")
     with pytest.raises(InputError) as caught:
         imported(model)
     assert str(caught.value).splitlines()[1:] == [
-        "  Bernoulli (it is random): 'a', 'b'",
-        "  Det (it needs a factorization): 'y'",
-        "  local.Magic: 'c'",
+        "  SequenceMap (it loops over a sequence): 'y'",
+        "  local.Magic: 'a', 'b'",
     ]
 
 

@@ -127,7 +127,7 @@ def test_every_alias_sees_a_write(function):
     [
         (torch.nn.Dropout(), r"eval\(\)"),
         (torch.nn.BatchNorm1d(4), r"eval\(\)"),
-        (Function(torch.rand_like), r"rand_like \(it is random"),
+        (Function(torch.poisson), "does not support:\n  poisson"),
         (Function(lambda x: x.repeat_interleave(x[0].long(), 1)), "--bound repeat_interleave=N"),
         (Function(lambda x: x if x.sum() > 0 else -x), "could not trace"),
     ],

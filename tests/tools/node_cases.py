@@ -97,7 +97,10 @@ class Case:
 
 @cache
 def cases():
-    """The cases of the standard domain whose inputs and outputs are all tensors of doccc's types."""
+    """The cases of the standard domain whose inputs and outputs are all tensors of doccc's types.
+
+    Those of random operators are left out, since they expect the draws of NumPy's generator.
+    """
     from onnx.backend.test.case.node import collect_testcases
 
     with warnings.catch_warnings():
@@ -110,7 +113,9 @@ def cases():
         inputs, outputs = ([_plain_array(value) for value in values] for values in case.data_sets[0])
         are_tensors = all(value.type.HasField("tensor_type") for value in (*graph.input, *graph.output))
         is_plain = are_tensors and all(x is not None for x in inputs + outputs)
-        if is_plain and not any(node.domain for node in graph.node) and case.name not in _MISTAKEN:
+        is_random = any(node.op_type.startswith(("Random", "Bernoulli")) for node in graph.node)
+        is_standard = not any(node.domain for node in graph.node)
+        if is_plain and is_standard and not is_random and case.name not in _MISTAKEN:
             operator = last_nodes.get(case.name.partition("_expanded")[0], last_nodes[case.name])
             found[case.name] = Case(case.name, operator, case.model, inputs, outputs, case.rtol, case.atol)
     return found

@@ -50,7 +50,7 @@ def loop(
     """
     count = maximum(count, 0)
     counter = graph.counter(max(upper(count) - 1, 0))
-    scope = Scope(remaining=count - 1 - counter)
+    scope = Scope(counter, remaining=count - 1 - counter)
     current = [Tensor(graph, graph.buffer(x.shape, x.dtype)) for x in state]
     with graph.scopes.inside(scope):
         graph.scopes.bind(counter, *(x.buffer.name for x in current))

@@ -57,9 +57,10 @@ typedef struct doccc_call {
   int64_t *const *output_shapes; /* NULL, or for each output NULL or room for its actual shape */
   int64_t host_memory;           /* CUDA: if not 0, the buffers are the host's, and the call waits */
   void *state;                   /* a NAME_state, which a model with state needs */
+  const uint64_t *seed;          /* of the random operators; with NULL each call draws anew */
 } doccc_call;
 
-#define DOCCC_CALL_INIT {sizeof(doccc_call), NULL, NULL, NULL, 0, NULL}
+#define DOCCC_CALL_INIT {sizeof(doccc_call), NULL, NULL, NULL, 0, NULL, NULL}
 
 typedef struct doccc_dim {
   size_t size;
@@ -91,6 +92,7 @@ typedef struct doccc_signature {
   const doccc_tensor *const *outputs;
   int32_t state_count;
   const doccc_tensor *const *state; /* a cache has its capacity in `shape`, and its length in `dims` */
+  int32_t is_random;                /* it has random operators */
 } doccc_signature;
 
 #endif /* DOCCC_ABI_H */

@@ -19,7 +19,8 @@ struct StateMemory;
 // One call, already checked: dimensions are within their ranges, no output overlaps another buffer, and
 // each buffer that has any bytes is not null and is aligned to its element type (and maybe no further).
 struct Call {
-  const void* const* inputs;  // the caller's, and then the state's tensors, which are never the host's to copy
+  // The caller's, then the state's tensors, which are on the device, and then any seed, which is on the host.
+  const void* const* inputs;
   void* const* outputs;
   int64_t* dims;  // the signature's dimensions, and then the inner ones, which the engine sets
   const size_t* input_bytes;
@@ -29,6 +30,7 @@ struct Call {
   Interruption* interruption;
   StateMemory* state;  // null if the model has none
   bool state_grows;    // so that no two calls on it have the same dimensions
+  bool draws_anew;     // its seed is not the caller's, and must serve no other call
 };
 
 // A part of the arena to copy out, once the regions up to and including `region` have run.
@@ -53,7 +55,7 @@ int report_cancelled();
 // Whether a fault fills this output with NaNs.
 bool holds_floats(int output);
 
-enum class InputRole { read, written, state };
+enum class InputRole { read, written, state, seed };
 InputRole role_of(int input);
 
 // How much of an output is filled, once the engine has set the inner dimensions.

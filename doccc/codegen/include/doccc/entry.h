@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "doccc/engine.h"
 #include "doccc/last_error.h"
@@ -22,6 +23,7 @@ void compute_output_shape(const int64_t* dims, int output, int64_t* shape);  // 
 struct Context {
   Engine* engine;
   Interruption interruption;
+  uint64_t seed;
   int64_t* dims;
   int64_t* shape;
   const void** inputs;
@@ -75,6 +77,7 @@ bool holds_floats(int output) {
 }
 
 InputRole role_of(int input) {
+  if (input >= signature.input_count + signature.state_count) return InputRole::seed;
   if (input >= signature.input_count) return InputRole::state;
   return signature.inputs[input]->is_written ? InputRole::written : InputRole::read;
 }
@@ -201,6 +204,18 @@ static int check_overlaps(const Call& call) {
   return DOCCC_OK;
 }
 
+static int set_seed(Context* context, const uint64_t* given) {
+  const int position = signature.input_count + signature.state_count;
+  context->inputs[position] = &context->seed;
+  context->input_bytes[position] = sizeof context->seed;
+  if (given) {
+    context->seed = *given;
+  } else if (getentropy(&context->seed, sizeof context->seed) != 0) {
+    return fail(DOCCC_DEVICE_ERROR, "the system gives no random bytes: give the call a seed");
+  }
+  return DOCCC_OK;
+}
+
 // Checks a caller's arguments, and makes of them the call that an engine is promised.
 static int prepare(Context* context, const void* const* inputs, void* const* outputs, doccc_call* given,
                    Call& call, StateInUse& use) {
@@ -228,6 +243,9 @@ static int prepare(Context* context, const void* const* inputs, void* const* out
     context->inputs[signature.input_count + i] = state->start + state_slots[i].offset;
     context->input_bytes[signature.input_count + i] = state_slots[i].bytes;
   }
+  if (signature.is_random) {
+    if (int status = set_seed(context, request.seed)) return status;
+  }
   for (int i = 0; i < signature.output_count; ++i) {
     const doccc_tensor& tensor = *signature.outputs[i];
     compute_output_room(context->dims, i, shape);
@@ -237,7 +255,7 @@ static int prepare(Context* context, const void* const* inputs, void* const* out
   }
   call = {context->inputs, outputs, context->dims, context->input_bytes, context->output_bytes,
           request.stream, request.host_memory != 0, &context->interruption,
-          state ? state->memory : nullptr, state_grows()};
+          state ? state->memory : nullptr, state_grows(), signature.is_random && !request.seed};
   return check_overlaps(call);
 }
 
@@ -263,7 +281,7 @@ static Context* allocate_context() {
   static_assert(sizeof(size_t) == sizeof(int64_t) && sizeof(void*) == sizeof(int64_t));
   const int rank = highest_rank();
   const int dim_count = signature.dim_count + inner_dim_count;
-  const int input_count = signature.input_count + signature.state_count;
+  const int input_count = signature.input_count + signature.state_count + signature.is_random;
   const size_t words = dim_count + rank + 2 * input_count + signature.output_count;
   Context* context = static_cast<Context*>(calloc(1, sizeof(Context) + words * sizeof(int64_t)));
   if (!context) return nullptr;

@@ -6,6 +6,7 @@ An operator with no translation here is replaced by the function that ONNX defin
 from doccc.frontend.onnx.operators import (
     arithmetic,
     control,
+    draws,
     fused,
     fused_attention,
     images,
@@ -26,6 +27,7 @@ __all__ = [
     "REFUSED",
     "arithmetic",
     "control",
+    "draws",
     "fused",
     "fused_attention",
     "images",
@@ -49,7 +51,6 @@ REFUSED = {
         "it is laid out for one CPU; save the model at an optimization level below ORT_ENABLE_ALL": " ".join(
             f"com.microsoft.nchwc.{name}" for name in ("Conv", "ReorderInput", "ReorderOutput")
         ),
-        "it is random": "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike",
     }.items()
     for operator in operators.split()
 }

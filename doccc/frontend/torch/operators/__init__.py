@@ -8,6 +8,7 @@ from doccc.frontend.torch.operators import (
     assertions,
     bags,
     counts,
+    draws,
     indices,
     layers,
     linear_algebra,
@@ -29,6 +30,7 @@ __all__ = [
     "assertions",
     "bags",
     "counts",
+    "draws",
     "indices",
     "layers",
     "linear_algebra",
@@ -53,11 +55,4 @@ CHECKING = {"_assert_async", "_assert_async.msg", "_assert_scalar", "one_hot"}
 # Where these are given a number from the data for an integer, they take it as a tensor of rank 0.
 TAKING_ITEMS = {"select.int", "slice.Tensor"}
 
-REFUSED = {
-    operator: reason
-    for reason, operators in {
-        "it updates its statistics; call eval() on the module": "_native_batch_norm_legit_functional",
-        "it is random": "bernoulli bernoulli.p multinomial rand rand_like randint randn randn_like randperm",
-    }.items()
-    for operator in operators.split()
-}
+REFUSED = {"_native_batch_norm_legit_functional": "it updates its statistics; call eval() on the module"}

@@ -258,6 +258,12 @@ CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr to, CUdeviceptr from, size_t bytes, CU
   return enqueue(stream, {{}, [=] { memcpy(on_host(to), on_host(from), bytes); }});
 }
 
+CUresult cuMemsetD32Async(CUdeviceptr to, unsigned word, size_t count, CUstream stream) {
+  ENTER_WITH_CONTEXT();
+  REQUIRE(to % sizeof word == 0 && is_on_device(to, count * sizeof word));
+  return enqueue(stream, {{}, [=] { std::fill_n(reinterpret_cast<unsigned*>(on_host(to)), count, word); }});
+}
+
 CUresult cuEventCreate(CUevent* event, unsigned flags) {
   ENTER_WITH_CONTEXT();
   return create(event, {!(flags & CU_EVENT_DISABLE_TIMING)});

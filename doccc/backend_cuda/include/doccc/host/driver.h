@@ -35,6 +35,7 @@
   X(upload, cuMemcpyHtoDAsync_v2)                             \
   X(download, cuMemcpyDtoHAsync_v2)                           \
   X(copy, cuMemcpyDtoDAsync_v2)                               \
+  X(set_words, cuMemsetD32Async)                              \
   X(create_stream, cuStreamCreate)                            \
   X(destroy_stream, cuStreamDestroy_v2)                       \
   X(get_stream_id, cuStreamGetId)                             \

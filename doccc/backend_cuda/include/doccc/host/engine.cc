@@ -132,6 +132,10 @@ static int run_captured(Engine& engine, const Call& call, const Capture& capture
   if (call.state_grows) {
     return fail(DOCCC_INVALID_ARGUMENT, "each call makes the state's caches longer, so none can be captured");
   }
+  if (call.draws_anew) {
+    return fail(DOCCC_INVALID_ARGUMENT,
+                "each replay of a captured call draws the same random numbers; give it a seed to accept that");
+  }
   if (call.state) DOCCC_TRY(require_same_gpu(*call.state, engine.gpu));
   if (capture.status == CU_STREAM_CAPTURE_STATUS_INVALIDATED) {
     return check(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, "use the stream");

@@ -87,7 +87,8 @@ inline size_t bytes_of(const Call& call, int position) {
 }
 
 inline bool needs_staging(const Call& call, int position) {
-  if (position < kLibrary.input_count && role_of(position) == InputRole::state) return false;
+  const InputRole role = position < kLibrary.input_count ? role_of(position) : InputRole::written;
+  if (role == InputRole::state || role == InputRole::seed) return role == InputRole::seed;
   return needs_staging(call, buffer_of(call, position), bytes_of(call, position));
 }
 
@@ -143,6 +144,12 @@ inline int upload_parts(const Plan& plan, const Frame& frame, const Call& call, 
   return DOCCC_OK;
 }
 
+// The value travels with the command, so the host's copy may change at once, and a capture keeps it.
+inline int stage_seed(CUdeviceptr to, uint64_t seed, CUstream stream) {
+  DOCCC_TRY(check(driver.set_words(to, uint32_t(seed), 1, stream), "set the seed"));
+  return check(driver.set_words(to + sizeof(uint32_t), uint32_t(seed >> 32), 1, stream), "set the seed");
+}
+
 // With `in_parts`, it leaves out the inputs that `upload_parts` will copy.
 inline int stage_inputs(const Workspace& workspace, const Call& call, const Plan& plan, bool in_parts) {
   for (int i = 0; i < kLibrary.input_count; ++i) {
@@ -150,6 +157,7 @@ inline int stage_inputs(const Workspace& workspace, const Call& call, const Plan
     const size_t bytes = call.input_bytes[i];
     if (!needs_staging(call, i) || (in_parts && comes_in_parts(plan, i))) continue;
     const CUdeviceptr to = device_address(workspace.staging[i].start);
+    if (role_of(i) == InputRole::seed) return stage_seed(to, *static_cast<const uint64_t*>(from), stream_of(call));
     DOCCC_TRY(check(call.host_memory ? driver.upload(to, from, bytes, stream_of(call))
                                      : driver.copy(to, device_address(from), bytes, stream_of(call)),
                     "copy an input"));
