@@ -103,7 +103,6 @@ class Context(Locking):
     """One context of a library. It serves one call at a time, and is destroyed with its last reference."""
 
     def __init__(self, library: Library, threads: int, device: int) -> None:
-        super().__init__()  # any thread may synchronize, while another makes a call
         options = ffi.new("doccc_options *", (ffi.sizeof("doccc_options"), threads, device))
         created = ffi.new("void **")
         library.check(library.create(created, options))
@@ -120,6 +119,9 @@ class Context(Locking):
         self._seed: Any = ffi.new("uint64_t *")
         # Not at exit, when another thread may still be inside a call.
         weakref.finalize(self, _destroy, library, self._handle).atexit = False
+        # Any thread may synchronize while another makes a call. The lock comes last, so that the child of a
+        # fork never finds a context that is half made.
+        super().__init__()
         self._let_signals_in()
 
     def run(self, inputs: Sequence[int], outputs: Sequence[int], dims: Any, stream: int, host: bool) -> None:

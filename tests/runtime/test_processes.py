@@ -13,6 +13,8 @@ import pytest
 import torch
 
 import doccc
+from doccc.runtime.library import Context, Library
+from doccc.runtime.metadata import read_metadata
 from tests.frontend.support import parse
 from tests.runtime import growth
 from tests.runtime.programs import assert_server_works, build_program
@@ -118,6 +120,21 @@ def test_a_child_forked_amid_calls_works_on_the_cpu_and_is_refused_cuda(layers, 
         for caller in callers:
             caller.result()
         check_layers(model(*inputs), *inputs)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_may_come_while_a_context_is_being_made(tmp_path, monkeypatch):
+    library = Library(read_metadata(compile_scaling(2, tmp_path / "scale.so", "cpu").path))
+    create, statuses, errors = library.create, [], []
+
+    def fork_and_create(*arguments):
+        statuses.append(status_of_forked(lambda: sys.exit(len(errors))))
+        return create(*arguments)
+
+    monkeypatch.setattr(sys, "unraisablehook", errors.append)
+    library.create = fork_and_create
+    Context(library, 1, -1)
+    assert statuses == [0]
 
 
 def status_of_forked(action):
