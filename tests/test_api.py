@@ -42,7 +42,7 @@ def test_the_keywords_become_options(requests):
         cache=False,
         jobs=3,
     )
-    importing = ImportOptions({"batch": (1, 32), "length": (7, 7)}, {"x": (1, 3)}, ("x",))
+    importing = ImportOptions({"batch": (1, 32, 1), "length": (7, 7, 1)}, {"x": (1, 3)}, input_names=("x",))
     options = Options("cuda", "fp16", ("sm_80",), importing, "net", Path("stages"), cache=False, jobs=3)
     assert requests == [("m.onnx", None, options)]
     assert model.path == Path("new/m.so").absolute()

@@ -60,7 +60,8 @@ def test_a_dump_holds_every_stage_as_text_that_reads_back(tmp_path):
     doccc.compile(save(tmp_path / "m.onnx", 2), dims={"n": 3}, dump=tmp_path / "dump")
 
     files = sorted((tmp_path / "dump").glob("*.ir"))
-    stages = "import simplify normalize algebra multiply fuse unread precision layout canonical schedule pack"
+    stages = """import simplify normalize integers algebra updates multiply fuse storage unread precision
+        layout canonical schedule pack"""
     assert [file.stem.split("-")[1] for file in files] == stages.split()
     assert all(parse(file.read_text()).regions for file in files)
     assert list((tmp_path / "dump").glob("*.cc"))

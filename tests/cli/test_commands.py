@@ -74,7 +74,7 @@ def test_compile_passes_its_options_on(cli, requests):
     result = cli(
         "compile", "in/m.onnx", *words.split(), "--name", "net", "--dump", "d", "--no-cache", "-j", 2
     )
-    importing = ImportOptions({"n": (1, 8), "a=b": (3, 3)}, {"x": (1, 3)})
+    importing = ImportOptions({"n": (1, 8, 1), "a=b": (3, 3, 1)}, {"x": (1, 3)})
     assert requests == [Options("cuda", "bf16", ("sm_80", "sm_90a"), importing, "net", Path("d"), False, 2)]
     assert (result.status, result.err, files()) == (0, "", ["m.h", "m.so"])
 

@@ -1,6 +1,7 @@
 """Many small PyTorch functions as one model, so that one library tests them all."""
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from tests.support.accuracy import error_between
 
@@ -27,7 +28,7 @@ class SideBySide(torch.nn.Module):
     def errors_over(self, tolerance, run):
         """The cases whose error against float64 is not under `tolerance`."""
         answers = self(*(x.double() if x.is_floating_point() else x for x in self.inputs))
-        results = zip(self.cases, run(*self.inputs), answers, strict=True)
+        results = zip(self.cases, tree_leaves(run(*self.inputs)), answers, strict=True)
         errors = {name: error_between(y.double(), answer.double()) for name, y, answer in results}
         return {name: error for name, error in errors.items() if not error < tolerance}
 

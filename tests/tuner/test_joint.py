@@ -34,7 +34,7 @@ class Crowded(Simulated):
         super().__init__(None, **options)
 
     def costs(self, records):
-        first, second = (record.parameters["columns"] == 64 for record in records)
+        first, second = (record.parameters.get("columns") == 64 for record in records)
         return [5, 5] if first and second else [4 - 0.4 * first, 4 - 0.8 * second]
 
 
@@ -110,7 +110,7 @@ def test_a_race_that_fails_leaves_each_region_its_own_winner_and_warns(two_produ
     def failing(*_):
         raise TaskFailed("no device memory is left")
 
-    chip = Simulated(lambda instance, record: 3 if instance and record.parameters["columns"] == 64 else 4)
+    chip = Simulated(lambda instance, record: 3 if instance and record.parameters.get("columns") == 64 else 4)
     chip._race = failing
     answer = service.tune(two_products, ENOUGH_SECONDS, store, chip)
     assert columns(answer) == [None, 64]
@@ -122,7 +122,7 @@ def test_a_leader_whose_result_is_wrong_in_the_end_is_dropped(two_products, stor
     race = chip._race
 
     def spoiling(*arguments):
-        chip.is_wrong = lambda _, record: record.parameters["columns"] == 64
+        chip.is_wrong = lambda _, record: record.parameters.get("columns") == 64
         return race(*arguments)
 
     chip._race = spoiling
@@ -136,7 +136,7 @@ def test_joint_tuning_has_its_part_of_the_budget(two_products, store, monkeypatc
 
     def slow(instance, record):
         clock[0] += 1
-        return 3 if record.parameters["columns"] == 64 else 4
+        return 3 if record.parameters.get("columns") == 64 else 4
 
     chip = Simulated(slow)
     race = chip._race

@@ -35,7 +35,7 @@ def little_patience(monkeypatch):
 
 
 def cost(instance, record):
-    return 1 + abs(math.log2(record.parameters["block_rows"] / BEST_ROWS))
+    return 1 + abs(math.log2(record.parameters.get("block_rows", 1) / BEST_ROWS))
 
 
 def results(answer):
@@ -96,7 +96,7 @@ def test_a_crash_costs_only_the_candidate_at_fault(two_products, store):
 
 
 def test_a_fast_schedule_with_a_wrong_result_is_never_taken(two_products, store):
-    chip = Simulated(cost, is_wrong=lambda _, record: record.parameters["block_rows"] == BEST_ROWS)
+    chip = Simulated(cost, is_wrong=lambda _, record: record.parameters.get("block_rows") == BEST_ROWS)
     for result in results(service.tune(two_products, ENOUGH_SECONDS, store, chip)):
         assert result.schedule.parameters["block_rows"] != BEST_ROWS
     assert any("differs from the default" in (each.failure or "") for each in history(store, two_products, 0))

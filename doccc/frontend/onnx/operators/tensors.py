@@ -249,6 +249,9 @@ def _dropout(
 @translates("TensorScatter")
 def _tensor_scatter(node: Node, cache: Tensor, update: Tensor, starts: Tensor | None = None) -> Tensor:
     axis = axis_of(node.get("axis"), cache.rank)
+    require(
+        update.rank == cache.rank, f"its update must have the cache's rank {cache.rank}, not {update.rank}"
+    )
     if starts is None:
         return updates.place(cache, update, axis, 0)
     room, length = cache.shape[axis], update.shape[axis]
