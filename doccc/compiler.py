@@ -32,6 +32,7 @@ from doccc.samples import blamed_on, digest_of, fitted
 from doccc.schedule.packed_tables import pack_tables
 from doccc.schedule.packing import pack_constants, set_aside
 from doccc.schedule.scheduler import schedule
+from doccc.schedule.tied_tables import tie_tables
 from doccc.tuner.consult import consult, store_state
 
 
@@ -71,7 +72,7 @@ def _build(
     program = pack_tables(program)
     tuner = consult(program, backend, options, progress)
     plans = [
-        dump.plan("schedule", schedule(program, a, directives, tuner.schedules))
+        dump.plan("schedule", tie_tables(schedule(program, a, directives, tuner.schedules)))
         for a in backend.architectures
     ]
     for plan in plans:
