@@ -81,6 +81,7 @@ class CpuBackend:
         return host_name() if any(chip.name == arch and host_runs(chip) for chip in self.chips) else None
 
     def build(self, plans: Sequence[Plan], compile_units: Compile) -> Objects:
+        self.toolchain.require_release(oldest_gcc=11, oldest_clang=14)
         weights, checks = Weights(), Checks()
         variants = [
             _variant(plan, chip, weights, checks) for plan, chip in zip(plans, self.chips, strict=True)

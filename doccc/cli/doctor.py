@@ -2,9 +2,7 @@
 
 import os
 import platform
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 
 import typer
 
@@ -14,6 +12,8 @@ from doccc.errors import CompileError, DeviceError, Error
 from doccc.report.text import quantity
 
 _VECTOR_FEATURES = ("avx512f", "avx2", "fma", "f16c", "asimd")
+_SMALL_MODEL = """<ir_version: 10, opset_import: ["" : 21]>
+    small (float[24,24] x) => (float[24,24] y) { scores = MatMul(x, x)  y = Softmax(scores) }"""
 
 
 def doctor() -> None:
@@ -42,12 +42,17 @@ def _cpu() -> str:
 
 
 def _cxx() -> str:
-    from doccc.codegen.cache import Cache
-    from doccc.codegen.toolchain import Toolchain, Unit
+    """Builds a small model's library, and runs it."""
+    import numpy as np
+    import onnx.parser
+
+    from doccc.api import compile
+    from doccc.codegen.toolchain import Toolchain
 
     toolchain = Toolchain()
-    with tempfile.TemporaryDirectory(prefix="doccc-") as folder:
-        toolchain.build([Unit("#include <pthread.h>\n")], Path(folder), Cache(enabled=False))
+    with compile(onnx.parser.parse_model(_SMALL_MODEL), cache=False) as model:
+        if not np.allclose(model(np.ones((24, 24), np.float32)), 1 / 24):
+            raise CompileError(f"{toolchain.cxx[0]} builds wrong code: name another compiler in CXX")
     return f"{toolchain.cxx[0]}: {toolchain.cxx_version.splitlines()[0]}"
 
 

@@ -98,7 +98,7 @@ def write_data(
         head = [
             f'.file "{source}"',
             '.section .note.GNU-stack, "", %progbits',
-            f""".section .lrodata, "{"al" if machine == "x86_64" else "a"}", %progbits""",
+            '.section .lrodata, "a", %progbits',
         ]
         (folder / source).write_text("\n".join([*head, *body]) + "\n")
     stubs = stubs_for(machine)

@@ -143,6 +143,16 @@ class Toolchain:
     def cxx_version(self) -> str:
         return run([*self.cxx, "--version"]).stdout + run([*self.cxx, "-dumpmachine"]).stdout
 
+    def require_release(self, oldest_gcc: int, oldest_clang: int) -> None:
+        is_clang = "clang" in self.cxx_version
+        name, oldest = ("clang", oldest_clang) if is_clang else ("g++", oldest_gcc)
+        release = run([*self.cxx, "-dumpversion"]).stdout.strip()
+        if int(release.partition(".")[0]) < oldest:
+            raise CompileError(
+                f"{self.cxx[0]} is {name} {release}, and this target needs {oldest} or newer: "
+                "install one, and name it in CXX"
+            )
+
     @cached_property
     def nvcc_version(self) -> str:
         return run([str(self.nvcc), "--version"]).stdout

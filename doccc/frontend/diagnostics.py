@@ -1,11 +1,11 @@
 """Saying where in the user's model something is, and what is wrong there."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from doccc.errors import InputError
-from doccc.frontend.graph import Graph
+from doccc.frontend.graph import Graph, Tensor
 from doccc.frontend.sizes import text
 from doccc.ir.addressing import dims_in, extents
 from doccc.ir.program import Program, Source
@@ -28,7 +28,7 @@ def source_of(name: str, stack_trace: str | None, module: str | None = None) -> 
 
 
 @contextmanager
-def importing(graph: Graph, source: Source, operator: str) -> Iterator[None]:
+def importing(graph: Graph, source: Source, operator: str, operands: Iterable[object] = ()) -> Iterator[None]:
     """Credits the nests built inside to `source`, and names it in any error.
 
     Operators unpack and pair up their shapes and attributes freely, so a node whose ranks or lengths
@@ -42,7 +42,11 @@ def importing(graph: Graph, source: Source, operator: str) -> Iterator[None]:
         error.args = (f"{node}: {error}",)
         raise
     except (ValueError, TypeError, LookupError, ArithmeticError) as error:
-        raise InputError(f"{node}: its operands and attributes do not fit ({error})") from error
+        given = ", ".join(f"{x.dtype}{text(x.shape)}" for x in operands if isinstance(x, Tensor))
+        raise InputError(
+            f"{node}: its operands ({given}) and attributes are not of a form that doccc takes. "
+            "If the model runs in its own framework, spell this step with other operators"
+        ) from error
     finally:
         graph.source = outer
 

@@ -5,10 +5,11 @@ import gzip
 import json
 import re
 import zlib
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack
 from io import BufferedIOBase
-from itertools import takewhile
+from itertools import filterfalse, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +72,8 @@ class _Text:
 def _events(path: Path, text: _Text, header: dict[str, Any]) -> Iterator[Any]:
     if text.empty:
         raise InputError(f"{path} is not a trace: the file is empty")
-    tokens = ijson.parse(text)
+    latest: deque[tuple[str, str, Any]] = deque(maxlen=1)
+    tokens = filterfalse(latest.append, ijson.parse(text))
     found = begun = False
     try:
         for prefix, token, value in tokens:
@@ -86,6 +88,8 @@ def _events(path: Path, text: _Text, header: dict[str, Any]) -> Iterator[Any]:
                 if value != "traceEvents":
                     header[value] = next(ijson.items(tokens, value))
     except ijson.JSONError as error:
+        if text.exhausted and ("item", "end_map", None) in latest:
+            return  # The format lets a bare list of events stay open, so that a process may end at any time.
         if text.exhausted and text.opens_json:
             raise InputError(f"{path} is cut off: its JSON ends early; copy or record it again") from None
         if not begun:

@@ -22,8 +22,8 @@ from doccc.options import ImportOptions, Options
 from doccc.passes.pipeline import optimize
 from doccc.schedule.packing import pack_constants
 from doccc.schedule.scheduler import schedule
-from tests.backend_cpu.cases import EVERYTHING, FAMILIES, FILTERS, TOLERANCES, WINDOWS
-from tests.backend_cpu.support import require_chip
+from tests.backend_cpu.cases import EVERYTHING, FAMILIES, FILTERS, SAMPLE, TOLERANCES, WINDOWS
+from tests.backend_cpu.support import require, require_chip
 from tests.directives.support import directed
 from tests.support.cases import Case, attention, combined, convolution, errors_over
 from tests.support.random_graphs import assert_matches, random_graph
@@ -65,6 +65,13 @@ def test_kernels_give_the_right_answer(arch, precision):
 
     assert not errors_over(TOLERANCES[precision], library(*inputs), answers)
     assert recipes_of(library) >= {"blocks", "panels", "streamed"}
+
+
+def test_clang_builds_the_kernels_too(monkeypatch):
+    require("clang++")
+    monkeypatch.setenv("CXX", "clang++")
+    model, inputs, answers = combined(SAMPLE)
+    assert not errors_over(TOLERANCES["fp32"], doccc.compile(model)(*inputs), answers)
 
 
 @pytest.mark.parametrize(("size", "precision"), [(4, "fp32"), (2, "fp32"), (2, "bf16")])

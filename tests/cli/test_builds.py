@@ -9,10 +9,12 @@ from pathlib import Path
 
 import pytest
 
+import doccc
 from doccc.codegen import library
 from doccc.codegen.cache import Cache
 from doccc.codegen.toolchain import find_nvcc
 from tests.cli.support import assert_right, contents, finish, save_model, start
+from tests.frontend.support import parse
 
 AWKWARD = 'it\'s a "b" $(c) `d` #%;*\\ 模型 é'
 TARGETS = [
@@ -204,3 +206,12 @@ def test_a_corrupt_cache_is_rebuilt_and_a_small_one_keeps_to_its_size(cli, monke
     assert cli("compile", save_model("m.onnx", 2)).status == 0
     assert Cache().size() <= 20_000
     assert_right("m.so", 2)
+
+
+def test_explain_prints_any_name_in_an_ascii_locale(tmp_path):
+    model = parse('(float[3] "größe") => ("符号") { "符号" = Neg("größe") }')
+    doccc.compile(model, output=tmp_path / "m.so")
+    explain = start("explain", "m.so", cwd=tmp_path, LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    out, err = explain.communicate()
+    assert (explain.returncode, err) == (0, "")
+    assert "gr\\xf6\\xdfe" in out

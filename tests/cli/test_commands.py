@@ -193,6 +193,15 @@ def test_doctor_fails_only_for_what_every_build_needs(cli, monkeypatch, tmp_path
     assert (result.status, "no-such-compiler was not found" in result.out) == (1, True)
 
 
+def test_doctor_finds_a_compiler_that_is_too_old(cli, monkeypatch, tmp_path):
+    old = tmp_path / "old-g++"
+    old.write_text('#!/bin/sh\n[ "$1" = -dumpversion ] && echo 9.5.0 || exec g++ "$@"\n')
+    old.chmod(0o755)
+    monkeypatch.setenv("CXX", str(old))
+    result = cli("doctor")
+    assert (result.status, "is g++ 9.5.0, and this target needs 11" in result.out) == (1, True)
+
+
 def test_cache_clear_empties_the_cache(cli, monkeypatch, tmp_path):
     from doccc.codegen.cache import Cache, digest
 

@@ -70,6 +70,17 @@ BAD = [
 ]
 
 
+@pytest.mark.parametrize("ending", ["", ",\n"])
+def test_a_bare_list_of_events_may_stay_open(tmp_path, ending):
+    events = [{"ph": "X", "name": name, "args": {"n": 1}} for name in "ab"]
+    path, text = tmp_path / "trace", json.dumps(events).removesuffix("]")
+    path.write_text(text + ending)
+    assert list(read_events(path, {})) == events
+    path.write_text(text.removesuffix("}") + ending)
+    with pytest.raises(InputError, match="cut off"):
+        list(read_events(path, {}))
+
+
 @pytest.mark.parametrize(("data", "message"), BAD, ids=[message for _, message in BAD])
 def test_a_bad_file_gets_its_cause_and_leaves_nothing_behind(tmp_path, data, message):
     (tmp_path / "trace").write_bytes(data)

@@ -170,7 +170,7 @@ class _Importer:
         for node in _in_order(nodes, scope.values):
             trace = next((p.value for p in node.metadata_props if p.key.endswith("stack_trace")), None)
             source = scope.owner or diagnostics.source_of(scope.prefix + _name(node), trace, _module(node))
-            with diagnostics.importing(self.graph, source, node.op_type):
+            with diagnostics.importing(self.graph, source, node.op_type, map(scope.values.get, node.input)):
                 results = self._call(_resolved(node, scope), [*map(scope.value, node.input)], scope, source)
                 require(not any(node.output[len(results) :]), f"it has only {len(results)} outputs")
                 for name, result in zip(node.output, results, strict=False):

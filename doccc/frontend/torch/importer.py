@@ -238,7 +238,7 @@ class _Importer:
                 args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
                 paths = [None, *(path for path, _ in node.meta.get("nn_module_stack", {}).values())]
                 source = diagnostics.source_of(node.name, node.meta.get("stack_trace"), paths[-1])
-                with diagnostics.importing(self.graph, source, _name(node.target)):
+                with diagnostics.importing(self.graph, source, _name(node.target), args):
                     values[node] = self._call(node, args, kwargs)
         return torch.fx.map_arg(module.graph.output_node().args[0], values.__getitem__)
 

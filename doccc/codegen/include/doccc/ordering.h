@@ -28,13 +28,13 @@ struct Integers<8> {
 template <class T>
 constexpr uint64_t kInfinityBits = 0;
 template <>
-constexpr uint64_t kInfinityBits<f16> = 0x7C00;
+inline constexpr uint64_t kInfinityBits<f16> = 0x7C00;
 template <>
-constexpr uint64_t kInfinityBits<bf16> = 0x7F80;
+inline constexpr uint64_t kInfinityBits<bf16> = 0x7F80;
 template <>
-constexpr uint64_t kInfinityBits<float> = 0x7F800000;
+inline constexpr uint64_t kInfinityBits<float> = 0x7F800000;
 template <>
-constexpr uint64_t kInfinityBits<double> = 0x7FF0000000000000;
+inline constexpr uint64_t kInfinityBits<double> = 0x7FF0000000000000;
 
 constexpr int kDigitBits = 8, kDigitValues = 1 << kDigitBits;  // of a radix sort
 constexpr uint32_t kNoPosition = ~0u;

@@ -28,13 +28,13 @@ struct None {};
 template <class T>
 constexpr bool is_given = true;
 template <>
-constexpr bool is_given<None> = false;
+inline constexpr bool is_given<None> = false;
 
 // An integer code counts from the lowest one, and an 8-bit float is its own level.
 template <class Code>
 constexpr bool is_float8 = true;
 template <>
-constexpr bool is_float8<uint8_t> = false;
+inline constexpr bool is_float8<uint8_t> = false;
 
 // Each pointer leads to the first column that is wanted. `levels` is a codebook of 16 floats.
 template <class Stored, class Scale, class Zeros, class Levels>

@@ -51,7 +51,7 @@ struct DotPairs {
     if constexpr (!is_signed<Right>) asm("vpmovzxbw %1, %0" : "=v"(pairs) : "vm"(bytes));
 #else
     // The first element of each pair goes to the low half of the vector, and the second to the high half.
-    const auto halves = __builtin_shuffle(bytes, simd::Vector<int8_t, 8>{0, 2, 4, 6, 1, 3, 5, 7});
+    const auto halves = simd::shuffle(bytes, simd::Vector<int8_t, 8>{0, 2, 4, 6, 1, 3, 5, 7});
     if constexpr (is_signed<Right>) asm("sxtl %0.8h, %1.8b" : "=w"(pairs) : "w"(halves));
     if constexpr (!is_signed<Right>) asm("uxtl %0.8h, %1.8b" : "=w"(pairs) : "w"(halves));
 #endif

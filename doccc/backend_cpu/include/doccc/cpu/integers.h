@@ -40,8 +40,8 @@ DOCCC_INLINE Narrow<T> truncated(Ints x) {
     Vector<uint8_t> lows{};
 #pragma GCC unroll 32
     for (int i = 0; i < kBytes; ++i) lows[i] = i / 16 * 16 + i % 4 * 4;
-    const Ints fours = bit_cast<Ints>(__builtin_shuffle(bit_cast<Vector<uint8_t>>(x), lows));
-    const Ints bytes = kBytes == 16 ? fours : __builtin_shuffle(fours, Ints{0, 4});
+    const Ints fours = bit_cast<Ints>(shuffle(bit_cast<Vector<uint8_t>>(x), lows));
+    const Ints bytes = kBytes == 16 ? fours : shuffle(fours, Ints{0, 4});
     return read<Narrow<T>>(&bytes, All{});
   } else {
     return __builtin_convertvector(x, Narrow<T>);

@@ -49,16 +49,16 @@ struct FloatRows {
       return Float8<typename W::Code, Floats, Words>::decode(bits);
     } else if constexpr (W::kHasLevels) {
       auto part = [&](int n) { return simd::load(weights.levels + n * kLanes, simd::All{}); };
-      if constexpr (kLanes == 16) return __builtin_shuffle(part(0), codes);
-      const Floats first = __builtin_shuffle(part(0), part(1), codes);
+      if constexpr (kLanes == 16) return simd::shuffle(part(0), codes);
+      const Floats first = simd::shuffle(part(0), part(1), codes);
       if constexpr (kLanes == 8) return first;
-      return (codes & 8) == 0 ? first : __builtin_shuffle(part(2), part(3), codes);
+      return (codes & 8) == 0 ? first : simd::shuffle(part(2), part(3), codes);
     } else if constexpr (F::kBits == 4 && kLanes == 16) {
       // One permutation does the masking, the conversion and the subtraction.
       Floats table{};
 #pragma GCC unroll 16
       for (int code = 0; code < kLanes; ++code) table[code] = code - F::kCentre;
-      return __builtin_shuffle(table, codes);
+      return simd::shuffle(table, codes);
     } else {
       return as_floats((codes & ((1 << F::kBits) - 1)) - F::kCentre);
     }

@@ -25,7 +25,7 @@ constexpr bool kHasVectors<logcumsumexp<V>, T, Total> = false;
 template <class Function, class T>
 constexpr bool kRegroups = kHasVectors<Function, T>;
 template <>
-constexpr bool kRegroups<cumprod<double>, double> = false;
+inline constexpr bool kRegroups<cumprod<double>, double> = false;
 
 template <class T>
 DOCCC_INLINE T load(const T* from) {
@@ -72,7 +72,7 @@ DOCCC_INLINE Lanes scan_lanes(Lanes totals) {
 #pragma GCC unroll 4
   for (int reach = 1; reach < simd::kLanes<Lanes>; reach *= 2) {
     // A negative index counts from the end of the second vector.
-    const Lanes earlier = __builtin_shuffle(totals, simd::splat(Function::start()), lane - reach);
+    const Lanes earlier = simd::shuffle(totals, simd::splat(Function::start()), lane - reach);
     totals = Function::combine(earlier, totals);
   }
   return totals;

@@ -18,7 +18,7 @@ DOCCC_INLINE void transpose_square(simd::Vector<T>* rows) {
     simd::Vector<T> mixed[lanes];
 #pragma GCC unroll 16
     for (int i = 0; i < lanes; ++i) {
-      mixed[i] = __builtin_shuffle(rows[i / 2], rows[(i + lanes) / 2], low + i % 2 * lanes / 2);
+      mixed[i] = simd::shuffle(rows[i / 2], rows[(i + lanes) / 2], low + i % 2 * lanes / 2);
     }
 #pragma GCC unroll 16
     for (int i = 0; i < lanes; ++i) rows[i] = mixed[i];

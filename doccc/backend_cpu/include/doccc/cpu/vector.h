@@ -69,6 +69,26 @@ DOCCC_INLINE Mask<T> splat_mask(bool value) {
   return Mask<T>{} - int8_t(value);  // GCC 12 can crash on a choice between two constant vectors
 }
 
+// Lane i of the result is lane `picks[i]` of `from`. Only the low bits of a pick count.
+template <class V, class Picks>
+DOCCC_INLINE V shuffle(V from, Picks picks) {
+#if defined(__clang__)
+  return __builtin_shufflevector(from, picks);
+#else
+  return __builtin_shuffle(from, picks);
+#endif
+}
+
+// Likewise from the lanes of `low` and then those of `high`.
+template <class V, class Picks>
+DOCCC_INLINE V shuffle(V low, V high, Picks picks) {
+#if defined(__clang__)
+  return (picks & kLanes<V>) == 0 ? shuffle(low, picks) : shuffle(high, picks);
+#else
+  return __builtin_shuffle(low, high, picks);
+#endif
+}
+
 // The lanes that an access may touch: all of them, or those from `first` up to `last`. Either bound may
 // lie outside the vector.
 struct All {};
@@ -125,7 +145,9 @@ template <class V>
 DOCCC_INLINE void write(void* to, V value, Range range) {
   const auto bits = bits_of<kLanes<V>>(range);
   auto& memory = *static_cast<char (*)[sizeof(V)]>(to);
-  asm("vmovdqu%c3 %1, %0%{%2%}" : "+m"(memory) : "v"(value), "Yk"(bits), "n"(8 * sizeof(V{}[0])));
+  Vector<char, sizeof(V) < 16 ? 16 : sizeof(V)> bytes{};
+  __builtin_memcpy(&bytes, &value, sizeof value);
+  asm("vmovdqu%c3 %1, %0%{%2%}" : "+m"(memory) : "v"(bytes), "Yk"(bits), "n"(8 * sizeof(V{}[0])));
 }
 
 #else
@@ -177,7 +199,7 @@ DOCCC_INLINE Vector<T> load_every_other(const T* from, Lanes lanes) {
   for (int i = 0; i < count; ++i) picks[i] = 2 * i + (2 * i >= count);
   const auto low = read<Vector<T>>(from, spread(lanes, 0));
   const auto high = read<Vector<T>>(from + count - 1, spread(lanes, count - 1));
-  return __builtin_shuffle(low, high, picks);
+  return shuffle(low, high, picks);
 }
 
 template <class T, class Lanes>
@@ -209,12 +231,12 @@ DOCCC_INLINE auto reduce(V value, Combine combine) {
   decltype(value < value) lane{};
 #pragma GCC unroll 64
   for (int i = 0; i < kLanes<V>; ++i) lane[i] = i;
-  if constexpr (kLanes<V> > 32) value = combine(value, __builtin_shuffle(value, lane ^ 32));
-  if constexpr (kLanes<V> > 16) value = combine(value, __builtin_shuffle(value, lane ^ 16));
-  if constexpr (kLanes<V> > 8) value = combine(value, __builtin_shuffle(value, lane ^ 8));
-  if constexpr (kLanes<V> > 4) value = combine(value, __builtin_shuffle(value, lane ^ 4));
-  if constexpr (kLanes<V> > 2) value = combine(value, __builtin_shuffle(value, lane ^ 2));
-  return combine(value, __builtin_shuffle(value, lane ^ 1))[0];
+  if constexpr (kLanes<V> > 32) value = combine(value, shuffle(value, lane ^ 32));
+  if constexpr (kLanes<V> > 16) value = combine(value, shuffle(value, lane ^ 16));
+  if constexpr (kLanes<V> > 8) value = combine(value, shuffle(value, lane ^ 8));
+  if constexpr (kLanes<V> > 4) value = combine(value, shuffle(value, lane ^ 4));
+  if constexpr (kLanes<V> > 2) value = combine(value, shuffle(value, lane ^ 2));
+  return combine(value, shuffle(value, lane ^ 1))[0];
 }
 
 }  // namespace doccc::simd
