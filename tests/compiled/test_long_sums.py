@@ -163,3 +163,11 @@ def test_sums_of_an_open_length_do_not_drift(target):
             inputs = drawn(data, [(size, 12)] * len(RANGED))
             for result, function, x in zip(library(*inputs), RANGED.values(), inputs, strict=True):
                 assert_as_accurate_as_eager(result, function, x)
+
+
+def test_a_long_deviation_may_end_in_a_ragged_part():
+    def deviation(x):
+        return x.std([0, 1], unbiased=False)
+
+    (x,) = drawn(raw, [(11793, 80)])
+    assert_as_accurate_as_eager(doccc.compile(Together([deviation]), ([x],))(x), deviation, x)

@@ -155,13 +155,13 @@ def test_regions_take_as_many_samples_as_their_bins_have_pixels(mode):
     )
 
 
-def test_an_exported_atan2_is_zero_at_the_origin():
+def test_an_exported_atan2_is_pytorchs_on_the_real_axis():
     body = """zero = Constant<value_float=0.0>()  pi = Constant<value_float=3.14159265>()
         slope = Div(y, x)  angle = Atan(slope)  up = Add(angle, pi)  down = Sub(angle, pi)
         is_up = Greater(y, zero)  left = Where(is_up, up, down)
         is_left = Less(x, zero)  z = Where(is_left, left, angle)"""
-    y, x = np.float32([[0, 0, 1, 2, -2, np.nan], [0, 3, 0, -1, -1, 0]])
-    (z,) = run(imported(model_of("float[6] y, float[6] x", "z", body)), [y, x])
+    y, x = np.float32([[0, 0, 0, 1, 2, -2, np.nan], [0, 3, -3, 0, -1, -1, 0]])
+    (z,) = run(imported(model_of("float[7] y, float[7] x", "z", body)), [y, x])
     assert_same([z], [np.arctan2(y, x)])
 
 

@@ -1,6 +1,7 @@
 """Runs PyTorch's own samples of its operators beside eager PyTorch, and fails if any gives a wrong answer.
 
-A sample counts if eager runs it to the same plain tensors twice, and torch.export takes it.
+A sample counts if eager runs it to the same plain tensors twice, and torch.export takes it. One that
+doccc takes and that is random does not, since the two draw other numbers.
 """
 
 import argparse
@@ -33,6 +34,7 @@ PASSED, REFUSED, WRONG = "passed", "refused", "wrong"
 TOLERANCE = 1e-3
 BOUND = 1 << 12
 _UNSET = re.compile(r"(new_)?empty|resize_")  # They give memory that nothing has written.
+_FREE_TIES = (torch.kthvalue, torch.topk)  # PyTorch leaves open which of equal values' indices they give.
 
 
 def _outputs(function, inputs):
@@ -53,9 +55,13 @@ def _as_function(operator, sample):
 
 
 def _results(program, arrays, target):
+    """None if they are random."""
+
     def attempt(bounds):
+        if (own := imported(program, bounds=bounds)).signature.is_random:
+            return None
         if target == "interpreter":
-            return run(imported(program, bounds=bounds), arrays)
+            return run(own, arrays)
         with doccc.compile(program, target=target, precision="fp32", bounds=bounds, jobs=1) as library:
             return list(
                 library.run({port.name: x for port, x in zip(library.inputs, arrays, strict=True)}).values()
@@ -91,9 +97,14 @@ def _verdict(operator, sample, target):
         )
     except Exception as error:
         return WRONG, repr(error)
+    if results is None:
+        return None
     if [(y.shape, y.dtype) for y in results] != [(y.shape, y.dtype) for y in expected]:
         return WRONG, "other shapes or types"
-    error = max(error_of(*pair, least_size=1e-2) for pair in zip(results, expected, strict=True))
+    pairs = list(zip(results, expected, strict=True))
+    if operator in _FREE_TIES and not inputs[0].is_floating_point():
+        del pairs[1:]
+    error = max(error_of(*pair, least_size=1e-2) for pair in pairs)
     return (PASSED, "") if error <= TOLERANCE else (WRONG, f"an error of {error:.1e} for {sample.summary()}")
 
 

@@ -132,6 +132,7 @@ class Vectors:
 
     def _read(self, scope: Scope, node: Expr, depends: dict[Expr, frozenset[Axis]]) -> str | None:
         """A load, a gather of a row or a guard, if its lanes lie side by side."""
+        dtype = node.dtype
         if _widens_load(node):
             node = node.operands[0]
         if isinstance(node, Load | Gather) and node.buffer.dtype.bits < 8:
@@ -159,7 +160,7 @@ class Vectors:
             value, fill = mask, self.splat("false", DType.BOOL)
         else:
             value = self._load(node.buffer, scope.index(node.address), lanes)
-            fill = self.splat(c_const(node.fill), node.dtype)
+            fill = self.splat(c_const(node.fill), dtype)
             if partial and repr(float(node.fill.value)) != "0.0":
                 value = f"simd::where({mask}, {value}, {fill})"
         return f"{scope.guard(whole)} ? {value} : {fill}" if whole else value

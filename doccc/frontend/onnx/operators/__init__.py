@@ -5,6 +5,7 @@ An operator with no translation here is replaced by the function that ONNX defin
 
 from doccc.frontend.onnx.operators import (
     arithmetic,
+    choices,
     control,
     draws,
     fused,
@@ -26,6 +27,7 @@ from doccc.frontend.onnx.operators import (
 __all__ = [
     "REFUSED",
     "arithmetic",
+    "choices",
     "control",
     "draws",
     "fused",

@@ -9,7 +9,7 @@ from doccc.frontend.onnx.loading import element_type
 from doccc.frontend.onnx.node import TRANSLATIONS, Node, translates
 from doccc.frontend.ops import indexing, prefix, quantization, reductions, scalar, views
 from doccc.frontend.sizes import axis_of, fixed, require
-from doccc.ir.expr import Apply, Expr, Load, apply, const, where
+from doccc.ir.expr import Expr, apply, const
 from doccc.ir.index import is_nonnegative
 from doccc.ir.operations import Op
 from doccc.ir.primitives import RowFunction
@@ -54,33 +54,6 @@ def _pointwise(node: Node, *inputs: Tensor) -> Tensor:
     function, attributes = _POINTWISE[node.operator]
     require(node.operator != "Erf" or inputs[0].dtype.is_float, "it is defined only for floats")
     return pointwise(function, *inputs, *map(node.get, attributes.split()))
-
-
-@translates("Where")
-def _where(node: Node, condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
-    """PyTorch exports `atan2(y, x)` as `Where(x < 0, ..., Atan(y / x))`, which is NaN at the origin.
-
-    The phase of a silent frequency lies there unless rounding errors move it, so it gets PyTorch's 0.
-    """
-    result = combine(Op.WHERE, condition, chosen, otherwise)
-    match _operands(condition, Op.LT), [_operands(slope, Op.DIV) for slope in _operands(otherwise, Op.ATAN)]:
-        case [x, zero], [[y, divisor]] if x.buffer == divisor.buffer and _is_zero(zero):
-            at_origin = pointwise(lambda y, x: scalar.both(scalar.equal(y, 0), scalar.equal(x, 0)), y, x)
-            return pointwise(where, at_origin, 0, result)
-    return result
-
-
-def _operands(result: Tensor, op: Op) -> list[Tensor]:
-    """The tensors that `op` made this one of, if it did."""
-    nest = result.graph.maker(result)
-    if not nest or nest.combiner or not isinstance(nest.value, Apply) or nest.value.op is not op:
-        return []
-    return [Tensor(result.graph, each.buffer) for each in nest.value.operands if isinstance(each, Load)]
-
-
-def _is_zero(x: Tensor) -> bool:
-    values = x.graph.known(x)
-    return values is not None and not values.any()
 
 
 @translates("Gelu")
