@@ -22,10 +22,17 @@ from models.harness.accuracy import PRECISIONS, TOLERANCES, Array, movement_of, 
 from models.harness.cases import FRONT_ENDS
 from models.harness.export import BUILD
 from models.harness.pool import WorkerError, pool_for
+from models.zoo import speech
 
 FOLDER = BUILD / "pretrained"
-NAMES = ("minilm", "resnet50", "vit", "bert", "gpt2", "whisper", "detr", "dinov2")
+EXPORTED = ("minilm", "resnet50", "vit", "bert", "gpt2", "whisper", "detr", "dinov2")
+FILES = ("minilm_optimized", *speech.VOICES)  # These exist only as ONNX files, and have no seeded form.
+NAMES = (*EXPORTED, *FILES)
 NEW_TOKENS = 20
+# Kokoro's speech lies about 5 to 7 dB from that of another sentence.
+MOST_DECIBELS = 3.0
+# Its quantized form rounds each phoneme's length after layers whose codes may differ.
+DURATION_TOLERANCES = {"kokoro": 0.0, "kokoro_int8": 0.03}
 
 
 class Subject(NamedTuple):
@@ -35,6 +42,9 @@ class Subject(NamedTuple):
     dims: dict[str, tuple[int, int]]
     pairs: Sequence[tuple[Sequence[Array], Sequence[Array]]]
     last_check: Callable[[doccc.Model], str | None] = lambda _: None  # Names a fault, if it finds one.
+    bounds: dict[str, int] | None = None
+    error: Callable[[Array, Array], float] = relative_error
+    tolerance: float | None = None  # for an `error` of its own
 
 
 @dataclass(frozen=True)
@@ -50,8 +60,10 @@ class Check:
         stem = (BUILD / "seeded" if self.seeded else FOLDER) / self.name
         stem.parent.mkdir(parents=True, exist_ok=True)
         path = stem.with_suffix(".onnx") if self.front_end == "onnx" else None
-        if path and self.name == "minilm" and not self.seeded:
-            subject = published_minilm(path)
+        if path and self.name in speech.VOICES:
+            subject = published_voice(self.name, path)
+        elif path and self.name.startswith("minilm") and not self.seeded:
+            subject = published_minilm(path, is_optimized=self.name != "minilm")
         else:
             subject = exported(self.name, self.seeded, path)
         if path:
@@ -60,38 +72,64 @@ class Check:
         first, second = (outputs[0] for _, outputs in subject.pairs[:2])
         if first.shape == second.shape and (movement := movement_of(second, first)) < 3 * tolerance:
             raise ValueError(f"another input moves the output by {movement:.3f}: too weak a check")
+        tolerance = subject.tolerance or tolerance
 
         precision = None if self.precision == "default" else self.precision
         options: dict[str, Any] = {"target": self.target, "precision": precision, "dims": subject.dims}
-        start = time.perf_counter()
-        with doccc.compile(
-            subject.model, output=f"{stem}-{self.front_end}-{self.target}.so", **options
-        ) as model:
+        start, output = time.perf_counter(), f"{stem}-{self.front_end}-{self.target}.so"
+        with doccc.compile(subject.model, output=output, bounds=subject.bounds, **options) as model:
             seconds, errors = time.perf_counter() - start, []
             for inputs, wanted in subject.pairs:
                 outputs = model.run({port.name: x for port, x in zip(model.inputs, inputs, strict=True)})
-                errors += [relative_error(*pair) for pair in zip(outputs.values(), wanted, strict=True)]
+                errors += [subject.error(*pair) for pair in zip(outputs.values(), wanted, strict=True)]
             worst = float(np.max(errors))
             fault = subject.last_check(model) if worst < tolerance else "over the tolerance"
         return seconds, worst, fault
 
 
-def published_minilm(path: Path) -> Subject:
-    """The ONNX file as it is published, with open batch and length."""
+def published_voice(name: str, path: Path) -> Subject:
     import onnxruntime
     from huggingface_hub import hf_hub_download
+
+    def distance(waveform: Array, reference: Array) -> float:
+        """Kokoro's waveform follows the phases of rounding errors, so only its spectrogram can agree."""
+        if abs(waveform.size / reference.size - 1) > DURATION_TOLERANCES[name]:
+            raise ValueError(f"it speaks for {waveform.size} samples, not {reference.size}")
+        return speech.spectral_distance(waveform, reference)
+
+    voice = speech.VOICES[name]
+    path.unlink(missing_ok=True)
+    path.symlink_to(hf_hub_download(voice.repository, voice.file))
+    session = onnxruntime.InferenceSession(path)
+    pairs = [(list(feed.values()), session.run(None, feed)) for feed in voice.feeds]
+    subject = Subject(path, voice.dims, pairs, bounds={"*": speech.MOST_FRAMES})
+    return (
+        subject._replace(error=distance, tolerance=MOST_DECIBELS) if name in DURATION_TOLERANCES else subject
+    )
+
+
+def published_minilm(path: Path, is_optimized: bool) -> Subject:
+    """The ONNX file as it is published, or after ONNX Runtime's optimizer, with open batch and length."""
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+    from onnxruntime.transformers.optimizer import optimize_model
     from transformers import AutoTokenizer
 
     from models.zoo.pretrained import SENTENCES
 
     name = "Xenova/all-MiniLM-L6-v2"
     path.unlink(missing_ok=True)
-    path.symlink_to(hf_hub_download(name, "onnx/model.onnx"))
+    published = hf_hub_download(name, "onnx/model.onnx")
+    if is_optimized:
+        optimize_model(published, "bert", num_heads=12, hidden_size=384).save_model_to_file(str(path))
+    else:
+        path.symlink_to(published)
     tokenizer, session = AutoTokenizer.from_pretrained(name), onnxruntime.InferenceSession(path)
     pairs = []
     for texts in (" ".join(SENTENCES * 3), list(SENTENCES), "", list(SENTENCES * 11)[:32], "word " * 510):
         encoded = tokenizer(texts, padding=True, return_tensors="np", return_token_type_ids=True)
-        feed = {port.name: encoded[port.name] for port in session.get_inputs()}
+        types = {"tensor(int32)": np.int32, "tensor(int64)": np.int64}
+        feed = {port.name: encoded[port.name].astype(types[port.type]) for port in session.get_inputs()}
         pairs.append((list(feed.values()), session.run(None, feed)))
     return Subject(path, {"batch_size": (1, 32), "sequence_length": (1, 512)}, pairs)
 
@@ -139,17 +177,20 @@ def generation_fault(source: Any, model: doccc.Model) -> str | None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", choices=PRECISIONS, default="cpu")
-    parser.add_argument("--models", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--models", nargs="+", choices=NAMES)
     parser.add_argument("--precision", choices=TOLERANCES, help="default: the target's")
     parser.add_argument("--seeded", action="store_true", help="seed the weights, and download nothing")
     parser.add_argument("--jobs", type=int, help="processes at a time (default: one for each core)")
     parser.add_argument("--timeout", type=float, default=1800, help="seconds for one row")
     arguments = parser.parse_args()
     precision = arguments.precision or PRECISIONS[arguments.target][0]
+    names = arguments.models or (EXPORTED if arguments.seeded else NAMES)
+    if arguments.seeded and set(names) & set(FILES):
+        parser.error(f"these have no seeded form: {', '.join(FILES)}")
     checks = [
         Check(name, front_end, arguments.target, precision, arguments.seeded)
-        for name in dict.fromkeys(arguments.models)
-        for front_end in (("onnx",) if name == "minilm" else FRONT_ENDS)
+        for name in dict.fromkeys(names)
+        for front_end in (("onnx",) if name in ("minilm", *FILES) else FRONT_ENDS)
     ]
     print(tables.header(["Model", "Front end", "Build, s", "Error", "Result"]), flush=True)
     failures = 0
