@@ -16,15 +16,16 @@ from tests.frontend.torch_support import Function, assert_matches_eager, normal
 EDGES = [0.0, -0.0, 1, -1, 2, -2, 0.5, -0.5, 1e-30, 1 - 2**-24, math.inf, -math.inf, math.nan]
 
 
-@pytest.mark.parametrize("function", [torch.erfc, torch.erfinv, torch.lgamma, torch.digamma])
-def test_special_functions_are_right_to_the_last_digits(function):
+@pytest.mark.parametrize(
+    "name", ["erfc", "erfcx", "erfinv", "ndtri", "gammaln", "digamma", "i0", "i0e", "i1", "i1e"]
+)
+def test_special_functions_are_right_to_the_last_digits(name):
     """PyTorch's own digamma loses digits just above -1, so only +1 is approached."""
+    function = getattr(torch.special, name)
     sizes = torch.cat([torch.logspace(-8, 4, 150), torch.linspace(0, 27, 97)])
     x = torch.cat([torch.tensor(EDGES), sizes, -sizes, 1 - torch.logspace(-7, -1, 30)]).double()
     (result,) = run(imported(Function(function), (x,)), [x.numpy()])
-    np.testing.assert_allclose(
-        result, function(x).numpy(), rtol=1e-10, atol=1e-13 * (function is not torch.erfc)
-    )
+    np.testing.assert_allclose(result, function(x).numpy(), rtol=1e-10, atol=1e-13 * (name != "erfc"))
 
 
 def definite(*shape):
@@ -35,6 +36,12 @@ def definite(*shape):
 PLACES = torch.tensor([2, 0, 2, 5, 1])
 CASES = {
     "copysign": (torch.copysign, normal(13, 1), torch.tensor(EDGES)),
+    "signbit": (torch.signbit, torch.tensor(EDGES[:-1])),
+    "log_ndtr": (torch.special.log_ndtr, normal(20) * 9),
+    "take and put": (lambda x, i: (x.take(i - 3), x.put(i, x[0, :5], accumulate=True)), normal(2, 6), PLACES),
+    "scatter": (lambda x, i: x.scatter(0, i, 2.0, reduce="multiply"), normal(6), PLACES),
+    "nonzero_static": (lambda x: [x.nonzero_static(size=n, fill_value=-7) for n in (2, 9)], normal(2, 4) > 0),
+    "distances": (lambda x: (torch.pdist(x), x[0].dist(x[1], 3)), normal(5, 3)),
     "ldexp": (torch.ldexp, normal(3), torch.tensor([-3, 0, 20])),
     "bilinear": (torch.bilinear, normal(2, 3), normal(2, 4), normal(5, 3, 4), normal(5)),
     "addbmm": (

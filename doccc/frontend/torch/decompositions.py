@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._decomp import get_decompositions
 from torch.nn import functional
 
 _KEY_PADDING = 1  # the mask_type of a mask [batch, keys]; the others broadcast to the scores
@@ -86,11 +87,54 @@ def _addbmm(x: Any, batch1: Any, batch2: Any, *, beta: Any = 1, alpha: Any = 1) 
     return torch.addmm(x, batch1.transpose(0, 1).flatten(1), batch2.flatten(0, 1), beta=beta, alpha=alpha)
 
 
+def _take(x: Any, index: Any) -> Any:
+    return x.reshape(-1)[index.reshape(-1)].reshape(index.shape)
+
+
+def _put(x: Any, index: Any, source: Any, accumulate: bool = False) -> Any:
+    return x.reshape(-1).index_put([index.reshape(-1)], source.reshape(-1), accumulate).reshape(x.shape)
+
+
+def _scatter_with(x: Any, dim: int, index: Any, source: Any, *, reduce: str) -> Any:
+    values = source if torch.is_tensor(source) else x.new_full(index.shape, source)
+    return x.scatter_reduce(dim, index, values, {"add": "sum", "multiply": "prod"}[reduce])
+
+
+def _nonzero_static(x: Any, *, size: int, fill_value: int = -1) -> Any:
+    """What does not fit, or is zero, goes to a spare row."""
+    is_kept = x.reshape(-1) != 0
+    rows = torch.where(is_kept, is_kept.cumsum(0) - 1, size).clamp(max=size)
+    addresses = torch.arange(x.numel(), device=x.device)
+    places = addresses.new_full([size + 1], -1).index_put([rows], addresses)[:size, None]
+    points = (places // math.prod(x.shape[axis + 1 :]) % max(x.shape[axis], 1) for axis in range(x.dim()))
+    return torch.where(places < 0, fill_value, torch.cat([places[:, :0], *points], 1))
+
+
+def _signbit(x: Any) -> Any:
+    return torch.ones_like(x).copysign(x) < 0 if x.is_floating_point() else x < 0
+
+
+def _pdist(x: Any, p: float = 2) -> Any:
+    first, second = torch.triu_indices(x.shape[0], x.shape[0], 1, device=x.device)
+    return torch.linalg.vector_norm(x[first] - x[second], p, dim=1)
+
+
+_aten = torch.ops.aten
+_PYTORCHS_OWN = (_aten.as_strided_copy, _aten.dist, _aten.narrow_copy, _aten.tril_indices, _aten.triu_indices)
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    torch.ops.aten.as_strided_scatter.default: _as_strided_scatter,
-    torch.ops.aten.addbmm.default: _addbmm,
-    torch.ops.aten.bilinear.default: _bilinear,
-    torch.ops.aten.index_reduce.default: _index_reduce,
-    torch.ops.aten._native_multi_head_attention.default: _attention,
-    torch.ops.aten._transformer_encoder_layer_fwd.default: _encoder_layer,
+    **get_decompositions(_PYTORCHS_OWN),
+    _aten.take.default: _take,
+    _aten.put.default: _put,
+    _aten.scatter.reduce: _scatter_with,
+    _aten.scatter.value_reduce: _scatter_with,
+    _aten.nonzero_static.default: _nonzero_static,
+    _aten.signbit.default: _signbit,
+    _aten._pdist_forward.default: _pdist,
+    _aten.as_strided_scatter.default: _as_strided_scatter,
+    _aten.addbmm.default: _addbmm,
+    _aten.bilinear.default: _bilinear,
+    _aten.index_reduce.default: _index_reduce,
+    _aten._native_multi_head_attention.default: _attention,
+    _aten._transformer_encoder_layer_fwd.default: _encoder_layer,
 }
