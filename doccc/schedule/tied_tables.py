@@ -6,6 +6,7 @@ which an element's address is an offset for its row plus one for its column. The
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TypeGuard
 
 import numpy as np
 
@@ -59,7 +60,7 @@ def tie_tables(plan: Plan) -> Plan:
     return replace(plan, program=program.with_regions(regions, finder.constants))
 
 
-def _takes_rows(read: Load | Gather) -> bool:
+def _takes_rows(read: Load | Gather) -> TypeGuard[Gather]:
     table = read.buffer
     if not (isinstance(read, Gather) and table.space is Space.CONSTANT and table.dtype.is_float):
         return False
