@@ -1,8 +1,8 @@
 """Corrects the types and shapes that PyTorch before 2.13 infers wrongly while it traces.
 
-It takes the inverse and the counts of `unique` to have the operand's type, and gives an LSTM's last states an
-extra axis unless oneDNN would run it. Whatever follows inherits the mistake, and the model's own code sees
-it too, so it is corrected inside the trace and not afterwards.
+It takes the result of `bincount`, and the inverse and the counts of `unique`, to have the operand's type. It
+gives an LSTM's last states an extra axis unless oneDNN would run it. Whatever follows inherits the mistake,
+and the model's own code sees it too, so it is corrected inside the trace and not afterwards.
 """
 
 import contextlib
@@ -22,7 +22,9 @@ def corrected() -> Iterator[None]:
     if torch.__version__ >= (2, 13):
         yield
         return
+    rules, bincount = fake_impls.op_implementations_dict, torch.ops.aten.bincount.default
     with (
+        mock.patch.dict(rules, {bincount: _with_type_of_totals(rules[bincount])}),
         mock.patch.object(fake_impls, "_unique", _with_integer_places(fake_impls._unique)),
         mock.patch.object(decompositions, "one_layer_lstm", _with_alike_state(decompositions.one_layer_lstm)),
     ):
@@ -37,6 +39,20 @@ def _with_integer_places(unique: Callable[..., Any]) -> Callable[..., Any]:
     return infer
 
 
+def _with_type_of_totals(bincount: Callable[..., Any]) -> Callable[..., Any]:
+    def infer(mode: Any, operator: Any, x: Any, weights: Any = None, minlength: Any = 0) -> Any:
+        totals = bincount(mode, operator, x, weights, minlength)
+        return totals.new_empty(totals.shape, dtype=_type_of_totals(weights))
+
+    return infer
+
+
+def _type_of_totals(weights: Any) -> Any:
+    if weights is None:
+        return torch.int64
+    return torch.float32 if weights.dtype == torch.float32 else torch.float64
+
+
 def _with_alike_state(layer: Callable[..., Any]) -> Callable[..., Any]:
     def infer(x: Any, first: Any, *arguments: Any, **options: Any) -> tuple[Any, ...]:
         output, last = layer(x, first, *arguments, **options)
@@ -48,6 +64,9 @@ def _with_alike_state(layer: Callable[..., Any]) -> Callable[..., Any]:
 def is_mistaken(node: Any) -> bool:
     """Whether the node was traced without the corrections, so that its program must be traced again."""
     name = node.target.name() if isinstance(node.target, torch._ops.OpOverload) else None
+    if name == "aten::bincount":
+        weights = node.args[1] if node.args[1:] else node.kwargs.get("weights")
+        return bool(node.meta["val"].dtype != _type_of_totals(weights and weights.meta["val"]))
     if name != "aten::lstm.input" and name not in _UNIQUES:
         return False
     others = [x for x in node.meta["val"][1:] if x is not None]
