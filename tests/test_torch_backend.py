@@ -7,6 +7,7 @@ import tomllib
 import weakref
 from importlib.metadata import EntryPoint
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -292,7 +293,7 @@ class Recorded:
 
     def __call__(self, module, examples, *, target, precision):
         self.precisions.append(precision)
-        return lambda *tensors: tuple(module(*tensors))
+        return Mock(is_random=False, side_effect=lambda *tensors, seed: tuple(module(*tensors)))
 
 
 def test_cuda_follows_pytorchs_flags_at_each_call(backend, monkeypatch):

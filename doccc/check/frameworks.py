@@ -36,12 +36,14 @@ def _run_onnx(path: Path, inputs: Sequence[Array], with_values: bool) -> tuple[l
     import onnx
     import onnxruntime
 
+    from doccc.check.unsigned_weights import make_weights_unsigned
     from doccc.frontend.onnx.specializing import free_inputs
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
-    model = onnx.load(path, load_external_data=with_values)
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+    model = onnx.load(path, load_external_data=False)
     outputs = [value.name for value in model.graph.output]
     feed = {value.name: array for value, array in zip(free_inputs(model), inputs, strict=True)}
     nodes = {
@@ -49,8 +51,8 @@ def _run_onnx(path: Path, inputs: Sequence[Array], with_values: bool) -> tuple[l
     }
     inner = [name for name in nodes.values() if name not in outputs]
     model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, inner))
-    source = model.SerializeToString() if with_values else path
-    session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+    make_weights_unsigned(model.graph)
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     results = dict(zip(outputs + inner, session.run(outputs + inner, feed), strict=True))
     values = {node: results[name] for node, name in nodes.items() if isinstance(results[name], np.ndarray)}
     return [results[name] for name in outputs], values

@@ -41,7 +41,9 @@ class Judge:
 
 
 def _in_onnx_runtime(path: Path) -> Callable[[Feed], Array]:
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")  # Its sums saturate on plain AVX2.
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return lambda feed: session.run(None, feed)[0]
 
 

@@ -1,9 +1,12 @@
 """Runs a model through a front end and the interpreter, and through its own framework."""
 
+import copy
+
 import numpy as np
 import onnx
 import onnxruntime
 
+from doccc.check.unsigned_weights import make_weights_unsigned
 from doccc.frontend import import_model
 from doccc.ir.interpreter import run
 from doccc.ir.phases import Phase
@@ -27,6 +30,8 @@ def onnx_runtime(model, inputs):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 3
+    model = copy.deepcopy(model)
+    make_weights_unsigned(model.graph)
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     return session.run(None, {v.name: x for v, x in zip(session.get_inputs(), inputs, strict=True)})
 

@@ -27,7 +27,7 @@ def small_gpt2(seeded):
 
 
 def test_the_script_knows_every_model():
-    assert tuple(pretrained.MODELS) == check_pretrained.NAMES
+    assert tuple(pretrained.MODELS) == check_pretrained.EXPORTED
 
 
 def test_a_seeded_language_model_generates_the_same_tokens(tmp_path, monkeypatch):
