@@ -12,6 +12,7 @@ from concurrent.futures import as_completed
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,8 +32,8 @@ NAMES = (*EXPORTED, *FILES)
 NEW_TOKENS = 20
 # Kokoro's speech lies about 5 to 7 dB from that of another sentence.
 MOST_DECIBELS = 3.0
-# Its quantized form rounds each phoneme's length after layers whose codes may differ.
-DURATION_TOLERANCES = {"kokoro": 0.0, "kokoro_int8": 0.03}
+PEER_MARGIN = 1.1
+DURATION_TOLERANCE = 0.03
 
 
 class Subject(NamedTuple):
@@ -45,6 +46,7 @@ class Subject(NamedTuple):
     bounds: dict[str, int] | None = None
     error: Callable[[Array, Array], float] = relative_error
     tolerance: float | None = None  # for an `error` of its own
+    summary: Callable[[Sequence[float]], Any] = np.max
 
 
 @dataclass(frozen=True)
@@ -82,29 +84,56 @@ class Check:
             for inputs, wanted in subject.pairs:
                 outputs = model.run({port.name: x for port, x in zip(model.inputs, inputs, strict=True)})
                 errors += [subject.error(*pair) for pair in zip(outputs.values(), wanted, strict=True)]
-            worst = float(np.max(errors))
+            worst = float(subject.summary(errors))
             fault = subject.last_check(model) if worst < tolerance else "over the tolerance"
         return seconds, worst, fault
 
 
 def published_voice(name: str, path: Path) -> Subject:
-    import onnxruntime
     from huggingface_hub import hf_hub_download
-
-    def distance(waveform: Array, reference: Array) -> float:
-        """Kokoro's waveform follows the phases of rounding errors, so only its spectrogram can agree."""
-        if abs(waveform.size / reference.size - 1) > DURATION_TOLERANCES[name]:
-            raise ValueError(f"it speaks for {waveform.size} samples, not {reference.size}")
-        return speech.spectral_distance(waveform, reference)
 
     voice = speech.VOICES[name]
     path.unlink(missing_ok=True)
     path.symlink_to(hf_hub_download(voice.repository, voice.file))
-    session = onnxruntime.InferenceSession(path)
-    pairs = [(list(feed.values()), session.run(None, feed)) for feed in voice.feeds]
-    subject = Subject(path, voice.dims, pairs, bounds={"*": speech.MOST_FRAMES})
-    return (
-        subject._replace(error=distance, tolerance=MOST_DECIBELS) if name in DURATION_TOLERANCES else subject
+    subject = Subject(path, voice.dims, spoken_by(voice), bounds={"*": speech.MOST_FRAMES})
+    if name == "kokoro":
+        return subject._replace(error=distance_at_equal_length, tolerance=MOST_DECIBELS)
+    return beside_float_voice(subject, speech.VOICES["kokoro"]) if name == "kokoro_int8" else subject
+
+
+def spoken_by(voice: speech.Voice) -> list[tuple[list[Array], list[Array]]]:
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+
+    session = onnxruntime.InferenceSession(hf_hub_download(voice.repository, voice.file))
+    return [(list(feed.values()), session.run(None, feed)) for feed in voice.feeds]
+
+
+def distance_at_equal_length(waveform: Array, reference: Array) -> float:
+    """Kokoro's waveform follows the phases of rounding errors, so only its spectrogram can agree."""
+    if waveform.size != reference.size:
+        raise ValueError(f"it speaks for {waveform.size} samples, not {reference.size}")
+    return speech.spectral_distance(waveform, reference)
+
+
+def beside_float_voice(quantized: Subject, voice: speech.Voice) -> Subject:
+    """Two right runs of a quantized voice are as far from each other as each is from the float voice.
+
+    So doccc must stay as near to the float voice as ONNX Runtime does, on average.
+    """
+    pairs = spoken_by(voice)
+    wanted, peers = ([waveform for _, (waveform,) in each] for each in (pairs, quantized.pairs))
+
+    def check_duration(model: doccc.Model) -> str | None:
+        ratio = sum(model(*inputs).size for inputs, _ in pairs) / sum(waveform.size for waveform in wanted)
+        return f"it speaks {ratio:.2f} times as long" if abs(ratio - 1) > DURATION_TOLERANCE else None
+
+    return quantized._replace(
+        pairs=pairs,
+        last_check=check_duration,
+        error=speech.spectral_distance,
+        tolerance=PEER_MARGIN * fmean(map(speech.spectral_distance, peers, wanted)),
+        summary=fmean,
     )
 
 

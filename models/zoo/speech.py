@@ -9,9 +9,11 @@ from models.harness.accuracy import Array
 LONGEST_TEXT = 512
 MOST_FRAMES = 4000
 
-# "Hello world, this is a test", in the phonemes of Kokoro's vocabulary.
-_PHONEMES = [50, 83, 54, 156, 57, 135, 16, 65, 156, 87, 158, 54, 46, 3, 16]
-_PHONEMES += [81, 102, 61, 16, 102, 68, 16, 70, 16, 62, 156, 86, 61, 62, 4]
+# "Hello world," and "this is a test.", in the phonemes of Kokoro's vocabulary.
+_HELLO = [50, 83, 54, 156, 57, 135, 16, 65, 156, 87, 158, 54, 46, 3]
+_TEST = [81, 102, 61, 16, 102, 68, 16, 70, 16, 62, 156, 86, 61, 62, 4]
+_SPACE = 16
+_SENTENCES = [(_HELLO, _TEST), (_TEST, _HELLO), (_HELLO, _HELLO), (_TEST, _TEST)]
 _WINDOW, _HOP, _BANDS = 1024, 600, 32
 _DYNAMIC_RANGE = 1e-7
 
@@ -41,12 +43,16 @@ def piper() -> Voice:
 def kokoro(file: str) -> Voice:
     """The styles are seeded, with seeds at which the waveform stays within full scale."""
     styles = [np.random.default_rng(seed).standard_normal((1, 256)) * 0.3 for seed in (15, 16)]
-    text, speed = np.array([[0, *_PHONEMES, 0]]), np.ones(1, np.float32)
+    texts = [np.array([[0, *first, _SPACE, *last, 0]]) for first, last in _SENTENCES]
     return Voice(
         "onnx-community/Kokoro-82M-v1.0-ONNX",
         f"onnx/{file}",
         {"sequence_length": (1, LONGEST_TEXT)},
-        [{"input_ids": text, "style": style.astype(np.float32), "speed": speed} for style in styles],
+        [
+            {"input_ids": text, "style": style.astype(np.float32), "speed": np.ones(1, np.float32)}
+            for text in texts
+            for style in styles
+        ],
     )
 
 
