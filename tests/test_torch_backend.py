@@ -189,6 +189,18 @@ def test_resizing_has_the_special_cases_of_eagers_kernels(backend):
     torch.testing.assert_close(torch.compile(function, backend=backend, dynamic=True)(x), function(x))
 
 
+def test_it_takes_small_linear_algebra_with_its_checks(backend):
+    def function(a, b):
+        solved = torch.inverse(a), torch.linalg.solve(a, b), *torch.linalg.solve_ex(a, b)
+        return *solved, torch.linalg.cholesky(a @ a.mT), a.det(), a.logdet()
+
+    a, b = torch.rand(2, 3, 3) + 3 * torch.eye(3), torch.randn(2, 3, 2)
+    compiled = torch.compile(function, backend=backend)
+    torch.testing.assert_close(compiled(a, b), function(a, b))
+    with pytest.raises(doccc.InputError, match=r"check .* failed"):
+        compiled(torch.zeros_like(a), b)
+
+
 def test_tracing_loses_neither_an_assertion_nor_a_write_through_dropout(backend):
     def function(x):
         torch._assert_async((x >= 0).all())

@@ -18,9 +18,10 @@ from doccc.ir.index import Atom, Axis, Index, axes_of, bounds, substitute
 from doccc.ir.intervals import FALSE, TRUE, Interval, interval_of
 from doccc.ir.kinds import Rows, as_rows
 from doccc.ir.lineage import Lineage
+from doccc.ir.nests import Nest
 from doccc.ir.operations import COMPARISONS, Op, can_fault
 from doccc.ir.primitives import RowFunction
-from doccc.ir.program import Nest, Port, Program
+from doccc.ir.program import Port, Program
 from doccc.ir.traversal import accesses, postorder
 from doccc.ir.types import DType
 

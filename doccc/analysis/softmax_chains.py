@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
 
 from doccc.ir.kinds import as_sum_of_products, is_constant, is_window
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest, Program
+from doccc.ir.program import Program
 
 _LONGEST_CHAIN = 16
 

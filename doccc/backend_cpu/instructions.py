@@ -6,7 +6,7 @@ from doccc.backend_cpu.chip import Chip
 from doccc.codegen.c_text import C_TYPES
 from doccc.ir.instructions import Fragment, MatrixInstruction
 from doccc.ir.kinds import as_sum_of_products
-from doccc.ir.program import Nest
+from doccc.ir.nests import Nest
 from doccc.ir.types import DType
 
 DOT_BF16 = MatrixInstruction(

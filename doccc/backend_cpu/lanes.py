@@ -7,8 +7,8 @@ from doccc.backend_cpu.chip import Chip
 from doccc.ir.addressing import Guard, ravel, stride
 from doccc.ir.expr import Apply, Expr, Load, Update
 from doccc.ir.index import Axis, Index, axes_of, ceil_div, minimum, substitute, upper
+from doccc.ir.nests import Nest
 from doccc.ir.products import BYTES
-from doccc.ir.program import Nest
 from doccc.ir.transform import may_fault
 from doccc.ir.traversal import axes_in, dependence, postorder
 from doccc.ir.types import DType

@@ -15,7 +15,8 @@ from doccc.ir.addressing import ravel, volume
 from doccc.ir.expr import Load, Space
 from doccc.ir.index import upper
 from doccc.ir.instructions import MatrixInstruction
-from doccc.ir.program import Loop, Nest, Remark, Stmt, Tile
+from doccc.ir.nests import Nest
+from doccc.ir.program import Loop, Remark, Stmt, Tile
 from doccc.ir.types import DType
 
 

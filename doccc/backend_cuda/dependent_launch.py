@@ -13,7 +13,8 @@ from doccc.backend_cuda.emit.specialized import tma_copies
 from doccc.codegen.launches import Launch
 from doccc.ir.expr import Space
 from doccc.ir.index import bounds
-from doccc.ir.program import Nest, Program
+from doccc.ir.nests import Nest
+from doccc.ir.program import Program
 
 
 class LaunchRole(Enum):

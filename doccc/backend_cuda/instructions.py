@@ -6,8 +6,9 @@ The rates are nominal: an H100's for `wgmma`, and an A100's for the others.
 from dataclasses import replace
 
 from doccc.ir.instructions import Fragment, MatrixInstruction
+from doccc.ir.nests import Nest
 from doccc.ir.products import unwidened
-from doccc.ir.program import Nest, Tile
+from doccc.ir.program import Tile
 from doccc.ir.types import DType
 
 CLUSTER_SUM = "cluster_sum"  # the primitive that adds up the accumulators of a cluster, for split-K

@@ -27,7 +27,8 @@ from doccc.ir.addressing import Guard, dims_in, evaluate, guard_of, ravel, strid
 from doccc.ir.expr import Buffer, Load, Space
 from doccc.ir.index import Atom, Axis, Index, substitute, upper
 from doccc.ir.instructions import Fragment, MatrixInstruction
-from doccc.ir.program import Loop, LoopKind, Nest, Remark, Signature, Stmt, Tile
+from doccc.ir.nests import Nest
+from doccc.ir.program import Loop, LoopKind, Remark, Signature, Stmt, Tile
 from doccc.ir.threads import WARP, ThreadLayout
 
 _WELL_COALESCED = 0.75

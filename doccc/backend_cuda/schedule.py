@@ -8,9 +8,10 @@ from typing import TypeVar
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.constants import CLUSTER_ROW_PADDING
 from doccc.ir.index import Axis, ceil_div
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
 from doccc.ir.products import BYTES
-from doccc.ir.program import Nest, Region
+from doccc.ir.program import Region
 from doccc.ir.threads import ThreadLayout, owners
 from doccc.ir.types import DType
 from doccc.schedule.legality import require

@@ -18,7 +18,8 @@ from doccc.directives.reading import read_directives
 from doccc.errors import InputError
 from doccc.frontend import import_model, load_model
 from doccc.ir.accuracy import error_of, rounds_to_codes, tolerance_of
-from doccc.ir.program import Program, Source
+from doccc.ir.nests import Source
+from doccc.ir.program import Program
 from doccc.ir.types import Array
 from doccc.options import ImportOptions
 from doccc.passes.pipeline import optimize

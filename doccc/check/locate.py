@@ -14,7 +14,8 @@ from doccc.ir.accuracy import error_of, rounds_to_codes
 from doccc.ir.control import Block
 from doccc.ir.index import Atom
 from doccc.ir.interpreter import Machine
-from doccc.ir.program import Program, Region, Source
+from doccc.ir.nests import Source
+from doccc.ir.program import Program, Region
 from doccc.ir.types import Array
 from doccc.passes.canonical import region_hash
 

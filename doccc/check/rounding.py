@@ -11,7 +11,8 @@ import numpy as np
 
 from doccc.check.locate import machine_for, straight_regions
 from doccc.ir.interpreter import Machine
-from doccc.ir.program import Nest, Program, Source
+from doccc.ir.nests import Nest, Source
+from doccc.ir.program import Program
 from doccc.ir.types import Array
 
 _QUANTIZING_STAGES = ("quantize", "weights")

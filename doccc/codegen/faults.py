@@ -13,8 +13,9 @@ from doccc.codegen.launches import Kernel, Launch
 from doccc.ir.expr import Apply, Buffer, Expr, Gather
 from doccc.ir.index import Index
 from doccc.ir.lineage import Lineage
+from doccc.ir.nests import Source
 from doccc.ir.operations import Op, can_fault
-from doccc.ir.program import Program, Source
+from doccc.ir.program import Program
 from doccc.ir.traversal import accesses, postorder
 
 _MOST_NAMES = 4

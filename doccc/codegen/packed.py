@@ -6,7 +6,8 @@ from typing import TypeGuard
 from doccc.ir.addressing import ravel
 from doccc.ir.expr import Gather, Load, Space
 from doccc.ir.index import Index, substitute, upper
-from doccc.ir.program import Nest, Stmt, Tile
+from doccc.ir.nests import Nest
+from doccc.ir.program import Stmt, Tile
 
 _NONE = "doccc::packed::None{}"
 

@@ -8,7 +8,8 @@ from doccc.errors import InputError
 from doccc.frontend.graph import Graph, Tensor
 from doccc.frontend.sizes import text
 from doccc.ir.addressing import dims_in, extents
-from doccc.ir.program import Program, Source
+from doccc.ir.nests import Source
+from doccc.ir.program import Program
 from doccc.ir.transform import indices_of
 from doccc.ir.verifier import bounds_breach
 

@@ -20,8 +20,8 @@ from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, IndexValue, Load, 
 from doccc.ir.index import Index, bounds, upper
 from doccc.ir.intervals import Interval, interval_of
 from doccc.ir.kinds import as_rows
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest
 from doccc.ir.traversal import postorder
 from doccc.ir.types import DType
 

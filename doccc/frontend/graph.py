@@ -20,8 +20,9 @@ from doccc.ir.conditions import Condition, passing_sizes
 from doccc.ir.control import dims_set_by
 from doccc.ir.expr import Buffer, Const, Expr, Load, Space, Update
 from doccc.ir.index import Axis, Dim, Index, upper
+from doccc.ir.nests import Nest, Source
 from doccc.ir.operations import Op, identity
-from doccc.ir.program import Growth, Nest, Port, Program, Remark, Role, Signature, Source
+from doccc.ir.program import Growth, Port, Program, Remark, Role, Signature
 from doccc.ir.transform import inlined
 from doccc.ir.types import Array, DType
 from doccc.ir.updates import updating

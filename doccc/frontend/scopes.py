@@ -13,7 +13,7 @@ from doccc.ir.addressing import dims_in, extents
 from doccc.ir.control import Block, Branch, Define, Repeat, Step, Subview, map_blocks, scalar_of
 from doccc.ir.expr import Buffer, Const, Expr, Gather, Load, Space
 from doccc.ir.index import Dim, Index, is_nonnegative
-from doccc.ir.program import Nest
+from doccc.ir.nests import Nest
 from doccc.ir.transform import indices_of, may_fault, replace_buffers
 from doccc.ir.updates import copy_of
 

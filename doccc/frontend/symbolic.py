@@ -28,9 +28,9 @@ from doccc.ir.expr import (
 )
 from doccc.ir.index import Axis, Index, bounds, ceil_div, is_nonnegative, maximum, minimum, upper
 from doccc.ir.kinds import Rows, as_rows
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
 from doccc.ir.primitives import SCANS_BY_COMBINER
-from doccc.ir.program import Nest
 from doccc.ir.traversal import rewrite, substitute_axes, with_operands
 from doccc.ir.types import Array, DType
 

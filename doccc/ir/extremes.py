@@ -3,8 +3,8 @@
 from collections.abc import Hashable
 
 from doccc.ir.expr import Apply, Const, Expr, apply, where
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op, identity
-from doccc.ir.program import Nest
 from doccc.ir.transform import result_of
 from doccc.ir.traversal import accesses
 

@@ -4,8 +4,8 @@ from doccc.ir.addressing import dims_in, extents, volume
 from doccc.ir.expr import Apply, Buffer, Gather, Space
 from doccc.ir.fourier import as_fourier
 from doccc.ir.index import upper
+from doccc.ir.nests import Nest
 from doccc.ir.operations import COMPARISONS, Op
-from doccc.ir.program import Nest
 from doccc.ir.quantized import holds_codes
 from doccc.ir.transform import indices_of
 from doccc.ir.traversal import axes_in, postorder

@@ -10,16 +10,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import Apply, Const, Expr, IndexValue, apply, cast, const, index_value
 from doccc.ir.index import Axis, Index, axes_of, maximum, minimum, upper
+from doccc.ir.nests import Nest
 from doccc.ir.operations import FOURIER_PARTS, Op
 from doccc.ir.types import DType
-
-if TYPE_CHECKING:
-    from doccc.ir.program import Nest
 
 LARGEST_PRIME = 31
 """Of the factors of a transform's length."""

@@ -16,9 +16,10 @@ from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue,
 from doccc.ir.fourier import Fourier, as_fourier
 from doccc.ir.index import Atom, Index, upper
 from doccc.ir.kinds import Rows, as_rows
+from doccc.ir.nests import Nest
 from doccc.ir.operations import MEANINGS, Op, compute, identity
 from doccc.ir.primitives import compute_rows
-from doccc.ir.program import Loop, Nest, Port, Program, Stmt, Tile
+from doccc.ir.program import Loop, Port, Program, Stmt, Tile
 from doccc.ir.scatters import store_in_order
 from doccc.ir.transform import flag_test, map_loads
 from doccc.ir.traversal import postorder

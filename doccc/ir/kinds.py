@@ -7,18 +7,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING
 
 from doccc.ir.addressing import extents, volume
 from doccc.ir.expr import Apply, Const, Expr, Gather, Load, Primitive, Space
 from doccc.ir.index import Axis, Index, upper
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
 from doccc.ir.primitives import RowFunction
 from doccc.ir.products import factors_of
 from doccc.ir.traversal import accesses, axes_in, postorder
-
-if TYPE_CHECKING:
-    from doccc.ir.program import Nest
 
 
 class Kind(Enum):

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from doccc.ir.expr import Buffer, Gather, Load
-from doccc.ir.program import Nest, Program
+from doccc.ir.nests import Nest
+from doccc.ir.program import Program
 
 
 def _all_reads(nest: Nest) -> Iterable[Load | Gather]:

@@ -31,6 +31,7 @@ from doccc.ir.expr import (
 )
 from doccc.ir.index import Axis, Dim, Index, axes_of, maximum, minimum, terms_of, upper
 from doccc.ir.instructions import Fragment, MatrixInstruction
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op, arity
 from doccc.ir.primitives import RowFunction
 from doccc.ir.printer import REDUCTIONS
@@ -39,7 +40,6 @@ from doccc.ir.program import (
     Growth,
     Loop,
     LoopKind,
-    Nest,
     Port,
     Program,
     Region,

@@ -7,8 +7,9 @@ from enum import Enum
 from doccc.ir.expr import EveryPosition, Primitive, Space, primitive
 from doccc.ir.index import upper
 from doccc.ir.kinds import Kind, Rows, as_rows
+from doccc.ir.nests import Nest
 from doccc.ir.primitives import LONGEST_SORTED_ROW
-from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, nests_in
+from doccc.ir.program import Loop, LoopKind, Region, Stmt, nests_in
 from doccc.ir.transform import flatten_accesses
 from doccc.ir.traversal import postorder
 from doccc.ir.types import DType

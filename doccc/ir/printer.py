@@ -44,8 +44,9 @@ from doccc.ir.expr import (
 )
 from doccc.ir.index import Dim, Index
 from doccc.ir.instructions import MatrixInstruction
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Coordinate, Loop, Nest, Port, Program, Region, Role, Stmt, Tile
+from doccc.ir.program import Coordinate, Loop, Port, Program, Region, Role, Stmt, Tile
 from doccc.ir.threads import ThreadLayout
 from doccc.ir.traversal import postorder
 

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from doccc.ir.index import Axis
-
-if TYPE_CHECKING:
-    from doccc.ir.program import Nest
+from doccc.ir.nests import Nest
 
 
 @dataclass(frozen=True)

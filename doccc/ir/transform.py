@@ -7,9 +7,10 @@ from dataclasses import replace
 from doccc.ir.addressing import extents, guard_of, ravel, unravel
 from doccc.ir.expr import Apply, Buffer, Expr, Gather, Load, Space, holds, load, primitive, where
 from doccc.ir.index import Axis, Index, axes_of, product, substitute
+from doccc.ir.nests import Nest, Source
 from doccc.ir.operations import Op, can_fault, identity
 from doccc.ir.primitives import RowFunction
-from doccc.ir.program import Loop, Nest, Program, Region, Source, Stmt, Tile
+from doccc.ir.program import Loop, Program, Region, Stmt, Tile
 from doccc.ir.traversal import indices_in, postorder, rewrite, substitute_axes
 from doccc.ir.types import DType
 

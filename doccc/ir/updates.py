@@ -6,7 +6,7 @@ from dataclasses import replace
 from doccc.ir.addressing import extents, ravel, stride, within
 from doccc.ir.expr import Buffer, Const, Gather, Load, Update, holds, where
 from doccc.ir.index import Axis, Index, axes_of, is_nonnegative, substitute
-from doccc.ir.program import Nest, Source
+from doccc.ir.nests import Nest, Source
 from doccc.ir.transform import axes_for, guarded, may_fault
 from doccc.ir.traversal import accesses, postorder, substitute_axes, with_operands
 

@@ -18,8 +18,9 @@ from doccc.ir.control import (
 )
 from doccc.ir.expr import Buffer, Gather, Load, Space
 from doccc.ir.index import Axis, Dim, Index, axes_of, bounds, is_nonnegative, upper
+from doccc.ir.nests import Nest
 from doccc.ir.phases import Phase, broken_invariant
-from doccc.ir.program import Loop, LoopKind, Nest, Program, Region, Stmt, Tile
+from doccc.ir.program import Loop, LoopKind, Program, Region, Stmt, Tile
 from doccc.ir.transform import flag_test, indices_of
 from doccc.ir.types import DType
 from doccc.ir.updates import malformed_update

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from doccc.ir.expr import Load
-from doccc.ir.program import Nest, Program
+from doccc.ir.nests import Nest
+from doccc.ir.program import Program
 
 Apart = Callable[[tuple[str, ...]], bool]
 """Whether the node with these names must share no kernel with another."""

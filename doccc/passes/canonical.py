@@ -15,9 +15,10 @@ from doccc.ir.expr import Apply, Const, Expr, Gather, Load, Space
 from doccc.ir.index import Axis, Index, axes_of, substitute, upper
 from doccc.ir.interpreter import fold
 from doccc.ir.kinds import as_contraction, as_sum_of_products
+from doccc.ir.nests import Nest
 from doccc.ir.operations import COMMUTATIVE
 from doccc.ir.printer import region_text
-from doccc.ir.program import Nest, Program, Region
+from doccc.ir.program import Program, Region
 from doccc.ir.transform import (
     Names,
     anonymous,

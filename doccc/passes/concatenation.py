@@ -17,7 +17,8 @@ from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import Expr, Holds, Load, update
 from doccc.ir.index import Axis, Index, axes_of, is_nonnegative, substitute, upper
 from doccc.ir.kinds import as_contraction, is_window
-from doccc.ir.program import Nest, Program, Remark
+from doccc.ir.nests import Nest
+from doccc.ir.program import Program, Remark
 from doccc.ir.transform import Names, reindex
 from doccc.ir.traversal import postorder
 from doccc.passes.simplify import live_nests

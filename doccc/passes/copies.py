@@ -9,7 +9,8 @@ from dataclasses import replace
 from doccc.ir.addressing import ravel
 from doccc.ir.expr import Buffer, Load
 from doccc.ir.index import substitute
-from doccc.ir.program import Nest, Program, merged_sources
+from doccc.ir.nests import Nest, merged_sources
+from doccc.ir.program import Program
 from doccc.ir.transform import replace_buffers
 
 

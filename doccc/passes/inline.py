@@ -12,8 +12,9 @@ from doccc.ir.addressing import extents, volume
 from doccc.ir.expr import Const, Expr, Load
 from doccc.ir.folding import dequantizes
 from doccc.ir.index import is_nonnegative
+from doccc.ir.nests import Nest, Source, merged_sources
 from doccc.ir.products import BYTES
-from doccc.ir.program import Nest, Program, Source, merged_sources
+from doccc.ir.program import Program
 from doccc.ir.transform import axes_for, inlined, map_loads, may_fault, reindex, result_of
 from doccc.ir.traversal import axes_in, postorder
 

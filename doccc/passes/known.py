@@ -11,8 +11,8 @@ import numpy as np
 from doccc.ir.addressing import stride, within
 from doccc.ir.expr import Apply, Const, Expr, Gather, IndexValue, Load, Space, apply, const, load, update
 from doccc.ir.index import Index, is_nonnegative
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest
 from doccc.ir.transform import guarded
 from doccc.ir.traversal import rewrite
 from doccc.ir.types import Array, DType

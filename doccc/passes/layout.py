@@ -16,8 +16,9 @@ from doccc.ir.addressing import atoms_of, mean_stride, ravel
 from doccc.ir.expr import Buffer, Expr, Gather, Load, Space
 from doccc.ir.index import Axis, Index, Quotient, Remainder, axes_of, substitute, upper
 from doccc.ir.kinds import Contraction, as_sum_of_products
+from doccc.ir.nests import Nest
 from doccc.ir.products import BYTES
-from doccc.ir.program import Nest, Program, Region, Remark
+from doccc.ir.program import Program, Region, Remark
 from doccc.ir.transform import map_accesses
 from doccc.ir.updates import colliding_axes
 

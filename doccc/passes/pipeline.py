@@ -4,8 +4,9 @@ from collections.abc import Callable
 from functools import cache, partial
 
 from doccc.directives.matching import NO_DIRECTIVES, Directives
+from doccc.ir.nests import Source
 from doccc.ir.phases import Phase
-from doccc.ir.program import Program, Region, Source
+from doccc.ir.program import Program, Region
 from doccc.ir.types import DType
 from doccc.ir.verifier import verify_phase
 from doccc.options import QUANTIZED_PRECISIONS

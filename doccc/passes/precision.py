@@ -16,8 +16,9 @@ from doccc.ir.kinds import (
     exponentiates,
     is_window,
 )
+from doccc.ir.nests import Nest
 from doccc.ir.operations import ROUNDINGS, Op
-from doccc.ir.program import Nest, Program, Region, Remark
+from doccc.ir.program import Program, Region, Remark
 from doccc.ir.quantized import as_quantized
 from doccc.ir.transform import replace_buffers
 from doccc.ir.traversal import postorder

@@ -14,7 +14,8 @@ from doccc.ir.addressing import dims_in, extents, stride, volume
 from doccc.ir.control import Block, Branch, Repeat, Step, Stream, Subview, dims_set_by, map_blocks
 from doccc.ir.expr import Buffer, Expr, Load
 from doccc.ir.index import Atom, Axis, Index, axes_of, bounds, is_nonnegative, substitute
-from doccc.ir.program import Loop, LoopKind, Nest, Program, Region, Remark
+from doccc.ir.nests import Nest
+from doccc.ir.program import Loop, LoopKind, Program, Region, Remark
 from doccc.ir.transform import define, map_accesses, map_loads, may_fault, restate, result_of
 from doccc.ir.traversal import map_indices, substitute_axes
 from doccc.passes.fusion.group import Refusal

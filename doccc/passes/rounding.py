@@ -16,8 +16,9 @@ from dataclasses import replace
 from functools import partial
 
 from doccc.ir.expr import Apply, Const, Expr, Gather, Load, Primitive, cast, const
+from doccc.ir.nests import Nest
 from doccc.ir.operations import COMPARISONS, Op
-from doccc.ir.program import Nest, Program
+from doccc.ir.program import Program
 from doccc.ir.transform import Names, result_of
 from doccc.ir.traversal import accesses, postorder
 from doccc.ir.types import DType

@@ -12,7 +12,8 @@ from doccc.ir.expr import Buffer, Space
 from doccc.ir.folding import LARGEST_GROWN_CONSTANT, dequantizes, grows, is_affordable, is_static
 from doccc.ir.index import upper
 from doccc.ir.interpreter import fold
-from doccc.ir.program import Nest, Program, merged_sources
+from doccc.ir.nests import Nest, merged_sources
+from doccc.ir.program import Program
 from doccc.ir.transform import replace_buffers
 from doccc.passes.inline import is_free
 from doccc.passes.known import with_known_values

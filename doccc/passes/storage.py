@@ -11,7 +11,8 @@ from dataclasses import replace
 from doccc.ir.control import Block, Branch, Repeat, Step, Subview, map_blocks, scalar_of, walk
 from doccc.ir.expr import Buffer, Space
 from doccc.ir.index import product
-from doccc.ir.program import Nest, Port, Program, Region, Remark
+from doccc.ir.nests import Nest
+from doccc.ir.program import Port, Program, Region, Remark
 from doccc.ir.transform import replace_buffers
 from doccc.ir.updates import copy_of, reads_what_it_overwrites, with_destination
 

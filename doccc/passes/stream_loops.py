@@ -25,7 +25,8 @@ from doccc.ir.index import (
     substitute,
     upper,
 )
-from doccc.ir.program import Nest, Program, Region, Remark
+from doccc.ir.nests import Nest
+from doccc.ir.program import Program, Region, Remark
 from doccc.ir.transform import map_accesses, restate
 from doccc.passes.blocks import crossing_buffers
 from doccc.passes.stream_directives import Cut

@@ -7,7 +7,8 @@ from doccc.ir.expr import EveryPosition, Expr, Gather, Load, Space
 from doccc.ir.folding import dequantizes, is_static
 from doccc.ir.index import Axis, Quotient, axes_of, substitute
 from doccc.ir.interpreter import fold
-from doccc.ir.program import Nest, Program, merged_sources
+from doccc.ir.nests import Nest, merged_sources
+from doccc.ir.program import Program
 from doccc.ir.transform import Names
 from doccc.ir.traversal import accesses, axes_in, replace_nodes, rewrite, substitute_axes
 

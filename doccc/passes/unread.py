@@ -6,7 +6,8 @@ from dataclasses import replace
 from doccc.analysis.needs import Conditions, common_conditions, may_skip_sums
 from doccc.ir.expr import Gather, Load, holds, where
 from doccc.ir.index import Axis, axes_of, substitute
-from doccc.ir.program import Nest, Program, Region
+from doccc.ir.nests import Nest
+from doccc.ir.program import Program, Region
 
 
 def mask_unread(program: Program) -> Program:

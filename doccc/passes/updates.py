@@ -11,7 +11,8 @@ from functools import partial
 
 from doccc.ir.expr import Buffer, Gather, Space, Update
 from doccc.ir.index import upper
-from doccc.ir.program import Nest, Program
+from doccc.ir.nests import Nest
+from doccc.ir.program import Program
 from doccc.ir.transform import Names, define, replace_buffers, result_of
 from doccc.ir.traversal import with_operands
 from doccc.ir.updates import as_select, reads_what_it_overwrites

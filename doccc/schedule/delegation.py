@@ -6,7 +6,8 @@ from typing import Any
 
 from doccc.ir.addressing import extents, ravel, volume
 from doccc.ir.expr import Buffer
-from doccc.ir.program import Nest, Region, Stmt
+from doccc.ir.nests import Nest
+from doccc.ir.program import Region, Stmt
 from doccc.ir.transform import anonymous, replace_buffers_in, result_of
 from doccc.schedule.constraints import Constraints, choose
 from doccc.schedule.recipe import Schedule

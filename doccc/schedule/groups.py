@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from doccc.ir.index import Axis
 from doccc.ir.kinds import Contraction
+from doccc.ir.nests import Nest
 from doccc.ir.products import multiplied
-from doccc.ir.program import Nest, Region
+from doccc.ir.program import Region
 from doccc.ir.transform import guarded, restate
 from doccc.ir.traversal import substitute_axes
 

@@ -12,8 +12,9 @@ from doccc.ir.addressing import guard_of
 from doccc.ir.expr import Buffer, Expr, Load, apply, cast, const, holds, where
 from doccc.ir.index import Axis, maximum
 from doccc.ir.kinds import Attention
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Loop, LoopKind, Nest, Stmt
+from doccc.ir.program import Loop, LoopKind, Stmt
 from doccc.ir.transform import define, replace_buffers, result_of
 from doccc.ir.types import DType
 from doccc.schedule.masks import KeyRange, Logits

@@ -24,8 +24,8 @@ from doccc.ir.index import (
     terms_of,
 )
 from doccc.ir.kinds import Attention
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest
 from doccc.ir.transform import define, guarded, result_of
 from doccc.ir.traversal import axes_in, postorder, rewrite
 from doccc.schedule.tiling import Span, mapping_of

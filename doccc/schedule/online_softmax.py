@@ -13,8 +13,8 @@ import numpy as np
 from doccc.ir.addressing import Guard, guard_of
 from doccc.ir.expr import Buffer, Expr, apply, cast, const
 from doccc.ir.index import Axis
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest
 from doccc.ir.transform import define, result_of
 from doccc.ir.types import DType
 

@@ -15,8 +15,9 @@ from doccc.ir.addressing import volume
 from doccc.ir.expr import Buffer, Expr, Gather, Space, apply, cast, index_value, where
 from doccc.ir.index import Axis, Index, bounds, ceil_div, upper
 from doccc.ir.interpreter import fold
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest, Program, Region
+from doccc.ir.program import Program, Region
 from doccc.ir.quantized import holds_codes, unsigned_code
 from doccc.ir.transform import Names, define
 from doccc.ir.traversal import rewrite, substitute_axes

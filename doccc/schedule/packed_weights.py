@@ -16,8 +16,9 @@ from doccc.ir.addressing import atoms_of, dims_in, extents, ravel, volume
 from doccc.ir.expr import Apply, Expr, Gather, Load, Space, apply, cast, gather, index_value
 from doccc.ir.index import Axis, Index, Quotient, ceil_div, upper
 from doccc.ir.kinds import Contraction
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest, Region
+from doccc.ir.program import Region
 from doccc.ir.quantized import Quantized, looked_up, quantized_weights, unsigned_code
 from doccc.ir.transform import define
 from doccc.ir.traversal import accesses, axes_in, indices_in, postorder, substitute_axes

@@ -11,7 +11,8 @@ import numpy as np
 
 from doccc.ir.expr import Buffer, Space
 from doccc.ir.interpreter import fold
-from doccc.ir.program import Nest, Region, Stmt
+from doccc.ir.nests import Nest
+from doccc.ir.program import Region, Stmt
 from doccc.ir.transform import replace_buffers_in
 from doccc.ir.types import Array
 from doccc.schedule.scheduler import Plan

@@ -7,8 +7,9 @@ from functools import partial, reduce
 from doccc.ir.expr import Expr, apply, const
 from doccc.ir.extremes import if_extreme, picked_position
 from doccc.ir.index import Axis, ceil_div, minimum, upper
+from doccc.ir.nests import Nest
 from doccc.ir.operations import identity
-from doccc.ir.program import Loop, LoopKind, Nest, Stmt
+from doccc.ir.program import Loop, LoopKind, Stmt
 from doccc.ir.transform import result_of
 from doccc.ir.traversal import substitute_axes
 

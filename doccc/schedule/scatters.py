@@ -7,7 +7,8 @@ from typing import Self
 from doccc.ir.addressing import guard_of
 from doccc.ir.expr import Collisions, Gather, Update, apply, update
 from doccc.ir.index import Axis, Index
-from doccc.ir.program import Nest, Region
+from doccc.ir.nests import Nest
+from doccc.ir.program import Region
 from doccc.ir.transform import reindex
 from doccc.ir.updates import colliding_axes
 from doccc.schedule.legality import Illegal

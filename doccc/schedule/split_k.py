@@ -11,7 +11,8 @@ from typing import Any, ClassVar
 
 from doccc.ir.addressing import volume
 from doccc.ir.index import Axis, ceil_div, upper
-from doccc.ir.program import Nest, Region, Stmt
+from doccc.ir.nests import Nest
+from doccc.ir.program import Region, Stmt
 from doccc.ir.transform import result_of
 from doccc.ir.traversal import substitute_axes
 from doccc.schedule.constraints import Constraints, choose

@@ -12,8 +12,8 @@ from doccc.ir.addressing import extents, guard_of, ravel, volume
 from doccc.ir.expr import Buffer, Expr
 from doccc.ir.index import Axis, Index, maximum, minimum, upper
 from doccc.ir.kinds import Attention
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest
 from doccc.ir.transform import define, replace_buffers, result_of
 from doccc.schedule.online_softmax import softmax_weight
 from doccc.schedule.tiling import Span

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence, Set
 
 from doccc.ir.expr import Buffer, Expr
 from doccc.ir.index import Axis
-from doccc.ir.program import Nest, Region
+from doccc.ir.nests import Nest
+from doccc.ir.program import Region
 from doccc.ir.transform import map_loads, result_of
 from doccc.schedule.delegation import into_memory
 

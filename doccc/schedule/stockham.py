@@ -15,8 +15,9 @@ from doccc.ir.addressing import Guard, guard_of, ravel, stride, volume
 from doccc.ir.expr import Buffer, Expr, Load, Space, holds, where
 from doccc.ir.fourier import LARGEST_PRIME, ComplexValue, Fourier, as_fourier, prime_factors, root_of_unity
 from doccc.ir.index import Axis, Index, axes_of, substitute, upper
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest, Region
+from doccc.ir.program import Region
 from doccc.ir.transform import define
 from doccc.ir.traversal import substitute_axes
 from doccc.schedule.butterflies import butterfly

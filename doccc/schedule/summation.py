@@ -11,8 +11,9 @@ from dataclasses import replace
 from doccc.ir.addressing import Guard, guard_of, volume
 from doccc.ir.expr import Load, Space, cast, const
 from doccc.ir.index import Axis, axes_of, ceil_div, minimum, upper
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op, identity
-from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
+from doccc.ir.program import Loop, LoopKind, Region, Stmt
 from doccc.ir.transform import define, padded_terms, reindex, result_of
 from doccc.ir.traversal import axes_in
 from doccc.ir.types import DType

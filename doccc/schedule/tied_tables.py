@@ -13,7 +13,8 @@ import numpy as np
 from doccc.ir.expr import Buffer, Expr, Gather, Load, Space, cast, gather, holds, index_value, where
 from doccc.ir.index import upper
 from doccc.ir.interpreter import fold
-from doccc.ir.program import Loop, Nest, Program, Region, Stmt, Tile
+from doccc.ir.nests import Nest
+from doccc.ir.program import Loop, Program, Region, Stmt, Tile
 from doccc.ir.transform import Names, axes_for, define, map_nests
 from doccc.ir.traversal import rewrite
 from doccc.ir.types import Array, DType

@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from doccc.ir.addressing import Guard, extents, guard_of, unravel, volume
 from doccc.ir.expr import Expr
 from doccc.ir.index import Axis, Index, ceil_div, product
-from doccc.ir.program import Nest, Region
+from doccc.ir.nests import Nest
+from doccc.ir.program import Region
 from doccc.ir.transform import guarded, restate
 from doccc.ir.traversal import substitute_axes
 

@@ -18,6 +18,8 @@ _RESIZES = (
     "upsample_nearest2d upsample_linear1d upsample_bilinear2d upsample_trilinear3d "
     "_upsample_bilinear2d_aa _upsample_bicubic2d_aa"
 )
+# Their decompositions return LU factors, and raise their errors through an operator with effects.
+_LINEAR_ALGEBRA = "linalg_inv linalg_solve linalg_solve_ex linalg_cholesky linalg_det linalg_slogdet"
 
 
 def prepare(graph: Any) -> None:
@@ -38,7 +40,7 @@ def traced(graph: Any, examples: Sequence[Any], compiler: Callable[[Any], Any]) 
         fw_compiler=lambda pure, _: make_boxed_func(compiler(pure)), keep_inference_input_mutations=False
     )
     # Attention is written out, since each device's own kernel is another operator.
-    with sdpa_kernel(SDPBackend.MATH), _keeping_resizes():
+    with sdpa_kernel(SDPBackend.MATH), _keeping_whole():
         return functionalize(graph, examples)
 
 
@@ -67,12 +69,20 @@ def _keep_alias(dropout: Any) -> None:
         dropout.graph.erase_node(dropout)
 
 
-def _keeping_resizes() -> Any:
-    """A context in which tracing leaves the resizing of floats whole. doccc interpolates no integers."""
+def _keeping_whole() -> Any:
+    """A context in which tracing leaves linear algebra and the resizing of floats whole.
 
-    def rule(op: Any) -> Callable[..., Any]:
+    doccc interpolates no integers.
+    """
+
+    def keep(*arguments: Any, **named: Any) -> Any:
+        return NotImplemented
+
+    def keep_for_floats(op: Any) -> Callable[..., Any]:
         decompose = op.py_kernels[torch._C.DispatchKey.CompositeImplicitAutograd]
         return lambda x, *rest: NotImplemented if x.is_floating_point() else decompose(x, *rest)
 
     resizes = (getattr(torch.ops.aten, name).vec for name in _RESIZES.split())
-    return _override_composite_implicit_decomp({op: rule(op) for op in resizes})
+    rules = {op: keep_for_floats(op) for op in resizes}
+    rules |= {getattr(torch.ops.aten, name).default: keep for name in _LINEAR_ALGEBRA.split()}
+    return _override_composite_implicit_decomp(rules)

@@ -10,9 +10,10 @@ from doccc.ir.addressing import extents, mean_stride, ravel, volume
 from doccc.ir.expr import Const, Expr, Load, const, load
 from doccc.ir.fourier import ComplexValue, as_fourier, fourier_term
 from doccc.ir.index import Dim, upper
+from doccc.ir.nests import Nest
 from doccc.ir.parser import parse
 from doccc.ir.printer import IR_VERSION, dim_declarations, region_text
-from doccc.ir.program import Nest, Program, Region, Signature
+from doccc.ir.program import Program, Region, Signature
 from doccc.ir.transform import anonymous, map_nests
 from doccc.ir.traversal import rewrite
 from doccc.options import TargetName

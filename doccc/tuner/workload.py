@@ -13,8 +13,9 @@ from doccc.ir.addressing import atoms_of, extents, volume
 from doccc.ir.buckets import ShapeBucket
 from doccc.ir.expr import Space
 from doccc.ir.index import Dim, bounds, upper
+from doccc.ir.nests import Nest
 from doccc.ir.parser import parse
-from doccc.ir.program import Nest, Port, Program, Region, Signature
+from doccc.ir.program import Port, Program, Region, Signature
 from doccc.ir.transform import Names, anonymous, indices_of, may_fault
 from doccc.ir.verifier import verify
 from doccc.passes.canonical import canonical_region

@@ -9,9 +9,9 @@ import doccc
 from doccc.backend_cpu.chip import host_chip
 from doccc.directives.reading import read_directives
 from doccc.ir.interpreter import Machine, run
+from doccc.ir.nests import Nest
 from doccc.ir.parser import parse
 from doccc.ir.printer import program_text
-from doccc.ir.program import Nest
 from tests.backend_cpu.support import build_client, on_x86, outputs_of, require, run_client
 from tests.backend_cpu.test_recipes import recipes_of, scheduled
 from tests.directives.support import directed

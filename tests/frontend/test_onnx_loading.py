@@ -10,7 +10,7 @@ import pytest
 from doccc.errors import InputError
 from doccc.frontend import fingerprint
 from doccc.ir.interpreter import run
-from doccc.ir.program import Source
+from doccc.ir.nests import Source
 from tests.frontend.support import assert_matches_onnx_runtime, imported, parse
 
 WEIGHTS = np.arange(4, dtype=np.float32)

@@ -64,6 +64,15 @@ CASES = {
         definite(5, 5),
         normal(2, 5, 3),
     ),
+    "results with their info": (
+        lambda a, b: (*linalg.inv_ex(a), *linalg.solve_ex(a, b), *linalg.cholesky_ex(a)),
+        definite(5, 5),
+        normal(2, 5, 3),
+    ),
+    "the info of failures": (
+        lambda a: (linalg.inv_ex(a).info, linalg.solve_ex(a, a).info, linalg.cholesky_ex(a).info),
+        torch.diag_embed(torch.tensor([[1.0, 0, 0], [1, 2, -3], [0, 1, 1], [1, 1, 1]])),
+    ),
     "triangular": (
         lambda a, b: linalg.solve_triangular(a, b, upper=True, unitriangular=True),
         normal(3, 3),

@@ -9,7 +9,7 @@ from doccc.backend_cpu.lanes import guard_over, is_rectangle, lane_type, vector_
 from doccc.backend_cpu.recipes.windows import run_length, slides_along
 from doccc.ir.addressing import Guard
 from doccc.ir.index import Axis, Index, axes_of, bounds, terms_of, upper
-from doccc.ir.program import Nest
+from doccc.ir.nests import Nest
 from doccc.ir.transform import result_of
 from doccc.ir.types import DType
 

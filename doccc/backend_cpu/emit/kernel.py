@@ -17,7 +17,8 @@ from doccc.codegen.launches import Kernel
 from doccc.codegen.primitives import microkernel_call
 from doccc.ir.expr import Load
 from doccc.ir.index import Axis, Dim, Index, ceil_div, substitute
-from doccc.ir.program import Loop, Nest, Stmt, Tile
+from doccc.ir.nests import Nest
+from doccc.ir.program import Loop, Stmt, Tile
 
 _ALIGNMENT = 64
 

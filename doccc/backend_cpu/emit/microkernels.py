@@ -16,8 +16,9 @@ from doccc.ir.addressing import dims_in, ravel, stride, volume
 from doccc.ir.expr import Load
 from doccc.ir.index import Index, axes_of, ceil_div, substitute, upper
 from doccc.ir.instructions import MatrixInstruction
+from doccc.ir.nests import Nest
 from doccc.ir.products import unwidened
-from doccc.ir.program import Nest, Tile
+from doccc.ir.program import Tile
 
 _LINE_BYTES = 64
 _UNKNOWN_TAIL = -1

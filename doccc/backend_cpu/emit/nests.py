@@ -16,9 +16,9 @@ from doccc.codegen.c_text import C_TYPES, c_const
 from doccc.ir.addressing import Guard, guard_of, is_multiple, stride, volume
 from doccc.ir.expr import Const, Expr, Load, const, load
 from doccc.ir.index import Axis, Index, axes_of, is_nonnegative, maximum, substitute, upper
+from doccc.ir.nests import Nest
 from doccc.ir.operations import identity
 from doccc.ir.products import factors_of
-from doccc.ir.program import Nest
 from doccc.ir.transform import map_loads, reindex, result_of
 from doccc.ir.traversal import axes_in, substitute_axes
 

@@ -11,8 +11,8 @@ from doccc.backend_cpu.lanes import lane_stride
 from doccc.ir.addressing import guard_of, ravel, stride, volume
 from doccc.ir.expr import Buffer, Expr, Gather, Load, load
 from doccc.ir.index import Axis, Index, axes_of, minimum, substitute, upper
+from doccc.ir.nests import Nest
 from doccc.ir.products import unwidened
-from doccc.ir.program import Nest
 from doccc.ir.transform import define, may_fault
 from doccc.ir.traversal import accesses, axes_in, rewrite
 from doccc.schedule.windows import find_windows

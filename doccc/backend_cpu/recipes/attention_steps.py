@@ -14,8 +14,9 @@ from doccc.ir.addressing import guard_of, stride, volume
 from doccc.ir.expr import Buffer, Expr, Load, Space, apply, cast, const, load
 from doccc.ir.index import Axis, Index, ceil_div, minimum, substitute, total, upper
 from doccc.ir.kinds import Attention, is_constant
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Loop, LoopKind, Nest, Stmt
+from doccc.ir.program import Loop, LoopKind, Stmt
 from doccc.ir.transform import define, guarded, result_of
 from doccc.ir.traversal import substitute_axes
 from doccc.ir.types import DType

@@ -12,7 +12,8 @@ from doccc.ir.addressing import atoms_of, ravel, stride, volume
 from doccc.ir.expr import Gather, Load, Space
 from doccc.ir.index import Axis, Remainder, axes_of, bounds, upper
 from doccc.ir.kinds import Contraction
-from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
+from doccc.ir.nests import Nest
+from doccc.ir.program import Loop, LoopKind, Region, Stmt
 from doccc.ir.traversal import axes_in
 from doccc.ir.types import DType
 from doccc.schedule.cutting import block_counts, block_sizes, block_spans, even_size

@@ -30,8 +30,9 @@ from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import const
 from doccc.ir.index import Axis, Index, substitute, upper
 from doccc.ir.kinds import Contraction, is_constant
+from doccc.ir.nests import Nest
 from doccc.ir.products import multiplied
-from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
+from doccc.ir.program import Loop, LoopKind, Region, Stmt
 from doccc.ir.traversal import substitute_axes
 from doccc.ir.types import DType
 from doccc.schedule.cutting import block_counts, block_sizes, block_spans, inner_axes

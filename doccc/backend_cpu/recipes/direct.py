@@ -9,7 +9,8 @@ from doccc.ir.addressing import Guard, guard_of, mean_stride, ravel, unravel, vo
 from doccc.ir.expr import Buffer, Expr, Load, Space
 from doccc.ir.index import Axis, Index, ceil_div, upper
 from doccc.ir.kinds import Contraction
-from doccc.ir.program import Loop, LoopKind, Nest
+from doccc.ir.nests import Nest
+from doccc.ir.program import Loop, LoopKind
 from doccc.ir.transform import define, guarded, result_of
 from doccc.ir.traversal import accesses, substitute_axes
 from doccc.ir.types import DType

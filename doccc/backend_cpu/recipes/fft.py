@@ -9,7 +9,8 @@ from doccc.backend_cpu.recipes.transposes import with_transposes
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Space
 from doccc.ir.index import Axis, upper
-from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
+from doccc.ir.nests import Nest
+from doccc.ir.program import Loop, LoopKind, Region, Stmt
 from doccc.schedule.recipe import Schedule
 from doccc.schedule.stockham import FourierProblem, Stockham
 from doccc.schedule.tiling import Span, grid, tile_count, tiled

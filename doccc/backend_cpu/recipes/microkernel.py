@@ -9,8 +9,9 @@ from doccc.ir.addressing import guard_of
 from doccc.ir.expr import Buffer, Expr
 from doccc.ir.index import Axis, Index, ceil_div, upper
 from doccc.ir.instructions import MatrixInstruction
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest, Tile
+from doccc.ir.program import Tile
 from doccc.ir.types import DType
 from doccc.schedule.legality import require, within
 

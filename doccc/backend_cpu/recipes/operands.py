@@ -16,7 +16,8 @@ from doccc.ir.expr import Expr, Gather, Load, Space, cast
 from doccc.ir.folding import is_static
 from doccc.ir.index import Axis, Index, axes_of, ceil_div, substitute, upper
 from doccc.ir.kinds import Contraction, is_constant
-from doccc.ir.program import Loop, LoopKind, Nest, Stmt, Tile
+from doccc.ir.nests import Nest
+from doccc.ir.program import Loop, LoopKind, Stmt, Tile
 from doccc.ir.transform import define, guarded, reindex, result_of
 from doccc.ir.traversal import accesses, axes_in, substitute_axes
 from doccc.ir.types import DType

@@ -16,8 +16,8 @@ import numpy as np
 from doccc.ir.expr import Expr, Space, apply, const, where
 from doccc.ir.index import Axis
 from doccc.ir.kinds import Contraction
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest
 from doccc.ir.transform import define
 from doccc.ir.types import DType
 

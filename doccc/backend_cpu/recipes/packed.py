@@ -15,8 +15,9 @@ from doccc.ir.addressing import guard_of, volume
 from doccc.ir.index import Axis, ceil_div, upper
 from doccc.ir.instructions import MatrixInstruction
 from doccc.ir.kinds import is_window
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
+from doccc.ir.program import Loop, LoopKind, Region, Stmt, Tile
 from doccc.ir.traversal import substitute_axes
 from doccc.ir.types import DType
 from doccc.schedule.legality import require, within

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from doccc.ir.addressing import Guard
 from doccc.ir.expr import Expr, apply, cast
 from doccc.ir.index import Axis, upper
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest
 from doccc.ir.transform import define, result_of
 from doccc.ir.types import DType
 from doccc.schedule.packed_weights import Weight

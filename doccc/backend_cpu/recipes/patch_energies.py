@@ -9,8 +9,9 @@ from doccc.backend_cpu.recipes.patches import Patches
 from doccc.ir.addressing import extents, mean_stride
 from doccc.ir.expr import Buffer, Expr, Load, Space, apply, holds, where
 from doccc.ir.index import Axis, Index, upper
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest, Region
+from doccc.ir.program import Region
 from doccc.ir.transform import define, guarded, result_of
 from doccc.ir.traversal import accesses, substitute_axes
 from doccc.ir.types import DType

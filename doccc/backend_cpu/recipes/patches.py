@@ -12,8 +12,9 @@ from doccc.ir.addressing import extents, guard_of, mean_stride
 from doccc.ir.expr import Buffer, Expr, Load, Space
 from doccc.ir.index import Axis, Index, ceil_div, upper
 from doccc.ir.kinds import Contraction
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest, Region
+from doccc.ir.program import Region
 from doccc.ir.transform import define, guarded, restate, result_of
 from doccc.ir.traversal import accesses, axes_in, substitute_axes
 from doccc.ir.types import DType

@@ -8,8 +8,9 @@ from doccc.backend_cpu.chip import Chip
 from doccc.ir.addressing import guard_of, volume
 from doccc.ir.expr import Collisions, Expr, Gather, Load, apply, holds, index_value, load, update
 from doccc.ir.index import Axis, Index, axes_of, ceil_div, maximum, upper
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
+from doccc.ir.program import Loop, LoopKind, Region, Stmt
 from doccc.ir.transform import define, reindex
 from doccc.ir.traversal import axes_in
 from doccc.schedule.cutting import even_size

@@ -13,8 +13,9 @@ from doccc.ir.addressing import Guard, volume
 from doccc.ir.expr import Buffer, Expr, Load, Space, const, holds, load, where
 from doccc.ir.index import Axis, Index, ceil_div, minimum
 from doccc.ir.kinds import Contraction, as_contraction
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest, Region
+from doccc.ir.program import Region
 from doccc.ir.transform import define, result_of
 from doccc.ir.traversal import accesses, substitute_axes
 from doccc.ir.types import DType

@@ -6,7 +6,8 @@ A lane adds a block of terms, a few such blocks are added in the terms' own type
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.lanes import vector_loops
 from doccc.ir.index import upper
-from doccc.ir.program import Nest, Stmt
+from doccc.ir.nests import Nest
+from doccc.ir.program import Stmt
 from doccc.schedule.summation import BLOCK, in_blocks, in_strips, rounded_terms, side_by_side
 
 MOST_CHUNKS = 128

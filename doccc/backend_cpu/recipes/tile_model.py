@@ -9,7 +9,8 @@ from doccc.backend_cpu.recipes.microkernel import Microkernel, RegisterBlock
 from doccc.ir.addressing import ravel, stride, volume
 from doccc.ir.index import ceil_div, upper
 from doccc.ir.kinds import Contraction
-from doccc.ir.program import Nest, Region
+from doccc.ir.nests import Nest
+from doccc.ir.program import Region
 from doccc.ir.traversal import accesses, axes_in, postorder
 from doccc.schedule.summation import LONG_CHAIN
 

@@ -9,7 +9,8 @@ from doccc.backend_cpu.lanes import HELD_TYPES, is_rectangle, lane_stride, lane_
 from doccc.ir.addressing import ravel, stride
 from doccc.ir.expr import Expr, Load
 from doccc.ir.index import Axis, Index, axes_of, upper
-from doccc.ir.program import Nest, Stmt, Tile
+from doccc.ir.nests import Nest
+from doccc.ir.program import Stmt, Tile
 from doccc.ir.transform import define, reindex, result_of
 from doccc.ir.traversal import replace_nodes
 from doccc.ir.types import DType

@@ -3,7 +3,7 @@
 from doccc.ir.addressing import stride
 from doccc.ir.expr import Load
 from doccc.ir.index import Axis
-from doccc.ir.program import Nest
+from doccc.ir.nests import Nest
 from doccc.ir.transform import reindex
 from doccc.schedule.windows import find_windows
 

@@ -31,8 +31,9 @@ from doccc.backend_cpu.recipes.tile_model import (
 from doccc.ir.addressing import Guard, guard_of, unravel, volume
 from doccc.ir.expr import Buffer, Expr, Space
 from doccc.ir.index import Axis, Index, ceil_div, product, total, upper
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
+from doccc.ir.program import Loop, LoopKind, Region, Stmt
 from doccc.ir.transform import define, guarded, result_of
 from doccc.ir.traversal import substitute_axes
 from doccc.ir.types import DType

@@ -25,7 +25,8 @@ from doccc.backend_cpu.recipes.transposes import with_transposes
 from doccc.ir.addressing import extents, volume
 from doccc.ir.expr import Buffer, Space
 from doccc.ir.index import Axis, ceil_div, upper
-from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
+from doccc.ir.nests import Nest
+from doccc.ir.program import Loop, LoopKind, Region, Stmt
 from doccc.ir.transform import define, guarded, result_of
 from doccc.ir.traversal import substitute_axes
 from doccc.ir.types import DType

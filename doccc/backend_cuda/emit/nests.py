@@ -9,8 +9,8 @@ from doccc.codegen.c_text import C_TYPES, c_const
 from doccc.ir.addressing import guard_of, ravel, volume
 from doccc.ir.expr import Load, Space, const
 from doccc.ir.index import Axis, Symbolic, axes_of, ceil_div, upper
+from doccc.ir.nests import Nest
 from doccc.ir.operations import identity
-from doccc.ir.program import Nest
 from doccc.ir.threads import WARP, ThreadLayout
 from doccc.ir.transform import reindex, result_of
 

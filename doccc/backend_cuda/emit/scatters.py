@@ -6,7 +6,7 @@ from doccc.codegen.c_text import C_TYPES
 from doccc.ir.addressing import guard_of
 from doccc.ir.expr import Gather, Update
 from doccc.ir.index import Axis
-from doccc.ir.program import Nest
+from doccc.ir.nests import Nest
 
 
 def emit_scatter(context: Context, nest: Nest) -> None:

@@ -17,7 +17,8 @@ from doccc.backend_cuda.schedule import PRODUCER_REGISTERS, WARPGROUP, cluster_s
 from doccc.codegen.c_text import C_TYPES
 from doccc.ir.expr import Buffer, Space
 from doccc.ir.index import minimum, upper
-from doccc.ir.program import Loop, LoopKind, Nest, Stmt, Tile, nests_in
+from doccc.ir.nests import Nest
+from doccc.ir.program import Loop, LoopKind, Stmt, Tile, nests_in
 from doccc.ir.threads import WARP, owners
 
 

@@ -26,8 +26,9 @@ from doccc.errors import CompileError
 from doccc.ir.expr import Buffer, Load, Space
 from doccc.ir.index import Axis, upper
 from doccc.ir.instructions import Fragment, MatrixInstruction
+from doccc.ir.nests import Nest
 from doccc.ir.products import unwidened
-from doccc.ir.program import Loop, LoopKind, Nest, Stmt, Tile, nests_in
+from doccc.ir.program import Loop, LoopKind, Stmt, Tile, nests_in
 from doccc.ir.transform import result_of
 
 _FEW_STEPS = 7  # a serial loop of no more is unrolled

@@ -30,7 +30,8 @@ from doccc.ir.expr import Buffer, Expr, Space
 from doccc.ir.index import Axis, ceil_div, upper
 from doccc.ir.instructions import MatrixInstruction
 from doccc.ir.kinds import Attention
-from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
+from doccc.ir.nests import Nest
+from doccc.ir.program import Loop, LoopKind, Region, Stmt, Tile
 from doccc.ir.threads import WARP, ThreadLayout
 from doccc.ir.transform import result_of
 from doccc.ir.types import DType

@@ -9,7 +9,8 @@ from doccc.ir.addressing import guard_of
 from doccc.ir.expr import Buffer, Expr, holds, where
 from doccc.ir.index import Axis, Index, extreme, maximum, minimum, substitute, upper
 from doccc.ir.kinds import Attention
-from doccc.ir.program import Loop, LoopKind, Nest, Stmt
+from doccc.ir.nests import Nest
+from doccc.ir.program import Loop, LoopKind, Stmt
 from doccc.ir.threads import WARP, ThreadLayout
 from doccc.schedule.hidden_values import AttentionTile, without_hidden_values
 from doccc.schedule.masks import KeyRange, Logits

@@ -19,7 +19,8 @@ from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import Load
 from doccc.ir.index import Axis, axes_of, ceil_div, upper
 from doccc.ir.kinds import is_window
-from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
+from doccc.ir.nests import Nest
+from doccc.ir.program import Loop, LoopKind, Region, Stmt
 from doccc.ir.threads import WARP, ThreadLayout
 from doccc.ir.transform import may_fault, restate, result_of
 from doccc.ir.types import DType

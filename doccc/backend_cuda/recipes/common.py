@@ -8,7 +8,8 @@ from doccc.backend_cuda.schedule import QUICK_FUNCTIONS, is_inexact
 from doccc.ir.addressing import extents, guard_of, ravel, stride
 from doccc.ir.expr import Apply, Buffer, Expr, Load, Space, const
 from doccc.ir.index import Axis, Index, axes_of, ceil_div
-from doccc.ir.program import Nest, Region
+from doccc.ir.nests import Nest
+from doccc.ir.program import Region
 from doccc.ir.threads import ThreadLayout
 from doccc.ir.transform import define, map_accesses, map_loads, result_of
 from doccc.ir.traversal import accesses, indices_in, postorder

@@ -9,9 +9,10 @@ from doccc.ir.addressing import dims_in, extents, is_multiple, ravel, volume
 from doccc.ir.expr import Buffer, Expr, Space, load
 from doccc.ir.index import Axis, Index, axes_of, ceil_div, substitute, upper
 from doccc.ir.kinds import Contraction, is_constant
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
 from doccc.ir.products import multiplied
-from doccc.ir.program import Nest, Region
+from doccc.ir.program import Region
 from doccc.ir.transform import define
 from doccc.ir.traversal import axes_in, indices_in, postorder
 from doccc.ir.types import DType

@@ -16,8 +16,9 @@ from doccc.ir.addressing import extents, volume
 from doccc.ir.expr import Gather, apply, const
 from doccc.ir.index import Axis, bounds, ceil_div, minimum, upper
 from doccc.ir.kinds import is_window
+from doccc.ir.nests import Nest
 from doccc.ir.operations import identity
-from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
+from doccc.ir.program import Loop, LoopKind, Region, Stmt
 from doccc.ir.threads import ThreadLayout
 from doccc.ir.transform import may_fault, replace_buffers, restate, result_of
 from doccc.ir.traversal import axes_in, substitute_axes

@@ -4,7 +4,8 @@ from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import Load, Space
 from doccc.ir.index import axes_of, upper
 from doccc.ir.kinds import as_sum_of_products, is_window
-from doccc.ir.program import Nest, Region
+from doccc.ir.nests import Nest
+from doccc.ir.program import Region
 from doccc.ir.transform import define, flatten_accesses, map_loads, result_of
 
 _FEWEST_PRODUCTS = 1 << 21  # that repay a further kernel

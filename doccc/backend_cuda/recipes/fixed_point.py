@@ -11,8 +11,8 @@ from doccc.backend_cuda.chip import Chip
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Buffer, Expr, Gather, apply, cast, const, update, where
 from doccc.ir.index import Axis, upper
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest
 from doccc.ir.traversal import axes_in
 from doccc.ir.types import DType
 from doccc.ir.updates import updating

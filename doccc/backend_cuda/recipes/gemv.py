@@ -13,7 +13,8 @@ from doccc.backend_cuda.recipes.contraction import Depth, Tiling, epilogue_vecto
 from doccc.backend_cuda.recipes.rows import Rows, RowsProblem
 from doccc.ir.addressing import extents, ravel, volume
 from doccc.ir.index import ceil_div, upper
-from doccc.ir.program import Nest, Region, Stmt
+from doccc.ir.nests import Nest
+from doccc.ir.program import Region, Stmt
 from doccc.ir.threads import WARP
 from doccc.schedule.legality import Illegal, require
 

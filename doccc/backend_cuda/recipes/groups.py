@@ -13,8 +13,9 @@ from doccc.backend_cuda.recipes.contraction import COLUMN_UNIT, has_weights, til
 from doccc.ir.addressing import stride
 from doccc.ir.expr import Load, apply, where
 from doccc.ir.index import upper
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest, Region, Stmt, Tile
+from doccc.ir.program import Region, Stmt, Tile
 from doccc.ir.transform import define, result_of
 from doccc.schedule.groups import Joined, groups_that_fit, join_groups
 

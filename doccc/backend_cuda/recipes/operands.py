@@ -14,7 +14,8 @@ from doccc.ir.addressing import volume
 from doccc.ir.expr import Expr, Load
 from doccc.ir.index import Axis, bounds, upper
 from doccc.ir.kinds import Contraction
-from doccc.ir.program import Nest, Region, Tile
+from doccc.ir.nests import Nest
+from doccc.ir.program import Region, Tile
 from doccc.ir.types import DType
 from doccc.schedule.tiling import Span
 

@@ -13,8 +13,9 @@ from doccc.ir.addressing import guard_of, volume
 from doccc.ir.expr import Space
 from doccc.ir.index import Axis, ceil_div, upper
 from doccc.ir.instructions import MatrixInstruction
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
+from doccc.ir.program import Loop, LoopKind, Region, Stmt, Tile
 from doccc.ir.threads import WARP, ThreadLayout
 from doccc.ir.transform import guarded
 from doccc.ir.types import DType

@@ -11,8 +11,8 @@ from doccc.backend_cuda.recipes.common import filled
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Buffer, apply, where
 from doccc.ir.index import Axis, Index, upper
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest
 from doccc.ir.transform import define, result_of
 from doccc.ir.types import DType
 

@@ -17,7 +17,8 @@ from doccc.ir.addressing import guard_of, volume
 from doccc.ir.expr import Expr, Load, Space
 from doccc.ir.index import Axis, ceil_div, upper
 from doccc.ir.kinds import Contraction, as_contraction, is_constant
-from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
+from doccc.ir.nests import Nest
+from doccc.ir.program import Loop, LoopKind, Region, Stmt
 from doccc.ir.recurrences import Recurrence
 from doccc.ir.threads import WARP, ThreadLayout
 from doccc.ir.transform import define, reindex, replace_buffers, result_of

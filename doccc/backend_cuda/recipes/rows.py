@@ -22,7 +22,8 @@ from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import Load, Space
 from doccc.ir.index import Axis, axes_of, ceil_div, upper
 from doccc.ir.kinds import Contraction, exponentiates, is_window
-from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
+from doccc.ir.nests import Nest
+from doccc.ir.program import Loop, LoopKind, Region, Stmt
 from doccc.ir.threads import WARP, ThreadLayout
 from doccc.ir.transform import may_fault, result_of
 from doccc.schedule.legality import multiple, one_of, require, within

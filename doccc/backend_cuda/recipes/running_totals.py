@@ -7,8 +7,9 @@ from typing import Self
 
 from doccc.ir.expr import Expr, Load, apply, cast, const, holds, where
 from doccc.ir.index import Axis, upper
+from doccc.ir.nests import Nest
 from doccc.ir.operations import identity
-from doccc.ir.program import Loop, LoopKind, Nest, Stmt
+from doccc.ir.program import Loop, LoopKind, Stmt
 from doccc.ir.transform import define, guarded, map_loads, result_of
 from doccc.ir.traversal import axes_in, substitute_axes
 from doccc.ir.types import DType

@@ -23,8 +23,9 @@ from doccc.backend_cuda.schedule import CudaSchedule
 from doccc.ir.addressing import extents, ravel, stride, volume
 from doccc.ir.expr import Buffer, Collisions, Expr, Gather, apply, cast, const, index_value, update
 from doccc.ir.index import Axis, upper
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
+from doccc.ir.program import Loop, LoopKind, Region, Stmt
 from doccc.ir.threads import ThreadLayout
 from doccc.ir.traversal import axes_in
 from doccc.ir.types import DType

@@ -27,9 +27,10 @@ from doccc.ir.expr import (
     where,
 )
 from doccc.ir.index import Axis, Index, axes_of, ceil_div, minimum, substitute, upper
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op, identity
 from doccc.ir.primitives import RowFunction
-from doccc.ir.program import Loop, Nest, Stmt
+from doccc.ir.program import Loop, Stmt
 from doccc.ir.transform import define, primitive_nest, result_of
 from doccc.ir.traversal import accesses, axes_in, indices_in, postorder, replace_nodes, substitute_axes
 from doccc.ir.types import DType

@@ -19,7 +19,8 @@ from doccc.backend_cuda.recipes.primitives import (
 from doccc.ir.expr import Buffer
 from doccc.ir.index import Index, ceil_div, upper
 from doccc.ir.kinds import Kind
-from doccc.ir.program import Nest, Region, Stmt
+from doccc.ir.nests import Nest
+from doccc.ir.program import Region, Stmt
 from doccc.ir.threads import WARP
 from doccc.ir.types import DType
 from doccc.schedule.legality import one_of

@@ -18,8 +18,9 @@ from doccc.ir.addressing import volume
 from doccc.ir.expr import Buffer, Expr, Space, apply, cast, where
 from doccc.ir.index import Axis, upper
 from doccc.ir.kinds import Contraction, is_constant
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest, Region, Stmt, Tile
+from doccc.ir.program import Region, Stmt, Tile
 from doccc.ir.transform import define, replace_buffers, result_of
 from doccc.ir.types import DType
 

@@ -16,7 +16,7 @@ from doccc.backend_cuda.recipes.warpgroup import WarpgroupTiles
 from doccc.backend_cuda.schedule import CudaRecipe
 from doccc.ir.addressing import volume
 from doccc.ir.index import ceil_div, upper
-from doccc.ir.program import Nest
+from doccc.ir.nests import Nest
 from doccc.schedule.problems import ContractionProblem
 from doccc.schedule.split_k import SplitK
 from doccc.schedule.tiling import tile_count

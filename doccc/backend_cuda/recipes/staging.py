@@ -11,8 +11,8 @@ from doccc.ir.addressing import extents, ravel, stride, unravel, volume
 from doccc.ir.expr import Buffer, Load
 from doccc.ir.index import Axis, ceil_div, upper
 from doccc.ir.kinds import Contraction
+from doccc.ir.nests import Nest
 from doccc.ir.products import multiplied
-from doccc.ir.program import Nest
 from doccc.ir.transform import guarded
 from doccc.ir.traversal import accesses, axes_in, substitute_axes
 from doccc.ir.types import DType

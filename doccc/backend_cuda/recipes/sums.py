@@ -1,6 +1,7 @@
 """Blocked summation for the terms that one thread adds up."""
 
-from doccc.ir.program import Nest, Stmt
+from doccc.ir.nests import Nest
+from doccc.ir.program import Stmt
 from doccc.ir.threads import ThreadLayout
 from doccc.schedule.summation import in_blocks, rounded_terms
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 from doccc.ir.addressing import guard_of, volume
 from doccc.ir.expr import Buffer, Space
 from doccc.ir.index import Axis, Index, ceil_div, upper
-from doccc.ir.program import Loop, LoopKind, Nest, Stmt
+from doccc.ir.nests import Nest
+from doccc.ir.program import Loop, LoopKind, Stmt
 from doccc.ir.transform import map_accesses, reindex
 from doccc.schedule.tiling import Span
 

@@ -17,7 +17,8 @@ from doccc.ir.addressing import guard_of, mean_stride, ravel, volume
 from doccc.ir.expr import Buffer, Load, Space
 from doccc.ir.index import Axis, axes_of, ceil_div, upper
 from doccc.ir.kinds import Kind
-from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
+from doccc.ir.nests import Nest
+from doccc.ir.program import Loop, LoopKind, Region, Stmt
 from doccc.ir.threads import WARP, ThreadLayout
 from doccc.ir.transform import map_loads, reindex
 from doccc.schedule.legality import one_of, require, within

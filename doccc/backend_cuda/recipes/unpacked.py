@@ -13,7 +13,8 @@ from doccc.backend_cuda.recipes.warpgroup import WarpgroupProblem, WarpgroupTile
 from doccc.ir.addressing import extents, ravel, stride, volume
 from doccc.ir.expr import Buffer, Load
 from doccc.ir.index import Axis, upper
-from doccc.ir.program import Nest, Region, Stmt
+from doccc.ir.nests import Nest
+from doccc.ir.program import Region, Stmt
 from doccc.ir.traversal import substitute_axes
 from doccc.ir.types import DType
 from doccc.schedule.legality import require

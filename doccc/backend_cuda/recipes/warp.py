@@ -41,7 +41,8 @@ from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import Expr, Load, Space
 from doccc.ir.index import Axis, ceil_div, upper
 from doccc.ir.kinds import Contraction
-from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt
+from doccc.ir.nests import Nest
+from doccc.ir.program import Loop, LoopKind, Region, Stmt
 from doccc.ir.threads import WARP, ThreadLayout
 from doccc.ir.types import DType
 from doccc.schedule.legality import multiple, one_of, require, within

@@ -51,7 +51,8 @@ from doccc.backend_cuda.schedule import (
 from doccc.ir.expr import Space
 from doccc.ir.index import Axis, Index, Symbolic, ceil_div
 from doccc.ir.kinds import Contraction
-from doccc.ir.program import Loop, LoopKind, Nest, Region, Stmt, Tile
+from doccc.ir.nests import Nest
+from doccc.ir.program import Loop, LoopKind, Region, Stmt, Tile
 from doccc.ir.threads import WARP, ThreadLayout, owners
 from doccc.ir.transform import define
 from doccc.schedule.delegation import delegated

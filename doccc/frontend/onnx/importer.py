@@ -22,7 +22,8 @@ from doccc.frontend.onnx.state import StateInput, paired
 from doccc.frontend.sizes import Shape, require
 from doccc.frontend.unification import with_unified_sizes
 from doccc.ir.addressing import dims_in
-from doccc.ir.program import Program, Source
+from doccc.ir.nests import Source
+from doccc.ir.program import Program
 from doccc.ir.types import Array
 from doccc.options import ImportOptions
 

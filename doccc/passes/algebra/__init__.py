@@ -6,7 +6,8 @@ answer, and the rule leaves a `missed` remark where that alone stops it.
 
 from collections.abc import Callable
 
-from doccc.ir.program import Nest, Program
+from doccc.ir.nests import Nest
+from doccc.ir.program import Program
 from doccc.passes.algebra.compose import compose
 from doccc.passes.algebra.concatenation import split_concatenation
 from doccc.passes.algebra.gates import split_gated

@@ -21,7 +21,7 @@ from doccc.ir.addressing import volume
 from doccc.ir.expr import Expr, Load
 from doccc.ir.index import Axis, axes_of, upper
 from doccc.ir.kinds import Contraction, rereads
-from doccc.ir.program import Nest
+from doccc.ir.nests import Nest
 from doccc.ir.transform import inlined
 from doccc.ir.traversal import accesses, axes_in, substitute_axes
 from doccc.ir.types import Array, DType

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from doccc.ir.expr import Expr, Holds, Load, const
 from doccc.ir.index import Axis, upper
-from doccc.ir.program import Nest
+from doccc.ir.nests import Nest
 from doccc.ir.transform import inlined, reindex
 from doccc.ir.traversal import postorder
 from doccc.passes.algebra.affine import is_data

@@ -11,8 +11,8 @@ from doccc.ir.folding import is_affordable, is_static
 from doccc.ir.index import Axis, upper
 from doccc.ir.interpreter import fold
 from doccc.ir.kinds import Contraction, as_sum_of_products, is_constant
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest
 from doccc.ir.transform import Names, define
 from doccc.ir.traversal import axes_in
 from doccc.ir.types import Array, DType

@@ -9,8 +9,8 @@ import numpy as np
 
 from doccc.ir.expr import Apply, Expr, Gather, Load
 from doccc.ir.kinds import is_constant
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest
 from doccc.ir.traversal import postorder
 from doccc.ir.types import Array
 from doccc.passes.algebra.constants import Constants, with_weights

@@ -10,7 +10,7 @@ from doccc.ir.addressing import volume
 from doccc.ir.expr import Expr, Load
 from doccc.ir.index import upper
 from doccc.ir.kinds import is_constant
-from doccc.ir.program import Nest
+from doccc.ir.nests import Nest
 from doccc.ir.transform import inlined, may_fault
 from doccc.ir.traversal import accesses, replace_nodes
 from doccc.passes.algebra.constants import with_weights

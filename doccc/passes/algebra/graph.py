@@ -8,8 +8,9 @@ from typing import Literal
 from doccc.ir.addressing import extents
 from doccc.ir.expr import Buffer, Expr, Gather, Load, Space
 from doccc.ir.index import Axis
+from doccc.ir.nests import Nest, merged_sources
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest, Program, Remark, merged_sources
+from doccc.ir.program import Program, Remark
 from doccc.ir.transform import Names, axes_for, define, may_fault, reindex
 from doccc.ir.types import DType
 from doccc.passes.algebra.constants import Constants

@@ -16,8 +16,8 @@ from doccc.analysis.softmax_chains import may_be_scores
 from doccc.ir.expr import Apply, Const, Expr, Load, apply
 from doccc.ir.index import axes_of
 from doccc.ir.kinds import as_contraction, is_constant
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest
 from doccc.ir.transform import guarded
 from doccc.ir.traversal import accesses, axes_in, substitute_axes
 from doccc.passes.algebra.affine import is_data, is_zero

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from doccc.ir.expr import Buffer, Expr, Gather, Load, const
 from doccc.ir.index import Axis, Index, total, upper
 from doccc.ir.kinds import Contraction, as_contraction, as_sum_of_products, rereads
-from doccc.ir.program import Nest
+from doccc.ir.nests import Nest
 from doccc.ir.quantized import as_quantized
 from doccc.ir.traversal import accesses, axes_in
 from doccc.ir.types import DType

@@ -10,8 +10,8 @@ It always keeps the answer: the terms are only shared out between two sums, a Na
 from dataclasses import replace
 
 from doccc.ir.expr import Apply, Expr, Load, apply, load, where
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest
 from doccc.ir.traversal import postorder, replace_nodes
 from doccc.passes.algebra.graph import Graph
 

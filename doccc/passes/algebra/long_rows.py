@@ -19,8 +19,8 @@ from doccc.ir.addressing import extents
 from doccc.ir.expr import Apply, Expr, apply, cast, where
 from doccc.ir.extremes import if_extreme, picked_position
 from doccc.ir.index import Axis, ceil_div, upper
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest
 from doccc.ir.transform import may_fault, padded_terms, result_of
 from doccc.ir.traversal import axes_in, substitute_axes
 from doccc.passes.algebra.graph import Graph

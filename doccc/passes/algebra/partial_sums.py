@@ -10,7 +10,7 @@ from doccc.ir.addressing import extents, volume
 from doccc.ir.fourier import as_fourier
 from doccc.ir.index import Axis, ceil_div, upper
 from doccc.ir.kinds import as_contraction, exponentiates
-from doccc.ir.program import Nest
+from doccc.ir.nests import Nest
 from doccc.ir.transform import axes_for, may_fault, padded_terms
 from doccc.passes.algebra.graph import Graph
 

@@ -16,8 +16,8 @@ from doccc.ir.addressing import volume
 from doccc.ir.expr import Apply, Const, Expr, Load, holds, load, where
 from doccc.ir.index import axes_of, upper
 from doccc.ir.kinds import is_constant
+from doccc.ir.nests import Nest, merged_sources
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest, merged_sources
 from doccc.ir.traversal import accesses, axes_in, postorder, replace_nodes, substitute_axes
 from doccc.passes.algebra.affine import is_data
 from doccc.passes.algebra.float_range import FLOAT16

@@ -21,8 +21,8 @@ from doccc.ir.addressing import volume
 from doccc.ir.expr import Buffer, Expr, Gather, Load, load
 from doccc.ir.index import Axis, Index, axes_of, product, total, upper
 from doccc.ir.kinds import Contraction
+from doccc.ir.nests import Nest, merged_sources
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest, merged_sources
 from doccc.ir.transform import inlined
 from doccc.ir.traversal import accesses, axes_in, replace_nodes, substitute_axes
 from doccc.passes.algebra.affine import Affine, as_affine, is_data, is_zero

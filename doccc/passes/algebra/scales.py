@@ -20,8 +20,8 @@ import numpy as np
 from doccc.ir.expr import Apply, Expr, Load, apply, const
 from doccc.ir.index import Axis, Index
 from doccc.ir.kinds import is_constant, rereads
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest
 from doccc.ir.traversal import replace_nodes, substitute_axes
 from doccc.ir.types import Array, DType
 from doccc.passes.algebra.affine import indices_along, is_zero, pulled_back, users_in

@@ -19,8 +19,8 @@ from doccc.ir.addressing import volume
 from doccc.ir.expr import Apply, Expr, apply
 from doccc.ir.index import upper
 from doccc.ir.kinds import as_sum_of_products, is_constant
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest
 from doccc.ir.traversal import accesses, axes_in, postorder, replace_nodes
 from doccc.passes.algebra.affine import users_in
 from doccc.passes.algebra.graph import Graph

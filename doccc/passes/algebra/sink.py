@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from doccc.ir.expr import Const, Load, load
 from doccc.ir.kinds import as_contraction
-from doccc.ir.program import Nest
+from doccc.ir.nests import Nest
 from doccc.ir.transform import result_of
 from doccc.ir.traversal import replace_nodes
 from doccc.passes.algebra.affine import as_affine, is_zero

@@ -11,7 +11,7 @@ from doccc.ir.addressing import volume
 from doccc.ir.expr import Gather, Load
 from doccc.ir.index import Axis, substitute, upper
 from doccc.ir.kinds import as_contraction, is_window
-from doccc.ir.program import Nest
+from doccc.ir.nests import Nest
 from doccc.ir.transform import axes_for, may_fault
 from doccc.ir.traversal import replace_nodes, substitute_axes
 from doccc.passes.algebra.graph import Graph

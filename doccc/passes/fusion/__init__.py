@@ -24,7 +24,8 @@ from doccc.ir.kinds import (
     is_constant,
     is_window,
 )
-from doccc.ir.program import Nest, Program, Region, Remark
+from doccc.ir.nests import Nest
+from doccc.ir.program import Program, Region, Remark
 from doccc.ir.transform import may_fault
 from doccc.ir.traversal import axes_in
 from doccc.passes.barriers import Apart, nodes_apart

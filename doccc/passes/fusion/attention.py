@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from doccc.ir.expr import Apply, Const, Expr, Load, where
+from doccc.ir.nests import Nest, merged_sources
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest, merged_sources
 from doccc.ir.transform import define, result_of
 from doccc.ir.traversal import axes_in, replace_nodes
 from doccc.passes.fusion.group import Group, Member, Refusal

@@ -9,7 +9,8 @@ from doccc.ir.addressing import guard_of, ravel, volume, within
 from doccc.ir.expr import Load
 from doccc.ir.index import Axis, Index, axes_of, upper
 from doccc.ir.kinds import is_window
-from doccc.ir.program import Nest, Region
+from doccc.ir.nests import Nest
+from doccc.ir.program import Region
 from doccc.ir.transform import map_loads, may_fault, reindex, result_of
 from doccc.ir.traversal import axes_in
 from doccc.passes.fusion.group import Group, Member

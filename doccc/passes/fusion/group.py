@@ -8,7 +8,8 @@ from doccc.analysis.axes import invert
 from doccc.ir.addressing import Guard, ravel
 from doccc.ir.expr import Buffer, Expr, Gather, Load, Update, load
 from doccc.ir.index import Axis, Index, axes_of, product
-from doccc.ir.program import Nest, Region
+from doccc.ir.nests import Nest
+from doccc.ir.program import Region
 from doccc.ir.transform import define, map_loads, reindex, result_of
 from doccc.ir.traversal import postorder, with_operands
 

@@ -11,7 +11,8 @@ from doccc.ir.addressing import volume
 from doccc.ir.expr import Load
 from doccc.ir.fourier import are_one_transform, as_fourier
 from doccc.ir.index import upper
-from doccc.ir.program import Nest, Program
+from doccc.ir.nests import Nest
+from doccc.ir.program import Program
 from doccc.ir.transform import may_fault
 from doccc.passes.inline import with_inlined
 

@@ -15,8 +15,9 @@ from doccc.analysis.softmax_chains import softmax_chains
 from doccc.ir.expr import Expr, Load, holds, where
 from doccc.ir.index import Axis, axes_of
 from doccc.ir.kinds import exponentiates
+from doccc.ir.nests import Nest, merged_sources
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest, Program, merged_sources
+from doccc.ir.program import Program
 from doccc.ir.transform import Names, define, inlined, map_loads, may_fault
 from doccc.ir.traversal import accesses, axes_in, postorder, replace_nodes, substitute_axes
 from doccc.passes.masks.distances import Distances

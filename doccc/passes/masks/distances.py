@@ -11,7 +11,7 @@ import numpy as np
 
 from doccc.ir.expr import Buffer, Const, Expr, Gather, IndexValue, Load, Space, const, holds, where
 from doccc.ir.index import Axis, Index, axes_of, is_nonnegative, upper
-from doccc.ir.program import Nest
+from doccc.ir.nests import Nest
 from doccc.ir.transform import Names, define
 from doccc.ir.traversal import axes_in, postorder, replace_nodes, rewrite, substitute_axes
 from doccc.ir.types import Array

@@ -14,8 +14,9 @@ from doccc.ir.addressing import dims_in, extents, volume, within
 from doccc.ir.expr import Expr, Gather, IndexValue, Load, Primitive, Space, cast, const, index_value
 from doccc.ir.index import Axis, Index, total, upper
 from doccc.ir.interpreter import fold
+from doccc.ir.nests import Nest
 from doccc.ir.primitives import RowFunction
-from doccc.ir.program import Nest, Program
+from doccc.ir.program import Program
 from doccc.ir.transform import define, guarded, indices_of, inlined, may_fault
 from doccc.ir.traversal import axes_in, postorder, rewrite, substitute_axes
 from doccc.ir.types import Array

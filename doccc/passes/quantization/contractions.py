@@ -20,9 +20,9 @@ from doccc.ir.codes import Rounding
 from doccc.ir.expr import Apply, Const, Expr, Load, cast, const, holds, index_value, where
 from doccc.ir.index import upper
 from doccc.ir.kinds import is_constant
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
 from doccc.ir.products import multiplied
-from doccc.ir.program import Nest
 from doccc.ir.transform import axes_for
 from doccc.ir.traversal import axes_in, postorder
 from doccc.ir.types import DType

@@ -21,8 +21,8 @@ from doccc.ir.codes import Rounding
 from doccc.ir.expr import Apply, Const, Expr, Holds, apply, cast, const, where
 from doccc.ir.index import upper
 from doccc.ir.kinds import is_constant
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest
 from doccc.ir.traversal import accesses, axes_in, rewrite
 from doccc.ir.types import DType
 from doccc.passes.algebra.graph import Graph

@@ -11,9 +11,9 @@ from dataclasses import replace
 from doccc.ir.codes import Rounding, code_type
 from doccc.ir.expr import Apply, Const, Expr, Gather, Load, const
 from doccc.ir.kinds import is_constant
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
 from doccc.ir.products import BYTES
-from doccc.ir.program import Nest
 from doccc.ir.traversal import axes_in
 from doccc.ir.types import DType
 from doccc.passes.algebra.graph import Graph

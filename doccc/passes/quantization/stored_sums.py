@@ -12,7 +12,8 @@ from dataclasses import replace
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Load, cast
 from doccc.ir.index import upper
-from doccc.ir.program import Nest, Program, Region
+from doccc.ir.nests import Nest
+from doccc.ir.program import Program, Region
 from doccc.ir.transform import result_of
 from doccc.ir.traversal import replace_nodes
 from doccc.ir.types import DType

@@ -16,7 +16,8 @@ from doccc.ir.control import Block
 from doccc.ir.expr import Space
 from doccc.ir.index import upper
 from doccc.ir.kinds import as_contraction
-from doccc.ir.program import Nest, Program, Remark, Source
+from doccc.ir.nests import Nest, Source
+from doccc.ir.program import Program, Remark
 from doccc.options import Scheme
 from doccc.passes.algebra.graph import Graph
 from doccc.passes.blocks import in_each_block

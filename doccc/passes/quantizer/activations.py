@@ -14,7 +14,7 @@ from doccc.ir.folding import is_static
 from doccc.ir.index import Atom, Axis, axes_of, upper
 from doccc.ir.interpreter import fold
 from doccc.ir.kinds import rereads
-from doccc.ir.program import Nest
+from doccc.ir.nests import Nest
 from doccc.ir.transform import define
 from doccc.ir.traversal import axes_in
 from doccc.ir.types import Array, DType

@@ -8,8 +8,8 @@ from doccc.ir.addressing import extents
 from doccc.ir.codes import decoded, encoded
 from doccc.ir.expr import Buffer, Expr, Gather, Load, apply, cast, const, load
 from doccc.ir.index import Axis, upper
+from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Nest
 from doccc.ir.transform import axes_for, replace_buffers
 from doccc.ir.types import Array, DType
 from doccc.options import Scheme

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from doccc.ir.expr import Buffer, Gather
 from doccc.ir.kinds import as_contraction
-from doccc.ir.program import Nest, Program
+from doccc.ir.nests import Nest
+from doccc.ir.program import Program
 from doccc.ir.quantized import as_quantized, holds_codes
 from doccc.ir.transform import replace_buffers
 from doccc.ir.types import DType

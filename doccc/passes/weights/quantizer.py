@@ -18,7 +18,8 @@ from doccc.ir.folding import is_static
 from doccc.ir.index import upper
 from doccc.ir.interpreter import fold
 from doccc.ir.kinds import Contraction, rereads
-from doccc.ir.program import Nest, Program, Remark, Source
+from doccc.ir.nests import Nest, Source
+from doccc.ir.program import Program, Remark
 from doccc.ir.transform import Names, define
 from doccc.ir.traversal import axes_in, rewrite
 from doccc.ir.types import Array, DType

@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 import pytest
 
 from doccc.ir.expr import Space
+from doccc.ir.nests import Source
 from doccc.ir.printer import region_text
-from doccc.ir.program import Program, Source
+from doccc.ir.program import Program
 from doccc.passes.algebra import rewrite_algebra
 from doccc.passes.pipeline import normalize
 from tests.support.programs import assert_equivalent, program_of
