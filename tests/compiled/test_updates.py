@@ -42,6 +42,9 @@ SKEWED = torch.where(positions(3, 700) > 0, 5, positions(40, 700))
 CASES = {
     "rows added": (lambda x, at, v: x.index_add(0, at, v), (40, 132), SKEWED, (700, 132)),
     "columns added": (lambda x, at, v: x.index_add(1, at, v.exp()), (3, 300), positions(300, 50), (3, 50)),
+    "bags of many vectors": (lambda x, at: x[at].mean(1), (50, 160), positions(50, 11, 43)),
+    "weighted bags": (lambda x, at, w: (x[at] * w).sum(1), (50, 48), positions(50, 5, 7), (5, 7, 1)),
+    "largest in bags": (lambda x, at: x[at].amax(1), (50, 64), positions(50, 5, 7)),
     "a few rows added": (lambda x, at, v: x.index_add(0, at, v), (2, 7), positions(2, 3), (3, 7)),
     "products": (lambda x, at, v: x.scatter_reduce(1, at, v, "prod"), (3, 9), positions(9, 2, 19), (3, 20)),
     "maxima": (lambda x, at, v: x.scatter_reduce(0, at, v, "amax"), (30,), positions(30, 200), (200,)),

@@ -8,10 +8,14 @@ from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.lanes import guard_over, is_rectangle, lane_type, vector_loops
 from doccc.backend_cpu.recipes.windows import run_length, slides_along
 from doccc.ir.addressing import Guard
+from doccc.ir.expr import Gather
 from doccc.ir.index import Axis, Index, axes_of, bounds, terms_of, upper
 from doccc.ir.nests import Nest
 from doccc.ir.transform import result_of
+from doccc.ir.traversal import axes_in
 from doccc.ir.types import DType
+
+_MOST_TOTALS = 8  # half of AVX2's registers
 
 
 @dataclass
@@ -36,6 +40,17 @@ class Group:
         pixel, last = self.axes[-2:]
         is_plain = first.guard == self.guard and is_rectangle(self.guard, pixel, last)
         return run_length(upper(pixel.extent)) if is_plain and slides_along(first, pixel) else 1
+
+    def row_width(self, end: Index, lanes: int) -> int:
+        """If the only member reduces rows that it gathers, how many vectors of a row go together."""
+        nest, lane = self.nests[0], self.axes[-1]
+        if len(self.nests) > 1 or not nest.over or self.reduces_across(nest) or not isinstance(end, int):
+            return 1
+        if any(lane in axes_of(condition) for condition in nest.guard):
+            return 1
+        if not any(isinstance(read, Gather) and lane not in axes_in(read.position) for read in nest.reads):
+            return 1
+        return next((width for width in range(_MOST_TOTALS, 1, -1) if end % (width * lanes) == 0), 1)
 
     def reduces_across(self, nest: Nest) -> bool:
         return nest.axes != self.axes

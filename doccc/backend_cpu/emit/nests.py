@@ -98,6 +98,10 @@ class GroupPrinter:
         ends, others = limits_of(axis, conditions_at(axis, (), self.group.guard))
         end = least(ends)
         lanes = self.chip.lanes(dtype) if dtype else 1
+        if dtype and not others and (width := self.group.row_width(end, lanes)) > 1:
+            with scope.loop(axis, end, lanes * width, fence=False) as body:
+                self._gathered_rows(body, Vectors(axis, dtype, lanes, None), width)
+            return
         # Each part is a range and whether its last vector can be partial. Only a long loop is worth two.
         parts: list[tuple[Index, Index, bool]] = [(0, end, not all(is_multiple(e, lanes) for e in ends))]
         if parts[0][2] and upper(end) > _FEW_VECTORS * lanes:
@@ -124,6 +128,18 @@ class GroupPrinter:
         if interior:
             print_loop(tests[0], [map_loads(nest, self._unguarded) for nest in self.group.nests])
         print_loop(f"{'else ' if interior else ''}{tests[1] if has_points else ''}", self.group.nests)
+
+    def _gathered_rows(self, scope: Scope, vectors: Vectors, width: int) -> None:
+        """Reduces `width` vectors side by side, so that each row's position is read and checked once."""
+        (nest,), axis = self.group.nests, vectors.axis
+        copies = [reindex(nest, {axis: axis + n * vectors.lanes}, nest.axes, nest.over) for n in range(width)]
+        totals = {copy: scope.define(_value(scope, _identity(nest), vectors), "auto") for copy in copies}
+        with loops(scope, nest.over, nest.guard) as body:
+            print_gather_prefetches(body, nest, axis, self.chip, width * vectors.lanes)
+            for copy, total in totals.items():
+                _add_term(body, copy, total, copy.value, vectors)
+        for copy, total in totals.items():
+            self._store(scope, copy, total, vectors)
 
     def _interior(self) -> Guard:
         """Where no load in the innermost loop meets padding, if a second version of the loop would pay."""

@@ -68,8 +68,8 @@ def print_left_prefetch(scope: Scope, matmul: Nest, start: Index, depth: Sequenc
             print_prefetches(body, [(left.buffer, start)], count)
 
 
-def print_gather_prefetches(scope: Scope, nest: Nest, lane: Axis, chip: Chip) -> None:
-    """For each short row that the nest gathers from a large table, the same vector of a row to come.
+def print_gather_prefetches(scope: Scope, nest: Nest, lane: Axis, chip: Chip, count: int = 1) -> None:
+    """For each short row that the nest gathers from a large table, `count` elements of a row to come.
 
     Positions are used in about the order in which they lie, so those a little further on name such rows.
     A strip of a reduction goes through its whole tile, so it looks as far as the next tile.
@@ -93,7 +93,7 @@ def print_gather_prefetches(scope: Scope, nest: Nest, lane: Axis, chip: Chip) ->
         if is_wanted and lane not in axes_in(position) and _can_look_ahead(position):
             ahead = scalar(scope, rewrite(position, further_on))
             offset = f"{scope.index(address)} + uint64_t({ahead}) * ({scope.index(step)})"
-            scope.line(f"doccc::prefetch({table.name}, {offset}, 1);")
+            scope.line(f"doccc::prefetch({table.name}, {offset}, {count});")
 
 
 def _can_look_ahead(position: Expr) -> bool:
