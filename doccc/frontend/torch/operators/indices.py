@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from doccc.frontend.graph import Point, Tensor, pointwise
-from doccc.frontend.ops import indexing, prefix, scalar, selection, updates, views
+from doccc.frontend.graph import Tensor, pointwise
+from doccc.frontend.ops import indexing, prefix, selection, updates, views
 from doccc.frontend.sizes import axis_of
 from doccc.frontend.torch.call import Call, Scalar, translates
 from doccc.ir.addressing import atoms_of
-from doccc.ir.expr import Collisions, Expr, cast, where
+from doccc.ir.expr import Collisions, where
 from doccc.ir.index import Index
 from doccc.ir.operations import Op, identity
 from doccc.ir.types import DType
@@ -134,24 +134,6 @@ def _masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tens
 @translates("diagonal_scatter")
 def _diagonal_scatter(call: Call, x: Tensor, part: Tensor, offset: int, rows: int, columns: int) -> Tensor:
     return updates.place_diagonal(x, call.tensor(part), offset, rows, columns)
-
-
-@translates("searchsorted.Tensor bucketize.Tensor")
-def _search(
-    call: Call, a: Tensor, b: Tensor, out_int32: bool = False, right: bool = False, side: str | None = None
-) -> Tensor:
-    """Counts the boundaries below each value. A NaN lies above them all."""
-    boundaries, values = (
-        t.to(call.common_type) for t in ((a, b) if call.operator == "searchsorted" else (b, a))
-    )
-    lies_above = scalar.greater if right or side == "right" else scalar.greater_equal
-
-    def is_below(i: Point, r: Point) -> Expr:
-        return cast(
-            scalar.invert(lies_above(boundaries[i[: boundaries.rank - 1] + r], values[i])), call.dtype
-        )
-
-    return call.graph.reduce(Op.ADD, values.shape, boundaries.shape[-1:], is_below, call.dtype)
 
 
 @translates("slice_scatter")
