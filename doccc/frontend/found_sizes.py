@@ -70,18 +70,14 @@ def _size_of(graph: Graph, value: Expr, most: int | None) -> Index:
     inferred = _Intervals(graph).of(value).high
     limits = [n for n in (given, most, inferred if inferred <= _LARGEST_INFERRED else None) if n is not None]
     if not limits:
-        raise unbounded(graph, "the data decide a size")
+        flag = shlex.quote(f"{graph.source.name if graph.source else '*'}=N")
+        raise UnboundedSizeError(
+            f"the data decide a size, and nothing bounds it; give the most that it may be, as --bound {flag}"
+        )
     bound = max(int(min(limits)), 0)
     size = control.size_from(within_bound(_scalar(graph, value), bound), bound)
     graph.scopes.current.sizes[value] = size
     return size
-
-
-def unbounded(graph: Graph, cause: str) -> UnboundedSizeError:
-    flag = shlex.quote(f"{graph.source.name if graph.source else '*'}=N")
-    return UnboundedSizeError(
-        f"{cause}, and nothing bounds it; give the most that it may be, as --bound {flag}"
-    )
 
 
 class _Elements(dict[str, "list[Expr] | _Loads"]):

@@ -325,9 +325,6 @@ class Graph:
         is_in_order = source.address == ravel(nest.axes, tensor.shape)
         return Tensor(self, source.buffer) if is_whole and is_in_order else tensor
 
-    def maker(self, tensor: Tensor) -> Nest | None:
-        return self._nests.get(tensor.buffer.name)
-
     def seen_through_views(self, element: Expr) -> Expr:
         """The element of a tensor that is no mere view, which `element` shows."""
         while isinstance(element, Load) and (nest := self._nests.get(element.buffer.name)):
@@ -365,7 +362,7 @@ class Graph:
 
     def _output(self, name: str, tensor: Tensor, storage: str, replaces: str = "") -> Port:
         port = Port(name, tensor.shape, tensor.dtype, storage, replaces=replaces)
-        axes, maker = _axes("i", tensor.shape), self.maker(tensor)
+        axes, maker = _axes("i", tensor.shape), self.definition(tensor.buffer.name)
         sources = maker.sources if maker else (Source(name),)
         self._add(Nest(axes, port.buffer, axes, tensor[axes], sources=sources))
         return port

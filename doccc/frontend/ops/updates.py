@@ -35,7 +35,7 @@ def _assign(x: Tensor, part: Tensor, where_in_x: Callable[[Point], Point]) -> Te
     graph, points = x.graph, axes_for(part.shape)
     if is_empty(part.shape):
         return x
-    inner = graph.maker(graph.before_reshaping(part))
+    inner = graph.definition(graph.before_reshaping(part).buffer.name)
     if inner and inner.update and inner.destination and inner.destination.shape == part.shape:
         elements = inner.destination[points], x[where_in_x(points)]
         if len(set(map(graph.seen_through_views, elements))) == 1:

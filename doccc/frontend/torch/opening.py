@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from doccc.frontend.torch.shapes import SMALLEST_TRACED
 from doccc.options import ImportOptions
-
-_SMALLEST_TRACED = 2  # The tracer takes a smaller size for fixed.
 
 
 def opened(module: Any, examples: tuple[Any, Any], options: ImportOptions) -> tuple[tuple[Any, Any], Any]:
@@ -41,5 +40,5 @@ def _tensors_by_name(module: Any, examples: tuple[Any, Any]) -> dict[str, Any]:
 
 def _traceable(tensor: Any, axes: list[int]) -> Any:
     """Only an example's shape matters, so one that is too small is replaced by zeros."""
-    shape = [max(size, _SMALLEST_TRACED) if axis in axes else size for axis, size in enumerate(tensor.shape)]
+    shape = [max(size, SMALLEST_TRACED) if axis in axes else size for axis, size in enumerate(tensor.shape)]
     return tensor if shape == list(tensor.shape) else tensor.new_zeros(shape)

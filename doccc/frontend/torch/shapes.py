@@ -18,7 +18,7 @@ from doccc.options import ImportOptions
 _ARITHMETIC = ("Add", "Mul", "Max", "Min", "FloorDiv", "CleanDiv", "Mod", "PythonMod", "Pow", "PowByNatural")
 
 # Tracing takes each size to be at least this, and records no guard for a branch such as `if size > 1`.
-_SMALLEST_TRACED = 2
+SMALLEST_TRACED = 2
 _ALLOWING_LESS = "; if the model is the same for smaller sizes, export it with torch.export.Dim(NAME, min=1)"
 
 
@@ -69,7 +69,7 @@ class Symbols:
         name, (low, high) = self.names[symbol], self._limits[symbol]
         least, most = bounds(self._asked[symbol])
         complaint = f"{name!r} was exported for {low}..{high or ''}, not {least}..{most}"
-        least = max(least, low) if low > _SMALLEST_TRACED else least
+        least = max(least, low) if low > SMALLEST_TRACED else least
         most = most if high is None else min(most, high)
         require(least <= most, complaint)
         return ports.dimension(name, least, most)
@@ -86,9 +86,9 @@ class Symbols:
             exported = f"torch.export assumed that {name} is"
             if high is not None:
                 graph.require(holds([high - size]), f"{exported} at most {high}")
-            is_waived = low == _SMALLEST_TRACED and formula in self._vouched
+            is_waived = low == SMALLEST_TRACED and formula in self._vouched
             if not (is_waived or self._follows_from_tracing(low, formula, size)):
-                remedy = _ALLOWING_LESS if low == _SMALLEST_TRACED else ""
+                remedy = _ALLOWING_LESS if low == SMALLEST_TRACED else ""
                 graph.require(holds([size - low]), f"{exported} at least {low}{remedy}")
 
     def _follows_from_tracing(self, low: int, formula: Any, size: Index) -> bool:
@@ -97,10 +97,10 @@ class Symbols:
         The parts' own ranges then decide. `size` is the `formula`, or what that is unified with.
         """
         if not formula.is_Symbol:
-            return bool(low <= formula.subs(dict.fromkeys(self.names, _SMALLEST_TRACED)))
+            return bool(low <= formula.subs(dict.fromkeys(self.names, SMALLEST_TRACED)))
         if isinstance(size, int | Dim):
             return False
-        return bool(low <= evaluate(size, dict.fromkeys(dims_in(size), _SMALLEST_TRACED)))
+        return bool(low <= evaluate(size, dict.fromkeys(dims_in(size), SMALLEST_TRACED)))
 
     @property
     def sizes(self) -> list[Index]:

@@ -43,7 +43,7 @@ def _point_of_atan2(is_left: Tensor, left: Tensor, angle: Tensor) -> tuple[Tenso
 
 def _operands(result: Tensor, op: Op) -> list[Tensor]:
     """The tensors that `op` made this one of, if it did."""
-    nest = result.graph.maker(result)
+    nest = result.graph.definition(result.buffer.name)
     if not nest or nest.combiner or not isinstance(nest.value, Apply) or nest.value.op is not op:
         return []
     return [Tensor(result.graph, each.buffer) for each in nest.value.operands if isinstance(each, Load)]

@@ -15,6 +15,7 @@ from doccc.ir.operations import Op
 from doccc.ir.types import DType
 
 DOMAIN = "ai.onnx.ml"
+TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")  # in the order of their codes
 _NO_STRINGS = "strings are not supported; encode them as integers before fitting, as a LabelEncoder does"
 
 
@@ -37,7 +38,7 @@ def post_transformed(kind: str, scores: Tensor) -> Tensor:
 
 
 def post_transform(node: Node) -> str:
-    return node.choice("post_transform", "NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
+    return node.choice("post_transform", *TRANSFORMS)
 
 
 def for_two_classes(second: Tensor, is_probability: bool) -> Tensor:
@@ -48,6 +49,10 @@ def for_two_classes(second: Tensor, is_probability: bool) -> Tensor:
 def labels_of(node: Node, attribute: str) -> Tensor:
     require(not node.get("classlabels_strings"), _NO_STRINGS)
     return node.graph.constant(node.get(attribute) or [0, 1], DType.I64)
+
+
+def best_labels(labels: Tensor, scores: Tensor) -> Tensor:
+    return indexing.take(labels, reductions.arg_extreme(Op.MAX, scores, 1, keep=False), 0)
 
 
 def _floats(node: Node, attribute: str, otherwise: Sequence[float] = ()) -> Tensor:
@@ -146,9 +151,7 @@ def _linear_regressor(node: Node, x: Tensor) -> Tensor:
 def _linear_classifier(node: Node, x: Tensor) -> tuple[Tensor, Tensor]:
     scores, labels, kind = _linear_scores(node, x), labels_of(node, "classlabels_ints"), post_transform(node)
     if scores.shape[1] != 1:
-        return indexing.take(labels, reductions.arg_extreme(Op.MAX, scores, 1, False), 0), post_transformed(
-            kind, scores
-        )
+        return best_labels(labels, scores), post_transformed(kind, scores)
     is_second = pointwise(lambda score: cast(scalar.less(0, score), DType.I64), views.select(scores, 1, 0))
     if len(node.get("classlabels_ints", ())) == 2:
         scores = for_two_classes(scores, is_probability=kind != "LOGISTIC")

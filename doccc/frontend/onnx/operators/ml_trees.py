@@ -11,13 +11,15 @@ from doccc.frontend.graph import Tensor, pointwise
 from doccc.frontend.onnx.node import Node, translates
 from doccc.frontend.onnx.operators.ml import (
     DOMAIN,
+    TRANSFORMS,
     as_rows,
+    best_labels,
     for_two_classes,
     labels_of,
     post_transform,
     post_transformed,
 )
-from doccc.frontend.ops import indexing, reductions, scalar, trees, views
+from doccc.frontend.ops import indexing, scalar, trees, views
 from doccc.frontend.ops.trees import Comparison, Tree
 from doccc.frontend.sizes import require
 from doccc.ir.expr import where
@@ -33,7 +35,6 @@ _COMPARISONS: dict[str, Comparison] = {
     "NEQ": "!=",
 }
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
-_TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 _MEMBERSHIP = 6  # the mode that follows the comparisons
 
 _Key = TypeVar("_Key", bound=Hashable)
@@ -131,9 +132,7 @@ def _classifier(node: Node, x: Tensor) -> tuple[Tensor, Tensor]:
     count = len(node.get("classlabels_int64s", ()))
     if count != 2 or len(set(classes)) > 1:
         scores = _with_base(_scores(node, x, "class", classes, count), base)
-        return indexing.take(labels, reductions.arg_extreme(Op.MAX, scores, 1, False), 0), post_transformed(
-            kind, scores
-        )
+        return best_labels(labels, scores), post_transformed(kind, scores)
 
     # The leaves score only the second class: by its probability, or else by a margin.
     second = _with_base(_scores(node, x, "class", [0] * len(classes), 1), base[-1:])
@@ -172,4 +171,4 @@ def _tree_ensemble(node: Node, x: Tensor) -> Tensor:
     values[np.arange(len(targets)), targets] = weights
     roots = [built[0, n] for n in node.get("tree_roots")]
     scores = _aggregated(x, roots, values, _AGGREGATES[node.get("aggregate_function")], x.dtype.value_type)
-    return post_transformed(_TRANSFORMS[node.get("post_transform")], scores).to(x.dtype)
+    return post_transformed(TRANSFORMS[node.get("post_transform")], scores).to(x.dtype)

@@ -61,7 +61,7 @@ def _sigmoid(node: Node, x: Tensor) -> Tensor:
 
 @_translates_unary("QLinearLeakyRelu", alpha=0.01)
 def _leaky_relu(node: Node, x: Tensor) -> Tensor:
-    return pointwise(lambda v: where(scalar.less(v, 0), v * node.get("alpha"), v), x)
+    return pointwise(scalar.leaky_relu, x, node.get("alpha"))
 
 
 @_translates_unary("QLinearSoftmax", required="opset", axis=-1, opset=int)

@@ -74,12 +74,10 @@ def _range(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
 
 @translates("Reshape")
 def _reshape(node: Node, x: Tensor, shape: Tensor) -> Tensor:
-    keeps = not node.get("allowzero")
-    sizes = [x.shape[axis] if n == 0 and keeps else n for axis, n in enumerate(node.found_sizes(shape))]
+    keeps, given = not node.get("allowzero"), node.found_sizes(shape)
+    sizes = [x.shape[axis] if n == 0 and keeps else n for axis, n in enumerate(given)]
     if isinstance(x, AnyRank):
-        require(
-            not keeps or 0 not in node.found_sizes(shape), "it copies a size of a tensor whose rank may vary"
-        )
+        require(not keeps or 0 not in given, "it copies a size of a tensor whose rank may vary")
         x = Tensor(x.graph, x.buffer)
     return views.reshape(x, sizes)
 
