@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeVar
+from typing import Self
 
 from doccc.ir.addressing import Guard, guard_of, ravel, stride, volume
 from doccc.ir.expr import Buffer, Expr, Load, Space, holds, where
@@ -22,10 +22,8 @@ from doccc.ir.transform import define
 from doccc.ir.traversal import substitute_axes
 from doccc.schedule.butterflies import butterfly
 from doccc.schedule.legality import Illegal, require, within
-from doccc.schedule.problems import Problem
+from doccc.schedule.problems import Chip, Problem
 from doccc.schedule.tiling import Span, mapping_of
-
-Chip = TypeVar("Chip")
 
 LARGEST_RADIX = 32
 _BANKS = 16  # of shared memory, in complex numbers
@@ -35,14 +33,14 @@ _BANKS = 16  # of shared memory, in complex numbers
 class FourierProblem(Problem[Chip]):
     transform: Fourier
 
-    @staticmethod
-    def of(region: Region, chip: Chip) -> "FourierProblem[Chip]":
+    @classmethod
+    def of(cls, region: Region, chip: Chip) -> Self:
         if not region.fourier:
             raise Illegal("it needs a Fourier transform")
         length, samples = region.fourier.length, volume(region.fourier.time_axes)
         is_whole = samples == length or (length % 2 == 0 and samples == length // 2 + 1)
         require(is_whole and length > 1, "its samples must cover its length, or one side of an even length")
-        return FourierProblem(region, chip, region.fourier)
+        return cls(region, chip, region.fourier)
 
     @property
     def points(self) -> int:
@@ -106,12 +104,10 @@ class Stockham:
     def radices(self) -> tuple[int, ...]:
         return radices_of(self._points, self.largest_radix)
 
-    @property
+    @cached_property
     def buffers(self) -> tuple[Buffer, Buffer]:
-        size = (self._row_size * self.row.extent,)
-        return Buffer("even", size, self.transform.dtype, self.space), Buffer(
-            "odd", size, self.transform.dtype, self.space
-        )
+        even = Buffer("even", (self._row_size * self.row.extent,), self.transform.dtype, self.space)
+        return even, replace(even, name="odd")
 
     def tables(self) -> list[Nest]:
         """The nests that work out the twiddle factors at build time."""
@@ -179,7 +175,7 @@ class Stockham:
             return done
         return done + (before if done < _BANKS else (before - done) % _BANKS)
 
-    @property
+    @cached_property
     def _row_size(self) -> int:
         sizes = (self._points // self._done(n) * self._pitch(n) for n in range(len(self.radices) + 1))
         points = max(self._points + self.transform.is_one_sided, *sizes)
@@ -229,7 +225,7 @@ class Stockham:
         root = root_of_unity((sequence + 1) * frequency, done * radix, self.transform.dtype)
         return _table(f"twiddles{passes}", (sequence, frequency), root)
 
-    @property
+    @cached_property
     def _half_turn(self) -> list[Nest]:
         """The roots that join the spectra of a real signal's even and odd samples."""
         transform = self.transform
