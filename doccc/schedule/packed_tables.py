@@ -29,19 +29,21 @@ _GROUP = 32  # codes, whose first half shares its bytes with the second, so that
 
 
 def pack_tables(program: Program) -> Program:
-    gathered = (read.buffer for nest in program.nests for read in nest.reads if isinstance(read, Gather))
-    if not any(map(holds_codes, gathered)):
+    if not any(map(_gathers_codes, program.regions)):
         return program
     packer = _Packer(program)
 
     def packed(region: Region) -> Region:
-        if not any(
-            isinstance(read, Gather) and holds_codes(read.buffer) for n in region.nests for read in n.reads
-        ):
+        if not _gathers_codes(region):
             return region
         return Region(tuple(replace(nest, value=rewrite(nest.value, packer.rule)) for nest in region.nests))
 
     return program.with_regions(list(map(packed, program.regions)), packer.constants)
+
+
+def _gathers_codes(region: Region) -> bool:
+    reads = (read for nest in region.nests for read in nest.reads)
+    return any(isinstance(read, Gather) and holds_codes(read.buffer) for read in reads)
 
 
 class _Packer:

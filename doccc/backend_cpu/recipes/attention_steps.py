@@ -272,8 +272,8 @@ class AttentionSteps:
         assert columns.inner
         key = Span(self.keys.axes, self.keys.start + depth)
         value = substitute_axes(self.attention.values.right, mapping_of([self.heads, key, columns]))
-        is_whole = isinstance(value, Load) and not value.guard and not columns.guard
-        if is_whole and isinstance(value, Load) and stride(value.address, columns.inner) == 1:
+        is_plain = isinstance(value, Load) and not value.guard and stride(value.address, columns.inner) == 1
+        if is_plain and not columns.guard:
             return value
         padded = guarded(value, columns.guard, 0)
         copy = define("values", (depth, columns.inner), padded, dtype=self.second.right)

@@ -175,7 +175,8 @@ def _unit_strides(region: Region, axis: Axis) -> int:
     count = 0
     for nest in region.nests:
         count += 2 * _vector_loads([nest], axis) + _GATHER_COST * _gathered_rows(nest, axis)
-        count += _GATHER_COST * _vector_loads([nest] if _sums_phases(nest) else [], axis)
+        if _sums_phases(nest):
+            count += _GATHER_COST * _vector_loads([nest], axis)
         if not nest.buffer.is_private and stride(ravel(nest.indices, nest.buffer.shape), axis) == 1:
             count += 3 * upper(volume(nest.axes))
     return count * min(upper(axis.extent), 16)
