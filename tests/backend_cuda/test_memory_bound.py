@@ -10,7 +10,7 @@ import doccc
 from doccc.codegen.launches import launches_of
 from doccc.ir.addressing import volume
 from tests.directives.support import directed, drawn, error_of, named_model, planned
-from tests.support.side_by_side import SideBySide
+from tests.support.side_by_side import SideBySide, recipes_of
 
 HOPPER = {"target": "cuda", "arch": "sm_90a"}
 
@@ -18,10 +18,6 @@ HOPPER = {"target": "cuda", "arch": "sm_90a"}
 def compiled(cases, recipe, **parameters):
     schedule = directed({"match": "*", "recipe": recipe, "parameters": parameters})
     return doccc.compile(cases, cases.inputs, schedule=schedule, **HOPPER)
-
-
-def recipes_in(model, **options):
-    return [variants[0].schedule.recipe for variants in planned(model, target="cuda", **options).variants]
 
 
 def test_transposes_of_any_shape(cuda_device):
@@ -124,7 +120,7 @@ def test_a_row_times_weights(cuda_device, precision, tolerance):
     )
     library, x = doccc.compile(model, precision=precision, **HOPPER), drawn((1, 328))
 
-    assert recipes_in(model, precision=precision) == ["gemv"] * 2
+    assert recipes_of(library) == ["gemv"] * 2
     assert error_of(library(x), model, x) < tolerance
 
 

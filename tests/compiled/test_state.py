@@ -3,7 +3,6 @@
 import copy
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import onnx.parser
@@ -15,6 +14,7 @@ import doccc
 from doccc.errors import InputError
 from tests.backend_cuda.host import has_real_gpu
 from tests.frontend.torch_support import normal
+from tests.runtime.programs import build_program
 
 
 class Listener(nn.Module):
@@ -138,13 +138,10 @@ def test_a_cache_grows_in_place_until_it_is_full(decoder):
     assert state.tensors["past.key"].shape == (2, 0, 64)
 
 
-def test_a_state_from_c(decoder, tmp_path):
+def test_a_state_from_c(decoder):
     if decoder.target == "cuda" and not has_real_gpu():
         pytest.skip("the emulator serves only this process")
-    folder, client = decoder.path.parent, tmp_path / "client"
-    source = Path(__file__).with_name("state_client.c")
-    flags = ["-std=c99", "-Wall", "-Wextra", "-Werror", f"-I{folder}", f"-Wl,-rpath,{folder}"]
-    subprocess.run(["cc", *flags, source, decoder.path, "-o", client], check=True)
+    client = build_program("state_client", decoder.path.parent, decoder.path)
     subprocess.run([client], check=True)
 
 

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from doccc.frontend.graph import Graph
 from doccc.frontend.ops import prefix, sorting
 from doccc.frontend.ops.updates import scatter
 from doccc.ir.index import Dim, minimum
@@ -12,15 +11,10 @@ from doccc.ir.operations import Op
 from doccc.ir.primitives import RowFunction
 from doccc.ir.types import DType
 from doccc.ir.verifier import verify
+from tests.support.programs import traced
 
 LENGTHS = (0, 1, 31, 64, 65, 129, 700, 1025)
 N = Dim("n", 0, max(LENGTHS))
-
-
-def program_of(function, *ports):
-    graph = Graph()
-    results = function(*(graph.input(f"x{n}", *port) for n, port in enumerate(ports)))
-    return graph.finish((f"y{n}", y) for n, y in enumerate(results))
 
 
 def with_ties(length):
@@ -34,7 +28,7 @@ def with_ties(length):
 @pytest.mark.parametrize("descending", [False, True])
 @pytest.mark.parametrize("most", [1, 7, 200, N.high])
 def test_sorting_is_stable_and_puts_nan_highest(descending, most):
-    program = program_of(lambda x: sorting.sort(x, 0, descending, minimum(N, most)), ((N, 3), DType.F32))
+    program = traced(lambda x: sorting.sort(x, 0, descending, minimum(N, most)), ((N, 3), DType.F32))
     verify(program)
     for length in LENGTHS:
         x = with_ties(length)
@@ -48,7 +42,7 @@ def test_the_extremes_of_a_type_are_not_taken_for_padding(dtype):
     def both_ends(x):
         return [sorting.sort(x, 0, descending, 5)[1] for descending in (False, True)]
 
-    program = program_of(both_ends, ((1001,), dtype))
+    program = traced(both_ends, ((1001,), dtype))
     for value in (dtype.lowest, dtype.highest):
         np.testing.assert_equal(run(program, [np.full(1001, value, dtype.numpy)]), [np.arange(5)] * 2)
 
@@ -62,7 +56,7 @@ def test_running_totals_equal_numpys():
             prefix.scan(RowFunction.LOGCUMSUMEXP, x, 0),
         )
 
-    program = program_of(totals, ((N, 2), DType.F64))
+    program = traced(totals, ((N, 2), DType.F64))
     verify(program)
     for length in LENGTHS:
         x = np.random.default_rng(length).integers(-900, 900, (length, 2)).astype(float)
@@ -76,7 +70,7 @@ def test_running_totals_equal_numpys():
 )
 def test_a_scatter_of_rows_takes_its_updates_in_order(combiner, function):
     ports = ((90, 2), DType.I64), ((N, 1), DType.I64), ((N, 2), DType.I64)
-    program = program_of(lambda x, at, new: [scatter(x, at, new, 0, combiner)], *ports)
+    program = traced(lambda x, at, new: [scatter(x, at, new, 0, combiner)], *ports)
     verify(program)
     for length in LENGTHS:
         random = np.random.default_rng(length)

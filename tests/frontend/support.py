@@ -14,8 +14,8 @@ from doccc.ir.verifier import verify, verify_phase
 from doccc.options import ImportOptions
 
 
-def parse(graph, opset=21, functions=""):
-    imports = f'["" : {opset}, "local" : 1]'
+def parse(graph, opset=21, functions="", domain="local"):
+    imports = f'["" : {opset}, "{domain}" : 1]'
     return onnx.parser.parse_model(f"<ir_version: 10, opset_import: {imports}> case {graph} {functions}")
 
 

@@ -123,7 +123,7 @@ def test_pytorch_takes_sizes_from_items(name):
     for lengths in ([1, 2, 3], [0, 6, 0], [2, 0, 4]):
         inputs = normal(3, 6), torch.tensor(lengths)
         assert_gives(program, inputs, function(*inputs))
-    if "repeat" in function.__code__.co_names[0]:
+    if name in ("given size", "repeats"):
         for lengths in ([5, 5, 5], [7, -1, 0]):
             with pytest.raises(InputError, match=r"past its bound|check"):
                 run(program, [normal(3, 6).numpy(), np.array(lengths)])

@@ -7,15 +7,14 @@ import pytest
 import doccc
 from doccc.errors import InputError
 from doccc.ir.interpreter import run
-from tests.frontend.support import assert_same, draw, imported, onnx_runtime
+from tests.frontend.support import assert_same, draw, imported, onnx_runtime, parse
 
 RANDOM = np.random.default_rng(0)
 
 
 def model_of(inputs, outputs, body, opset=21):
-    imports = f'["" : {opset}, "com.microsoft" : 1]'
-    text = f"<ir_version: 10, opset_import: {imports}> case ({inputs}) => ({outputs}) {{ {body} }}"
-    return onnx.parser.parse_model(text.replace("ms.", "com.microsoft."))
+    graph = f"({inputs}) => ({outputs}) {{ {body} }}"
+    return parse(graph.replace("ms.", "com.microsoft."), opset, domain="com.microsoft")
 
 
 def check(inputs, outputs, body, opset=21, **given):

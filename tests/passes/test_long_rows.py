@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from doccc.backends import backend_for
-from doccc.frontend.graph import Graph
 from doccc.frontend.ops import reductions
 from doccc.ir.interpreter import run
 from doccc.ir.operations import Op
 from doccc.ir.types import DType
 from doccc.options import Options
 from doccc.passes.pipeline import optimize
+from tests.support.programs import traced
 
 PRIME = 16_411
 FUNCTIONS = {
@@ -24,9 +24,7 @@ FUNCTIONS = {
 
 
 def before_and_after(function, length, precision="fp32"):
-    graph = Graph()
-    results = function(graph.input("x", (7, length), DType.F32))
-    program = graph.finish((f"y{n}", y) for n, y in enumerate(results))
+    program = traced(function, ((7, length), DType.F32))
     backend = backend_for(Options("cpu", precision))
     return program, optimize(program, backend.limits, backend.multiply)
 

@@ -19,15 +19,13 @@ from doccc.options import Options
 from doccc.passes.pipeline import optimize
 from doccc.schedule.scheduler import schedule
 from tests.directives.support import named_model, planned
-from tests.support.programs import assert_equivalent, program_of
+from tests.support.programs import assert_equivalent, program_of, traced
 
 N = Dim("n", 1, 20_000)
 
 
 def optimized(function, shape, dtype=DType.F32, target="cpu"):
-    graph = Graph()
-    results = function(graph.input("x", shape, dtype))
-    program = graph.finish((f"y{n}", y) for n, y in enumerate(results))
+    program = traced(function, (shape, dtype))
     backend = backend_for(Options(target, "fp16", ("sm_80",) if target == "cuda" else ()))
     return program, optimize(program, backend.limits, backend.multiply), backend.architectures[0]
 

@@ -10,14 +10,13 @@ from doccc.ir.traversal import axes_in
 from doccc.ir.types import DType
 from doccc.ir.verifier import verify
 from doccc.passes.pipeline import optimize
-from tests.frontend.support import imported
+from tests.frontend.support import imported, parse
 from tests.passes.models import Limits
 
 
 def model_of(text, opset=21, **weights):
     """`weights` gives each constant as an array, or as the shape of a float one to draw."""
-    imports = f'["" : {opset}, "com.microsoft" : 1]'
-    model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: {imports}> case {text}")
+    model = parse(text, opset, domain="com.microsoft")
     random = np.random.default_rng(0)
     for name, given in weights.items():
         if isinstance(given, tuple):

@@ -8,6 +8,8 @@ from functools import partial
 import torch
 from torch.nn.functional import scaled_dot_product_attention as attend
 
+from tests.support.side_by_side import SideBySide
+
 
 @dataclass(frozen=True)
 class Spelling:
@@ -100,21 +102,14 @@ SPELLINGS = {
 }
 
 
-class Together(torch.nn.Module):
+class Together(SideBySide):
     """Each of the named spellings has inputs of its own, and one output."""
 
     def __init__(self, names, length, width):
-        super().__init__()
         torch.manual_seed(0)
-        self.spellings = [SPELLINGS[name] for name in names]
-        groups = [spelling.inputs(length, width) for spelling in self.spellings]
-        self.counts = [len(group) for group in groups]
-        self.inputs = tuple(x for group in groups for x in group)
-
-    def forward(self, *inputs):
-        rest = iter(inputs)
-        pairs = zip(self.spellings, self.counts, strict=True)
-        return tuple(spelling.function(*(next(rest) for _ in range(count))) for spelling, count in pairs)
+        groups = {name: SPELLINGS[name].inputs(length, width) for name in names}
+        super().__init__({name: (SPELLINGS[name].function, *group) for name, group in groups.items()})
+        self.counts = [len(group) for group in groups.values()]
 
     def answers(self, inputs):
         """In float64."""

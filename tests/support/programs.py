@@ -5,6 +5,7 @@ import textwrap
 
 import numpy as np
 
+from doccc.frontend.graph import Graph
 from doccc.ir.addressing import evaluate
 from doccc.ir.expr import Space
 from doccc.ir.interpreter import run
@@ -33,6 +34,13 @@ def program_of(text, **constants):
         program.constants.setdefault(buffer.name, drawn)
     verify(program)
     return program
+
+
+def traced(function, *ports):
+    """The program of a function of the front end's tensors. Each port is a shape and a type."""
+    graph = Graph()
+    results = function(*(graph.input(f"x{n}", *port) for n, port in enumerate(ports)))
+    return graph.finish((f"y{n}", y) for n, y in enumerate(results))
 
 
 def inputs_for(program, dims=None, seed=1):

@@ -1,4 +1,4 @@
-/* Uses the states of test_state.py's decoder, whose dimensions are `past` and `new`. */
+/* Uses the states of compiled/test_state.py's decoder, whose dimensions are `past` and `new`. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
