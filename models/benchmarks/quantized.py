@@ -87,15 +87,17 @@ class FileOnCpu(CpuTrial):
     def load(self) -> None:
         source, path = FILES[self.case.model].source(), self.case.path
         feed = FILES[self.case.model].feed(source)
-        self.feed = {port.name: feed[port.name] for port in _plain_session(path).get_inputs()}
+        session = _plain_session(path)
+        self.feed = {port.name: feed[port.name] for port in session.get_inputs()}
         self.weights, self.source, self.spellings = path.name, (path,), {"file": str(path)}
         self.inputs, self.reference = tuple(self.feed.values()), _plain_session(source).run(None, feed)[0]
+        self.plain_output = session.run(None, self.feed)[0]
 
     def options(self) -> dict[str, Any]:
         return {"shapes": {name: array.shape for name, array in self.feed.items()}}
 
     def tolerance(self) -> float:
-        return SPREAD * relative_error(_plain_session(self.case.path).run(None, self.feed)[0], self.reference)
+        return SPREAD * relative_error(self.plain_output, self.reference)
 
 
 class QuantizedOnGpu(CudaTrial):
