@@ -111,6 +111,8 @@ def _build(
 
 def _quantizer(program: Program, options: Options, progress: Progress | None) -> Quantizer:
     """Samples that do not fit are refused before any work is done."""
+    if not options.samples:
+        return Quantizer(options.precision)
     samples = list(fitted(options.samples, describe(program.signature, "model", "cpu", "", ())))
 
     def run_samples(tapped: Program) -> Iterator[Sequence[Array]]:
@@ -126,7 +128,7 @@ def _quantizer(program: Program, options: Options, progress: Progress | None) ->
                         outputs = library.run(dict(zip(names, sample.arrays, strict=True)), seed=done)
                     yield list(outputs.values())
 
-    return Quantizer(options.precision, run_samples if samples else None)
+    return Quantizer(options.precision, run_samples)
 
 
 def directives_for(program: Program, options: Options, backend: Backend) -> Directives:

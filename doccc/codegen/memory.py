@@ -60,7 +60,7 @@ class Weights:
         if name not in self.offsets:
             self.offsets[name] = self.size
             self.pieces.append((self.size, np.ascontiguousarray(data).reshape(-1).view(np.uint8).data))
-            self.size += _aligned(data.nbytes)
+            self.size += aligned(data.nbytes)
         return self.offsets[name]
 
 
@@ -88,7 +88,7 @@ def plan_memory(
                 places[buffer.name] = Place("weights", offset)
             elif buffer.name not in places:
                 lives[buffer.name] = range(lives.get(buffer.name, [moment])[0], moment + 1)
-                sizes[buffer.name] = _aligned(buffer.most_bytes)
+                sizes[buffer.name] = aligned(buffer.most_bytes)
                 if not signature.is_found(buffer.size):
                     formulas[buffer.name] = buffer.size * buffer.dtype.size
     lives = {name: timeline.through_loops(life) for name, life in lives.items()}
@@ -179,5 +179,5 @@ class _Timeline:
                     self.streams.append((step, self._loops[-1]))
 
 
-def _aligned(size: int) -> int:
+def aligned(size: int) -> int:
     return ceil_div(size, ALIGNMENT) * ALIGNMENT

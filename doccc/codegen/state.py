@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from itertools import accumulate
 
 from doccc.codegen.linking import Blob
-from doccc.codegen.memory import ALIGNMENT
-from doccc.ir.index import Index, ceil_div
+from doccc.codegen.memory import aligned
+from doccc.ir.index import Index
 from doccc.ir.program import Signature
 from doccc.ir.types import Array
 
@@ -21,7 +21,7 @@ def state_blobs(signature: Signature) -> dict[str, Blob]:
 def state_tables(signature: Signature, c_index: Callable[[Index], str]) -> Iterator[str]:
     """No table may be empty, so each ends with one entry more."""
     sizes = [port.buffer.most_bytes for port in signature.state]
-    offsets = list(accumulate((ceil_div(size, ALIGNMENT) * ALIGNMENT for size in sizes), initial=0))
+    offsets = list(accumulate(map(aligned, sizes), initial=0))
     initial = _initial_values(signature)
     slots = []
     for port, offset, size in zip(signature.state, offsets, sizes, strict=False):

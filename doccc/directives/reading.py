@@ -5,6 +5,7 @@ import difflib
 import os
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any, get_args
@@ -119,14 +120,7 @@ def _integer(what: str, value: object, least: int | None = None) -> int:
     return int(value)
 
 
-def _precision(what: str, value: object) -> str:
-    if not isinstance(value, str) or value not in get_args(Precision):
-        raise _Malformed(f"{what} must be one of {', '.join(get_args(Precision))}, not {value!r}")
-    return value
-
-
-def _weights(what: str, value: object) -> str:
-    choices = (*get_args(WeightType), "float")
+def _choice(what: str, value: object, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise _Malformed(f"{what} must be one of {', '.join(choices)}, not {value!r}")
     return value
@@ -180,8 +174,8 @@ _READERS: dict[str, Callable[[str, object], Any]] = {
     "arch": _text,
     "dims": _ranges,
     "fuse": _flag,
-    "precision": _precision,
-    "weights": _weights,
+    "precision": partial(_choice, choices=get_args(Precision)),
+    "weights": partial(_choice, choices=(*get_args(WeightType), "float")),
     "stream": _split,
     "recipe": _text,
     "parameters": _parameters,
