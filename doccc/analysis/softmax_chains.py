@@ -1,28 +1,22 @@
 """Finds where attention may be, before fusion: a product whose values all flow into one other product."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence
 
 from doccc.ir.kinds import as_sum_of_products, is_constant, is_window
 from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
 from doccc.ir.program import Program
 
-_LONGEST_CHAIN = 16
+LONGEST_CHAIN = 16
 
 
 def softmax_chains(program: Program) -> Iterator[list[Nest]]:
     """Each chain's nests in program order, from the first product to the second. One takes a maximum."""
-    nests = {nest.buffer.name: nest for nest in program.nests}
-    order = {name: position for position, name in enumerate(nests)}
-    readers = defaultdict(list)
-    for nest in nests.values():
-        for name in dict.fromkeys(read.buffer.name for read in nest.reads):
-            readers[name].append(nest)
+    order = {nest.buffer.name: position for position, nest in enumerate(program.nests)}
     kept = program.pinned | program.updated
-    for nest in filter(may_be_scores, nests.values()):
-        if chain := _chain_from(nest, readers, kept):
-            yield [nests[name] for name in sorted(chain, key=order.__getitem__)]
+    for scores in filter(may_be_scores, program.nests):
+        if chain := chain_from(scores, program.readers, lambda nest: nest.buffer.name in kept):
+            yield sorted(chain, key=lambda nest: order[nest.buffer.name])
 
 
 def may_be_scores(nest: Nest) -> bool:
@@ -41,18 +35,18 @@ def logit_sources(program: Program) -> set[str]:
     return found
 
 
-def _chain_from(scores: Nest, readers: Mapping[str, Sequence[Nest]], pinned: Set[str]) -> set[str] | None:
-    """The buffers from `scores` to the one sum of products that all their values flow into, inclusive."""
-    chain, ends, waiting = {scores.buffer.name}, set(), [scores]
-    has_maximum = False
-    while waiting and len(chain) <= _LONGEST_CHAIN:
-        nest = waiting.pop()
-        has_maximum |= nest.combiner is Op.MAX
-        for reader in readers.get(nest.buffer.name, ()):
+def chain_from(
+    scores: Nest, readers: Callable[[Nest], Sequence[Nest]], is_pinned: Callable[[Nest], bool]
+) -> list[Nest]:
+    """The nests from `scores` to the one sum of products that all their values flow into, or else none."""
+    chain, ends, waiting = {scores.buffer.name: scores}, {}, [scores]
+    while waiting and len(chain) <= LONGEST_CHAIN:
+        for reader in readers(waiting.pop()):
             if as_sum_of_products(reader):
-                ends.add(reader.buffer.name)
+                ends[reader.buffer.name] = reader
             elif reader.buffer.name not in chain:
-                chain.add(reader.buffer.name)
+                chain[reader.buffer.name] = reader
                 waiting.append(reader)
-    is_closed = not waiting and len(ends) == 1 and not chain & pinned
-    return chain | ends if is_closed and has_maximum else None
+    is_closed = not waiting and len(ends) == 1 and not any(map(is_pinned, chain.values()))
+    has_maximum = any(nest.combiner is Op.MAX for nest in chain.values())
+    return [*chain.values(), *ends.values()] if is_closed and has_maximum else []

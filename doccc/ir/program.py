@@ -6,7 +6,7 @@ is written by one nest, which either writes all of it or is an update of another
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
@@ -370,6 +370,18 @@ class Program:
         """The destinations and the results of updates. They must exist in memory."""
         updates = (nest for nest in self.nests if nest.update)
         return {buffer.name for nest in updates for buffer in (nest.buffer, nest.destination) if buffer}
+
+    @cached_property
+    def _readers(self) -> Mapping[str, Sequence[Nest]]:
+        readers: dict[str, list[Nest]] = {}
+        for nest in self.nests:
+            for name in {read.buffer.name for read in nest.reads}:
+                readers.setdefault(name, []).append(nest)
+        return readers
+
+    def readers(self, nest: Nest) -> Sequence[Nest]:
+        """The nests that read its result, in program order. For use before fusion, while names are unique."""
+        return self._readers.get(nest.buffer.name, ())
 
     @property
     def node_names(self) -> list[list[str]]:

@@ -8,7 +8,6 @@ those write their parts themselves. And many parts go in groups, so that each el
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cmp_to_key
@@ -30,16 +29,11 @@ def write_in_parts(program: Program, launch_cost: int) -> Program:
     """`launch_cost` is the number of elements at which a map tests a part in the time that a launch takes."""
     names = Names(program)
     makers = {nest.buffer.name: (position, nest) for position, nest in enumerate(program.nests)}
-    readers: defaultdict[str, list[Nest]] = defaultdict(list)
-    for nest in program.nests:
-        for read in nest.reads:
-            readers[read.buffer.name].append(nest)
-
     nests: list[Nest] = []
     remarks = []
     for nest in program.nests:
         axis, seams = _most_seamed(nest)
-        is_alone = nest.update or not any(map(_could_fuse, readers[nest.buffer.name]))
+        is_alone = nest.update or not any(map(_could_fuse, program.readers(nest)))
         parts = _in_order_of_producers(_parts(nest, axis, seams), makers) if axis and is_alone else []
         if axis and not parts and len(seams) >= _FEW_PARTS and upper(volume(nest.axes)) > launch_cost:
             # A group costs a launch, and a test of each of its parts at each of its elements.

@@ -5,11 +5,11 @@ Contractions and attention are left to their recipes, which split the depth as t
 
 from dataclasses import replace
 
-from doccc.analysis.softmax_chains import softmax_chains
+from doccc.analysis.softmax_chains import LONGEST_CHAIN, chain_from, may_be_scores
 from doccc.ir.addressing import extents, volume
 from doccc.ir.fourier import as_fourier
 from doccc.ir.index import Axis, ceil_div, upper
-from doccc.ir.kinds import as_contraction, exponentiates
+from doccc.ir.kinds import as_contraction, as_sum_of_products, exponentiates
 from doccc.ir.nests import Nest
 from doccc.ir.transform import axes_for, may_fault, padded_terms
 from doccc.passes.algebra.graph import Graph
@@ -50,8 +50,20 @@ def split_long_reduction(graph: Graph, nest: Nest) -> None:
 
 
 def is_in_attention(graph: Graph, nest: Nest) -> bool:
-    chains = (chain for chain in softmax_chains(graph.program()) if any(map(exponentiates, chain)))
-    return any(nest in chain for chain in chains)
+    starts = filter(may_be_scores, _upstream(graph, nest))
+    chains = (chain_from(scores, graph.readers, graph.is_pinned) for scores in starts)
+    return any(nest in chain and any(map(exponentiates, chain)) for chain in chains)
+
+
+def _upstream(graph: Graph, nest: Nest) -> list[Nest]:
+    """The nest and those before it, as far back as the nearest sums of products, or as a chain can reach."""
+    found, frontier = {nest.buffer.name: nest}, [nest]
+    for _ in range(LONGEST_CHAIN):
+        producers = (graph.producer(read) for reader in frontier for read in reader.reads)
+        new = {each.buffer.name: each for each in producers if each and each.buffer.name not in found}
+        found |= new
+        frontier = [each for each in new.values() if not as_sum_of_products(each)]
+    return list(found.values())
 
 
 def _wanted_parts(results: int, length: int, is_image: bool) -> int:

@@ -4,7 +4,6 @@ The sum reads each sample once for every frequency, so the pass that inlines map
 kernel reads each only once.
 """
 
-from collections import defaultdict
 from collections.abc import Mapping
 
 from doccc.ir.addressing import volume
@@ -19,17 +18,13 @@ from doccc.passes.inline import with_inlined
 
 def inline_samples(program: Program) -> Program:
     nests = {nest.buffer.name: nest for nest in program.nests}
-    readers = defaultdict(list)
-    for nest in nests.values():
-        for read in nest.reads:
-            readers[read.buffer.name].append(nest)
-
     kept = program.pinned | program.tables
     inlined: dict[str, Nest] = {}
     for name, nest in nests.items():
-        if name in kept or nest.combiner or may_fault(nest) or not are_one_transform(readers[name]):
+        readers = program.readers(nest)
+        if name in kept or nest.combiner or may_fault(nest) or not are_one_transform(readers):
             continue
-        transform = as_fourier(readers[name][0])
+        transform = as_fourier(readers[0])
         assert transform
         samples = upper(volume((*transform.rows, *transform.time_axes)))
         if samples <= upper(nest.buffer.size) and not _can_follow_producer(nest, nests):
