@@ -6,7 +6,7 @@ from doccc.ir.fourier import as_fourier
 from doccc.ir.index import upper
 from doccc.ir.nests import Nest
 from doccc.ir.operations import COMPARISONS, Op
-from doccc.ir.quantized import holds_codes
+from doccc.ir.quantized import is_narrow
 from doccc.ir.transform import indices_of
 from doccc.ir.traversal import axes_in, postorder
 
@@ -33,7 +33,7 @@ def dequantizes(nest: Nest) -> bool:
     Such a map is not folded. Its readers repeat it instead, so that the library holds only the small form.
     """
     buffers = {read.buffer for read in nest.reads}
-    if nest.combiner or not any(holds_codes(buffer) or buffer.dtype.is_float8 for buffer in buffers):
+    if nest.combiner or not any(map(is_narrow, buffers)):
         return False
     if any(buffer.space is not Space.CONSTANT for buffer in buffers):
         return False

@@ -52,6 +52,11 @@ def holds_codes(buffer: Buffer) -> bool:
     return buffer.space is Space.CONSTANT and buffer.dtype.is_integer and buffer.dtype.size == 1
 
 
+def is_narrow(buffer: Buffer) -> bool:
+    """Whether it holds integer codes or 8-bit floats."""
+    return holds_codes(buffer) or buffer.dtype.is_float8
+
+
 def looked_up(code: Expr, levels: Sequence[float], first: int = 0) -> Expr:
     """The level of a code, by bisection. Unlike a gather it cannot fault, and it shows the codebook."""
     if len(levels) == 1:
@@ -74,7 +79,7 @@ def as_quantized(value: Expr) -> Quantized | None:
         return None
     if any(isinstance(read, Gather) or read.guard for read in reads):
         return None
-    narrow = [read for read in reads if isinstance(read, Load) and _is_narrow(read.buffer)]
+    narrow = [read for read in reads if isinstance(read, Load) and is_narrow(read.buffer)]
     if not narrow:
         return None
     codes = max(narrow, key=lambda read: (upper(volume(axes_in(read))), upper(read.buffer.size)))
@@ -95,14 +100,10 @@ def quantized_weights(contraction: Contraction) -> Quantized | None:
     return as_quantized(contraction.right)
 
 
-def _is_narrow(buffer: Buffer) -> bool:
-    return holds_codes(buffer) or buffer.dtype.is_float8
-
-
 def _factors(value: Expr) -> Iterator[Expr]:
     """Roundings are left out, since a 16-bit model may be carried in float32."""
     if isinstance(value, Apply) and value.op in (Op.MUL, Op.ROUND_F16, Op.ROUND_BF16):
-        is_rounded_scale = value.op is not Op.MUL and not any(_is_narrow(r.buffer) for r in accesses(value))
+        is_rounded_scale = value.op is not Op.MUL and not any(is_narrow(r.buffer) for r in accesses(value))
         if not is_rounded_scale:
             yield from (factor for operand in value.operands for factor in _factors(operand))
             return

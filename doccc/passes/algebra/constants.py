@@ -84,9 +84,12 @@ class Constants:
             return None
         return fold(nest, self.arrays).reshape(-1, upper(volume(depth)))
 
+    def values(self, value: Expr) -> Array | None:
+        """All the values that `value` takes. None unless they are known."""
+        return self.matrix(sorted(axes_in(value), key=str), (), value) if is_constant(value) else None
+
     def magnitudes(self, value: Expr) -> Array | None:
-        """The absolute values that `value` takes. None unless they are known."""
-        values = self.matrix(sorted(axes_in(value), key=str), (), value) if is_constant(value) else None
+        values = self.values(value)
         return None if values is None else np.abs(values)
 
     def is_within(self, value: Expr, smallest: float, largest: float) -> bool:

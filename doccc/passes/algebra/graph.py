@@ -61,6 +61,11 @@ class Graph:
     def is_pinned(self, nest: Nest) -> bool:
         return nest.buffer.name in self._pinned
 
+    def is_table(self, nest: Nest) -> bool:
+        """Whether a gather reads its result, which must then stay in memory."""
+        reads = (read for reader in self.readers(nest) for read in reader.reads)
+        return any(isinstance(read, Gather) and read.buffer.name == nest.buffer.name for read in reads)
+
     def private_producer(self, value: Expr) -> Nest | None:
         """The nest that `value` loads from, if a rule may compute that in its place and so be rid of it."""
         if not isinstance(value, Load) or not (nest := self.producer(value)) or self.is_pinned(nest):
@@ -129,10 +134,9 @@ class Graph:
         """Makes `nest` a map. That is inlined where it repeats no work, so later rules see through it."""
         nest = replace(nest, value=value, over=(), combiner=None, allows_tf32=False, allows_int8=False)
         self.update(nest)
-        readers, name = self.readers(nest), nest.buffer.name
-        is_table = any(isinstance(a, Gather) and a.buffer.name == name for r in readers for a in r.reads)
-        if self.is_pinned(nest) or is_table:
+        if self.is_pinned(nest) or self.is_table(nest):
             return
+        readers, name = self.readers(nest), nest.buffer.name
         if isinstance(value, Load) or (len(readers) == 1 and is_read_once(nest, readers[0])):
             for reader in readers:
                 self.update(with_inlined(reader, {name: nest}))

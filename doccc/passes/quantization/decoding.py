@@ -10,7 +10,6 @@ from doccc.ir.addressing import Guard
 from doccc.ir.codes import code_type, decoded
 from doccc.ir.expr import Apply, Const, Expr, Gather, Load, cast, const
 from doccc.ir.index import axes_of
-from doccc.ir.kinds import is_constant
 from doccc.ir.operations import Op
 from doccc.ir.products import BYTES, unwidened
 from doccc.ir.transform import guarded
@@ -91,7 +90,7 @@ def known_values(graph: Graph, value: Expr) -> Array | None:
     """All the values that an expression of constants takes."""
     if isinstance(value, Const):
         return np.array([value.value])
-    return graph.constants.matrix(sorted(axes_in(value), key=str), (), value) if is_constant(value) else None
+    return graph.constants.values(value)
 
 
 def are_safe_scales(graph: Graph, first: Expr, second: Expr) -> bool:

@@ -9,7 +9,7 @@ floating point reads the decoded tensor, since it would decode each element many
 from dataclasses import replace
 
 from doccc.ir.codes import Rounding, code_type
-from doccc.ir.expr import Apply, Const, Expr, Gather, Load, const
+from doccc.ir.expr import Apply, Const, Expr, Load, const
 from doccc.ir.kinds import is_constant
 from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
@@ -25,7 +25,7 @@ from doccc.passes.quantization.decoding import SIGN_OFFSET, Decoding, as_decodin
 def store_codes(graph: Graph, nest: Nest, prefers_unsigned: bool) -> None:
     """Splits a map that both quantizes and dequantizes, and inlines the second half in the maps after it."""
     found = as_decoding(graph, nest.value)
-    if not found or graph.is_pinned(nest) or _is_table(graph, nest):
+    if not found or graph.is_pinned(nest) or graph.is_table(nest):
         return
     if not isinstance(found.code, Load):
         stored = _in_best_sign(found, prefers_unsigned)
@@ -47,7 +47,7 @@ def inline_scale(graph: Graph, nest: Nest) -> None:
             is_scale = any(is_constant(a) and not axes_in(b) for a, b in ((first, second), (second, first)))
         case _:
             return
-    if is_scale and not (graph.is_pinned(nest) or _is_table(graph, nest)):
+    if is_scale and not (graph.is_pinned(nest) or graph.is_table(nest)):
         for reader in (reader for reader in graph.readers(nest) if not reader.combiner):
             graph.update(with_inlined(reader, {nest.buffer.name: nest}))
 
@@ -107,12 +107,7 @@ def _in_best_sign(found: Decoding, prefers_unsigned: bool) -> Decoding:
 
 
 def _only_decodes(graph: Graph, nest: Nest) -> bool:
-    if nest.combiner or graph.is_pinned(nest) or _is_table(graph, nest):
+    if nest.combiner or graph.is_pinned(nest) or graph.is_table(nest):
         return False
     found = as_decoding(graph, nest.value)
     return found is not None and isinstance(found.code, Load)
-
-
-def _is_table(graph: Graph, nest: Nest) -> bool:
-    reads = (read for reader in graph.readers(nest) for read in reader.reads)
-    return any(isinstance(read, Gather) and read.buffer.name == nest.buffer.name for read in reads)

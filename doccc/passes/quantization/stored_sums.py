@@ -24,7 +24,7 @@ _LARGEST_STORED = 2**15
 
 def store_sums_as_floats(program: Program) -> Program:
     """Takes and gives a fused program."""
-    kept = {*program.pinned, *program.signature.storages}
+    kept = program.pinned
     for region in program.regions:
         product = region.nests[0]
         copies = (
