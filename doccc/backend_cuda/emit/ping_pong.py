@@ -37,9 +37,8 @@ class PingPong(Statements):
             for copy in tma_copies(loop.body)
         }
         self._groups = context.layout.threads // WARPGROUP
-        self._running: list[
-            tuple[Nest, list[Buffer]]
-        ] = []  # products, with the tiles that each is last to read
+        # Products, with the tiles that each is last to read.
+        self._running: list[tuple[Nest, list[Buffer]]] = []
 
     def emit_kernel(self) -> None:
         layout, out = self.context.layout, self.context.out
@@ -108,7 +107,7 @@ class PingPong(Statements):
     def _declare(self) -> None:
         """Accumulators that a product overwrites are declared beside it, so no earlier value stays alive."""
         tiles = [statement for statement in self._tiles.body if isinstance(statement, Tile)]
-        packed = {tile.nest.buffer: tile.nest for tile in tiles if tile.instruction == LEFT_FRAGMENTS}
+        packed = dict.fromkeys(tile.nest.buffer for tile in tiles if tile.instruction == LEFT_FRAGMENTS)
         fresh = {tile.nest.buffer for tile in tiles if _is_product(tile) and not tile.nest.accumulates}
         self.declare_locals(
             nest for nest in nests_in(self._tiles.body) if nest.buffer not in {*packed, *fresh}

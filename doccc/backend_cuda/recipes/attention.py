@@ -9,6 +9,7 @@ from doccc.backend_cuda.recipes.attention_tiles import QueryTile, merging_kernel
 from doccc.backend_cuda.recipes.common import (
     filled,
     is_quick,
+    power_of_two_within,
     preloaded,
     round_up,
     shared_copy,
@@ -158,7 +159,7 @@ class FlashAttention(CudaSchedule[FlashProblem]):
         if problem.length <= (2 if warps == 1 else 8) * SHORTEST_PART or (most < 2 and warps > 1):
             return None
         # Whole tiles of queries are left to `KeySplit`, which gives them fewer parts the more they are.
-        splits = 1 << (max(most, 1).bit_length() - 1) if warps == 1 else _SPLITS_OF_WHOLE_TILES
+        splits = power_of_two_within(most) if warps == 1 else _SPLITS_OF_WHOLE_TILES
         keys = next((n for n in (64, 32) if 3 * n * sum(problem.row_bytes) <= room), 16)
         warpgroups = warps == 4 and keys > 16 and suits_warpgroups(problem.attention, chip)
         record = cls(warps, 1, keys, 3, warpgroups, splits=splits, quick=is_quick(problem.region))
@@ -204,7 +205,7 @@ class FlashAttention(CudaSchedule[FlashProblem]):
         if self.producer:
             self._check_with_producer(problem)
             return
-        check_matrix_registers(attention.scores, self.max_registers)
+        check_matrix_registers(warp_instruction(attention.scores.nest), self.max_registers)
         within("warps", self.warps, 1, 8)
         within("slabs", self.slabs, 1, 2)
         multiple("keys", self.keys, _HEAD_UNIT, 256)

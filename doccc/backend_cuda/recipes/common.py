@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from doccc.backend_cuda.constants import BUFFER_ALIGNMENT
 from doccc.backend_cuda.schedule import QUICK_FUNCTIONS, is_inexact
-from doccc.ir.addressing import extents, guard_of, ravel, stride
+from doccc.ir.addressing import extents, guard_of, ravel, stride, volume
 from doccc.ir.expr import Apply, Buffer, Expr, Load, Space, const
 from doccc.ir.index import Axis, Index, axes_of, ceil_div
 from doccc.ir.nests import Nest
@@ -35,7 +35,11 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+    return 1 << max(least - 1, 0).bit_length()
+
+
+def power_of_two_within(most: int) -> int:
+    return 1 << (max(most, 1).bit_length() - 1)
 
 
 def with_some(axes: Sequence[Axis], nests: Iterable[Nest]) -> tuple[tuple[Axis, ...], list[Nest]]:
@@ -58,6 +62,12 @@ def filled(buffer: Buffer, axes: Sequence[Axis], value: float) -> Nest:
 
 def shared_copy(name: str, axes: Sequence[Axis], value: Expr, dtype: DType) -> Nest:
     return define(name, axes, value, Space.SHARED, dtype)
+
+
+def flat_copy(name: str, axes: Sequence[Axis], value: Expr, dtype: DType | None = None) -> Nest:
+    """The nest that fills a new global buffer of one dimension, for a later kernel."""
+    buffer = Buffer(name, (volume(axes),), dtype or value.dtype)
+    return Nest(tuple(axes), buffer, (ravel(axes, extents(axes)),), value)
 
 
 def contiguous_types(nests: Iterable[Nest], axis: Axis, stores_only: bool = False) -> list[DType]:

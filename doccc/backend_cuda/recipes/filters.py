@@ -1,12 +1,13 @@
 """Reorders a depthwise filter that arrives with the call, as the canonical form does a constant one."""
 
+from doccc.backend_cuda.recipes.common import flat_copy
 from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import Load, Space
 from doccc.ir.index import axes_of, upper
 from doccc.ir.kinds import as_sum_of_products, is_window
 from doccc.ir.nests import Nest
 from doccc.ir.program import Region
-from doccc.ir.transform import define, flatten_accesses, map_loads, result_of
+from doccc.ir.transform import map_loads, result_of
 
 _FEWEST_PRODUCTS = 1 << 21  # that repay a further kernel
 _FEWEST_USES = 32  # of each weight
@@ -29,7 +30,6 @@ def with_filter_in_order(region: Region) -> tuple[Nest | None, Region]:
     if not pays or stride(weights.address, anchor.axes[-1]) in (0, 1):
         return None, region
 
-    plain = define("filter", axes, weights, Space.GLOBAL, weights.buffer.dtype)
-    copy = flatten_accesses(plain, lambda buffer: buffer == plain.buffer)
+    copy = flat_copy("filter", axes, weights, weights.buffer.dtype)
     anchor = map_loads(anchor, lambda read: result_of(copy) if read is weights else read)
     return copy, Region((anchor, *epilogue))

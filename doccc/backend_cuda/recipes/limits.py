@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.constants import SHARED_TILE_ALIGNMENT
-from doccc.backend_cuda.instructions import warp_instruction
 from doccc.backend_cuda.recipes.contraction import COLUMN_UNIT, PACKED_VECTORS, column_unit, tiled_contraction
 from doccc.ir.addressing import volume
 from doccc.ir.index import ceil_div, upper
+from doccc.ir.instructions import MatrixInstruction
 from doccc.ir.kinds import Contraction
 from doccc.ir.program import Region
 from doccc.schedule.legality import Illegal, multiple, require
@@ -29,9 +29,9 @@ def checked_contraction(region: Region) -> Contraction:
     return contraction
 
 
-def check_matrix_registers(contraction: Contraction, limit: int) -> None:
+def check_matrix_registers(instruction: MatrixInstruction, limit: int) -> None:
     """ptxas spills whatever else does not fit, but not the operands of one instruction."""
-    fewest = warp_instruction(contraction.nest).registers
+    fewest = instruction.registers
     require(not limit or limit >= fewest, f"the tensor cores need at least {fewest} registers, not {limit}")
 
 

@@ -6,8 +6,15 @@ from typing import Self
 
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.instructions import MMA_BF16, MMA_F16
-from doccc.backend_cuda.recipes.common import is_quick, preloaded, round_up, with_some
-from doccc.backend_cuda.recipes.limits import check_shared_memory
+from doccc.backend_cuda.recipes.common import (
+    is_quick,
+    power_of_two,
+    power_of_two_within,
+    preloaded,
+    round_up,
+    with_some,
+)
+from doccc.backend_cuda.recipes.limits import check_matrix_registers, check_shared_memory
 from doccc.backend_cuda.schedule import CudaSchedule
 from doccc.ir.addressing import guard_of, volume
 from doccc.ir.expr import Space
@@ -80,12 +87,12 @@ class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
 
         # Panels in one block share the loads of their rows, but only many tiles leave blocks to spare.
         spare_panels = row_tiles * packed.panel_count // chip.multiprocessors if rows > 1 else 1
-        panels = _power_within(min(spare_panels, packed.panel_count, _FEWEST_WARPS))
+        panels = power_of_two_within(min(spare_panels, packed.panel_count, _FEWEST_WARPS))
         if problem.region.row_axes:
-            panels = next(n for n in _POWERS if n >= packed.panel_count)
+            panels = power_of_two(packed.panel_count)
         to_fill = chip.multiprocessors * _WARPS_TO_FILL // (row_tiles * packed.panel_count)
         most = min(_MOST_WARPS // panels, _most_split(problem))
-        split = _power_within(min(max(to_fill, _FEWEST_WARPS // panels), most))
+        split = power_of_two_within(min(max(to_fill, _FEWEST_WARPS // panels), most))
 
         fits_cache = packed.codes.buffer.most_bytes <= _MOST_PREFETCHED_BYTES
         prefetch = chip.is_hopper and fits_cache and problem.row_count <= _MOST_PREFETCHING_TILES * rows
@@ -103,15 +110,12 @@ class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
         within("rows", self.rows, 1, _MOST_ROWS)
         one_of("panels", self.panels, [n for n in _POWERS if n <= _MOST_PANELS])
         one_of("split", self.split, [n for n in _POWERS if n * self.panels <= _MOST_WARPS])
-        count, limit = problem.packed.panel_count, self.max_registers
+        count = problem.packed.panel_count
         is_whole = self.panels >= count
         require(
             is_whole or not problem.region.row_axes, f"it reduces whole rows, so panels must cover {count}"
         )
-        fewest = MMA_F16.registers
-        require(
-            not limit or limit >= fewest, f"the tensor cores need at least {fewest} registers, not {limit}"
-        )
+        check_matrix_registers(MMA_F16, self.max_registers)
         check_shared_memory(self._shared_bytes, problem.chip)
 
     def registers_needed(self, problem: PackedProblem[Chip]) -> int:
@@ -171,7 +175,3 @@ def _instruction(multiply: DType | None, codes: DType) -> MatrixInstruction:
 
 def _most_split(problem: PackedProblem[Chip]) -> int:
     return max(problem.packed.padded_depth // UNIT // _FEWEST_UNITS, 1)
-
-
-def _power_within(most: int) -> int:
-    return max(n for n in _POWERS if n <= max(most, 1))

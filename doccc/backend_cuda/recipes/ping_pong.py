@@ -48,8 +48,9 @@ def tma_operands(attention: Attention, chip: Chip) -> TmaOperands | None:
     dtype, keys = scores.nest.multiply, values.depth
 
     def is_readable(factor: Expr, rows: Sequence[Axis], inner: Sequence[Axis]) -> bool:
-        is_stored = isinstance(factor, Load) and factor.buffer.dtype is dtype
-        return is_stored and isinstance(factor, Load) and as_box(factor, rows, inner) is not None
+        if not isinstance(factor, Load) or factor.buffer.dtype is not dtype:
+            return False
+        return as_box(factor, rows, inner) is not None
 
     are_halves = dtype in (DType.F16, DType.BF16) and values.nest.multiply is dtype
     if not (chip.is_hopper and are_halves) or would_drift(values.nest) or bounds(volume(keys))[0] == 0:

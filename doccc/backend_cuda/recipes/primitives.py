@@ -47,7 +47,3 @@ class PrimitiveSchedule(CudaSchedule[Matched]):
 def shared_room(name: str, size: int = 0) -> Buffer:
     """A microkernel's shared memory, with `size` bytes for its arrays. It asserts that this is enough."""
     return words(name, size + _BOOKKEEPING_BYTES, Space.SHARED, DType.U8)
-
-
-def power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()

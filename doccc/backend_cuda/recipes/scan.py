@@ -5,13 +5,8 @@ from typing import Self
 
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.constants import COMPACTION_VECTOR, SCAN_VECTOR
-from doccc.backend_cuda.recipes.primitives import (
-    THREADS,
-    Matched,
-    PrimitiveSchedule,
-    power_of_two,
-    shared_room,
-)
+from doccc.backend_cuda.recipes.common import power_of_two
+from doccc.backend_cuda.recipes.primitives import THREADS, Matched, PrimitiveSchedule, shared_room
 from doccc.ir.index import Index, ceil_div, maximum, upper
 from doccc.ir.kinds import Kind
 from doccc.ir.primitives import RowFunction

@@ -11,8 +11,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from doccc.backend_cuda.chip import Chip
+from doccc.backend_cuda.recipes.common import flat_copy
 from doccc.backend_cuda.recipes.sort import in_default_sort
-from doccc.ir.addressing import extents, ravel, stride, volume
+from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import (
     Buffer,
     Collisions,
@@ -72,7 +73,7 @@ def in_sorted_runs(
     if stores.collisions is not Collisions.ADJACENT:
         order, position = _sorted(problem, terms, batch, by_elements, kernels)
         if not (in_order := _in_order(terms.value, term, order)):
-            staged = _stored("staged", [*batch, term, *columns], terms.value)
+            staged = flat_copy("staged", [*batch, term, *columns], terms.value)
             kernels.append(by_vectors([staged]))
             in_order = _in_order(result_of(staged), term, order)
             assert in_order
@@ -84,7 +85,7 @@ def in_sorted_runs(
         nests, total = _chunk(problem, terms, chunk, [*batch, chunk, *columns], is_last)
         if is_last:
             return (*kernels, by_vectors(nests))
-        carried = _stored(f"carried{len(kernels)}", nests[0].axes, total)
+        carried = flat_copy(f"carried{len(kernels)}", nests[0].axes, total)
         kernels.append(by_vectors([*nests, carried]))
         term = Axis("term", chunk.extent)
         value = substitute_axes(result_of(carried), {chunk: term})
@@ -101,14 +102,14 @@ def _sorted(
     limit, axes = problem.target.limit, [*batch, terms.term]
     dtype = next(t for t in (DType.U8, DType.U16, DType.U32, DType.U64) if upper(limit) <= t.highest)
     key = apply(Op.MIN, cast(terms.position, DType.U64), cast(index_value(limit), DType.U64))
-    keys = _stored("keys", axes, cast(key, dtype))
+    keys = flat_copy("keys", axes, cast(key, dtype))
     rows = (volume(batch), terms.term.extent, 1)
     order = Buffer("order", keys.buffer.shape, DType.I64)
     sort = primitive_nest(RowFunction.ARGSORT, replace(keys.buffer, shape=rows), replace(order, shape=rows))
     number = order[keys.indices]
     sorted_key = _in_order(result_of(keys), terms.term, number)
     assert sorted_key
-    sorted_keys = _stored("sorted_keys", axes, sorted_key)
+    sorted_keys = flat_copy("sorted_keys", axes, sorted_key)
     kernels += [kernel([keys]), *in_default_sort(sort, problem.chip), kernel([sorted_keys])]
     return number, cast(result_of(sorted_keys), DType.I64)
 
@@ -142,10 +143,6 @@ def _chunk(
 def _neutral(combiner: Op, dtype: DType) -> float:
     """Adding 0.0 would turn -0.0 into 0.0."""
     return -0.0 if combiner is Op.ADD and dtype.is_float else identity(combiner, dtype)
-
-
-def _stored(name: str, axes: Sequence[Axis], value: Expr) -> Nest:
-    return Nest(tuple(axes), Buffer(name, (volume(axes),), value.dtype), (ravel(axes, extents(axes)),), value)
 
 
 def _in_order(value: Expr, term: Axis, number: Expr) -> Expr | None:

@@ -9,13 +9,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from doccc.backend_cuda.chip import Chip
-from doccc.backend_cuda.recipes.primitives import (
-    THREADS,
-    Matched,
-    PrimitiveSchedule,
-    power_of_two,
-    shared_room,
-)
+from doccc.backend_cuda.recipes.common import power_of_two
+from doccc.backend_cuda.recipes.primitives import THREADS, Matched, PrimitiveSchedule, shared_room
 from doccc.ir.expr import Buffer
 from doccc.ir.index import Index, ceil_div, upper
 from doccc.ir.kinds import Kind

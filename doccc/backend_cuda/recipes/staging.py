@@ -5,10 +5,10 @@ Windows that overlap are copied as the image that they slide over, and all else 
 
 from dataclasses import replace
 
-from doccc.backend_cuda.recipes.common import VECTOR_BYTES
+from doccc.backend_cuda.recipes.common import VECTOR_BYTES, flat_copy
 from doccc.backend_cuda.recipes.contraction import has_weights
 from doccc.ir.addressing import extents, ravel, stride, unravel, volume
-from doccc.ir.expr import Buffer, Load
+from doccc.ir.expr import Load
 from doccc.ir.index import Axis, ceil_div, upper
 from doccc.ir.kinds import Contraction
 from doccc.ir.nests import Nest
@@ -47,7 +47,7 @@ def staged(contraction: Contraction, dtype: DType) -> tuple[Nest, Contraction] |
         guarded(substitute_axes(factor, mapping), [length - 1 - channel], 0)
         for factor in (image, contraction.right)
     )
-    copy = Nest(axes, Buffer("staged", (volume(axes),), dtype), (ravel(axes, extents(axes)),), left)
+    copy = flat_copy("staged", axes, left, dtype)
     positions = (*(windows[axis].position if axis in windows else axis for axis in outer), channel)
     left = copy.buffer[ravel(positions, extents(axes))]
     nest = replace(contraction.nest, value=multiplied(left, right), over=(*taps, channel))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from doccc.backend_cuda.chip import Chip
-from doccc.backend_cuda.recipes.common import is_quick, power_of_two, round_up
+from doccc.backend_cuda.recipes.common import is_quick, power_of_two, power_of_two_within, round_up
 from doccc.backend_cuda.recipes.limits import check_shared_memory, tiles_bytes, words
 from doccc.backend_cuda.recipes.threads import spread
 from doccc.backend_cuda.schedule import CudaSchedule
@@ -95,7 +95,7 @@ class Transposes(CudaSchedule[TransposeProblem]):
             points //= 2
 
         def side(size: int, room: int) -> int:
-            return size if size <= room else 1 << (room.bit_length() - 1)
+            return size if size <= room else power_of_two_within(room)
 
         columns = side(width, max(_SIDE if points > 4 * _THREADS else WARP, points // height))
         rows = side(height, max(points // columns, 1))

@@ -137,7 +137,7 @@ class WarpTiles(CudaSchedule[ContractionProblem[Chip]]):
         contraction = problem.contraction
         super().check(problem)
         size = staged_type(contraction.nest).size
-        check_matrix_registers(contraction, self.max_registers)
+        check_matrix_registers(warp_instruction(contraction.nest), self.max_registers)
         within("warps", self.warps, 1, 16)
         within("slabs", self.slabs, 1, 4)
         check_columns(problem.region, contraction, self.columns, self.vector)
