@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -28,7 +28,7 @@ from doccc.ir.expr import Buffer, Load, Space
 from doccc.ir.index import Atom, Axis, Index, substitute, upper
 from doccc.ir.instructions import Fragment, MatrixInstruction
 from doccc.ir.nests import Nest
-from doccc.ir.program import Loop, LoopKind, Remark, Signature, Stmt, Tile
+from doccc.ir.program import Loop, LoopKind, Remark, Signature, statements_in, tiles_in
 from doccc.ir.threads import WARP, ThreadLayout
 
 _WELL_COALESCED = 0.75
@@ -94,15 +94,8 @@ def _resources(emitted: Emitted, usage: Usage) -> Remark:
     return Remark("analysis", "resources", message, None)
 
 
-def _statements(body: Iterable[Stmt]) -> Iterator[Stmt]:
-    for statement in body:
-        yield statement
-        if isinstance(statement, Loop):
-            yield from _statements(statement.body)
-
-
 def _matrix(emitted: Emitted, chip: Chip) -> Iterator[Remark]:
-    products = [s for s in _statements([emitted.kernel.loop]) if isinstance(s, Tile) and s.nest.sums_products]
+    products = [tile for tile in tiles_in([emitted.kernel.loop]) if tile.nest.sums_products]
     if isinstance(emitted.kernel.schedule, SplitFactors) and products:
         shape = "x".join(str(axis.extent) for axis in products[0].nest.all_axes)
         message = f"multiplies f32 tiles of {shape} with wgmma, as {len(products)} products of bf16 parts"
@@ -129,7 +122,7 @@ def _matrix(emitted: Emitted, chip: Chip) -> Iterator[Remark]:
 
 def _pipeline(emitted: Emitted) -> Iterator[Remark]:
     layout = emitted.layout
-    for loop in _statements([emitted.kernel.loop]):
+    for loop in statements_in([emitted.kernel.loop]):
         if not isinstance(loop, Loop) or loop.kind is not LoopKind.PIPELINED:
             continue
         steps = upper(loop.axis.extent)
@@ -144,7 +137,7 @@ def _pipeline(emitted: Emitted) -> Iterator[Remark]:
 
 
 def _memory(emitted: Emitted, accesses: Sequence[_Access]) -> Iterator[Remark]:
-    tiles = (s for s in _statements([emitted.kernel.loop]) if isinstance(s, Tile))
+    tiles = tiles_in([emitted.kernel.loop])
     if any(tile.nest.buffer.space is Space.SHARED for tile in tiles):
         yield Remark("passed", "vectorize", "loads its operands' tiles with TMA", None)
     for verb in ("loads", "stores"):
@@ -176,7 +169,7 @@ def _scattered_ports(launch: Launch, accesses: Sequence[_Access], signature: Sig
 def _accesses(emitted: Emitted) -> Iterator[_Access]:
     """The threads' own first load and store of each tensor. The rest are mostly a window's other taps."""
     firsts: dict[tuple[Buffer, str], tuple[Nest, Nest | Load]] = {}
-    for nest in (s for s in _statements([emitted.kernel.loop]) if isinstance(s, Nest)):
+    for nest in (s for s in statements_in([emitted.kernel.loop]) if isinstance(s, Nest)):
         for read in (read for read in nest.reads if isinstance(read, Load)):
             firsts.setdefault((read.buffer, "loads"), (nest, read))
         firsts.setdefault((nest.buffer, "stores"), (nest, nest))

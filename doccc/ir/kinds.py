@@ -48,6 +48,11 @@ class Contraction:
     columns: tuple[Axis, ...]
 
     @property
+    def has_gather(self) -> bool:
+        """Whether a factor takes its indices from data, so that it must not be computed past its ends."""
+        return any(isinstance(read, Gather) for read in self.nest.reads)
+
+    @property
     def depth(self) -> tuple[Axis, ...]:
         return self.nest.over
 

@@ -112,12 +112,20 @@ def nests_in(body: Iterable[Stmt]) -> Iterator[Nest]:
             yield statement.nest if isinstance(statement, Tile) else statement
 
 
-def scratch_in(body: Iterable[Stmt]) -> Iterator[Buffer]:
+def statements_in(body: Iterable[Stmt]) -> Iterator[Stmt]:
+    """Each loop comes before the statements of its body."""
     for statement in body:
+        yield statement
         if isinstance(statement, Loop):
-            yield from scratch_in(statement.body)
-        elif isinstance(statement, Tile):
-            yield from statement.scratch
+            yield from statements_in(statement.body)
+
+
+def tiles_in(body: Iterable[Stmt]) -> Iterator[Tile]:
+    return (statement for statement in statements_in(body) if isinstance(statement, Tile))
+
+
+def scratch_in(body: Iterable[Stmt]) -> Iterator[Buffer]:
+    return (buffer for tile in tiles_in(body) for buffer in tile.scratch)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Self
 
 from doccc.ir.addressing import atoms_of, dims_in, extents, ravel, volume
-from doccc.ir.expr import Apply, Expr, Gather, Load, Space, apply, cast, gather, index_value
+from doccc.ir.expr import Apply, Expr, Load, Space, apply, cast, gather, index_value
 from doccc.ir.index import Axis, Index, Quotient, ceil_div, upper
 from doccc.ir.kinds import Contraction
 from doccc.ir.nests import Nest
@@ -183,8 +183,7 @@ class PackedProblem(ContractionProblem[Chip]):
         if contraction is None:
             raise Illegal("it needs a contraction")
         packed = PackedWeights.of(contraction)
-        is_gathered = any(isinstance(read, Gather) for read in contraction.nest.reads)
-        require(not is_gathered, "it cannot take an operand that is gathered")
+        require(not contraction.has_gather, "it cannot take an operand that is gathered")
         require(upper(volume(contraction.nest.all_axes)), "it cannot take an empty contraction")
         contraction = replace(contraction, nest=replace(contraction.nest, over=packed.depth))
         return cls(region, chip, contraction, packed)

@@ -14,7 +14,7 @@ from doccc.ir.expr import Buffer, Expr, Gather, Load, Space, cast, gather, holds
 from doccc.ir.index import upper
 from doccc.ir.interpreter import fold
 from doccc.ir.nests import Nest
-from doccc.ir.program import Loop, Program, Region, Stmt, Tile
+from doccc.ir.program import Program, Region, tiles_in
 from doccc.ir.transform import Names, axes_for, define, map_nests
 from doccc.ir.traversal import rewrite
 from doccc.ir.types import Array, DType
@@ -42,7 +42,9 @@ def tie_tables(plan: Plan) -> Plan:
     finder, tied = _Finder(program), {}
     for table, width in tables.items():
         uses = ((region, read) for region, read in reads if read.buffer.name == table.name)
-        is_free = all(_takes_rows(read) and read.step == width and not _has_tiles(r.body) for r, read in uses)
+        is_free = all(
+            _takes_rows(read) and read.step == width and not any(tiles_in(r.body)) for r, read in uses
+        )
         if is_free and isinstance(width, int) and (panels := finder.panels_of(table, width)):
             tied[table] = panels
     if not tied:
@@ -67,10 +69,6 @@ def _takes_rows(read: Load | Gather) -> TypeGuard[Gather]:
         return False
     is_whole = len(table.shape) == 1 and read.step * read.limit == table.size
     return is_whole and table.most_bytes >= _SMALLEST_BYTES and upper(table.size) <= _MOST_ELEMENTS
-
-
-def _has_tiles(body: tuple[Stmt, ...]) -> bool:
-    return any(isinstance(each, Tile) or (isinstance(each, Loop) and _has_tiles(each.body)) for each in body)
 
 
 class _Finder:

@@ -2,7 +2,7 @@
 
 from doccc.backend_cpu.backend import CpuBackend
 from doccc.directives.matching import NO_DIRECTIVES
-from doccc.ir.program import Tile
+from doccc.ir.program import tiles_in
 from doccc.ir.verifier import verify
 from doccc.options import Options
 from doccc.passes.pipeline import optimize
@@ -25,10 +25,5 @@ def stored_bytes(program):
 
 
 def instructions_of(program):
-    tiles = (tile for region in program.regions for tile in _tiles_in(region.body))
+    tiles = (tile for region in program.regions for tile in tiles_in(region.body))
     return [tile.instruction for tile in tiles if tile.nest.sums_products]
-
-
-def _tiles_in(statements):
-    for statement in statements:
-        yield from [statement] if isinstance(statement, Tile) else _tiles_in(getattr(statement, "body", ()))

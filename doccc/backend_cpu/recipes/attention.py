@@ -7,7 +7,6 @@ from typing import Self
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.recipes.attention_steps import AttentionSteps, Tiling
 from doccc.backend_cpu.recipes.microkernel import Microkernel, RegisterBlock
-from doccc.backend_cpu.recipes.operands import has_gather
 from doccc.ir.addressing import volume
 from doccc.ir.index import ceil_div, upper
 from doccc.ir.kinds import Attention, is_constant
@@ -64,7 +63,7 @@ class FlashAttention(Schedule[AttentionProblem[Chip]]):
             is_whole
             and sizes[0] > 0
             and 1 < sizes[1] <= _WIDEST_HEAD
-            and not (has_gather(scores) or has_gather(values))
+            and not (scores.has_gather or values.has_gather)
         )
 
     @classmethod

@@ -9,7 +9,6 @@ from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.recipes.blocks import can_reread_weights
 from doccc.backend_cpu.recipes.operands import (
     Operand,
-    has_gather,
     in_steps,
     lies_as_panels,
     packed,
@@ -61,7 +60,7 @@ class Panels(Tiling, Schedule[GemmProblem]):
         contraction = region.contraction
         if contraction is None:
             raise Illegal("it needs a contraction")
-        require(not has_gather(contraction), "it cannot take an operand that is gathered")
+        require(not contraction.has_gather, "it cannot take an operand that is gathered")
         require(upper(volume(contraction.nest.all_axes)), "it cannot take an empty contraction")
         return GemmProblem(region, chip, contraction)
 

@@ -12,7 +12,7 @@ from doccc.backend_cpu.recipes.blocks import in_advance
 from doccc.backend_cpu.recipes.microkernel import Microkernel
 from doccc.backend_cpu.recipes.transposes import INTERLEAVE, with_transposes
 from doccc.ir.addressing import dims_in, extents, guard_of, is_multiple, mean_stride, stride, volume
-from doccc.ir.expr import Expr, Gather, Load, Space, cast
+from doccc.ir.expr import Expr, Load, Space, cast
 from doccc.ir.folding import is_static
 from doccc.ir.index import Axis, Index, axes_of, ceil_div, substitute, upper
 from doccc.ir.kinds import Contraction, is_constant
@@ -161,15 +161,10 @@ def _interleaved(nest: Nest, rank: int, chip: Chip) -> Loop:
     return Loop(step, LoopKind.PARALLEL, (*with_transposes([plain], chip), interleaved))
 
 
-def has_gather(contraction: Contraction) -> bool:
-    """Whether a factor takes its indices from data, so that it must not be computed past its ends."""
-    return any(isinstance(read, Gather) for read in contraction.nest.reads)
-
-
 def has_fixed_filters(contraction: Contraction) -> bool:
     """Whether it is a float32 product with weights that can be transformed at build time."""
     nest, right = contraction.nest, contraction.right
-    if not (isinstance(right, Load) and right.buffer.space is Space.CONSTANT) or has_gather(contraction):
+    if not (isinstance(right, Load) and right.buffer.space is Space.CONSTANT) or contraction.has_gather:
         return False
     if dims_in(right.address, *extents(contraction.batch + contraction.columns + contraction.depth)):
         return False
