@@ -119,7 +119,6 @@ class QuantizedOnGpu(CudaTrial):
 
 
 def _plain_session(path: Path) -> Any:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -153,7 +152,8 @@ def print_sizes(cases: Sequence[FileCase]) -> None:
 def _gpu_case(text: str) -> Case:
     model, _, rest = text.partition(":")
     precision, _, batch = rest.partition(":")
-    if model not in MODEL_NAMES or precision not in GPU_TOLERANCES or not batch.isdecimal():
+    is_batch = batch.isdecimal() and int(batch) > 0
+    if model not in MODEL_NAMES or precision not in GPU_TOLERANCES or not is_batch:
         raise ValueError(f"{text}: a case for cuda is MODEL:int8|fp8:BATCH, of {', '.join(MODEL_NAMES)}")
     return Case("cuda", model, precision, int(batch))
 

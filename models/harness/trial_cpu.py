@@ -1,6 +1,5 @@
 """A benchmark case on the CPU, beside OpenVINO and ONNX Runtime."""
 
-import os
 import platform
 import sys
 import time
@@ -86,7 +85,6 @@ class CpuTrial(Trial):
             raise Unavailable("not installed")
         if self.case.precision_option:
             raise Unavailable(f"no {self.case.precision}")
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         import onnxruntime  # type: ignore[import-untyped]
 
         options = onnxruntime.SessionOptions()
