@@ -42,6 +42,7 @@ class ImportOptions:
     output_names: tuple[str, ...] | None = None
     state: Mapping[str, str] = field(default_factory=dict)  # the input that each ONNX output feeds
     dynamic_shapes: Any = None  # as for torch.export
+    context: int | None = None  # the most tokens that a language model's cache holds
 
     def range_of(self, dimension: str) -> SizeRange | None:
         """It ends at the last size that its step reaches."""

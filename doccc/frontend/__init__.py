@@ -17,6 +17,10 @@ _FUNCTION = re.compile(r"(.+\.py):([^:/]+)", re.DOTALL)
 
 def import_model(model: Any, example_inputs: Any, options: ImportOptions) -> Program:
     """`model` is a path, `file.py:function`, a ModelProto, an ExportedProgram, or a module with examples."""
+    if example_inputs is None and _is_instance(model, "transformers.modeling_utils", "PreTrainedModel"):
+        from doccc.frontend.language.exporting import import_causal
+
+        return import_causal(model, options)
     loaded = load_model(model, example_inputs, options)
     if _is_instance(loaded, "torch.export", "ExportedProgram"):
         from doccc.frontend.torch.importer import import_exported

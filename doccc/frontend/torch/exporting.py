@@ -32,8 +32,11 @@ _DEFINING_MODULES = {
 }
 
 
-def exported(model: Any, examples: Any, options: ImportOptions) -> Any:
-    """`examples` is a tensor, a tuple of arguments, or a dict of keyword arguments."""
+def exported(model: Any, examples: Any, options: ImportOptions, defers_guards: bool = False) -> Any:
+    """`examples` is a tensor, a tuple of arguments, or a dict of keyword arguments.
+
+    With `defers_guards`, what the module needs of a named Dim is a condition of each call, and no error.
+    """
     if isinstance(model, torch.export.ExportedProgram):
         _require_distinct_examples(model)
         return model
@@ -44,7 +47,13 @@ def exported(model: Any, examples: Any, options: ImportOptions) -> Any:
         args, kwargs = tuple(examples) if isinstance(examples, tuple | list) else (examples,), {}
     with _tracing(model, "torch.export could not trace the module"), state.changes_of(model) as changed:
         traced, dynamic_shapes = opened(model, _distinct((args, kwargs)), options)
-        program = torch.export.export(model, *traced, dynamic_shapes=dynamic_shapes, strict=False)
+        program = torch.export.export(
+            model,
+            *traced,
+            dynamic_shapes=dynamic_shapes,
+            strict=False,
+            prefer_deferred_runtime_asserts_over_guards=defers_guards,
+        )
     if changed:
         _require_no_state(model, (args, kwargs), changed)
     return program

@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,8 @@ _SCOPES = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}  # the posi
 _NO_COMPLEX_PORTS = "is complex; pass it in the form that torch.view_as_real gives"
 
 
-def import_exported(program: Any, options: ImportOptions) -> Program:
+def import_exported(program: Any, options: ImportOptions, stand_ins: Collection[str] = ()) -> Program:
+    """The inputs in `stand_ins` only bring their sizes into the program. The library does not take them."""
     exported, program = program, _translatable(program)
     signature, weights = program.graph_signature, {**program.state_dict, **program.constants}
     specs = dict(zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
@@ -51,6 +52,8 @@ def import_exported(program: Any, options: ImportOptions) -> Program:
 
     def argument(graph: Graph, node: Any) -> Any:
         example = node.meta["val"]
+        if node.name in stand_ins:
+            return graph.full(symbols.shape(example.shape), 0, element_type(example.dtype))
         if node in names:
             require(not example.is_complex(), f"input {names[node]!r} {_NO_COMPLEX_PORTS}")
             role = Role.WRITTEN if node in successors else Role.READ
