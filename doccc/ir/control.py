@@ -8,11 +8,12 @@ an I64.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from doccc.ir.expr import Buffer
 from doccc.ir.index import Dim, Index
+from doccc.ir.nests import Source
 
 SUBVIEW_ALIGNMENT = 16  # bytes; kernels may count on it, as they do for any other buffer
 
@@ -48,6 +49,7 @@ class Repeat:
     body: tuple[Step, ...]
     condition: Buffer | None = None
     trips: Dim | None = None
+    source: Source | None = field(default=None, compare=False, kw_only=True)
 
 
 @dataclass(frozen=True)

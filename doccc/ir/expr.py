@@ -328,6 +328,8 @@ def _alike(op: Op, operands: Sequence[Expr | float]) -> tuple[Expr, ...]:
 def _fold(op: Op, arguments: tuple[Expr, ...], dtype: DType) -> Expr:
     values = [np.asarray(x.value, x.dtype.numpy) for x in arguments if isinstance(x, Const)]
     faults = op in (Op.DIV, Op.REM, Op.CHECK) and not dtype.is_float and values and not values[-1]
+    if op is Op.INDEX and len(values) == len(arguments):
+        faults = not -values[1] <= values[0] < values[1]
     if len(values) == len(arguments) and not faults:
         return Const(compute(op, values, dtype).item(), dtype)
     return Apply(op, arguments, dtype)

@@ -83,7 +83,7 @@ def _of_finite(node: Apply, operands: Sequence[Interval]) -> Interval:
             return FALSE if first == FALSE else EITHER if first.holds(FALSE) else TRUE
         case Op.CAST:
             return _at_ends(rounded, operands)
-        case Op.CHECK | Op.SAME_SIZE | Op.AT_MOST:
+        case Op.CHECK | Op.SAME_SIZE | Op.AT_MOST | Op.INDEX:
             return first
         case Op.ABS:
             return Interval(max(first.low, -first.high, 0), max(-first.low, first.high))

@@ -97,8 +97,8 @@ class Nest:
 
     @property
     def is_check(self) -> bool:
-        """Whether it carries out one of the model's assertions."""
-        return isinstance(self.value, Apply) and self.value.op is Op.CHECK
+        """Whether it carries out one of the model's assertions, or tests an index."""
+        return isinstance(self.value, Apply) and self.value.op in (Op.CHECK, Op.INDEX)
 
     @property
     def sums_products(self) -> bool:

@@ -63,6 +63,7 @@ class Op(Enum):
     SHR = "shift_right"
     SAME_SIZE = "same_size"  # the first of two I64s, and a fault unless they are equal
     AT_MOST = "at_most"  # likewise, and a fault unless it lies from 0 to the second
+    INDEX = "checked_index"  # likewise, and a fault unless Python takes it as an index into the second
     EQ = "equal"  # comparisons give bool
     LT = "less"
     LE = "less_equal"
@@ -78,6 +79,7 @@ ROUNDINGS = {
     DType.E4M3: Op.ROUND_E4M3,
     DType.E5M2: Op.ROUND_E5M2,
 }
+CHECKS = frozenset({Op.CHECK, Op.SAME_SIZE, Op.AT_MOST, Op.INDEX})
 COMPARISONS = frozenset({Op.EQ, Op.LT, Op.LE})
 REINTERPRETED = {DType.F32: DType.I32, DType.I32: DType.F32, DType.F64: DType.I64, DType.I64: DType.F64}
 FOURIER_PARTS = frozenset({Op.FOURIER_REAL, Op.FOURIER_IMAG})
@@ -92,7 +94,7 @@ def arity(op: Op) -> int:
 
 
 def can_fault(op: Op, dtype: DType) -> bool:
-    return op is Op.CHECK or (op in (Op.DIV, Op.REM, Op.SAME_SIZE, Op.AT_MOST) and dtype.is_integer)
+    return op in CHECKS or (op in (Op.DIV, Op.REM) and dtype.is_integer)
 
 
 def identity(combiner: Op, dtype: DType) -> float:
@@ -125,6 +127,12 @@ def _at_most(size: Array, bound: Array) -> Array:
     if ((size < 0) | (size > bound)).any():
         raise InputError("a size that the data decide is negative, or is past its bound (see --bound)")
     return size
+
+
+def _checked_index(index: Array, size: Array) -> Array:
+    if ((index < -size) | (index >= size)).any():
+        raise InputError("an index is out of range")
+    return index
 
 
 def _check(condition: Array) -> Array:
@@ -190,6 +198,7 @@ MEANINGS: dict[Op, Any] = {
     Op.SHR: np.right_shift,
     Op.SAME_SIZE: _same_size,
     Op.AT_MOST: _at_most,
+    Op.INDEX: _checked_index,
     Op.EQ: np.equal,
     Op.LT: np.less,
     Op.LE: np.less_equal,

@@ -75,13 +75,15 @@ def parse(text: str, constants: Mapping[str, Array] | None = None) -> Program:
         raise InputError(f"line {line} of the IR text cannot be read: {error}") from error
     dims = tuple(dim for dim in reader.dims.values() if dim not in reader.inner_dims)
     inputs, outputs = map(tuple, reader.ports.values())
+    written = (buffer.name for region in reader.regions for buffer in region.outputs)
     return Program(
         Signature(dims, inputs, outputs, tuple(reader.inner_dims), tuple(reader.conditions)),
         tuple(reader.regions),
         dict(constants or {}),
         control=() if all(isinstance(step, Block) for step in steps) else steps,
         subviews=tuple(reader.subviews),
-        mutable=frozenset(reader.mutable),
+        mutable=frozenset(written if reader.is_imperative else reader.mutable),
+        is_imperative=reader.is_imperative,
     )
 
 
@@ -98,8 +100,10 @@ def _number(node: ast.expr) -> float:
     return float(text) if text.lstrip("-") in ("inf", "nan") else ast.literal_eval(node)
 
 
-def _dim(name: object, low: object, high: object) -> Dim:
-    if not (isinstance(name, str) and type(low) is int and type(high) is int and 0 <= low <= high):
+def _dim(role: str, name: object, low: object, high: object) -> Dim:
+    """Only a dimension that the program sets may be negative."""
+    is_range = type(low) is int and type(high) is int and low <= high and (low >= 0 or role == "inner_dim")
+    if not (isinstance(name, str) and isinstance(low, int) and isinstance(high, int) and is_range):
         raise ValueError("a dimension needs a name, and its smallest and largest size")
     return Dim(name, low, high)
 
@@ -133,6 +137,7 @@ class _Reader:
         self.conditions: list[Condition] = []
         self.subviews: list[Subview] = []
         self.mutable: set[str] = set()
+        self.is_imperative = False
         self.ports: dict[str, list[Port]] = {"input": [], "output": []}
         self.regions: list[Region] = []
         self.buffers: dict[str, Buffer] = {}
@@ -181,7 +186,7 @@ class _Reader:
     def declaration(self, node: ast.stmt) -> None:
         match node:
             case ast.Expr(ast.Call(ast.Name("dim" | "inner_dim" as role), arguments)):
-                dim = _dim(*map(ast.literal_eval, arguments))
+                dim = _dim(role, *map(ast.literal_eval, arguments))
                 self.dims[dim.name] = dim
                 self.inner_dims += [dim] * (role == "inner_dim")
             case ast.Expr(ast.Call(ast.Name("require"), [test, ast.Constant(str(text))])):
@@ -200,6 +205,8 @@ class _Reader:
                 self.subviews.append(Subview(buffer, self.buffers[base], self.index(offset)))
             case ast.Expr(ast.Call(ast.Name("mutable"), names)):
                 self.mutable.update(map(ast.unparse, names))
+            case ast.Expr(ast.Call(ast.Name("imperative"), [])):
+                self.is_imperative = True
             case ast.Pass():
                 pass
             case _:

@@ -13,6 +13,7 @@ stand under `with repeat(counter, count):`, `with stream(counter, count):` and `
 
 `y[i + 3] = update(x[i + 3], v[i])` says that y is x, but for those elements. With a gather in the place of
 `x[i + 3]` it is a scatter. `mutable(y)` lets several regions write y, once the updates are done in place.
+After `imperative()`, any nest may store to any part of any buffer.
 
 `cumsum(gather(x[i, 0, j], every(), ...), index(k))` is element k of a primitive of a whole row.
 
@@ -84,7 +85,9 @@ def program_text(program: Program) -> str:
             f"{subview.buffer.name} = subview({_type(subview.buffer)}, {subview.base.name}, {subview.offset})"
         )
         declared[subview.buffer.name] = subview.buffer
-    if program.mutable:
+    if program.is_imperative:
+        lines.append("imperative()")
+    elif program.mutable:
         lines.append(f"mutable({', '.join(sorted(program.mutable))})")
     lines.extend(_steps(program.steps, program, declared))
     return "\n".join(lines) + "\n"

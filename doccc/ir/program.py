@@ -341,6 +341,8 @@ class Program:
 
     With no `control`, each region runs once. `barriers` names the buffers at which a directive keeps two
     nodes apart. Several regions may write a buffer in `mutable`, each at some of its elements.
+
+    A program that `is_imperative` has loops and stores as their author wrote them: see `ir/imperative.py`.
     """
 
     signature: Signature
@@ -351,6 +353,7 @@ class Program:
     subviews: tuple[Subview, ...] = ()
     barriers: frozenset[str] = field(default=frozenset(), compare=False)
     mutable: frozenset[str] = frozenset()
+    is_imperative: bool = False
 
     @property
     def steps(self) -> tuple[Step, ...]:

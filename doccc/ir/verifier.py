@@ -1,6 +1,6 @@
 """Checks that a program is well formed: scopes, types, order of writes and reads, and bounds."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from doccc.errors import CompileError
 from doccc.ir.addressing import Guard, atoms_of, dims_in, extents, is_multiple, within
@@ -16,9 +16,10 @@ from doccc.ir.control import (
     blocks_in,
     scalar_of,
 )
-from doccc.ir.expr import Buffer, Gather, Load, Space
+from doccc.ir.expr import Apply, Buffer, Gather, Holds, Load, Space
 from doccc.ir.index import Axis, Dim, Index, axes_of, bounds, is_nonnegative, upper
 from doccc.ir.nests import Nest
+from doccc.ir.operations import Op
 from doccc.ir.phases import Phase, broken_invariant
 from doccc.ir.program import Loop, LoopKind, Program, Region, Stmt, Tile
 from doccc.ir.transform import flag_test, indices_of
@@ -38,7 +39,7 @@ def verify_phase(program: Program, phase: Phase) -> None:
     Bounds take most of the time, so they are checked only in the scheduled program, which is what runs.
     """
     for position, region in enumerate(program.regions):
-        if breach := broken_invariant(region, phase):
+        if not program.is_imperative and (breach := broken_invariant(region, phase)):
             raise CompileError(f"invalid IR: the {phase.value} {region.title(position)} {breach}")
     verify(program, checks_bounds=phase is Phase.SCHEDULED)
 
@@ -55,6 +56,7 @@ def verify(program: Program, exact_at: Points = (), checks_bounds: bool = True) 
     )
     signature, verifier = program.signature, _Verifier(program, exact_at, checks_bounds)
     filled = {port.storage for port in signature.inputs} | set(program.constants)
+    filled |= program.mutable if program.is_imperative else set()
     verifier.steps(program.steps, filled, set(signature.inner_dims), ())
     for port in signature.outputs:
         is_written = port.storage in filled or not upper(port.buffer.size)
@@ -64,6 +66,14 @@ def verify(program: Program, exact_at: Points = (), checks_bounds: bool = True) 
 def _require(condition: object, breach: str) -> None:
     if not condition:
         raise CompileError(f"invalid IR: {breach}")
+
+
+def _stored_guards(program: Program) -> Iterator[tuple[str, Guard]]:
+    """The scalars that say whether a guard holds."""
+    for nest in program.nests if program.is_imperative else ():
+        match nest.value:
+            case Apply(Op.CAST, (Holds(guard),)):
+                yield nest.buffer.name, guard
 
 
 class _Verifier:
@@ -79,6 +89,7 @@ class _Verifier:
         ports = (port.buffer for port in program.signature.inputs + program.signature.outputs)
         subviews = (buffer for subview in program.subviews for buffer in (subview.buffer, subview.base))
         self._known = {buffer.name: buffer for buffer in (*ports, *subviews)}
+        self._guards = dict(_stored_guards(program))
         self._written = {port.storage for port in program.signature.inputs} | set(program.constants)
 
     def steps(self, steps: Iterable[Step], filled: set[str], unset: set[Dim], given: Guard) -> None:
@@ -103,9 +114,11 @@ class _Verifier:
                     visit = self.steps if isinstance(step, Stream) else self._inner
                     visit(body, filled, unset - {counter}, (*given, count - 1 - counter))
                     unset -= {trips}
-                case Branch(_, then, otherwise):
-                    self._inner(then, filled, set(unset), given)
-                    self._inner(otherwise, filled, set(unset), given)
+                case Branch(condition, then, otherwise):
+                    guard = self._guards.get(condition.name, ())
+                    opposite = (-1 - guard[0],) if len(guard) == 1 else ()
+                    self._inner(then, filled, set(unset), given + guard)
+                    self._inner(otherwise, filled, set(unset), given + opposite)
                 case Define(dim):
                     _require(dim in unset, f"{dim} is set twice")
                     unset.remove(dim)

@@ -185,6 +185,11 @@ DOCCC_INLINE int64_t at_most(int64_t size, int64_t bound, int* fault) {
   return size;
 }
 
+DOCCC_INLINE int64_t checked_index(int64_t index, int64_t size, int* fault) {
+  if (index < -size || index >= size) raise_fault(fault, DOCCC_FAULT_INDEX);
+  return index;
+}
+
 DOCCC_INLINE bool check(bool condition, int* fault) {
   if (!condition) raise_fault(fault, DOCCC_FAULT_CHECK);
   return condition;
