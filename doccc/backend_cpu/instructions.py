@@ -81,7 +81,7 @@ def packed_instruction(chip: Chip, codes: DType, allows_int8: bool) -> MatrixIns
         name, accumulator, rate = "dot_i8", DType.I32, 2.0
         multiply = "Dot<uint8_t, 0>" if is_x86 else f"Dot<int8_t, {0 if bits == 4 else 128}>"
     elif bits == 4:
-        name, accumulator, rate, multiply = "dot_i8_pairs", DType.I16, 1.5, "ShortSums"
+        name, accumulator, rate, multiply = "dot_i8_pairs", DType.I16, 1.5, "ShortAccumulator"
     else:
         name, accumulator, rate, multiply = "dot_i8_pairs", DType.I32, 1.0, "MovedSigns"
     return MatrixInstruction(

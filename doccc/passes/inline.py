@@ -24,7 +24,7 @@ _LARGEST_FREE_EXPRESSION = 8
 _LARGEST_CHEAP_PART = 2
 
 _Rank = tuple[int, int]
-"""A reduction's depth in the graph, and its position. Fusion gives a map to its highest producer."""
+"""A reduction's level in the graph, and its position. Fusion gives a map to its highest producer."""
 
 
 def inline(program: Program) -> Program:
@@ -112,14 +112,14 @@ def _inline_maps(nests: list[Nest], pinned: Set[str]) -> list[Nest]:
 
 def _anchors(nests: Iterable[Nest]) -> dict[str, _Rank]:
     """For each reduction, and each map that could be part of its epilogue, that reduction's rank."""
-    depths: defaultdict[str, int] = defaultdict(int)
+    levels: defaultdict[str, int] = defaultdict(int)
     anchors: dict[str, _Rank] = {}
     for position, nest in enumerate(nests):
         name = nest.buffer.name
-        depths[name] = max((depths[read.buffer.name] for read in nest.reads), default=0) + bool(nest.combiner)
+        levels[name] = max((levels[read.buffer.name] for read in nest.reads), default=0) + bool(nest.combiner)
         inputs = (read.buffer.name for read in nest.reads if read.buffer.size == nest.buffer.size)
         if nest.combiner:
-            anchors[name] = depths[name], position
+            anchors[name] = levels[name], position
         elif earlier := [anchors[each] for each in inputs if each in anchors]:
             anchors[name] = max(earlier)
     return anchors

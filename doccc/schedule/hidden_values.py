@@ -33,8 +33,8 @@ class AttentionTile:
     keys: KeyRange
 
 
-def without_hidden_values(tile: AttentionTile, softmax: OnlineSoftmax, sums: Buffer) -> list[Stmt]:
-    """Mends `sums`, once all of the tile's keys have been weighed. Sums that are numbers keep their bits."""
+def without_hidden_values(tile: AttentionTile, softmax: OnlineSoftmax, accumulator: Buffer) -> list[Stmt]:
+    """Mends `accumulator`, once the tile's keys are all weighed. Sums that are numbers keep their bits."""
     logits = Logits.of(tile.attention)
     if not logits.may_hide:
         return []
@@ -42,8 +42,8 @@ def without_hidden_values(tile: AttentionTile, softmax: OnlineSoftmax, sums: Buf
     assert row
     assert column
     at, inside = (row, column), guard_of((*tile.queries.guard, *tile.columns.guard))
-    zero, one = const(0, sums.dtype), const(1, sums.dtype)
-    probe = replace(define("probe", (row,), sums[at], over=(column,), combiner=Op.ADD), guard=inside)
+    zero, one = const(0, accumulator.dtype), const(1, accumulator.dtype)
+    probe = replace(define("probe", (row,), accumulator[at], over=(column,), combiner=Op.ADD), guard=inside)
     # Where the weights themselves have a NaN, the results must have one.
     is_spoiled = where(_is_number(result_of(probe)), zero, where(_is_number(softmax.total[row]), one, zero))
     flag = define("is_spoiled", (), is_spoiled, over=(row,), combiner=Op.MAX)
@@ -55,10 +55,16 @@ def without_hidden_values(tile: AttentionTile, softmax: OnlineSoftmax, sums: Buf
     row_max = softmax.row_max[row]
     weight = softmax_weight(apply(Op.MIN, result_of(logit), row_max), row_max, logits.scale)
     value = tiled_operand(tile.attention.values.right, [tile.heads, key, tile.columns])
-    again = define("sums_again", at, zero)
+    again = define("accumulator_again", at, zero)
     added = replace(again, value=result_of(again) + where(apply(Op.EQ, weight, 0), 0, weight * value))
     keys = Loop(step, LoopKind.SERIAL, (*scores, logit, replace(added, guard=inside)))
-    mended = Nest(at, sums, at, where(_is_number(sums[at]), sums[at], result_of(again)), guard=inside)
+    mended = Nest(
+        at,
+        accumulator,
+        at,
+        where(_is_number(accumulator[at]), accumulator[at], result_of(again)),
+        guard=inside,
+    )
     is_needed = result_of(flag)
     assert isinstance(is_needed, Load)
     repair = Loop(Axis("once", 1), LoopKind.SERIAL, (again, keys, mended), only_if=is_needed)

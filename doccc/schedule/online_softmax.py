@@ -38,7 +38,7 @@ class SoftmaxStep(NamedTuple):
     save_maximum: Nest
     raise_maximum: tuple[Nest, ...]
     weights: Nest
-    update_sums: tuple[Nest, ...]
+    update_accumulators: tuple[Nest, ...]
 
 
 @dataclass(frozen=True)
@@ -92,8 +92,10 @@ class OnlineSoftmax:
         scale = for_rows(define("scale", (row,), softmax_weight(result_of(before), row_max, self.scale)))
         weights = for_keys(define("exponentials", (row, key), softmax_weight(logit, row_max, self.scale)))
         rescaled = [
-            for_rows(Nest(axes, sums, axes, sums[axes] * cast(result_of(scale), sums.dtype)))
-            for sums, axes in running.items()
+            for_rows(
+                Nest(axes, accumulator, axes, accumulator[axes] * cast(result_of(scale), accumulator.dtype))
+            )
+            for accumulator, axes in running.items()
         ]
         totals = [nest for nest in rescaled if nest.axes == (row,)]
         results = [nest for nest in rescaled if nest.axes != (row,)]

@@ -88,8 +88,8 @@ def split_depth(region: Region, depth: int) -> Iterator[Region]:
 
 def _stored(name: str, product: Nest) -> Region:
     """The region that leaves the product's sums in a new buffer in memory."""
-    sums = into_local("sums", product)
-    return Region((sums, into_memory(name, sums)))
+    accumulator = into_local("accumulator", product)
+    return Region((accumulator, into_memory(name, accumulator)))
 
 
 def _part_length(size: int, least: int, unit: int) -> int:

@@ -49,12 +49,12 @@ class KeySplit:
         assert queries.inner
         assert columns.inner
         row = part * volume(self.rows) + heads.position * volume(queries.axes) + queries.position
-        maxima, totals, sums = self._partials
+        maxima, totals, accumulators = self._partials
         everywhere, guard = (queries.inner, columns.inner), guard_of((*queries.guard, *columns.guard))
         return [
             Nest((queries.inner,), maxima, (row,), results[0], guard=queries.guard),
             Nest((queries.inner,), totals, (row,), results[1], guard=queries.guard),
-            Nest(everywhere, sums, (row, columns.position), results[2], guard=guard),
+            Nest(everywhere, accumulators, (row, columns.position), results[2], guard=guard),
         ]
 
     def merge(self, scale: float) -> list[Nest]:
@@ -63,13 +63,13 @@ class KeySplit:
         total, values = attention.total, attention.values
         row = part * volume(self.rows) + ravel(self.rows, extents(self.rows))
         column = ravel(values.columns, extents(values.columns))
-        maxima, totals, sums = self._partials
+        maxima, totals, accumulators = self._partials
         row_max = define("merged_max", total.axes, maxima[row], over=(part,), combiner=Op.MAX)
         weight = softmax_weight(maxima[row], result_of(row_max), scale)
         nests = [
             row_max,
             replace(total, value=weight * totals[row], over=(part,)),
-            replace(values.nest, value=weight * sums[row, column], over=(part,), multiply=None),
+            replace(values.nest, value=weight * accumulators[row, column], over=(part,), multiply=None),
             *attention.epilogue,
         ]
         merged = {b.name: replace(b, name=f"merged_{b.name}") for b in (total.buffer, values.nest.buffer)}
@@ -82,5 +82,5 @@ class KeySplit:
         return (
             Buffer("partial_maxima", (room,), dtype),
             Buffer("partial_totals", (room,), dtype),
-            Buffer("partial_sums", (room, volume(self.attention.values.columns)), dtype),
+            Buffer("partial_accumulators", (room, volume(self.attention.values.columns)), dtype),
         )

@@ -3,23 +3,21 @@
 import pytest
 
 from doccc.backend_cpu.backend import CpuBackend
-from doccc.directives.matching import NO_DIRECTIVES
 from doccc.ir.interpreter import run
 from doccc.ir.verifier import verify
 from doccc.options import Options
 from doccc.passes.pipeline import optimize
-from doccc.schedule.packing import pack_constants
-from doccc.schedule.scheduler import schedule
 from tests.backend_cpu.support import require_chip, run_on_arm
 from tests.support.byte_layers import LAYERS, MORE_LAYERS, OPEN_LAYERS
 from tests.support.handwritten import any_inputs, compiled, joined, wrong_outputs
+from tests.support.planning import plan_for
 
 
 @pytest.mark.parametrize("arch", ["x86-64-v4+vnni", "x86-64-v3"])
 def test_scheduled_layers_are_exact_and_keep_their_weights_in_bytes(arch):
     program, backend = joined(LAYERS | MORE_LAYERS), CpuBackend(Options(archs=(arch,)))
-    plan = schedule(optimize(program, backend.limits, None), *backend.architectures, NO_DIRECTIVES)
-    scheduled, inputs = pack_constants(plan).program, any_inputs(program)
+    plan = plan_for(optimize(program, backend.limits, None), *backend.architectures)
+    scheduled, inputs = plan.program, any_inputs(program)
 
     verify(scheduled)
     assert not wrong_outputs(program, run(scheduled, inputs), run(program, inputs))

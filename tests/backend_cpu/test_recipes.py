@@ -20,12 +20,11 @@ from doccc.ir.printer import program_text
 from doccc.ir.verifier import verify
 from doccc.options import ImportOptions, Options
 from doccc.passes.pipeline import optimize
-from doccc.schedule.packing import pack_constants
-from doccc.schedule.scheduler import schedule
 from tests.backend_cpu.cases import EVERYTHING, FAMILIES, FILTERS, SAMPLE, TOLERANCES, WINDOWS
 from tests.backend_cpu.support import require, require_chip
 from tests.directives.support import directed
 from tests.support.cases import Case, attention, combined, convolution, errors_over
+from tests.support.planning import plan_for
 from tests.support.random_graphs import assert_matches, random_graph
 
 
@@ -36,7 +35,7 @@ def scheduled(model, arch, precision, *entries, **chip):
     program = optimize(imported, backend.limits, backend.multiply, directives=directives)
     (architecture,) = backend.architectures
     architecture = replace(architecture, chip=replace(architecture.chip, **chip))
-    return pack_constants(schedule(program, architecture, directives))
+    return plan_for(program, architecture, directives)
 
 
 def recipes_of(library):

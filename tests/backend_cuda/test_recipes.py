@@ -12,10 +12,9 @@ from doccc.ir.printer import program_text
 from doccc.ir.verifier import verify
 from doccc.options import ImportOptions, Options
 from doccc.passes.pipeline import optimize
-from doccc.schedule.packing import pack_constants
-from doccc.schedule.scheduler import schedule
 from tests.directives.support import planned
 from tests.support.cases import ATTENTION, CONTRACTIONS, OTHERS, STAGED, combined, errors_over
+from tests.support.planning import plan_for
 
 # Two or three layers, so well inside what whole models are allowed.
 TOLERANCES = {"fp32": 1e-5, "tf32": 2e-3, "fp16": 2e-3, "bf16": 1.5e-2}
@@ -28,8 +27,7 @@ def test_scheduled_regions_mean_what_the_model_means(family, arch, precision):
     model, inputs, answers = combined(FAMILIES[family])
     backend = CudaBackend(Options("cuda", precision, (arch,)))
     program = optimize(import_model(model, None, ImportOptions()), backend.limits, backend.multiply)
-    plan = schedule(program, *backend.architectures)
-    scheduled = pack_constants(plan).program
+    scheduled = plan_for(program, *backend.architectures).program
 
     verify(scheduled)
     assert parse(program_text(scheduled)) == scheduled

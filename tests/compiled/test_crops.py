@@ -9,9 +9,8 @@ from doccc.backends import backend_for
 from doccc.ir.interpreter import run
 from doccc.options import Options
 from doccc.passes.pipeline import optimize
-from doccc.schedule.packing import pack_constants
-from doccc.schedule.scheduler import schedule
 from tests.frontend.support import assert_same, draw, imported, onnx_runtime, parse
+from tests.support.planning import plan_for
 
 MODELS = {
     "residual": """(float[2, 8, 3, n] x, float[8, 4, 4, 4] w, float[4, 1, 1] b) => (y) {
@@ -30,7 +29,7 @@ def test_a_crop_joins_its_convolution(name):
     dims = {"n": (2, 5)} if ", n]" in MODELS[name] else {}
     program = optimize(imported(model, dims=dims), backend.limits, backend.multiply)
     assert len(program.regions) == 1
-    plan, inputs = pack_constants(schedule(program, backend.architectures[0])), draw(model, n=4)
+    plan, inputs = plan_for(program, backend.architectures[0]), draw(model, n=4)
     for each in (program, plan.program):
         assert_same(run(each, inputs), onnx_runtime(model, inputs))
 

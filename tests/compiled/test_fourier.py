@@ -9,12 +9,11 @@ from doccc.backends import backend_for
 from doccc.ir.interpreter import run
 from doccc.options import Options
 from doccc.passes.pipeline import optimize
-from doccc.schedule.packing import pack_constants
-from doccc.schedule.scheduler import schedule
 from doccc.tuner.request import request_for
 from doccc.tuner.workload import workload_of
 from tests.frontend.support import imported, parse
 from tests.frontend.torch_support import Function, normal
+from tests.support.planning import plan_for
 
 
 def each_kind(x):
@@ -39,7 +38,7 @@ def test_a_scheduled_transform_keeps_its_meaning(target, shape):
     x = normal(*shape) + 100
     backend = backend_for(Options(target, archs=("sm_80",) if target == "cuda" else ()))
     program = optimize(imported(Function(each_kind), [x]), backend.limits, backend.multiply)
-    plan = pack_constants(schedule(program, backend.architectures[0]))
+    plan = plan_for(program, backend.architectures[0])
     assert_as_accurate_as_eager(run(plan.program, [x.numpy()]), each_kind, x)
 
 

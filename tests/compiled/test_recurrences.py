@@ -13,12 +13,11 @@ from doccc.ir.parser import parse
 from doccc.ir.printer import program_text
 from doccc.options import Options
 from doccc.passes.pipeline import optimize
-from doccc.schedule.packing import pack_constants
-from doccc.schedule.scheduler import schedule
 from doccc.tuner.request import request_for
 from doccc.tuner.workload import workload_of
 from tests.frontend import support
 from tests.frontend.support import assert_same, draw, imported, onnx_runtime
+from tests.support.planning import plan_for
 
 
 def layer(operator, gates, hidden, batch, attributes=""):
@@ -52,7 +51,7 @@ def test_a_recurrence_keeps_its_meaning(model):
     assert has_recurrence(program)
     assert parse(program_text(program)).regions == program.regions
     inputs = draw(model)
-    plan = pack_constants(schedule(program, backend.architectures[0]))
+    plan = plan_for(program, backend.architectures[0])
     for each in (program, plan.program):
         assert_same(run(each, inputs), onnx_runtime(model, inputs))
     refusals = [workload_of(text).refusal for text in request_for(program, "cuda", []).regions]

@@ -10,9 +10,8 @@ from doccc.directives.reading import read_directives
 from doccc.frontend import import_model
 from doccc.options import ImportOptions, Options
 from doccc.passes.pipeline import optimize
-from doccc.schedule.packing import pack_constants
-from doccc.schedule.scheduler import schedule
 from tests.support.accuracy import error_between
+from tests.support.planning import plan_for
 
 
 def named_model(signature, nodes, **weights):
@@ -64,4 +63,4 @@ def planned(model, *entries, target="cpu", arch=None, precision=None, dims=None,
     backend, imported = backend_for(options), import_model(model, None, options.importing)
     directives = directives_for(imported, options, backend)
     program = optimize(imported, backend.limits, backend.multiply, directives=directives)
-    return pack_constants(schedule(program, backend.architectures[0], directives)) if scheduled else program
+    return plan_for(program, backend.architectures[0], directives) if scheduled else program

@@ -47,15 +47,15 @@ def product(left, right, rows, depth, columns, right_is="constant", stored="k, j
 
 def requantized_product(rows, depth, columns):
     """With a residual, and no result but bytes."""
-    steps = f"f32(sums[i, j]) * f32({2.0 ** -(8 + depth.bit_length())}) + f32(side[i, j])"
+    steps = f"f32(accumulator[i, j]) * f32({2.0 ** -(8 + depth.bit_length())}) + f32(side[i, j])"
     return f"""
         x = input("x", i8[{rows}, {depth}])
         side = input("side", u8[{rows}, {columns}])
         w = constant(i8[{depth}, {columns}])
-        sums = memory(i32[{rows}, {columns}])
+        accumulator = memory(i32[{rows}, {columns}])
         y = output("y", u8[{rows}, {columns}])
         for i, j, k in grid({rows}, {columns}, {depth}):
-            sums[i, j] = sum(i32(x[i, k]) * i32(w[k, j]), over=[k])
+            accumulator[i, j] = sum(i32(x[i, k]) * i32(w[k, j]), over=[k])
         for i, j in grid({rows}, {columns}):
             y[i, j] = {_code("u8", steps, 0, 0, 255)}
     """
@@ -73,21 +73,21 @@ def convolution(left, right, size, channels, filters, taps, stride=1, dilation=1
     """With a bias, a residual and requantization. The channels and the filters are those of one group."""
     out, pixel = _window(size, taps, stride, dilation, f"g * {channels} + c", zero)
     scale = 2.0 ** -(6 + (channels * taps * taps).bit_length())
-    total = "sums[h, v, g, f] + i32(bias[g, f]) + i32(side[h, v, g, f]) * i32(99)"
+    total = "accumulator[h, v, g, f] + i32(bias[g, f]) + i32(side[h, v, g, f]) * i32(99)"
     return f"""
         x = input("x", {left}[{size}, {size}, {groups * channels}])
         side = input("side", {left}[{out}, {out}, {groups}, {filters}])
         w = constant({right}[{groups}, {filters}, {channels}, {taps}, {taps}])
         bias = constant(i16[{groups}, {filters}])
-        sums = memory(i32[{out}, {out}, {groups}, {filters}])
+        accumulator = memory(i32[{out}, {out}, {groups}, {filters}])
         y = output("y", {left}[{out}, {out}, {groups}, {filters}])
         exact = output("exact", i32[{groups}, {filters}, {out}, {out}])
         for h, v, g, f, c, r, s in grid({out}, {out}, {groups}, {filters}, {channels}, {taps}, {taps}):
-            sums[h, v, g, f] = sum(i32({pixel}) * i32(w[g, f, c, r, s]), over=[c, r, s])
+            accumulator[h, v, g, f] = sum(i32({pixel}) * i32(w[g, f, c, r, s]), over=[c, r, s])
         for h, v, g, f in grid({out}, {out}, {groups}, {filters}):
             y[h, v, g, f] = {_code(left, f"f32({total}) * f32({scale})")}
         for g, f, h, v in grid({groups}, {filters}, {out}, {out}):
-            exact[g, f, h, v] = sums[h, v, g, f]
+            exact[g, f, h, v] = accumulator[h, v, g, f]
     """
 
 
@@ -96,15 +96,15 @@ def pool(dtype, size, channels, taps, stride):
     out, pixel = _window(size, taps, stride, 1, "c")
     return f"""
         x = input("x", {dtype}[{size}, {size}, {channels}])
-        sums = memory(i32[{out}, {out}, {channels}])
+        accumulator = memory(i32[{out}, {out}, {channels}])
         top = output("top", {dtype}[{out}, {out}, {channels}])
         mean = output("mean", {dtype}[{out}, {out}, {channels}])
         for h, v, c, r, s in grid({out}, {out}, {channels}, {taps}, {taps}):
             top[h, v, c] = largest({pixel}, over=[r, s])
         for h, v, c, r, s in grid({out}, {out}, {channels}, {taps}, {taps}):
-            sums[h, v, c] = sum(i32({pixel}), over=[r, s])
+            accumulator[h, v, c] = sum(i32({pixel}), over=[r, s])
         for h, v, c in grid({out}, {out}, {channels}):
-            mean[h, v, c] = {_code(dtype, "f32(sums[h, v, c]) * f32(0.0625)")}
+            mean[h, v, c] = {_code(dtype, "f32(accumulator[h, v, c]) * f32(0.0625)")}
     """
 
 

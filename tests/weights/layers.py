@@ -30,12 +30,12 @@ def product(codes, rows, depth, columns, block=32, zeros=0, scales="f32", x="f32
         {declarations}
         x = input("x", {x}[{rows}, {depth}])
         bias = constant(f32[{columns}])
-        sums = memory(f32[{rows}, {columns}])
+        accumulator = memory(f32[{rows}, {columns}])
         y = output("y", f32[{rows}, {columns}])
         for i, j, k in grid({rows}, {columns}, {depth}):
-            sums[i, j] = sum(x[i, k] * ({weight}), over=[k]{", allows_int8=True" * int8})
+            accumulator[i, j] = sum(x[i, k] * ({weight}), over=[k]{", allows_int8=True" * int8})
         for i, j in grid({rows}, {columns}):
-            y[i, j] = sums[i, j] + bias[j]
+            y[i, j] = accumulator[i, j] + bias[j]
     """
 
 

@@ -1,21 +1,18 @@
 """Takes programs as far as their packed constants, and looks at the result."""
 
 from doccc.backend_cpu.backend import CpuBackend
-from doccc.directives.matching import NO_DIRECTIVES
 from doccc.ir.program import tiles_in
 from doccc.ir.verifier import verify
 from doccc.options import Options
 from doccc.passes.pipeline import optimize
-from doccc.schedule.packed_tables import pack_tables
-from doccc.schedule.packing import pack_constants
-from doccc.schedule.scheduler import schedule
+from tests.support.planning import plan_for
 
 
 def scheduled(program, **options):
     """`options` go to `optimize`."""
     backend = CpuBackend(Options(archs=("x86-64-v4+vnni",)))
-    canonical = pack_tables(optimize(program, backend.limits, None, **options))
-    result = pack_constants(schedule(canonical, *backend.architectures, NO_DIRECTIVES)).program
+    canonical = optimize(program, backend.limits, None, **options)
+    result = plan_for(canonical, *backend.architectures).program
     verify(result)
     return result
 

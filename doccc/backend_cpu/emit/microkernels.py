@@ -88,7 +88,9 @@ def _multiply(scope: Scope, tile: Tile, later: Sequence[Nest], chip: Chip) -> No
 
     target = ravel(nest.indices, nest.buffer.shape)
     corner = scope.index(substitute(target, {row: 0, column: 0}))
-    sums = f"{{{nest.buffer.name} + ({corner}), {stride(target, row)}, {str(nest.accumulates).lower()}}}"
+    accumulator = (
+        f"{{{nest.buffer.name} + ({corner}), {stride(target, row)}, {str(nest.accumulates).lower()}}}"
+    )
     step_bytes = upper(volume((column, *nest.over[len(depth) :]))) * right.buffer.dtype.size
     ahead = _prefetch(scope, nest, right, step_bytes, ceil_div(least(ends), block_rows))
     count = scope.index(least(ends))
@@ -112,7 +114,9 @@ def _multiply(scope: Scope, tile: Tile, later: Sequence[Nest], chip: Chip) -> No
         print_result_prefetches(body, nest, later, chip)
         print_left_prefetch(body, nest, substitute(row_offset, {row: row + block_rows}), depth, chip)
     function = f"doccc::multiply<{instruction.microkernel}, {block_rows}, {vectors}, {tail}>"
-    scope.line(f"{function}({left.buffer.name}, {count}, {sums}, {ahead}, row_offset, walk, prefetch_row);")
+    scope.line(
+        f"{function}({left.buffer.name}, {count}, {accumulator}, {ahead}, row_offset, walk, prefetch_row);"
+    )
 
 
 def _tail_rows(ends: Sequence[Index], block_rows: int) -> int:

@@ -22,7 +22,7 @@ def print_packed(scope: Scope, tile: Tile, count: Index, tail: int) -> None:
     rows = ", ".join(c_start(read, nest, scope.index) for read in staged)
 
     registers = f"{block_rows_of(tile)}, {upper(column.extent) // instruction.columns}"
-    sums = f"{c_start(nest, nest, scope.index)}, {stride(ravel(nest.indices, nest.buffer.shape), row)}"
+    accumulator = f"{c_start(nest, nest, scope.index)}, {stride(ravel(nest.indices, nest.buffer.shape), row)}"
     scope.line(f"doccc::packed::multiply<{instruction.microkernel}, {c_format(tile)}, {registers}, {tail}>(")
     scope.line(f"    {{{rows}}}, {scope.index(count)},")
-    scope.line(f"    {c_weights(nest.reads, nest, scope.index)}, {sums});")
+    scope.line(f"    {c_weights(nest.reads, nest, scope.index)}, {accumulator});")

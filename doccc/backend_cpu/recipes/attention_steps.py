@@ -78,12 +78,14 @@ class AttentionSteps:
         self.columns = Span.tile(columns, 0, self.across)
         self.scores = replace(attention.scores.nest.buffer, shape=(tiling.queries, tiling.keys))
         self.weights = Buffer("weights", self.scores.shape, self.second.left, Space.LOCAL)
-        self.sums = replace(attention.values.nest.buffer, shape=(tiling.queries, self.across.extent))
+        self.accumulator = replace(attention.values.nest.buffer, shape=(tiling.queries, self.across.extent))
         self.total = replace(attention.total.buffer, shape=(tiling.queries,))
         self.softmax = OnlineSoftmax(self.row, self.key, self.total, False, self.logits.scale)
         # Over very many keys float32 totals would drift, so each chunk's sums are added to float64 ones.
         self.is_deep = upper(self.chunk.extent) > MOST_CHUNKS
-        self.wide = {b: replace(b, name=f"{b.name}_wide", dtype=DType.F64) for b in (self.total, self.sums)}
+        self.wide = {
+            b: replace(b, name=f"{b.name}_wide", dtype=DType.F64) for b in (self.total, self.accumulator)
+        }
 
     def _microkernel_for_values(self) -> Microkernel:
         """Values that are read in place keep their type, and do not come in pairs."""
@@ -103,7 +105,7 @@ class AttentionSteps:
     def statements(self) -> tuple[Stmt, ...]:
         start: list[Stmt] = []
         if self.is_online:
-            start += [_filled(self.sums, 0), _filled(self.total, 0), self.softmax.start]
+            start += [_filled(self.accumulator, 0), _filled(self.total, 0), self.softmax.start]
         if volume(self.keys.axes) % self.second.step != 0:
             start.append(_filled(self.weights, 0))  # the last pair reaches one past the keys
         scores = self._dot_products(start) if self.tiling.in_place else self._scores()
@@ -114,9 +116,13 @@ class AttentionSteps:
             body = [_filled(self.total, 0), *body, *self._wide_updates()]
             finish += self._rounded_totals()
         tile = AttentionTile(self.attention, self.heads, self.rows, self.columns, self.range)
-        finish += without_hidden_values(tile, self.softmax, self.sums)
+        finish += without_hidden_values(tile, self.softmax, self.accumulator)
         if self.split.is_split:
-            results = self.softmax.row_max[self.row], self.total[self.row], self.sums[self.row, self.across]
+            results = (
+                self.softmax.row_max[self.row],
+                self.total[self.row],
+                self.accumulator[self.row, self.across],
+            )
             finish += self.split.stores(self.part, self.heads, self.rows, self.columns, results)
         else:
             epilogue = tiled(self.attention.epilogue, [self.heads, self.rows, self.columns])
@@ -138,8 +144,8 @@ class AttentionSteps:
             updates.append(Nest(at, wide, at, wide[at] + cast(own[at], DType.F64), guard=self.has_row))
         return updates
 
-    def _axes_of(self, sums: Buffer) -> tuple[Axis, ...]:
-        return (self.row, self.across)[: len(sums.shape)]
+    def _axes_of(self, accumulator: Buffer) -> tuple[Axis, ...]:
+        return (self.row, self.across)[: len(accumulator.shape)]
 
     def _rounded_totals(self) -> list[Nest]:
         nests = []
@@ -204,11 +210,11 @@ class AttentionSteps:
         logit = buffer[self.row, self.key]
         if not self.is_online:
             return [*logits, *self._whole_softmax(logit)]
-        running = self.wide.values() if self.is_deep else (self.total, self.sums)
-        axes = {sums: self._axes_of(sums) for sums in running}
+        running = self.wide.values() if self.is_deep else (self.total, self.accumulator)
+        axes = {accumulator: self._axes_of(accumulator) for accumulator in running}
         step = self.softmax.step(logit, axes, self.has_row, self.has_key)
         weights = (step.weights, self._as_factor(step.weights))
-        return [step.save_maximum, *logits, *step.raise_maximum, *weights, *step.update_sums]
+        return [step.save_maximum, *logits, *step.raise_maximum, *weights, *step.update_accumulators]
 
     def _mask(self, logits: Buffer, condition: Index) -> Nest:
         """Hides the keys that fail the condition. It visits only the vectors in which some may."""
@@ -250,7 +256,7 @@ class AttentionSteps:
             right = self._packed_values(self.keys.start // size + depth, panel, columns)
 
         product = self.weights[self.row, depth * size + total(microkernel.pack)] * right
-        target = self.sums, (self.row, columns.position)
+        target = self.accumulator, (self.row, columns.position)
         accumulates = self.is_online and not self.is_deep
         axes, guard = (self.row, column), (*self.has_row, has_key)
         matmul = microkernel.tile(self.tiling.value.rows, axes, target, product, [depth], guard, accumulates)

@@ -144,7 +144,7 @@ class Panels(Tiling, Schedule[GemmProblem]):
         batch, rows = Span(contraction.batch, item), Span.tile(contraction.rows, row_tile, row)
         columns = Span.tile(contraction.columns, column_tile, Axis("across", self.panels * width))
 
-        sums = replace(contraction.nest.buffer, shape=(self.rows, self.panels * width))
+        accumulator = replace(contraction.nest.buffer, shape=(self.rows, self.panels * width))
         place = {**mapping_of([batch, rows, *depth_spans]), strip: column_tile}
         place[number] = column_tile * self.panels + panel
         product = substitute_axes(multiplied(left, panels.value), place)
@@ -152,8 +152,8 @@ class Panels(Tiling, Schedule[GemmProblem]):
         guard = (*rows.guard, has_columns, *(condition for span in depth_spans for condition in span.guard))
         corner = mapping_of([batch, rows, Span(contraction.columns, columns.start + panel * width, column)])
         guard += tuple(_somewhere((substitute(c, corner) for c in needed_where(region)), (row, column)))
-        target = sums, (row, panel * width + column)
-        is_deep = upper(chunk.extent) > MOST_CHUNKS and sums.dtype.is_float
+        target = accumulator, (row, panel * width + column)
+        is_deep = upper(chunk.extent) > MOST_CHUNKS and accumulator.dtype.is_float
         accumulates = chunk.extent != 1 and not is_deep
         matmul = microkernel.tile(
             self.block_rows, (row, column), target, product, inner[:-1], guard, accumulates
@@ -161,7 +161,7 @@ class Panels(Tiling, Schedule[GemmProblem]):
 
         products = Loop(panel, LoopKind.SERIAL, (matmul,))
         everywhere = (row, Axis("across", self.panels * width))
-        zeros = Nest(everywhere, sums, everywhere, const(0, sums.dtype), guard=rows.guard)
+        zeros = Nest(everywhere, accumulator, everywhere, const(0, accumulator.dtype), guard=rows.guard)
         body: list[Stmt] = [zeros] if chunk.extent != 1 else []
         if is_deep:
             body += summed_over(chunk, [products], zeros, zeros, DType.F64)

@@ -94,12 +94,12 @@ class DirectPatch:
         reached = {s.inputs: n * s.window.stride + s.window.tap for s, n in zip(sides, numbers, strict=True)}
         left, _, steps = in_steps(result_of(staged), result_of(staged), self._depth, microkernel)
         product = substitute_axes(left, reached) * substitute_axes(result_of(self.filters), place)
-        sums = Buffer("direct_sums", (output.extent, column.extent), DType.F32, Space.LOCAL)
+        accumulator = Buffer("direct_accumulator", (output.extent, column.extent), DType.F32, Space.LOCAL)
         blocks = ceil_div(output.extent, block_rows)
         rows = upper(ceil_div(output.extent, blocks))
-        matmul = microkernel.tile(rows, (output, column), (sums, (output, column)), product, steps, ())
+        matmul = microkernel.tile(rows, (output, column), (accumulator, (output, column)), product, steps, ())
 
-        value = sums[ravel(outputs, [axis.extent for axis in outputs]), column]
+        value = accumulator[ravel(outputs, [axis.extent for axis in outputs]), column]
         copy = Nest((*outputs, column), *target, value, guard=guard_of(self._in_group(place[self._panel])))
         return Loop(self._group, LoopKind.SERIAL, (staged, matmul, copy), only_if=flag)
 

@@ -137,10 +137,10 @@ class Packed(Schedule[CpuPackedProblem]):
         part, column = Axis("part", across.extent // problem.width), Axis("column", problem.width)
         first = columns.start + part * problem.width
         weight = packed.at(batch, first + column, depth.position)
-        sums = replace(contraction.nest.buffer, shape=(self.rows, across.extent))
+        accumulator = replace(contraction.nest.buffer, shape=(self.rows, across.extent))
         guard = guard_of([*rows.guard, volume(contraction.columns) - 1 - first])
         target, term = (row, part * problem.width + column), staged.times(weight)
-        product = Nest((row, column), sums, target, term, (block, inner), Op.ADD, guard=guard)
+        product = Nest((row, column), accumulator, target, term, (block, inner), Op.ADD, guard=guard)
         tile = Tile(
             problem.instruction, product, packed.tile_arguments(problem.block, block_rows=self.block_rows)
         )

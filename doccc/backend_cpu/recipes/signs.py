@@ -30,8 +30,8 @@ def with_native_signs(problem: GemmProblem) -> tuple[GemmProblem, tuple[Stmt, ..
         return problem, ()
     anchor, *epilogue = problem.region.nests
     left = apply(Op.XOR, cast(contraction.left, wanted), 128)
-    sums = replace(anchor.buffer, name=f"{anchor.buffer.name}_shifted")
-    shifted = replace(anchor, buffer=sums, value=multiplied(left, contraction.right))
+    accumulator = replace(anchor.buffer, name=f"{anchor.buffer.name}_shifted")
+    shifted = replace(anchor, buffer=accumulator, value=multiplied(left, contraction.right))
     correction = _column_sums(problem, times=128 if wanted is DType.I8 else -128)
     corrected = replace(anchor, value=result_of(shifted) + correction.value, over=(), combiner=None)
     region = Region((shifted, corrected, *epilogue))

@@ -188,12 +188,12 @@ def cycles_of(gemm: GemmSizes, tiling: Tiling) -> float:
     right_reads = 1 if (right if tiling.rows_outer else right_tile) + left_tile <= room else row_tiles
     cycles = multiplying + left * left_reads / DEMANDED
 
-    sums = tiling.rows * width * microkernel.instruction.accumulator.size
-    if sums * min(gemm.passes, 3) > chip.l1:
-        cycles += sums * row_tiles * strips * (gemm.passes + chunks / 2) / CACHED
-    if right_tile <= chip.l1 / 2 and right_tile + left_tile + 2 * sums > chip.l1:
+    accumulator_bytes = tiling.rows * width * microkernel.instruction.accumulator.size
+    if accumulator_bytes * min(gemm.passes, 3) > chip.l1:
+        cycles += accumulator_bytes * row_tiles * strips * (gemm.passes + chunks / 2) / CACHED
+    if right_tile <= chip.l1 / 2 and right_tile + left_tile + 2 * accumulator_bytes > chip.l1:
         # A shallow product could keep its operands, its sums and its results in the first-level cache.
-        cycles += 2 * sums * row_tiles * strips / CACHED
+        cycles += 2 * accumulator_bytes * row_tiles * strips / CACHED
     cycles += strips * (gemm.rows * gemm.row_cycles + row_tiles * STEP_CYCLES * gemm.passes)
     if gemm.stores_across:
         cycles += gemm.columns * row_tiles * (40 + 8 * ceil_div(tiling.rows, microkernel.lanes))

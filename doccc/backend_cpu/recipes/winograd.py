@@ -101,8 +101,8 @@ class Winograd(Schedule[WinogradProblem]):
 
         filters = points * channels * panels * width * microkernel.right.size
         inputs = points * count * channels * microkernel.left.size
-        sums = points * self.patches * width * 4
-        strips, own = panels // self.panels, inputs / groups + sums
+        accumulator_bytes = points * self.patches * width * 4
+        strips, own = panels // self.panels, inputs / groups + accumulator_bytes
         loads = ceil_div(channels, microkernel.lanes) if convolution.has_channels_last else 2 * channels
 
         def cycles_on(cores: int) -> float:
@@ -174,8 +174,8 @@ class _Builder:
         self.row_length = _skewed(upper(self.channel.extent), self.microkernel.left)
         shape = (self.point.extent, self.patch.extent, self.row_length)
         self.inputs = Buffer("inputs", shape, self.microkernel.left, Space.LOCAL)
-        self.sums = Buffer(
-            "sums", (self.patch.extent, self.point.extent, self.column.extent), DType.F32, Space.LOCAL
+        self.accumulator = Buffer(
+            "accumulator", (self.patch.extent, self.point.extent, self.column.extent), DType.F32, Space.LOCAL
         )
 
     def statements(self) -> tuple[Stmt, ...]:
@@ -272,7 +272,7 @@ class _Builder:
 
     def _products(self, patch: Index, filters: Expr, depth: Axis) -> Loop:
         channel = depth * self.microkernel.step + total(self.microkernel.pack)
-        target = self.sums, (self.patch, self.point, self.column)
+        target = self.accumulator, (self.patch, self.point, self.column)
         value = self.inputs[self.point, self.patch, channel] * filters
         rows, axes = self.schedule.block_rows, (self.patch, self.column)
         matmul = self.microkernel.tile(rows, axes, target, value, [depth], self._exists(patch))
@@ -283,7 +283,9 @@ class _Builder:
         line, y, x = Axis("line", side), self.y, self.x
         half = Buffer("half_output", (size, side, column.extent), DType.F32, Space.LOCAL)
         result = replace(convolution.contraction.nest.buffer, shape=(size, size, column.extent))
-        down = self.filtering.outputs([self.sums[self.patch, i * side + line, column] for i in range(side)])
+        down = self.filtering.outputs(
+            [self.accumulator[self.patch, i * side + line, column] for i in range(side)]
+        )
         along = self.filtering.outputs([half[y, j, column] for j in range(side)])
         along = [self.test.corrected(v, y, j, panel * column.extent + column) for j, v in enumerate(along)]
 

@@ -124,14 +124,16 @@ class Winograd1d(Schedule[Winograd1dProblem]):
         batch, rows = Span(found.batch, item), Span.tile(patches.rows, row_tile, row)
         columns = Span.tile(found.columns, column_tile, column)
 
-        sums = Buffer("sums", extents((row, point, column)), DType.F32, Space.LOCAL)
+        accumulator = Buffer("accumulator", extents((row, point, column)), DType.F32, Space.LOCAL)
         place = {**mapping_of([batch, rows]), panel: column_tile}
         product = substitute_axes(patches.left, place) * substitute_axes(result_of(filters), place)
-        target = sums, (row, point, column)
+        target = accumulator, (row, point, column)
         matmul = microkernel.tile(self.block_rows, (row, column), target, product, patches.depth, rows.guard)
 
         result = replace(found.nest.buffer, shape=extents((patches.output, row, column)))
-        values = patches.filtering.outputs([sums[row, i, column] for i in range(patches.filtering.points)])
+        values = patches.filtering.outputs(
+            [accumulator[row, i, column] for i in range(patches.filtering.points)]
+        )
         test = PatchTest(patches)
         outputs = (
             Nest((row, column), result, (i, row, column), value * test.factor(i, place), guard=rows.guard)

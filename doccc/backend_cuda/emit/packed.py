@@ -1,7 +1,7 @@
 """Prints a Tile of the packed recipe as calls of its microkernel, in doccc/device/packed.cuh."""
 
+from doccc.backend_cuda.constants import PACKED_RUN
 from doccc.backend_cuda.emit.values import Context, Values
-from doccc.backend_cuda.recipes.packed import RUN
 from doccc.codegen.c_text import C_TYPES
 from doccc.codegen.packed import c_format, c_weights, choices_of
 from doccc.ir.expr import Expr, Load
@@ -24,16 +24,16 @@ def emit_packed(context: Context, tile: Tile, shared_offset: int) -> None:
     assert isinstance(instruction, MatrixInstruction)
     (row, _), (block, inner) = nest.axes, nest.over
 
-    run, lane = Axis("run", block.extent * inner.extent // RUN), Axis("v", RUN)
-    runs_in_block = inner.extent // RUN
-    place = {block: run // runs_in_block, inner: run % runs_in_block * RUN + lane}
+    run, lane = Axis("run", block.extent * inner.extent // PACKED_RUN), Axis("v", PACKED_RUN)
+    runs_in_block = inner.extent // PACKED_RUN
+    place = {block: run // runs_in_block, inner: run % runs_in_block * PACKED_RUN + lane}
     left, values = substitute_axes(_factors(tile)[0], place), Values(context, lane, ())
     with out.block(f"auto left = [&]({context.index_type} {row}, {context.index_type} {run})", "};"):
         if isinstance(left, Load) and (vector := values.vector_load(left)):
             out.line(f"return {vector};")
         else:
             values.prepare(left)
-            out.line(f"doccc::Lanes<float, {RUN}> lanes;")
+            out.line(f"doccc::Lanes<float, {PACKED_RUN}> lanes;")
             with context.loop(lane):
                 out.line(f"lanes.elements[v] = {values.value(left)};")
             out.line("return lanes;")

@@ -69,7 +69,7 @@ class Specialized(Statements):
         accumulators = {nest.buffer for nest in nests_in([*self._products, *self._promotion])}
         earlier = (*tiles.body[: tiles.body.index(outer)], *before)
         self._starts = [s for s in earlier if isinstance(s, Nest) and s.buffer in accumulators]
-        self._sums = self._starts[0].buffer
+        self._accumulator = self._starts[0].buffer
 
     def emit_kernel(self) -> None:
         layout, out = self.context.layout, self.context.out
@@ -91,13 +91,13 @@ class Specialized(Statements):
         self._in_fragments.declare_locals([*self._starts, *self._promotion])
         self._in_fragments.emit(self._starts)
         others = nests_in(statement for statement in body if not isinstance(statement, Loop))
-        self.declare_locals(nest for nest in others if nest.buffer != self._sums)
+        self.declare_locals(nest for nest in others if nest.buffer != self._accumulator)
         self.emit(body)
 
     def tile(self, tile: Tile) -> None:
         """The sum over a cluster. A block that owns no rows is done once it has sent its part."""
         out, layout = self.context.out, self.context.layout
-        out.line(f"cluster.scatter<{self._wanted_run}>({self._sums.name});")
+        out.line(f"cluster.scatter<{self._wanted_run}>({self._accumulator.name});")
         if owners(layout.split) < layout.split:
             out.line(f"if ({self.context.rank} >= {owners(layout.split)}) return launch.finish();")
         out.line(f"cluster.gather<{layout.vector}>({tile.nest.buffer.name});")
@@ -108,7 +108,7 @@ class Specialized(Statements):
         else:
             self._overlapping_steps()
         if self._column_run != self._wanted_run:
-            self.context.out.line(f"doccc::regroup_columns({self._sums.name});")
+            self.context.out.line(f"doccc::regroup_columns({self._accumulator.name});")
 
     def _overlapping_steps(self) -> None:
         """A stage is released one step late, so that one group of products is always in flight."""
@@ -118,16 +118,16 @@ class Specialized(Statements):
             out.line(f"doccc::wait_for_products<{len(self._products)}>();")
             out.line(f"if ({self._steps.axis} > 0) ring.release_previous();")
             out.line("ring.advance();")
-        out.line(f"doccc::finish_products({self._sums.name});")
+        out.line(f"doccc::finish_products({self._accumulator.name});")
         out.line("ring.release_previous();")
 
-    def _promoting_steps(self, step_sums: Buffer) -> None:
+    def _promoting_steps(self, step_accumulator: Buffer) -> None:
         """Each step waits for its own products. Another warpgroup can use the tensor cores meanwhile."""
         out = self.context.out
         with self.context.loop(self._steps.axis, ROLLED):
-            out.line(f"doccc::pin_all({step_sums.name});")
+            out.line(f"doccc::pin_all({step_accumulator.name});")
             self._start_products()
-            out.line(f"doccc::finish_products({step_sums.name});")
+            out.line(f"doccc::finish_products({step_accumulator.name});")
             out.line("ring.advance();")
             out.line("ring.release_previous();")
             self._in_fragments.emit(self._promotion)
@@ -140,7 +140,7 @@ class Specialized(Statements):
 
     def _set_up(self) -> None:
         layout, out = self.context.layout, self.context.out
-        rows, columns = map(upper, self._sums.shape)
+        rows, columns = map(upper, self._accumulator.shape)
         stages = self._steps.stages
         self.place_tiles(self._copies, stages)
         slots = self.reserve(cluster_slot_bytes(rows, columns, layout.split))
@@ -150,7 +150,7 @@ class Specialized(Statements):
         out.line(f"auto* barriers = reinterpret_cast<doccc::Barrier*>(doccc::shared_memory() + {barriers});")
         out.line(f"doccc::Ring<{stages}> ring{{barriers}};")
         if layout.split > 1:
-            sum_type = C_TYPES[self._sums.dtype]
+            sum_type = C_TYPES[self._accumulator.dtype]
             c_type = (
                 f"doccc::ClusterSum<{sum_type}, {layout.split}, {owners(layout.split)}, {rows}, {columns}>"
             )

@@ -216,11 +216,11 @@ class FlashAttention(CudaSchedule[FlashProblem]):
             one_of("warps, with warpgroups,", self.warps, (4, 8))
             multiple("keys, with warpgroups,", self.keys, 32, 256)
             # ptxas spills nothing that one of their instructions uses.
-            sums = self.slabs * (self.keys + _padded(attention.values.columns)) // 2
+            accumulated = self.slabs * (self.keys + _padded(attention.values.columns)) // 2
             registers = consumer_registers(replace(self.layout, max_registers=self.max_registers))
             require(
-                sums + warpgroup_instruction(attention.scores.nest).registers <= registers,
-                f"{sums} sums are too many for {registers} registers",
+                accumulated + warpgroup_instruction(attention.scores.nest).registers <= registers,
+                f"{accumulated} sums are too many for {registers} registers",
             )
         key, value = problem.row_bytes
         is_one_step = tile_count(attention.values.depth, self.keys) == 1 and self.splits == 1
@@ -259,8 +259,8 @@ class FlashAttention(CudaSchedule[FlashProblem]):
         return max(min((room - self.stages * ring) // query, 2), 0)
 
     def registers_needed(self, problem: FlashProblem) -> int:
-        sums = self.slabs * (self.keys + _padded(problem.attention.values.columns)) // 2
-        return 48 + sums * words(problem.region)
+        accumulated = self.slabs * (self.keys + _padded(problem.attention.values.columns)) // 2
+        return 48 + accumulated * words(problem.region)
 
     def apply(self, problem: FlashProblem) -> tuple[Stmt, ...]:
         layout = self.bind(rows=[Axis("i", self.rows)], columns=[Axis("j", self.keys), Axis("e", 1)])
@@ -295,14 +295,14 @@ class FlashAttention(CudaSchedule[FlashProblem]):
         value = tiled_operand(values.right, [heads, keys, tile.columns])
         value_tile = shared_copy("value", (j, e), value, staged_type(values.nest))
 
-        total, sums = tile.total, tile.sums
-        running = [filled(total, (i,), 0), filled(sums, (i, e), 0)]
+        total, accumulator = tile.total, tile.accumulator
+        running = [filled(total, (i,), 0), filled(accumulator, (i, e), 0)]
         end_of_step: list[Nest] = []
         if would_drift(values.nest):
             promotions = [Promotion(each.buffer, each.axes, step.extent) for each in running]
             running += [promotion.start for promotion in promotions]
             end_of_step = [nest for promotion in promotions for nest in promotion.end_of_step]
-            total, sums = (promotion.step_sums for promotion in promotions)
+            total, accumulator = (promotion.step_accumulator for promotion in promotions)
         softmax = replace(tile.softmax, total=total)
         online = softmax.step(tile.logit, {each.buffer: each.axes for each in running})
         spare = self.spare_registers(problem, _PRELOAD_REGISTERS)
@@ -318,8 +318,10 @@ class FlashAttention(CudaSchedule[FlashProblem]):
             online.save_maximum,
             *online.raise_maximum,
             online.weights,
-            *online.update_sums,
-            self._product(values.nest, sums, (i, e), result_of(online.weights) * result_of(value_tile), j),
+            *online.update_accumulators,
+            self._product(
+                values.nest, accumulator, (i, e), result_of(online.weights) * result_of(value_tile), j
+            ),
             *end_of_step,
         )
         steps = Loop(step, LoopKind.PIPELINED, body, stages=self.stages)
@@ -328,10 +330,10 @@ class FlashAttention(CudaSchedule[FlashProblem]):
         )
 
     def _product(
-        self, original: Nest, sums: Buffer, axes: tuple[Axis, Axis], value: Expr, over: Axis
+        self, original: Nest, accumulator: Buffer, axes: tuple[Axis, Axis], value: Expr, over: Axis
     ) -> Tile:
         nest = replace(
-            original, axes=axes, buffer=sums, indices=axes, value=value, over=(over,), accumulates=True
+            original, axes=axes, buffer=accumulator, indices=axes, value=value, over=(over,), accumulates=True
         )
         return Tile(self._instruction(original), nest)
 

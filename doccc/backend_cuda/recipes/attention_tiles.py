@@ -47,7 +47,7 @@ class QueryTile:
 
         self.scores = self._local(attention.scores.nest.buffer, (self.i, j))
         self.total = self._local(attention.total.buffer, (self.i,))
-        self.sums = self._local(attention.values.nest.buffer, (self.i, e))
+        self.accumulator = self._local(attention.values.nest.buffer, (self.i, e))
         self.softmax = OnlineSoftmax(self.i, j, self.total, reduces_in_place=True, scale=self.logits.scale)
 
     def keys(self, step: Index) -> Span:
@@ -78,10 +78,10 @@ class QueryTile:
         """What follows the last step: the epilogue, or else the stores of this part's results."""
         spans = self.heads, self.queries, self.columns
         tile = AttentionTile(self.attention, *spans, self._range)
-        mending = without_hidden_values(tile, self.softmax, self.sums)
+        mending = without_hidden_values(tile, self.softmax, self.accumulator)
         if not self._split.is_split:
             return [*mending, *tiled(self.attention.epilogue, spans)]
-        results = self.softmax.row_max[self.i], self.total[self.i], self.sums[self.i, self.e]
+        results = self.softmax.row_max[self.i], self.total[self.i], self.accumulator[self.i, self.e]
         return [*mending, *self._split.stores(self._part, *spans, results)]
 
     @property

@@ -208,21 +208,25 @@ class Columns(CudaSchedule[ColumnsProblem]):
         turns = [Span(stage.terms, first + turn * self.down, row) for turn in range(self.turns)]
         results = Span.tile(stage.results, tile, column)
 
-        sums = [RunningTotal.of(nest, (row, column), results, turns, step) for nest in stage.reductions]
-        reducing = in_one_loop(sums, step)
-        maps = stage.region.nests[len(sums) :]
+        accumulators = [
+            RunningTotal.of(nest, (row, column), results, turns, step) for nest in stage.reductions
+        ]
+        reducing = in_one_loop(accumulators, step)
+        maps = stage.region.nests[len(accumulators) :]
         layout = self.bind(rows=[row], columns=[column])
         if self.parts == 1:
-            ending = [*(each.rounded(each.of_block()) for each in sums), *maps]
+            ending = [*(each.rounded(each.of_block()) for each in accumulators), *maps]
             yield Loop(block, LoopKind.PARALLEL, (*reducing, *tiled(ending, [results])), layout=layout)
             return
 
         share = Axis("share", self.parts)
-        stores = [into_memory(f"{each.name}_shares", each.of_block(share)) for each in sums]
+        stores = [into_memory(f"{each.name}_shares", each.of_block(share)) for each in accumulators]
         ending = tiled(stores, [Span((share,), part), results])
         yield Loop(block, LoopKind.PARALLEL, (*reducing, *ending), layout=layout)
 
-        totals = [each.of_shares(result_of(store), share) for each, store in zip(sums, stores, strict=True)]
-        rounded = (each.rounded(total) for each, total in zip(sums, totals, strict=True))
+        totals = [
+            each.of_shares(result_of(store), share) for each, store in zip(accumulators, stores, strict=True)
+        ]
+        rounded = (each.rounded(total) for each, total in zip(accumulators, totals, strict=True))
         rest = replace(stage, region=Region((*totals, *rounded, *maps)), terms=(share,))
         yield from replace(self._fitted(rest, may_split=False), max_registers=self.max_registers).apply(rest)

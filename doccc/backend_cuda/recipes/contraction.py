@@ -117,7 +117,7 @@ class Tiling:
         self.rows = Span.tile(row_axes, row, self.i)
         self.columns = Span.tile(contraction.columns, column, self.j)
         anchor, *self.epilogue = tiled(nests, [self.batch, self.rows, self.columns])
-        self.sums = anchor.buffer
+        self.accumulator = anchor.buffer
 
     def within(self, nest: Nest) -> Nest:
         """The tile's part of another nest over the contraction's results."""
@@ -132,7 +132,7 @@ class Tiling:
     def product(self, left: Expr, right: Expr, k: Axis) -> Nest:
         axes = (self.i, self.j)
         term, multiply = multiplied(left, right), self.contraction.nest.multiply
-        return Nest(axes, self.sums, axes, term, (k,), Op.ADD, True, multiply)
+        return Nest(axes, self.accumulator, axes, term, (k,), Op.ADD, True, multiply)
 
     def packed_weights(self, depth: Depth, dtype: DType) -> tuple[Nest, Buffer]:
         """The nest that packs the right factor, and its result as [step][column][depth], for any tile."""

@@ -25,6 +25,6 @@ class DeepTiles(WarpgroupTiles):
 
     def main_loop(self, step: Axis, copies: Sequence[Tile], products: Sequence[Tile]) -> tuple[Stmt, ...]:
         promotion = Promotion(products[0].nest.buffer, products[0].nest.axes, step.extent)
-        own = (replace(tile, body=replace(tile.body, buffer=promotion.step_sums)) for tile in products)
+        own = (replace(tile, body=replace(tile.body, buffer=promotion.step_accumulator)) for tile in products)
         each_step: tuple[Stmt, ...] = (*copies, *own, *promotion.end_of_step)
         return promotion.start, Loop(step, LoopKind.PIPELINED, each_step, stages=self.stages)

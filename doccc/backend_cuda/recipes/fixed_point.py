@@ -39,29 +39,33 @@ def in_fixed_point(problem: ScatterProblem[Chip]) -> list[list[Nest]]:
     """The nests of each kernel."""
     nest, stores, target = problem.nest, problem.stores, problem.target
     magnitudes = Buffer("magnitudes", nest.buffer.shape, DType.F32)
-    sums = Buffer("sums", nest.buffer.shape, DType.I64)
+    accumulator = Buffer("accumulator", nest.buffer.shape, DType.I64)
     one = 2.0 ** (62 - upper(volume(problem.colliding)).bit_length())
 
     magnitude, total = (
-        Gather(b, target.indices, 0, target.step, target.limit, target.position) for b in (magnitudes, sums)
+        Gather(b, target.indices, 0, target.step, target.limit, target.position)
+        for b in (magnitudes, accumulator)
     )
     scaled = cast(apply(Op.RINT, cast(stores.new, DType.F64) * (one / _power_of_two(magnitude))), DType.I64)
     term = where(_is_finite(magnitude), scaled, _counted_infinities(stores.new))
 
     element = Axis("element", nest.buffer.size)
-    old, largest, fixed = nest.buffer[element], magnitudes[element], sums[element]
+    old, largest, fixed = nest.buffer[element], magnitudes[element], accumulator[element]
     added = where(
         _is_finite(largest), cast(fixed, DType.F64) * (_power_of_two(largest) / one), _infinities(fixed)
     )
     new = where(apply(Op.EQ, largest, 0), old, cast(cast(old, DType.F64) + added, DType.F32))
     return [
-        [Nest((element,), buffer, (element,), const(0, buffer.dtype)) for buffer in (magnitudes, sums)],
+        [
+            Nest((element,), buffer, (element,), const(0, buffer.dtype))
+            for buffer in (magnitudes, accumulator)
+        ],
         [
             updating(
                 magnitudes.name, nest.axes, update(magnitude, apply(Op.ABS, stores.new), stores.mask, Op.MAX)
             )
         ],
-        [updating(sums.name, nest.axes, update(total, term, stores.mask, Op.ADD))],
+        [updating(accumulator.name, nest.axes, update(total, term, stores.mask, Op.ADD))],
         [Nest((element,), nest.buffer, (element,), new)],
     ]
 

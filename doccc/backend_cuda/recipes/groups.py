@@ -35,8 +35,10 @@ def joined_groups(region: Region) -> Joined | None:
 
 def repair_of(own_sums: Nest) -> tuple[Stmt, ...]:
     """Replaces each of a tile's sums that is NaN by the one of `own_sums`, which fills the same local."""
-    sums = result_of(own_sums)
-    spoiled = define("spoiled", own_sums.axes, apply(Op.NOT, apply(Op.EQ, sums, sums)))
-    cleared = Nest(own_sums.axes, own_sums.buffer, own_sums.indices, where(result_of(spoiled), 0, sums))
+    accumulator = result_of(own_sums)
+    spoiled = define("spoiled", own_sums.axes, apply(Op.NOT, apply(Op.EQ, accumulator, accumulator)))
+    cleared = Nest(
+        own_sums.axes, own_sums.buffer, own_sums.indices, where(result_of(spoiled), 0, accumulator)
+    )
     terms = where(result_of(spoiled), own_sums.value, 0)
     return spoiled, cleared, Tile(MASKED_SUM, replace(own_sums, value=terms, accumulates=True, multiply=None))

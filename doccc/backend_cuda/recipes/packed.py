@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from doccc.backend_cuda.chip import Chip
+from doccc.backend_cuda.constants import PACKED_ROW_PADDING, PACKED_SLAB
 from doccc.backend_cuda.instructions import MMA_BF16, MMA_F16
 from doccc.backend_cuda.recipes.common import (
     is_quick,
@@ -30,9 +31,6 @@ from doccc.schedule.legality import one_of, require, within
 from doccc.schedule.packed_weights import PANEL, UNIT, PackedProblem
 from doccc.schedule.tiling import Span, grid, tile_count, tiled, tiled_operand
 
-RUN = 8  # the neighbouring elements of a row that a lane takes
-_SLAB = 8  # the rows of one instruction
-_PITCH_PADDING = 4
 _POWERS = (1, 2, 4, 8, 16)
 _MOST_ROWS, _MOST_PANELS, _MOST_WARPS = 32, 8, 16
 _FEWEST_WARPS = 4
@@ -68,7 +66,7 @@ class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
     @property
     def layout(self) -> ThreadLayout:
         """Few rows wait on memory, so they trade registers for warps, their own or the next kernel's."""
-        resident_warps = _MOST_WARPS * (2 if self.rows <= _SLAB else 1)
+        resident_warps = _MOST_WARPS * (2 if self.rows <= PACKED_SLAB else 1)
         resident = min(resident_warps // self.warps, _MOST_RESIDENT)
         return ThreadLayout(self.warps * WARP, WARP, min(self.panels, 2), resident=resident)
 
@@ -82,7 +80,7 @@ class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
     @classmethod
     def default(cls, problem: PackedProblem[Chip]) -> Self:
         contraction, packed, chip = problem.contraction, problem.packed, problem.chip
-        rows = next((n for n in (1, _SLAB, 2 * _SLAB) if problem.row_count <= n), _MOST_ROWS)
+        rows = next((n for n in (1, PACKED_SLAB, 2 * PACKED_SLAB) if problem.row_count <= n), _MOST_ROWS)
         row_tiles = upper(volume(contraction.batch)) * ceil_div(problem.row_count, rows)
 
         # Panels in one block share the loads of their rows, but only many tiles leave blocks to spare.
@@ -103,7 +101,7 @@ class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
         default = cls.default(problem)
         splits = (n for n in _POWERS if n <= _most_split(problem) and n * default.panels <= _MOST_WARPS)
         others = [replace(default, split=split) for split in splits if split != default.split]
-        return [default, *others, replace(default, rows=min(default.rows, _SLAB), prefetch=False)]
+        return [default, *others, replace(default, rows=min(default.rows, PACKED_SLAB), prefetch=False)]
 
     def check(self, problem: PackedProblem[Chip]) -> None:
         super().check(problem)
@@ -119,12 +117,12 @@ class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
         check_shared_memory(self._shared_bytes, problem.chip)
 
     def registers_needed(self, problem: PackedProblem[Chip]) -> int:
-        return 48 + 16 * ceil_div(self.rows, _SLAB) * _PARTS[problem.contraction.nest.multiply]
+        return 48 + 16 * ceil_div(self.rows, PACKED_SLAB) * _PARTS[problem.contraction.nest.multiply]
 
     @property
     def _shared_bytes(self) -> int:
         """For each warp's partial sums."""
-        return self.split * self.rows * (self.panels * PANEL + _PITCH_PADDING) * DType.F32.size
+        return self.split * self.rows * (self.panels * PANEL + PACKED_ROW_PADDING) * DType.F32.size
 
     def apply(self, problem: PackedProblem[Chip]) -> tuple[Stmt, ...]:
         contraction, packed, multiply = problem.contraction, problem.packed, problem.contraction.nest.multiply
@@ -133,7 +131,7 @@ class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
         block, (item, row_tile, strip) = grid("block", volume(contraction.batch), *counts)
 
         # The threads' layout, and the instruction's, may have more rows than the tile.
-        i, j = Axis("i", round_up(self.rows, max(self.warps, _SLAB))), Axis("j", self.panels * PANEL)
+        i, j = Axis("i", round_up(self.rows, max(self.warps, PACKED_SLAB))), Axis("j", self.panels * PANEL)
         in_tile = guard_of([self.rows - 1 - i])
         batch, rows = Span(contraction.batch, item), Span(row_axes, row_tile * self.rows, i)
         columns = Span.tile(contraction.columns, strip, j)

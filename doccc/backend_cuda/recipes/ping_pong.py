@@ -90,11 +90,15 @@ class PingPong:
         steps = maximum(tile.steps, 1)  # a tile that sees no key hides all of one step
         step = Axis("step", steps - 1)
         query = self._copy("query", self._attention.scores.left, tile.queries, self._depth)
-        start = (tile.softmax.start, filled(tile.total, (tile.i,), 0), filled(tile.sums, (tile.i, tile.e), 0))
-        softmax = tile.softmax.step(tile.logit, {tile.total: (tile.i,), tile.sums: (tile.i, tile.e)})
+        start = (
+            tile.softmax.start,
+            filled(tile.total, (tile.i,), 0),
+            filled(tile.accumulator, (tile.i, tile.e), 0),
+        )
+        softmax = tile.softmax.step(tile.logit, {tile.total: (tile.i,), tile.accumulator: (tile.i, tile.e)})
         weights = replace(softmax.weights, buffer=self._weights, value=result_of(softmax.weights))
         rounded = Tile(LEFT_FRAGMENTS, weights)
-        add_to_total, rescale = softmax.update_sums
+        add_to_total, rescale = softmax.update_accumulators
         weighing = (softmax.save_maximum, *softmax.raise_maximum, softmax.weights, add_to_total)
 
         def one_step(number: Index, earlier_values: Sequence[Tile]) -> tuple[Stmt, ...]:
@@ -137,7 +141,9 @@ class PingPong:
         tile, values = self._tile, self._attention.values
         value = self._copy("value", values.right, keys, tile.columns)
         at, product = (tile.i, tile.e), self._weights[tile.i, tile.j] * result_of(value.nest)
-        nest = replace(values.nest, axes=at, buffer=tile.sums, indices=at, value=product, over=(tile.j,))
+        nest = replace(
+            values.nest, axes=at, buffer=tile.accumulator, indices=at, value=product, over=(tile.j,)
+        )
         return value, Tile(self._instruction, replace(nest, accumulates=True))
 
     def _copy(self, name: str, factor: Expr, rows: Span, columns: Span) -> Tile:

@@ -28,29 +28,33 @@ def would_drift(product: Nest) -> bool:
 
 @dataclass(frozen=True)
 class Promotion:
-    """For the running `sums` over `axes`, in a loop of `steps`."""
+    """For the running `accumulator` over `axes`, in a loop of `steps`."""
 
-    sums: Buffer
+    accumulator: Buffer
     axes: tuple[Axis, ...]
     steps: Index
 
     @property
-    def step_sums(self) -> Buffer:
+    def step_accumulator(self) -> Buffer:
         """What each step's products are added to."""
-        return replace(self.sums, name=f"{self.sums.name}_step")
+        return replace(self.accumulator, name=f"{self.accumulator.name}_step")
 
     @property
     def start(self) -> Nest:
-        return filled(self.step_sums, self.axes, 0)
+        return filled(self.step_accumulator, self.axes, 0)
 
     @property
     def end_of_step(self) -> tuple[Nest, ...]:
         """Over many steps the promotions would drift too. Each then leaves its rounding error in the step's
         accumulator for the next to add, which is Kahan's summation with no further registers."""
-        axes, old, step = self.axes, self.sums[self.axes], self.step_sums[self.axes]
+        axes, old, step = self.axes, self.accumulator[self.axes], self.step_accumulator[self.axes]
         if upper(self.steps) <= _MOST_PLAIN_STEPS:
-            return Nest(axes, self.sums, axes, old + step), self.start
-        new = define(f"{self.sums.name}_promoted", axes, old + step)
+            return Nest(axes, self.accumulator, axes, old + step), self.start
+        new = define(f"{self.accumulator.name}_promoted", axes, old + step)
         is_finite = apply(Op.LT, apply(Op.ABS, result_of(new)), math.inf)
         error = where(is_finite, step - (result_of(new) - old), 0)
-        return new, Nest(axes, self.step_sums, axes, error), Nest(axes, self.sums, axes, result_of(new))
+        return (
+            new,
+            Nest(axes, self.step_accumulator, axes, error),
+            Nest(axes, self.accumulator, axes, result_of(new)),
+        )

@@ -152,7 +152,7 @@ class Recurrent(CudaSchedule[RecurrenceProblem]):
 
         cluster = Axis("cluster_number", ceil_div(recurrence.row.extent, self.rows))
         states: list[Nest] = []
-        sums: list[Nest] = []
+        accumulations: list[Nest] = []
         maps: list[Nest] = []
         for number in range(self.rows):
             row = Span((recurrence.row,), cluster * self.rows + number)
@@ -162,11 +162,11 @@ class Recurrent(CudaSchedule[RecurrenceProblem]):
             for nest, product, held in zip(products, problem.products, weights, strict=True):
                 state = tiled_operand(product.left, (row, spans[1]))
                 own.setdefault(state, define(f"state{number}_{len(own)}", (depth,), state))
-                sums.append(replace(nest, value=result_of(own[state]) * result_of(held), guard=()))
+                accumulations.append(replace(nest, value=result_of(own[state]) * result_of(held), guard=()))
             states += own.values()
             maps += tiled((nest for nest in nests if not nest.combiner), spans)
         early, maps = preloaded(maps, layout, _WORKING_REGISTERS // 2, [Space.GLOBAL])
-        steps = Loop(recurrence.time, LoopKind.RECURRENT, (*states, *early, *sums, *maps))
+        steps = Loop(recurrence.time, LoopKind.RECURRENT, (*states, *early, *accumulations, *maps))
         return *packings, Loop(cluster, LoopKind.PARALLEL, (*weights, steps), layout=layout)
 
 

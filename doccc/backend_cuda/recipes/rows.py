@@ -176,9 +176,14 @@ class Rows(CudaSchedule[RowsProblem]):
         """A long row would have left the cache before a second reduction came to it."""
         assert rows.inner
         turns = [Span.tile(columns, part * self.vectors + turn, lane) for turn in range(self.vectors)]
-        sums = [RunningTotal.of(nest, (rows.inner, lane), rows, turns, part) for nest in nests if nest.over]
-        ending = [*(each.rounded(each.of_block()) for each in sums), *(n for n in nests if not n.over)]
-        return *in_one_loop(sums, part), *tiled(ending, [rows])
+        accumulators = [
+            RunningTotal.of(nest, (rows.inner, lane), rows, turns, part) for nest in nests if nest.over
+        ]
+        ending = [
+            *(each.rounded(each.of_block()) for each in accumulators),
+            *(n for n in nests if not n.over),
+        ]
+        return *in_one_loop(accumulators, part), *tiled(ending, [rows])
 
     def _lane_by_lane(self, nest: Nest, row_span: Span, columns: Sequence[Axis], lane: Axis) -> list[Nest]:
         """A long sum in two steps: each lane of each thread sums its own terms, and then the row sums those.

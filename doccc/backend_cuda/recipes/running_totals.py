@@ -55,9 +55,9 @@ class RunningTotal:
         return define(self.name, self.reduction.axes, cast(result_of(total), self.reduction.value.dtype))
 
 
-def in_one_loop(sums: Sequence[RunningTotal], step: Axis) -> tuple[Stmt, ...]:
-    steps = Loop(step, LoopKind.SERIAL, tuple(each.update for each in sums))
-    return *(each.start for each in sums), steps, *(each.total for each in sums)
+def in_one_loop(accumulators: Sequence[RunningTotal], step: Axis) -> tuple[Stmt, ...]:
+    steps = Loop(step, LoopKind.SERIAL, tuple(each.update for each in accumulators))
+    return *(each.start for each in accumulators), steps, *(each.total for each in accumulators)
 
 
 def _term(reduction: Nest, results: Span, turn: Span) -> Expr:

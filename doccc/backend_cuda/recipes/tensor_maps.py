@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from doccc.backend_cuda.constants import BUFFER_ALIGNMENT
-from doccc.backend_cuda.recipes.im2col import UNUSED_STRIDE, Slide, im2col_geometries
 from doccc.ir.addressing import dims_in, evaluate, extents, is_multiple, stride, volume
 from doccc.ir.expr import Load
 from doccc.ir.index import Axis, Index, axes_of, bounds, substitute, upper
 from doccc.ir.program import Coordinate
+from doccc.schedule.windows import ImageWindow, find_images
 
+_UNUSED_STRIDE = 16  # of a dimension of size one; it suits TMA in any type
 _MOST_DIMENSIONS = 5
 _LONGEST_STEP = 8
 _FARTHEST_CORNER = 127
@@ -67,7 +68,7 @@ def as_strided(factor: Load, rows: Sequence[Axis], inner: Sequence[Axis]) -> Ten
     if factor.guard or len(axes) > _MOST_DIMENSIONS or strides[0] != 1:
         return None
     if not rows:
-        strides[1] = UNUSED_STRIDE
+        strides[1] = _UNUSED_STRIDE
     offset = substitute(address, dict.fromkeys(axes, 0))
     tensor = _described(factor, offset, extents(axes), strides[1:])
     return replace(tensor, position=tuple(axes)) if tensor else None
@@ -75,35 +76,44 @@ def as_strided(factor: Load, rows: Sequence[Axis], inner: Sequence[Axis]) -> Ten
 
 def as_windows(factor: Load, rows: Sequence[Axis], taps: Sequence[Axis], channel: Axis) -> TensorMap | None:
     """The factor as sliding windows over a tensor whose channels lie together."""
-    for windows in im2col_geometries(factor, rows, taps) if stride(factor.address, channel) == 1 else ():
-        image, slides = windows.image, (windows.across, windows.down)
+    if not 0 < len(rows) <= 3 or len(taps) > 2 or stride(factor.address, channel) != 1:
+        return None
+    batch, y, x = (Axis("no_image", 1), Axis("no_y", 1), *rows)[-3:]
+    absent = {axis: 0 for axis in (batch, y) if axis not in rows}
+    for image in find_images(factor, (x, y), taps):
+        windows = image.windows
         # What is left of the origin picks a group of channels, if the contraction has groups.
-        offset = substitute(windows.origin, dict.fromkeys(axes_of(windows.origin), 0))
-        group = substitute(windows.origin, {image: 0, channel: 0}) - offset
+        offset = substitute(image.origin, dict.fromkeys(axes_of(image.origin), 0))
+        group = substitute(image.origin, {batch: 0, channel: 0}) - offset
         if bounds(group)[0] < 0 or not is_multiple(group * factor.buffer.dtype.size, BUFFER_ALIGNMENT):
             continue
-        sizes = (upper(group) + channel.extent, *(slide.size for slide in slides), image.extent)
+        sizes = (upper(group) + channel.extent, *(window.size for window in windows), batch.extent)
         strides = (
-            *(slide.unit for slide in slides),
-            stride(windows.origin, image) if image in rows else UNUSED_STRIDE,
+            *(_UNUSED_STRIDE if window.pitch is None else window.pitch for window in windows),
+            stride(image.origin, batch) if batch in rows else _UNUSED_STRIDE,
         )
         tensor = _described(factor, offset, sizes, strides)
-        if tensor and tensor.has_positive_strides and all(map(_is_within_limits, slides)):
+        if tensor and tensor.has_positive_strides and all(map(_is_within_limits, windows)):
             im2col = Im2col(
-                lower=tuple(slide.lower for slide in slides),
-                upper=tuple(slide.upper for slide in slides),
-                step=tuple(slide.step for slide in slides),
+                lower=tuple(-window.padding for window in windows),
+                upper=tuple(map(_upper_corner, windows)),
+                step=tuple(window.stride for window in windows),
             )
-            starts, offsets = (s.start for s in slides), (s.tap * s.dilation for s in slides)
-            indices = (group + channel, *starts, image, *offsets)
-            position = tuple(substitute(index, windows.absent) for index in indices)
+            starts = (window.output * window.stride - window.padding for window in windows)
+            indices = (group + channel, *starts, batch, *(window.tap * window.dilation for window in windows))
+            position = tuple(substitute(index, absent) for index in indices)
             return replace(tensor, position=position, im2col=im2col)
     return None
 
 
-def _is_within_limits(slide: Slide) -> bool:
-    offsets = (slide.lower, slide.upper, upper(slide.tap * slide.dilation))
-    return slide.step <= _LONGEST_STEP and all(map(_is_near, offsets))
+def _upper_corner(window: ImageWindow) -> Index:
+    """Where the last window starts, counted from the image's last element."""
+    return (window.output.extent - 1) * window.stride - window.padding - (window.size - 1)
+
+
+def _is_within_limits(window: ImageWindow) -> bool:
+    offsets = (-window.padding, _upper_corner(window), upper(window.tap * window.dilation))
+    return window.stride <= _LONGEST_STEP and all(map(_is_near, offsets))
 
 
 def _is_near(offset: Index) -> bool:

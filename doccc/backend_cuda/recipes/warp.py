@@ -53,7 +53,7 @@ _STEP_BYTES = 128
 _PIPELINE_BYTES = 96 << 10
 _LONGEST_UNROLLED_DEPTH = 200
 _PRELOAD_REGISTERS = 48
-_MOST_SUMS = 512
+_LARGEST_ACCUMULATOR = 512
 _MOST_RESIDENT_WARPS = 32
 
 
@@ -127,7 +127,9 @@ class WarpTiles(CudaSchedule[ContractionProblem[Chip]]):
         default = cls.default(problem)
         shapes = _tile_shapes(problem.region, problem.contraction, unrolled=False)
         smaller = [
-            replace(default, warps=w, slabs=s, columns=n) for w, s, n in shapes if s * n < default._sums
+            replace(default, warps=w, slabs=s, columns=n)
+            for w, s, n in shapes
+            if s * n < default._accumulator_size
         ]
         depth = min(default.depth, 32)
         shorter = (replace(each, depth=depth, stages=2, unrolled=False) for each in (default, *smaller))
@@ -141,7 +143,10 @@ class WarpTiles(CudaSchedule[ContractionProblem[Chip]]):
         within("warps", self.warps, 1, 16)
         within("slabs", self.slabs, 1, 4)
         check_columns(problem.region, contraction, self.columns, self.vector)
-        require(self._sums <= _MOST_SUMS, f"slabs times columns must be at most {_MOST_SUMS}")
+        require(
+            self._accumulator_size <= _LARGEST_ACCUMULATOR,
+            f"slabs times columns must be at most {_LARGEST_ACCUMULATOR}",
+        )
         multiple("depth", self.depth, warp_instruction(contraction.nest).depth, 1024)
         within("stages", self.stages, 2, MOST_STAGES)
         within("resident", self.resident, 1, min(_MOST_RESIDENT_WARPS // self.warps, 16))
@@ -158,14 +163,14 @@ class WarpTiles(CudaSchedule[ContractionProblem[Chip]]):
     def registers_needed(self, problem: ContractionProblem[Chip]) -> int:
         region = problem.region
         accumulators = 2 if self.promotes(region.nests[0]) else 1
-        return 40 + 8 * self.slabs + accumulators * self._sums // 2 * words(region)
+        return 40 + 8 * self.slabs + accumulators * self._accumulator_size // 2 * words(region)
 
     def promotes(self, product: Nest) -> bool:
         """Whether each step has an accumulator of its own."""
         return would_drift(product)
 
     @property
-    def _sums(self) -> int:
+    def _accumulator_size(self) -> int:
         """Of two neighbouring threads."""
         return self.slabs * self.columns
 
@@ -190,10 +195,10 @@ class WarpTiles(CudaSchedule[ContractionProblem[Chip]]):
             right = shared_copy("right", axes, tiling.right(spans), dtype)
             right_factor = right.buffer[axes]
         product = tiling.product(left.buffer[i, k], right_factor, k)
-        start, end_of_step = [filled(tiling.sums, (i, j), 0)], tuple[Nest, ...]()
+        start, end_of_step = [filled(tiling.accumulator, (i, j), 0)], tuple[Nest, ...]()
         if self.promotes(contraction.nest):
-            promotion = Promotion(tiling.sums, (i, j), step.extent)
-            product, end_of_step = replace(product, buffer=promotion.step_sums), promotion.end_of_step
+            promotion = Promotion(tiling.accumulator, (i, j), step.extent)
+            product, end_of_step = replace(product, buffer=promotion.step_accumulator), promotion.end_of_step
             start.append(promotion.start)
 
         spare = self.spare_registers(problem, _PRELOAD_REGISTERS // self.resident)

@@ -59,7 +59,7 @@ from doccc.schedule.delegation import delegated
 from doccc.schedule.legality import Illegal, one_of, require, within
 from doccc.schedule.problems import ContractionProblem, Problem
 
-_MOST_SUMS = 128  # registers of a thread
+_LARGEST_ACCUMULATOR = 128  # registers of a thread
 _SHAPES = ((1, 1), (2, 1), (3, 1), (1, 2), (2, 2))  # groups and slabs
 _SPLITS = (1, 2, 3, 4, 5, 6, 8)
 _FEWEST_RESULTS = 32 * 32  # of one product with a transposed factor
@@ -108,14 +108,14 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
         return 64 * self.groups * self.slabs
 
     @property
-    def sums(self) -> int:
+    def accumulator_size(self) -> int:
         """Registers of each thread."""
         return self.accumulators * self.slabs * self.columns // 2
 
     @property
     def layout(self) -> ThreadLayout:
         # Handing registers over would wait for ever if a limit left the block fewer than it counts on.
-        producers = WARPGROUP if self.sums > 96 and not self.max_registers else WARP
+        producers = WARPGROUP if self.accumulator_size > 96 and not self.max_registers else WARP
         return ThreadLayout(
             threads=self.groups * WARPGROUP,
             per_row=4 if self.split == 1 else 2 * owners(self.split),
@@ -194,9 +194,11 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
 
     def _has_registers(self, gemm: GemmSizes) -> bool:
         layout = self.layout
-        holds_sums = self.sums <= min(consumer_registers(layout) - gemm.working_registers, _MOST_SUMS)
+        holds_accumulator = self.accumulator_size <= min(
+            consumer_registers(layout) - gemm.working_registers, _LARGEST_ACCUMULATOR
+        )
         # ptxas wants one whole instruction to fit the registers that a thread starts with.
-        return holds_sums and self.columns // 2 + gemm.instruction.registers <= entry_registers(layout)
+        return holds_accumulator and self.columns // 2 + gemm.instruction.registers <= entry_registers(layout)
 
     def check(self, problem: WarpgroupProblem) -> None:
         operands, gemm = problem.operands, problem.gemm
@@ -220,7 +222,9 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
         slots = cluster_slot_bytes(self.rows, self.columns, self.split)
         check_shared_memory(ring + slots + ROOM_FOR_BARRIERS, problem.chip, self.resident)
         registers = consumer_registers(self.layout)
-        cause = f"{self.sums} sums for each thread are too many beside its other work in {registers}"
+        cause = (
+            f"{self.accumulator_size} sums for each thread are too many beside its other work in {registers}"
+        )
         require(self._has_registers(gemm), f"{cause} registers: take a smaller tile or fewer resident blocks")
 
     def apply(self, problem: WarpgroupProblem) -> tuple[Stmt, ...]:
@@ -245,18 +249,22 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
             right_factor = operands.right.element(right, j, k)
         factors = operands.left.element(left, i, k), right_factor
 
-        sums = tiling.sums if self.split == 1 else replace(tiling.sums, name="partial_sums")
+        accumulator = (
+            tiling.accumulator if self.split == 1 else replace(tiling.accumulator, name="partial_accumulator")
+        )
         instruction = warpgroup_instruction(operands.contraction.nest)
-        product = issued(instruction, replace(tiling.product(*factors, k), buffer=sums))
+        product = issued(instruction, replace(tiling.product(*factors, k), buffer=accumulator))
         main = self.main_loop(step, (left, right), (product,))
         if self.split > 1:
-            totals = Tile(CLUSTER_SUM, define(tiling.sums.name, (i, j), sums[i, j]), (("run", (run,)),))
+            totals = Tile(
+                CLUSTER_SUM, define(tiling.accumulator.name, (i, j), accumulator[i, j]), (("run", (run,)),)
+            )
             main = (Loop(rank, LoopKind.CLUSTER, main), totals)
         layout = self.bind(rows=[i], columns=[j])
-        spare = consumer_registers(layout) - self.sums - WORKING_REGISTERS
+        spare = consumer_registers(layout) - self.accumulator_size - WORKING_REGISTERS
         early, epilogue = preloaded(tiling.epilogue, layout, spare, [Space.CONSTANT, Space.GLOBAL])
         repair = repair_of(tiling.within(operands.own_sums)) if operands.own_sums and dtype.is_float else ()
-        body = (*early, filled(sums, (i, j), 0), *main, *repair, *epilogue)
+        body = (*early, filled(accumulator, (i, j), 0), *main, *repair, *epilogue)
         before = (statement for copy in preparations for statement in self._prepared(copy, problem.chip))
         return (*before, Loop(tiling.block, LoopKind.PARALLEL, body, layout=layout))
 

@@ -73,7 +73,7 @@ class _Node:
 
     group: Group
     position: int
-    depth: int
+    level: int
     has_dependents: bool = False
 
 
@@ -100,7 +100,7 @@ def fuse(program: Program, limits: FusionLimits, apart: Apart = lambda _: False)
         earlier_readers = readers_of[nest.destination.name] if nest.destination else set()
         producers = sorted(
             {node_of[read] for read in reads if read in node_of} | earlier_readers,
-            key=lambda n: (-n.depth, -n.position),
+            key=lambda n: (-n.level, -n.position),
         )
         is_alone = name in attentions or _is_anchor(nest) or nest.scatter
         node = None if is_alone or name in kept_together else _join(nest, producers, limits, apart, remarks)
@@ -117,7 +117,7 @@ def fuse(program: Program, limits: FusionLimits, apart: Apart = lambda _: False)
             transforms[terms] = node
         for producer in (producer for producer in producers if producer is not node):
             producer.has_dependents = True
-            node.depth = max(node.depth, producer.depth + 1)
+            node.level = max(node.level, producer.level + 1)
             node.position = node.position if node.position > producer.position else next(clock)
         escaping.update(read for read in reads if node_of.get(read) is not node)
         node_of[name] = node

@@ -21,6 +21,11 @@ constexpr int kClusterRowPadding = 16;
 constexpr int kScanVector = 4;
 constexpr int kCompactionVector = 16;
 
+// The microkernel for quantized weights: see device/packed.cuh.
+constexpr int kPackedRun = 8;         // the neighbouring elements of a row that a lane takes
+constexpr int kPackedSlab = 8;        // the rows that one instruction takes
+constexpr int kPackedRowPadding = 4;  // keeps the lanes' rows of partial sums in different banks
+
 // With two, one chunk's copies and idle multiprocessors are hidden by the other's work. Each costs memory.
 constexpr int kSideStreamCount = 2;
 constexpr int kFaultKernelThreads = 32;  // one warp

@@ -59,14 +59,14 @@ float dot(const Row& a, const Row& b) {
 }
 
 template <class Left, class Right>
-void add_byte_products(void* sums, int n, const Row& a, const Row& b) {
+void add_byte_products(void* accumulator, int n, const Row& a, const Row& b) {
   Left left[32];
   Right right[32];
   memcpy(left, &a.low, sizeof left);
   memcpy(right, &b.low, sizeof right);
   uint32_t sum = 0;
   for (int depth = 0; depth < 32; ++depth) sum += left[depth] * right[depth];
-  static_cast<uint32_t*>(sums)[n] += sum;
+  static_cast<uint32_t*>(accumulator)[n] += sum;
 }
 
 float widen_e4m3(uint8_t code) {
@@ -91,19 +91,25 @@ void add_e4m3_products(float& sum, const Row& a, const Row& b) {
 }
 
 // Adds the product of two rows to the sum `n`.
-void add_products(Factor factor, void* sums, int n, const Row& a, const Row& b) {
+void add_products(Factor factor, void* accumulator, int n, const Row& a, const Row& b) {
   switch (factor) {
-    case Factor::kE4M3: return add_e4m3_products(static_cast<float*>(sums)[n], a, b);
-    case Factor::kU8ByU8: return add_byte_products<uint8_t, uint8_t>(sums, n, a, b);
-    case Factor::kU8ByI8: return add_byte_products<uint8_t, int8_t>(sums, n, a, b);
-    case Factor::kI8ByU8: return add_byte_products<int8_t, uint8_t>(sums, n, a, b);
-    case Factor::kI8ByI8: return add_byte_products<int8_t, int8_t>(sums, n, a, b);
-    default: static_cast<float*>(sums)[n] += dot(a, b);
+    case Factor::kE4M3:
+      return add_e4m3_products(static_cast<float*>(accumulator)[n], a, b);
+    case Factor::kU8ByU8:
+      return add_byte_products<uint8_t, uint8_t>(accumulator, n, a, b);
+    case Factor::kU8ByI8:
+      return add_byte_products<uint8_t, int8_t>(accumulator, n, a, b);
+    case Factor::kI8ByU8:
+      return add_byte_products<int8_t, uint8_t>(accumulator, n, a, b);
+    case Factor::kI8ByI8:
+      return add_byte_products<int8_t, int8_t>(accumulator, n, a, b);
+    default:
+      static_cast<float*>(accumulator)[n] += dot(a, b);
   }
 }
 
-// An operand in shared memory, as a matrix descriptor gives it. The PTX manual's canonical layouts are, before
-// the swizzle of W bytes, with the leading and the stride offsets LBO and SBO:
+// An operand in shared memory, as a matrix descriptor gives it. The PTX manual's canonical layouts are,
+// before the swizzle of W bytes, with the leading and the stride offsets LBO and SBO:
 //   K-major:  row / 8 * SBO + row % 8 * W + the byte along the depth
 //   MN-major: depth / 8 * SBO + depth % 8 * W + byte / W * LBO + byte % W, for the byte along the rows
 class Tile {
@@ -120,7 +126,8 @@ class Tile {
       fault("the matrix descriptor %016lx has a base offset, a reserved bit or no swizzle", descriptor);
     }
     const uint32_t pattern = 8 * width_, inside = start_ % pattern;
-    const bool is_aligned = mn_major ? !inside && leading_ % pattern == 0 : inside % 32 == 0 && inside < width_;
+    const bool is_aligned =
+        mn_major ? !inside && leading_ % pattern == 0 : inside % 32 == 0 && inside < width_;
     if (!is_aligned || stride_ % pattern) {
       fault("the matrix descriptor %016lx is not aligned to its swizzle's %u bytes", descriptor, pattern);
     }
@@ -139,7 +146,8 @@ class Tile {
   uint64_t checksum() const {
     uint64_t sum = 0, words[2];
     for (int n = here->thread % kWarpgroup; n < 2 * rows_; n += kWarpgroup) {
-      memcpy(words, mn_major_ ? along_rows(n % 16, n / 16 * 16) : along_depth(n / 2, n % 2 * 16), sizeof words);
+      memcpy(words, mn_major_ ? along_rows(n % 16, n / 16 * 16) : along_depth(n / 2, n % 2 * 16),
+             sizeof words);
       sum = (sum * 31 + words[0]) * 31 + words[1];
     }
     return sum;
@@ -272,7 +280,7 @@ void mma(Factor factor, void* top, void* bottom, const uint32_t* a, uint32_t b0,
 // Lane l holds depths l % 4 and four further on, of A's row and B's column l / 4.
 void mma(double* top, double* bottom, const double* a, double b0, double b1) {
   struct {
-    double* sums[2];
+    double* accumulator[2];
     double a[4], b[2];
   } operands = {{top, bottom}, {a[0], a[1], a[2], a[3]}, {b0, b1}};
   as_warp(operands, "mma", kDoubleMma, [](auto of) {
@@ -281,7 +289,7 @@ void mma(double* top, double* bottom, const double* a, double b0, double b1) {
         const int half = sum / 2, column = lane % 4 * 2 + sum % 2;
         for (int depth = 0; depth < 8; ++depth) {
           const double left = of(lane / 4 * 4 + depth % 4).a[depth / 4 * 2 + half];
-          of(lane).sums[half][sum % 2] += left * of(column * 4 + depth % 4).b[depth / 4];
+          of(lane).accumulator[half][sum % 2] += left * of(column * 4 + depth % 4).b[depth / 4];
         }
       }
     }

@@ -68,27 +68,28 @@ struct Block {
 
   Ahead& ahead;
   const Left* rows[Rows];
-  Vector sums[Rows][Vectors];
+  Vector accumulator[Rows][Vectors];
 
   // `offset` leads from the start of each row to its element for this step.
   template <class Step = Instruction, class Right>
   DOCCC_INLINE void step(int64_t offset, const Right* right) {
     Vector columns[Vectors];
 #pragma GCC unroll 8
-    for (int j = 0; j < Vectors; ++j) columns[j] = Instruction::columns(right + j * kLanes * Instruction::kDepth);
+    for (int j = 0; j < Vectors; ++j)
+      columns[j] = Instruction::columns(right + j * kLanes * Instruction::kDepth);
     ahead.step();
 #pragma GCC unroll 16
     for (int i = 0; i < Rows; ++i) {
       const Vector row = Step::row(rows[i] + offset);
 #pragma GCC unroll 8
-      for (int j = 0; j < Vectors; ++j) Instruction::add(sums[i][j], row, columns[j]);
+      for (int j = 0; j < Vectors; ++j) Instruction::add(accumulator[i][j], row, columns[j]);
     }
   }
 };
 
 // Where a microkernel's sums go. Their rows are `stride` elements apart.
 template <class T>
-struct Sums {
+struct Accumulator {
   T* first;
   int64_t stride;
   bool accumulates;
@@ -96,8 +97,8 @@ struct Sums {
 
 template <class Instruction, int Rows, int Vectors, class Left, class Ahead, class RowOffset, class Walk>
 DOCCC_INLINE void multiply_block(const Left* left, int64_t first, int64_t last,
-                                 Sums<typename Instruction::Sum> out, Ahead& ahead, RowOffset row_offset,
-                                 Walk walk) {
+                                 Accumulator<typename Instruction::Sum> out, Ahead& ahead,
+                                 RowOffset row_offset, Walk walk) {
   Block<Instruction, Rows, Vectors, Left, Ahead> block{ahead, {}, {}};
   auto sum = [&](int i, int j) { return out.first + (first + i) * out.stride + j * block.kLanes; };
   // If g++ could relate this to the loops outside, it would give each row a register and spill them. As it
@@ -116,8 +117,8 @@ DOCCC_INLINE void multiply_block(const Left* left, int64_t first, int64_t last,
 #pragma GCC unroll 8
     for (int j = 0; j < Vectors; ++j) {
       if (i > last) continue;
-      if (out.accumulates) block.sums[i][j] += simd::load(sum(i, j), simd::All{});
-      simd::store(sum(i, j), block.sums[i][j], simd::All{});
+      if (out.accumulates) block.accumulator[i][j] += simd::load(sum(i, j), simd::All{});
+      simd::store(sum(i, j), block.accumulator[i][j], simd::All{});
     }
   }
 }
@@ -125,10 +126,10 @@ DOCCC_INLINE void multiply_block(const Left* left, int64_t first, int64_t last,
 // Computes `count` rows of sums, `Rows` at a time. `walk` calls its argument's `step` all along the depth.
 // `Tail` is how many rows can be left over, or -1 if that is not known. `prefetch_row` asks for memory that
 // is needed once a row is done.
-template <class Instruction, int Rows, int Vectors, int Tail, class Left, class Ahead, class RowOffset, class Walk,
-          class PrefetchRow>
-DOCCC_INLINE void multiply(const Left* left, int64_t count, Sums<typename Instruction::Sum> out, Ahead ahead,
-                           RowOffset row_offset, Walk walk, PrefetchRow prefetch_row) {
+template <class Instruction, int Rows, int Vectors, int Tail, class Left, class Ahead, class RowOffset,
+          class Walk, class PrefetchRow>
+DOCCC_INLINE void multiply(const Left* left, int64_t count, Accumulator<typename Instruction::Sum> out,
+                           Ahead ahead, RowOffset row_offset, Walk walk, PrefetchRow prefetch_row) {
   int64_t first = 0;
   for (; first + Rows <= count; first += Rows) {
     for (int i = 0; i < Rows; ++i) prefetch_row(first + i);
@@ -138,7 +139,7 @@ DOCCC_INLINE void multiply(const Left* left, int64_t count, Sums<typename Instru
     if (first >= count) return;
     const int64_t last = Tail > 0 ? Tail - 1 : count - 1 - first;
     multiply_block<Instruction, (Tail > 0 ? Tail : Rows), Vectors>(left, first, last, out, ahead, row_offset,
-                                                              walk);
+                                                                   walk);
   }
 }
 

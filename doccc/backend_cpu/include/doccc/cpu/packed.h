@@ -70,7 +70,7 @@ struct FloatRows {
     // Few rows need several sums each, or every addition would wait for the one before.
     constexpr int kChains = Count * Vectors <= 2 ? 4 : Count * Vectors <= 4 ? 2 : 1;
     constexpr int kSteps = F::kBlock / F::kInWord;
-    Floats sums[kChains][Count][Vectors] = {};
+    Floats accumulator[kChains][Count][Vectors] = {};
     [[maybe_unused]] Floats zeros[Vectors];
     if constexpr (W::kHasZeros) {
 #pragma GCC unroll 8
@@ -90,7 +90,7 @@ struct FloatRows {
         for (int i = 0; i < Count; ++i) {
           const Floats row = simd::splat(rows.values[i * F::kDepth + step * F::kInWord + k]);
 #pragma GCC unroll 8
-          for (int j = 0; j < Vectors; ++j) sums[k % kChains][i][j] += row * columns[j];
+          for (int j = 0; j < Vectors; ++j) accumulator[k % kChains][i][j] += row * columns[j];
         }
       }
     }
@@ -100,8 +100,8 @@ struct FloatRows {
 #pragma GCC unroll 16
       for (int i = 0; i < Count; ++i) {
 #pragma GCC unroll 4
-        for (int chain = 1; chain < kChains; ++chain) sums[0][i][j] += sums[chain][i][j];
-        totals[i][j] += sums[0][i][j] * scale;
+        for (int chain = 1; chain < kChains; ++chain) accumulator[0][i][j] += accumulator[chain][i][j];
+        totals[i][j] += accumulator[0][i][j] * scale;
       }
     }
   }
@@ -132,7 +132,7 @@ DOCCC_INLINE Ints added_pairs(Ints halves) {
 }
 
 // For 4-bit codes with no VNNI. Sixteen products of at most 15 * 127 fit 16 bits, which allows a block of 32.
-struct ShortSums {
+struct ShortAccumulator {
   static constexpr int kBias = 0;
 
   static DOCCC_INLINE Ints start(Ints) { return Ints{}; }
@@ -197,11 +197,11 @@ struct ByteRows {
     constexpr int kSteps = F::kBlock / F::kInWord;
     auto row_sum = [&](int i) { return simd::splat(rows.sums[i * F::kBlocks + block]); };
     auto centring = [&](int i) { return row_sum(i) * (Multiply::kBias - F::kCentre); };
-    Ints sums[Count][Vectors];
+    Ints accumulator[Count][Vectors];
 #pragma GCC unroll 16
     for (int i = 0; i < Count; ++i) {
 #pragma GCC unroll 8
-      for (int j = 0; j < Vectors; ++j) sums[i][j] = Multiply::start(centring(i));
+      for (int j = 0; j < Vectors; ++j) accumulator[i][j] = Multiply::start(centring(i));
     }
 #pragma GCC unroll 8
     for (int four = 0; four < F::kBlock / 4; ++four) {
@@ -217,7 +217,8 @@ struct ByteRows {
         const int8_t* bytes = rows.values + i * F::kDepth + block * F::kBlock + 4 * four;
         const Ints row = simd::splat(simd::read<int32_t>(bytes, simd::All{}));
 #pragma GCC unroll 8
-        for (int j = 0; j < Vectors; ++j) sums[i][j] = Multiply::add(sums[i][j], row, columns[j]);
+        for (int j = 0; j < Vectors; ++j)
+          accumulator[i][j] = Multiply::add(accumulator[i][j], row, columns[j]);
       }
     }
 #pragma GCC unroll 16
@@ -225,7 +226,7 @@ struct ByteRows {
       const float row_scale = rows.scales[i * F::kBlocks + block];
 #pragma GCC unroll 8
       for (int j = 0; j < Vectors; ++j) {
-        Floats sum = as_floats(Multiply::finish(sums[i][j], centring(i)));
+        Floats sum = as_floats(Multiply::finish(accumulator[i][j], centring(i)));
         if constexpr (W::kHasZeros) {
           sum -= of_block<F>(weights.zeros, block, j) * as_floats(row_sum(i));
         }

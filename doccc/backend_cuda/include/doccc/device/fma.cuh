@@ -7,21 +7,21 @@ namespace doccc {
 
 // Adds one depth's products, where `right` is [depth][column].
 template <class T, int R, int C, class Right>
-DOCCC_INLINE void add_outer_product(T (&sums)[R][C], const T (&left)[R], Right right, int depth) {
+DOCCC_INLINE void add_outer_product(T (&accumulator)[R][C], const T (&left)[R], Right right, int depth) {
 #pragma unroll
   for (int c = 0; c < C; c += 2) {
     const auto pair = load<2>(right.at(depth, 4 * c + thread_index() % 4 * 2));
 #pragma unroll
     for (int r = 0; r < R; r++) {
-      sums[r][c] += left[r] * pair[0];
-      sums[r][c + 1] += left[r] * pair[1];
+      accumulator[r][c] += left[r] * pair[0];
+      accumulator[r][c + 1] += left[r] * pair[1];
     }
   }
 }
 
 // `right` is [column][depth] if DEPTH_LAST, and otherwise [depth][column].
 template <class T, bool DEPTH_LAST, int R, int C, int ROWS, int DEPTH, class Right>
-DOCCC_INLINE void multiply_fma(T (&sums)[R][C], SharedTile<T, ROWS, DEPTH> left, Right right) {
+DOCCC_INLINE void multiply_fma(T (&accumulator)[R][C], SharedTile<T, ROWS, DEPTH> left, Right right) {
   constexpr int kChunk = 16 / sizeof(T);
   const int lane = thread_index() % 32;
 #pragma unroll 2
@@ -37,7 +37,7 @@ DOCCC_INLINE void multiply_fma(T (&sums)[R][C], SharedTile<T, ROWS, DEPTH> left,
       for (int c = 0; c < C; c++) {
         const auto column = load<kChunk>(right.from_row(c / 2 * 8).at(lane % 4 * 2 + c % 2, depth));
 #pragma unroll
-        for (int n = 0; n < R * kChunk; n++) sums[n % R][c] += rows[n % R][n / R] * column[n / R];
+        for (int n = 0; n < R * kChunk; n++) accumulator[n % R][c] += rows[n % R][n / R] * column[n / R];
       }
     } else {
 #pragma unroll
@@ -45,7 +45,7 @@ DOCCC_INLINE void multiply_fma(T (&sums)[R][C], SharedTile<T, ROWS, DEPTH> left,
         T values[R];
 #pragma unroll
         for (int r = 0; r < R; r++) values[r] = rows[r][d];
-        add_outer_product(sums, values, right, depth + d);
+        add_outer_product(accumulator, values, right, depth + d);
       }
     }
   }
@@ -53,7 +53,7 @@ DOCCC_INLINE void multiply_fma(T (&sums)[R][C], SharedTile<T, ROWS, DEPTH> left,
 
 // The same, where the left operand is another product's sums. The four lanes of a row pass theirs around.
 template <class T, bool DEPTH_LAST, int R, int C, int LEFT_C, class Right>
-DOCCC_INLINE void multiply_fma(T (&sums)[R][C], const T (&left)[R][LEFT_C], Right right) {
+DOCCC_INLINE void multiply_fma(T (&accumulator)[R][C], const T (&left)[R][LEFT_C], Right right) {
   static_assert(!DEPTH_LAST);
 #pragma unroll 1
   for (int mask = 0; mask < 4; mask++) {
@@ -62,7 +62,7 @@ DOCCC_INLINE void multiply_fma(T (&sums)[R][C], const T (&left)[R][LEFT_C], Righ
       T values[R];
 #pragma unroll
       for (int r = 0; r < R; r++) values[r] = exchange(left[r][c], mask);
-      add_outer_product(sums, values, right, c / 2 * 8 + (thread_index() % 4 ^ mask) * 2 + c % 2);
+      add_outer_product(accumulator, values, right, c / 2 * 8 + (thread_index() % 4 ^ mask) * 2 + c % 2);
     }
   }
 }

@@ -70,7 +70,7 @@ constexpr bool is_in_registers<T[R][C]> = true;
 
 // `right` is [column][depth] if DEPTH_LAST, and otherwise [depth][column].
 template <class Multiply, bool DEPTH_LAST, class Sum, int R, int C, class Left, class Right>
-DOCCC_INLINE void multiply_mma(Sum (&sums)[R][C], const Left& left, Right right) {
+DOCCC_INLINE void multiply_mma(Sum (&accumulator)[R][C], const Left& left, Right right) {
   constexpr int kSteps = (DEPTH_LAST ? Right::kColumns : Right::kRows) * sizeof(Multiply) / 32;
 #pragma unroll
   for (int step = 0; step < kSteps; step++) {
@@ -83,8 +83,9 @@ DOCCC_INLINE void multiply_mma(Sum (&sums)[R][C], const Left& left, Right right)
       right_fragment<Multiply, DEPTH_LAST, is_in_registers<Left>>(b, right, 4 * c, step);
 #pragma unroll
       for (int slab = 0; slab < R / 2; slab++) {
-        mma(Multiply{}, &sums[2 * slab][c], &sums[2 * slab + 1][c], a[slab], b[0], b[1]);
-        mma(Multiply{}, &sums[2 * slab][c + 2], &sums[2 * slab + 1][c + 2], a[slab], b[2], b[3]);
+        mma(Multiply{}, &accumulator[2 * slab][c], &accumulator[2 * slab + 1][c], a[slab], b[0], b[1]);
+        mma(Multiply{}, &accumulator[2 * slab][c + 2], &accumulator[2 * slab + 1][c + 2], a[slab], b[2],
+            b[3]);
       }
     }
   }

@@ -36,7 +36,7 @@ DOCCC_INLINE DepthPair right_pair(Right right, int column, int step) {
 
 // `right` is [column][depth] if DEPTH_LAST, and otherwise [depth][column].
 template <class Multiply, bool DEPTH_LAST, int R, int C, class Left, class Right>
-DOCCC_INLINE void multiply_mma(double (&sums)[R][C], const Left& left, Right right) {
+DOCCC_INLINE void multiply_mma(double (&accumulator)[R][C], const Left& left, Right right) {
   constexpr int kSteps = (DEPTH_LAST ? Right::kColumns : Right::kRows) / 8;
 #pragma unroll
   for (int step = 0; step < kSteps; step++) {
@@ -51,7 +51,7 @@ DOCCC_INLINE void multiply_mma(double (&sums)[R][C], const Left& left, Right rig
     for (int c = 0; c < C; c += 2) {
       const DepthPair b = right_pair<DEPTH_LAST>(right, 4 * c, step);
 #pragma unroll
-      for (int r = 0; r < R; r += 2) mma(&sums[r][c], &sums[r + 1][c], a[r / 2], b[0], b[1]);
+      for (int r = 0; r < R; r += 2) mma(&accumulator[r][c], &accumulator[r + 1][c], a[r / 2], b[0], b[1]);
     }
   }
 }

@@ -40,7 +40,7 @@ DOCCC_INLINE void add_split_product(float* top, float* bottom, const SplitFragme
 
 // `right` is [column][depth] if DEPTH_LAST, and otherwise [depth][column].
 template <class Multiply, bool DEPTH_LAST, int R, int C, class Left, class Right>
-DOCCC_INLINE void multiply_mma_split(float (&sums)[R][C], const Left& left, Right right) {
+DOCCC_INLINE void multiply_mma_split(float (&accumulator)[R][C], const Left& left, Right right) {
   constexpr int kSteps = (DEPTH_LAST ? Right::kColumns : Right::kRows) / 8;
 #pragma unroll
   for (int step = 0; step < kSteps; step++) {
@@ -54,7 +54,7 @@ DOCCC_INLINE void multiply_mma_split(float (&sums)[R][C], const Left& left, Righ
 #pragma unroll
       for (int n = 0; n < R; n++) {
         const int slab = n / 2, half = n % 2;
-        float *top = &sums[2 * slab][c + 2 * half], *bottom = &sums[2 * slab + 1][c + 2 * half];
+        float *top = &accumulator[2 * slab][c + 2 * half], *bottom = &accumulator[2 * slab + 1][c + 2 * half];
         add_split_product(top, bottom, SplitFragment(a[slab]), SplitFragment(b), half);
       }
     }

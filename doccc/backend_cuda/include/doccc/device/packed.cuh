@@ -6,16 +6,16 @@
 // and so exact in 16 bits. A block is summed from zero, and then scaled and added to the totals in float32.
 #pragma once
 
+#include "doccc/constants.h"
 #include "doccc/device/lanes.cuh"
 #include "doccc/packed_weights.h"
 
 namespace doccc::packed {
 
 constexpr int kUnit = 32;
-constexpr int kRun = 8;           // of a lane's depths
-constexpr int kOwnColumns = 4;    // of a lane
-constexpr int kSlab = 8;          // the rows that one instruction takes
-constexpr int kPitchPadding = 4;  // keeps the lanes' rows of partial sums in different banks
+constexpr int kRun = kPackedRun;
+constexpr int kOwnColumns = 4;  // of a lane
+constexpr int kSlab = kPackedSlab;
 
 // A lane's run in pairs of halves, as the sum of PARTS parts, from the largest. A pair has the depths n and
 // n + 2, since one mask picks those out of a word of codes.
@@ -154,7 +154,7 @@ struct Unit {
 // Adds the products of two of each lane's columns and a slab of rows. Small terms come first, since the
 // tensor cores truncate as they add.
 template <class Half, int WEIGHT_PARTS, int PARTS>
-DOCCC_INLINE void add_products(float (&first_sums)[2], float (&second_sums)[2],
+DOCCC_INLINE void add_products(float (&first_accumulator)[2], float (&second_accumulator)[2],
                                const Run<Half, WEIGHT_PARTS>& first, const Run<Half, WEIGHT_PARTS>& second,
                                const Run<Half, PARTS>& row) {
 #pragma unroll
@@ -165,7 +165,7 @@ DOCCC_INLINE void add_products(float (&first_sums)[2], float (&second_sums)[2],
 #pragma unroll
       for (int pair = 0; pair < kRun / 2; pair += 2) {
         const uint32_t a[4] = {top[pair], bottom[pair], top[pair + 1], bottom[pair + 1]};
-        mma(Half{}, first_sums, second_sums, a, b[pair], b[pair + 1]);
+        mma(Half{}, first_accumulator, second_accumulator, a, b[pair], b[pair + 1]);
       }
     }
   }
@@ -187,16 +187,16 @@ DOCCC_INLINE void add_unit(float (&totals)[SLABS][kOwnColumns][2], const Unit<F,
     // A block that is shorter than a unit is in the runs of only some lanes.
     const bool is_in_block = thread_index() % 4u * kRun / F::kBlock == unsigned(block);
     const auto row = is_in_block ? Run<Half, PARTS>::of(rows[slab]) : Run<Half, PARTS>{};
-    float sums[kOwnColumns][2] = {}, row_sums[2][2] = {};
-    add_products(sums[0], sums[1], columns[0], columns[1], row);
-    add_products(sums[2], sums[3], columns[2], columns[3], row);
+    float accumulator[kOwnColumns][2] = {}, row_sums[2][2] = {};
+    add_products(accumulator[0], accumulator[1], columns[0], columns[1], row);
+    add_products(accumulator[2], accumulator[3], columns[2], columns[3], row);
     if constexpr (!Unit<F, W>::kIsCentred) add_products(row_sums[0], row_sums[1], ones, ones, row);
 #pragma unroll
     for (int c = 0; c < kOwnColumns; c++) {
 #pragma unroll
       for (int r = 0; r < 2; r++) {
-        if constexpr (!Unit<F, W>::kIsCentred) sums[c][r] -= unit.zeros[block][c] * row_sums[0][r];
-        totals[slab][c][r] += sums[c][r] * unit.scales[block][c];
+        if constexpr (!Unit<F, W>::kIsCentred) accumulator[c][r] -= unit.zeros[block][c] * row_sums[0][r];
+        totals[slab][c][r] += accumulator[c][r] * unit.scales[block][c];
       }
     }
   }
@@ -207,7 +207,7 @@ template <class F, int ROWS, int PANELS, int SPLIT>
 struct Block {
   static constexpr int kSlabs = (ROWS + kSlab - 1) / kSlab;
   static constexpr int kUnits = F::kDepth / kUnit, kUnitsEach = (kUnits + SPLIT - 1) / SPLIT;
-  static constexpr int kPitch = PANELS * kPanel + kPitchPadding;
+  static constexpr int kPitch = PANELS * kPanel + kPackedRowPadding;
 
   // Starts to bring the weights of the first `panels` panels into L2, while earlier kernels still run.
   template <class W>
@@ -225,10 +225,10 @@ struct Block {
     in_pieces(weights.codes, count * F::kPanelBytes);
   }
 
-  // `left(row, run)` gives a run of a row. Only the first `panels` panels exist. `sums` ends up with a row
-  // for each warp in turn, and VECTOR neighbouring columns for each lane in turn.
+  // `left(row, run)` gives a run of a row. Only the first `panels` panels exist. `accumulator` ends up with a
+  // row for each warp in turn, and VECTOR neighbouring columns for each lane in turn.
   template <class Half, int PARTS, int VECTOR, int R, int C, class W, class Left>
-  static DOCCC_INLINE void multiply(float (&sums)[R][C], const W& weights, int panels, Left left,
+  static DOCCC_INLINE void multiply(float (&accumulator)[R][C], const W& weights, int panels, Left left,
                                     char* shared) {
     const unsigned warp = warp_uniform(thread_index() / 32), lane = thread_index() % 32;
     const int panel = warp % PANELS, part = warp / PANELS;
@@ -263,9 +263,10 @@ struct Block {
     for (int n = 0; n < R * C; n++) {
       const unsigned r = n / C, c = n % C;
       const unsigned row = r * PANELS * SPLIT + warp, column = (c / VECTOR * 32 + lane) * VECTOR + c % VECTOR;
-      sums[r][c] = 0;
+      accumulator[r][c] = 0;
 #pragma unroll
-      for (int other = 0; other < SPLIT; other++) sums[r][c] += row < ROWS ? partial[other][row][column] : 0;
+      for (int other = 0; other < SPLIT; other++)
+        accumulator[r][c] += row < ROWS ? partial[other][row][column] : 0;
     }
   }
 

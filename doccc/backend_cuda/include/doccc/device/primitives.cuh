@@ -177,13 +177,13 @@ DOCCC_MMA(tf32, "m16n8k8.row.col.f32.tf32.tf32.f32")
 template <class Left, class Right>
 struct Bytes {};
 
-#define DOCCC_MMA_BYTES(Left, Right, types)                                                                \
-  DOCCC_INLINE void mma(Bytes<Left, Right>, int32_t* top, int32_t* bottom, const uint32_t (&a)[4],         \
-                        uint32_t b0, uint32_t b1) {                                                        \
-    asm("mma.sync.aligned.m16n8k32.row.col.s32." types                                                     \
-        ".s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                             \
-        : "+r"(top[0]), "+r"(top[1]), "+r"(bottom[0]), "+r"(bottom[1])                                     \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                                   \
+#define DOCCC_MMA_BYTES(Left, Right, types)                                                        \
+  DOCCC_INLINE void mma(Bytes<Left, Right>, int32_t* top, int32_t* bottom, const uint32_t (&a)[4], \
+                        uint32_t b0, uint32_t b1) {                                                \
+    asm("mma.sync.aligned.m16n8k32.row.col.s32." types                                             \
+        ".s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                     \
+        : "+r"(top[0]), "+r"(top[1]), "+r"(bottom[0]), "+r"(bottom[1])                             \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                           \
   }
 
 DOCCC_MMA_BYTES(uint8_t, uint8_t, "u8.u8")
@@ -203,9 +203,9 @@ DOCCC_INLINE void mma(double* top, double* bottom, const double (&a)[4], double 
 #else
 #pragma unroll
   for (int part = 0; part < 4; part++) {
-    double* sums = part % 2 ? bottom : top;
+    double* accumulator = part % 2 ? bottom : top;
     asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
-        : "+d"(sums[0]), "+d"(sums[1])
+        : "+d"(accumulator[0]), "+d"(accumulator[1])
         : "d"(a[part]), "d"(part < 2 ? b0 : b1));
   }
 #endif

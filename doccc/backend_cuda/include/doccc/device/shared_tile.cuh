@@ -29,9 +29,9 @@ struct SharedTile {
   DOCCC_INLINE SharedTile from_row(unsigned first) const { return {data + first * kPanelBytes}; }
 };
 
-// All microkernels keep a tile's sums in `sums[R][C]`, the same way. Each warp has 16 rows of each slab, and
-// a lane has two of those: lane / 4, and the row eight further down. Of each eight rows of the right operand,
-// a lane has the sums for 2 * (lane % 4) and the one after it.
+// All microkernels keep a tile's sums in `accumulator[R][C]`, the same way. Each warp has 16 rows of each
+// slab, and a lane has two of those: lane / 4, and the row eight further down. Of each eight rows of the
+// right operand, a lane has the sums for 2 * (lane % 4) and the one after it.
 template <int ROWS, int R>
 DOCCC_INLINE int first_row_of_warp(int slab) {
   return slab * (ROWS / (R / 2)) + thread_index() / 32 * 16;

@@ -86,9 +86,9 @@ struct SchedulingFence {
 };
 
 template <class Sum, int R, int C>
-DOCCC_INLINE void pin_all(Sum (&sums)[R][C]) {
+DOCCC_INLINE void pin_all(Sum (&accumulator)[R][C]) {
 #pragma unroll
-  for (int n = 0; n < R * C; n++) pin(sums[n / C][n % C]);
+  for (int n = 0; n < R * C; n++) pin(accumulator[n / C][n % C]);
 }
 
 // A tile from `row` on: its address, the distances between its panels and between its groups of eight rows,
@@ -125,7 +125,7 @@ DOCCC_INLINE uint64_t describe_step(SharedTile<T, ROWS, COLUMNS> tile, int first
 // warpgroup.
 template <class Multiply, bool M_MAJOR = false, bool N_MAJOR = false, bool OVERWRITES = false, class Sum,
           int R, int C, class T, int ROWS, int COLUMNS, class Right>
-DOCCC_INLINE void multiply_wgmma(Sum (&sums)[R][C], SharedTile<T, ROWS, COLUMNS> left, Right right,
+DOCCC_INLINE void multiply_wgmma(Sum (&accumulator)[R][C], SharedTile<T, ROWS, COLUMNS> left, Right right,
                                  int group) {
   constexpr int kSteps = (M_MAJOR ? ROWS : COLUMNS) * sizeof(T) / 32;
   constexpr int kSlabRows = (M_MAJOR ? COLUMNS : ROWS) / (R / 2);
@@ -138,14 +138,14 @@ DOCCC_INLINE void multiply_wgmma(Sum (&sums)[R][C], SharedTile<T, ROWS, COLUMNS>
       const uint64_t b = describe_step<N_MAJOR>(right, 0, step);
       if constexpr (OVERWRITES) {
         if (step == 0) {
-          wgmma<M_MAJOR, N_MAJOR, true>(Multiply{}, sums[2 * slab], sums[2 * slab + 1], a, b);
+          wgmma<M_MAJOR, N_MAJOR, true>(Multiply{}, accumulator[2 * slab], accumulator[2 * slab + 1], a, b);
           continue;
         }
       }
       if constexpr (M_MAJOR || N_MAJOR) {
-        wgmma<M_MAJOR, N_MAJOR>(Multiply{}, sums[2 * slab], sums[2 * slab + 1], a, b);
+        wgmma<M_MAJOR, N_MAJOR>(Multiply{}, accumulator[2 * slab], accumulator[2 * slab + 1], a, b);
       } else {
-        wgmma(Multiply{}, sums[2 * slab], sums[2 * slab + 1], a, b);
+        wgmma(Multiply{}, accumulator[2 * slab], accumulator[2 * slab + 1], a, b);
       }
     }
   }
@@ -157,10 +157,10 @@ template <class T, int DEPTH, int SLABS = 1>
 struct LeftFragments {
   uint32_t words[DEPTH / 16 * SLABS][4];
 
-  DOCCC_INLINE void set(const float (&sums)[2 * SLABS][DEPTH / 4]) {
+  DOCCC_INLINE void set(const float (&accumulator)[2 * SLABS][DEPTH / 4]) {
 #pragma unroll
     for (int n = 0; n < DEPTH / 16 * SLABS; n++) {
-      left_fragment<T, 2 * SLABS>(words[n], sums, n % SLABS, n / SLABS);
+      left_fragment<T, 2 * SLABS>(words[n], accumulator, n % SLABS, n / SLABS);
     }
     pin_all(words);
   }
@@ -168,43 +168,44 @@ struct LeftFragments {
 
 // Starts to add the product of such an operand and `right`, which is [depth][column].
 template <class Multiply, int R, int C, int DEPTH, int SLABS, class Right>
-DOCCC_INLINE void multiply_wgmma(float (&sums)[R][C], LeftFragments<Multiply, DEPTH, SLABS>& left,
+DOCCC_INLINE void multiply_wgmma(float (&accumulator)[R][C], LeftFragments<Multiply, DEPTH, SLABS>& left,
                                  Right right, int) {
-  pin_all(sums);
+  pin_all(accumulator);
   begin_products();
 #pragma unroll
   for (int n = 0; n < DEPTH / 16 * SLABS; n++) {
     const int slab = n % SLABS;
-    wgmma(Multiply{}, sums[2 * slab], sums[2 * slab + 1], left.words[n], describe(right, n / SLABS * 16));
+    wgmma(Multiply{}, accumulator[2 * slab], accumulator[2 * slab + 1], left.words[n],
+          describe(right, n / SLABS * 16));
   }
   commit_products();
 }
 
 template <class Multiply, int R, int C, int LEFT_C, class Right>
-DOCCC_INLINE void multiply_wgmma(float (&sums)[R][C], const float (&left)[R][LEFT_C], Right right,
+DOCCC_INLINE void multiply_wgmma(float (&accumulator)[R][C], const float (&left)[R][LEFT_C], Right right,
                                  int group) {
   LeftFragments<Multiply, 4 * LEFT_C, R / 2> fragments;
   fragments.set(left);
-  multiply_wgmma<Multiply>(sums, fragments, right, group);
+  multiply_wgmma<Multiply>(accumulator, fragments, right, group);
 }
 
 template <class Sum, int R, int C>
-DOCCC_INLINE void finish_products(Sum (&sums)[R][C]) {
+DOCCC_INLINE void finish_products(Sum (&accumulator)[R][C]) {
   wait_for_products<0>();
-  pin_all(sums);
+  pin_all(accumulator);
 }
 
 // Gives each lane eight neighbouring columns, where the tensor cores gave it two in every eight. The four
 // lanes of a row transpose each 4 by 4 block of pairs, in two rounds of exchanges.
 template <class T, int R, int C>
-DOCCC_INLINE void regroup_columns(T (&sums)[R][C]) {
+DOCCC_INLINE void regroup_columns(T (&accumulator)[R][C]) {
 #pragma unroll
   for (int mask = 1; mask <= 2; mask++) {
     const bool is_upper = thread_index() & mask;
 #pragma unroll
     for (int n = 0; n < R * C; n++) {
       if (n / 2 & mask) continue;
-      T &low = sums[n / C][n % C], &high = sums[n / C][n % C + 2 * mask];
+      T &low = accumulator[n / C][n % C], &high = accumulator[n / C][n % C + 2 * mask];
       const T taken = exchange(is_upper ? low : high, mask);
       low = is_upper ? taken : low;
       high = is_upper ? high : taken;
@@ -230,7 +231,7 @@ struct ClusterSum {
 
   // Each RUN of a lane's sums are neighbouring columns.
   template <int RUN>
-  DOCCC_INLINE void scatter(const Sum (&sums)[2][COLUMNS / 4]) const {
+  DOCCC_INLINE void scatter(const Sum (&accumulator)[2][COLUMNS / 4]) const {
 #pragma unroll
     for (int r = 0; r < 2; r++) {
       const unsigned row = first_row_of_warp<ROWS, 2>(0) + 8 * r + thread_index() % 32 / 4;
@@ -239,7 +240,7 @@ struct ClusterSum {
       for (int c = 0; c < COLUMNS / 4; c += 4) {
         float words[4];
 #pragma unroll
-        for (int n = 0; n < 4; n++) words[n] = reinterpret<float>(sums[r][c + n]);
+        for (int n = 0; n < 4; n++) words[n] = reinterpret<float>(accumulator[r][c + n]);
         send(slot + c / RUN * 4 * RUN + c % RUN, arrived, row / kShare, words);
       }
     }

@@ -36,23 +36,24 @@ DOCCC_INLINE void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;
   DOCCC_NAMES_160 ", %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97"
 #define DOCCC_NAMES_224 \
   DOCCC_NAMES_192       \
-      ", %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113"
+  ", %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113"
 #define DOCCC_NAMES_256 \
   DOCCC_NAMES_224       \
-      ", %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129"
+  ", %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129"
 
 // `c` is the constraint of the sums' registers.
-#define DOCCC_SUMS_AT(c, n) c(top[n]), c(top[n + 1]), c(bottom[n]), c(bottom[n + 1])
-#define DOCCC_SUMS_FROM(c, n) \
-  DOCCC_SUMS_AT(c, n), DOCCC_SUMS_AT(c, n + 2), DOCCC_SUMS_AT(c, n + 4), DOCCC_SUMS_AT(c, n + 6)
-#define DOCCC_SUMS_32(c) DOCCC_SUMS_FROM(c, 0)
-#define DOCCC_SUMS_64(c) DOCCC_SUMS_32(c), DOCCC_SUMS_FROM(c, 8)
-#define DOCCC_SUMS_96(c) DOCCC_SUMS_64(c), DOCCC_SUMS_FROM(c, 16)
-#define DOCCC_SUMS_128(c) DOCCC_SUMS_96(c), DOCCC_SUMS_FROM(c, 24)
-#define DOCCC_SUMS_160(c) DOCCC_SUMS_128(c), DOCCC_SUMS_FROM(c, 32)
-#define DOCCC_SUMS_192(c) DOCCC_SUMS_160(c), DOCCC_SUMS_FROM(c, 40)
-#define DOCCC_SUMS_224(c) DOCCC_SUMS_192(c), DOCCC_SUMS_FROM(c, 48)
-#define DOCCC_SUMS_256(c) DOCCC_SUMS_224(c), DOCCC_SUMS_FROM(c, 56)
+#define DOCCC_ACCUMULATOR_AT(c, n) c(top[n]), c(top[n + 1]), c(bottom[n]), c(bottom[n + 1])
+#define DOCCC_ACCUMULATOR_FROM(c, n)                                                          \
+  DOCCC_ACCUMULATOR_AT(c, n), DOCCC_ACCUMULATOR_AT(c, n + 2), DOCCC_ACCUMULATOR_AT(c, n + 4), \
+      DOCCC_ACCUMULATOR_AT(c, n + 6)
+#define DOCCC_ACCUMULATOR_32(c) DOCCC_ACCUMULATOR_FROM(c, 0)
+#define DOCCC_ACCUMULATOR_64(c) DOCCC_ACCUMULATOR_32(c), DOCCC_ACCUMULATOR_FROM(c, 8)
+#define DOCCC_ACCUMULATOR_96(c) DOCCC_ACCUMULATOR_64(c), DOCCC_ACCUMULATOR_FROM(c, 16)
+#define DOCCC_ACCUMULATOR_128(c) DOCCC_ACCUMULATOR_96(c), DOCCC_ACCUMULATOR_FROM(c, 24)
+#define DOCCC_ACCUMULATOR_160(c) DOCCC_ACCUMULATOR_128(c), DOCCC_ACCUMULATOR_FROM(c, 32)
+#define DOCCC_ACCUMULATOR_192(c) DOCCC_ACCUMULATOR_160(c), DOCCC_ACCUMULATOR_FROM(c, 40)
+#define DOCCC_ACCUMULATOR_224(c) DOCCC_ACCUMULATOR_192(c), DOCCC_ACCUMULATOR_FROM(c, 48)
+#define DOCCC_ACCUMULATOR_256(c) DOCCC_ACCUMULATOR_224(c), DOCCC_ACCUMULATOR_FROM(c, 56)
 
 // Starts to add the product of 64 rows and N columns, over 32 bytes of depth. `a` and `b` describe tiles in
 // shared memory. The sums lie as for `mma`, with 16 rows to each warp. The descriptors pass as outputs only
@@ -60,16 +61,16 @@ DOCCC_INLINE void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;
 #define DOCCC_WGMMA_K_MAJOR(T, N, types, options)                                                        \
   DOCCC_INLINE void wgmma(T, float (&top)[N / 4], float (&bottom)[N / 4], uint64_t a, uint64_t b) {      \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #N types " {" DOCCC_NAMES_##N "}, %0, %1, " options \
-                 : "+l"(a), "+l"(b), DOCCC_SUMS_##N("+f"));                                              \
+                 : "+l"(a), "+l"(b), DOCCC_ACCUMULATOR_##N("+f"));                                       \
   }
 
 // So are both tiles of bytes.
-#define DOCCC_WGMMA_BYTES(Left, Right, N, types)                                                        \
-  DOCCC_INLINE void wgmma(Bytes<Left, Right>, int32_t (&top)[N / 4], int32_t (&bottom)[N / 4],          \
-                          uint64_t a, uint64_t b) {                                                     \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k32.s32." types " {" DOCCC_NAMES_##N           \
-                 "}, %0, %1, 1;"                                                                        \
-                 : "+l"(a), "+l"(b), DOCCC_SUMS_##N("+r"));                                             \
+#define DOCCC_WGMMA_BYTES(Left, Right, N, types)                                                           \
+  DOCCC_INLINE void wgmma(Bytes<Left, Right>, int32_t (&top)[N / 4], int32_t (&bottom)[N / 4], uint64_t a, \
+                          uint64_t b) {                                                                    \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k32.s32." types " {" DOCCC_NAMES_##N              \
+                 "}, %0, %1, 1;"                                                                           \
+                 : "+l"(a), "+l"(b), DOCCC_ACCUMULATOR_##N("+r"));                                         \
   }
 
 // A tile of halves may also be MN-major, with its rows or its columns innermost. With OVERWRITES, the product
@@ -79,7 +80,7 @@ DOCCC_INLINE void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;
   DOCCC_INLINE void wgmma(T, float (&top)[N / 4], float (&bottom)[N / 4], uint64_t a, uint64_t b) { \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." #T "." #T " {" DOCCC_NAMES_##N   \
                  "}, %0, %1, " adds ", 1, 1, " majors ";"                                           \
-                 : "+l"(a), "+l"(b), DOCCC_SUMS_##N("+f")                                           \
+                 : "+l"(a), "+l"(b), DOCCC_ACCUMULATOR_##N("+f")                                    \
                  : "n"(int(!OVERWRITES)), "n"(int(M_MAJOR)), "n"(int(N_MAJOR)));                    \
   }
 
@@ -88,7 +89,7 @@ DOCCC_INLINE void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;
   DOCCC_INLINE void wgmma(T, float (&top)[N / 4], float (&bottom)[N / 4], uint32_t (&a)[4], uint64_t b) { \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." #T "." #T " {" DOCCC_NAMES_##N         \
                  "}, {%0, " inputs "}, %1, 1, 1, 1, 1;"                                                   \
-                 : "+r"(a[0]), "+l"(b), DOCCC_SUMS_##N("+f")                                              \
+                 : "+r"(a[0]), "+l"(b), DOCCC_ACCUMULATOR_##N("+f")                                       \
                  : "r"(a[1]), "r"(a[2]), "r"(a[3]));                                                      \
   }
 

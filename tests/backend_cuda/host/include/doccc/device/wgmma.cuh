@@ -18,18 +18,18 @@ inline void pin(int32_t&) {}
 inline void pin(uint32_t&) {}
 inline void publish_tiles() {}
 
-template <bool M_MAJOR = false, bool N_MAJOR = false, bool OVERWRITES = false, class T, int SUMS>
-void wgmma(T type, SumOf<T> (&top)[SUMS], SumOf<T> (&bottom)[SUMS], uint64_t a, uint64_t b) {
-  static_assert(SUMS % 2 == 0 && SUMS <= 64);
+template <bool M_MAJOR = false, bool N_MAJOR = false, bool OVERWRITES = false, class T, int COUNT>
+void wgmma(T type, SumOf<T> (&top)[COUNT], SumOf<T> (&bottom)[COUNT], uint64_t a, uint64_t b) {
+  static_assert(COUNT % 2 == 0 && COUNT <= 64);
   static_assert(sizeof(T) == 2 || !(M_MAJOR || N_MAJOR), "only halves can be transposed");
-  for (int n = 0; OVERWRITES && n < SUMS; n++) top[n] = bottom[n] = 0;
-  emulator::wgmma(factor_of(type), 4 * SUMS, top, bottom, a, b, M_MAJOR, N_MAJOR);
+  for (int n = 0; OVERWRITES && n < COUNT; n++) top[n] = bottom[n] = 0;
+  emulator::wgmma(factor_of(type), 4 * COUNT, top, bottom, a, b, M_MAJOR, N_MAJOR);
 }
 
-template <class T, int SUMS>
-void wgmma(T type, float (&top)[SUMS], float (&bottom)[SUMS], uint32_t (&a)[4], uint64_t b) {
-  static_assert(sizeof(T) == 2 && SUMS % 8 == 0 && SUMS <= 64);
-  emulator::wgmma_from_registers(factor_of(type), 4 * SUMS, top, bottom, a, b);
+template <class T, int COUNT>
+void wgmma(T type, float (&top)[COUNT], float (&bottom)[COUNT], uint32_t (&a)[4], uint64_t b) {
+  static_assert(sizeof(T) == 2 && COUNT % 8 == 0 && COUNT <= 64);
+  emulator::wgmma_from_registers(factor_of(type), 4 * COUNT, top, bottom, a, b);
 }
 
 }  // namespace doccc
