@@ -16,7 +16,7 @@ from doccc.ir.expr import Load, Space
 from doccc.ir.index import upper
 from doccc.ir.instructions import MatrixInstruction
 from doccc.ir.nests import Nest
-from doccc.ir.program import Loop, Remark, Stmt, Tile
+from doccc.ir.program import Loop, LoopKind, Remark, Stmt, Tile
 from doccc.ir.types import DType
 
 
@@ -45,6 +45,8 @@ def _innermost(body: Iterable[Stmt], runs: int) -> Iterator[tuple[Nest | Tile, i
     for statement in body:
         if not isinstance(statement, Loop):
             yield statement, runs
+        elif statement.kind is LoopKind.CHOSEN:
+            yield from _innermost(statement.body, runs)
         elif not statement.only_if:
             yield from _innermost(statement.body, runs * upper(statement.axis.extent))
 

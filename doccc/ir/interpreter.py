@@ -19,7 +19,7 @@ from doccc.ir.kinds import Rows, as_rows
 from doccc.ir.nests import Nest
 from doccc.ir.operations import MEANINGS, Op, compute, identity
 from doccc.ir.primitives import compute_rows
-from doccc.ir.program import Loop, Port, Program, Stmt, Tile
+from doccc.ir.program import Loop, LoopKind, Port, Program, Stmt, Tile
 from doccc.ir.scatters import store_in_order
 from doccc.ir.transform import flag_test, map_loads
 from doccc.ir.traversal import postorder
@@ -159,15 +159,22 @@ class Machine:
             if isinstance(statement, Loop) and _shares_out_primitive(statement):
                 self.execute(statement.body)
             elif isinstance(statement, Loop):
-                if statement.only_if and not _Points(self, flag_test(statement.only_if)).result():
-                    continue
-                for step in range(*self.sizes([statement.axis.extent])):
+                for step in self._steps(statement):
                     self.values[statement.axis] = step
                     self.execute(statement.body)
             elif isinstance(statement, Nest) and statement.update:
                 self._update(statement, statement.update)
             else:
                 _Points(self, statement.nest if isinstance(statement, Tile) else statement).store()
+
+    def _steps(self, loop: Loop) -> Iterable[int]:
+        steps = range(*self.sizes([loop.axis.extent]))
+        if loop.only_if is None:
+            return steps
+        flag = _Points(self, flag_test(loop.only_if)).result()
+        if loop.kind is LoopKind.CHOSEN:
+            return [step for step in steps if step == flag]
+        return steps if flag else ()
 
     def _update(self, nest: Nest, update: Update) -> None:
         if nest.destination and nest.destination.name != nest.buffer.name:

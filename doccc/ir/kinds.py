@@ -15,6 +15,7 @@ from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
 from doccc.ir.primitives import RowFunction
 from doccc.ir.products import factors_of
+from doccc.ir.stacks import as_stack
 from doccc.ir.traversal import accesses, axes_in, postorder
 
 
@@ -119,7 +120,8 @@ def as_sum_of_products(nest: Nest) -> Contraction | None:
         return None
 
     def likeness_to_weights(factor: Expr) -> tuple[bool, ...]:
-        return is_constant(factor), not is_window(factor), bool(axes_in(factor) & set(nest.axes[-1:]))
+        is_fixed = is_constant(factor) or as_stack(factor) is not None
+        return is_fixed, not is_window(factor), bool(axes_in(factor) & set(nest.axes[-1:]))
 
     left, right = sorted(factors, key=likeness_to_weights)
     only_left, only_right = axes_in(left) - axes_in(right), axes_in(right) - axes_in(left)

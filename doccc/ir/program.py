@@ -42,6 +42,7 @@ class LoopKind(Enum):
     PIPELINED = "pipelined"  # serial, but copies into shared memory run ahead of the step that uses them
     RECURRENT = "recurrent"  # serial, and a step reads what other threads stored to memory in earlier ones
     CLUSTER = "cluster"  # its steps run at once on a cluster's blocks, which then add up their sums
+    CHOSEN = "chosen"  # only the step that the data choose runs
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,8 @@ class Loop:
     axis: Axis
     kind: LoopKind
     body: tuple[Stmt, ...]
-    only_if: Load | None = None  # a serial loop is skipped if this local flag is zero
+    # A local. A serial loop is skipped if it is zero. It holds a chosen loop's step, or -1 for none.
+    only_if: Load | None = None
     layout: ThreadLayout | None = None  # how a block's threads share each step of a parallel loop on a GPU
     stages: int = 1  # the steps of a pipelined or a persistent loop whose shared tiles exist at once
     unrolled: bool = False  # whether a pipelined loop is written out in full

@@ -159,7 +159,8 @@ class _Verifier:
         for statement in body:
             if isinstance(statement, Loop):
                 if flag := statement.only_if:
-                    is_legal = statement.kind is LoopKind.SERIAL and flag.buffer.space is Space.LOCAL
+                    may_skip = statement.kind in (LoopKind.SERIAL, LoopKind.CHOSEN)
+                    is_legal = may_skip and flag.buffer.space is Space.LOCAL
                     _require(is_legal, f"{flag.buffer.name} is not a local flag of a serial loop")
                     self._body([flag_test(flag)], scope, filled, given)
                 self._body(statement.body, scope | {statement.axis}, filled, given)

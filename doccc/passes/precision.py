@@ -20,6 +20,7 @@ from doccc.ir.nests import Nest
 from doccc.ir.operations import ROUNDINGS, Op
 from doccc.ir.program import Program, Region, Remark
 from doccc.ir.quantized import as_quantized
+from doccc.ir.stacks import as_stack
 from doccc.ir.transform import replace_buffers
 from doccc.ir.traversal import postorder
 from doccc.ir.types import LARGEST_FLOAT8, DType
@@ -148,7 +149,8 @@ def _following_storage(nest: Nest) -> Nest:
     if not _multiplies(nest) or nest.value.dtype is not DType.F32:
         return nest
     # In a product of 16-bit tensors, weights that are dequantized as they are read follow the other factor.
-    factors = [each for each in nest.value.operands if not (nest.allows_tf32 and as_quantized(each))]
+    factors = [stack.weights if (stack := as_stack(each)) else each for each in nest.value.operands]
+    factors = [each for each in factors if not (nest.allows_tf32 and as_quantized(each))]
     stored = {_stored_type(factor) for factor in factors} - {None}
     if stored and stored <= set(LARGEST_FLOAT8):
         return replace(nest, multiply=DType.BF16)  # which holds every 8-bit float

@@ -19,6 +19,7 @@ from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
 from doccc.ir.program import Program, Region
 from doccc.ir.quantized import holds_codes, unsigned_code
+from doccc.ir.stacks import as_stack
 from doccc.ir.transform import Names, define
 from doccc.ir.traversal import rewrite, substitute_axes
 from doccc.ir.types import DType
@@ -42,6 +43,9 @@ def pack_tables(program: Program) -> Program:
 
 
 def _gathers_codes(region: Region) -> bool:
+    """A stack of weights does not count, since its product packs it."""
+    if region.contraction and as_stack(region.contraction.right):
+        return False
     reads = (read for nest in region.nests for read in nest.reads)
     return any(isinstance(read, Gather) and holds_codes(read.buffer) for read in reads)
 

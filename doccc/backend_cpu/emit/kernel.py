@@ -18,7 +18,7 @@ from doccc.codegen.primitives import microkernel_call
 from doccc.ir.expr import Load
 from doccc.ir.index import Axis, Dim, Index, ceil_div, substitute
 from doccc.ir.nests import Nest
-from doccc.ir.program import Loop, Stmt, Tile
+from doccc.ir.program import Loop, LoopKind, Stmt, Tile
 
 _ALIGNMENT = 64
 
@@ -36,6 +36,7 @@ class _Serial:
     axis: Axis
     body: list["_Step"]
     only_if: Load | None
+    kind: LoopKind
 
 
 _Step = Group | Tile | _Serial
@@ -82,7 +83,7 @@ def _grouped(body: Sequence[Stmt], chip: Chip) -> list[_Step]:
         steps += groups_of((nest for nest in statements if isinstance(nest, Nest)), chip)
         steps += [tile for tile in statements if isinstance(tile, Tile)]
         loops = (loop for loop in statements if isinstance(loop, Loop))
-        steps += [_Serial(loop.axis, _grouped(loop.body, chip), loop.only_if) for loop in loops]
+        steps += [_Serial(loop.axis, _grouped(loop.body, chip), loop.only_if, loop.kind) for loop in loops]
     return steps
 
 
@@ -109,7 +110,12 @@ def _print(
     for position, step in enumerate(steps):
         groups = (group for group in steps[position + 1 :] if isinstance(group, Group))
         later = [*(nest for group in groups for nest in group.nests), *afterwards]
-        if isinstance(step, _Serial) and step.only_if:
+        if isinstance(step, _Serial) and step.only_if and step.kind is LoopKind.CHOSEN:
+            with scope.block("") as test:
+                test.line(f"const int64_t {step.axis} = {scalar(test, step.only_if)};")
+                with test.block(f"if ({step.axis} >= 0)", [step.axis]) as taken:
+                    _print(taken, step.body, in_memory, chip)
+        elif isinstance(step, _Serial) and step.only_if:
             with scope.block("") as test, test.block(f"if ({scalar(test, step.only_if)} != 0)") as taken:
                 _print(taken, [replace(step, only_if=None)], in_memory, chip)
         elif isinstance(step, _Serial):

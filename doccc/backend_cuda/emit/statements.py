@@ -104,6 +104,11 @@ class Statements:
                         self.emit(loop.body)
                         if ends_with_barrier(loop):
                             self.context.out.line("doccc::sync_block();")
+                case Loop(kind=LoopKind.CHOSEN, only_if=Load(buffer=choice)) as loop:
+                    with self.context.out.block(f"if ({choice.name} >= 0)"):
+                        self.context.bind(loop.axis, choice.name)
+                        self.emit(loop.body)
+                        self.context.out.line("doccc::sync_block();")  # The next turn refills its tiles.
                 case Loop(kind=LoopKind.RECURRENT) as loop:
                     barrier = "sync_cluster" if self.context.layout.split > 1 else "sync_block"
                     with self.context.loop(loop.axis, ROLLED):

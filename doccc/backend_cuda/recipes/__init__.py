@@ -7,6 +7,7 @@ from doccc.backend_cuda.recipes.elements import Elements
 from doccc.backend_cuda.recipes.fft import Fft
 from doccc.backend_cuda.recipes.float8 import Float8Tiles
 from doccc.backend_cuda.recipes.gemv import Gemv
+from doccc.backend_cuda.recipes.grouped import GpuGrouped
 from doccc.backend_cuda.recipes.packed import PackedTiles
 from doccc.backend_cuda.recipes.recurrence import Recurrent
 from doccc.backend_cuda.recipes.rows import Rows
@@ -28,6 +29,7 @@ RECIPES = (
     Fft,
     Recurrent,
     FlashAttention,
+    GpuGrouped,
     UnpackedTiles,
     PackedTiles,
     Gemv,

@@ -1,15 +1,19 @@
 """Grouped matrix products, of which mixtures of experts are made.
 
-`ends` cuts one axis into consecutive groups, and says where each one ends. What lies past the last end belongs
-to no group, and gives zeros.
+`ends` cuts one axis into consecutive groups, and says where each one ends. What lies past the last end
+belongs to no group, and gives zeros.
 """
+
+from dataclasses import replace
 
 from doccc.frontend.graph import Point, Tensor
 from doccc.frontend.ops import scalar, views
 from doccc.frontend.sizes import require, require_equal, text
-from doccc.ir.expr import Expr, cast, index_value, where
+from doccc.ir.addressing import extents
+from doccc.ir.expr import Expr, Load, cast, index_value, where
 from doccc.ir.index import Index
 from doccc.ir.operations import Op
+from doccc.ir.transform import axes_for
 from doccc.ir.types import DType
 
 
@@ -23,7 +27,7 @@ def matmul_by_rows(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     groups = _groups(ends, rows)
     require_equal(ends.shape[0], count, f"it has {text(ends.shape[0])} groups for {text(count)} matrices")
 
-    graph, weights = x.graph, views.swap(matrices, 1, 2)
+    graph, weights = x.graph, _with_depth_last(matrices)
     chosen = graph.map([rows], lambda i: scalar.smaller(groups[i], index_value(count - 1)), DType.I64)
 
     def term(i: Point, r: Point) -> Expr:
@@ -46,6 +50,18 @@ def matmul_by_depth(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
         return where(is_own, a[i[1], r[0]], 0) * where(is_own, b[r[0], i[2]], 0)
 
     return a.graph.reduce(Op.ADD, (ends.shape[0], rows, columns), [depth], term, a.dtype)
+
+
+def _with_depth_last(matrices: Tensor) -> Tensor:
+    """Linear layers' weights arrive as a transposed view. Undoing that spares two copies of them all."""
+    matrix, depth, column = axes_for(matrices.shape)
+    source, turned = (
+        matrices.graph.seen_through_views(matrices[matrix, depth, column]),
+        (matrix, column, depth),
+    )
+    if isinstance(source, Load) and source is replace(source.buffer, shape=extents(turned))[turned]:
+        return Tensor(matrices.graph, source.buffer)
+    return views.swap(matrices, 1, 2)
 
 
 def _groups(ends: Tensor, length: Index) -> Tensor:

@@ -11,6 +11,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch import _meta_registrations
 from torch._decomp import decompositions
 from torch._subclasses import fake_impls
 
@@ -19,6 +20,19 @@ _UNIQUES = {"aten::_unique2", "aten::unique_dim", "aten::unique_consecutive"}
 
 @contextlib.contextmanager
 def corrected() -> Iterator[None]:
+    with mock.patch.object(_meta_registrations, "_meta_grouped_mm_common", _of_any_float), _as_in_2_13():
+        yield
+
+
+def _of_any_float(
+    a: Any, b: Any, *scales: Any, offs: Any = None, out_dtype: Any = None, **options: Any
+) -> Any:
+    """A grouped product runs on any floats, but every release infers it only for bfloat16."""
+    return _meta_registrations._create_grouped_mm_output_tensor(a, b, offs, out_dtype)
+
+
+@contextlib.contextmanager
+def _as_in_2_13() -> Iterator[None]:
     if torch.__version__ >= (2, 13):
         yield
         return

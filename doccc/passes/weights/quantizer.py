@@ -17,11 +17,12 @@ from doccc.ir.expr import Buffer, Expr, Gather, Load, Space, cast
 from doccc.ir.folding import is_static
 from doccc.ir.index import upper
 from doccc.ir.interpreter import fold
-from doccc.ir.kinds import Contraction, rereads
+from doccc.ir.kinds import Contraction, as_contraction, rereads
 from doccc.ir.nests import Nest, Source
 from doccc.ir.program import Program, Remark
+from doccc.ir.stacks import Stack, as_stack
 from doccc.ir.transform import Names, define
-from doccc.ir.traversal import axes_in, rewrite
+from doccc.ir.traversal import accesses, axes_in, rewrite
 from doccc.ir.types import Array, DType
 from doccc.passes.algebra.constants import with_weights
 from doccc.passes.weights.blocks import BLOCK, SCALE, quantize_blocks
@@ -60,12 +61,25 @@ class _Quantizer:
         self.remarks: list[Remark] = []
         self._option, self._directed = option, directed
         self._names, self._heads = Names(program), _heads(program)
+        self._routers = _routers(program)
         self._stored: dict[tuple[bytes, DType], _Blocks] = {}
 
     def product(self, nest: Nest) -> Nest:
+        """A stack of matrices is quantized as one product with an axis for the matrix."""
+        plain, stack = _with_stack_as_axis(nest)
+        quantized = self._product(plain)
+        if quantized is plain or stack is None:
+            return nest if quantized is plain else quantized
+        left, weights = quantized.value.operands
+        return replace(quantized, axes=nest.axes, value=left * stack.gathered(weights))
+
+    def _product(self, nest: Nest) -> Nest:
         directed, found = self._directive(nest), with_weights(nest)
         wanted = directed or self._option
         if wanted not in CODES or not found or not _is_worth_quantizing(*found):
+            return nest
+        if not directed and nest.buffer.name in self._routers:
+            self._remark(nest, "analysis", "keeps its float weights: it routes rows to experts")
             return nest
         contraction, weights = found
         along = max(contraction.depth, key=lambda axis: upper(axis.extent))  # a convolution's channels
@@ -158,9 +172,31 @@ def _reads_embedding(read: Load | Gather) -> bool:
     return upper(table.shape[0]) >= _FEWEST_TABLE_ROWS and upper(table.shape[1]) >= BLOCK
 
 
+def _with_stack_as_axis(nest: Nest) -> tuple[Nest, Stack | None]:
+    found = as_contraction(nest)
+    if not (found and (stack := as_stack(found.right))):
+        return nest, None
+    return replace(nest, axes=(stack.matrix, *nest.axes), value=found.left * stack.weights), stack
+
+
+def _products(program: Program) -> set[str]:
+    return {nest.buffer.name for nest in program.nests if with_weights(_with_stack_as_axis(nest)[0])}
+
+
+def _routers(program: Program) -> set[str]:
+    """The products that choose from a stack of weights. A small error in one would choose another expert."""
+    products, deciding = _products(program), set[str]()
+    for nest in reversed(program.nests):
+        if stack := _with_stack_as_axis(nest)[1]:
+            deciding.update(read.buffer.name for read in accesses(stack.position))
+        elif nest.buffer.name in deciding and nest.buffer.name not in products:
+            deciding.update(read.buffer.name for read in nest.reads)
+    return products & deciding
+
+
 def _heads(program: Program) -> set[str]:
     """The products with weights that have such products before them, and none after."""
-    products = {nest.buffer.name for nest in program.nests if with_weights(nest)}
+    products = _products(program)
     after_one: set[str] = set()
     for nest in program.nests:
         if any(read.buffer.name in products or read.buffer.name in after_one for read in nest.reads):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from doccc.errors import InputError
 from doccc.frontend.graph import Tensor
 from doccc.frontend.ops import contractions, grouped, views
 from doccc.frontend.sizes import require
@@ -16,7 +17,8 @@ def _grouped_mm(
     require(bias is None, "it takes no bias, as in PyTorch")
     if a.rank == b.rank == 3:
         return contractions.matmul(a, b)
-    assert ends, "PyTorch asks for offsets if an operand has rank 2"
+    if ends is None or not {a.rank, b.rank} <= {2, 3}:
+        raise InputError("it needs operands of rank 2 or 3, and offsets if one has rank 2")
     if b.rank == 3:
         return grouped.matmul_by_rows(a, b, ends)
     if a.rank == 3:
