@@ -24,7 +24,7 @@ from doccc.options import (
     TargetName,
     WeightType,
 )
-from doccc.report.remarks import RemarkFilter, remark_lines
+from doccc.report.remarks import RemarkFilter, remarks_of
 from doccc.runtime.metadata import read_metadata
 from doccc.runtime.model import Model
 from doccc.runtime.scratch import Scratch
@@ -59,8 +59,8 @@ def compile(
     state: Mapping[str, str] | None = None,
     context: int | None = None,
     dynamic_shapes: Any = None,
-    input_names: Sequence[str] | None = None,
-    output_names: Sequence[str] | None = None,
+    input_names: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
+    output_names: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
     name: str | None = None,
     schedule: PathLike | Mapping[str, Any] | None = None,
     tune: float | None = None,
@@ -77,6 +77,9 @@ def compile(
     `model` is the path of an .onnx or .pt2 file, "file.py:function", an ONNX ModelProto, an ExportedProgram,
     or a torch Module with its `example_inputs`. The keywords are the options of `doccc compile`. With no
     `output`, the library is a temporary file. The device is first needed at the first call.
+
+    A dict of models, in which a module goes as `(module, example_inputs)`, gives a library with a function
+    for each. `dynamic_shapes`, `input_names` and `output_names` are then dicts by function too.
     """
     options = Options(
         target=_choice("target", target, get_args(TargetName)),
@@ -89,9 +92,9 @@ def compile(
             bounds={key: _bound(key, most) for key, most in _by_name("bounds", bounds).items()},
             state={key: _text(f"state[{key!r}]", name) for key, name in _by_name("state", state).items()},
             context=None if context is None else _integer("context", context, least=2),
-            dynamic_shapes=dynamic_shapes,
-            input_names=_distinct("input_names", _names("input_names", input_names)),
-            output_names=_distinct("output_names", _names("output_names", output_names)),
+            **_naming(
+                model, dynamic_shapes=dynamic_shapes, input_names=input_names, output_names=output_names
+            ),
         ),
         name=None if name is None else check_name(str(name)),
         dump=None if dump is None else _path("dump", dump),
@@ -146,7 +149,10 @@ def _start(
     """A bad path is refused before any work is done."""
     if isinstance(model, os.PathLike):
         model = os.fspath(model)
-    _prepare_output(output, Path(model) if isinstance(model, str) else None)
+    if isinstance(model, Mapping):
+        _check_functions(model, example_inputs, options)
+    sources = model.values() if isinstance(model, Mapping) else [model]
+    _prepare_output(output, [Path(source) for source in sources if isinstance(source, str | os.PathLike)])
     if executor:
         from doccc.batch import finish_build, start_build
 
@@ -160,13 +166,56 @@ def _start(
 
 def warnings_of(library: Path) -> list[str]:
     """Of directives and of the tuner. They are read from the library, so one from the cache has them."""
-    return list(read_metadata(library).report()["warnings"])
+    functions = read_metadata(library).of_each_function()
+    found = {each.signature.function: each.report()["warnings"] for each in functions}
+    return list(
+        dict.fromkeys(
+            warning
+            if all(warning in other for other in found.values())
+            else f"in function {name!r}: {warning}"
+            for name, own in found.items()
+            for warning in own
+        )
+    )
 
 
 def print_remarks(library: Path, wanted: RemarkFilter) -> None:
     """They are read from the library, so one from the cache has them too."""
-    for line in remark_lines(read_metadata(library).report(), wanted):
+    for line in remarks_of(read_metadata(library).of_each_function(), wanted):
         print(line, file=sys.stderr)
+
+
+def _check_functions(models: Mapping[Any, Any], example_inputs: Any, options: Options) -> None:
+    if not models:
+        raise InputError("a dict of functions needs at least one")
+    for name, model in models.items():
+        if hasattr(model, "dtype") and hasattr(model, "shape"):
+            raise InputError("a state dict holds only weights: load it into its module, and compile that")
+        if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
+            raise InputError(f"a function's name has only letters, digits and _, unlike {name!r}")
+        if isinstance(model, tuple) and len(model) != 2:
+            raise InputError(f"the function {name!r} must be a model, or a module and its example inputs")
+    if example_inputs is not None:
+        raise InputError("in a dict of functions, each module goes with its own examples: (module, examples)")
+    if options.samples and len(models) > 1:
+        raise InputError("samples to calibrate on fit one function: compile it alone, or use weights=")
+
+
+def _naming(model: Any, **keywords: Any) -> dict[str, Any]:
+    """The import options that each of several functions has for itself."""
+
+    def checked(keyword: str, value: Any) -> Any:
+        return value if keyword == "dynamic_shapes" else _distinct(keyword, _names(keyword, value))
+
+    if not isinstance(model, Mapping):
+        return {keyword: checked(keyword, value) for keyword, value in keywords.items()}
+    by_function: dict[str, dict[str, Any]] = {}
+    for keyword, values in keywords.items():
+        for function, value in _by_name(keyword, values).items():
+            if function not in model:
+                raise InputError(f"{keyword} goes by function here, and there is no function {function!r}")
+            by_function.setdefault(function, {})[keyword] = checked(keyword, value)
+    return {"by_function": by_function}
 
 
 def _check_tuning(options: Options) -> None:
@@ -199,7 +248,7 @@ def _check_calibration(options: Options) -> None:
         )
 
 
-def _prepare_output(output: Path, source: Path | None) -> None:
+def _prepare_output(output: Path, sources: Sequence[Path]) -> None:
     try:
         if output.is_dir():
             raise InputError(f"the output {output} is a folder: give the library's own path")
@@ -207,7 +256,7 @@ def _prepare_output(output: Path, source: Path | None) -> None:
             raise InputError(f"the output {output} has the name of a source file: end it in .so")
         if output.exists() and not output.is_file():
             raise InputError(f"the output {output} is not an ordinary file")
-        if source and source.exists() and output.exists() and output.samefile(source):
+        if output.exists() and any(source.exists() and output.samefile(source) for source in sources):
             raise InputError(f"the output {output} is the model itself")
         output.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -1,50 +1,72 @@
 """The whole pipeline, from a model to a shared library."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from doccc.analysis.input_values import valid_values
 from doccc.backends import backend_for
-from doccc.codegen.backend import Backend
+from doccc.codegen.backend import Backend, Emission
 from doccc.codegen.cache import Cache, digest
 from doccc.codegen.export import Export
 from doccc.codegen.faults import FaultingNodes
 from doccc.codegen.header import describe
-from doccc.codegen.library import link_library, restore_library
+from doccc.codegen.library import Function, link_library, restore_library
+from doccc.codegen.state import shared_state
 from doccc.codegen.toolchain import environment_digest, scratch_folder
 from doccc.cores import usable_cores
+from doccc.directives.entries import Ranges
+from doccc.directives.functions import directives_by_function, warnings_by_function
 from doccc.directives.matching import Directives
 from doccc.frontend import fingerprint, import_model
+from doccc.frontend.functions import Imported, blaming, import_functions
 from doccc.ir.phases import Phase
 from doccc.ir.program import Program
 from doccc.ir.types import Array
 from doccc.ir.verifier import verify_phase
-from doccc.options import Options, Progress
+from doccc.options import ImportOptions, Options, Progress, Scheme
 from doccc.passes.pipeline import optimize
 from doccc.passes.quantizer import Quantizer
 from doccc.report.dump import Dump
 from doccc.report.regions import describe_build
+from doccc.runtime.metadata import MAIN
 from doccc.runtime.model import load
 from doccc.samples import blamed_on, digest_of, fitted
 from doccc.schedule.packed_tables import pack_tables
-from doccc.schedule.packing import pack_constants, set_aside
-from doccc.schedule.scheduler import schedule
+from doccc.schedule.packing import Packer
+from doccc.schedule.scheduler import Plan, schedule
 from doccc.schedule.tied_tables import tie_tables
-from doccc.tuner.consult import consult, store_state
+from doccc.tuner.consult import Consultation, consult, store_state
 
 
 def compile_model(
     model: Any, example_inputs: Any, options: Options, output: Path, progress: Progress | None = None
 ) -> None:
-    """Writes the library `output` and its header. A model file that was built before comes from the cache."""
+    """Writes the library `output` and its header. A model file that was built before comes from the cache.
+
+    `model` may be several functions by name.
+    """
     backend = backend_for(options)
     store = Cache(enabled=options.cache)
     key = _library_key(model, options, backend, output)
     if not (key and restore_library(output, store, key)):
         _build(model, example_inputs, options, backend, store, key, output, progress)
+
+
+@dataclass(frozen=True)
+class _Scheduled:
+    """One function, ready for the back end. `program` has its canonical regions."""
+
+    program: Program
+    plans: Sequence[Plan]
+    importing: ImportOptions
+    directives: Directives
+    tuner: Consultation
+    schemes: dict[str, Scheme]
+    faulting: FaultingNodes
+    valid_values: dict[str, tuple[int, int]]
 
 
 def _build(
@@ -58,13 +80,67 @@ def _build(
     progress: Progress | None,
 ) -> None:
     dump, export = Dump(options.dump, progress), Export(options.emit_source, backend.toolchain)
-    jobs = options.jobs or usable_cores()
+    imported = _imported(model, example_inputs, options.importing)
+    shared_state({name: each.program.signature for name, each in imported.items()})  # refuses a mismatch
+    directives = _directives(imported, options, backend)
+    has_several = len(imported) > 1
+    with scratch_folder() as folder:
+        packer, functions = Packer(folder, len(imported) * len(backend.archs)), {}
+        each = replace(options, tune=options.tune and options.tune / len(imported))
+        for name in list(imported):
+            own = dump.of_function(name) if has_several else dump
+            with blaming(name if has_several else None):
+                functions[name] = _schedule(
+                    imported, name, directives[name], each, backend, packer, own, progress
+                )
 
-    program = model if isinstance(model, Program) else import_model(model, example_inputs, options.importing)
+        jobs = options.jobs or usable_cores()
+        build = partial(backend.toolchain.build, folder=folder, cache=store, jobs=jobs, progress=progress)
+        plans = [function.plans for function in functions.values()]
+        objects = backend.build(plans, lambda units: export.record(units, build(dump.sources(units))))
+        nodes = {name: function.program.node_names for name, function in functions.items()}
+        warnings = warnings_by_function(directives, nodes)
+        described = {
+            name: _described(function, emission, warnings[name], options, backend)
+            for (name, function), emission in zip(functions.items(), objects.functions, strict=True)
+        }
+        link_library(
+            output,
+            name=options.name,
+            target=options.target,
+            archs=backend.archs,
+            functions=described,
+            objects=objects.files,
+            blobs=objects.blobs,
+            toolchain=backend.toolchain,
+            cache=store,
+            key=key,
+            export=export,
+        )
+
+
+def _imported(model: Any, example_inputs: Any, options: ImportOptions) -> dict[str, Imported]:
+    if isinstance(model, Mapping):
+        return import_functions(model, options)
+    program = model if isinstance(model, Program) else import_model(model, example_inputs, options)
+    return {MAIN: Imported(program, options)}
+
+
+def _schedule(
+    waiting: dict[str, Imported],
+    name: str,
+    directives: Directives,
+    options: Options,
+    backend: Backend,
+    packer: Packer,
+    dump: Dump,
+    progress: Progress | None,
+) -> _Scheduled:
+    """Takes the function out of `waiting`, so that its constants are freed as passes replace them."""
+    program, importing = waiting.pop(name)
     program = dump.stage("import", program)
     verify_phase(program, Phase.IMPORTED)
     faulting, values = FaultingNodes(program), valid_values(program)
-    directives = directives_for(program, options, backend)
     quantizer = _quantizer(program, options, progress)
     program = optimize(
         program, backend.limits, backend.multiply, dump.stage, directives, quantizer, options.weights
@@ -77,36 +153,29 @@ def _build(
     ]
     for plan in plans:
         verify_phase(plan.program, Phase.SCHEDULED)
-    with scratch_folder() as folder:
-        plans = [*(set_aside(pack_constants(plan), folder) for plan in plans[:-1]), pack_constants(plans[-1])]
-        plans = [dump.plan("pack", plan) for plan in plans]
-        program = replace(program, constants={})  # frees those that were packed into others
-        build = partial(backend.toolchain.build, folder=folder, cache=store, jobs=jobs, progress=progress)
-        objects = backend.build(plans, lambda units: export.record(units, build(dump.sources(units))))
-        importing = replace(options.importing, dynamic_shapes=None)  # which holds PyTorch's own objects
-        recorded = Options(
-            options.target, options.precision, backend.archs, importing, weights=options.weights
-        )
-        report, appendix = describe_build(
-            program, plans, objects, directives, recorded, tuner.account, tuner.warnings, quantizer.schemes
-        )
-        link_library(
-            output,
-            name=options.name,
-            target=options.target,
-            archs=backend.archs,
-            signature=program.signature,
-            report=report,
-            appendix=appendix,
-            fault_places=[faulting.place_of(check, program) for check in objects.checks],
-            valid_values=values,
-            objects=objects.files,
-            blobs=objects.blobs,
-            toolchain=backend.toolchain,
-            cache=store,
-            key=key,
-            export=export,
-        )
+    plans = [dump.plan("pack", packer.packed(plan)) for plan in plans]
+    program = replace(program, constants={})  # frees those that were packed into others
+    return _Scheduled(program, plans, importing, directives, tuner, quantizer.schemes, faulting, values)
+
+
+def _described(
+    function: _Scheduled, emission: Emission, warnings: Sequence[str], options: Options, backend: Backend
+) -> Function:
+    program, tuner = function.program, function.tuner
+    importing = replace(function.importing, dynamic_shapes=None)  # which holds PyTorch's own objects
+    recorded = Options(options.target, options.precision, backend.archs, importing, weights=options.weights)
+    report, appendix = describe_build(
+        program,
+        function.plans,
+        emission,
+        function.directives,
+        recorded,
+        tuner.account,
+        [*warnings, *tuner.warnings],
+        function.schemes,
+    )
+    places = [function.faulting.place_of(check, program) for check in emission.checks]
+    return Function(program.signature, report, appendix, places, function.valid_values)
 
 
 def _quantizer(program: Program, options: Options, progress: Progress | None) -> Quantizer:
@@ -132,9 +201,19 @@ def _quantizer(program: Program, options: Options, progress: Progress | None) ->
 
 
 def directives_for(program: Program, options: Options, backend: Backend) -> Directives:
-    ranges = {name: (low, high) for name, (low, high, *_) in options.importing.dims.items()}
-    ranges |= {dim.name: (dim.low, dim.high) for dim in program.signature.dims}
-    return Directives(options.directives, options.target, backend.archs, ranges)
+    return Directives(options.directives, options.target, backend.archs, _ranges(program, options.importing))
+
+
+def _directives(
+    functions: Mapping[str, Imported], options: Options, backend: Backend
+) -> dict[str, Directives]:
+    ranges = {name: _ranges(*function) for name, function in functions.items()}
+    return directives_by_function(options.directives, options.target, backend.archs, ranges)
+
+
+def _ranges(program: Program, options: ImportOptions) -> Ranges:
+    ranges = {name: (low, high) for name, (low, high, *_) in options.dims.items()}
+    return ranges | {dim.name: (dim.low, dim.high) for dim in program.signature.dims}
 
 
 def _library_key(model: Any, options: Options, backend: Backend, output: Path) -> str | None:

@@ -63,7 +63,7 @@ class _Prepared(BackendRep):
         library = compile(model, shapes=dict(shapes), **self._options)
         if self._device is None:
             return library
-        return Model(library.path, device=self._device, scratch=library._scratch)
+        return Model(library.path, device=self._device, scratch=library._instance.scratch)
 
     def _by_name(self, inputs: Any) -> dict[str, Array]:
         if not isinstance(inputs, Mapping):

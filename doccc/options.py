@@ -43,6 +43,12 @@ class ImportOptions:
     state: Mapping[str, str] = field(default_factory=dict)  # the input that each ONNX output feeds
     dynamic_shapes: Any = None  # as for torch.export
     context: int | None = None  # the most tokens that a language model's cache holds
+    # `dynamic_shapes`, `input_names` and `output_names`, for each of several functions.
+    by_function: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    # For one of several functions: the names of their state, and where to note the keys of `dims`, `shapes`
+    # and `bounds` that it has a use for, since the rest may be meant for the others.
+    shared_state: frozenset[str] = frozenset()
+    used_keys: set[tuple[str, str]] | None = field(default=None, compare=False)
 
     def range_of(self, dimension: str) -> SizeRange | None:
         """It ends at the last size that its step reaches."""

@@ -1,6 +1,7 @@
 """The CPU target, as the pipeline sees it."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from doccc.backend_cpu.recipes.swapped import SwappedPanels
 from doccc.backend_cpu.recipes.winograd import Winograd
 from doccc.backend_cpu.recipes.winograd_1d import Winograd1d
 from doccc.backend_cpu.remarks import accounts_of
-from doccc.codegen.backend import Compile, Objects
+from doccc.codegen.backend import Compile, Emission, Objects, label_of
 from doccc.codegen.faults import Checks
 from doccc.codegen.launches import launches_of
 from doccc.codegen.memory import Weights, plan_memory
@@ -80,31 +81,40 @@ class CpuBackend:
     def device(self, arch: str) -> str | None:
         return host_name() if any(chip.name == arch and host_runs(chip) for chip in self.chips) else None
 
-    def build(self, plans: Sequence[Plan], compile_units: Compile) -> Objects:
+    def build(self, functions: Sequence[Sequence[Plan]], compile_units: Compile) -> Objects:
         self.toolchain.require_release(oldest_gcc=11, oldest_clang=14)
         weights, checks = Weights(), Checks()
         variants = [
-            _variant(plan, chip, weights, checks) for plan, chip in zip(plans, self.chips, strict=True)
+            [
+                _variant(plan, chip, label_of(chip.level, number), weights, checks)
+                for plan, chip in zip(plans, self.chips, strict=True)
+            ]
+            for number, plans in enumerate(functions)
         ]
-        program = plans[0].program
-        tables = print_tables(variants, len(program.regions))
-        units = [unit for variant in variants for unit in _kernel_units(variant)]
-        units += [Unit(text, includes=(INCLUDE,)) for text in ('#include "doccc/cpu/engine.h"\n', tables)]
+        engine = ('#include "doccc/cpu/engine.h"\n', print_tables(variants))
+        units = [unit for variant in chain(*variants) for unit in _kernel_units(variant)]
+        units += [Unit(text, includes=(INCLUDE,)) for text in engine]
         files = [built.path for built in compile_units(units)]
-        workspace_bytes = max(variant.memory.arena_bytes + variant.scratch_bytes for variant in variants)
-        accounts = [account for variant in variants for account in accounts_of(variant)]
-        memory = [variant.memory for variant in variants]
-        return Objects(files, {WEIGHTS_SYMBOL: weights.pieces}, workspace_bytes, accounts, memory, checks.all)
+        return Objects(files, {WEIGHTS_SYMBOL: weights.pieces}, [_emission(own, checks) for own in variants])
 
 
-def _variant(plan: Plan, chip: Chip, weights: Weights, checks: Checks) -> Variant:
+def _emission(variants: Sequence[Variant], checks: Checks) -> Emission:
+    return Emission(
+        workspace_bytes=max(variant.memory.arena_bytes + variant.scratch_bytes for variant in variants),
+        accounts=[account for variant in variants for account in accounts_of(variant)],
+        memory=[variant.memory for variant in variants],
+        checks=checks.numbered(numbers for variant in variants for numbers in variant.checks),
+    )
+
+
+def _variant(plan: Plan, chip: Chip, label: str, weights: Weights, checks: Checks) -> Variant:
     program, launches = plan.program, launches_of(plan)
     dims = {dim: position for position, dim in enumerate(program.signature.all_dims)}
     distinct = dict.fromkeys(launch.kernel for launch in launches)
     memory = plan_memory([[launch] for launch in launches], program, weights)
-    kernels = {kernel: print_kernel(kernel, dims, chip) for kernel in distinct}
+    kernels = {kernel: print_kernel(kernel, dims, chip, label) for kernel in distinct}
     numbers = checks.add(program, launches, {kernel: source.tests for kernel, source in kernels.items()})
-    return Variant(chip, program, launches, kernels, memory, numbers)
+    return Variant(chip, label, program, launches, kernels, memory, numbers)
 
 
 def _kernel_units(variant: Variant) -> Iterator[Unit]:

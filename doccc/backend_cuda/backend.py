@@ -1,7 +1,8 @@
 """The CUDA target: its options and its build."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from doccc.backend_cuda.chip import Chip, chip_named
 from doccc.backend_cuda.constants import HOPPER, INCLUDE, SIDE_STREAMS
@@ -10,11 +11,11 @@ from doccc.backend_cuda.emit.host import Executable, host_source
 from doccc.backend_cuda.emit.kernel import emit_kernel
 from doccc.backend_cuda.recipes import RECIPES
 from doccc.backend_cuda.remarks import accounts_of
-from doccc.codegen.backend import Compile, Objects
+from doccc.codegen.backend import Compile, Emission, Objects, label_of
 from doccc.codegen.faults import Checks
 from doccc.codegen.launches import launches_of
 from doccc.codegen.memory import Weights, plan_memory
-from doccc.codegen.toolchain import Toolchain, Unit
+from doccc.codegen.toolchain import Built, Toolchain, Unit
 from doccc.errors import CompileError
 from doccc.ir.control import blocks_in
 from doccc.ir.index import ceil_div
@@ -70,15 +71,18 @@ class CudaBackend:
                 return gpu.name
         return None
 
-    def build(self, plans: Sequence[Plan], compile_units: Compile) -> Objects:
+    def build(self, functions: Sequence[Sequence[Plan]], compile_units: Compile) -> Objects:
         self._check_nvcc()
         weights, checks = Weights(), Checks()
         executables = [
-            _executable(plan, chip, weights, checks) for plan, chip in zip(plans, self._chips, strict=True)
+            [
+                _executable(plan, chip, label_of(chip.arch, number), weights, checks)
+                for plan, chip in zip(plans, self._chips, strict=True)
+            ]
+            for number, plans in enumerate(functions)
         ]
-        modules = {symbol: _device_unit(e, symbol) for e in executables for symbol in e.modules}
-        program = plans[0].program
-        tables = host_source(executables, program.signature, weights.size, len(program.regions))
+        modules = {symbol: _device_unit(e, symbol) for e in chain(*executables) for symbol in e.modules}
+        tables = host_source(executables, weights.size)
         engine = Unit('#include "doccc/host/engine.cc"\n', includes=(INCLUDE, self.toolchain.cuda_include))
         *binaries, built_tables, built_engine = compile_units(
             [*modules.values(), Unit(tables, flags=("-O1",), includes=(INCLUDE,)), engine]
@@ -89,10 +93,7 @@ class CudaBackend:
         return Objects(
             files=[built_tables.path, built_engine.path],
             blobs={"doccc_weights": weights.pieces, **blobs},
-            workspace_bytes=max(executable.memory.arena_bytes for executable in executables),
-            accounts=[account for e in executables for account in accounts_of(e, built, program.signature)],
-            memory=[executable.memory for executable in executables],
-            checks=checks.all,
+            functions=[_emission(own, built, checks) for own in executables],
         )
 
     def _check_nvcc(self) -> None:
@@ -117,7 +118,16 @@ def _default_archs(toolchain: Toolchain) -> tuple[str, ...]:
     return tuple(dict.fromkeys(arch_for(*capability) for capability in served)) or _WITHOUT_A_GPU
 
 
-def _executable(plan: Plan, chip: Chip, weights: Weights, checks: Checks) -> Executable:
+def _emission(executables: Sequence[Executable], built: Mapping[str, Built], checks: Checks) -> Emission:
+    return Emission(
+        workspace_bytes=max(executable.memory.arena_bytes for executable in executables),
+        accounts=[account for e in executables for account in accounts_of(e, built, e.program.signature)],
+        memory=[executable.memory for executable in executables],
+        checks=checks.numbered(numbers for executable in executables for numbers in executable.checks),
+    )
+
+
+def _executable(plan: Plan, chip: Chip, label: str, weights: Weights, checks: Checks) -> Executable:
     launches, inputs = launches_of(plan), unchanged_inputs(plan.program)
     groups = [
         with_roles(group)
@@ -131,11 +141,11 @@ def _executable(plan: Plan, chip: Chip, weights: Weights, checks: Checks) -> Exe
     )
     kernels = [emit_kernel(kernel) for kernel in dict.fromkeys(launch.kernel for launch in launches)]
     count = min(ceil_div(len(kernels), _FEWEST_KERNELS_IN_A_UNIT), _MOST_UNITS)
-    modules = {f"doccc_{chip.arch}_{number}": kernels[number::count] for number in range(count)}
+    modules = {f"doccc_{label}_{number}": kernels[number::count] for number in range(count)}
     steps = [step for group in groups for step in group]
     tests = {emitted.kernel: emitted.tests for emitted in kernels}
     numbers = checks.add(plan.program, (launch for launch, _ in steps), tests)
-    return Executable(chip, plan.program, steps, modules, memory, numbers)
+    return Executable(chip, label, plan.program, steps, modules, memory, numbers)
 
 
 def _device_unit(executable: Executable, symbol: str) -> Unit:

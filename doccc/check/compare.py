@@ -49,7 +49,7 @@ class Comparison:
 
 
 def compare(metadata: Metadata, model: Any, make_inputs: MakeInputs) -> Comparison:
-    if metadata.signature.state or any(tensor.is_written for tensor in metadata.signature.inputs):
+    if metadata.signature.uses_state or any(tensor.is_written for tensor in metadata.signature.inputs):
         raise InputError(
             "a library that has state, or writes to an input, cannot be checked: compile the model with "
             "those values as plain inputs and outputs, and check that"
@@ -78,7 +78,7 @@ def compare(metadata: Metadata, model: Any, make_inputs: MakeInputs) -> Comparis
     )
     program = pack_tables(program)
     tolerance, has_codes = tolerance_of(program), rounds_to_codes(program)
-    with load(metadata.path) as library:
+    with load(metadata.path).functions[metadata.signature.function] as library:
         outputs = library.run({port.name: x for port, x in zip(library.inputs, inputs, strict=True)})
         reference = run_reference(source, inputs)
         errors = dict(zip(outputs, map(error_of, outputs.values(), reference.outputs), strict=True))

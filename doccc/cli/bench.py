@@ -4,9 +4,9 @@ import json
 import re
 from pathlib import Path
 
-from doccc.cli.parsing import InputOption, JsonOption, LibraryArgument
+from doccc.cli.parsing import FunctionOption, InputOption, JsonOption, LibraryArgument
 from doccc.cli.printing import print_table
-from doccc.cli.reporting import SizeOption, timed_inputs
+from doccc.cli.reporting import SizeOption, one_function, timed_inputs
 from doccc.report.text import quantity
 
 _SECONDS = 1.0
@@ -15,6 +15,7 @@ _PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
 
 def bench(
     library: LibraryArgument,
+    function: FunctionOption = None,
     inputs: InputOption = None,
     dim: SizeOption = None,
     as_json: JsonOption = False,
@@ -22,10 +23,9 @@ def bench(
     """Time a library, with its inputs already on the device."""
     import numpy as np
 
-    from doccc.runtime.metadata import read_metadata
     from doccc.runtime.timing import time_library
 
-    metadata = read_metadata(library)
+    metadata = one_function(library, function)
     signature = metadata.signature
     timing = time_library(metadata, timed_inputs(signature, inputs, dim), _SECONDS)
 

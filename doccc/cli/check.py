@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from doccc.cli.parsing import InputOption, LibraryArgument
+from doccc.cli.parsing import FunctionOption, InputOption, LibraryArgument
 from doccc.cli.printing import print_table
-from doccc.cli.reporting import timed_inputs
+from doccc.cli.reporting import one_function, timed_inputs
 
 _BEYOND_SMALLEST = 2  # a size of 1 would hide a wrong stride
 _LISTED_LAYERS = 10
@@ -18,6 +18,7 @@ def check(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="x.onnx, or trusted code: x.pt2 or file.py:function.")
     ],
+    function: FunctionOption = None,
     inputs: InputOption = None,
     dim: Annotated[
         list[str] | None, typer.Option(metavar="NAME=N", help="The size of a dimension in made-up inputs.")
@@ -25,9 +26,8 @@ def check(
 ) -> None:
     """Compare a library with its model's own framework. On a mismatch, name the first wrong region."""
     from doccc.check.compare import compare
-    from doccc.runtime.metadata import read_metadata
 
-    metadata = read_metadata(library)
+    metadata = one_function(library, function)
     given = {text.rpartition("=")[0] for text in dim or ()} | metadata.signature.passing_sizes.keys()
     others = () if inputs else (d for d in metadata.signature.dims if d.name not in given)
     sizes = [*(dim or ()), *(f"{d.name}={min(d.min + _BEYOND_SMALLEST, d.max)}" for d in others)]

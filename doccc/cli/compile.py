@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from doccc.cli.failures import report_failure
-from doccc.cli.parsing import parse_bounds, parse_dims, parse_shapes, parse_state
+from doccc.cli.parsing import parse_bounds, parse_dims, parse_functions, parse_shapes, parse_state
 from doccc.cli.reporting import RemarkKindOption, RemarkPassOption, RemarksOption, remark_filter
 from doccc.errors import InputError
 from doccc.options import ImportOptions, Options, Precision, Progress, TargetName, WeightType
@@ -22,7 +22,10 @@ def compile(
     context: typer.Context,
     models: Annotated[
         list[str],
-        typer.Argument(metavar="MODEL", help="x.onnx, or trusted code: x.pt2 or file.py:function."),
+        typer.Argument(
+            metavar="MODEL",
+            help="x.onnx, or trusted code: x.pt2 or file.py:function. NAME=MODEL makes it a function.",
+        ),
     ],
     target: Annotated[TargetName, typer.Option(help="What the library runs on.")] = "cpu",
     output: Annotated[
@@ -87,7 +90,8 @@ def compile(
     from doccc.samples import read_samples
 
     wanted = remark_filter(remarks, remark_kind, remark_pass)
-    several = len(models) > 1
+    functions = parse_functions(models)
+    several = len(models) > 1 and not functions
     if several and name is not None:
         raise InputError("--name is for one model, because libraries with one name cannot be linked together")
     options = Options(
@@ -113,7 +117,9 @@ def compile(
         cluster=cluster,
     )
 
-    destinations, statuses = _destinations(models, output), set()
+    if functions and not _is_file(output):
+        raise InputError("a library of functions needs a name: give its path with -o")
+    destinations, statuses = _destinations(models[:1] if functions else models, output), set()
 
     @contextmanager
     def reporting(model: str) -> Iterator[None]:
@@ -127,7 +133,7 @@ def compile(
         for library, model in destinations.items():
             with reporting(model):
                 own = _with_own_folders(options, library.stem) if several else options
-                started[library] = start(model, None, own, library)
+                started[library] = start(functions or model, None, own, library)
         for position, (library, finish) in enumerate(started.items(), start=1):
             model, beginning = destinations[library], time.perf_counter()
             with reporting(model):
@@ -149,10 +155,14 @@ def _with_own_folders(options: Options, name: str) -> Options:
     return replace(options, dump=dump and dump / name, emit_source=sources and sources / name)
 
 
+def _is_file(output: str | None) -> bool:
+    return bool(output and not output.endswith("/") and not Path(output).is_dir())
+
+
 def _destinations(models: Sequence[str], output: str | None) -> dict[Path, str]:
     """Each library's path, and the model that it is compiled from."""
     folder = Path(output or ".")
-    if output and len(models) == 1 and not output.endswith("/") and not folder.is_dir():
+    if output and len(models) == 1 and _is_file(output):
         return {Path(output): models[0]}
     destinations: dict[Path, str] = {}
     for model in models:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from doccc.cli.parsing import JsonOption, LibraryArgument
+from doccc.cli.parsing import FunctionOption, JsonOption, LibraryArgument
 from doccc.cli.printing import print_table
 from doccc.cli.reporting import (
     HtmlOption,
@@ -15,11 +15,12 @@ from doccc.cli.reporting import (
     RemarkPassOption,
     RemarksOption,
     check_outputs,
+    one_function,
     remark_filter,
     write_text,
 )
 from doccc.errors import InputError
-from doccc.report.remarks import remark_lines
+from doccc.report.remarks import remarks_of
 from doccc.report.text import node_list, quantity
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 def explain(
     library: LibraryArgument,
+    function: FunctionOption = None,
     as_json: JsonOption = False,
     html: HtmlOption = None,
     schedule: Annotated[
@@ -43,23 +45,30 @@ def explain(
     wanted = remark_filter(remarks, remark_kind, remark_pass)
     if wanted and as_json:
         raise InputError("--json prints the whole report, remarks included: leave out the remarks' options")
-    metadata = read_metadata(library)
+    first = read_metadata(library, function)
+    functions, has_several = (
+        [first] if function else first.of_each_function(),
+        len(first.signature.functions) > 1,
+    )
+    reports = {each.signature.function: each.report() for each in functions}
     check_outputs(library, html, schedule)
-    if schedule:
-        from doccc.directives.writing import schedule_text
-
-        write_text(schedule, schedule_text(metadata.report()))
     if html:
         from doccc.report.page import render_page
 
-        write_text(html, render_page(metadata))
+        write_text(html, render_page(one_function(library, function)))
+    if schedule:
+        from doccc.directives.writing import schedule_text
+
+        write_text(schedule, schedule_text(reports, names_functions=has_several))
     if as_json:
-        print(json.dumps(metadata.report(), indent=2))
+        print(json.dumps({"functions": reports} if len(reports) > 1 else first.report(), indent=2))
     elif wanted:
-        for line in remark_lines(metadata.report(), wanted):
+        for line in remarks_of(functions, wanted):
             print(line)
     else:
-        _print_regions(metadata)
+        for position, each in enumerate(functions):
+            print("\n" * bool(position), end="")
+            _print_regions(each)
 
 
 def _print_regions(metadata: "Metadata") -> None:
@@ -69,6 +78,7 @@ def _print_regions(metadata: "Metadata") -> None:
     regions = report["regions"]
     print_table(
         [
+            *[("function", signature.function, "")] * (len(signature.functions) > 1),
             ("target", signature.target, ", ".join(signature.archs)),
             *(("dim", dim.name, f"{dim.min}..{dim.max}") for dim in signature.dims),
             *(("condition", "", condition) for condition in signature.conditions),

@@ -41,7 +41,7 @@ def sample_inputs(
 ) -> list[NDArray[Any]]:
     """Seeded values. Integers and bools lie in the ranges of `values_at`, or else in the library's own."""
     sizes = {dim.name: min(max(dim.min, 1), dim.max) for dim in signature.dims} | signature.passing_sizes
-    sizes |= {tensor.length: 0 for tensor in signature.state if tensor.length}
+    sizes |= dict.fromkeys(signature.lengths, 0)
     for name, (low, high, *_) in dims.items():
         if name not in sizes:
             raise InputError(f"the library has no open dimension {name!r}")

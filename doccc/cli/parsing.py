@@ -10,12 +10,32 @@ import typer
 from doccc.errors import InputError
 from doccc.options import SizeRange
 
+_FUNCTION = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.+)", re.DOTALL)
+
 LibraryArgument = Annotated[Path, typer.Argument(metavar="LIB", help="A library from `doccc compile`.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+FunctionOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="One of the library's functions, if it has several.")
+]
 InputOption = Annotated[
     list[str] | None,
     typer.Option("--input", metavar="NAME=FILE.npy", help="An input. With none, inputs are made up."),
 ]
+
+
+def parse_functions(texts: Sequence[str]) -> dict[str, str] | None:
+    """The models by function, if they are given as NAME=MODEL. A file's own name may have a `=` too."""
+    matches = [None if Path(text).exists() else _FUNCTION.fullmatch(text) for text in texts]
+    if not any(matches):
+        return None
+    functions: dict[str, str] = {}
+    for text, match in zip(texts, matches, strict=True):
+        if not match:
+            raise InputError(f"each function of a library needs a name, as in NAME={text}")
+        if match[1] in functions:
+            raise InputError(f"two functions are called {match[1]!r}")
+        functions[match[1]] = match[2]
+    return functions
 
 
 def parse_dims(texts: Sequence[str] | None) -> dict[str, SizeRange]:

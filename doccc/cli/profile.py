@@ -6,14 +6,15 @@ from typing import Annotated
 
 import typer
 
-from doccc.cli.parsing import InputOption, LibraryArgument
+from doccc.cli.parsing import FunctionOption, InputOption, LibraryArgument
 from doccc.cli.printing import print_table
-from doccc.cli.reporting import HtmlOption, SizeOption, check_outputs, timed_inputs, write_text
+from doccc.cli.reporting import HtmlOption, SizeOption, check_outputs, one_function, timed_inputs, write_text
 from doccc.report.text import node_list
 
 
 def profile(
     library: LibraryArgument,
+    function: FunctionOption = None,
     inputs: InputOption = None,
     dim: SizeOption = None,
     output: Annotated[
@@ -27,9 +28,8 @@ def profile(
     from doccc.profile.plots import page_parts
     from doccc.profile.summary import figures, totals
     from doccc.report.page import render_page
-    from doccc.runtime.metadata import read_metadata
 
-    metadata = read_metadata(library)
+    metadata = one_function(library, function)
     check_outputs(library, output, html)
     measured = profile_library(metadata, timed_inputs(metadata.signature, inputs, dim))
 

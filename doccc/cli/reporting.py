@@ -14,7 +14,7 @@ from doccc.report.remarks import KINDS, PASSES, RemarkFilter
 
 if TYPE_CHECKING:
     from doccc.cli.inputs import ValuesAt
-    from doccc.runtime.metadata import SignatureRecord
+    from doccc.runtime.metadata import Metadata, SignatureRecord
 
 RemarksOption = Annotated[bool, typer.Option("--remarks", help="Print what the compiler did, and why.")]
 RemarkKindOption = Annotated[
@@ -34,6 +34,16 @@ def remark_filter(
 ) -> RemarkFilter | None:
     """None if no remarks are wanted. A filter asks for them too."""
     return RemarkFilter(kinds or (), passes or ()) if asked or kinds or passes else None
+
+
+def one_function(library: Path, function: str | None) -> "Metadata":
+    """The one that --function names, which a library with several needs."""
+    from doccc.runtime.metadata import read_metadata
+
+    metadata = read_metadata(library, function)
+    if function is None and len(names := metadata.signature.functions) > 1:
+        raise InputError(f"{library} has several functions: choose with --function {' or '.join(names)}")
+    return metadata
 
 
 def timed_inputs(

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from doccc.cli.parsing import InputOption, LibraryArgument
+from doccc.cli.parsing import FunctionOption, InputOption, LibraryArgument
 from doccc.cli.printing import print_table
+from doccc.cli.reporting import one_function
 from doccc.errors import InputError
 
 _VALUES_SHOWN = 6
@@ -16,6 +17,7 @@ _VALUES_SHOWN = 6
 
 def run(
     library: LibraryArgument,
+    function: FunctionOption = None,
     inputs: InputOption = None,
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="OUT.npz", help="Save the outputs, by name.")
@@ -26,14 +28,13 @@ def run(
 ) -> None:
     """Run a library once, and print the start of each output."""
     from doccc.cli.inputs import read_inputs, sample_inputs
-    from doccc.runtime.metadata import read_metadata
     from doccc.runtime.model import load
 
-    signature = read_metadata(library).signature
+    signature = one_function(library, function).signature
     arrays = read_inputs(signature, inputs) if inputs else sample_inputs(signature, {})
     if arrays and not inputs:
         print("no --input was given, so the inputs are made up", file=sys.stderr)
-    with load(library) as model:
+    with load(library).functions[signature.function] as model:
         named = {tensor.name: array for tensor, array in zip(model.inputs, arrays, strict=True)}
         outputs = model.run(named, seed=seed)
     if output:

@@ -32,15 +32,22 @@ class Account:
 
 
 @dataclass(frozen=True)
-class Objects:
-    """What is linked into the library besides the C ABI, and an account of each launch."""
+class Emission:
+    """What a back end made of one function. Its checks are numbered after those of the functions before."""
 
-    files: Sequence[Path]
-    blobs: Mapping[str, Blob]
     workspace_bytes: int
     accounts: Sequence[Account]
     memory: Sequence[MemoryPlan]  # for each plan
     checks: Sequence[Check]
+
+
+@dataclass(frozen=True)
+class Objects:
+    """What is linked into the library besides the C ABI."""
+
+    files: Sequence[Path]
+    blobs: Mapping[str, Blob]
+    functions: Sequence[Emission]
 
 
 class Backend(Protocol):
@@ -67,5 +74,13 @@ class Backend(Protocol):
     def device(self, arch: str) -> str | None:
         """The name of this machine's processor, if that can run the architecture's code."""
 
-    def build(self, plans: Sequence[Plan], compile_units: Compile) -> Objects:
-        """Emits and compiles the kernels, and the engine of doccc/engine.h that runs them."""
+    def build(self, functions: Sequence[Sequence[Plan]], compile_units: Compile) -> Objects:
+        """Emits and compiles the kernels, and the engine of doccc/engine.h that runs them.
+
+        Each function has a plan for each architecture.
+        """
+
+
+def label_of(arch: str, function: int) -> str:
+    """Tells the symbols of one function's plan for one architecture from all others in the library."""
+    return f"{arch}_function{function}" if function else arch

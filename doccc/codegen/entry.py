@@ -1,14 +1,13 @@
-"""The unit that exports a library's C ABI: its signature as tables, and entry.h under its own name."""
+"""The unit that exports a library's C ABI: its signatures as tables, and entry.h under its own name."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 
 from doccc.codegen.c_index import c_index
 from doccc.codegen.c_text import C_TYPES, Writer, c_call, c_const
 from doccc.codegen.header import header_text
 from doccc.codegen.names import c_string
-from doccc.codegen.state import state_tables
+from doccc.codegen.state import shared_state, state_tables
 from doccc.ir.expr import Apply, Const, Expr, Holds, IndexValue
 from doccc.ir.index import Dim, Index, Symbolic, upper
 from doccc.ir.program import Port, Role, Signature
@@ -26,40 +25,17 @@ _ENTRY = """\
 
 namespace doccc {{
 
-{tables}
-
 {state_tables}
-
-{conditions}
-void compute_input_shape(const int64_t* dims, int input, int64_t* shape) {{
-  switch (input) {{
-{input_shapes}
-  }}
-}}
-
-const int inner_dim_count = {inner_dim_count};
 
 const int check_count = {check_count};
 {fault_places}
 
-void compute_output_room(const int64_t* dims, int output, int64_t* shape) {{
-  switch (output) {{
-{rooms}
-  }}
-}}
+const int function_count = {function_count};
+extern const doccc_signature* const all_signatures[];
 
-size_t filled_bytes(const int64_t* dims, int output) {{
-  switch (output) {{
-{bytes}
-  }}
-  return 0;
-}}
-
-void compute_output_shape(const int64_t* dims, int output, int64_t* shape) {{
-  switch (output) {{
-{shapes}
-  }}
-}}
+{functions}
+const doccc_signature* const all_signatures[] = {{{signatures}}};
+const Function functions[] = {{{descriptions}}};
 
 }}  // namespace doccc
 
@@ -78,10 +54,15 @@ int {name}_synchronize({name}_context* context) {{ return doccc::entry::synchron
 int {name}_cancel({name}_context* context) {{ return doccc::entry::cancel(context); }}
 void {name}_destroy({name}_context* context) {{ doccc::entry::destroy(context); }}
 const char* {name}_last_error(void) {{ return doccc::last_error(); }}
-const doccc_signature* {name}_signature(void) {{ return &doccc::signature; }}
-int {name}_output_shape(const int64_t* dims, int output, int64_t* shape) {{
+const doccc_signature* {name}_signature(void) {{ return doccc::all_signatures[0]; }}
+const doccc_signature* {name}_function(const char* name) {{ return doccc::entry::function_named(name); }}
+int {name}_function_output_shape(const doccc_signature* function, const int64_t* dims, int output,
+                                 int64_t* shape) {{
   int64_t checked[{dim_count} + 1];
-  return doccc::entry::output_shape(dims, checked, output, shape);
+  return doccc::entry::output_shape(function, dims, checked, output, shape);
+}}
+int {name}_output_shape(const int64_t* dims, int output, int64_t* shape) {{
+  return {name}_function_output_shape(nullptr, dims, output, shape);
 }}
 int {name}_state_create({name}_context* context, {name}_state** state) {{
   return doccc::entry::create_state(context ? context->engine : nullptr, state);
@@ -90,8 +71,8 @@ int {name}_state_reset({name}_state* state) {{ return doccc::entry::reset_state(
 int {name}_state_copy({name}_state* to, const {name}_state* from) {{
   return doccc::entry::copy_state(to, from);
 }}
-int {name}_state_dims(const {name}_state* state, int64_t* dims) {{
-  return doccc::entry::state_dims(state, dims);
+int {name}_state_length(const {name}_state* state, int tensor, int64_t* length) {{
+  return doccc::entry::state_length(state, tensor, length);
 }}
 int {name}_state_read(const {name}_state* state, int tensor, void* data) {{
   return doccc::entry::read_state(state, tensor, data);
@@ -108,6 +89,47 @@ __attribute__((visibility("default"))) extern const doccc::PrivateTable {name}_p
 }}
 """
 
+_FUNCTION = """\
+namespace function{number} {{
+{tables}
+
+{conditions}
+static void input_shape(const int64_t* dims, int input, int64_t* shape) {{
+  switch (input) {{
+{input_shapes}
+  }}
+}}
+
+static void output_room(const int64_t* dims, int output, int64_t* shape) {{
+  switch (output) {{
+{rooms}
+  }}
+}}
+
+static void output_shape(const int64_t* dims, int output, int64_t* shape) {{
+  switch (output) {{
+{shapes}
+  }}
+}}
+
+static size_t filled_bytes(const int64_t* dims, int output) {{
+  switch (output) {{
+{bytes}
+  }}
+  return 0;
+}}
+
+static void set_lengths(const int64_t* dims, int64_t* lengths) {{
+{lengths}
+}}
+
+{state_uses}
+constexpr Function description = {{
+    signature, {inner_dim_count}, state_uses, {state_count}, {has_caches}, check_conditions,
+    input_shape, output_room, output_shape, filled_bytes, set_lengths}};
+}}  // namespace function{number}
+"""
+
 EXPORTS = (
     "create",
     "run",
@@ -116,38 +138,66 @@ EXPORTS = (
     "destroy",
     "last_error",
     "signature",
+    "function",
     "output_shape",
-    *(f"state_{verb}" for verb in ("create", "reset", "copy", "dims", "read", "write", "destroy")),
+    "function_output_shape",
+    *(f"state_{verb}" for verb in ("create", "reset", "copy", "length", "read", "write", "destroy")),
     "private",
 )
 
 
 def entry_source(
-    signature: Signature, record: SignatureRecord, region_count: int, fault_places: Sequence[str]
+    signatures: Sequence[Signature],
+    records: Sequence[SignatureRecord],
+    region_count: int,
+    fault_places: Sequence[str],
 ) -> str:
+    """`signatures` and `records` describe the same functions."""
+    state = shared_state({r.function: s for r, s in zip(records, signatures, strict=True)})
+    numbers = range(len(records))
     return _ENTRY.format(
-        name=record.name,
-        header=header_text(record),
-        tables="\n".join(_tables(signature, record.target)),
-        state_tables="\n".join(state_tables(signature, partial(_index, dims=signature.dims))),
+        name=records[0].name,
+        header=header_text(records),
         # The scalar operations take a while to compile, and only conditions need them.
-        arithmetic="scalar.h" if signature.conditions else "index.h",
-        conditions=_condition_checks(signature),
-        input_shapes="\n".join(_shapes(signature.arguments, signature.dims)),
-        rooms="\n".join(_shapes((_room(port, signature) for port in signature.outputs), signature.dims)),
-        shapes="\n".join(_shapes(signature.outputs, signature.all_dims)),
-        bytes="\n".join(_bytes(signature.outputs, signature.all_dims)),
-        inner_dim_count=len(signature.inner_dims),
-        dim_count=len(signature.dims),
-        region_count=region_count,
+        arithmetic="scalar.h" if any(signature.conditions for signature in signatures) else "index.h",
+        state_tables="\n".join(state_tables(state)),
         check_count=len(fault_places),
         fault_places=_array("char* const", "fault_places", map(c_string, fault_places)),
+        function_count=len(records),
+        functions="\n".join(_function(n, signatures[n], records[n], state) for n in numbers),
+        signatures=", ".join(f"&function{n}::signature" for n in numbers),
+        descriptions=", ".join(f"function{n}::description" for n in numbers),
+        dim_count=max(len(signature.dims) for signature in signatures),
+        region_count=region_count,
+    )
+
+
+def _function(number: int, signature: Signature, record: SignatureRecord, state: Sequence[Port]) -> str:
+    dims, tensors = signature.dims, {port.name: n for n, port in enumerate(state)}
+    growths = {tensors[port.name]: port.growth for port in signature.state if port.growth}
+    lengths = {tensor: dims.index(growth.length) for tensor, growth in growths.items() if growth.length}
+    used = (tensors[port.name] for port in signature.state)
+    return _FUNCTION.format(
+        number=number,
+        tables="\n".join(_tables(signature, record, state)),
+        conditions=_condition_checks(signature),
+        input_shapes="\n".join(_shapes(signature.arguments, dims)),
+        rooms="\n".join(_shapes((_room(port, signature) for port in signature.outputs), dims)),
+        shapes="\n".join(_shapes(signature.outputs, signature.all_dims)),
+        bytes="\n".join(_bytes(signature.outputs, signature.all_dims)),
+        lengths="\n".join(f"  lengths[{n}] = {_index(growth.next, dims)};" for n, growth in growths.items()),
+        state_uses=_array(
+            "StateUse", "state_uses", (f"{{{n}, {lengths.get(n, 'kNoLength')}}}" for n in used)
+        ),
+        inner_dim_count=len(signature.inner_dims),
+        state_count=len(signature.state),
+        has_caches="true" if growths else "false",
     )
 
 
 def _condition_checks(signature: Signature) -> str:
     code = Writer()
-    with code.block("int check_conditions(const int64_t* dims)"):
+    with code.block("static int check_conditions(const int64_t* dims)"):
         for condition in signature.conditions:
             with code.block():
                 test = _computed(condition.test, signature.dims, code)
@@ -179,13 +229,15 @@ def _computed(root: Expr, dims: tuple[Dim, ...], code: Writer) -> str:
     return names[root]
 
 
-def _tables(signature: Signature, target: str) -> Iterator[str]:
+def _tables(signature: Signature, record: SignatureRecord, shared: Sequence[Port]) -> Iterator[str]:
+    own = {port.name: port for port in signature.state}
+    state = [own.get(port.name, replace(port, growth=None)) for port in shared]
     for i, dim in enumerate(signature.dims):
         yield _struct("doccc_dim", f"dim{i}", c_string(dim.name), dim.low, dim.high)
     for role, ports in (
         ("input", signature.arguments),
         ("output", signature.outputs),
-        ("state", signature.state),
+        ("state", state),
     ):
         for i, port in enumerate(ports):
             yield from _tensor(f"{role}{i}", port, signature.dims)
@@ -194,16 +246,21 @@ def _tables(signature: Signature, target: str) -> Iterator[str]:
     for role, count in counts.items():
         element = "doccc_dim* const" if role == "dim" else "doccc_tensor* const"
         yield _array(element, f"all_{role}s", (f"&{role}{i}" for i in range(count)))
-    fields = ("DOCCC_ABI_VERSION", *counts.values(), c_string(target), *(f"all_{role}s" for role in counts))
-    yield _array("doccc_tensor* const", "all_state", (f"&state{i}" for i in range(len(signature.state))))
-    state = (len(signature.state), "all_state")
-    yield _struct("doccc_signature", "signature", *fields, *state, int(signature.is_random))
+    yield _array("doccc_tensor* const", "all_state", (f"&state{i}" for i in range(len(state))))
+    yield _struct(
+        "doccc_signature",
+        "signature",
+        *("DOCCC_ABI_VERSION", *counts.values(), c_string(record.target)),
+        *(f"all_{role}s" for role in counts),
+        *(len(state), "all_state", int(signature.is_random)),
+        *("function_count", "all_signatures", c_string(record.function)),
+    )
 
 
 def _tensor(symbol: str, port: Port, dims: tuple[Dim, ...]) -> Iterator[str]:
     yield _array("int64_t", f"{symbol}_shape", (-1 if isinstance(n, Symbolic) else n for n in port.shape))
     filled = list(port.shape)
-    if port.growth:
+    if port.growth and port.growth.length:
         filled[port.growth.axis] = port.growth.length
     yield _array("int32_t", f"{symbol}_dims", (dims.index(n) if n in dims else -1 for n in filled))
     dtype = f"DOCCC_{port.dtype.numpy.name.upper()}"

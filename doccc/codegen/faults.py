@@ -81,6 +81,9 @@ class Checks:
             numbers.append(range(first, len(self.all)))
         return numbers
 
+    def numbered(self, numbers: Iterable[range]) -> list[Check]:
+        return [self.all[number] for each in numbers for number in each]
+
 
 class FaultingNodes:
     """What each of the model's nodes tests. It is noted at import, before fusion mixes the nodes together."""

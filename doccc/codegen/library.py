@@ -1,8 +1,9 @@
 """Links a back end's objects, its weights and the C ABI into one shared library."""
 
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,16 +14,27 @@ from doccc.codegen.cache import Cache, digest
 from doccc.codegen.entry import EXPORTS, entry_source
 from doccc.codegen.export import Export
 from doccc.codegen.glibc import Stub
-from doccc.codegen.header import describe, header_text
+from doccc.codegen.header import describe_functions, header_text
 from doccc.codegen.linking import Blob, Data, link_arguments, write_data
 from doccc.codegen.names import check_name, name_for
-from doccc.codegen.state import state_blobs
+from doccc.codegen.state import shared_state, state_blobs
 from doccc.codegen.toolchain import Toolchain, Unit, run, scratch_folder
 from doccc.errors import CompileError
 from doccc.files import remove_abandoned_drafts, replacing_both
 from doccc.ir.program import Signature
 from doccc.options import TargetName
-from doccc.runtime.metadata import APPENDIX_SECTION, REPORT_SECTION, SIGNATURE_SECTION
+from doccc.runtime.metadata import SignatureRecord, sections_of
+
+
+@dataclass(frozen=True)
+class Function:
+    """What a library says of one function. `fault_places` end the error messages of the engine's checks."""
+
+    signature: Signature
+    report: Mapping[str, Any]
+    appendix: bytes = b""
+    fault_places: Sequence[str] = ()
+    valid_values: dict[str, tuple[int, int]] = field(default_factory=dict)
 
 
 def link_library(
@@ -31,32 +43,29 @@ def link_library(
     name: str | None,
     target: TargetName,
     archs: Sequence[str],
-    signature: Signature,
-    report: Mapping[str, Any],
+    functions: Mapping[str, Function],
     objects: Sequence[Path],
     blobs: Mapping[str, Blob],
     toolchain: Toolchain,
     cache: Cache,
-    appendix: bytes = b"",
-    fault_places: Sequence[str] = (),
-    valid_values: dict[str, tuple[int, int]] | None = None,
+    sections: Mapping[str, bytes] | None = None,
     key: str | None = None,
     export: Export | None = None,
 ) -> None:
     """Write the library `output`, and its header beside it. On failure, the old files stay as they were.
 
     `objects` implement engine.h, and see each blob as `extern "C" const unsigned char SYMBOL[]`. With a
-    `key`, both files also go into the cache, for `restore_library`. `fault_places` end the error messages of
-    the engine's checks.
+    `key`, both files also go into the cache, for `restore_library`. `sections` are more ELF sections.
     """
     name = name_for(output) if name is None else check_name(name)
     export = export or Export(None, toolchain)
-    record = describe(signature, name, target, toolchain.machine, archs)
-    record = msgspec.structs.replace(record, valid_values=valid_values or {})
-    entry = Unit(entry_source(signature, record, len(report["regions"]), fault_places))
-    declarations, blobs = header_text(record), {**blobs, **state_blobs(signature)}
-    sections = {SIGNATURE_SECTION: msgspec.json.encode(record), REPORT_SECTION: msgspec.json.encode(report)}
-    sections |= {APPENDIX_SECTION: appendix} if appendix else {}
+    signatures = {title: function.signature for title, function in functions.items()}
+    records = describe_functions(signatures, name, target, toolchain.machine, archs)
+    most_regions = max(len(function.report["regions"]) for function in functions.values())
+    fault_places = [place for function in functions.values() for place in function.fault_places]
+    entry = Unit(entry_source(list(signatures.values()), records, most_regions, fault_places))
+    declarations, blobs = header_text(records), {**blobs, **state_blobs(shared_state(signatures))}
+    sections = {**_descriptions(records, functions.values()), **(sections or {})}
     with _publishing(output) as (header, library):
         header.write_text(declarations, encoding="utf-8")
         with scratch_folder() as folder, scratch_folder() as home:
@@ -72,6 +81,15 @@ def link_library(
             cache.add_file(digest(key, "header"), header)
             cache.add_file(key, library)
         cache.trim()
+
+
+def _descriptions(records: Sequence[SignatureRecord], functions: Iterable[Function]) -> dict[str, bytes]:
+    sections: dict[str, bytes] = {}
+    for number, (record, function) in enumerate(zip(records, functions, strict=True)):
+        signature = msgspec.json.encode(msgspec.structs.replace(record, valid_values=function.valid_values))
+        contents = signature, msgspec.json.encode(function.report), function.appendix
+        sections |= {name: data for name, data in zip(sections_of(number), contents, strict=True) if data}
+    return sections
 
 
 def prepare_link(data: Data, toolchain: Toolchain, cache: Cache) -> None:

@@ -37,6 +37,7 @@ class Entry:
     origin: str = field(repr=False, compare=False)
     match: str
     part: int | None = None
+    function: str | None = None
     arch: str | None = None
     dims: Ranges = field(default_factory=dict)
     fuse: bool | None = None

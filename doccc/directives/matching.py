@@ -1,6 +1,6 @@
 """Which directives bear on which region of one build."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -94,14 +94,19 @@ class Directives:
 
         return tuple((factors(key), low, high) for key, (low, high) in entry.dims.items())
 
-    def warnings(self, nodes: Nodes) -> Iterator[str]:
+    def matching(self, nodes: Nodes) -> set[int]:
+        """The numbers of the entries that select a region."""
+        return {entry.number for entry in self._in_force if entry.selects(nodes)}
+
+    def warnings(self, matching: Container[int]) -> Iterator[str]:
+        """`matching` has the numbers of the entries that select a region in any function."""
         apis = dict.fromkeys(api for entry in self.entries for api in entry.max_registers)
         for api in (api for api in apis if api != _LIMITED_API):
             yield f"max_registers: {api} has no control of registers, so its limit is ignored"
         for arch in dict.fromkeys(entry.arch for entry in self.entries):
             if arch and arch not in self.archs:
                 yield f"entries for arch {arch!r} are not used: the library is for {', '.join(self.archs)}"
-        for entry in (entry for entry in self._in_force if not entry.selects(nodes)):
+        for entry in (entry for entry in self._in_force if entry.number not in matching):
             lacking = "no node that is in a region" if entry.part is None else f"no part {entry.part}"
             yield f"{entry.title} matches nothing: there is {lacking} for it. `doccc explain` lists the nodes"
 

@@ -171,6 +171,7 @@ def _register_limits(what: str, value: object) -> dict[str, int]:
 _READERS: dict[str, Callable[[str, object], Any]] = {
     "match": _text,
     "part": lambda what, value: _integer(what, value, least=0),
+    "function": _text,
     "arch": _text,
     "dims": _ranges,
     "fuse": _flag,

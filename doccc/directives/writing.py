@@ -14,25 +14,30 @@ _HEADING = "# Give this file to `doccc compile --schedule`, with the same model 
 _SELECTING_KEYS = ("match", "part", "arch", "dims")
 
 
-def schedule_text(report: Mapping[str, Any]) -> str:
-    regions = report["regions"]
+def schedule_text(reports: Mapping[str, Mapping[str, Any]], names_functions: bool = False) -> str:
+    """`reports` are by function."""
     parts = [f"{_HEADING}\nversion = {VERSION}\n"]
+    for function, report in reports.items():
+        parts += _tables(report, {"function": function} if names_functions else {})
+    return "\n".join(parts)
+
+
+def _tables(report: Mapping[str, Any], scope: Mapping[str, str]) -> Iterator[str]:
+    regions = report["regions"]
     for table in report.get("directives", []):
         if any(key in table for key in SHARED_KEYS):
-            parts.append(
-                _table({key: table[key] for key in (*_SELECTING_KEYS, *SHARED_KEYS) if key in table})
-            )
+            kept = {key: table[key] for key in (*_SELECTING_KEYS, *SHARED_KEYS) if key in table}
+            yield _table({**scope, **kept})
     for region, selector in zip(regions, _selectors([region["nodes"] for region in regions]), strict=True):
         archs = Counter(variant["arch"] for variant in region["variants"])
         for variant in region["variants"]:
-            table = {**selector.table, "arch": variant["arch"]}
+            table = {**scope, **selector.table, "arch": variant["arch"]}
             if archs[variant["arch"]] > 1:
                 table["dims"] = variant["dims"]
             table |= {"recipe": variant["recipe"], "parameters": variant["parameters"]}
             if limit := variant.get("max_registers"):
                 table["max_registers"] = {"cuda": limit}
-            parts.append(f"# region {region['id']}: {region['kind']}\n{_table(table)}")
-    return "\n".join(parts)
+            yield f"# region {region['id']}: {region['kind']}\n{_table(table)}"
 
 
 def _selectors(nodes: Nodes) -> Iterator[Entry]:

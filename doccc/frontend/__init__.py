@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ def import_model(model: Any, example_inputs: Any, options: ImportOptions) -> Pro
 
         return import_causal(model, options)
     loaded = load_model(model, example_inputs, options)
-    if _is_instance(loaded, "torch.export", "ExportedProgram"):
+    if is_exported(loaded):
         from doccc.frontend.torch.importer import import_exported
 
         return import_exported(loaded, options)
@@ -44,7 +45,7 @@ def load_model(model: Any, example_inputs: Any, options: ImportOptions) -> Any:
     function = _FUNCTION.fullmatch(str(path)) if path else None
     if path and not function and checked(path).suffix.lower() != ".pt2":
         raise unknown_kind(path)
-    if not (path or is_module or _is_instance(model, "torch.export", "ExportedProgram")):
+    if not (path or is_module or is_exported(model)):
         what = "a state dict holds only weights" if isinstance(model, dict) else f"not {type(model).__name__}"
         raise InputError(
             f"a model is a path, an onnx.ModelProto, a torch.nn.Module or an ExportedProgram; {what}"
@@ -60,6 +61,10 @@ def load_model(model: Any, example_inputs: Any, options: ImportOptions) -> Any:
     return exporting.exported(model, example_inputs, options)
 
 
+def is_exported(model: Any) -> bool:
+    return _is_instance(model, "torch.export", "ExportedProgram")
+
+
 def files_of(model: str | Path) -> dict[str, Path]:
     """A model's own file and those of its external data, by their names in its folder."""
     function = _FUNCTION.fullmatch(str(model))
@@ -73,6 +78,9 @@ def files_of(model: str | Path) -> dict[str, Path]:
 
 def fingerprint(model: Any) -> str | None:
     """A hash of all that a model's files hold; None if it is not given as an .onnx or .pt2 path."""
+    if isinstance(model, Mapping):
+        each = {name: fingerprint(function) for name, function in model.items()}
+        return repr(each) if all(each.values()) else None
     path = _path_of(model)
     if path is None or path.suffix.lower() not in (*ONNX_SUFFIXES, ".pt2"):
         return None

@@ -344,7 +344,7 @@ class Graph:
         ports = [self._output(name, tensor, f"out{n}") for n, (name, tensor) in enumerate(outputs)]
         ports += self._successors
         require(ports, "the model has no outputs")
-        growths = {(port.growth.length, port.growth.next) for port in self.inputs if port.growth}
+        growths = {(p.growth.length, p.growth.next) for p in self.inputs if p.growth and p.growth.length}
         require(len(growths) == len(dict(growths)), "two caches share a dimension, but do not grow alike")
         inputs = tuple(
             sorted(self.inputs, key=lambda port: (port.role is Role.SEED, port.role is Role.STATE))

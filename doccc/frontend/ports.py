@@ -1,7 +1,8 @@
 """Applies the user's options to the inputs and outputs that a model declares."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from doccc.errors import InputError
 from doccc.frontend.sizes import require
@@ -23,16 +24,26 @@ def open_dimensions(names: Sequence[str]) -> InputError:
     )
 
 
-def check_known(options: ImportOptions, dims: Sequence[str], inputs: Sequence[str]) -> None:
-    """Refuses an option that would have no effect."""
+def known_options(options: ImportOptions, dims: Sequence[str], inputs: Sequence[str]) -> ImportOptions:
+    """The options that bear on this model."""
     matched = {pattern for pattern in options.dims for name in dims if best_match(name, [pattern])}
-    for kind, given, known in (
-        ("dimension", options.dims.keys() - matched, dims),
-        ("input", options.shapes, inputs),
+    for option, kind, used, known in (
+        ("dims", "dimension", matched, dims),
+        ("shapes", "input", inputs, inputs),
     ):
-        for name in sorted(given):
-            choices = ", ".join(map(repr, dict.fromkeys(known))) or "none"
-            require(name in known, f"the model has no {kind} {name!r}; it has {choices}")
+        choices = ", ".join(map(repr, dict.fromkeys(known))) or "none"
+        if unused := unused_keys(options, option, used):
+            raise InputError(f"the model has no {kind} {unused[0]!r}; it has {choices}")
+    return replace(options, shapes={name: shape for name, shape in options.shapes.items() if name in inputs})
+
+
+def unused_keys(options: ImportOptions, option: str, used: Collection[str]) -> list[str]:
+    """Those that would have no effect. For one of several functions that is not yet known."""
+    keys = getattr(options, option)
+    if options.used_keys is None:
+        return sorted(key for key in keys if key not in used)
+    options.used_keys.update((option, key) for key in keys if key in used)
+    return []
 
 
 def renamed(own: Sequence[str], given: Sequence[str] | None, kind: str) -> list[str]:

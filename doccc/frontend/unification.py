@@ -10,7 +10,9 @@ Where no formula makes two sizes agree, the import starts again with only the si
 
 from collections.abc import Callable, Iterable, Sequence
 
+from doccc.errors import InputError
 from doccc.frontend.graph import Graph
+from doccc.frontend.ports import unused_keys
 from doccc.frontend.size_rules import SizeRules
 from doccc.frontend.sizes import SizeMismatchError, require, require_equal, text
 from doccc.frontend.valid_sizes import ValidSizes, where_equal
@@ -37,8 +39,8 @@ def with_unified_sizes(
             if not _settle(graph, error):
                 raise
         else:
-            for pattern in options.bounds:
-                require(pattern in rules.used_bounds, f"no node whose size the data decide is {pattern!r}")
+            if unused := unused_keys(options, "bounds", rules.used_bounds):
+                raise InputError(f"no node whose size the data decide is {unused[0]!r}")
             return program
 
 

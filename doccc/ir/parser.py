@@ -219,6 +219,8 @@ class _Reader:
                 return replace(port, role=Role(role))
             case "replaces", ast.Name(storage):
                 return replace(port, replaces=storage)
+            case "growth", ast.Tuple([ast.Constant(int(axis)), ast.Constant(None), following]):
+                return replace(port, growth=Growth(axis, None, self.index(following)))
             case "growth", ast.Tuple([ast.Constant(int(axis)), length, following]):
                 if isinstance(dim := self.index(length), Dim):
                     return replace(port, growth=Growth(axis, dim, self.index(following)))

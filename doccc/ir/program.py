@@ -247,10 +247,13 @@ class Role(Enum):
 
 @dataclass(frozen=True)
 class Growth:
-    """A state tensor is filled up to `length` along `axis`, and up to `next` after the call."""
+    """A state tensor is filled up to `length` along `axis`, and up to `next` after the call.
+
+    With no `length`, the call does not read what other functions have left in it.
+    """
 
     axis: int
-    length: Dim
+    length: Dim | None
     next: Index
 
 
@@ -274,7 +277,7 @@ class Port:
     @property
     def sizes(self) -> tuple[Index, ...]:
         """Its shape, and its length if it grows."""
-        return (*self.shape, self.growth.length) if self.growth else self.shape
+        return (*self.shape, self.growth.length) if self.growth and self.growth.length else self.shape
 
     @property
     def buffer(self) -> Buffer:

@@ -69,7 +69,7 @@ def profile_library(metadata: Metadata, inputs: Sequence[NDArray[Any]]) -> Profi
 
 
 def _steady_iterations(metadata: Metadata, inputs: Sequence[NDArray[Any]]) -> list[list[float]]:
-    with load(metadata.path) as model:
+    with load(metadata.path).functions[metadata.signature.function] as model:
 
         def measure() -> list[float]:
             return model._time_regions(*inputs, repeats=_REPEATS[model.target])

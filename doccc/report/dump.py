@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from doccc.codegen.toolchain import Unit
@@ -20,6 +21,11 @@ class Dump:
         self._folder = folder
         self._progress = progress
         self._numbers = itertools.count(1)
+
+    def of_function(self, name: str) -> "Dump":
+        """Each of several functions has a folder of its own."""
+        progress = self._progress
+        return Dump(self._folder and self._folder / name, progress and partial(_titled, progress, name))
 
     def stage(self, name: str, program: Program) -> Program:
         if self._progress:
@@ -47,3 +53,7 @@ class Dump:
             (folder / f"{next(self._numbers):02}-{name}").write_text(text, encoding="utf-8")
         except OSError as error:
             raise InputError(f"cannot write the dump to {folder}: {error.strerror}") from error
+
+
+def _titled(progress: Progress, function: str, stage: str, done: int, total: int) -> None:
+    progress(f"{function}: {stage}", done, total)

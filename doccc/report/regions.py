@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
-from doccc.codegen.backend import Account, Objects
+from doccc.codegen.backend import Account, Emission
 from doccc.codegen.launches import Kernel
 from doccc.codegen.memory import MemoryPlan
 from doccc.directives.matching import Directives
@@ -56,7 +56,7 @@ class _Entry:
 def describe_build(
     program: Program,
     plans: Sequence[Plan],
-    objects: Objects,
+    emission: Emission,
     directives: Directives,
     options: Options,
     tuner: Mapping[str, Any],
@@ -65,19 +65,19 @@ def describe_build(
 ) -> tuple[dict[str, Any], bytes]:
     """The report and the packed appendix. `program` holds the canonical regions.
 
-    `tuner` and `warnings` are the tuner's own account.
+    `tuner` is the tuner's own account, and `warnings` are its and the directives'.
     """
-    entries = _entries(program, plans, objects.accounts)
-    appendix = _appendix(entries, program, objects.memory, options, schemes)
+    entries = _entries(program, plans, emission.accounts)
+    appendix = _appendix(entries, program, emission.memory, options, schemes)
     dims = {dim.name: [dim.low, dim.high] for dim in program.signature.dims}
     report = {
         "version": REPORT_VERSION,
         "regions": [_region(*pair, dims) for pair in zip(entries, appendix.regions, strict=True)],
         "remarks": _remarks(entries, program.remarks),
         "directives": [entry.table for entry in directives.entries],
-        "warnings": [*directives.warnings(program.node_names), *_unmet(options, program), *warnings],
+        "warnings": [*warnings, *_unmet(options, program)],
         "tuner": tuner,
-        "workspace_bytes": objects.workspace_bytes,
+        "workspace_bytes": emission.workspace_bytes,
     }
     return report, appendix.packed()
 

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from doccc.errors import InputError
 from doccc.report.text import printable
+
+if TYPE_CHECKING:
+    from doccc.runtime.metadata import Metadata
 
 KINDS = ("passed", "missed", "analysis")
 PASSES = (
@@ -31,10 +34,19 @@ class RemarkFilter:
         return is_of_kind and (not self.passes or remark["pass"] in self.passes)
 
 
-def remark_lines(report: Mapping[str, Any], wanted: RemarkFilter) -> Iterator[str]:
+def remarks_of(functions: Sequence["Metadata"], wanted: RemarkFilter) -> Iterator[str]:
+    for each in functions:
+        function = each.signature.function if len(each.signature.functions) > 1 else None
+        yield from remark_lines(each.report(), wanted, function)
+
+
+def remark_lines(
+    report: Mapping[str, Any], wanted: RemarkFilter, function: str | None = None
+) -> Iterator[str]:
     has_archs = any(len(region["variants"]) > 1 for region in report["regions"])
     for remark in filter(wanted.keeps, report["remarks"]):
         tags = [remark["kind"], remark["pass"]]
+        tags += [] if function is None else [f"function {function}"]
         tags += [] if remark["region"] is None else [f"region {remark['region']}"]
         tags += [remark["arch"]] if has_archs and remark["arch"] else []
         yield printable(f"{place_of(remark)}: remark: {remark['message']} [{', '.join(tags)}]")

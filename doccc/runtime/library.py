@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import cffi
 
 from doccc.errors import DeviceError, InputError
 from doccc.runtime.forks import Locking
-from doccc.runtime.metadata import Metadata
+from doccc.runtime.metadata import Metadata, SignatureRecord
 from doccc.runtime.signals import POLL_ADDRESS, exception_of_handler
 
 # These mirror abi.h and entry.h, with addresses as integers so that a call needs no casts.
@@ -22,7 +23,7 @@ ffi.cdef("""
     typedef struct { size_t size; int32_t threads, device; } doccc_options;
     typedef struct {
         size_t size; const int64_t *dims; uintptr_t stream; int64_t **output_shapes; int64_t host_memory;
-        void *state; const uint64_t *seed;
+        void *state; const uint64_t *seed; void *function;
     } doccc_call;
     typedef struct { int64_t region; const size_t *slots; size_t bytes; uintptr_t data; } peek;
     typedef struct {
@@ -46,7 +47,7 @@ _STATE_FUNCTIONS = {
     "create": "int (*)(void *, void **)",
     "reset": "int (*)(void *)",
     "copy": "int (*)(void *, void *)",
-    "dims": "int (*)(void *, int64_t *)",
+    "length": "int (*)(void *, int, int64_t *)",
     "read": "int (*)(void *, int, uintptr_t)",
     "write": "int (*)(void *, int, uintptr_t)",
     "destroy": "void (*)(void *)",
@@ -55,7 +56,10 @@ _CALLERS_FAULT = (1, 2)  # DOCCC_INVALID_ARGUMENT and DOCCC_INVALID_DATA
 
 
 class Library:
-    """A library in memory. It is unloaded when the last reference to it, or to a context of it, goes."""
+    """A library in memory. It is unloaded when the last reference to it, or to a context of it, goes.
+
+    `signature` is that of the function that its contexts call unless they are told another.
+    """
 
     def __init__(self, metadata: Metadata) -> None:
         self.signature = metadata.signature
@@ -69,7 +73,6 @@ class Library:
         self.destroy = self._symbol("destroy", "void (*)(void *)")
         self.private = self._symbol("private", "private_table *")
         self._last_error = self._symbol("last_error", "const char *(*)(void)")
-        self._output_shape = self._symbol("output_shape", "int (*)(int64_t *, int, int64_t *)")
         # An earlier library has no state, and lacks these.
         wanted = _STATE_FUNCTIONS if self.signature.state else {}
         self.state_functions = {
@@ -86,17 +89,31 @@ class Library:
         if status:
             raise self.error(status)
 
-    def output_shape(self, dims: Any, output: int) -> tuple[int, ...]:
-        shape = ffi.new("int64_t[]", len(self.signature.outputs[output].shape))
-        self.check(self._output_shape(dims, output, shape))
-        return tuple(shape)
-
     def _symbol(self, suffix: str, c_type: str) -> Any:
         name = f"{self.signature.name}_{suffix}"
         address = _loader.dlsym(self._handle, name.encode())
         if not address:
             raise InputError(f"{self._path} is damaged: it does not export {name}")
         return ffi.cast(c_type, address)
+
+
+class Function:
+    """One function of a library. `handle` selects it in a call."""
+
+    def __init__(self, library: Library, signature: SignatureRecord) -> None:
+        self.library, self.signature = library, signature
+        if signature.function == signature.functions[0]:
+            self.handle = ffi.NULL
+            self._output_shape = library._symbol("output_shape", "int (*)(int64_t *, int, int64_t *)")
+        else:
+            self.handle = library._symbol("function", "void *(*)(const char *)")(signature.function.encode())
+            shape = library._symbol("function_output_shape", "int (*)(void *, int64_t *, int, int64_t *)")
+            self._output_shape = partial(shape, self.handle)
+
+    def output_shape(self, dims: Any, output: int) -> tuple[int, ...]:
+        shape = ffi.new("int64_t[]", len(self.signature.outputs[output].shape))
+        self.library.check(self._output_shape(dims, output, shape))
+        return tuple(shape)
 
 
 class Context(Locking):
@@ -108,14 +125,9 @@ class Context(Locking):
         library.check(library.create(created, options))
         self._library = library
         self._handle = created[0]
-        # Room for the shape of each output that the data size, and NULL for the others.
-        self._shapes = [
-            ffi.new("int64_t[]", len(tensor.shape)) if tensor.is_bounded else ffi.NULL
-            for tensor in library.signature.outputs
-        ]
-        self._shape_table = ffi.new("int64_t *[]", self._shapes) if any(self._shapes) else ffi.NULL
-        fields = {"size": ffi.sizeof("doccc_call"), "output_shapes": self._shape_table}
-        self._call: Any = ffi.new("doccc_call *", fields)
+        self._call: Any = ffi.new("doccc_call *", {"size": ffi.sizeof("doccc_call")})
+        self._function: Function | None = None
+        self.use_function(Function(library, library.signature))
         self._seed: Any = ffi.new("uint64_t *")
         # Not at exit, when another thread may still be inside a call.
         weakref.finalize(self, _destroy, library, self._handle).atexit = False
@@ -135,6 +147,19 @@ class Context(Locking):
         created = ffi.new("void **")
         self._library.check(self._library.state_functions["create"](self._handle, created))
         return created[0]
+
+    def use_function(self, function: Function) -> None:
+        """For the calls that follow."""
+        if function is self._function:
+            return
+        self._function = function
+        # Room for the shape of each output that the data size, and NULL for the others.
+        self._shapes = [
+            ffi.new("int64_t[]", len(tensor.shape)) if tensor.is_bounded else ffi.NULL
+            for tensor in function.signature.outputs
+        ]
+        self._shape_table = ffi.new("int64_t *[]", self._shapes) if any(self._shapes) else ffi.NULL
+        self._call.function, self._call.output_shapes = function.handle, self._shape_table
 
     def use_state(self, handle: Any) -> None:
         """For the calls that follow."""

@@ -2,7 +2,8 @@
 
 import os
 import stat
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -13,9 +14,7 @@ from doccc.runtime.elf import read_sections
 from doccc.runtime.formulas import Formula
 
 ABI_VERSION = 1
-SIGNATURE_SECTION = ".doccc.signature"
-REPORT_SECTION = ".doccc.report"
-APPENDIX_SECTION = ".doccc.appendix"
+MAIN = "main"  # the name of a function that was given none
 
 DTypeName: TypeAlias = Literal[
     "bool",
@@ -58,6 +57,8 @@ class Versioned(msgspec.Struct, frozen=True):
 
 
 class SignatureRecord(Versioned, frozen=True):
+    """One function of a library."""
+
     name: str
     target: Literal["cpu", "cuda"]
     machine: str
@@ -69,17 +70,24 @@ class SignatureRecord(Versioned, frozen=True):
     valid_values: dict[str, tuple[int, int]] = {}  # a range for making up each input that is no float
     conditions: tuple[str, ...] = ()  # what each call's sizes must meet besides their ranges, in words
     passing_sizes: dict[str, int] = {}  # small sizes that meet them, of the dimensions that they read
-    state: tuple[StateRecord, ...] = ()
+    state: tuple[StateRecord, ...] = ()  # all of the library's
+    uses_state: bool = False
+    lengths: dict[str, int] = {}  # for each dimension that the state gives, a cache of that length
     is_random: bool = False
+    function: str = MAIN
+    functions: tuple[str, ...] = (MAIN,)
 
 
 @dataclass(frozen=True)
 class Metadata:
+    """What a library says of one of its functions. `sections` are all that doccc wrote."""
+
     path: Path
     inode: int
     signature: SignatureRecord
     report_json: bytes
     appendix: bytes  # as doccc.report.appendix packs it
+    sections: Mapping[str, bytes] = field(repr=False)
 
     def report(self) -> dict[str, Any]:
         try:
@@ -87,9 +95,27 @@ class Metadata:
         except ValueError as error:
             raise InputError(f"{self.path} has a damaged report: {error}") from error
 
+    def of_function(self, name: str) -> "Metadata":
+        names = self.signature.functions
+        if name not in names:
+            raise InputError(f"{self.path} has no function {name!r}; it has {', '.join(map(repr, names))}")
+        return _decoded(self.path, self.inode, self.sections, names.index(name))
 
-def read_metadata(path: Path) -> Metadata:
-    """Read a library's sections, running none of its code. Any file but a whole doccc library is refused."""
+    def of_each_function(self) -> list["Metadata"]:
+        return [self.of_function(name) for name in self.signature.functions]
+
+
+def sections_of(function: int) -> tuple[str, ...]:
+    """Where the function at this position has its signature, its report and its appendix."""
+    suffix = f".{function}" if function else ""
+    return tuple(f".doccc.{part}{suffix}" for part in ("signature", "report", "appendix"))
+
+
+def read_metadata(path: Path, function: str | None = None) -> Metadata:
+    """Read a library's sections, running none of its code. Any file but a whole doccc library is refused.
+
+    With no `function`, it describes the first.
+    """
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
             raise InputError(f"{path} is not a shared library")
@@ -100,17 +126,22 @@ def read_metadata(path: Path) -> Metadata:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
         raise InputError(f"cannot read {str(path)!r}: {error}") from error
-    if SIGNATURE_SECTION not in sections or REPORT_SECTION not in sections:
+    first = _decoded(path, inode, sections, 0)
+    return first if function is None else first.of_function(function)
+
+
+def _decoded(path: Path, inode: int, sections: Mapping[str, bytes], function: int) -> Metadata:
+    described, report, appendix = map(sections.get, sections_of(function))
+    if described is None or report is None:
         raise InputError(f"{path} is not a library that doccc compiled")
 
     try:
-        version = msgspec.json.decode(sections[SIGNATURE_SECTION], type=Versioned).abi_version
+        version = msgspec.json.decode(described, type=Versioned).abi_version
         if version > ABI_VERSION:
             raise InputError(
                 f"{path} has ABI version {version}, and this doccc knows only {ABI_VERSION}: upgrade doccc"
             )
-        signature = msgspec.json.decode(sections[SIGNATURE_SECTION], type=SignatureRecord)
+        signature = msgspec.json.decode(described, type=SignatureRecord)
     except ValueError as error:
         raise InputError(f"{path} has a damaged signature: {error}") from error
-    appendix = sections.get(APPENDIX_SECTION, b"")
-    return Metadata(path.absolute(), inode, signature, sections[REPORT_SECTION], appendix)
+    return Metadata(path.absolute(), inode, signature, report, appendix or b"", sections)

@@ -1,32 +1,32 @@
 """`load` and `Model`: a compiled library as a Python function."""
 
+import copy
 import os
 import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
 
-from doccc.errors import DeviceError, InputError
-from doccc.runtime import gpu
-from doccc.runtime.arrays import HOST, numpy_dtype
-from doccc.runtime.forks import Locking
-from doccc.runtime.image import Image, Stamp
-from doccc.runtime.library import Context, Library, ffi
-from doccc.runtime.metadata import TensorRecord, read_metadata
+from doccc.errors import InputError
+from doccc.runtime.arrays import numpy_dtype
+from doccc.runtime.image import Stamp
+from doccc.runtime.instance import Instance
+from doccc.runtime.library import Context, ffi
+from doccc.runtime.metadata import MAIN, Metadata, TensorRecord, read_metadata
 from doccc.runtime.scratch import Scratch
-from doccc.runtime.session import Session, locate
+from doccc.runtime.session import Session
 from doccc.runtime.state import State
 
 _INT32_LIMIT = 1 << 31
 
 # Models that were pickled as their paths, by which this process can load those pickles even after a rebuild.
-_pickled: weakref.WeakSet["Model"] = weakref.WeakSet()
+_pickled: weakref.WeakSet[Instance] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -50,35 +50,40 @@ def load(path: str | os.PathLike[str], *, threads: int | None = None, device: ob
     return model
 
 
-class Model(Locking):
-    """A compiled model, from `doccc.load` or `doccc.compile`. Several threads may call it at once."""
+class Model:
+    """A compiled model, from `doccc.load` or `doccc.compile`. Several threads may call it at once.
+
+    It stands for one of the library's `functions`, which is the first unless it came from there.
+    """
 
     def __init__(
         self, path: Path, *, threads: int | None = None, device: object = None, scratch: Scratch | None = None
     ) -> None:
-        super().__init__()
-        self._metadata = read_metadata(path)
-        signature = self._metadata.signature
-        self.path = self._metadata.path
+        metadata = read_metadata(path)
+        threads, device = _check_threads(threads), _check_device(device, metadata.signature.target)
+        self._stand_for(metadata, Instance(metadata, threads, device, scratch))
+
+    def _stand_for(self, metadata: Metadata, instance: Instance) -> None:
+        self._metadata, self._instance = metadata, instance
+        signature = metadata.signature
+        self.path = metadata.path
         self.target = signature.target
         self.inputs = tuple(map(_tensor, signature.inputs))
         self.outputs = tuple(map(_tensor, signature.outputs))
         self.dims = {dim.name: (dim.min, dim.max) for dim in signature.dims}
         self.is_random = signature.is_random
 
-        self._threads = _check_threads(threads)
-        self._device = _check_device(device, self.target)
-        self._scratch = scratch
-        self._image: Image | None = Image(self._metadata)
-        self._session: Session | None = None
-        self._has_state = bool(signature.state)
-        self._state: State | None = None
-        self._closed = False
-        # Mapping the file now keeps this model whole if the path is rebuilt before the first call. A library
-        # for another kind of machine cannot be mapped, and `_bind` raises that error again.
-        self._library: Library | None = None
-        with suppress(DeviceError):
-            self._library = Library(self._metadata)
+    @classmethod
+    def _of(cls, metadata: Metadata, instance: Instance) -> Self:
+        model = object.__new__(cls)
+        model._stand_for(metadata, instance)
+        return model
+
+    @cached_property
+    def functions(self) -> Mapping[str, "Model"]:
+        """The library's functions by name. They share this model's state, and are closed with it."""
+        each = self._metadata.of_each_function()
+        return MappingProxyType({own.signature.function: self._of(own, self._instance) for own in each})
 
     @cached_property
     def report(self) -> dict[str, Any]:
@@ -101,8 +106,8 @@ class Model(Locking):
         if out is not None and not isinstance(out, tuple | list):
             out = (out,)
         handle = None if stream is None else self._stream_handle(stream)
-        session = self._session or self._bind(inputs)
-        if state is not None or self._has_state:
+        session = self._bind(inputs)
+        if state is not None or self._metadata.signature.uses_state:
             state = self._checked(state)
         if seed is not None:
             seed = self._checked_seed(seed)
@@ -128,31 +133,25 @@ class Model(Locking):
     @property
     def state(self) -> State:
         """The model's own state, which a call uses unless it is given another."""
-        with self._lock:
-            self._state = self._state or self.new_state()
-            return self._state
+        return self._instance.own_state()
 
     def new_state(self) -> State:
         """A state with the values that the model was compiled with. Each stream of calls needs its own."""
-        if not self._has_state:
-            raise InputError("the model has no state")
-        return self._bind(()).new_state()
+        return self._instance.new_state()
 
     def reset_state(self) -> None:
         """Start the model's own state again, if it has one."""
-        if self._state:
-            self._state.reset()
+        if state := self._instance.state:
+            state.reset()
 
     def synchronize(self) -> None:
         """Wait for the GPU to finish the calls that have returned, and raise any fault that they met."""
-        if session := self._session:
-            session.synchronize()
+        if contexts := self._instance.contexts:
+            contexts.synchronize()
 
     def close(self) -> None:
         """Free the library and its memory, as soon as the calls under way have returned."""
-        with self._lock:
-            self._closed = True
-            self._session = self._state = self._library = self._image = self._scratch = None
+        self._instance.close()
 
     def __enter__(self) -> Self:
         return self
@@ -162,28 +161,26 @@ class Model(Locking):
 
     def __copy__(self) -> Self:
         """It shares the loaded library, but no workspace and no state, so either may be closed first."""
-        twin = object.__new__(type(self))
-        with self._lock:
-            vars(twin).update(vars(self), dims=dict(self.dims), _session=None)
-            twin._state = self._state and self._state.copy()
-        Locking.__init__(twin)
-        return twin
+        return self._of(self._metadata, copy.copy(self._instance))
 
     def __deepcopy__(self, memo: object) -> Self:
         return self.__copy__()
 
     def __reduce__(self) -> tuple[Callable[..., "Model"], tuple[object, ...]]:
         """A path stands for the library only while it holds that library, and will outlive this process."""
-        image, options = self._image, (self._threads, self._device)
-        if image is None:
-            raise InputError(f"the model {self.path} is closed")
-        if self._scratch or not image.is_at(self.path):
+        instance = self._instance
+        image = instance.require_open()
+        options = instance.threads, instance.device, self._metadata.signature.function
+        if instance.scratch or not image.is_at(self.path):
             return _load_contents, (image.contents(), *options)
-        _pickled.add(self)
+        _pickled.add(instance)
         return _load_unchanged, (self.path, image.stamp, image.digest, *options)
 
     def __repr__(self) -> str:
-        return f"<doccc.Model {str(self.path)!r} for {self.target}{', closed' * self._closed}>"
+        signature = self._metadata.signature
+        function = f" {signature.function!r} of" * (len(signature.functions) > 1)
+        closed = ", closed" * (self._instance.image is None)
+        return f"<doccc.Model{function} {str(self.path)!r} for {self.target}{closed}>"
 
     def _time_regions(self, *inputs: Any, repeats: int = 20) -> list[float]:
         """The seconds that each region takes in one call, in the order of the report."""
@@ -195,7 +192,7 @@ class Model(Locking):
             seconds.extend(context.time_regions(sources, targets, dims, stream, host, repeats))
 
         self._bind(inputs).call(inputs, None, None, time)
-        return seconds
+        return seconds[: len(self.report["regions"])]
 
     def _peek(self, inputs: Sequence[Any], region: int, slots: Sequence[int], into: Any) -> Sequence[Any]:
         """Run up to the end of a region, and return the outputs as they then are.
@@ -209,7 +206,7 @@ class Model(Locking):
     def _checked(self, state: object) -> State:
         if state is None:
             return self.state
-        if not (isinstance(state, State) and self._has_state):
+        if not (isinstance(state, State) and self._metadata.signature.state):
             raise self._wrong_keyword("state", "a state from this model's new_state()")
         return state
 
@@ -224,22 +221,8 @@ class Model(Locking):
         return InputError(f"{keyword}= takes {wanted}.{remedy * is_input}")
 
     def _bind(self, inputs: Sequence[Any]) -> Session:
-        """Take hold of the device: the chosen one, or else the one that `inputs` are on."""
-        with self._lock:
-            if self._closed:
-                raise InputError(f"the model {self.path} is closed")
-            if self._session is None:
-                library = self._library or Library(self._metadata)
-                self._session = Session(library, self._threads or 0, self._choose_device(inputs))
-            return self._session
-
-    def _choose_device(self, inputs: Sequence[Any]) -> int:
-        if self.target == "cpu":
-            return HOST
-        if self._device is not None:
-            return self._device
-        _, device = locate(inputs)
-        return gpu.current_device() if device == HOST else device
+        signature, instance = self._metadata.signature, self._instance
+        return instance.sessions.get(signature.function) or instance.session(signature, inputs)
 
     def _stream_handle(self, stream: object) -> int:
         if self.target == "cpu":
@@ -250,28 +233,30 @@ class Model(Locking):
         return handle
 
 
-def _load_contents(contents: bytes, threads: int | None, device: int | None) -> Model:
+def _load_contents(contents: bytes, threads: int | None, device: int | None, function: str = MAIN) -> Model:
     scratch = Scratch()
     path = scratch.folder / "model.so"
     path.write_bytes(contents)
-    return Model(path, threads=threads, device=device, scratch=scratch)
+    return Model(path, threads=threads, device=device, scratch=scratch).functions[function]
 
 
-def _load_unchanged(path: Path, stamp: Stamp, digest: str, threads: int | None, device: int | None) -> Model:
+def _load_unchanged(
+    path: Path, stamp: Stamp, digest: str, threads: int | None, device: int | None, function: str = MAIN
+) -> Model:
     """The stamp spares reading a file that is the same one. The digest also accepts a copy of it."""
     for original in list(_pickled):
-        twin = original.__copy__()
-        if twin._image and (twin.path, twin._image.digest) == (path, digest):
-            twin._threads, twin._device, twin._state = threads, device, None
-            return twin
+        twin = copy.copy(original)
+        if twin.image and (twin.metadata.path, twin.image.digest) == (path, digest):
+            twin.threads, twin.device, twin.state = threads, device, None
+            return Model._of(twin.metadata.of_function(function), twin)
     model = Model(path, threads=threads, device=device)
-    assert model._image
-    if model._image.stamp != stamp and model._image.digest != digest:
+    image = model._instance.require_open()
+    if image.stamp != stamp and image.digest != digest:
         raise InputError(
             f"{path} has been rebuilt since its model was pickled: put the earlier library back, "
             "or open the new one with doccc.load"
         )
-    return model
+    return model.functions[function]
 
 
 def _tensor(record: TensorRecord) -> Tensor:

@@ -14,8 +14,8 @@ import numpy as np
 
 from doccc.errors import DeviceError, InputError
 from doccc.runtime.arrays import ELSEWHERE, HOST, NUMPY, Framework, GpuFramework, framework_of
-from doccc.runtime.library import Context, Library, ffi
-from doccc.runtime.metadata import TensorRecord
+from doccc.runtime.library import Context, Function, Library, ffi
+from doccc.runtime.metadata import SignatureRecord, TensorRecord
 from doccc.runtime.shapes import Shape, resolve, spell_shape
 from doccc.runtime.state import State
 
@@ -34,24 +34,47 @@ def locate(arrays: Sequence[Any]) -> tuple[Framework, int]:
     return first or NUMPY, HOST
 
 
-class Session:
-    """`device` is HOST for a CPU library. Each thread that calls at the same time gets its own context."""
+class Contexts:
+    """A library's contexts on one device, which is HOST for a CPU. Each call under way has its own."""
 
     def __init__(self, library: Library, threads: int, device: int) -> None:
-        self._inputs, self._outputs = library.signature.inputs, library.signature.outputs
-        self._device = device
-        self._has_bounded = any(tensor.is_bounded for tensor in self._outputs)
-        self._is_random = library.signature.is_random
-        self._resolve = lru_cache(maxsize=256)(partial(resolve, library))
+        self.library, self.device = library, device
         self._create = partial(Context, library, threads, device)
-        self._contexts: list[Context] = []
+        self._all = [self._create()]
         # Popping and appending are atomic, so there is no shared lock to wait for, or to inherit in a fork.
-        self._idle = [self._new_context()]
-        self._library = library
-        self._written = [n for n, tensor in enumerate(self._inputs) if tensor.is_written]
+        self._idle = list(self._all)
+        self.give_back = self._idle.append
+
+    def take(self) -> Context:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            pass
+        self._all.append(context := self._create())
+        return context
 
     def new_state(self) -> State:
-        return State(self._library, self._contexts[0].create_state)
+        return State(self.library, self._all[0].create_state)
+
+    def synchronize(self) -> None:
+        """Wait for every context, even if one reports a fault. One that is busy may hold earlier calls."""
+        if self.device == HOST:
+            return
+        with ExitStack() as waits:
+            for context in self._all:
+                waits.callback(context.synchronize)
+
+
+class Session:
+    """Calls one function. The sessions of a library's functions share its contexts."""
+
+    def __init__(self, contexts: Contexts, signature: SignatureRecord) -> None:
+        self._contexts, self._device = contexts, contexts.device
+        self._signature, self._inputs, self._outputs = signature, signature.inputs, signature.outputs
+        self._function = Function(contexts.library, signature)
+        self._has_bounded = any(tensor.is_bounded for tensor in self._outputs)
+        self._resolve = lru_cache(maxsize=256)(partial(resolve, self._function))
+        self._written = [n for n, tensor in enumerate(self._inputs) if tensor.is_written]
 
     def call(
         self,
@@ -66,9 +89,9 @@ class Session:
 
         A model with state that is given none gets a new one, for this call alone.
         """
-        if not self._library.signature.state:
+        if not self._signature.uses_state:
             return self._call_on_stream(inputs, out, stream, action, None, seed)
-        state = state or self.new_state()
+        state = state or self._contexts.new_state()
         with state._lock:
             return self._call_on_stream(inputs, out, stream, action, state, seed)
 
@@ -91,14 +114,6 @@ class Session:
         # The framework must order its own copies, and the reuse of their memory, by the same stream.
         with framework.using_stream(stream, device):
             return self._call(inputs, out, framework, device, stream, action, state, seed)
-
-    def synchronize(self) -> None:
-        """Wait for every context, even if one reports a fault. One that is busy may hold earlier calls."""
-        if self._device == HOST:
-            return
-        with ExitStack() as waits:
-            for context in self._contexts:
-                waits.callback(context.synchronize)
 
     def _call(
         self,
@@ -125,7 +140,8 @@ class Session:
                     f"input {self._inputs[position].name!r} is written, so it must be contiguous, aligned, "
                     "writable, and on the same device as the other arrays"
                 )
-        lengths = tuple(state.dims.items()) if state else ()
+        caches = self._signature.lengths.items()
+        lengths = tuple((name, state._length_of(tensor)) for name, tensor in caches) if state else ()
         dims, output_shapes = self._resolve(*shapes, lengths=lengths) if lengths else self._resolve(*shapes)
         try:
             copies = []  # keeps them alive until the call has been made
@@ -140,26 +156,17 @@ class Session:
         except (MemoryError, RuntimeError) as error:  # torch reports a failed allocation as the latter
             raise DeviceError(f"cannot allocate or copy the call's arrays: {error}") from error
 
-        context = self._take_idle() or self._new_context()
+        context = self._contexts.take()
         try:
+            context.use_function(self._function)
             if state:
                 context.use_state(state._handle)
-            if self._is_random:
+            if self._signature.is_random:
                 context.use_seed(seed)
             action(context, sources, targets, dims, stream, device == HOST)
             return list(map(_filled_part, out, context.found_shapes())) if self._has_bounded else out
         finally:
-            self._idle.append(context)
-
-    def _new_context(self) -> Context:
-        self._contexts.append(context := self._create())
-        return context
-
-    def _take_idle(self) -> Context | None:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return None
+            self._contexts.give_back(context)
 
     def _check(self, role: str, tensor: TensorRecord, array: Any) -> tuple[int, int | None]:
         """The array's device, and its address if a kernel can use it as it is."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from doccc.errors import InputError
 from doccc.runtime.formulas import dims_in, value_of
-from doccc.runtime.library import Library, ffi
+from doccc.runtime.library import Function, ffi
 from doccc.runtime.metadata import SignatureRecord
 
 Shape = tuple[int, ...]
@@ -17,21 +17,26 @@ def spell_shape(shape: Sequence[int | str]) -> str:
     return f"({', '.join(map(str, shape))})"
 
 
-def resolve(library: Library, *shapes: Shape, lengths: Lengths = ()) -> tuple[Any, list[Shape]]:
+def resolve(function: Function, *shapes: Shape, lengths: Lengths = ()) -> tuple[Any, list[Shape]]:
     """The C array of dimensions, and the outputs' shapes, for inputs of these shapes."""
-    dims = ffi.new("int64_t[]", read_dims(library.signature, shapes, lengths))
-    return dims, [library.output_shape(dims, output) for output in range(len(library.signature.outputs))]
+    dims = ffi.new("int64_t[]", read_dims(function.signature, shapes, lengths))
+    return dims, [function.output_shape(dims, output) for output in range(len(function.signature.outputs))]
 
 
 def read_dims(signature: SignatureRecord, shapes: Sequence[Shape], lengths: Lengths = ()) -> list[int]:
     declared = {dim.name: dim for dim in signature.dims}
     sizes = {dim.name: dim.min for dim in signature.dims if dim.min == dim.max}
-    cached = {tensor.length: 0 for tensor in signature.state if tensor.length} | dict(lengths)
+    cached = dict.fromkeys(signature.lengths, 0) | dict(lengths)
     for cache, length in cached.items():
         if length > declared[cache].max:
             raise InputError(
                 f"the state is full: {cache} is {length}, and the library was built for "
                 f"{declared[cache].max} at most. Reset the state, or compile with a larger --dim"
+            )
+        if length < declared[cache].min:
+            raise InputError(
+                f"the state has {length} for {cache}, and needs {declared[cache].min} at least. "
+                "First call the function that fills it"
             )
     sizes |= cached
     sources = dict.fromkeys(cached, "the state")

@@ -21,6 +21,7 @@ class State(Locking):
         super().__init__()
         self._library, self._create = library, create
         self._handle = create()
+        self._length: Any = ffi.new("int64_t *")
         # Not at exit, when another thread may still be inside a call.
         weakref.finalize(self, _destroy, library, self._handle).atexit = False
 
@@ -32,13 +33,11 @@ class State(Locking):
     @property
     def dims(self) -> dict[str, int]:
         """The lengths of its caches, by the names of their dimensions."""
-        signature = self._library.signature
-        names = {tensor.length for tensor in signature.state if tensor.length}
-        if not names:
-            return {}
-        sizes = ffi.new("int64_t[]", len(signature.dims))
-        self._call("dims", sizes)
-        return {dim.name: sizes[n] for n, dim in enumerate(signature.dims) if dim.name in names}
+        caches = {
+            t.length: n for n, t in reversed(list(enumerate(self._library.signature.state))) if t.length
+        }
+        with self._lock:
+            return {name: self._length_of(tensor) for name, tensor in reversed(caches.items())}
 
     def reset(self) -> None:
         """Give it the values that a new state has."""
@@ -58,6 +57,11 @@ class State(Locking):
 
     def __reduce__(self) -> Any:
         raise InputError("a state cannot be pickled: save dict(state.tensors), and assign those to a new one")
+
+    def _length_of(self, tensor: int) -> int:
+        with self._lock:
+            self._call("length", tensor, self._length)
+            return int(self._length[0])
 
     def _call(self, function: str, *arguments: Any) -> None:
         with self._lock:
@@ -82,7 +86,7 @@ class StateTensors(Mapping[str, NDArray[Any]]):
         with self._state._lock:
             self._state._call("read", position, array.ctypes.data)
             if tensor.length:
-                array = array.take(range(self._state.dims[tensor.length]), tensor.axis)
+                array = array.take(range(self._state._length_of(position)), tensor.axis)
         array.flags.writeable = False  # A write would not reach the state.
         return array
 

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from doccc.runtime import gpu
 from doccc.runtime.arrays import HOST
-from doccc.runtime.library import Context, Library
+from doccc.runtime.library import Function, Library
 from doccc.runtime.metadata import Metadata
-from doccc.runtime.session import Session
+from doccc.runtime.session import Contexts, Session
 from doccc.runtime.shapes import resolve
 
 T = TypeVar("T")
@@ -43,16 +43,18 @@ def prepared_calls(
     """Gives the inputs' dimensions, and a function that times `count` calls and the wait for the last."""
     library = Library(metadata)
     device = HOST if library.signature.target == "cpu" else gpu.current_device()
-    session = Session(library, 0, device)
-    results = session.call(inputs, None, None)  # an ordinary call checks the inputs
-    dims, rooms = resolve(library, *(array.shape for array in inputs))
+    contexts = Contexts(library, 0, device)
+    results = Session(contexts, library.signature).call(
+        inputs, None, None
+    )  # an ordinary call checks the inputs
+    dims, rooms = resolve(Function(library, library.signature), *(array.shape for array in inputs))
     outputs = [np.empty(room, result.dtype) for room, result in zip(rooms, results, strict=True)]
     arrays = [np.ascontiguousarray(array) for array in (*inputs, *outputs)]
-    context = Context(library, 0, device)
-    state = session.new_state() if library.signature.state else None
+    context = contexts.take()
+    state = contexts.new_state() if library.signature.uses_state else None
     if state:
         context.use_state(state._handle)
-    has_caches = bool(state and state.dims)
+    has_caches = bool(library.signature.lengths)
 
     with ExitStack() as stack:
         if device == HOST:

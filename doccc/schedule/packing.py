@@ -27,20 +27,34 @@ def pack_constants(plan: Plan) -> Plan:
     return replace(plan, program=replace(plan.program, regions=tuple(regions), constants=packed))
 
 
-def set_aside(plan: Plan, folder: Path) -> Plan:
-    """Moves large constants to a file, so that they take no memory while another plan is packed."""
-    constants = plan.program.constants
-    if sum(data.nbytes for data in constants.values()) <= _MOST_HELD_BYTES:
-        return plan
-    with tempfile.TemporaryFile(dir=folder) as file:
-        ends = list(accumulate(file.write(data.view(np.uint8).data) for data in constants.values()))
-        file.flush()
-        stored = np.memmap(file, np.uint8, "r")
-    mapped = {
-        name: stored[end - data.nbytes : end].view(data.dtype)
-        for (name, data), end in zip(constants.items(), ends, strict=True)
-    }
-    return replace(plan, program=replace(plan.program, constants=mapped))
+class Packer:
+    """Packs the `count` plans of one library in turn, and holds each constant once for all of them."""
+
+    def __init__(self, folder: Path, count: int) -> None:
+        self._folder, self._left = folder, count
+        self._constants: dict[str, Array] = {}
+
+    def packed(self, plan: Plan) -> Plan:
+        plan = pack_constants(plan)
+        own = plan.program.constants
+        new = {name: data for name, data in own.items() if name not in self._constants}
+        self._left -= 1
+        self._constants |= self._set_aside(new) if self._left else new
+        constants = {name: self._constants[name] for name in own}
+        return replace(plan, program=replace(plan.program, constants=constants))
+
+    def _set_aside(self, constants: dict[str, Array]) -> dict[str, Array]:
+        """Moves large constants to a file, so that they take no memory while another plan is packed."""
+        if sum(data.nbytes for data in constants.values()) <= _MOST_HELD_BYTES:
+            return constants
+        with tempfile.TemporaryFile(dir=self._folder) as file:
+            ends = list(accumulate(file.write(data.view(np.uint8).data) for data in constants.values()))
+            file.flush()
+            stored = np.memmap(file, np.uint8, "r")
+        return {
+            name: stored[end - data.nbytes : end].view(data.dtype)
+            for (name, data), end in zip(constants.items(), ends, strict=True)
+        }
 
 
 def _with_packed(region: Region, given: Mapping[str, Array], packed: dict[str, Array]) -> Region:

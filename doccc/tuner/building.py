@@ -8,12 +8,13 @@ from pathlib import Path
 from doccc.backends import backend_for
 from doccc.codegen.backend import Backend, Objects
 from doccc.codegen.cache import Cache
-from doccc.codegen.library import link_library
+from doccc.codegen.library import Function, link_library
 from doccc.codegen.toolchain import Built, Unit
 from doccc.ir.addressing import evaluate
 from doccc.ir.index import Atom
 from doccc.ir.program import Region
 from doccc.options import Options, TargetName
+from doccc.runtime.metadata import MAIN
 from doccc.schedule.packing import pack_constants
 from doccc.schedule.scheduler import Plan, apply_choices
 from doccc.schedule.selection import Choice
@@ -75,7 +76,7 @@ def build(spec: BuildSpec, folder: Path | None, jobs: int, uses_cache: bool) -> 
     libraries = []
     for name, plan in plans.items():
         path = (folder or work) / f"{name}.so"
-        _link(plan, backend.build([plan], compile_units), spec.target, backend, store, path)
+        _link(plan, backend.build([[plan]], compile_units), spec.target, backend, store, path)
         libraries.append(Library(path if folder else path.read_bytes(), _shapes(plan, spec.instances)))
     return Libraries(*libraries)
 
@@ -88,8 +89,7 @@ def _link(
         name=None,
         target=target,
         archs=backend.archs,
-        signature=plan.program.signature,
-        report={"regions": [{}] * len(plan.program.regions)},
+        functions={MAIN: Function(plan.program.signature, {"regions": [{}] * len(plan.program.regions)})},
         objects=objects.files,
         blobs=objects.blobs,
         toolchain=backend.toolchain,

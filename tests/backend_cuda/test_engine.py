@@ -17,7 +17,7 @@ import doccc
 from doccc.runtime import gpu
 from doccc.runtime.library import Context, Library, ffi
 from doccc.runtime.metadata import read_metadata
-from doccc.runtime.session import Session
+from doccc.runtime.session import Contexts, Session
 from doccc.runtime.timing import time_library
 from tests.backend_cuda.driver import Driver
 from tests.directives.support import drawn, named_model
@@ -319,14 +319,15 @@ def test_threads_get_their_own_answers_and_keep_no_context(path):
 
 
 def test_synchronize_waits_for_a_context_that_a_caller_holds(driver, path):
-    session, call = Session(Library(read_metadata(path)), 0, 0), Buffers(driver)
+    metadata = read_metadata(path)
+    contexts, call = Contexts(Library(metadata), 0, 0), Buffers(driver)
 
     def while_holding(context, *_):
         call.run(context, driver.stream())
-        session.synchronize()
+        contexts.synchronize()
         call.check()
 
-    session.call(layer_inputs(), None, None, while_holding)
+    Session(contexts, metadata.signature).call(layer_inputs(), None, None, while_holding)
 
 
 def test_contexts_share_the_weights_and_the_last_frees_everything(emulator, path):

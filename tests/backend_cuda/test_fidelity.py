@@ -47,7 +47,7 @@ def cuda_of(plan):
         raise _EmittedError("\n".join(unit.source for unit in units))
 
     with pytest.raises(_EmittedError) as stopped:
-        CudaBackend(Options("cuda", "tf32", (plan.arch,))).build([plan], stop)
+        CudaBackend(Options("cuda", "tf32", (plan.arch,))).build([[plan]], stop)
     return re.sub(r"_[0-9a-f]{12}", "", str(stopped.value))
 
 

@@ -34,7 +34,7 @@ def test_one_variant_runs_at_any_size_and_a_written_schedule_gives_the_same(cuda
     model, options = attending(), {"target": "cuda", "precision": "fp16"}
     dims = {"batch": (1, 200), "length": (1, 70)}
     library = doccc.compile(model, arch="sm_90a", dims=dims, **options)
-    entries = tomllib.loads(schedule_text(library.report))["region"]
+    entries = tomllib.loads(schedule_text({"main": library.report}))["region"]
     default, directed = (planned(model, *own, dims=dims, **options) for own in ((), entries))
 
     assert len(default.variants[-1]) > 1

@@ -184,7 +184,9 @@ def test_only_directives_that_can_have_no_effect_give_warnings():
             {"match": "a", "arch": "sm_90"},
         )
     )
-    metal, arch, nothing = Directives(entries, "cpu", ["x86-64-v3"]).warnings([["a"], ["b"]])
+    directives = Directives(entries, "cpu", ["x86-64-v3"])
+    matching = directives.matching([["a"], ["b"]])
+    metal, arch, nothing = directives.warnings(matching)
 
     assert "metal has no control of registers" in metal
     assert "arch 'sm_90' are not used" in arch
@@ -198,7 +200,7 @@ def test_written_entries_select_one_region_each_whatever_the_nodes_are_called():
         {"id": n, "kind": "map", "nodes": names, "variants": [{**variant, "parameters": {"rows": n}}]}
         for n, names in enumerate(nodes)
     ]
-    entries = read_directives(tomllib.loads(schedule_text({"regions": regions})))
+    entries = read_directives(tomllib.loads(schedule_text({"main": {"regions": regions}})))
     selections = Directives(entries, "cuda", ["sm_80"]).selections(nodes)
 
     assert [[entry.parameters["rows"] for entry in own] for own in selections] == [[n] for n in range(7)]

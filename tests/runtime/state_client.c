@@ -24,7 +24,7 @@ int main(void) {
   const doccc_signature *signature = decoder_signature();
   decoder_context *context;
   decoder_state *first, *second;
-  int64_t dims[2] = {-1, -1};
+  int64_t length;
   float calls = 7;
   CHECK(signature->input_count == 1 && signature->output_count == 1 && signature->state_count == 3);
   CHECK(signature->state[0]->shape[1] == 70 && signature->state[0]->dims[1] == 0);
@@ -40,10 +40,12 @@ int main(void) {
   CHECK(step(context, second, -1, 1) == DOCCC_INVALID_ARGUMENT && strstr(decoder_last_error(), "is full"));
   decoder_destroy(context);
 
-  CHECK(decoder_state_dims(first, dims) == DOCCC_OK && dims[0] == 30 && dims[1] == -1);
+  CHECK(decoder_state_length(first, 1, &length) == DOCCC_OK && length == 30);
+  CHECK(decoder_state_length(first, 2, &length) == DOCCC_INVALID_ARGUMENT);
   CHECK(decoder_state_read(second, 2, &calls) == DOCCC_OK && calls == 9);
   CHECK(decoder_state_read(second, 3, &calls) == DOCCC_INVALID_ARGUMENT);
-  CHECK(decoder_state_reset(second) == DOCCC_OK && decoder_state_dims(second, dims) == DOCCC_OK && dims[0] == 0);
+  CHECK(decoder_state_reset(second) == DOCCC_OK);
+  CHECK(decoder_state_length(second, 0, &length) == DOCCC_OK && length == 0);
   decoder_state_destroy(first);
   decoder_state_destroy(second);
   return 0;

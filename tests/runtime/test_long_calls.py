@@ -69,7 +69,7 @@ def signalled(handler=signal.default_int_handler):
 def spinning(path):
     """Another thread is in an endless call that holds the library's threads."""
     with doccc.load(path, threads=3) as model, ThreadPoolExecutor(1) as pool:
-        (context,) = model._session._contexts
+        (context,) = model._instance.contexts._all
         call = pool.submit(spin, model, FOR_EVER, WIDEST if model.target == "cpu" else 1)
         time.sleep(0.2)
         try:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from doccc.codegen.cache import Cache
-from doccc.codegen.library import link_library
+from doccc.codegen.library import Function, link_library
 from doccc.codegen.toolchain import Toolchain, Unit
 from doccc.ir.index import Dim
 from doccc.ir.program import Port, Signature
@@ -51,13 +51,12 @@ REPORT = {
 TOOLCHAIN = Toolchain()
 
 
-def build_toy(path, *, weights=WEIGHTS, source=SOURCE, **changes):
+def build_toy(path, *, weights=WEIGHTS, source=SOURCE, signature=SIGNATURE, **changes):
     arguments = {
         "name": None,
         "target": "cpu",
         "archs": ["any"],
-        "signature": SIGNATURE,
-        "report": REPORT,
+        "functions": {"main": Function(signature, REPORT)},
         "blobs": {"toy_weights": [(0, weights)]},
         "toolchain": TOOLCHAIN,
         "cache": Cache(),

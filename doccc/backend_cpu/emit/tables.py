@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.emit.kernel import KernelSource
@@ -19,9 +20,10 @@ WEIGHTS_SYMBOL = "doccc_weights"
 
 @dataclass(frozen=True)
 class Variant:
-    """All that runs the model on one chip."""
+    """All that runs one function on one chip."""
 
     chip: Chip
+    label: str
     program: Program
     launches: Sequence[Launch]
     kernels: Mapping[Kernel, KernelSource]
@@ -33,19 +35,22 @@ class Variant:
         return max((source.scratch_bytes for source in self.kernels.values()), default=0)
 
 
-def print_tables(variants: Sequence[Variant], region_count: int) -> str:
+def print_tables(functions: Sequence[Sequence[Variant]]) -> str:
     out = Writer()
     out.line('#include "doccc/cpu/model.h"')
     out.line('#include "doccc/index.h"')
     out.line("using doccc::Place;")
     out.line(f'extern "C" const unsigned char {WEIGHTS_SYMBOL}[];')
-    plans = [_print_variant(out, variant) for variant in variants]
-    out.line(f"static const doccc::Plan plans[] = {{{', '.join(plans)}}};")
-    archs = " and ".join(variant.chip.name for variant in variants)
-    output_count = len(variants[0].program.signature.outputs)
-    most_checks = max((len(checks) for variant in variants for checks in variant.checks), default=0)
-    counts = f"{len(plans)}, {region_count}, {output_count}, {most_checks}"
-    fields = f'"{archs}", plans, {counts}, {WEIGHTS_SYMBOL}'
+    entry_points = []
+    for number, variants in enumerate(functions):
+        plans = [_print_variant(out, variant) for variant in variants]
+        out.line(f"static const doccc::Plan plans{number}[] = {{{', '.join(plans)}}};")
+        program = variants[0].program
+        entry_points.append(f"{{plans{number}, {len(program.regions)}, {len(program.signature.outputs)}}}")
+    out.line(f"static const doccc::EntryPoint functions[] = {{{', '.join(entry_points)}}};")
+    archs = " and ".join(variant.chip.name for variant in functions[0])
+    most_checks = max((len(checks) for variant in chain(*functions) for checks in variant.checks), default=0)
+    fields = f'"{archs}", {len(functions[0])}, functions, {len(functions)}, {most_checks}, {WEIGHTS_SYMBOL}'
     out.line(f"const doccc::Model doccc::model = {{{fields}}};")
     return out.text()
 
@@ -56,29 +61,29 @@ def _print_variant(out: Writer, variant: Variant) -> str:
     def name_of(dim: Axis | Dim) -> str:
         return f"dims[{variant.program.signature.all_dims.index(dim)}]"
 
-    level = variant.chip.level
+    label = variant.label
     for kernel, source in variant.kernels.items():
         out.line(f"doccc::Kernel {source.symbol};")
         steps = c_index(kernel.loop.axis.extent, name_of)
         out.line(f"static int64_t {source.symbol}_steps(const int64_t* dims) {{ return {steps}; }}")
-    with out.block(f"static const Place arguments_{level}[] =", "};"):
+    with out.block(f"static const Place arguments_{label}[] =", "};"):
         for launch in variant.launches:
             places = (variant.memory.places[buffer.name] for buffer in launch.arguments)
             out.line(" ".join(f"{{Place::{place.home}, {place.offset}}}," for place in places))
         out.line("{},")
     movers = [_print_mover(out, variant, number, name_of) for number in range(len(variant.launches))]
     count = 0
-    with out.block(f"static const doccc::Launch launches_{level}[] =", "};"):
+    with out.block(f"static const doccc::Launch launches_{label}[] =", "};"):
         for launch, checks, mover in zip(variant.launches, variant.checks, movers, strict=True):
             symbol = variant.kernels[launch.kernel].symbol
             numbers = f"{count}, {launch.region}, {checks.start}, {len(checks)}"
             out.line(f"{{{symbol}, {symbol}_steps, {numbers}, {mover}}},")
             count += len(launch.arguments)
         out.line("{},")
-    flow = print_flow(out, level, variant.program, variant.launches, variant.memory)
-    arena = print_arena(out, level, variant.memory, variant.program.signature)
-    tables = f"launches_{level}, {flow}, arguments_{level}, {count}"
-    return f"{{doccc::Level::{level}, {tables}, {arena}, {variant.scratch_bytes}}}"
+    flow = print_flow(out, label, variant.program, variant.launches, variant.memory)
+    arena = print_arena(out, label, variant.memory, variant.program.signature)
+    tables = f"launches_{label}, {flow}, arguments_{label}, {count}"
+    return f"{{doccc::Level::{variant.chip.level}, {tables}, {arena}, {variant.scratch_bytes}}}"
 
 
 def _print_mover(out: Writer, variant: Variant, number: int, name_of: NameOf) -> str:
@@ -86,7 +91,7 @@ def _print_mover(out: Writer, variant: Variant, number: int, name_of: NameOf) ->
     shifts = [variant.memory.places[buffer.name].shift for buffer in variant.launches[number].arguments]
     if not any(shifts):
         return "nullptr"
-    name = f"move_windows_{variant.chip.level}_{number}"
+    name = f"move_windows_{variant.label}_{number}"
     with out.block(f"static void {name}(void** arguments, void* const* places, const int64_t* dims)"):
         for n, shift in enumerate(shifts):
             if shift:

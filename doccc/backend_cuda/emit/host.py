@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.constants import FAULT_KERNEL_THREADS, HOPPER
@@ -17,7 +18,7 @@ from doccc.codegen.launches import Kernel, Launch
 from doccc.codegen.memory import MemoryPlan, Place
 from doccc.ir.control import streams_in
 from doccc.ir.index import Axis, Dim, Index
-from doccc.ir.program import Program, Signature, Tile
+from doccc.ir.program import Program, Tile
 from doccc.ir.types import DType
 
 _ELEMENTS = {
@@ -32,9 +33,10 @@ _ELEMENTS = {
 
 @dataclass(frozen=True)
 class Executable:
-    """All that one architecture runs. `modules` holds the kernels of each fat binary, by its symbol."""
+    """One function on one architecture. `modules` holds the kernels of each fat binary, by its symbol."""
 
     chip: Chip
+    label: str
     program: Program
     steps: Sequence[tuple[Launch, LaunchRole]]
     modules: Mapping[str, Sequence[Emitted]]
@@ -47,26 +49,16 @@ class Executable:
         return next(iter(self.modules)) if any(self.checks) else None
 
 
-def host_source(
-    executables: Sequence[Executable], signature: Signature, weight_bytes: int, regions: int
-) -> str:
-    out = Writer()
+def host_source(functions: Sequence[Sequence[Executable]], weight_bytes: int) -> str:
+    out, executables = Writer(), list(chain(*functions))
     out.line('#include "doccc/host/plan.h"')
     out.line('#include "doccc/index.h"')
     for symbol in ("doccc_weights", *(symbol for e in executables for symbol in e.modules)):
         out.line(f'extern "C" const unsigned char {symbol}[];')
     with out.block("namespace doccc"):
-        plans = [_PlanWriter(out, executable, signature).write() for executable in executables]
-        _array(out, "Plan plans", plans)
-        _array(
-            out, "size_t most_bytes", [str(p.buffer.most_bytes) for p in signature.inputs + signature.outputs]
-        )
-        counts = (
-            *map(len, (signature.dims, signature.inner_dims, signature.inputs, signature.outputs)),
-            regions,
-            sum(len(checks) for executable in executables for checks in executable.checks),
-        )
-        members = ("plans", len(plans), "doccc_weights", weight_bytes, *counts, "most_bytes")
+        _array(out, "Plan plans", [_PlanWriter(out, executable).write() for executable in executables])
+        check_count = sum(len(checks) for executable in executables for checks in executable.checks)
+        members = ("plans", len(functions), len(functions[0]), "doccc_weights", weight_bytes, check_count)
         out.line(f"const Library kLibrary = {_braced(members)};")
     return out.text()
 
@@ -82,11 +74,11 @@ def _array(out: Writer, declaration: str, rows: Sequence[str]) -> None:
 
 
 class _PlanWriter:
-    def __init__(self, out: Writer, executable: Executable, signature: Signature) -> None:
+    def __init__(self, out: Writer, executable: Executable) -> None:
         self._out = out
         self._executable = executable
         self._dims: dict[Axis | Dim, str] = {
-            dim: f"frame.dims[{n}]" for n, dim in enumerate(signature.all_dims)
+            dim: f"frame.dims[{n}]" for n, dim in enumerate(executable.program.signature.all_dims)
         }
         self._streams = streams_in(executable.program.steps)
         self._kernels: dict[Kernel, tuple[int, Emitted]] = {}
@@ -99,7 +91,9 @@ class _PlanWriter:
             self._executable.modules,
             self._executable.steps,
         )
-        with out.block(f"namespace {chip.arch}"):
+        label = self._executable.label
+        with out.block(f"namespace {label}"):
+            counts = self._counts()
             kernels: list[str] = []
             for module, emitted in ((n, e) for n, group in enumerate(modules.values()) for e in group):
                 self._kernels[emitted.kernel] = len(kernels), emitted
@@ -129,12 +123,20 @@ class _PlanWriter:
                     arguments = ", ".join(("frame", "launch", str(role.value), *pointers))
                     out.line(f"case {position}: return {launch.kernel.name}({arguments});")
         memory, launches = self._executable.memory, [launch for launch, _ in steps]
-        flow = print_flow(out, chip.arch, self._executable.program, launches, memory)
-        arena = print_arena(out, chip.arch, memory, self._executable.program.signature)
+        flow = print_flow(out, label, self._executable.program, launches, memory)
+        arena = print_arena(out, label, memory, self._executable.program.signature)
         tables = (("modules", modules), ("kernels", kernels), ("steps", steps), ("parts", parts))
-        counted = (item for name, table in tables for item in (f"{chip.arch}::{name}", len(table)))
+        counted = (item for name, table in tables for item in (f"{label}::{name}", len(table)))
         served = (f'"{chip.arch}"', chip.capability, chip.highest_capability)
-        return _braced((*served, *counted, flow, arena, fault_kernel, f"{chip.arch}::describe"))
+        return _braced((counts, *served, *counted, flow, arena, fault_kernel, f"{label}::describe"))
+
+    def _counts(self) -> str:
+        program = self._executable.program
+        signature = program.signature
+        sizes = [str(port.buffer.most_bytes) for port in signature.inputs + signature.outputs]
+        _array(self._out, "size_t most_bytes", sizes)
+        counted = (signature.dims, signature.inner_dims, signature.inputs, signature.outputs, program.regions)
+        return _braced((*map(len, counted), f"{self._executable.label}::most_bytes"))
 
     def _step(self, launch: Launch, checks: range) -> str:
         homes = {self._executable.memory.places[buffer.name].home for buffer in launch.arguments}

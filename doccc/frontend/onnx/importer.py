@@ -5,7 +5,7 @@ import re
 from collections import ChainMap, defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 
@@ -18,12 +18,11 @@ from doccc.frontend.onnx import contrib, operators, schemas
 from doccc.frontend.onnx.inputs import input_shapes
 from doccc.frontend.onnx.loading import array_of, check_text, dense_array, element_type, read_model
 from doccc.frontend.onnx.node import TRANSLATIONS, AnyRank, Node, Value
-from doccc.frontend.onnx.state import StateInput, paired
-from doccc.frontend.sizes import Shape, require
+from doccc.frontend.onnx.state import StatePlan, StateTensor, plan_state
+from doccc.frontend.sizes import require
 from doccc.frontend.unification import with_unified_sizes
-from doccc.ir.addressing import dims_in
 from doccc.ir.nests import Source
-from doccc.ir.program import Program
+from doccc.ir.program import Program, Signature
 from doccc.ir.types import Array
 from doccc.options import ImportOptions
 
@@ -34,48 +33,58 @@ _STANDARD = ("", "ai.onnx")
 
 
 def import_onnx(model: onnx.ModelProto | Path, options: ImportOptions) -> Program:
-    path = model if isinstance(model, Path) else None
-    proto = read_model(model) if isinstance(model, Path) else model
-    require(proto.graph.output, f"{path or 'the model'} has no graph with outputs")
-    limits.check_nodes(len(proto.graph.node))
-    check_text(proto)
-    opset, newest = _opset(proto.opset_import), min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
-    require(proto.opset_import, f"{path or 'the model'} names no opset; the file may be cut off")
-    require(opset <= newest, f"the model has opset {opset}, but the newest that doccc knows is {newest}")
-    _Importer(Graph(), proto, path).check_supported(proto.graph.node, opset)
+    source = OnnxModel(model, options)
+    return source.imported(plan_state(options.state, [source]))
 
-    weights = _initializers(proto.graph, path)
-    declared = [value for value in proto.graph.input if value.name not in weights]
-    names = ports.renamed([value.name for value in declared], options.input_names, "input")
-    output_names = ports.renamed([value.name for value in proto.graph.output], options.output_names, "output")
-    require(len(set(names)) == len(names), "two of the model's inputs have one name")
-    shapes = input_shapes(dict(zip(names, declared, strict=True)), options)
 
-    def build(graph: Graph, fed_by: Mapping[str, str], next_shapes: Mapping[str, Shape]) -> Program:
-        scope, state = _Scope(opset), {}
-        for value, name, shape in zip(declared, names, shapes, strict=True):
-            dtype = element_type(value.type.tensor_type.elem_type)
-            if output := fed_by.get(name):
-                state[output] = StateInput.declared(graph, name, shape, dtype, next_shapes.get(output, ()))
-            scope.values[value.name] = state[output].value if output else graph.input(name, shape, dtype)
-        results = _Importer(graph, proto, path).run_graph(proto.graph, weights, scope)
-        outputs = list(zip(output_names, map(_checked_output, proto.graph.output, results), strict=True))
-        for name, tensor in outputs:
-            if name in state:
-                state[name].feed(tensor)
-        return graph.finish((name, tensor) for name, tensor in outputs if name not in state)
+class OnnxModel:
+    """A model that is read and checked, with the shapes of its `inputs` and the names of its `outputs`."""
 
-    def imported(fed_by: Mapping[str, str], next_shapes: Mapping[str, Shape]) -> Program:
-        return with_unified_sizes(
-            partial(build, fed_by=fed_by, next_shapes=next_shapes), chain(*shapes), options
-        )
+    def __init__(self, model: onnx.ModelProto | Path, options: ImportOptions) -> None:
+        self._options = options
+        self._path = path = model if isinstance(model, Path) else None
+        self._proto = proto = read_model(model) if isinstance(model, Path) else model
+        require(proto.graph.output, f"{path or 'the model'} has no graph with outputs")
+        limits.check_nodes(len(proto.graph.node))
+        check_text(proto)
+        opset, newest = _opset(proto.opset_import), min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
+        require(proto.opset_import, f"{path or 'the model'} names no opset; the file may be cut off")
+        require(opset <= newest, f"the model has opset {opset}, but the newest that doccc knows is {newest}")
+        _Importer(Graph(), proto, path).check_supported(proto.graph.node, opset)
 
-    fed_by = {name: output for output, name in paired(options.state, output_names, names).items()}
-    next_shapes = {}
-    if any(dims_in(*shape) for name, shape in zip(names, shapes, strict=True) if name in fed_by):
-        # A cache's capacity follows from the most that one call may leave in it.
-        next_shapes = {port.name: port.shape for port in imported({}, {}).signature.outputs}
-    return diagnostics.check_reads(imported(fed_by, next_shapes))
+        self._weights = _initializers(proto.graph, path)
+        declared = [value for value in proto.graph.input if value.name not in self._weights]
+        names = ports.renamed([value.name for value in declared], options.input_names, "input")
+        require(len(set(names)) == len(names), "two of the model's inputs have one name")
+        self._declared = dict(zip(names, declared, strict=True))
+        self.inputs = dict(zip(names, input_shapes(self._declared, options), strict=True))
+        self.outputs = ports.renamed([v.name for v in proto.graph.output], options.output_names, "output")
+
+    @cached_property
+    def stateless(self) -> Signature:
+        """Its signature if nothing is state."""
+        return self._program(StatePlan({}, {})).signature
+
+    def imported(self, plan: StatePlan) -> Program:
+        return diagnostics.check_reads(self._program(plan))
+
+    def _program(self, plan: StatePlan) -> Program:
+        return with_unified_sizes(partial(self._build, plan), chain(*self.inputs.values()), self._options)
+
+    def _build(self, plan: StatePlan, graph: Graph) -> Program:
+        proto, state = self._proto, {}
+        scope = _Scope(_opset(proto.opset_import))
+        for name, value in self._declared.items():
+            shape, dtype = self.inputs[name], element_type(value.type.tensor_type.elem_type)
+            if name in plan.types:
+                state[name] = StateTensor.read(graph, name, shape, dtype, plan.types[name])
+            scope.values[value.name] = state[name].value if name in state else graph.input(name, shape, dtype)
+        results = _Importer(graph, proto, self._path).run_graph(proto.graph, self._weights, scope)
+        outputs = list(zip(self.outputs, map(_checked_output, proto.graph.output, results), strict=True))
+        for output, tensor in outputs:
+            if fed := plan.feeds.get(output):
+                (state.get(fed) or StateTensor.unread(fed, tensor, plan.types[fed])).feed(tensor)
+        return graph.finish((name, tensor) for name, tensor in outputs if name not in plan.feeds)
 
 
 def _initializers(graph: onnx.GraphProto, path: Path | None) -> dict[str, Array]:

@@ -24,7 +24,7 @@ def input_shapes(inputs: Mapping[str, onnx.ValueInfoProto], options: ImportOptio
     """A size with no name is called `INPUT_AXIS`. One such as `past + 1` follows from its parts."""
     declared = {name: _declared(name, value, options) for name, value in inputs.items()}
     symbols = [size for sizes in declared.values() for size in sizes if isinstance(size, str)]
-    ports.check_known(
+    options = ports.known_options(
         options, symbols + [part for symbol in symbols for part in _parts(symbol)], list(inputs)
     )
     names = [name for symbol in symbols for name in ([symbol] if symbol in options.dims else _parts(symbol))]

@@ -1,20 +1,64 @@
 """Turns the inputs that an ONNX model's outputs feed into state, which starts as zeros or empty."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from doccc.frontend.graph import Graph, Tensor
 from doccc.frontend.ops import caches
 from doccc.frontend.sizes import Shape, replaced, require, require_equal, text
 from doccc.ir.addressing import dims_in
-from doccc.ir.index import Dim, Index, upper
-from doccc.ir.program import Growth, Role
+from doccc.ir.index import Dim, Index, bounds, upper
+from doccc.ir.program import Growth, Role, Signature
 from doccc.ir.types import DType
 
+_GROWTH = (
+    "the state {name!r} has the shape {shape}, but may grow only along one named dimension, "
+    "from empty. Fix the others, and give that one a range such as --dim NAME=0..4096"
+)
 
-def paired(patterns: Mapping[str, str], outputs: Sequence[str], inputs: Sequence[str]) -> dict[str, str]:
-    """The input that each output feeds. A `*` matches the same text in both names."""
+
+class Ports(Protocol):
+    """What `plan_state` asks of a model."""
+
+    inputs: dict[str, Shape]
+    outputs: list[str]
+
+    @property
+    def stateless(self) -> Signature: ...
+
+
+@dataclass(frozen=True)
+class StateType:
+    """A cache has its capacity in `shape`, and grows along `axis`."""
+
+    shape: Shape
+    axis: int | None = None
+
+
+@dataclass(frozen=True)
+class StatePlan:
+    """`feeds` has the input that each output feeds, and `types` has those inputs."""
+
+    feeds: Mapping[str, str]
+    types: Mapping[str, StateType]
+
+
+def plan_state(patterns: Mapping[str, str], models: Sequence[Ports]) -> StatePlan:
+    """An output of one of a library's functions may feed the input of any."""
+    outputs = list(dict.fromkeys(name for model in models for name in model.outputs))
+    feeds = _paired(patterns, outputs, list(dict.fromkeys(name for model in models for name in model.inputs)))
+    for model in models:
+        fed = Counter(feeds[output] for output in model.outputs if output in feeds)
+        for name, count in fed.items():
+            require(count == 1, f"--state has two outputs feed the input {name!r}")
+    return StatePlan(feeds, {name: _type_of(name, feeds, models) for name in feeds.values()})
+
+
+def _paired(patterns: Mapping[str, str], outputs: Sequence[str], inputs: Sequence[str]) -> dict[str, str]:
+    """A `*` matches the same text in both names."""
     pairs: dict[str, str] = {}
     for pattern, template in patterns.items():
         option = f"--state {pattern}={template}"
@@ -28,15 +72,41 @@ def paired(patterns: Mapping[str, str], outputs: Sequence[str], inputs: Sequence
             require(
                 name in inputs, f"{option}: there is no input {name!r}, only {', '.join(map(repr, inputs))}"
             )
-            require(name not in pairs.values(), f"{option}: two outputs would feed the input {name!r}")
             require(
                 pairs.setdefault(match.string, name) == name, f"{option}: {match.string!r} is paired twice"
             )
     return pairs
 
 
+def _type_of(name: str, feeds: Mapping[str, str], models: Sequence[Ports]) -> StateType:
+    """A cache's capacity follows from the most that one call may leave in it."""
+    read = [model.inputs[name] for model in models if name in model.inputs]
+    shape = next((own for own in read if dims_in(*own)), None)
+    if shape is None:
+        return StateType(read[0])
+    open_axes = [axis for axis, size in enumerate(shape) if dims_in(size)]
+    shapes, is_filled_elsewhere = list(read), False
+    for model in (model for model in models if name in map(feeds.get, model.outputs)):
+        ports = model.stateless
+        (fed,) = (port.shape for port in ports.outputs if feeds.get(port.name) == name)
+        require(len(fed) == len(shape), f"the state {name!r} is fed with the shape {text(fed)}")
+        shapes.append(fed)
+        is_filled_elsewhere |= name not in model.inputs
+        for own in (port.shape for port in ports.inputs if port.name == name):
+            for size in (own[axis] for axis in open_axes if own[axis] == fed[axis]):
+                is_passed_on = len(models) > 1 and len(open_axes) == 1
+                require(
+                    is_passed_on, f"the state {name!r} needs one size for {text(size)}. Give it with --dim"
+                )
+    axis = open_axes[0]
+    starts_empty = is_filled_elsewhere or bounds(shape[axis])[0] == 0
+    require(len(open_axes) == 1 and starts_empty, _GROWTH.format(name=name, shape=text(shape)))
+    capacity = max(upper(own[axis]) for own in shapes if len(own) == len(shape))
+    return StateType(replaced(shape, axis, capacity), axis)
+
+
 @dataclass(frozen=True)
-class StateInput:
+class StateTensor:
     """`value` is what the model sees of `table`: all of it, or as much as is filled along `axis`."""
 
     name: str
@@ -45,27 +115,24 @@ class StateInput:
     axis: int | None = None
 
     @staticmethod
-    def declared(graph: Graph, name: str, shape: Shape, dtype: DType, next_shape: Shape) -> "StateInput":
-        """`next_shape` is that of the output which feeds it, or else empty if no size is open."""
-        open_axes = [axis for axis, size in enumerate(shape) if dims_in(size)]
-        if not open_axes:
+    def read(graph: Graph, name: str, shape: Shape, dtype: DType, kept: StateType) -> "StateTensor":
+        """For a model that has it as an input."""
+        if (axis := kept.axis) is None:
             table = graph.input(name, shape, dtype, Role.STATE)
-            return StateInput(name, table, table)
-        require(len(next_shape) == len(shape), f"the state {name!r} is fed with the shape {text(next_shape)}")
-        sizes = [graph.rules.declared(size) for size in shape]
-        for axis in open_axes:
-            grows = next_shape[axis] != graph.unified(shape[axis])
-            require(grows, f"the state {name!r} needs one size for {text(sizes[axis])}. Give it with --dim")
-        axis, length = open_axes[0], sizes[open_axes[0]]
-        require(
-            len(open_axes) == 1 and isinstance(length, Dim) and length.low == 0,
-            f"the state {name!r} has the shape {text(shape)}, but may grow only along one named dimension, "
-            "from empty. Fix the others, and give that one a range such as --dim NAME=0..4096",
-        )
+            return StateTensor(name, table, table)
+        length = graph.rules.declared(shape[axis])
+        require(isinstance(length, Dim), _GROWTH.format(name=name, shape=text(shape)))
         assert isinstance(length, Dim)
-        capacity = replaced(shape, axis, max(length.high, upper(next_shape[axis])))
-        table = graph.input(name, capacity, dtype, Role.STATE, growth=Growth(axis, length, length))
-        return StateInput(name, table, caches.filled_part(table, axis, graph.unified(length)), axis)
+        capacity = replaced(shape, axis, kept.shape[axis])
+        table = graph.input(name, capacity, dtype, Role.STATE, Growth(axis, length, length))
+        return StateTensor(name, table, caches.filled_part(table, axis, graph.unified(length)), axis)
+
+    @staticmethod
+    def unread(name: str, new: Tensor, kept: StateType) -> "StateTensor":
+        """For a model that only fills it, for other functions."""
+        growth = None if kept.axis is None else Growth(kept.axis, None, 0)
+        table = new.graph.input(name, kept.shape, new.dtype, Role.STATE, growth)
+        return StateTensor(name, table, table, kept.axis)
 
     def feed(self, new: Tensor) -> None:
         graph, axis = new.graph, self.axis

@@ -58,7 +58,8 @@ def import_exported(program: Any, options: ImportOptions, stand_ins: Collection[
             require(not example.is_complex(), f"input {names[node]!r} {_NO_COMPLEX_PORTS}")
             role = Role.WRITTEN if node in successors else Role.READ
             return graph.input(names[node], symbols.shape(example.shape), element_type(example.dtype), role)
-        if node in successors:
+        is_shared = specs[node].kind == InputKind.BUFFER and specs[node].target in options.shared_state
+        if node in successors or (is_shared and node.users):
             name, dtype = specs[node].target, element_type(example.dtype.to_real())
             require(
                 not example.is_complex(),

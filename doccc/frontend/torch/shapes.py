@@ -35,7 +35,7 @@ class Symbols:
             if symbol in own_names and (options.range_of(own_names[symbol]) or not options.range_of(place)):
                 names[symbol] = own_names[symbol]
         repeats = [place for place in _all_places(inputs) if options.range_of(place)]
-        ports.check_known(options, [*names.values(), *repeats], list(inputs))
+        options = ports.known_options(options, [*names.values(), *repeats], list(inputs))
         wanted = {name: sizes[:2] for name in names.values() if (sizes := options.range_of(name))}
         for name, shape in options.shapes.items():
             for size, fixed in zip(inputs[name].shape, shape, strict=False):

@@ -50,6 +50,8 @@ typedef struct doccc_options {
 
 #define DOCCC_OPTIONS_INIT {sizeof(doccc_options), 0, -1}
 
+struct doccc_signature;
+
 typedef struct doccc_call {
   size_t size;
   const int64_t *dims;           /* in the signature's order; may be NULL if none is open */
@@ -58,9 +60,10 @@ typedef struct doccc_call {
   int64_t host_memory;           /* CUDA: if not 0, the buffers are the host's, and the call waits */
   void *state;                   /* a NAME_state, which a model with state needs */
   const uint64_t *seed;          /* of the random operators; with NULL each call draws anew */
+  const struct doccc_signature *function; /* from NAME_function; NULL is the library's first */
 } doccc_call;
 
-#define DOCCC_CALL_INIT {sizeof(doccc_call), NULL, NULL, NULL, 0, NULL, NULL}
+#define DOCCC_CALL_INIT {sizeof(doccc_call), NULL, NULL, NULL, 0, NULL, NULL, NULL}
 
 typedef struct doccc_dim {
   size_t size;
@@ -80,6 +83,7 @@ typedef struct doccc_tensor {
   int32_t is_written;   /* a call writes to this input */
 } doccc_tensor;
 
+/* Describes one function. All of a library's list the same state. */
 typedef struct doccc_signature {
   size_t size;
   int32_t abi_version;
@@ -93,6 +97,9 @@ typedef struct doccc_signature {
   int32_t state_count;
   const doccc_tensor *const *state; /* a cache has its capacity in `shape`, and its length in `dims` */
   int32_t is_random;                /* it has random operators */
+  int32_t function_count;
+  const struct doccc_signature *const *functions; /* all of the library's */
+  const char *name;
 } doccc_signature;
 
 #endif /* DOCCC_ABI_H */

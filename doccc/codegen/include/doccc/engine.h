@@ -19,7 +19,8 @@ struct StateMemory;
 // One call, already checked: dimensions are within their ranges, no output overlaps another buffer, and
 // each buffer that has any bytes is not null and is aligned to its element type (and maybe no further).
 struct Call {
-  // The caller's, then the state's tensors, which are on the device, and then any seed, which is on the host.
+  int function;  // its position among the library's
+  // The caller's, then the function's state tensors, which are on the device, and then any seed, on the host.
   const void* const* inputs;
   void* const* outputs;
   int64_t* dims;  // the signature's dimensions, and then the inner ones, which the engine sets
@@ -28,8 +29,8 @@ struct Call {
   void* stream;
   bool host_memory;  // the engine copies to and from the device, waits, and reports any fault
   Interruption* interruption;
-  StateMemory* state;  // null if the model has none
-  bool state_grows;    // so that no two calls on it have the same dimensions
+  StateMemory* state;  // null if the function uses none
+  bool has_caches;     // so that the state gives some of the dimensions
   bool draws_anew;     // its seed is not the caller's, and must serve no other call
 };
 
@@ -53,13 +54,13 @@ int report_fault(int fault, const char* when = "");
 int report_cancelled();
 
 // Whether a fault fills this output with NaNs.
-bool holds_floats(int output);
+bool holds_floats(const Call& call, int output);
 
 enum class InputRole { read, written, state, seed };
-InputRole role_of(int input);
+InputRole role_of(const Call& call, int input);
 
 // How much of an output is filled, once the engine has set the inner dimensions.
-size_t filled_bytes(const int64_t* dims, int output);
+size_t filled_bytes(const Call& call, int output);
 
 // Provided by the back end.
 

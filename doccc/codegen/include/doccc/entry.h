@@ -4,20 +4,14 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "doccc/engine.h"
+#include "doccc/call_checks.h"
 #include "doccc/last_error.h"
-#include "doccc/state.h"
 
 namespace doccc {
 
 // Defined by the entry unit.
-int check_conditions(const int64_t* dims);  // what the model needs of them, besides their ranges
-void compute_input_shape(const int64_t* dims, int input, int64_t* shape);
-extern const int inner_dim_count;
 extern const int check_count;
 extern const char* const fault_places[];  // for each check, the end of its message
-void compute_output_room(const int64_t* dims, int output, int64_t* shape);   // from the caller's dimensions
-void compute_output_shape(const int64_t* dims, int output, int64_t* shape);  // from the inner ones too
 
 // The arrays are each call's scratch space, kept here so that a call allocates nothing.
 struct Context {
@@ -37,7 +31,7 @@ struct PrivateTable {
   static constexpr int32_t current_version = 3;
 
   int32_t version;
-  int32_t region_count;
+  int32_t region_count;  // of the function that has most
   int (*time_regions)(Context*, const void* const*, void* const*, doccc_call*, int, double*);
   int (*peek)(Context*, const void* const*, void* const*, doccc_call*, const Peek*);
   void (*poll_on)(Context*, pthread_t, Poll*);
@@ -70,16 +64,21 @@ int report_fault(int fault, const char* when) {
 
 int report_cancelled() { return fail(DOCCC_CANCELLED, "the call was cancelled"); }
 
-bool holds_floats(int output) {
-  const int32_t dtype = signature.outputs[output]->dtype;
+bool holds_floats(const Call& call, int output) {
+  const int32_t dtype = functions[call.function].signature.outputs[output]->dtype;
   return dtype == DOCCC_FLOAT16 || dtype == DOCCC_BFLOAT16 || dtype == DOCCC_FLOAT32 ||
          dtype == DOCCC_FLOAT64;
 }
 
-InputRole role_of(int input) {
-  if (input >= signature.input_count + signature.state_count) return InputRole::seed;
-  if (input >= signature.input_count) return InputRole::state;
-  return signature.inputs[input]->is_written ? InputRole::written : InputRole::read;
+InputRole role_of(const Call& call, int input) {
+  const Function& function = functions[call.function];
+  if (input >= function.seed_position()) return InputRole::seed;
+  if (input >= function.first_state()) return InputRole::state;
+  return function.signature.inputs[input]->is_written ? InputRole::written : InputRole::read;
+}
+
+size_t filled_bytes(const Call& call, int output) {
+  return functions[call.function].filled_bytes(call.dims, output);
 }
 
 namespace entry {
@@ -116,96 +115,7 @@ static int read_thread_variable(int32_t& threads) {
   return DOCCC_OK;
 }
 
-static int read_length(const doccc_dim& dim, int64_t given, int64_t length) {
-  if (length > dim.max) {
-    return fail(DOCCC_INVALID_ARGUMENT,
-                "the state is full: '%s' is %lld, and the library was built for %lld at most. Reset the state, "
-                "or compile with a larger --dim",
-                dim.name, (long long)length, (long long)dim.max);
-  }
-  if (given == -1 || given == length) return DOCCC_OK;
-  return fail(DOCCC_INVALID_ARGUMENT, "dimension '%s' is %lld, but the state has %lld", dim.name,
-              (long long)given, (long long)length);
-}
-
-// With a `state`, that gives the lengths of its caches.
-static int read_dims(const int64_t* given, int64_t* dims, const State* state = nullptr) {
-  for (int i = 0; i < signature.dim_count; ++i) {
-    const doccc_dim& dim = *signature.dims[i];
-    if (state && is_state_length[i]) {
-      dims[i] = state->lengths[i];
-      if (int status = read_length(dim, given ? given[i] : -1, dims[i])) return status;
-      continue;
-    }
-    if (!given && dim.min != dim.max) {
-      return fail(DOCCC_INVALID_ARGUMENT, "no size was given for dimension '%s'", dim.name);
-    }
-    dims[i] = given ? given[i] : dim.min;
-    if (dims[i] < dim.min || dims[i] > dim.max) {
-      return fail(DOCCC_INVALID_ARGUMENT, "dimension '%s' is %lld, but the library was built for %lld..%lld",
-                  dim.name, (long long)dims[i], (long long)dim.min, (long long)dim.max);
-    }
-  }
-  return check_conditions(dims);
-}
-
-static int check_buffer(const char* role, const doccc_tensor& tensor, const int64_t* shape,
-                        const void* buffer, size_t& bytes) {
-  bytes = tensor.element_bytes;
-  for (int axis = 0; axis < tensor.rank; ++axis) {
-    if (__builtin_mul_overflow(bytes, shape[axis], &bytes)) {
-      return fail(DOCCC_INVALID_ARGUMENT, "%s '%s' is larger than any memory", role, tensor.name);
-    }
-  }
-  if (bytes == 0) return DOCCC_OK;
-  if (!buffer) return fail(DOCCC_INVALID_ARGUMENT, "%s '%s' is NULL", role, tensor.name);
-  if (uintptr_t(buffer) % tensor.element_bytes != 0) {
-    return fail(DOCCC_INVALID_ARGUMENT, "%s '%s' is not aligned to its %zu-byte elements", role, tensor.name,
-                tensor.element_bytes);
-  }
-  return DOCCC_OK;
-}
-
-static bool overlap(const void* a, size_t a_bytes, const void* b, size_t b_bytes) {
-  if (a_bytes == 0 || b_bytes == 0) return false;
-  return uintptr_t(a) < uintptr_t(b) + b_bytes && uintptr_t(b) < uintptr_t(a) + a_bytes;
-}
-
-static int check_written_inputs(const Call& call) {
-  for (int in = 0; in < signature.input_count; ++in) {
-    for (int other = 0; signature.inputs[in]->is_written && other < signature.input_count; ++other) {
-      if (other == in) continue;
-      if (overlap(call.inputs[in], call.input_bytes[in], call.inputs[other], call.input_bytes[other])) {
-        return fail(DOCCC_INVALID_ARGUMENT, "input '%s' is written, and overlaps input '%s'",
-                    signature.inputs[in]->name, signature.inputs[other]->name);
-      }
-    }
-  }
-  return DOCCC_OK;
-}
-
-static int check_overlaps(const Call& call) {
-  if (int status = check_written_inputs(call)) return status;
-  for (int out = 0; out < signature.output_count; ++out) {
-    const char* name = signature.outputs[out]->name;
-    for (int in = 0; in < signature.input_count; ++in) {
-      if (overlap(call.outputs[out], call.output_bytes[out], call.inputs[in], call.input_bytes[in])) {
-        return fail(DOCCC_INVALID_ARGUMENT, "output '%s' overlaps input '%s'", name,
-                    signature.inputs[in]->name);
-      }
-    }
-    for (int other = 0; other < out; ++other) {
-      if (overlap(call.outputs[out], call.output_bytes[out], call.outputs[other], call.output_bytes[other])) {
-        return fail(DOCCC_INVALID_ARGUMENT, "output '%s' overlaps output '%s'", name,
-                    signature.outputs[other]->name);
-      }
-    }
-  }
-  return DOCCC_OK;
-}
-
-static int set_seed(Context* context, const uint64_t* given) {
-  const int position = signature.input_count + signature.state_count;
+static int set_seed(Context* context, int position, const uint64_t* given) {
   context->inputs[position] = &context->seed;
   context->input_bytes[position] = sizeof context->seed;
   if (given) {
@@ -221,42 +131,46 @@ static int prepare(Context* context, const void* const* inputs, void* const* out
                    Call& call, StateInUse& use) {
   if (!context) return missing("the context");
   context->interruption.start_call();
-  if (!inputs && signature.input_count > 0) return missing("the array of inputs");
-  if (!outputs && signature.output_count > 0) return missing("the array of outputs");
   doccc_call request = DOCCC_CALL_INIT;
   if (int status = read_struct(given, request, "doccc_call", offsetof(doccc_call, state))) return status;
-  const State* state = signature.state_count > 0 ? static_cast<State*>(request.state) : nullptr;
-  if (signature.state_count > 0) {
+  const Function* function;
+  if (int status = find_function(request.function, function)) return status;
+  const doccc_signature& signature = function->signature;
+  if (!inputs && signature.input_count > 0) return missing("the array of inputs");
+  if (!outputs && signature.output_count > 0) return missing("the array of outputs");
+  const State* state = function->state_count > 0 ? static_cast<State*>(request.state) : nullptr;
+  if (function->state_count > 0) {
     if (!state) return fail(DOCCC_INVALID_ARGUMENT, "the model has state: create one, and put it in the call");
     if (int status = use.take(state)) return status;
   }
-  if (int status = read_dims(request.dims, context->dims, state)) return status;
+  if (int status = read_dims(*function, request.dims, context->dims, state)) return status;
 
   int64_t* shape = context->shape;
   for (int i = 0; i < signature.input_count; ++i) {
     const doccc_tensor& tensor = *signature.inputs[i];
-    compute_input_shape(context->dims, i, shape);
+    function->input_shape(context->dims, i, shape);
     if (int status = check_buffer("input", tensor, shape, inputs[i], context->input_bytes[i])) return status;
     context->inputs[i] = inputs[i];
   }
-  for (int i = 0; i < signature.state_count; ++i) {
-    context->inputs[signature.input_count + i] = state->start + state_slots[i].offset;
-    context->input_bytes[signature.input_count + i] = state_slots[i].bytes;
+  for (int i = 0; i < function->state_count; ++i) {
+    const StateSlot& slot = state_slots[function->state[i].tensor];
+    context->inputs[function->first_state() + i] = state->start + slot.offset;
+    context->input_bytes[function->first_state() + i] = slot.bytes;
   }
   if (signature.is_random) {
-    if (int status = set_seed(context, request.seed)) return status;
+    if (int status = set_seed(context, function->seed_position(), request.seed)) return status;
   }
   for (int i = 0; i < signature.output_count; ++i) {
     const doccc_tensor& tensor = *signature.outputs[i];
-    compute_output_room(context->dims, i, shape);
+    function->output_room(context->dims, i, shape);
     if (int status = check_buffer("output", tensor, shape, outputs[i], context->output_bytes[i])) {
       return status;
     }
   }
-  call = {context->inputs, outputs, context->dims, context->input_bytes, context->output_bytes,
-          request.stream, request.host_memory != 0, &context->interruption,
-          state ? state->memory : nullptr, state_grows(), signature.is_random && !request.seed};
-  return check_overlaps(call);
+  call = {int(function - functions), context->inputs, outputs, context->dims, context->input_bytes,
+          context->output_bytes, request.stream, request.host_memory != 0, &context->interruption,
+          state ? state->memory : nullptr, function->has_caches, signature.is_random && !request.seed};
+  return check_overlaps(signature, call);
 }
 
 // A request that came too late to stop the engine still fails the call. Otherwise the exception that a
@@ -265,31 +179,38 @@ static int outcome(const Call& call, int status) {
   return status == DOCCC_OK && call.interruption->was_requested() ? report_cancelled() : status;
 }
 
-static int highest_rank() {
-  int rank = 0;
-  for (int i = 0; i < signature.input_count; ++i) {
-    if (signature.inputs[i]->rank > rank) rank = signature.inputs[i]->rank;
+// The lengths of a context's arrays, which serve all functions.
+struct ScratchSizes {
+  int dims = 0, rank = 0, inputs = 0, outputs = 0;
+
+  ScratchSizes() {
+    for (const Function* function = functions; function < functions + function_count; ++function) {
+      const doccc_signature& signature = function->signature;
+      raise(dims, signature.dim_count + function->inner_dim_count);
+      raise(inputs, function->seed_position() + signature.is_random);
+      raise(outputs, signature.output_count);
+      for (int i = 0; i < signature.input_count; ++i) raise(rank, signature.inputs[i]->rank);
+      for (int i = 0; i < signature.output_count; ++i) raise(rank, signature.outputs[i]->rank);
+    }
   }
-  for (int i = 0; i < signature.output_count; ++i) {
-    if (signature.outputs[i]->rank > rank) rank = signature.outputs[i]->rank;
+
+  static void raise(int& most, int count) {
+    if (count > most) most = count;
   }
-  return rank;
-}
+};
 
 // One block holds the context and then its arrays, whose elements all have the same size.
 static Context* allocate_context() {
   static_assert(sizeof(size_t) == sizeof(int64_t) && sizeof(void*) == sizeof(int64_t));
-  const int rank = highest_rank();
-  const int dim_count = signature.dim_count + inner_dim_count;
-  const int input_count = signature.input_count + signature.state_count + signature.is_random;
-  const size_t words = dim_count + rank + 2 * input_count + signature.output_count;
+  const ScratchSizes sizes;
+  const size_t words = sizes.dims + sizes.rank + 2 * sizes.inputs + sizes.outputs;
   Context* context = static_cast<Context*>(calloc(1, sizeof(Context) + words * sizeof(int64_t)));
   if (!context) return nullptr;
   context->dims = reinterpret_cast<int64_t*>(context + 1);
-  context->shape = context->dims + dim_count;
-  context->inputs = reinterpret_cast<const void**>(context->shape + rank);
-  context->input_bytes = reinterpret_cast<size_t*>(context->inputs + input_count);
-  context->output_bytes = context->input_bytes + input_count;
+  context->shape = context->dims + sizes.dims;
+  context->inputs = reinterpret_cast<const void**>(context->shape + sizes.rank);
+  context->input_bytes = reinterpret_cast<size_t*>(context->inputs + sizes.inputs);
+  context->output_bytes = context->input_bytes + sizes.inputs;
   return context;
 }
 
@@ -320,9 +241,10 @@ static int run(Context* context, const void* const* inputs, void* const* outputs
   StateInUse use;
   if (int status = prepare(context, inputs, outputs, given, call, use)) return status;
   if (int status = outcome(call, run_engine(context->engine, call))) return status;
-  if (call.state_grows) compute_next_lengths(call.dims, static_cast<State*>(given->state)->lengths);
-  for (int i = 0; given && given->output_shapes && i < signature.output_count; ++i) {
-    if (given->output_shapes[i]) compute_output_shape(call.dims, i, given->output_shapes[i]);
+  const Function& function = functions[call.function];
+  if (call.has_caches) function.set_lengths(call.dims, static_cast<State*>(given->state)->lengths);
+  for (int i = 0; given && given->output_shapes && i < function.signature.output_count; ++i) {
+    if (given->output_shapes[i]) function.output_shape(call.dims, i, given->output_shapes[i]);
   }
   return DOCCC_OK;
 }
@@ -365,14 +287,18 @@ static void destroy(Context* context) {
 }
 
 // `dims` is room for the checked dimensions.
-static int output_shape(const int64_t* given, int64_t* dims, int output, int64_t* shape) {
+static int output_shape(const doccc_signature* wanted, const int64_t* given, int64_t* dims, int output,
+                        int64_t* shape) {
+  const Function* function;
+  if (int status = find_function(wanted, function)) return status;
+  const doccc_signature& signature = function->signature;
   if (output < 0 || output >= signature.output_count) {
     return fail(DOCCC_INVALID_ARGUMENT, "there is no output %d: the model has %d", output,
                 signature.output_count);
   }
   if (!shape && signature.outputs[output]->rank > 0) return missing("the place for the shape");
-  if (int status = read_dims(given, dims)) return status;
-  compute_output_room(dims, output, shape);
+  if (int status = read_dims(*function, given, dims)) return status;
+  function->output_room(dims, output, shape);
   return DOCCC_OK;
 }
 

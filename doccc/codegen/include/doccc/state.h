@@ -1,7 +1,7 @@
 // The C ABI's states: what a model keeps from call to call. Only entry.h includes this.
 //
-// A state is one block of the engine's memory, and the lengths of the caches in it. To an engine its tensors
-// are inputs, which follow the caller's own.
+// A state is one block of the engine's memory, and the lengths of the caches in it. All of a library's
+// functions share it. To an engine, the tensors that a function uses are inputs, which follow the caller's own.
 #pragma once
 
 #include <stdlib.h>
@@ -20,17 +20,15 @@ struct StateSlot {
 };
 
 // Defined by the entry unit.
-extern const doccc_signature signature;
+extern const int state_count;
 extern const StateSlot state_slots[];
 extern const size_t state_bytes;
-extern const bool is_state_length[];  // for each dimension
-void compute_next_lengths(const int64_t* dims, int64_t* lengths);
 
 struct State {
-  const doccc_signature* owner;  // tells it from another library's
+  const StateSlot* owner;  // tells it from another library's
   StateMemory* memory;
   char* start;
-  int64_t* lengths;  // for each dimension, though only the caches' are used
+  int64_t* lengths;  // for each tensor, though only the caches' are used
   mutable bool is_busy;
 };
 
@@ -49,7 +47,7 @@ class StateInUse {
 
   int take(const State* state) {
     if (!state) return missing("the state");
-    if (state->owner != &signature) return fail(DOCCC_INVALID_ARGUMENT, "the state is another library's");
+    if (state->owner != state_slots) return fail(DOCCC_INVALID_ARGUMENT, "the state is another library's");
     if (__atomic_exchange_n(&state->is_busy, true, __ATOMIC_ACQUIRE)) {
       return fail(DOCCC_INVALID_ARGUMENT, "the state is in use: it serves one call at a time");
     }
@@ -61,21 +59,14 @@ class StateInUse {
   const State* state_ = nullptr;
 };
 
-static bool state_grows() {
-  for (int i = 0; i < signature.state_count; ++i) {
-    if (state_slots[i].grows) return true;
-  }
-  return false;
-}
-
 static int reset_state(State* state) {
   StateInUse use;
   if (int status = use.take(state)) return status;
-  for (const StateSlot* slot = state_slots; slot < state_slots + signature.state_count; ++slot) {
+  for (const StateSlot* slot = state_slots; slot < state_slots + state_count; ++slot) {
     if (slot->grows || slot->bytes == 0) continue;
     if (int status = write_state_memory(state->memory, slot->offset, slot->initial, slot->bytes)) return status;
   }
-  memset(state->lengths, 0, signature.dim_count * sizeof(int64_t));
+  memset(state->lengths, 0, state_count * sizeof(int64_t));
   return DOCCC_OK;
 }
 
@@ -90,9 +81,9 @@ static int create_state(Engine* engine, Handle** result) {
   if (!result) return missing("the place for the state");
   *result = nullptr;
   if (!engine) return missing("the context");
-  auto state = static_cast<State*>(calloc(1, sizeof(State) + signature.dim_count * sizeof(int64_t)));
+  auto state = static_cast<State*>(calloc(1, sizeof(State) + state_count * sizeof(int64_t)));
   if (!state) return fail(DOCCC_OUT_OF_MEMORY, "no memory is left for a state");
-  state->owner = &signature;
+  state->owner = state_slots;
   state->lengths = reinterpret_cast<int64_t*>(state + 1);
   int status = create_state_memory(engine, state_bytes, &state->memory, &state->start);
   if (status == DOCCC_OK) status = reset_state(state);
@@ -110,26 +101,28 @@ static int copy_state(State* to, const State* from) {
   if (to == from) return DOCCC_OK;
   if (int status = source.take(from)) return status;
   if (int status = copy_state_memory(to->memory, from->memory, state_bytes)) return status;
-  memcpy(to->lengths, from->lengths, signature.dim_count * sizeof(int64_t));
+  memcpy(to->lengths, from->lengths, state_count * sizeof(int64_t));
   return DOCCC_OK;
 }
 
-static int state_dims(const State* state, int64_t* dims) {
-  StateInUse use;
-  if (int status = use.take(state)) return status;
-  if (!dims && signature.dim_count > 0) return missing("the place for the dimensions");
-  for (int i = 0; i < signature.dim_count; ++i) {
-    if (is_state_length[i]) dims[i] = state->lengths[i];
-  }
-  return DOCCC_OK;
+static int check_state_tensor(int tensor) {
+  if (tensor >= 0 && tensor < state_count) return DOCCC_OK;
+  return fail(DOCCC_INVALID_ARGUMENT, "there is no state tensor %d: the model has %d", tensor, state_count);
 }
 
 static int check_state_tensor(int tensor, const void* data) {
-  if (tensor < 0 || tensor >= signature.state_count) {
-    return fail(DOCCC_INVALID_ARGUMENT, "there is no state tensor %d: the model has %d", tensor,
-                signature.state_count);
-  }
+  if (int status = check_state_tensor(tensor)) return status;
   return data || state_slots[tensor].bytes == 0 ? DOCCC_OK : missing("the tensor's data");
+}
+
+static int state_length(const State* state, int tensor, int64_t* length) {
+  StateInUse use;
+  if (int status = use.take(state)) return status;
+  if (int status = check_state_tensor(tensor)) return status;
+  if (!state_slots[tensor].grows) return fail(DOCCC_INVALID_ARGUMENT, "state tensor %d is no cache", tensor);
+  if (!length) return missing("the place for the length");
+  *length = state->lengths[tensor];
+  return DOCCC_OK;
 }
 
 static int read_state(const State* state, int tensor, void* data) {

@@ -11,10 +11,10 @@
 namespace doccc {
 
 struct Engine {
-  const Plan* plan;
+  int arch;  // which of each function's plans runs
   int threads;
-  ArenaLayout layout;
-  Pages arena;
+  ArenaLayout* layouts;  // for each function
+  Pages arena;           // the functions take turns in it
   size_t arena_bytes;
   Pages scratch;
   void** arguments;  // a job's arguments, and then their places
@@ -46,8 +46,11 @@ void register_engine() {
   thread_pool.unlock();
 }
 
+const Plan& plan_of(const Engine& engine, int function) { return model.functions[function].plans[engine.arch]; }
+
 void free_engine(Engine* engine) {
-  engine->layout.close();
+  for (int i = 0; engine->layouts && i < model.function_count; ++i) engine->layouts[i].close();
+  free(engine->layouts);
   engine->arena.release();
   engine->scratch.release();
   free(engine->arguments);
@@ -59,14 +62,38 @@ int refuse_workspace(size_t bytes) {
   return fail(DOCCC_OUT_OF_MEMORY, "no memory is left for %zu bytes of workspace", bytes);
 }
 
-// Makes the arena large enough for its present layout. It never shrinks.
-int make_room(Engine& engine) {
-  if (engine.arena.start && engine.layout.bytes <= engine.arena_bytes) return DOCCC_OK;
-  const size_t bytes = grown_bytes(engine.arena_bytes, engine.layout.bytes, engine.plan->arena.most_bytes);
+// Makes the arena large enough for a function's present layout. It never shrinks.
+int make_room(Engine& engine, int function) {
+  const size_t needed = engine.layouts[function].bytes;
+  if (engine.arena.start && needed <= engine.arena_bytes) return DOCCC_OK;
+  const size_t bytes = grown_bytes(engine.arena_bytes, needed, plan_of(engine, function).arena.most_bytes);
   engine.arena.release();
   engine.arena_bytes = 0;
   if (!engine.arena.allocate(bytes)) return refuse_workspace(bytes);
   engine.arena_bytes = bytes;
+  return DOCCC_OK;
+}
+
+// Allocates what the most demanding function needs. Where sizes are open, the arena grows with the calls.
+int open(Engine& engine) {
+  engine.layouts = static_cast<ArenaLayout*>(calloc(model.function_count, sizeof(ArenaLayout)));
+  engine.fault_words = static_cast<int*>(calloc(model.most_checks + 1, sizeof(int)));
+  bool is_open = engine.layouts && engine.fault_words;
+  int argument_count = 0;
+  size_t scratch_bytes = 0;
+  for (int i = 0; is_open && i < model.function_count; ++i) {
+    const Plan& plan = plan_of(engine, i);
+    if (plan.argument_count > argument_count) argument_count = plan.argument_count;
+    if (plan.scratch_bytes > scratch_bytes) scratch_bytes = plan.scratch_bytes;
+    is_open = engine.layouts[i].open(plan.arena);
+  }
+  engine.arguments = static_cast<void**>(calloc(2 * argument_count + 1, sizeof(void*)));
+  if (!(is_open && engine.arguments && engine.scratch.allocate(scratch_bytes))) {
+    return refuse_workspace(scratch_bytes);
+  }
+  for (int i = 0; i < model.function_count; ++i) {
+    if (const int status = make_room(engine, i)) return status;
+  }
   return DOCCC_OK;
 }
 
@@ -75,28 +102,29 @@ void* address_of(Place place, const Engine& engine, const Call& call) {
     case Place::input: return const_cast<void*>(call.inputs[place.offset]);
     case Place::output: return call.outputs[place.offset];
     case Place::weights: return const_cast<unsigned char*>(model.weights) + place.offset;
-    default: return engine.arena.start + engine.layout.starts[place.offset];
+    default: return engine.arena.start + engine.layouts[call.function].starts[place.offset];
   }
 }
 
 // A value whose bits are all set is a NaN in every float format.
 void fill_with_nans(const Call& call) {
-  for (int i = 0; i < model.output_count; ++i) {
-    if (holds_floats(i) && call.output_bytes[i] > 0) memset(call.outputs[i], 0xFF, call.output_bytes[i]);
+  for (int i = 0; i < model.functions[call.function].output_count; ++i) {
+    if (holds_floats(call, i) && call.output_bytes[i] > 0) memset(call.outputs[i], 0xFF, call.output_bytes[i]);
   }
 }
 
-int run_model(Engine& engine, const Call& call, double* seconds, int last_region = model.region_count) {
-  const Plan& plan = *engine.plan;
-  engine.layout.follow(plan.arena, call.dims);
-  if (const int status = make_room(engine)) return status;
+int run_model(Engine& engine, const Call& call, double* seconds, int last_region = INT32_MAX) {
+  const Plan& plan = plan_of(engine, call.function);
+  ArenaLayout& layout = engine.layouts[call.function];
+  layout.follow(plan.arena, call.dims);
+  if (const int status = make_room(engine, call.function)) return status;
   void** const places = engine.arguments + plan.argument_count;
   for (int i = 0; i < plan.argument_count; ++i) {
     engine.arguments[i] = places[i] = address_of(plan.arguments[i], engine, call);
   }
   const Cursor first = Cursor::at_start(plan.flow, call.dims);
-  Job job{plan.launches,        first,   places,      engine.arguments,   engine.arena.start,
-          engine.layout.starts, seconds, last_region, engine.fault_words, call.interruption};
+  Job job{plan.launches, first,   places,      engine.arguments,   engine.arena.start,
+          layout.starts, seconds, last_region, engine.fault_words, call.interruption};
   job.start();
 
   // The bits of a result must not depend on which thread computed it.
@@ -113,9 +141,9 @@ int run_model(Engine& engine, const Call& call, double* seconds, int last_region
 }  // namespace
 
 int create_engine(Engine** result, const doccc_options& options) {
-  const Plan* plan = model.plans;
-  while (!supports(plan->level)) {
-    if (++plan == model.plans + model.plan_count) {
+  int arch = 0;
+  while (!supports(model.functions[0].plans[arch].level)) {
+    if (++arch == model.arch_count) {
       return fail(DOCCC_UNSUPPORTED_DEVICE,
                   "this CPU lacks the instructions of %s; compile the model again for it", model.archs);
     }
@@ -123,13 +151,9 @@ int create_engine(Engine** result, const doccc_options& options) {
   auto engine = static_cast<Engine*>(calloc(1, sizeof(Engine)));
   if (!engine) return fail(DOCCC_OUT_OF_MEMORY, "no memory is left for a context");
   const int threads = options.threads > 0 ? options.threads : usable_cores();
-  engine->plan = plan;
+  engine->arch = arch;
   engine->threads = threads < ThreadPool::kMostThreads ? threads : ThreadPool::kMostThreads;
-  engine->arguments = static_cast<void**>(calloc(2 * plan->argument_count + 1, sizeof(void*)));
-  engine->fault_words = static_cast<int*>(calloc(model.most_checks + 1, sizeof(int)));
-  const bool is_open = engine->arguments && engine->fault_words && engine->layout.open(plan->arena) &&
-                       engine->scratch.allocate(plan->scratch_bytes);
-  if (const int status = is_open ? make_room(*engine) : refuse_workspace(plan->scratch_bytes)) {
+  if (const int status = open(*engine)) {
     free_engine(engine);
     return status;
   }
@@ -152,12 +176,13 @@ void destroy_engine(Engine* engine) {
 // Regions are timed within whole runs, so that each finds the caches as it would in use. The least time
 // counts.
 int time_regions(Engine* engine, const Call& call, int repeats, double* seconds) {
-  auto times = static_cast<double*>(calloc(model.region_count + 1, sizeof(double)));
+  const int region_count = model.functions[call.function].region_count;
+  auto times = static_cast<double*>(calloc(region_count + 1, sizeof(double)));
   if (!times) return fail(DOCCC_OUT_OF_MEMORY, "no memory is left for the timings");
   int status = DOCCC_OK;
   for (int repeat = 0; repeat < repeats && status == DOCCC_OK; ++repeat) {
     status = run_model(*engine, call, times);
-    for (int region = 0; region < model.region_count; ++region) {
+    for (int region = 0; region < region_count; ++region) {
       if (repeat == 0 || times[region] < seconds[region]) seconds[region] = times[region];
       times[region] = 0;
     }
@@ -169,8 +194,8 @@ int time_regions(Engine* engine, const Call& call, int repeats, double* seconds)
 int peek_engine(Engine* engine, const Call& call, const Peek& peek) {
   if (int status = run_model(*engine, call, nullptr, peek.region)) return status;
   if (peek.bytes == 0) return DOCCC_OK;
-  const size_t slot = peek.slots[engine->plan - model.plans];
-  memcpy(peek.data, engine->arena.start + engine->layout.starts[slot], peek.bytes);
+  const size_t slot = peek.slots[engine->arch];
+  memcpy(peek.data, engine->arena.start + engine->layouts[call.function].starts[slot], peek.bytes);
   return DOCCC_OK;
 }
 

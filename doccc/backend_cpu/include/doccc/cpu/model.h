@@ -44,12 +44,17 @@ struct Plan {
   size_t scratch_bytes;
 };
 
-struct Model {
-  const char* archs;
-  const Plan* plans;  // the most demanding first
-  int plan_count;
+struct EntryPoint {
+  const Plan* plans;  // one for each architecture, the most demanding first
   int region_count;
   int output_count;
+};
+
+struct Model {
+  const char* archs;
+  int arch_count;
+  const EntryPoint* functions;
+  int function_count;
   int most_checks;  // of any one launch
   const unsigned char* weights;
 };

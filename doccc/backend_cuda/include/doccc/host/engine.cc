@@ -13,6 +13,12 @@ namespace doccc {
 
 constexpr char kEarlierCall[] = "in an earlier call, ";
 
+// What a context keeps for one of the library's functions.
+struct Executor {
+  Workspace workspace;
+  GraphCache graphs;
+};
+
 struct Engine {
   SharedState* shared;
   Gpu* gpu;  // the shared state's
@@ -21,9 +27,10 @@ struct Engine {
   CUevent last_call;
   bool has_run;
   unsigned long long last_stream;  // an id: handles are reused, and one stands for each thread's own stream
-  Workspace workspace;
-  GraphCache graphs;
+  Executor* executors;             // for each function
 };
+
+static const Plan& plan_of(const Engine& engine, const Call& call) { return *engine.gpu->code[call.function].plan; }
 
 static bool overlap_is_wanted() {
   const char* setting = getenv("DOCCC_CUDA_OVERLAP");
@@ -42,7 +49,11 @@ static int open(Engine& engine, int ordinal) {
   RelaxedCapture relaxed;
   DOCCC_TRY(check(driver.create_stream(&engine.private_stream, CU_STREAM_NON_BLOCKING), "create a stream"));
   DOCCC_TRY(check(driver.create_event(&engine.last_call, CU_EVENT_DISABLE_TIMING), "create an event"));
-  return open(engine.workspace, *engine.gpu->plan);
+  DOCCC_TRY(allocate_zeros(engine.executors, kLibrary.function_count));
+  for (int i = 0; i < kLibrary.function_count; ++i) {
+    DOCCC_TRY(open(engine.executors[i].workspace, *engine.gpu->code[i].plan));
+  }
+  return DOCCC_OK;
 }
 
 // Undoes as much as `open` did, once the calls under way have ended.
@@ -50,8 +61,10 @@ static void close(Engine& engine) {
   ContextScope scope(engine.gpu->context);
   RelaxedCapture relaxed;
   if (engine.has_run) driver.synchronize_event(engine.last_call);
-  engine.graphs.clear();
-  close(engine.workspace);
+  for (int i = 0; engine.executors && i < kLibrary.function_count; ++i) {
+    engine.executors[i].graphs.clear();
+    close(engine.executors[i].workspace);
+  }
   if (engine.last_call) driver.destroy_event(engine.last_call);
   if (engine.private_stream) driver.destroy_stream(engine.private_stream);
 }
@@ -68,14 +81,16 @@ static int wait_for_calls(Engine& engine, const char* when = "") {
 template <class Work>
 static int run_in(Workspace& workspace, Engine& engine, const Call& call, Work work, bool in_parts = false) {
   const Gpu& gpu = *engine.gpu;
+  const Code& code = gpu.code[call.function];
   place_buffers(workspace, call);
-  DOCCC_TRY(stage_inputs(workspace, call, *gpu.plan, in_parts));
+  DOCCC_TRY(stage_inputs(workspace, call, in_parts));
   char* const* inputs = workspace.addresses;
-  char* const* outputs = inputs + kLibrary.input_count;
+  char* const* outputs = inputs + code.plan->counts.inputs;
   int* const faults = reinterpret_cast<int*>(workspace.faults);
   const Frame frame = {gpu.weights, workspace.arena.start, workspace.layout.starts, inputs,
                        outputs,     call.dims,             faults,                  gpu.multiprocessors};
-  const Run run = {gpu, engine.overlap, frame, call.dims, *engine.shared, workspace.side, call, in_parts};
+  const Run run = {gpu,       *code.plan,     code.kernels,   engine.overlap, frame,
+                   call.dims, *engine.shared, workspace.side, call, in_parts};
   const int status = work(run);
   if (status == DOCCC_OK || status == DOCCC_INVALID_DATA) {
     DOCCC_TRY(deliver_outputs(workspace, call, status == DOCCC_INVALID_DATA));
@@ -90,10 +105,11 @@ static int run_in(Workspace& workspace, Engine& engine, const Call& call, Work w
 template <class Work>
 static int run_in_turn(Engine& engine, const Call& call, Work work, bool in_parts = false) {
   DOCCC_TRY(take_fault(*engine.shared, kEarlierCall));
-  if (!has_room(engine.workspace, *engine.gpu->plan, call)) {
+  Executor& executor = engine.executors[call.function];
+  if (!has_room(executor.workspace, call)) {
     DOCCC_TRY(wait_for_calls(engine, kEarlierCall));
-    engine.graphs.clear();
-    DOCCC_TRY(make_room(engine.workspace, *engine.gpu->plan, call));
+    executor.graphs.clear();
+    DOCCC_TRY(make_room(executor.workspace, call));
   }
   const CUstream stream = stream_of(call);
   unsigned long long id;
@@ -106,7 +122,7 @@ static int run_in_turn(Engine& engine, const Call& call, Work work, bool in_part
     DOCCC_TRY(follow_last_call(*call.state, stream));
   }
   // Even a call that fails may have left work on the stream.
-  const int status = run_in(engine.workspace, engine, call, work, in_parts);
+  const int status = run_in(executor.workspace, engine, call, work, in_parts);
   CUresult recorded = driver.record_event(engine.last_call, stream);
   if (call.state && recorded == CUDA_SUCCESS) recorded = record_call(*call.state, stream);
   engine.has_run = true;
@@ -125,12 +141,12 @@ static int run_captured(Engine& engine, const Call& call, const Capture& capture
     return fail(DOCCC_INVALID_ARGUMENT,
                 "a call on host memory waits for its result, so it cannot be captured");
   }
-  if (engine.gpu->plan->flow.scalar_count > 0) {
+  if (plan_of(engine, call).flow.scalar_count > 0) {
     return fail(DOCCC_INVALID_ARGUMENT,
                 "the data decide a branch, a loop or a size here, so a call waits and cannot be captured");
   }
-  if (call.state_grows) {
-    return fail(DOCCC_INVALID_ARGUMENT, "each call makes the state's caches longer, so none can be captured");
+  if (call.has_caches) {
+    return fail(DOCCC_INVALID_ARGUMENT, "the lengths of the state's caches change, so no call can be captured");
   }
   if (call.draws_anew) {
     return fail(DOCCC_INVALID_ARGUMENT,
@@ -179,14 +195,15 @@ int run_engine(Engine* engine, const Call& call) {
   Capture capture = {};
   DOCCC_TRY(inspect(stream_of(call), capture));
   if (capture.status != CU_STREAM_CAPTURE_STATUS_NONE) return run_captured(*engine, call, capture);
-  if (call.host_memory && engine->gpu->plan->part_count > 0) {
+  if (call.host_memory && plan_of(*engine, call).part_count > 0) {
     // No graph: the host copies each chunk's inputs while the GPU works on the chunk before.
     const auto launch_all = [&](const Run& run) { return launch_rest(run, run.start(), stream_of(call)); };
     return run_in_turn(*engine, call, launch_all, true);
   }
   return run_in_turn(*engine, call, [&](const Run& run) {
+    Executor& executor = engine->executors[call.function];
     const Graph* graph;
-    DOCCC_TRY(engine->graphs.find(run, engine->workspace.addresses, engine->private_stream, graph));
+    DOCCC_TRY(executor.graphs.find(run, executor.workspace.addresses, engine->private_stream, graph));
     return replay_and_finish(*graph, run, stream_of(call));
   });
 }
@@ -205,6 +222,7 @@ void destroy_engine(Engine* engine) {
     free_unused_reservations();
     release(engine->shared);
   }
+  free(engine->executors);
   free(engine);
 }
 
@@ -227,7 +245,7 @@ int peek_engine(Engine* engine, const Call& call, const Peek& peek) {
   if (forked) return refuse_after_fork();
   ContextScope scope(engine->gpu->context);
   DOCCC_TRY(scope.status);
-  const Plan& plan = *engine->gpu->plan;
+  const Plan& plan = plan_of(*engine, call);
   DOCCC_TRY(run_in_turn(*engine, call, [&](const Run& run) -> int {
     // Counted on a first walk, since the sizes decide which of a region's variants runs.
     int count = 0;
@@ -238,7 +256,7 @@ int peek_engine(Engine* engine, const Call& call, const Peek& peek) {
     DOCCC_TRY(launch_steps(run, cursor, count, stream_of(call)));
     if (cursor.is_at_launch()) DOCCC_TRY(launch_fault_steps(run, stream_of(call), false, ignore_launch));
     if (peek.bytes == 0) return DOCCC_OK;
-    const size_t slot = peek.slots[&plan - kLibrary.plans];
+    const size_t slot = peek.slots[engine->gpu->arch];
     const CUdeviceptr from = device_address(run.frame.arena + run.frame.slot_starts[slot]);
     return check(driver.download(peek.data, from, peek.bytes, stream_of(call)), "copy from the workspace");
   }));

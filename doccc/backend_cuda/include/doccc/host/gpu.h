@@ -10,14 +10,20 @@
 
 namespace doccc {
 
+// One function's plan, with its kernels loaded.
+struct Code {
+  const Plan* plan;
+  CUmodule* modules;
+  CUfunction* kernels;
+};
+
 struct Gpu {
   CUdevice device;
   CUcontext context;  // the primary one, which the CUDA runtime and the frameworks use too
   int capability;
   int multiprocessors;
-  const Plan* plan;
-  CUmodule* modules;
-  CUfunction* functions;
+  int arch;    // its position among the library's
+  Code* code;  // for each function
   char* weights;
   int users;
   Gpu* next;
@@ -40,7 +46,7 @@ inline int find_device(int ordinal, CUdevice& device) {
 inline int refuse(const Gpu& gpu) {
   char name[128] = "the GPU", archs[256] = "";
   driver.get_device_name(name, sizeof name, gpu.device);
-  for (int i = 0; i < kLibrary.plan_count; ++i) {
+  for (int i = 0; i < kLibrary.arch_count; ++i) {
     const size_t used = strlen(archs);
     snprintf(archs + used, sizeof archs - used, "%s%s", i ? ", " : "", kLibrary.plans[i].arch);
   }
@@ -48,7 +54,7 @@ inline int refuse(const Gpu& gpu) {
               name, gpu.capability);
 }
 
-inline int choose_plan(Gpu& gpu) {
+inline int choose_arch(Gpu& gpu) {
   const auto read = [&](int& value, CUdevice_attribute attribute) {
     return check(driver.get_device_attribute(&value, attribute, gpu.device), "read the GPU's properties");
   };
@@ -57,34 +63,33 @@ inline int choose_plan(Gpu& gpu) {
   DOCCC_TRY(read(minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR));
   DOCCC_TRY(read(gpu.multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT));
   gpu.capability = major * 10 + minor;
-  for (int i = 0; i < kLibrary.plan_count && !gpu.plan; ++i) {
-    const Plan& plan = kLibrary.plans[i];
-    if (plan.lowest_capability <= gpu.capability && gpu.capability <= plan.highest_capability)
-      gpu.plan = &plan;
+  for (gpu.arch = 0; gpu.arch < kLibrary.arch_count; ++gpu.arch) {
+    const Plan& plan = kLibrary.plans[gpu.arch];
+    if (plan.lowest_capability <= gpu.capability && gpu.capability <= plan.highest_capability) return DOCCC_OK;
   }
-  return gpu.plan ? DOCCC_OK : refuse(gpu);
+  return refuse(gpu);
 }
 
-inline int load_kernel(const Gpu& gpu, const Kernel& kernel, CUfunction& function) {
-  DOCCC_TRY(check(driver.get_function(&function, gpu.modules[kernel.module], kernel.name), "load a kernel"));
+inline int load_kernel(const Gpu& gpu, const Code& code, const Kernel& kernel, CUfunction& function) {
+  DOCCC_TRY(check(driver.get_function(&function, code.modules[kernel.module], kernel.name), "load a kernel"));
   const CUfunction_attribute most_shared = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-  const bool is_placed = places_blocks(*gpu.plan, gpu.capability);
+  const bool is_placed = places_blocks(*code.plan, gpu.capability);
   const int bytes = is_placed ? most_claimed_bytes(kernel) : kernel.shared_bytes;
   return check(driver.set_function_attribute(function, most_shared, bytes),
                "give a kernel its shared memory");
 }
 
-inline int load_kernels(Gpu& gpu) {
-  const Plan& plan = *gpu.plan;
-  DOCCC_TRY(allocate_zeros(gpu.modules, plan.module_count));
-  DOCCC_TRY(allocate_zeros(gpu.functions, plan.kernel_count));
+inline int load_kernels(const Gpu& gpu, const Plan& plan, Code& code) {
+  code.plan = &plan;
+  DOCCC_TRY(allocate_zeros(code.modules, plan.module_count));
+  DOCCC_TRY(allocate_zeros(code.kernels, plan.kernel_count));
   for (int i = 0; i < plan.module_count; ++i) {
     CUmodule module;
     DOCCC_TRY(check(driver.load_module(&module, plan.modules[i]), "load the kernels"));
-    gpu.modules[i] = module;
+    code.modules[i] = module;
   }
   for (int i = 0; i < plan.kernel_count; ++i) {
-    DOCCC_TRY(load_kernel(gpu, plan.kernels[i], gpu.functions[i]));
+    DOCCC_TRY(load_kernel(gpu, code, plan.kernels[i], code.kernels[i]));
   }
   return DOCCC_OK;
 }
@@ -96,15 +101,24 @@ inline int upload_weights(Gpu& gpu) {
 }
 
 inline int load(Gpu& gpu) {
-  DOCCC_TRY(choose_plan(gpu));
+  DOCCC_TRY(choose_arch(gpu));
   CUcontext context;
   DOCCC_TRY(check(driver.retain_context(&context, gpu.device), "open the GPU"));
   gpu.context = context;
   ContextScope scope(context);
   DOCCC_TRY(scope.status);
   RelaxedCapture relaxed;
-  DOCCC_TRY(load_kernels(gpu));
+  DOCCC_TRY(allocate_zeros(gpu.code, kLibrary.function_count));
+  for (int i = 0; i < kLibrary.function_count; ++i) {
+    DOCCC_TRY(load_kernels(gpu, kLibrary.plans[i * kLibrary.arch_count + gpu.arch], gpu.code[i]));
+  }
   return upload_weights(gpu);
+}
+
+inline void unload_modules(const Code& code) {
+  for (int i = 0; code.modules && i < code.plan->module_count; ++i) {
+    if (code.modules[i]) driver.unload_module(code.modules[i]);
+  }
 }
 
 // Undoes as much as `load` did.
@@ -113,14 +127,15 @@ inline void unload(Gpu* gpu) {
     if (ContextScope scope(gpu->context); scope.status == DOCCC_OK) {
       RelaxedCapture relaxed;
       free_on_device(gpu->weights);
-      for (int i = 0; gpu->modules && i < gpu->plan->module_count; ++i) {
-        if (gpu->modules[i]) driver.unload_module(gpu->modules[i]);
-      }
+      for (int i = 0; gpu->code && i < kLibrary.function_count; ++i) unload_modules(gpu->code[i]);
     }
     driver.release_context(gpu->device);
   }
-  free(gpu->modules);
-  free(gpu->functions);
+  for (int i = 0; gpu->code && i < kLibrary.function_count; ++i) {
+    free(gpu->code[i].modules);
+    free(gpu->code[i].kernels);
+  }
+  free(gpu->code);
   free(gpu);
 }
 

@@ -10,11 +10,9 @@
 
 namespace doccc {
 
-inline size_t all_dim_bytes() { return (kLibrary.dim_count + kLibrary.inner_dim_count) * sizeof(int64_t); }
-
-inline int copy_dims(int64_t*& copy, const int64_t* dims) {
-  DOCCC_TRY(allocate_zeros(copy, kLibrary.dim_count + kLibrary.inner_dim_count));
-  memcpy(copy, dims, all_dim_bytes());
+inline int copy_dims(int64_t*& copy, const Run& run) {
+  DOCCC_TRY(allocate_zeros(copy, run.plan.counts.all_dims()));
+  memcpy(copy, run.dims, run.plan.counts.all_dims() * sizeof(int64_t));
   return DOCCC_OK;
 }
 
@@ -50,7 +48,7 @@ inline void close(Graph& graph) {
   graph = {};
 }
 
-inline int remember_node(Graph& graph, int step, const int64_t* dims, const Launch& launch, CUstream stream) {
+inline int remember_node(Graph& graph, int step, const Run& run, const Launch& launch, CUstream stream) {
   Capture capture = {};
   DOCCC_TRY(inspect(stream, capture));
   if (capture.last_node_count != 1) {
@@ -62,12 +60,12 @@ inline int remember_node(Graph& graph, int step, const int64_t* dims, const Laun
   node.node = capture.last_nodes[0];
   DOCCC_TRY(allocate_zeros(node.arguments, launch.size));
   memcpy(node.arguments, launch.arguments, launch.size);
-  return copy_dims(node.dims, dims);
+  return copy_dims(node.dims, run);
 }
 
 // Fills an empty graph with up to `count` of the first steps. `stream` is one that nothing else uses.
 inline int capture_steps(Graph& graph, const Run& run, int count, CUstream stream) {
-  const Plan& plan = *run.gpu.plan;
+  const Plan& plan = run.plan;
   DOCCC_TRY(allocate_zeros(graph.nodes, count + fault_step_count(plan)));
   RelaxedCapture relaxed;
   DOCCC_TRY(check(driver.begin_capture(stream, CU_STREAM_CAPTURE_MODE_RELAXED), "start a graph"));
@@ -76,7 +74,7 @@ inline int capture_steps(Graph& graph, const Run& run, int count, CUstream strea
   const auto launched = [&](int step, const Launch& launch, CUstream own) -> int {
     empty = false;
     const bool touches_caller = is_fault_step(plan, step) || plan.steps[step].touches_caller;
-    return touches_caller ? remember_node(graph, step, cursor.dims, launch, own) : DOCCC_OK;
+    return touches_caller ? remember_node(graph, step, run, launch, own) : DOCCC_OK;
   };
   const int status = launch_steps(run, cursor, count, stream, launched);
   graph.next_step = cursor.step;
@@ -96,8 +94,8 @@ inline int replay(const Graph& graph, CUstream stream) {
 
 inline int replay_and_finish(const Graph& graph, const Run& run, CUstream stream) {
   DOCCC_TRY(replay(graph, stream));
-  memcpy(run.dims, graph.dims, all_dim_bytes());
-  return launch_rest(run, {&run.gpu.plan->flow, run.dims, graph.next_step}, stream);
+  memcpy(run.dims, graph.dims, run.plan.counts.all_dims() * sizeof(int64_t));
+  return launch_rest(run, {&run.plan.flow, run.dims, graph.next_step}, stream);
 }
 
 // Launches that are already on a stream keep their arguments.
@@ -106,14 +104,14 @@ inline int patch(const Graph& graph, CallerNode& node, Run run) {
   run.frame.dims = node.dims;
   DOCCC_TRY(describe(run, node.step, launch));
   if (memcmp(node.arguments, launch.arguments, launch.size) == 0) return DOCCC_OK;
-  const Kernel& kernel = run.gpu.plan->kernels[launch.kernel];
+  const Kernel& kernel = run.plan.kernels[launch.kernel];
   void* arguments[] = {launch.arguments};
   CUDA_KERNEL_NODE_PARAMS parameters = {};
-  parameters.func = run.gpu.functions[launch.kernel];
+  parameters.func = run.kernels[launch.kernel];
   parameters.gridDimX = unsigned(launch.blocks);
   parameters.blockDimX = kernel.threads;
   parameters.gridDimY = parameters.gridDimZ = parameters.blockDimY = parameters.blockDimZ = 1;
-  parameters.sharedMemBytes = placement_of(run.gpu, launch).shared_bytes;
+  parameters.sharedMemBytes = placement_of(run, launch).shared_bytes;
   parameters.kernelParams = arguments;
   DOCCC_TRY(check(driver.patch_node(graph.instance, node.node, &parameters), "give a graph new addresses"));
   memcpy(node.arguments, launch.arguments, launch.size);
@@ -124,7 +122,7 @@ class GraphCache {
  public:
   // The graph for this run, up to date. `addresses` are those of the run's buffers.
   int find(const Run& run, char* const* addresses, CUstream private_stream, const Graph*& result) {
-    Graph& graph = bring_to_front(run.frame.dims);
+    Graph& graph = bring_to_front(run);
     const int status =
         graph.dims ? update(graph, run, addresses) : build(graph, run, addresses, private_stream);
     if (status != DOCCC_OK) close(graph);
@@ -140,35 +138,34 @@ class GraphCache {
   static constexpr int kCapacity = 32;
   static constexpr int kMostRepeatedSteps = 4096;
 
-  static size_t dim_bytes() { return kLibrary.dim_count * sizeof(int64_t); }
-  static size_t address_bytes() { return buffer_count() * sizeof(char*); }
+  static size_t address_bytes(const Run& run) { return run.plan.counts.buffers() * sizeof(char*); }
 
-  static bool serves(const Graph& graph, const int64_t* dims) {
-    return graph.dims && memcmp(graph.dims, dims, dim_bytes()) == 0;
+  static bool serves(const Graph& graph, const Run& run) {
+    return graph.dims && memcmp(graph.dims, run.dims, run.plan.counts.dims * sizeof(int64_t)) == 0;
   }
 
   // The graph for these dimensions, or else an empty one in place of the longest unused.
-  Graph& bring_to_front(const int64_t* dims) {
+  Graph& bring_to_front(const Run& run) {
     int at = 0;
-    while (at < kCapacity - 1 && !serves(graphs_[at], dims)) ++at;
+    while (at < kCapacity - 1 && !serves(graphs_[at], run)) ++at;
     Graph found = graphs_[at];
-    if (!serves(found, dims)) close(found);
+    if (!serves(found, run)) close(found);
     memmove(graphs_ + 1, graphs_, at * sizeof(Graph));
     return graphs_[0] = found;
   }
 
   static int build(Graph& graph, const Run& run, char* const* addresses, CUstream stream) {
-    DOCCC_TRY(allocate_zeros(graph.addresses, buffer_count()));
-    memcpy(graph.addresses, addresses, address_bytes());
-    const Plan& plan = *run.gpu.plan;
+    DOCCC_TRY(allocate_zeros(graph.addresses, run.plan.counts.buffers()));
+    memcpy(graph.addresses, addresses, address_bytes(run));
+    const Plan& plan = run.plan;
     const int count = plan.step_count + (plan.flow.is_straight ? 0 : kMostRepeatedSteps);
     DOCCC_TRY(capture_steps(graph, run, count, stream));
-    return copy_dims(graph.dims, run.dims);
+    return copy_dims(graph.dims, run);
   }
 
   static int update(Graph& graph, const Run& run, char* const* addresses) {
-    if (memcmp(graph.addresses, addresses, address_bytes()) == 0) return DOCCC_OK;
-    memcpy(graph.addresses, addresses, address_bytes());
+    if (memcmp(graph.addresses, addresses, address_bytes(run)) == 0) return DOCCC_OK;
+    memcpy(graph.addresses, addresses, address_bytes(run));
     for (int i = 0; i < graph.node_count; ++i) DOCCC_TRY(patch(graph, graph.nodes[i], run));
     return DOCCC_OK;
   }

@@ -11,6 +11,8 @@ namespace doccc {
 // One run of the plan, with every address known.
 struct Run {
   const Gpu& gpu;
+  const Plan& plan;
+  const CUfunction* kernels;  // the plan's
   bool overlap;  // whether steps that may start early do
   Frame frame;
   int64_t* dims;  // the frame's, for a cursor to change
@@ -19,27 +21,27 @@ struct Run {
   const Call& call;
   bool in_parts;  // whether the inputs of stream loops are copied chunk by chunk
 
-  Cursor start() const { return Cursor::at_start(gpu.plan->flow, dims); }
+  Cursor start() const { return Cursor::at_start(plan.flow, dims); }
 };
 
 // The launches of the fault kernel are numbered as steps after the plan's own.
 inline int fault_step_count(const Plan& plan) {
   if (plan.fault_kernel == kNoKernel) return 0;
-  return kLibrary.output_count == 0 ? 1 : 1 + (kLibrary.output_count - 1) / FaultArguments::kMostOutputs;
+  return plan.counts.outputs == 0 ? 1 : 1 + (plan.counts.outputs - 1) / FaultArguments::kMostOutputs;
 }
 
 inline bool is_fault_step(const Plan& plan, int step) { return step >= plan.step_count; }
 
 inline void describe_fault_step(const Run& run, int step, Launch& launch) {
-  const Plan& plan = *run.gpu.plan;
+  const Plan& plan = run.plan;
   const int first = (step - plan.step_count) * FaultArguments::kMostOutputs;
-  const int end = std::min(first + FaultArguments::kMostOutputs, kLibrary.output_count);
+  const int end = std::min(first + FaultArguments::kMostOutputs, plan.counts.outputs);
   FaultArguments arguments = {};
   arguments.words = run.frame.fault;
   arguments.word_count = kLibrary.check_count;
-  if (end == kLibrary.output_count) arguments.report = run.shared.fault_on_device;
+  if (end == plan.counts.outputs) arguments.report = run.shared.fault_on_device;
   for (int output = first; output < end; ++output) {
-    if (!holds_floats(output)) continue;
+    if (!holds_floats(run.call, output)) continue;
     arguments.outputs[arguments.output_count++] = {run.frame.outputs[output], run.call.output_bytes[output]};
   }
   launch.kernel = plan.fault_kernel;
@@ -49,33 +51,33 @@ inline void describe_fault_step(const Run& run, int step, Launch& launch) {
 }
 
 inline int describe(const Run& run, int step, Launch& launch) {
-  if (is_fault_step(*run.gpu.plan, step)) {
+  if (is_fault_step(run.plan, step)) {
     describe_fault_step(run, step, launch);
     return DOCCC_OK;
   }
   Frame frame = run.frame;
-  if (frame.fault) frame.fault += run.gpu.plan->steps[step].first_check;
+  if (frame.fault) frame.fault += run.plan.steps[step].first_check;
   launch.size = 0;
   launch.status = CUDA_SUCCESS;
-  run.gpu.plan->describe(step, frame, launch);
+  run.plan.describe(step, frame, launch);
   if (launch.blocks <= 0) return DOCCC_OK;  // its tensors may be empty, which no map can describe
   if (launch.blocks > INT32_MAX) {
     return fail(DOCCC_INVALID_ARGUMENT,
                 "region %d needs %lld blocks at these sizes, more than a GPU can launch",
-                run.gpu.plan->steps[step].region, (long long)launch.blocks);
+                run.plan.steps[step].region, (long long)launch.blocks);
   }
   return check(CUresult(launch.status), "describe a kernel's arguments");
 }
 
-inline Placement placement_of(const Gpu& gpu, const Launch& launch) {
-  const Kernel& kernel = gpu.plan->kernels[launch.kernel];
-  if (!places_blocks(*gpu.plan, gpu.capability)) return {kernel.shared_bytes, false};
-  return placement_of(kernel, launch.blocks, gpu.multiprocessors);
+inline Placement placement_of(const Run& run, const Launch& launch) {
+  const Kernel& kernel = run.plan.kernels[launch.kernel];
+  if (!places_blocks(run.plan, run.gpu.capability)) return {kernel.shared_bytes, false};
+  return placement_of(kernel, launch.blocks, run.gpu.multiprocessors);
 }
 
-inline int launch_kernel(const Gpu& gpu, Launch& launch, bool early, CUstream stream) {
-  const Kernel& kernel = gpu.plan->kernels[launch.kernel];
-  const Placement placement = placement_of(gpu, launch);
+inline int launch_kernel(const Run& run, Launch& launch, bool early, CUstream stream) {
+  const Kernel& kernel = run.plan.kernels[launch.kernel];
+  const Placement placement = placement_of(run, launch);
   CUlaunchAttribute attributes[3] = {};
   CUlaunchConfig config = {};
   config.gridDimX = unsigned(launch.blocks);
@@ -102,7 +104,7 @@ inline int launch_kernel(const Gpu& gpu, Launch& launch, bool early, CUstream st
   }
 #endif
   void* parameters[] = {launch.arguments};
-  return check(driver.launch_kernel(&config, gpu.functions[launch.kernel], parameters, nullptr),
+  return check(driver.launch_kernel(&config, run.kernels[launch.kernel], parameters, nullptr),
                "launch a kernel");
 }
 
@@ -111,12 +113,12 @@ inline int ignore_launch(int, const Launch&, CUstream) { return DOCCC_OK; }
 // `follows_step` tells whether the last work on `stream` is a kernel of this run.
 template <class Observer>
 int launch_fault_steps(const Run& run, CUstream stream, bool follows_step, Observer launched) {
-  const Plan& plan = *run.gpu.plan;
+  const Plan& plan = run.plan;
   Launch launch;
   for (int step = plan.step_count; step < plan.step_count + fault_step_count(plan); ++step) {
     describe_fault_step(run, step, launch);
     const bool early = follows_step && run.overlap && plan.steps[0].starts_early;
-    DOCCC_TRY(launch_kernel(run.gpu, launch, early, stream));
+    DOCCC_TRY(launch_kernel(run, launch, early, stream));
     DOCCC_TRY(launched(step, launch, stream));
   }
   return DOCCC_OK;
@@ -124,7 +126,7 @@ int launch_fault_steps(const Run& run, CUstream stream, bool follows_step, Obser
 
 template <class Observer>
 int launch_along(Route& route, const Run& run, Cursor& cursor, int64_t count, Observer launched) {
-  const Plan& plan = *run.gpu.plan;
+  const Plan& plan = run.plan;
   Launch launch;
   bool follows_step = false;  // whatever comes before a stream's first step may be no kernel
   for (; count > 0 && cursor.is_at_launch(); --count, cursor.advance()) {
@@ -138,7 +140,7 @@ int launch_along(Route& route, const Run& run, Cursor& cursor, int64_t count, Ob
     }
     DOCCC_TRY(describe(run, cursor.step, launch));
     if (launch.blocks <= 0) continue;
-    DOCCC_TRY(launch_kernel(run.gpu, launch, follows_step && run.overlap && step.starts_early, route.stream));
+    DOCCC_TRY(launch_kernel(run, launch, follows_step && run.overlap && step.starts_early, route.stream));
     DOCCC_TRY(launched(cursor.step, launch, route.stream));
     follows_step = true;
   }

@@ -87,7 +87,22 @@ struct Part {
   size_t (*bytes)(const Frame& frame);
 };
 
+// What one function has on every architecture.
+struct Counts {
+  int dims;
+  int inner_dims;
+  int inputs;
+  int outputs;
+  int regions;
+  const size_t* most_bytes;  // of each input and then each output, at the largest dimensions
+
+  int buffers() const { return inputs + outputs; }  // the caller's, numbered with the inputs first
+  int all_dims() const { return dims + inner_dims; }
+};
+
+// One function on one architecture.
 struct Plan {
+  Counts counts;
   const char* arch;
   int lowest_capability;  // major * 10 + minor
   int highest_capability;
@@ -106,17 +121,12 @@ struct Plan {
 };
 
 struct Library {
-  const Plan* plans;  // the first that serves the GPU is used
-  int plan_count;
+  const Plan* plans;  // each function's in turn; the first architecture that serves the GPU is used
+  int function_count;
+  int arch_count;
   const unsigned char* weights;
   size_t weight_bytes;
-  int dim_count;
-  int inner_dim_count;
-  int input_count;
-  int output_count;
-  int region_count;
   int check_count;
-  const size_t* most_bytes;  // of each input and then each output, at the largest dimensions
 };
 
 extern const Library kLibrary;

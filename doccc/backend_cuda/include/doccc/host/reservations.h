@@ -127,22 +127,23 @@ inline int start_reaper() {
 
 inline int prepare(Reservation& reservation, const Call& call, CUuserObject& object) {
   DOCCC_TRY(start_reaper());
-  DOCCC_TRY(open(reservation.workspace, *reservation.shared->gpu->plan));
-  DOCCC_TRY(make_room(reservation.workspace, *reservation.shared->gpu->plan, call));
+  DOCCC_TRY(open(reservation.workspace, *reservation.shared->gpu->code[call.function].plan));
+  DOCCC_TRY(make_room(reservation.workspace, call));
   return check(driver.create_user_object(&object, &reservation.graph_is_gone, as_destructor(sem_post), 1,
                                          CU_USER_OBJECT_NO_DESTRUCTOR_SYNC),
                "tie a workspace to the graph");
 }
 
-// The workspace for this context's calls in one capture and on one stream. Captured launches hold its
-// addresses, so it cannot grow, and a call that needs more gets another.
+// The workspace for a context's calls of one function in one capture and on one stream. Captured launches
+// hold its addresses, so it cannot grow, and a call that needs more gets another.
 inline int reserve(SharedState* shared, const Capture& capture, const Call& call, Workspace*& workspace) {
   const CUstream stream = stream_of(call);
   Lock lock(reservations_mutex);
   reap();
   for (Reservation* known = reservations; known; known = known->next) {
     if (known->shared != shared || known->capture != capture.id || known->stream != stream) continue;
-    if (!has_room(known->workspace, *shared->gpu->plan, call)) continue;
+    if (known->workspace.plan != shared->gpu->code[call.function].plan) continue;
+    if (!has_room(known->workspace, call)) continue;
     workspace = &known->workspace;
     return DOCCC_OK;
   }

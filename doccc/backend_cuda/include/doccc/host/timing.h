@@ -14,7 +14,7 @@ namespace doccc {
 class RegionTimer {
  public:
   RegionTimer(const Run& run, CUstream stream, CUstream private_stream)
-      : run_(run), plan_(*run.gpu.plan), stream_(stream), private_stream_(private_stream) {}
+      : run_(run), plan_(run.plan), stream_(stream), private_stream_(private_stream) {}
   RegionTimer(const RegionTimer&) = delete;
   ~RegionTimer() {
     close(shorter_);
@@ -29,7 +29,7 @@ class RegionTimer {
   int measure(int repeats, double* seconds) {
     DOCCC_TRY(check(driver.create_event(&start_, CU_EVENT_DEFAULT), "create an event"));
     DOCCC_TRY(check(driver.create_event(&end_, CU_EVENT_DEFAULT), "create an event"));
-    for (int region = 0; region < kLibrary.region_count; ++region) seconds[region] = 0;
+    for (int region = 0; region < plan_.counts.regions; ++region) seconds[region] = 0;
     if (!plan_.flow.is_straight) return time_each_launch(seconds);
 
     // The sizes decide which of a region's variants runs.
@@ -79,7 +79,7 @@ class RegionTimer {
 
   // One count serves every graph, so that what each turn costs besides cancels in the differences.
   int affordable_replays(double whole, int repeats) const {
-    const double seconds_per_replay = kTurns * kLibrary.region_count * whole;
+    const double seconds_per_replay = kTurns * plan_.counts.regions * whole;
     if (seconds_per_replay * repeats <= kBudgetSeconds) return repeats;
     return 1 + int(kBudgetSeconds / seconds_per_replay);
   }

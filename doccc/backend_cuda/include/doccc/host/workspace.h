@@ -8,9 +8,6 @@
 
 namespace doccc {
 
-// The caller's buffers are numbered with the inputs first.
-inline int buffer_count() { return kLibrary.input_count + kLibrary.output_count; }
-
 // Device memory that grows with the calls, and never shrinks.
 struct Room {
   char* start;
@@ -32,6 +29,7 @@ struct Room {
 };
 
 struct Workspace {
+  const Plan* plan;  // the one that it serves
   ArenaLayout layout;
   Room arena;
   char* faults;      // an int for each of the library's checks, which is zero between runs
@@ -50,21 +48,24 @@ inline int allocate_fault_words(Workspace& workspace) {
   return status;
 }
 
-inline int grow_arena(Workspace& workspace, const Plan& plan) {
-  return workspace.arena.grow(workspace.layout.bytes, plan.arena.most_bytes, "the workspace");
+inline int grow_arena(Workspace& workspace) {
+  return workspace.arena.grow(workspace.layout.bytes, workspace.plan->arena.most_bytes, "the workspace");
 }
 
 inline int open(Workspace& workspace, const Plan& plan) {
-  DOCCC_TRY(allocate_zeros(workspace.staging, buffer_count()));
-  DOCCC_TRY(allocate_zeros(workspace.addresses, buffer_count()));
+  workspace.plan = &plan;
+  DOCCC_TRY(allocate_zeros(workspace.staging, plan.counts.buffers()));
+  DOCCC_TRY(allocate_zeros(workspace.addresses, plan.counts.buffers()));
   DOCCC_TRY(open(workspace.side, plan));
   if (plan.fault_kernel != kNoKernel) DOCCC_TRY(allocate_fault_words(workspace));
   if (!workspace.layout.open(plan.arena)) return fail(DOCCC_OUT_OF_MEMORY, "no memory is left for a context");
-  return plan.arena.is_fixed ? grow_arena(workspace, plan) : DOCCC_OK;
+  return plan.arena.is_fixed ? grow_arena(workspace) : DOCCC_OK;
 }
 
 inline void close(Workspace& workspace) {
-  for (int i = 0; workspace.staging && i < buffer_count(); ++i) free_on_device(workspace.staging[i].start);
+  for (int i = 0; workspace.staging && i < workspace.plan->counts.buffers(); ++i) {
+    free_on_device(workspace.staging[i].start);
+  }
   free_on_device(workspace.arena.start);
   workspace.layout.close();
   free_on_device(workspace.faults);
@@ -73,50 +74,53 @@ inline void close(Workspace& workspace) {
   free(workspace.addresses);
 }
 
-inline bool needs_staging(const Call& call, const void* buffer, size_t bytes) {
-  return bytes > 0 && (call.host_memory || device_address(buffer) % kBufferAlignment != 0);
-}
+// An input or an output, as the caller gave it.
+struct CallerBuffer {
+  char* start;
+  size_t bytes;
+  InputRole role;  // an output is `written`
+  bool is_staged;  // kernels use a copy of it
+};
 
-inline const void* buffer_of(const Call& call, int position) {
-  return position < kLibrary.input_count ? call.inputs[position] : call.outputs[position - kLibrary.input_count];
-}
-
-inline size_t bytes_of(const Call& call, int position) {
-  const int output = position - kLibrary.input_count;
-  return output < 0 ? call.input_bytes[position] : call.output_bytes[output];
-}
-
-inline bool needs_staging(const Call& call, int position) {
-  const InputRole role = position < kLibrary.input_count ? role_of(position) : InputRole::written;
-  if (role == InputRole::state || role == InputRole::seed) return role == InputRole::seed;
-  return needs_staging(call, buffer_of(call, position), bytes_of(call, position));
+inline CallerBuffer buffer_of(const Plan& plan, const Call& call, int position) {
+  const int output = position - plan.counts.inputs;
+  const void* start = output < 0 ? call.inputs[position] : call.outputs[output];
+  const size_t bytes = output < 0 ? call.input_bytes[position] : call.output_bytes[output];
+  const InputRole role = output < 0 ? role_of(call, position) : InputRole::written;
+  const bool is_on_host = role == InputRole::seed || (call.host_memory && role != InputRole::state);
+  const bool is_staged = bytes > 0 && (is_on_host || device_address(start) % kBufferAlignment != 0);
+  return {static_cast<char*>(const_cast<void*>(start)), bytes, role, is_staged};
 }
 
 // Lays the arena out for this call, and says whether that and the call's copies fit.
-inline bool has_room(Workspace& workspace, const Plan& plan, const Call& call) {
+inline bool has_room(Workspace& workspace, const Call& call) {
+  const Plan& plan = *workspace.plan;
   workspace.layout.follow(plan.arena, call.dims);
-  for (int i = 0; i < buffer_count(); ++i) {
-    if (needs_staging(call, i) && !workspace.staging[i].holds(bytes_of(call, i))) return false;
+  for (int i = 0; i < plan.counts.buffers(); ++i) {
+    const CallerBuffer buffer = buffer_of(plan, call, i);
+    if (buffer.is_staged && !workspace.staging[i].holds(buffer.bytes)) return false;
   }
   return workspace.arena.holds(workspace.layout.bytes);
 }
 
 // It may move the workspace, so no work and no graph that uses it may be left.
-inline int make_room(Workspace& workspace, const Plan& plan, const Call& call) {
+inline int make_room(Workspace& workspace, const Call& call) {
+  const Plan& plan = *workspace.plan;
   workspace.layout.follow(plan.arena, call.dims);
-  for (int i = 0; i < buffer_count(); ++i) {
-    if (!needs_staging(call, i)) continue;
-    DOCCC_TRY(workspace.staging[i].grow(bytes_of(call, i), kLibrary.most_bytes[i], "an input or output"));
+  for (int i = 0; i < plan.counts.buffers(); ++i) {
+    const CallerBuffer buffer = buffer_of(plan, call, i);
+    if (!buffer.is_staged) continue;
+    DOCCC_TRY(workspace.staging[i].grow(buffer.bytes, plan.counts.most_bytes[i], "an input or output"));
   }
-  return grow_arena(workspace, plan);
+  return grow_arena(workspace);
 }
 
 inline void place_buffers(Workspace& workspace, const Call& call) {
-  for (int i = 0; i < buffer_count(); ++i) {
-    char* const own = static_cast<char*>(const_cast<void*>(buffer_of(call, i)));
+  for (int i = 0; i < workspace.plan->counts.buffers(); ++i) {
+    const CallerBuffer buffer = buffer_of(*workspace.plan, call, i);
     // An empty buffer may have any address, but a frame's are all valid and aligned.
-    char* const unstaged = bytes_of(call, i) > 0 ? own : workspace.arena.start;
-    workspace.addresses[i] = needs_staging(call, i) ? workspace.staging[i].start : unstaged;
+    char* const unstaged = buffer.bytes > 0 ? buffer.start : workspace.arena.start;
+    workspace.addresses[i] = buffer.is_staged ? workspace.staging[i].start : unstaged;
   }
 }
 
@@ -150,17 +154,21 @@ inline int stage_seed(CUdeviceptr to, uint64_t seed, CUstream stream) {
   return check(driver.set_words(to + sizeof(uint32_t), uint32_t(seed >> 32), 1, stream), "set the seed");
 }
 
+inline int stage_input(CUdeviceptr to, const CallerBuffer& input, const Call& call) {
+  const CUstream stream = stream_of(call);
+  if (input.role == InputRole::seed) return stage_seed(to, *reinterpret_cast<uint64_t*>(input.start), stream);
+  return check(call.host_memory ? driver.upload(to, input.start, input.bytes, stream)
+                                : driver.copy(to, device_address(input.start), input.bytes, stream),
+               "copy an input");
+}
+
 // With `in_parts`, it leaves out the inputs that `upload_parts` will copy.
-inline int stage_inputs(const Workspace& workspace, const Call& call, const Plan& plan, bool in_parts) {
-  for (int i = 0; i < kLibrary.input_count; ++i) {
-    const void* from = call.inputs[i];
-    const size_t bytes = call.input_bytes[i];
-    if (!needs_staging(call, i) || (in_parts && comes_in_parts(plan, i))) continue;
-    const CUdeviceptr to = device_address(workspace.staging[i].start);
-    if (role_of(i) == InputRole::seed) return stage_seed(to, *static_cast<const uint64_t*>(from), stream_of(call));
-    DOCCC_TRY(check(call.host_memory ? driver.upload(to, from, bytes, stream_of(call))
-                                     : driver.copy(to, device_address(from), bytes, stream_of(call)),
-                    "copy an input"));
+inline int stage_inputs(const Workspace& workspace, const Call& call, bool in_parts) {
+  const Plan& plan = *workspace.plan;
+  for (int i = 0; i < plan.counts.inputs; ++i) {
+    const CallerBuffer input = buffer_of(plan, call, i);
+    if (!input.is_staged || (in_parts && comes_in_parts(plan, i))) continue;
+    DOCCC_TRY(stage_input(device_address(workspace.staging[i].start), input, call));
   }
   return DOCCC_OK;
 }
@@ -168,15 +176,16 @@ inline int stage_inputs(const Workspace& workspace, const Call& call, const Plan
 // Also the inputs that were written.
 // A run that a fault has ended may not have found the outputs' sizes, so it delivers all their room.
 inline int deliver_outputs(const Workspace& workspace, const Call& call, bool has_faulted) {
-  for (int i = 0; i < buffer_count(); ++i) {
-    const int output = i - kLibrary.input_count;
-    if (output < 0 && role_of(i) != InputRole::written) continue;
-    void* to = const_cast<void*>(buffer_of(call, i));
-    const size_t bytes = output < 0 || has_faulted ? bytes_of(call, i) : filled_bytes(call.dims, output);
-    if (!needs_staging(call, to, bytes)) continue;
+  const Plan& plan = *workspace.plan;
+  for (int i = 0; i < plan.counts.buffers(); ++i) {
+    const CallerBuffer buffer = buffer_of(plan, call, i);
+    if (!buffer.is_staged || buffer.role != InputRole::written) continue;
+    const int output = i - plan.counts.inputs;
+    const size_t bytes = output < 0 || has_faulted ? buffer.bytes : filled_bytes(call, output);
+    if (bytes == 0) continue;
     const CUdeviceptr from = device_address(workspace.staging[i].start);
-    DOCCC_TRY(check(call.host_memory ? driver.download(to, from, bytes, stream_of(call))
-                                     : driver.copy(device_address(to), from, bytes, stream_of(call)),
+    DOCCC_TRY(check(call.host_memory ? driver.download(buffer.start, from, bytes, stream_of(call))
+                                     : driver.copy(device_address(buffer.start), from, bytes, stream_of(call)),
                     "copy an output"));
   }
   return DOCCC_OK;
