@@ -44,6 +44,8 @@ def test_a_library_exports_only_its_own_names_and_needs_only_libc(folder):
         "cancel",
         "create",
         "destroy",
+        "function",
+        "function_output_shape",
         "last_error",
         "output_shape",
         "private",
@@ -51,7 +53,7 @@ def test_a_library_exports_only_its_own_names_and_needs_only_libc(folder):
         "signature",
         "synchronize",
     ]
-    state = [f"state_{verb}" for verb in ("create", "reset", "copy", "dims", "read", "write", "destroy")]
+    state = [f"state_{verb}" for verb in ("create", "reset", "copy", "length", "read", "write", "destroy")]
     assert exports == sorted(f"first_{suffix}" for suffix in (*suffixes, *state))
     dynamic = output_of("readelf", "--dynamic", folder / "first.so")
     assert re.search(r"SONAME.*\[first\.so\]", dynamic)

@@ -115,7 +115,7 @@ def test_a_buffer_that_one_module_writes_is_state_in_one_that_reads_it():
 
     torch.testing.assert_close(model(rows=rows), (x + 1).index_fill(1, rows[:1], 0)[rows])
     np.testing.assert_array_equal(model.state.tensors["notes"], x + 1)
-    with pytest.raises(InputError, match="out of range.*'rows'"):
+    with pytest.raises(InputError, match=r"out of range.*'rows'"):
         model(torch.tensor([1, 4]))
 
 
