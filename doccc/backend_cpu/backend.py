@@ -52,7 +52,14 @@ RECIPES: tuple[type[Schedule[Any]], ...] = (
 )
 
 _KERNEL_FLAGS = ("-fno-math-errno", "-fno-strict-aliasing", "-ffp-contract=fast", "-Wno-psabi")
-_KERNEL_PRELUDE = '#include "doccc/cpu/kernel.h"\n\nnamespace simd = doccc::simd;\n\n'
+_KERNELS = """\
+#include "doccc/cpu/kernel.h"
+
+namespace simd = doccc::simd;
+
+namespace {label} {{
+{kernels}}}
+"""
 _UNIT_CHARACTERS = 40_000  # about two seconds of compiling
 
 
@@ -112,7 +119,7 @@ def _variant(plan: Plan, chip: Chip, label: str, weights: Weights, checks: Check
     dims = {dim: position for position, dim in enumerate(program.signature.all_dims)}
     distinct = dict.fromkeys(launch.kernel for launch in launches)
     memory = plan_memory([[launch] for launch in launches], program, weights)
-    kernels = {kernel: print_kernel(kernel, dims, chip, label) for kernel in distinct}
+    kernels = {kernel: print_kernel(kernel, dims, chip) for kernel in distinct}
     numbers = checks.add(program, launches, {kernel: source.tests for kernel, source in kernels.items()})
     return Variant(chip, label, program, launches, kernels, memory, numbers)
 
@@ -123,5 +130,5 @@ def _kernel_units(variant: Variant) -> Iterator[Unit]:
     size = sum(map(len, texts))
     count = min(len(texts), 1 if size < _UNIT_CHARACTERS // 8 else 2 * ceil_div(size, 2 * _UNIT_CHARACTERS))
     for first in range(count):
-        source = _KERNEL_PRELUDE + "\n".join(texts[first::count])
+        source = _KERNELS.format(label=variant.label, kernels="\n".join(texts[first::count]))
         yield Unit(source, flags=(*variant.chip.flags, *_KERNEL_FLAGS), includes=(INCLUDE,))

@@ -42,11 +42,11 @@ class _Serial:
 _Step = Group | Tile | _Serial
 
 
-def print_kernel(kernel: Kernel, dims: Mapping[Dim, int], chip: Chip, label: str) -> KernelSource:
+def print_kernel(kernel: Kernel, dims: Mapping[Dim, int], chip: Chip) -> KernelSource:
     step, shared = kernel.loop.axis, shared_start(kernel.loop)
     start, rest = _grouped(shared, chip), _grouped(kernel.loop.body[len(shared) :], chip)
     in_memory = {buffer.name for buffer in kernel.parameters} | set(_read_from_memory([*start, *rest]))
-    symbol = f"{kernel.name}_{label}"
+    symbol = f"{kernel.name}_{chip.level}"
     parameters = f"void* const* arguments, const int64_t* dims, int64_t {step.name}, int64_t previous"
     file = Scope(dims)
     scratch_bytes = 0

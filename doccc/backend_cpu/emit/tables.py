@@ -43,7 +43,10 @@ def print_tables(functions: Sequence[Sequence[Variant]]) -> str:
     out.line(f'extern "C" const unsigned char {WEIGHTS_SYMBOL}[];')
     entry_points = []
     for number, variants in enumerate(functions):
-        plans = [_print_variant(out, variant) for variant in variants]
+        for variant in variants:
+            with out.block(f"namespace {variant.label}"):
+                out.line(f"constexpr doccc::Plan plan = {_print_variant(out, variant)};")
+        plans = (f"{variant.label}::plan" for variant in variants)
         out.line(f"static const doccc::Plan plans{number}[] = {{{', '.join(plans)}}};")
         program = variants[0].program
         entry_points.append(f"{{plans{number}, {len(program.regions)}, {len(program.signature.outputs)}}}")
@@ -61,28 +64,27 @@ def _print_variant(out: Writer, variant: Variant) -> str:
     def name_of(dim: Axis | Dim) -> str:
         return f"dims[{variant.program.signature.all_dims.index(dim)}]"
 
-    label = variant.label
     for kernel, source in variant.kernels.items():
         out.line(f"doccc::Kernel {source.symbol};")
         steps = c_index(kernel.loop.axis.extent, name_of)
         out.line(f"static int64_t {source.symbol}_steps(const int64_t* dims) {{ return {steps}; }}")
-    with out.block(f"static const Place arguments_{label}[] =", "};"):
+    with out.block("static const Place arguments[] =", "};"):
         for launch in variant.launches:
             places = (variant.memory.places[buffer.name] for buffer in launch.arguments)
             out.line(" ".join(f"{{Place::{place.home}, {place.offset}}}," for place in places))
         out.line("{},")
     movers = [_print_mover(out, variant, number, name_of) for number in range(len(variant.launches))]
     count = 0
-    with out.block(f"static const doccc::Launch launches_{label}[] =", "};"):
+    with out.block("static const doccc::Launch launches[] =", "};"):
         for launch, checks, mover in zip(variant.launches, variant.checks, movers, strict=True):
             symbol = variant.kernels[launch.kernel].symbol
             numbers = f"{count}, {launch.region}, {checks.start}, {len(checks)}"
             out.line(f"{{{symbol}, {symbol}_steps, {numbers}, {mover}}},")
             count += len(launch.arguments)
         out.line("{},")
-    flow = print_flow(out, label, variant.program, variant.launches, variant.memory)
-    arena = print_arena(out, label, variant.memory, variant.program.signature)
-    tables = f"launches_{label}, {flow}, arguments_{label}, {count}"
+    flow = print_flow(out, "flow", variant.program, variant.launches, variant.memory)
+    arena = print_arena(out, "arena", variant.memory, variant.program.signature)
+    tables = f"launches, {flow}, arguments, {count}"
     return f"{{doccc::Level::{variant.chip.level}, {tables}, {arena}, {variant.scratch_bytes}}}"
 
 
@@ -91,7 +93,7 @@ def _print_mover(out: Writer, variant: Variant, number: int, name_of: NameOf) ->
     shifts = [variant.memory.places[buffer.name].shift for buffer in variant.launches[number].arguments]
     if not any(shifts):
         return "nullptr"
-    name = f"move_windows_{variant.label}_{number}"
+    name = f"move_windows_{number}"
     with out.block(f"static void {name}(void** arguments, void* const* places, const int64_t* dims)"):
         for n, shift in enumerate(shifts):
             if shift:
