@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 import doccc
 from doccc.backend_cpu.chip import host_chip
@@ -113,6 +114,28 @@ def test_a_channel_in_large_units_does_not_hide_an_outlier_in_another():
     weights[:, 5] /= 1e6
 
     layers.check([x], [doccc.compile(layers.model, schedule=directed(squares(4)))(x)])
+
+
+def test_an_outlier_of_any_size_leaves_its_neighbours_about_as_accurate_as_eager():
+    layers = Layers(Layer((1, 16, 42, 42), (32, 16, 3, 3)), Layer((1, 8, 800), (32, 8, 3)))
+    longest = {**lines("y1"), "parameters": {"size": 6, "taps": 3}}
+    library = doccc.compile(layers.model, schedule=directed(squares(4, "y0"), longest))
+
+    for size in range(4, 26, 3):
+        inputs, marks = layers.inputs(), [np.zeros(layer.image) for layer in layers.layers]
+        for x, marked in zip(inputs, marks, strict=True):
+            every_place_in_a_patch = (..., *[slice(None, None, 11)] * (x.ndim - 2))
+            x[every_place_in_a_patch] *= size
+            marked[every_place_in_a_patch] = 1
+        results = zip(layers.layers, layers.weights, inputs, marks, library(*inputs), strict=True)
+        for layer, w, x, marked, got in results:
+            convolve = torch.conv2d if x.ndim == 4 else torch.conv1d
+            eager, exact = convolve(torch.from_numpy(x), torch.from_numpy(w)).numpy(), layer.answer(x, w)
+            beside = layer.answer(marked, np.ones_like(w)) == 0
+            assert np.abs(got - exact)[beside].max() <= 20 * np.abs(eager - exact)[beside].max(), (
+                layer,
+                size,
+            )
 
 
 def test_only_the_patches_around_an_outlier_are_computed_twice(monkeypatch):

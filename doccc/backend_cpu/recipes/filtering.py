@@ -12,8 +12,10 @@ from doccc.ir.expr import Expr, const, holds, where
 from doccc.ir.index import Index
 from doccc.ir.types import DType
 
-_PAIRS = (1, 2, 1 / 2)  # any more would magnify rounding errors too much for float32
-POINTS = (4, 6, 8)
+# For each number of points, the pairs with about the least rounding error, among numbers of a few bits. For
+# six, the textbook's 1 and 2 would give a square patch four times the error. Ten are too many for float32.
+_PAIRS = {4: (1,), 6: (11 / 16, 23 / 16), 8: (1, 2, 1 / 2)}
+POINTS = tuple(_PAIRS)
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,7 @@ class Filtering:
 
     @property
     def _pairs(self) -> Sequence[float]:
-        assert self.points in POINTS
-        return _PAIRS[: self.points // 2 - 1]
+        return _PAIRS[self.points]
 
     def weight(self, point: Index, tap: Index) -> Expr:
         """What a tap counts for in the filter's value at a point."""
@@ -63,9 +64,11 @@ class Filtering:
         zero, *paired, infinity = products
         pairs = list(zip(paired[::2], paired[1::2], strict=True))
         parts = [a + b for a, b in pairs], [a - b for a, b in pairs]
-        outputs = [_weighted([x**i for x in self._pairs], parts[i % 2]) for i in range(self.size)]
-        outputs[0] += zero
-        outputs[-1] += infinity
+        ends = {0: [zero], self.size - 1: [infinity]}
+        outputs = []
+        for i in range(self.size):
+            end = ends.get(i, [])
+            outputs.append(_weighted([x**i for x in self._pairs] + [1] * len(end), parts[i % 2] + end))
         return outputs
 
 

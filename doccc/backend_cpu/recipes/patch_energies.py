@@ -16,8 +16,9 @@ from doccc.ir.transform import define, guarded, result_of
 from doccc.ir.traversal import accesses, substitute_axes
 from doccc.ir.types import DType
 
-# On even inputs, the patches have up to 4 times the error of direct sums. This keeps it near 20 times.
-_MOST_CONTRAST = 5
+# For each number of points. Just below these, an outlier gives its neighbours about 20 times the error of
+# direct sums.
+_MOST_CONTRAST = {4: 5, 6: 5, 8: 2.5}
 _MOST_WRITTEN_TERMS = 24
 
 
@@ -72,7 +73,7 @@ class PatchTest:
             nests += [own, Nest(self._axes, self._factors, (output, *self._axes), factor)]
             exists = holds([window.output.extent - 1 - patches.position(output)])
             counted = where(exists, result_of(own), math.inf)
-            allowed.append(outliers.energy_allowed(counted, factor, ratio, _MOST_CONTRAST))
+            allowed.append(outliers.energy_allowed(counted, factor, ratio, _MOST_CONTRAST[filtering.points]))
         least = reduce(lambda a, b: apply(Op.MIN, a, b), allowed)
         flag = outliers.needs_direct_sums(result_of(patch), least)
         return Region((*nests, Nest(self._axes, self._flags, self._axes, flag)))

@@ -23,7 +23,7 @@ from doccc.schedule.groups import groups_that_fit, join_groups
 from doccc.schedule.tiling import Span
 from doccc.schedule.windows import Window, find_windows
 
-# On even inputs, patches of 4x4 have about 7 times the error of direct sums. This keeps it near 20 times.
+# Just below this, an outlier gives its neighbours about 10 times the error of direct sums.
 _MOST_CONTRAST = 3
 _JOINED_WIDTH = 16  # columns, which fill the widest vector
 
