@@ -23,6 +23,7 @@ from doccc.passes.algebra.scales import fold_scale
 from doccc.passes.algebra.shifts import merge_shifts
 from doccc.passes.algebra.sink import sink_scale
 from doccc.passes.algebra.tile_reductions import reduce_within_tiles
+from doccc.passes.algebra.variances import correct_variance
 from doccc.passes.inline import inline
 from doccc.passes.simplify import simplify
 
@@ -41,6 +42,7 @@ def rewrite_algebra(program: Program, allows_fp16: bool = False) -> Program:
     _sweep(graph, split_gated)
     _sweep(graph, pool_first)
     _sweep(graph, keep_small_terms)
+    _sweep(graph, correct_variance)
     _sweep(graph, split_long_rows)
     _sweep(graph, reduce_within_tiles)
     _sweep(graph, split_long_reduction)
