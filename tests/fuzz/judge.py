@@ -45,7 +45,18 @@ def complaints(graph, call, outputs, has_tf32=False):
     if not against([eager]):
         return []
     noise = _Noise(graph.seed, has_tf32)
-    return against([eager, *(in_float64(graph, call.inputs, noise) for _ in range(_NOISY_RUNS))])
+    noisy = (in_float64(graph, call.inputs, noise) for _ in range(_NOISY_RUNS))
+    return against([eager, _with_overflowing_scores(graph, call.inputs, eager), *noisy])
+
+
+def _with_overflowing_scores(graph, inputs, eager):
+    """Eager's outputs, but not finite where attention's formula overflows in the graph's own types.
+
+    The fused kernel may then give a finite value with no right digit, if a partial sum came to -inf first.
+    """
+    with sdpa_kernel(SDPBackend.MATH):
+        by_formula = graph.run(inputs)
+    return [torch.where(y.isfinite(), fused, y) for y, fused in zip(by_formula, eager, strict=True)]
 
 
 def in_float64(graph, inputs, noise=None):
