@@ -19,7 +19,7 @@ from doccc.ir.intervals import FALSE, TRUE, Interval, interval_of
 from doccc.ir.kinds import Rows, as_rows
 from doccc.ir.lineage import Lineage
 from doccc.ir.nests import Nest
-from doccc.ir.operations import COMPARISONS, Op, can_fault
+from doccc.ir.operations import COMPARISONS, Op
 from doccc.ir.primitives import RowFunction
 from doccc.ir.program import Port, Program
 from doccc.ir.traversal import accesses, postorder
@@ -165,7 +165,7 @@ def _demands_of(nest: Nest, region: int, lineage: Lineage, arithmetic: Lineage) 
     for node in postorder(nest.value):
         if isinstance(node, Gather):
             subjects = [node.position]
-        elif isinstance(node, Apply) and can_fault(node.op, node.dtype):
+        elif isinstance(node, Apply) and node.can_fault:
             subjects = [node.operands[-1]]
         elif isinstance(node, Apply) and node.op in COMPARISONS and node.operands[0].dtype.is_integer:
             left, right = node.operands

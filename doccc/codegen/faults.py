@@ -14,7 +14,7 @@ from doccc.ir.expr import Apply, Buffer, Expr, Gather
 from doccc.ir.index import Index
 from doccc.ir.lineage import Lineage
 from doccc.ir.nests import Source
-from doccc.ir.operations import Op, can_fault
+from doccc.ir.operations import Op, is_checked
 from doccc.ir.program import Program
 from doccc.ir.traversal import accesses, postorder
 
@@ -55,8 +55,10 @@ class FaultWords:
         return f"fault + {number}" if number else "fault"
 
     def call(self, node: Apply, operands: list[str]) -> str:
-        """The C++ for an operation, which is also given a word if it can fault."""
-        return c_call(node, [*operands, self.address(node)] if can_fault(node.op, node.dtype) else operands)
+        """The C++ for an operation. One that is checked also takes a word, or null if it cannot fault."""
+        if is_checked(node.op, node.dtype):
+            operands = [*operands, self.address(node) if node.can_fault else "nullptr"]
+        return c_call(node, operands)
 
 
 class Checks:
@@ -123,7 +125,7 @@ def _tests_in(value: Expr) -> list[Test]:
     return [
         _test_of(node)
         for node in postorder(value)
-        if isinstance(node, Gather) or (isinstance(node, Apply) and can_fault(node.op, node.dtype))
+        if isinstance(node, Gather) or (isinstance(node, Apply) and node.can_fault)
     ]
 
 

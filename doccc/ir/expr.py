@@ -15,7 +15,7 @@ import numpy as np
 from doccc.ir.addressing import NEVER, Guard, guard_of, ravel
 from doccc.ir.index import Index, Symbolic, product, upper
 from doccc.ir.interning import Interned
-from doccc.ir.operations import COMPARISONS, FOURIER_PARTS, REINTERPRETED, ROUNDINGS, Op, compute
+from doccc.ir.operations import COMPARISONS, FOURIER_PARTS, REINTERPRETED, ROUNDINGS, Op, compute, is_checked
 from doccc.ir.primitives import RowFunction
 from doccc.ir.types import DType
 
@@ -114,6 +114,13 @@ class Apply(Expr):
     @property
     def operands(self) -> tuple[Expr, ...]:
         return self.arguments
+
+    @property
+    def can_fault(self) -> bool:
+        match self.op, self.arguments:
+            case Op.DIV | Op.REM, (_, Const(value=divisor)) if divisor:
+                return False
+        return is_checked(self.op, self.dtype)
 
 
 @dataclass(frozen=True, eq=False)

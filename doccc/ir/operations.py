@@ -93,7 +93,8 @@ def arity(op: Op) -> int:
     return 3 if op is Op.WHERE else 1 if list(Op).index(op) < list(Op).index(Op.ADD) else 2
 
 
-def can_fault(op: Op, dtype: DType) -> bool:
+def is_checked(op: Op, dtype: DType) -> bool:
+    """Whether some operands are a fault."""
     return op in CHECKS or (op in (Op.DIV, Op.REM) and dtype.is_integer)
 
 

@@ -8,7 +8,7 @@ from doccc.ir.addressing import extents, guard_of, ravel, unravel
 from doccc.ir.expr import Apply, Buffer, Expr, Gather, Load, Space, holds, load, primitive, where
 from doccc.ir.index import Axis, Index, axes_of, product, substitute
 from doccc.ir.nests import Nest, Source
-from doccc.ir.operations import Op, can_fault, identity
+from doccc.ir.operations import Op, identity
 from doccc.ir.primitives import RowFunction
 from doccc.ir.program import Loop, Program, Region, Stmt, Tile
 from doccc.ir.traversal import indices_in, postorder, rewrite, substitute_axes
@@ -68,7 +68,7 @@ def indices_of(nest: Nest) -> list[Index]:
 def may_fault(nest: Nest) -> bool:
     """Whether the value must not be computed at points that the model does not compute."""
     for node in postorder(nest.value):
-        if isinstance(node, Gather) or (isinstance(node, Apply) and can_fault(node.op, node.dtype)):
+        if isinstance(node, Gather) or (isinstance(node, Apply) and node.can_fault):
             return True
     return False
 
