@@ -50,7 +50,7 @@ def c_call(node: Apply, arguments: list[str]) -> str:
 
 
 def c_quantize(node: Expr) -> tuple[str, Expr] | None:
-    """If `node` rounds a float32 to a narrow code, the back end's function for that, and its operand."""
+    """If `node` rounds a float32 to a narrow code, the parameters of `quantize`, and its operand."""
     found = Rounding.of(node)
     if not (found and found.dtype.size <= 2 and found.steps.dtype is DType.F32):
         return None
@@ -58,7 +58,7 @@ def c_quantize(node: Expr) -> tuple[str, Expr] | None:
     if not (isinstance(zero, Const) and zero.value % 1 == 0 and abs(zero.value) <= DType.U16.highest):
         return None
     parameters = ", ".join(str(int(number)) for number in (zero.value, found.low, found.high))
-    return f"quantize<{C_TYPES[found.dtype]}, {parameters}>", found.steps
+    return f"{C_TYPES[found.dtype]}, {parameters}", found.steps
 
 
 class Writer:

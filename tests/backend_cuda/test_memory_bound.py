@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -132,3 +133,25 @@ def test_one_row_and_many_share_their_weights():
 
     assert [variants[0].schedule.recipe for variants in plan.variants] == ["gemv", "warp"]
     assert len(plan.program.constants) == 1
+
+
+def test_a_large_map_with_a_tail_gives_each_thread_two_vectors(cuda_device, tmp_path):
+    model = named_model(
+        "(int32[2200004] x) => (y)", "seven = Constant<value = int32 {7}>()\ny = Mod(x, seven)"
+    )
+    library = doccc.compile(model, dump=tmp_path, **HOPPER)
+    x = np.arange(-1_100_000, 1_100_004, dtype=np.int32)
+
+    (source,) = (path.read_text() for path in tmp_path.glob("*.cu"))
+    assert "c < 2" in source
+    assert "faults.cuh" not in source, "a division by a constant cannot fault"
+    assert (library(x) == x % 7).all()
+
+
+def test_the_next_tiles_residual_is_prefetched(cuda_device, tmp_path):
+    weights = torch.randn(32, 256)
+    cases = SideBySide({"residual": (lambda x, y: x @ weights.to(x) + y, (8201, 32), (8201, 256))})
+    library = doccc.compile(cases, cases.inputs, precision="tf32", dump=tmp_path, **HOPPER)
+
+    assert any("prefetch_to_l2" in path.read_text() for path in tmp_path.glob("*.cu"))
+    assert not cases.errors_over(2e-3, library)

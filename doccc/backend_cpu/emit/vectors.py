@@ -13,7 +13,7 @@ from doccc.codegen.c_text import C_TYPES, c_const, c_quantize
 from doccc.ir.addressing import Guard, ravel
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, Load
 from doccc.ir.index import Axis, Index, is_nonnegative, maximum
-from doccc.ir.operations import ROUNDINGS, Op, can_fault
+from doccc.ir.operations import ROUNDINGS, Op
 from doccc.ir.traversal import dependence
 from doccc.ir.types import DType
 
@@ -55,8 +55,8 @@ class Vectors:
             home = scope.home(axes)
             if (self, node) not in home.known:
                 if self.dtype is DType.F32 and (found := c_quantize(node)):
-                    function, steps = found
-                    text: str | None = f"simd::integer::{function}({name_of(steps)})"
+                    parameters, steps = found
+                    text: str | None = f"simd::integer::quantize<{parameters}>({name_of(steps)})"
                 elif self._is_native(node):
                     assert isinstance(node, Apply)
                     text = self._call(node, [name_of(operand) for operand in node.operands])
@@ -210,7 +210,7 @@ class Vectors:
         """Whether each lane's value comes from `vectors` alone, by operations that cannot fault."""
         rest = [node]
         for each in rest:
-            if not isinstance(each, Apply) or can_fault(each.op, each.dtype):
+            if not isinstance(each, Apply) or each.can_fault:
                 return False
             rest += (
                 x for x in each.operands if self.axis in depends[x] and x not in vectors and x not in rest

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from doccc.backend_cuda.emit.values import IN_FULL, ROLLED, Context, Values
-from doccc.codegen.c_text import C_TYPES, c_const
+from doccc.backend_cuda.emit.values import BYTES, IN_FULL, ROLLED, Context, Values, with_reciprocal
+from doccc.codegen.c_text import C_TYPES, c_const, c_quantize
 from doccc.ir.addressing import guard_of, ravel, volume
-from doccc.ir.expr import Load, Space, const
-from doccc.ir.index import Axis, Symbolic, axes_of, ceil_div, upper
+from doccc.ir.expr import Expr, Load, Space, const
+from doccc.ir.index import Axis, Index, Symbolic, axes_of, ceil_div, upper
 from doccc.ir.nests import Nest
 from doccc.ir.operations import identity
 from doccc.ir.threads import WARP, ThreadLayout
@@ -42,7 +42,7 @@ def emit_maps(context: Context, nests: Sequence[Nest]) -> None:
                     context.out.line(f"{context.register(nest.buffer, nest.indices)} = {value};")
         for nest, computed in zip(nests, staged, strict=True):
             if computed is not nest:
-                _emit_store(context, replace(nest, value=result_of(computed)))
+                _emit_store(context, nest, computed)
 
 
 def emit_reduction(context: Context, nest: Nest) -> None:
@@ -152,13 +152,26 @@ def _in_registers(context: Context, nest: Nest) -> Nest:
     if nest.buffer.space is Space.LOCAL:
         return nest
     name, shape = f"stored{next(context.numbers)}", tuple(axis.extent for axis in nest.axes)
-    buffer = replace(nest.buffer, name=name, shape=shape, dtype=nest.value.dtype, space=Space.LOCAL)
-    return replace(nest, buffer=buffer, indices=nest.axes)
+    value = nest.value
+    if codes := _stored_codes(nest):
+        value = with_reciprocal(codes[1]) if context.quick else codes[1]
+    buffer = replace(nest.buffer, name=name, shape=shape, dtype=value.dtype, space=Space.LOCAL)
+    return replace(nest, buffer=buffer, indices=nest.axes, value=value)
 
 
-def _emit_store(context: Context, nest: Nest) -> None:
-    assert isinstance(nest.value, Load)
-    out, source = context.out, context.register(nest.value.buffer, nest.value.indices)
+def _stored_codes(nest: Nest) -> tuple[str, Expr] | None:
+    """A store of bytes does their rounding itself, which is cheaper for several at once."""
+    return c_quantize(nest.value) if nest.buffer.dtype in BYTES else None
+
+
+def _emit_store(context: Context, nest: Nest, computed: Nest) -> None:
+    out, source = context.out, context.register(computed.buffer, computed.indices)
+    codes = _stored_codes(nest)
+
+    def function(lanes: Index) -> str:
+        return f"doccc::store_codes<{lanes}, {codes[0]}>" if codes else f"doccc::store<{lanes}>"
+
+    nest = replace(nest, value=result_of(computed))
     with each_row(context, nest), each_vector(context, [nest]) as ((moved,), lane):
         address, guard = ravel(moved.indices, moved.buffer.shape), moved.guard
         if not any(map(context.layout.is_column, nest.axes)):  # all of the row's threads have the value
@@ -167,12 +180,12 @@ def _emit_store(context: Context, nest: Nest) -> None:
             guard = guard_of((*guard, context.layout.per_row - 1 - _thread(context)))
         values, name = Values(context, lane, guard), nest.buffer.name
         if values.is_whole(address, guard):
-            store = f"doccc::store<{lane.extent}>({name} + ({values.first(address)}), &{source});"
+            store = f"{function(lane.extent)}({name} + ({values.first(address)}), &{source});"
             out.line("constexpr int v = 0;")
             out.line(f"if ({values.common_guard(guard)}) {store}" if guard else store)
             return
         with context.loop(lane):
-            store = f"doccc::store<1>({name} + ({context.index(address)}), &{source});"
+            store = f"{function(1)}({name} + ({context.index(address)}), &{source});"
             out.line(f"if ({context.guard(guard)}) {store}" if guard else store)
 
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from doccc.backend_cuda.constants import BARRIER_BYTES
+from doccc.backend_cuda.emit.prefetch import prefetch_next_tile
 from doccc.backend_cuda.emit.statements import Statements, is_copy, is_in_order
 from doccc.backend_cuda.emit.values import ROLLED, Context
 from doccc.backend_cuda.instructions import CLUSTER_SUM, FRAGMENT_RUN, REGROUPED_RUN
@@ -88,6 +89,8 @@ class Specialized(Statements):
 
     def _compute(self) -> None:
         body = [statement for statement in self._tiles.body if statement not in self._starts]
+        if self.context.layout.is_persistent:
+            prefetch_next_tile(self.context, self._tiles.axis, (s for s in body if isinstance(s, Nest)))
         self._in_fragments.declare_locals([*self._starts, *self._promotion])
         self._in_fragments.emit(self._starts)
         others = nests_in(statement for statement in body if not isinstance(statement, Loop))

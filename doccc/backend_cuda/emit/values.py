@@ -26,12 +26,13 @@ from doccc.ir.index import (
     substitute,
     upper,
 )
-from doccc.ir.operations import Op, can_fault
+from doccc.ir.operations import Op
 from doccc.ir.threads import ThreadLayout
 from doccc.ir.traversal import indices_in, postorder
 from doccc.ir.types import DType
 
 IN_FULL, ROLLED = "", "1"  # arguments of `#pragma unroll`
+BYTES = (DType.I8, DType.U8)
 
 
 @dataclass
@@ -103,6 +104,7 @@ class Values:
             self._guard = common
         self._shared: dict[Expr, str] = {}
         self._varying: set[Expr] = set()
+        self._vectors: dict[Expr, str] = {}  # the loads that took a whole vector
 
     def first(self, index: Index) -> str:
         """`index` at lane zero."""
@@ -150,7 +152,8 @@ class Values:
                 continue
             self._varying.add(node)
             if isinstance(node, Load) and not is_local and (vector := self.vector_load(node)):
-                self._shared[node] = f"{self._name('auto', vector)}[{self._lane}]"
+                self._vectors[node] = self._name("auto", vector)
+                self._shared[node] = f"{self._vectors[node]}[{self._lane}]"
             elif isinstance(node, Gather) and self.is_whole_row(node) and is_nonnegative(node.limit - 1):
                 self._shared[node] = f"{self._name('auto', self._row_load(node))}[{self._lane}]"
 
@@ -171,9 +174,9 @@ class Values:
         if isinstance(node, Const):
             return c_const(node)
         if found := c_quantize(node):
-            function, steps = found
+            parameters, steps = found
             operand = _by_reciprocal(steps, texts) if self._context.quick else texts[steps]
-            return self._name(C_TYPES[node.dtype], f"doccc::{function}({operand})")
+            return self._name(C_TYPES[node.dtype], f"doccc::quantize<{parameters}>({operand})")
         quick = _quick_call(node, texts) if self._context.quick and node.dtype is DType.F32 else None
         text = quick or self._text(node, [texts[operand] for operand in node.operands])
         return self._name(C_TYPES[node.dtype], text)
@@ -200,6 +203,8 @@ class Values:
                     refusal = f"{C_TYPES[node.dtype]}(doccc::checked(0, 0, {word}))"
                     element = f"({limit} > 0 ? {element} : {refusal})"
                 return self._if(self._guard, element, const(0, node.dtype))
+            case Apply(Op.CAST, (codes,), DType.F32) if codes in self._vectors and codes.dtype in BYTES:
+                return f"doccc::lane_as_float({self._vectors[codes]}, {self._lane})"
         assert isinstance(node, Apply)
         call = context.fault_words.call(node, operands)
         return self._if(self._guard if _needs_guard(node) else (), call, const(0, node.dtype))
@@ -250,10 +255,18 @@ def _by_reciprocal(node: Expr, texts: dict[Expr, str]) -> str:
     return texts[node]
 
 
+def with_reciprocal(node: Expr) -> Expr:
+    """The same, as an expression."""
+    match node:
+        case Apply(Op.DIV, (dividend, Const(value=divisor))) if divisor:
+            return dividend * const(1 / divisor, node.dtype)
+    return node
+
+
 def _needs_guard(node: Expr) -> bool:
     """Whether the node reads memory or may fault."""
     if isinstance(node, Apply):
-        return can_fault(node.op, node.dtype)
+        return node.can_fault
     return isinstance(node, Load | Gather) and node.buffer.space is not Space.LOCAL
 
 

@@ -36,6 +36,8 @@ _MOST_JAM = 16
 _MOST_OVERLAP = 1.13
 # From the best: a vector, a jam, and the fewest blocks for each multiprocessor at which they pay.
 _WINDOW_TILES = ((4, 8, 4), (4, 7, 4), (4, 4, 2.5), (2, 4, 2.5), (4, 2, 2.5), (2, 2, 0.5))
+_FEW_LOADS = 3  # of a light map
+_MANY_BLOCKS = 32  # for each multiprocessor, which holds 16 at once
 _LINE = "line"
 _SHORTEST_PART = 32
 _MOST_PARTS = 64
@@ -125,14 +127,23 @@ class Elements(CudaSchedule[Problem[Chip]]):
             nests = _jammed(nests, element_axes(region), self.jam)
         chain = longest_chain(region)
         if self.parts == 1:
-            return *before, self._kernel(nests, chain)
+            return *before, self._kernel(nests, chain, self._turns(region, problem.chip))
         shares, final = across_kernels(nests[0], self.parts)
         return *before, self._kernel(shares, chain), self._kernel([final, *nests[1:]], chain)
 
-    def _kernel(self, nests: list[Nest], chain: int) -> Loop:
+    def _turns(self, region: Region, chip: Chip) -> int:
+        """The vectors of each thread. With one, a large and light map would wait for its blocks to start."""
+        nests = region.nests
+        loads = {read for nest in nests for read in nest.reads if not read.buffer.is_private}
+        if self.max_registers or len(loads) > _FEW_LOADS or any(nest.over for nest in nests):
+            return 1
+        blocks = bounds(volume(element_axes(region)))[0] // (_THREADS * self.vector)
+        return 2 if blocks >= _MANY_BLOCKS * chip.multiprocessors else 1
+
+    def _kernel(self, nests: list[Nest], chain: int, turns: int = 1) -> Loop:
         axes, nests = with_some(nests[-1].axes, nests)
-        column = Axis("j", _THREADS * self.vector)
-        block = Axis("block", tile_count(axes, _THREADS * self.vector))
+        width = _THREADS * self.vector * turns
+        column, block = Axis("j", width), Axis("block", tile_count(axes, width))
         layout = self.bind(rows=[], columns=[column])
         body, nests = in_one_pass(tiled(nests, [Span.tile(axes, block, column)]), _COMPARED_AT_ONCE)
         for line, run in itertools.groupby(nests, _line_of):

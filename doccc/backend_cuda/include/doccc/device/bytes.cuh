@@ -22,17 +22,51 @@ DOCCC_INLINE float cast<float>(int8_t x) {
   return reinterpret<float>((kWholeStepsBits + 128) ^ uint8_t(x)) - (kWholeSteps + 128);
 }
 
+// One instruction takes the byte out of its word and puts it into the float.
+template <class T, int N>
+DOCCC_INLINE float lane_as_float(const Lanes<T, N>& bytes, int lane) {
+  if constexpr (N % 4 == 0) {
+    const uint32_t offset = is_signed<T> ? 128 : 0, word = bytes.words[lane / 4] ^ offset * 0x01010101;
+    return reinterpret<float>(pick_bytes(word, kWholeStepsBits, 0x7640 + lane % 4)) - (kWholeSteps + offset);
+  } else {
+    return cast<float>(bytes[lane]);
+  }
+}
+
+// A float whose nearest byte is rint(steps) + ZERO, kept between LOW and HIGH. A NaN gives LOW.
+template <class T, int ZERO, int LOW, int HIGH>
+DOCCC_INLINE float before_conversion(float steps) {
+  if (LOW != 0 || ZERO != 0) steps = ::fmaxf(steps, LOW - ZERO);
+  if (HIGH != (is_signed<T> ? INT8_MAX : UINT8_MAX)) steps = minimum(steps, float(HIGH - ZERO));
+  return ZERO == 0 ? steps : (steps + kWholeSteps) - (kWholeSteps - ZERO);
+}
+
 // rint(steps) + ZERO, kept between LOW and HIGH. A NaN gives LOW.
 template <class T, int ZERO, int LOW, int HIGH>
 DOCCC_INLINE T quantize(float steps) {
-  if constexpr (sizeof(T) == 1 && ZERO == 0) {
-    if (LOW != 0) steps = ::fmaxf(steps, LOW);
-    if (HIGH != (is_signed<T> ? INT8_MAX : UINT8_MAX)) steps = minimum(steps, float(HIGH));
-    return nearest_byte(T{}, steps);
+  if constexpr (is_byte<T>) {
+    return nearest_byte(T{}, before_conversion<T, ZERO, LOW, HIGH>(steps));
   } else {
     const float clamped = ::fminf(::fmaxf(steps, LOW - ZERO), HIGH - ZERO);
     return T(reinterpret<uint32_t>(clamped + kWholeSteps) + ZERO);
   }
+}
+
+// Stores `quantize` of N values. Bytes are converted straight into their words.
+template <int N, class T, int ZERO, int LOW, int HIGH>
+DOCCC_INLINE void store_codes(T* to, const float* steps) {
+  Lanes<T, N> codes;
+  if constexpr (is_byte<T> && N % 4 == 0) {
+    float ready[N];
+#pragma unroll
+    for (int lane = 0; lane < N; lane++) ready[lane] = before_conversion<T, ZERO, LOW, HIGH>(steps[lane]);
+#pragma unroll
+    for (int word = 0; word < N / 4; word++) codes.words[word] = nearest_bytes<T>(ready + 4 * word);
+  } else {
+#pragma unroll
+    for (int lane = 0; lane < N; lane++) codes.elements[lane] = quantize<T, ZERO, LOW, HIGH>(steps[lane]);
+  }
+  *reinterpret_cast<Lanes<T, N>*>(to) = codes;
 }
 
 }  // namespace doccc

@@ -134,6 +134,11 @@ DOCCC_INLINE void prefetch_to_l2(const void* start, uint32_t bytes) {
 #endif
 }
 
+// The same for the sector at one address, which each thread of a warp may choose for itself.
+DOCCC_INLINE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 DOCCC_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most PENDING of this thread's committed groups are unfinished.
@@ -278,6 +283,22 @@ DOCCC_INLINE int8_t nearest_byte(int8_t, float x) {
   asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(result) : "f"(x));
   __builtin_assume(result >= INT8_MIN && result <= INT8_MAX);
   return result;
+}
+
+// Four such bytes in one word. The assembler makes one instruction of two conversions and their packing.
+template <class T>
+DOCCC_INLINE uint32_t nearest_bytes(const float* x) {
+  uint32_t word = 0;
+#pragma unroll
+  for (int pair = 1; pair >= 0; pair--) {
+    const int low = __float2int_rn(x[2 * pair]), high = __float2int_rn(x[2 * pair + 1]);
+    if constexpr (is_signed<T>) {
+      asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(high), "r"(low));
+    } else {
+      asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(high), "r"(low));
+    }
+  }
+  return word;
 }
 
 // Tensor cores cut a float32 short, which biases long sums. This rounds it to nearest first.

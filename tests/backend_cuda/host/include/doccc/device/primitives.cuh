@@ -89,6 +89,9 @@ inline void prefetch_to_l2(const void* start, uint32_t bytes) {
   if ((uintptr_t(start) | bytes) % 16 != 0) __builtin_trap();
 }
 
+// It reads the address, so that one outside the device's memory shows.
+inline void prefetch_to_l2(const void* address) { (void)*static_cast<const volatile char*>(address); }
+
 template <int PENDING>
 void wait_for_copies() {
   emulator::wait_for_copies(PENDING);
@@ -143,6 +146,13 @@ template <class T>
 T nearest_byte(T, float x) {
   const float lowest = is_signed<T> ? INT8_MIN : 0;
   return x != x ? 0 : T(::fminf(::fmaxf(::rintf(x), lowest), lowest + 255));
+}
+
+template <class T>
+uint32_t nearest_bytes(const float* x) {
+  uint32_t word = 0;
+  for (int n = 0; n < 4; n++) word |= uint32_t(uint8_t(nearest_byte(T{}, x[n]))) << 8 * n;
+  return word;
 }
 
 inline uint32_t round_to_tf32(float x) { return emulator::round_bits(x, 13, __CUDA_ARCH__ >= 900); }
