@@ -42,7 +42,7 @@ def reshape(x: Tensor, shape: Sequence[Index]) -> Tensor:
     old, new = _without_common(x.shape, shape)
     if not (is_empty(shape) and is_empty(x.shape)):
         require_equal(product(old), product(new), complaint)
-    return x.graph.map(shape, lambda i: x[_reshaped(i, tuple(shape), x.shape)], x.dtype)
+    return x.graph.map(shape, lambda i: x[reshaped_point(i, tuple(shape), x.shape)], x.dtype)
 
 
 def _without_common(a: Sequence[Index], b: Sequence[Index]) -> tuple[list[Index], list[Index]]:
@@ -57,13 +57,13 @@ def _without_common(a: Sequence[Index], b: Sequence[Index]) -> tuple[list[Index]
     return left, right
 
 
-def _reshaped(point: Point, new: Shape, old: Shape) -> Point:
+def reshaped_point(point: Point, new: Shape, old: Shape) -> Point:
     """Maps each shortest run of axes onto a run of equal size, which keeps the indices simple."""
     if not new or not old:
         return (0,) * len(old)
     runs = ((n, o) for n in range(1, len(new) + 1) for o in range(1, len(old) + 1))
     n, o = next((n, o) for n, o in runs if equal(product(new[:n]), product(old[:o])))
-    return unravel(ravel(point[:n], new[:n]), old[:o]) + _reshaped(point[n:], new[n:], old[o:])
+    return unravel(ravel(point[:n], new[:n]), old[:o]) + reshaped_point(point[n:], new[n:], old[o:])
 
 
 def flatten(x: Tensor, first: int = 0, last: int = -1) -> Tensor:
