@@ -78,6 +78,8 @@ def compile(
     or a torch Module with its `example_inputs`. The keywords are the options of `doccc compile`. With no
     `output`, the library is a temporary file. The device is first needed at the first call.
 
+    A language model is "hf:NAME", a checkpoint's folder, or a transformers model with no examples.
+
     A dict of models, in which a module goes as `(module, example_inputs)`, gives a library with a function
     for each. `dynamic_shapes`, `input_names` and `output_names` are then dicts by function too.
     """

@@ -20,8 +20,10 @@ from doccc.cores import usable_cores
 from doccc.directives.entries import Ranges
 from doccc.directives.functions import directives_by_function, warnings_by_function
 from doccc.directives.matching import Directives
+from doccc.errors import InputError
 from doccc.frontend import fingerprint, import_model
 from doccc.frontend.functions import Imported, blaming, import_functions
+from doccc.frontend.language import import_language_model, is_language_model
 from doccc.ir.phases import Phase
 from doccc.ir.program import Program
 from doccc.ir.types import Array
@@ -80,7 +82,7 @@ def _build(
     progress: Progress | None,
 ) -> None:
     dump, export = Dump(options.dump, progress), Export(options.emit_source, backend.toolchain)
-    imported = _imported(model, example_inputs, options.importing)
+    imported, sections = _imported(model, example_inputs, options, progress)
     shared_state({name: each.program.signature for name, each in imported.items()})  # refuses a mismatch
     directives = _directives(imported, options, backend)
     has_several = len(imported) > 1
@@ -114,16 +116,26 @@ def _build(
             blobs=objects.blobs,
             toolchain=backend.toolchain,
             cache=store,
+            sections=sections,
             key=key,
             export=export,
         )
 
 
-def _imported(model: Any, example_inputs: Any, options: ImportOptions) -> dict[str, Imported]:
+def _imported(
+    model: Any, example_inputs: Any, options: Options, progress: Progress | None
+) -> tuple[dict[str, Imported], dict[str, bytes]]:
+    """The functions, and any ELF sections that the front end wants beside them."""
+    importing = options.importing
+    if is_language_model(model, example_inputs):
+        programs, record = import_language_model(model, options, progress)
+        return {name: Imported(program, importing) for name, program in programs.items()}, record.sections()
+    if importing.context is not None:
+        raise InputError("--context is for a language model: hf:NAME, its folder, or one with no examples")
     if isinstance(model, Mapping):
-        return import_functions(model, options)
-    program = model if isinstance(model, Program) else import_model(model, example_inputs, options)
-    return {MAIN: Imported(program, options)}
+        return import_functions(model, importing), {}
+    program = model if isinstance(model, Program) else import_model(model, example_inputs, importing)
+    return {MAIN: Imported(program, importing)}, {}
 
 
 def _schedule(

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import doccc
-from doccc.cli import bench, cache, check, compile, doctor, explain, profile, run, trace, tuner
+from doccc.cli import bench, cache, check, compile, doctor, explain, generate, profile, run, trace, tuner
 from doccc.cli.failures import report_failure
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 app.command()(compile.compile)
 app.command()(run.run)
+app.command()(generate.generate)
 app.command()(check.check)
 app.command()(bench.bench)
 app.command()(explain.explain)

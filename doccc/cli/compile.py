@@ -19,12 +19,13 @@ from doccc.report.text import quantity
 
 
 def compile(
-    context: typer.Context,
+    invocation: typer.Context,
     models: Annotated[
         list[str],
         typer.Argument(
             metavar="MODEL",
-            help="x.onnx, or trusted code: x.pt2 or file.py:function. NAME=MODEL makes it a function.",
+            help="x.onnx, hf:NAME, a checkpoint's folder, or trusted code: x.pt2 or file.py:function. "
+            "NAME=MODEL makes it a function.",
         ),
     ],
     target: Annotated[TargetName, typer.Option(help="What the library runs on.")] = "cpu",
@@ -55,6 +56,9 @@ def compile(
     state: Annotated[
         list[str] | None,
         typer.Option(metavar="OUTPUT=INPUT", help="An ONNX output that feeds an input of the next call."),
+    ] = None,
+    context: Annotated[
+        int | None, typer.Option(min=2, metavar="N", help="The most tokens that a language model holds.")
     ] = None,
     name: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="What every C symbol starts with.")
@@ -104,6 +108,7 @@ def compile(
             shapes=parse_shapes(shape),
             bounds=parse_bounds(bound),
             state=parse_state(state),
+            context=context,
         ),
         name=None if name is None else check_name(name),
         dump=dump,
@@ -126,7 +131,9 @@ def compile(
         try:
             yield
         except Exception as error:
-            statuses.add(report_failure(error, debug=bool(context.obj), subject=model if several else None))
+            statuses.add(
+                report_failure(error, debug=bool(invocation.obj), subject=model if several else None)
+            )
 
     with builder(options) as start:
         started = {}
@@ -166,12 +173,21 @@ def _destinations(models: Sequence[str], output: str | None) -> dict[Path, str]:
         return {Path(output): models[0]}
     destinations: dict[Path, str] = {}
     for model in models:
-        file, _, function = model.rpartition(":")
-        library = folder / f"{function if file.endswith('.py') else Path(model).stem}.so"
+        library = folder / f"{_stem_for(model)}.so"
         if library in destinations:
             raise InputError(f"{destinations[library]} and {model} would both be written to {library}")
         destinations[library] = model
     return destinations
+
+
+def _stem_for(model: str) -> str:
+    """A checkpoint's name may have dots, and has no suffix."""
+    from doccc.frontend.language import HUB_PREFIX, is_checkpoint
+
+    if is_checkpoint(model):
+        return Path(model.removeprefix(HUB_PREFIX).partition("@")[0]).resolve().name
+    file, _, function = model.rpartition(":")
+    return function if file.endswith(".py") else Path(model).stem
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from doccc.errors import InputError
+from doccc.frontend.language import is_checkpoint
 from doccc.frontend.model_files import ONNX_SUFFIXES, checked, unknown_kind
 from doccc.ir.program import Program
 from doccc.options import ImportOptions
@@ -18,10 +19,6 @@ _FUNCTION = re.compile(r"(.+\.py):([^:/]+)", re.DOTALL)
 
 def import_model(model: Any, example_inputs: Any, options: ImportOptions) -> Program:
     """`model` is a path, `file.py:function`, a ModelProto, an ExportedProgram, or a module with examples."""
-    if example_inputs is None and _is_instance(model, "transformers.modeling_utils", "PreTrainedModel"):
-        from doccc.frontend.language.exporting import import_causal
-
-        return import_causal(model, options)
     loaded = load_model(model, example_inputs, options)
     if is_exported(loaded):
         from doccc.frontend.torch.importer import import_exported
@@ -34,6 +31,8 @@ def import_model(model: Any, example_inputs: Any, options: ImportOptions) -> Pro
 
 def load_model(model: Any, example_inputs: Any, options: ImportOptions) -> Any:
     """The model as an ExportedProgram, a ModelProto, or the path of an ONNX file."""
+    if is_checkpoint(model) and example_inputs is None:
+        raise InputError(f"{model} is a language model's checkpoint, which makes a library by itself")
     path = _path_of(model)
     is_module = _is_instance(model, "torch.nn", "Module")
     if example_inputs is not None and not is_module:
@@ -67,6 +66,8 @@ def is_exported(model: Any) -> bool:
 
 def files_of(model: str | Path) -> dict[str, Path]:
     """A model's own file and those of its external data, by their names in its folder."""
+    if is_checkpoint(model):
+        raise InputError(f"{model} is a language model's checkpoint, which cannot be sent to a cluster")
     function = _FUNCTION.fullmatch(str(model))
     path = checked(Path(function[1] if function else model))
     if path.suffix.lower() not in ONNX_SUFFIXES:
@@ -82,7 +83,7 @@ def fingerprint(model: Any) -> str | None:
         each = {name: fingerprint(function) for name, function in model.items()}
         return repr(each) if all(each.values()) else None
     path = _path_of(model)
-    if path is None or path.suffix.lower() not in (*ONNX_SUFFIXES, ".pt2"):
+    if path is None or is_checkpoint(path) or path.suffix.lower() not in (*ONNX_SUFFIXES, ".pt2"):
         return None
     digest = hashlib.sha256()
     for file in files_of(path).values():

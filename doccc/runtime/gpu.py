@@ -63,30 +63,36 @@ def current_device() -> int:
     return device.value
 
 
-@contextmanager
-def copies_on(ordinal: int, buffers: Sequence[tuple[int, int]]) -> Iterator[list[int]]:
-    """The device addresses of copies of host buffers, each given as an address and a size in bytes."""
+def call(function: str, *arguments: object) -> None:
     cuda = driver()
     if cuda is None:
         raise DeviceError("there is no NVIDIA GPU, or no driver for it")
+    if status := getattr(cuda, function)(*arguments):
+        raise DeviceError(f"{function} failed with CUDA error {status}")
 
-    def call(function: str, *arguments: object) -> None:
-        if status := getattr(cuda, function)(*arguments):
-            raise DeviceError(f"{function} failed with CUDA error {status}")
 
+@contextmanager
+def using(ordinal: int) -> Iterator[None]:
+    """Makes a GPU's primary context this thread's current one."""
+    device, context = ctypes.c_int(), ctypes.c_void_p()
+    call("cuDeviceGet", ctypes.byref(device), ordinal)
+    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
     with ExitStack() as undo:
-        device, context = ctypes.c_int(), ctypes.c_void_p()
-        call("cuDeviceGet", ctypes.byref(device), ordinal)
-        call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
-        undo.callback(cuda.cuDevicePrimaryCtxRelease_v2, device)
+        undo.callback(call, "cuDevicePrimaryCtxRelease_v2", device)
         call("cuCtxPushCurrent_v2", context)
-        undo.callback(cuda.cuCtxPopCurrent_v2, ctypes.byref(ctypes.c_void_p()))
+        undo.callback(call, "cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+        yield
 
+
+@contextmanager
+def copies_on(ordinal: int, buffers: Sequence[tuple[int, int]]) -> Iterator[list[int]]:
+    """The device addresses of copies of host buffers, each given as an address and a size in bytes."""
+    with using(ordinal), ExitStack() as undo:
         addresses = []
         for source, size in buffers:
             copy = ctypes.c_uint64()
             call("cuMemAlloc_v2", ctypes.byref(copy), ctypes.c_size_t(max(size, 1)))
-            undo.callback(cuda.cuMemFree_v2, copy)
+            undo.callback(call, "cuMemFree_v2", copy)
             call("cuMemcpyHtoD_v2", copy, ctypes.c_void_p(source), ctypes.c_size_t(size))
             addresses.append(copy.value)
         call("cuCtxSynchronize")  # a copy from pageable memory may return before it has arrived

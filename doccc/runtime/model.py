@@ -15,10 +15,13 @@ import numpy as np
 
 from doccc.errors import InputError
 from doccc.runtime.arrays import numpy_dtype
+from doccc.runtime.generation import Generation, Sampling
 from doccc.runtime.image import Stamp
 from doccc.runtime.instance import Instance
+from doccc.runtime.language import language_of
 from doccc.runtime.library import Context, ffi
 from doccc.runtime.metadata import MAIN, Metadata, TensorRecord, read_metadata
+from doccc.runtime.prompts import PromptReader
 from doccc.runtime.scratch import Scratch
 from doccc.runtime.session import Session
 from doccc.runtime.state import State
@@ -129,6 +132,34 @@ class Model:
         result = self(*arrays, out=targets, stream=stream, state=state, seed=seed)
         outputs = (result,) if len(self.outputs) == 1 else result
         return {tensor.name: array for tensor, array in zip(self.outputs, outputs, strict=True)}
+
+    def generate(
+        self,
+        prompt: Any,
+        max_new_tokens: int | None = None,
+        *,
+        chat: bool = False,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        state: State | None = None,
+        language: str | None = None,
+        task: str | None = None,
+    ) -> Generation:
+        """Iterate over a language model's new ids if the prompt is ids, or else over pieces of their text.
+
+        It is greedy unless it is told how to sample. It starts from a new state unless it is given one, in
+        which it then leaves the prompt and each token that it has handed out.
+        """
+        reader, sampling = self._prompts, Sampling(temperature, top_k, top_p, seed)
+        state = self.new_state() if state is None else self._checked(state)
+        read = reader.read(prompt, state, chat, language, task)
+        return Generation(self, reader.language, read, state, sampling, max_new_tokens)
+
+    @cached_property
+    def _prompts(self) -> PromptReader:
+        return PromptReader(language_of(self._metadata), self.functions)
 
     @property
     def state(self) -> State:

@@ -1,1 +1,57 @@
-"""The front end for transformers' language models: their own code, around a cache that is state."""
+"""The front end for transformers' language models: their own code, around a cache that is state.
+
+It gives plain programs, and a record of what generating text needs besides them.
+"""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from doccc.errors import InputError
+from doccc.ir.program import Program
+from doccc.options import Options, Progress
+from doccc.runtime.language import LanguageRecord
+
+HUB_PREFIX = "hf:"
+
+
+def is_checkpoint(model: Any) -> bool:
+    """Whether it is a name on the hub, or a folder with a config.json."""
+    if not isinstance(model, str | os.PathLike):
+        return False
+    return str(model).startswith(HUB_PREFIX) or os.path.isfile(Path(model, "config.json"))  # noqa: PTH113
+
+
+def is_language_model(model: Any, example_inputs: Any) -> bool:
+    """With examples, a transformers model is compiled like any other module."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    is_object = modeling and isinstance(model, modeling.PreTrainedModel) and model.can_generate()
+    return example_inputs is None and bool(is_object or is_checkpoint(model))
+
+
+def import_language_model(
+    model: Any, options: Options, progress: Progress | None
+) -> tuple[dict[str, Program], LanguageRecord]:
+    """The library's functions, of which `decode` is the first."""
+    if options.samples:
+        raise InputError("a language model takes no samples to calibrate on: quantize it with --weights")
+    try:
+        from doccc.frontend.language import checkpoints, describing, exporting, sampling
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"this model needs transformers: pip install 'doccc[transformers]' ({error})"
+        ) from error
+
+    announce = progress or (lambda stage, done, total: None)
+    with checkpoints.bars_on_terminal_only():
+        if is_checkpoint(model):
+            model = checkpoints.load(str(model), options, announce)
+        record = describing.describe(model, exporting.context_of(model.config, options.importing.context))
+    announce("export", 0, 1)
+    functions = exporting.functions_of(model, record.context, options)
+    (logits,) = functions["decode"].signature.results
+    suppressed = model.generation_config.suppress_tokens or ()
+    functions["greedy"] = sampling.greedy(logits.shape, suppressed)
+    functions["sample"] = sampling.sample(logits.shape, suppressed)
+    return functions, record

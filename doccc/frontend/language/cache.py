@@ -1,7 +1,7 @@
-"""A transformers cache whose keys and values are the library's state.
+"""The layers of a transformers cache whose keys and values are the library's state.
 
-While a model is traced, each layer's cache is an operator that gives a tensor of the right shape. Its
-translation declares a state tensor, and writes the new rows in place. A cache's length is the size of an
+While a model is traced, adding to a cache is an operator that gives a tensor of the right shape. Its
+translation declares a state tensor, and writes the new rows in place. The length so far is the size of an
 example that holds nothing else, so all the layers share one dimension.
 """
 
@@ -25,7 +25,7 @@ torch.library.define("doccc::append", "(Tensor rows, Tensor past, str name, Scal
 
 @torch.library.register_fake("doccc::append")  # type: ignore[untyped-decorator]
 def _appended_shape(rows: Any, past: Any, name: str, storage: Any) -> Any:
-    return rows.new_empty(replaced(rows.shape, _TIME, len_of(past) + rows.shape[_TIME]))
+    return rows.new_empty(replaced(rows.shape, _TIME, past.shape[0] + rows.shape[_TIME]))
 
 
 @translates("doccc::append")
@@ -41,10 +41,6 @@ def _append(call: Call, rows: Tensor, past: Tensor, name: str, storage: Any) -> 
     return caches.filled_part(filled, _TIME, total)
 
 
-def len_of(example: Any) -> Any:
-    return example.shape[0]
-
-
 class GrowingLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
     """It keeps every token. A sliding window's mask hides the old ones, and attention skips them."""
 
@@ -55,7 +51,7 @@ class GrowingLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
         self.name, self.past, self.storage = name, past, storage
 
     def update(self, keys: Any, values: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
-        require(not self.is_initialized, f"the model writes to its cache {self.name} twice in one call")
+        require(not self.is_initialized, f"the model writes to {self.name} twice in one call")
         self.keys, self.values = (
             torch.ops.doccc.append(rows, self.past, f"{self.name}.{kind}", self.storage or rows.dtype)
             for kind, rows in (("keys", keys), ("values", values))
@@ -64,7 +60,19 @@ class GrowingLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
         return self.keys, self.values
 
     def get_seq_length(self) -> Any:
-        return self.keys.shape[_TIME] if self.is_initialized else len_of(self.past)
+        return self.keys.shape[_TIME] if self.is_initialized else self.past.shape[0]
+
+
+class SourceLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
+    """The keys and values that a decoder makes of its encoder's result, once for all of its tokens."""
+
+    def __init__(self, keys: Any = None, values: Any = None) -> None:
+        super().__init__()
+        self.update(keys, values)
+
+    def update(self, keys: Any, values: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
+        self.keys, self.values, self.is_initialized = keys, values, keys is not None
+        return keys, values
 
 
 def layer_count(config: Any) -> int:
@@ -76,10 +84,10 @@ def layer_count(config: Any) -> int:
         f"{config.model_type} keeps more than keys and values between tokens ({', '.join(others)}), "
         "and only attention's caches are supported",
     )
-    return len(layers)
+    return int(getattr(config, "num_decoder_layers", None) or len(layers))
 
 
-def cache_of(layers: list[Any]) -> Any:
+def cache_of(layers: list[Any], sources: list[Any] | None = None) -> Any:
     cache = cache_utils.DynamicCache()
     cache.layers, cache.layer_class_to_replicate = layers, None
-    return cache
+    return cache if sources is None else cache_utils.EncoderDecoderCache(cache, cache_of(sources))

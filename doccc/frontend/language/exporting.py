@@ -1,74 +1,215 @@
-"""Exports a transformers model as a function that adds tokens to its cache."""
+"""Exports a transformers model as the function `decode`, and its encoder as `encode`, which share state."""
 
 import contextlib
-import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
-from doccc.frontend.language import cache
-from doccc.frontend.sizes import require
+from doccc.errors import InputError
+from doccc.frontend import ports
+from doccc.frontend.graph import Graph, Tensor
+from doccc.frontend.language.steps import Decode, Encode
+from doccc.frontend.ops import caches, updates
+from doccc.frontend.sizes import Shape, SizeMismatchError, require
 from doccc.frontend.torch.exporting import exported
-from doccc.frontend.torch.importer import import_exported
+from doccc.frontend.torch.importer import Boundary, import_exported
 from doccc.ir.conditions import Condition
 from doccc.ir.expr import holds
-from doccc.ir.program import Program
-from doccc.options import ImportOptions
+from doccc.ir.index import Atom, Dim, upper
+from doccc.ir.program import Growth, Port, Program, Role, Signature
+from doccc.ir.types import DType
+from doccc.options import ImportOptions, Options
 
 _DEFAULT_CONTEXT = 4096
+_POSITION_LIMITS = ("max_target_positions", "max_position_embeddings", "max_seq_len")
+# Tracing takes a size of 0 or 1 for a constant, and equal sizes for one.
+_EXAMPLE_SIZES = {"tokens": 2, "past": 3, "source": 5}
 
 
-class Step(torch.nn.Module):  # type: ignore[misc]
-    """Adds tokens to the cache, and gives the last one's logits."""
-
-    def __init__(self, model: Any, storage: Any) -> None:
-        super().__init__()
-        self.model, self.storage = model, storage
-        self.layers = cache.layer_count(model.config)
-
-    def forward(self, input_ids: Any, past: Any) -> dict[str, Any]:
-        layers = [cache.GrowingLayer(f"cache.{n}", past, self.storage) for n in range(self.layers)]
-        accepted = inspect.signature(self.model.forward).parameters
-        keywords: dict[str, Any] = {
-            "cache" if "cache" in accepted else "past_key_values": cache.cache_of(layers)
-        }
-        if "logits_to_keep" in accepted:
-            keywords["logits_to_keep"] = 1
-        logits = self.model(input_ids=input_ids, use_cache=True, return_dict=True, **keywords).logits
-        require(
-            any(layer.is_initialized for layer in layers),
-            f"{type(self.model).__name__} does not use a cache of keys and values",
-        )
-        return {"logits": logits[:, -1].float()}
+def context_of(config: Any, wanted: int | None) -> int:
+    decoder = config.get_text_config(decoder=True)
+    limits = (getattr(decoder, name, None) for name in _POSITION_LIMITS)
+    most = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+    context = wanted or min(most or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
+    require(context <= (most or context), f"the model has {most} positions, so --context cannot be {context}")
+    return context
 
 
-def import_causal(model: Any, options: ImportOptions, storage: Any = None) -> Program:
-    context = options.context or _DEFAULT_CONTEXT
-    ranges = {"tokens": (1, context), "past": (0, context - 1)}
-    tokens, past = (torch.export.Dim(name, min=low, max=max(high, 8)) for name, (low, high) in ranges.items())
-    options = replace(options, dims=ranges | dict(options.dims), dynamic_shapes=({1: tokens}, {0: past}))
-    examples = torch.zeros(1, 2, dtype=torch.int64, device=model.device), torch.zeros(3)
+def functions_of(model: Any, context: int, options: Options) -> dict[str, Program]:
+    tokens = _tokens_in_one_call(options.importing, context)
+    ranges = {"tokens": (1, tokens), "past": (0, context - 1), "source": (1, context)}
+    storage = None
     with _for_export(model):
-        program = exported(Step(model, storage), examples, options, defers_guards=True)
-    imported = import_exported(program, options, stand_ins=["past"])
-    signature = imported.signature
-    (total,) = {port.growth.next for port in signature.state if port.growth}
-    fits = Condition(holds([context - total]), f"the context holds {context} tokens")
-    return replace(imported, signature=replace(signature, conditions=(fits, *signature.conditions)))
+        if not model.config.is_encoder_decoder:
+            return {"decode": _decoder(Decode(model, storage), ranges, context, ())}
+        encode = _encoder(model, ranges)
+        decode = _decoder(Decode(model, storage), ranges, context, encode.signature.state)
+    return {"decode": decode, "encode": _emptying(encode, decode)}
+
+
+def _tokens_in_one_call(options: ImportOptions, context: int) -> int:
+    """That range is all that the user's options may change of the functions' signatures."""
+    ports.known_options(options, ["tokens"], [])
+    others = options.state, options.dynamic_shapes, options.input_names, options.output_names, options.bounds
+    require(not any(others), "a language model's inputs, outputs and state are fixed; give only its context")
+    low, high, step = options.range_of("tokens") or (1, context, 1)
+    require(low == step == 1, "generating adds one token at a time: give --dim tokens=1..N")
+    return min(high, context)
+
+
+class _KeepingResults(Boundary):
+    """Of the encoder, whose results are state."""
+
+    def outputs(self, graph: Graph, results: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        for name, result in results.items():
+            open_axes = [axis for axis, size in enumerate(result.shape) if not isinstance(size, int)]
+            require(len(open_axes) <= 1, f"{name} has more than one open size")
+            growth = Growth(open_axes[0], None, result.shape[open_axes[0]]) if open_axes else None
+            table = graph.input(name, tuple(map(upper, result.shape)), result.dtype, Role.STATE, growth)
+            graph.write(table, updates.place(table, result, growth.axis if growth else 0, 0))
+        return {}
+
+
+class _ReadingState(Boundary):
+    """Of the decoder. Its example `past` only brings a size, and `kept` is what the encoder left."""
+
+    def __init__(self, kept: Sequence[Port]) -> None:
+        self._kept = {f"kept_{n}": port for n, port in enumerate(kept)}
+
+    def input(self, graph: Graph, name: str, shape: Shape, dtype: DType, role: Role) -> Tensor:
+        if name == "past":
+            return graph.full(shape, 0, dtype)
+        if (port := self._kept.get(name)) is None:
+            return super().input(graph, name, shape, dtype, role)
+        if port.growth is None:
+            return graph.input(port.name, port.shape, dtype, Role.STATE)
+        axis, length = port.growth.axis, shape[port.growth.axis]
+        assert isinstance(length, Dim)
+        table = graph.input(port.name, port.shape, dtype, Role.STATE, Growth(axis, length, length))
+        return caches.filled_part(table, axis, length)
+
+
+def _encoder(model: Any, ranges: Mapping[str, tuple[int, int]]) -> Program:
+    config, sizes = model.config, _Sizes(ranges, model.device)
+    if config.model_type == "whisper":
+        # Its convolutions halve the frames.
+        source = sizes.example([1, config.num_mel_bins, 2 * config.max_source_positions], torch.float32)
+    else:
+        require(model.main_input_name == "input_ids", f"the encoder of {config.model_type} takes no tokens")
+        source = sizes.example([1, "source"], torch.int64)
+    return sizes.imported(Encode(model), (source,), _KeepingResults(), (model.main_input_name,))
+
+
+def _decoder(
+    module: Decode, ranges: Mapping[str, tuple[int, int]], context: int, kept: Sequence[Port]
+) -> Program:
+    sizes = _Sizes(ranges, module.model.device)
+
+    def like(port: Port) -> Any:
+        axis = port.growth.axis if port.growth else None
+        shape = ["source" if n == axis else upper(size) for n, size in enumerate(port.shape)]
+        return sizes.example(shape, getattr(torch, port.dtype.numpy.name))
+
+    examples = (
+        sizes.example([1, "tokens"], torch.int64),
+        sizes.example(["past"], torch.bool),
+        [*map(like, kept)],
+    )
+    try:
+        program = sizes.imported(module, examples, _ReadingState(kept))
+    except SizeMismatchError as error:
+        raise InputError(
+            f"{error}. A model that slices a table by position needs room in it for twice the context: "
+            f"try --context {context // 2}"
+        ) from error
+    signature = program.signature
+    (total,) = {growth.next for growth in _own_caches(program).values()}
+    _check_every_length(signature, context)
+    fits = Condition(
+        holds([context - total]),
+        f"the context holds {context} tokens. Reset the state, or compile with a larger --context",
+    )
+    return replace(program, signature=replace(signature, conditions=(fits, *signature.conditions)))
+
+
+def _check_every_length(signature: Signature, context: int) -> None:
+    """A branch on the length leaves a condition, which must not end a generation halfway."""
+    sizes: dict[Atom, Any] = {dim: np.arange(context) if dim.name == "past" else 1 for dim in signature.dims}
+    for condition in signature.conditions:
+        refused = np.flatnonzero(~condition.holds_at(sizes))
+        if refused.size:
+            raise InputError(
+                f"the model's code takes another path after {refused[0]} tokens, so the context can hold no "
+                f"more: {condition.text}"
+            )
+
+
+def _own_caches(decode: Program) -> dict[Port, Growth]:
+    growing = {port: port.growth for port in decode.signature.state if port.growth}
+    return {port: growth for port, growth in growing.items() if growth.next != growth.length}
+
+
+def _emptying(encode: Program, decode: Program) -> Program:
+    """The encoder, which also empties the decoder's caches, since their tokens belong to the last source."""
+    emptied = (
+        replace(port, storage=f"emptied{n}", growth=Growth(growth.axis, None, 0))
+        for n, (port, growth) in enumerate(_own_caches(decode).items())
+    )
+    return replace(encode, signature=replace(encode.signature, inputs=(*encode.signature.inputs, *emptied)))
+
+
+class _Sizes:
+    """Makes the examples of one export, in whose shapes a name stands for a range."""
+
+    def __init__(self, ranges: Mapping[str, tuple[int, int]], device: Any) -> None:
+        self._ranges, self._device = ranges, device
+        self._dims: dict[str, Any] = {}
+        self._shapes = torch.export.ShapesCollection()
+
+    def example(self, shape: Sequence[int | str], dtype: Any) -> Any:
+        sizes = [_EXAMPLE_SIZES[size] if isinstance(size, str) else size for size in shape]
+        example = torch.zeros(sizes, dtype=dtype, device=self._device)
+        self._shapes[example] = {n: self._dim(size) for n, size in enumerate(shape) if isinstance(size, str)}
+        return example
+
+    def imported(
+        self, module: Any, examples: tuple[Any, ...], boundary: Boundary, names: tuple[str, ...] | None = None
+    ) -> Program:
+        options = ImportOptions(
+            dims={name: self._ranges[name] for name in self._dims},
+            input_names=names,
+            dynamic_shapes=self._shapes.dynamic_shapes(module, examples),
+        )
+        return import_exported(exported(module, examples, options, defers_guards=True), options, boundary)
+
+    def _dim(self, name: str) -> Any:
+        low, high = self._ranges[name]
+        return self._dims.setdefault(
+            name, torch.export.Dim(name, min=low, max=max(high, _EXAMPLE_SIZES[name] + 1))
+        )
 
 
 @contextlib.contextmanager
 def _for_export(model: Any) -> Iterator[None]:
-    """In eval mode, and with an attention that can be traced. Only `eager` can cap its scores."""
+    """In eval mode, and with an attention that can be traced. Only `eager` can cap its scores.
+
+    A `dynamic` rotation tests the positions, but changes only past the last, which no context reaches.
+    """
+    rotations = [m for m in model.modules() if getattr(m, "rope_type", None) == "dynamic"]
     attention, modes = model.config._attn_implementation, {m: m.training for m in model.modules()}
     is_capped = getattr(model.config.get_text_config(decoder=True), "attn_logit_softcapping", None)
     model.set_attn_implementation("eager" if is_capped or not model._supports_sdpa else "sdpa")
     model.eval()
+    for module in rotations:
+        module.rope_type = "default"
     try:
         yield
     finally:
         model.set_attn_implementation(attention)
+        for module in rotations:
+            module.rope_type = "dynamic"
         for module, is_training in modes.items():
             module.training = is_training

@@ -62,7 +62,7 @@ def exported(model: Any, examples: Any, options: ImportOptions, defers_guards: b
 @contextlib.contextmanager
 def _tracing(module: Any, complaint: str) -> Iterator[None]:
     with (
-        _blaming(complaint),
+        blaming(complaint),
         torch.no_grad(),
         inference.corrected(),
         attributes.restored(module),
@@ -106,10 +106,10 @@ def call_function(file: Path, name: str) -> tuple[Any, Any]:
     folder = str(file.parent.resolve())
     sys.path.insert(0, folder)
     try:
-        with _blaming(f"{file} failed"):
+        with blaming(f"{file} failed"):
             spec.loader.exec_module(module)
         require(callable(getattr(module, name, None)), f"{file} has no function {name!r}")
-        with _blaming(f"{file}:{name} failed"):
+        with blaming(f"{file}:{name} failed"):
             result = getattr(module, name)()
     finally:
         sys.path.remove(folder)
@@ -123,7 +123,7 @@ def call_function(file: Path, name: str) -> tuple[Any, Any]:
 def load(path: Path) -> Any:
     complaint = f"{path} is not a torch.export archive, or is cut off"
     require(zipfile.is_zipfile(path), complaint)
-    with _blaming(f"cannot load {path}"), zipfile.ZipFile(path) as archive:
+    with blaming(f"cannot load {path}"), zipfile.ZipFile(path) as archive:
         # What is left of a cut-off archive can end in one of the archives that it holds.
         require(any(entry.header_offset == 0 for entry in archive.infolist()), complaint)
         programs = [
@@ -167,7 +167,7 @@ def _without_unknown_classes(text: bytes) -> str | None:
 
 
 @contextlib.contextmanager
-def _blaming(what: str) -> Iterator[None]:
+def blaming(what: str) -> Iterator[None]:
     """The user's code, and PyTorch on the user's model, may raise anything."""
     try:
         yield
@@ -192,7 +192,7 @@ def decomposed(program: Any, is_kept: Callable[[Any], bool]) -> Any:
             f"the program relies on a wrong type or shape that torch.export gave node {mistaken.name!r}; "
             "compile the module itself, or export it with PyTorch 2.13 or later"
         )
-    with _blaming(complaint), inference.corrected():
+    with blaming(complaint), inference.corrected():
         return _without_dropout(program).run_decompositions(rules)
 
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,9 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from doccc.errors import InputError
 from doccc.frontend import diagnostics, limits, ports
-from doccc.frontend.graph import Graph
+from doccc.frontend.graph import Graph, Tensor
 from doccc.frontend.ops.fourier import Complex
-from doccc.frontend.sizes import require, same_shape, text
+from doccc.frontend.sizes import Shape, require, same_shape, text
 from doccc.frontend.torch import exporting, inference, operators
 from doccc.frontend.torch.arguments import leaf_paths
 from doccc.frontend.torch.call import TRANSLATIONS, Call, array_of, element_type
@@ -25,6 +25,7 @@ from doccc.frontend.torch.shapes import Symbols
 from doccc.frontend.torch.strides import check_strides
 from doccc.frontend.unification import with_unified_sizes
 from doccc.ir.program import Program, Role
+from doccc.ir.types import DType
 from doccc.options import ImportOptions
 
 # They place the result or choose its type, which is read off the result itself.
@@ -34,8 +35,18 @@ _SCOPES = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}  # the posi
 _NO_COMPLEX_PORTS = "is complex; pass it in the form that torch.view_as_real gives"
 
 
-def import_exported(program: Any, options: ImportOptions, stand_ins: Collection[str] = ()) -> Program:
-    """The inputs in `stand_ins` only bring their sizes into the program. The library does not take them."""
+class Boundary:
+    """Makes a program's arguments and results the library's own. A subclass may keep some as state."""
+
+    def input(self, graph: Graph, name: str, shape: Shape, dtype: DType, role: Role) -> Tensor:
+        return graph.input(name, shape, dtype, role)
+
+    def outputs(self, graph: Graph, results: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return results
+
+
+def import_exported(program: Any, options: ImportOptions, boundary: Boundary | None = None) -> Program:
+    boundary = boundary or Boundary()
     exported, program = program, _translatable(program)
     signature, weights = program.graph_signature, {**program.state_dict, **program.constants}
     specs = dict(zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
@@ -52,12 +63,12 @@ def import_exported(program: Any, options: ImportOptions, stand_ins: Collection[
 
     def argument(graph: Graph, node: Any) -> Any:
         example = node.meta["val"]
-        if node.name in stand_ins:
-            return graph.full(symbols.shape(example.shape), 0, element_type(example.dtype))
         if node in names:
             require(not example.is_complex(), f"input {names[node]!r} {_NO_COMPLEX_PORTS}")
             role = Role.WRITTEN if node in successors else Role.READ
-            return graph.input(names[node], symbols.shape(example.shape), element_type(example.dtype), role)
+            return boundary.input(
+                graph, names[node], symbols.shape(example.shape), element_type(example.dtype), role
+            )
         is_shared = specs[node].kind == InputKind.BUFFER and specs[node].target in options.shared_state
         if node in successors or (is_shared and node.users):
             name, dtype = specs[node].target, element_type(example.dtype.to_real())
@@ -81,11 +92,8 @@ def import_exported(program: Any, options: ImportOptions, stand_ins: Collection[
         for node, position in successors.items():
             graph.write(arguments[node], as_tensor(graph, results[position]).to(arguments[node].dtype))
         returned = (r for position, r in enumerate(results) if position not in successors.values())
-        outputs = {
-            n: as_tensor(graph, r)
-            for n, r in zip(_output_names(program), returned, strict=True)
-            if r is not None
-        }
+        named = zip(_output_names(program), returned, strict=True)
+        outputs = boundary.outputs(graph, {n: as_tensor(graph, r) for n, r in named if r is not None})
         return graph.finish(
             zip(ports.renamed(list(outputs), options.output_names, "output"), outputs.values(), strict=True)
         )

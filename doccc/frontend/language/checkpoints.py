@@ -1,0 +1,147 @@
+"""Downloads and loads a transformers checkpoint. Its own code is never run, and nothing is unpickled."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+
+from doccc.errors import InputError
+from doccc.frontend.language import HUB_PREFIX
+from doccc.frontend.language.cache import layer_count
+from doccc.frontend.language.exporting import context_of
+from doccc.frontend.model_files import start_of
+from doccc.frontend.sizes import require
+from doccc.frontend.torch.exporting import blaming
+from doccc.options import Options, Progress
+
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+TOKENIZER_FILES = ("tokenizer*", "vocab.*", "merges.txt", "*.model", "*_tokens*.json", "chat_template.*")
+_MOST_NAMED = 3
+
+
+@contextlib.contextmanager
+def bars_on_terminal_only() -> Iterator[None]:
+    """Those of the hub and of transformers, which show the bytes of a download."""
+    bars = transformers.utils.logging
+    if sys.stderr.isatty() or not bars.is_progress_bar_enabled():
+        yield
+        return
+    bars.disable_progress_bar()
+    try:
+        yield
+    finally:
+        bars.enable_progress_bar()
+
+
+def load(checkpoint: str, options: Options, progress: Progress) -> Any:
+    """A model that cannot be compiled is refused by its config.json, before its weights are fetched."""
+    progress("download", 0, 2)
+    folder = _fetched(checkpoint, ["config.json", "generation_config.json", _INDEX])
+    config = _config(checkpoint, folder)
+    kind = _model_class(checkpoint, config)
+    context_of(config, options.importing.context)
+    layer_count(config)
+    progress("download", 1, 2)
+    shards = _weight_files(checkpoint, folder)
+    _fetched(checkpoint, [*shards, *TOKENIZER_FILES])
+    for shard in shards:
+        require((folder / shard).exists(), f"{checkpoint} has no {shard}, and only safetensors are read")
+        start_of(folder / shard)
+
+    progress("load", 0, 1)
+    with blaming(f"cannot load {checkpoint}"):
+        # A config may name kernels to fetch from the hub, and those are code.
+        model, found = kind.from_pretrained(
+            folder,
+            config=config,
+            dtype=_float_type(options),
+            use_safetensors=True,
+            trust_remote_code=False,
+            attn_implementation="eager",
+            experts_implementation=None,
+            output_loading_info=True,
+        )
+    missing = sorted(found["missing_keys"])
+    require(not missing, f"{checkpoint} lacks {len(missing)} weights: {', '.join(missing[:_MOST_NAMED])}")
+    return model
+
+
+def _fetched(checkpoint: str, patterns: list[str]) -> Path:
+    """The checkpoint's folder, which then holds those of its own files that match."""
+    if not checkpoint.startswith(HUB_PREFIX):
+        return Path(checkpoint)
+    name, _, revision = checkpoint.removeprefix(HUB_PREFIX).partition("@")
+    with blaming(f"cannot download {checkpoint}"):
+        return Path(
+            huggingface_hub.snapshot_download(
+                name, revision=revision or None, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+        )
+
+
+def _config(checkpoint: str, folder: Path) -> Any:
+    settings = _json_in(checkpoint, folder / "config.json")
+    kind = settings.get("model_type")
+    require(
+        isinstance(kind, str) and kind in transformers.CONFIG_MAPPING,
+        f"transformers {transformers.__version__} has no model of the type {kind!r}, and the code in "
+        f"{checkpoint} is never run. A later transformers may have it",
+    )
+    require(
+        not settings.get("quantization_config"),
+        f"{checkpoint} is already quantized: compile the model that it was made from, with --weights",
+    )
+    require("transformers_weights" not in settings, f"{checkpoint} does not keep its weights in {_WEIGHTS}")
+    with blaming(f"cannot load {checkpoint}"):
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def _model_class(checkpoint: str, config: Any) -> Any:
+    tables = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING]
+    if config.is_encoder_decoder:
+        tables = [
+            transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+            transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING,
+        ]
+    kinds = [table[type(config)] for table in tables if type(config) in table]
+    saved: list[Any] = [getattr(transformers, name, None) for name in config.architectures or ()]
+    require(
+        kinds and all(kind.can_generate() for kind in saved if hasattr(kind, "can_generate")),
+        f"{checkpoint} is no model that generates text. Load it with transformers, and compile that module "
+        "with example inputs",
+    )
+    return kinds[0]
+
+
+def _weight_files(checkpoint: str, folder: Path) -> list[str]:
+    if not (folder / _INDEX).exists():
+        return [_WEIGHTS]
+    with blaming(f"{_INDEX} of {checkpoint} is damaged"):
+        shards = sorted(set(map(str, _json_in(checkpoint, folder / _INDEX)["weight_map"].values())))
+    for shard in shards:
+        is_beside = shard == Path(shard).name and shard.endswith(".safetensors")
+        require(is_beside, f"{checkpoint} keeps weights in {shard!r}; only its own safetensors are read")
+    return shards
+
+
+def _json_in(checkpoint: str, path: Path) -> dict[str, Any]:
+    require(path.exists(), f"{checkpoint} is no transformers checkpoint: it has no {path.name}")
+    try:
+        contents = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path}: {error}") from error
+    require(isinstance(contents, dict), f"{path} holds no JSON object")
+    return dict(contents)
+
+
+def _float_type(options: Options) -> Any:
+    """A CPU computes in float32 anyway, so it loses nothing to 16-bit roundings unless it is asked to."""
+    if options.precision in ("fp16", "bf16"):
+        return {"fp16": torch.float16, "bf16": torch.bfloat16}[options.precision]
+    return torch.float32 if options.target == "cpu" or options.precision in ("fp32", "tf32") else "auto"

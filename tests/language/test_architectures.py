@@ -1,0 +1,58 @@
+"""Each kind of architecture gives transformers' logits, however its tokens are divided among calls."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from doccc.errors import InputError
+from models.zoo.generators import VOCABULARY, prompt_for, seeded
+from tests.language.support import Interpreted
+
+CONTEXT = 20
+TOKENS = torch.randint(VOCABULARY, (1, CONTEXT), generator=torch.Generator().manual_seed(0))
+
+
+def assert_decodes(functions, expected):
+    for start, end in itertools.pairwise([0, 1, 9, 10, CONTEXT]):
+        (logits,) = functions("decode", TOKENS[:, start:end])
+        np.testing.assert_allclose(logits, expected[:, end - 1], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("gpt2", {}),
+        ("gemma2", {}),
+        ("phi", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}),
+    ],
+)
+def test_a_causal_model(kind, changes):
+    model = seeded(kind, **changes)
+    expected = model(TOKENS).logits
+    before = model.train().config._attn_implementation
+    assert_decodes(Interpreted(model, CONTEXT), expected)
+    assert (model.training, model.config._attn_implementation) == (True, before)
+
+
+def test_each_source_starts_the_decoder_anew():
+    model = seeded("t5")
+    functions = Interpreted(model, CONTEXT)
+    for length in (CONTEXT, 1):
+        source = prompt_for(model, length)
+        functions("encode", source)
+        assert_decodes(functions, model(source, decoder_input_ids=TOKENS).logits)
+
+
+@pytest.mark.parametrize(
+    ("kind", "context", "complaint"),
+    [
+        ("gpt2", 65, "has 64 positions"),
+        ("mamba", 8, "keeps more than keys and values"),
+        ("openai-gpt", 8, "does not use a cache"),
+    ],
+)
+def test_what_would_be_wrong_is_refused(kind, context, complaint):
+    with pytest.raises(InputError, match=complaint):
+        Interpreted(seeded(kind), context)

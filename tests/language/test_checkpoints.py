@@ -1,0 +1,85 @@
+"""A checkpoint's code is never run, only safetensors are read, and a bad one gets a clear error."""
+
+import json
+
+import pytest
+import safetensors.torch
+import torch
+
+import doccc
+from models.zoo.generators import seeded
+
+
+@pytest.fixture
+def folder(tmp_path):
+    seeded("llama").save_pretrained(tmp_path / "checkpoint")
+    return tmp_path / "checkpoint"
+
+
+def configure(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def with_own_code(folder):
+    (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
+    configure(folder, model_type="own", auto_map={"AutoConfig": "own.Config"})
+
+
+def pickled(folder):
+    torch.save(safetensors.torch.load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+
+
+def with_a_pickled_shard(folder):
+    index = {"weight_map": {"lm_head.weight": "pytorch_model.bin"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def cut_short(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+@pytest.mark.parametrize(
+    ("damage", "complaint"),
+    [
+        (with_own_code, "is never run"),
+        (pickled, "only safetensors are read"),
+        (with_a_pickled_shard, "only its own safetensors"),
+        (cut_short, "cannot load"),
+        (lambda folder: configure(folder, num_hidden_layers=3), "lacks 9 weights"),
+        (lambda folder: configure(folder, architectures=["LlamaModel"]), "no model that generates text"),
+        (lambda folder: configure(folder, quantization_config={"bits": 4}), "already quantized"),
+        (lambda folder: (folder / "config.json").write_text("{"), "cannot read"),
+    ],
+)
+def test_a_bad_checkpoint_is_refused(folder, damage, complaint):
+    damage(folder)
+    with pytest.raises(doccc.InputError, match=complaint):
+        doccc.compile(folder)
+    assert not (folder / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"context": 1}, "at least 2"),
+        ({"dims": {"batch": 4}}, "no dimension 'batch'"),
+        ({"dims": {"tokens": 8}}, "one token at a time"),
+        ({"input_names": ["ids"]}, "are fixed"),
+    ],
+)
+def test_an_option_that_cannot_apply_is_refused(folder, options, complaint):
+    with pytest.raises(doccc.InputError, match=complaint):
+        doccc.compile(folder, **options)
+
+
+def test_a_context_is_only_for_language_models():
+    with pytest.raises(doccc.InputError, match="--context is for a language model"):
+        doccc.compile(torch.nn.ReLU(), torch.ones(2), context=8)
+
+
+def test_a_name_that_the_hub_cannot_have_is_refused(cli):
+    result = cli("compile", "hf:a/b/c")
+    assert (result.status, "cannot download hf:a/b/c" in result.err) == (2, True)
