@@ -45,7 +45,7 @@ def _innermost(body: Iterable[Stmt], runs: int) -> Iterator[tuple[Nest | Tile, i
     for statement in body:
         if not isinstance(statement, Loop):
             yield statement, runs
-        elif statement.kind is LoopKind.CHOSEN:
+        elif statement.kind in (LoopKind.CHOSEN, LoopKind.CONDITIONAL):
             yield from _innermost(statement.body, runs)
         elif not statement.only_if:
             yield from _innermost(statement.body, runs * upper(statement.axis.extent))

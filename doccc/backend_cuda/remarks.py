@@ -168,6 +168,8 @@ def _scattered_ports(launch: Launch, accesses: Sequence[_Access], signature: Sig
 
 def _accesses(emitted: Emitted) -> Iterator[_Access]:
     """The threads' own first load and store of each tensor. The rest are mostly a window's other taps."""
+    if emitted.kernel.schedule.runs_loops:  # It has no tile whose first warp could stand for the rest.
+        return
     firsts: dict[tuple[Buffer, str], tuple[Nest, Nest | Load]] = {}
     for nest in (s for s in statements_in([emitted.kernel.loop]) if isinstance(s, Nest)):
         for read in (read for read in nest.reads if isinstance(read, Load)):

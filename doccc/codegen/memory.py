@@ -91,7 +91,8 @@ def plan_memory(
                 sizes[buffer.name] = aligned(buffer.most_bytes)
                 if not signature.is_found(buffer.size):
                     formulas[buffer.name] = buffer.size * buffer.dtype.size
-    lives = {name: timeline.through_loops(life) for name, life in lives.items()}
+    carried = program.mutable if program.is_imperative else ()
+    lives = {name: timeline.through_loops(life, name in carried) for name, life in lives.items()}
 
     within_blocks: dict[str, tuple[str, Index]] = {}
     for loop, span in timeline.streams:
@@ -155,10 +156,14 @@ class _Timeline:
         self._phases = phases
         self._add(steps)
 
-    def through_loops(self, life: range) -> range:
-        """A buffer that enters or leaves a loop lives through all of it, since its body runs again."""
+    def through_loops(self, life: range, is_carried: bool) -> range:
+        """A buffer that enters or leaves a loop lives through all of it, since its body runs again.
+
+        So does one inside it that `is_carried`, and so may hold values from an earlier iteration.
+        """
         for loop in self._loops:
-            if (life[0] in loop) != (life[-1] in loop):
+            ends = (life[0] in loop, life[-1] in loop)
+            if any(ends) and (is_carried or not all(ends)):
                 life = range(min(life.start, loop.start), max(life.stop, loop.stop))
         return life
 

@@ -119,6 +119,17 @@ def dims_set_by(steps: Iterable[Step]) -> tuple[Dim, ...]:
     return tuple(dim for dim in dict.fromkeys(found) if dim)
 
 
+def joined_blocks(steps: Iterable[Step]) -> tuple[Step, ...]:
+    """The steps with one block in the place of each run of them, and none that is empty."""
+    joined: list[Step] = []
+    for step in steps:
+        if isinstance(step, Block) and joined and isinstance(last := joined[-1], Block):
+            joined[-1] = Block(range(last.regions.start, step.regions.stop))
+        elif not isinstance(step, Block) or step.regions:
+            joined.append(step)
+    return tuple(joined)
+
+
 def map_blocks(steps: Iterable[Step], change: Callable[[Block], Block]) -> tuple[Step, ...]:
     """Changes the blocks in the order of the text, and drops those that become empty."""
 

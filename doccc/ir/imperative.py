@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from doccc.ir.addressing import NEVER
-from doccc.ir.control import Block, Branch, Define, Repeat, Step, dims_set_by
+from doccc.ir.control import Block, Branch, Define, Repeat, Step, dims_set_by, joined_blocks
 from doccc.ir.expr import Apply, Buffer, Expr, apply, cast, const, index_value
 from doccc.ir.index import Dim, Index, minimum
 from doccc.ir.nests import Nest, Source
@@ -106,7 +106,7 @@ def imperative_program(
     constants: Mapping[str, Array],
     remarks: Iterable[Remark] = (),
 ) -> Program:
-    flattener = Flattener()
+    flattener = _Flattener()
     steps = flattener.steps(_without_breaks(tuple(body), ()))
     program = Program(
         replace(signature, inner_dims=dims_set_by(steps)),
@@ -118,7 +118,7 @@ def imperative_program(
     return program.with_regions(flattener.regions, constants, remarks)
 
 
-class Flattener:
+class _Flattener:
     """Turns a tree into host steps over `regions`. What the host tests passes through a scalar of its own."""
 
     def __init__(self) -> None:
@@ -126,13 +126,7 @@ class Flattener:
         self._numbers = itertools.count()
 
     def steps(self, body: Iterable[Statement]) -> tuple[Step, ...]:
-        steps: list[Step] = []
-        for step in (step for statement in body for step in self._steps_of(statement)):
-            if isinstance(step, Block) and steps and isinstance(last := steps[-1], Block):
-                steps[-1] = Block(range(last.regions.start, step.regions.stop))
-            else:
-                steps.append(step)
-        return tuple(steps)
+        return joined_blocks(step for statement in body for step in self._steps_of(statement))
 
     def _steps_of(self, statement: Statement) -> Iterator[Step]:
         if isinstance(statement, Nest):

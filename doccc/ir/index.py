@@ -202,7 +202,9 @@ def is_nonnegative(index: Index) -> bool:
     return index.bounds[0] >= 0 or (index.bounds[1] >= 0 and bounds(extreme(index, highest=False))[0] >= 0)
 
 
-def substitute(index: Index, mapping: Mapping[Axis, Index] | Mapping[Atom, Index]) -> Index:
+def substitute(
+    index: Index, mapping: Mapping[Axis, Index] | Mapping[Dim, Index] | Mapping[Atom, Index]
+) -> Index:
     """Replaces axes or dimensions, all at once."""
     if not isinstance(index, Symbolic):
         return index

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -171,9 +172,12 @@ class Machine:
         steps = range(*self.sizes([loop.axis.extent]))
         if loop.only_if is None:
             return steps
-        flag = _Points(self, flag_test(loop.only_if)).result()
+        test = flag_test(loop.only_if)
+        if loop.kind is LoopKind.CONDITIONAL:
+            return takewhile(lambda _: _Points(self, test).result(), steps)
+        flag = _Points(self, test).result().item()
         if loop.kind is LoopKind.CHOSEN:
-            return [step for step in steps if step == flag]
+            return [flag] if flag in steps else []
         return steps if flag else ()
 
     def _update(self, nest: Nest, update: Update) -> None:

@@ -27,6 +27,7 @@ class Kind(Enum):
     ATTENTION = "attention"
     FOURIER = "fourier"
     RECURRENCE = "recurrence"
+    LOOPS = "loops"
     SORT = "sort"
     SCAN = "scan"
     COMPACTION = "compaction"

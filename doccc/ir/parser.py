@@ -11,7 +11,7 @@ from typing import Any
 from doccc.errors import InputError
 from doccc.ir.addressing import Guard, guard_of
 from doccc.ir.conditions import Condition
-from doccc.ir.control import Block, Branch, Define, Repeat, Step, Stream, Subview
+from doccc.ir.control import Block, Branch, Define, Repeat, Step, Stream, Subview, joined_blocks
 from doccc.ir.expr import (
     Buffer,
     Collisions,
@@ -146,13 +146,7 @@ class _Reader:
         self.instructions: dict[str, MatrixInstruction] = {}
 
     def steps(self, body: list[ast.stmt]) -> tuple[Step, ...]:
-        steps: list[Step] = []
-        for step in filter(None, map(self.step, body)):
-            if isinstance(step, Block) and steps and isinstance(last := steps[-1], Block):
-                steps[-1] = Block(range(last.regions.start, step.regions.stop))
-            else:
-                steps.append(step)
-        return tuple(steps)
+        return joined_blocks(filter(None, map(self.step, body)))
 
     def step(self, node: ast.stmt) -> Step | None:
         self.line = node.lineno

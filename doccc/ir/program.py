@@ -43,6 +43,12 @@ class LoopKind(Enum):
     RECURRENT = "recurrent"  # serial, and a step reads what other threads stored to memory in earlier ones
     CLUSTER = "cluster"  # its steps run at once on a cluster's blocks, which then add up their sums
     CHOSEN = "chosen"  # only the step that the data choose runs
+    # The kinds below are those of a region that holds loops of the user's own.
+    INDEPENDENT = (
+        "independent"  # its recipe decides how to share out its steps, which touch nothing in common
+    )
+    SHARED = "shared"  # its steps are independent too, and a GPU block's threads may take one each
+    CONDITIONAL = "conditional"  # serial, and it ends once its flag is zero before a step
 
 
 @dataclass(frozen=True)
@@ -165,6 +171,8 @@ class Region:
     def kind(self) -> Kind:
         """This and the roles of the axes, below, are those of a region that is not scheduled yet."""
         anchor = self.nests[0]
+        if self.loops:
+            return Kind.LOOPS
         if self.rows:
             return self.rows.kind
         if self.recurrence:
@@ -184,12 +192,12 @@ class Region:
     @cached_property
     def attention(self) -> Attention | None:
         """The parts of a region of the kind ATTENTION."""
-        return as_attention(self.nests)
+        return None if self.loops else as_attention(self.nests)
 
     @cached_property
     def contraction(self) -> Contraction | None:
         """The anchor of a region of the kind CONTRACTION."""
-        found = None if self.attention or self.recurrence else as_contraction(self.nests[0])
+        found = None if self.attention or self.recurrence or self.loops else as_contraction(self.nests[0])
         return found.with_rows_along(self.row_axes) if found else None
 
     @cached_property
@@ -210,6 +218,14 @@ class Region:
                 is_plain = all(isinstance(statement, Nest) for statement in step)
                 return Recurrence(row, time, self.nests) if is_plain else None
         return None
+
+    @cached_property
+    def loops(self) -> tuple[Loop, ...]:
+        """The outer loops of a region of the kind LOOPS, which are perfectly nested around all the rest."""
+        match self.body:
+            case (Loop(kind=LoopKind.INDEPENDENT) as outermost,):
+                return outermost, *Region(outermost.body).loops
+        return ()
 
     @cached_property
     def row_axes(self) -> tuple[Axis, ...]:

@@ -17,7 +17,7 @@ from doccc.ir.control import (
     scalar_of,
 )
 from doccc.ir.expr import Apply, Buffer, Gather, Holds, Load, Space
-from doccc.ir.index import Axis, Dim, Index, axes_of, bounds, is_nonnegative, upper
+from doccc.ir.index import Axis, Dim, Index, Symbolic, axes_of, bounds, is_nonnegative, upper
 from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
 from doccc.ir.phases import Phase, broken_invariant
@@ -39,7 +39,8 @@ def verify_phase(program: Program, phase: Phase) -> None:
     Bounds take most of the time, so they are checked only in the scheduled program, which is what runs.
     """
     for position, region in enumerate(program.regions):
-        if not program.is_imperative and (breach := broken_invariant(region, phase)):
+        is_as_written = program.is_imperative and phase is Phase.IMPORTED
+        if not is_as_written and (breach := broken_invariant(region, phase)):
             raise CompileError(f"invalid IR: the {phase.value} {region.title(position)} {breach}")
     verify(program, checks_bounds=phase is Phase.SCHEDULED)
 
@@ -89,6 +90,7 @@ class _Verifier:
         ports = (port.buffer for port in program.signature.inputs + program.signature.outputs)
         subviews = (buffer for subview in program.subviews for buffer in (subview.buffer, subview.base))
         self._known = {buffer.name: buffer for buffer in (*ports, *subviews)}
+        self._is_imperative = program.is_imperative
         self._guards = dict(_stored_guards(program))
         self._written = {port.storage for port in program.signature.inputs} | set(program.constants)
 
@@ -147,6 +149,7 @@ class _Verifier:
             leaves = _can_fail(offset, given) or _can_fail(room - offset, given)
             _require(not leaves, f"{name} goes outside {subview.base.name}")
         filled.update(subview.buffer.name for subview in subviews if subview.base.name in filled)
+        filled.update(buffer.name for buffer in region.buffers if buffer.is_private and self._is_imperative)
         self._body(region.body, frozenset(), filled, given)
         bases = {subview.base.name for subview in subviews if subview.buffer.name in filled}
         filled.update(bases, (name for name, subview in self._subviews.items() if subview.base.name in bases))
@@ -155,20 +158,28 @@ class _Verifier:
                 filled.discard(buffer.name)
                 self._known.pop(buffer.name, None)
 
+    def _within(self, axes: Iterable[Axis], given: Guard) -> Guard:
+        """In the user's own loops, a bound may hold only because of how far an axis goes at the moment."""
+        varying = (axis for axis in axes if self._is_imperative and isinstance(axis.extent, Symbolic))
+        return (*given, *(axis.extent - 1 - axis for axis in varying))
+
     def _body(self, body: Iterable[Stmt], scope: frozenset[Axis], filled: set[str], given: Guard) -> None:
         for statement in body:
             if isinstance(statement, Loop):
                 if flag := statement.only_if:
                     may_skip = statement.kind in (LoopKind.SERIAL, LoopKind.CHOSEN)
                     is_legal = may_skip and flag.buffer.space is Space.LOCAL
+                    is_legal |= statement.kind is LoopKind.CONDITIONAL
                     _require(is_legal, f"{flag.buffer.name} is not a local flag of a serial loop")
                     self._body([flag_test(flag)], scope, filled, given)
-                self._body(statement.body, scope | {statement.axis}, filled, given)
+                self._body(
+                    statement.body, scope | {statement.axis}, filled, self._within([statement.axis], given)
+                )
                 continue
             nest = statement.nest if isinstance(statement, Tile) else statement
             breach = _structural_breach(nest, scope, filled, self._known) or malformed_update(nest)
             if self._checks_bounds and not breach:
-                breach = bounds_breach(nest, given, self._exact_at)
+                breach = bounds_breach(nest, self._within(nest.all_axes, given), self._exact_at)
             _require(not breach, f"the nest that writes {nest.buffer.name} {breach}")
             filled.add(nest.buffer.name)
 

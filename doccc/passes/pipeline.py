@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cache, partial
 
 from doccc.directives.matching import NO_DIRECTIVES, Directives
+from doccc.errors import InputError
 from doccc.ir.nests import Source
 from doccc.ir.phases import Phase
 from doccc.ir.program import Program, Region
@@ -19,6 +20,7 @@ from doccc.passes.copies import bypass_copies
 from doccc.passes.fusion import FusionLimits, fuse
 from doccc.passes.inline import inline
 from doccc.passes.layout import choose_layouts
+from doccc.passes.loops import lower_loops
 from doccc.passes.masks import normalize_masks
 from doccc.passes.precision import MULTIPLY, choose_multiply_types, set_precision
 from doccc.passes.quantization import rewrite_quantized
@@ -70,6 +72,14 @@ def optimize(
 
     def stage(name: str, program: Program, run: Callable[[Program], Program]) -> Program:
         return observe(name, in_each_block(program, run))
+
+    if program.is_imperative:
+        if quantizer and quantizer.run_samples:
+            raise InputError("a function with loops or stores in place cannot be calibrated")
+        run = partial(optimize, limits=limits, multiply=multiply, directives=directives, quantizer=quantizer)
+        return lower_loops(
+            program, partial(run, weights=weights), partial(run, weights=weights, observe=observe), observe
+        )
 
     imported = program
     program = stage("simplify", program, simplify)

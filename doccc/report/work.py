@@ -14,9 +14,11 @@ from doccc.ir.expr import Apply, Buffer, Expr, Space
 from doccc.ir.fourier import as_fourier
 from doccc.ir.index import Atom, Dim, Index, substitute, total, upper
 from doccc.ir.kinds import Kind
+from doccc.ir.loops import usual_points
+from doccc.ir.nests import Nest
 from doccc.ir.operations import ROUNDINGS, Op
 from doccc.ir.program import Program, Region
-from doccc.ir.traversal import axes_in, dependence
+from doccc.ir.traversal import axes_in, dependence, postorder
 from doccc.ir.types import DType
 from doccc.runtime.formulas import Formula
 
@@ -29,6 +31,10 @@ def operations(region: Region, dims: Sequence[Dim]) -> Formula:
     Each counts once for each point of the axes that it depends on, so a map inside a contraction's operand
     is not multiplied by the other operand's size.
     """
+    if region.loops:
+        return _sum(
+            _formula(points * _arithmetic_in(nest), dims) for nest, points in usual_points(region.body, {})
+        )
     counts: list[Index] = []
     around = (region.recurrence.row, region.recurrence.time) if region.recurrence else ()
     if transform := region.fourier:  # by convention 5 n log2 n, and half of that for a real signal
@@ -46,8 +52,15 @@ def operations(region: Region, dims: Sequence[Dim]) -> Formula:
     return _sum(_formula(count, dims) for count in counts)
 
 
+def _arithmetic_in(nest: Nest) -> int:
+    applied = (node for node in postorder(nest.value) if isinstance(node, Apply) and node.op not in _MOVES)
+    return sum(node.dtype.is_float for node in applied) + bool(nest.combiner and nest.value.dtype.is_float)
+
+
 def traffic(region: Region, kind: Kind, dims: Sequence[Dim]) -> Formula:
     """Bytes: what is read of each input, once, and each output. Weights count as they are packed."""
+    if region.loops:
+        return _sum(_formula(buffer.size * buffer.dtype.size, dims) for buffer in region.parameters)
     reads: defaultdict[str, dict[Expr, Formula]] = defaultdict(dict)
     sizes = {buffer.name: buffer.dtype.size for buffer in region.inputs}
     for nest in region.nests:
@@ -100,7 +113,7 @@ def runs(program: Program) -> list[Formula | None]:
     def counts(steps: Iterable[Step], count: Index | None) -> Iterator[Index | None]:
         for step in steps:
             if isinstance(step, Block):
-                sizes = (volume(program.regions[n].nests[0].all_axes) for n in step.regions)
+                sizes = (_size(program.regions[n]) for n in step.regions)
                 yield from (count if found.isdisjoint(atoms_of(size)) else None for size in sizes)
             elif isinstance(step, Branch):
                 yield from counts(step.then + step.otherwise, None)
@@ -111,6 +124,12 @@ def runs(program: Program) -> list[Formula | None]:
                 yield from counts(step.body, count * step.count if is_known and count else None)
 
     return [None if count is None else formula_of(count) for count in counts(program.steps, 1)]
+
+
+def _size(region: Region) -> Index:
+    if region.loops:
+        return total(points for _, points in usual_points(region.body, {}))
+    return volume(region.nests[0].all_axes)
 
 
 def arithmetic(region: Region, kind: Kind) -> DType:

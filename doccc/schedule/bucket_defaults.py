@@ -16,7 +16,7 @@ from doccc.ir.expr import Gather
 from doccc.ir.index import Axis, Dim, bounds, ceil_div, terms_of
 from doccc.ir.parser import parse
 from doccc.ir.printer import dim_declarations, region_text
-from doccc.ir.program import Region
+from doccc.ir.program import Loop, Region, statements_in
 from doccc.ir.transform import indices_of
 from doccc.schedule.architecture import Architecture
 from doccc.schedule.constraints import choose
@@ -48,6 +48,8 @@ def defaults_by_bucket(
 ) -> list[tuple[ShapeBucket, Schedule[Any]]]:
     """Each bucket gets a schedule for its own largest sizes, which is legal for the whole region."""
     chip, general = arch.chip, choose(region, arch.recipes, arch.chip)
+    if region.loops:
+        return [((), general)]
 
     @cache
     def problem_for(recipe: type[Schedule[Any]]) -> Problem[Any] | None:
@@ -106,7 +108,7 @@ def dims_of(region: Region) -> set[Dim]:
     shapes = (size for buffer in region.buffers for size in buffer.shape)
     gathers = (read for nest in region.nests for read in nest.reads if isinstance(read, Gather))
     limits = (index for gather in gathers for index in (gather.step, gather.limit))
-    loops = (region.recurrence.row.extent, region.recurrence.time.extent) if region.recurrence else ()
+    loops = (each.axis.extent for each in statements_in(region.body) if isinstance(each, Loop))
     return set(dims_in(*indices, *shapes, *limits, *loops))
 
 

@@ -45,6 +45,8 @@ class Workload:
         dims, region = self.signature.all_dims, self.region
         if region.recurrence:
             return "it is a recurrence, whose first state other regions must store"
+        if region.loops:
+            return "it holds the user's own loops, which keep their default schedule"
         if region.rows:
             return f"it is a {region.kind.value}, which keeps its default schedule"
         if any(map(may_fault, region.nests)):
@@ -106,7 +108,9 @@ def read_region(text: str) -> Program:
     if len(program.regions) != 1 or program.control or program.subviews or program.signature.storages:
         raise InputError("a region's text must hold only its dimensions, its buffers and the region")
     (region,) = program.regions
-    if not (region.recurrence or all(isinstance(statement, Nest) for statement in region.body)):
+    if not (
+        region.recurrence or region.loops or all(isinstance(statement, Nest) for statement in region.body)
+    ):
         raise InputError("a region must not have been scheduled")
     if not region.outputs or any(buffer.space is not Space.GLOBAL for buffer in region.outputs):
         raise InputError("a region must write to memory, and not to a constant")
@@ -119,7 +123,7 @@ def read_region(text: str) -> Program:
 def workload_of(text: str) -> Workload:
     program = read_region(text)
     signature, given = program.signature, program.regions[0]
-    canonical = given if given.recurrence else canonical_region(given, Names(program))[0]
+    canonical = given if given.recurrence or given.loops else canonical_region(given, Names(program))[0]
     body, originals = anonymous(canonical.body)
     outside = [buffer.name for buffer in given.parameters]
     origins = tuple(outside.index(b.name) if b.space is Space.GLOBAL else None for b in originals.values())

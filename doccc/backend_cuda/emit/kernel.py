@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from doccc.backend_cuda.emit.loops import LoopPrinter
 from doccc.backend_cuda.emit.nests import exchanged_bytes
 from doccc.backend_cuda.emit.packed import emit_prefetch
 from doccc.backend_cuda.emit.ping_pong import PingPong
@@ -39,6 +40,11 @@ def emit_kernel(kernel: Kernel) -> Emitted:
         specialized = (PingPong if layout.takes_turns else Specialized)(context, loop)
         specialized.emit_kernel()
         shared_bytes = specialized.shared_bytes
+    elif kernel.schedule.runs_loops:
+        printer = LoopPrinter(context)
+        _bind_block(context, loop.axis)
+        printer.emit_kernel(loop.body)
+        shared_bytes = printer.shared_bytes
     else:
         statements = Statements(context)
         statements.reserve(exchanged_bytes(layout, kernel.region.nests))

@@ -8,6 +8,7 @@ from doccc.backend_cuda.recipes.fft import Fft
 from doccc.backend_cuda.recipes.float8 import Float8Tiles
 from doccc.backend_cuda.recipes.gemv import Gemv
 from doccc.backend_cuda.recipes.grouped import GpuGrouped
+from doccc.backend_cuda.recipes.loops import Loops
 from doccc.backend_cuda.recipes.packed import PackedTiles
 from doccc.backend_cuda.recipes.recurrence import Recurrent
 from doccc.backend_cuda.recipes.rows import Rows
@@ -22,6 +23,7 @@ from doccc.backend_cuda.recipes.warp import WarpTiles
 from doccc.backend_cuda.recipes.warpgroup import WarpgroupTiles
 
 RECIPES = (
+    Loops,
     Sort,
     Scan,
     Compact,

@@ -202,6 +202,16 @@ DOCCC_INLINE int64_t checked(int64_t position, int64_t limit, int* fault) {
   return 0;
 }
 
+// A loop that the data end may never end once an index has been out of range, so now and then it looks.
+DOCCC_INLINE bool is_time_to_poll(int64_t step) { return step % 1024 == 1023; }
+
+DOCCC_INLINE bool has_faulted(const volatile int* fault, int count) {
+  for (int i = 0; i < count; ++i) {
+    if (fault[i] != 0) return true;
+  }
+  return false;
+}
+
 template <class T>
 DOCCC_INLINE T maximum(T a, T b) {
   return a > b || a != a ? a : b;

@@ -1,0 +1,89 @@
+"""From loops as the user wrote them to canonical regions.
+
+`normalize` raises all that it can to nests, on which the other passes and the recipes then work as they do on
+a model's. `placement` gives the loops that remain to the host, or to kernels of their own.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from doccc.analysis.facts import Facts
+from doccc.analysis.liveness import Place, is_allocation
+from doccc.ir.addressing import dims_in
+from doccc.ir.imperative import Body, imperative_program, statements_of
+from doccc.ir.index import Index
+from doccc.ir.nests import Nest
+from doccc.ir.program import Program
+from doccc.passes.loops.in_place import stage_overlaps, without_updates
+from doccc.passes.loops.indices import simplify_indices, version_loops
+from doccc.passes.loops.placement import place_statements
+from doccc.passes.loops.raising import raise_loops
+from doccc.passes.loops.reductions import apart
+from doccc.passes.loops.remarks import remarks_on_loops
+from doccc.passes.loops.rewriting import Fresh, from_inside_out
+from doccc.passes.loops.segments import Optimizer, as_pure
+from doccc.passes.loops.strides import order_temporaries
+from doccc.passes.loops.temporaries import tidy
+
+
+def lower_loops(
+    program: Program, optimize: Optimizer, observed: Optimizer, observe: Callable[[str, Program], Program]
+) -> Program:
+    """Both optimizers are the passes for pure programs. Only `observed` shows its stages."""
+    fresh, place, written = Fresh(program), _end_of(program), statements_of(program)
+    body = _normalized(program, written, fresh)
+    program = replace(
+        program, remarks=(*program.remarks, *remarks_on_loops(written, body, place, program.signature))
+    )
+    body = from_inside_out(body, place, partial(stage_overlaps, fresh=fresh))
+    observe("loops", imperative_program(program.signature, body, program.constants))
+    return observe("placement", place_statements(program, body, place, fresh, optimize, observed))
+
+
+def normalize(program: Program) -> Program:
+    """The imperative program with its loops distributed and raised."""
+    body = _normalized(program, statements_of(program), Fresh(program))
+    return imperative_program(program.signature, body, program.constants, program.remarks)
+
+
+def pure_nests(program: Program) -> Program | None:
+    """The imperative program as a front end's pure nests, if no loop or branch is left once it is raised.
+
+    It must write none of its inputs.
+    """
+    fresh, place, signature = Fresh(program), _end_of(program), program.signature
+    body = stage_overlaps(_normalized(program, statements_of(program), fresh), place, fresh)
+    nests = [
+        replace(each, guard=()) if is_allocation(each) else each for each in body if isinstance(each, Nest)
+    ]
+    if len(nests) < len(body) or signature.read_only != {port.storage for port in signature.inputs}:
+        return None
+    pure = as_pure(nests, place.live, signature.dims, program.constants, fresh)
+    checks = {port.storage for port in pure.signature.outputs} - signature.storages
+    return replace(pure, signature=replace(signature, inner_dims=()), barriers=pure.barriers | checks)
+
+
+def _end_of(program: Program) -> Place:
+    return Place(Facts(), program.signature.storages)
+
+
+def _normalized(program: Program, body: Body, fresh: Fresh) -> Body:
+    place = _end_of(program)
+    sizes = (size for port in program.signature.outputs for size in port.shape)
+    kept = frozenset[Index](dims_in(*sizes))
+    tidied = partial(tidy, kept=kept)
+
+    def raised(own: Body, at: Place) -> Body:
+        own = tidied(own, at)
+        parts = raise_loops(own, at, fresh)
+        return own if parts == own else tidied(parts, at)
+
+    def finished(own: Body, at: Place) -> Body:
+        parts = (part for each in own for part in (apart(each, fresh) if isinstance(each, Nest) else [each]))
+        return order_temporaries(tuple(parts), at)
+
+    body = from_inside_out(simplify_indices(body, place.facts, kept), place, without_updates)
+    body = simplify_indices(from_inside_out(body, place, tidied), place.facts, kept)
+    body = from_inside_out(version_loops(body, place), place, raised)
+    return from_inside_out(body, place, finished)

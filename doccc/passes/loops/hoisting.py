@@ -1,0 +1,97 @@
+"""Moves work out of a loop: what does not change in it, and the matrix product that its iterations add up to.
+
+A product over a triangle is computed over the whole rectangle around it. That is up to twice the arithmetic,
+but the microkernel does it many times faster than the loop would do one row at a time.
+"""
+
+from dataclasses import replace
+
+from doccc.analysis.liveness import (
+    Place,
+    dims_used,
+    fills,
+    is_allocation,
+    names_read,
+    names_written,
+    nests_of,
+)
+from doccc.ir.addressing import extents, stride, volume
+from doccc.ir.imperative import Body, For, Let, Statement
+from doccc.ir.index import Axis, Index, maximum, substitute, upper
+from doccc.ir.nests import Nest
+from doccc.ir.transform import may_fault, reindex
+from doccc.ir.traversal import map_indices
+from doccc.passes.loops.indices import stays_in_bounds
+from doccc.passes.loops.reductions import matrix_products
+from doccc.passes.loops.rewriting import Fresh, follows, slope, unused_axis
+
+_LEAST_PRODUCT = 1 << 15  # multiplications
+
+
+def hoist_invariants(loop: For, place: Place) -> tuple[Body, For]:
+    hoisted: list[Statement] = []
+    body = list(loop.body)
+    private = place.private_to(loop)
+    for nest in (statement for statement in loop.body if isinstance(statement, Nest)):
+        name = nest.buffer.name
+        is_own = name in private and sum(other.buffer.name == name for other in nests_of(body)) == 1
+        is_invariant = is_own and loop.counter not in dims_used([nest]) and _reads_fixed_values(nest, body)
+        if is_invariant and stays_in_bounds((nest,), place.facts):
+            hoisted.append(nest)
+            body.remove(nest)
+    return tuple(hoisted), replace(loop, body=tuple(body))
+
+
+def _reads_fixed_values(nest: Nest, body: list[Statement]) -> bool:
+    """Whether it fills its buffer from what no statement of the body sets, and cannot fault."""
+    lets = {statement.dim for statement in body if isinstance(statement, Let)}
+    if is_allocation(nest) or not fills(nest) or may_fault(nest):
+        return False
+    return lets.isdisjoint(dims_used([nest])) and names_read([nest]).isdisjoint(names_written(body))
+
+
+def hoist_products(loop: For, place: Place, fresh: Fresh, most_elements: int) -> tuple[Body, For]:
+    hoisted: list[Statement] = []
+    body = list(loop.body)
+    for position, nest in enumerate(loop.body):
+        if not (isinstance(nest, Nest) and nest.combiner and _reads_fixed_values(nest, body)):
+            continue
+        found = _over_rectangle(nest, loop, place, fresh)
+        if found and upper(found[0].buffer.size) <= most_elements:
+            hoisted.append(found[0])
+            body[position] = found[1]
+    return tuple(hoisted), replace(loop, body=tuple(body))
+
+
+def _over_rectangle(nest: Nest, loop: For, place: Place, fresh: Fresh) -> tuple[Nest, Nest] | None:
+    """The product for all iterations, and the map that takes one iteration's part of it."""
+    counter, last = loop.counter, loop.count - 1
+    shifts: dict[Axis, Index] = {}
+    wide: dict[Axis, Axis] = {}
+    for axis in nest.axes:
+        step = _step_along(nest, axis, loop)
+        shifts[axis] = step * counter - (step * last if step < 0 else 0)
+        end = shifts[axis] + axis.extent
+        growth = slope(end, counter)
+        if growth is None:
+            return None
+        wide[axis] = Axis(axis.name, substitute(end, {counter: last if growth > 0 else 0}))
+    if follows(extents(nest.over), counter):
+        return None
+    row = unused_axis(nest, place.facts.simplified(maximum(loop.count, 0)))
+    axes = (row, *wide.values())
+    moved = reindex(nest, {axis: wide[axis] - shifts[axis] for axis in nest.axes}, axes, nest.over)
+    value = map_indices(moved.value, lambda index: substitute(index, {counter: row}))
+    buffer = fresh.buffer("rectangle", extents(axes), nest.buffer.dtype)
+    whole = replace(moved, buffer=buffer, indices=axes, value=value)
+    is_worth = matrix_products(whole) and upper(volume(whole.all_axes)) >= _LEAST_PRODUCT
+    if not is_worth or counter in dims_used([whole]) or not stays_in_bounds((whole,), place.facts):
+        return None
+    part = buffer[(counter, *(axis + shifts[axis] for axis in nest.axes))]
+    return whole, Nest(nest.axes, nest.buffer, nest.indices, part, sources=nest.sources)
+
+
+def _step_along(nest: Nest, axis: Axis, loop: For) -> int:
+    """How far the start of the axis moves in the operands with each iteration, as in `a[:, i:]`."""
+    along = (index for read in nest.reads for index in read.indices if stride(index, axis) == 1)
+    return next((slope(index, loop.counter) or 0 for index in along), 0)

@@ -1,0 +1,179 @@
+"""Rewrites of whole statements, which the passes over loops share."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+
+from doccc.analysis.liveness import Place
+from doccc.ir.addressing import NEVER, dims_in
+from doccc.ir.expr import Buffer, Expr, Gather, Holds, IndexValue, Load, holds, index_value, load
+from doccc.ir.imperative import Body, For, If, Let, Statement
+from doccc.ir.index import Atom, Axis, Dim, Index, substitute, upper
+from doccc.ir.nests import Nest
+from doccc.ir.program import Program
+from doccc.ir.transform import Names, map_accesses
+from doccc.ir.traversal import rewrite
+from doccc.ir.types import DType
+
+Redirection = Callable[[Buffer, tuple[Index, ...]], tuple[Buffer, tuple[Index, ...]]]
+
+
+class Fresh:
+    """Hands out buffers and dimensions that the program does not have yet."""
+
+    def __init__(self, program: Program) -> None:
+        self.names = Names(program)
+        self._dims = {dim.name for dim in program.signature.all_dims}
+        self._numbers = itertools.count()
+
+    def name(self, prefix: str) -> str:
+        return self.names.fresh(prefix)
+
+    def buffer(self, prefix: str, shape: Iterable[Index], dtype: DType) -> Buffer:
+        return Buffer(self.name(prefix), tuple(shape), dtype)
+
+    def dim(self, prefix: str, low: int, high: int) -> Dim:
+        while (name := f"{prefix}{next(self._numbers)}") in self._dims:
+            pass
+        return Dim(name, low, high)
+
+    def counter(self, count: Index) -> Dim:
+        return self.dim("loop", 0, max(upper(count) - 1, 0))
+
+
+def with_inner_bodies(statement: Statement, place: Place, change: Callable[[Body, Place], Body]) -> Statement:
+    if isinstance(statement, For):
+        return replace(statement, body=change(statement.body, place.inside(statement)))
+    if isinstance(statement, If):
+        then = change(statement.then, place.in_arm(statement, True))
+        return replace(
+            statement, then=then, otherwise=change(statement.otherwise, place.in_arm(statement, False))
+        )
+    return statement
+
+
+def from_inside_out(body: Body, place: Place, change: Callable[[Body, Place], Body]) -> Body:
+    """Changes each body, after those inside it."""
+
+    def inner(own: Body, at: Place) -> Body:
+        return from_inside_out(own, at, change)
+
+    pairs = zip(body, place.of_each(body), strict=True)
+    return change(tuple(with_inner_bodies(statement, at, inner) for statement, at in pairs), place)
+
+
+def map_own(statement: Statement, change: Callable[[Nest], Nest]) -> Statement:
+    """Changes a nest, or what another statement itself evaluates, which is shown as a nest with no axes."""
+
+    def changed(value: Expr) -> Expr:
+        return change(Nest((), Buffer("", (), value.dtype), (), value)).value
+
+    if isinstance(statement, Nest):
+        return change(statement)
+    if isinstance(statement, If):
+        return replace(statement, condition=changed(statement.condition))
+    return replace(statement, value=changed(statement.value)) if isinstance(statement, Let) else statement
+
+
+def map_nests(body: Iterable[Statement], change: Callable[[Nest], Nest]) -> Body:
+    """As `map_own`, at any depth."""
+
+    def changed(statement: Statement) -> Statement:
+        if isinstance(statement, For):
+            return replace(statement, body=map_nests(statement.body, change))
+        if isinstance(statement, If):
+            then, otherwise = map_nests(statement.then, change), map_nests(statement.otherwise, change)
+            statement = replace(statement, then=then, otherwise=otherwise)
+        return map_own(statement, change)
+
+    return tuple(map(changed, body))
+
+
+def redirected(body: Iterable[Statement], rule: Redirection) -> Body:
+    return map_nests(body, lambda nest: map_accesses(nest, rule))
+
+
+def with_leading_index(nest: Nest, buffers: Mapping[str, str], size: Index, index: Index) -> Nest:
+    """Each of the `buffers` gets a new name and a first dimension, in which the nest stays at `index`."""
+
+    def shifted(node: Expr) -> Expr:
+        is_moved = isinstance(node, Gather) and node.buffer.name in buffers
+        return replace(node, dimension=node.dimension + 1) if isinstance(node, Gather) and is_moved else node
+
+    def widened(buffer: Buffer, indices: tuple[Index, ...]) -> tuple[Buffer, tuple[Index, ...]]:
+        if buffer.name not in buffers:
+            return buffer, indices
+        return replace(buffer, name=buffers[buffer.name], shape=(size, *buffer.shape)), (index, *indices)
+
+    return map_accesses(replace(nest, value=rewrite(nest.value, shifted)), widened)
+
+
+def map_nest_indices(nest: Nest, change: Callable[[Index], Index]) -> Nest:
+    """Changes every index, also in the extents of its axes and in the shapes of its buffers."""
+    axes: dict[Axis, Axis] = {axis: Axis(axis.name, change(axis.extent)) for axis in nest.all_axes}
+    moved: dict[Axis, Index] = {old: new for old, new in axes.items() if new is not old}
+
+    def at(indices: Iterable[Index]) -> tuple[Index, ...]:
+        return tuple(change(substitute(index, moved) if moved else index) for index in indices)
+
+    def sized(buffer: Buffer) -> Buffer:
+        return replace(buffer, shape=tuple(map(change, buffer.shape)))
+
+    def rule(node: Expr) -> Expr:
+        match node:
+            case Load():
+                return load(sized(node.buffer), at(node.indices), at(node.guard), node.fill.value)
+            case Gather():
+                step, limit = change(node.step), change(node.limit)
+                return Gather(
+                    sized(node.buffer), at(node.indices), node.dimension, step, limit, node.position
+                )
+            case Holds():
+                return holds(at(node.guard))
+            case IndexValue():
+                return index_value(*at([node.index]))
+        return node
+
+    return replace(
+        nest,
+        axes=tuple(axes[axis] for axis in nest.axes),
+        over=tuple(axes[axis] for axis in nest.over),
+        buffer=sized(nest.buffer),
+        indices=at(nest.indices),
+        value=rewrite(nest.value, rule),
+        guard=NEVER if nest.guard == NEVER else at(nest.guard),
+    )
+
+
+def nest_at(nest: Nest, values: Mapping[Atom, Index]) -> Nest:
+    """The nest with other indices in the place of some dimensions."""
+    return map_nest_indices(nest, lambda index: substitute(index, values))
+
+
+def body_at(body: Iterable[Statement], values: Mapping[Atom, Index]) -> Body:
+    def changed(statement: Statement) -> Statement:
+        if isinstance(statement, For):
+            count = substitute(statement.count, values)
+            return replace(statement, count=count, body=body_at(statement.body, values))
+        if isinstance(statement, If):
+            then, otherwise = body_at(statement.then, values), body_at(statement.otherwise, values)
+            statement = replace(statement, then=then, otherwise=otherwise)
+        return map_own(statement, lambda nest: nest_at(nest, values))
+
+    return tuple(map(changed, body))
+
+
+def slope(index: Index, dim: Dim) -> int | None:
+    """How much the index grows with each step of the dimension, if that is a fixed number."""
+    start = substitute(index, {dim: 0})
+    step = substitute(index, {dim: 1}) - start
+    return step if isinstance(step, int) and index == start + step * dim else None
+
+
+def follows(indices: Iterable[Index], dim: Dim) -> bool:
+    return dim in dims_in(*indices)
+
+
+def unused_axis(nest: Nest, extent: Index) -> Axis:
+    taken = {axis.name for axis in nest.all_axes}
+    return next(Axis(name, extent) for n in itertools.count() if (name := f"k{n}") not in taken)
