@@ -9,6 +9,7 @@
 # make sweep       [TARGET=cpu|cuda] [CASES="timm.resnet 'transformers.g*'"]
 # make npbench     [TARGET=cpu|cuda] [KERNELS="gemm atax"]
 # make bench-quantized [TARGET=cpu|cuda] [CASES="resnet50-qdq minilm-int8"]
+# make bench-language [ARGS="--weights int4 --cached 0"]
 # make bench-products
 # make bench-ranges [TARGET=cpu|cuda]
 # make steering    [TARGET=cpu|cuda]
@@ -28,7 +29,7 @@ TARGET ?= cpu
 MODELS ?= resnet18 segformer
 RUN = $(PYTHON) -P -m models
 
-.PHONY: test test-light test-zoo test-quantized test-seeded bench bench-quantized bench-operators bench-backend bench-products bench-ranges sweep npbench steering tuning build-time peak-memory export clean
+.PHONY: test test-light test-zoo test-quantized test-seeded bench bench-quantized bench-operators bench-backend bench-language bench-products bench-ranges sweep npbench steering tuning build-time peak-memory export clean
 
 test: $(ENVIRONMENT)
 	$(RUN) checks.networks --target $(TARGET) --models $(MODELS) $(if $(PRECISIONS),--precisions $(PRECISIONS)) $(ARGS)
@@ -63,6 +64,10 @@ npbench: $(ENVIRONMENT)
 
 bench-quantized: $(ENVIRONMENT)
 	$(RUN) benchmarks.quantized --target $(TARGET) $(CASES) $(ARGS)
+
+bench-language: $(ENVIRONMENT)
+	$(if $(ENVIRONMENT),$(PYTHON) -m pip install --quiet --disable-pip-version-check --editable "$(ROOT)[llama-peer]")
+	$(RUN) benchmarks.language $(ARGS)
 
 bench-products: $(ENVIRONMENT)
 	$(RUN) benchmarks.products

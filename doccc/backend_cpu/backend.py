@@ -12,6 +12,7 @@ from doccc.backend_cpu.recipes.attention import FlashAttention
 from doccc.backend_cpu.recipes.blocks import Blocks
 from doccc.backend_cpu.recipes.contraction import Panels
 from doccc.backend_cpu.recipes.fft import Fft
+from doccc.backend_cpu.recipes.grouped import CpuGrouped
 from doccc.backend_cpu.recipes.packed import Packed
 from doccc.backend_cpu.recipes.primitives import Compact, Scan, Sort
 from doccc.backend_cpu.recipes.scatter import Scatter
@@ -44,6 +45,7 @@ RECIPES: tuple[type[Schedule[Any]], ...] = (
     FlashAttention,
     Winograd,
     Winograd1d,
+    CpuGrouped,
     Packed,
     CpuSplitK,
     SwappedPanels,
