@@ -1,4 +1,4 @@
-"""Compile ONNX and PyTorch models to fast shared libraries, and call them.
+"""Compile ONNX and PyTorch models and NumPy functions to fast shared libraries, and call them.
 
 The names here are the whole public interface; every other submodule is private.
 """
@@ -12,6 +12,7 @@ from doccc.version import VERSION
 if TYPE_CHECKING:
     from doccc import onnx_backend
     from doccc.api import compile
+    from doccc.dispatch import jit
     from doccc.runtime.model import Model, load
     from doccc.runtime.state import State
 
@@ -24,6 +25,7 @@ __all__ = [
     "Model",
     "State",
     "compile",
+    "jit",
     "load",
     "onnx_backend",
 ]
@@ -31,6 +33,7 @@ __all__ = [
 # Imported on first use, so that loading a library never imports the compiler.
 _HOMES = {
     "compile": "doccc.api",
+    "jit": "doccc.dispatch",
     "load": "doccc.runtime.model",
     "Model": "doccc.runtime.model",
     "State": "doccc.runtime.state",

@@ -75,8 +75,8 @@ def compile(
     """Compile a model to a shared library, and return it ready to call.
 
     `model` is the path of an .onnx or .pt2 file, "file.py:function", an ONNX ModelProto, an ExportedProgram,
-    or a torch Module with its `example_inputs`. The keywords are the options of `doccc compile`. With no
-    `output`, the library is a temporary file. The device is first needed at the first call.
+    or a torch Module or a NumPy function with its `example_inputs`. The keywords are the options of `doccc
+    compile`. With no `output`, the library is a temporary file. The device is first needed at the first call.
 
     A language model is "hf:NAME", a checkpoint's folder, or a transformers model with no examples.
 
@@ -91,7 +91,7 @@ def compile(
         importing=ImportOptions(
             dims={key: _range(key, sizes) for key, sizes in _by_name("dims", dims).items()},
             shapes={key: _shape(key, sizes) for key, sizes in _by_name("shapes", shapes).items()},
-            bounds={key: _bound(key, most) for key, most in _by_name("bounds", bounds).items()},
+            bounds=checked_bounds(bounds),
             state={key: _text(f"state[{key!r}]", name) for key, name in _by_name("state", state).items()},
             context=None if context is None else _integer("context", context, least=2),
             **_naming(
@@ -322,8 +322,9 @@ def _range(name: str, value: object) -> SizeRange:
     return SizeRange(smallest, largest, _integer(f"the step of dimension {name!r}", step, least=1))
 
 
-def _bound(name: str, value: object) -> int:
-    return _integer(f"the bound of {name!r}", value, least=1)
+def checked_bounds(bounds: object) -> dict[str, int]:
+    given = _by_name("bounds", bounds).items()
+    return {name: _integer(f"the bound of {name!r}", most, least=1) for name, most in given}
 
 
 def _shape(name: str, value: object) -> tuple[int, ...]:

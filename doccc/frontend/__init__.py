@@ -6,11 +6,14 @@ import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 from doccc.errors import InputError
 from doccc.frontend.language import is_checkpoint
 from doccc.frontend.model_files import ONNX_SUFFIXES, checked, unknown_kind
+from doccc.frontend.scripts import call_function
+from doccc.ir.printer import program_text
 from doccc.ir.program import Program
 from doccc.options import ImportOptions
 
@@ -18,8 +21,10 @@ _FUNCTION = re.compile(r"(.+\.py):([^:/]+)", re.DOTALL)
 
 
 def import_model(model: Any, example_inputs: Any, options: ImportOptions) -> Program:
-    """`model` is a path, `file.py:function`, a ModelProto, an ExportedProgram, or a module with examples."""
+    """`model` is a path, `file.py:function`, a ModelProto, an ExportedProgram, or a module or a function."""
     loaded = load_model(model, example_inputs, options)
+    if isinstance(loaded, Program):
+        return loaded
     if is_exported(loaded):
         from doccc.frontend.torch.importer import import_exported
 
@@ -30,34 +35,51 @@ def import_model(model: Any, example_inputs: Any, options: ImportOptions) -> Pro
 
 
 def load_model(model: Any, example_inputs: Any, options: ImportOptions) -> Any:
-    """The model as an ExportedProgram, a ModelProto, or the path of an ONNX file."""
+    """The model as an ExportedProgram, a ModelProto, the path of an ONNX file, or a function's program."""
     if is_checkpoint(model) and example_inputs is None:
         raise InputError(f"{model} is a language model's checkpoint, which makes a library by itself")
+    if example_inputs is None and (script := _FUNCTION.fullmatch(str(_path_of(model)))):
+        model, example_inputs = _made_by(Path(script[1]), script[2])
+    if _is_function(model):
+        from doccc.frontend.numpy.importer import import_function
+
+        return import_function(model, example_inputs, options)
     path = _path_of(model)
     is_module = _is_instance(model, "torch.nn", "Module")
     if example_inputs is not None and not is_module:
-        raise InputError("example inputs go only with a torch.nn.Module")
+        raise InputError("example inputs go only with a torch.nn.Module or a function")
     if options.dynamic_shapes is not None and not is_module:
         raise InputError("dynamic_shapes goes only with a torch.nn.Module; for any other model, give dims")
     if _is_instance(model, "onnx", "ModelProto") or (path and path.suffix.lower() in ONNX_SUFFIXES):
         return checked(path) if path else model
-    function = _FUNCTION.fullmatch(str(path)) if path else None
-    if path and not function and checked(path).suffix.lower() != ".pt2":
+    if path and checked(path).suffix.lower() != ".pt2":
         raise unknown_kind(path)
     if not (path or is_module or is_exported(model)):
         what = "a state dict holds only weights" if isinstance(model, dict) else f"not {type(model).__name__}"
         raise InputError(
-            f"a model is a path, an onnx.ModelProto, a torch.nn.Module or an ExportedProgram; {what}"
+            "a model is a path, an onnx.ModelProto, a torch.nn.Module, an ExportedProgram or a function; "
+            + what
         )
     try:
         from doccc.frontend.torch import exporting
     except ModuleNotFoundError as error:
         raise InputError(f"this model needs PyTorch: pip install 'doccc[torch]' ({error})") from error
-    if function:
-        model, example_inputs = exporting.call_function(checked(Path(function[1])), function[2])
-    elif path:
-        model = exporting.load(path)
-    return exporting.exported(model, example_inputs, options)
+    return exporting.exported(exporting.load(path) if path else model, example_inputs, options)
+
+
+def _made_by(file: Path, name: str) -> tuple[Any, Any]:
+    """The model and the examples that the user's function gives."""
+    result = call_function(checked(file), name)
+    if is_exported(result):
+        return result, None
+    model, examples = result if isinstance(result, tuple | list) and len(result) == 2 else (None, None)
+    if not (_is_function(model) or _is_instance(model, "torch.nn", "Module")):
+        raise InputError(f"{file}:{name} must return (module, example_inputs) or (function, example_inputs)")
+    return model, examples
+
+
+def _is_function(model: Any) -> bool:
+    return isinstance(getattr(model, "python_function", model), FunctionType)
 
 
 def is_exported(model: Any) -> bool:
@@ -78,7 +100,9 @@ def files_of(model: str | Path) -> dict[str, Path]:
 
 
 def fingerprint(model: Any) -> str | None:
-    """A hash of all that a model's files hold; None if it is not given as an .onnx or .pt2 path."""
+    """A hash of all that a model's files hold, or of a function's program. None for any other model."""
+    if isinstance(model, Program) and model.is_imperative:
+        return _digest_of(model)
     if isinstance(model, Mapping):
         each = {name: fingerprint(function) for name, function in model.items()}
         return repr(each) if all(each.values()) else None
@@ -89,6 +113,14 @@ def fingerprint(model: Any) -> str | None:
     for file in files_of(path).values():
         with file.open("rb") as stream:
             digest.update(hashlib.file_digest(stream, "sha256").digest())
+    return digest.hexdigest()
+
+
+def _digest_of(program: Program) -> str:
+    """Remarks and faults name the user's lines, so those are part of it."""
+    digest = hashlib.sha256(f"{program_text(program)}{[nest.sources for nest in program.nests]}".encode())
+    for array in program.constants.values():
+        digest.update(array.tobytes())
     return digest.hexdigest()
 
 

@@ -6,7 +6,6 @@ import importlib.util
 import io
 import json
 import re
-import sys
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
@@ -95,29 +94,6 @@ def _require_no_state(module: Any, examples: Any, changed: list[str]) -> None:
         kept = state.state_in(program, twice.findings)
     if kept:
         raise state.refusal(kept)
-
-
-def call_function(file: Path, name: str) -> tuple[Any, Any]:
-    """Runs the user's `file` and its function `name`, which gives a module and its example inputs."""
-    spec = importlib.util.spec_from_file_location(f"doccc_model_{file.stem}", file)
-    assert spec is not None
-    assert spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    folder = str(file.parent.resolve())
-    sys.path.insert(0, folder)
-    try:
-        with blaming(f"{file} failed"):
-            spec.loader.exec_module(module)
-        require(callable(getattr(module, name, None)), f"{file} has no function {name!r}")
-        with blaming(f"{file}:{name} failed"):
-            result = getattr(module, name)()
-    finally:
-        sys.path.remove(folder)
-    if isinstance(result, torch.export.ExportedProgram):
-        return result, None
-    is_pair = isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], torch.nn.Module)
-    require(is_pair, f"{file}:{name} must return (module, example_inputs)")
-    return result[0], result[1]
 
 
 def load(path: Path) -> Any:

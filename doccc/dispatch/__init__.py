@@ -1,0 +1,106 @@
+"""`doccc.jit`: compiles a Python function for the arguments that it is called with."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import linecache
+from collections.abc import Callable, Hashable
+from types import FunctionType, MethodType
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
+
+from doccc.dispatch.keys import key_of
+from doccc.errors import InputError
+from doccc.runtime.forks import Locking
+
+if TYPE_CHECKING:
+    from doccc.dispatch.specialization import Specialization
+    from doccc.runtime.model import Model
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_MOST_SPECIALIZATIONS = 64  # that a function keeps loaded; the cache on disk has the others
+_NOT_FOR_JIT = (
+    "model",
+    "example_inputs",
+    "input_names",
+    "output_names",
+    "dims",
+    "shapes",
+    "state",
+    "dynamic_shapes",
+)
+
+
+@overload
+def jit(function: Callable[P, R], /, **options: Any) -> Jitted[P, R]: ...
+@overload
+def jit(**options: Any) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
+def jit(function: Any = None, /, **options: Any) -> Any:
+    """Compile a function that uses NumPy, when it is first called with each kind of arguments.
+
+    The keywords are those of `doccc.compile`. With no `target`, CuPy arrays make it run on the GPU.
+    """
+    if options:
+        from doccc.api import compile
+
+        for keyword in options:
+            if keyword in _NOT_FOR_JIT or keyword not in inspect.signature(compile).parameters:
+                raise InputError(f"doccc.jit has no keyword {keyword!r}")
+    return functools.partial(Jitted, options=options) if function is None else Jitted(function, options)
+
+
+class Jitted(Locking, Generic[P, R]):
+    """A function from `doccc.jit`. `python_function` is the one that it stands for."""
+
+    def __init__(self, function: Callable[P, R], options: dict[str, Any]) -> None:
+        super().__init__()
+        function = getattr(function, "python_function", function)
+        if not isinstance(function, FunctionType):
+            raise InputError(
+                f"doccc.jit takes a function that is written in Python, not {type(function).__name__}"
+            )
+        functools.update_wrapper(self, function)
+        self.python_function, self._options = function, options
+        self._specializations: dict[Hashable, tuple[Specialization, ...]] = {}
+        self._loaded: list[tuple[Hashable, Specialization]] = []
+        linecache.getlines(function.__code__.co_filename)  # before the file can be edited
+
+    @property
+    def models(self) -> tuple[Model, ...]:
+        """The libraries that it has loaded, the oldest first."""
+        return tuple(specialization.model for _, specialization in self._loaded)
+
+    def __call__(self, /, *arguments: P.args, **keywords: P.kwargs) -> R:
+        leaves: list[Any] = []
+        key = key_of((arguments, keywords) if keywords else arguments, leaves), bool(keywords)
+        for specialization in self._specializations.get(key, ()):
+            if (result := specialization.call(leaves)) is not NotImplemented:
+                return result  # type: ignore[no-any-return]
+        return self._compile_and_call(key, leaves, arguments, keywords)  # type: ignore[no-any-return]
+
+    def _compile_and_call(self, key: Hashable, leaves: list[Any], arguments: Any, keywords: Any) -> Any:
+        from doccc.dispatch.specialization import specialize
+
+        with self._lock:
+            specialization = specialize(self.python_function, arguments, keywords, leaves, self._options)
+            self._loaded = [*self._loaded[1 - _MOST_SPECIALIZATIONS :], (key, specialization)]
+            newest_first: dict[Hashable, tuple[Specialization, ...]] = {}
+            for own, each in self._loaded:
+                newest_first[own] = (each, *newest_first.get(own, ()))
+            self._specializations = newest_first
+        return specialization.call(leaves, is_checked=False)
+
+    def __get__(self, owner: object, kind: type | None = None) -> Any:
+        return self if owner is None else MethodType(self, owner)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By its name, as a function is pickled, unless the name is still that of the plain function."""
+        function = self.python_function
+        if function.__globals__.get(function.__qualname__) is function:
+            return Jitted, (function, self._options)
+        return function.__qualname__
+
+    def __repr__(self) -> str:
+        return f"<doccc.jit of {self.python_function.__qualname__}>"
