@@ -5,12 +5,12 @@ from functools import lru_cache
 
 from doccc.backend_cpu.chip import Chip
 from doccc.ir.addressing import Guard, ravel, stride
-from doccc.ir.expr import Apply, Expr, Load, Update
+from doccc.ir.expr import Apply, Expr, Gather, Load, Update
 from doccc.ir.index import Axis, Index, axes_of, ceil_div, minimum, substitute, upper
 from doccc.ir.nests import Nest
 from doccc.ir.products import BYTES
 from doccc.ir.transform import may_fault
-from doccc.ir.traversal import axes_in, dependence, postorder
+from doccc.ir.traversal import accesses, axes_in, dependence, postorder
 from doccc.ir.types import DType
 
 HELD_TYPES = {
@@ -33,13 +33,19 @@ def lane_type(nest: Nest) -> DType | None:
         # The C++ compiler does well with a scalar sum of narrower numbers, and a gather gains nothing.
         is_mixed = not varying <= HELD_TYPES[DType.F64]
         return None if may_fault(nest) or (is_mixed and nest.combiner) else DType.F64
-    if result not in HELD_TYPES[DType.F32]:
+    if result not in HELD_TYPES[DType.F32] or _chases_positions(nest):
         return None
     if varying <= HELD_TYPES[DType.U8]:
         return DType.U8
     if varying <= HELD_TYPES[DType.F64] and not may_fault(nest):
         return DType.F64
     return DType.F32 if varying <= HELD_TYPES[DType.F32] or DType.F32 in varying else None
+
+
+def _chases_positions(nest: Nest) -> bool:
+    """Whether one gather gives another its position. Lanes would only add moves in and out of them."""
+    positions = (read.position for read in nest.reads if isinstance(read, Gather))
+    return nest.value.dtype.is_integer and any(isinstance(read, Gather) for read in accesses(*positions))
 
 
 def lane_element(dtype: DType, lanes: DType) -> DType:

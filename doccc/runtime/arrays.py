@@ -1,5 +1,6 @@
 """NumPy, torch and CuPy arrays behind one interface. A framework is used only if the caller imported it."""
 
+import ctypes
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -71,14 +72,22 @@ class NumPy(Framework):
 
     def address(self, array: Any) -> int | None:
         dense = isinstance(array, np.ndarray) and array.flags.c_contiguous and array.flags.aligned
-        return array.ctypes.data if dense else None
+        return _address_of(array) if dense else None
 
     def dense_copy(self, array: Any) -> Any:
         return np.array(array, order="C")
 
     def allocate(self, shape: tuple[int, ...], dtype: str, device: int) -> tuple[Any, int]:
         array = np.empty(shape, numpy_dtype(dtype))
-        return array, array.ctypes.data
+        return array, _address_of(array)
+
+
+def _address_of(array: Any) -> int:
+    """The buffer protocol takes a quarter of the time of `array.ctypes`, which shows in a small call."""
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    except (TypeError, ValueError):  # It is read-only, empty, or of a type that the protocol lacks.
+        return int(array.ctypes.data)
 
 
 class Torch(GpuFramework):

@@ -114,7 +114,6 @@ def forest(role, targets, positive=False, deepest=4):
 )
 @pytest.mark.parametrize("x", [rows(True), rows(True, np.float64)], ids=lambda x: x.dtype.name)
 def test_tree_regressors(function, deepest, x):
-    """Small trees are swept, and large ones descended."""
     attributes = {"n_targets": 2, "aggregate_function": function, "base_values": [1.0, -2.0]}
     check("TreeEnsembleRegressor", x, **attributes, **forest("target", [0, 1], deepest=deepest))
 
@@ -155,6 +154,20 @@ def test_the_newer_ensemble_tests_membership():
         leaf_targetids=[0, 1, 0, 1, 0],
         leaf_weights=tensor([1, 10, 100, 1000, 0.5]),
     )
+
+
+@pytest.mark.parametrize("targets", [[0], [0, 1, 2]])
+def test_a_cpu_library_descends_one_level_at_a_time(targets, tmp_path):
+    x = np.tile(rows(True), (100, 1))
+    model = model_of(
+        "TreeEnsembleRegressor", x, n_targets=len(targets), **forest("target", targets, deepest=8)
+    )
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "n"
+    library = doccc.compile(model, dims={"n": (1, len(x))}, dump=tmp_path)
+
+    assert "for level in serial(" in next(tmp_path.glob("*schedule*.ir")).read_text()
+    for count in (1, len(x) - 1):
+        assert_same([library(x[:count])], onnx_runtime(model, [x[:count]]))
 
 
 def test_a_library_walks_trees_and_drops_a_zip_map(target):

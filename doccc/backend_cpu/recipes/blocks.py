@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from doccc.backend_cpu.chip import Chip
+from doccc.backend_cpu.recipes.lookups import in_levels, levels_of
 from doccc.backend_cpu.recipes.sums import cascaded
 from doccc.backend_cpu.recipes.transposes import with_transposes
 from doccc.backend_cpu.recipes.windows import run_length, slides_along
@@ -25,6 +26,7 @@ from doccc.schedule.summation import longest_chain
 from doccc.schedule.tiling import Span, element_axes, grid, tiled
 
 _LEAST_POINTS, _MOST_POINTS = 1 << 12, 1 << 15  # in one step of the parallel loop
+_LEAST_LOOKUPS = 256  # the points that go through a chain of lookups side by side
 _WANTED_STEPS = 64
 _WIDEST_ROW = 1 << 13  # longer rows are few, and their maps are better spread over the threads
 _WIDEST_PRODUCT_ROW = 1024
@@ -75,6 +77,8 @@ class Blocks(Schedule[Problem[Chip]]):
         strip = _STRIP if order and any(_reduces_across(nest, order[-1]) for nest in region.nests) else 0
         if strip:
             points = reduced_points
+        if levels := max(len(levels_of(nest)) for nest in region.nests):
+            points = max(_MOST_POINTS // 2 // levels, _LEAST_LOOKUPS)
         if region.row_axes:
             # Whole rows pass through a few locals, which should stay in the first-level cache.
             points = min(points, chip.l1 // 16 * work // max(upper(volume(order)), 1))
@@ -123,7 +127,7 @@ class Blocks(Schedule[Problem[Chip]]):
         nests = tiled(region.nests, spans)
         if self.strip and _wants_strips(nests[0]):
             body, nests = in_one_pass(nests, min(self.strip, _STRIP))
-        for statement in with_transposes(nests, chip):
+        for statement in (level for each in with_transposes(nests, chip) for level in in_levels(each)):
             body += cascaded(statement, chain, chip, self.strip if _wants_strips(statement) else 0)
         return (Loop(step, LoopKind.PARALLEL, tuple(body)),)
 

@@ -1,17 +1,14 @@
 """Ensembles of decision trees, in which every row takes the same steps, with no branch.
 
-A row either descends each tree through a table of nodes, for as many steps as the deepest has, or sweeps over
-all of a tree's splits. A step of the descent costs several dependent gathers, and one of the sweep costs a
-single gather. So the sweep is for lopsided trees with few leaves.
+A row descends each tree through a table of nodes, for as many steps as the deepest tree has.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
@@ -25,7 +22,6 @@ from doccc.ir.types import Array, DType
 Comparison = Literal["<=", "<", ">=", ">", "==", "!="]
 
 _DEEPEST = 256
-_SWEPT_FOR_EACH_LEVEL = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,41 +68,31 @@ def membership(feature: int, members: Array, yes: Tree, no: Tree, if_missing: bo
     return among(np.unique(members))
 
 
-class _Extent(NamedTuple):
-    depth: int
-    splits: int
+def _survey(trees: Sequence[Tree], features: int) -> tuple[int, bool]:
+    """The height of the tallest tree, and whether any missing feature goes below."""
+    heights: dict[Split, int] = {}
 
-
-def _extents(trees: Sequence[Tree], features: int) -> tuple[list[_Extent], bool]:
-    """Each tree's, and whether any missing feature goes below. A split that two others share counts twice."""
-    found: dict[Split, _Extent] = {}
-
-    def extent(tree: Tree, depth: int) -> _Extent:
+    def height(tree: Tree, level: int) -> int:
         if not isinstance(tree, Split):
-            return _Extent(0, 0)
-        if tree not in found:
-            require(depth < _DEEPEST, f"a tree is deeper than the limit of {_DEEPEST}")
+            return 0
+        if tree not in heights:
+            require(level < _DEEPEST, f"a tree is deeper than the limit of {_DEEPEST}")
             require(0 <= tree.feature < features, f"a tree reads feature {tree.feature} of {features}")
-            below, above = extent(tree.below, depth + 1), extent(tree.above, depth + 1)
-            found[tree] = _Extent(1 + max(below.depth, above.depth), 1 + below.splits + above.splits)
-        return found[tree]
+            heights[tree] = 1 + max(height(tree.below, level + 1), height(tree.above, level + 1))
+        return heights[tree]
 
-    return [extent(tree, 0) for tree in trees], any(split.missing_goes_below for split in found)
+    return max(height(tree, 0) for tree in trees), any(split.missing_goes_below for split in heights)
 
 
 def ensemble(x: Tensor, trees: Sequence[Tree], values: Array, combiner: Op, dtype: DType) -> Tensor:
     """For each row of `x`, combines the rows of `values` that its leaves in all the trees name."""
     require(trees, "it has no trees")
     rows, features = x.shape[0], fixed(x.shape[1])
-    extents, needs_low_copy = _extents(trees, features)
-    depth, splits = map(max, zip(*extents, strict=True))
+    height, needs_low_copy = _survey(trees, features)
     x = x.widened() if x.dtype.is_float else x.to(DType.F64)
     if needs_low_copy:
         x = views.concat([x, pointwise(lambda value: where(scalar.is_nan(value), -math.inf, value), x)], 1)
-    if 0 < splits <= min(_SWEPT_FOR_EACH_LEVEL * depth, _DEEPEST):
-        places, leaves = _swept(x, trees, features, splits)
-    else:
-        places, leaves = _descended(x, trees, features, depth)
+    places, leaves = _descended(x, trees, features, height)
     results = x.graph.constant(values[leaves], dtype)
 
     def value(i: Point, r: Point) -> Expr:
@@ -128,7 +114,7 @@ def _thresholds(x: Tensor, exact: Any) -> Tensor:
     return x.graph.constant(np.where(nearest > np.array(exact), lower, nearest))
 
 
-def _descended(x: Tensor, trees: Sequence[Tree], features: int, depth: int) -> tuple[Tensor, list[int]]:
+def _descended(x: Tensor, trees: Sequence[Tree], features: int, height: int) -> tuple[Tensor, list[int]]:
     """Each row's place in each tree, and the leaf at each place.
 
     The table of nodes starts with the roots, and a split's children lie side by side. A leaf has a NaN for
@@ -153,50 +139,10 @@ def _descended(x: Tensor, trees: Sequence[Tree], features: int, depth: int) -> t
 
     def place(i: Point) -> Expr:
         node = scalar.number(i[1], DType.I32)
-        for _ in range(depth):
+        for _ in range(height):
             feature = x.gather(i, 1, columns.gather((0,), 0, node))
             is_below = scalar.less_equal(feature, thresholds.gather((0,), 0, node))
             node = children.gather((0,), 0, node) + cast(scalar.invert(is_below), DType.I32)
         return node
 
     return x.graph.map([x.shape[0], len(trees)], place, DType.I32), list(leaves)
-
-
-def _swept(x: Tensor, trees: Sequence[Tree], features: int, splits: int) -> tuple[Tensor, list[int]]:
-    """Each row's place in each tree, and the leaf at each place.
-
-    Leaves are numbered from below to above, and a row is at the lowest leaf that it may still reach. Each
-    split, parents first, moves the rows at its own lowest leaf that go above.
-    """
-    leaves: list[int] = []
-    moves = np.zeros((3, splits, len(trees)), np.int32)  # a column, the place moved from and the one moved to
-    exact, starts = np.full((splits, len(trees)), math.nan), []
-    moves[1] = -1  # The spare steps of a smaller tree move no row.
-
-    def lay_out(tree: Tree, number: int, steps: Iterator[int]) -> None:
-        if not isinstance(tree, Split):
-            leaves.append(tree)
-            return
-        step, lowest = next(steps), len(leaves)
-        lay_out(tree.below, number, steps)
-        moves[:, step, number], exact[step, number] = (
-            (_column(tree, features), lowest, len(leaves)),
-            tree.threshold,
-        )
-        lay_out(tree.above, number, steps)
-
-    for number, tree in enumerate(trees):
-        starts.append(len(leaves))
-        lay_out(tree, number, itertools.count())
-    columns, sources, targets = map(x.graph.constant, moves)
-    firsts, thresholds = x.graph.constant(starts, DType.I32), _thresholds(x, exact)
-
-    def place(i: Point) -> Expr:
-        at = firsts[i[1]]
-        for step in range(splits):
-            own = step, i[1]
-            is_below = scalar.less_equal(x.gather(i, 1, columns[own]), thresholds[own])
-            at = where(scalar.both(scalar.equal(at, sources[own]), scalar.invert(is_below)), targets[own], at)
-        return at
-
-    return x.graph.map([x.shape[0], len(trees)], place, DType.I32), leaves
