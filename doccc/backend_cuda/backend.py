@@ -7,7 +7,7 @@ from itertools import chain
 from doccc.backend_cuda.chip import Chip, chip_named
 from doccc.backend_cuda.constants import HOPPER, INCLUDE, SIDE_STREAMS
 from doccc.backend_cuda.dependent_launch import concurrent_groups, unchanged_inputs, with_roles
-from doccc.backend_cuda.emit.host import Executable, host_source
+from doccc.backend_cuda.emit.host import Executable, host_source, lengths_on_device
 from doccc.backend_cuda.emit.kernel import emit_kernel
 from doccc.backend_cuda.recipes import RECIPES
 from doccc.backend_cuda.remarks import accounts_of
@@ -139,7 +139,8 @@ def _executable(plan: Plan, chip: Chip, label: str, weights: Weights, checks: Ch
     memory = plan_memory(
         [[launch for launch, _ in group] for group in groups], plan.program, weights, SIDE_STREAMS
     )
-    kernels = [emit_kernel(kernel) for kernel in dict.fromkeys(launch.kernel for launch in launches)]
+    growing = lengths_on_device(plan.program.signature)
+    kernels = [emit_kernel(kernel, growing) for kernel in dict.fromkeys(launch.kernel for launch in launches)]
     count = min(ceil_div(len(kernels), _FEWEST_KERNELS_IN_A_UNIT), _MOST_UNITS)
     modules = {f"doccc_{label}_{number}": kernels[number::count] for number in range(count)}
     steps = [step for group in groups for step in group]

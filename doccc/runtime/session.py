@@ -7,7 +7,7 @@ only on shapes is cached, and messages are built only once something is wrong.
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from doccc.errors import DeviceError, InputError
 from doccc.runtime.arrays import ELSEWHERE, HOST, NUMPY, Framework, GpuFramework, framework_of
 from doccc.runtime.library import Context, Function, Library, ffi
 from doccc.runtime.metadata import SignatureRecord, TensorRecord
-from doccc.runtime.shapes import Shape, resolve, spell_shape
+from doccc.runtime.shapes import Resolver, Shape, spell_shape
 from doccc.runtime.state import State
 
 # Context.run, or another method that takes the same arguments.
@@ -73,7 +73,7 @@ class Session:
         self._signature, self._inputs, self._outputs = signature, signature.inputs, signature.outputs
         self._function = Function(contexts.library, signature)
         self._has_bounded = any(tensor.is_bounded for tensor in self._outputs)
-        self._resolve = lru_cache(maxsize=256)(partial(resolve, self._function))
+        self._resolver = Resolver(self._function)
         self._written = [n for n, tensor in enumerate(self._inputs) if tensor.is_written]
 
     def call(
@@ -140,9 +140,7 @@ class Session:
                     f"input {self._inputs[position].name!r} is written, so it must be contiguous, aligned, "
                     "writable, and on the same device as the other arrays"
                 )
-        caches = self._signature.lengths.items()
-        lengths = tuple((name, state._length_of(tensor)) for name, tensor in caches) if state else ()
-        dims, output_shapes = self._resolve(*shapes, lengths=lengths) if lengths else self._resolve(*shapes)
+        dims, output_shapes = self._resolver(tuple(shapes), state._length_of if state else None)
         try:
             copies = []  # keeps them alive until the call has been made
             while None in sources:

@@ -1,6 +1,6 @@
 """Finds a call's named dimensions from the shapes of its inputs, and from them the outputs' shapes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from doccc.errors import InputError
@@ -11,10 +11,45 @@ from doccc.runtime.metadata import SignatureRecord
 Shape = tuple[int, ...]
 Lengths = tuple[tuple[str, int], ...]
 """Those of a state's caches, by their dimensions. Any that is left out is zero."""
+LengthOf = Callable[[int], int]
+"""Gives the length of the cache at a position in the state."""
+
+_FROM_THE_STATE = -1
+_MOST_REMEMBERED = 256
 
 
 def spell_shape(shape: Sequence[int | str]) -> str:
     return f"({', '.join(map(str, shape))})"
+
+
+class Resolver:
+    """Remembers what `resolve` gives for a function's recent shapes."""
+
+    def __init__(self, function: Function) -> None:
+        signature = function.signature
+        self._function, self._caches = function, signature.lengths
+        sizes = [
+            n for tensor in signature.inputs + signature.outputs for n in tensor.shape if isinstance(n, str)
+        ]
+        self._shows_lengths = any(name in size for name in self._caches for size in sizes)
+        self._known: dict[object, tuple[Any, list[Shape]]] = {}
+
+    def __call__(self, shapes: tuple[Shape, ...], length_of: LengthOf | None) -> tuple[Any, list[Shape]]:
+        """Where no shape follows the caches' lengths, one answer serves all, and the library checks them."""
+        key = (shapes, self._lengths(length_of)) if self._shows_lengths else shapes
+        if known := self._known.get(key):
+            return known
+        dims, outputs = resolve(self._function, *shapes, lengths=self._lengths(length_of))
+        for position, dim in enumerate(self._function.signature.dims):
+            if dim.name in self._caches:
+                dims[position] = _FROM_THE_STATE
+        if len(self._known) >= _MOST_REMEMBERED:
+            self._known.clear()
+        self._known[key] = dims, outputs
+        return dims, outputs
+
+    def _lengths(self, length_of: LengthOf | None) -> Lengths:
+        return tuple((name, length_of(tensor)) for name, tensor in self._caches.items()) if length_of else ()
 
 
 def resolve(function: Function, *shapes: Shape, lengths: Lengths = ()) -> tuple[Any, list[Shape]]:

@@ -120,17 +120,22 @@ def test_new_addresses_patch_only_the_kernels_that_use_them(emulator, driver, co
     call.check()
 
 
-def test_only_the_graphs_of_recent_dimensions_are_kept(emulator, path):
-    with doccc.load(path) as model:
-        live = []
-        for batch in [41, *range(1, 41), 1]:  # The largest goes first, since growing drops all graphs.
+def test_new_sizes_take_over_a_graph_and_those_that_return_keep_one(emulator, path):
+    def counted(function, batches):
+        before = emulator.calls(function)
+        for batch in batches:
             inputs = layer_inputs(batch)
             check_layers(model(*inputs), *inputs)
-            live.append(emulator.live_objects())
-        assert live[0] < live[35] == live[-1]
-        built = emulator.calls("cuGraphInstantiate")
-        model(*layer_inputs(30))
-        assert emulator.calls("cuGraphInstantiate") == built
+        return emulator.calls(function) - before
+
+    with doccc.load(path) as model:
+        assert counted("cuGraphInstantiate", range(41, 49)) == 1
+        assert counted("cuGraphInstantiate", [41, 42, 43]) == 3
+        assert counted("cuGraphExecKernelNodeSetParams", [41, 42, 43, 48] * 2) == 0
+        counted("cu", [size for start in range(1, 49, 8) for size in [*range(start, start + 8)] * 2])
+        live = emulator.live_objects()
+        counted("cu", [49, 50, 49])
+        assert emulator.live_objects() <= live
 
 
 def test_each_size_runs_right_between_others(driver, context):

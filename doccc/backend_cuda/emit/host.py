@@ -16,9 +16,10 @@ from doccc.codegen.c_text import Writer
 from doccc.codegen.flow import print_flow
 from doccc.codegen.launches import Kernel, Launch
 from doccc.codegen.memory import MemoryPlan, Place
+from doccc.ir.addressing import dims_in
 from doccc.ir.control import streams_in
 from doccc.ir.index import Axis, Dim, Index
-from doccc.ir.program import Program, Tile
+from doccc.ir.program import Program, Signature, Tile
 from doccc.ir.types import DType
 
 _ELEMENTS = {
@@ -49,6 +50,12 @@ class Executable:
         return next(iter(self.modules)) if any(self.checks) else None
 
 
+def lengths_on_device(signature: Signature) -> set[Dim]:
+    """The lengths of the state's caches, which the engine keeps there as 32-bit integers."""
+    lengths = (port.growth.length for port in signature.state if port.growth)
+    return {dim for dim in lengths if dim and dim.high < (1 << 31) - 1}
+
+
 def host_source(functions: Sequence[Sequence[Executable]], weight_bytes: int) -> str:
     out, executables = Writer(), list(chain(*functions))
     out.line('#include "doccc/host/plan.h"')
@@ -67,6 +74,10 @@ def _braced(items: Iterable[object]) -> str:
     return "{" + ", ".join(str(item).lower() if isinstance(item, bool) else str(item) for item in items) + "}"
 
 
+def _bit_set(positions: Iterable[int]) -> str:
+    return f"{sum({1 << position % 64 for position in positions}):#x}u"
+
+
 def _array(out: Writer, declaration: str, rows: Sequence[str]) -> None:
     with out.block(f"static const {declaration}[] =", "};"):
         for row in rows or ["{}"]:  # C++ has no empty arrays
@@ -82,6 +93,8 @@ class _PlanWriter:
         }
         self._streams = streams_in(executable.program.steps)
         self._kernels: dict[Kernel, tuple[int, Emitted]] = {}
+        self._printed: set[Dim] = set()
+        self._launcher_dims: dict[Kernel, set[Dim]] = {}  # those that its grid and its arguments follow
 
     def write(self) -> str:
         """Prints the plan's tables, and returns its own initializer."""
@@ -100,7 +113,9 @@ class _PlanWriter:
                 layout = emitted.layout
                 sizes = (layout.block_threads, emitted.shared_bytes, layout.split)
                 kernels.append(_braced((f'"{emitted.kernel.name}"', module, *sizes, layout.fragments)))
+                self._printed = self._launcher_dims[emitted.kernel] = set()
                 self._launcher(emitted)
+            self._printed = set()
             fault_kernel = "kNoKernel"
             if symbol := self._executable.fault_module:
                 fault_kernel = str(len(kernels))
@@ -135,18 +150,28 @@ class _PlanWriter:
         signature = program.signature
         sizes = [str(port.buffer.most_bytes) for port in signature.inputs + signature.outputs]
         _array(self._out, "size_t most_bytes", sizes)
+        lengths = lengths_on_device(signature)
+        _array(self._out, "bool is_length", [str(dim in lengths).lower() for dim in signature.dims])
+        tables = (f"{self._executable.label}::{name}" for name in ("most_bytes", "is_length"))
         counted = (signature.dims, signature.inner_dims, signature.inputs, signature.outputs, program.regions)
-        return _braced((*map(len, counted), f"{self._executable.label}::most_bytes"))
+        return _braced((*map(len, counted), *tables))
 
     def _step(self, launch: Launch, checks: range) -> str:
-        homes = {self._executable.memory.places[buffer.name].home for buffer in launch.arguments}
         # Code for an earlier chip has no instruction with which to wait, even when a later chip runs it.
         starts_early = self._executable.chip.capability >= HOPPER
         loop = self._streams.get(launch.region)
         counter = list(self._dims).index(loop.counter) if loop else "kNoCounter"
-        return _braced(
-            (launch.region, bool(homes & {"input", "output"}), starts_early, counter, checks.start)
-        )
+        return _braced((launch.region, self._dependencies(launch), starts_early, counter, checks.start))
+
+    def _dependencies(self, launch: Launch) -> str:
+        signature = self._executable.program.signature
+        places = [self._executable.memory.places[buffer.name] for buffer in launch.arguments]
+        firsts = {"input": 0, "output": len(signature.inputs)}
+        buffers = (firsts[place.home] + place.offset for place in places if place.home in firsts)
+        dims = self._launcher_dims[launch.kernel] | set(dims_in(*(place.shift for place in places)))
+        if not dims.isdisjoint(signature.inner_dims):  # which may follow any of the caller's
+            dims = set(signature.dims)
+        return _braced(map(_bit_set, (map(signature.dims.index, dims), buffers)))
 
     def _parts(self) -> list[str]:
         inputs = self._executable.program.signature.inputs
@@ -160,6 +185,7 @@ class _PlanWriter:
         return rows
 
     def _index(self, index: Index) -> str:
+        self._printed.update(dims_in(index))
         return c_index(index, self._dims.__getitem__)
 
     def _launcher(self, emitted: Emitted) -> None:
@@ -176,7 +202,8 @@ class _PlanWriter:
             out.line("if (launch.blocks == 0) return;")
             for copy in tma_copies(kernel.loop.body):
                 out.line(self._tensor_map(copy))
-            for name in (*(buffer.name for buffer in kernel.parameters), "frame.fault"):
+            lengths = (f"frame.lengths + {list(self._dims).index(dim)}" for dim in emitted.lengths)
+            for name in (*(buffer.name for buffer in kernel.parameters), "frame.fault", *lengths):
                 out.line(f"launch.pointer({name});")
             for value in (*map(self._index, emitted.sizes), "role"):
                 out.line(f"launch.integer({value});")

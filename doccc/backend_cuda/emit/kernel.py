@@ -1,5 +1,6 @@
 """Prints one kernel, with the struct of its arguments."""
 
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 
 from doccc.backend_cuda.emit.loops import LoopPrinter
@@ -10,28 +11,35 @@ from doccc.backend_cuda.emit.specialized import Specialized, tma_copies
 from doccc.backend_cuda.emit.statements import Statements
 from doccc.backend_cuda.emit.values import Context
 from doccc.backend_cuda.schedule import CudaRecipe, entry_registers
+from doccc.codegen.c_index import c_index
 from doccc.codegen.c_text import C_TYPES, Writer
 from doccc.codegen.faults import Test
 from doccc.codegen.launches import Kernel
 from doccc.codegen.packed import is_packed
-from doccc.ir.index import Axis, Index
+from doccc.ir.addressing import dims_in
+from doccc.ir.index import Axis, Dim, Index
 from doccc.ir.threads import ThreadLayout
 
 
 @dataclass(frozen=True)
 class Emitted:
-    """The arguments are, in order: tensor maps, buffers, the fault words, sizes, the role, and divisors."""
+    """The arguments are, in order: tensor maps, buffers, fault words, lengths, sizes, the role, and divisors.
+
+    `lengths` are the dimensions that it takes by their addresses on the device.
+    """
 
     kernel: Kernel
     layout: ThreadLayout
     source: str
     shared_bytes: int
+    lengths: tuple[Dim, ...]
     sizes: tuple[Index, ...]
     divisors: tuple[Index, ...]
     tests: tuple[Test, ...]
 
 
-def emit_kernel(kernel: Kernel) -> Emitted:
+def emit_kernel(kernel: Kernel, growing: Set[Dim] = frozenset()) -> Emitted:
+    """It reads the `growing` dimensions from memory, where its arguments then stay the same."""
     assert isinstance(kernel.schedule, CudaRecipe)
     loop, layout = kernel.loop, kernel.loop.layout
     assert layout, "the parallel loop of a CUDA kernel has a thread layout"
@@ -56,9 +64,29 @@ def emit_kernel(kernel: Kernel) -> Emitted:
         statements.emit(loop.body)
         context.out.line("launch.finish_in_last_block();")
         shared_bytes = statements.shared_bytes
-    source = _framed(kernel, context)
-    sizes, divisors = tuple(context.sizes), tuple(context.divisors)
-    return Emitted(kernel, layout, source, shared_bytes, sizes, divisors, context.fault_words.tests)
+    # The host makes tensor maps and divisors.
+    can_read = not layout.producers and growing.isdisjoint(dims_in(*context.divisors))
+    sizes = _Sizes(context.sizes, growing if can_read else frozenset())
+    source = _framed(kernel, context, sizes)
+    arguments = tuple(sizes.lengths), tuple(sizes.passed), tuple(context.divisors)
+    return Emitted(kernel, layout, source, shared_bytes, *arguments, context.fault_words.tests)
+
+
+class _Sizes:
+    """The names of a kernel's sizes: those that are `passed`, and those `derived` from its `lengths`."""
+
+    def __init__(self, names: Mapping[Index, str], growing: Set[Dim]) -> None:
+        self.derived = {size: name for size, name in names.items() if not growing.isdisjoint(dims_in(size))}
+        self.passed = {size: name for size, name in names.items() if size not in self.derived}
+        self.lengths: dict[Dim, str] = {}
+        for dim in dims_in(*self.derived):
+            if dim in growing:
+                self.lengths.setdefault(dim, f"length{len(self.lengths)}")
+            else:
+                self.passed.setdefault(dim, f"dim{len(self.passed)}")
+
+    def name_of(self, dim: Axis | Dim) -> str:
+        return self.lengths[dim] if isinstance(dim, Dim) and dim in self.lengths else self.passed[dim]
 
 
 def _bind_block(context: Context, axis: Axis) -> None:
@@ -72,19 +100,22 @@ def _bind_block(context: Context, axis: Axis) -> None:
     context.bind(rank, f"doccc::block_index() % {blocks}")
 
 
-def _framed(kernel: Kernel, context: Context) -> str:
+def _framed(kernel: Kernel, context: Context, named: _Sizes) -> str:
     out, layout = Writer(), context.layout
     members = {
         buffer.name: f"{'' if buffer in kernel.region.outputs else 'const '}{C_TYPES[buffer.dtype]}*"
         for buffer in kernel.parameters
     }
     members["fault"] = "int*"
-    sizes = dict.fromkeys(context.sizes.values(), context.index_type)
+    sizes = dict.fromkeys(named.passed.values(), context.index_type)
+    lengths = dict.fromkeys(named.lengths.values(), "const int*")
     divisors = dict.fromkeys(context.divisors.values(), "doccc::Divisor")
     with out.block(f"struct {kernel.name}_arguments", "};"):
         for number in range(len(tma_copies(kernel.loop.body))):
             out.line(f"doccc::TensorMap map{number};")
-        for name, c_type in (members | dict.fromkeys((*sizes, "role"), "int64_t") | divisors).items():
+        for name, c_type in (
+            members | lengths | dict.fromkeys((*sizes, "role"), "int64_t") | divisors
+        ).items():
             out.line(f"{c_type} {name};")
     out.line()
     macro, bound = (
@@ -98,6 +129,10 @@ def _framed(kernel: Kernel, context: Context) -> str:
         out.line(f"const {context.index_type} thread = doccc::thread_index();")
         out.line("const doccc::DependentLaunch launch{int(arguments.role)};")
         out.line("launch.start();")
+        for name in lengths:  # No kernel writes them, so they need no wait.
+            out.line(f"const {context.index_type} {name} = *arguments.{name};")
+        for size, name in named.derived.items():
+            out.line(f"[[maybe_unused]] const {context.index_type} {name} = {c_index(size, named.name_of)};")
         for line in context.out.text().splitlines():
             out.line(line)
     return out.text()

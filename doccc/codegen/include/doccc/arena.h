@@ -39,14 +39,30 @@ struct ArenaLayout {
     starts = static_cast<size_t*>(calloc(2 * plan.slot_count + 1, sizeof(size_t)));
     if (!starts) return false;
     ends = starts + plan.slot_count;
-    if (plan.is_fixed) stack(plan, nullptr);
+    if (plan.is_fixed) stack(plan, [&](int i) { return bytes_of(plan.slots[i], plan, nullptr); });
     return true;
   }
 
   void close() { free(starts); }
 
   void follow(const ArenaPlan& plan, const int64_t* dims) {
-    if (!plan.is_fixed) stack(plan, dims);
+    if (!plan.is_fixed) stack(plan, [&](int i) { return bytes_of(plan.slots[i], plan, dims); });
+  }
+
+  // Keeps every slot in its place if all are large enough, and says whether they moved. None shrinks.
+  // One that must grow gets `ahead(needed)` bytes, or as many of them as it can ever need.
+  template <class Ahead>
+  bool cover(const ArenaPlan& plan, const int64_t* dims, Ahead ahead) {
+    const auto is_small = [&](int i) { return ends[i] - starts[i] < bytes_of(plan.slots[i], plan, dims); };
+    int first = 0;
+    while (!plan.is_fixed && first < plan.slot_count && !is_small(first)) ++first;
+    if (plan.is_fixed || first == plan.slot_count) return false;
+    stack(plan, [&](int i) {
+      if (!is_small(i)) return ends[i] - starts[i];
+      const size_t wanted = ahead(bytes_of(plan.slots[i], plan, dims)), most = plan.slots[i].most_bytes;
+      return wanted < most ? wanted : most;
+    });
+    return true;
   }
 
  private:
@@ -58,16 +74,18 @@ struct ArenaLayout {
     return aligned < slot.most_bytes ? aligned : slot.most_bytes;
   }
 
-  void stack(const ArenaPlan& plan, const int64_t* dims) {
+  template <class Size>
+  void stack(const ArenaPlan& plan, Size size_of) {
     bytes = 0;
     for (int i = 0; i < plan.slot_count; ++i) {
       const Slot& slot = plan.slots[i];
+      const size_t size = size_of(i);
       starts[i] = 0;
       for (int j = 0; j < slot.support_count; ++j) {
         const size_t end = ends[plan.supports[slot.first_support + j]];
         if (end > starts[i]) starts[i] = end;
       }
-      ends[i] = starts[i] + bytes_of(slot, plan, dims);
+      ends[i] = starts[i] + size;
       if (ends[i] > bytes) bytes = ends[i];
     }
   }

@@ -25,13 +25,13 @@ static int find_length(const Function& function, const State& state, int positio
 static int check_length(const doccc_dim& dim, int64_t given, int64_t length) {
   if (length > dim.max) {
     return fail(DOCCC_INVALID_ARGUMENT,
-                "the state is full: '%s' is %lld, and the library was built for %lld at most. Reset the state, "
+                "the state is full: %s is %lld, and the library was built for %lld at most. Reset the state, "
                 "or compile with a larger --dim",
                 dim.name, (long long)length, (long long)dim.max);
   }
   if (length < dim.min) {
     return fail(DOCCC_INVALID_ARGUMENT,
-                "the state has %lld for '%s', and needs %lld at least. First call the function that fills it",
+                "the state has %lld for %s, and needs %lld at least. First call the function that fills it",
                 (long long)length, dim.name, (long long)dim.min);
   }
   if (given == -1 || given == length) return DOCCC_OK;

@@ -261,6 +261,7 @@ CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr to, CUdeviceptr from, size_t bytes, CU
 CUresult cuMemsetD32Async(CUdeviceptr to, unsigned word, size_t count, CUstream stream) {
   ENTER_WITH_CONTEXT();
   REQUIRE(to % sizeof word == 0 && is_on_device(to, count * sizeof word));
+  mark_uploaded(to);
   return enqueue(stream, {{}, [=] { std::fill_n(reinterpret_cast<unsigned*>(on_host(to)), count, word); }});
 }
 

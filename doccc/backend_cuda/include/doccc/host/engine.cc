@@ -4,7 +4,7 @@
 // and the event that follows it.
 #include "doccc/engine.h"
 
-#include "doccc/host/graph.h"
+#include "doccc/host/graph_cache.h"
 #include "doccc/host/reservations.h"
 #include "doccc/host/state_memory.h"
 #include "doccc/host/timing.h"
@@ -87,8 +87,9 @@ static int run_in(Workspace& workspace, Engine& engine, const Call& call, Work w
   char* const* inputs = workspace.addresses;
   char* const* outputs = inputs + code.plan->counts.inputs;
   int* const faults = reinterpret_cast<int*>(workspace.faults);
-  const Frame frame = {gpu.weights, workspace.arena.start, workspace.layout.starts, inputs,
-                       outputs,     call.dims,             faults,                  gpu.multiprocessors};
+  const int* const lengths = reinterpret_cast<int*>(workspace.lengths);
+  const Frame frame = {gpu.weights, workspace.arena.start, workspace.layout.starts, inputs, outputs, call.dims,
+                       lengths,     faults,                gpu.multiprocessors};
   const Run run = {gpu,       *code.plan,     code.kernels,   engine.overlap, frame,
                    call.dims, *engine.shared, workspace.side, call, in_parts};
   const int status = work(run);
@@ -108,7 +109,6 @@ static int run_in_turn(Engine& engine, const Call& call, Work work, bool in_part
   Executor& executor = engine.executors[call.function];
   if (!has_room(executor.workspace, call)) {
     DOCCC_TRY(wait_for_calls(engine, kEarlierCall));
-    executor.graphs.clear();
     DOCCC_TRY(make_room(executor.workspace, call));
   }
   const CUstream stream = stream_of(call);
@@ -119,12 +119,12 @@ static int run_in_turn(Engine& engine, const Call& call, Work work, bool in_part
   }
   if (call.state) {
     DOCCC_TRY(require_same_gpu(*call.state, engine.gpu));
-    DOCCC_TRY(follow_last_call(*call.state, stream));
+    DOCCC_TRY(follow_last_call(*call.state, stream, id));
   }
   // Even a call that fails may have left work on the stream.
   const int status = run_in(executor.workspace, engine, call, work, in_parts);
   CUresult recorded = driver.record_event(engine.last_call, stream);
-  if (call.state && recorded == CUDA_SUCCESS) recorded = record_call(*call.state, stream);
+  if (call.state && recorded == CUDA_SUCCESS) recorded = record_call(*call.state, stream, id);
   engine.has_run = true;
   engine.last_stream = id;
   if (status != DOCCC_OK && call.host_memory) {
@@ -203,7 +203,7 @@ int run_engine(Engine* engine, const Call& call) {
   return run_in_turn(*engine, call, [&](const Run& run) {
     Executor& executor = engine->executors[call.function];
     const Graph* graph;
-    DOCCC_TRY(executor.graphs.find(run, executor.workspace.addresses, engine->private_stream, graph));
+    DOCCC_TRY(executor.graphs.find(run, executor.workspace, engine->private_stream, graph));
     return replay_and_finish(*graph, run, stream_of(call));
   });
 }

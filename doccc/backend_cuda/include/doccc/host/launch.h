@@ -139,10 +139,11 @@ int launch_along(Route& route, const Run& run, Cursor& cursor, int64_t count, Ob
       DOCCC_TRY(upload_parts(plan, run.frame, run.call, step.counter, route.stream));
     }
     DOCCC_TRY(describe(run, cursor.step, launch));
-    if (launch.blocks <= 0) continue;
-    DOCCC_TRY(launch_kernel(run, launch, follows_step && run.overlap && step.starts_early, route.stream));
+    if (launch.blocks > 0) {
+      DOCCC_TRY(launch_kernel(run, launch, follows_step && run.overlap && step.starts_early, route.stream));
+      follows_step = true;
+    }
     DOCCC_TRY(launched(cursor.step, launch, route.stream));
-    follows_step = true;
   }
   if (cursor.is_at_launch()) return DOCCC_OK;
   if (route.has_forked()) follows_step = false;
@@ -151,8 +152,8 @@ int launch_along(Route& route, const Run& run, Cursor& cursor, int64_t count, Ob
 }
 
 // Takes up to `count` steps, and the fault steps too if it comes to the end or to a scalar. It calls
-// `launched(step, launch, on)` after each that has any blocks. Even if it fails, the rest of `stream` follows
-// all that it launched.
+// `launched(step, launch, on)` after each, even one with no blocks. Even if it fails, the rest of `stream`
+// follows all that it launched.
 template <class Observer>
 int launch_steps(const Run& run, Cursor& cursor, int64_t count, CUstream stream, Observer launched) {
   Route route(run.side, stream);

@@ -20,6 +20,7 @@ struct Frame {
   char* const* inputs;
   char* const* outputs;
   const int64_t* dims;
+  const int* lengths;  // by dimension, on the device; only those of the state's caches are set
   int* fault;  // the launch's first fault word
   int multiprocessors;
 };
@@ -72,11 +73,20 @@ struct Kernel {
 constexpr int kNoCounter = -1;
 constexpr int kNoKernel = -1;
 
+// Some of a call's dimensions and buffers. Each has the bit of its position modulo 64, so a set may hold more.
+struct Dependencies {
+  uint64_t dims;
+  uint64_t buffers;
+
+  static uint64_t bit(int position) { return uint64_t(1) << position % 64; }
+  bool meets(const Dependencies& other) const { return dims & other.dims || buffers & other.buffers; }
+};
+
 struct Step {
   int region;
-  bool touches_caller;  // reads an input or writes an output, so it changes with their addresses
-  bool starts_early;    // may start before the step ahead of it has ended, on a GPU that can
-  int counter;          // the position among the dimensions of its stream loop's counter
+  Dependencies depends_on;  // what its grid and its arguments follow, besides the workspace
+  bool starts_early;        // may start before the step ahead of it has ended, on a GPU that can
+  int counter;              // the position among the dimensions of its stream loop's counter
   int first_check;
 };
 
@@ -95,6 +105,7 @@ struct Counts {
   int outputs;
   int regions;
   const size_t* most_bytes;  // of each input and then each output, at the largest dimensions
+  const bool* is_length;     // for each dimension, whether kernels may read it from the frame's `lengths`
 
   int buffers() const { return inputs + outputs; }  // the caller's, numbered with the inputs first
   int all_dims() const { return dims + inner_dims; }

@@ -12,6 +12,7 @@ struct StateMemory {
   CUstream stream;  // for the host's own copies
   CUevent last_call;
   bool has_run;
+  unsigned long long last_stream;  // its id
 };
 
 inline int open(StateMemory& memory, size_t bytes) {
@@ -32,7 +33,12 @@ inline int follow_last_call(const StateMemory& memory, CUstream stream) {
   return check(driver.wait_for_event(stream, memory.last_call, 0), "wait for the state's last call");
 }
 
-inline CUresult record_call(StateMemory& memory, CUstream stream) {
+inline int follow_last_call(const StateMemory& memory, CUstream stream, unsigned long long id) {
+  return id == memory.last_stream ? DOCCC_OK : follow_last_call(memory, stream);
+}
+
+inline CUresult record_call(StateMemory& memory, CUstream stream, unsigned long long id) {
+  memory.last_stream = id;
   memory.has_run = true;
   return driver.record_event(memory.last_call, stream);
 }

@@ -2,6 +2,8 @@
 // use where they lie.
 #pragma once
 
+#include <algorithm>
+
 #include "doccc/host/driver.h"
 #include "doccc/host/plan.h"
 #include "doccc/host/side_streams.h"
@@ -31,10 +33,13 @@ struct Room {
 struct Workspace {
   const Plan* plan;  // the one that it serves
   ArenaLayout layout;
+  int64_t moves;  // how often the arena or its slots have moved
   Room arena;
   char* faults;      // an int for each of the library's checks, which is zero between runs
   Room* staging;     // for each buffer; allocated on first need
   char** addresses;  // where kernels find each buffer during this call
+  char* lengths;     // the frame's
+  int* known_lengths;  // what the last call left there, plus one
   SideStreams side;
 };
 
@@ -49,7 +54,18 @@ inline int allocate_fault_words(Workspace& workspace) {
 }
 
 inline int grow_arena(Workspace& workspace) {
+  if (workspace.arena.holds(workspace.layout.bytes)) return DOCCC_OK;
+  ++workspace.moves;
   return workspace.arena.grow(workspace.layout.bytes, workspace.plan->arena.most_bytes, "the workspace");
+}
+
+inline int allocate_lengths(Workspace& workspace) {
+  const Counts& counts = workspace.plan->counts;
+  if (std::find(counts.is_length, counts.is_length + counts.dims, true) == counts.is_length + counts.dims) {
+    return DOCCC_OK;
+  }
+  DOCCC_TRY(allocate_zeros(workspace.known_lengths, counts.dims));
+  return allocate_on_device(workspace.lengths, counts.dims * sizeof(int), "the workspace");
 }
 
 inline int open(Workspace& workspace, const Plan& plan) {
@@ -57,6 +73,7 @@ inline int open(Workspace& workspace, const Plan& plan) {
   DOCCC_TRY(allocate_zeros(workspace.staging, plan.counts.buffers()));
   DOCCC_TRY(allocate_zeros(workspace.addresses, plan.counts.buffers()));
   DOCCC_TRY(open(workspace.side, plan));
+  DOCCC_TRY(allocate_lengths(workspace));
   if (plan.fault_kernel != kNoKernel) DOCCC_TRY(allocate_fault_words(workspace));
   if (!workspace.layout.open(plan.arena)) return fail(DOCCC_OUT_OF_MEMORY, "no memory is left for a context");
   return plan.arena.is_fixed ? grow_arena(workspace) : DOCCC_OK;
@@ -69,6 +86,8 @@ inline void close(Workspace& workspace) {
   free_on_device(workspace.arena.start);
   workspace.layout.close();
   free_on_device(workspace.faults);
+  free_on_device(workspace.lengths);
+  free(workspace.known_lengths);
   close(workspace.side);
   free(workspace.staging);
   free(workspace.addresses);
@@ -92,10 +111,20 @@ inline CallerBuffer buffer_of(const Plan& plan, const Call& call, int position) 
   return {static_cast<char*>(const_cast<void*>(start)), bytes, role, is_staged};
 }
 
+// Every kernel's arguments change when slots move. So they stay while they can, and where caches grow, a slot
+// gets room for many calls at once.
+inline void lay_out(Workspace& workspace, const Call& call) {
+  constexpr size_t kLeastBytesAhead = 1 << 20;
+  const auto ahead = [&](size_t needed) {
+    return call.has_caches ? std::max(2 * needed, kLeastBytesAhead) : needed;
+  };
+  workspace.moves += workspace.layout.cover(workspace.plan->arena, call.dims, ahead);
+}
+
 // Lays the arena out for this call, and says whether that and the call's copies fit.
 inline bool has_room(Workspace& workspace, const Call& call) {
   const Plan& plan = *workspace.plan;
-  workspace.layout.follow(plan.arena, call.dims);
+  lay_out(workspace, call);
   for (int i = 0; i < plan.counts.buffers(); ++i) {
     const CallerBuffer buffer = buffer_of(plan, call, i);
     if (buffer.is_staged && !workspace.staging[i].holds(buffer.bytes)) return false;
@@ -103,16 +132,20 @@ inline bool has_room(Workspace& workspace, const Call& call) {
   return workspace.arena.holds(workspace.layout.bytes);
 }
 
-// It may move the workspace, so no work and no graph that uses it may be left.
+// It may move the workspace, so no work that uses it may be under way.
 inline int make_room(Workspace& workspace, const Call& call) {
   const Plan& plan = *workspace.plan;
-  workspace.layout.follow(plan.arena, call.dims);
+  lay_out(workspace, call);
+  if (grow_arena(workspace) != DOCCC_OK) {  // then with no room for other calls than this one
+    workspace.layout.follow(plan.arena, call.dims);
+    DOCCC_TRY(grow_arena(workspace));
+  }
   for (int i = 0; i < plan.counts.buffers(); ++i) {
     const CallerBuffer buffer = buffer_of(plan, call, i);
     if (!buffer.is_staged) continue;
     DOCCC_TRY(workspace.staging[i].grow(buffer.bytes, plan.counts.most_bytes[i], "an input or output"));
   }
-  return grow_arena(workspace);
+  return DOCCC_OK;
 }
 
 inline void place_buffers(Workspace& workspace, const Call& call) {
@@ -154,6 +187,18 @@ inline int stage_seed(CUdeviceptr to, uint64_t seed, CUstream stream) {
   return check(driver.set_words(to + sizeof(uint32_t), uint32_t(seed >> 32), 1, stream), "set the seed");
 }
 
+// Kernels read a cache's length from memory, so that their arguments stay the same as it grows.
+inline int stage_lengths(const Workspace& workspace, const Call& call) {
+  const Counts& counts = workspace.plan->counts;
+  for (int i = 0; workspace.lengths && i < counts.dims; ++i) {
+    if (!counts.is_length[i] || workspace.known_lengths[i] == call.dims[i] + 1) continue;
+    const CUdeviceptr to = device_address(workspace.lengths + i * sizeof(int));
+    DOCCC_TRY(check(driver.set_words(to, call.dims[i], 1, stream_of(call)), "set a cache's length"));
+    workspace.known_lengths[i] = call.dims[i] + 1;
+  }
+  return DOCCC_OK;
+}
+
 inline int stage_input(CUdeviceptr to, const CallerBuffer& input, const Call& call) {
   const CUstream stream = stream_of(call);
   if (input.role == InputRole::seed) return stage_seed(to, *reinterpret_cast<uint64_t*>(input.start), stream);
@@ -170,7 +215,7 @@ inline int stage_inputs(const Workspace& workspace, const Call& call, bool in_pa
     if (!input.is_staged || (in_parts && comes_in_parts(plan, i))) continue;
     DOCCC_TRY(stage_input(device_address(workspace.staging[i].start), input, call));
   }
-  return DOCCC_OK;
+  return stage_lengths(workspace, call);
 }
 
 // Also the inputs that were written.
