@@ -85,6 +85,9 @@ build-time: $(ENVIRONMENT)
 	$(RUN) benchmarks.build_time $(ARGS)
 	$(RUN) benchmarks.build_depth
 
+decoding-steps: $(ENVIRONMENT)
+	$(RUN) benchmarks.decoding_steps $(ARGS)
+
 peak-memory: $(ENVIRONMENT)
 	$(RUN) benchmarks.peak_memory $(ARGS)
 

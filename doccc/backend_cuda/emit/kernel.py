@@ -10,6 +10,7 @@ from doccc.backend_cuda.emit.ping_pong import PingPong
 from doccc.backend_cuda.emit.specialized import Specialized, tma_copies
 from doccc.backend_cuda.emit.statements import Statements
 from doccc.backend_cuda.emit.values import Context
+from doccc.backend_cuda.recipes.tma import tensor_map_of
 from doccc.backend_cuda.schedule import CudaRecipe, entry_registers
 from doccc.codegen.c_index import c_index
 from doccc.codegen.c_text import C_TYPES, Writer
@@ -64,9 +65,9 @@ def emit_kernel(kernel: Kernel, growing: Set[Dim] = frozenset()) -> Emitted:
         statements.emit(loop.body)
         context.out.line("launch.finish_in_last_block();")
         shared_bytes = statements.shared_bytes
-    # The host makes tensor maps and divisors.
-    can_read = not layout.producers and growing.isdisjoint(dims_in(*context.divisors))
-    sizes = _Sizes(context.sizes, growing if can_read else frozenset())
+    mapped = (size for copy in tma_copies(loop.body) for size in tensor_map_of(copy).sizes)
+    is_patched_anyway = not growing.isdisjoint(dims_in(*mapped))
+    sizes = _Sizes(context.sizes, frozenset() if is_patched_anyway else growing)
     source = _framed(kernel, context, sizes)
     arguments = tuple(sizes.lengths), tuple(sizes.passed), tuple(context.divisors)
     return Emitted(kernel, layout, source, shared_bytes, *arguments, context.fault_words.tests)
