@@ -13,6 +13,7 @@ from doccc.backend_cpu.recipes.blocks import Blocks
 from doccc.backend_cpu.recipes.contraction import Panels
 from doccc.backend_cpu.recipes.fft import Fft
 from doccc.backend_cpu.recipes.grouped import CpuGrouped
+from doccc.backend_cpu.recipes.loops import Loops
 from doccc.backend_cpu.recipes.packed import Packed
 from doccc.backend_cpu.recipes.primitives import Compact, Scan, Sort
 from doccc.backend_cpu.recipes.scatter import Scatter
@@ -37,6 +38,7 @@ from doccc.schedule.scheduler import Plan
 
 INCLUDE = Path(__file__).parent / "include"
 RECIPES: tuple[type[Schedule[Any]], ...] = (
+    Loops,
     Sort,
     Scan,
     Compact,

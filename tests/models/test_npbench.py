@@ -1,14 +1,15 @@
-import numpy as np
 import pytest
 
 from models.benchmarks import npbench
-from models.zoo.npbench import KERNELS
+from models.zoo.kernels import KERNELS
+from tests.loops.support import optimized
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_a_kernel_equals_numpy_at_ragged_sizes(name):
+def test_a_kernel_equals_numpy_once_its_loops_are_raised_and_placed(name):
     kernel = KERNELS[name]
-    inputs = kernel.draw_inputs(shrink=37)
+    function, arguments = kernel.function, kernel.arguments(5)
 
-    with kernel.compile(inputs, "cpu") as model:
-        assert npbench.worst_error(model(*inputs), kernel.function(np, *inputs)) < npbench.TOLERANCE
+    actual = npbench.outcome(lambda *own: optimized(function, *own), arguments)
+
+    assert npbench.excess_error(actual, npbench.outcome(function, arguments)) < 1

@@ -125,7 +125,15 @@ def _together(body: Iterable[Stmt], lane: Axis, lanes: int) -> tuple[Stmt, ...]:
             return buffer, indices
         return replace(buffer, shape=(*buffer.shape, lanes)), (*indices, lane)
 
-    return map_nests(body, lambda nest: replace(map_accesses(nest, widened), axes=(*nest.axes, lane)))
+    def with_lanes(nest: Nest) -> Nest:
+        is_along_own = any(
+            _is_long(own) and _unit_strides(nest, own) > _unit_strides(nest, lane) + 1 for own in nest.axes
+        )
+        return replace(
+            map_accesses(nest, widened), axes=(lane, *nest.axes) if is_along_own else (*nest.axes, lane)
+        )
+
+    return map_nests(body, with_lanes)
 
 
 def _in_short_chains(body: Iterable[Stmt], chip: Chip) -> tuple[Stmt, ...]:

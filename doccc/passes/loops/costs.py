@@ -19,19 +19,21 @@ WORTH_A_LAUNCH = 1 << 15
 """The points of a simple map that one core, or one block of a GPU, does in the time of a few launches."""
 
 _USUAL_COUNT = 1 << 12  # of a loop that nothing bounds
-_LONGEST_COUNT = 1 << 32
+_LONGEST_COUNT = 1 << 30
 _NODES_IN_A_SIMPLE_MAP = 6
 _SHORTEST_TILE_SIDE = 8
 
 
 def needs_own_kernel(nest: Nest) -> bool:
     """Whether only a recipe can carry it out, or a microkernel would be many times faster than loops."""
-    if nest.primitive or as_fourier(nest):
-        return True
+    is_large_product = is_matrix_product(nest) and upper(volume(nest.all_axes)) >= WORTH_A_LAUNCH
+    return bool(nest.primitive or as_fourier(nest) or is_large_product)
+
+
+def is_matrix_product(nest: Nest) -> bool:
     product = as_contraction(nest)
     sides = (product.rows, product.columns, product.depth) if product else ((),)
-    is_tiled = min(upper(volume(axes)) for axes in sides) >= _SHORTEST_TILE_SIDE
-    return is_tiled and upper(volume(nest.all_axes)) >= WORTH_A_LAUNCH
+    return min(upper(volume(axes)) for axes in sides) >= _SHORTEST_TILE_SIDE
 
 
 @dataclass(frozen=True)

@@ -10,17 +10,21 @@ from doccc.analysis.liveness import (
     Place,
     dims_used,
     fills,
+    guard_implied,
     is_allocation,
     names_read,
     names_written,
     nests_of,
 )
 from doccc.ir.addressing import extents, stride, volume
-from doccc.ir.imperative import Body, For, Let, Statement
+from doccc.ir.expr import Const, cast
+from doccc.ir.imperative import UNBOUNDED, Body, For, If, Let, Statement, assign
 from doccc.ir.index import Axis, Index, maximum, substitute, upper
 from doccc.ir.nests import Nest
 from doccc.ir.transform import may_fault, reindex
 from doccc.ir.traversal import map_indices
+from doccc.ir.types import DType
+from doccc.passes.inline import with_inlined
 from doccc.passes.loops.indices import stays_in_bounds
 from doccc.passes.loops.reductions import matrix_products
 from doccc.passes.loops.rewriting import Fresh, follows, slope, unused_axis
@@ -34,12 +38,29 @@ def hoist_invariants(loop: For, place: Place) -> tuple[Body, For]:
     private = place.private_to(loop)
     for nest in (statement for statement in loop.body if isinstance(statement, Nest)):
         name = nest.buffer.name
-        is_own = name in private and sum(other.buffer.name == name for other in nests_of(body)) == 1
+        is_own = name in private and _writers(name, loop.body) == 1
         is_invariant = is_own and loop.counter not in dims_used([nest]) and _reads_fixed_values(nest, body)
         if is_invariant and stays_in_bounds((nest,), place.facts):
             hoisted.append(nest)
             body.remove(nest)
     return tuple(hoisted), replace(loop, body=tuple(body))
+
+
+def _writers(name: str, body: Body) -> int:
+    return sum(nest.buffer.name == name for nest in nests_of(body))
+
+
+def rotated(loop: For) -> Body:
+    """A `while` whose test comes at the end of its body, so that the host reads one scalar and not two."""
+    match loop.body:
+        case (If(test, body, (Nest(buffer=flag, value=Const(value=0)),)) as branch,) if (
+            flag == loop.condition
+        ):
+            is_plain = flag.name not in names_written(body) and loop.counter not in dims_used([If(test, ())])
+            if is_plain and loop.count == UNBOUNDED and not guard_implied(test, True):
+                first = assign(flag, flag[()] * cast(test, DType.I64), branch.source)
+                return first, replace(loop, body=(*body, assign(flag, cast(test, DType.I64), branch.source)))
+    return (loop,)
 
 
 def _reads_fixed_values(nest: Nest, body: list[Statement]) -> bool:
@@ -53,10 +74,17 @@ def _reads_fixed_values(nest: Nest, body: list[Statement]) -> bool:
 def hoist_products(loop: For, place: Place, fresh: Fresh, most_elements: int) -> tuple[Body, For]:
     hoisted: list[Statement] = []
     body = list(loop.body)
+    maps: dict[str, Nest] = {}  # that a factor may be made by
     for position, nest in enumerate(loop.body):
-        if not (isinstance(nest, Nest) and nest.combiner and _reads_fixed_values(nest, body)):
+        if not isinstance(nest, Nest):
             continue
-        found = _over_rectangle(nest, loop, place, fresh)
+        nest, name = with_inlined(nest, maps), nest.buffer.name
+        if not _reads_fixed_values(nest, list(loop.body)):
+            continue
+        is_map = not (nest.combiner or nest.primitive) and nest.indices == nest.axes
+        if is_map and nest.buffer.dtype is nest.value.dtype and _writers(name, loop.body) == 1:
+            maps[name] = nest
+        found = _over_rectangle(nest, loop, place, fresh) if nest.combiner else None
         if found and upper(found[0].buffer.size) <= most_elements:
             hoisted.append(found[0])
             body[position] = found[1]

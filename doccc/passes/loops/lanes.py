@@ -5,7 +5,7 @@ ones. The second is one kernel with no barrier. Neighbouring statements join it 
 columns, so that a backward sweep finds the forward sweep's results in the cache.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from doccc.analysis.dependence import accesses_of
@@ -14,6 +14,8 @@ from doccc.analysis.liveness import (
     dims_used,
     is_allocation,
     live_before,
+    names_read,
+    names_used,
     names_written,
     nests_of,
     reads_of,
@@ -28,6 +30,7 @@ from doccc.passes.loops.costs import needs_own_kernel
 from doccc.passes.loops.rewriting import Fresh, map_nests, redirected
 
 _FEWEST_LANES = 16
+_MOST_NEIGHBOURS = 16  # statements on each side
 _LARGEST_REPEATED = 16  # points of a nest that every lane computes for itself
 
 _Seat = tuple[int, Index]
@@ -41,16 +44,28 @@ def around(body: Body, position: int, place: Place, fresh: Fresh) -> tuple[range
     def attempt(span: range, seed: tuple[Nest, Axis]) -> For | None:
         return _as_lanes(body[span.start : span.stop], seed, places[span[-1]], fresh)
 
+    def first_that_works(spans: Iterable[range], seed: tuple[Nest, Axis]) -> tuple[range, For] | None:
+        return next(((span, loop) for span in spans if (loop := attempt(span, seed))), None)
+
+    starts = range(max(position - _MOST_NEIGHBOURS, 0), position + 1)
+    stops = range(min(position + _MOST_NEIGHBOURS, len(body)), position, -1)
     for seed in _seeds(body[position : position + 1]):
-        span = range(position, position + 1)
-        if not (loop := attempt(span, seed)):
-            continue
-        while span.stop < len(body) and (longer := attempt(range(span.start, span.stop + 1), seed)):
-            span, loop = range(span.start, span.stop + 1), longer
-        while span.start and (longer := attempt(range(span.start - 1, span.stop), seed)):
-            span, loop = range(span.start - 1, span.stop), longer
-        return span, _with_inner_lanes(loop, places[span[-1]], fresh)
+        longer = (range(position, stop) for stop in stops if _continues(body[position:stop]))
+        if found := first_that_works(longer, seed):
+            stop = found[0].stop
+            earlier = (range(start, stop) for start in starts if _prepares(body[start:stop]))
+            span, loop = first_that_works(earlier, seed) or found
+            return span, _with_inner_lanes(loop, places[span[-1]], fresh)
     return None
+
+
+def _continues(body: Body) -> bool:
+    """Whether the last statement reads what the others have written."""
+    return len(body) == 1 or not names_read(body[-1:]).isdisjoint(names_written(body[:-1]))
+
+
+def _prepares(body: Body) -> bool:
+    return not names_written(body[:1]).isdisjoint(names_used(body[1:]))
 
 
 def _with_inner_lanes(loop: For, place: Place, fresh: Fresh) -> For:

@@ -30,7 +30,7 @@ from doccc.passes.loops.rewriting import Fresh, follows
 from doccc.passes.loops.segments import Optimizer, Segments
 
 _FEW_ITERATIONS = 32  # too few to share out, if each is worth several launches
-_FEW_SCALARS = 3  # nests in a row, which a loop should not launch one by one
+_FEW_NESTS = 3  # small ones in a row, which a loop should not launch one by one
 
 
 class _Home(Enum):
@@ -217,8 +217,8 @@ def _spans(body: Body, homes: Sequence[_Home], is_repeated: bool) -> Iterator[tu
     small = (_Home.SMALL_NEST, _Home.SERIAL_KERNEL)
     for is_small, run in itertools.groupby(zip(body, homes, strict=True), lambda pair: pair[1] in small):
         statements, own = zip(*run, strict=True)
-        scalars = sum(isinstance(statement, Nest) and not statement.all_axes for statement in statements)
-        is_kernel = _Home.SERIAL_KERNEL in own or (is_repeated and scalars >= _FEW_SCALARS)
+        nests = sum(not is_allocation(statement) for statement in statements)
+        is_kernel = _Home.SERIAL_KERNEL in own or (is_repeated and nests >= _FEW_NESTS)
         settled += [_Home.SERIAL_KERNEL if is_kernel else _Home.LARGE_NEST] * len(own) if is_small else own
     for home, numbered in itertools.groupby(enumerate(settled), lambda pair: pair[1]):
         positions = [position for position, _ in numbered]

@@ -41,7 +41,7 @@ from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
 from doccc.ir.transform import indices_of
 from doccc.ir.traversal import axes_in
-from doccc.passes.loops.hoisting import hoist_invariants, hoist_products
+from doccc.passes.loops.hoisting import hoist_invariants, hoist_products, rotated
 from doccc.passes.loops.indices import stays_in_bounds
 from doccc.passes.loops.reductions import as_accumulation, spelled_out, split_term, with_joined_sums
 from doccc.passes.loops.rewriting import Fresh, follows, nest_at, slope, unused_axis, with_leading_index
@@ -51,6 +51,7 @@ from doccc.passes.loops.temporaries import tidy
 
 _LONGEST_AXIS = 1 << 32  # A loop that may run longer has a count from the caller that no array bounds.
 _SMALL_TEMPORARY = 1 << 12  # elements
+_MOST_SCALARS = 1 << 22  # that a scalar may become, whatever the arrays are
 
 
 def raise_loops(body: Body, place: Place, fresh: Fresh) -> Body:
@@ -64,7 +65,7 @@ def raise_loops(body: Body, place: Place, fresh: Fresh) -> Body:
 def _raised(loop: For, place: Place, fresh: Fresh) -> Body:
     invariants, loop = hoist_invariants(loop, place)
     if loop.condition or not loop.body:
-        return (*invariants, loop)
+        return (*invariants, *rotated(loop))
     parts = (_distributed(loop, place, fresh) if upper(loop.count) <= _LONGEST_AXIS else None) or (loop,)
     result = list(invariants)
     for part, at in zip(parts, place.of_each(parts), strict=True):
@@ -169,12 +170,13 @@ class _Distribution:
 
     def _expandable(self) -> dict[str, str]:
         """The new name of each temporary that may get a dimension for the iterations."""
-        most = _most_elements(self._loop, self._place) // max(upper(self._extent), 1)
+        iterations = max(upper(self._extent), 1)
+        most = max(_most_elements(self._loop, self._place) // iterations, iterations <= _MOST_SCALARS)
         varying = {self._loop.counter, *(each.dim for each in self._body if isinstance(each, Let))}
         refused = {
             buffer.name
             for buffer in _buffers(self._body)
-            if upper(buffer.size) > max(most, 1) or not varying.isdisjoint(dims_in(*buffer.shape))
+            if upper(buffer.size) > most or not varying.isdisjoint(dims_in(*buffer.shape))
         }
         return {name: self._fresh.name("each") for name in sorted(self._private - refused)}
 

@@ -4,22 +4,26 @@ While a loop is raised, such a store is a nest that `accumulates`. Afterwards it
 temporary, and a map that combines the two.
 """
 
+import itertools
 from collections.abc import Iterator, Set
 from dataclasses import replace
+from functools import partial, reduce
 
 from doccc.analysis.liveness import fills, reads_of
 from doccc.ir.addressing import extents, volume
 from doccc.ir.expr import Apply, Expr, Load, apply, const, where
+from doccc.ir.fourier import as_fourier
 from doccc.ir.imperative import Body, Statement, walk
-from doccc.ir.index import Axis, Dim
+from doccc.ir.index import Axis, Dim, upper
 from doccc.ir.kinds import as_contraction
 from doccc.ir.nests import Nest, merged_sources
 from doccc.ir.operations import Op, identity
 from doccc.ir.transform import inlined, reindex, result_of
-from doccc.ir.traversal import postorder
+from doccc.ir.traversal import postorder, substitute_axes
 from doccc.passes.loops.rewriting import Fresh, follows
 
 _COMBINERS = (Op.ADD, Op.MUL, Op.MAX, Op.MIN)
+_FEW_TERMS = 4
 
 
 def split_term(value: Expr, old: Expr) -> tuple[Op, Expr] | None:
@@ -138,6 +142,20 @@ def matrix_products(nest: Nest) -> list[Nest] | None:
         return first + second if first and second else None
     found = as_contraction(nest)
     return [nest] if found and found.rows else None
+
+
+def unrolled(nest: Nest) -> Nest:
+    """A reduction over a few coordinates as a map, which can then be a part of its reader."""
+    count = volume(nest.over)
+    if not (nest.combiner and isinstance(count, int) and 0 < count <= _FEW_TERMS) or as_fourier(nest):
+        return nest
+    if nest.multiplies_bytes or matrix_products(nest):
+        return nest
+    points = itertools.product(*(range(upper(axis.extent)) for axis in nest.over))
+    terms = (substitute_axes(nest.value, dict(zip(nest.over, point, strict=True))) for point in points)
+    return replace(
+        nest, value=reduce(partial(apply, nest.combiner), terms), over=(), combiner=None, allows_tf32=False
+    )
 
 
 def apart(nest: Nest, fresh: Fresh) -> Iterator[Nest]:

@@ -5,7 +5,7 @@ buffer that the run changes is an input that it writes, as state is. If the stor
 one, the run is cut in two instead. A single store never needs a copy, so a time loop makes none.
 """
 
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 
 from doccc.analysis.liveness import fills, has_check, names_read
@@ -20,10 +20,13 @@ from doccc.ir.transform import replace_buffers, replace_buffers_in
 from doccc.ir.types import Array
 from doccc.ir.updates import copy_of, may_read_in_place
 from doccc.passes.canonical import canonical_region
+from doccc.passes.copies import copied_buffer
 from doccc.passes.loops.rewriting import Fresh
 
 Optimizer = Callable[[Program], Program]
 """From a front end's pure nests to canonical regions."""
+
+_SMALL_COPY = 64  # bytes
 
 
 class Segments:
@@ -50,7 +53,7 @@ class Segments:
             after = run(before)
             if after.control:
                 raise InputError("a function with loops or stores in place cannot be streamed")
-            if len(nests) == 1 or not any(remark.origin == "storage" for remark in after.remarks):
+            if len(nests) == 1 or not _adds_copies(nests, after):
                 return self._adopted(before, after)
             cut = len(nests) // 2
         first, second = nests[:cut], nests[cut:]
@@ -74,6 +77,17 @@ class Segments:
                     self.temporaries.add(renamed[buffer.name].name)
         self.remarks += after.remarks
         return [Region(replace_buffers_in(region.body, renamed)) for region in after.regions]
+
+
+def _adds_copies(nests: Sequence[Nest], after: Program) -> bool:
+    def copied_bytes(own: Iterable[Nest]) -> int:
+        return sum(
+            nest.buffer.most_bytes for nest in own if copied_buffer(nest) and not nest.buffer.is_private
+        )
+
+    has_copies = any(remark.origin == "storage" for remark in after.remarks)
+    alone = (region.nests[0] for region in after.regions if len(region.nests) == 1)
+    return has_copies and copied_bytes(alone) > copied_bytes(nests) + _SMALL_COPY
 
 
 def _looks_overlapping(nest: Nest) -> bool:

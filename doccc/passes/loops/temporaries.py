@@ -23,23 +23,26 @@ from doccc.analysis.liveness import (
     reads_of,
 )
 from doccc.ir.addressing import volume
-from doccc.ir.expr import Const, Load, cast
-from doccc.ir.imperative import Body, For, Let, Statement, walk
+from doccc.ir.expr import Apply, Const, Load, cast
+from doccc.ir.imperative import Body, For, If, Let, Statement, bodies_of, walk
 from doccc.ir.index import Index, upper
 from doccc.ir.nests import Nest
+from doccc.ir.operations import Op
 from doccc.ir.transform import may_fault, replace_buffers
-from doccc.ir.traversal import postorder
+from doccc.ir.traversal import axes_in, postorder
 from doccc.passes.copies import copied_buffer
 from doccc.passes.inline import is_free, is_read_once, with_inlined
-from doccc.passes.loops.rewriting import map_nests
+from doccc.passes.loops.costs import is_matrix_product
+from doccc.passes.loops.rewriting import map_nests, map_own
 
 _LARGEST_REPEATED_SCALAR = 10  # operations and operands
+_BROADCAST = 8  # results for each element of an operand
 
 
 def tidy(body: Body, place: Place, kept: Set[Index] = frozenset()) -> Body:
     """One body, and not those inside it. The dimensions that are `kept` are needed after it."""
     body = _without_dead(body, place, kept)
-    body = _substituted(body, place)
+    body = _substituted(_without_dead(_propagated(body, place.facts), place, kept), place)
     body = _coalesced(_without_dead(body, place, kept), place)
     return _with_late_allocations(body)
 
@@ -62,6 +65,41 @@ def _without_dead(body: Body, place: Place, kept: Set[Index]) -> Body:
             live = live_before([statement], live)
             dims |= dims_used([statement])
     return tuple(reversed(result))
+
+
+def _propagated(body: Body, facts: Facts) -> Body:
+    """A scalar that is a constant or a copy is read from its source, for as long as both stay as they are."""
+    for position in range(len(body)):
+        producer = body[position]
+        is_scalar = isinstance(producer, Nest) and not producer.axes and _is_whole_map(producer)
+        if isinstance(producer, Nest) and is_scalar and is_free(producer) and not _reads_itself(producer):
+            body = (*body[: position + 1], *_while_valid(body[position + 1 :], producer, facts))
+    return body
+
+
+def _reads_itself(nest: Nest) -> bool:
+    return nest.buffer.name in names_read([nest])
+
+
+def _while_valid(body: Body, producer: Nest, facts: Facts) -> Body:
+    name = producer.buffer.name
+    inlined = partial(with_inlined, producers={name: _rounded(producer)})
+    result = list(body)
+    last = max((n for n, statement in enumerate(body) if name in names_read([statement])), default=-1)
+    for position, statement in enumerate(body[: last + 1]):
+        ends = name in names_written([statement]) or _may_change_operands((statement,), producer, facts)
+        if isinstance(statement, If):
+            then, otherwise = (_while_valid(arm, producer, facts) for arm in bodies_of(statement))
+            result[position] = map_own(replace(statement, then=then, otherwise=otherwise), inlined)
+        elif not ends or (isinstance(statement, Nest) and not statement.axes):
+            (result[position],) = map_nests([statement], inlined)
+        if ends:
+            break
+    return tuple(result)
+
+
+def _rounded(producer: Nest) -> Nest:
+    return replace(producer, value=cast(producer.value, producer.buffer.dtype))
 
 
 def _substituted(body: Body, place: Place) -> Body:
@@ -96,7 +134,7 @@ def _into_readers(producer: Nest, rest: Body, place: Place) -> Body | None:
     if not _is_worth(producer, [rest[n] for n in readers]):
         return None
 
-    rounded = replace(producer, value=cast(producer.value, producer.buffer.dtype))
+    rounded = _rounded(producer)
     changed = list(rest)
     for n in readers:
         (changed[n],) = map_nests([rest[n]], lambda nest: with_inlined(nest, {name: rounded}))
@@ -127,15 +165,28 @@ def _is_worth(producer: Nest, readers: list[Statement]) -> bool:
         return False
     is_nested = any(not any(user is reader for reader in readers) for user, _ in uses)
     if is_free(producer):
-        return not (is_nested and producer.axes) or isinstance(producer.value, Const)
+        return not is_nested or isinstance(producer.value, Const)
     if is_nested:
         return False
+    if _is_broadcast(producer) and all(
+        isinstance(user, Nest) and not is_matrix_product(user) for user, _ in uses
+    ):
+        return True
     if not producer.axes and not any(isinstance(user, Nest) and user.all_axes for user, _ in uses):
         is_cheap = len(postorder(producer.value)) <= _LARGEST_REPEATED_SCALAR
         if is_cheap or (len(uses) == 1 and not isinstance(uses[0][0], Nest)):
             return not (may_fault(producer) and any(read.guard for _, read in uses if isinstance(read, Load)))
     (user, _), *others = uses
     return not others and isinstance(user, Nest) and is_read_once(producer, user)
+
+
+def _is_broadcast(producer: Nest) -> bool:
+    """Whether it is one cheap operation on much smaller arrays, which is quicker to repeat than to read."""
+    is_cheap = isinstance(producer.value, Apply) and producer.value.op in (Op.ADD, Op.SUB, Op.MUL)
+    is_single = is_cheap and all(isinstance(operand, Load) for operand in producer.value.operands)
+    return is_single and all(
+        _BROADCAST * upper(volume(axes_in(read))) <= upper(volume(producer.axes)) for read in producer.reads
+    )
 
 
 def _may_change_operands(body: Body, producer: Nest, facts: Facts) -> bool:

@@ -1,0 +1,53 @@
+"""Takes NumPy functions through the passes for loops, with no C++ compiler."""
+
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from unittest import mock
+
+from doccc.backends import backend_for
+from doccc.ir.interpreter import run
+from doccc.ir.verifier import verify
+from doccc.options import Options
+from doccc.passes.loops import hoisting, lanes, placement
+from doccc.passes.pipeline import optimize
+from tests.numpy_frontend import support as frontend
+
+
+@cache
+def _backend():
+    return backend_for(Options())
+
+
+def lowered(program):
+    return optimize(program, _backend().limits, _backend().multiply)
+
+
+def regions_of(function, *arguments):
+    """The canonical program."""
+    return lowered(frontend.traced(function, *arguments).program)
+
+
+def optimized(function, *arguments):
+    """Calls the function by interpreting its canonical program."""
+
+    def run_lowered(program, *inputs):
+        program = lowered(program)
+        verify(program)
+        return run(program, *inputs)
+
+    with mock.patch.object(frontend, "run", run_lowered):
+        return frontend.interpreted(function, *arguments)
+
+
+@contextmanager
+def as_if_large(worth_a_launch):
+    """Has tiny arrays take the paths of large ones."""
+    limits = (
+        (placement, "WORTH_A_LAUNCH", worth_a_launch),
+        (lanes, "_FEWEST_LANES", 2),
+        (hoisting, "_LEAST_PRODUCT", 1),
+    )
+    with ExitStack() as patches:
+        for module, name, value in limits:
+            patches.enter_context(mock.patch.object(module, name, value))
+        yield
