@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from doccc import onnx_backend
     from doccc.api import compile
     from doccc.dispatch import jit
+    from doccc.frontend.custom import operator
     from doccc.runtime.model import Model, load
     from doccc.runtime.state import State
 
@@ -28,6 +29,7 @@ __all__ = [
     "jit",
     "load",
     "onnx_backend",
+    "operator",
 ]
 
 # Imported on first use, so that loading a library never imports the compiler.
@@ -35,6 +37,7 @@ _HOMES = {
     "compile": "doccc.api",
     "jit": "doccc.dispatch",
     "load": "doccc.runtime.model",
+    "operator": "doccc.frontend.custom",
     "Model": "doccc.runtime.model",
     "State": "doccc.runtime.state",
 }

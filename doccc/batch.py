@@ -13,6 +13,7 @@ from doccc.compiler import compile_model
 from doccc.errors import CompileError, InputError
 from doccc.executors.interface import Executor, Task
 from doccc.frontend import files_of
+from doccc.frontend.custom import OPERATORS
 from doccc.options import Options
 from doccc.tuner.store import Store
 
@@ -33,6 +34,10 @@ class _Order:
 def start_build(model: object, options: Options, output: Path, executor: Executor) -> Task[list[bytes]]:
     if not isinstance(model, str):
         raise InputError("only a model in a file can be compiled on a cluster; with tune=, any can use one")
+    if OPERATORS:
+        raise InputError(
+            "a cluster's workers do not have the custom operators: compile without it, or with tune="
+        )
     backend = backend_for(options)
     files = {name: path.read_bytes() for name, path in files_of(model).items()}
     if outside := [name for name in files if Path(name).is_absolute() or ".." in Path(name).parts]:

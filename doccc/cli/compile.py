@@ -60,6 +60,10 @@ def compile(
     context: Annotated[
         int | None, typer.Option(min=2, metavar="N", help="The most tokens that a language model holds.")
     ] = None,
+    operators: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE.py", help="Trusted code that defines operators with @doccc.operator."),
+    ] = None,
     name: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="What every C symbol starts with.")
     ] = None,
@@ -91,8 +95,12 @@ def compile(
     from doccc.api import builder, print_remarks, warnings_of
     from doccc.codegen.names import check_name
     from doccc.directives.reading import read_directives
+    from doccc.frontend.model_files import checked
+    from doccc.frontend.scripts import run_file
     from doccc.samples import read_samples
 
+    for file in operators or ():
+        run_file(checked(file))
     wanted = remark_filter(remarks, remark_kind, remark_pass)
     functions = parse_functions(models)
     several = len(models) > 1 and not functions

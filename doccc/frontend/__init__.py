@@ -10,6 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from doccc.errors import InputError
+from doccc.frontend.custom import OPERATORS
 from doccc.frontend.language import is_checkpoint
 from doccc.frontend.model_files import ONNX_SUFFIXES, checked, unknown_kind
 from doccc.frontend.scripts import call_function
@@ -103,6 +104,8 @@ def fingerprint(model: Any) -> str | None:
     """A hash of all that a model's files hold, or of a function's program. None for any other model."""
     if isinstance(model, Program) and model.is_imperative:
         return _digest_of(model)
+    if OPERATORS:  # Only an import tells what they read of their surroundings.
+        return None
     if isinstance(model, Mapping):
         each = {name: fingerprint(function) for name, function in model.items()}
         return repr(each) if all(each.values()) else None

@@ -79,4 +79,5 @@ def unsupported(nodes: Mapping[str, Sequence[str]], reasons: Mapping[str, str]) 
         reason = f" ({reasons[operator]})" if operator in reasons else ""
         more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
         lines.append(f"  {operator}{reason}: {', '.join(map(repr, names[:_MOST_NAMES]))}{more}")
+    lines.append("Define one as a NumPy function with @doccc.operator, and give its file with --operators")
     return InputError("\n".join(lines))

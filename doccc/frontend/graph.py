@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from doccc.errors import InputError
 from doccc.frontend import limits, symbolic
+from doccc.frontend.routines import stand_in, with_routines
 from doccc.frontend.scopes import Scopes, assemble
 from doccc.frontend.size_rules import SizeRules
 from doccc.frontend.sizes import Shape, broadcast, is_empty, require, require_equal, text
@@ -19,6 +20,7 @@ from doccc.ir.addressing import dims_in, ravel
 from doccc.ir.conditions import Condition, passing_sizes
 from doccc.ir.control import dims_set_by
 from doccc.ir.expr import Buffer, Const, Expr, Load, Space, Update
+from doccc.ir.imperative import Body
 from doccc.ir.index import Axis, Dim, Index, upper
 from doccc.ir.nests import Nest, Source
 from doccc.ir.operations import Op, identity
@@ -136,6 +138,7 @@ class Graph:
         self._weight_elements = 0
         self._foldable: set[str] = set()  # the constants, and the nests that the passes will turn into more
         self._remarks: list[Remark] = []
+        self._routines: dict[str, Body] = {}
         self._numbers = itertools.count()
 
     def input(
@@ -229,7 +232,7 @@ class Graph:
         nest = Nest(axes, buffer, axes, value, over, combiner, sources=self._sources)
         if nest.sums_products and (is_convolution or any(read.buffer.dtype.is_half for read in nest.reads)):
             nest = replace(nest, allows_tf32=True)
-        return self._add(nest)
+        return self.add(nest)
 
     def allow_int8(self, sums: Tensor) -> None:
         """Lets the product that defines `sums` round its rows to int8, if its weights are quantized."""
@@ -238,7 +241,7 @@ class Graph:
 
     def update(self, axes: tuple[Axis, ...], stores: Update) -> Tensor:
         """The destination of `stores`, once they have been made at each point of `axes`."""
-        return self._add(updating(f"t{next(self._numbers)}", axes, stores, self._sources))
+        return self.add(updating(f"t{next(self._numbers)}", axes, stores, self._sources))
 
     def in_parts(self, shape: Sequence[Index], parts: Sequence[tuple[Point, Tensor]]) -> Tensor:
         """The tensor that the parts cover. Each comes with the point at which its first element lies."""
@@ -247,7 +250,7 @@ class Graph:
             axes, buffer = _axes("i", part.shape), self.buffer(shape, part.dtype)
             point = tuple(start + axis for start, axis in zip(corner, axes, strict=True))
             stores = expr.update(written[point] if written else None, part[axes])
-            self._add(Nest(axes, buffer, point, stores, sources=self._sources), stays=True)
+            self.add(Nest(axes, buffer, point, stores, sources=self._sources), stays=True)
             written = buffer
         assert written
         return Tensor(self, written)
@@ -255,7 +258,7 @@ class Graph:
     def stored(self, x: Tensor) -> Tensor:
         """A copy that is made at this very place, for a loop or a branch to take."""
         axes = _axes("i", x.shape)
-        return self._add(
+        return self.add(
             Nest(axes, self.buffer(x.shape, x.dtype), axes, x[axes], sources=self._sources), stays=True
         )
 
@@ -356,15 +359,16 @@ class Graph:
         conditions = tuple(condition for condition in self.conditions if not condition.always_holds)
         signature = Signature(self.given_dims, inputs, tuple(ports), dims_set_by(control), conditions)
         subviews = tuple(subview for name, subview in self.scopes.subviews.items() if name in live)
-        return Program(signature, (), control=control, subviews=subviews).with_nests(
-            nests, self._arrays, self._remarks
+        program = Program(signature, (), control=control, subviews=subviews)
+        return with_routines(
+            program.with_nests(nests, self._arrays, self._remarks), self._routines, self._arrays
         )
 
     def _output(self, name: str, tensor: Tensor, storage: str, replaces: str = "") -> Port:
         port = Port(name, tensor.shape, tensor.dtype, storage, replaces=replaces)
         axes, maker = _axes("i", tensor.shape), self.definition(tensor.buffer.name)
         sources = maker.sources if maker else (Source(name),)
-        self._add(Nest(axes, port.buffer, axes, tensor[axes], sources=sources))
+        self.add(Nest(axes, port.buffer, axes, tensor[axes], sources=sources))
         return port
 
     @property
@@ -375,11 +379,22 @@ class Graph:
     def given_dims(self) -> tuple[Dim, ...]:
         return _dims_of(self.inputs)
 
-    def _add(self, nest: Nest, stays: bool = False) -> Tensor:
+    @property
+    def constants(self) -> Mapping[str, Array]:
+        return self._arrays
+
+    def add(self, nest: Nest, stays: bool = False) -> Tensor:
+        """The nest must fill a new buffer, or be an update."""
         self._nests[nest.buffer.name] = nest
         self.scopes.place(nest, stays)
         self._limit_folding(nest)
         return Tensor(self, nest.buffer)
+
+    def add_routine(self, body: Body, operands: Sequence[Buffer], results: Sequence[Buffer]) -> None:
+        """Imperative statements, which read the operands and fill the results."""
+        for result in results:
+            self._routines[result.name] = body
+            self.add(stand_in(result, operands, self._sources), stays=True)
 
     def _limit_folding(self, nest: Nest) -> None:
         """Constants that are joined with each other again and again outgrow any memory."""

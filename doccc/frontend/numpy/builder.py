@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import NoReturn, TypeVar
 
@@ -33,7 +33,6 @@ from doccc.frontend.numpy.values import (
 )
 from doccc.frontend.ops import scalar
 from doccc.frontend.scopes import Construct, Scopes
-from doccc.frontend.size_rules import SizeRules
 from doccc.frontend.sizes import is_empty, require
 from doccc.ir.addressing import dims_in
 from doccc.ir.control import Define
@@ -54,12 +53,15 @@ class PathEndsError(Exception):
 
 
 class Builder:
-    """`place` is where the next statement goes. `examples` has the value of each integer argument."""
+    """`place` is where the next statement goes. `examples` has the value of each integer argument.
 
-    def __init__(self, assumptions: Assumptions, rules: SizeRules) -> None:
+    Its names and its constants are those of the graph `host`, so that its statements can join that.
+    """
+
+    def __init__(self, assumptions: Assumptions, host: Graph) -> None:
         self.assumptions = assumptions
         self.place = Place([])
-        self.graph = _OperatorGraph(self, rules)
+        self.graph = _OperatorGraph(self, host)
         self.examples: dict[Dim, int] = {}
         self.causes: dict[Dim | str, frozenset[Cause]] = {}  # by dimension, or by a scalar buffer's name
         self.last_write = 0
@@ -214,7 +216,7 @@ class Builder:
     def need_known(self, value: Value, what: str) -> NoReturn:
         """Starts again, with whatever makes the value known at build time."""
         self.assumptions.make_known(self.causes_of(value))
-        raise InputError(f"{what} must be known when the function is compiled, but it depends on the data")
+        raise InputError(f"{what} must be known at build time, but it depends on the data or on an open size")
 
     # Checks
 
@@ -280,13 +282,10 @@ class _OperatorGraph(Graph):
     It knows the definitions of their intermediate results alone, since any other buffer may be overwritten.
     """
 
-    def __init__(self, builder: Builder, rules: SizeRules) -> None:
-        super().__init__(rules)
-        self.scopes = _TraceScopes(builder)
-
-    @property
-    def constants(self) -> Mapping[str, Values]:
-        return self._arrays
+    def __init__(self, builder: Builder, host: Graph) -> None:
+        super().__init__(host.rules)
+        self.scopes, self.source = _TraceScopes(builder), host.source
+        self._numbers, self._arrays, self.inner_dims = host._numbers, host._arrays, host.inner_dims
 
     def release(self, tensor: Tensor) -> bool:
         """Forgets how the tensor was defined. Says whether an operator had defined it."""

@@ -16,6 +16,7 @@ import numpy as np
 
 from doccc.errors import InputError
 from doccc.frontend import limits
+from doccc.frontend.graph import Graph
 from doccc.frontend.numpy.assumptions import Assumptions, RetryError
 from doccc.frontend.numpy.builder import Builder, PathEndsError
 from doccc.frontend.numpy.inputs import Inputs, Layout, Leaf, overlapping
@@ -152,7 +153,7 @@ def import_function(function: Any, examples: Any, options: ImportOptions) -> Pro
 
 
 def _trace_once(call: _Call, arguments: list[Any], keywords: dict[str, Any]) -> Traced:
-    b = Builder(call.assumptions, SizeRules(call.options))
+    b = Builder(call.assumptions, Graph(SizeRules(call.options)))
     body = b.place.statements
     b.graph.source = source_of(call.function)
     inputs = Inputs(b, call.leaves, call.groups, call.standalone)

@@ -13,11 +13,12 @@ import onnx
 
 from doccc.errors import InputError
 from doccc.frontend import diagnostics, limits, ports
+from doccc.frontend.custom import custom_operator
 from doccc.frontend.graph import Graph, Tensor
 from doccc.frontend.onnx import contrib, operators, schemas
 from doccc.frontend.onnx.inputs import input_shapes
 from doccc.frontend.onnx.loading import array_of, check_text, dense_array, element_type, read_model
-from doccc.frontend.onnx.node import TRANSLATIONS, AnyRank, Node, Value
+from doccc.frontend.onnx.node import TRANSLATIONS, AnyRank, Node, Value, attribute_value
 from doccc.frontend.onnx.state import StatePlan, StateTensor, plan_state
 from doccc.frontend.sizes import require
 from doccc.frontend.unification import with_unified_sizes
@@ -133,7 +134,7 @@ class _Importer:
         missing: dict[str, list[str]] = defaultdict(list)
         for count, (node, version) in enumerate(self._reachable(nodes, opset), start=1):
             limits.check_nodes(count)
-            if self._function(node):
+            if self._function(node) or custom_operator(node.domain, node.op_type):
                 continue
             operator, schema = _operator(node), _schema(node, version)
             is_known = schema and (operator in TRANSLATIONS or schemas.has_body(schema))
@@ -163,6 +164,8 @@ class _Importer:
                 yield from self._reachable(graph.node, opset, callers, depth + 1)
 
     def _function(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
+        if custom_operator(node.domain, node.op_type):
+            return None
         return self.functions.get((node.domain, node.op_type, node.overload))
 
     def run_graph(self, graph: onnx.GraphProto, weights: Mapping[str, Array], scope: _Scope) -> list[Value]:
@@ -194,6 +197,11 @@ class _Importer:
     def _call(
         self, node: onnx.NodeProto, inputs: list[Value | None], scope: _Scope, source: Source
     ) -> Sequence[Value]:
+        if custom := custom_operator(node.domain, node.op_type):
+            from doccc.frontend.numpy.operators import apply_operator
+
+            attributes = {each.name: attribute_value(each, self.path) for each in node.attribute}
+            return apply_operator(self.graph, custom, inputs, attributes)
         if function := self._function(node):
             return self._inline(function, node, inputs, _Scope(scope.opset, prefix=f"{source.name}/"))
         operator, schema = _operator(node), _schema(node, scope.opset)

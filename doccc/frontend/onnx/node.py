@@ -35,6 +35,15 @@ def translates(*operators: str) -> Callable[[_T], _T]:
     return register
 
 
+def attribute_value(attribute: onnx.AttributeProto, model_path: Path | None) -> Any:
+    value = onnx.helper.get_attribute_value(attribute)
+    if isinstance(value, onnx.TensorProto):
+        return array_of(value, model_path)
+    if isinstance(value, onnx.SparseTensorProto):
+        return dense_array(value, model_path)
+    return value.decode() if isinstance(value, bytes) else value
+
+
 class NeedsValuesError(InputError):
     """A shape depends on the values of `inputs`. The model imports once they are made initializers."""
 
@@ -76,14 +85,8 @@ class Node:
 
     def get(self, name: str, otherwise: Any = None) -> Any:
         """An attribute, or its default in this opset, or `otherwise`."""
-        if name not in self._attributes:
-            return otherwise
-        value = onnx.helper.get_attribute_value(self._attributes[name])
-        if isinstance(value, onnx.TensorProto):
-            return array_of(value, self.model_path)
-        if isinstance(value, onnx.SparseTensorProto):
-            return dense_array(value, self.model_path)
-        return value.decode() if isinstance(value, bytes) else value
+        found = self._attributes.get(name)
+        return otherwise if found is None else attribute_value(found, self.model_path)
 
     def choice(self, name: str, *choices: str) -> str:
         """A string attribute. The first choice also stands in where the opset has no such attribute."""

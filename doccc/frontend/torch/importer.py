@@ -15,7 +15,7 @@ from doccc.frontend import diagnostics, limits, ports
 from doccc.frontend.graph import Graph, Tensor
 from doccc.frontend.ops.fourier import Complex
 from doccc.frontend.sizes import Shape, require, same_shape, text
-from doccc.frontend.torch import exporting, inference, operators
+from doccc.frontend.torch import custom, exporting, inference, operators
 from doccc.frontend.torch.arguments import leaf_paths
 from doccc.frontend.torch.call import TRANSLATIONS, Call, array_of, element_type
 from doccc.frontend.torch.complex_numbers import COMPLEX_TRANSLATIONS, constant, is_complex
@@ -110,7 +110,9 @@ def _translatable(program: Any) -> Any:
         not _is_translated(node) or _mutates_shared(node) or inference.is_mistaken(node)
         for node in _calls(program.graph_module)
     ):
-        program = exporting.decomposed(program, lambda op: _name(op) in TRANSLATIONS)
+        program = exporting.decomposed(
+            program, lambda op: _name(op) in TRANSLATIONS or bool(custom.function_for(op))
+        )
     missing: dict[str, list[str]] = defaultdict(list)
     for node in _calls(program.graph_module):
         if not _is_translated(node):
@@ -193,7 +195,12 @@ def _is_translated(node: Any) -> bool:
     name = _name(node.target)
     if name == "wrap_with_autocast":
         return not node.args[2]
-    if name in _SCOPES or node.target is operator.getitem or _is_size(node):
+    if (
+        name in _SCOPES
+        or node.target is operator.getitem
+        or _is_size(node)
+        or custom.function_for(node.target)
+    ):
         return True
     return name in COMPLEX_TRANSLATIONS if is_complex(node) else name in TRANSLATIONS or name in HIGHER_ORDER
 
@@ -265,6 +272,8 @@ class _Importer:
             return HIGHER_ORDER[name](self.graph, self.run, *args)
         if _is_size(node):
             return operators.size_arithmetic(self.graph, name, args)
+        if custom.function_for(node.target):
+            return self._checked(custom.apply(self.graph, node, args, kwargs), expected)
         positional, named = list(args), {}
         for formal in node.target._schema.arguments[len(args) :]:
             value = kwargs.get(formal.name, formal.default_value)
