@@ -12,6 +12,7 @@ class TextRecord(msgspec.Struct, frozen=True):
     tokenizer: str  # the JSON of the `tokenizers` package
     chat_template: str
     special_tokens: dict[str, str]  # by the names under which a template knows them
+    drops_spaces: bool = False  # whether decoding removes those before punctuation and English endings
 
 
 class SpeechRecord(msgspec.Struct, frozen=True):

@@ -1,7 +1,7 @@
 """Turns text and chats into tokens, and tokens back into text, with what a library holds."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -14,6 +14,7 @@ from doccc.errors import InputError
 from doccc.runtime.language import TextRecord
 
 _PARTIAL = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
+_NEEDLESS_SPACES = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 class Tokenizer:
@@ -44,7 +45,7 @@ class Tokenizer:
         return self.encode(text, is_start=False)
 
     def stream_after(self, before: Sequence[int]) -> "TextStream":
-        return TextStream(self, before)
+        return TextStream(self.decode, before, _NEEDLESS_SPACES if self._record.drops_spaces else ())
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
@@ -64,24 +65,27 @@ class Tokenizer:
 
 
 class TextStream:
-    """The text that tokens add to those `before`.
+    """The text that tokens add to those `before`. Each of the `joined` phrases loses its spaces.
 
     A token's text may depend on the one before it, as in whether it starts with a space. So the tokens of the
     last piece are decoded again with the new ones.
     """
 
-    def __init__(self, tokenizer: Tokenizer, before: Sequence[int]) -> None:
-        self._decode = tokenizer.decode
+    def __init__(self, decode: Callable[[list[int]], str], before: Sequence[int], joined: Sequence[str]) -> None:
+        self._decode, self._joined = decode, joined
+        self._unfinished = (_PARTIAL, *(phrase[:end] for phrase in joined for end in range(1, len(phrase))))
         self._shown = list(before)
         self._waiting: list[int] = []
 
     def add(self, token: int, is_last: bool) -> str:
-        """Empty while a character whose bytes lie in several tokens waits for the last of them."""
+        """Empty while the next token may still change it, as when a character's bytes lie in several."""
         self._waiting.append(token)
         piece = self._decode(self._shown + self._waiting)[len(self._decode(self._shown)) :]
-        if not piece or (piece.endswith(_PARTIAL) and not is_last):
+        if not piece or (piece.endswith(self._unfinished) and not is_last):
             return ""
         self._shown, self._waiting = self._waiting, []
+        for phrase in self._joined:
+            piece = piece.replace(phrase, phrase.strip())
         return piece
 
 

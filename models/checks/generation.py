@@ -109,6 +109,7 @@ def main() -> int:
     parser.add_argument("--models", nargs="+", choices=names, default=names)
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     print(tables.header(["Model", "Build, s", "Tokens", "Equal"]), flush=True)
     is_wrong = False
     for name in arguments.models:

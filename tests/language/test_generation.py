@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 import doccc
 from doccc.runtime.text import Tokenizer
@@ -120,10 +121,14 @@ def test_a_chat_follows_its_template(built):
     assert "".join(built.model.generate(messages, 10)) == expected
 
 
-def test_a_character_of_several_tokens_comes_whole(built):
-    tokenizer = Tokenizer(built.model._prompts.language.text)
-    stream, tokens = tokenizer.stream_after(tokenizer.encode("é")), tokenizer.encode("a€😀")
-    assert [piece for token in tokens if (piece := stream.add(token, is_last=False))] == ["a", "€", "😀"]
+@pytest.mark.parametrize(
+    ("text", "drops_spaces", "pieces"),
+    [("a€😀 .", False, ["a", "€", "😀", " ", "."]), ("I 'm no .", True, ["I", "'m", " no", "."])],
+)
+def test_a_piece_waits_while_the_next_token_may_change_it(built, text, drops_spaces, pieces):
+    tokenizer = Tokenizer(replace(built.model._prompts.language.text, drops_spaces=drops_spaces))
+    stream, tokens = tokenizer.stream_after(tokenizer.encode("é")), tokenizer.encode(text)
+    assert [piece for token in tokens if (piece := stream.add(token, is_last=False))] == pieces
 
 
 def test_the_command_streams_text_and_then_prints_rates(built, monkeypatch):

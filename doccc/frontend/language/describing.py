@@ -44,11 +44,12 @@ def _text(origin: str) -> TextRecord | None:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if not tokenizer.is_fast:  # It is Python code, which a library cannot hold.
         return None
-    template = tokenizer.chat_template
+    template, probe = tokenizer.chat_template, tokenizer.encode("a .", add_special_tokens=False)
     return TextRecord(
         tokenizer=tokenizer.backend_tokenizer.to_str(),
         chat_template=(template.get("default") if isinstance(template, dict) else template) or "",
         special_tokens={name: str(token) for name, token in tokenizer.special_tokens_map.items()},
+        drops_spaces=tokenizer.decode(probe) != tokenizer.backend_tokenizer.decode(probe, False),
     )
 
 
