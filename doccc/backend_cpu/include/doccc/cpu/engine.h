@@ -17,6 +17,7 @@ struct Engine {
   Pages arena;           // the functions take turns in it
   size_t arena_bytes;
   Pages scratch;
+  size_t scratch_bytes;  // enough for every function, since the pool's threads keep theirs
   void** arguments;  // a job's arguments, and then their places
   int* fault_words;
 };
@@ -80,16 +81,15 @@ int open(Engine& engine) {
   engine.fault_words = static_cast<int*>(calloc(model.most_checks + 1, sizeof(int)));
   bool is_open = engine.layouts && engine.fault_words;
   int argument_count = 0;
-  size_t scratch_bytes = 0;
   for (int i = 0; is_open && i < model.function_count; ++i) {
     const Plan& plan = plan_of(engine, i);
     if (plan.argument_count > argument_count) argument_count = plan.argument_count;
-    if (plan.scratch_bytes > scratch_bytes) scratch_bytes = plan.scratch_bytes;
+    if (plan.scratch_bytes > engine.scratch_bytes) engine.scratch_bytes = plan.scratch_bytes;
     is_open = engine.layouts[i].open(plan.arena);
   }
   engine.arguments = static_cast<void**>(calloc(2 * argument_count + 1, sizeof(void*)));
-  if (!(is_open && engine.arguments && engine.scratch.allocate(scratch_bytes))) {
-    return refuse_workspace(scratch_bytes);
+  if (!(is_open && engine.arguments && engine.scratch.allocate(engine.scratch_bytes))) {
+    return refuse_workspace(engine.scratch_bytes);
   }
   for (int i = 0; i < model.function_count; ++i) {
     if (const int status = make_room(engine, i)) return status;
@@ -130,7 +130,7 @@ int run_model(Engine& engine, const Call& call, double* seconds, int last_region
   // The bits of a result must not depend on which thread computed it.
   const uint64_t callers_mode = float_mode();
   set_float_mode(kStandardFloatMode);
-  const bool has_run = thread_pool.run(job, engine.threads, engine.scratch.start, plan.scratch_bytes);
+  const bool has_run = thread_pool.run(job, engine.threads, engine.scratch.start, engine.scratch_bytes);
   set_float_mode(callers_mode);
   if (!has_run) return fail(DOCCC_OUT_OF_MEMORY, "cannot start %d threads; ask for fewer", engine.threads);
   if (job.is_cancelled) return report_cancelled();
