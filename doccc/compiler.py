@@ -39,6 +39,7 @@ from doccc.samples import blamed_on, digest_of, fitted
 from doccc.schedule.packed_tables import pack_tables
 from doccc.schedule.packing import Packer
 from doccc.schedule.scheduler import Plan, schedule
+from doccc.schedule.shared_weights import packed_alike
 from doccc.schedule.tied_tables import tie_tables
 from doccc.tuner.consult import Consultation, consult, store_state
 
@@ -58,11 +59,12 @@ def compile_model(
 
 
 @dataclass(frozen=True)
-class _Scheduled:
-    """One function, ready for the back end. `program` has its canonical regions."""
+class _Optimized:
+    """One function in canonical regions. `title` is its name if the library has several."""
 
+    title: str | None
     program: Program
-    plans: Sequence[Plan]
+    dump: Dump
     importing: ImportOptions
     directives: Directives
     tuner: Consultation
@@ -85,25 +87,25 @@ def _build(
     imported, sections = _imported(model, example_inputs, options, progress)
     shared_state({name: each.program.signature for name, each in imported.items()})  # refuses a mismatch
     directives = _directives(imported, options, backend)
-    has_several = len(imported) > 1
+    titles = {name: name if len(imported) > 1 else None for name in imported}
+    each = replace(options, tune=options.tune and options.tune / len(imported))
+    functions = {
+        name: _optimized(title, imported.pop(name), directives[name], each, backend, dump, progress)
+        for name, title in titles.items()
+    }
     with scratch_folder() as folder:
-        packer, functions = Packer(folder, len(imported) * len(backend.archs)), {}
-        each = replace(options, tune=options.tune and options.tune / len(imported))
-        for name in list(imported):
-            own = dump.of_function(name) if has_several else dump
-            with blaming(name if has_several else None):
-                functions[name] = _schedule(
-                    imported, name, directives[name], each, backend, packer, own, progress
-                )
-
+        plans = _packed_plans(functions, backend, folder)
+        for name, function in functions.items():  # frees the constants that were packed into others
+            functions[name] = replace(function, program=replace(function.program, constants={}))
         jobs = options.jobs or usable_cores()
         build = partial(backend.toolchain.build, folder=folder, cache=store, jobs=jobs, progress=progress)
-        plans = [function.plans for function in functions.values()]
-        objects = backend.build(plans, lambda units: export.record(units, build(dump.sources(units))))
+        objects = backend.build(
+            [*plans.values()], lambda units: export.record(units, build(dump.sources(units)))
+        )
         nodes = {name: function.program.node_names for name, function in functions.items()}
         warnings = warnings_by_function(directives, nodes)
         described = {
-            name: _described(function, emission, warnings[name], options, backend)
+            name: _described(function, plans[name], emission, warnings[name], options, backend)
             for (name, function), emission in zip(functions.items(), objects.functions, strict=True)
         }
         link_library(
@@ -138,47 +140,66 @@ def _imported(
     return {MAIN: Imported(program, importing)}, {}
 
 
-def _schedule(
-    waiting: dict[str, Imported],
-    name: str,
+def _optimized(
+    title: str | None,
+    function: Imported,
     directives: Directives,
     options: Options,
     backend: Backend,
-    packer: Packer,
     dump: Dump,
     progress: Progress | None,
-) -> _Scheduled:
-    """Takes the function out of `waiting`, so that its constants are freed as passes replace them."""
-    program, importing = waiting.pop(name)
-    program = dump.stage("import", program)
-    verify_phase(program, Phase.IMPORTED)
-    faulting, values = FaultingNodes(program), valid_values(program)
-    quantizer = _quantizer(program, options, progress)
-    program = optimize(
-        program, backend.limits, backend.multiply, dump.stage, directives, quantizer, options.weights
-    )
-    program = pack_tables(program)
-    tuner = consult(program, backend, options, progress)
-    plans = [
-        dump.plan("schedule", tie_tables(schedule(program, a, directives, tuner.schedules)))
-        for a in backend.architectures
-    ]
-    for plan in plans:
-        verify_phase(plan.program, Phase.SCHEDULED)
-    plans = [dump.plan("pack", packer.packed(plan)) for plan in plans]
-    program = replace(program, constants={})  # frees those that were packed into others
-    return _Scheduled(program, plans, importing, directives, tuner, quantizer.schemes, faulting, values)
+) -> _Optimized:
+    dump = dump if title is None else dump.of_function(title)
+    program, importing = function
+    del function  # so that constants are freed as passes replace them
+    with blaming(title):
+        program = dump.stage("import", program)
+        verify_phase(program, Phase.IMPORTED)
+        faulting, values = FaultingNodes(program), valid_values(program)
+        quantizer = _quantizer(program, options, progress)
+        program = optimize(
+            program, backend.limits, backend.multiply, dump.stage, directives, quantizer, options.weights
+        )
+        program = pack_tables(program)
+        tuner = consult(program, backend, options, progress)
+    return _Optimized(title, program, dump, importing, directives, tuner, quantizer.schemes, faulting, values)
+
+
+def _packed_plans(
+    functions: Mapping[str, _Optimized], backend: Backend, folder: Path
+) -> dict[str, list[Plan]]:
+    """Each function's plan for each architecture."""
+    packer = Packer(folder, len(functions) * len(backend.architectures))
+    plans: dict[str, list[Plan]] = {name: [] for name in functions}
+    for arch in backend.architectures:
+        alike = packed_alike({name: function.program for name, function in functions.items()}, arch)
+        scheduled = {}
+        for name, function in functions.items():
+            tuned = {**alike[name], **{key: own for key, own in function.tuner.schedules.items() if own}}
+            with blaming(function.title):
+                scheduled[name] = schedule(function.program, arch, function.directives, tuned)
+        for name, function in functions.items():
+            others = [plan for other, plan in scheduled.items() if other != name]
+            plan = function.dump.plan("schedule", tie_tables(scheduled[name], others))
+            verify_phase(plan.program, Phase.SCHEDULED)
+            plans[name].append(function.dump.plan("pack", packer.packed(plan)))
+    return plans
 
 
 def _described(
-    function: _Scheduled, emission: Emission, warnings: Sequence[str], options: Options, backend: Backend
+    function: _Optimized,
+    plans: Sequence[Plan],
+    emission: Emission,
+    warnings: Sequence[str],
+    options: Options,
+    backend: Backend,
 ) -> Function:
     program, tuner = function.program, function.tuner
     importing = replace(function.importing, dynamic_shapes=None)  # which holds PyTorch's own objects
     recorded = Options(options.target, options.precision, backend.archs, importing, weights=options.weights)
     report, appendix = describe_build(
         program,
-        function.plans,
+        plans,
         emission,
         function.directives,
         recorded,

@@ -92,7 +92,7 @@ def _packed_like(
     chosen: dict[ShapeBucket, Schedule[Any]] = {}
     for sizes in reversed(buckets):  # a large tile also serves sizes that do not fill it
         try:
-            narrow = anchor.match(_narrowed(whole.region, _largest(sizes)), whole.chip)
+            narrow = anchor.match(within_bucket(whole.region, sizes), whole.chip)
         except Illegal:  # as when it is empty
             continue
         ranked = anchor.candidates(narrow)
@@ -101,6 +101,11 @@ def _packed_like(
         times = {option: option.expected_time(narrow) or 0 for option in options}
         chosen[sizes] = next(option for option in times if times[option] <= _NEARLY * min(times.values()))
     return [(sizes, chosen.get(sizes, anchor)) for sizes in buckets]
+
+
+def within_bucket(region: Region, sizes: ShapeBucket) -> Region:
+    """The region, with ranges that end where the bucket does."""
+    return _narrowed(region, _largest(sizes))
 
 
 def dims_of(region: Region) -> set[Dim]:

@@ -4,7 +4,7 @@ A language model's head often multiplies by its own embedding table. Recipes pac
 which an element's address is an offset for its row plus one for its column. The gather looks both up.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeGuard
 
@@ -35,11 +35,12 @@ class _Panels:
     columns: Buffer
 
 
-def tie_tables(plan: Plan) -> Plan:
+def tie_tables(plan: Plan, others: Sequence[Plan] = ()) -> Plan:
+    """The product may also be one of the `others`, which are the library's other functions."""
     program = plan.program
     reads = [(region, read) for region in program.regions for nest in region.nests for read in nest.reads]
     tables = {read.buffer: read.step for _, read in reads if _takes_rows(read)}
-    finder, tied = _Finder(program), {}
+    finder, tied = _Finder(program, [other.program for other in others]), {}
     for table, width in tables.items():
         uses = ((region, read) for region, read in reads if read.buffer.name == table.name)
         is_free = all(
@@ -74,44 +75,46 @@ def _takes_rows(read: Load | Gather) -> TypeGuard[Gather]:
 class _Finder:
     """`constants` gathers the arrays behind the panels that it finds."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, others: Sequence[Program]) -> None:
         self.constants: dict[str, Array] = {}
-        self._program, self._names = program, Names(program)
+        self._program, self._others, self._names = program, others, Names(program)
 
     def panels_of(self, table: Buffer, width: int) -> _Panels | None:
         values = self._program.constants[table.name].reshape(-1, width)
-        for nest, read in self._packings(table):
-            source = self._program.constants[read.buffer.name]
+        owners = (self._program, *self._others)
+        for owner, (nest, read) in ((o, packing) for o in owners for packing in _packings(o, table)):
+            source = owner.constants[read.buffer.name]
             for is_transposed in (False, True):
                 laid_out = _as_table(source, values.shape, is_transposed)
                 if np.array_equal(laid_out[0], values[0]) and np.array_equal(laid_out, values):
                     places = _as_table(_places(nest, read), values.shape, is_transposed)
                     if offsets := _separated(places):
                         # Equal constants are merged later, so this copy takes no more room.
-                        elements = fold(nest, self._program.constants).reshape(-1)
+                        elements = fold(nest, owner.constants).reshape(-1)
                         return _Panels(self._store(elements, table.dtype), *map(self._store, offsets))
         return None
-
-    def _packings(self, table: Buffer) -> Iterator[tuple[Nest, Load]]:
-        """How kernels get the other constants of the table's size and type: reordered, or as they are."""
-        for nest in self._program.nests:
-            for read in (read for read in nest.reads if isinstance(read, Load)):
-                source = read.buffer
-                is_alike = (source.dtype, source.size) == (table.dtype, table.size)
-                if not (is_alike and source.name in self._program.constants):
-                    continue
-                if nest.buffer.space is not Space.CONSTANT:
-                    axes = axes_for(source.shape)
-                    whole = define("", axes, source[axes], Space.CONSTANT, source.dtype)
-                    assert isinstance(whole.value, Load)
-                    yield whole, whole.value
-                elif nest.value is read and nest.buffer.dtype is table.dtype:
-                    yield nest, read
 
     def _store(self, values: Array, dtype: DType = DType.I32) -> Buffer:
         buffer = Buffer(self._names.fresh("table"), (values.size,), dtype, Space.CONSTANT)
         self.constants[buffer.name] = values
         return buffer
+
+
+def _packings(program: Program, table: Buffer) -> Iterator[tuple[Nest, Load]]:
+    """How kernels get the other constants of the table's size and type: reordered, or as they are."""
+    for nest in program.nests:
+        for read in (read for read in nest.reads if isinstance(read, Load)):
+            source = read.buffer
+            is_alike = (source.dtype, source.size) == (table.dtype, table.size)
+            if not (is_alike and source.name in program.constants):
+                continue
+            if nest.buffer.space is not Space.CONSTANT:
+                axes = axes_for(source.shape)
+                whole = define("", axes, source[axes], Space.CONSTANT, source.dtype)
+                assert isinstance(whole.value, Load)
+                yield whole, whole.value
+            elif nest.value is read and nest.buffer.dtype is table.dtype:
+                yield nest, read
 
 
 def _as_table(source: Array, shape: tuple[int, ...], is_transposed: bool) -> Array:

@@ -18,6 +18,7 @@ from doccc.errors import InputError
 from tests.backend_cuda.host import has_real_gpu
 from tests.frontend.torch_support import normal
 from tests.runtime.programs import build_program
+from tests.support.accuracy import error_between
 
 W = normal(32, 32) / 6
 GRAPHS = {
@@ -166,3 +167,26 @@ def test_the_commands_take_functions(cli):
     assert again.err.count("matches nothing") == 1
     assert "function many" in again.err
     assert "its default schedule" not in again.err
+
+
+class Head(nn.Module):
+    """It looks its tokens up in the table, or multiplies its rows by it."""
+
+    def __init__(self, table):
+        super().__init__()
+        self.table = nn.Parameter(table, requires_grad=False)
+
+    def forward(self, x):
+        return x @ self.table.T if x.is_floating_point() else self.table[x]
+
+
+@pytest.mark.parametrize("weights", [None])
+def test_weights_are_stored_once_for_any_number_of_rows(weights):
+    table = normal(4096, 256)
+    examples = {"embed": torch.tensor([5, 4095]), "one": normal(1, 256), "many": normal(200, 256)}
+    model = doccc.compile({name: (Head(table), x) for name, x in examples.items()}, weights=weights)
+
+    assert model.path.stat().st_size < 1.4 * table.numel() * (0.5625 if weights else 4)
+    for name, x in examples.items():
+        error = error_between(model.functions[name](x), Head(table)(x))
+        assert error < (0.2 if weights else 1e-5)
