@@ -13,7 +13,7 @@ from doccc.errors import InputError
 from doccc.frontend.custom import OPERATORS
 from doccc.frontend.language import is_checkpoint
 from doccc.frontend.model_files import ONNX_SUFFIXES, checked, unknown_kind
-from doccc.frontend.scripts import call_function
+from doccc.frontend.scripts import call_function, needs_torch
 from doccc.ir.printer import program_text
 from doccc.ir.program import Program
 from doccc.options import ImportOptions
@@ -64,7 +64,7 @@ def load_model(model: Any, example_inputs: Any, options: ImportOptions) -> Any:
     try:
         from doccc.frontend.torch import exporting
     except ModuleNotFoundError as error:
-        raise InputError(f"this model needs PyTorch: pip install 'doccc[torch]' ({error})") from error
+        raise needs_torch(error) from error
     return exporting.exported(exporting.load(path) if path else model, example_inputs, options)
 
 

@@ -30,6 +30,7 @@ def import_functions(models: Mapping[str, Any], options: ImportOptions) -> dict[
         model, examples = models[name] if isinstance(models[name], tuple) else (models[name], None)
         with blaming(name):
             loaded[name] = load_model(model, examples, own[name])
+    programs |= {name: loaded.pop(name) for name in list(loaded) if isinstance(loaded[name], Program)}
     exported = {name: model for name, model in loaded.items() if is_exported(model)}
     files = {name: model for name, model in loaded.items() if name not in exported}
     require(

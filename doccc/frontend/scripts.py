@@ -29,6 +29,10 @@ def call_function(file: Path, name: str) -> Any:
         return function()
 
 
+def needs_torch(error: ModuleNotFoundError) -> InputError:
+    return InputError(f"this model needs PyTorch: pip install 'doccc[torch]' ({error})")
+
+
 @contextmanager
 def _running(file: Path, what: str) -> Iterator[None]:
     """The user's code may import its neighbours, and may raise anything."""
@@ -39,6 +43,8 @@ def _running(file: Path, what: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name in ("torch", None):
+            raise needs_torch(error) from error
         summary = str(error).strip().partition("\n")[0]
         raise InputError(f"{what} failed: {type(error).__name__}: {summary}") from error
     finally:

@@ -16,6 +16,7 @@ from doccc.errors import DeviceError, InputError
 from doccc.runtime.arrays import ELSEWHERE, HOST, NUMPY, Framework, GpuFramework, framework_of
 from doccc.runtime.library import Context, Function, Library, ffi
 from doccc.runtime.metadata import SignatureRecord, TensorRecord
+from doccc.runtime.numbers import as_input
 from doccc.runtime.shapes import Resolver, Shape, spell_shape
 from doccc.runtime.state import State
 
@@ -131,7 +132,13 @@ class Session:
         shapes = []
         sources: list[Any] = []  # None for an input that must be copied, once its shape is known to be right
         for tensor, array in zip(self._inputs, inputs, strict=True):
-            place, address = self._check("input", tensor, array)
+            try:
+                place, address = self._check("input", tensor, array)
+            except InputError:
+                if as_input(tensor, array) is array:
+                    raise
+                inputs = list(map(as_input, self._inputs, inputs))
+                return self._call(inputs, out, framework, device, stream, action, state, seed)
             sources.append(address if place == device else None)
             shapes.append(array.shape)
         for position in self._written:

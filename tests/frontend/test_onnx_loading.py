@@ -160,6 +160,7 @@ def test_all_unsupported_operators_are_listed_at_once():
     assert str(caught.value).splitlines()[1:] == [
         "  SequenceMap (it loops over a sequence): 'y'",
         "  local.Magic: 'a', 'b'",
+        "Define one as a NumPy function with @doccc.operator, and give its file with --operators",
     ]
 
 

@@ -29,7 +29,7 @@ def traced(function, *arguments, bounds=None, **keywords):
     return trace(function, arguments, keywords, ImportOptions(bounds=bounds or {}))
 
 
-def interpreted(function, *arguments, **keywords):
+def interpreted(function, *arguments, passes=lambda program: program, **keywords):
     found, leaves = traced(function, *arguments, **keywords), []
     keywords.pop("bounds", None)
     key_of((arguments, keywords), leaves)
@@ -44,7 +44,7 @@ def interpreted(function, *arguments, **keywords):
             view_of(array, binding.offset if is_array else 0, port.dtype.numpy, port.shape, strides)
         )
     dims = {dim.name: int(leaves[leaf]) for leaf, dim in found.inputs.dims.items()}
-    return _assembled(found.result, leaves, run(found.program, inputs, dims))
+    return _assembled(found.result, leaves, run(passes(found.program), inputs, dims))
 
 
 def _assembled(result, leaves, outputs):

@@ -98,7 +98,7 @@ class Loop:
         if parts.test:
             goes_on = parts.test()
             if self._node in self._b.assumptions.unrolled and not isinstance(goes_on, Const):
-                self._b.need_known(Scalar(goes_on, BOOL), "the length of a loop that must be unrolled")
+                self._b.need_known(Scalar(goes_on, BOOL), "this loop decides a shape or a list, so its length")
             self._leave_unless(goes_on)
         with flow.inside(Block(self._live)) as continued:
             self._frame.loops.append((self._exit, continued))
@@ -147,7 +147,7 @@ class Loop:
             self._forget_contents()
         else:
             growing = next(name for name in forms if forms[name] != earlier[name])
-            b.assumptions.make_known([self._node])
+            b.assumptions.make_known([self._node] if self._parts.series else [])
             raise InputError(f"{growing!r} grows in each iteration: make it at its full size, and fill it")
         if ends is not None:
             self._store(slots, entered)

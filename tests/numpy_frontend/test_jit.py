@@ -1,0 +1,179 @@
+"""`doccc.jit` and `doccc.compile`, through real libraries."""
+
+import linecache
+import pickle
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import doccc
+from doccc import compiler
+from tests.numpy_frontend.support import assert_like_numpy, assert_same, uniform
+
+
+def through(jitted):
+    return lambda _, *arguments, **keywords: jitted(*arguments, **keywords)
+
+
+def relax(sweeps, count, x, z, rate=0.5, *, turn=1j):
+    for _ in range(sweeps):
+        for i in range(1, count):
+            x[i] += rate * x[i - 1]
+    z *= turn
+    return x, x[::-2], z[x > 1] + 1, x.sum(), {"twice": 2 * sweeps, "turn": None}
+
+
+@pytest.fixture(scope="module")
+def jitted(target):
+    return doccc.jit(target=target)(relax)
+
+
+def test_other_bounds_and_floats_need_no_other_library(jitted):
+    for sweeps, count, rate in (2, 6, 0.25), (0, 3, -1.0), (9, 0, 2.0), (3, 5, 0.1):
+        arguments = sweeps, count, uniform(6), uniform(6, dtype=complex), rate
+        assert_like_numpy(relax, *arguments, turn=rate + 1j, through=through(jitted))
+    assert len(jitted.models) == 1
+
+
+def test_an_argument_comes_back_as_itself_or_as_a_view(jitted):
+    x = uniform(6)
+    same, backwards, *_ = jitted(1, 6, x, uniform(6, dtype=complex), 0.5, turn=1j)
+    backwards[0] = 7
+    assert same is x
+    assert x[-1] == 7
+
+
+def test_a_read_only_array_is_not_written(jitted):
+    x = uniform(6)
+    x.flags.writeable = False
+    with pytest.raises(doccc.InputError, match="writes to 'x', which is read-only"):
+        jitted(1, 6, x, uniform(6, dtype=complex), 0.5, turn=1j)
+
+
+def test_threads_may_call_at_once(jitted):
+    def check(sweeps):
+        arguments = sweeps, 6, uniform(6), uniform(6, dtype=complex), 0.5
+        assert_like_numpy(relax, *arguments, turn=1j, through=through(jitted))
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(check, range(12)))
+
+
+def test_another_process_takes_the_library_from_the_cache(jitted, monkeypatch):
+    arguments = 2, 6, uniform(6), uniform(6, dtype=complex), 0.5
+    assert_like_numpy(relax, *arguments, turn=1j, through=through(jitted))
+    monkeypatch.setattr(compiler, "_build", None)
+    assert_like_numpy(relax, *arguments, turn=1j, through=through(pickle.loads(pickle.dumps(jitted))))
+
+
+def add_into(a, b):
+    for i in range(len(a)):
+        a[i] += b[i]
+
+
+def test_arguments_that_start_to_overlap_get_another_library():
+    jitted = doccc.jit(add_into)
+    for first, second in (slice(0, 4), slice(5, 9)), (slice(1, 5), slice(0, 4)), (slice(0, 4), slice(5, 9)):
+        ours, theirs = uniform(9), uniform(9)
+        jitted(ours[first], ours[second])
+        add_into(theirs[first], theirs[second])
+        assert_same(ours, theirs)
+    assert len(jitted.models) == 2
+
+
+def count_until(x, places, counts):
+    for place in places:
+        counts[place] += 1
+    i = 0
+    while x[i] > 0:
+        i += 1
+    return i
+
+
+def test_an_index_out_of_range_is_an_error_and_no_stray_write(target):
+    jitted, memory, line = (
+        doccc.jit(count_until, target=target),
+        np.zeros(9),
+        count_until.__code__.co_firstlineno,
+    )
+    assert jitted(np.array([1.0, 0]), np.array([-3, 2]), memory[3:6]) == 1
+    for x, places, offset in ([1.0, 0], [0, 3], 2), ([1.0, 0], [-4, 0], 2), ([1.0, 1], [0, 0], 4):
+        with pytest.raises(IndexError, match=rf"out of range.*test_jit.py:{line + offset}") as caught:
+            jitted(np.array(x), np.array(places), memory[3:6])
+        assert isinstance(caught.value, doccc.InputError)
+    assert not memory[:3].any()
+    assert not memory[6:].any()
+
+
+def test_a_function_in_a_notebook_follows_its_globals(monkeypatch):
+    """A notebook keeps each cell's text in `linecache`, under a name that is no file."""
+    scope = {"np": np, "doccc": doccc}
+
+    def run_cell(text):
+        name = f"<cell {len(linecache.cache)}>"
+        monkeypatch.setitem(linecache.cache, name, (len(text), None, text.splitlines(True), name))
+        exec(compile(text, name, "exec"), scope)
+
+    run_cell("scale, table = 2.0, np.ones(3)\ndef helper(x): return x + 1\n")
+    run_cell("@doccc.jit\ndef f(x):\n    return helper(x) * scale + table\n")
+    x = np.arange(3.0)
+    for change, builds in ("", 1), ("table[1] = 5", 1), ("def helper(x): return x - 1\n", 2):
+        run_cell(change)
+        assert_same(scope["f"](x), scope["f"].python_function(x))
+        assert len(scope["f"].models) == builds
+    run_cell("del scale")
+    with pytest.raises(doccc.InputError, match="'scale' is not defined"):
+        scope["f"](x)
+
+
+def scale_and_sum(n, x, z, factor):
+    for i in range(n):
+        x[i] *= factor
+    return x.sum(), z * z
+
+
+def test_compile_gives_a_library_and_a_header(tmp_path):
+    x, z = uniform(5), uniform(2, dtype=complex)
+    doccc.compile(
+        doccc.jit(scale_and_sum), (5, x, z, 2.0), output=tmp_path / "f.so", output_names=["total", "square"]
+    )
+    model, before = doccc.load(tmp_path / "f.so"), x.copy()
+    total, square = model(3, x, z, 10)
+    assert_same((total[()], square.view(complex)[:, 0]), scale_and_sum(3, before, z, 10.0))
+    assert_same(x, before)
+    assert re.search(r"(?s)\bn\b.*\bx\b.*\bfactor\b.*\btotal\b", (tmp_path / "f.h").read_text())
+    with pytest.raises(doccc.InputError, match=r"built for n in 0\.\.5"):
+        model(6, x, z, 1.0)
+
+
+def test_the_command_compiles_what_a_file_returns(cli, tmp_path):
+    lines = ["import numpy as np", "def f(x): return np.sort(x)", "def make(): return f, (np.ones(3),)"]
+    (tmp_path / "m.py").write_text("\n".join(lines))
+    assert cli("compile", "m.py:make").status == 0
+    assert_same(doccc.load("make.so")(np.array([2.0, 3, 1])), np.array([1.0, 2, 3]))
+
+
+@pytest.mark.gpu
+def test_cupy_arrays_stay_on_the_gpu():
+    cupy = pytest.importorskip("cupy")
+    jitted, table = doccc.jit(relax), uniform(7)[::-1]
+    for sweeps, rate in (2, 0.25), (3, 0.25), (1, 0.5):
+        x, z = uniform(12), uniform(6, dtype=complex)
+        ours = cupy.asarray(x), cupy.asarray(z)
+        got = jitted(sweeps, 6, ours[0][::2], ours[1], rate)
+        expected = relax(sweeps, 6, x[::2], z, rate)
+        assert_same([each.get()[()] for each in (*got[:4], *ours)], [*expected[:4], x, z])
+        assert got[4] == expected[4]
+    assert [model.target for model in jitted.models] == ["cuda"]
+    assert_same(doccc.jit(lambda x: x + table[:6])(cupy.ones(6)).get(), 1 + table[:6])
+    with pytest.raises(IndexError):
+        doccc.jit(count_until)(cupy.zeros(2), cupy.array([0, 3]), cupy.zeros(3))
+
+
+def test_a_wrong_keyword_or_function_is_refused_at_once():
+    with pytest.raises(doccc.InputError, match="no keyword 'nopython'"):
+        doccc.jit(nopython=True)
+    with pytest.raises(doccc.InputError, match="written in Python"):
+        doccc.jit(np.sin)
