@@ -19,6 +19,7 @@ from models.zoo.generators import seeded
 from tests.language.support import byte_tokenizer, greedy
 from tests.support.commands import cli as command
 
+ROOT = Path(__file__).parents[2]
 CONTEXT = 60
 PROMPT = [5, 80, 211, 7, 99, 41, 12, 160, 33, 250, 18]
 ENDING = [9, 9, 100]  # a prompt whose answer soon reaches the end token
@@ -150,8 +151,17 @@ def test_generating_needs_no_framework(built):
     subprocess.run([sys.executable, "-c", program, built.path], check=True)
 
 
+def test_the_examples_of_the_manual(built, monkeypatch, capsys):
+    monkeypatch.chdir(built.path.parent)
+    names = {"doccc": doccc}
+    for example in re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/language.md").read_text(), re.S | re.M):
+        exec(example, names)
+    assert capsys.readouterr().out
+    assert names["summary"] == "".join(built.model.generate("A long report. " * 3 + "In short,", 8))
+
+
 def test_the_c_example(built, tmp_path):
-    source, program = Path(__file__).parents[2] / "examples/generate.c", tmp_path / "generate"
+    source, program = ROOT / "examples/generate.c", tmp_path / "generate"
     folder = built.path.parent
     flags = "-std=c99", "-Wall", "-Werror", f"-I{folder}", f"-Wl,-rpath,{folder}"
     subprocess.run(["cc", *flags, source, built.path, "-o", program], check=True)
