@@ -9,6 +9,7 @@ from doccc.backend_cuda.constants import HOPPER, INCLUDE, SIDE_STREAMS
 from doccc.backend_cuda.dependent_launch import concurrent_groups, unchanged_inputs, with_roles
 from doccc.backend_cuda.emit.host import Executable, host_source, lengths_on_device
 from doccc.backend_cuda.emit.kernel import emit_kernel
+from doccc.backend_cuda.merging import merge_kernels
 from doccc.backend_cuda.recipes import RECIPES
 from doccc.backend_cuda.remarks import accounts_of
 from doccc.codegen.backend import Compile, Emission, Objects, label_of
@@ -49,6 +50,7 @@ class CudaBackend:
                 prefers_unsigned=False,
                 fuses_crops=True,
                 launch_cost=_LAUNCH_COST,
+                merge_kernels=merge_kernels,
             )
             for chip in self._chips
         ]

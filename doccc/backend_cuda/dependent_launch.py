@@ -73,7 +73,8 @@ def _places(launches: Sequence[Launch]) -> Iterator[Alternatives]:
     for _, region in groupby(launches, lambda launch: launch.region):
         variants = [list(own) for _, own in groupby(region, lambda launch: launch.sizes)]
         for alternatives in zip_longest(*variants):
-            yield Alternatives([launch for launch in alternatives if launch], all(alternatives))
+            own = [launch for launch in alternatives if launch]
+            yield Alternatives(own, all(alternatives) and not own[0].has_empty_sibling)
 
 
 def _holds_back_the_next(launch: Launch) -> bool:

@@ -1,5 +1,6 @@
 """The whole check, from top to bottom."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,6 +19,7 @@ from doccc.directives.reading import read_directives
 from doccc.errors import InputError
 from doccc.frontend import import_model, load_model
 from doccc.ir.accuracy import error_of, rounds_to_codes, tolerance_of
+from doccc.ir.buckets import TIMES
 from doccc.ir.nests import Source
 from doccc.ir.program import Program
 from doccc.ir.types import Array
@@ -90,7 +92,8 @@ def compare(metadata: Metadata, model: Any, make_inputs: MakeInputs) -> Comparis
 
         hashes = [region["hash"] for region in library.report["regions"]]
         peek = partial(_peek, library, appendix, inputs)
-        finding = first_wrong_region(program, hashes, peek, inputs, dims, tolerance)
+        unstored = {region["id"] for region in library.report["regions"] if not _is_stored(region, dims)}
+        finding = first_wrong_region(program, hashes, peek, inputs, dims, tolerance, unstored)
     if finding is None:
         values = run_reference(source, inputs, with_values=True).values
         node = first_misread_node(imported, values, inputs, dims, tolerance, has_codes)
@@ -109,6 +112,16 @@ def _imported(source: Any, options: ImportOptions, metadata: Metadata) -> Progra
             spelled = (", ".join(f"{t.dtype}{list(t.shape)}" for t in tensors) for tensors in (mine, other))
             raise InputError(f"the library is another model's: its {role} are {', and not '.join(spelled)}")
     return program
+
+
+def _is_stored(region: Mapping[str, Any], dims: Mapping[str, int]) -> bool:
+    def size_of(name: str) -> int:
+        return dims[name] if name in dims else math.prod(dims[factor] for factor in name.split(TIMES))
+
+    def runs(variant: Mapping[str, Any]) -> bool:
+        return all(low <= size_of(name) <= high for name, (low, high) in variant["dims"].items())
+
+    return all(variant.get("stored", True) or not runs(variant) for variant in region["variants"])
 
 
 def _peek(

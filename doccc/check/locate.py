@@ -5,7 +5,7 @@ is interpreted on what the library's own kernels left in memory, and compared wi
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,8 +39,12 @@ def first_wrong_region(
     inputs: Sequence[Array],
     dims: Mapping[str, int],
     tolerance: float,
+    unstored: Container[int] = (),
 ) -> Finding | None:
-    """`program` is the model's canonical one, and `hashes` are those of the library's regions."""
+    """`program` is the model's canonical one, and `hashes` are those of the library's regions.
+
+    The results of the regions in `unstored` never reach memory, so a fault in one shows in its reader.
+    """
     machine = machine_for(program, inputs, dims)
     has_codes = rounds_to_codes(program)
     subviews = {subview.buffer.name for subview in program.subviews}  # what a loop carries has no fixed place
@@ -54,7 +58,7 @@ def first_wrong_region(
         machine.execute(region.body)
         machine.forget(buffer for buffer in region.buffers if buffer.is_private)
         for number, buffer in enumerate(region.outputs):
-            if buffer.name in subviews:
+            if buffer.name in subviews or position in unstored:
                 continue
             wanted = machine.view(buffer)
             actual = machine.memory[buffer.name] = peek(position, number, wanted)

@@ -66,6 +66,7 @@ class Launch:
     arguments: tuple[Buffer, ...]
     region: int
     sizes: ShapeBucket = ()
+    has_empty_sibling: bool = False  # whether its region launches nothing at some other sizes
 
     @property
     def written(self) -> set[str]:
@@ -78,10 +79,11 @@ def launches_of(plan: Plan) -> list[Launch]:
     launches = []
     for position, (region, variants) in enumerate(zip(plan.program.regions, plan.variants, strict=True)):
         owners = (variant for variant in variants for _ in range(variant.loops))
+        has_empty = not all(variant.loops for variant in variants)
         for statement, variant in zip(region.body, owners, strict=True):
             (loop,), originals = anonymous([statement])
             assert isinstance(loop, Loop), "constants are packed before kernels are made"
             kernel = kernels.setdefault(Kernel(loop, variant.schedule), Kernel(loop, variant.schedule))
             arguments = tuple(originals[parameter.name] for parameter in kernel.parameters)
-            launches.append(Launch(kernel, arguments, position, variant.sizes))
+            launches.append(Launch(kernel, arguments, position, variant.sizes, has_empty))
     return launches

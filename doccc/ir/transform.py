@@ -3,10 +3,11 @@
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from doccc.ir.addressing import extents, guard_of, ravel, unravel
 from doccc.ir.expr import Apply, Buffer, Expr, Gather, Load, Space, holds, load, primitive, where
-from doccc.ir.index import Axis, Index, axes_of, product, substitute
+from doccc.ir.index import Axis, Dim, Index, axes_of, product, substitute
 from doccc.ir.nests import Nest, Source
 from doccc.ir.operations import Op, identity
 from doccc.ir.primitives import RowFunction
@@ -156,6 +157,32 @@ def map_nests(body: Iterable[Stmt], change: Callable[[Nest], Nest]) -> tuple[Stm
         )
 
     return tuple(map(changed, body))
+
+
+def substitute_in(body: Iterable[Stmt], mapping: Mapping[Axis, Index]) -> tuple[Stmt, ...]:
+    """The statements with other values for the axes of enclosing loops, on which no extent depends."""
+
+    def with_arguments(statement: Stmt) -> Stmt:
+        if isinstance(statement, Loop):
+            return replace(statement, body=tuple(map(with_arguments, statement.body)))
+        if isinstance(statement, Nest):
+            return statement
+        assert not statement.coordinates
+        arguments = ((name, tuple(substitute(i, mapping) for i in own)) for name, own in statement.arguments)
+        return replace(statement, arguments=tuple(arguments))
+
+    return map_nests(map(with_arguments, body), lambda nest: reindex(nest, mapping, nest.axes, nest.over))
+
+
+def at_sizes(region: Region, sizes: Mapping[Dim, int]) -> Region:
+    """A region of plain nests at these sizes, with no axes of extent one. Its buffers keep their sizes."""
+    mapping: dict[Any, Index] = dict(sizes.items())
+    order = []
+    for axis in dict.fromkeys(axis for nest in region.nests for axis in nest.all_axes):
+        narrow = Axis(axis.name, substitute(axis.extent, mapping))
+        mapping[axis] = 0 if narrow.extent == 1 else narrow
+        order.append(narrow)
+    return Region(tuple(restate(nest, mapping, order) for nest in region.nests))
 
 
 def replace_buffers_in(body: Iterable[Stmt], buffers: Mapping[str, Buffer]) -> tuple[Stmt, ...]:

@@ -121,6 +121,8 @@ def _region(entry: _Entry, listing: RegionListing, dims: Mapping[str, list[int]]
                 "max_registers": variant.schedule.max_registers or None,
                 "source": variant.source,
                 **variant.evidence,
+                **({} if variant.merged_into is None else {"merged_into": variant.merged_into}),
+                **({} if variant.is_stored else {"stored": False}),
                 "registers": max((a.registers for a in variant.accounts if a.registers), default=None),
             }
             for variant in entry.variants
@@ -168,7 +170,8 @@ def _appendix(
 
 
 def _place(memory: MemoryPlan, buffer: Buffer) -> tuple[str, int]:
-    return memory.places[buffer.name].home, memory.places[buffer.name].offset
+    place = memory.places.get(buffer.name)
+    return (place.home, place.offset) if place else ("none", 0)
 
 
 def _remarks(entries: Sequence[_Entry], of_passes: Sequence[Remark]) -> list[dict[str, Any]]:
@@ -224,6 +227,10 @@ def _of_variant(entry: _Entry, variant: _Variant) -> Iterator[Remark]:
     if "gain" in variant.evidence:
         message += ", measured at {gain} times the default's speed".format_map(variant.evidence)
     yield Remark("analysis", "schedule", message, None)
+    if variant.merged_into is not None:
+        message = f"for one row, it runs in the kernel of region {variant.merged_into}"
+        yield Remark("passed", "fuse", message, None)
+        return
     if entry.region.rows and len(variant.accounts) > 1:
         yield Remark("analysis", "schedule", f"takes {len(variant.accounts)} kernels", None)
     for account in () if entry.region.rows else variant.accounts[:-1]:

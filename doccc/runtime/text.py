@@ -71,7 +71,9 @@ class TextStream:
     last piece are decoded again with the new ones.
     """
 
-    def __init__(self, decode: Callable[[list[int]], str], before: Sequence[int], joined: Sequence[str]) -> None:
+    def __init__(
+        self, decode: Callable[[list[int]], str], before: Sequence[int], joined: Sequence[str]
+    ) -> None:
         self._decode, self._joined = decode, joined
         self._unfinished = (_PARTIAL, *(phrase[:end] for phrase in joined for end in range(1, len(phrase))))
         self._shown = list(before)

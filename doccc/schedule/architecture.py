@@ -1,13 +1,16 @@
 """One architecture of a library, with all that scheduling needs to know of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import TYPE_CHECKING, Any, Generic
 
 from doccc.ir.kinds import Attention, Contraction
-from doccc.ir.program import Region
+from doccc.ir.program import Program, Region
 from doccc.schedule.problems import Chip
 from doccc.schedule.recipe import Schedule, matches
+
+if TYPE_CHECKING:
+    from doccc.schedule.scheduler import Plan
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Architecture(Generic[Chip]):
     fuses_crops: bool = False
     launch_cost: int = 1 << 13  # the elements at which a map makes one test while a launch starts
     other_chips: Sequence[Chip] = ()  # those of the library's other architectures, which get the same regions
+    # The last step of scheduling. It is given the canonical program, its plan and the chip.
+    merge_kernels: Callable[[Program, "Plan", Chip], "Plan"] | None = None
 
     @property
     def skips_unread(self) -> bool:

@@ -23,7 +23,8 @@ _MOST_HELD_BYTES = 1 << 26
 def pack_constants(plan: Plan) -> Plan:
     """Runs the nests that write constants. Each constant is then named by its bytes, so equal ones merge."""
     packed: dict[str, Array] = {}
-    regions = [_with_packed(region, plan.program.constants, packed) for region in plan.program.regions]
+    known: dict[Nest, Array] = {}
+    regions = [_with_packed(region, plan.program.constants, packed, known) for region in plan.program.regions]
     return replace(plan, program=replace(plan.program, regions=tuple(regions), constants=packed))
 
 
@@ -57,7 +58,10 @@ class Packer:
         }
 
 
-def _with_packed(region: Region, given: Mapping[str, Array], packed: dict[str, Array]) -> Region:
+def _with_packed(
+    region: Region, given: Mapping[str, Array], packed: dict[str, Array], known: dict[Nest, Array]
+) -> Region:
+    """`known` has the nests that gave the `packed` constants, for the regions that repeat one."""
     constants = {buffer.name: given[buffer.name] for buffer in region.buffers if buffer.name in given}
     distinct: dict[Nest, Buffer] = {}  # a region's variants mostly pack alike
     twins: dict[str, Buffer] = {}
@@ -68,13 +72,17 @@ def _with_packed(region: Region, given: Mapping[str, Array], packed: dict[str, A
             body.append(statement)
             continue
         buffer = statement.buffer
-        first = distinct.setdefault(replace(statement, buffer=replace(buffer, name="")), buffer)
-        if first == buffer:
-            constants[buffer.name] = fold(statement, constants)
+        nameless = replace(statement, buffer=replace(buffer, name=""))
+        if (first := distinct.setdefault(nameless, buffer)) == buffer:
+            constants[buffer.name] = known[nameless] if nameless in known else fold(statement, constants)
         else:
             twins[buffer.name] = first
     used = (buffer for buffer in Region(tuple(body)).buffers if buffer.space is Space.CONSTANT)
-    return Region(replace_buffers_in(body, {b.name: _stored(b, constants, packed) for b in used}))
+    stored = {buffer.name: _stored(buffer, constants, packed) for buffer in used}
+    for nest, buffer in distinct.items():
+        if buffer.name in stored:
+            known[nest] = packed[stored[buffer.name].name].reshape(constants[buffer.name].shape)
+    return Region(replace_buffers_in(body, stored))
 
 
 def _stored(buffer: Buffer, constants: Mapping[str, Array], packed: dict[str, Array]) -> Buffer:

@@ -1,7 +1,7 @@
 """Schedules all regions of a program in one step."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from types import MappingProxyType
 from typing import Any
@@ -23,13 +23,19 @@ NOT_TUNED: TunedSchedules = MappingProxyType({})
 
 @dataclass(frozen=True)
 class Variant:
-    """A region's schedule at some sizes, and how many of the region's parallel loops are its own."""
+    """A region's schedule at some sizes, and how many of the region's parallel loops are its own.
+
+    It has none if it was `merged_into` the kernel of the region at that position. A merged kernel may pass a
+    region's result on without storing it.
+    """
 
     schedule: Schedule[Any]
     source: str
     sizes: ShapeBucket
     loops: int
     evidence: Mapping[str, object]
+    merged_into: int | None = field(default=None, kw_only=True)
+    is_stored: bool = field(default=True, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -55,7 +61,8 @@ def schedule(
         place = f"{program.regions[position].title(position)} on {arch.name}"
         return selector.choices(region, selections[position], place, tuned.get((arch.name, position), ()))
 
-    return apply_choices(program, arch, choose)
+    plan = apply_choices(program, arch, choose)
+    return arch.merge_kernels(program, plan, arch.chip) if arch.merge_kernels else plan
 
 
 def apply_choices(
@@ -79,7 +86,7 @@ def apply_choices(
         numbers: dict[Schedule[Any], int] = {}
         for sizes, chosen, source, evidence in choose(position, Region(body)):
             result = applied(Region(body), chosen)
-            statements += _named(result, originals, names, numbers.setdefault(chosen, len(numbers)))
+            statements += with_own_buffers(result, originals, names, numbers.setdefault(chosen, len(numbers)))
             loops = sum(isinstance(statement, Loop) for statement in result.body)
             own.append(Variant(chosen, source, sizes, loops, evidence))
         regions.append(Region(tuple(statements)))
@@ -87,7 +94,9 @@ def apply_choices(
     return Plan(arch.name, program.with_regions(regions), tuple(variants))
 
 
-def _named(scheduled: Region, originals: Mapping[str, Buffer], names: Names, number: int) -> tuple[Stmt, ...]:
+def with_own_buffers(
+    scheduled: Region, originals: Mapping[str, Buffer], names: Names, number: int = 0
+) -> tuple[Stmt, ...]:
     """The body over the program's buffers. Locals are told apart by `number`, so equal kernels stay equal."""
     buffers = dict(originals)
     for buffer in scheduled.buffers:

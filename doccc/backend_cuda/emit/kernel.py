@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from doccc.backend_cuda.emit.loops import LoopPrinter
 from doccc.backend_cuda.emit.nests import exchanged_bytes
-from doccc.backend_cuda.emit.packed import emit_prefetch
 from doccc.backend_cuda.emit.ping_pong import PingPong
 from doccc.backend_cuda.emit.specialized import Specialized, tma_copies
 from doccc.backend_cuda.emit.statements import Statements
@@ -16,7 +15,6 @@ from doccc.codegen.c_index import c_index
 from doccc.codegen.c_text import C_TYPES, Writer
 from doccc.codegen.faults import Test
 from doccc.codegen.launches import Kernel
-from doccc.codegen.packed import is_packed
 from doccc.ir.addressing import dims_in
 from doccc.ir.index import Axis, Dim, Index
 from doccc.ir.threads import ThreadLayout
@@ -58,11 +56,9 @@ def emit_kernel(kernel: Kernel, growing: Set[Dim] = frozenset()) -> Emitted:
         statements = Statements(context)
         statements.reserve(exchanged_bytes(layout, kernel.region.nests))
         _bind_block(context, loop.axis)
-        for tile in filter(is_packed, loop.body):
-            emit_prefetch(context, tile)
         statements.declare_locals(loop.body)
         statements.declare_shared_arrays(loop.body)
-        statements.emit(loop.body)
+        statements.emit_with_prefetches(loop.body)
         context.out.line("launch.finish_in_last_block();")
         shared_bytes = statements.shared_bytes
     mapped = (size for copy in tma_copies(loop.body) for size in tensor_map_of(copy).sizes)

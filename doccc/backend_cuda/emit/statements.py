@@ -3,9 +3,10 @@
 import itertools
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import TypeGuard
 
 from doccc.backend_cuda.emit.nests import declare_local, emit_copy, emit_maps, emit_reduction
-from doccc.backend_cuda.emit.packed import emit_packed
+from doccc.backend_cuda.emit.packed import emit_packed, emit_prefetch
 from doccc.backend_cuda.emit.scatters import emit_scatter
 from doccc.backend_cuda.emit.shared_arrays import (
     between_barriers,
@@ -96,6 +97,9 @@ class Statements:
     def _emit_run(self, body: Sequence[Stmt]) -> None:
         for _, run in itertools.groupby(body, _grouping):
             statements = list(run)
+            if _is_branch(first := statements[0]):
+                self._branch(first)
+                continue
             self._wait_if_needed(statements)
             match statements[0]:
                 case Loop(kind=LoopKind.SERIAL) as loop:
@@ -121,7 +125,8 @@ class Statements:
                 case Tile() as tile if tile.nest.primitive:
                     self._primitive(tile)
                 case Tile() as tile if is_packed(tile):
-                    emit_packed(self.context, tile, self.reserve(choices_of(tile)["shared_bytes"]))
+                    with self.context.out.block():
+                        emit_packed(self.context, tile, self.reserve(choices_of(tile)["shared_bytes"]))
                 case Tile() as tile:
                     self.tile(tile)
                 case Nest() as nest if is_copy(nest):
@@ -134,6 +139,19 @@ class Statements:
                     emit_reduction(self.context, nest)
                 case _:
                     emit_maps(self.context, list(nests_in(statements)))
+
+    def _branch(self, branch: Loop) -> None:
+        """It waits for the kernel's inputs by itself, so that its first loads of constants need not."""
+        had_waited = self._has_waited
+        with self._only_if(branch):
+            self.context.bind(branch.axis, "0")
+            self.emit_with_prefetches(branch.body)
+        self._has_waited = had_waited
+
+    def emit_with_prefetches(self, body: Sequence[Stmt]) -> None:
+        for tile in filter(is_packed, body):
+            emit_prefetch(self.context, tile)
+        self.emit(body)
 
     def tile(self, tile: Tile) -> None:
         if not _is_asynchronous(tile):
@@ -239,6 +257,13 @@ class Statements:
         accesses = (access for nest in nests_in(statements) for access in (nest, *nest.reads))
         if not self._has_waited and any(access.buffer.space is Space.GLOBAL for access in accesses):
             self.wait_for_inputs()
+
+
+def _is_branch(statement: Stmt) -> TypeGuard[Loop]:
+    match statement:
+        case Loop(Axis(extent=1), LoopKind.SERIAL, only_if=Load()):
+            return True
+    return False
 
 
 def _is_asynchronous(statement: Stmt) -> bool:

@@ -22,14 +22,16 @@ _STEP_BYTES = 128
 _SHALLOWEST = 256
 _MOST_VECTORS = 8  # of weights, that a thread holds
 _THREADS, _MOST_THREADS = 128, 512
+_FEWEST_ROWS = 4  # of a block, which share the loads of the left factor
 _THREADS_TO_FILL = 512  # one multiprocessor
 
 
 @dataclass(frozen=True)
 class GemvProblem(RowsProblem):
-    """The region reads the weights that `packing` gives."""
+    """The region reads the weights that `packing` gives, once for each of at most `row_count` rows."""
 
     packing: Nest
+    row_count: int
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,8 @@ class Gemv(Rows):
     @classmethod
     def match(cls, region: Region, chip: Chip) -> GemvProblem:
         found = region.contraction
-        if found is None or found.rows or not has_weights(found) or not found.nest.value.dtype.is_float:
-            raise Illegal("it needs a product of one row of floats with constant weights")
+        if found is None or not has_weights(found) or not found.nest.value.dtype.is_float:
+            raise Illegal("it needs a product of floats with constant weights")
         require(not region.row_axes, "it cannot reduce its results")
         require(upper(volume(found.nest.all_axes)), "it cannot take an empty product")
         dtype, vector = found.nest.multiply or found.nest.value.dtype, epilogue_vector(region, found)
@@ -57,18 +59,19 @@ class Gemv(Rows):
         batch, column, k = (ravel(axes, extents(axes)) for axes in (found.batch, found.columns, found.depth))
         weight = packed[batch * depth.steps + k // depth.width, operand_row(column, vector), k % depth.width]
         anchor = replace(found.nest, value=found.left * weight)
-        return GemvProblem(Region((anchor, *region.nests[1:])), chip, found.depth, packing)
+        row_count = upper(volume(found.rows))
+        return GemvProblem(Region((anchor, *region.nests[1:])), chip, found.depth, packing, row_count)
 
     @classmethod
     def default(cls, problem: GemvProblem) -> Self | None:  # type: ignore[override]
         depth, count = upper(volume(problem.columns)), upper(volume(problem.region.nests[0].axes))
         vector = widest_vector(problem.columns[-1].extent, [problem.packing.buffer.dtype])
         needed = ceil_div(depth, vector)
-        if depth < _SHALLOWEST or needed > _MOST_THREADS * _MOST_VECTORS:
+        if problem.row_count > 1 or depth < _SHALLOWEST or needed > _MOST_THREADS * _MOST_VECTORS:
             return None
-        to_fill = min(problem.chip.multiprocessors * _THREADS_TO_FILL // count, needed // 2)
+        to_fill = min(problem.chip.multiprocessors * _THREADS_TO_FILL // count, needed // 2, WARP)
         per_row = min(power_of_two(max(ceil_div(needed, _MOST_VECTORS), to_fill, WARP // 4)), _MOST_THREADS)
-        rows = max(_THREADS // per_row, 1)
+        rows = min(max(_THREADS // per_row, _FEWEST_ROWS), _MOST_THREADS // per_row)
         return cls(rows, per_row, vector, ceil_div(needed, per_row), quick=is_quick(problem.region))
 
     def apply(self, problem: GemvProblem) -> tuple[Stmt, ...]:  # type: ignore[override]
