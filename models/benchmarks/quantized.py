@@ -21,6 +21,7 @@ from models.harness import benchmark, tables
 from models.harness.accuracy import relative_error
 from models.harness.cases import Case
 from models.harness.export import MODEL_NAMES
+from models.harness.regions import Ceilings
 from models.harness.trial import Engine
 from models.harness.trial_cpu import ONNX_RUNTIME, OPENVINO, CpuTrial
 from models.harness.trial_cuda import CudaTrial
@@ -110,6 +111,14 @@ class QuantizedOnGpu(CudaTrial):
     def load(self) -> None:
         super().load()
         self.spellings = {"zoo": self.network}
+
+    def ceilings(self) -> Ceilings:
+        """Tensor cores multiply bytes at twice the rate of halves."""
+        import torch
+
+        self.dtype = torch.float16
+        halves = super().ceilings()
+        return replace(halves, flops_per_second=2 * halves.flops_per_second)
 
     def make_peer(self, name: str, model: Any) -> Engine:
         library, settings = self.case.file("fp16.so"), self.settings

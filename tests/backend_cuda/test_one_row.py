@@ -2,12 +2,14 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
 import doccc
-from tests.directives.support import directed
+from tests.directives.support import directed, planned
+from tests.passes.models import model_of
 from tests.support.accuracy import error_between
 
 HOPPER = {"target": "cuda", "arch": "sm_90a"}
@@ -101,3 +103,12 @@ def test_check_names_a_wrong_region_among_merged_ones(cuda_device, cli):
 
     assert result.status == 1
     assert f"the first wrong region is {len(library.report['regions']) - 1}" in result.out + result.err
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+def test_the_variants_for_one_row_and_for_many_share_their_weights(arch, precision):
+    model = model_of("(float[n, 512] x) => (y) { y = MatMul(x, w) }", w=(512, 256))
+    plan = planned(model, dims={"n": (1, 64)}, precision=precision, target="cuda", arch=arch)
+
+    assert len(plan.program.constants) == 1

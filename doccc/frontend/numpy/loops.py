@@ -98,7 +98,9 @@ class Loop:
         if parts.test:
             goes_on = parts.test()
             if self._node in self._b.assumptions.unrolled and not isinstance(goes_on, Const):
-                self._b.need_known(Scalar(goes_on, BOOL), "this loop decides a shape or a list, so its length")
+                self._b.need_known(
+                    Scalar(goes_on, BOOL), "this loop decides a shape or a list, so its length"
+                )
             self._leave_unless(goes_on)
         with flow.inside(Block(self._live)) as continued:
             self._frame.loops.append((self._exit, continued))
