@@ -36,6 +36,7 @@ from doccc.passes.stream_loops import form_stream_loops
 from doccc.passes.tables import gather_before_dequantizing
 from doccc.passes.unread import mask_unread
 from doccc.passes.updates import isolate_updates, simplify_updates
+from doccc.passes.weights.balancing import store_balanced_rows
 from doccc.passes.weights.nibbles import narrow_codes
 from doccc.passes.weights.quantizer import quantize_weights
 
@@ -94,6 +95,7 @@ def optimize(
     if weights or any(entry.weights for entry in directives.entries):
         directed_weights = _directed_weights(program, directives, multiply, fusion)
         program = observe("weights", quantize_weights(program, weights, directed_weights))
+        program = in_each_block(program, store_balanced_rows)
     allows_fp16 = multiply is DType.F16 or directives.asks_for_precision("fp16")
     program = stage("algebra", program, partial(rewrite_algebra, allows_fp16=allows_fp16))
     if program.tables:

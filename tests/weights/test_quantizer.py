@@ -128,6 +128,22 @@ def test_siblings_of_one_type_are_merged_and_stay_quantized():
     assert sorted(weights_in(mixed)) == ["int4", "int8"]
 
 
+def test_uneven_channels_are_balanced_by_the_kernel_that_makes_the_rows():
+    graph = f"""(float[5, {WIDTH}] x) => (float[5, 256] first, float[5, 256] second) {{
+        rows = Tanh(x)  first = MatMul(rows, w0)  second = MatMul(rows, w1) }}"""
+    model = with_weights(graph, w0=(WIDTH, 256), w1=(WIDTH, 256))
+    (x,) = draw(model)
+    for tensor in model.graph.initializer:
+        uneven = numpy_helper.to_array(tensor) * np.where(np.arange(WIDTH) % 32, 1, 4)[:, None]
+        tensor.CopyFrom(numpy_helper.from_array(uneven.astype(np.float32), tensor.name))
+    x[:, ::32] = 0  # The other channels' errors then show.
+    program, weights = optimized(model, "int4"), numpy_helper.to_array(model.graph.initializer[0])
+
+    exact, unbalanced = np.tanh(x) @ weights, np.tanh(x) @ dequantized(weights.T, DType.I4).T
+    assert np.linalg.norm(run(program, [x])[0] - exact) < 0.75 * np.linalg.norm(unbalanced - exact)
+    assert [region.kind.value for region in program.regions].count("map") == 1
+
+
 def test_weights_that_cannot_be_quantized_leave_a_remark():
     graph = "(float[1, 40, 5, 5] x, float[2, 64] u) => (y, v) { y = Conv(x, w)  v = MatMul(u, masked) }"
     model = with_weights(graph, w=(32, 40, 3, 3), masked=(64, 64))

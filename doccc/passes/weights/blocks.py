@@ -2,7 +2,7 @@
 
 The plain scale gives the block's largest weight the lowest code. A slightly larger or smaller one often fits
 the other weights better, so several are tried. Each is refitted to its codes by least squares, in which a
-weight counts by its square: large weights matter most to a model, and a plain fit would clip them.
+weight counts by its magnitude: large weights matter most to a model, and a plain fit would clip them.
 """
 
 import math
@@ -40,7 +40,7 @@ def _searched(blocks: Array, dtype: DType) -> tuple[Array, Array]:
     lowest, highest = blocks.min(axis=0), blocks.max(axis=0)
     peaks = np.where(-lowest > highest, lowest, highest)
     shapes = _quotient(blocks, peaks)  # Their powers neither overflow nor vanish.
-    importance = shapes * shapes
+    importance = np.abs(shapes)
     weighted = importance * shapes
 
     def codes_of(steps: Array) -> Array:

@@ -6,7 +6,8 @@ the weights. Those differ so much between channels that blocks would fit badly, 
 """
 
 import hashlib
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -15,9 +16,9 @@ import numpy as np
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Buffer, Expr, Gather, Load, Space, cast
 from doccc.ir.folding import is_static
-from doccc.ir.index import upper
+from doccc.ir.index import Axis, upper
 from doccc.ir.interpreter import fold
-from doccc.ir.kinds import Contraction, as_contraction, rereads
+from doccc.ir.kinds import Contraction, as_contraction, is_window, rereads
 from doccc.ir.nests import Nest, Source
 from doccc.ir.program import Program, Remark
 from doccc.ir.stacks import Stack, as_stack
@@ -25,6 +26,7 @@ from doccc.ir.transform import Names, define
 from doccc.ir.traversal import accesses, axes_in, rewrite
 from doccc.ir.types import Array, DType
 from doccc.passes.algebra.constants import with_weights
+from doccc.passes.weights.balancing import channel_sizes
 from doccc.passes.weights.blocks import BLOCK, SCALE, quantize_blocks
 
 CODES = {"int8": DType.I8, "int4": DType.I4}
@@ -41,11 +43,39 @@ class _Blocks:
     scales: Buffer
 
 
+@dataclass(frozen=True)
+class _Layer:
+    """A product that gets codes of `dtype`, in blocks `along` an axis. A stack's matrices count as one."""
+
+    nest: Nest
+    contraction: Contraction
+    weights: Load
+    stack: Stack | None
+    along: Axis
+    dtype: DType
+
+    @property
+    def others(self) -> list[Axis]:
+        used = axes_in(self.weights) - {self.along}
+        return [axis for axis in self.contraction.nest.all_axes if axis in used]
+
+    @property
+    def can_be_balanced(self) -> bool:
+        """Eight bits have no need of it. Rows that are a window or are computed would cost a copy."""
+        left = self.contraction.left
+        is_stored = isinstance(left, Load) and not is_window(left) and self.along in axes_in(left)
+        return self.dtype is DType.I4 and is_stored
+
+    def array(self, constants: Mapping[str, Array]) -> Array:
+        axes = (*self.others, self.along)
+        return fold(define("", axes, self.weights, dtype=self.weights.buffer.dtype), constants)
+
+
 def quantize_weights(program: Program, option: str | None, directed: Mapping[Source, str]) -> Program:
     """`option` is the type for the nodes that are not `directed` to another, or to stay "float"."""
     quantizer = _Quantizer(program, option, directed)
     # Products come first, since a table that is tied to one takes its type.
-    nests = [quantizer.product(nest) for nest in program.nests]
+    nests = quantizer.products(program.nests)
     nests = [quantizer.tables(nest) for nest in nests]
     if option and nests == list(program.nests):
         message = (
@@ -64,37 +94,51 @@ class _Quantizer:
         self._routers = _routers(program)
         self._stored: dict[tuple[bytes, DType], _Blocks] = {}
 
-    def product(self, nest: Nest) -> Nest:
-        """A stack of matrices is quantized as one product with an axis for the matrix."""
-        plain, stack = _with_stack_as_axis(nest)
-        quantized = self._product(plain)
-        if quantized is plain or stack is None:
-            return nest if quantized is plain else quantized
-        left, weights = quantized.value.operands
-        return replace(quantized, axes=nest.axes, value=left * stack.gathered(weights))
+    def products(self, nests: Sequence[Nest]) -> list[Nest]:
+        """The nests, with each product's weights quantized if they are to be."""
+        layers = [layer for layer in map(self._layer, nests) if layer]
+        siblings: defaultdict[Expr, list[_Layer]] = defaultdict(list)
+        for layer in layers:
+            if layer.can_be_balanced and layer.nest.buffer.name not in self._heads:
+                siblings[layer.contraction.left].append(layer)
+        balanced: dict[_Layer, Buffer] = {}
+        for own in siblings.values():
+            sizes = channel_sizes(layer.array(self.constants) for layer in own)
+            if sizes is not None:
+                balanced |= dict.fromkeys(own, self._added(sizes, DType.F32))
+        quantized = {layer.nest: self._product(layer, balanced.get(layer)) for layer in layers}
+        return [quantized.get(nest, nest) for nest in nests]
 
-    def _product(self, nest: Nest) -> Nest:
-        directed, found = self._directive(nest), with_weights(nest)
+    def _layer(self, nest: Nest) -> _Layer | None:
+        plain, stack = _with_stack_as_axis(nest)
+        directed, found = self._directive(nest), with_weights(plain)
         wanted = directed or self._option
         if wanted not in CODES or not found or not _is_worth_quantizing(*found):
-            return nest
+            return None
         if not directed and nest.buffer.name in self._routers:
             self._remark(nest, "analysis", "keeps its float weights: it routes rows to experts")
-            return nest
+            return None
         contraction, weights = found
         along = max(contraction.depth, key=lambda axis: upper(axis.extent))  # a convolution's channels
         if len(contraction.depth) > 1 and along.extent % BLOCK != 0:
-            return self._kept(nest, f"its {along.extent} channels are no multiple of {BLOCK}")
-        others = [axis for axis in nest.all_axes if axis in axes_in(weights) and axis is not along]
-        array = fold(define("", (*others, along), weights, dtype=weights.buffer.dtype), self.constants)
+            self._kept(nest, f"its {along.extent} channels are no multiple of {BLOCK}")
+            return None
         if wanted == "int4" and not directed and nest.buffer.name in self._heads:
             wanted = "int8"
             self._remark(nest, "analysis", "keeps int8 weights: no later layer evens out its errors")
-        if not (blocks := self._blocks(array, CODES[wanted])):
+        return _Layer(nest, contraction, weights, stack, along, CODES[wanted])
+
+    def _product(self, layer: _Layer, sizes: Buffer | None) -> Nest:
+        nest, left, along = layer.nest, layer.contraction.left, layer.along
+        array = layer.array(self.constants)
+        if sizes:
+            array, left = array / self.constants[sizes.name], left * sizes[along]
+        if not (blocks := self._blocks(array, layer.dtype)):
             return self._kept(nest, "some of them are not finite")
-        scale = blocks.scales[(*others, along // BLOCK)]
-        value = contraction.left * (cast(blocks.codes[(*others, along)], DType.F32) * scale)
-        self._remark(nest, "passed", f"quantized its weights to {wanted}, in blocks of {BLOCK}")
+        scale = blocks.scales[(*layer.others, along // BLOCK)]
+        weights = cast(blocks.codes[(*layer.others, along)], DType.F32) * scale
+        self._remark(nest, "passed", f"quantized its weights to int{layer.dtype.bits}, in blocks of {BLOCK}")
+        value = left * (layer.stack.gathered(weights) if layer.stack else weights)
         return replace(nest, value=value, allows_int8=True)
 
     def tables(self, nest: Nest) -> Nest:
