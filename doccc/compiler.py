@@ -1,7 +1,7 @@
 """The whole pipeline, from a model to a shared library."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -67,10 +67,10 @@ class _Optimized:
     dump: Dump
     importing: ImportOptions
     directives: Directives
-    tuner: Consultation
     schemes: dict[str, Scheme]
     faulting: FaultingNodes
     valid_values: dict[str, tuple[int, int]]
+    tuner: Consultation = field(default_factory=Consultation)
 
 
 def _build(
@@ -88,11 +88,11 @@ def _build(
     shared_state({name: each.program.signature for name, each in imported.items()})  # refuses a mismatch
     directives = _directives(imported, options, backend)
     titles = {name: name if len(imported) > 1 else None for name in imported}
-    each = replace(options, tune=options.tune and options.tune / len(imported))
     functions = {
-        name: _optimized(title, imported.pop(name), directives[name], each, backend, dump, progress)
+        name: _optimized(title, imported.pop(name), directives[name], options, backend, dump, progress)
         for name, title in titles.items()
     }
+    functions = _tuned(functions, options, backend, progress)
     with scratch_folder() as folder:
         plans = _packed_plans(functions, backend, folder)
         for name, function in functions.items():  # frees the constants that were packed into others
@@ -129,11 +129,13 @@ def _imported(
 ) -> tuple[dict[str, Imported], dict[str, bytes]]:
     """The functions, and any ELF sections that the front end wants beside them."""
     importing = options.importing
-    if is_language_model(model, example_inputs):
+    if is_language_model(model, example_inputs, importing):
         programs, record = import_language_model(model, options, progress)
         return {name: Imported(program, importing) for name, program in programs.items()}, record.sections()
     if importing.context is not None:
-        raise InputError("--context is for a language model: hf:NAME, its folder, or one with no examples")
+        raise InputError(
+            "--context is for a language model: hf:NAME, its folder or ONNX file, or one with no examples"
+        )
     if isinstance(model, Mapping):
         return import_functions(model, importing), {}
     program = model if isinstance(model, Program) else import_model(model, example_inputs, importing)
@@ -160,9 +162,19 @@ def _optimized(
         program = optimize(
             program, backend.limits, backend.multiply, dump.stage, directives, quantizer, options.weights
         )
-        program = pack_tables(program)
-        tuner = consult(program, backend, options, progress)
-    return _Optimized(title, program, dump, importing, directives, tuner, quantizer.schemes, faulting, values)
+    return _Optimized(title, program, dump, importing, directives, quantizer.schemes, faulting, values)
+
+
+def _tuned(
+    functions: Mapping[str, _Optimized], options: Options, backend: Backend, progress: Progress | None
+) -> dict[str, _Optimized]:
+    """The functions share the time to tune."""
+    each, tuned = replace(options, tune=options.tune and options.tune / len(functions)), {}
+    for name, function in functions.items():
+        others = [other.program for other in functions.values() if other is not function]
+        program = pack_tables(function.program, others)
+        tuned[name] = replace(function, program=program, tuner=consult(program, backend, each, progress))
+    return tuned
 
 
 def _packed_plans(
@@ -250,10 +262,10 @@ def _ranges(program: Program, options: ImportOptions) -> Ranges:
 
 
 def _library_key(model: Any, options: Options, backend: Backend, output: Path) -> str | None:
-    """None where the stages must run: to write their files, to tune, or for a model that is not a file."""
+    """None where the stages must run: to write their files, to tune, or unless the model is just a file."""
     writes_stages = options.dump is not None or options.emit_source is not None
     tuned = store_state(options, backend) if options.cache and not writes_stages else None
-    contents = tuned and fingerprint(model)
+    contents = tuned and not is_language_model(model, None, options.importing) and fingerprint(model)
     if not (tuned and contents):
         return None
     choices = repr(

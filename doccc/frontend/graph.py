@@ -128,6 +128,8 @@ class Graph:
         self.scopes = Scopes()
         # For each filled part of a cache, the whole and its axis.
         self.caches: dict[str, tuple[Tensor, int]] = {}
+        # For each cache that a branch has made longer, the cache as it was and the new elements.
+        self.appended: dict[str, tuple[Tensor, Tensor]] = {}
         self._seed: Tensor | None = None
         self._draws = itertools.count()
         self._successors: list[Port] = []

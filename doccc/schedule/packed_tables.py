@@ -5,7 +5,7 @@ it once. Any other table of 4-bit codes lies two to a byte.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -22,17 +22,18 @@ from doccc.ir.quantized import holds_codes, unsigned_code
 from doccc.ir.stacks import as_stack
 from doccc.ir.transform import Names, define
 from doccc.ir.traversal import rewrite, substitute_axes
-from doccc.ir.types import DType
+from doccc.ir.types import Array, DType
 from doccc.schedule.legality import Illegal
 from doccc.schedule.packed_weights import PANEL, WORD_BYTES, PackedWeights
 
 _GROUP = 32  # codes, whose first half shares its bytes with the second, so that a vector finds a run of them
 
 
-def pack_tables(program: Program) -> Program:
+def pack_tables(program: Program, others: Sequence[Program] = ()) -> Program:
+    """The product may also be in one of the `others`, which are the library's other functions."""
     if not any(map(_gathers_codes, program.regions)):
         return program
-    packer = _Packer(program)
+    packer = _Packer(program, others)
 
     def packed(region: Region) -> Region:
         if not _gathers_codes(region):
@@ -51,10 +52,11 @@ def _gathers_codes(region: Region) -> bool:
 
 
 class _Packer:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, others: Sequence[Program]) -> None:
         self.constants = dict(program.constants)
-        self._names, self._products = Names(program), list(_packed_weights(program))
-        self._stored: dict[Nest, Buffer] = {}
+        self._names, self._programs = Names(program), (program, *others)
+        self._products = [(n, own) for n, each in enumerate(self._programs) for own in _packed_weights(each)]
+        self._stored: dict[tuple[int, Nest], Buffer] = {}
 
     def rule(self, node: Expr) -> Expr:
         if not (
@@ -63,48 +65,52 @@ class _Packer:
             return node
         table, (low, high) = node.buffer, bounds(node.indices[0])
         is_in_row = low >= 0 and high < node.step and node.step * node.limit == table.size
-        for weights in self._products if is_in_row else ():
+        for owner, weights in self._products if is_in_row else ():
             if (
                 not weights.batch
                 and volume(weights.columns) == node.limit
-                and (tied := self._tied(node, weights))
+                and (tied := self._tied(node, weights, owner))
             ):
                 return tied
         if table.dtype.bits == 4 and (group := math.gcd(node.step, _GROUP)) > 1 and table.size % group == 0:
             return _signed(_from_halves(node, group, self._store(_in_halves(table, group))), table.dtype)
         return node
 
-    def _tied(self, gather: Gather, weights: PackedWeights) -> Expr | None:
+    def _tied(self, gather: Gather, weights: PackedWeights, owner: int) -> Expr | None:
         """The gather from the weights' panels, if its table holds their codes, scales or zero points."""
         table, codes, (position,) = gather.buffer, weights.weights.codes, gather.indices
         if holds_codes(table) and codes.buffer.dtype is table.dtype and volume(weights.depth) == gather.step:
-            if not self._holds(table, define("", (*weights.columns, *weights.depth), codes)):
+            if not self._holds(table, define("", (*weights.columns, *weights.depth), codes), owner):
                 return None
             offset = position // weights.in_word * PANEL * WORD_BYTES + position % WORD_BYTES
-            byte = _from_panels(gather, self._store(weights.codes), offset, WORD_BYTES)
+            byte = _from_panels(gather, self._store(weights.codes, owner), offset, WORD_BYTES)
             return _signed(weights.code_in(byte, position), table.dtype)
         for part in filter(None, (weights.scales, weights.zeros)):
             if part.buffer.dtype.value_type is gather.dtype and part.axes[2].extent == gather.step:
                 row, block = Axis("row", gather.limit), part.axes[2]
                 item, panel, _, lane = part.axes
                 by_row = substitute_axes(part.value, {item: 0, panel: row // PANEL, lane: row % PANEL})
-                if self._holds(table, define("", (row, block), by_row)):
-                    return _from_panels(gather, self._store(part), position * PANEL, 1)
+                if self._holds(table, define("", (row, block), by_row), owner):
+                    return _from_panels(gather, self._store(part, owner), position * PANEL, 1)
         return None
 
-    def _holds(self, table: Buffer, nest: Nest) -> bool:
-        values = fold(nest, self.constants).reshape(-1)
+    def _holds(self, table: Buffer, nest: Nest, owner: int) -> bool:
+        values = self._folded(nest, owner)
         return np.array_equal(values, self.constants[table.name].reshape(-1).astype(values.dtype))
 
-    def _store(self, nest: Nest) -> Buffer:
+    def _store(self, nest: Nest, owner: int = 0) -> Buffer:
         """Equal constants are merged later, so the product's own copy takes no more room."""
-        if nest not in self._stored:
+        if (owner, nest) not in self._stored:
             buffer = Buffer(
                 self._names.fresh("table"), (nest.buffer.size,), nest.buffer.dtype, Space.CONSTANT
             )
-            self.constants[buffer.name] = fold(nest, self.constants).reshape(-1)
-            self._stored[nest] = buffer
-        return self._stored[nest]
+            self.constants[buffer.name] = self._folded(nest, owner)
+            self._stored[owner, nest] = buffer
+        return self._stored[owner, nest]
+
+    def _folded(self, nest: Nest, owner: int) -> Array:
+        """`owner` is the position of the program whose constants it reads."""
+        return fold(nest, self._programs[owner].constants).reshape(-1)
 
 
 def _packed_weights(program: Program) -> Iterator[PackedWeights]:

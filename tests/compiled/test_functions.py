@@ -180,7 +180,7 @@ class Head(nn.Module):
         return x @ self.table.T if x.is_floating_point() else self.table[x]
 
 
-@pytest.mark.parametrize("weights", [None])
+@pytest.mark.parametrize("weights", [None, "int4"])
 def test_weights_are_stored_once_for_any_number_of_rows(weights):
     table = normal(4096, 256)
     examples = {"embed": torch.tensor([5, 4095]), "one": normal(1, 256), "many": normal(200, 256)}

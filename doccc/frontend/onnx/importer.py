@@ -5,7 +5,7 @@ import re
 from collections import ChainMap, defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -16,10 +16,12 @@ from doccc.frontend import diagnostics, limits, ports
 from doccc.frontend.custom import custom_operator
 from doccc.frontend.graph import Graph, Tensor
 from doccc.frontend.onnx import contrib, operators, schemas
+from doccc.frontend.onnx.decoders import with_whole_mask
 from doccc.frontend.onnx.inputs import input_shapes
 from doccc.frontend.onnx.loading import array_of, check_text, dense_array, element_type, read_model
 from doccc.frontend.onnx.node import TRANSLATIONS, AnyRank, Node, Value, attribute_value
 from doccc.frontend.onnx.state import StatePlan, StateTensor, plan_state
+from doccc.frontend.ops.caches import View
 from doccc.frontend.sizes import require
 from doccc.frontend.unification import with_unified_sizes
 from doccc.ir.nests import Source
@@ -41,9 +43,12 @@ def import_onnx(model: onnx.ModelProto | Path, options: ImportOptions) -> Progra
 class OnnxModel:
     """A model that is read and checked, with the shapes of its `inputs` and the names of its `outputs`."""
 
-    def __init__(self, model: onnx.ModelProto | Path, options: ImportOptions) -> None:
+    def __init__(
+        self, model: onnx.ModelProto | Path, options: ImportOptions, path: Path | None = None
+    ) -> None:
+        """`path` is the file that a ModelProto was read from, beside which its external data lie."""
         self._options = options
-        self._path = path = model if isinstance(model, Path) else None
+        self._path = path = model if isinstance(model, Path) else path
         self._proto = proto = read_model(model) if isinstance(model, Path) else model
         require(proto.graph.output, f"{path or 'the model'} has no graph with outputs")
         limits.check_nodes(len(proto.graph.node))
@@ -57,14 +62,13 @@ class OnnxModel:
         declared = [value for value in proto.graph.input if value.name not in self._weights]
         names = ports.renamed([value.name for value in declared], options.input_names, "input")
         require(len(set(names)) == len(names), "two of the model's inputs have one name")
-        self._declared = dict(zip(names, declared, strict=True))
+        self._declared = dict(zip(names, with_whole_mask(declared), strict=True))
         self.inputs = dict(zip(names, input_shapes(self._declared, options), strict=True))
         self.outputs = ports.renamed([v.name for v in proto.graph.output], options.output_names, "output")
 
-    @cached_property
-    def stateless(self) -> Signature:
-        """Its signature if nothing is state."""
-        return self._program(StatePlan({}, {})).signature
+    def stateless(self, caches: Mapping[str, int]) -> Signature:
+        """Its signature with no state, where the inputs in `caches` grow along these axes as state would."""
+        return self._program(StatePlan({}, {}, caches)).signature
 
     def imported(self, plan: StatePlan) -> Program:
         return diagnostics.check_reads(self._program(plan))
@@ -80,6 +84,10 @@ class OnnxModel:
             if name in plan.types:
                 state[name] = StateTensor.read(graph, name, shape, dtype, plan.types[name])
             scope.values[value.name] = state[name].value if name in state else graph.input(name, shape, dtype)
+            if name in plan.future_caches:
+                given = scope.values[value.name]
+                assert isinstance(given, Tensor)
+                graph.caches[given.buffer.name] = given, plan.future_caches[name]
         results = _Importer(graph, proto, self._path).run_graph(proto.graph, self._weights, scope)
         outputs = list(zip(self.outputs, map(_checked_output, proto.graph.output, results), strict=True))
         for output, tensor in outputs:
@@ -172,12 +180,18 @@ class _Importer:
         scope.values.update((name, self.graph.constant(array)) for name, array in weights.items())
         return self._run(graph.node, scope, [value.name for value in graph.output])
 
-    def _run_subgraph(self, outer: _Scope, graph: onnx.GraphProto, inputs: Sequence[Value]) -> list[Value]:
+    def _run_subgraph(
+        self, outer: _Scope, graph: onnx.GraphProto, inputs: Sequence[Value], view: View | None = None
+    ) -> list[Value]:
         weights = _initializers(graph, self.path)
         names = [value.name for value in graph.input if value.name not in weights]
         require(len(names) == len(inputs), f"its subgraph takes {len(names)} inputs, not {len(inputs)}")
         given: dict[str, Value | None] = dict(zip(names, inputs, strict=True))
-        return self.run_graph(graph, weights, replace(outer, values=outer.values.new_child(given)))
+        values = outer.values
+        if view:
+            read = {name: x for name in _outer_reads(graph) if isinstance(x := values.get(name), Tensor)}
+            values = values.new_child(dict(zip(read, view(list(read.values())), strict=True)))
+        return self.run_graph(graph, weights, replace(outer, values=values.new_child(given)))
 
     def _run(self, nodes: Sequence[onnx.NodeProto], scope: _Scope, outputs: Sequence[str]) -> list[Value]:
         for node in _in_order(nodes, scope.values):
@@ -281,9 +295,13 @@ def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
 def _reads(node: onnx.NodeProto) -> Iterator[str]:
     yield from node.input
     for graph in _subgraphs(node):
-        own = {value.name for value in (*graph.input, *graph.initializer)}
-        own.update(name for inner in graph.node for name in inner.output)
-        yield from (name for inner in graph.node for name in _reads(inner) if name not in own)
+        yield from _outer_reads(graph)
+
+
+def _outer_reads(graph: onnx.GraphProto) -> Iterator[str]:
+    own = {value.name for value in (*graph.input, *graph.initializer)}
+    own.update(name for node in graph.node for name in node.output)
+    return (name for node in graph.node for name in _reads(node) if name not in own)
 
 
 def _in_order(nodes: Sequence[onnx.NodeProto], outer: Container[str]) -> list[onnx.NodeProto]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import onnx
 
@@ -12,6 +12,7 @@ from doccc.errors import InputError
 from doccc.frontend.found_sizes import UnboundedSizeError, sizes_in
 from doccc.frontend.graph import Graph, Tensor
 from doccc.frontend.onnx.loading import array_of, dense_array
+from doccc.frontend.ops.caches import View
 from doccc.frontend.sizes import fixed, require, text
 from doccc.ir.index import Index
 from doccc.ir.types import Array
@@ -63,6 +64,14 @@ class AnyRank(Tensor):
             raise InputError(f"a tensor's rank depends on whether {text(value.unit)} is 1; {remedy}")
 
 
+class SubgraphRunner(Protocol):
+    """Imports a subgraph on its inputs. It sees the outer tensors that it reads as `view` gives them."""
+
+    def __call__(
+        self, graph: onnx.GraphProto, inputs: Sequence[Value], view: View | None = None
+    ) -> list[Value]: ...
+
+
 @dataclass(frozen=True)
 class Node:
     graph: Graph
@@ -70,7 +79,7 @@ class Node:
     schema: onnx.defs.OpSchema
     opset: int
     model_path: Path | None
-    run: Callable[[onnx.GraphProto, Sequence[Value]], list[Value]]  # imports a subgraph on its inputs
+    run: SubgraphRunner
 
     @property
     def operator(self) -> str:

@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Protocol
 
 from doccc.frontend.graph import Graph, Tensor
@@ -26,8 +27,7 @@ class Ports(Protocol):
     inputs: dict[str, Shape]
     outputs: list[str]
 
-    @property
-    def stateless(self) -> Signature: ...
+    def stateless(self, caches: Mapping[str, int]) -> Signature: ...
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,14 @@ class StateType:
 
 @dataclass(frozen=True)
 class StatePlan:
-    """`feeds` has the input that each output feeds, and `types` has those inputs."""
+    """`feeds` has the input that each output feeds, and `types` has those inputs.
+
+    `future_caches` are plain inputs that will be caches, with their axes, while their capacity is found.
+    """
 
     feeds: Mapping[str, str]
     types: Mapping[str, StateType]
+    future_caches: Mapping[str, int] = field(default_factory=dict)
 
 
 def plan_state(patterns: Mapping[str, str], models: Sequence[Ports]) -> StatePlan:
@@ -54,7 +58,17 @@ def plan_state(patterns: Mapping[str, str], models: Sequence[Ports]) -> StatePla
         fed = Counter(feeds[output] for output in model.outputs if output in feeds)
         for name, count in fed.items():
             require(count == 1, f"--state has two outputs feed the input {name!r}")
-    return StatePlan(feeds, {name: _type_of(name, feeds, models) for name in feeds.values()})
+
+    @cache
+    def stateless(position: int) -> Signature:
+        shapes = {name: shape for name, shape in models[position].inputs.items() if name in feeds.values()}
+        return models[position].stateless({n: axes[-1] for n in shapes if (axes := _open_axes(shapes[n]))})
+
+    return StatePlan(feeds, {name: _type_of(name, feeds, models, stateless) for name in feeds.values()})
+
+
+def _open_axes(shape: Shape) -> list[int]:
+    return [axis for axis, size in enumerate(shape) if dims_in(size)]
 
 
 def _paired(patterns: Mapping[str, str], outputs: Sequence[str], inputs: Sequence[str]) -> dict[str, str]:
@@ -78,16 +92,20 @@ def _paired(patterns: Mapping[str, str], outputs: Sequence[str], inputs: Sequenc
     return pairs
 
 
-def _type_of(name: str, feeds: Mapping[str, str], models: Sequence[Ports]) -> StateType:
+def _type_of(
+    name: str, feeds: Mapping[str, str], models: Sequence[Ports], stateless: Callable[[int], Signature]
+) -> StateType:
     """A cache's capacity follows from the most that one call may leave in it."""
     read = [model.inputs[name] for model in models if name in model.inputs]
     shape = next((own for own in read if dims_in(*own)), None)
     if shape is None:
         return StateType(read[0])
-    open_axes = [axis for axis, size in enumerate(shape) if dims_in(size)]
+    open_axes = _open_axes(shape)
     shapes, is_filled_elsewhere = list(read), False
-    for model in (model for model in models if name in map(feeds.get, model.outputs)):
-        ports = model.stateless
+    for position, model in enumerate(models):
+        if name not in map(feeds.get, model.outputs):
+            continue
+        ports = stateless(position)
         (fed,) = (port.shape for port in ports.outputs if feeds.get(port.name) == name)
         require(len(fed) == len(shape), f"the state {name!r} is fed with the shape {text(fed)}")
         shapes.append(fed)

@@ -8,7 +8,7 @@ from doccc.errors import InputError
 from doccc.frontend.found_sizes import within_bound
 from doccc.frontend.graph import Tensor, pointwise
 from doccc.frontend.onnx.node import AnyRank, Node, Value, translates
-from doccc.frontend.ops import control, recurrent, scalar, views
+from doccc.frontend.ops import caches, control, recurrent, scalar, views
 from doccc.frontend.sizes import axis_of, require, require_equal, same_shape, text
 from doccc.ir.expr import Expr, where
 from doccc.ir.index import Index, Symbolic, bounds, minimum, upper
@@ -31,10 +31,10 @@ def _if(node: Node, condition: Tensor) -> tuple[Value, ...]:
     if squeezed := _squeezed_if_unit(node):
         return (squeezed,)
 
-    def arm(name: str) -> list[Tensor]:
-        return _tensors(node.run(node.get(name), []))
+    def arm(name: str, view: caches.View | None = None) -> list[Tensor]:
+        return _tensors(node.run(node.get(name), [], view))
 
-    return tuple(control.branch(condition, partial(arm, "then_branch"), partial(arm, "else_branch")))
+    return tuple(caches.branch(condition, partial(arm, "then_branch"), partial(arm, "else_branch")))
 
 
 def _squeezed_if_unit(node: Node) -> AnyRank | None:

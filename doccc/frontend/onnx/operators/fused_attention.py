@@ -4,7 +4,7 @@ from doccc.errors import InputError
 from doccc.frontend.graph import Point, Tensor, pointwise
 from doccc.frontend.onnx.contrib import translates_contrib
 from doccc.frontend.onnx.node import Node
-from doccc.frontend.ops import contractions, indexing, scalar, updates, views
+from doccc.frontend.ops import caches, checks, contractions, indexing, scalar, updates, views
 from doccc.frontend.sizes import equal, require, require_equal, same_shape, text
 from doccc.ir.expr import Collisions, Expr, cast, const, holds, index_value, where
 from doccc.ir.index import Index, maximum, upper
@@ -106,7 +106,7 @@ def _multi_head_attention(
             parts[n] += views.reshape(biases[n], [heads, 1, -1])
     q, k, v = parts
     if past_key and past_value:
-        k, v = views.concat([past_key, k], 2), views.concat([past_value, v], 2)
+        k, v = caches.concat([past_key, k], 2), caches.concat([past_value, v], 2)
     return _masked_attention(node, q, k, v, mask, addend), k, v
 
 
@@ -241,10 +241,21 @@ def _group_query_attention(
         q, k, v = views.split(_by_head(query, heads + 2 * groups), 1, [heads, groups, groups])
     batch, _, new, _ = q.shape
     held = past_key.shape[2] if past_key else 0
-    room = maximum(node.found_sizes(longest, upper(held + new))[0], held)
+    is_state = bool(past_key) and caches.growing_axis(past_key or k) == 2
+    room = (
+        _grown(longest, held + new)
+        if is_state
+        else maximum(node.found_sizes(longest, upper(held + new))[0], held)
+    )
     last = views.reshape(last_positions, [batch, 1]).to(DType.I64)
+    ends = node.graph.sizes(last)
+    appends = equal(room, held + new) and ends is not None and all(equal(end + 1, room) for end in ends)
     first = pointwise(lambda position: scalar.larger(position + 1 - index_value(new), 0), last)
     places = first + indexing.iota(q, new)
+    if appends:
+        places = node.graph.map([batch, new], lambda i: index_value(held + i[1]), DType.I64)
+    elif is_state:  # The scatter would let any place within the capacity pass.
+        places = indexing.take(indexing.iota(q, room), places, 0)
     if node.get("do_rotary"):
         if not (cosines and sines):
             raise InputError("do_rotary needs cos_cache and sin_cache")
@@ -253,16 +264,26 @@ def _group_query_attention(
 
     def cached(past: Tensor | None, x: Tensor) -> Tensor:
         empty = node.graph.full([batch, groups, 0, x.shape[3]], 0, x.dtype)
-        grown = views.pad(past or empty, [0] * 4, [0, 0, room - held, 0])
-        return updates.scatter(grown, views.reshape(places, [batch, 1, new, 1]), x, 2, None, Collisions.NONE)
+        if appends:
+            return caches.concat([past or empty, x], 2)
+        table = caches.table_for(past, room) if past and caches.growing_axis(past) == 2 else None
+        grown = table or views.pad(past or empty, [0] * 4, [0, 0, room - held, 0])
+        filled = updates.scatter(
+            grown, views.reshape(places, [batch, 1, new, 1]), x, 2, None, Collisions.NONE
+        )
+        return caches.filled_part(filled, 2, room) if table else filled
 
     def is_shown(i: Point) -> Expr:
         sequence, _, token, position = i
+        window, farthest = node.get("local_window_size"), held + token - position
+        if appends:
+            return holds([farthest, window - 1 - farthest] if window >= 0 else [farthest])
         distance = places[sequence, token] - index_value(position)
         shown = scalar.both(
             scalar.less_equal(0, distance), scalar.less_equal(index_value(position), last[sequence, 0])
         )
-        window = node.get("local_window_size")
+        if is_state:  # This follows from the rest, and lets kernels skip the later keys.
+            shown = scalar.both(shown, holds([farthest]))
         return scalar.both(shown, scalar.less(distance, window)) if window >= 0 else shown
 
     keys, values = cached(past_key, k), cached(past_value, v)
@@ -273,3 +294,13 @@ def _group_query_attention(
     k, v = (contractions.share_heads(each, heads) for each in (keys, values))
     mixed = contractions.attention(q, k, v, mask, False, node.get("scale") or None, node.get("softcap"))
     return _joined_heads(mixed), keys, values
+
+
+def _grown(longest: Tensor, length: Index) -> Index:
+    """A cache that is state has no spare room, so its new `length` must be that of the longest sequence."""
+    graph, complaint = longest.graph, f"its total_sequence_length is not {text(length)}"
+    if given := graph.sizes(longest):
+        require_equal(given[0], length, complaint)
+    else:
+        checks.check(pointwise(scalar.equal, longest.to(DType.I64), graph.size(length)), complaint)
+    return length

@@ -1,0 +1,53 @@
+"""How many tokens a language model's library holds, and how many one call may add."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from doccc.frontend import ports
+from doccc.frontend.sizes import require
+from doccc.ir.conditions import Condition
+from doccc.ir.expr import holds
+from doccc.ir.program import Program
+from doccc.options import ImportOptions
+
+_DEFAULT_CONTEXT = 4096
+_POSITION_LIMITS = (
+    "max_target_positions",
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "context_length",
+)
+
+
+def chosen_context(setting: Callable[[str], Any], wanted: int | None) -> int:
+    """`setting` gives a value of the model's configuration by its name, or None."""
+    limits = map(setting, _POSITION_LIMITS)
+    most = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+    context = wanted or min(most or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
+    require(context <= (most or context), f"the model has {most} positions, so --context cannot be {context}")
+    return context
+
+
+def ranges_for(options: ImportOptions, context: int) -> dict[str, tuple[int, int]]:
+    """That of `tokens` is all that the user's options may change of the functions' signatures."""
+    ports.known_options(options, ["tokens"], [])
+    others = options.state, options.dynamic_shapes, options.input_names, options.output_names, options.bounds
+    require(not any(others), "a language model's inputs, outputs and state are fixed; give only its context")
+    low, high, step = options.range_of("tokens") or (1, context, 1)
+    require(low == step == 1, "generating adds one token at a time: give --dim tokens=1..N")
+    return {"tokens": (1, min(high, context)), "past": (0, context - 1), "source": (1, context)}
+
+
+def within_context(decode: Program, context: int) -> Program:
+    """Has it refuse a call that would make its caches longer than the context."""
+    signature = decode.signature
+    growths = (port.growth for port in signature.state if port.growth)
+    totals = {growth.next for growth in growths if growth.next != growth.length}
+    require(len(totals) == 1, "the model's caches do not all grow by the tokens that it is given")
+    fits = Condition(
+        holds([context - totals.pop()]),
+        f"the context holds {context} tokens. Reset the state, or compile with a larger --context",
+    )
+    return replace(decode, signature=replace(signature, conditions=(fits, *signature.conditions)))
