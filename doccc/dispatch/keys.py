@@ -42,6 +42,8 @@ def key_of(items: Any, leaves: list[Any]) -> Hashable:
 def _other_key(value: Any, leaves: list[Any]) -> Hashable:
     if value is None or isinstance(value, bool | np.bool_ | str | range | np.dtype):
         return value
+    if isinstance(value, slice | set | frozenset):
+        return repr(value)
     if isinstance(value, tuple | list):
         return key_of(value, leaves)
     if isinstance(value, dict):

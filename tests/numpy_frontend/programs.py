@@ -181,6 +181,19 @@ def swaps_until_it_settles(u, tolerance):
     return v * 2
 
 
+@tried_on((3, 3, uniform(6), uniform(6, seed=1)), (2, 4, uniform(6), uniform(6, seed=1)))
+def swaps_in_an_inner_loop_or_not_at_all(frames, steps, old, new):
+    totals = np.zeros(4)
+    for frame in range(frames):
+        for _ in range(steps):
+            new[1:-1] = (old[:-2] + old[2:]) / 2
+            old, new = new, old
+        if old[1] > old[2]:
+            old, new = new, old + 1
+        totals[frame] = old.sum()
+    return totals
+
+
 @tried_on((0, uniform(5)), (3, uniform(5)))
 def rebinds_and_then_writes(steps, u):
     for _ in range(steps):

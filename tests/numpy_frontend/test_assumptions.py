@@ -80,11 +80,12 @@ def test_arguments_may_be_strided_and_may_overlap(views):
 SOURCE = """
 import types
 RATE, SIZES, NAMES = 2.0, [1, 2], {"a": 1}
+ALLOWED = {1, 2}
 settings = types.SimpleNamespace(shift=1)
 def helper(x, by=3): return x * by
 def other(x, by=3): return x / by
 def make(depth):
-    def f(x): return helper(x) * RATE + SIZES[1] + NAMES["a"] + settings.shift + depth + abs(x)
+    def f(x): return helper(x) * RATE + SIZES[1] + NAMES["a"] + settings.shift + abs(x) * (depth in ALLOWED)
     return f
 f = make(1)
 """
@@ -107,6 +108,7 @@ def module(tmp_path):
         "SIZES[1] = 5",
         "NAMES['a'] = 2",
         "settings.shift = 2",
+        "ALLOWED.remove(1)",
         "helper = other",
         "helper.__code__ = other.__code__",
         "helper.__defaults__ = (4,)",

@@ -31,6 +31,7 @@ class Assumptions:
     fixed: set[str] = field(default_factory=set)
     unrolled: set[ast.AST] = field(default_factory=set)
     peeled: set[ast.AST] = field(default_factory=set)  # loops whose first iteration is traced apart
+    tracked: set[ast.AST] = field(default_factory=set)  # loops whose arrays have states, and no slots
     compacted: set[ast.AST] = field(default_factory=set)  # places where `x[mask]` makes its array at once
 
     def make_known(self, causes: Iterable[Cause]) -> None:

@@ -17,6 +17,7 @@ from doccc.frontend.numpy.values import (
     Array,
     Element,
     NumpyType,
+    Scalar,
     Selection,
     Value,
     converted,
@@ -255,7 +256,10 @@ def truth_of(b: Builder, value: Value) -> Expr:
         complaint = "the truth of an array is ambiguous: use any() or all()"
         require(isinstance(value, Selection) or value.size == 1, complaint)
         value = single(b, value)
-    if not is_number(value) or is_constant(value):
+    if not isinstance(value, Scalar):
+        decides_itself = hasattr(type(value), "__bool__") or hasattr(type(value), "__len__")
+        is_known = is_constant(value) or isinstance(value, tuple | list | dict) or not decides_itself
+        require(is_known, f"the truth of {described(value)} is not supported")
         return const(bool(value), DType.BOOL)
     index = known_index(value)
     return real_part(element_of(value, BOOL)) if index is None else _compared(b, np.not_equal, index, 0)

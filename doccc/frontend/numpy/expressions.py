@@ -8,7 +8,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,6 @@ from doccc.frontend.numpy.values import (
     Items,
     Selection,
     Value,
-    described,
     dtype_of,
     element_of,
     is_constant,
@@ -86,6 +85,14 @@ _KINDS = {
 }
 _LONGEST_NAME = 60
 _CHOSEN = "(chosen)"
+
+
+@dataclass(frozen=True, eq=False)
+class ContainerMethod:
+    """Of a list, a tuple or a dict."""
+
+    owner: Value
+    name: str
 
 
 class Expressions(ABC):
@@ -247,8 +254,7 @@ class Expressions(ABC):
         if isinstance(owner, tuple) and name in getattr(owner, "_fields", ()):
             return getattr(owner, name)
         if isinstance(owner, list | tuple | dict):
-            require(hasattr(owner, name), f"{described(owner)} has no attribute {name!r}")
-            return getattr(owner, name)
+            return ContainerMethod(owner, name)
         if is_number(owner) or isinstance(owner, Array | Selection | np.ufunc):
             return attribute_of(self.b, owner, name)
         return self.surroundings.attribute(owner, name)
@@ -387,6 +393,8 @@ class Expressions(ABC):
         if isinstance(op, ast.Is | ast.IsNot):
             is_open = all(is_number(x) and dtype_of(x) == BOOL for x in (left, right))
             require(not is_open or is_constant((left, right)), "test a bool by its truth, not with `is`")
+            are_given = all(isinstance(x, Array) and x.storage.is_argument for x in (left, right))
+            require(left is right or not are_given, "it cannot tell whether two arguments are one object")
             return (left is right) == isinstance(op, ast.Is)
         if not isinstance(op, ast.In | ast.NotIn):
             return self.operate(op, left, right)

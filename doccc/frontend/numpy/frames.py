@@ -115,12 +115,18 @@ class Flow:
             self._assign(self._join(edges, start).variables(before)())
 
     def split(self, either: Either, trace: Callable[[], None], live: Names, number: int = 0) -> None:
-        """Traces something once for each option, from the one with this number on."""
+        """Traces something once for each option, from this number on. What it leaves alone stays."""
 
         def with_option() -> None:
-            variables = self.frame.variables.items()
-            self.frame.variables = {name: resolved(value, either.choice, number) for name, value in variables}
+            before = self.frame.variables
+            chosen = {name: resolved(value, either.choice, number) for name, value in before.items()}
+            self.frame.variables = dict(chosen)
             trace()
+            after = self.frame.variables.items()
+            self.frame.variables = {
+                name: before[name] if name in chosen and value is chosen[name] else value
+                for name, value in after
+            }
 
         if number == len(either.options) - 1:
             with_option()

@@ -96,6 +96,8 @@ class _Call:
         if isinstance(value, tuple | list | dict):
             pairs = value.items() if isinstance(value, dict) else enumerate(value)
             return rebuilt(value, [self.with_places(f"{name}_{key}", item) for key, item in pairs])
+        if isinstance(value, set):
+            return frozenset(value)
         return _Place(self.add_leaf(name, value)) if is_array(value) or is_leaf_number(value) else value
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 from doccc.errors import InputError
 from doccc.frontend.numpy.builder import Builder
@@ -130,6 +130,7 @@ class Join:
         homes: Mapping[str, NumberSlot],
     ) -> None:
         self._b, self._edges, self._target, self._homes = b, edges, target, homes
+        self._choices: dict[tuple[Expr, ...], Callable[[], Expr]] = {}
         self._references = [References([*edge.variables.values(), *outer]) for edge in edges]
 
     def variables(self, before: Mapping[str, Value]) -> Callable[[], dict[str, Value]]:
@@ -176,9 +177,16 @@ class Join:
         loaders = [self._carried(option, values) for option in options]
         if len(options) == 1:
             return loaders[0]
-        choice = NumberSlot(self._b, NumberForm(INT, True))
-        self._store(choice, [Scalar(_choice_among(options, value), INT) for value in values])
-        return lambda: Either(real_part(choice.load(self._b).element), tuple(load() for load in loaders))
+        choice = self._choice(tuple(_choice_among(options, value) for value in values))
+        return lambda: Either(choice(), tuple(load() for load in loaders))
+
+    def _choice(self, on_each_edge: tuple[Expr, ...]) -> Callable[[], Expr]:
+        """Variables that change together share one, so that no trace covers a mixture that cannot occur."""
+        if on_each_edge not in self._choices:
+            slot = NumberSlot(self._b, NumberForm(INT, True))
+            self._store(slot, [Scalar(choice, INT) for choice in on_each_edge])
+            self._choices[on_each_edge] = cache(lambda: real_part(slot.load(self._b).element))
+        return self._choices[on_each_edge]
 
     def _carried(self, option: Value, values: Sequence[Value]) -> Loader:
         """An option whose size or place has no meaning at the target is copied there."""

@@ -3,24 +3,25 @@
 The body is traced until the forms of the variables that it carries have settled, as when a sum starts at the
 int 0 and then becomes a float. Arrays that only trade names are not copied: the body is repeated until each
 has its own name again. If a variable changes its kind, the first iteration is traced apart (it is peeled).
+Other arrays pass through slots, unless that copy would show: see states.py.
 """
 
 from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from doccc.errors import InputError
 from doccc.frontend.numpy.assumptions import RetryError
 from doccc.frontend.numpy.builder import Builder, PathEndsError
 from doccc.frontend.numpy.frames import Block, Flow
-from doccc.frontend.numpy.joins import References, ambiguous_write, freeze
+from doccc.frontend.numpy.joins import Edge, References, ambiguous_write, freeze
 from doccc.frontend.numpy.liveness import names_assigned, names_reshaped
-from doccc.frontend.numpy.places import OpenFor
+from doccc.frontend.numpy.places import OpenFor, OpenIf
 from doccc.frontend.numpy.series import MOST_UNROLLED, Series, unrolled_count
 from doccc.frontend.numpy.slots import (
     UNDEFINED,
@@ -33,7 +34,9 @@ from doccc.frontend.numpy.slots import (
     single_slots,
     slot_for,
 )
+from doccc.frontend.numpy.states import States
 from doccc.frontend.numpy.values import BOOL, Array, Either, Scalar, Value, are_same, described, leaves
+from doccc.frontend.ops import scalar
 from doccc.ir.expr import Const, Expr, holds
 from doccc.ir.imperative import UNBOUNDED
 from doccc.ir.index import Index, upper
@@ -51,6 +54,16 @@ class Parts:
     test: Callable[[], Expr] | None = None
     series: Series | None = None
     bind: Callable[[Value], None] = lambda _: None
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """One trace of a loop's body, from the time `entered`. It lacks the stores to the slots at its `ends`."""
+
+    slots: Mapping[str, Slot]
+    states: States | None
+    entered: int
+    ends: list[Edge] = field(default_factory=list)
 
 
 class Loop:
@@ -125,93 +138,119 @@ class Loop:
         b, frame = self._b, self._frame
         if b.facts.proves(first - count):
             return
-        start, before, homes = b.place, dict(frame.variables), frame.homes
-        position, error_count, time = len(start.statements), len(self._errors), b.now()
-        seen = {name: [before.get(name, UNDEFINED)] for name in self._carried}
+        before = frame.variables
+        is_tracked = self._node in b.assumptions.tracked
+        tracked = [name for name in self._carried if is_tracked and _has_arrays(before.get(name))]
+        seen = {name: [before.get(name, UNDEFINED)] for name in self._carried if name not in tracked}
         forms, period = self._forms(seen), 1
         for attempt in range(_MOST_PASSES):
+            undo = self._checkpoint()
             steps = (count - first) // period if self._parts.series else UNBOUNDED
-            slots, entered = self._filled_slots(forms), b.now()
-            ends = self._trace_body(slots, steps, lambda k: [first + k * period + n for n in range(period)])  # noqa: B023
-            if ends is not None and not attempt and (found := _period(before, ends, self._carried)) > 1:
-                period = found
-            else:
-                for name in self._carried if ends is not None else ():
-                    seen[name].append((ends or {}).get(name, UNDEFINED))
-                inner, b.place = b.place, start
+            done = self._trace_pass(forms, tracked, steps, first, period)
+            if not (attempt or tracked) and done.ends:
+                period = _period(before, done.ends[0].variables, self._carried)
+            if attempt or period == 1:
+                for name, values in seen.items():
+                    values += (end.variables.get(name, UNDEFINED) for end in done.ends)
                 forms, earlier = self._forms(seen), forms
                 if forms == earlier:
-                    b.place = inner
                     break
-            del start.statements[position:], self._errors[error_count:]
-            self._flow.forget_jumps_since(time)
-            b.place, frame.variables, frame.homes = start, dict(before), homes
-            self._forget_contents()
+            undo()
         else:
             growing = next(name for name in forms if forms[name] != earlier[name])
             b.assumptions.make_known([self._node] if self._parts.series else [])
             raise InputError(f"{growing!r} grows in each iteration: make it at its full size, and fill it")
-        if ends is not None:
-            self._store(slots, entered)
-        b.place = start
-        if not self._parts.series:
-            raise PathEndsError
-        is_joined_next = bool(self._exit.jumps) and not self._node.orelse and period == 1
-        frame.variables = before
-        self._load(slots, is_joined_next)
+        self._close(done, before, is_last=period == 1)
         for left in range(period - 1):
-            self._remaining_iteration(first + steps * period + left, first, count)
+            if not b.facts.proves(count - first):
+                self._leave_unless(holds([count - first]))
+            self._iteration_if_left(first + steps * period + left, count)
 
-    def _remaining_iteration(self, number: Index, first: int, count: Index) -> None:
-        """One of those that do not make up a whole period."""
-        if not self._b.facts.proves(count - first):
-            self._leave_unless(holds([count - first]))
-        self._iteration_if_left(number, count)
+    def _checkpoint(self) -> Callable[[], None]:
+        """The result takes back whatever has been traced since."""
+        b, frame = self._b, self._frame
+        start, variables, homes = b.place, dict(frame.variables), frame.homes
+        position, error_count, time = len(start.statements), len(self._errors), b.now()
+
+        def undo() -> None:
+            del start.statements[position:], self._errors[error_count:]
+            self._flow.forget_jumps_since(time)
+            b.place, frame.variables, frame.homes = start, variables, homes
+            self._forget_contents()
+
+        return undo
 
     def _forms(self, seen: Mapping[str, list[Value]]) -> dict[str, Form]:
         forms = {}
         for name, values in seen.items():
             form = form_of(values, self._b.place.dims, keeps_numbers=False)
+            if form is None and self._node not in self._b.assumptions.peeled:
+                self._b.assumptions.peeled.add(self._node)
+                raise RetryError
             if form is None:
                 kinds = dict.fromkeys(described(value) for value in values if value is not UNDEFINED)
-                raise self._peeling(
-                    InputError(f"{name!r} changes between {' and '.join(kinds)} in this loop")
-                )
+                raise InputError(f"{name!r} changes between {' and '.join(kinds)} in this loop")
             forms[name] = form
         return forms
 
-    def _peeling(self, otherwise: Exception) -> Exception:
-        peeled = self._b.assumptions.peeled
-        if self._node in peeled:
-            return otherwise
-        peeled.add(self._node)
+    def _on_write_to_copy(self) -> Exception:
+        """Mostly an array has a second name only at first. If peeling does not help, states are tracked."""
+        assumptions = self._b.assumptions
+        if self._node in assumptions.tracked:
+            return ambiguous_write()
+        if self._node in assumptions.peeled:
+            assumptions.tracked.add(self._node)
+        assumptions.peeled ^= {self._node}
         return RetryError()
 
-    def _filled_slots(self, forms: Mapping[str, Form]) -> dict[str, Slot]:
-        slots: dict[str, Slot] = {}
-        for name, form in forms.items():
-            home = self._frame.homes.get(name)
-            slots[name] = home if home and home.form == form else slot_for(self._b, form, {self._node})
-        self._frame.homes = self._frame.homes | {n: s for n, s in slots.items() if isinstance(s, NumberSlot)}
-        self._store(slots, self._b.now())
-        return slots
-
-    def _trace_body(
-        self, slots: Mapping[str, Slot], steps: Index, numbers: Callable[[Index], list[Index]]
-    ) -> dict[str, Value] | None:
-        """The variables at the end of the body, if any path gets there."""
-        b = self._b
+    def _trace_pass(
+        self, forms: Mapping[str, Form], tracked: list[str], steps: Index, first: int, period: int
+    ) -> _Pass:
+        """It leaves the builder after the loop."""
+        b, frame = self._b, self._frame
+        slots = {name: _slot_for(b, form, frame.homes.get(name), self._node) for name, form in forms.items()}
+        frame.homes = frame.homes | {name: s for name, s in slots.items() if isinstance(s, NumberSlot)}
+        self._store(slots, b.now())
+        if states := States(b, tracked) if tracked else None:
+            states.store(frame.variables)
+        done, start = _Pass(slots, states, b.now()), b.place
         counter = b.new_dim("step", 0, max(upper(steps) - 1, 0), [self._node])
-        body = b.place.loop_body(counter, steps)
-        b.add(OpenFor(counter, steps, body.statements, b.source))
-        b.place = body
+        b.place = start.loop_body(counter, steps)
+        start.statements.append(OpenFor(counter, steps, b.place.statements, b.source))
         self._forget_contents()
         self._load(slots)
-        with suppress(PathEndsError):
-            for number in numbers(counter):
-                self._iteration(number)
-            return self._frame.variables
-        return None
+        for _ in self._in_each_state(states) if states else [None]:
+            with suppress(PathEndsError):
+                for number in range(period):
+                    self._iteration(first + counter * period + number)
+                if states:
+                    states.store(frame.variables)
+                done.ends.append(self._flow.edge(self._live))
+        b.place = start
+        return done
+
+    def _in_each_state(self, states: States) -> Iterator[None]:
+        b, head = self._b, self._frame.variables
+        choice, start = states.current(), b.place
+        for number, state in enumerate(states.found):  # The list grows meanwhile.
+            b.place, self._frame.variables = start.arm(), head | state
+            start.statements.append(OpenIf(scalar.equal(choice, number), b.place.statements, [], b.source))
+            self._forget_contents()
+            yield
+
+    def _close(self, done: _Pass, before: dict[str, Value], is_last: bool) -> None:
+        """Adds the stores at the body's ends, and the loads after the loop."""
+        b, frame, after = self._b, self._frame, self._b.place
+        for end in done.ends:
+            b.place, frame.variables = end.place, end.variables
+            if done.states:
+                self._forget_contents()
+            self._store(done.slots, done.entered)
+        b.place, frame.variables = after, before
+        if not self._parts.series:
+            raise PathEndsError
+        self._load(done.slots, is_joined_next=is_last and bool(self._exit.jumps) and not self._node.orelse)
+        frame.variables |= done.states.variables() if done.states else {}
 
     def _forget_contents(self) -> None:
         for home in self._frame.homes.values():
@@ -239,9 +278,17 @@ class Loop:
                     slot.array.storage.written > since
                     or original.storage.created < since < original.storage.written
                 ):
-                    raise self._peeling(ambiguous_write())
-                freeze(slot, original, lambda: self._peeling(ambiguous_write()))
+                    raise self._on_write_to_copy()
+                freeze(slot, original, self._on_write_to_copy)
         _store_together(b, slots, values)
+
+
+def _slot_for(b: Builder, form: Form, home: NumberSlot | None, loop: ast.AST) -> Slot:
+    return home if home and home.form == form else slot_for(b, form, {loop})
+
+
+def _has_arrays(value: Value) -> bool:
+    return any(isinstance(leaf, Array) for leaf in leaves(value))
 
 
 def _store_together(b: Builder, slots: Mapping[str, Slot], values: Mapping[str, Value]) -> None:

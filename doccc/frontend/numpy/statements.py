@@ -8,7 +8,7 @@ import inspect
 import sys
 from collections.abc import Sequence
 from functools import partial
-from types import BuiltinMethodType, FunctionType, MethodType
+from types import FunctionType, MethodType
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from doccc.frontend.numpy import indexing, library, views
 from doccc.frontend.numpy.builder import PathEndsError
 from doccc.frontend.numpy.definitions import definition_of
 from doccc.frontend.numpy.elementwise import store_result
-from doccc.frontend.numpy.expressions import Expressions
+from doccc.frontend.numpy.expressions import ContainerMethod, Expressions
 from doccc.frontend.numpy.frames import Block, Closure, Frame
 from doccc.frontend.numpy.integers import fixed
 from doccc.frontend.numpy.joins import eithers_in, settled
@@ -67,8 +67,9 @@ class Tracer(Expressions):
             return self.call(function.func, [*given[0], *arguments], given[1] | keywords)
         if isinstance(function, library.Method):
             return self.call(function.function, [function.owner, *arguments], keywords)
-        if isinstance(function, BuiltinMethodType) and isinstance(function.__self__, list | tuple | dict):
-            return self._container_method(function, arguments)
+        if isinstance(function, ContainerMethod):
+            require(not keywords, f"the method {function.name} is not supported with keywords")
+            return self._container_method(function.owner, function.name, arguments)
         if isinstance(function, MethodType) and _is_users(function.__func__):
             return self.call(function.__func__, [function.__self__, *arguments], keywords)
         if isinstance(function, Closure):
@@ -110,19 +111,18 @@ class Tracer(Expressions):
             frames.pop()
         return frame.variables.get(RESULT, UNKNOWN)
 
-    def _container_method(self, method: BuiltinMethodType, arguments: Sequence[Value]) -> Value:
-        name, owner = method.__name__, method.__self__
+    def _container_method(self, owner: Value, name: str, arguments: Sequence[Value]) -> Value:
+        if is_unknown(arguments) and name != "append":
+            return UNKNOWN
         if isinstance(owner, list) and name in _LIST_CHANGES:
             self._allow_change(owner)
             arguments = [items_of(self.b, *arguments)] if name == "extend" else arguments
         else:
-            require(name in _PLAIN_METHODS, f"the method {name} of {described(owner)} is not supported")
-            fixed(
-                self.b,
-                arguments[:1] if isinstance(owner, dict) or name == "copy" else (owner, arguments),
-                "this",
-            )
-        result = method(*map(self.b.computed, arguments))
+            is_plain = name in _PLAIN_METHODS and hasattr(owner, name)
+            require(is_plain, f"the method {name} of {described(owner)} is not supported")
+            compared = (owner, arguments) if name in ("index", "count") else arguments[:1]
+            fixed(self.b, compared, f"what {name} compares")
+        result = getattr(owner, name)(*map(self.b.computed, arguments))
         return tuple(result) if name in ("keys", "values", "items") else self._own(result)
 
     def _allow_change(self, items: Value) -> None:
@@ -297,7 +297,7 @@ class Tracer(Expressions):
             old = self.evaluate(target)
         operand = self.evaluate(node.value)
         if isinstance(old, list) and isinstance(node.op, ast.Add):
-            self._container_method(old.extend, [operand])  # type: ignore[arg-type]
+            self._container_method(old, "extend", [operand])
             return
         new = self.operate(node.op, old, operand)
         if isinstance(old, Array | Selection) and new is not UNKNOWN:

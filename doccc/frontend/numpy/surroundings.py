@@ -76,6 +76,10 @@ class Surroundings:
         value = getter()
         if is_array(value):
             return self._array_at(name, key, getter)
+        if isinstance(value, set):
+            members = frozenset(value)
+            self.guards.append(lambda: getter() == members)
+            return members
         if _is_frozen(value):
             self.guards.append(lambda: (now := getter()) is value or _is_equal(now, value))
             return value
@@ -106,7 +110,7 @@ def _is_frozen(value: object) -> bool:
     """Whether it cannot change, but for its attributes, which are watched as they are read."""
     if isinstance(value, tuple):
         return all(map(_is_frozen, value))
-    return not (isinstance(value, list | dict) or is_array(value))
+    return not (isinstance(value, list | dict | set) or is_array(value))
 
 
 def _is_equal(a: object, b: object) -> bool:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum
 from functools import cached_property
+from types import EllipsisType, NoneType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -29,6 +31,7 @@ NumpyType: TypeAlias = np.dtype[Any]
 
 BOOL, INT, FLOAT, COMPLEX = map(np.dtype, (np.bool_, np.int64, np.float64, np.complex128))
 CONSTANT_NUMBERS = (bool, int, float, complex, np.bool_, np.number)
+_IMMUTABLE = (*CONSTANT_NUMBERS, NoneType, EllipsisType, str, bytes, range, frozenset, Enum, type, np.dtype)
 
 
 class Unknown:
@@ -270,7 +273,8 @@ def _items(value: tuple[Value, ...] | list[Value] | dict[Value, Value] | Either 
 
 
 def is_constant(value: Value) -> bool:
-    return not any(isinstance(leaf, Scalar | Array | Selection | Unknown) for leaf in leaves(value))
+    """Whether Python may compute with it at build time. Other objects could change without notice."""
+    return all(isinstance(leaf, _IMMUTABLE) for leaf in leaves(value))
 
 
 def is_unknown(value: Value) -> bool:

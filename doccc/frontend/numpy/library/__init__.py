@@ -21,8 +21,7 @@ from doccc.frontend.numpy.library import (
 )
 from doccc.frontend.numpy.library.attributes import attribute_of, item_of
 from doccc.frontend.numpy.library.registry import FOLDED, PYTHON_VERSIONS, TRANSLATIONS, Method
-from doccc.frontend.numpy.series import Series
-from doccc.frontend.numpy.values import UNKNOWN, Value, described, is_constant, is_unknown, leaves
+from doccc.frontend.numpy.values import UNKNOWN, Value, described, is_constant, is_unknown
 
 __all__ = ["Method", "attribute_of", "call", "item_of", "name_of", "python_version", "supports"]
 
@@ -50,8 +49,7 @@ def name_of(function: Any) -> str:
 
 def call(b: Builder, function: Any, arguments: Sequence[Value], keywords: dict[str, Value]) -> Value:
     given = (arguments, keywords)
-    is_known = is_constant(given) and not any(isinstance(leaf, Series) for leaf in leaves(given))
-    if is_known and (isinstance(function, np.ufunc) or (supports(function) and function in FOLDED)):
+    if is_constant(given) and (isinstance(function, np.ufunc) or (supports(function) and function in FOLDED)):
         with np.errstate(all="ignore"):
             return function(*arguments, **keywords)
     if not supports(function):
