@@ -170,15 +170,24 @@ class Join:
                 slot.store(self._b, value)
 
     def _either(self, values: Sequence[Value]) -> Loader:
+        """The arrays that may be copied become one option between them."""
         options: list[Value] = []
         for option in (x for value in values for x in options_of(value)):
-            if option is not UNDEFINED and option is not UNKNOWN and _position(option, options) is None:
+            if option is not UNDEFINED and option is not UNKNOWN and not _is_among(option, options):
                 options.append(option)
-        loaders = [self._carried(option, values) for option in options]
-        if len(options) == 1:
+        private = [x for x in options if isinstance(x, Array) and self._is_private(x, values)]
+        if not (private and form_of(private, self._target.dims)):
+            private = []
+        groups = [[x] for x in options if not _is_among(x, private)] + [private] * bool(private)
+        loaders = [self._carried(group, values) for group in groups]
+        if len(groups) == 1:
             return loaders[0]
-        choice = self._choice(tuple(_choice_among(options, value) for value in values))
+        choice = self._choice(tuple(_choice_among(groups, value) for value in values))
         return lambda: Either(choice(), tuple(load() for load in loaders))
+
+    def _is_private(self, x: Array, values: Sequence[Value]) -> bool:
+        pairs = zip(self._references, values, strict=True)
+        return all(references.is_only(x) for references, value in pairs if _is_among(x, options_of(value)))
 
     def _choice(self, on_each_edge: tuple[Expr, ...]) -> Callable[[], Expr]:
         """Variables that change together share one, so that no trace covers a mixture that cannot occur."""
@@ -188,30 +197,36 @@ class Join:
             self._choices[on_each_edge] = cache(lambda: real_part(slot.load(self._b).element))
         return self._choices[on_each_edge]
 
-    def _carried(self, option: Value, values: Sequence[Value]) -> Loader:
-        """An option whose size or place has no meaning at the target is copied there."""
-        form = form_of([option], self._target.dims, keeps_numbers=not isinstance(option, Scalar))
+    def _carried(self, group: Sequence[Value], values: Sequence[Value]) -> Loader:
+        """Even a lone option is copied, if its size or its place has no meaning at the target."""
+        form = form_of(group, self._target.dims, keeps_numbers=not isinstance(group[0], Scalar))
         if form is None:
-            raise InputError(f"{described(option)} cannot leave the loop or the branch that it depends on")
+            raise InputError(f"{described(group[0])} cannot leave the loop or the branch that it depends on")
         slot = slot_for(self._b, form)
-        owners = [_position(option, options_of(value)) is not None for value in values]
-        for copy, original in copies_in(slot, option):
-            if not all(
-                each.is_only(original) for each, owns in zip(self._references, owners, strict=True) if owns
-            ):
+        for copy, original in copies_in(slot, group[0]):
+            if not (original is group[0] and self._is_private(original, values)):
                 freeze(copy, original)
         if not isinstance(slot, Kept):
-            self._store(slot, [option if owns else UNDEFINED for owns in owners])
+            self._store(slot, [_restricted(value, group) for value in values])
         return partial(slot.load, self._b)
 
 
-def _position(value: Value, options: Sequence[Value]) -> int | None:
-    return next((number for number, option in enumerate(options) if are_same(value, option)), None)
+def _is_among(value: Value, options: Sequence[Value]) -> bool:
+    return any(are_same(value, option) for option in options)
 
 
-def _choice_among(options: Sequence[Value], value: Value) -> Expr:
-    first, *others = (const(_position(option, options) or 0, DType.I64) for option in options_of(value))
-    choice: Expr = first
-    for number, position in enumerate(others, 1):
-        choice = where(scalar.equal(value.choice, number), position, choice)
+def _restricted(value: Value, group: Sequence[Value]) -> Value:
+    """The value where it is one of the group."""
+    if isinstance(value, Either):
+        return Either(value.choice, tuple(_restricted(option, group) for option in value.options))
+    return value if _is_among(value, group) else UNDEFINED
+
+
+def _choice_among(groups: Sequence[Sequence[Value]], value: Value) -> Expr:
+    def position(option: Value) -> Expr:
+        return const(next((n for n, group in enumerate(groups) if _is_among(option, group)), 0), DType.I64)
+
+    choice, *others = map(position, options_of(value))
+    for number, own in enumerate(others, 1):
+        choice = where(scalar.equal(value.choice, number), own, choice)
     return choice

@@ -135,7 +135,8 @@ def store_each(b: Builder, value: Value, store: Callable[[Value], None]) -> None
     for number, option in enumerate(value.options):
         b.place = arm = start.arm()
         store(option)
-        start.statements.append(OpenIf(scalar.equal(value.choice, number), arm.statements, [], b.source))
+        if arm.statements:
+            start.statements.append(OpenIf(scalar.equal(value.choice, number), arm.statements, [], b.source))
     b.place = start
 
 
@@ -201,8 +202,11 @@ class TupleSlot:
         self.slots = slots
 
     def store(self, b: Builder, value: Value) -> None:
-        for slot, part in single_slots(self, value):
-            slot.store(b, part)
+        def store_parts(whole: Value) -> None:
+            for slot, part in single_slots(self, whole):
+                slot.store(b, part)
+
+        store_each(b, value, store_parts)
 
     def load(self, b: Builder) -> Value:
         return tuple(slot.load(b) for slot in self.slots)
