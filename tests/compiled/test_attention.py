@@ -42,6 +42,7 @@ def test_the_cpu_skips_and_splits_keys():
         "window": {"keys": 32, "splits": 2, **blocks},
         "causal with padding": {"keys": 320, **blocks},
         "one query in a window": {"in_place": True, "splits": 2},
+        "one query with a bias": {"in_place": True, "keys": 64, **blocks},
     }
     check_spellings(records, 300, 24, torch.float32)
 

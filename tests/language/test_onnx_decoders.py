@@ -156,3 +156,11 @@ def test_a_file_that_cannot_generate_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"n_positions": 4}')
     with pytest.raises(InputError, match="has 4 positions"):
         doccc.compile(path, context=8)
+
+
+def test_the_merged_decoder_of_a_translator_cannot_have_state():
+    source = decoder("merged")
+    source.graph.input[-1].name = "past_key_values.0.encoder.value"
+    dims = {"batch": 1, "new": 1, "past": (0, 9)}
+    with pytest.raises(InputError, match=r"as two functions: start=decoder_model\.onnx"):
+        doccc.compile(source, dims=dims, state={"present.0.value": "past_key_values.0.encoder.value"})

@@ -96,6 +96,7 @@ SPELLINGS = {
     "added input": Spelling(attend, extra=lambda *sizes: [torch.randn(2, *sizes)], skips=False),
     "causal with padding": Spelling(_causal_with_padding, extra=lambda _, keys: [torch.arange(keys) > 2]),
     "one query": Spelling(attend, queries=1, skips=False),
+    "one query with a bias": Spelling(attend, 1, extra=lambda *sizes: [torch.randn(sizes)], skips=False),
     "one query, grouped": Spelling(_grouped, queries=1, heads=(8, 2), skips=False),
     "one query and one head of keys": Spelling(_grouped, queries=1, heads=(3, 1), skips=False),
     "one query in a window": Spelling(partial(_window, enable_gqa=True), queries=1, heads=(4, 2)),

@@ -17,7 +17,7 @@ from doccc.ir.kinds import Attention, is_constant
 from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
 from doccc.ir.program import Loop, LoopKind, Stmt
-from doccc.ir.transform import define, guarded, result_of
+from doccc.ir.transform import define, guarded, map_accesses, result_of
 from doccc.ir.traversal import substitute_axes
 from doccc.ir.types import DType
 from doccc.schedule.hidden_values import AttentionTile, without_hidden_values
@@ -204,7 +204,7 @@ class AttentionSteps:
         """Leaves the chunk's weights, not yet normalized, and scales what earlier chunks summed to match."""
         logits, buffer = [], self.scores
         if not self.logits.are_scores(self.attention):
-            (nest,) = tiled([self.logits.nest], [self.heads, self.rows, self.keys])
+            nest = self._logits()
             logits, buffer = [replace(nest, guard=guard_of((*self.has_row, *self.has_key)))], nest.buffer
         logits += (self._mask(buffer, condition) for condition in self.logits.visible)
         logit = buffer[self.row, self.key]
@@ -215,6 +215,17 @@ class AttentionSteps:
         step = self.softmax.step(logit, axes, self.has_row, self.has_key)
         weights = (step.weights, self._as_factor(step.weights))
         return [step.save_maximum, *logits, *step.raise_maximum, *weights, *step.update_accumulators]
+
+    def _logits(self) -> Nest:
+        """Over the tile's rows and keys. A lone query has no axis, but its tile still has a row."""
+
+        def in_tile(buffer: Buffer, indices: tuple[Index, ...]) -> tuple[Buffer, tuple[Index, ...]]:
+            if buffer.is_private:
+                return replace(buffer, shape=self.scores.shape), (self.row, self.key)
+            return buffer, indices
+
+        (nest,) = tiled([self.logits.nest], [self.heads, self.rows, self.keys])
+        return nest if self.rows.axes else replace(map_accesses(nest, in_tile), axes=(self.row, self.key))
 
     def _mask(self, logits: Buffer, condition: Index) -> Nest:
         """Hides the keys that fail the condition. It visits only the vectors in which some may."""

@@ -6,6 +6,7 @@ work out its mask and its positions from the length of its cache.
 
 import copy
 from collections import Counter
+from collections.abc import Collection
 
 import onnx
 import onnx.parser
@@ -14,6 +15,7 @@ from doccc.frontend.sizes import require
 
 STATE = {"present.*": "past_key_values.*"}
 
+_BRANCH = "use_cache_branch"
 _CACHE_PREFIX = "past_key_values."
 _TOKENS, _MASK, _LOGITS = "input_ids", "attention_mask", "logits"
 _OLDEST_OPSET = 11  # that has all of the added nodes
@@ -35,11 +37,21 @@ _AFTER = """after () => () {
     last_logits = Slice(all_logits, last_row, end, unit)  flat = Reshape(last_logits, row)
     logits = Cast<to=1>(flat)
 }"""
-_MADE_INPUTS = (_MASK, "position_ids", "use_cache_branch")
+_MADE_INPUTS = (_MASK, "position_ids", _BRANCH)
 _PREFIX = "generating/"
 _PRODUCTS = ("MatMul", "MatMulNBits")
 _MAPS = ("Identity", "Cast", "Tanh", "Add", "Mul", "Div")
 _SEQLENS_K = 5  # its position among GroupQueryAttention's inputs
+
+
+def check_one_decoder(inputs: Collection[str], state: Collection[str]) -> None:
+    """The two decoders that are merged for T5 or Whisper keep different state, so they are two functions."""
+    require(
+        not (_BRANCH in inputs and any(".encoder." in name for name in state if name in inputs)),
+        "this file merges two decoders, of which only the first fills the encoder's cache. For state, "
+        "compile the files that it was made from as two functions: "
+        "start=decoder_model.onnx next=decoder_with_past_model.onnx",
+    )
 
 
 def with_whole_mask(inputs: list[onnx.ValueInfoProto]) -> list[onnx.ValueInfoProto]:
@@ -47,7 +59,7 @@ def with_whole_mask(inputs: list[onnx.ValueInfoProto]) -> list[onnx.ValueInfoPro
     lengths = {value.name: [dim.dim_param for dim in value.type.tensor_type.shape.dim] for value in inputs}
     cache = next((sizes for name, sizes in lengths.items() if name.startswith(_CACHE_PREFIX)), [])
     tokens = lengths.get(_TOKENS, [])
-    is_short = "use_cache_branch" in lengths and lengths.get(_MASK) == tokens
+    is_short = _BRANCH in lengths and lengths.get(_MASK) == tokens
     if not (is_short and (len(tokens), len(cache)) == (2, 4) and tokens[1] and cache[2]):
         return inputs
     corrected = [copy.deepcopy(value) for value in inputs]

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Protocol
 
 from doccc.frontend.graph import Graph, Tensor
+from doccc.frontend.onnx.decoders import check_one_decoder
 from doccc.frontend.ops import caches
 from doccc.frontend.sizes import Shape, replaced, require, require_equal, text
 from doccc.ir.addressing import dims_in
@@ -55,6 +56,7 @@ def plan_state(patterns: Mapping[str, str], models: Sequence[Ports]) -> StatePla
     outputs = list(dict.fromkeys(name for model in models for name in model.outputs))
     feeds = _paired(patterns, outputs, list(dict.fromkeys(name for model in models for name in model.inputs)))
     for model in models:
+        check_one_decoder(model.inputs, feeds.values())
         fed = Counter(feeds[output] for output in model.outputs if output in feeds)
         for name, count in fed.items():
             require(count == 1, f"--state has two outputs feed the input {name!r}")
