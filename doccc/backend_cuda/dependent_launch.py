@@ -11,10 +11,11 @@ from itertools import groupby, zip_longest
 from doccc.backend_cuda import constants
 from doccc.backend_cuda.emit.specialized import tma_copies
 from doccc.codegen.launches import Launch
+from doccc.codegen.packed import is_packed
 from doccc.ir.expr import Space
 from doccc.ir.index import bounds
 from doccc.ir.nests import Nest
-from doccc.ir.program import Program
+from doccc.ir.program import Program, tiles_in
 
 
 class LaunchRole(Enum):
@@ -83,7 +84,8 @@ def _holds_back_the_next(launch: Launch) -> bool:
     A contraction lasts long enough for the next kernel to start up during its own work, so it leads even
     where none follows.
     """
-    return bool(tma_copies(launch.kernel.loop.body))
+    body = launch.kernel.loop.body
+    return bool(tma_copies(body)) or any(map(is_packed, tiles_in(body)))
 
 
 def _can_lead(place: Alternatives) -> bool:

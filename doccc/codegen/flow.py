@@ -3,14 +3,14 @@
 It is a coroutine: plain loops and branches, which return at each step and are entered again by a case label.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 
 from doccc.codegen.c_index import c_index
 from doccc.codegen.c_text import Writer
 from doccc.codegen.launches import Launch
 from doccc.codegen.memory import MemoryPlan
-from doccc.ir.buckets import index_of
+from doccc.ir.buckets import ShapeBucket, index_of
 from doccc.ir.control import Block, Branch, Define, Repeat, Step
 from doccc.ir.expr import Buffer
 from doccc.ir.index import Index
@@ -32,6 +32,12 @@ def print_flow(
     out.line(f"static const int {name}_scalars[] = {{{', '.join(map(str, slots)) or 0}}};")
     is_straight = "false" if program.control else "true"
     return f"{{{name}_after, {len(launches)}, {name}_scalars, {len(slots)}, {is_straight}}}"
+
+
+def c_within(sizes: ShapeBucket, c_index: Callable[[Index], str]) -> str:
+    """Whether the dimensions lie in the bucket."""
+    values = ((low, c_index(index_of(factors)), high) for factors, low, high in sizes)
+    return " && ".join(f"{low} <= {value} && {value} <= {high}" for low, value, high in values) or "true"
 
 
 class _Printer:
@@ -65,9 +71,7 @@ class _Printer:
         for sizes, run in groupby(own, lambda n: self._launches[n].sizes):
             numbers = list(run)
             line = f"return {numbers[0]}; case {numbers[-1]}:;"
-            values = ((low, self._index(index_of(measure)), high) for measure, low, high in sizes)
-            tests = (f"{low} <= {value} && {value} <= {high}" for low, value, high in values)
-            self._out.line(f"if ({' && '.join(tests)}) {{ {line} }}" if sizes else line)
+            self._out.line(f"if ({c_within(sizes, self._index)}) {{ {line} }}" if sizes else line)
 
     def _repeat(self, step: Repeat) -> None:
         counter = self._index(step.counter)

@@ -96,6 +96,16 @@ def test_a_launch_is_placed_by_the_blocks_that_it_has_at_its_sizes(emulator, tmp
     assert {tiles: placed(emulator, path, tiles) for tiles in placements} == placements
 
 
+def test_a_call_that_streams_its_weights_keeps_l1(emulator):
+    model = named_model("(float[n, 256] x) => (y)", "y = MatMul(x, w)", w=(256, 8))
+    library = doccc.compile(model, target="cuda", arch="sm_90a", precision="tf32", dims={"n": (1, 2)})
+
+    for rows, leaves_room in ((1, False), (2, True)):
+        before = emulator.calls("launches that leave room")
+        library(drawn((rows, 256)))
+        assert (emulator.calls("launches that leave room") > before) == leaves_room
+
+
 @pytest.mark.parametrize(("arch", "capability"), [("sm_80", 80), ("sm_80", 90), ("sm_90", 100)])
 def test_only_hoppers_own_code_on_hopper_is_placed(emulator, tmp_path, arch, capability):
     assert placed(emulator, product(tmp_path, SMALL, arch), 4, capability=capability) == (32, False)

@@ -14,6 +14,8 @@ FLOAT32 = {
 HALVES = {
     "one row": product("i4", 1, 1024, 70, scales="f16", x="f16"),
     "one row of int8": product("i8", 1, 352, 32, scales="f16", x="f16"),
+    "a panel in two slices": product("i4", 1, 4096, 40, scales="f16", x="f16"),
+    "a panel in four": product("u8", 1, 8192, 21, block=16, zeros="u8", scales="f16", x="f16"),
     "zero points": product("u4", 19, 256, 64, block=128, zeros="u4", scales="f16", x="f16"),
     "a deep sum of many warps": product("i4", 33, 1024, 32, scales="f16", x="f16"),
     "a codebook": product("u4", 3, 64, 32, zeros=None, x="f16"),
@@ -34,4 +36,6 @@ def test_kernels_are_right(cuda_device, layers, arch, precision, tolerance, reci
     library, inputs = compiled(program, target="cuda", arch=arch, precision=precision), signed_inputs(program)
 
     assert set(recipes_of(library)) == recipes
+    slices = {region["variants"][0]["parameters"].get("slices", 1) for region in library.report["regions"]}
+    assert slices == ({1, 2, 4} if layers is HALVES else {1})
     assert_right(program, library(*inputs), inputs, tolerance)

@@ -9,11 +9,13 @@ from doccc.backend_cuda.constants import FAULT_KERNEL_THREADS, HOPPER
 from doccc.backend_cuda.dependent_launch import LaunchRole
 from doccc.backend_cuda.emit.kernel import Emitted
 from doccc.backend_cuda.emit.specialized import tma_copies
+from doccc.backend_cuda.recipes.gemv import Gemv
+from doccc.backend_cuda.recipes.packed import PackedTiles
 from doccc.backend_cuda.recipes.tma import panel_width, tensor_map_of
 from doccc.codegen.arena import print_arena
 from doccc.codegen.c_index import c_index
 from doccc.codegen.c_text import Writer
-from doccc.codegen.flow import print_flow
+from doccc.codegen.flow import c_within, print_flow
 from doccc.codegen.launches import Kernel, Launch
 from doccc.codegen.memory import MemoryPlan, Place
 from doccc.ir.addressing import dims_in
@@ -137,13 +139,25 @@ class _PlanWriter:
                     )
                     arguments = ", ".join(("frame", "launch", str(role.value), *pointers))
                     out.line(f"case {position}: return {launch.kernel.name}({arguments});")
+            self._streams_weights([launch for launch, _ in steps])
         memory, launches = self._executable.memory, [launch for launch, _ in steps]
         flow = print_flow(out, label, self._executable.program, launches, memory)
         arena = print_arena(out, label, memory, self._executable.program.signature)
         tables = (("modules", modules), ("kernels", kernels), ("steps", steps), ("parts", parts))
         counted = (item for name, table in tables for item in (f"{label}::{name}", len(table)))
         served = (f'"{chip.arch}"', chip.capability, chip.highest_capability)
-        return _braced((counts, *served, *counted, flow, arena, fault_kernel, f"{label}::describe"))
+        functions = (f"{label}::{name}" for name in ("describe", "streams_weights"))
+        return _braced((counts, *served, *counted, flow, arena, fault_kernel, *functions))
+
+    def _streams_weights(self, launches: Sequence[Launch]) -> None:
+        def any_runs(chosen: Iterable[Launch]) -> str:
+            buckets = dict.fromkeys(launch.sizes for launch in chosen)
+            return " || ".join(f"({c_within(sizes, self._index)})" for sizes in buckets) or "false"
+
+        gemvs = any_runs(each for each in launches if isinstance(each.kernel.schedule, Gemv | PackedTiles))
+        with_tma = any_runs(each for each in launches if tma_copies(each.kernel.loop.body))
+        with self._out.block("static bool streams_weights([[maybe_unused]] const Frame& frame)"):
+            self._out.line(f"return ({gemvs}) && !({with_tma});")
 
     def _counts(self) -> str:
         program = self._executable.program

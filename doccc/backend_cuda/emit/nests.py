@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import compress
 
-from doccc.backend_cuda.emit.values import BYTES, IN_FULL, ROLLED, Context, Values, with_reciprocal
+from doccc.backend_cuda.emit.values import BYTES, IN_FULL, ROLLED, Context, Values
 from doccc.codegen.c_text import C_TYPES, c_const, c_quantize
 from doccc.ir.addressing import guard_of, ravel, volume
-from doccc.ir.expr import Expr, Load, Space, const
-from doccc.ir.index import Axis, Index, Symbolic, axes_of, ceil_div, upper
+from doccc.ir.expr import Load, Space, const
+from doccc.ir.index import Axis, Symbolic, axes_of, ceil_div, upper
 from doccc.ir.nests import Nest
 from doccc.ir.operations import identity
 from doccc.ir.threads import WARP, ThreadLayout
@@ -20,29 +21,66 @@ _COPY_BYTES = (16, 8, 4)
 _WIDEST_VALUE = 8
 
 
-def declare_local(context: Context, nest: Nest) -> None:
+def declare_local(context: Context, nest: Nest, is_aligned: bool = False) -> None:
     """Declares the registers of the local that `nest` fills."""
-    sizes = map(context.layout.elements, nest.axes)
-    context.out.line(f"{C_TYPES[nest.buffer.dtype]} {nest.buffer.name}{''.join(f'[{n}]' for n in sizes)};")
+    sizes = "".join(f"[{context.layout.elements(axis)}]" for axis in nest.axes)
+    context.out.line(f"{'alignas(16) ' * is_aligned}{C_TYPES[nest.buffer.dtype]} {nest.buffer.name}{sizes};")
 
 
 def emit_maps(context: Context, nests: Sequence[Nest]) -> None:
     """Maps over the same axes. Stores come last, since the compiler moves no load ahead of a store."""
     staged = [_in_registers(context, nest) for nest in nests]
+    rounds_to_bytes = [_rounds_to_bytes(nest) for nest in nests]
     with context.out.block():
         for nest, computed in zip(nests, staged, strict=True):
             if computed is not nest:
-                declare_local(context, computed)
-        with each_row(context, nests[0]), each_vector(context, staged) as (moved, lane):
-            values = Values(context, lane, moved[0].guard)
-            values.prepare(*(nest.value for nest in moved))
-            with context.loop(lane):
-                for nest in moved:
-                    value = values.value(nest.value)
-                    context.out.line(f"{context.register(nest.buffer, nest.indices)} = {value};")
+                declare_local(context, computed, is_aligned=_rounds_to_bytes(nest))
+        with _each_vector_of_each_row(context, staged, any(rounds_to_bytes)) as (moved, lane):
+            _compute_vector(context, moved, lane, rounds_to_bytes)
         for nest, computed in zip(nests, staged, strict=True):
             if computed is not nest:
-                _emit_store(context, nest, computed)
+                _emit_store(context, replace(nest, value=result_of(computed)), _rounds_to_bytes(nest))
+
+
+def _rounds_to_bytes(nest: Nest) -> bool:
+    return (
+        nest.buffer.dtype in BYTES and nest.buffer.space is not Space.LOCAL and bool(c_quantize(nest.value))
+    )
+
+
+@contextmanager
+def _each_vector_of_each_row(
+    context: Context, nests: Sequence[Nest], has_rows_inside: bool
+) -> Iterator[tuple[Sequence[Nest], Axis]]:
+    """With the rows inside, only one vector of each column's constants is in registers at a time."""
+    with ExitStack() as loops:
+        if not has_rows_inside:
+            loops.enter_context(each_row(context, nests[0]))
+        vector = loops.enter_context(each_vector(context, nests))
+        if has_rows_inside:
+            loops.enter_context(each_row(context, nests[0]))
+        yield vector
+
+
+def _compute_vector(
+    context: Context, nests: Sequence[Nest], lane: Axis, rounds_to_bytes: Sequence[bool]
+) -> None:
+    """Bytes are rounded a whole vector at a time, which is cheaper and leaves them packed in words."""
+    out, values = context.out, Values(context, lane, nests[0].guard)
+    codes = {nest: c_quantize(nest.value) for nest in compress(nests, rounds_to_bytes)}
+    values.prepare(*(nest.value for nest in nests))
+    for nest in codes:
+        out.line(f"float {nest.buffer.name}_steps[{lane.extent}];")
+    with context.loop(lane):
+        for nest in nests:
+            if found := codes.get(nest):
+                out.line(f"{nest.buffer.name}_steps[v] = {values.steps(found[1])};")
+            else:
+                out.line(f"{context.register(nest.buffer, nest.indices)} = {values.value(nest.value)};")
+    for nest, found in codes.items():
+        assert found
+        target = context.register(nest.buffer, nest.indices, lane="0")
+        out.line(f"doccc::store_codes<{lane.extent}, {found[0]}>(&{target}, {nest.buffer.name}_steps);")
 
 
 def emit_reduction(context: Context, nest: Nest) -> None:
@@ -152,26 +190,14 @@ def _in_registers(context: Context, nest: Nest) -> Nest:
     if nest.buffer.space is Space.LOCAL:
         return nest
     name, shape = f"stored{next(context.numbers)}", tuple(axis.extent for axis in nest.axes)
-    value = nest.value
-    if codes := _stored_codes(nest):
-        value = with_reciprocal(codes[1]) if context.quick else codes[1]
-    buffer = replace(nest.buffer, name=name, shape=shape, dtype=value.dtype, space=Space.LOCAL)
-    return replace(nest, buffer=buffer, indices=nest.axes, value=value)
+    buffer = replace(nest.buffer, name=name, shape=shape, dtype=nest.value.dtype, space=Space.LOCAL)
+    return replace(nest, buffer=buffer, indices=nest.axes)
 
 
-def _stored_codes(nest: Nest) -> tuple[str, Expr] | None:
-    """A store of bytes does their rounding itself, which is cheaper for several at once."""
-    return c_quantize(nest.value) if nest.buffer.dtype in BYTES else None
-
-
-def _emit_store(context: Context, nest: Nest, computed: Nest) -> None:
-    out, source = context.out, context.register(computed.buffer, computed.indices)
-    codes = _stored_codes(nest)
-
-    def function(lanes: Index) -> str:
-        return f"doccc::store_codes<{lanes}, {codes[0]}>" if codes else f"doccc::store<{lanes}>"
-
-    nest = replace(nest, value=result_of(computed))
+def _emit_store(context: Context, nest: Nest, is_packed: bool) -> None:
+    assert isinstance(nest.value, Load)
+    out, source = context.out, context.register(nest.value.buffer, nest.value.indices)
+    function = "doccc::store_packed" if is_packed else "doccc::store"
     with each_row(context, nest), each_vector(context, [nest]) as ((moved,), lane):
         address, guard = ravel(moved.indices, moved.buffer.shape), moved.guard
         if not any(map(context.layout.is_column, nest.axes)):  # all of the row's threads have the value
@@ -180,12 +206,12 @@ def _emit_store(context: Context, nest: Nest, computed: Nest) -> None:
             guard = guard_of((*guard, context.layout.per_row - 1 - _thread(context)))
         values, name = Values(context, lane, guard), nest.buffer.name
         if values.is_whole(address, guard):
-            store = f"{function(lane.extent)}({name} + ({values.first(address)}), &{source});"
+            store = f"{function}<{lane.extent}>({name} + ({values.first(address)}), &{source});"
             out.line("constexpr int v = 0;")
             out.line(f"if ({values.common_guard(guard)}) {store}" if guard else store)
             return
         with context.loop(lane):
-            store = f"{function(1)}({name} + ({context.index(address)}), &{source});"
+            store = f"doccc::store<1>({name} + ({context.index(address)}), &{source});"
             out.line(f"if ({context.guard(guard)}) {store}" if guard else store)
 
 

@@ -16,7 +16,8 @@ from doccc.schedule.packed_weights import PANEL
 def emit_prefetch(context: Context, tile: Tile) -> None:
     """It reads only constants, so it comes before the kernel waits for its inputs."""
     if choices_of(tile)["prefetch"]:
-        context.out.line(f"{_block(tile)}::prefetch({_weights(context, tile)});")
+        (own,) = dict(tile.arguments)["slice"]
+        context.out.line(f"{_block(tile)}::prefetch({_weights(context, tile)}, {context.index(own)});")
 
 
 def emit_packed(context: Context, tile: Tile, shared_offset: int) -> None:
@@ -52,7 +53,8 @@ def _factors(tile: Tile) -> tuple[Expr, Expr]:
 
 def _block(tile: Tile) -> str:
     choices, panels = choices_of(tile), upper(tile.nest.axes[1].extent) // PANEL
-    return f"doccc::packed::Block<{c_format(tile)}, {choices['rows']}, {panels}, {choices['split']}>"
+    sizes = (c_format(tile), choices["rows"], panels, choices["split"], choices["slices"])
+    return f"doccc::packed::Block<{', '.join(map(str, sizes))}>"
 
 
 def _weights(context: Context, tile: Tile) -> str:

@@ -97,6 +97,14 @@ class Specialized(Statements):
         self.declare_locals(nest for nest in others if nest.buffer != self._accumulator)
         self.emit(body)
 
+    def wait_for_inputs(self) -> None:
+        """Only for a block's first tile, since each wait empties L1 of the epilogue's constants."""
+        is_first = (
+            f"{self._tiles.axis} == doccc::block_index()" if self.context.layout.is_persistent else "true"
+        )
+        with self.context.out.block(f"if ({is_first})"):
+            super().wait_for_inputs()
+
     def tile(self, tile: Tile) -> None:
         """The sum over a cluster. A block that owns no rows is done once it has sent its part."""
         out, layout = self.context.out, self.context.layout

@@ -84,10 +84,11 @@ class Context:
         ):
             yield
 
-    def register(self, buffer: Buffer, indices: Sequence[Index]) -> str:
+    def register(self, buffer: Buffer, indices: Sequence[Index], lane: str = "v") -> str:
         """An element of a local, in loops over the thread's rows `r`, vectors `c` and lanes `v`."""
         is_row = map(self.layout.is_row, indices)
-        return buffer.name + "".join("[r]" if row else f"[c * {self.layout.vector} + v]" for row in is_row)
+        column = f"[c * {self.layout.vector} + {lane}]"
+        return buffer.name + "".join("[r]" if row else column for row in is_row)
 
 
 class Values:
@@ -159,11 +160,21 @@ class Values:
 
     def value(self, root: Expr) -> str:
         """Comes inside the loop over the lanes."""
+        return self._texts(root)[root]
+
+    def steps(self, root: Expr) -> str:
+        """The same for a value that is about to be rounded to a code."""
+        return self._steps(root, self._texts(root))
+
+    def _steps(self, node: Expr, texts: dict[Expr, str]) -> str:
+        return _by_reciprocal(node, texts) if self._context.quick else texts[node]
+
+    def _texts(self, root: Expr) -> dict[Expr, str]:
         texts = dict(self._shared)
         for node in postorder(root):
             if node not in texts:
                 texts[node] = self._define(node, texts)
-        return texts[root]
+        return texts
 
     def _name(self, c_type: str, text: str) -> str:
         name = f"x{next(self._context.numbers)}"
@@ -175,7 +186,7 @@ class Values:
             return c_const(node)
         if found := c_quantize(node):
             parameters, steps = found
-            operand = _by_reciprocal(steps, texts) if self._context.quick else texts[steps]
+            operand = self._steps(steps, texts)
             return self._name(C_TYPES[node.dtype], f"doccc::quantize<{parameters}>({operand})")
         quick = _quick_call(node, texts) if self._context.quick and node.dtype is DType.F32 else None
         text = quick or self._text(node, [texts[operand] for operand in node.operands])
@@ -253,14 +264,6 @@ def _by_reciprocal(node: Expr, texts: dict[Expr, str]) -> str:
         case Apply(Op.DIV, (dividend, Const() as divisor)):
             return f"{texts[dividend]} * (1 / {texts[divisor]})"
     return texts[node]
-
-
-def with_reciprocal(node: Expr) -> Expr:
-    """The same, as an expression."""
-    match node:
-        case Apply(Op.DIV, (dividend, Const(value=divisor))) if divisor:
-            return dividend * const(1 / divisor, node.dtype)
-    return node
 
 
 def _needs_guard(node: Expr) -> bool:

@@ -22,7 +22,6 @@ _STEP_BYTES = 128
 _SHALLOWEST = 256
 _MOST_VECTORS = 8  # of weights, that a thread holds
 _THREADS, _MOST_THREADS = 128, 512
-_FEWEST_ROWS = 4  # of a block, which share the loads of the left factor
 _THREADS_TO_FILL = 512  # one multiprocessor
 
 
@@ -71,7 +70,7 @@ class Gemv(Rows):
             return None
         to_fill = min(problem.chip.multiprocessors * _THREADS_TO_FILL // count, needed // 2, WARP)
         per_row = min(power_of_two(max(ceil_div(needed, _MOST_VECTORS), to_fill, WARP // 4)), _MOST_THREADS)
-        rows = min(max(_THREADS // per_row, _FEWEST_ROWS), _MOST_THREADS // per_row)
+        rows = max(_THREADS // per_row, 1)
         return cls(rows, per_row, vector, ceil_div(needed, per_row), quick=is_quick(problem.region))
 
     def apply(self, problem: GemvProblem) -> tuple[Stmt, ...]:  # type: ignore[override]

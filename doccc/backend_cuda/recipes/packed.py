@@ -33,6 +33,8 @@ from doccc.schedule.tiling import Span, grid, tile_count, tiled, tiled_operand
 
 _POWERS = (1, 2, 4, 8, 16)
 _MOST_ROWS, _MOST_PANELS, _MOST_WARPS = 32, 8, 16
+_SLICES = (1, 2, 4)
+_UNITS_AT_ONCE = 4  # that a warp loads for one row
 _FEWEST_WARPS = 4
 _MOST_RESIDENT = 16  # blocks, on any GPU
 _FEWEST_UNITS = 2  # of one warp
@@ -48,7 +50,8 @@ _PARTS = {DType.F16: 1, DType.BF16: 1, DType.TF32: 2, None: 3}
 class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
     """A block multiplies `rows` rows by `panels` panels, and `split` warps share out each panel's depth.
 
-    With `prefetch`, on Hopper, it brings its weights into L2 while the kernels before it still run.
+    With `prefetch`, on Hopper, it brings its weights into L2 while the kernels before it still run. For one
+    row, `slices` blocks share out a panel's columns, so that few panels still reach every multiprocessor.
     """
 
     recipe = "packed"
@@ -58,6 +61,7 @@ class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
     panels: int
     split: int
     prefetch: bool
+    slices: int = 1
 
     @property
     def warps(self) -> int:
@@ -94,13 +98,19 @@ class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
 
         fits_cache = packed.codes.buffer.most_bytes <= _MOST_PREFETCHED_BYTES
         prefetch = chip.is_hopper and fits_cache and problem.row_count <= _MOST_PREFETCHING_TILES * rows
-        return cls(rows, panels, split, prefetch, quick=is_quick(problem.region))
+        whole = cls(rows, panels, split, prefetch, quick=is_quick(problem.region))
+        for slices in _SLICES[:0:-1]:
+            is_deep = packed.padded_depth // UNIT // (split * slices) >= _UNITS_AT_ONCE
+            has_room = row_tiles * packed.panel_count * slices <= chip.multiprocessors
+            if is_deep and has_room and not (sliced := replace(whole, slices=slices)).why_illegal(problem):
+                return sliced
+        return whole
 
     @classmethod
     def candidates(cls, problem: PackedProblem[Chip]) -> list[Self]:
         default = cls.default(problem)
         splits = (n for n in _POWERS if n <= _most_split(problem) and n * default.panels <= _MOST_WARPS)
-        others = [replace(default, split=split) for split in splits if split != default.split]
+        others = [replace(default, split=split, slices=1) for split in splits if split != default.split]
         return [default, *others, replace(default, rows=min(default.rows, PACKED_SLAB), prefetch=False)]
 
     def check(self, problem: PackedProblem[Chip]) -> None:
@@ -113,6 +123,12 @@ class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
         require(
             is_whole or not problem.region.row_axes, f"it reduces whole rows, so panels must cover {count}"
         )
+        one_of("slices", self.slices, _SLICES)
+        if self.slices > 1:
+            is_one_panel = self.rows == self.panels == 1 and not problem.region.row_axes
+            require(is_one_panel, "slices must be 1, but for a tile of one row and one panel")
+            units = problem.packed.padded_depth // UNIT
+            require(units % (self.split * self.slices) == 0, f"split times slices must divide {units}")
         check_matrix_registers(MMA_F16, self.max_registers)
         check_shared_memory(self._shared_bytes, problem.chip)
 
@@ -122,21 +138,23 @@ class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
     @property
     def _shared_bytes(self) -> int:
         """For each warp's partial sums."""
-        return self.split * self.rows * (self.panels * PANEL + PACKED_ROW_PADDING) * DType.F32.size
+        parts = self.split * self.slices
+        return parts * self.rows * (self.panels * PANEL + PACKED_ROW_PADDING) * DType.F32.size
 
     def apply(self, problem: PackedProblem[Chip]) -> tuple[Stmt, ...]:
         contraction, packed, multiply = problem.contraction, problem.packed, problem.contraction.nest.multiply
         row_axes, nests = with_some(contraction.rows, problem.region.nests)
-        counts = (tile_count(row_axes, self.rows), ceil_div(packed.panel_count, self.panels))
+        counts = (tile_count(row_axes, self.rows), ceil_div(packed.panel_count, self.panels) * self.slices)
         block, (item, row_tile, strip) = grid("block", volume(contraction.batch), *counts)
 
         # The threads' layout, and the instruction's, may have more rows than the tile.
         i, j = Axis("i", round_up(self.rows, max(self.warps, PACKED_SLAB))), Axis("j", self.panels * PANEL)
-        in_tile = guard_of([self.rows - 1 - i])
+        width = self.panels * PANEL // self.slices
+        in_tile, in_slice = guard_of([self.rows - 1 - i]), guard_of([width - 1 - j])
         batch, rows = Span(contraction.batch, item), Span(row_axes, row_tile * self.rows, i)
-        columns = Span.tile(contraction.columns, strip, j)
+        columns = Span(contraction.columns, strip * width, j)
         anchor, *epilogue = (
-            replace(nest, guard=guard_of((*nest.guard, *in_tile)))
+            replace(nest, guard=guard_of((*nest.guard, *in_tile, *in_slice)))
             for nest in tiled(nests, [batch, rows, columns])
         )
 
@@ -154,7 +172,9 @@ class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
             split=self.split,
             parts=_PARTS[multiply],
             prefetch=int(self.prefetch),
-            panels_left=packed.panel_count - strip * self.panels,
+            slices=self.slices,
+            slice=strip % self.slices,
+            panels_left=packed.panel_count - strip // self.slices * self.panels,
             shared_bytes=self._shared_bytes,
         )
 

@@ -69,4 +69,10 @@ DOCCC_INLINE void store_codes(T* to, const float* steps) {
   *reinterpret_cast<Lanes<T, N>*>(to) = codes;
 }
 
+// Stores bytes that `store_codes` has left in registers, without taking their words apart.
+template <int N, class T>
+DOCCC_INLINE void store_packed(T* to, const T* codes) {
+  *reinterpret_cast<Lanes<T, N>*>(to) = load<N>(codes);
+}
+
 }  // namespace doccc

@@ -102,8 +102,8 @@ struct Unit {
   Lanes<uint32_t, kOwnColumns> words[kWords];
   float scales[kBlocks][kOwnColumns], zeros[kBlocks][kOwnColumns];
 
-  DOCCC_INLINE void load_from(const W& weights, int panel, unsigned unit) {
-    const unsigned lane = thread_index() % 32, column = lane / 4 * kOwnColumns;
+  DOCCC_INLINE void load_from(const W& weights, int panel, unsigned unit, unsigned column) {
+    const unsigned lane = thread_index() % 32;
     const auto codes = reinterpret_cast<const uint32_t*>(weights.codes + panel * F::kPanelBytes);
 #pragma unroll
     for (int word = 0; word < kWords; word++) {
@@ -203,26 +203,33 @@ DOCCC_INLINE void add_unit(float (&totals)[SLABS][kOwnColumns][2], const Unit<F,
 }
 
 // A block multiplies ROWS rows by PANELS panels. SPLIT warps share out the depth of each panel.
-template <class F, int ROWS, int PANELS, int SPLIT>
+//
+// With SLICES above one, the block has one row and a slice of one panel's columns. A warp then takes SLICES
+// units at once: the lanes that lack columns take later units, whose runs stand in the missing rows.
+template <class F, int ROWS, int PANELS, int SPLIT, int SLICES>
 struct Block {
+  static_assert(SLICES == 1 || (ROWS == 1 && PANELS == 1));
+  static constexpr int kWidth = kPanel / SLICES;
   static constexpr int kSlabs = (ROWS + kSlab - 1) / kSlab;
-  static constexpr int kUnits = F::kDepth / kUnit, kUnitsEach = (kUnits + SPLIT - 1) / SPLIT;
+  static constexpr int kUnits = F::kDepth / kUnit / SLICES, kUnitsEach = (kUnits + SPLIT - 1) / SPLIT;
   static constexpr int kPitch = PANELS * kPanel + kPackedRowPadding;
 
-  // Starts to bring the weights of the first `panels` panels into L2, while earlier kernels still run.
+  // Starts to bring the weights of the first `panels` panels into L2, while earlier kernels still run. A
+  // panel's slices take turns at its pieces.
   template <class W>
-  static DOCCC_INLINE void prefetch(const W& weights, int panels) {
+  static DOCCC_INLINE void prefetch(const W& weights, int panels, int slice) {
     constexpr int kPiece = 4096;
     const int count = panels < PANELS ? panels : PANELS;
-    auto in_pieces = [](const void* start, int bytes) {
-      for (int first = thread_index() * kPiece; first < bytes; first += PANELS * SPLIT * 32 * kPiece) {
-        prefetch_to_l2(static_cast<const char*>(start) + first,
-                       bytes - first < kPiece ? bytes - first : kPiece);
+    auto in_pieces = [slice](const auto* own, int length) {
+      const char* start = reinterpret_cast<const char*>(own - slice * kWidth);
+      const int bytes = length * sizeof(*own), step = PANELS * SPLIT * SLICES * 32 * kPiece;
+      for (int first = (thread_index() * SLICES + slice) * kPiece; first < bytes; first += step) {
+        prefetch_to_l2(start + first, bytes - first < kPiece ? bytes - first : kPiece);
       }
     };
-    in_pieces(weights.scales, count * F::kScalesInPanel * sizeof(*weights.scales));
-    if constexpr (W::kHasZeros) in_pieces(weights.zeros, count * F::kScalesInPanel * sizeof(*weights.zeros));
-    in_pieces(weights.codes, count * F::kPanelBytes);
+    in_pieces(weights.scales, count * F::kScalesInPanel);
+    if constexpr (W::kHasZeros) in_pieces(weights.zeros, count * F::kScalesInPanel);
+    in_pieces(reinterpret_cast<const uint32_t*>(weights.codes), count * F::kPanelBytes / 4);
   }
 
   // `left(row, run)` gives a run of a row. Only the first `panels` panels exist. `accumulator` ends up with a
@@ -256,7 +263,11 @@ struct Block {
       float own[kOwnColumns];
 #pragma unroll
       for (int c = 0; c < kOwnColumns; c++) own[c] = totals[n / 2][c][n % 2];
-      if (row < ROWS) store<kOwnColumns>(&partial[part][row][panel * kPanel + lane / 4 * kOwnColumns], own);
+      if constexpr (SLICES > 1) {
+        if (row == own_unit()) store<kOwnColumns>(&partial[part * SLICES + row][0][own_column()], own);
+      } else {
+        if (row < ROWS) store<kOwnColumns>(&partial[part][row][panel * kPanel + own_column()], own);
+      }
     }
     sync_block();
 #pragma unroll
@@ -265,12 +276,16 @@ struct Block {
       const unsigned row = r * PANELS * SPLIT + warp, column = (c / VECTOR * 32 + lane) * VECTOR + c % VECTOR;
       accumulator[r][c] = 0;
 #pragma unroll
-      for (int other = 0; other < SPLIT; other++)
-        accumulator[r][c] += row < ROWS ? partial[other][row][column] : 0;
+      for (int other = 0; other < SPLIT * SLICES; other++)
+        accumulator[r][c] += row < ROWS && column < PANELS * kWidth ? partial[other][row][column] : 0;
     }
   }
 
  private:
+  // A lane's first column, and which it takes of the SLICES units that its warp takes at once.
+  static DOCCC_INLINE unsigned own_column() { return thread_index() % 32u / 4 * kOwnColumns % kWidth; }
+  static DOCCC_INLINE unsigned own_unit() { return thread_index() % 32u / 4 * kOwnColumns / kWidth; }
+
   template <class Half, int PARTS, int COUNT, class W, class Left>
   static DOCCC_INLINE void add_units(float (&totals)[kSlabs][kOwnColumns][2], const W& weights, int panel,
                                      int first, Left left) {
@@ -281,10 +296,12 @@ struct Block {
     decltype(left(0, 0)) rows[COUNT][kSlabs];
 #pragma unroll
     for (int n = 0; n < COUNT; n++) {
-      units[n].load_from(weights, panel, first + n);
+      const int unit = (first + n) * SLICES;
+      units[n].load_from(weights, panel, unit + own_unit(), own_column());
 #pragma unroll
       for (int slab = 0; slab < kSlabs; slab++) {
-        rows[n][slab] = left(slab * kSlab + lane / 4, (first + n) * (kUnit / kRun) + lane % 4);
+        const int row = SLICES > 1 ? 0 : slab * kSlab + lane / 4;
+        rows[n][slab] = left(row, (unit + lane / 4 % SLICES) * (kUnit / kRun) + lane % 4);
       }
     }
 #pragma unroll

@@ -72,7 +72,7 @@ inline int describe(const Run& run, int step, Launch& launch) {
 inline Placement placement_of(const Run& run, const Launch& launch) {
   const Kernel& kernel = run.plan.kernels[launch.kernel];
   if (!places_blocks(run.plan, run.gpu.capability)) return {kernel.shared_bytes, false};
-  return placement_of(kernel, launch.blocks, run.gpu.multiprocessors);
+  return placement_of(kernel, launch.blocks, run.gpu.multiprocessors, run.plan.streams_weights(run.frame));
 }
 
 inline int launch_kernel(const Run& run, Launch& launch, bool early, CUstream stream) {

@@ -36,9 +36,12 @@ inline int spreading_bytes(const Kernel& kernel, int64_t each) {
 
 // A multiprocessor can divide its memory anew between L1 and shared memory only while it is idle, so a kernel
 // that keeps a large L1 stops the next one from starting early. Short kernels therefore give up their L1.
-inline Placement placement_of(const Kernel& kernel, int64_t blocks, int multiprocessors) {
+// In a call that `streams_weights` none does: a GEMV's loads in flight need L1, and no kernel needs the room.
+inline Placement placement_of(const Kernel& kernel, int64_t blocks, int multiprocessors,
+                              bool streams_weights) {
   const int64_t each = (blocks + multiprocessors - 1) / multiprocessors;
-  return {std::max(kernel.shared_bytes, spreading_bytes(kernel, each)), each <= kBlocksOfAShortKernel};
+  const bool leaves_room = each <= kBlocksOfAShortKernel && !streams_weights;
+  return {std::max(kernel.shared_bytes, spreading_bytes(kernel, each)), leaves_room};
 }
 
 }  // namespace doccc

@@ -129,6 +129,7 @@ struct Plan {
   ArenaPlan arena;
   int fault_kernel;  // the position of device/faults.cuh's kernel, or kNoKernel if no step can fault
   void (*describe)(int step, const Frame& frame, Launch& launch);  // `launch` comes with `size` zero
+  bool (*streams_weights)(const Frame& frame);  // whether it launches a GEMV, and no kernel that uses TMA
 };
 
 struct Library {
