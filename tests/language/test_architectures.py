@@ -11,6 +11,7 @@ from models.zoo.generators import VOCABULARY, prompt_for, seeded
 from tests.language.support import Interpreted
 
 CONTEXT = 20
+DYNAMIC_ROTATION = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
 TOKENS = torch.randint(VOCABULARY, (1, CONTEXT), generator=torch.Generator().manual_seed(0))
 
 
@@ -23,9 +24,9 @@ def assert_decodes(functions, expected):
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [
-        ("gpt2", {}),
+        ("gpt2", {"n_layer": 1}),
         ("gemma2", {}),
-        ("phi", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}),
+        ("phi", {"num_hidden_layers": 1, "rope_parameters": DYNAMIC_ROTATION}),
     ],
 )
 def test_a_causal_model(kind, changes):
@@ -37,7 +38,7 @@ def test_a_causal_model(kind, changes):
 
 
 def test_each_source_starts_the_decoder_anew():
-    model = seeded("t5")
+    model = seeded("t5", num_layers=1, num_decoder_layers=2)
     functions = Interpreted(model, CONTEXT)
     for length in (CONTEXT, 1):
         source = prompt_for(model, length)
