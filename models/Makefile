@@ -11,6 +11,7 @@
 # make bench-quantized [TARGET=cpu|cuda] [CASES="resnet50-qdq minilm-int8"]
 # make bench-language [ARGS="--weights int4 --cached 0"]
 # make bench-products
+# make bench-trees
 # make bench-ranges [TARGET=cpu|cuda]
 # make steering    [TARGET=cpu|cuda]
 # make tuning      [TARGET=cpu|cuda]
@@ -29,7 +30,7 @@ TARGET ?= cpu
 MODELS ?= resnet18 segformer
 RUN = $(PYTHON) -P -m models
 
-.PHONY: test test-light test-zoo test-quantized test-seeded bench bench-quantized bench-operators bench-backend bench-language bench-products bench-ranges sweep npbench steering tuning build-time peak-memory export clean
+.PHONY: test test-light test-zoo test-quantized test-seeded bench bench-quantized bench-operators bench-backend bench-language bench-products bench-trees bench-ranges sweep npbench steering tuning build-time peak-memory export clean
 
 test: $(ENVIRONMENT)
 	$(RUN) checks.networks --target $(TARGET) --models $(MODELS) $(if $(PRECISIONS),--precisions $(PRECISIONS)) $(ARGS)
@@ -71,6 +72,9 @@ bench-language: $(ENVIRONMENT)
 
 bench-products: $(ENVIRONMENT)
 	$(RUN) benchmarks.products
+
+bench-trees: $(ENVIRONMENT)
+	$(RUN) benchmarks.trees $(ARGS)
 
 bench-ranges: $(ENVIRONMENT)
 	$(RUN) benchmarks.ranges --target $(TARGET) $(ARGS)

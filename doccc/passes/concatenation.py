@@ -14,6 +14,7 @@ from functools import cmp_to_key
 
 from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import Expr, Holds, Load, update
+from doccc.ir.fourier import are_one_transform
 from doccc.ir.index import Axis, Index, axes_of, is_nonnegative, substitute, upper
 from doccc.ir.kinds import as_contraction, is_window
 from doccc.ir.nests import Nest
@@ -34,6 +35,7 @@ def write_in_parts(program: Program, launch_cost: int) -> Program:
     for nest in program.nests:
         axis, seams = _most_seamed(nest)
         is_alone = nest.update or not any(map(_could_fuse, program.readers(nest)))
+        is_alone = is_alone and not _pairs_spectrum(nest, axis, makers)
         parts = _in_order_of_producers(_parts(nest, axis, seams), makers) if axis and is_alone else []
         if axis and not parts and len(seams) >= _FEW_PARTS and upper(volume(nest.axes)) > launch_cost:
             # A group costs a launch, and a test of each of its parts at each of its elements.
@@ -85,6 +87,14 @@ def _parts(nest: Nest, axis: Axis, seams: Sequence[Index]) -> list[Nest]:
 def _could_fuse(reader: Nest) -> bool:
     """Whether it would run in the concatenation's own kernel, which would then be more than a copy."""
     return not (reader.combiner and (as_contraction(reader) or is_window(reader.value)))
+
+
+def _pairs_spectrum(nest: Nest, axis: Axis | None, makers: Mapping[str, tuple[int, Nest]]) -> bool:
+    """Whether it stacks the two parts of a Fourier transform, whose kernel then takes the whole map."""
+    if nest.update or not axis or axis is not nest.axes[-1] or axis.extent != 2:
+        return False
+    producers = [makers[read.buffer.name][1] for read in nest.reads if read.buffer.name in makers]
+    return are_one_transform(producers)
 
 
 def _in_order_of_producers(parts: Sequence[Nest], makers: Mapping[str, tuple[int, Nest]]) -> list[Nest]:

@@ -18,7 +18,7 @@ from doccc.ir.index import Axis, Index, axes_of, substitute, upper
 from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
 from doccc.ir.program import Region
-from doccc.ir.transform import define
+from doccc.ir.transform import define, reindex
 from doccc.ir.traversal import substitute_axes
 from doccc.schedule.butterflies import butterfly
 from doccc.schedule.legality import Illegal, require, within
@@ -40,7 +40,8 @@ class FourierProblem(Problem[Chip]):
         length, samples = region.fourier.length, volume(region.fourier.time_axes)
         is_whole = samples == length or (length % 2 == 0 and samples == length // 2 + 1)
         require(is_whole and length > 1, "its samples must cover its length, or one side of an even length")
-        return cls(region, chip, region.fourier)
+        nests = (part for nest in region.nests for part in _parts_apart(nest, region.fourier))
+        return cls(Region(tuple(nests)), chip, region.fourier)
 
     @property
     def points(self) -> int:
@@ -67,6 +68,15 @@ class FourierProblem(Problem[Chip]):
     def check_radix(self, radix: int) -> None:
         within("radix", radix, 2, LARGEST_RADIX)
         require(max(prime_factors(self.transform.length)) <= LARGEST_PRIME, "its length has a large factor")
+
+
+def _parts_apart(nest: Nest, transform: Fourier) -> list[Nest]:
+    """A nest that stores real and imaginary parts side by side becomes one for each."""
+    part = next((axis for axis in nest.axes if axis not in transform.nest.axes), None)
+    if part is None:
+        return [nest]
+    axes = [axis for axis in nest.axes if axis is not part]
+    return [reindex(nest, {part: number}, axes, ()) for number in range(upper(part.extent))]
 
 
 def _points(transform: Fourier) -> int:

@@ -48,6 +48,17 @@ def test_any_length_becomes_transforms_that_fit_a_kernel(length):
     assert_as_accurate_as_eager(run(imported(Function(each_kind), [x]), [x.numpy()]), each_kind, x)
 
 
+def test_interleaved_complex_numbers_take_one_kernel_for_each_axis(target):
+    def transforms(x):
+        z = torch.view_as_complex(x)
+        return torch.view_as_real(fft.fft(z)), torch.view_as_real(fft.fft(z, dim=0))
+
+    x = normal(11, 75, 2)  # Neither axis fills its last tile.
+    library = doccc.compile(Function(transforms), [x], target=target)
+    assert [region["kind"] for region in library.report["regions"]] == ["fourier"] * 2
+    assert_as_accurate_as_eager(library(x), transforms, x)
+
+
 def test_a_length_may_be_open():
     model = parse("(float[2, n, 1] x) => (y) { y = DFT<axis=1, onesided=1>(x) }", opset=17)
     program = imported(model, dims={"n": (1, 30)})

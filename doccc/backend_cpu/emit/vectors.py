@@ -11,7 +11,7 @@ from doccc.backend_cpu.emit.scope import Scope
 from doccc.backend_cpu.lanes import HELD_TYPES, lane_element, lane_stride, least, takes_every_other
 from doccc.codegen.c_text import C_TYPES, c_const, c_quantize
 from doccc.ir.addressing import Guard, ravel
-from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, Load
+from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load
 from doccc.ir.index import Axis, Index, is_nonnegative, maximum
 from doccc.ir.operations import ROUNDINGS, Op
 from doccc.ir.traversal import dependence
@@ -131,9 +131,11 @@ class Vectors:
         return f"simd::integer::wrapped<{C_TYPES[target]}>({value})"
 
     def _read(self, scope: Scope, node: Expr, depends: dict[Expr, frozenset[Axis]]) -> str | None:
-        """A load, a gather of a row or a guard, if its lanes lie side by side."""
+        """A load, a gather of a row, a guard or a position, if its lanes lie side by side."""
         dtype = node.dtype
-        if _widens_load(node):
+        if (index := _counted(node)) is not None and self.dtype is DType.F32 and self._stride(index) == 1:
+            return f"simd::count_from({scope.index(index)})"
+        if self.dtype is DType.F64 and _widens_load(node):
             node = node.operands[0]
         if isinstance(node, Load | Gather) and node.buffer.dtype.bits < 8:
             return None
@@ -170,6 +172,8 @@ class Vectors:
             function = f"load_mask<{self._c_type}>"
         elif self.dtype is DType.U8:
             function = f"read<simd::Vector<{C_TYPES[buffer.dtype]}>>"
+        elif self.dtype is DType.F64 and buffer.dtype is DType.I32:
+            function = "load_as_int64"
         elif self.dtype is DType.F64 and buffer.dtype.size < self.dtype.size:
             function = "load_as_doubles"
         else:
@@ -256,8 +260,23 @@ def function_for(op: Op, dtype: DType) -> str:
     return f"simd::{op.value}"
 
 
+def lacks_vector_form(node: Apply, dtype: DType | None = None) -> bool:
+    """Whether an operation on floats, of its own type or of `dtype`, takes a call for each lane."""
+    is_on_floats = node.dtype.is_float and node.op is not Op.CAST
+    return is_on_floats and node.op not in _OPERATIONS[dtype or node.dtype] | _ROUNDINGS
+
+
+def _counted(node: Expr) -> Index | None:
+    """The index that the node gives as an int32."""
+    match node:
+        case Apply(op=Op.CAST, dtype=DType.I32, arguments=(IndexValue(index=index),)):
+            return index
+    return None
+
+
 def _widens_load(node: Expr) -> bool:
-    """Whether the node reads a narrower float as a float64, as a sum with a float64 accumulator does."""
-    if not (isinstance(node, Apply) and node.op is Op.CAST and node.dtype is DType.F64):
+    """Whether the node reads 32 bits as 64, as a sum with a float64 accumulator does, or stored positions."""
+    if not (isinstance(node, Apply) and node.op is Op.CAST and isinstance(read := node.operands[0], Load)):
         return False
-    return isinstance(node.operands[0], Load) and node.operands[0].dtype is DType.F32
+    is_integer = (read.buffer.dtype, node.dtype) == (DType.I32, DType.I64)
+    return is_integer or (read.dtype, node.dtype) == (DType.F32, DType.F64)

@@ -1,14 +1,15 @@
 """The recipe for Fourier transforms."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.recipes.transposes import with_transposes
-from doccc.ir.addressing import volume
-from doccc.ir.expr import Space
-from doccc.ir.index import Axis, upper
+from doccc.ir.addressing import guard_of, ravel, stride, volume
+from doccc.ir.expr import Buffer, Load, Space
+from doccc.ir.fourier import Fourier
+from doccc.ir.index import Axis, Index, axes_of, substitute, upper
 from doccc.ir.nests import Nest
 from doccc.ir.program import Loop, LoopKind, Region, Stmt
 from doccc.schedule.recipe import Schedule
@@ -36,7 +37,8 @@ class Fft(Schedule[FourierProblem[Chip]]):
 
     @classmethod
     def default(cls, problem: FourierProblem[Chip]) -> Self:
-        return cls(16)
+        """Larger butterflies make fewer passes, but one that spills its registers loses more than that."""
+        return cls(16 if problem.chip.registers > 16 else 4)
 
     def check(self, problem: FourierProblem[Chip]) -> None:
         problem.check_radix(self.radix)
@@ -56,15 +58,76 @@ class Fft(Schedule[FourierProblem[Chip]]):
 
         chunk, times = _in_chunks(transform.time_axes, "time")
         assert times.inner
-        order = (times.inner, row) if (problem.loaded_along,) == across else (row, times.inner)
-        loading = _serial(chunk, passes.sample_stores([*rows, times], order), chip)
+        order = (times.inner, row) if _lies_across(transform, across) else (row, times.inner)
+        samples = passes.sample_stores([*rows, times], order)
+        loading = _serial(chunk, _interleaved_samples(samples, times.inner), chip)
 
         chunk, frequencies = _in_chunks(transform.frequency_axes, "bin")
         nests = tiled(problem.region.nests, [frequencies, *(span for span in rows if span.axes)])
-        storing = _serial(chunk, [passes.with_results(nest, row if across else 0) for nest in nests], chip)
+        assert frequencies.inner
+        results = [passes.with_results(nest, row if across else 0) for nest in nests]
+        storing = _serial(chunk, _interleaved_results(results, frequencies.inner, row), chip)
 
         butterflies = (nest for nests in passes.passes() for nest in nests)
         return *passes.tables(), Loop(step, LoopKind.PARALLEL, (loading, *butterflies, storing))
+
+
+def _lies_across(transform: Fourier, across: Sequence[Axis]) -> bool:
+    """Whether the samples of neighbouring lanes lie together, as real numbers or as complex ones."""
+    loads = (read for read in transform.nest.reads if isinstance(read, Load))
+    samples = (read.address for read in loads if transform.time_axes[-1] in axes_of(read.address))
+    return len(across) == 1 and any(stride(address, across[0]) in (1, 2) for address in samples)
+
+
+def _are_interleaved(real: Load | Nest, imag: Load | Nest, axis: Axis) -> bool:
+    """Whether two accesses are to the parts of complex numbers that lie one after the other along `axis`."""
+    first, second = (ravel(access.indices, access.buffer.shape) for access in (real, imag))
+    is_alike = real.buffer == imag.buffer and len(real.indices) == 1 and real.guard == imag.guard
+    return is_alike and second == first + 1 and stride(first, axis) == 2
+
+
+def _interleaved_samples(stores: list[Nest], time: Axis) -> list[Nest]:
+    """Complex numbers in memory lie as the passes want them, so one plain transpose moves both parts."""
+    real, imag = stores[0].value, stores[-1].value
+    if (
+        isinstance(real, Load)
+        and isinstance(imag, Load)
+        and not real.guard
+        and _are_interleaved(real, imag, time)
+    ):
+        return [_by_halves(stores[0], time)]
+    return stores
+
+
+def _interleaved_results(nests: list[Nest], frequency: Axis, row: Axis) -> list[Nest]:
+    """Two last nests that store complex numbers first gather them in a local, for one plain transpose."""
+    if len(nests) < 2 or row not in nests[-1].axes or not _are_interleaved(nests[-2], nests[-1], frequency):
+        return nests
+    *earlier, real, imag = nests
+    pairs = Buffer("pairs", (2 * frequency.extent, row.extent), real.value.dtype, Space.LOCAL)
+    parts = (
+        replace(nest, buffer=pairs, indices=(2 * frequency + n, row)) for n, nest in enumerate((real, imag))
+    )
+    return [*earlier, *parts, _by_halves(replace(real, value=pairs[2 * frequency, row]), frequency)]
+
+
+def _by_halves(copy: Nest, axis: Axis) -> Nest:
+    """A copy of real parts, in half steps of `axis`, so as to take the imaginary parts between them."""
+    half, source = Axis("half", 2 * axis.extent), copy.value
+    assert isinstance(source, Load)
+
+    def halved(index: Index) -> Index:
+        step = stride(index, axis)
+        assert step is not None
+        return substitute(index, {axis: 0}) + half * (step // 2)
+
+    return replace(
+        copy,
+        axes=tuple(half if each is axis else each for each in copy.axes),
+        indices=tuple(map(halved, copy.indices)),
+        value=source.buffer[tuple(map(halved, source.indices))],
+        guard=guard_of(halved(2 * condition + 1) for condition in copy.guard),
+    )
 
 
 def _in_chunks(axes: Sequence[Axis], name: str) -> tuple[Axis, Span]:

@@ -32,7 +32,7 @@ from doccc.passes.barriers import Apart, nodes_apart
 from doccc.passes.fusion.attention import attention_group
 from doccc.passes.fusion.crops import cropped
 from doccc.passes.fusion.group import Group, Member, Refusal
-from doccc.passes.fusion.signals import inline_samples
+from doccc.passes.fusion.signals import inline_samples, paired
 
 # The time that this pass and the compilers spend on one region grows with the square of its size.
 _MOST_NESTS = 48
@@ -153,8 +153,9 @@ def _join(
             if len(node.group.members) >= _MOST_NESTS or node.group.operations >= _MOST_OPERATIONS:
                 raise Refusal("that region is already as large as one kernel should be")
             crop = cropped(node.group, nest) if limits.fuses_crops else None
-            member = crop or node.group.aligned(nest)
-            _check_shape(Region((*node.group.nests, member.nest)), limits)
+            pair = paired(node.group, nest)
+            member = crop or pair or node.group.aligned(nest)
+            _check_shape(Region((*node.group.nests, member.nest)), limits, pair is not None)
         except Refusal as refusal:
             reasons.append(f"not fused with its producer: {refusal}")
         else:
@@ -208,7 +209,7 @@ def _beside_sibling(
     return None
 
 
-def _check_shape(region: Region, limits: FusionLimits) -> None:
+def _check_shape(region: Region, limits: FusionLimits, is_pair: bool) -> None:
     """Every nest must range over the region's elements or over its rows."""
     anchor, last = region.nests[0], region.nests[-1]
     if attention := Region(region.nests[:-1]).attention:
@@ -216,7 +217,7 @@ def _check_shape(region: Region, limits: FusionLimits) -> None:
             raise Refusal("only maps can follow attention")
         return
     if region.fourier:
-        if last.combiner or set(last.axes) != set(anchor.axes):
+        if last.combiner or set(last.axes[:-1] if is_pair else last.axes) != set(anchor.axes):
             raise Refusal("only maps can follow a Fourier transform")
         return
     elements = {axis for nest in region.nests for axis in nest.axes}

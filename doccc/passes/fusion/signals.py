@@ -1,7 +1,7 @@
-"""Computes a Fourier transform's samples, such as frames times a window, in the transform's own kernel.
+"""What joins a Fourier transform's kernel beside plain maps: its samples, and the pairing of its results.
 
-The sum reads each sample once for every frequency, so the pass that inlines maps leaves them alone. The
-kernel reads each only once.
+The sum reads each sample once for every frequency, so the pass that inlines maps leaves samples such as
+frames times a window alone. The kernel reads each only once.
 """
 
 from collections.abc import Mapping
@@ -9,10 +9,11 @@ from collections.abc import Mapping
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Load
 from doccc.ir.fourier import are_one_transform, as_fourier
-from doccc.ir.index import upper
+from doccc.ir.index import axes_of, upper
 from doccc.ir.nests import Nest
 from doccc.ir.program import Program
 from doccc.ir.transform import may_fault
+from doccc.passes.fusion.group import Group, Member
 from doccc.passes.inline import with_inlined
 
 
@@ -32,6 +33,17 @@ def inline_samples(program: Program) -> Program:
     return program.with_nests(
         with_inlined(nest, inlined) for name, nest in nests.items() if name not in inlined
     )
+
+
+def paired(group: Group, nest: Nest) -> Member | None:
+    """A map that puts a transform's real and imaginary parts side by side, over its axes and one more."""
+    if not as_fourier(group.nests[0]) or nest.combiner or nest.update or not nest.axes:
+        return None
+    inside = (read for read in nest.reads if read.buffer.name in group.members)
+    part = nest.axes[-1]
+    if part.extent != 2 or any(part in axes_of(*read.indices) for read in inside):
+        return None
+    return group.aligned(nest, own={part}, may_mask=True)
 
 
 def _can_follow_producer(nest: Nest, producers: Mapping[str, Nest]) -> bool:

@@ -103,6 +103,20 @@ DOCCC_INLINE Vector<double> load_as_doubles(const T* from, Lanes lanes) {
   }
 }
 
+// Each lane has one more than the last, and wraps as a cast to int32 does.
+DOCCC_INLINE Ints count_from(int64_t first) {
+  Words lanes{};
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes<Words>; ++i) lanes[i] = i;
+  return Ints(lanes + uint32_t(first));
+}
+
+template <class Lanes>
+DOCCC_INLINE Vector<int64_t> load_as_int64(const int32_t* from, Lanes lanes) {
+  return __builtin_convertvector(read<Vector<int32_t, kLanes<Vector<int64_t>>>>(from, lanes),
+                                 Vector<int64_t>);
+}
+
 template <class Lanes>
 DOCCC_INLINE void store(f16* to, Floats value, Lanes lanes) {
   write(to, to_f16(value), lanes);

@@ -78,6 +78,27 @@ DOCCC_INLINE Lanes scan_lanes(Lanes totals) {
   return totals;
 }
 
+constexpr int kEarlyElements = 128;  // of a row. They set records too often for a branch to be predicted.
+
+template <class Mask>
+DOCCC_INLINE bool all_of(Mask mask) {
+  return simd::reduce(mask, [](auto a, auto b) { return a & b; });
+}
+
+// Whether the elements leave a running extreme as it is, as most of a long row's do. A NaN never does.
+template <class Function, class Lanes>
+DOCCC_INLINE bool sets_no_record(Function, Lanes, Lanes) {
+  return false;
+}
+template <class V, class Lanes>
+DOCCC_INLINE bool sets_no_record(cummax<V>, Lanes before, Lanes elements) {
+  return all_of(elements < before);
+}
+template <class V, class Lanes>
+DOCCC_INLINE bool sets_no_record(cummin<V>, Lanes before, Lanes elements) {
+  return all_of(elements > before);
+}
+
 // Carries `total` along contiguous elements, and stores each running total if STORES.
 template <class Function, bool STORES, class T, class Total>
 DOCCC_INLINE void along_row(const T* x, T* y, int64_t length, Total& carried) {
@@ -88,7 +109,12 @@ DOCCC_INLINE void along_row(const T* x, T* y, int64_t length, Total& carried) {
     constexpr int lanes = simd::kLanes<Lanes>;
     Lanes before = simd::splat(total);
     for (; i + lanes <= length; i += lanes) {
-      const Lanes own = scan_lanes<Function>(load_lanes<Lanes>(x + i));
+      const Lanes elements = load_lanes<Lanes>(x + i);
+      if (i >= kEarlyElements && sets_no_record(Function{}, before, elements)) {
+        if (STORES) store_lanes(y + i, before);
+        continue;
+      }
+      const Lanes own = scan_lanes<Function>(elements);
       if (STORES) store_lanes(y + i, Function::combine(before, own));
       before = Function::combine(before, simd::splat(own[lanes - 1]));
     }

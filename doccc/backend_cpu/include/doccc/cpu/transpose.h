@@ -6,23 +6,44 @@
 
 namespace doccc {
 
-// Interleaving the two halves of the rows rotates the bits of an element's position by one.
-template <class T>
-DOCCC_INLINE void transpose_square(simd::Vector<T>* rows) {
+// Interleaves two rows within each of their groups of `Group` elements, in runs of `Run`. It takes the first
+// halves of the groups, or with `second` the second.
+template <class T, int Run, int Group>
+DOCCC_INLINE simd::Vector<T> zipped(simd::Vector<T> a, simd::Vector<T> b, bool second) {
   constexpr int lanes = simd::kLanes<simd::Vector<T>>;
-  simd::Mask<T> low{};
+  simd::Mask<T> picks{};
 #pragma GCC unroll 16
-  for (int i = 0; i < lanes; ++i) low[i] = i / 2 + i % 2 * lanes;
+  for (int i = 0; i < lanes; ++i) {
+    const int run = i % Group / Run;
+    picks[i] = i / Group * Group + second * Group / 2 + run / 2 * Run + i % Run + run % 2 * lanes;
+  }
+  return simd::shuffle(a, b, picks);
+}
+
+// Transposes each square of Group / Run rows, which lie `Run` apart, and as many runs. Interleaving the two
+// halves of its rows rotates the bits of a run's position by one.
+template <class T, int Run, int Group>
+DOCCC_INLINE void transpose_runs(simd::Vector<T>* rows) {
+  constexpr int lanes = simd::kLanes<simd::Vector<T>>, side = Group / Run;
 #pragma GCC unroll 4
-  for (int round = 1; round < lanes; round *= 2) {
+  for (int round = 1; round < side; round *= 2) {
     simd::Vector<T> mixed[lanes];
 #pragma GCC unroll 16
     for (int i = 0; i < lanes; ++i) {
-      mixed[i] = simd::shuffle(rows[i / 2], rows[(i + lanes) / 2], low + i % 2 * lanes / 2);
+      const int place = i % Group / Run, first = i - place * Run + place / 2 * Run;
+      mixed[i] = zipped<T, Run, Group>(rows[first], rows[first + Group / 2], place % 2);
     }
 #pragma GCC unroll 16
     for (int i = 0; i < lanes; ++i) rows[i] = mixed[i];
   }
+}
+
+// Shuffles within 16 bytes are the cheap ones, so squares of that width go first, and then move as wholes.
+template <class T>
+DOCCC_INLINE void transpose_square(simd::Vector<T>* rows) {
+  constexpr int quad = 16 / sizeof(T);
+  transpose_runs<T, 1, quad>(rows);
+  transpose_runs<T, quad, simd::kLanes<simd::Vector<T>>>(rows);
 }
 
 // Copies the elements (i, j) of a tile. `source` is contiguous in i, and `target` in j.
