@@ -1,54 +1,49 @@
 """What each CPU kernel does with the hardware, from its scheduled IR."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.emit.groups import groups_of
 from doccc.backend_cpu.emit.tables import Variant
+from doccc.backend_cpu.emit.vectors import lacks_vector_form
 from doccc.backend_cpu.lanes import lane_stride, lane_type
 from doccc.backend_cpu.recipes.microkernel import block_rows_of
 from doccc.backend_cpu.recipes.transposes import TRANSPOSE
 from doccc.codegen.backend import Account
+from doccc.codegen.effort import MANY_POINTS, innermost
 from doccc.codegen.launches import Kernel
 from doccc.codegen.packed import is_packed
-from doccc.ir.addressing import ravel, volume
-from doccc.ir.expr import Load, Space
+from doccc.ir.addressing import ravel, stride, volume
+from doccc.ir.expr import Apply, Load, Space
 from doccc.ir.index import upper
 from doccc.ir.instructions import MatrixInstruction
 from doccc.ir.nests import Nest
-from doccc.ir.program import Loop, LoopKind, Remark, Stmt, Tile
+from doccc.ir.program import Remark, Tile
+from doccc.ir.traversal import dependence
 from doccc.ir.types import DType
+
+_CACHE_LINE = 64
 
 
 def accounts_of(variant: Variant) -> list[Account]:
     chip, sources = variant.chip, variant.kernels
     remarks = {kernel: list(_remarks(kernel, chip, sources[kernel].scratch_bytes)) for kernel in sources}
     return [
-        Account(chip.name, launch, sources[launch.kernel].text, remarks[launch.kernel])
+        Account(chip.name, launch, sources[launch.kernel].text, remarks[launch.kernel], chip.cores)
         for launch in variant.launches
     ]
 
 
 def _remarks(kernel: Kernel, chip: Chip, scratch_bytes: int) -> Iterator[Remark]:
-    tiles = [(s, runs) for s, runs in _innermost([kernel.loop], 1) if isinstance(s, Tile)]
+    tiles = [(s, runs) for s, runs in innermost([kernel.loop]) if isinstance(s, Tile)]
     yield from (_matrix(tile, chip) for tile, _ in tiles if tile.nest.over)
     transposed = [(tile.nest, runs) for tile, runs in tiles if tile.instruction == TRANSPOSE]
     if size := sum(runs * upper(volume(nest.axes)) * nest.buffer.dtype.size for nest, runs in transposed):
         yield Remark("analysis", "layout", f"transposes up to {size:,} bytes in registers", None)
     yield from _vectors(kernel, chip)
+    yield from _slow_loops(kernel)
     if scratch_bytes:
         yield Remark("analysis", "resources", f"{scratch_bytes:,} bytes of scratch for each thread", None)
-
-
-def _innermost(body: Iterable[Stmt], runs: int) -> Iterator[tuple[Nest | Tile, int]]:
-    """The statements that are not loops, and how often each runs. Those under a flag seldom run at all."""
-    for statement in body:
-        if not isinstance(statement, Loop):
-            yield statement, runs
-        elif statement.kind in (LoopKind.CHOSEN, LoopKind.CONDITIONAL):
-            yield from _innermost(statement.body, runs)
-        elif not statement.only_if:
-            yield from _innermost(statement.body, runs * upper(statement.axis.extent))
 
 
 def _matrix(tile: Tile, chip: Chip) -> Remark:
@@ -70,7 +65,7 @@ def _matrix(tile: Tile, chip: Chip) -> Remark:
 
 def _vectors(kernel: Kernel, chip: Chip) -> Iterator[Remark]:
     """Tells of the loops that touch memory other than constants and scratch."""
-    nests = (s for s, _ in _innermost([kernel.loop], 1) if isinstance(s, Nest))
+    nests = (s for s, _ in innermost([kernel.loop]) if isinstance(s, Nest))
     in_memory = (n for n in nests if any(a.buffer.space is Space.GLOBAL for a in (n, *n.reads)))
     for group in groups_of(in_memory, chip):
         if group.dtype is None:
@@ -90,3 +85,35 @@ def _vectors(kernel: Kernel, chip: Chip) -> Iterator[Remark]:
                 yield Remark("passed", "vectorize", f"{done}, contiguous", None)
             else:
                 yield Remark("analysis", "vectorize", f"{done}, some of them lane by lane", None)
+
+
+def _slow_loops(kernel: Kernel) -> Iterator[Remark]:
+    for nest, runs in innermost([kernel.loop]):
+        if not isinstance(nest, Nest):
+            continue
+        for node, axes in dependence(nest.value).items():
+            points = runs * upper(volume(axis for axis in nest.all_axes if axis in axes))
+            if isinstance(node, Apply) and lacks_vector_form(node) and points >= MANY_POINTS:
+                message = f"computes {node.op.value} in {node.dtype} one element at a time"
+                has_narrower = not lacks_vector_form(node, DType.F32)
+                yield Remark("missed", "vectorize", message + ". In f32 it has vectors" * has_narrower, None)
+        if runs * upper(volume(nest.axes)) >= MANY_POINTS and _transposes_singly(nest):
+            message = (
+                "transposes one element at a time, with a cache line for each. "
+                "Tiles would need numbers, in at least half a vector along both axes"
+            )
+            yield Remark("missed", "layout", message, None)
+
+
+def _transposes_singly(nest: Nest) -> bool:
+    """Whether a map's innermost loop jumps through a tensor that is contiguous along another of its axes."""
+    if nest.combiner or nest.update or len(nest.axes) < 2:
+        return False
+    *outer, last = nest.axes
+    accesses: list[Nest | Load] = [nest, *(read for read in nest.reads if isinstance(read, Load))]
+    for access in accesses:
+        buffer, address = access.buffer, ravel(access.indices, access.buffer.shape)
+        jumps = upper(stride(address, last) or 0) * buffer.dtype.size >= _CACHE_LINE
+        if buffer.space is Space.GLOBAL and jumps and any(stride(address, axis) == 1 for axis in outer):
+            return True
+    return False

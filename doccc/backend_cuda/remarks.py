@@ -20,6 +20,7 @@ from doccc.backend_cuda.recipes.common import VECTOR_BYTES
 from doccc.backend_cuda.recipes.split_factors import SplitFactors
 from doccc.backend_cuda.schedule import SECTOR_BYTES
 from doccc.codegen.backend import Account
+from doccc.codegen.effort import MANY_POINTS, points_of
 from doccc.codegen.launches import Launch
 from doccc.codegen.packed import is_packed
 from doccc.codegen.toolchain import Built
@@ -34,6 +35,7 @@ from doccc.ir.threads import WARP, ThreadLayout
 _WELL_COALESCED = 0.75
 _BADLY_COALESCED = 0.25
 _LARGE_BYTES = 1 << 20
+_MANY_SPILLED_BYTES = 512
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,12 @@ def accounts_of(executable: Executable, built: Mapping[str, Built], signature: S
             *_pipeline(each),
             *_memory(each, accesses[launch.kernel]),
             *_scattered_ports(launch, accesses[launch.kernel], signature),
-            *([_resources(each, usage)] if usage else []),
+            *_scattered_maps(each, accesses[launch.kernel]),
+            *(_resources(each, usage) if usage else ()),
         )
         registers = usage.registers if usage else None
-        accounts.append(Account(executable.chip.arch, launch, each.source, remarks, registers))
+        chip = executable.chip
+        accounts.append(Account(chip.arch, launch, each.source, remarks, chip.multiprocessors, registers))
     return accounts
 
 
@@ -83,7 +87,7 @@ def parse_ptxas(log: str) -> dict[str, Usage]:
     }
 
 
-def _resources(emitted: Emitted, usage: Usage) -> Remark:
+def _resources(emitted: Emitted, usage: Usage) -> Iterator[Remark]:
     spills = "no spills"
     if usage.spill_stores or usage.spill_loads:
         spills = f"{usage.spill_stores} bytes of spill stores and {usage.spill_loads} of spill loads"
@@ -91,7 +95,13 @@ def _resources(emitted: Emitted, usage: Usage) -> Remark:
         f"{usage.registers} registers for each of {emitted.layout.block_threads} threads, {spills}, "
         f"and {usage.shared_bytes + emitted.shared_bytes:,} bytes of shared memory"
     )
-    return Remark("analysis", "resources", message, None)
+    yield Remark("analysis", "resources", message, None)
+    if usage.spill_loads >= _MANY_SPILLED_BYTES and points_of(emitted.kernel) >= MANY_POINTS:
+        remedy = (
+            "Raise its max_registers" if emitted.layout.max_registers else "Give it smaller tiles, or tune it"
+        )
+        message = f"each thread reloads {usage.spill_loads:,} bytes of spilled registers. {remedy}"
+        yield Remark("missed", "resources", message, None)
 
 
 def _matrix(emitted: Emitted, chip: Chip) -> Iterator[Remark]:
@@ -164,6 +174,19 @@ def _scattered_ports(launch: Launch, accesses: Sequence[_Access], signature: Sig
                 "Give it the dimension order of the tensors that it is computed with"
             )
             yield Remark("missed", "vectorize", message, None)
+
+
+def _scattered_maps(emitted: Emitted, accesses: Sequence[_Access]) -> Iterator[Remark]:
+    """A map does little but move data, so what it wastes of each sector it loses in time."""
+    if any(nest.combiner or nest.update for nest in emitted.kernel.region.nests):
+        return
+    worst = min((a.efficiency for a in accesses if a.buffer.most_bytes >= _LARGE_BYTES), default=1)
+    if worst < _BADLY_COALESCED and points_of(emitted.kernel) >= MANY_POINTS:
+        message = (
+            f"is a map that uses {worst:.0%} of the memory it touches: "
+            "it skips elements, or transposes them in a way that the `transposes` recipe does not take"
+        )
+        yield Remark("missed", "layout", message, None)
 
 
 def _accesses(emitted: Emitted) -> Iterator[_Access]:

@@ -28,6 +28,7 @@ class Account:
     launch: Launch
     code: str
     remarks: Sequence[Remark]
+    workers: int  # the cores or multiprocessors that share out its steps
     registers: int | None = None
 
 

@@ -16,6 +16,8 @@ from doccc.ir.program import Port, Program, Region, Remark
 from doccc.ir.transform import replace_buffers
 from doccc.ir.updates import copy_of, reads_what_it_overwrites, with_destination
 
+_COSTLY_BYTES = 1 << 20
+
 
 def assign_storage(program: Program) -> Program:
     if not any(nest.update for nest in program.nests):
@@ -29,7 +31,8 @@ def assign_storage(program: Program) -> Program:
             if (destination := nest.destination) and (reason := chains.obstacle(nest, position)):
                 copies.append(Region((copy_of(destination, nest.buffer.name, nest.sources),)))
                 message = f"copies {destination.most_bytes:,} bytes to update them: {reason}"
-                remarks.append(Remark("analysis", "storage", message, nest.source))
+                is_costly = destination.most_bytes >= _COSTLY_BYTES
+                remarks.append(Remark("missed" if is_costly else "analysis", "storage", message, nest.source))
                 destination = None
             chains.add(nest.buffer, destination)
         bodies.append([*copies, region])

@@ -22,6 +22,7 @@ from doccc.passes.canonical import region_hash
 from doccc.passes.precision import precision_of, weights_of
 from doccc.report import work
 from doccc.report.appendix import APPENDIX_VERSION, Appendix, KernelListing, RegionListing
+from doccc.report.cliffs import cliffs_of
 from doccc.report.text import node_list
 from doccc.runtime.formulas import value_of
 from doccc.schedule.legality import Illegal
@@ -239,13 +240,8 @@ def _of_variant(entry: _Entry, variant: _Variant) -> Iterator[Remark]:
         yield Remark("analysis", "layout", message, None)
     if not variant.schedule.keeps_weights_packed:
         yield from _of_widened_weights(entry.region, variant.schedule.recipe)
-    remarks = [remark for account in variant.accounts for remark in account.remarks]
-    if entry.kind is Kind.CONTRACTION and not any(remark.origin == "matrix" for remark in remarks):
-        message = (
-            "uses no matrix tiles, which need several rows and columns, and operands that are not gathered"
-        )
-        yield Remark("analysis", "matrix", message, None)
-    yield from remarks
+    yield from cliffs_of(entry.region, variant, variant.accounts)
+    yield from (remark for account in variant.accounts for remark in account.remarks)
 
 
 def _of_widened_weights(region: Region, recipe: str) -> Iterator[Remark]:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 KINDS = ("passed", "missed", "analysis")
 PASSES = (
-    *("import", "algebra", "fuse", "precision", "layout"),
+    *("import", "loops", "algebra", "fuse", "storage", "precision", "layout"),
     *("schedule", "matrix", "pipeline", "vectorize", "resources"),
 )
 
