@@ -46,6 +46,7 @@ class FamilyOnCpu(CpuTrial):
 
 class FamilyOnGpu(CudaTrial):
     round_seconds = 0.005
+    profile_seconds = 0.5
 
     def load(self) -> None:
         module, examples, program = _exported(self.case)

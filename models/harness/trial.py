@@ -11,13 +11,13 @@ from functools import partial
 from statistics import median
 from typing import Any
 
+from doccc.runtime.timing import repeat
 from models.harness.accuracy import TOLERANCES, Array, relative_error
 from models.harness.cases import Case
 from models.harness.pool import describe
 from models.harness.regions import Ceilings, RegionTime, region_times
 
 DOCCC = "doccc"
-PROFILE_TURNS = 5  # A GPU's clock moves under load, which spoils some regions of each turn.
 
 Engine = Callable[[], Any]
 """Runs the model once on the case's inputs, and returns its output."""
@@ -68,6 +68,7 @@ class Trial(ABC):
 
     round_seconds: float
     pause_seconds: float
+    profile_seconds = 5.0  # in several turns, since a GPU's clock moves under load
 
     device: str
     weights: str
@@ -146,7 +147,7 @@ class Trial(ABC):
 
     def profile(self) -> tuple[list[RegionTime], Ceilings]:
         time.sleep(self.pause_seconds)
-        turns = [self.model._time_regions(*self.inputs, repeats=20) for _ in range(PROFILE_TURNS)]
+        turns = repeat(lambda: self.model._time_regions(*self.inputs, repeats=4), self.profile_seconds, 3)
         seconds = [median(own) for own in zip(*turns, strict=True)]
         time.sleep(self.pause_seconds)
         ceilings = self.ceilings()

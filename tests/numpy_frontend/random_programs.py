@@ -81,11 +81,17 @@ class Writer:
         return self.filled(rebinding + swaps + stores + numbers, counters)
 
     def block(self, counters, depth):
-        lines = [line for _ in range(self.random.choice([1, 1, 2, 3 - depth // 2])) for line in self.statement(counters, depth)]
+        lines = [
+            line
+            for _ in range(self.random.choice([1, 1, 2, 3 - depth // 2]))
+            for line in self.statement(counters, depth)
+        ]
         return [f"    {line}" for line in lines]
 
     def statement(self, counters, depth):
-        kind = self.random.choice(["plain"] * (3 + 2 * depth) + ["if", "for", "for", "while", "jump"] * (depth < 3))
+        kind = self.random.choice(
+            ["plain"] * (3 + 2 * depth) + ["if", "for", "for", "while", "jump"] * (depth < 3)
+        )
         counter = "ijk"[depth % 3]
         if kind == "plain":
             return [self.plain(counters)]

@@ -1,8 +1,7 @@
 """How long a tile shape takes on Hopper. It only ranks the shapes of one contraction.
 
 The constants are effective rates, not the hardware's own. They were fitted to shapes that were timed in their
-places in convolutional and transformer networks: the pipeline's to some 2,000 on an H200, and the added costs
-to some 7,000 on an H100, each together with the kernel after it.
+places in convolutional and transformer networks, on an H100 and an H200. models/tiles fits them anew.
 """
 
 import math
@@ -20,38 +19,44 @@ from doccc.ir.instructions import MatrixInstruction
 from doccc.ir.threads import WARP, owners
 from doccc.ir.traversal import postorder
 
-WORKING_REGISTERS = 48  # of each thread, besides its sums
+WORKING_REGISTERS = 48  # of each thread, besides its accumulators
 ROOM_FOR_BARRIERS = 32 * BARRIER_BYTES  # enough for the longest ring's and the cluster's
-
-# In bytes or operations for each cycle, or in cycles.
-_COPY_RATE = 73
-_L2_RATE = 7000
-_COPY_LATENCY = 2300
-_EPILOGUE_OPERATION_RATE = 80
-_EPILOGUE_BYTE_RATE = 50
-_CLUSTER_RATE = 19
-_CLUSTER_LATENCY = 630
-_TILE_LATENCY = 660
-_LATE_START = 190  # of a kernel whose blocks find no room to start beside the one before
-_LATE_WEIGHTS = 100  # where the ring cannot take all of a tile's weights before that one ends
 _MULTIPROCESSORS_IN_CLUSTERS = 120
 
-# What each of these adds, in cycles, however well the parts of a pipeline overlap.
-_PIPELINE_CYCLE = 0.35
-_MULTIPLYING_CYCLE = 0.4
-_STEP = 63
-_OPERATION = 0.0041  # of one warpgroup's epilogue
-_REDUCED_ELEMENT = 0.21  # likewise
-_LAST_EPILOGUE_BYTE = 0.017
-_CLUSTER_SUM = 0.31
-_CLUSTER_BLOCK = 143
-_RESIDENT_BLOCK = 54
 
-# The same, for the mean over all multiprocessors.
-_MEAN_COPIED_BYTE = 0.0074
-_MEAN_WINDOW_ROW = 1.23
-_MEAN_CLUSTER_SUM = 0.2
-_MEAN_FULL_SHARED_MEMORY = 750  # which keeps the next kernel from starting early
+@dataclass(frozen=True)
+class Constants:
+    # In bytes or operations for each cycle, or in cycles.
+    copy_rate: float = 73
+    l2_rate: float = 7000
+    copy_latency: float = 2300
+    epilogue_operation_rate: float = 80
+    epilogue_byte_rate: float = 50
+    cluster_rate: float = 19
+    cluster_latency: float = 630
+    tile_latency: float = 660
+    late_start: float = 190  # of a kernel whose blocks find no room to start beside the one before
+    late_weights: float = 100  # where the ring cannot take all of a tile's weights before that one ends
+
+    # What each of these adds, in cycles, however well the parts of a pipeline overlap.
+    pipeline_cycle: float = 0.35
+    multiplying_cycle: float = 0.4
+    step: float = 63
+    operation: float = 0.0041  # of one warpgroup's epilogue
+    reduced_element: float = 0.21  # likewise
+    last_epilogue_byte: float = 0.017
+    cluster_sum: float = 0.31
+    cluster_block: float = 143
+    resident_block: float = 54
+
+    # The same, for the mean over all multiprocessors.
+    mean_copied_byte: float = 0.0074
+    mean_window_row: float = 1.23
+    mean_cluster_sum: float = 0.2
+    mean_full_shared_memory: float = 750  # which keeps the next kernel from starting early
+
+
+FITTED = Constants()
 
 
 @dataclass(frozen=True)
@@ -119,10 +124,10 @@ class Shape:
     resident: int
 
 
-def estimate(gemm: GemmSizes, shape: Shape, chip: Chip) -> float:
+def estimate(gemm: GemmSizes, shape: Shape, chip: Chip, fit: Constants = FITTED) -> float:
     """Cycles, without those that every shape spends alike."""
     grid = _Grid(gemm, shape, chip)
-    return _PIPELINE_CYCLE * grid.pipeline() + grid.unhidden() + grid.contention()
+    return fit.pipeline_cycle * grid.pipeline(fit) + grid.unhidden(fit) + grid.contention(fit)
 
 
 class _Grid:
@@ -154,38 +159,40 @@ class _Grid:
         self.operations = self.elements * (gemm.operations + 2)
         self.cluster_sums = shape.rows * shape.columns * self.is_split
 
-    def pipeline(self) -> float:
+    def pipeline(self, fit: Constants) -> float:
         """The busiest multiprocessor's time, where copies, products and epilogues overlap at their best."""
         shape, chip, steps = self.shape, self.chip, self.steps
         # Blocks start while the kernel before still runs, so they crowd onto the first free multiprocessors.
         crowded = self.each + 0.5 * max(min(self.room, 2 * self.together) - self.together, 0) * self.rounds
-        copy_rate = min(_COPY_RATE, _L2_RATE / min(self.blocks, self.usable))
+        copy_rate = min(fit.copy_rate, fit.l2_rate / min(self.blocks, self.usable))
         loop = max(self.multiplying, steps * self.stage_bytes / copy_rate)
         epilogue = max(
-            self.operations / _EPILOGUE_OPERATION_RATE,
-            self.elements * self.gemm.epilogue_bytes / _EPILOGUE_BYTE_RATE,
+            self.operations / fit.epilogue_operation_rate,
+            self.elements * self.gemm.epilogue_bytes / fit.epilogue_byte_rate,
         )
-        summing = (_CLUSTER_LATENCY + 4 * self.elements * shape.split / _CLUSTER_RATE) * self.is_split
+        summing = (fit.cluster_latency + 4 * self.elements * shape.split / fit.cluster_rate) * self.is_split
 
         throughput = crowded * max(loop, epilogue) + 0.5 * min(loop, epilogue) + summing
-        tile = max(loop, steps * _COPY_LATENCY / shape.stages) + epilogue + summing + _TILE_LATENCY
+        tile = max(loop, steps * fit.copy_latency / shape.stages) + epilogue + summing + fit.tile_latency
         starts_late = self.shared_bytes > chip.shared_bytes_for(2) and 2 * self.blocks > chip.multiprocessors
-        delays = _LATE_START * starts_late + _LATE_WEIGHTS * (steps > shape.stages)
+        delays = fit.late_start * starts_late + fit.late_weights * (steps > shape.stages)
         return math.pow(throughput**4 + (self.rounds * tile) ** 4, 0.25) + delays
 
-    def unhidden(self) -> float:
+    def unhidden(self, fit: Constants) -> float:
         gemm, shape = self.gemm, self.shape
-        tile = _MULTIPLYING_CYCLE * self.multiplying + _CLUSTER_SUM * self.cluster_sums
-        epilogue = _OPERATION * self.operations + _REDUCED_ELEMENT * self.elements * gemm.reduces_rows
-        ending = epilogue / shape.groups + _CLUSTER_BLOCK * shape.split * self.is_split
-        once = _STEP * self.steps + _LAST_EPILOGUE_BYTE * self.elements * gemm.epilogue_bytes
-        return self.each * tile + self.rounds * ending + once + _RESIDENT_BLOCK * shape.resident
+        tile = fit.multiplying_cycle * self.multiplying + fit.cluster_sum * self.cluster_sums
+        epilogue = fit.operation * self.operations + fit.reduced_element * self.elements * gemm.reduces_rows
+        ending = epilogue / shape.groups + fit.cluster_block * shape.split * self.is_split
+        once = fit.step * self.steps + fit.last_epilogue_byte * self.elements * gemm.epilogue_bytes
+        return self.each * tile + self.rounds * ending + once + fit.resident_block * shape.resident
 
-    def contention(self) -> float:
+    def contention(self, fit: Constants) -> float:
         """What the blocks take from each other, and from the next kernel."""
         shape, count = self.shape, self.chip.multiprocessors
-        step = _MEAN_COPIED_BYTE * self.stage_bytes + _MEAN_WINDOW_ROW * shape.rows * self.gemm.has_windows
-        tile = self.steps * step + _MEAN_CLUSTER_SUM * self.cluster_sums
+        step = (
+            fit.mean_copied_byte * self.stage_bytes + fit.mean_window_row * shape.rows * self.gemm.has_windows
+        )
+        tile = self.steps * step + fit.mean_cluster_sum * self.cluster_sums
         launched = self.blocks if self.is_split else min(self.blocks, count * shape.resident)
-        holding = _MEAN_FULL_SHARED_MEMORY * self.shared_bytes / self.chip.shared_bytes
+        holding = fit.mean_full_shared_memory * self.shared_bytes / self.chip.shared_bytes
         return (self.blocks * tile + launched * holding) / count
