@@ -126,6 +126,8 @@ def tests_its_counters(x):
         for j in range(6):
             if 0 < i < 5 and j != 0 and not j > 4:
                 x[i, j] += x[i - 1, j + 1]
+            elif j > 2 and x[i, j - 3] > 0.5:
+                x[i, j - 3] = 0
             elif i in (0, 2) or x[i, j] > 0.5:
                 x[i, j] = x[i - 1, j - 1]
 

@@ -362,6 +362,8 @@ class Expressions(ABC):
 
         value = self._choose(left if is_and else negated(left), rest, lambda: np.bool_(not is_and))
         right = found[0] if found else self._truth(value)
+        if isinstance(right, Const):
+            return left if bool(right.value) == is_and else right
         if is_and and isinstance(left, Holds) and isinstance(right, Holds):
             return holds(left.guard + right.guard)
         return scalar.both(left, right) if is_and else scalar.either(left, right)

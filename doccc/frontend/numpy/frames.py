@@ -16,7 +16,7 @@ from doccc.frontend.numpy.places import Draft, OpenBlock, OpenIf, Place, list_en
 from doccc.frontend.numpy.slots import UNDEFINED, NumberSlot
 from doccc.frontend.numpy.values import Either, Value
 from doccc.frontend.ops import scalar
-from doccc.ir.expr import Apply, Const, Expr, Holds
+from doccc.ir.expr import Apply, Const, Expr, Holds, holds
 from doccc.ir.imperative import Break
 from doccc.ir.index import Index
 from doccc.ir.operations import Op
@@ -97,8 +97,7 @@ class Flow:
             (then if condition.value else otherwise)()
             return
         start, before = self.b.place, self.frame.variables
-        arms = start.arm(*facts_of(condition, True)), start.arm(*facts_of(condition, False))
-        self.b.add(OpenIf(condition, arms[0].statements, arms[1].statements, self.b.source))
+        arms = self._arms(condition)
         edges = []
         for place, trace in zip(arms, (then, otherwise), strict=True):
             self.b.place, self.frame.variables = place, dict(before)
@@ -113,6 +112,22 @@ class Flow:
             self._resume(edges[0])
         else:
             self._assign(self._join(edges, start).variables(before)())
+
+    def _arms(self, condition: Expr) -> tuple[Place, Place]:
+        """The passes learn facts only from a plain test of indices, so an arm repeats any others in one."""
+        b = self.b
+        if isinstance(condition, Apply) and condition.op is Op.NOT:
+            return self._arms(condition.operands[0])[::-1]
+        b.add(branch := OpenIf(condition, [], [], b.source))
+
+        def arm(statements: list[Draft], facts: list[Index]) -> Place:
+            place = b.place.arm(*facts)
+            if isinstance(condition, Holds) or not facts:
+                return replace(place, statements=statements)
+            statements.append(OpenIf(holds(facts), place.statements, [], b.source))
+            return place
+
+        return arm(branch.then, facts_of(condition, True)), arm(branch.otherwise, facts_of(condition, False))
 
     def split(self, either: Either, trace: Callable[[], None], live: Names, number: int = 0) -> None:
         """Traces something once for each option, from this number on. What it leaves alone stays."""

@@ -82,7 +82,9 @@ def _finished(draft: Draft, exits: Mapping[Dim, Dim | None]) -> Iterator[Stateme
         if target := exits.get(draft.counter, draft.counter):
             yield Break(target)
     elif isinstance(draft, OpenIf):
-        yield If(draft.condition, finished(draft.then, exits), finished(draft.otherwise, exits), draft.source)
+        then, otherwise = finished(draft.then, exits), finished(draft.otherwise, exits)
+        if then or otherwise:
+            yield If(draft.condition, then, otherwise, draft.source)
     elif isinstance(draft, OpenFor):
         body = finished(draft.body, {block: loop or draft.counter for block, loop in exits.items()})
         yield For(draft.counter, draft.count, body, source=draft.source)
