@@ -8,6 +8,7 @@ product of atoms is one more unknown, and a minimum or a maximum is tried as eac
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -62,6 +63,14 @@ class Facts:
 
     def proves_equal(self, a: Index, b: Index) -> bool:
         return a == b or self.proves(a - b, b - a)
+
+    def bounds(self, index: Index) -> tuple[int, int]:
+        """The narrowest inclusive interval that can be proved."""
+        low, high = bounds(index)
+        values = range(low, high)
+        least = low + bisect_left(values, True, key=lambda value: self.allows(value - index))
+        most = low + bisect_left(values, True, key=lambda value: self.proves(value - index))
+        return least, max(most, least)
 
     def simplified(self, index: Index) -> Index:
         """The index without the extremes, quotients and remainders whose outcome is known."""

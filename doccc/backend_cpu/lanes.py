@@ -20,6 +20,8 @@ HELD_TYPES = {
 }
 """The values that are vectors in a loop, by the type that sets the width of its lanes."""
 
+_SHUFFLED_LOADS: dict[Index | None, str] = {2: "load_every_other", -1: "load_backwards"}  # by stride
+
 
 def lane_type(nest: Nest) -> DType | None:
     """The type that sets the width of the nest's lanes. None if all of its work would go lane by lane."""
@@ -62,10 +64,10 @@ def lane_stride(index: Index, axis: Axis, lanes: int) -> Index | None:
     return stride(substitute(index, {axis: vector * lanes + lane}), lane)
 
 
-def takes_every_other(load: Load, axis: Axis, dtype: DType, lanes: int) -> bool:
-    """Whether two whole loads and a shuffle give its lanes, as for the real parts of complex numbers."""
-    is_wide = load.buffer.dtype is dtype and dtype.is_float
-    return is_wide and not load.guard and lane_stride(load.address, axis, lanes) == 2
+def shuffled_load(load: Load, axis: Axis, dtype: DType, lanes: int) -> str | None:
+    """The function that gives its lanes by whole loads and a shuffle, as for complex numbers' real parts."""
+    is_wide = load.buffer.dtype is dtype and dtype.is_float and not load.guard
+    return _SHUFFLED_LOADS.get(lane_stride(load.address, axis, lanes)) if is_wide else None
 
 
 def limits_of(axis: Axis, conditions: Iterable[Index]) -> tuple[list[Index], Guard]:
@@ -141,7 +143,7 @@ def _cost(nest: Nest, axes: Sequence[Axis], lanes: int) -> float:
     axis = axes[-1]
     scattered = sum(lane_stride(address, axis, lanes) not in (0, 1) for address in addresses)
     loads = (node for node in nodes if isinstance(node, Load))
-    scattered -= sum(takes_every_other(load, axis, nest.value.dtype, lanes) for load in loads)
+    scattered -= sum(bool(shuffled_load(load, axis, nest.value.dtype, lanes)) for load in loads)
     used = max(min(upper(axis.extent), lanes), 1)
     across = 8 / max(upper(axis.extent), 1) if axis in nest.over else 0
     return 1.5 * (operations + len(addresses)) / used + 2 * scattered + across

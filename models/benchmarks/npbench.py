@@ -7,6 +7,7 @@ is the same source in CuPy.
 import argparse
 import copy
 import multiprocessing
+import signal
 import time
 import types
 import warnings
@@ -26,6 +27,7 @@ from models.zoo.kernels import KERNELS, Kernel
 
 TOLERANCES = {"float32": 1e-4, "other": 1e-9}
 PAUSE_SECONDS = {"cpu": 0.15, "cuda": 0}  # An engine's threads spin after a call, and would slow the next.
+NUMBA_SECONDS = 60  # of processor time, for one compilation
 MOST_SECONDS = 0.3  # after which an engine gets no more rounds
 ENGINES = {"cpu": ("doccc", "NumPy", "Numba", "Numba parallel"), "cuda": ("doccc", "CuPy")}
 PEERS = {"cpu": ("NumPy", "Numba"), "cuda": ("CuPy",)}
@@ -61,8 +63,16 @@ def rebound(function: Function, names: Mapping[str, Any], wrap: Callable[[Functi
     return wrap(types.FunctionType(function.__code__, scope))
 
 
+class TooSlow(BaseException):
+    """Numba's passes catch any other exception, and go on."""
+
+
+def give_up(*_: object) -> None:
+    raise TooSlow
+
+
 def in_numba(kernel: Kernel, arguments: Sequence[Any], parallel: bool) -> Function | None:
-    """None if Numba cannot compile the source."""
+    """None if Numba cannot compile the source, or does not finish."""
     import numba
 
     def compiled(function: Function) -> Function:
@@ -70,11 +80,15 @@ def in_numba(kernel: Kernel, arguments: Sequence[Any], parallel: bool) -> Functi
         return numba.njit(function, parallel=parallel, cache=True)
 
     function = rebound(kernel.function, {}, compiled)
+    signal.signal(signal.SIGPROF, give_up)
+    signal.setitimer(signal.ITIMER_PROF, NUMBA_SECONDS)
     try:
         with warnings.catch_warnings(action="ignore"):
             function.compile(tuple(map(numba.typeof, arguments)))
-    except numba.core.errors.NumbaError:
+    except (numba.core.errors.NumbaError, TooSlow):
         return None
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
     return function
 
 

@@ -122,3 +122,24 @@ def test_extremes_propagate_nan_from_either_side(results):
 def test_narrow_stores_round_to_nearest_even(results, name, dtype):
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(np.float32(results[name]), np.float32(X.astype(dtype)))
+
+
+def doubles(x, y):
+    return np.exp(x), np.log(x), np.sin(x), np.cos(x), np.arctan2(y, x), x[::-1] + 0
+
+
+def test_functions_of_float64_are_within_two_roundings():
+    draw = np.random.default_rng(0)
+    edges = [*_EDGES, 1e-310, 1e308, 709.7, 710, -745, -747, 1e6, 1 + 1e-12, *(np.pi / 2 * np.arange(999))]
+    scales = np.repeat([1e-8, 1, 3, 700, 1e6], 4000)
+    x = np.concatenate([edges, draw.uniform(-1, 1, len(scales)) * scales])
+    y = draw.permutation(x)
+    y[: len(_EDGES)] = _EDGES[::-1]
+
+    with np.errstate(all="ignore"):
+        expected = doubles(x.astype(np.longdouble), y.astype(np.longdouble))
+        for actual, exact in zip(doccc.jit(doubles)(x, y), expected, strict=True):
+            rounded = exact.astype(np.float64)
+            is_finite = np.isfinite(rounded)
+            np.testing.assert_array_equal(actual[~is_finite], rounded[~is_finite])
+            assert (np.abs(actual - exact) / np.spacing(np.abs(rounded)))[is_finite].max() <= 2

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.lanes import guard_over, is_rectangle, lane_type, vector_loops
@@ -30,6 +30,7 @@ class Group:
     guard: Guard
     dtype: DType | None
     nests: list[Nest] = field(default_factory=list)
+    accumulators: int = 1  # the vectors that a long reduction along the last loop may keep
 
     @property
     def run(self) -> int:
@@ -76,11 +77,11 @@ class Group:
         return len(depths) <= 1
 
 
-def groups_of(nests: Iterable[Nest], chip: Chip) -> list[Group]:
+def groups_of(nests: Iterable[Nest], chip: Chip, accumulators: int = 1) -> list[Group]:
     groups: list[Group] = []
     for nest in nests:
         if not (groups and _joins(nest, groups[-1], chip)):
-            groups.append(_group_for(nest, lane_type(nest), chip))
+            groups.append(replace(_group_for(nest, lane_type(nest), chip), accumulators=accumulators))
         groups[-1].nests.append(nest)
     return groups
 

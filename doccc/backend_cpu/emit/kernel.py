@@ -21,6 +21,7 @@ from doccc.ir.nests import Nest
 from doccc.ir.program import Loop, LoopKind, Stmt, Tile
 
 _ALIGNMENT = 64
+_ACCUMULATORS = 4
 _LARGEST_VARIABLE = 64  # bytes of a local that is no part of the scratch, so that it can be in registers
 
 
@@ -53,7 +54,8 @@ _Step = Group | Tile | _Serial
 def print_kernel(kernel: Kernel, dims: Mapping[Dim, int], chip: Chip) -> KernelSource:
     step, runs_loops = kernel.loop.axis, kernel.schedule.runs_loops
     shared = () if runs_loops else shared_start(kernel.loop)
-    start, rest = _grouped(shared, chip), _grouped(kernel.loop.body[len(shared) :], chip)
+    accumulators = _ACCUMULATORS if runs_loops else 1  # Other recipes split their own sums.
+    start, rest = (_grouped(part, chip, accumulators) for part in (shared, kernel.loop.body[len(shared) :]))
     in_memory = {buffer.name for buffer in kernel.parameters} | set(_read_from_memory([*start, *rest]))
     symbol = f"{kernel.name}_{chip.level}"
     body = Scope(dims)
@@ -118,14 +120,17 @@ def _differs(scope: Scope, step: Axis, keys: Sequence[Index]) -> str:
     return " || ".join(["previous < 0", *tests])
 
 
-def _grouped(body: Sequence[Stmt], chip: Chip) -> list[_Step]:
+def _grouped(body: Sequence[Stmt], chip: Chip, accumulators: int) -> list[_Step]:
     steps: list[_Step] = []
     for _, run in groupby(body, type):
         statements = list(run)
-        steps += groups_of((nest for nest in statements if isinstance(nest, Nest)), chip)
+        steps += groups_of((nest for nest in statements if isinstance(nest, Nest)), chip, accumulators)
         steps += [tile for tile in statements if isinstance(tile, Tile)]
         loops = (loop for loop in statements if isinstance(loop, Loop))
-        steps += [_Serial(loop.axis, _grouped(loop.body, chip), loop.only_if, loop.kind) for loop in loops]
+        steps += [
+            _Serial(loop.axis, _grouped(loop.body, chip, accumulators), loop.only_if, loop.kind)
+            for loop in loops
+        ]
     return steps
 
 

@@ -102,11 +102,12 @@ class GroupPrinter:
             with scope.loop(axis, end, lanes * width, fence=False) as body:
                 self._gathered_rows(body, Vectors(axis, dtype, lanes, None), width)
             return
+        first = self._in_chains(scope, totals, end) if dtype and not others else 0
         # Each part is a range and whether its last vector can be partial. Only a long loop is worth two.
-        parts: list[tuple[Index, Index, bool]] = [(0, end, not all(is_multiple(e, lanes) for e in ends))]
+        parts: list[tuple[Index, Index, bool]] = [(first, end, not all(is_multiple(e, lanes) for e in ends))]
         if parts[0][2] and upper(end) > _FEW_VECTORS * lanes:
             whole = end // lanes * lanes
-            parts = [(0, whole, False), (whole, end, True)]
+            parts = [(first, whole, False), (whole, end, True)]
 
         def print_loop(head: str, nests: list[Nest]) -> None:
             """The `nests` are the group's, or versions of them in the same order."""
@@ -128,6 +129,32 @@ class GroupPrinter:
         if interior:
             print_loop(tests[0], [map_loads(nest, self._unguarded) for nest in self.group.nests])
         print_loop(f"{'else ' if interior else ''}{tests[1] if has_points else ''}", self.group.nests)
+
+    def _in_chains(self, scope: Scope, totals: dict[Nest, str], end: Index) -> Index:
+        """Reduces most terms in several chains, whose additions overlap in time. Gives where it ends."""
+        axis, dtype, count = (
+            self.group.axes[-1],
+            self.group.dtype,
+            self.group.accumulators // max(len(totals), 1),
+        )
+        assert dtype
+        vectors = Vectors(axis, dtype, self.chip.lanes(dtype), None)
+        step = count * vectors.lanes
+        if count < 2 or len(totals) < len(self.group.nests) or upper(end) < _FEW_VECTORS * step:
+            return 0
+        with scope.block(f"if ({scope.index(end)} >= {step})") as long:
+            chains = {
+                nest: [long.define(self._identities(nest), "auto") for _ in range(count)] for nest in totals
+            }
+            with long.loop(axis, end // step * step, step, fence=False) as body:
+                for nest, own in chains.items():
+                    for number, chain in enumerate(own):
+                        term = substitute_axes(nest.value, {axis: axis + number * vectors.lanes})
+                        _add_term(body, nest, chain, term, vectors)
+            for nest, own in chains.items():
+                for chain in own:
+                    long.line(f"{totals[nest]} = {_combined(nest, totals[nest], chain, vectors)};")
+        return end // step * step
 
     def _gathered_rows(self, scope: Scope, vectors: Vectors, width: int) -> None:
         """Reduces `width` vectors side by side, so that each row's position is read and checked once."""

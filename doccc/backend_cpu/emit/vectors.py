@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from doccc.backend_cpu.emit.runs import contiguity_test
 from doccc.backend_cpu.emit.scalars import element, gather_offset, narrowed, scalar
 from doccc.backend_cpu.emit.scope import Scope
-from doccc.backend_cpu.lanes import HELD_TYPES, lane_element, lane_stride, least, takes_every_other
+from doccc.backend_cpu.lanes import HELD_TYPES, lane_element, lane_stride, least, shuffled_load
 from doccc.codegen.c_text import C_TYPES, c_const, c_quantize
 from doccc.ir.addressing import Guard, ravel
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load
-from doccc.ir.index import Axis, Index, is_nonnegative, maximum
+from doccc.ir.index import Axis, Index, is_nonnegative, maximum, upper
 from doccc.ir.operations import ROUNDINGS, Op
 from doccc.ir.traversal import dependence
 from doccc.ir.types import DType
@@ -23,7 +23,7 @@ _LOGARITHMS = {Op.LOG, Op.LOG1P, Op.LOG2, Op.LOG10}
 _FUNCTIONS = _LOGARITHMS | {Op.EXP, Op.EXPM1, Op.ERF, Op.TANH, Op.SIN, Op.COS, Op.POW}
 _OPERATIONS = {  # by the type of the last operand
     DType.BOOL: {Op.NOT, Op.AND, Op.OR, Op.XOR, Op.EQ, Op.WHERE},
-    DType.F64: _ARITHMETIC | {Op.WHERE},
+    DType.F64: _ARITHMETIC | {Op.WHERE, Op.EXP, Op.LOG, Op.SIN, Op.COS, Op.ATAN2},
     DType.F32: _ARITHMETIC | _ROUNDINGS | _FUNCTIONS | {Op.WHERE, *ROUNDINGS.values()},
 }
 _ON_ANY_LANES = {Op.AND, Op.OR, Op.XOR, Op.EQ, Op.LT, Op.LE, Op.WHERE}
@@ -139,9 +139,9 @@ class Vectors:
             node = node.operands[0]
         if isinstance(node, Load | Gather) and node.buffer.dtype.bits < 8:
             return None
-        if isinstance(node, Load) and takes_every_other(node, self.axis, self.dtype, self.lanes):
+        if isinstance(node, Load) and (function := shuffled_load(node, self.axis, self.dtype, self.lanes)):
             start = f"{node.buffer.name} + ({scope.index(node.address)})"
-            return f"simd::load_every_other({start}, {self._range(scope, ())})"
+            return f"simd::{function}({start}, {self._range(scope, ())})"
         if isinstance(node, Gather):
             is_row = self._stride(ravel(node.indices, node.buffer.shape)) == 1 and is_nonnegative(
                 node.limit - 1
@@ -241,6 +241,10 @@ class Vectors:
         name = scope.name_of(self.axis)
         count = self.lanes if self.end is None else least([self.lanes, self.end - self.axis])
         head = f"for (int64_t first = {name}, lane = 0; lane < {scope.index(count)}; ++lane)"
+        if self.dtype is DType.F64:  # Unrolled, its few lanes meet in a register and not on the stack.
+            active = "" if isinstance(count, int) else f"if (lane < {scope.index(count)})"
+            whole = f"for (int64_t first = {name}, lane = 0; lane < {upper(count)}; ++lane)"
+            head = f"#pragma GCC unroll {self.lanes}\n{whole} {active}".rstrip()
         with scope.block(head, [self.axis], fence=False) as body:
             body.line(f"const int64_t {name} = first + lane;")
             yield body

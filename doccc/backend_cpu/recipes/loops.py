@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from doccc.backend_cpu.chip import Chip
+from doccc.backend_cpu.lanes import lane_type, vector_loops
 from doccc.backend_cpu.recipes.sums import cascaded
 from doccc.ir.addressing import extents, ravel, stride, unravel, volume
 from doccc.ir.expr import Buffer, Gather, Load
@@ -16,7 +17,7 @@ from doccc.ir.types import DType
 from doccc.schedule.legality import require, within
 from doccc.schedule.loops import LoopsProblem, at_iteration
 from doccc.schedule.recipe import Schedule
-from doccc.schedule.summation import LONG_CHAIN
+from doccc.schedule.summation import LONG_CHAIN, in_strips
 
 _LEAST_POINTS = 1 << 13  # in one step of the parallel loop
 _UNSEEN_STEPS = 32  # that a loop is taken to run if the data decide that
@@ -24,6 +25,7 @@ _MOST_LANES = 4096
 _STRIDED_LANES = 8  # each a stream of its own through the cache
 _WHOLE_VECTORS = 16
 _SMALL_NEST = 8  # points
+_STRIP = 8  # terms
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Loops(Schedule[LoopsProblem[Chip]]):
             lane = Axis("neighbour", minimum(self.lanes, last.extent - group * self.lanes))
             body = at_iteration(problem.body, {**mapping, last: group * self.lanes + lane})
             body = _together(body, lane, self.lanes)
-        body = _in_short_chains(body, problem.chip)
+        body = _with_split_reductions(body, problem.chip)
         return (Loop(step, LoopKind.PARALLEL, (Loop(turn, LoopKind.SERIAL, body),)),)
 
 
@@ -136,14 +138,23 @@ def _together(body: Iterable[Stmt], lane: Axis, lanes: int) -> tuple[Stmt, ...]:
     return map_nests(body, with_lanes)
 
 
-def _in_short_chains(body: Iterable[Stmt], chip: Chip) -> tuple[Stmt, ...]:
-    """One chain of float64 additions is exact enough."""
+def _with_split_reductions(body: Iterable[Stmt], chip: Chip) -> tuple[Stmt, ...]:
     result: list[Stmt] = []
     for statement in body:
         if isinstance(statement, Loop):
-            result.append(replace(statement, body=_in_short_chains(statement.body, chip)))
-        elif isinstance(statement, Nest) and statement.value.dtype is DType.F32 and len(statement.over) == 1:
-            result += cascaded(statement, LONG_CHAIN, chip)
-        else:
-            result.append(statement)
+            result.append(replace(statement, body=_with_split_reductions(statement.body, chip)))
+        elif isinstance(statement, Nest):
+            result += _split(statement, chip)
     return tuple(result)
+
+
+def _split(nest: Nest, chip: Chip) -> list[Stmt]:
+    """A reduction down columns goes in strips, so that it reads along rows. Only float32 sums would drift."""
+    dtype = lane_type(nest)
+    if not (dtype and len(nest.over) == 1 and _is_long(nest.over[0])):
+        return [nest]
+    is_across = nest.axes and _is_long(nest.axes[-1]) and vector_loops(nest, dtype, chip) == nest.axes
+    strip = _STRIP if is_across and nest.buffer.dtype is nest.value.dtype else 0
+    if nest.value.dtype is DType.F32:
+        return cascaded(nest, LONG_CHAIN, chip, strip)
+    return in_strips(nest, strip) if strip else [nest]

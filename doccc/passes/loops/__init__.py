@@ -19,7 +19,7 @@ from doccc.passes.loops.in_place import stage_overlaps, without_updates
 from doccc.passes.loops.indices import simplify_indices, version_loops
 from doccc.passes.loops.placement import place_statements
 from doccc.passes.loops.raising import raise_loops
-from doccc.passes.loops.reductions import apart, unrolled
+from doccc.passes.loops.reductions import apart, unrolled, without_start
 from doccc.passes.loops.remarks import remarks_on_loops
 from doccc.passes.loops.rewriting import Fresh, from_inside_out
 from doccc.passes.loops.segments import Optimizer, as_pure
@@ -83,11 +83,11 @@ def _normalized(program: Program, body: Body, fresh: Fresh) -> Body:
         parts = (
             part
             for each in own
-            for part in (apart(unrolled(each), fresh) if isinstance(each, Nest) else [each])
+            for part in (apart(unrolled(without_start(each)), fresh) if isinstance(each, Nest) else [each])
         )
         return order_temporaries(own if (spelled := tuple(parts)) == own else tidied(spelled, at), at)
 
     body = from_inside_out(simplify_indices(body, place.facts, kept), place, without_updates)
     body = simplify_indices(from_inside_out(body, place, tidied), place.facts, kept)
-    body = from_inside_out(version_loops(body, place), place, raised)
+    body = from_inside_out(version_loops(body, place, fresh), place, raised)
     return from_inside_out(body, place, finished)

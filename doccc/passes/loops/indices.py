@@ -6,18 +6,20 @@ can show that all its indices are in range, the loop is versioned: the usual cas
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from doccc.analysis.facts import Facts
 from doccc.analysis.liveness import Place, guard_implied, names_written
 from doccc.ir.addressing import Guard, dims_in, guard_of
-from doccc.ir.expr import Apply, Const, Expr, Holds, IndexValue, Load, cast, const, holds, load
-from doccc.ir.imperative import Body, For, If, Let, Statement, bodies_of, walk
+from doccc.ir.expr import Apply, Const, Expr, Holds, IndexValue, Load, cast, const, holds, index_value, load
+from doccc.ir.imperative import LARGEST_INDEX, Body, For, If, Let, Statement, bodies_of, walk
 from doccc.ir.index import Index, maximum, minimum, substitute
 from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
 from doccc.ir.traversal import rewrite
 from doccc.ir.types import DType
 from doccc.passes.loops.rewriting import (
+    Fresh,
     body_at,
     map_nest_indices,
     map_own,
@@ -98,16 +100,27 @@ def _simplified(nest: Nest, facts: Facts) -> Nest:
     return replace(nest, value=rewrite(nest.value, rule))
 
 
-def version_loops(body: Body, place: Place) -> Body:
+def version_loops(body: Body, place: Place, fresh: Fresh) -> Body:
     result: list[Statement] = []
     for statement in body:
         if isinstance(statement, For) and (guard := _in_range(statement, place.facts)):
-            unchecked = simplify_indices((statement,), place.facts.given(*guard))
-            fast = version_loops(unchecked, replace(place, facts=place.facts.given(*guard)))
-            result.append(If(holds(guard), fast, _without_remarks((statement,)), statement.source))
+            result.append(_versioned(statement, guard, place, fresh))
         else:
-            result.append(with_inner_bodies(statement, place, version_loops))
+            result.append(with_inner_bodies(statement, place, partial(version_loops, fresh=fresh)))
     return tuple(result)
+
+
+def _versioned(loop: For, guard: Guard, place: Place, fresh: Fresh) -> If:
+    """An index from data could be anything, so the usual version takes it again with a narrow range."""
+    wide = [dim for dim in dims_in(*guard) if dim.low <= -LARGEST_INDEX]
+    guard = guard_of((*guard, loop.count - 1)) if wide else guard
+    facts = place.facts.given(*guard)
+    usual = version_loops(simplify_indices((loop,), facts), replace(place, facts=facts), fresh)
+    if narrow := {dim: fresh.dim("found", *facts.bounds(dim)) for dim in wide}:
+        lets = (Let(own, index_value(dim), loop.source) for dim, own in narrow.items())
+        known = (c for c in sorted(facts.conditions, key=str) if not narrow.keys().isdisjoint(dims_in(c)))
+        usual = (*lets, *body_at([If(holds(known), usual)], dict(narrow.items())))
+    return If(holds(guard), usual, _without_remarks((loop,)), loop.source)
 
 
 def _in_range(loop: For, facts: Facts) -> Guard:

@@ -14,9 +14,9 @@ from dataclasses import replace
 from enum import Enum, auto
 
 from doccc.analysis.dependence import is_parallel
-from doccc.analysis.liveness import Place, dims_used, guard_implied, is_allocation, nests_of
+from doccc.analysis.liveness import Place, dims_used, guard_implied, is_allocation, live_before, nests_of
 from doccc.ir.addressing import dims_in
-from doccc.ir.control import Block, Branch, Define, Repeat, Step, dims_set_by, joined_blocks
+from doccc.ir.control import Block, Branch, Define, Repeat, Step, Subview, dims_set_by, joined_blocks
 from doccc.ir.expr import Holds, Load, cast
 from doccc.ir.imperative import Body, For, If, Let, Statement, assign
 from doccc.ir.index import Dim, minimum
@@ -24,12 +24,14 @@ from doccc.ir.nests import Nest
 from doccc.ir.program import Program, Region
 from doccc.ir.types import DType
 from doccc.passes.loops.costs import WORTH_A_LAUNCH, Sizes, needs_own_kernel
+from doccc.passes.loops.double_buffering import Turns, in_turns
 from doccc.passes.loops.kernels import as_loops, parallel_kernel, serial_kernel
 from doccc.passes.loops.lanes import around
 from doccc.passes.loops.rewriting import Fresh, follows
 from doccc.passes.loops.segments import Optimizer, Segments
 
 _FEW_ITERATIONS = 32  # too few to share out, if each is worth several launches
+_FEWEST_TURNS = 4  # of a loop, to pay for copying an array into two slots and back
 _FEW_NESTS = 3  # small ones in a row, which a loop should not launch one by one
 
 
@@ -48,11 +50,15 @@ def place_statements(
     placer = _Placer(program, fresh, optimize, observed)
     steps = placer.steps(body, place, Sizes(frozenset(program.signature.dims)), program.signature.dims)
     written = (buffer.name for region in placer.regions for buffer in region.outputs)
+    used = {buffer.name for region in placer.regions for buffer in region.parameters}
+    subviews = tuple(subview for subview in placer.subviews if subview.buffer.name in used)
     placed = replace(
         program,
         signature=replace(program.signature, inner_dims=dims_set_by(steps)),
         control=() if all(isinstance(step, Block) for step in steps) else steps,
-        mutable=(frozenset(written) | program.mutable) - placer.segments.temporaries,
+        subviews=subviews,
+        mutable=(program.mutable.union(written, (subview.buffer.name for subview in subviews)))
+        - placer.segments.temporaries,
     )
     return placed.with_regions(placer.regions, placer.segments.constants, placer.segments.remarks)
 
@@ -60,6 +66,7 @@ def place_statements(
 class _Placer:
     def __init__(self, program: Program, fresh: Fresh, optimize: Optimizer, observed: Optimizer) -> None:
         self.regions: list[Region] = []
+        self.subviews: list[Subview] = []
         self.segments = Segments(program, fresh)
         self._fresh, self._optimize, self._observed = fresh, optimize, observed
         self._results = set(dims_in(*(size for port in program.signature.outputs for size in port.shape)))
@@ -98,11 +105,7 @@ class _Placer:
         self, statement: Statement, place: Place, sizes: Sizes, dims: tuple[Dim, ...]
     ) -> Iterator[Step]:
         if isinstance(statement, For):
-            counter = statement.counter
-            body = self.steps(
-                statement.body, place.inside(statement), sizes.inside(statement), (*dims, counter)
-            )
-            yield Repeat(counter, minimum(statement.count, counter.high + 1), body, statement.condition)
+            yield from self._host_loop(statement, place, sizes, dims)
         elif isinstance(statement, If) and isinstance(statement.condition, Load):
             arms = ((statement.then, True), (statement.otherwise, False))
             then, otherwise = (
@@ -114,6 +117,21 @@ class _Placer:
                 yield from self._host_steps(arm, place, sizes, dims)
         elif isinstance(statement, Let) and isinstance(statement.value, Load):
             yield Define(statement.dim, statement.value.buffer)
+
+    def _host_loop(self, loop: For, place: Place, sizes: Sizes, dims: tuple[Dim, ...]) -> Iterator[Step]:
+        counter = loop.counter
+        trips = self._fresh.dim("trips", 0, counter.high + 1)
+        is_long = sizes.of(loop.count) >= _FEWEST_TURNS
+        turns = in_turns(loop, place, trips, self._fresh) if is_long else Turns((), loop, (), ())
+        self.subviews += turns.subviews
+        slots = replace(place, live=place.live | {subview.buffer.name for subview in turns.subviews})
+        yield from self.steps(
+            turns.before, replace(slots, live=live_before([turns.loop], slots.live)), sizes, dims
+        )
+        body = self.steps(turns.loop.body, slots.inside(turns.loop), sizes.inside(loop), (*dims, counter))
+        count = minimum(loop.count, counter.high + 1)
+        yield Repeat(counter, count, body, loop.condition, trips if turns.after else None)
+        yield from self.steps(turns.after, place, sizes, (*dims, trips))
 
     def _with_lanes(self, body: Body, place: Place, sizes: Sizes) -> Body:
         for position, (statement, at) in enumerate(zip(body, place.of_each(body), strict=True)):

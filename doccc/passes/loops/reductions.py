@@ -19,7 +19,7 @@ from doccc.ir.kinds import as_contraction
 from doccc.ir.nests import Nest, merged_sources
 from doccc.ir.operations import Op, identity
 from doccc.ir.transform import inlined, reindex, result_of
-from doccc.ir.traversal import postorder, substitute_axes
+from doccc.ir.traversal import postorder, rewrite, substitute_axes
 from doccc.passes.loops.rewriting import Fresh, follows
 
 _COMBINERS = (Op.ADD, Op.MUL, Op.MAX, Op.MIN)
@@ -142,6 +142,22 @@ def matrix_products(nest: Nest) -> list[Nest] | None:
         return first + second if first and second else None
     found = as_contraction(nest)
     return [nest] if found and found.rows else None
+
+
+def without_start(nest: Nest) -> Nest:
+    """Drops the infinity that a running maximum or minimum has started from."""
+
+    def rule(node: Expr) -> Expr:
+        if isinstance(node, Apply) and node.op in (Op.MAX, Op.MIN):
+            start = const(identity(node.op, node.dtype), node.dtype)
+            return (
+                next((x for x in node.arguments if x is not start), start)
+                if start in node.arguments
+                else node
+            )
+        return node
+
+    return replace(nest, value=rewrite(nest.value, rule))
 
 
 def unrolled(nest: Nest) -> Nest:

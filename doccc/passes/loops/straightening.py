@@ -7,7 +7,7 @@ or a scatter. Both cost more than the loop as written, unless the loop is then r
 from dataclasses import replace
 
 from doccc.analysis.dependence import target_of
-from doccc.analysis.liveness import Place, dims_used, live_before
+from doccc.analysis.liveness import Place, dims_used, live_before, names_read
 from doccc.ir.addressing import dims_in
 from doccc.ir.expr import Expr, Gather, Load, apply, index_value, update, where
 from doccc.ir.imperative import Body, If, Let, Statement, assign
@@ -49,13 +49,20 @@ def _as_choices(branch: If, place: Place, fresh: Fresh) -> list[Nest] | None:
             if not _is_harmless(nest):
                 return None
             assert isinstance(nest, Nest)
-            if nest.buffer.name in kept:
+            if nest.buffer.name in kept and not (is_then and _also_stores(branch.otherwise, nest)):
                 old = result_of(nest)
                 value = where(taken[()], nest.value, old) if is_then else where(taken[()], old, nest.value)
                 nest = replace(nest, value=value)
             nests.append(nest)
             defined.add(nest.buffer.name)
     return nests
+
+
+def _also_stores(arm: Body, store: Nest) -> bool:
+    """Whether the arm replaces the same elements, whatever they hold."""
+    nests = (statement for statement in arm if isinstance(statement, Nest) and not statement.guard)
+    is_same = (result_of(nest) is result_of(store) and nest.axes == store.axes for nest in nests)
+    return any(is_same) and store.buffer.name not in names_read(arm)
 
 
 def _is_harmless(statement: Statement) -> bool:

@@ -41,10 +41,17 @@ _BROADCAST = 8  # results for each element of an operand
 
 def tidy(body: Body, place: Place, kept: Set[Index] = frozenset()) -> Body:
     """One body, and not those inside it. The dimensions that are `kept` are needed after it."""
-    body = _without_dead(body, place, kept)
+    body = _without_dead(tuple(part for statement in body for part in _taken(statement)), place, kept)
     body = _substituted(_without_dead(_propagated(body, place.facts), place, kept), place)
     body = _coalesced(_without_dead(body, place, kept), place)
     return _with_late_allocations(body)
+
+
+def _taken(statement: Statement) -> Body:
+    """The arm of a branch whose condition is a constant."""
+    if isinstance(statement, If) and isinstance(statement.condition, Const):
+        return statement.then if statement.condition.value else statement.otherwise
+    return (statement,)
 
 
 def _without_dead(body: Body, place: Place, kept: Set[Index]) -> Body:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "doccc/cpu/dot.h"
+#include "doccc/cpu/doubles.h"
 #include "doccc/cpu/float8.h"
 #include "doccc/cpu/functions.h"
 #include "doccc/cpu/integers.h"

@@ -157,6 +157,14 @@ template <class V>
 DOCCC_INLINE V read(const void* from, Range range) {
   if (range.first <= 0 && range.last >= kLanes<V>) return read<V>(from, All{});
   V value{};
+#if defined(__AVX2__)
+  if constexpr (sizeof(V) == kBytes && sizeof(value[0]) == sizeof(double)) {
+    const Mask<double> lane{0, 1, 2, 3}, mask = lane >= range.first && lane < range.last;
+    const auto& memory = *static_cast<const char (*)[sizeof(V)]>(from);
+    asm("vmaskmovpd %1, %2, %0" : "=x"(value) : "m"(memory), "x"(mask));
+    return value;
+  }
+#endif
   for (int lane = clamped(range.first, kLanes<V>); lane < clamped(range.last, kLanes<V>); ++lane) {
     auto element = value[0];
     __builtin_memcpy(&element, static_cast<const char*>(from) + lane * sizeof element, sizeof element);
@@ -168,6 +176,15 @@ DOCCC_INLINE V read(const void* from, Range range) {
 template <class V>
 DOCCC_INLINE void write(void* to, V value, Range range) {
   if (range.first <= 0 && range.last >= kLanes<V>) return write(to, value, All{});
+  if constexpr (sizeof(value[0]) == sizeof(double)) {  // so few lanes can stay in their register
+#pragma GCC unroll 4
+    for (int lane = 0; lane < kLanes<V>; ++lane) {
+      const auto element = value[lane];
+      char* const place = static_cast<char*>(to) + lane * sizeof element;
+      if (lane >= range.first && lane < range.last) __builtin_memcpy(place, &element, sizeof element);
+    }
+    return;
+  }
   for (int lane = clamped(range.first, kLanes<V>); lane < clamped(range.last, kLanes<V>); ++lane) {
     const auto element = value[lane];
     __builtin_memcpy(static_cast<char*>(to) + lane * sizeof element, &element, sizeof element);
@@ -200,6 +217,19 @@ DOCCC_INLINE Vector<T> load_every_other(const T* from, Lanes lanes) {
   const auto low = read<Vector<T>>(from, spread(lanes, 0));
   const auto high = read<Vector<T>>(from + count - 1, spread(lanes, count - 1));
   return shuffle(low, high, picks);
+}
+
+// The lanes that a read has, for those of a vector that goes backwards from its last element.
+DOCCC_INLINE All mirrored(All lanes, int) { return lanes; }
+DOCCC_INLINE Range mirrored(Range lanes, int count) { return {count - lanes.last, count - lanes.first}; }
+
+template <class T, class Lanes>
+DOCCC_INLINE Vector<T> load_backwards(const T* from, Lanes lanes) {
+  constexpr int count = kLanes<Vector<T>>;
+  Mask<T> picks{};
+#pragma GCC unroll 16
+  for (int i = 0; i < count; ++i) picks[i] = count - 1 - i;
+  return shuffle(read<Vector<T>>(from - (count - 1), mirrored(lanes, count)), picks);
 }
 
 template <class T, class Lanes>

@@ -1,0 +1,168 @@
+"""What becomes of the loops that are not raised, and what the remarks say of them."""
+
+import inspect
+
+import numpy as np
+import pytest
+
+from doccc.ir.addressing import volume
+from doccc.ir.control import Repeat, blocks_in, scalar_of, walk
+from doccc.ir.expr import Load
+from doccc.ir.index import upper
+from models.zoo.kernels import KERNELS
+from tests.loops.support import as_if_large, optimized, regions_of
+from tests.numpy_frontend.support import assert_like_numpy, uniform
+
+
+def program_of(name, size):
+    kernel = KERNELS[name]
+    return regions_of(kernel.function, *kernel.arguments(size))
+
+
+def kinds_of(program):
+    return [region.kind.value for region in program.regions]
+
+
+@pytest.mark.parametrize("name", ["gauss_seidel", "cholesky", "durbin", "crc16", "forward_substitution"])
+def test_what_is_serial_is_one_kernel(name):
+    program = program_of(name, 100)
+
+    assert (kinds_of(program), program.control) == (["loops"], ())
+    assert [loop.axis.extent for loop in program.regions[0].loops] == [1]
+
+
+@pytest.mark.parametrize(
+    ("name", "extents"),
+    [
+        ("mandelbrot", [64, 64]),
+        ("sparse_product", [64]),
+        ("tridiagonal", [256]),
+        ("vertical_advection", [64, 64]),
+    ],
+)
+def test_parallel_loops_go_around_serial_ones(name, extents):
+    program = program_of(name, 64)
+
+    assert not program.control
+    assert [loop.axis.extent for loop in program.regions[-1].loops] == extents
+
+
+@pytest.mark.parametrize(("name", "count"), [("syrk", 1), ("syr2k", 2), ("covariance", 1)])
+def test_a_product_over_a_triangle_gets_the_microkernel(name, count):
+    assert kinds_of(program_of(name, 64)).count("contraction") == count
+
+
+def test_a_histogram_by_hand_is_a_scatter():
+    assert kinds_of(program_of("histogram", 1000)) == ["map", "scatter"]
+
+
+def test_the_host_reads_one_scalar_in_each_step_of_a_while_loop():
+    program = program_of("heat_until_steady", 200)
+
+    assert [type(step) for step in walk(program.control) if scalar_of(step)] == [Repeat]
+
+
+def rebinding(steps, u):
+    for _ in range(steps):
+        u = 0.5 * (np.roll(u, 1, axis=0) + np.roll(u, -1, axis=1))
+    return u
+
+
+def onto_itself(steps, u):
+    for _ in range(steps):
+        u[1:-1, 2:] = 0.5 * (u[:-2, 2:] + u[2:, :-2])
+
+
+def from_a_copy_with_moving_borders(steps, u):
+    for _ in range(steps):
+        old = u.copy()
+        u[1:-1, 1:-1] = 0.5 * (old[:-2, 1:-1] + old[1:-1, 2:])
+        u[:, 0] = u[:, 1]
+        u[-1] += 1
+
+
+def swapping(steps, u):
+    other = np.zeros_like(u)
+    for _ in range(steps):
+        other[1:-1] = 0.5 * (u[:-2] + u[2:])
+        u, other = other, u
+    return u.sum()
+
+
+def until_steady(_, u):
+    change = 1.0
+    while change > 0.05:
+        new = 0.5 * (u + np.roll(u, 1, axis=0))
+        change = np.abs(new - u).max()
+        u[:] = new
+
+
+@pytest.mark.parametrize(
+    "function", [rebinding, onto_itself, from_a_copy_with_moving_borders, swapping, until_steady]
+)
+def test_a_time_loop_makes_no_copies(function):
+    u = uniform(70, 71)
+    with as_if_large(1000):
+        program = regions_of(function, 5, u)
+        for steps in (0, 3, 4):
+            assert_like_numpy(function, steps, u, through=optimized)
+
+    loop = next(step for step in program.control if isinstance(step, Repeat))
+    inside = [program.regions[position] for block in blocks_in(loop.body) for position in block.regions]
+    large = [nest for region in inside for nest in region.nests if upper(volume(nest.axes)) > u.size // 2]
+    assert large
+    assert not any(isinstance(nest.value, Load) and not nest.value.buffer.is_private for nest in large)
+
+
+def smoothing(grid, total):
+    for i in range(1, len(grid)):
+        for j in range(grid.shape[1]):
+            grid[i, j] = np.sin(grid[i - 1, j])
+    for i in range(len(grid)):
+        total[0] = grid[i, 0]
+
+
+def test_a_remark_at_each_loop_names_the_dependence_that_keeps_it_serial():
+    _, first = inspect.getsourcelines(smoothing)
+
+    program = regions_of(smoothing, uniform(6, 6), uniform(1))
+
+    remarks = {r.source.line - first: (r.kind, r.message) for r in program.remarks if r.origin == "loops"}
+    flow = f"line {first + 3} reads an element of 'grid' that line {first + 3} wrote in an earlier iteration"
+    assert remarks[1] == ("missed", f"the loop stays serial: {flow} (a flow dependence)")
+    assert remarks[2][0] == "passed"
+    assert "'total'" in remarks[4][1]
+    assert "an output dependence" in remarks[4][1]
+
+
+def rows_by_elements(starts, values):
+    totals = np.zeros(len(starts) - 1)
+    for row in range(len(totals)):
+        for place in range(starts[row], starts[row + 1]):
+            totals[row] += values[place]
+    return totals
+
+
+@pytest.mark.parametrize("starts", [[0, 2, 2, 7], [-5, -1, 3, 4]])
+def test_a_loop_with_bounds_from_data_has_a_version_without_checks(starts):
+    arguments = np.array(starts), uniform(7)
+
+    program = regions_of(rows_by_elements, *arguments)
+
+    assert any(nest.combiner and not nest.is_check for nest in program.nests)
+    assert_like_numpy(rows_by_elements, *arguments, through=optimized)
+
+
+def sum_of_roots(count, x):
+    total = 0.0
+    for i in range(count):
+        root = np.sqrt(i + x[0])
+        total += root * np.exp(-root)
+        x[1] += root
+    return total
+
+
+def test_no_temporary_grows_with_a_count_that_the_caller_gives():
+    program = regions_of(sum_of_roots, 10, uniform(2))
+
+    assert max(buffer.most_bytes for region in program.regions for buffer in region.buffers) <= 16
