@@ -8,6 +8,8 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from itertools import starmap
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -32,8 +34,7 @@ from doccc.runtime.session import locate
 Assembler = Callable[[Sequence[Any], Sequence[Any]], Any]
 """Makes a function's result from the leaves and the outputs."""
 
-_WORDS = ffi.typeof("uintptr_t *")
-_DATA_WORD = object.__basicsize__ // ffi.sizeof("uintptr_t")
+_FIRST_FIELDS = ffi.cast("uintptr_t *", object.__basicsize__)  # of all objects, by their addresses in words
 
 
 class IndexOutOfRangeError(InputError, IndexError):
@@ -42,8 +43,13 @@ class IndexOutOfRangeError(InputError, IndexError):
 
 def _host_address(array: Any) -> int:
     """What `PyArray_DATA` reads: the first field of an array. `array.ctypes.data` is far slower."""
-    address: int = ffi.cast(_WORDS, id(array))[_DATA_WORD]
+    address: int = _FIRST_FIELDS[id(array) // 8]
     return address
+
+
+@lru_cache(maxsize=256)
+def _dims_array(*values: int) -> Any:
+    return ffi.new("int64_t[]", list(map(int, values)))
 
 
 def specialize(
@@ -144,15 +150,15 @@ class Specialization:
             if not leaves[leaf].flags.writeable:
                 raise InputError(f"the function writes to {self._names[leaf]!r}, which is read-only")
         if self._numbers:
-            leaves = [*leaves, np.array(tuple([leaves[leaf] for leaf in self._numbers]), self._record)]
+            leaves = [*leaves, np.array(tuple(map(leaves.__getitem__, self._numbers)), self._record)]
         return self._assemble(leaves, self._launch(leaves, 0, True))
 
     def _launch(self, leaves: list[Any], stream: int, is_on_host: bool) -> list[Any]:
-        address, empty = self._address, self._empty
+        address = self._address
         sources = [address(leaves[leaf]) + offset for leaf, offset in self._sources]
-        dims = ffi.new("int64_t[]", [int(leaves[leaf]) for leaf in self._dims]) if self._dims else ffi.NULL
+        dims = _dims_array(*map(leaves.__getitem__, self._dims)) if self._dims else ffi.NULL
         wanted = self._outputs if self._are_sizes_fixed else self._room(dims)
-        outputs = [empty(shape, dtype) for shape, dtype in wanted]
+        outputs = list(starmap(self._empty, wanted))
         context = self._contexts.take()
         try:
             context.run(sources, list(map(address, outputs)), dims, stream, is_on_host)

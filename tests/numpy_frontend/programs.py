@@ -270,6 +270,7 @@ def writes_through_views(x):
     row = x[2]
     row -= row[1]
     np.fill_diagonal(x, 5)
+    x.T.flat[::7] += 1
 
 
 @tried_on((uniform(5, 5) + 5 * np.eye(5),))

@@ -2,12 +2,15 @@
 
 import inspect
 import math
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from doccc import InputError
 from doccc.frontend.numpy import complex_numbers, real_numbers
+from doccc.frontend.numpy.library.registry import PYTHON_VERSIONS, TRANSLATIONS
 from tests.numpy_frontend.support import assert_like_numpy, integers, interpreted, uniform
 
 OPERANDS = {
@@ -27,6 +30,41 @@ OPERANDS = {
 }
 
 USES = [
+    lambda k: (
+        np.logspace(0, 2, k),
+        np.fromfunction(lambda i, j: i * j, (2, k)),
+        np.hanning(5),
+        np.hamming(k),
+    ),
+    lambda s, k: (np.tri(k), s[np.triu_indices(5, 1)], s[np.tril_indices(k)], s[np.diag_indices(k)]),
+    lambda m, v: (
+        m[np.ix_([0, 2], v > 0)],
+        np.dstack((v, v)),
+        np.rot90(m, 3),
+        np.array_split(v, 3),
+        m.flat[::5],
+    ),
+    lambda m, n, v: (
+        np.delete(m, n[0], 1),
+        np.delete(v, [0, 2]),
+        np.r_[0, n, 1:3],
+        np.c_[v, n],
+        np.isin(n, (1, 2)),
+    ),
+    lambda v, w: (np.select([v > 0.3, v > 0], [v, w], -1), np.partition(v, 2)[2], np.argpartition(v, 2)[2]),
+    lambda v, w: (
+        np.correlate(v, w[:3]),
+        np.correlate(v[:4], w, "same"),
+        np.histogram2d(v, w, (2, [0, 0.5, 1])),
+    ),
+    lambda holes, n: (np.nanmax(holes[:4]), np.nanmin(holes[:2]), np.nanmin(n), np.nanstd(holes[[0, 1, 3]])),
+    lambda k, x: (
+        math.gcd(k, -12),
+        math.isqrt(k + 5),
+        math.isclose(x, 0.25),
+        list(map(abs, (k, -x))),
+        math.gcd(4, 6),
+    ),
     lambda k: (np.zeros((k, 2)), np.ones(k, bool), np.full((2, k), 7), np.eye(k, 4, 1), np.identity(2, int)),
     lambda f, x: (np.zeros_like(f), np.ones_like(f, int), np.full_like(f, x, shape=3), np.full(2, x)),
     lambda k, x: (np.arange(k), np.arange(9, 0, -k), np.arange(0, 1, x), np.arange(k, dtype=np.float32)),
@@ -296,3 +334,13 @@ def test_signed_and_unsigned_words_compare_by_their_values():
 def test_a_matrix_that_cannot_be_factored_is_an_error(use, matrix):
     with pytest.raises(InputError, match="check"):
         interpreted(use, matrix)
+
+
+def test_the_manual_names_only_functions_that_are_there():
+    page = (Path(__file__).parents[2] / "docs/numpy.md").read_text()
+    table = page.partition("## NumPy's functions")[2].partition("\n## ")[0]
+    others = "_like out dtype reduce accumulate at flat mgrid ogrid r_ c_ linalg fft"
+    modules = (np, np.linalg, np.fft, np.lib.stride_tricks)
+    for name in set(re.findall(r"`(\w+)`", table)) - set(others.split()):
+        function = next(getattr(module, name) for module in modules if hasattr(module, name))
+        assert function in TRANSLATIONS or function in PYTHON_VERSIONS, name

@@ -74,7 +74,11 @@ def _gather(plane: Plane, at: dict[Axis, Index], positions: dict[Axis, Expr]) ->
     found: Expr = index_value(substitute(address, origin))
     is_inside: Expr = const(True, DType.BOOL)
     for axis, position in positions.items():
-        found = found + position * index_value(stride(address, axis) or 0)
+        step = stride(address, axis)
+        require(
+            step is not None, "an index array needs an array that strides describe: make a copy of it first"
+        )
+        found = found + position * index_value(step or 0)
         is_valid = scalar.both(
             scalar.less_equal(0, position), scalar.less(position, index_value(axis.extent))
         )
@@ -90,7 +94,7 @@ def get_item(b: Builder, x: Array, key: Value, on_compaction: Callable[[], Excep
     found = _located(b, x, key)
     if isinstance(found, _Points):
         return b.array(found.shape, x.dtype, lambda i: joined(found.gathers(i)))
-    is_view = found.rank or any(item is Ellipsis for item in _items_of(key))
+    is_view = found.rank or any(item is Ellipsis for item in items_of(key))
     return found if is_view else b.read(found)
 
 
@@ -154,12 +158,12 @@ def _mask_key(b: Builder, mask: Array) -> object:
     return mask, mask.storage.written, b.place.loops
 
 
-def _items_of(key: Value) -> tuple[Value, ...]:
+def items_of(key: Value) -> tuple[Value, ...]:
     return key if isinstance(key, tuple) else (key,)
 
 
 def _located(b: Builder, x: Array, key: Value) -> Array | _Points:
-    items = [_normalized(b, item) for item in _items_of(key)]
+    items = [_normalized(b, item) for item in items_of(key)]
     used = sum(map(_axes_used, items))
     require(used <= x.rank, f"it has {used} indices, but the array has the shape {text(x.shape)}")
     require(sum(item is Ellipsis for item in items) <= 1, "an index can have only one ellipsis")

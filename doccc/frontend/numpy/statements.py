@@ -74,7 +74,7 @@ class Tracer(Expressions):
             return self.call(function.__func__, [function.__self__, *arguments], keywords)
         if isinstance(function, Closure):
             return self._inline(function, arguments, keywords)
-        if written := library.python_version(function):
+        if written := library.python_version(function, (arguments, keywords)):
             if is_unknown((arguments, keywords)):
                 return UNKNOWN
             defaults = {name: own.default for name, own in inspect.signature(written).parameters.items()}

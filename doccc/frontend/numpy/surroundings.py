@@ -6,6 +6,7 @@ Each such value leaves a guard, which says whether a library that was built with
 import builtins
 import operator
 from collections.abc import Callable, Hashable
+from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -20,6 +21,7 @@ Guard = Callable[[], bool]
 """It may also raise an error, as when a name has been deleted."""
 
 _STEADY_MODULES = ("numpy", "math", "cmath", "builtins", "operator")
+_BUILTINS = vars(builtins)
 _MISSING = object()
 
 
@@ -42,11 +44,11 @@ class Surroundings:
             cell = function.__closure__[function.__code__.co_freevars.index(name)]
             return self._watched(name, cell, lambda: cell.cell_contents)
         scope = function.__globals__
-        if name not in scope and not hasattr(builtins, name):
+        if name not in scope and name not in _BUILTINS:
             raise InputError(f"the name {name!r} is not defined")
         if name in scope:
-            return self._watched(name, scope, lambda: scope[name])
-        return self._watched(name, scope, lambda: scope.get(name, getattr(builtins, name)))
+            return self._watched(name, scope, partial(operator.getitem, scope, name))
+        return self._watched(name, scope, lambda: scope.get(name, _BUILTINS[name]))
 
     def attribute(self, owner: object, name: str) -> Value:
         value = getattr(owner, name, _MISSING)
@@ -56,7 +58,7 @@ class Surroundings:
         is_steady = isinstance(owner, ModuleType | np.dtype | np.finfo | np.iinfo | np.ufunc | slice | range)
         if is_steady and module.partition(".")[0] in _STEADY_MODULES:
             return value
-        return self._watched(name, owner, lambda: getattr(owner, name))
+        return self._watched(name, owner, partial(getattr, owner, name))
 
     def defaults(self, function: FunctionType) -> dict[str, Value]:
         """Of its parameters. From now on its code is watched too, which a notebook may replace."""

@@ -10,6 +10,7 @@ from doccc.errors import InputError
 from doccc.frontend.numpy.builder import Builder
 from doccc.frontend.numpy.library import (
     algorithms,
+    conveniences,
     creation,
     linear_algebra,
     products,
@@ -25,11 +26,25 @@ from doccc.frontend.numpy.values import UNKNOWN, Value, described, is_constant, 
 
 __all__ = ["Method", "attribute_of", "call", "item_of", "name_of", "python_version", "supports"]
 
-_TABLES = (algorithms, creation, linear_algebra, products, python, reductions, searching, shapes, ufuncs)
+_TABLES = (
+    algorithms,
+    conveniences,
+    creation,
+    linear_algebra,
+    products,
+    python,
+    reductions,
+    searching,
+    shapes,
+    ufuncs,
+)
 
 
-def python_version(function: object) -> Any:
-    return PYTHON_VERSIONS.get(function) if isinstance(function, Hashable) else None
+def python_version(function: object, given: Value) -> Any:
+    """None if it has none, or if the function itself can be called with what it is given."""
+    if not isinstance(function, Hashable) or (function in FOLDED and is_constant(given)):
+        return None
+    return PYTHON_VERSIONS.get(function)
 
 
 def supports(function: object) -> bool:

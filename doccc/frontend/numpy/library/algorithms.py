@@ -1,5 +1,6 @@
 """Functions that are made of others. They are traced like the user's own, and never run as Python."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -128,6 +129,34 @@ def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8) -> Any:
 @stands_for(np.array_equal)
 def array_equal(a1: Any, a2: Any) -> Any:
     return np.shape(a1) == np.shape(a2) and bool(np.all(np.equal(a1, a2)))
+
+
+@stands_for(math.gcd)
+def gcd(a: Any, b: Any, /) -> Any:
+    a, b = abs(int(a)), abs(int(b))
+    while b:
+        a, b = b, a % b
+    return a
+
+
+@stands_for(math.isqrt)
+def isqrt(n: Any, /) -> Any:
+    """The root of a float may be off by one."""
+    needs(n >= 0, "math.isqrt needs a number that is not negative")
+    root = max(int(math.sqrt(max(n, 0))), 1)
+    return root - (root > int(n) // root) + (root + 1 <= int(n) // (root + 1))
+
+
+@stands_for(math.isclose)
+def is_close(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
+    return bool(
+        a == b or (math.isfinite(a - b) and abs(a - b) <= max(rel_tol * max(abs(a), abs(b)), abs_tol))
+    )
+
+
+@stands_for(map)
+def mapped(function: Any, *iterables: Any) -> Any:
+    return [function(*items) for items in zip(*iterables, strict=False)]
 
 
 @stands_for(np.sinc)

@@ -8,11 +8,12 @@ import numpy as np
 from doccc.errors import InputError
 from doccc.frontend.numpy import indexing, views
 from doccc.frontend.numpy.builder import Builder
-from doccc.frontend.numpy.elementwise import as_python, single
+from doccc.frontend.numpy.elementwise import as_python, operand_of, single
 from doccc.frontend.numpy.integers import fixed
 from doccc.frontend.numpy.library import creation, reductions, searching, shapes, ufuncs
 from doccc.frontend.numpy.library.registry import Method, intrinsic
 from doccc.frontend.numpy.values import (
+    Array,
     Scalar,
     Selection,
     Value,
@@ -20,13 +21,21 @@ from doccc.frontend.numpy.values import (
     dtype_of,
     is_number,
     is_python_number,
+    promoted,
 )
 from doccc.frontend.sizes import require
+from doccc.ir.addressing import unravel
+from doccc.ir.index import maximum
 
 
 def _in_one(values: tuple[Value, ...]) -> Value:
     """A method takes sizes or axes one by one, or in a tuple."""
     return values[0] if len(values) == 1 else values
+
+
+def _flat(b: Builder, x: Array) -> Array:
+    """A view, even where no strides can describe it."""
+    return x.view([x.size], lambda i: unravel(i[0], [maximum(size, 1) for size in x.shape]))
 
 
 _SAME_AS_FUNCTIONS = """all any argmax argmin argsort astype clip conj conjugate copy cumprod cumsum
@@ -58,6 +67,7 @@ _ATTRIBUTES: dict[str, Callable[[Builder, Value], Value]] = {
     "ndim": lambda b, x: views.as_array(b, x).rank,
     "dtype": lambda b, x: dtype_of(x),
     "itemsize": lambda b, x: dtype_of(x).itemsize,
+    "flat": lambda b, x: _flat(b, views.as_array(b, x)),
     "T": shapes.transpose,
     "mT": lambda b, x: shapes.swapaxes(b, x, -2, -1),
     "real": ufuncs.real,
@@ -86,6 +96,11 @@ def attribute_of(b: Builder, owner: Value, name: str) -> Value:
 def item_of(b: Builder, owner: Value, key: Value) -> Value:
     if owner is np.mgrid or owner is np.ogrid:
         return creation.grid(b, key, is_sparse=owner is np.ogrid)
+    if owner is np.r_ or owner is np.c_:
+        parts = [creation.grid(b, x, False) if isinstance(x, slice) else x for x in indexing.items_of(key)]
+        dtype = promoted(*(operand_of(b, part) for part in parts))
+        arrays = [views.at_least(views.as_array(b, part, dtype), 1) for part in parts]
+        return shapes.concatenate(b, arrays) if owner is np.r_ else shapes.column_stack(b, arrays)
     if owner is np.s_:
         return key
     require(isinstance(owner, tuple | list | dict | str | range), f"{described(owner)} cannot be indexed")

@@ -206,7 +206,7 @@ translates(np.append)(lambda b, arr, values, axis=None: concatenate(b, [arr, val
 
 
 @translates(np.column_stack)
-def _column_stack(b: Builder, tup: Value) -> Value:
+def column_stack(b: Builder, tup: Value) -> Value:
     return concatenate(b, [views.with_axis(x, 1) if x.rank == 1 else x for x in _arrays(b, tup, 1)], 1)
 
 
