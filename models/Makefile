@@ -2,6 +2,7 @@
 # make test-light  [TARGET=cpu|cuda]
 # make test-zoo    [TARGET=cpu|cuda] [ZOO="minilm gpt2"]
 # make test-quantized [TARGET=cpu|cuda]
+# make test-generation [TARGET=cpu|cuda] [ZOO="smollm2 seeded-gemma2"]
 # make test-seeded [TARGET=cpu|cuda] [ZOO=...]
 # make bench       [TARGET=cpu|cuda] [CASES="resnet18:fp16:32 bert"]
 # make bench-operators [TARGET=cpu|cuda] [CASES="causal sort"]
@@ -30,7 +31,7 @@ TARGET ?= cpu
 MODELS ?= resnet18 segformer
 RUN = $(PYTHON) -P -m models
 
-.PHONY: test test-light test-zoo test-quantized test-seeded bench bench-quantized bench-operators bench-backend bench-language bench-products bench-trees bench-ranges sweep npbench steering tuning build-time peak-memory export clean
+.PHONY: test test-light test-zoo test-quantized test-generation test-seeded bench bench-quantized bench-operators bench-backend bench-language bench-products bench-trees bench-ranges sweep npbench steering tuning build-time peak-memory export clean
 
 test: $(ENVIRONMENT)
 	$(RUN) checks.networks --target $(TARGET) --models $(MODELS) $(if $(PRECISIONS),--precisions $(PRECISIONS)) $(ARGS)
@@ -44,6 +45,9 @@ test-zoo: $(ENVIRONMENT)
 
 test-quantized: $(ENVIRONMENT)
 	$(RUN) checks.quantized --target $(TARGET) $(ARGS)
+
+test-generation: $(ENVIRONMENT)
+	$(RUN) checks.generation --target $(TARGET) $(if $(ZOO),--models $(ZOO)) $(ARGS)
 
 test-seeded: $(ENVIRONMENT)
 	$(RUN) checks.pretrained --seeded --target $(TARGET) $(if $(ZOO),--models $(ZOO)) $(ARGS)

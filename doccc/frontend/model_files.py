@@ -37,7 +37,8 @@ def start_of(path: Path) -> bytes:
         with path.open("rb") as stream:
             start = stream.read(64)
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
+        hint = ", but has no config.json, as a checkpoint's has" * isinstance(error, IsADirectoryError)
+        raise InputError(f"cannot read {path}: {error.strerror}{hint}") from error
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`")
     return start

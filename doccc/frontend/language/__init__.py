@@ -69,8 +69,5 @@ def import_language_model(
         record = describing.describe(model, exporting.context_of(model.config, options.importing.context))
     announce("export", 0, 1)
     functions = exporting.functions_of(model, record.context, options)
-    (logits,) = functions["decode"].signature.results
     suppressed = model.generation_config.suppress_tokens or ()
-    functions["greedy"] = sampling.greedy(logits.shape, suppressed)
-    functions["sample"] = sampling.sample(logits.shape, suppressed)
-    return functions, record
+    return functions | sampling.choosing_from(functions["decode"], suppressed), record

@@ -9,38 +9,29 @@ import numpy as np
 import torch
 
 from doccc.errors import InputError
-from doccc.frontend import ports
 from doccc.frontend.graph import Graph, Tensor
+from doccc.frontend.language.contexts import chosen_context, ranges_for, within_context
 from doccc.frontend.language.steps import Decode, Encode
 from doccc.frontend.ops import caches, updates
 from doccc.frontend.sizes import Shape, SizeMismatchError, require
 from doccc.frontend.torch.exporting import exported
 from doccc.frontend.torch.importer import Boundary, import_exported
-from doccc.ir.conditions import Condition
-from doccc.ir.expr import holds
 from doccc.ir.index import Atom, Dim, upper
 from doccc.ir.program import Growth, Port, Program, Role, Signature
 from doccc.ir.types import DType
 from doccc.options import ImportOptions, Options
 
-_DEFAULT_CONTEXT = 4096
-_POSITION_LIMITS = ("max_target_positions", "max_position_embeddings", "max_seq_len")
 # Tracing takes a size of 0 or 1 for a constant, and equal sizes for one.
 _EXAMPLE_SIZES = {"tokens": 2, "past": 3, "source": 5}
 
 
 def context_of(config: Any, wanted: int | None) -> int:
     decoder = config.get_text_config(decoder=True)
-    limits = (getattr(decoder, name, None) for name in _POSITION_LIMITS)
-    most = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
-    context = wanted or min(most or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
-    require(context <= (most or context), f"the model has {most} positions, so --context cannot be {context}")
-    return context
+    return chosen_context(lambda name: getattr(decoder, name, None), wanted)
 
 
 def functions_of(model: Any, context: int, options: Options) -> dict[str, Program]:
-    tokens = _tokens_in_one_call(options.importing, context)
-    ranges = {"tokens": (1, tokens), "past": (0, context - 1), "source": (1, context)}
+    ranges = ranges_for(options.importing, context)
     storage = None
     with _for_export(model):
         if not model.config.is_encoder_decoder:
@@ -48,16 +39,6 @@ def functions_of(model: Any, context: int, options: Options) -> dict[str, Progra
         encode = _encoder(model, ranges)
         decode = _decoder(Decode(model, storage), ranges, context, encode.signature.state)
     return {"decode": decode, "encode": _emptying(encode, decode)}
-
-
-def _tokens_in_one_call(options: ImportOptions, context: int) -> int:
-    """That range is all that the user's options may change of the functions' signatures."""
-    ports.known_options(options, ["tokens"], [])
-    others = options.state, options.dynamic_shapes, options.input_names, options.output_names, options.bounds
-    require(not any(others), "a language model's inputs, outputs and state are fixed; give only its context")
-    low, high, step = options.range_of("tokens") or (1, context, 1)
-    require(low == step == 1, "generating adds one token at a time: give --dim tokens=1..N")
-    return min(high, context)
 
 
 class _KeepingResults(Boundary):
@@ -125,14 +106,8 @@ def _decoder(
             f"{error}. A model that slices a table by position needs room in it for twice the context: "
             f"try --context {context // 2}"
         ) from error
-    signature = program.signature
-    (total,) = {growth.next for growth in _own_caches(program).values()}
-    _check_every_length(signature, context)
-    fits = Condition(
-        holds([context - total]),
-        f"the context holds {context} tokens. Reset the state, or compile with a larger --context",
-    )
-    return replace(program, signature=replace(signature, conditions=(fits, *signature.conditions)))
+    _check_every_length(program.signature, context)
+    return within_context(program, context)
 
 
 def _check_every_length(signature: Signature, context: int) -> None:
@@ -147,16 +122,12 @@ def _check_every_length(signature: Signature, context: int) -> None:
             )
 
 
-def _own_caches(decode: Program) -> dict[Port, Growth]:
-    growing = {port: port.growth for port in decode.signature.state if port.growth}
-    return {port: growth for port, growth in growing.items() if growth.next != growth.length}
-
-
 def _emptying(encode: Program, decode: Program) -> Program:
     """The encoder, which also empties the decoder's caches, since their tokens belong to the last source."""
     emptied = (
-        replace(port, storage=f"emptied{n}", growth=Growth(growth.axis, None, 0))
-        for n, (port, growth) in enumerate(_own_caches(decode).items())
+        replace(port, storage=f"emptied{n}", growth=Growth(port.growth.axis, None, 0))
+        for n, port in enumerate(decode.signature.state)
+        if port.growth and port.growth.next != port.growth.length
     )
     return replace(encode, signature=replace(encode.signature, inputs=(*encode.signature.inputs, *emptied)))
 

@@ -32,12 +32,7 @@ def import_decoder(path: Path, options: ImportOptions) -> tuple[dict[str, Progra
     model = OnnxModel(proto, replace(options, dims=dims, output_names=output_names(proto)), path)
     program = within_context(model.imported(plan_state(STATE, [model])), context)
 
-    (logits,) = program.signature.results
-    suppressed = _tokens(settings, "suppress_tokens")
-    functions = {
-        "greedy": sampling.greedy(logits.shape, suppressed),
-        "sample": sampling.sample(logits.shape, suppressed),
-    }
+    functions = sampling.choosing_from(program, _tokens(settings, "suppress_tokens"))
     ends, never_first = _tokens(settings, "eos_token_id"), _tokens(settings, "begin_suppress_tokens")
     return {"decode": program, **functions}, LanguageRecord(
         context, [], ends, never_first, _text(folder), None

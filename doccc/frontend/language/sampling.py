@@ -15,6 +15,11 @@ from doccc.ir.program import Program
 from doccc.ir.types import DType
 
 
+def choosing_from(decode: Program, suppressed: Sequence[int]) -> dict[str, Program]:
+    (logits,) = decode.signature.results
+    return {"greedy": greedy(logits.shape, suppressed), "sample": sample(logits.shape, suppressed)}
+
+
 def greedy(shape: Shape, suppressed: Sequence[int]) -> Program:
     logits = _logits("greedy", shape, suppressed)
     return logits.graph.finish([("token", reductions.arg_extreme(Op.MAX, logits, 1))])
