@@ -63,6 +63,10 @@ def compare(metadata: Metadata, model: Any, make_inputs: MakeInputs) -> Comparis
         )
     appendix = read_appendix(metadata)
     source = load_model(model, None, appendix.options.importing)
+    if isinstance(source, Program):
+        raise InputError(
+            "a NumPy function's library cannot be checked here: call both, and compare the results"
+        )
     imported = _imported(source, appendix.options.importing, metadata)
     inputs = make_inputs(partial(valid_values, imported))
     directives = read_directives({"region": metadata.report()["directives"]})

@@ -49,7 +49,7 @@ def _host_address(array: Any) -> int:
 
 @lru_cache(maxsize=256)
 def _dims_array(*values: int) -> Any:
-    return ffi.new("int64_t[]", list(map(int, values)))
+    return ffi.new("int64_t[]", [abs(int(value)) for value in values])
 
 
 def specialize(

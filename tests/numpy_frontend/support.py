@@ -43,7 +43,7 @@ def interpreted(function, *arguments, passes=lambda program: program, **keywords
         inputs.append(
             view_of(array, binding.offset if is_array else 0, port.dtype.numpy, port.shape, strides)
         )
-    dims = {dim.name: int(leaves[leaf]) for leaf, dim in found.inputs.dims.items()}
+    dims = {dim.name: abs(int(leaves[leaf])) for leaf, dim in found.inputs.dims.items()}
     return _assembled(found.result, leaves, run(passes(found.program), inputs, dims))
 
 

@@ -145,7 +145,8 @@ def test_compile_gives_a_library_and_a_header(tmp_path):
     assert_same(x, before)
     assert re.search(r"(?s)\bn\b.*\bx\b.*\bfactor\b.*\btotal\b", (tmp_path / "f.h").read_text())
     with pytest.raises(doccc.InputError, match=r"built for n in 0\.\.5"):
-        model(6, x, z, 1.0)
+        model(6, x, z, 3.0)
+    assert_same(x, before)
 
 
 def test_the_command_compiles_what_a_file_returns(cli, tmp_path):

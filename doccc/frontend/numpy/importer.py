@@ -7,6 +7,7 @@ import operator
 import textwrap
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from itertools import accumulate
 from pathlib import Path
 from types import FunctionType
@@ -20,11 +21,12 @@ from doccc.frontend.graph import Graph
 from doccc.frontend.numpy.assumptions import Assumptions, RetryError
 from doccc.frontend.numpy.builder import Builder, PathEndsError
 from doccc.frontend.numpy.inputs import Inputs, Layout, Leaf, overlapping
-from doccc.frontend.numpy.places import finished
+from doccc.frontend.numpy.places import OpenIf, finished
 from doccc.frontend.numpy.results import Results
 from doccc.frontend.numpy.statements import TooLongError, Tracer
 from doccc.frontend.numpy.surroundings import Getter, Guard, Surroundings, is_array, rebuilt
 from doccc.frontend.numpy.values import Array, Value
+from doccc.frontend.ops import scalar
 from doccc.frontend.ports import renamed
 from doccc.frontend.size_rules import SizeRules
 from doccc.frontend.sizes import require
@@ -168,7 +170,7 @@ def _trace_once(call: _Call, arguments: list[Any], keywords: dict[str, Any]) -> 
             raise RetryError
         return inputs.values[call.getters[key][0]]
 
-    surroundings = Surroundings(array_at)
+    surroundings, checked = Surroundings(array_at), len(body)
     value = run_tracer(
         b, surroundings, call.function, *_filled([arguments, keywords], inputs.values.__getitem__)
     )
@@ -178,6 +180,9 @@ def _trace_once(call: _Call, arguments: list[Any], keywords: dict[str, Any]) -> 
     results = Results(b, None if call.standalone else inputs)
     result = results.described(value)
     signature = Signature(tuple(inputs.dims.values()), inputs.ports, tuple(results.ports))
+    if inputs.conditions and inputs.written and not results.has_found_sizes:
+        # A fault does not stop a program, and a call that is refused must leave its arguments as they were.
+        body[checked:] = [OpenIf(reduce(scalar.both, inputs.conditions), body[checked:], [], b.source)]
     program = imperative_program(signature, finished(body), b.graph.constants)
     fixed = [number for number, leaf in enumerate(call.leaves) if leaf.name in call.assumptions.fixed]
     getters = [getter for _, getter in call.getters.values()]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from doccc.frontend.numpy.builder import Builder
 from doccc.frontend.numpy.values import (
     INT,
     Array,
+    Element,
     Plane,
     Storage,
     Value,
@@ -31,11 +33,12 @@ from doccc.frontend.numpy.values import (
     part_type,
     parts_of,
     plane_count,
+    real_part,
 )
 from doccc.frontend.ops import scalar
 from doccc.frontend.sizes import require
-from doccc.ir.expr import Buffer, index_value
-from doccc.ir.index import Dim, Index, total
+from doccc.ir.expr import Buffer, Expr, index_value
+from doccc.ir.index import Dim, Index, bounds, total
 from doccc.ir.program import Port, Role
 from doccc.ir.transform import axes_for
 
@@ -117,6 +120,7 @@ class Inputs:
         self.bindings: list[ArrayPort | NumberPort] = []
         self.dims: dict[int, Dim] = {}
         self.ranges: dict[int, tuple[int, int]] = {}
+        self.conditions: list[Expr] = []  # that a standalone library checks
         self.values: dict[int, Value] = {}
         for number, leaf in enumerate(leaves):
             if not isinstance(leaf.example, Layout):
@@ -169,34 +173,45 @@ class Inputs:
 
     def _number(self, leaf: int) -> Value:
         b, (name, example) = self._b, self._leaves[leaf]
-        dtype, is_python = dtype_of(example), is_python_number(example)
-        is_fixed = name in b.assumptions.fixed
+        dtype = dtype_of(example)
         require(dtype != INT or fits(int(example), INT), f"{name!r} is {example}, which does not fit 64 bits")
-        ends = None if is_fixed else b.assumptions.ranges.get(name) or _first_range(example)
-        given = self._number_port(leaf) if self._standalone or not (is_fixed or ends) else None
-        if is_fixed:
-            if given:
-                for own, wanted in zip(parts_of(given), parts_of(element_of(example, dtype)), strict=True):
-                    b.check(scalar.equal(own, wanted), f"the library was built for {name} = {example}")
+        if name in b.assumptions.fixed:
+            if self._standalone:
+                pairs = zip(
+                    parts_of(self._number_port(leaf)), parts_of(element_of(example, dtype)), strict=True
+                )
+                self._check([scalar.equal(*pair) for pair in pairs], f"{name} = {example}")
             return example
-        if not ends:
-            assert given
+        if magnitudes := b.assumptions.ranges.get(name) or _first_magnitudes(example):
+            element = converted(index_value(self._index(leaf, Dim(name, *magnitudes))), dtype)
+        else:
+            element = self._number_port(leaf)
             if dtype.kind in "iu":
                 self.ranges[leaf] = (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
-            return number_of(given, dtype, is_python)
-        dim = Dim(name, *ends)
-        b.causes[dim], b.examples[dim], self.ranges[leaf] = frozenset([name]), int(example), ends
-        if given:
-            (wide,) = parts_of(converted(given, INT))
-            is_inside = scalar.both(scalar.less_equal(dim.low, wide), scalar.less_equal(wide, dim.high))
-            b.check(is_inside, f"the library was built for {name} in {dim.low}..{dim.high}")
-            b.define(dim, wide)
+        return number_of(element, dtype, is_python_number(example))
+
+    def _index(self, leaf: int, dim: Dim) -> Index:
+        """A dimension is never negative, so it stands for the integer's magnitude."""
+        b, (name, example) = self._b, self._leaves[leaf]
+        sign = -1 if example < 0 else 1
+        self.ranges[leaf] = low, high = bounds(sign * dim)
+        b.causes[dim], b.examples[dim] = frozenset([name]), abs(int(example))
+        if self._standalone:
+            given = real_part(converted(self._number_port(leaf), INT))
+            self._check(
+                [scalar.less_equal(low, given), scalar.less_equal(given, high)], f"{name} in {low}..{high}"
+            )
+            b.define(dim, given * sign)
         else:
             self.dims[leaf] = dim
             b.declare(dim)
-        return number_of(converted(index_value(dim), dtype), dtype, is_python)
+        return sign * dim
 
-    def _number_port(self, leaf: int) -> Any:
+    def _check(self, conditions: Sequence[Expr], assumed: str) -> None:
+        self.conditions += conditions
+        self._b.check(reduce(scalar.both, conditions), f"the library was built for {assumed}")
+
+    def _number_port(self, leaf: int) -> Element:
         name, example = self._leaves[leaf]
         dtype = dtype_of(example)
         buffer = self._buffer(name, [2] * (plane_count(dtype) - 1), dtype)
@@ -209,12 +224,12 @@ def _is_written(binding: ArrayPort | NumberPort) -> bool:
     return isinstance(binding, ArrayPort) and bool(binding.storage.written)
 
 
-def _first_range(example: Value) -> tuple[int, int] | None:
+def _first_magnitudes(example: Value) -> tuple[int, int] | None:
     """Of an integer that may become an index. Half of its type's range is left for arithmetic on it."""
     if dtype_of(example).kind not in "iu":
         return None
     most = min(_LARGEST_COUNT, np.iinfo(dtype_of(example)).max // 2)
-    return (0, most) if 0 <= example <= most else (-most, -1) if -most <= example < 0 else None
+    return (0, most) if 0 <= example <= most else (1, most) if -most <= example < 0 else None
 
 
 def _is_dense(layout: Layout, order: Sequence[int]) -> bool:

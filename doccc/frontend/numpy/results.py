@@ -30,7 +30,7 @@ from doccc.frontend.numpy.values import (
     part_type,
 )
 from doccc.frontend.ops import scalar
-from doccc.ir.addressing import ravel
+from doccc.ir.addressing import dims_in, ravel
 from doccc.ir.index import Index
 from doccc.ir.program import Port
 
@@ -68,6 +68,11 @@ class Results:
         self._b, self._inputs = b, inputs
         self._outputs: dict[Array, Output] = {}
         self.ports: list[Port] = []
+
+    @property
+    def has_found_sizes(self) -> bool:
+        """Whether an output's shape needs a dimension that the function's body sets."""
+        return any(dim not in self._b.examples for port in self.ports for dim in dims_in(*port.shape))
 
     def described(self, value: Value) -> Value:
         """The value with an `Output`, an `Argument` or a `Choice` for each part that only a run can give."""
