@@ -4,10 +4,10 @@ The other passes remove buffers, and with each the rounding of its store, so val
 between operators. That only makes smooth results more accurate. But in float16, (k / 255) * 255 is exactly k,
 and without the product's rounding a cast to an integer gives k - 1 for half of all k.
 
-So this pass goes back from each jump (a comparison, a sort, a rounding, a remainder, a cast to an integer)
-and from each output wider than 16 bits, and makes every store on the way round its value itself. It stops at
-the factors of a 16-bit contraction, whose sum depends on the order of its terms in any framework. A rounding
-is one more scalar operation in a map, and so costs no kernel.
+So this pass goes back from each jump (a comparison, a sort, a rounding, a remainder, a cast to an integer or
+to an 8-bit float) and from each output wider than 16 bits, and makes every store on the way round its value
+itself. It stops at the factors of a 16-bit contraction, whose sum depends on the order of its terms in any
+framework. A rounding is one more scalar operation in a map, and so costs no kernel.
 """
 
 from collections import defaultdict
@@ -24,7 +24,7 @@ from doccc.ir.traversal import accesses, postorder
 from doccc.ir.types import DType
 from doccc.passes.blocks import in_each_block
 
-_STEPS = (Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT, Op.REM)
+_STEPS = (Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT, Op.REM, Op.ROUND_E4M3, Op.ROUND_E5M2)
 _CHOICES = (Op.NEG, Op.ABS, Op.MAX, Op.MIN, Op.WHERE)  # Each gives one of its operands, or its negative.
 _ROUNDINGS = {Op.ROUND_F16: DType.F16, Op.ROUND_BF16: DType.BF16}
 

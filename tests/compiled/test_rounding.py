@@ -20,6 +20,7 @@ LEVELS = torch.arange(256) / 255
 
 JUMPS = {
     "bytes": lambda x: (x * 255).to(torch.uint8),
+    "fp8": lambda x: (x.float() / (x.amax() / 437).float()).to(torch.float8_e4m3fn).to(x.dtype),
     "chain": lambda x: ((x / 3 + 0.5).clamp(0, 1) * 255).round(),
     "comparison": lambda x: x * 1.1 > x + x / 10,
     "fraction": lambda x: x * 7.3 - (x * 7.3).floor(),
