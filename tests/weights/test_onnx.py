@@ -89,6 +89,17 @@ def test_a_file_is_right_and_stays_as_small(name):
     assert stored_bytes(program) < 1.1 * model.ByteSize()
 
 
+@pytest.mark.parametrize("used", [[4], [0, 2, 2, 2, 5], range(6)])
+@pytest.mark.parametrize("options", [{"is_symmetric": True}, {"config": HQQWeightOnlyQuantConfig}])
+def test_groups_of_any_sizes_stay_packed(used, options):
+    model, groups = in_blocks(**options), np.random.default_rng(0).choice(used, DEPTH).astype(np.int32)
+    model = edited(model, *[("", None)] * (4 - len(model.graph.node[-1].input)), ("groups", groups))
+    program = scheduled(imported(model))
+
+    assert_close(*run(program, [IDS]), *onnx_runtime(model, [IDS]))
+    assert [instruction.right.bits for instruction in instructions_of(program)] == [4]
+
+
 @pytest.mark.parametrize(("level", "rows"), [(0, "f32"), (1, "f32"), (4, "i8")])
 def test_only_accuracy_level_4_rounds_the_rows(level, rows):
     model = in_blocks(accuracy_level=level)
@@ -104,7 +115,8 @@ def test_only_accuracy_level_4_rounds_the_rows(level, rows):
         ((), {"N": 95}, r"B has the shape \[96, 6, 16\], not \[95, 96\]"),
         ((), {"block_size": 0}, "block_size is 0"),
         ((), {"weight_prepacked": 1}, "prepacked for a GPU"),
-        ([("groups", np.zeros(DEPTH, np.int32))], {}, "g_idx must give each block 32"),
+        ([("groups", np.full(DEPTH, 6, np.int32))], {}, "g_idx must lie between 0 and 5"),
+        ([("groups", np.zeros(7, np.int32))], {}, "g_idx has 7 elements"),
     ],
 )
 def test_a_malformed_node_is_refused(inputs, attributes, message):

@@ -7,7 +7,7 @@ import numpy as np
 from doccc.frontend.graph import Point, Tensor
 from doccc.frontend.onnx.contrib import translates_contrib
 from doccc.frontend.onnx.node import Node
-from doccc.frontend.ops import contractions, indexing
+from doccc.frontend.ops import contractions, indexing, views
 from doccc.frontend.ops.weights import dequantize_blocks
 from doccc.frontend.sizes import axis_of, fixed, replaced, require, text
 from doccc.ir.expr import Expr
@@ -52,6 +52,24 @@ def _shaped(node: Node, x: Tensor, name: str, shape: tuple[int, ...]) -> Array:
     return array.reshape(shape)
 
 
+def _in_groups(numbers: Array, depth: int, block: int, groups: int) -> tuple[Array, Array]:
+    """An order of the depth that puts each group's elements in whole blocks, and the group of each block.
+
+    The weights are then blocked like any others. The position `depth` fills up a group's last block, and
+    stands for a zero in the rows.
+    """
+    require(len(numbers) == depth, f"g_idx has {len(numbers)} elements, not {depth}")
+    require(0 <= numbers.min() <= numbers.max() < groups, f"g_idx must lie between 0 and {groups - 1}")
+    sizes = np.bincount(numbers, minlength=groups)
+    blocks = (sizes + block - 1) // block
+    members = np.argsort(numbers, kind="stable")
+    gaps = blocks * block - sizes
+    places = np.arange(depth) + (np.cumsum(gaps) - gaps)[numbers[members]]
+    order = np.full(places[-1] + 1, depth)
+    order[places] = members
+    return order, np.repeat(np.arange(groups), blocks)
+
+
 @translates_contrib(
     "MatMulNBits",
     "A:floats B:uint8 scales:floats zero_points?:uint8|floats g_idx?:int32 bias?:floats",
@@ -78,20 +96,20 @@ def _matmul_nbits(
     require(block * bits % 8 == 0, f"a block of {block} codes does not fill whole bytes")
     blocks = ceil_div(depth, block)
     codes = _unpacked(_shaped(node, b, "B", (columns, blocks * block * bits // 8)), bits)[:, :depth]
-    scale = graph.constant(_shaped(node, scales, "scales", (columns, blocks)))
+    used = np.arange(blocks)
+    if groups:
+        require(a.shape[-1:] == (depth,), f"A has the shape {text(a.shape)}, but K is {depth}")
+        order, used = _in_groups(node.array(groups).reshape(-1)[:depth], depth, block, blocks)
+        if len(order) > depth:
+            a = views.pad(a, [0] * a.rank, [0] * (a.rank - 1) + [1])
+        codes, a = codes[:, np.minimum(order, depth - 1)], indexing.take(a, graph.constant(order), -1)
+    scale = graph.constant(_shaped(node, scales, "scales", (columns, blocks))[:, used])
     zero: Tensor | int = 1 << bits - 1
     if zeros and zeros.dtype is DType.U8:
         packed = _shaped(node, zeros, "zero_points", (columns, ceil_div(blocks * bits, 8)))
-        zero = graph.constant(_unpacked(packed, bits)[:, :blocks])
+        zero = graph.constant(_unpacked(packed, bits)[:, used])
     elif zeros:
-        zero = graph.constant(_shaped(node, zeros, "zero_points", (columns, blocks)))
-    if groups:
-        # With each block's elements side by side, the weights are blocked like any others.
-        numbers = node.array(groups).reshape(-1)[:depth]
-        order = np.argsort(numbers, kind="stable")
-        is_even = np.array_equal(numbers[order], np.arange(depth) // block)
-        require(is_even, f"g_idx must give each block {block} of the {depth} elements")
-        codes, a = codes[:, order], indexing.take(a, graph.constant(order), -1)
+        zero = graph.constant(_shaped(node, zeros, "zero_points", (columns, blocks))[:, used])
     weights = dequantize_blocks(graph.constant(codes), scale, zero, (1, block))
     sums = contractions.matmul(a, weights, transposed=True, dtype=a.dtype.value_type)
     if node.get("accuracy_level") == _INT8_ROWS:

@@ -20,7 +20,7 @@ def _int8_product(call: Call, x: Tensor, codes: Tensor, scales: Tensor) -> Tenso
     return contractions.matmul(x, weights, transposed=True)
 
 
-@translates("_weight_int4pack_mm_for_cpu")
+@translates("_weight_int4pack_mm _weight_int4pack_mm_for_cpu")
 def _int4_product(call: Call, x: Tensor, packed: Tensor, block: int, scales_and_shifts: Tensor) -> Tensor:
     """A weight is its signed code times its block's scale, plus its block's shift."""
     graph = call.graph
@@ -28,7 +28,10 @@ def _int4_product(call: Call, x: Tensor, packed: Tensor, block: int, scales_and_
     if data is None or parameters is None:
         raise InputError("its weights must be constants")
     scales, shifts = np.ascontiguousarray(parameters.astype(np.float32).transpose(2, 1, 0))
-    codes = _unpacked(data, fixed(x.shape[1]), block)
+    device = "cpu" if call.operator.endswith("for_cpu") else "cuda"
+    if device == "cuda" and not torch.cuda.is_available():
+        raise InputError("its weights are packed for a GPU, so it must be compiled on a machine with one")
+    codes = _unpacked(data, len(scales), fixed(x.shape[1]), block, device)
 
     # A block with no scale is its shift alone, which a scale of 1 and codes of 0 also give.
     codes[np.repeat(scales == 0, block, axis=1)] = 0
@@ -38,14 +41,18 @@ def _int4_product(call: Call, x: Tensor, packed: Tensor, block: int, scales_and_
     return contractions.matmul(x, weights, transposed=True)
 
 
-def _unpacked(packed: Array, depth: int, block: int) -> Array:
-    """PyTorch's layout is private, and differs between CPUs. So its own kernel multiplies by an identity."""
-    columns = len(packed)
-    unscaled = torch.tensor([1.0, 0.0]).expand(depth // block, columns, 2).contiguous()
-    weights, codes = torch.tensor(packed), np.empty((columns, depth), np.int8)
+def _unpacked(packed: Array, columns: int, depth: int, block: int, device: str) -> Array:
+    """PyTorch's layout is private, and differs between chips. So its own kernel multiplies by an identity."""
+    multiply, dtype = torch.ops.aten._weight_int4pack_mm_for_cpu, torch.float32
+    if device == "cuda":
+        multiply, dtype = torch.ops.aten._weight_int4pack_mm, torch.bfloat16
+    unscaled = (
+        torch.tensor([1, 0], dtype=dtype, device=device).expand(depth // block, columns, 2).contiguous()
+    )
+    weights, codes = torch.tensor(packed, device=device), np.empty((columns, depth), np.int8)
     for first in range(0, depth, _ROWS_AT_ONCE):
-        positions = torch.arange(first, min(first + _ROWS_AT_ONCE, depth))
-        identity = torch.nn.functional.one_hot(positions, depth).float()
-        rows = torch.ops.aten._weight_int4pack_mm_for_cpu(identity, weights, block, unscaled)
-        codes[:, first : first + _ROWS_AT_ONCE] = rows.numpy().T
+        positions = torch.arange(first, min(first + _ROWS_AT_ONCE, depth), device=device)
+        identity = torch.nn.functional.one_hot(positions, depth).to(dtype)
+        rows = multiply(identity, weights, block, unscaled)
+        codes[:, first : first + _ROWS_AT_ONCE] = rows.float().cpu().numpy().T
     return codes
