@@ -4,10 +4,12 @@ import itertools
 
 import numpy as np
 import pytest
+import torch
 
 from doccc.errors import InputError
 from doccc.ir.interpreter import run
 from tests.frontend.support import assert_same, draw, imported, parse
+from tests.frontend.torch_support import Function, normal
 
 
 def assert_agrees_at_every_size(nodes, constants, **ranges):
@@ -82,3 +84,24 @@ def test_slices_pads_and_reductions_down_to_empty_axes():
         int64 axis = {2}, int64[2] back = {-1, -2}, int64[2] before = {-99, 0},
         int64[4] pads = {2, -1, 3, 2}"""
     assert_agrees_at_every_size(nodes, constants, h=(0, 4), w=(0, 3))
+
+
+def test_shifted_windows_as_the_dynamo_exporter_writes_them():
+    """Swin pads an image to whole windows, rolls it and cuts it up, and then undoes all three."""
+
+    def in_windows(x):
+        height, width = x.shape
+        padded = torch.nn.functional.pad(x, (0, (4 - width % 4) % 4, 0, (4 - height % 4) % 4))
+        down, across = (size // 4 for size in padded.shape)
+        windows = padded.roll((-2, -2), (0, 1)).view(down, 4, across, 4).transpose(1, 2).reshape(-1, 16)
+        image = windows.softmax(1).view(down, across, 4, 4).transpose(1, 2).reshape(padded.shape)
+        return image.roll((2, 2), (0, 1))[:height, :width]
+
+    shapes = {"inputs": ({0: "h", 1: "w"},)}
+    exported = torch.onnx.export(
+        Function(in_windows).eval(), (normal(9, 14),), dynamic_shapes=shapes, dynamo=True
+    )
+    program = imported(exported.model_proto, dims={"h": (5, 13), "w": (5, 20)})
+    for height, width in zip(range(5, 14), range(20, 5, -1), strict=False):
+        x = normal(height, width)
+        assert_same(run(program, [x.numpy()]), [in_windows(x).numpy()])

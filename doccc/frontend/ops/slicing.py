@@ -23,8 +23,7 @@ def sliced(x: Tensor, axis: int, start: Index | Tensor, stop: Index | Tensor, st
         return scalar.smaller(scalar.larger(from_front, least), size if step > 0 else size - 1)
 
     first, last = position(start, 0), position(stop, 0 if step > 0 else -1)
-    span = scalar.larger(last - first if step > 0 else first - last, 0)
-    length = graph.map((), lambda _: (span + (abs(step) - 1)) / abs(step), DType.I64)
+    length = graph.map((), lambda _: scalar.steps_in(last - first, step), DType.I64)
     (count,) = sizes_in(length, most=ceil_div(upper(x.shape[axis]), abs(step)))
     if start == 0 and step == 1 and is_nonnegative(x.shape[axis] - count):
         return views.strided(x, axis, 0, count)

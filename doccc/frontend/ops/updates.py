@@ -73,7 +73,8 @@ def scatter(
     if is_empty(updates.shape):
         return x
     indexing.check_covers(x, updates, axis)
-    if indices.rank == x.rank and indices.shape[axis] == updates.shape[axis]:
+    has_own_positions = indices.rank == x.rank and indices.shape[axis] == updates.shape[axis]
+    if collisions is not Collisions.NONE and has_own_positions:
         positions = indexing.wrapped(indices, x.shape[axis])
         collisions = Collisions.NONE if _are_distinct(positions, axis) else collisions
 

@@ -133,7 +133,7 @@ class _Quantizer:
         array = layer.array(self.constants)
         if sizes:
             array, left = array / self.constants[sizes.name], left * sizes[along]
-        if not (blocks := self._blocks(array, layer.dtype)):
+        if not (blocks := self._blocks(array, _key(array), layer.dtype)):
             return self._kept(nest, "some of them are not finite")
         scale = blocks.scales[(*layer.others, along // BLOCK)]
         weights = cast(blocks.codes[(*layer.others, along)], DType.F32) * scale
@@ -154,7 +154,7 @@ class _Quantizer:
             key = _key(array)
             tied = (dtype for dtype in CODES.values() if (key, dtype) in self._stored and not directed)
             dtype = next(tied, CODES[wanted])
-            if not (blocks := self._blocks(array, dtype)):
+            if not (blocks := self._blocks(array, key, dtype)):
                 self._kept(nest, "some of them are not finite")
                 return node
             self._remark(nest, "passed", f"quantized its table to int{dtype.bits}, in blocks of {BLOCK}")
@@ -167,15 +167,14 @@ class _Quantizer:
     def _directive(self, nest: Nest) -> str | None:
         return self._directed.get(nest.source) if nest.source else None
 
-    def _blocks(self, array: Array, dtype: DType) -> _Blocks | None:
+    def _blocks(self, array: Array, key: bytes, dtype: DType) -> _Blocks | None:
         """Equal weights share their buffers. None if any is not finite."""
-        key = _key(array), dtype
-        if key not in self._stored:
+        if (key, dtype) not in self._stored:
             if not np.isfinite(array).all():
                 return None
             codes, scales = quantize_blocks(array, dtype)
-            self._stored[key] = _Blocks(self._added(codes, dtype), self._added(scales, SCALE))
-        return self._stored[key]
+            self._stored[key, dtype] = _Blocks(self._added(codes, dtype), self._added(scales, SCALE))
+        return self._stored[key, dtype]
 
     def _added(self, array: Array, dtype: DType) -> Buffer:
         buffer = Buffer(self._names.fresh("c"), array.shape, dtype, Space.CONSTANT)
