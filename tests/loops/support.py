@@ -8,7 +8,7 @@ from doccc.backends import backend_for
 from doccc.ir.interpreter import run
 from doccc.ir.verifier import verify
 from doccc.options import Options
-from doccc.passes.loops import hoisting, lanes, placement
+from doccc.passes.loops import costs, hoisting, lanes, partial_results
 from doccc.passes.pipeline import optimize
 from tests.numpy_frontend import support as frontend
 
@@ -43,9 +43,11 @@ def optimized(function, *arguments):
 def as_if_large(worth_a_launch):
     """Has tiny arrays take the paths of large ones."""
     limits = (
-        (placement, "WORTH_A_LAUNCH", worth_a_launch),
+        (costs, "WORTH_A_LAUNCH", worth_a_launch),
         (lanes, "_FEWEST_LANES", 2),
         (hoisting, "_LEAST_PRODUCT", 1),
+        (partial_results, "_FEWEST_WORKERS", 2),
+        (partial_results, "_WORK_PER_ELEMENT", 1),
     )
     with ExitStack() as patches:
         for module, name, value in limits:

@@ -1,6 +1,7 @@
 """What becomes of the loops that are not raised, and what the remarks say of them."""
 
 import inspect
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from doccc.ir.addressing import volume
 from doccc.ir.control import Repeat, blocks_in, scalar_of, walk
 from doccc.ir.expr import Load
 from doccc.ir.index import upper
+from doccc.passes.loops import partial_results
 from models.zoo.kernels import KERNELS
 from tests.loops.support import as_if_large, optimized, regions_of
 from tests.numpy_frontend.support import assert_like_numpy, uniform
@@ -166,3 +168,33 @@ def test_no_temporary_grows_with_a_count_that_the_caller_gives():
     program = regions_of(sum_of_roots, 10, uniform(2))
 
     assert max(buffer.most_bytes for region in program.regions for buffer in region.buffers) <= 16
+
+
+def pair_energy(x):
+    energy, forces = 0.0, np.zeros_like(x)
+    for i in range(len(x)):
+        for j in range(i):
+            gap = x[i] - x[j]
+            energy += 1 / (1 + gap * gap)
+            forces[i] += gap
+            forces[j] -= gap
+    return energy, forces
+
+
+def collatz_steps(count):
+    most, total = 0, 0
+    for start in range(1, count):
+        value, steps = start, 0
+        while value > 1:
+            value, steps = value // 2 if value % 2 == 0 else 3 * value + 1, steps + 1
+        most, total = max(most, steps), total + steps
+    return most, total
+
+
+@pytest.mark.parametrize(("function", "argument"), [(pair_energy, uniform(23)), (collatz_steps, 9)])
+def test_sums_alone_keep_no_loop_serial(function, argument):
+    with as_if_large(500), mock.patch.object(partial_results, "_UNBOUNDED_ELEMENTS", 6):
+        program = regions_of(function, argument)
+        assert_like_numpy(function, argument, through=optimized)
+
+    assert any(region.loops and upper(region.loops[0].axis.extent) > 1 for region in program.regions)

@@ -1,6 +1,6 @@
 """From loops as the user wrote them to canonical regions.
 
-`normalize` raises all that it can to nests, on which the other passes and the recipes then work as they do on
+All loops that can be are raised to nests, on which the other passes and the recipes then work as they do on
 a model's. `placement` gives the loops that remain to the host, or to kernels of their own.
 """
 
@@ -15,8 +15,10 @@ from doccc.ir.imperative import Body, imperative_program, statements_of
 from doccc.ir.index import Index
 from doccc.ir.nests import Nest
 from doccc.ir.program import Program
+from doccc.passes.loops.costs import Sizes
 from doccc.passes.loops.in_place import stage_overlaps, without_updates
 from doccc.passes.loops.indices import simplify_indices, version_loops
+from doccc.passes.loops.parallelism import parallelize
 from doccc.passes.loops.placement import place_statements
 from doccc.passes.loops.raising import raise_loops
 from doccc.passes.loops.reductions import apart, unrolled, without_start
@@ -32,19 +34,12 @@ def lower_loops(
 ) -> Program:
     """Both optimizers are the passes for pure programs. Only `observed` shows its stages."""
     fresh, place, written = Fresh(program), _end_of(program), statements_of(program)
-    body = _normalized(program, written, fresh)
-    program = replace(
-        program, remarks=(*program.remarks, *remarks_on_loops(written, body, place, program.signature))
-    )
-    body = from_inside_out(body, place, partial(stage_overlaps, fresh=fresh))
+    body = from_inside_out(_normalized(program, written, fresh), place, partial(stage_overlaps, fresh=fresh))
+    body = parallelize(body, place, Sizes(frozenset(program.signature.dims)), fresh)
+    remarks = remarks_on_loops(written, body, place, program.signature)
+    program = replace(program, remarks=(*program.remarks, *remarks))
     observe("loops", imperative_program(program.signature, body, program.constants))
     return observe("placement", place_statements(program, body, place, fresh, optimize, observed))
-
-
-def normalize(program: Program) -> Program:
-    """The imperative program with its loops distributed and raised."""
-    body = _normalized(program, statements_of(program), Fresh(program))
-    return imperative_program(program.signature, body, program.constants, program.remarks)
 
 
 def pure_nests(program: Program) -> Program | None:

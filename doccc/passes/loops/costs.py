@@ -6,22 +6,25 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from doccc.analysis.liveness import is_allocation
+from doccc.analysis.dependence import is_parallel
+from doccc.analysis.liveness import Place, is_allocation, nests_of
 from doccc.ir.addressing import dims_in, evaluate, extents, volume
 from doccc.ir.fourier import as_fourier
-from doccc.ir.imperative import Body, For, Statement, bodies_of
+from doccc.ir.imperative import Body, For, If, Let, Statement, bodies_of
 from doccc.ir.index import Atom, Dim, Index, upper
 from doccc.ir.kinds import as_contraction
 from doccc.ir.nests import Nest
 from doccc.ir.traversal import postorder
+from doccc.passes.loops.rewriting import follows
 
 WORTH_A_LAUNCH = 1 << 15
 """The points of a simple map that one core, or one block of a GPU, does in the time of a few launches."""
 
 _USUAL_COUNT = 1 << 12  # of a loop that nothing bounds
-_LONGEST_COUNT = 1 << 30
+LONGEST_COUNT = 1 << 30  # of a loop that something bounds
 _NODES_IN_A_SIMPLE_MAP = 6
 _SHORTEST_TILE_SIDE = 8
+_FEW_ITERATIONS = 32  # too few to share out, if each is worth several launches
 
 
 def needs_own_kernel(nest: Nest) -> bool:
@@ -46,12 +49,17 @@ class Sizes:
     def of(self, size: Index) -> int:
         """A size that the data decide in a loop is taken to be far below its bound, as a sparse row is."""
         dims = dims_in(size)
-        if upper(size) > _LONGEST_COUNT:
+        if upper(size) > LONGEST_COUNT:
             return _USUAL_COUNT
         if not all(dim in self.known or dim in self.counters for dim in dims):
             return math.isqrt(max(upper(size), 0))
         values: dict[Atom, int] = {dim: dim.high for dim in dims}
         return max(int(evaluate(size, {**values, **self.counters})), 1)
+
+    def within(self, body: Body) -> Sizes:
+        """What the data decide outside any loop counts as known."""
+        lets = {statement.dim for statement in body if isinstance(statement, Let)}
+        return self if self.counters else replace(self, known=self.known | lets)
 
     def inside(self, statement: Statement) -> Sizes:
         if not isinstance(statement, For):
@@ -67,3 +75,37 @@ class Sizes:
             trips = self.of(statement.count) if isinstance(statement, For) else 1
             total += trips * sum(map(self.inside(statement).work, bodies_of(statement)))
         return total
+
+
+def is_shared_out(loop: For, place: Place, sizes: Sizes) -> bool:
+    if any(map(needs_own_kernel, nests_of(loop.body))) or has_few_large_steps(loop, place, sizes):
+        return False
+    return sizes.of(loop.count) > 1 and is_parallel(loop, place)
+
+
+def has_few_large_steps(loop: For, place: Place, sizes: Sizes) -> bool:
+    match loop.body:
+        case (For() as inner,) if not follows([inner.count], loop.counter):
+            if is_shared_out(inner, place.inside(loop), sizes.inside(loop)):
+                return False
+    is_few = sizes.of(loop.count) < _FEW_ITERATIONS
+    return is_few and holds_launches(loop.body, place.inside(loop), sizes.inside(loop))
+
+
+def is_worth_a_launch(statement: Statement, place: Place, sizes: Sizes) -> bool:
+    """Whether it is, or holds, parallel work that would take one core longer than launching it does."""
+    if isinstance(statement, Nest):
+        return needs_own_kernel(statement) or sizes.work((statement,)) >= WORTH_A_LAUNCH
+    if isinstance(statement, If):
+        arms = ((statement.then, True), (statement.otherwise, False))
+        return any(holds_launches(arm, place.in_arm(statement, side), sizes) for arm, side in arms)
+    if not isinstance(statement, For):
+        return False
+    is_large = sizes.work((statement,)) >= WORTH_A_LAUNCH
+    if is_large and sizes.of(statement.count) > 1 and is_parallel(statement, place):
+        return True
+    return holds_launches(statement.body, place.inside(statement), sizes.inside(statement))
+
+
+def holds_launches(body: Body, place: Place, sizes: Sizes) -> bool:
+    return any(is_worth_a_launch(each, at, sizes) for each, at in zip(body, place.of_each(body), strict=True))

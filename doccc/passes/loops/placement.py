@@ -13,7 +13,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from enum import Enum, auto
 
-from doccc.analysis.dependence import is_parallel
 from doccc.analysis.liveness import Place, dims_used, guard_implied, is_allocation, live_before, nests_of
 from doccc.ir.addressing import dims_in
 from doccc.ir.control import Block, Branch, Define, Repeat, Step, Subview, dims_set_by, joined_blocks
@@ -23,14 +22,12 @@ from doccc.ir.index import Dim, minimum
 from doccc.ir.nests import Nest
 from doccc.ir.program import Program, Region
 from doccc.ir.types import DType
-from doccc.passes.loops.costs import WORTH_A_LAUNCH, Sizes, needs_own_kernel
+from doccc.passes.loops.costs import Sizes, is_shared_out, is_worth_a_launch
 from doccc.passes.loops.double_buffering import Turns, in_turns
 from doccc.passes.loops.kernels import as_loops, parallel_kernel, serial_kernel
-from doccc.passes.loops.lanes import around
-from doccc.passes.loops.rewriting import Fresh, follows
+from doccc.passes.loops.rewriting import Fresh
 from doccc.passes.loops.segments import Optimizer, Segments
 
-_FEW_ITERATIONS = 32  # too few to share out, if each is worth several launches
 _FEWEST_TURNS = 4  # of a loop, to pay for copying an array into two slots and back
 _FEW_NESTS = 3  # small ones in a row, which a loop should not launch one by one
 
@@ -52,13 +49,13 @@ def place_statements(
     written = (buffer.name for region in placer.regions for buffer in region.outputs)
     used = {buffer.name for region in placer.regions for buffer in region.parameters}
     subviews = tuple(subview for subview in placer.subviews if subview.buffer.name in used)
+    mutable = program.mutable.union(written, (subview.buffer.name for subview in subviews))
     placed = replace(
         program,
         signature=replace(program.signature, inner_dims=dims_set_by(steps)),
         control=() if all(isinstance(step, Block) for step in steps) else steps,
         subviews=subviews,
-        mutable=(program.mutable.union(written, (subview.buffer.name for subview in subviews)))
-        - placer.segments.temporaries,
+        mutable=mutable - placer.segments.temporaries,
     )
     return placed.with_regions(placer.regions, placer.segments.constants, placer.segments.remarks)
 
@@ -73,9 +70,7 @@ class _Placer:
 
     def steps(self, body: Body, place: Place, sizes: Sizes, dims: tuple[Dim, ...]) -> tuple[Step, ...]:
         """The host has set the `dims`."""
-        if not sizes.counters:
-            sizes = replace(sizes, known=sizes.known | {each.dim for each in body if isinstance(each, Let)})
-        body = self._with_lanes(body, place, sizes)
+        sizes = sizes.within(body)
         body, homes = self._with_host_scalars(body, self._homes(body, place, sizes))
         places = place.of_each(body)
         steps: list[Step] = []
@@ -133,16 +128,6 @@ class _Placer:
         yield Repeat(counter, count, body, loop.condition, trips if turns.after else None)
         yield from self.steps(turns.after, place, sizes, (*dims, trips))
 
-    def _with_lanes(self, body: Body, place: Place, sizes: Sizes) -> Body:
-        for position, (statement, at) in enumerate(zip(body, place.of_each(body), strict=True)):
-            is_large_loop = isinstance(statement, For) and sizes.work((statement,)) >= WORTH_A_LAUNCH
-            if isinstance(statement, For) and is_large_loop and not is_parallel(statement, at):
-                found = around(body, position, place, self._fresh)
-                if found and not _has_few_large_steps(found[1], at, sizes):
-                    span, loop = found
-                    return self._with_lanes((*body[: span.start], loop, *body[span.stop :]), place, sizes)
-        return body
-
     def _homes(self, body: Body, place: Place, sizes: Sizes) -> list[_Home]:
         """A dimension is set inside a kernel if all that lies between there and its last use can be too."""
         homes = [_home_of(each, at, sizes) for each, at in zip(body, place.of_each(body), strict=True)]
@@ -187,46 +172,10 @@ def _under_their_guards(branch: If) -> Iterator[Body]:
 
 def _home_of(statement: Statement, place: Place, sizes: Sizes) -> _Home:
     if isinstance(statement, Nest):
-        return _Home.LARGE_NEST if _is_worth_a_launch(statement, place, sizes) else _Home.SMALL_NEST
-    if isinstance(statement, For) and _is_shared_out(statement, place, sizes):
+        return _Home.LARGE_NEST if is_worth_a_launch(statement, place, sizes) else _Home.SMALL_NEST
+    if isinstance(statement, For) and is_shared_out(statement, place, sizes):
         return _Home.PARALLEL_KERNEL
-    return _Home.HOST if _is_worth_a_launch(statement, place, sizes) else _Home.SERIAL_KERNEL
-
-
-def _is_shared_out(loop: For, place: Place, sizes: Sizes) -> bool:
-    if any(map(needs_own_kernel, nests_of(loop.body))) or _has_few_large_steps(loop, place, sizes):
-        return False
-    return sizes.of(loop.count) > 1 and is_parallel(loop, place)
-
-
-def _has_few_large_steps(loop: For, place: Place, sizes: Sizes) -> bool:
-    match loop.body:
-        case (For() as inner,) if not follows([inner.count], loop.counter):
-            if _is_shared_out(inner, place.inside(loop), sizes.inside(loop)):
-                return False
-    is_few = sizes.of(loop.count) < _FEW_ITERATIONS
-    return is_few and _holds_launches(loop.body, place.inside(loop), sizes.inside(loop))
-
-
-def _is_worth_a_launch(statement: Statement, place: Place, sizes: Sizes) -> bool:
-    """Whether it is, or holds, parallel work that would take one core longer than launching it does."""
-    if isinstance(statement, Nest):
-        return needs_own_kernel(statement) or sizes.work((statement,)) >= WORTH_A_LAUNCH
-    if isinstance(statement, If):
-        arms = ((statement.then, True), (statement.otherwise, False))
-        return any(_holds_launches(arm, place.in_arm(statement, side), sizes) for arm, side in arms)
-    if not isinstance(statement, For):
-        return False
-    is_large = sizes.work((statement,)) >= WORTH_A_LAUNCH
-    if is_large and sizes.of(statement.count) > 1 and is_parallel(statement, place):
-        return True
-    return _holds_launches(statement.body, place.inside(statement), sizes.inside(statement))
-
-
-def _holds_launches(body: Body, place: Place, sizes: Sizes) -> bool:
-    return any(
-        _is_worth_a_launch(each, at, sizes) for each, at in zip(body, place.of_each(body), strict=True)
-    )
+    return _Home.HOST if is_worth_a_launch(statement, place, sizes) else _Home.SERIAL_KERNEL
 
 
 def _spans(body: Body, homes: Sequence[_Home], is_repeated: bool) -> Iterator[tuple[_Home, range]]:
