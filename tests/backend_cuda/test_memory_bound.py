@@ -150,7 +150,8 @@ def test_a_large_map_with_a_tail_gives_each_thread_two_vectors(cuda_device, tmp_
 
 def test_the_next_tiles_residual_is_prefetched(cuda_device, tmp_path):
     weights = torch.randn(32, 256)
-    cases = SideBySide({"residual": (lambda x, y: x @ weights.to(x) + y, (8201, 32), (8201, 256))})
+    residual = torch.randint(-3, 3, (32801, 256), dtype=torch.int8)
+    cases = SideBySide({"residual": (lambda x, y: x @ weights.to(x) + y, (32801, 32), residual)})
     library = doccc.compile(cases, cases.inputs, precision="tf32", dump=tmp_path, **HOPPER)
 
     assert any("prefetch_to_l2" in path.read_text() for path in tmp_path.glob("*.cu"))

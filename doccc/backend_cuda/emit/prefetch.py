@@ -1,7 +1,8 @@
 """Asks L2 for what a persistent block's next epilogue will load, such as a residual.
 
 TMA runs ahead for a product's factors, but the epilogue loads its own operands only when it needs them.
-After a shallow product, nothing else would hide the latency of the device's memory.
+After a shallow product, nothing else would hide the latency of the device's memory. Only bytes are asked for:
+wider types have enough loads in flight to be bound by its bandwidth.
 """
 
 from collections.abc import Iterable
@@ -37,7 +38,7 @@ def prefetch_next_tile(context: Context, tile: Axis, epilogue: Iterable[Nest]) -
 
 def _comes_from_afar(read: Load, nest: Nest) -> bool:
     is_large = read.buffer.space is Space.GLOBAL and read.buffer.most_bytes > _LIKELY_IN_L2
-    return is_large and axes_of(read.address) >= set(nest.axes)
+    return is_large and read.buffer.dtype.size == 1 and axes_of(read.address) >= set(nest.axes)
 
 
 def _prefetch(context: Context, nest: Nest) -> None:

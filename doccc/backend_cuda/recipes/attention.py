@@ -46,6 +46,7 @@ _HEAD_UNIT = 16
 _PRELOAD_REGISTERS = 32
 _STEP_COST = 24  # about as much as that many keys
 _MANY_KEYS = 512
+_ONE_STEP = 128  # keys
 _SPLIT_WARPS = 4  # for each multiprocessor, at which more parts gain nothing
 _SPLITS_OF_WHOLE_TILES = 64
 _WORKING_REGISTERS = 32  # of a thread that has a producer, besides its scores, weights and sums
@@ -137,6 +138,8 @@ class FlashAttention(CudaSchedule[FlashProblem]):
         rounds, is_short = heads * ceil_div(queries, 128) / chip.multiprocessors, problem.length < _MANY_KEYS
         if queries <= 64 or rounds < (2 if is_short else 0.7) or (is_short and tma.columns < 64):
             return None
+        if problem.length <= _ONE_STEP and tma.columns <= 64:  # several small blocks overlap better
+            return None
         logits = Logits.of(problem.attention)
         has_data = any(not read.buffer.is_private for read in logits.nest.reads)
         is_plain = logits.are_scores(problem.attention) and not logits.visible
@@ -185,6 +188,8 @@ class FlashAttention(CudaSchedule[FlashProblem]):
         deepest = 3 if blocks(rows) > chip.multiprocessors else 5
         stages = max(min(ceil_div(length, keys) + 1, deepest, room // (keys * key_bytes)), 2)
         resident = 2 if warps == 8 and is_small_head else 1
+        if warpgroups and warps == 4 and length <= keys and blocks(rows) > 2 * chip.multiprocessors:
+            resident = 3 if is_small_head else 1
         quick = is_quick(problem.region)
         return cls(warps, slabs, keys, stages, warpgroups, resident, quick=quick)
 

@@ -38,7 +38,7 @@ _UNITS_AT_ONCE = 4  # that a warp loads for one row
 _FEWEST_WARPS = 4
 _MOST_RESIDENT = 16  # blocks, on any GPU
 _FEWEST_UNITS = 2  # of one warp
-_WARPS_TO_FILL = 24  # one multiprocessor
+_WARPS_TO_FILL = 24  # one multiprocessor; twice as many for one row, whose warps have less to do
 _MOST_PREFETCHED_BYTES = 24 << 20  # about half of an H100's L2
 _MOST_PREFETCHING_TILES = 4  # of rows. Among more, most find their weights in L2 anyway.
 _PRELOAD_REGISTERS = 8
@@ -92,7 +92,8 @@ class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
         panels = power_of_two_within(min(spare_panels, packed.panel_count, _FEWEST_WARPS))
         if problem.region.row_axes:
             panels = power_of_two(packed.panel_count)
-        to_fill = chip.multiprocessors * _WARPS_TO_FILL // (row_tiles * packed.panel_count)
+        warps = chip.multiprocessors * _WARPS_TO_FILL * (2 if rows == 1 else 1)
+        to_fill = warps // (row_tiles * packed.panel_count)
         most = min(_MOST_WARPS // panels, _most_split(problem))
         split = power_of_two_within(min(max(to_fill, _FEWEST_WARPS // panels), most))
 

@@ -89,6 +89,18 @@ DOCCC_INLINE Run<Half, 1> unpack_nibbles(uint32_t word) {
   return run;
 }
 
+// Two words of 8-bit codes, less BIAS. A byte fits whole into the lowest bits of a float16's 1024.
+template <int BIAS>
+DOCCC_INLINE Run<f16, 1> unpack_bytes(uint32_t first, uint32_t second) {
+  Run<f16, 1> run;
+#pragma unroll
+  for (int pair = 0; pair < kRun / 2; pair++) {
+    const uint32_t raised = pick_bytes(pair < 2 ? first : second, twice<f16>(1024), pair % 2 ? 0x5351 : 0x5250);
+    run.pairs[0][pair] = fma_pairs(f16{}, raised, twice<f16>(1), twice<f16>(-1024 - BIAS));
+  }
+  return run;
+}
+
 // What a lane loads of one unit of the weights.
 template <class F, class W>
 struct Unit {
@@ -102,8 +114,9 @@ struct Unit {
   Lanes<uint32_t, kOwnColumns> words[kWords];
   float scales[kBlocks][kOwnColumns], zeros[kBlocks][kOwnColumns];
 
-  DOCCC_INLINE void load_from(const W& weights, int panel, unsigned unit, unsigned column) {
-    const unsigned lane = thread_index() % 32;
+  // With signed offsets, the compiler sees that those of neighbouring units differ by a constant.
+  DOCCC_INLINE void load_from(const W& weights, int panel, int unit, int column) {
+    const int lane = thread_index() % 32u;
     const auto codes = reinterpret_cast<const uint32_t*>(weights.codes + panel * F::kPanelBytes);
 #pragma unroll
     for (int word = 0; word < kWords; word++) {
@@ -111,8 +124,8 @@ struct Unit {
     }
 #pragma unroll
     for (int block = 0; block < kBlocks; block++) {
-      const unsigned first =
-          panel * F::kScalesInPanel + (unit * kBlocks + block) / F::kShare * kPanel + column;
+      const int scale = unsigned(unit * kBlocks + block) / F::kShare;
+      const int first = panel * F::kScalesInPanel + scale * kPanel + column;
       const auto own_scales = load<kOwnColumns>(weights.scales + first);
 #pragma unroll
       for (int c = 0; c < kOwnColumns; c++) {
@@ -132,6 +145,8 @@ struct Unit {
   DOCCC_INLINE Run<Half, PARTS> unpack(int column, uint32_t level) const {
     if constexpr (F::kBits == 4 && !W::kHasLevels) {
       return unpack_nibbles<Half, kBias>(words[0][column]);
+    } else if constexpr (is_f16<Half> && !W::kHasLevels && !is_float8<typename W::Code>) {
+      return unpack_bytes<kBias>(words[0][column], words[1][column]);
     } else {
       float levels[kRun];
 #pragma unroll
@@ -264,7 +279,7 @@ struct Block {
 #pragma unroll
       for (int c = 0; c < kOwnColumns; c++) own[c] = totals[n / 2][c][n % 2];
       if constexpr (SLICES > 1) {
-        if (row == own_unit()) store<kOwnColumns>(&partial[part * SLICES + row][0][own_column()], own);
+        if (int(row) == own_unit()) store<kOwnColumns>(&partial[part * SLICES + row][0][own_column()], own);
       } else {
         if (row < ROWS) store<kOwnColumns>(&partial[part][row][panel * kPanel + own_column()], own);
       }
@@ -275,16 +290,16 @@ struct Block {
       const unsigned r = n / C, c = n % C;
       const unsigned row = r * PANELS * SPLIT + warp, column = (c / VECTOR * 32 + lane) * VECTOR + c % VECTOR;
       accumulator[r][c] = 0;
+      if (row >= ROWS || column >= PANELS * kWidth) continue;
 #pragma unroll
-      for (int other = 0; other < SPLIT * SLICES; other++)
-        accumulator[r][c] += row < ROWS && column < PANELS * kWidth ? partial[other][row][column] : 0;
+      for (int other = 0; other < SPLIT * SLICES; other++) accumulator[r][c] += partial[other][row][column];
     }
   }
 
  private:
   // A lane's first column, and which it takes of the SLICES units that its warp takes at once.
-  static DOCCC_INLINE unsigned own_column() { return thread_index() % 32u / 4 * kOwnColumns % kWidth; }
-  static DOCCC_INLINE unsigned own_unit() { return thread_index() % 32u / 4 * kOwnColumns / kWidth; }
+  static DOCCC_INLINE int own_column() { return thread_index() % 32u / 4 * kOwnColumns % kWidth; }
+  static DOCCC_INLINE int own_unit() { return thread_index() % 32u / 4 * kOwnColumns / kWidth; }
 
   template <class Half, int PARTS, int COUNT, class W, class Left>
   static DOCCC_INLINE void add_units(float (&totals)[kSlabs][kOwnColumns][2], const W& weights, int panel,
