@@ -17,6 +17,7 @@
 # make steering    [TARGET=cpu|cuda]
 # make tuning      [TARGET=cpu|cuda]
 # make build-time
+# make decoding-steps
 # make peak-memory
 # make export      [MODELS=...]
 # make clean
@@ -31,7 +32,7 @@ TARGET ?= cpu
 MODELS ?= resnet18 segformer
 RUN = $(PYTHON) -P -m models
 
-.PHONY: test test-light test-zoo test-quantized test-generation test-seeded bench bench-quantized bench-operators bench-backend bench-language bench-products bench-trees bench-ranges sweep npbench steering tuning build-time peak-memory export clean
+.PHONY: test test-light test-zoo test-quantized test-generation test-seeded bench bench-quantized bench-operators bench-backend bench-language bench-products bench-trees bench-ranges sweep npbench steering tuning build-time decoding-steps peak-memory export clean
 
 test: $(ENVIRONMENT)
 	$(RUN) checks.networks --target $(TARGET) --models $(MODELS) $(if $(PRECISIONS),--precisions $(PRECISIONS)) $(ARGS)

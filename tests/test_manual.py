@@ -35,13 +35,14 @@ def commands(page):
 
 def make_file(name, has_open_batch):
     """What an example takes to be there."""
+    name = name.rpartition("=")[2]
     if name.endswith(".onnx"):
         batch = "batch" if has_open_batch else 1
         onnx.save(parse(f"(float[{batch}, 4] image) => (float[{batch}, 4] y) {{ y = Relu(image) }}"), name)
     elif name.endswith(".pt2"):
         torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(1, 4),)), name)
     elif name.endswith(".npy"):
-        np.save(name.partition("=")[2], np.ones((1, 4), np.float32))
+        np.save(name, np.ones((1, 4), np.float32))
     elif ".py:" in name:
         file, function = name.split(":")
         Path(file).write_text(f"import torch\ndef {function}(): return torch.nn.ReLU(), torch.ones(1, 4)")
