@@ -21,6 +21,7 @@ from doccc.ir.nests import Nest
 from doccc.ir.program import Remark, Tile
 from doccc.ir.traversal import dependence
 from doccc.ir.types import DType
+from doccc.schedule.packed_weights import PANEL
 
 _CACHE_LINE = 64
 
@@ -49,7 +50,8 @@ def _remarks(kernel: Kernel, chip: Chip, scratch_bytes: int) -> Iterator[Remark]
 def _matrix(tile: Tile, chip: Chip) -> Remark:
     instruction = tile.instruction
     assert isinstance(instruction, MatrixInstruction)
-    block = f"{block_rows_of(tile)}x{tile.nest.axes[1].extent} {instruction.accumulator} sums"
+    width = upper(tile.nest.axes[1].extent)
+    block = f"{block_rows_of(tile)}x{min(width, PANEL) if is_packed(tile) else width} {instruction.accumulator} sums"
     message = f"multiplies with {instruction.name}, keeping {block} in registers"
     if is_packed(tile):
         rows = "int8, with a scale for each block" if instruction.left is DType.I8 else "float32"

@@ -85,6 +85,7 @@ INT8_ROWS = {
     "float zero points by int8": product("u8", 5, 48, 40, block=16, zeros="f32", int8=True),
 }
 OTHERS = {
+    "one row by uneven runs of panels": product("u4", 1, 64, 1190, zeros="u4", int8=True),
     "open rows": product("u4", range(1, 41), 64, 96, zeros="u4", int8=True),
     "rows of halves": product("i8", 4, 64, 32, scales="bf16", x="bf16"),
     "a table": embedding("u4", 200, 96, zeros="u4"),

@@ -20,10 +20,13 @@ class CpuGrouped(Grouped):
     rows_to_repay = 6
 
     def delegate(self, problem: GroupedProblem) -> tuple[Schedule[Any], Any]:
-        """Every height takes the panels that suit a typical one."""
+        """Float weights are packed for a typical height, and the others take the same panels."""
+        region = problem.of_one_tile(self.rows)
+        if isinstance(own := self.first_default(region, problem.chip), Packed):
+            return own, own.match(region, problem.chip)
         typical = self.first_default(problem.of_one_tile(_TYPICAL_ROWS if problem.rows else 1), problem.chip)
-        assert isinstance(typical, Packed | Panels)
-        tile = typical.match(problem.of_one_tile(self.rows), problem.chip)
+        assert isinstance(typical, Panels)
+        tile = typical.match(region, problem.chip)
         rows = min(upper(volume(tile.contraction.rows)), max(typical.rows, self.rows))
         record: Schedule[Any] = replace(typical, rows=rows, block_rows=min(typical.block_rows, rows))
         record.check(tile)

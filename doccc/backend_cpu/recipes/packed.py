@@ -29,6 +29,10 @@ from doccc.schedule.tiling import Span, grid, tile_count, tiled, tiled_operand
 _BLOCKS = (128, 64, 32, 16, 8)
 _LONGEST_SHORT_SUM = 32  # of 4-bit codes times bytes, where the instruction sums in 16 bits
 _MOST_BLOCK_ROWS, _MOST_ROWS, _MOST_PANELS = 8, 256, 8
+STREAMS = 4  # of weights, that a GEMV reads at once
+_MOST_GEMV_PANELS = 32
+_STREAM_BYTES, _MOST_BYTES = 4, 9  # that a core reads from memory in a cycle: in one stream, and in all
+_STREAM_START_CYCLES = 2400
 _STAGING_CYCLES = {DType.F32: 0.15, DType.I8: 0.6}  # for each element of a row
 
 
@@ -58,6 +62,7 @@ class Packed(Schedule[CpuPackedProblem]):
     """Each step multiplies `rows` rows by `panels` panels, `block_rows` rows at a time.
 
     It first copies or quantizes those rows to scratch, unless its thread's previous step had the same ones.
+    With one row it is a GEMV, which reads several panels at once.
     """
 
     recipe = "packed"
@@ -83,8 +88,9 @@ class Packed(Schedule[CpuPackedProblem]):
         chip, count = problem.chip, problem.packed.panel_count
         block_rows = min(_MOST_BLOCK_ROWS if problem.width == PANEL else 4, problem.row_count)
         row_bytes = problem.packed.padded_depth * problem.instruction.left.size
+        widest = min(count, _MOST_GEMV_PANELS if problem.row_count == 1 else _MOST_PANELS)
         records = []
-        for panels in [count] if problem.region.row_axes else range(1, min(count, _MOST_PANELS) + 1):
+        for panels in [count] if problem.region.row_axes else range(1, widest + 1):
             sum_bytes = panels * PANEL * DType.F32.size
             most = min(chip.l2 // 4 // row_bytes, chip.l1 // 2 // sum_bytes, _MOST_ROWS)
             heights = tile_heights(problem.row_count, block_rows, most)
@@ -108,7 +114,7 @@ class Packed(Schedule[CpuPackedProblem]):
         row_tiles, strips = ceil_div(rows, self.rows), ceil_div(packed.panel_count, self.panels)
         weights = packed.panel_count * PANEL * packed.padded_depth
         multiplying = rows * weights / (instruction.rate * instruction.columns * instruction.depth)
-        fetching = row_tiles * weights * packed.weights.bits / 8 / SHARED
+        fetching = row_tiles * self._fetching_cycles(problem, strips)
         overhead = strips * (row_tiles * STEP_CYCLES + rows * 10)
         staging = rows * packed.padded_depth * _STAGING_CYCLES[instruction.left]
 
@@ -117,6 +123,14 @@ class Packed(Schedule[CpuPackedProblem]):
             return batch * (multiplying + fetching + overhead + stagers * staging)
 
         return balanced(batch * row_tiles * strips, problem.chip, cycles_on)
+
+    def _fetching_cycles(self, problem: CpuPackedProblem, strips: int) -> float:
+        """Of all the weights. One row waits for memory, and more find most of them prefetched."""
+        size = problem.packed.codes.buffer.most_bytes / upper(volume(problem.packed.batch))
+        if problem.row_count > 1:
+            return size / SHARED
+        streams = ceil_div(self.panels, ceil_div(self.panels, STREAMS)) if self.rows == 1 else 1
+        return size / min(streams * _STREAM_BYTES, _MOST_BYTES) + strips * _STREAM_START_CYCLES
 
     def apply(self, problem: CpuPackedProblem) -> tuple[Stmt, ...]:
         contraction, packed, chip = problem.contraction, problem.packed, problem.chip
@@ -134,12 +148,17 @@ class Packed(Schedule[CpuPackedProblem]):
         stage = float_rows if problem.instruction.left is DType.F32 else byte_rows
         staged = stage(left, (row, block, inner), rows.guard)
 
-        part, column = Axis("part", across.extent // problem.width), Axis("column", problem.width)
-        first = columns.start + part * problem.width
+        width = across.extent if self.rows == 1 else problem.width
+        part, column = Axis("part", across.extent // width), Axis("column", width)
+        first = columns.start + part * width
         weight = packed.at(batch, first + column, depth.position)
         accumulator = replace(contraction.nest.buffer, shape=(self.rows, across.extent))
-        guard = guard_of([*rows.guard, volume(contraction.columns) - 1 - first])
-        target, term = (row, part * problem.width + column), staged.times(weight)
+        in_panels, has_columns = (
+            packed.panel_count * PANEL - 1 - first - column,
+            volume(contraction.columns) - 1 - first,
+        )
+        guard = guard_of([*rows.guard, in_panels if self.rows == 1 else has_columns])
+        target, term = (row, part * width + column), staged.times(weight)
         product = Nest((row, column), accumulator, target, term, (block, inner), Op.ADD, guard=guard)
         tile = Tile(
             problem.instruction, product, packed.tile_arguments(problem.block, block_rows=self.block_rows)

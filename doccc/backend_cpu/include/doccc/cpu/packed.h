@@ -274,4 +274,39 @@ DOCCC_INLINE void multiply(typename Kernel::Rows rows, int64_t count, const W& w
   }
 }
 
+template <class F, class W>
+DOCCC_INLINE W of_panel(W weights, int64_t panel) {
+  weights.codes += panel * F::kPanelBytes;
+  weights.scales += panel * F::kScalesInPanel;
+  if constexpr (W::kHasZeros) weights.zeros += panel * F::kScalesInPanel;
+  return weights;
+}
+
+// GEMV: one row by `panels` panels, which takes as long as reading them.
+//
+// A core's prefetcher runs only a few lines ahead of each stream of addresses, and so one stream cannot use
+// the core's bandwidth. Software prefetches cannot either, since each holds a buffer of the first-level cache.
+// So the panels are cut into `Streams` runs, which take turns after each block.
+template <class Kernel, class F, int Streams, class W>
+DOCCC_INLINE void multiply_one_row(typename Kernel::Rows row, int64_t panels, const W& weights, float* out) {
+  constexpr int kVectors = kPanel / kLanes;
+  const int64_t run = (panels + Streams - 1) / Streams;
+  for (int64_t first = 0; first < run; ++first) {
+    const int streams = (panels - first + run - 1) / run;
+    Floats totals[Streams][1][kVectors] = {};
+#pragma GCC unroll 1
+    for (int block = 0; block < F::kBlocks; ++block) {
+#pragma GCC unroll 1
+      for (int stream = 0; stream < streams; ++stream) {
+        Kernel::template add_block<F>(totals[stream], row, of_panel<F>(weights, first + stream * run), block);
+      }
+    }
+    for (int stream = 0; stream < streams; ++stream) {
+      float* const results = out + (first + stream * run) * kPanel;
+#pragma GCC unroll 8
+      for (int j = 0; j < kVectors; ++j) simd::store(results + j * kLanes, totals[stream][0][j], simd::All{});
+    }
+  }
+}
+
 }  // namespace doccc::packed
