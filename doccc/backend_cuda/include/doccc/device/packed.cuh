@@ -12,6 +12,16 @@
 
 namespace doccc::packed {
 
+// A block's first warp asks L2 for some bytes. Blocks that share them pass which `share` of `shares` they take.
+DOCCC_INLINE void prefetch_in_pieces(const void* start, int bytes, int share = 0, int shares = 1) {
+  constexpr int kPiece = 4096;
+  if (thread_index() >= 32) return;
+#pragma unroll 1
+  for (int first = (thread_index() * shares + share) * kPiece; first < bytes; first += 32 * shares * kPiece) {
+    prefetch_to_l2(static_cast<const char*>(start) + first, bytes - first < kPiece ? bytes - first : kPiece);
+  }
+}
+
 constexpr int kUnit = 32;
 constexpr int kRun = kPackedRun;
 constexpr int kOwnColumns = 4;  // of a lane
@@ -233,14 +243,9 @@ struct Block {
   // panel's slices take turns at its pieces.
   template <class W>
   static DOCCC_INLINE void prefetch(const W& weights, int panels, int slice) {
-    constexpr int kPiece = 4096;
     const int count = panels < PANELS ? panels : PANELS;
     auto in_pieces = [slice](const auto* own, int length) {
-      const char* start = reinterpret_cast<const char*>(own - slice * kWidth);
-      const int bytes = length * sizeof(*own), step = PANELS * SPLIT * SLICES * 32 * kPiece;
-      for (int first = (thread_index() * SLICES + slice) * kPiece; first < bytes; first += step) {
-        prefetch_to_l2(start + first, bytes - first < kPiece ? bytes - first : kPiece);
-      }
+      prefetch_in_pieces(own - slice * kWidth, length * sizeof(*own), slice, SLICES);
     };
     in_pieces(weights.scales, count * F::kScalesInPanel);
     if constexpr (W::kHasZeros) in_pieces(weights.zeros, count * F::kScalesInPanel);
