@@ -29,6 +29,7 @@ class Schedule(ABC, Generic[Matched]):
     keeps_weights_packed: ClassVar[bool] = False  # whether quantized weights stay as small as they came
     skips_unread: ClassVar[bool] = False  # whether it leaves out the tiles that no result depends on
     runs_recurrences: ClassVar[bool] = False  # whether it takes regions that hold a serial loop
+    runs_transforms: ClassVar[bool] = False  # whether it takes Fourier transforms
     runs_loops: ClassVar[bool] = False  # whether it takes regions that hold the user's own loops
 
     max_registers: int = field(default=0, kw_only=True, repr=False)
@@ -104,8 +105,9 @@ class Schedule(ABC, Generic[Matched]):
 
 
 def matched(recipe: type[Schedule[Matched]], region: Region, chip: object) -> Matched:
-    """As `recipe.match`, which need not look out for a serial loop."""
+    """As `recipe.match`, which need not look out for a serial loop or a Fourier transform."""
     require(recipe.runs_recurrences or not region.recurrence, "it cannot take a recurrence")
+    require(recipe.runs_transforms or not region.fourier, "it cannot take a Fourier transform")
     require(recipe.runs_loops or not region.loops, "it cannot take loops that stay inside the kernel")
     return recipe.match(region, chip)
 

@@ -59,7 +59,6 @@ class Blocks(Schedule[Problem[Chip]]):
 
     @classmethod
     def match(cls, region: Region, chip: Chip) -> Problem[Chip]:
-        require(not region.fourier, "it cannot take a Fourier transform")
         require(not region.rows, f"it cannot take a {region.kind.value}")
         require(not region.nests[0].scatter, "it cannot take a scatter")
         return Problem(region, chip)

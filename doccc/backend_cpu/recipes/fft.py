@@ -28,6 +28,7 @@ class Fft(Schedule[FourierProblem[Chip]]):
     """
 
     recipe = "fft"
+    runs_transforms = True
     has_tiles = False
     radix: int
 

@@ -95,7 +95,6 @@ class Columns(CudaSchedule[ColumnsProblem]):
     def match(cls, region: Region, chip: Chip) -> ColumnsProblem:
         reductions = [nest for nest in region.nests if nest.over]
         require(reductions and reductions[0].axes, "it needs a reduction with several results")
-        require(not region.fourier, "it cannot take a Fourier transform")
         results, terms = reductions[0].axes, reductions[0].over
         are_whole = all(set(nest.all_axes) in ({*results}, {*results, *terms}) for nest in region.nests)
         require(are_whole, "each nest must range over the results, or over all their terms")

@@ -64,7 +64,6 @@ class Elements(CudaSchedule[Problem[Chip]]):
 
     @classmethod
     def match(cls, region: Region, chip: Chip) -> Problem[Chip]:
-        require(not region.fourier, "it cannot take a Fourier transform")
         require(not region.row_axes, "it cannot take a region that reduces rows and then ranges over them")
         require(not region.rows, f"it cannot take a {region.kind.value}")
         require(not region.nests[0].scatter, "it cannot take a scatter")

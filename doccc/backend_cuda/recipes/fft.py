@@ -29,6 +29,7 @@ class Fft(CudaSchedule[FourierProblem[Chip]]):
     """A block of so many `warps` transforms so many `rows`, in butterflies of up to `radix` points."""
 
     recipe = "fft"
+    runs_transforms = True
     has_tiles = False
 
     radix: int

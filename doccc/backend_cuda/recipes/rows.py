@@ -74,7 +74,6 @@ class Rows(CudaSchedule[RowsProblem]):
 
     @classmethod
     def match(cls, region: Region, chip: Chip) -> RowsProblem:
-        require(not region.fourier, "it cannot take a Fourier transform")
         columns = region.row_axes or region.nests[0].over
         require(columns and not region.attention, "it needs a reduction")
         return RowsProblem(region, chip, columns)
