@@ -11,11 +11,14 @@
 # make npbench     [TARGET=cpu|cuda] [KERNELS="gemm atax"]
 # make bench-quantized [TARGET=cpu|cuda] [CASES="resnet50-qdq minilm-int8"]
 # make bench-language [ARGS="--weights int4 --cached 0"]
+# make bench-decoding [ARGS="--layers 4 --no-peers"]
 # make bench-products
 # make bench-trees
 # make bench-ranges [TARGET=cpu|cuda]
 # make steering    [TARGET=cpu|cuda]
 # make tuning      [TARGET=cpu|cuda]
+# make tile-samples
+# make tiles
 # make build-time
 # make decoding-steps
 # make peak-memory
@@ -25,6 +28,7 @@
 # ARGS goes to the program as it is; ARGS=--help lists what each one takes.
 #
 # zoo/ defines the models. checks/ and benchmarks/ hold the programs, and harness/ what they share.
+# tiles/ holds the samples and the fitter of the Hopper tile model.
 
 include ../venv.mk
 
@@ -32,7 +36,7 @@ TARGET ?= cpu
 MODELS ?= resnet18 segformer
 RUN = $(PYTHON) -P -m models
 
-.PHONY: test test-light test-zoo test-quantized test-generation test-seeded bench bench-quantized bench-operators bench-backend bench-language bench-products bench-trees bench-ranges sweep npbench steering tuning build-time decoding-steps peak-memory export clean
+.PHONY: test test-light test-zoo test-quantized test-generation test-seeded bench bench-quantized bench-operators bench-backend bench-language bench-decoding bench-products bench-trees bench-ranges sweep npbench steering tuning tile-samples tiles build-time decoding-steps peak-memory export clean
 
 test: $(ENVIRONMENT)
 	$(RUN) checks.networks --target $(TARGET) --models $(MODELS) $(if $(PRECISIONS),--precisions $(PRECISIONS)) $(ARGS)
@@ -75,6 +79,9 @@ bench-language: $(ENVIRONMENT)
 	$(if $(ENVIRONMENT),$(PYTHON) -m pip install --quiet --disable-pip-version-check --editable "$(ROOT)[llama-peer]")
 	$(RUN) benchmarks.language $(ARGS)
 
+bench-decoding: $(ENVIRONMENT)
+	$(RUN) benchmarks.decoding $(ARGS)
+
 bench-products: $(ENVIRONMENT)
 	$(RUN) benchmarks.products
 
@@ -89,6 +96,12 @@ steering: $(ENVIRONMENT)
 
 tuning: $(ENVIRONMENT)
 	$(RUN) benchmarks.tuning --target $(TARGET) $(ARGS)
+
+tile-samples: $(ENVIRONMENT)
+	$(RUN) tiles.sampling $(ARGS)
+
+tiles: $(ENVIRONMENT)
+	$(RUN) tiles.fitting $(ARGS)
 
 build-time: $(ENVIRONMENT)
 	$(RUN) benchmarks.build_time $(ARGS)

@@ -17,8 +17,8 @@ from tests.frontend.support import parse
 ROOT = Path(__file__).parents[1]
 SECTIONS = re.split(r"^## ", (ROOT / "docs/extending.md").read_text(), flags=re.MULTILINE)[1:]
 
-# These wait for clients, need a server, or run for as long as they are told to.
-NOT_RUN = {"serve", "--tuner", "--cluster", "--tune", "--install-completion"}
+# These wait for clients, need a server or a download, or run for as long as they are told to.
+NOT_RUN = {"serve", "chat.so", "--tuner", "--cluster", "--tune", "--install-completion"}
 
 
 def blocks(text, language):
