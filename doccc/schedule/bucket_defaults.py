@@ -27,6 +27,8 @@ from doccc.schedule.recipe import Schedule, matches
 _MOST_BUCKETS = 200
 _MOST_RANKED_BUCKETS = 16  # where all of a recipe's candidates are ranked for each
 _NEARLY = 1.04  # of the best time
+# A variant of attention takes long to build, so it must also gain this much: a few microseconds, in cycles.
+_LEAST_ATTENTION_GAIN = 20_000
 _POWERS = [2**n for n in range(63)]
 # Where buckets may end: the first of these that gives few enough.
 _ENDS = (sorted((*_POWERS, *(3 * n for n in _POWERS))), _POWERS, _POWERS[::2], _POWERS[::4], _POWERS[::8])
@@ -99,7 +101,8 @@ def _packed_like(
         alike = (c for c in ranked if c.packing(whole) == packing and not c.why_illegal(whole))
         options = dict.fromkeys((*reversed(chosen.values()), anchor, next(alike, anchor)))
         times = {option: option.expected_time(narrow) or 0 for option in options}
-        chosen[sizes] = next(option for option in times if times[option] <= _NEARLY * min(times.values()))
+        enough = _NEARLY * min(times.values()) + (_LEAST_ATTENTION_GAIN if whole.region.attention else 0)
+        chosen[sizes] = next(option for option in times if times[option] <= enough)
     return [(sizes, chosen.get(sizes, anchor)) for sizes in buckets]
 
 

@@ -31,7 +31,6 @@ _DOT_CYCLES = 4  # to add up the lanes of one dot product
 _SOFTMAX_CYCLES = 12  # for each vector of scores
 _CHUNK_CYCLES = 60  # for each row of a chunk
 _KERNEL_CYCLES = 4000
-_VARIANT_CYCLES = 500_000  # in every record, so that a gain of a microsecond or two builds no further variant
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,7 @@ class FlashAttention(Schedule[AttentionProblem[Chip]]):
         rows, part = min(self.queries, queries), ceil_div(keys, self.splits)
         step = second.cycles(tiling.value, rows, columns, part) + rows * part * _SOFTMAX_CYCLES / first.lanes
         step += ceil_div(part, self.keys) * rows * (_CHUNK_CYCLES + 2 * columns / second.lanes)
-        overhead = _VARIANT_CYCLES + _KERNEL_CYCLES * (self.splits > 1)
+        overhead = _KERNEL_CYCLES * (self.splits > 1)
         if self.in_place:
             step += rows * part * (depth / first.lanes + _DOT_CYCLES)
         else:
