@@ -51,7 +51,8 @@ def _matrix(tile: Tile, chip: Chip) -> Remark:
     instruction = tile.instruction
     assert isinstance(instruction, MatrixInstruction)
     width = upper(tile.nest.axes[1].extent)
-    block = f"{block_rows_of(tile)}x{min(width, PANEL) if is_packed(tile) else width} {instruction.accumulator} sums"
+    columns = min(width, PANEL) if is_packed(tile) else width
+    block = f"{block_rows_of(tile)}x{columns} {instruction.accumulator} sums"
     message = f"multiplies with {instruction.name}, keeping {block} in registers"
     if is_packed(tile):
         rows = "int8, with a scale for each block" if instruction.left is DType.I8 else "float32"
