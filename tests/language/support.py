@@ -14,8 +14,8 @@ from doccc.options import ImportOptions, Options
 class Interpreted:
     """It keeps their state, and holds each call to their conditions, as a library does."""
 
-    def __init__(self, model, context):
-        options = Options(importing=ImportOptions(context=context))
+    def __init__(self, model, context, **choices):
+        options = Options(importing=ImportOptions(context=context), **choices)
         self.programs, self.record = import_language_model(model, options, None)
         ports = [port for program in self.programs.values() for port in program.signature.state]
         self.state = {port.name: first_values(port) for port in ports}

@@ -15,16 +15,15 @@ DYNAMIC_ROTATION = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
 TOKENS = torch.randint(VOCABULARY, (1, CONTEXT), generator=torch.Generator().manual_seed(0))
 
 
-def assert_decodes(functions, expected):
+def assert_decodes(functions, expected, tolerance=1e-4):
     for start, end in itertools.pairwise([0, 1, 9, 10, CONTEXT]):
         (logits,) = functions("decode", TOKENS[:, start:end])
-        np.testing.assert_allclose(logits, expected[:, end - 1], atol=1e-4)
+        np.testing.assert_allclose(logits, expected[:, end - 1], atol=tolerance)
 
 
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [
-        ("gpt2", {"n_layer": 1}),
         ("gemma2", {}),
         ("phi", {"num_hidden_layers": 1, "rope_parameters": DYNAMIC_ROTATION}),
     ],
@@ -35,6 +34,14 @@ def test_a_causal_model(kind, changes):
     before = model.train().config._attn_implementation
     assert_decodes(Interpreted(model, CONTEXT), expected)
     assert (model.training, model.config._attn_implementation) == (True, before)
+
+
+def test_quantized_weights_bring_a_cache_of_halves():
+    """The front end leaves the weights themselves to the passes."""
+    model = seeded("gpt2", n_layer=1)
+    functions = Interpreted(model, CONTEXT, weights="int8")
+    assert {array.dtype for array in functions.state.values()} == {np.dtype(np.float16)}
+    assert_decodes(functions, model(TOKENS).logits, tolerance=1e-2)
 
 
 def test_each_source_starts_the_decoder_anew():

@@ -32,13 +32,19 @@ def context_of(config: Any, wanted: int | None) -> int:
 
 def functions_of(model: Any, context: int, options: Options) -> dict[str, Program]:
     ranges = ranges_for(options.importing, context)
-    storage = None
+    storage = _cache_type(model, options)
     with _for_export(model):
         if not model.config.is_encoder_decoder:
             return {"decode": _decoder(Decode(model, storage), ranges, context, ())}
         encode = _encoder(model, ranges)
         decode = _decoder(Decode(model, storage), ranges, context, encode.signature.state)
     return {"decode": decode, "encode": _emptying(encode, decode)}
+
+
+def _cache_type(model: Any, options: Options) -> Any:
+    """None keeps the model's own. Beside quantized weights, a long float32 cache is most of what is read."""
+    is_narrowed = options.weights and options.precision != "fp32" and model.dtype == torch.float32
+    return torch.float16 if is_narrowed else None
 
 
 class _KeepingResults(Boundary):
