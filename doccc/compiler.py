@@ -41,6 +41,7 @@ from doccc.schedule.packing import Packer
 from doccc.schedule.scheduler import Plan, schedule
 from doccc.schedule.shared_weights import packed_alike
 from doccc.schedule.tied_tables import tie_tables
+from doccc.tuner.budget import shares_of
 from doccc.tuner.consult import Consultation, consult, store_state
 
 
@@ -168,9 +169,10 @@ def _optimized(
 def _tuned(
     functions: Mapping[str, _Optimized], options: Options, backend: Backend, progress: Progress | None
 ) -> dict[str, _Optimized]:
-    """The functions share the time to tune."""
-    each, tuned = replace(options, tune=options.tune and options.tune / len(functions)), {}
+    programs, tuned = {name: function.program for name, function in functions.items()}, {}
+    seconds = shares_of(options.tune, programs) if options.tune else {}
     for name, function in functions.items():
+        each = replace(options, tune=seconds.get(name))
         others = [other.program for other in functions.values() if other is not function]
         program = pack_tables(function.program, others)
         tuned[name] = replace(function, program=program, tuner=consult(program, backend, each, progress))

@@ -15,7 +15,9 @@ from torch import nn
 
 import doccc
 from doccc.errors import InputError
+from doccc.tuner.budget import shares_of
 from tests.backend_cuda.host import has_real_gpu
+from tests.frontend.support import imported
 from tests.frontend.torch_support import normal
 from tests.runtime.programs import build_program
 from tests.support.accuracy import error_between
@@ -167,6 +169,12 @@ def test_the_commands_take_functions(cli):
     assert again.err.count("matches nothing") == 1
     assert "function many" in again.err
     assert "its default schedule" not in again.err
+
+
+def test_the_time_to_tune_goes_by_work():
+    sizes = {"tiny": 2, "small": 100, "large": 300}
+    programs = {name: imported(graph("project"), dims={"rows": (n, n)}) for name, n in sizes.items()}
+    assert shares_of(60, programs) == pytest.approx({"small": 15, "large": 45}, rel=1e-3)
 
 
 class Head(nn.Module):
