@@ -322,6 +322,13 @@ def test_a_ufunc_equals_numpys_in_each_type_that_it_takes(ufunc):
     assert_like_numpy(_apply, ufunc, list(filter(is_taken, operands)))
 
 
+def test_a_matrix_of_several_panels_is_factored():
+    a = uniform(70, 70)
+    got = interpreted(lambda a: (np.linalg.solve(a, a[:, :3]), np.linalg.cholesky(a @ a.T)), a)
+    np.testing.assert_allclose(got[0], np.eye(70, 3), atol=1e-11)
+    np.testing.assert_allclose(got[1], np.linalg.cholesky(a @ a.T), atol=1e-9)
+
+
 def test_signed_and_unsigned_words_compare_by_their_values():
     signed, unsigned = np.array([-1, 5, 2**62 + 1]), np.array([2**64 - 1, 5, 2**62], np.uint64)
     assert_like_numpy(lambda a, b: (a < b, b < a, a == b, b >= -1), signed, unsigned)

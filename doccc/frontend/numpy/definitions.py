@@ -3,6 +3,7 @@
 import ast
 import dis
 import linecache
+import sys
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -33,9 +34,11 @@ def definition_of(function: FunctionType) -> Definition:
         if is_read_again:
             linecache.checkcache(code.co_filename)
         lines = tuple(linecache.getlines(code.co_filename, function.__globals__))
+        if code.co_filename == "<string>" and sys.argv[:1] == ["-c"]:
+            lines = lines or tuple(sys.orig_argv[-len(sys.argv)].splitlines(keepends=True))
         if node := _node_of(code, lines):
             return Definition(node, code.co_filename, lines)
-    if not lines:
+    if not lines or code.co_filename == "<string>":
         raise InputError(
             f"Python has not kept the source of {function.__name__}: define it in a file or a notebook"
         )

@@ -37,6 +37,7 @@ from doccc.frontend.numpy.values import (
 )
 from doccc.frontend.ops import scalar
 from doccc.frontend.sizes import require
+from doccc.ir.addressing import dims_in
 from doccc.ir.expr import Apply, Expr, Holds, apply, const, holds, index_value, where
 from doccc.ir.index import Index, bounds, maximum, minimum
 from doccc.ir.operations import Op
@@ -168,7 +169,8 @@ def _of_indices(b: Builder, ufunc: np.ufunc, operands: Sequence[Value], dtype: N
         return number_of(_compared(b, ufunc, *indices), BOOL)
     result = _ON_INDICES[ufunc](*indices) if ufunc in _ON_INDICES else None
     left, right = indices[0], indices[-1]
-    if ufunc in (np.floor_divide, np.remainder) and dtype.kind in "iu" and b.assume(right - 1):
+    is_steady = all(dim in b.examples for dim in dims_in(right))  # A divisor must not follow a counter.
+    if ufunc in (np.floor_divide, np.remainder) and dtype.kind in "iu" and is_steady and b.assume(right - 1):
         result = left // maximum(right, 1) if ufunc is np.floor_divide else left % maximum(right, 1)
     elif isinstance(right, int) and 0 <= right < 62:
         if ufunc in (np.left_shift, np.right_shift):

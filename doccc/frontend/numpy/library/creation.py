@@ -12,7 +12,7 @@ from doccc.frontend.numpy.builder import Builder
 from doccc.frontend.numpy.elementwise import apply_ufunc, chosen, operand_of, single
 from doccc.frontend.numpy.integers import fixed, index_of, shape_of, size_of, step_of
 from doccc.frontend.numpy.library.registry import translates
-from doccc.frontend.numpy.library.ufuncs import cast, type_named
+from doccc.frontend.numpy.library.ufuncs import cast, type_named, where
 from doccc.frontend.numpy.values import (
     FLOAT,
     INT,
@@ -118,7 +118,14 @@ def arange(b: Builder, start: Value, stop: Value = None, step: Value = 1, dtype:
     own = type_named(dtype) or np.arange(start, start, step).dtype
     origin = own.type(start)
     steps = apply_ufunc(b, np.multiply, arange(b, count, dtype=own), own.type(start + step) - origin)
-    values: Array = apply_ufunc(b, np.add, origin, steps)
+    return _rounded_sum(b, origin, steps)
+
+
+def _rounded_sum(b: Builder, origin: Value, products: Array) -> Array:
+    """The choice keeps a compiler from fusing the multiplication in, so each point has NumPy's very bits."""
+    if products.dtype.kind == "f":
+        products = where(b, apply_ufunc(b, np.isnan, products), np.nan, products)
+    values: Array = apply_ufunc(b, np.add, origin, products)
     return values
 
 
@@ -138,7 +145,7 @@ def linspace(
     gaps = b.integer(maximum(count - has_end, 1))
     step = apply_ufunc(b, np.divide, apply_ufunc(b, np.subtract, stop, start), gaps)
     offsets = apply_ufunc(b, np.multiply, arange(b, b.integer(count), dtype=np.finfo(wide).dtype), step)
-    inner = apply_ufunc(b, np.add, offsets, start)
+    inner = _rounded_sum(b, start, offsets)
 
     def value(i: Point) -> Element:
         return chosen(holds([i[0] - maximum(count - has_end, 1)]), element_of(stop, wide), inner.at(i))

@@ -7,6 +7,8 @@ import numpy as np
 from doccc.frontend.numpy.library.algorithms import inexact, known, needs
 from doccc.frontend.numpy.library.registry import helper, stands_for
 
+_PANEL = 32  # columns that are factored one by one, before a matrix product applies them to the rest
+
 
 @stands_for(np.linalg.norm)
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
@@ -28,67 +30,77 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> An
 
 
 @helper
-def _square_matrices(a: Any) -> Any:
+def _in_one_stack(matrices: Any) -> Any:
     """A copy in double precision, as NumPy makes, with one axis for all the matrices."""
-    a = np.asarray(a)
-    needs(a.ndim >= 2 and a.shape[-1] == a.shape[-2], "it needs square matrices")
-    return a.astype(np.result_type(a, np.float64)).reshape(int(np.prod(a.shape[:-2])), *a.shape[-2:])
+    count = int(np.prod(matrices.shape[:-2]))
+    return matrices.astype(np.result_type(matrices, np.float64)).reshape(count, *matrices.shape[-2:])
 
 
 @helper
-def _eliminate(a: Any, right: Any) -> Any:
-    """Makes `a` upper triangular with partial pivoting, and changes `right` alike. Gives the swaps' sign."""
+def _square(a: Any) -> Any:
+    a = inexact(a)
+    needs(a.ndim >= 2 and a.shape[-1] == a.shape[-2], "it needs square matrices")
+    return a
+
+
+@helper
+def _eliminate(system: Any) -> Any:
+    """LU with partial pivoting, of a square matrix that has its right sides after it. Gives the swaps' sign."""
     sign = 1.0
-    for k in range(len(a) - 1):
-        pivot = k + np.argmax(np.abs(a[k:, k].real) + np.abs(a[k:, k].imag))
-        if pivot != k:
-            a[k], a[pivot] = a[pivot].copy(), a[k].copy()
-            right[k], right[pivot] = right[pivot].copy(), right[k].copy()
-            sign = -sign
-        factors = np.where(a[k, k] == 0, 0, a[k + 1 :, k] / a[k, k])
-        a[k + 1 :, k + 1 :] -= factors[:, None] * a[k, k + 1 :]
-        right[k + 1 :] -= factors[:, None] * right[k]
+    for first in range(0, len(system), _PANEL):
+        stop = min(first + _PANEL, len(system))
+        for k in range(first, stop):
+            pivot = k + np.argmax(np.abs(system[k:, k].real) + np.abs(system[k:, k].imag))
+            if pivot != k:
+                system[k], system[pivot] = system[pivot].copy(), system[k].copy()
+                sign = -sign
+            system[k + 1 :, k] /= system[k, k] if system[k, k] != 0 else 1
+            system[k + 1 :, k + 1 : stop] -= system[k + 1 :, k, None] * system[k, k + 1 : stop]
+        for k in range(first, stop):
+            system[k + 1 : stop, stop:] -= system[k + 1 : stop, k, None] * system[k, stop:]
+        system[stop:, stop:] -= system[stop:, first:stop] @ system[first:stop, stop:]
     return sign
 
 
 @helper
-def _solve_in_place(a: Any, right: Any) -> None:
-    _eliminate(a, right)
-    needs(np.all(np.diagonal(a) != 0), "the matrix is singular")
-    for k in range(len(a) - 1, -1, -1):
-        right[k] /= a[k, k]
-        right[:k] -= a[:k, k, None] * right[k]
+def _substitute_backwards(upper: Any, right: Any) -> None:
+    for stop in range(len(upper), 0, -_PANEL):
+        first = max(stop - _PANEL, 0)
+        for k in range(stop - 1, first - 1, -1):
+            right[k] /= upper[k, k]
+            right[first:k] -= upper[first:k, k, None] * right[k]
+        right[:first] -= upper[:first, first:stop] @ right[first:stop]
 
 
 @stands_for(np.linalg.solve)
 def solve(a: Any, b: Any) -> Any:
-    a, b = inexact(a), inexact(b)
-    columns = b[:, None] if b.ndim == 1 else b
-    needs(
-        a.ndim >= 2 and a.shape[-1] == columns.shape[-2],
-        "the matrix and the right side have different heights",
-    )
-    batch, dtype = np.broadcast_shapes(a.shape[:-2], columns.shape[:-2]), np.result_type(a, b)
-    matrices = _square_matrices(np.broadcast_to(a, batch + a.shape[-2:]))
-    result = np.broadcast_to(columns, batch + columns.shape[-2:]).astype(np.result_type(dtype, np.float64))
-    for matrix, right in zip(matrices, result.reshape(len(matrices), *columns.shape[-2:]), strict=True):
-        _solve_in_place(matrix, right)
-    return (result[..., 0] if b.ndim == 1 else result).astype(dtype, copy=False)
+    a, b = _square(a), inexact(b)
+    columns, order = b[:, None] if b.ndim == 1 else b, a.shape[-1]
+    needs(order == columns.shape[-2], "the matrix and the right side have different heights")
+    batch = np.broadcast_shapes(a.shape[:-2], columns.shape[:-2])
+    parts = [np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, columns)]
+    systems = _in_one_stack(np.concatenate(parts, -1))
+    for system in systems:
+        _eliminate(system)
+        needs(np.all(np.diagonal(system) != 0), "the matrix is singular")
+        _substitute_backwards(system[:, :order], system[:, order:])
+    result = systems[:, :, order:].astype(np.result_type(a, b)).reshape(parts[1].shape)
+    return result[..., 0] if b.ndim == 1 else result
 
 
 @stands_for(np.linalg.inv)
 def inv(a: Any) -> Any:
-    a = inexact(a)
+    a = _square(a)
     return np.linalg.solve(a, np.eye(a.shape[-1], dtype=a.dtype))
 
 
 @stands_for(np.linalg.det)
 def det(a: Any) -> Any:
-    a = inexact(a)
-    matrices = _square_matrices(a)
+    a = _square(a)
+    matrices = _in_one_stack(a)
     result = np.empty(len(matrices), matrices.dtype)
     for number, matrix in enumerate(matrices):
-        product = _eliminate(matrix, np.empty((len(matrix), 0), matrix.dtype))
+        product = _eliminate(matrix)
         for pivot in np.diagonal(matrix):
             product = product * pivot
         result[number] = product
@@ -97,14 +109,17 @@ def det(a: Any) -> Any:
 
 @stands_for(np.linalg.cholesky)
 def cholesky(a: Any, /, *, upper: Any = False) -> Any:
-    a = inexact(a)
-    factors = _square_matrices(np.tril(a.mT.conj() if known(upper) else a))
+    a = _square(a)
+    factors = _in_one_stack(a.mT.conj() if known(upper) else a)
     for factor in factors:
-        for k in range(len(factor)):
-            factor[k:, k] -= factor[k:, :k] @ factor[k, :k].conj()
-            factor[k:, k] /= np.sqrt(factor[k, k].real)
+        for first in range(0, len(factor), _PANEL):
+            stop = min(first + _PANEL, len(factor))
+            factor[first:, first:stop] -= factor[first:, :first] @ factor[first:stop, :first].T.conj()
+            for k in range(first, stop):
+                factor[k:, k] -= factor[k:, first:k] @ factor[k, first:k].conj()
+                factor[k:, k] /= np.sqrt(factor[k, k].real)
         needs(np.all(np.diagonal(factor).real > 0), "the matrix is not positive definite")
-    result = factors.reshape(a.shape).astype(a.dtype, copy=False)
+    result = np.tril(factors).reshape(a.shape).astype(a.dtype, copy=False)
     return result.mT.conj() if upper else result
 
 
