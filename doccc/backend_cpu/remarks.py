@@ -18,7 +18,7 @@ from doccc.ir.expr import Apply, Load, Space
 from doccc.ir.index import upper
 from doccc.ir.instructions import MatrixInstruction
 from doccc.ir.nests import Nest
-from doccc.ir.program import Remark, Tile
+from doccc.ir.program import Remark, Tile, tiles_in
 from doccc.ir.traversal import dependence
 from doccc.ir.types import DType
 from doccc.schedule.packed_weights import PANEL
@@ -91,6 +91,8 @@ def _vectors(kernel: Kernel, chip: Chip) -> Iterator[Remark]:
 
 
 def _slow_loops(kernel: Kernel) -> Iterator[Remark]:
+    if any(tile.nest.sums_products for tile in tiles_in([kernel.loop])):
+        return  # Its products take far longer than what goes on around them.
     for nest, runs in innermost([kernel.loop]):
         if not isinstance(nest, Nest):
             continue
