@@ -244,21 +244,17 @@ class GpuSpecialization(Specialization):
                 data: Any = ffi.buffer(ffi.cast("char *", _host_address(leaves[leaf]) + start), size)
                 placed[leaf] = self._framework.upload(np.frombuffer(data, np.uint8), self._device)[-start:]
             if self._numbers:
-                placed.append(
-                    self._on_device(
-                        np.array([tuple([leaves[n] for n in self._numbers])], self._record), stream
-                    )
-                )
+                placed.append(self._uploaded_numbers(leaves, stream))
             return self._assemble(leaves, self._launch(placed, stream, False))
 
-    def _on_device(self, record: Any, stream: int) -> Any:
+    def _uploaded_numbers(self, leaves: list[Any], stream: int) -> Any:
         """Most calls repeat the numbers of the one before, and then nothing is copied."""
-        key, (known, uploaded) = (
-            ([record[name].tobytes() for name in record.dtype.names], stream),
-            self._uploaded,
-        )
+        record = np.zeros(1, self._record)
+        record[0] = tuple(map(leaves.__getitem__, self._numbers))
+        key = record.tobytes(), stream
+        known, uploaded = self._uploaded
         if key != known:
-            uploaded = self._framework.upload(record.view(np.uint8), self._device)
+            uploaded = self._framework.upload(np.frombuffer(key[0], np.uint8), self._device)
             self._uploaded = key, uploaded
         return uploaded
 

@@ -3,6 +3,7 @@
 import linecache
 import pickle
 import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 
 import doccc
 from doccc import compiler
+from tests.numpy_frontend import stand_in_cupy
 from tests.numpy_frontend.support import assert_like_numpy, assert_same, uniform
 
 
@@ -156,21 +158,36 @@ def test_the_command_compiles_what_a_file_returns(cli, tmp_path):
     assert_same(doccc.load("make.so")(np.array([2.0, 3, 1])), np.array([1.0, 2, 3]))
 
 
-@pytest.mark.gpu
-def test_cupy_arrays_stay_on_the_gpu():
-    cupy = pytest.importorskip("cupy")
-    jitted, table = doccc.jit(relax), uniform(7)[::-1]
-    for sweeps, rate in (2, 0.25), (3, 0.25), (1, 0.5):
-        x, z = uniform(12), uniform(6, dtype=complex)
-        ours = cupy.asarray(x), cupy.asarray(z)
-        got = jitted(sweeps, 6, ours[0][::2], ours[1], rate)
-        expected = relax(sweeps, 6, x[::2], z, rate)
-        assert_same([each.get()[()] for each in (*got[:4], *ours)], [*expected[:4], x, z])
-        assert got[4] == expected[4]
+@pytest.fixture
+def cupy(cuda_device, monkeypatch):
+    if cuda_device is None:
+        return pytest.importorskip("cupy")
+    monkeypatch.setitem(sys.modules, "cupy", stand_in_cupy)
+    return stand_in_cupy
+
+
+TABLE = uniform(7)[::-1]
+
+
+def adds_rows(steps, x, places, rate):
+    for _ in range(steps):
+        x += rate * TABLE[places]
+    return x[::-2], x[x > 1], x.sum(), steps + 1
+
+
+def test_cupy_arrays_stay_on_the_gpu(cupy):
+    jitted, places = doccc.jit(adds_rows), np.array([6, 0, -2, 1, 1, 3])
+    for steps, rate in (2, 0.25), (3, 0.25), (1, 0.5):
+        x = uniform(12)
+        ours = cupy.asarray(x)
+        *arrays, count = jitted(steps, ours[::2], cupy.asarray(places), rate)
+        *expected, expected_count = adds_rows(steps, x[::2], places, rate)
+        assert_same([*(each.get() for each in (*arrays, ours)), count], [*expected, x, expected_count])
     assert [model.target for model in jitted.models] == ["cuda"]
-    assert_same(doccc.jit(lambda x: x + table[:6])(cupy.ones(6)).get(), 1 + table[:6])
     with pytest.raises(IndexError):
-        doccc.jit(count_until)(cupy.zeros(2), cupy.array([0, 3]), cupy.zeros(3))
+        jitted(1, ours[::2], cupy.asarray(places + 1), 0.5)
+    with pytest.raises(doccc.InputError, match="compiled for the CPU"):
+        doccc.jit(adds_rows, target="cpu")(1, ours[::2], places, 0.5)
 
 
 def test_a_wrong_keyword_or_function_is_refused_at_once():

@@ -34,6 +34,7 @@ from doccc.ir.imperative import imperative_program
 from doccc.ir.nests import Source
 from doccc.ir.program import Program, Signature
 from doccc.options import ImportOptions
+from doccc.runtime.arrays import CuPy, framework_of
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def is_leaf_number(value: object) -> bool:
 
 
 def layout_of(name: str, array: Any) -> Layout:
-    if type(array).__module__.partition(".")[0] == "cupy":
+    if isinstance(framework_of(array.__class__), CuPy):
         return Layout(array.data.ptr, array.dtype, array.shape, array.strides)
     if type(array) not in (np.ndarray, np.memmap):
         raise InputError(f"{name!r} is a {type(array).__name__}: pass a plain NumPy or CuPy array")

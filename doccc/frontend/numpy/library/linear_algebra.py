@@ -45,7 +45,7 @@ def _square(a: Any) -> Any:
 
 @helper
 def _eliminate(system: Any) -> Any:
-    """LU with partial pivoting, of a square matrix that has its right sides after it. Gives the swaps' sign."""
+    """LU with partial pivoting, of a square matrix with its right sides after it. Gives the swaps' sign."""
     sign = 1.0
     for first in range(0, len(system), _PANEL):
         stop = min(first + _PANEL, len(system))
