@@ -5,6 +5,7 @@ from typing import Any
 
 import huggingface_hub
 import numpy as np
+import tokenizers
 import transformers
 
 from doccc.frontend.language.checkpoints import TOKENIZER_FILES
@@ -44,12 +45,13 @@ def _text(origin: str) -> TextRecord | None:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if not tokenizer.is_fast:  # It is Python code, which a library cannot hold.
         return None
-    template, probe = tokenizer.chat_template, tokenizer.encode("a .", add_special_tokens=False)
+    template, backend = tokenizer.chat_template, tokenizer.backend_tokenizer
+    keeps_spaces = isinstance(backend.model, tokenizers.models.BPE)  # Its tokens spell the text exactly.
     return TextRecord(
-        tokenizer=tokenizer.backend_tokenizer.to_str(),
+        tokenizer=backend.to_str(),
         chat_template=(template.get("default") if isinstance(template, dict) else template) or "",
         special_tokens={name: str(token) for name, token in tokenizer.special_tokens_map.items()},
-        drops_spaces=tokenizer.decode(probe) != tokenizer.backend_tokenizer.decode(probe, False),
+        drops_spaces=bool(tokenizer.clean_up_tokenization_spaces) and not keeps_spaces,
     )
 
 
