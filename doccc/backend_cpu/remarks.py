@@ -37,7 +37,7 @@ def accounts_of(variant: Variant) -> list[Account]:
 
 def _remarks(kernel: Kernel, chip: Chip, scratch_bytes: int) -> Iterator[Remark]:
     tiles = [(s, runs) for s, runs in innermost([kernel.loop]) if isinstance(s, Tile)]
-    yield from (_matrix(tile, chip) for tile, _ in tiles if tile.nest.over)
+    yield from (_matrix(tile, chip) for tile, _ in tiles if isinstance(tile.instruction, MatrixInstruction))
     transposed = [(tile.nest, runs) for tile, runs in tiles if tile.instruction == TRANSPOSE]
     if size := sum(runs * upper(volume(nest.axes)) * nest.buffer.dtype.size for nest, runs in transposed):
         yield Remark("analysis", "layout", f"transposes up to {size:,} bytes in registers", None)

@@ -14,7 +14,7 @@ class Cliffs(nn.Module):
     def forward(self, row, doubles, flags, table, positions, updates, wide):
         return (
             row.cumprod(0),
-            doubles.exp(),
+            doubles.erf(),
             flags.t().contiguous(),
             table.index_add(0, positions, updates),
             wide[:, ::16].relu(),
@@ -41,7 +41,7 @@ def test_cpu_cliffs():
     assert has(remarks, "schedule", "cumprod", "cores busy: its running totals cannot be cut")
     assert has(remarks, "schedule", "index", "cores busy: updates that may meet are made in order")
     assert has(remarks, "storage", "index", "they are an input")
-    assert has(remarks, "vectorize", "exp", "exp in f64 one element at a time. In f32 it has vectors")
+    assert has(remarks, "vectorize", "erf", "erf in f64 one element at a time. In f32 it has vectors")
     assert has(remarks, "layout", "", "transposes one element at a time")
 
 
@@ -50,7 +50,7 @@ def test_cuda_cliffs():
     remarks = cliffs(MANY, target="cuda", arch="sm_80")
     assert has(remarks, "schedule", "index", "kernels, so that updates which meet give equal bits")
     assert has(remarks, "layout", "relu", "uses 12% of the memory it touches")
-    assert not [remark for remark in remarks if remark[1] in ("cumprod", "exp")]
+    assert not [remark for remark in remarks if remark[1] in ("cumprod", "erf")]
 
 
 def test_small_regions_are_no_cliffs():
