@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 from doccc.backend_cpu.chip import Chip
+from doccc.backend_cpu.emit.few_queries import print_dot_products, print_weighted_sums
 from doccc.backend_cpu.emit.packed import print_packed
 from doccc.backend_cpu.emit.prefetch import print_left_prefetch, print_result_prefetches
 from doccc.backend_cpu.emit.scalars import element
 from doccc.backend_cpu.emit.scope import Scope, loops
 from doccc.backend_cpu.lanes import conditions_at, lane_element, least, limits_of
+from doccc.backend_cpu.recipes.attention_steps import DOT_PRODUCTS, WEIGHTED_SUMS
 from doccc.backend_cpu.recipes.microkernel import block_rows_of
 from doccc.backend_cpu.recipes.transposes import INTERLEAVE, TRANSPOSE, transposed_lanes
 from doccc.codegen.c_text import C_TYPES
@@ -33,6 +35,10 @@ def print_tile(scope: Scope, tile: Tile, later: Sequence[Nest], chip: Chip) -> N
             _transpose(body, nest)
         elif tile.instruction == INTERLEAVE:
             _interleave(body, nest)
+        elif tile.instruction == DOT_PRODUCTS:
+            print_dot_products(body, nest, chip)
+        elif tile.instruction == WEIGHTED_SUMS:
+            print_weighted_sums(body, nest, chip)
         elif is_packed(tile):
             ends, _ = limits_of(nest.axes[0], conditions_at(nest.axes[0], (), nest.guard))
             print_packed(body, tile, least(ends), _tail_rows(ends, block_rows_of(tile)))

@@ -2,8 +2,7 @@
 
 from doccc.backend_cpu.emit.scope import Scope
 from doccc.backend_cpu.lanes import conditions_at, least, limits_of
-from doccc.backend_cpu.recipes.microkernel import block_rows_of
-from doccc.backend_cpu.recipes.packed import STREAMS
+from doccc.backend_cpu.recipes.microkernel import STREAMS, block_rows_of
 from doccc.codegen.packed import c_format, c_start, c_weights
 from doccc.ir.addressing import ravel, stride
 from doccc.ir.index import Index, upper

@@ -1,5 +1,6 @@
 """The recipe for attention. The scores of a few queries against a chunk of keys never leave the cache."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Self
@@ -83,7 +84,9 @@ class FlashAttention(Schedule[AttentionProblem[Chip]]):
         steps, cores = heads * ceil_div(queries, rows), problem.chip.cores
         splits = 1
         if steps % cores:
-            splits = max(min(ceil_div(_STEPS_PER_CORE * cores, steps), keys // _MOST_KEYS, MOST_SPLITS), 1)
+            unit = cores // math.gcd(steps, cores)  # so that all cores get as many steps
+            wanted = ceil_div(_STEPS_PER_CORE * cores, steps * unit) * unit
+            splits = max(min(wanted, keys // _MOST_KEYS, MOST_SPLITS), 1)
         chunk = even_size(ceil_div(keys, splits), _MOST_KEYS, score.vectors * first.lanes)
         return cls(rows, chunk, score.rows, score.vectors, value.rows, value.vectors, in_place, splits)
 

@@ -12,11 +12,11 @@ from doccc.backend_cpu.recipes.sums import MOST_CHUNKS
 from doccc.backend_cpu.recipes.transposes import with_transposes
 from doccc.ir.addressing import guard_of, stride, volume
 from doccc.ir.expr import Buffer, Expr, Load, Space, apply, cast, const, load
-from doccc.ir.index import Axis, Index, ceil_div, minimum, substitute, total, upper
+from doccc.ir.index import Axis, Index, axes_of, ceil_div, minimum, substitute, total, upper
 from doccc.ir.kinds import Attention, is_constant
 from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Loop, LoopKind, Stmt
+from doccc.ir.program import Loop, LoopKind, Stmt, Tile
 from doccc.ir.transform import define, guarded, map_accesses, result_of
 from doccc.ir.traversal import substitute_axes
 from doccc.ir.types import DType
@@ -26,6 +26,7 @@ from doccc.schedule.online_softmax import OnlineSoftmax, lowest_maximum, softmax
 from doccc.schedule.split_keys import KeySplit
 from doccc.schedule.tiling import Span, grid, mapping_of, tile_count, tiled, tiled_operand
 
+DOT_PRODUCTS, WEIGHTED_SUMS = "dot_products", "weighted_sums"  # the microkernels for a few queries
 _FEW_TILES = 8
 
 
@@ -109,7 +110,7 @@ class AttentionSteps:
         if volume(self.keys.axes) % self.second.step != 0:
             start.append(_filled(self.weights, 0))  # the last pair reaches one past the keys
         scores = self._dot_products(start) if self.tiling.in_place else self._scores()
-        body: list[Stmt] = [scores, *self._softmax(), self._values()]
+        body: list[Stmt] = [scores, *self._softmax(), self._weighted_sums() or self._values()]
         finish: list[Stmt] = []
         if self.is_deep:
             start += [_filled(wide, 0) for wide in self.wide.values()]
@@ -186,7 +187,7 @@ class AttentionSteps:
         matmul = microkernel.tile(self.tiling.score.rows, (self.row, column), target, product, depth, guard)
         return Loop(panel, LoopKind.SERIAL, (matmul,))
 
-    def _dot_products(self, start: list[Stmt]) -> Nest:
+    def _dot_products(self, start: list[Stmt]) -> Stmt:
         """The scores from keys that are not packed. It adds the copy of the queries to `start`."""
         scores = self.attention.scores
         left = substitute_axes(scores.left, mapping_of([self.heads, self.rows]))
@@ -198,7 +199,17 @@ class AttentionSteps:
         axes = (self.row, self.key) if is_transposed else (self.key, self.row)
         guard = guard_of((*self.rows.guard, *self.has_key))
         product = result_of(queries) * right
-        return Nest(axes, self.scores, (self.row, self.key), product, scores.depth, Op.ADD, guard=guard)
+        nest = Nest(axes, self.scores, (self.row, self.key), product, scores.depth, Op.ADD, guard=guard)
+        depth, *others = scores.depth
+        return Tile(DOT_PRODUCTS, nest) if not others and self._lies_in_vectors(right, depth) else nest
+
+    def _lies_in_vectors(self, cached: Expr, along: Axis) -> bool:
+        """Whether each key or value is whole vectors of floats in memory, and they lie evenly."""
+        if not isinstance(cached, Load) or cached.guard or cached.dtype is not DType.F32:
+            return False
+        is_whole = isinstance(along.extent, int) and along.extent % self.chip.lanes(DType.F32) == 0
+        is_even = stride(cached.address, along) == 1 and isinstance(stride(cached.address, self.key), int)
+        return is_whole and is_even and self.row not in axes_of(cached.address)
 
     def _softmax(self) -> list[Nest]:
         """Leaves the chunk's weights, not yet normalized, and scales what earlier chunks summed to match."""
@@ -253,6 +264,26 @@ class AttentionSteps:
     def _as_factor(self, weights: Nest) -> Nest:
         """Stores the weights in the type that the second contraction multiplies."""
         return Nest(weights.axes, self.weights, weights.axes, result_of(weights), guard=weights.guard)
+
+    def _weighted_sums(self) -> Tile | None:
+        """The second product, if its microkernel can read all columns of the values in place."""
+        values, row = self.attention.values, self.row
+        column = Axis("column", volume(values.columns))
+        right = substitute_axes(
+            values.right, mapping_of([self.heads, self.keys, Span(values.columns, column)])
+        )
+        if not (
+            self.tiling.in_place
+            and column.extent == self.across.extent
+            and self._lies_in_vectors(right, column)
+        ):
+            return None
+        at, product = (row, column), self.weights[row, self.key] * right
+        accumulates, guard = self.is_online and not self.is_deep, guard_of((*self.has_row, *self.has_key))
+        return Tile(
+            WEIGHTED_SUMS,
+            Nest(at, self.accumulator, at, product, (self.key,), Op.ADD, accumulates, guard=guard),
+        )
 
     def _values(self) -> Loop:
         microkernel, size = self.second, self.second.step

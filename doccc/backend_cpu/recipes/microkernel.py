@@ -15,6 +15,7 @@ from doccc.ir.program import Tile
 from doccc.ir.types import DType
 from doccc.schedule.legality import require, within
 
+STREAMS = 4  # of addresses, that a microkernel reads at once if it waits on memory
 _MOST_ROWS = 8  # each row's address takes a general register
 _MOST_VECTORS = 6
 

@@ -7,6 +7,7 @@ from typing import Self
 
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.instructions import packed_instruction
+from doccc.backend_cpu.recipes.microkernel import STREAMS
 from doccc.backend_cpu.recipes.packed_rows import byte_rows, float_rows
 from doccc.backend_cpu.recipes.sums import cascaded
 from doccc.backend_cpu.recipes.tile_model import SHARED, STEP_CYCLES, balanced, tile_heights
@@ -29,7 +30,6 @@ from doccc.schedule.tiling import Span, grid, tile_count, tiled, tiled_operand
 _BLOCKS = (128, 64, 32, 16, 8)
 _LONGEST_SHORT_SUM = 32  # of 4-bit codes times bytes, where the instruction sums in 16 bits
 _MOST_BLOCK_ROWS, _MOST_ROWS, _MOST_PANELS = 8, 256, 8
-STREAMS = 4  # of weights, that a GEMV reads at once
 _MOST_GEMV_PANELS = 32
 _STREAM_BYTES, _MOST_BYTES = 4, 9  # that a core reads from memory in a cycle: in one stream, and in all
 _STREAM_START_CYCLES = 2400

@@ -3,6 +3,7 @@
 
 #include "doccc/cpu/dot.h"
 #include "doccc/cpu/doubles.h"
+#include "doccc/cpu/few_queries.h"
 #include "doccc/cpu/float8.h"
 #include "doccc/cpu/functions.h"
 #include "doccc/cpu/integers.h"
