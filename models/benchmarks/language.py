@@ -1,6 +1,7 @@
 """Time a language model with quantized weights beside llama.cpp, and measure what each loses to float32."""
 
 import argparse
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,27 +13,12 @@ import doccc
 from doccc.cores import usable_cores
 from models.harness import llama_peer, tables
 from models.harness.decoders import Compiled, Decoder, divergence, tokens_per_second
+from models.zoo.texts import TEXTS
 
 FOLDER = Path(__file__).parents[1] / "build" / "language"
 CONTEXT, PROMPT, DECODED = 4096, 512, 64
 STEPS = ("build", "divergence", "speed")
-STRIDES = (1, 16)  # the tokens in a call, so that the kernels for decoding and for prompts are both judged
-
-TEXT = (
-    "The lighthouse stood at the end of a long spit of shingle, and for most of the year nobody went there "
-    "but the keeper and the boy who brought his bread. Each evening the keeper climbed the hundred and "
-    "twelve steps, trimmed the wick, wound the clockwork that turned the lens, and wrote the state of the "
-    "weather in a book. A lens of that kind is made of rings of glass, each of which bends the light by a "
-    "slightly different angle, so that rays which left the flame in every direction go out to sea side by "
-    "side. It weighs far less than a solid lens of the same power, and it wastes less light. Sailors told "
-    "one tower from another by counting the seconds between the flashes. When electricity reached the coast "
-    "in 1931, a motor took the place of the clockwork, and a bulb no larger than a pear took the place of "
-    "the flame. The keeper stayed on for another twenty years, because somebody had to clean the salt from "
-    "the windows. Today a computer in a distant office checks the lamp once a minute, and ships find their "
-    "position from satellites. Why, then, is the light still lit? Receivers fail, batteries run down, and a "
-    "person at the wheel on a dark night likes to see with their own eyes that the rocks are where the "
-    "chart says they are."
-)
+STRIDES = (1, 4)  # the tokens in a call, so that the kernels for decoding and for prompts are both judged
 
 
 def files_of(checkpoint: str, weights: str) -> tuple[Path, Path]:
@@ -60,15 +46,16 @@ def build(checkpoint: str, kinds: Sequence[str]) -> None:
 
 
 def print_divergences(checkpoint: str, kinds: Sequence[str], threads: int) -> None:
-    ids = transformers.AutoTokenizer.from_pretrained(checkpoint)(TEXT).input_ids
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(checkpoint), float_model(checkpoint)
+    texts = {name: tokenizer(text).input_ids for name, text in TEXTS.items()}
     with torch.no_grad():
-        reference = float_model(checkpoint)(torch.tensor([ids])).logits[0]
-    print(tables.header(["Weights", "Tokens in a call", "doccc's KL divergence", "llama.cpp's"]))
+        references = {name: model(torch.tensor([ids])).logits[0] for name, ids in texts.items()}
+    print(tables.header(["Weights", "Tokens in a call", "Text", "doccc's KL divergence", "llama.cpp's"]))
     for weights in kinds:
         decoders = contenders(checkpoint, weights, threads)
-        for stride in STRIDES:
-            cells = (f"{divergence(decoder, ids, reference, stride):.4f}" for decoder in decoders)
-            print(tables.row([weights, stride, *cells]), flush=True)
+        for stride, (name, ids) in itertools.product(STRIDES, texts.items()):
+            cells = (f"{divergence(decoder, ids, references[name], stride):.4f}" for decoder in decoders)
+            print(tables.row([weights, stride, name, *cells]), flush=True)
 
 
 def print_speeds(
