@@ -75,7 +75,7 @@ class CpuBackend:
         self.multiply = MULTIPLY.get(options.precision, DType.F32)
         self.chips = chips_for(options.archs)
         self.architectures: Sequence[Architecture[Chip]] = [
-            Architecture(chip.name, chip, RECIPES, rounds_rows=True) for chip in self.chips
+            Architecture(chip.name, chip, RECIPES, rounds_rows=True, keeps_sums=True) for chip in self.chips
         ]
         self.limits = self.architectures[0]
         self.toolchain = Toolchain(self.chips[0].machine)

@@ -123,6 +123,8 @@ def evaluate(index: Index, values: Mapping[Atom, Any]) -> Any:
     left, right = evaluate(index.left, values), evaluate(index.right, values)
     if isinstance(index, Quotient | Remainder) and isinstance(right, int) and right == 0:
         return 0  # A divisor is zero only where the result is empty, as for a roll of no elements.
+    if isinstance(index, Quotient | Remainder) and isinstance(right, np.ndarray):
+        right = np.maximum(right, 1)
     if isinstance(index, Quotient):
         return left // right
     if isinstance(index, Remainder):

@@ -2,7 +2,7 @@
 
 An index is canonical when built. A constant is a Python `int`, so static sizes need no ceremony, and
 a lone atom is itself, so `indices == axes` asks whether an access is the identity. Division rounds
-down, and divisors are positive and free of axes.
+down, and divisors are positive and free of a nest's own axes.
 """
 
 from __future__ import annotations
@@ -361,7 +361,9 @@ def extreme(index: Index, highest: bool, along: Axis | None = None) -> Index:
         case Axis(extent=extent):
             return extreme(extent, highest, along) - 1 if highest else 0
         case Remainder(right=divisor):
-            return divisor - 1 if highest else 0
+            return extreme(divisor, highest, along) - 1 if highest else 0
+        case Quotient(right=divisor) if varies(divisor):
+            return bounds(index)[highest]
         case Quotient(left=left, right=divisor):
             return extreme(left, highest, along) // divisor
         case Minimum(left=left, right=right) | Maximum(left=left, right=right):

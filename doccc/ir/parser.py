@@ -142,6 +142,7 @@ class _Reader:
         self.regions: list[Region] = []
         self.buffers: dict[str, Buffer] = {}
         self.axes: dict[str, Axis] = {}
+        self.loop_axes: set[Axis] = set()  # of the loops around the statement at hand
         self.values: dict[str, Expr] = {}
         self.instructions: dict[str, MatrixInstruction] = {}
 
@@ -241,7 +242,9 @@ class _Reader:
                 case ast.For(names, ast.Call(ast.Name(loop_kind), [size], keywords), inner):
                     options = {str(keyword.arg): self.loop_option(keyword) for keyword in keywords}
                     (axis,) = self.bind(names, [size])
+                    self.loop_axes.add(axis)
                     result.append(Loop(axis, LoopKind(loop_kind), self.statements(inner), **options))
+                    self.loop_axes.discard(axis)
                 case ast.With([ast.withitem(ast.Call(ast.Name("tile"), [instruction], keywords))], inner):
                     result.append(self.tile(instruction, keywords, inner))
                 case _:
@@ -394,7 +397,9 @@ class _Reader:
                 first, second = self.index(left), self.index(right)
                 if isinstance(op, ast.Mult):
                     _check_product(first, second)
-                if isinstance(op, ast.FloorDiv | ast.Mod) and (axes_of(second) or upper(second) < 1):
+                if isinstance(op, ast.FloorDiv | ast.Mod) and (
+                    axes_of(second) - self.loop_axes or upper(second) < 1
+                ):
                     raise ValueError(f"the divisor {second} is not a positive size")
                 result: Index = _ARITHMETIC[type(op)](first, second)
                 return result

@@ -77,10 +77,15 @@ def optimize(
     if program.is_imperative:
         if quantizer and quantizer.run_samples:
             raise InputError("a function with loops or stores in place cannot be calibrated")
-        run = partial(optimize, limits=limits, multiply=multiply, directives=directives, quantizer=quantizer)
-        return lower_loops(
-            program, partial(run, weights=weights), partial(run, weights=weights, observe=observe), observe
+        run = partial(
+            optimize,
+            limits=limits,
+            multiply=multiply,
+            directives=directives,
+            quantizer=quantizer,
+            weights=weights,
         )
+        return lower_loops(program, limits.keeps_sums, run, partial(run, observe=observe), observe)
 
     imported = program
     program = stage("simplify", program, simplify)

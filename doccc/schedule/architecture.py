@@ -18,10 +18,11 @@ class Architecture(Generic[Chip]):
     """A region takes the first of the `recipes` that suits it. Together they set the limits of fusion.
 
     With `packs_alike`, all of a recipe's schedules read the same packed weights. Each part of a range of
-    sizes can then have a default that is chosen freely. With `prefers_unsigned`, the chip multiplies
-    unsigned bytes by signed weights faster than it does signed ones. With `rounds_rows`, it multiplies
-    quantized weights faster by rows of int8 than by floats. With `fuses_crops`, an epilogue loses little by
-    a guard on each element.
+    sizes can then have a default that is chosen freely. With `prefers_unsigned`, the chip multiplies unsigned
+    bytes by signed weights faster than it does signed ones. With `rounds_rows`, it multiplies quantized
+    weights faster by rows of int8 than by floats. With `fuses_crops`, an epilogue loses little by a guard on
+    each element. With `keeps_sums`, its cores are few enough for each to have a copy of an array that a loop
+    accumulates into.
     """
 
     name: str
@@ -31,6 +32,7 @@ class Architecture(Generic[Chip]):
     prefers_unsigned: bool = True
     rounds_rows: bool = False
     fuses_crops: bool = False
+    keeps_sums: bool = False
     launch_cost: int = 1 << 13  # the elements at which a map makes one test while a launch starts
     other_chips: Sequence[Chip] = ()  # those of the library's other architectures, which get the same regions
     # The last step of scheduling. It is given the canonical program, its plan and the chip.

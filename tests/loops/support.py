@@ -8,7 +8,7 @@ from doccc.backends import backend_for
 from doccc.ir.interpreter import run
 from doccc.ir.verifier import verify
 from doccc.options import Options
-from doccc.passes.loops import costs, hoisting, lanes, partial_results
+from doccc.passes.loops import costs, hoisting, lanes, partial_results, sweeps
 from doccc.passes.pipeline import optimize
 from tests.numpy_frontend import support as frontend
 
@@ -48,6 +48,7 @@ def as_if_large(worth_a_launch):
         (hoisting, "_LEAST_PRODUCT", 1),
         (partial_results, "_FEWEST_WORKERS", 2),
         (partial_results, "_WORK_PER_ELEMENT", 1),
+        (sweeps, "_LARGE_MATRIX", 1),
     )
     with ExitStack() as patches:
         for module, name, value in limits:

@@ -25,6 +25,9 @@ def all_forms(a, x, links, counts, narrow):
                 a[0, j] += x[counts[j] - 1]
         np.add.at(x, links[:5], 1.0)
 
+    for k in range(2, 7):  # a counter as a divisor
+        x[k * k :: k] += np.roll(x[:k], 1)[0]
+
     for i in range(n):  # each follows its own chain, as far as it goes
         place, length = i, 0
         while links[place] > 0:

@@ -198,3 +198,31 @@ def test_sums_alone_keep_no_loop_serial(function, argument):
         assert_like_numpy(function, argument, through=optimized)
 
     assert any(region.loops and upper(region.loops[0].axis.extent) > 1 for region in program.regions)
+
+
+def both_ways(a, x, y):
+    x += 2 * (a @ y)
+    y += np.tanh(x) @ a
+
+
+def columns_first(a, x, y):
+    largest = a.max(axis=0)
+    y += largest
+    return a.sum(axis=1) * x
+
+
+def through_the_columns(a, x, y):
+    return a @ (x @ a)
+
+
+@pytest.mark.parametrize(
+    ("function", "passes"), [(both_ways, 1), (columns_first, 1), (through_the_columns, 2)]
+)
+def test_a_matrix_is_read_once_for_its_rows_and_its_columns(function, passes):
+    arguments = uniform(22, 13), uniform(22), uniform(13)
+    with as_if_large(100):
+        program = regions_of(function, *arguments)
+        assert_like_numpy(function, *arguments, through=optimized)
+
+    matrix = program.signature.inputs[0].storage
+    assert sum(any(buffer.name == matrix for buffer in region.inputs) for region in program.regions) == passes

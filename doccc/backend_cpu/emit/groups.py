@@ -16,6 +16,7 @@ from doccc.ir.traversal import axes_in
 from doccc.ir.types import DType
 
 _MOST_TOTALS = 8  # half of AVX2's registers
+_LONG_ROW = 128
 
 
 @dataclass
@@ -41,6 +42,19 @@ class Group:
         pixel, last = self.axes[-2:]
         is_plain = first.guard == self.guard and is_rectangle(self.guard, pixel, last)
         return run_length(upper(pixel.extent)) if is_plain and slides_along(first, pixel) else 1
+
+    @property
+    def jams_rows(self) -> bool:
+        """Whether the only member reduces long rows of float64, which a last axis of its own numbers."""
+        nest = self.nests[0]
+        if self.dtype is not DType.F64 or len(self.nests) > 1 or not self.reduces_across(nest):
+            return False
+        if not nest.axes or len(nest.over) > 1 or nest.value.dtype is not DType.F64:
+            return False
+        row, column = self.axes[-2:]
+        is_wide = any(read.buffer.dtype is DType.F64 and not read.buffer.is_private for read in nest.reads)
+        is_long = upper(column.extent) >= _LONG_ROW and row not in axes_of(column.extent)
+        return is_wide and is_long and upper(row.extent) > 1 and is_rectangle(self.guard, row, column)
 
     def row_width(self, end: Index, lanes: int) -> int:
         """If the only member reduces rows that it gathers, how many vectors of a row go together."""

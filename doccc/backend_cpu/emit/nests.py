@@ -24,6 +24,7 @@ from doccc.ir.traversal import axes_in, substitute_axes
 
 _MOST_UNROLLED_POINTS = 9
 _FEW_VECTORS = 4
+_JAMMED_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,10 @@ class GroupPrinter:
             with scope.block(head) as body, loops(body, axes[:-2], guard, axes[-2:]) as body:
                 self._in_runs(body)
             return
+        if self.group.jams_rows:
+            with scope.block(head) as body, loops(body, axes[:-2], guard, axes[-2:]) as body:
+                self._in_jammed_rows(body)
+            return
         with scope.block(head) as body, loops(body, axes[:depth], guard, axes[depth:]) as body:
             totals = {nest: body.define(self._identities(nest), "auto") for nest in reductions}
             with loops(body, axes[depth:-1], guard, axes[-1:]) as inner:
@@ -63,6 +68,19 @@ class GroupPrinter:
                 combine = f"[](auto a, auto b) {{ return {function_for(nest.combiner, dtype)}(a, b); }}"
                 result = body.define(f"simd::reduce({total}, {combine})", f"const {C_TYPES[dtype]}")
                 self._store(body, nest, result, None)
+
+    def _in_jammed_rows(self, scope: Scope) -> None:
+        """Reduces several rows at a time, since memory is faster in several streams than in one."""
+        (nest,), (row, column) = self.group.nests, self.group.axes[-2:]
+        ends, _ = limits_of(row, conditions_at(row, (column,), self.group.guard))
+        end, guard = least(ends), tuple(c for c in self.group.guard if column in axes_of(c))
+        whole = maximum(end, 0) // _JAMMED_ROWS * _JAMMED_ROWS
+        for start, stop, count in ((0, whole, _JAMMED_ROWS), (whole, end, 1)):
+            rows = [reindex(replace(nest, guard=guard), {row: row + n}, (), nest.over) for n in range(count)]
+            group = Group((column,), guard, self.group.dtype, rows, self.group.accumulators)
+            if start != stop:
+                with scope.loop(row, stop, count, start=start) as body:
+                    replace(self, group=group).print(body)
 
     def _identities(self, nest: Nest) -> str:
         assert self.group.dtype

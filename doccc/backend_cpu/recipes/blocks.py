@@ -35,6 +35,7 @@ _SIZE_SLACK = 64  # lets a block be whole vectors
 _LONGEST_STRIP = 1024
 _TRANSPOSED_WIDTH = 64
 _STRIP = 9  # points of a reduction that one chain of instructions does
+_FLOAT64_DOT_CHAIN = 1 << 12  # terms, whose additions still err by under 1e-12
 _GATHER_COST = 8  # of an element that is gathered alone, where one that is loaded alone costs 2
 
 
@@ -121,7 +122,8 @@ class Blocks(Schedule[Problem[Chip]]):
         step, numbers = grid("step", *block_counts(axes, self.sizes))
         cut = dict(zip(axes, block_spans(axes, self.sizes, numbers), strict=True))
         spans = [cut.get(axis) or Span((axis,), 0, axis) for axis in order]
-        chain = longest_chain(region)
+        is_dot = region.nests[0].sums_products and region.nests[0].value.dtype is DType.F64
+        chain = _FLOAT64_DOT_CHAIN if is_dot and not region.row_axes else longest_chain(region)
         body: list[Stmt] = []
         nests = tiled(region.nests, spans)
         if self.strip and _wants_strips(nests[0]):

@@ -7,12 +7,12 @@ from typing import Self
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.lanes import lane_type, vector_loops
 from doccc.backend_cpu.recipes.sums import cascaded
-from doccc.ir.addressing import extents, ravel, stride, unravel, volume
+from doccc.ir.addressing import atoms_of, extents, ravel, stride, unravel, volume
 from doccc.ir.expr import Buffer, Gather, Load
-from doccc.ir.index import Axis, Index, axes_of, ceil_div, minimum, upper
+from doccc.ir.index import Axis, Index, Quotient, Remainder, axes_of, ceil_div, minimum, upper
 from doccc.ir.nests import Nest
 from doccc.ir.program import Loop, LoopKind, Region, Stmt, nests_in
-from doccc.ir.transform import map_accesses, map_nests
+from doccc.ir.transform import indices_of, map_accesses, map_nests
 from doccc.ir.types import DType
 from doccc.schedule.legality import require, within
 from doccc.schedule.loops import LoopsProblem, at_iteration
@@ -82,7 +82,9 @@ class Loops(Schedule[LoopsProblem[Chip]]):
 def _can_run_together(problem: LoopsProblem[Chip]) -> bool:
     loops, nests = problem.inner_loops, problem.region.nests
     axes = (*(loop.axis for loop in loops), *(axis for nest in nests for axis in nest.all_axes))
-    if problem.axes[-1] in axes_of(*extents(axes)) or any(loop.only_if for loop in loops):
+    atoms = atoms_of(*(index for nest in nests for index in indices_of(nest)))
+    divisors = (atom.right for atom in atoms if isinstance(atom, Quotient | Remainder))
+    if problem.axes[-1] in axes_of(*extents(axes), *divisors) or any(loop.only_if for loop in loops):
         return False
     return not any(
         isinstance(read, Gather) and read.buffer.is_private for nest in nests for read in nest.reads

@@ -66,7 +66,9 @@ class Context:
         if not atom.axes:
             return self._name_of(atom)
         divides_by_size = isinstance(atom, Quotient | Remainder) and isinstance(atom.right, Symbolic)
-        if not (divides_by_size and self.index_type == "int" and is_nonnegative(atom.left)):
+        if axes_of(atom.right) or not (
+            divides_by_size and self.index_type == "int" and is_nonnegative(atom.left)
+        ):
             return None
         function = "quotient" if isinstance(atom, Quotient) else "remainder"
         divisor = self.divisors.setdefault(atom.right, f"divisor{len(self.divisors)}")

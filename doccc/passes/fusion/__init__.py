@@ -55,6 +55,9 @@ class FusionLimits(Protocol):
     def fuses_crops(self) -> bool: ...
 
     @property
+    def keeps_sums(self) -> bool: ...
+
+    @property
     def runs_recurrences(self) -> bool: ...
 
     @property

@@ -18,7 +18,7 @@ from doccc.ir.program import Program
 from doccc.passes.loops.costs import Sizes
 from doccc.passes.loops.in_place import stage_overlaps, without_updates
 from doccc.passes.loops.indices import simplify_indices, version_loops
-from doccc.passes.loops.parallelism import parallelize
+from doccc.passes.loops.parallelism import Parallelizer
 from doccc.passes.loops.placement import place_statements
 from doccc.passes.loops.raising import raise_loops
 from doccc.passes.loops.reductions import apart, unrolled, without_start
@@ -30,12 +30,16 @@ from doccc.passes.loops.temporaries import tidy
 
 
 def lower_loops(
-    program: Program, optimize: Optimizer, observed: Optimizer, observe: Callable[[str, Program], Program]
+    program: Program,
+    keeps_sums: bool,
+    optimize: Optimizer,
+    observed: Optimizer,
+    observe: Callable[[str, Program], Program],
 ) -> Program:
     """Both optimizers are the passes for pure programs. Only `observed` shows its stages."""
     fresh, place, written = Fresh(program), _end_of(program), statements_of(program)
     body = from_inside_out(_normalized(program, written, fresh), place, partial(stage_overlaps, fresh=fresh))
-    body = parallelize(body, place, Sizes(frozenset(program.signature.dims)), fresh)
+    body = Parallelizer(fresh, keeps_sums).body(body, place, Sizes(frozenset(program.signature.dims)))
     remarks = remarks_on_loops(written, body, place, program.signature)
     program = replace(program, remarks=(*program.remarks, *remarks))
     observe("loops", imperative_program(program.signature, body, program.constants))

@@ -94,7 +94,9 @@ class _Lowering:
             return Loop(axis, LoopKind.CONDITIONAL, body, self._scalar(loop.condition))
         # A GPU's threads can share its steps if each has its own scalars, and needs no array of its own.
         private = place.private_to(loop)
-        is_light = all((n.buffer.name in private) == (n.buffer.size == 1) for n in nests_of(loop.body))
+        is_light = private.isdisjoint(self._outside) and all(
+            (n.buffer.name in private) == (n.buffer.size == 1) for n in nests_of(loop.body)
+        )
         is_shared = upper(loop.count) > 1 and is_light and is_parallel(loop, place)
         return Loop(axis, LoopKind.SHARED if is_shared else LoopKind.SERIAL, body)
 

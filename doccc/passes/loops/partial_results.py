@@ -22,8 +22,10 @@ from doccc.passes.loops.costs import LONGEST_COUNT, Sizes
 from doccc.passes.loops.reductions import spelled_out, split_term
 from doccc.passes.loops.rewriting import Fresh, body_at, map_nests
 
-_FEWEST_WORKERS, _MOST_WORKERS = 32, 1 << 14
-_WORK_PER_ELEMENT = 32  # that a worker does for each element of its copies, which it must also fill and store
+_FEWEST_WORKERS, _MOST_WORKERS = 4, 1 << 14
+_WORK_PER_ELEMENT = (
+    128  # that a worker does for each element of its copies, which it must also fill and store
+)
 _MOST_ELEMENTS = 1 << 22  # in all the copies
 _UNBOUNDED_ELEMENTS = 1 << 12  # likewise, for a loop that may well be short
 
