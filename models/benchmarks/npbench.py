@@ -8,6 +8,7 @@ import argparse
 import copy
 import multiprocessing
 import signal
+import sys
 import time
 import types
 import warnings
@@ -129,11 +130,17 @@ def check(name: str, target: str) -> dict[str, float]:
     kernel = KERNELS[name]
     arguments = arguments_for(kernel, target)
     expected, placed = outcome(kernel.function, arguments), on_target(arguments, target)
-    engines = {title: engine_for(title, kernel, placed, target) for title in ENGINES[target]}
-    outcomes = {
-        title: expected if title == "NumPy" else outcome(own, placed) for title, own in engines.items() if own
-    }
-    return {title: excess_error(own, expected) for title, own in outcomes.items()}
+    errors = {}
+    for title in ENGINES[target]:
+        try:
+            if engine := engine_for(title, kernel, placed, target):
+                errors[title] = 0 if title == "NumPy" else excess_error(outcome(engine, placed), expected)
+        except ImportError:
+            raise
+        except Exception as error:  # One kernel's failure must not cost the table the others.
+            print(f"{title} fails on {name}: {error!r}", file=sys.stderr)
+            errors[title] = float("inf")
+    return errors
 
 
 def median_seconds(engine: Function, arguments: Sequence[Any], target: str, rounds: int) -> float:
@@ -166,15 +173,13 @@ def ratios_of(seconds: Mapping[str, float], target: str) -> dict[str, float]:
 
 
 def report(errors: Mapping[str, Mapping[str, float]], target: str, rounds: int) -> None:
-    """A peer whose answer is wrong is not timed."""
+    """Only right answers are timed."""
     peers = PEERS[target]
     titles = [*(f"{title}, ms" for title in ENGINES[target]), *(f"Against {peer}" for peer in peers)]
     print(tables.header(["Kernel", *titles]), flush=True)
     ratios: dict[str, dict[str, float]] = {}
-    for name, own in errors.items():
-        seconds = measure(
-            name, [title for title in own if own[title] < 1 or title == "doccc"], target, rounds
-        )
+    for name, own in ((name, own) for name, own in errors.items() if own["doccc"] < 1):
+        seconds = measure(name, [title for title in own if own[title] < 1], target, rounds)
         ratios[name] = ratios_of(seconds, target)
         times = (f"{1e3 * seconds[title]:.4g}" if title in seconds else "" for title in ENGINES[target])
         gains = (f"{ratios[name][peer]:.2f}x" if peer in ratios[name] else "" for peer in peers)

@@ -22,6 +22,8 @@ from doccc.ir.transform import flag_test, map_accesses, may_fault
 from doccc.ir.types import DType
 
 _WIDEST_VALUE = 8
+_LONGEST_UNROLLED = 16
+_LOADS_IN_FLIGHT = 4
 _SHARED_ALIGNMENT = 16
 _LONGEST_FLOAT32_CHAIN = 1 << 10
 
@@ -84,7 +86,7 @@ class LoopPrinter:
             if loop.kind is LoopKind.CHOSEN and loop.only_if:
                 context.bind(loop.axis, self._value(loop.only_if))
             else:
-                inside.enter_context(self._serial([loop.axis]))
+                inside.enter_context(self._serial([loop.axis], 1 if _has_loops(loop) else _LOADS_IN_FLIGHT))
             if loop.kind is LoopKind.CONDITIONAL and loop.only_if:
                 out.line(f"const bool goes_on = {self._value(loop.only_if)};")
                 self._make_way([flag_test(loop.only_if)])
@@ -132,10 +134,12 @@ class LoopPrinter:
         return value if self._threads == 1 else f"doccc::reduce_row<{self._threads}>({value}, {function})"
 
     @contextmanager
-    def _serial(self, axes: Sequence[Axis]) -> Iterator[None]:
+    def _serial(self, axes: Sequence[Axis], unroll: int = _LOADS_IN_FLIGHT) -> Iterator[None]:
         context = self.context
         with ExitStack() as loops:
             for axis in axes:
+                if upper(axis.extent) > _LONGEST_UNROLLED:  # nvcc would write it out, and spill
+                    context.out.line(f"#pragma unroll {unroll}")
                 head = (
                     f"for ({context.index_type} {axis} = 0; {axis} < {context.index(axis.extent)}; {axis}++)"
                 )
@@ -167,3 +171,7 @@ class LoopPrinter:
         holder = Nest((), Buffer("value", (), value.dtype), (), value)
         in_memory = map_accesses(holder, lambda buffer, at: (replace(buffer, space=Space.GLOBAL), at))
         return Values(self.context, Axis("v", 1), ()).value(in_memory.value)
+
+
+def _has_loops(loop: Loop) -> bool:
+    return any(not isinstance(statement, Nest) or statement.all_axes for statement in loop.body)

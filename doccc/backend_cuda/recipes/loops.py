@@ -1,5 +1,7 @@
 """The recipe for the user's own loops: each iteration of the outer ones has a thread, or a block."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -17,7 +19,10 @@ from doccc.schedule.legality import one_of
 from doccc.schedule.loops import LoopsProblem, at_iteration
 
 _THREADS = (1, 32, 64, 128, 256, 512, 1024)
-_SHORTEST_SHARED = 16  # points of a nest that are worth a warp
+_LEAST_GAIN = 4  # in steps, to make up for the barriers
+_NEARLY = 1.2  # of the fewest steps
+_LONGEST_USUAL = 1 << 12  # of an extent that varies
+_ENOUGH_THREADS = 256  # to keep a multiprocessor busy
 _RESIDENT_THREADS = 2048  # of a multiprocessor
 _MOST_THREAD_BYTES = 256  # of an array that a thread keeps to itself
 _MOST_SHARED_BYTES = 1 << 15
@@ -49,14 +54,15 @@ class Loops(CudaSchedule[LoopsProblem[Chip]]):
 
     @classmethod
     def default(cls, problem: LoopsProblem[Chip]) -> Self:
-        shared = (upper(loop.axis.extent) for loop in problem.inner_loops if loop.kind is LoopKind.SHARED)
-        widest = max((*shared, *(upper(volume(nest.all_axes)) for nest in problem.region.nests)))
+        """A block shares an iteration only if that takes several times fewer steps."""
         iterations, multiprocessors = max(problem.iterations, 1), problem.chip.multiprocessors
-        if widest < _SHORTEST_SHARED or (widest < 2 * WARP and iterations >= multiprocessors * 256):
-            threads = 1 if iterations == 1 else WARP if iterations < multiprocessors * 128 else 128
-            return cls(threads, False, quick=False)
-        wanted = max(min(widest, multiprocessors * _RESIDENT_THREADS // iterations), WARP)
-        return cls(next((n for n in _THREADS if n >= wanted), _THREADS[-1]), True, quick=False)
+        most = max(multiprocessors * _RESIDENT_THREADS // iterations, WARP)
+        steps = {threads: _steps(problem.body, threads) for threads in _THREADS if threads <= most}
+        is_full = iterations >= multiprocessors * _ENOUGH_THREADS
+        if steps[1] < (WARP // 2 if is_full else _LEAST_GAIN) * min(steps.values()):
+            return cls(1 if iterations == 1 else 4 * WARP if is_full else WARP, False, quick=False)
+        threads = next(threads for threads in steps if steps[threads] <= _NEARLY * min(steps.values()))
+        return cls(threads, True, quick=False)
 
     def check(self, problem: LoopsProblem[Chip]) -> None:
         super().check(problem)
@@ -120,3 +126,23 @@ class Loops(CudaSchedule[LoopsProblem[Chip]]):
             return Buffer(buffer.name, (buffer.size * workers,), buffer.dtype), (address,)
 
         return map_accesses(replace(nest, value=rewrite(nest.value, spread)), moved)
+
+
+def _steps(body: Iterable[Stmt], threads: int) -> int:
+    """About how many points the busiest of the threads computes."""
+    total = 0
+    for statement in body:
+        if isinstance(statement, Nest):
+            total += ceil_div(math.prod(map(_usual, extents(statement.all_axes))), threads)
+        elif isinstance(statement, Loop) and statement.kind is LoopKind.SHARED:
+            total += ceil_div(_usual(statement.axis.extent), threads) * _steps(statement.body, 1)
+        elif isinstance(statement, Loop):
+            trips = (
+                1 if statement.kind is LoopKind.CHOSEN else min(_usual(statement.axis.extent), _LONGEST_USUAL)
+            )
+            total += trips * _steps(statement.body, threads)
+    return total
+
+
+def _usual(extent: Index) -> int:
+    return max(upper(extent) if isinstance(extent, int) else min(upper(extent) // 2, _LONGEST_USUAL), 1)
