@@ -161,6 +161,19 @@ def transforms_in_stages(x):
         size *= 2
 
 
+@tried_on((50, 3), (50, 7))
+def steps_by_a_counter_or_an_argument(n, width):
+    is_prime, total = np.ones(n, bool), 0
+    for p in range(2, int(n**0.5) + 1):
+        if is_prime[p]:
+            for multiple in range(p * p, n, p):
+                is_prime[multiple] = False
+        total += is_prime[p::p].sum() + n % p
+    for first in range(n - 1, 0, -width):
+        total += first * is_prime[first] + is_prime[first : first + width].sum()
+    return total, np.flatnonzero(is_prime)
+
+
 # Arrays that change their names
 
 

@@ -13,7 +13,7 @@ from doccc.analysis.facts import Facts
 from doccc.errors import InputError
 from doccc.frontend.graph import Graph, Point, Tensor
 from doccc.frontend.numpy.assumptions import DATA, Assumptions, Cause
-from doccc.frontend.numpy.places import Draft, Place
+from doccc.frontend.numpy.places import Draft, OpenIf, Place
 from doccc.frontend.numpy.values import (
     INT,
     Array,
@@ -226,6 +226,13 @@ class Builder:
             return True
         self.assumptions.narrow(conditions, self.facts, self.examples)
         return False
+
+    def take_for_granted(self, condition: Index) -> None:
+        """Goes on inside a branch that is always taken, so that the passes know this fact too."""
+        if not self.facts.proves(condition):
+            arm = self.place.arm(condition)
+            self.add(OpenIf(holds([condition]), arm.statements, [], self.source))
+            self.place = arm
 
     def check(self, condition: Expr, complaint: str) -> None:
         """A fault unless the condition is true. The statements that follow must be safe even so."""

@@ -71,7 +71,13 @@ FOLDED.update(
 def _range(b: Builder, first: Value, stop: Value = None, step: Value = 1, /) -> Series:
     start, end = (index_of(b, each) for each in ((0, first) if stop is None else (first, stop)))
     sign, stride = step_of(b, step)
-    return Series(ceil_div(sign * (end - start), stride), lambda k: b.integer(start + sign * stride * k))
+
+    def item(k: Index) -> Value:
+        if not isinstance(stride, int):  # No proof gets from the count back to the end.
+            b.take_for_granted(sign * (end - start) - 1 - stride * k)
+        return b.integer(start + sign * stride * k)
+
+    return Series(ceil_div(sign * (end - start), stride), item)
 
 
 @translates(enumerate)
