@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
-import linecache
 from collections.abc import Callable, Hashable
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
 from doccc.dispatch.keys import key_of
 from doccc.errors import InputError
 from doccc.runtime.forks import Locking
+from doccc.wrapped import with_source
 
 if TYPE_CHECKING:
     from doccc.dispatch.specialization import Specialization
@@ -56,16 +56,10 @@ class Jitted(Locking, Generic[P, R]):
 
     def __init__(self, function: Callable[P, R], options: dict[str, Any]) -> None:
         super().__init__()
-        function = getattr(function, "python_function", function)
-        if not isinstance(function, FunctionType):
-            raise InputError(
-                f"doccc.jit takes a function that is written in Python, not {type(function).__name__}"
-            )
-        functools.update_wrapper(self, function)
-        self.python_function, self._options = function, options
+        self.python_function, self._options = with_source(function), options
+        functools.update_wrapper(self, self.python_function, updated=())
         self._specializations: dict[Hashable, tuple[Specialization, ...]] = {}
         self._loaded: list[tuple[Hashable, Specialization]] = []
-        linecache.getlines(function.__code__.co_filename)  # before the file can be edited
 
     @property
     def models(self) -> tuple[Model, ...]:

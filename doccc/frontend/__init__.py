@@ -17,6 +17,7 @@ from doccc.frontend.scripts import call_function, needs_torch
 from doccc.ir.printer import program_text
 from doccc.ir.program import Program
 from doccc.options import ImportOptions
+from doccc.wrapped import unwrapped
 
 _FUNCTION = re.compile(r"(.+\.py):([^:/]+)", re.DOTALL)
 
@@ -80,7 +81,7 @@ def _made_by(file: Path, name: str) -> tuple[Any, Any]:
 
 
 def _is_function(model: Any) -> bool:
-    return isinstance(getattr(model, "python_function", model), FunctionType)
+    return isinstance(unwrapped(model), FunctionType)
 
 
 def is_exported(model: Any) -> bool:

@@ -1,11 +1,11 @@
 """`doccc.operator`: the operators that users define as NumPy functions."""
 
-import linecache
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar
 
 from doccc.errors import InputError
+from doccc.wrapped import with_source
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -26,13 +26,7 @@ def operator(name: str) -> Callable[[F], F]:
     domain, _, own = name.rpartition("::")
 
     def register(function: F) -> F:
-        plain = getattr(function, "python_function", function)
-        if not isinstance(plain, FunctionType):
-            raise InputError(
-                f"an operator is a function that is written in Python, not {type(plain).__name__}"
-            )
-        linecache.getlines(plain.__code__.co_filename)  # before the file can be edited
-        OPERATORS[_key(domain, own)] = plain
+        OPERATORS[_key(domain, own)] = with_source(function)
         return function
 
     return register

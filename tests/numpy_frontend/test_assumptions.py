@@ -1,16 +1,18 @@
 """What a program is built for: ranges of integers, layouts of arrays, and the function's surroundings."""
 
+import functools
 import importlib.util
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import doccc
 from doccc import InputError
 from doccc.ir.imperative import For, statements_of, walk
 from doccc.ir.transform import may_fault
 from tests.numpy_frontend import programs
-from tests.numpy_frontend.support import assert_same, interpreted, traced, uniform
+from tests.numpy_frontend.support import assert_like_numpy, assert_same, interpreted, traced, uniform
 
 
 def fill(steps, n, size, x):
@@ -131,7 +133,22 @@ def test_a_file_that_has_been_edited_since_its_import_is_not_trusted(module, tmp
         traced(module.f, uniform(2))
 
 
+def test_a_wrapper_around_a_compiled_function_is_traced_too():
+    inner = doccc.jit(lambda x: x + 1)
+    doubled = functools.wraps(inner)(lambda x: 2 * inner(x))
+    assert_same(interpreted(lambda x: doubled(x), np.ones(2)), np.full(2, 4.0))
+
+
+def test_an_argument_may_have_the_name_of_a_counter():
+    def counts(step0, found1, x):
+        for i in range(step0):
+            x[int(x[0])] += i + found1
+
+    assert_like_numpy(counts, 3, 2, np.ones(3))
+
+
 class Body(SimpleNamespace):
+    @doccc.jit
     def move(self, dt):
         self.places += dt * self.speeds
 

@@ -114,6 +114,11 @@ def test_an_array_with_other_rules_is_refused():
         traced(lambda x: x, np.ma.array([1.0]))
 
 
+def test_a_long_list_is_refused():
+    with pytest.raises(InputError, match="limit of 1024"):
+        traced(lambda x: x, [1.0] * 10**5)
+
+
 def validates(x):
     if x[0] < 0:
         raise ValueError("it is negative")

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeAlias
 
 from doccc.analysis.facts import Facts
@@ -52,17 +53,17 @@ class Assumptions:
         conditions = list(conditions)
         ranges = {dim: (value, value) for dim, value in examples.items()}
 
-        def suffices(dim: Dim, low: int, high: int) -> bool:
-            tried = ranges | {dim: (low, high)}
-            limits = (limit for each, (a, b) in tried.items() for limit in (each - a, b - each))
+        def suffices(dim: Dim | None = None, start: int = 0, end: int = 0) -> bool:
+            """With the range of `dim` from `start` to `end`, in either direction."""
+            tried = ranges | ({dim: (min(start, end), max(start, end))} if dim else {})
+            limits = (limit for each, (low, high) in tried.items() for limit in (each - low, high - each))
             return facts.given(*limits).proves(*conditions)
 
-        if not any(suffices(dim, *ranges[dim]) for dim in list(ranges)[:1]):
+        if not (examples and suffices()):
             return
         for dim, value in examples.items():
-            high = _farthest(value, dim.high, lambda end: suffices(dim, value, end))  # noqa: B023
-            low = _farthest(value, dim.low, lambda end: suffices(dim, end, high))  # noqa: B023
-            ranges[dim] = (low, high)
+            high = _farthest(value, dim.high, partial(suffices, dim, value))
+            ranges[dim] = _farthest(value, dim.low, partial(suffices, dim, high)), high
         if narrowed := {dim.name: ends for dim, ends in ranges.items() if ends != (dim.low, dim.high)}:
             self.ranges |= narrowed
             self.fixed |= {name for name, (low, high) in narrowed.items() if low == high}

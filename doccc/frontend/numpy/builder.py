@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NoReturn, TypeVar
 
 import numpy as np
@@ -171,7 +172,7 @@ class Builder:
         if not isinstance(value, Scalar):
             return value
         parts = (
-            part if _is_cheap(part) else self.once(part, lambda: self._held(part))  # noqa: B023
+            part if _is_cheap(part) else self.once(part, partial(self._held, part))
             for part in parts_of(value.element)
         )
         return replace(value, element=joined(list(parts)))
@@ -293,6 +294,11 @@ class _OperatorGraph(Graph):
         super().__init__(host.rules)
         self.scopes, self.source = _TraceScopes(builder), host.source
         self._numbers, self._arrays, self.inner_dims = host._numbers, host._arrays, host.inner_dims
+        self._builder, self._host = builder, host
+
+    @property
+    def given_dims(self) -> tuple[Dim, ...]:
+        return (*self._host.given_dims, *self._builder.examples)
 
     def release(self, tensor: Tensor) -> bool:
         """Forgets how the tensor was defined. Says whether an operator had defined it."""

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import inspect
-import operator
+import math
 import textwrap
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from itertools import accumulate
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -24,7 +23,7 @@ from doccc.frontend.numpy.inputs import Inputs, Layout, Leaf, overlapping
 from doccc.frontend.numpy.places import OpenIf, finished
 from doccc.frontend.numpy.results import Results
 from doccc.frontend.numpy.statements import TooLongError, Tracer
-from doccc.frontend.numpy.surroundings import Getter, Guard, Surroundings, is_array, rebuilt
+from doccc.frontend.numpy.surroundings import Getter, Guard, Surroundings, is_array, map_items, rebuilt
 from doccc.frontend.numpy.values import Array, Value
 from doccc.frontend.ops import scalar
 from doccc.frontend.ports import renamed
@@ -32,9 +31,12 @@ from doccc.frontend.size_rules import SizeRules
 from doccc.frontend.sizes import require
 from doccc.ir.imperative import imperative_program
 from doccc.ir.nests import Source
-from doccc.ir.program import Program, Signature
+from doccc.ir.program import Port, Program, Signature
 from doccc.options import ImportOptions
 from doccc.runtime.arrays import CuPy, framework_of
+from doccc.wrapped import unwrapped
+
+_MOST_LEAVES = 1024
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Traced:
     fixed: Sequence[int]
 
 
-def is_leaf_number(value: object) -> bool:
+def _is_number(value: object) -> bool:
     """A bool is no leaf: it mostly chooses between pieces of code, so each value has its own program."""
     return isinstance(value, int | float | complex | np.number) and not isinstance(value, bool)
 
@@ -87,6 +89,10 @@ class _Call:
     assumptions: Assumptions = field(default_factory=Assumptions)
 
     def add_leaf(self, name: str, value: Any) -> int:
+        complaint = (
+            f"the arguments hold more than the limit of {_MOST_LEAVES} arrays and numbers: pass an array"
+        )
+        require(len(self.leaves) < _MOST_LEAVES, complaint)
         while any(leaf.name == name for leaf in self.leaves):
             name += "_"
         if is_array(value):
@@ -101,7 +107,7 @@ class _Call:
             return rebuilt(value, [self.with_places(f"{name}_{key}", item) for key, item in pairs])
         if isinstance(value, set):
             return frozenset(value)
-        return _Place(self.add_leaf(name, value)) if is_array(value) or is_leaf_number(value) else value
+        return _Place(self.add_leaf(name, value)) if is_array(value) or _is_number(value) else value
 
 
 def trace(
@@ -129,7 +135,7 @@ def trace(
 
 def import_function(function: Any, examples: Any, options: ImportOptions) -> Program:
     """For `doccc.compile`. The examples are a tuple of arguments, or a dict of them by name."""
-    function = getattr(function, "python_function", function)
+    function = unwrapped(function)
     require(examples is not None, f"{function.__name__} needs example arguments, as a tuple")
     for keyword in ("dims", "shapes", "state"):
         require(
@@ -144,23 +150,20 @@ def import_function(function: Any, examples: Any, options: ImportOptions) -> Pro
         raise InputError(f"the examples do not fit {function.__name__}: {error}") from error
     program = trace(function, bound.args, bound.kwargs, options, standalone=True).program
     signature = program.signature
-    inputs, outputs = (
-        tuple(
-            replace(port, name=name)
-            for port, name in zip(ports, renamed([p.name for p in ports], given, kind), strict=True)
-        )
-        for ports, given, kind in (
-            (signature.inputs, options.input_names, "input"),
-            (signature.outputs, options.output_names, "output"),
-        )
-    )
+    inputs = _named(signature.inputs, options.input_names, "input")
+    outputs = _named(signature.outputs, options.output_names, "output")
     return replace(program, signature=replace(signature, inputs=inputs, outputs=outputs))
+
+
+def _named(ports: Sequence[Port], given: Sequence[str] | None, kind: str) -> tuple[Port, ...]:
+    names = renamed([port.name for port in ports], given, kind)
+    return tuple(replace(port, name=name) for port, name in zip(ports, names, strict=True))
 
 
 def _trace_once(call: _Call, arguments: list[Any], keywords: dict[str, Any]) -> Traced:
     b = Builder(call.assumptions, Graph(SizeRules(call.options)))
     body = b.place.statements
-    b.graph.source = source_of(call.function)
+    b.graph.source = _source_of(call.function)
     inputs = Inputs(b, call.leaves, call.groups, call.standalone)
 
     def array_at(name: str, key: Hashable, getter: Getter) -> Value:
@@ -190,7 +193,7 @@ def _trace_once(call: _Call, arguments: list[Any], keywords: dict[str, Any]) -> 
     return Traced(program, call.leaves, inputs, result, getters, surroundings.guards, fixed)
 
 
-def source_of(function: FunctionType) -> Source:
+def _source_of(function: FunctionType) -> Source:
     code = function.__code__
     return Source(function.__name__, Path(code.co_filename).name, code.co_firstlineno)
 
@@ -224,12 +227,10 @@ def run_tracer(
 
 def _filled(value: Any, leaf: Callable[[int], Value]) -> Value:
     if isinstance(value, tuple | list | dict):
-        return rebuilt(
-            value, [_filled(item, leaf) for item in (value.values() if isinstance(value, dict) else value)]
-        )
+        return map_items(lambda item: _filled(item, leaf), value)
     return leaf(value.leaf) if isinstance(value, _Place) else value
 
 
 def _dense(layout: Layout) -> Layout:
-    sizes = [layout.dtype.itemsize, *reversed(layout.shape)]
-    return layout._replace(strides=tuple(reversed(list(accumulate(sizes[:-1], operator.mul)))))
+    counts = (math.prod(layout.shape[axis + 1 :]) for axis in range(len(layout.shape)))
+    return layout._replace(strides=tuple(count * layout.dtype.itemsize for count in counts))

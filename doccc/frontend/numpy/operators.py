@@ -74,13 +74,9 @@ def _traced(
     named = {name: _value_of(b, each) for name, each in keywords.items()}
     value = run_tracer(b, Surroundings(array_at), function, [_value_of(b, each) for each in arguments], named)
     results = []
-    for each in settled(
-        b, value if isinstance(value, tuple) else tuple(value) if isinstance(value, list) else (value,)
-    ):
-        complaint = f"{function.__name__} must return real arrays or numbers, not {described(each)}"
-        require(
-            (is_number(each) or isinstance(each, Array | Selection)) and dtype_of(each).kind != "c", complaint
-        )
+    for each in settled(b, tuple(value) if isinstance(value, tuple | list) else (value,)):
+        is_real = (is_number(each) or isinstance(each, Array | Selection)) and dtype_of(each).kind != "c"
+        require(is_real, f"{function.__name__} must return real arrays or numbers, not {described(each)}")
         results.append(b.copy(views.as_array(b, each)).planes[0].buffer)
     return finished(body), results
 

@@ -15,7 +15,7 @@ from doccc.frontend.numpy.inputs import Inputs
 from doccc.frontend.numpy.joins import settled
 from doccc.frontend.numpy.places import OpenIf
 from doccc.frontend.numpy.series import Series
-from doccc.frontend.numpy.surroundings import rebuilt
+from doccc.frontend.numpy.surroundings import map_items
 from doccc.frontend.numpy.values import (
     INT,
     Array,
@@ -77,8 +77,7 @@ class Results:
     def described(self, value: Value) -> Value:
         """The value with an `Output`, an `Argument` or a `Choice` for each part that only a run can give."""
         if isinstance(value, tuple | list | dict):
-            items = value.values() if isinstance(value, dict) else value
-            return rebuilt(value, [self.described(item) for item in items])
+            return map_items(self.described, value)
         if isinstance(value, Either):
             return self._choice(value) if self._inputs else self.described(settled(self._b, value))
         if isinstance(value, Scalar) or (is_number(value) and not self._inputs):

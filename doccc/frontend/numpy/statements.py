@@ -39,6 +39,7 @@ from doccc.frontend.numpy.values import (
 from doccc.frontend.sizes import require
 from doccc.ir.expr import const
 from doccc.ir.types import DType
+from doccc.wrapped import unwrapped
 
 _KINDS = {
     ast.Try: "try",
@@ -61,7 +62,7 @@ class Tracer(Expressions):
     _executed = 0
 
     def call(self, function: Value, arguments: Sequence[Value], keywords: dict[str, Value]) -> Value:
-        function = getattr(function, "python_function", function)  # of one that is compiled itself
+        function = unwrapped(function)
         if isinstance(function, partial):
             given = [self.surroundings.attribute(function, name) for name in ("args", "keywords")]
             return self.call(function.func, [*given[0], *arguments], given[1] | keywords)
@@ -70,7 +71,7 @@ class Tracer(Expressions):
         if isinstance(function, ContainerMethod):
             require(not keywords, f"the method {function.name} is not supported with keywords")
             return self._container_method(function.owner, function.name, arguments)
-        if isinstance(function, MethodType) and _is_users(function.__func__):
+        if isinstance(function, MethodType) and _is_users(unwrapped(function.__func__)):
             return self.call(function.__func__, [function.__self__, *arguments], keywords)
         if isinstance(function, Closure):
             return self._inline(function, arguments, keywords)

@@ -104,6 +104,10 @@ def rebuilt(container: Any, items: list[Value]) -> Value:
     return getattr(container, "_make", list if isinstance(container, list) else tuple)(items)
 
 
+def map_items(function: Callable[[Any], Any], container: Any) -> Value:
+    return rebuilt(container, [function(container[place]) for place in _places(container)])
+
+
 def _places(container: Any) -> list[Any]:
     return list(container if isinstance(container, dict) else range(len(container)))
 

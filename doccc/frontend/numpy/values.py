@@ -200,7 +200,8 @@ def element_of(number: Value, dtype: NumpyType) -> Element:
         raise InputError(f"a complex number cannot become {dtype}")
     with np.errstate(all="ignore"):
         value = np.array(number, dtype)
-    return joined([const(part, part_type(dtype)) for part in (value.real, value.imag)[: plane_count(dtype)]])  # type: ignore[arg-type]
+    parts: Sequence[Any] = (value.real, value.imag) if dtype.kind == "c" else (value,)
+    return joined([const(part, part_type(dtype)) for part in parts])
 
 
 def number_of(element: Element, dtype: NumpyType, is_python: bool = False) -> Value:

@@ -116,6 +116,12 @@ def without_axes(x: Array, axes: Iterable[int]) -> Array:
     return x
 
 
+def windows(x: Array, axis: int, size: Index) -> Array:
+    """The elements of each window along `axis` are in a new last axis."""
+    shape = (*replaced(x.shape, axis, x.shape[axis] - size + 1), size)
+    return x.view(shape, lambda i: replaced(i[:-1], axis, i[axis] + i[-1]))
+
+
 def with_axis(x: Array, axis: int) -> Array:
     return x.view((*x.shape[:axis], 1, *x.shape[axis:]), lambda i: replaced(i, axis))
 
@@ -128,12 +134,6 @@ def permuted(x: Array, order: Sequence[int]) -> Array:
     order = [axis_of(axis, x.rank) for axis in order]
     require(sorted(order) == list(range(x.rank)), f"{order} is no permutation of {x.rank} axes")
     return x.view([x.shape[axis] for axis in order], lambda i: [i[order.index(n)] for n in range(x.rank)])
-
-
-def moved(x: Array, source: int, destination: int) -> Array:
-    order = [axis for axis in range(x.rank) if axis != axis_of(source, x.rank)]
-    order.insert(axis_of(destination, x.rank), source)
-    return permuted(x, order)
 
 
 def diagonal(x: Array, offset: int) -> Array:

@@ -187,7 +187,7 @@ def _extreme(ufunc: np.ufunc, b: Builder, *values: Value) -> Value:
         return as_python(result) if is_python_number(x) and is_python_number(y) else result
 
     if len(values) == 1 and isinstance(values[0], Array | Selection):
-        return reductions.reduced(b, ufunc, _vector(values[0]))
+        return reductions.reduced(ufunc, b, _vector(values[0]))
     return reduce(better, (single(b, x) for x in (values if len(values) > 1 else items_of(b, *values))))
 
 
@@ -205,14 +205,14 @@ def _sum(b: Builder, items: Value, /, start: Value = 0) -> Value:
     if isinstance(items, Array | Selection):
         dtype = INT if items.dtype == BOOL else items.dtype
         items = [
-            reductions.reduced(b, np.add, items, axis=0 if isinstance(items, Array) else None, dtype=dtype)
+            reductions.reduced(np.add, b, items, axis=0 if isinstance(items, Array) else None, dtype=dtype)
         ]
     return reduce(partial(apply_operator, b, np.add), items_of(b, items), start)
 
 
 def _logical(ufunc: np.ufunc, b: Builder, items: Value, /) -> Value:
     x = _vector(items) if isinstance(items, Array | Selection) else views.as_array(b, items_of(b, items))
-    return as_python(reductions.reduced(b, ufunc, x))
+    return as_python(reductions.reduced(ufunc, b, x))
 
 
 translates(any, folds=True)(partial(_logical, np.logical_or))

@@ -48,12 +48,12 @@ def _accumulator(ufunc: np.ufunc, given: NumpyType, wanted: Value) -> tuple[Op, 
 
 
 def count_of(b: Builder, selection: Selection) -> Value:
-    return as_python(reduced(b, np.add, selection.mask))
+    return as_python(reduced(np.add, b, selection.mask))
 
 
 def reduced(
-    b: Builder,
     ufunc: np.ufunc,
+    b: Builder,
     a: Value,
     axis: Value = None,
     dtype: Value = None,
@@ -65,7 +65,7 @@ def reduced(
     needs_items = ufunc in (np.maximum, np.minimum) and initial is None
     if isinstance(a, Selection) and axis is None and where is True and keepdims is False:
         if needs_items:
-            b.check(truth_of(b, reduced(b, np.logical_or, a.mask)), "the array is empty")
+            b.check(truth_of(b, reduced(np.logical_or, b, a.mask)), "the array is empty")
         a, where, needs_items = a.whole, a.mask, False
     x = views.as_array(b, a)
     axes = axes_in(b, axis, x.rank)
@@ -79,30 +79,16 @@ def reduced(
     keep = bool(fixed(b, keepdims, "keepdims"))
     planes = (reductions.reduce(combiner, plane, axes, keep) for plane in b.tensors(x, own))
     result = b.unwrapped(b.result(*planes))
-    return delivered(
-        b, result if initial is None else apply_ufunc(b, ufunc, result, cast(b, initial, own)), out
-    )
+    if initial is not None:
+        result = apply_ufunc(b, ufunc, result, cast(b, initial, own))
+    return delivered(b, result, out)
 
 
 @intrinsic
 def reduce(
     b: Builder, ufunc: np.ufunc, array: Value, /, axis: Value = 0, *others: Value, **options: Value
 ) -> Value:
-    return reduced(b, ufunc, array, axis, *others, **options)
-
-
-def _total(
-    ufunc: np.ufunc,
-    b: Builder,
-    a: Value,
-    axis: Value = None,
-    dtype: Value = None,
-    out: Value = None,
-    keepdims: Value = False,
-    initial: Value = None,
-    where: Value = True,
-) -> Value:
-    return reduced(b, ufunc, a, axis, dtype, out, keepdims, initial, where)
+    return reduced(ufunc, b, array, axis, *others, **options)
 
 
 def _extreme(
@@ -115,11 +101,11 @@ def _extreme(
     initial: Value = None,
     where: Value = True,
 ) -> Value:
-    return reduced(b, ufunc, a, axis, None, out, keepdims, initial, where)
+    return reduced(ufunc, b, a, axis, None, out, keepdims, initial, where)
 
 
-translates(np.sum, folds=True)(partial(_total, np.add))
-translates(np.prod, folds=True)(partial(_total, np.multiply))
+translates(np.sum, folds=True)(partial(reduced, np.add))
+translates(np.prod, folds=True)(partial(reduced, np.multiply))
 translates(np.max, np.amax, folds=True)(partial(_extreme, np.maximum))
 translates(np.min, np.amin, folds=True)(partial(_extreme, np.minimum))
 translates(np.any)(partial(_extreme, np.logical_or))
@@ -128,7 +114,7 @@ translates(np.all)(partial(_extreme, np.logical_and))
 
 @translates(np.count_nonzero)
 def _count_nonzero(b: Builder, a: Value, axis: Value = None, *, keepdims: Value = False) -> Value:
-    return reduced(b, np.add, cast(b, a, BOOL), axis, keepdims=keepdims)
+    return reduced(np.add, b, cast(b, a, BOOL), axis, keepdims=keepdims)
 
 
 def _operand(b: Builder, a: Value, axis: Value) -> tuple[Array | Selection, Value]:
@@ -151,7 +137,7 @@ def mean(
 ) -> Value:
     x, count = _operand(b, a, axis)
     own, wide = _inexact(x, dtype)
-    result = apply_ufunc(b, np.divide, reduced(b, np.add, x, axis, wide, keepdims=keepdims), count)
+    result = apply_ufunc(b, np.divide, reduced(np.add, b, x, axis, wide, keepdims=keepdims), count)
     return delivered(b, result if dtype_of(result) == own else cast(b, result, own), out)
 
 
@@ -170,7 +156,7 @@ def _var(
     if isinstance(x, Selection) or wide.kind == "c" or x.size == 0:
         centre = mean(b, x, axis, wide, keepdims=isinstance(x, Array))
         distances = apply_ufunc(b, np.absolute, apply_ufunc(b, np.subtract, x, centre))
-        squares = reduced(b, np.add, apply_ufunc(b, np.square, distances), axis, keepdims=keepdims)
+        squares = reduced(np.add, b, apply_ufunc(b, np.square, distances), axis, keepdims=keepdims)
     else:
         axes = axes_in(b, axis, x.rank)
         sums = b.result(normalization.squared_deviations(b.tensors(x, wide)[0], axes))

@@ -166,8 +166,7 @@ def _sliding_window_view(b: Builder, x: Value, window_shape: Value, axis: Value 
     axes = axes_in(b, axis, windows.rank)
     for own, size in zip(axes, shape_of(b, window_shape), strict=True):
         require(b.assume(windows.shape[own] - size), "a window is longer than its axis")
-        shape = (*replaced(windows.shape, own, windows.shape[own] - size + 1), size)
-        windows = windows.view(shape, lambda i, n=own: replaced(i[:-1], n, i[n] + i[-1]))  # type: ignore[misc]
+        windows = views.windows(windows, own, size)
     return replace(windows, is_writable=False)
 
 
