@@ -85,7 +85,7 @@ def optimize(
             quantizer=quantizer,
             weights=weights,
         )
-        return lower_loops(program, limits.keeps_sums, run, partial(run, observe=observe), observe)
+        return lower_loops(program, limits, run, partial(run, observe=observe), observe)
 
     imported = program
     program = stage("simplify", program, simplify)

@@ -112,7 +112,8 @@ def read_region(text: str) -> Program:
         region.recurrence or region.loops or all(isinstance(statement, Nest) for statement in region.body)
     ):
         raise InputError("a region must not have been scheduled")
-    if not region.outputs or any(buffer.space is not Space.GLOBAL for buffer in region.outputs):
+    is_idle = not (region.outputs or region.loops)  # Loops may hold only checks.
+    if is_idle or any(buffer.space is not Space.GLOBAL for buffer in region.outputs):
         raise InputError("a region must write to memory, and not to a constant")
     if any(buffer.space is Space.SHARED for buffer in region.buffers):
         raise InputError("a region must not use shared memory")

@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from doccc.analysis.needs import needed_where
 from doccc.ir.addressing import volume
 from doccc.ir.control import Repeat, blocks_in, scalar_of, walk
 from doccc.ir.expr import Load
@@ -51,7 +52,21 @@ def test_parallel_loops_go_around_serial_ones(name, extents):
 
 @pytest.mark.parametrize(("name", "count"), [("syrk", 1), ("syr2k", 2), ("covariance", 1)])
 def test_a_product_over_a_triangle_gets_the_microkernel(name, count):
-    assert kinds_of(program_of(name, 64)).count("contraction") == count
+    products = [region for region in program_of(name, 64).regions if region.contraction]
+
+    assert len(products) == count
+    assert needed_where(products[-1])
+
+
+def gram(a):
+    return a.T @ a / 3
+
+
+def test_only_one_triangle_of_a_symmetric_product_is_needed():
+    product, _ = regions_of(gram, uniform(130, 129)).regions
+
+    assert needed_where(product)
+    assert_like_numpy(gram, uniform(130, 129), through=optimized)
 
 
 def test_a_histogram_by_hand_is_a_scatter():

@@ -4,7 +4,7 @@ All loops that can be are raised to nests, on which the other passes and the rec
 a model's. `placement` gives the loops that remain to the host, or to kernels of their own.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -15,13 +15,14 @@ from doccc.ir.imperative import Body, imperative_program, statements_of
 from doccc.ir.index import Index
 from doccc.ir.nests import Nest
 from doccc.ir.program import Program
+from doccc.passes.fusion import FusionLimits
 from doccc.passes.loops.costs import Sizes
 from doccc.passes.loops.in_place import stage_overlaps, without_updates
 from doccc.passes.loops.indices import simplify_indices, version_loops
 from doccc.passes.loops.parallelism import Parallelizer
 from doccc.passes.loops.placement import place_statements
 from doccc.passes.loops.raising import raise_loops
-from doccc.passes.loops.reductions import apart, unrolled, without_start
+from doccc.passes.loops.reductions import apart, mirrored, unrolled, without_start
 from doccc.passes.loops.remarks import remarks_on_loops
 from doccc.passes.loops.rewriting import Fresh, from_inside_out
 from doccc.passes.loops.segments import Optimizer, as_pure
@@ -31,7 +32,7 @@ from doccc.passes.loops.temporaries import tidy
 
 def lower_loops(
     program: Program,
-    keeps_sums: bool,
+    limits: FusionLimits,
     optimize: Optimizer,
     observed: Optimizer,
     observe: Callable[[str, Program], Program],
@@ -39,7 +40,9 @@ def lower_loops(
     """Both optimizers are the passes for pure programs. Only `observed` shows its stages."""
     fresh, place, written = Fresh(program), _end_of(program), statements_of(program)
     body = from_inside_out(_normalized(program, written, fresh), place, partial(stage_overlaps, fresh=fresh))
-    body = Parallelizer(fresh, keeps_sums).body(body, place, Sizes(frozenset(program.signature.dims)))
+    if limits.skips_unread:
+        body = from_inside_out(body, place, lambda own, _: _each_nest(own, partial(mirrored, fresh=fresh)))
+    body = Parallelizer(fresh, limits.keeps_sums).body(body, place, Sizes(frozenset(program.signature.dims)))
     remarks = remarks_on_loops(written, body, place, program.signature)
     program = replace(program, remarks=(*program.remarks, *remarks))
     observe("loops", imperative_program(program.signature, body, program.constants))
@@ -63,6 +66,10 @@ def pure_nests(program: Program) -> Program | None:
     return replace(pure, signature=replace(signature, inner_dims=()), barriers=pure.barriers | checks)
 
 
+def _each_nest(body: Body, change: Callable[[Nest], Iterable[Nest]]) -> Body:
+    return tuple(part for each in body for part in (change(each) if isinstance(each, Nest) else [each]))
+
+
 def _end_of(program: Program) -> Place:
     return Place(Facts(), program.signature.storages)
 
@@ -79,12 +86,8 @@ def _normalized(program: Program, body: Body, fresh: Fresh) -> Body:
         return own if parts == own else tidied(parts, at)
 
     def finished(own: Body, at: Place) -> Body:
-        parts = (
-            part
-            for each in own
-            for part in (apart(unrolled(without_start(each)), fresh) if isinstance(each, Nest) else [each])
-        )
-        return order_temporaries(own if (spelled := tuple(parts)) == own else tidied(spelled, at), at)
+        parts = _each_nest(own, lambda nest: apart(unrolled(without_start(nest)), fresh))
+        return order_temporaries(own if parts == own else tidied(parts, at), at)
 
     body = from_inside_out(simplify_indices(body, place.facts, kept), place, without_updates)
     body = simplify_indices(from_inside_out(body, place, tidied), place.facts, kept)

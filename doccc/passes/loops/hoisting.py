@@ -1,7 +1,7 @@
 """Moves work out of a loop: what does not change in it, and the matrix product that its iterations add up to.
 
-A product over a triangle is computed over the whole rectangle around it. That is up to twice the arithmetic,
-but the microkernel does it many times faster than the loop would do one row at a time.
+A product over a triangle becomes one over the rectangle around it, under a mask. The microkernel does that
+many times faster than the loop would do one row at a time, even where it does not skip the masked tiles.
 """
 
 from dataclasses import replace
@@ -17,7 +17,7 @@ from doccc.analysis.liveness import (
     nests_of,
 )
 from doccc.ir.addressing import extents, stride, volume
-from doccc.ir.expr import Const, cast
+from doccc.ir.expr import Const, cast, load
 from doccc.ir.imperative import UNBOUNDED, Body, For, If, Let, Statement, assign
 from doccc.ir.index import Axis, Index, maximum, substitute, upper
 from doccc.ir.nests import Nest
@@ -86,13 +86,13 @@ def hoist_products(loop: For, place: Place, fresh: Fresh, most_elements: int) ->
             maps[name] = nest
         found = _over_rectangle(nest, loop, place, fresh) if nest.combiner else None
         if found and upper(found[0].buffer.size) <= most_elements:
-            hoisted.append(found[0])
-            body[position] = found[1]
+            hoisted += found[:-1]
+            body[position] = found[-1]
     return tuple(hoisted), replace(loop, body=tuple(body))
 
 
-def _over_rectangle(nest: Nest, loop: For, place: Place, fresh: Fresh) -> tuple[Nest, Nest] | None:
-    """The product for all iterations, and the map that takes one iteration's part of it."""
+def _over_rectangle(nest: Nest, loop: For, place: Place, fresh: Fresh) -> tuple[Nest, Nest, Nest] | None:
+    """The product for all iterations, the part of it that any of them needs, and one iteration's part."""
     counter, last = loop.counter, loop.count - 1
     shifts: dict[Axis, Index] = {}
     wide: dict[Axis, Axis] = {}
@@ -115,8 +115,13 @@ def _over_rectangle(nest: Nest, loop: For, place: Place, fresh: Fresh) -> tuple[
     is_worth = matrix_products(whole) and upper(volume(whole.all_axes)) >= _LEAST_PRODUCT
     if not is_worth or counter in dims_used([whole]) or not stays_in_bounds((whole,), place.facts):
         return None
-    part = buffer[(counter, *(axis + shifts[axis] for axis in nest.axes))]
-    return whole, Nest(nest.axes, nest.buffer, nest.indices, part, sources=nest.sources)
+    ends = (c for a in nest.axes for c in (wide[a] - shifts[a], shifts[a] + a.extent - 1 - wide[a]))
+    needed = load(buffer, axes, (substitute(condition, {counter: row}) for condition in ends))
+    kept = Nest(
+        axes, fresh.buffer("triangle", buffer.shape, buffer.dtype), axes, needed, sources=nest.sources
+    )
+    part = kept.buffer[(counter, *(axis + shifts[axis] for axis in nest.axes))]
+    return whole, kept, Nest(nest.axes, nest.buffer, nest.indices, part, sources=nest.sources)
 
 
 def _step_along(nest: Nest, axis: Axis, loop: For) -> int:

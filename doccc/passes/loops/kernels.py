@@ -141,8 +141,8 @@ class _Lowering:
             name = self._locals.setdefault(buffer.name, f"local_{len(self._locals)}")
             return Buffer(name, (max(upper(buffer.size), 1),), buffer.dtype, Space.LOCAL), indices
 
-        own, over = axes_for(extents(nest.axes)), axes_for(extents(nest.over), "r")
-        nest = reindex(nest, dict(zip(nest.all_axes, own + over, strict=True)), own, over)
+        named, rank = axes_for(extents(nest.all_axes)), len(nest.axes)  # alike, so that nests can share loops
+        nest = reindex(nest, dict(zip(nest.all_axes, named, strict=True)), named[:rank], named[rank:])
         nest = map_accesses(flatten_accesses(replace(nest, allows_tf32=False), lambda _: True), placed)
         return nest_at(nest, axes)
 

@@ -11,7 +11,7 @@ from functools import partial, reduce
 
 from doccc.analysis.liveness import fills, reads_of
 from doccc.ir.addressing import extents, volume
-from doccc.ir.expr import Apply, Expr, Load, apply, const, where
+from doccc.ir.expr import Apply, Expr, Load, apply, const, holds, load, where
 from doccc.ir.fourier import as_fourier
 from doccc.ir.imperative import Body, Statement, walk
 from doccc.ir.index import Axis, Dim, upper
@@ -24,6 +24,7 @@ from doccc.passes.loops.rewriting import Fresh, follows
 
 _COMBINERS = (Op.ADD, Op.MUL, Op.MAX, Op.MIN)
 _FEW_TERMS = 4
+_DEEP_PRODUCT = 128  # and as wide, for half of its arithmetic to outweigh a pass over its result
 
 
 def split_term(value: Expr, old: Expr) -> tuple[Op, Expr] | None:
@@ -172,6 +173,22 @@ def unrolled(nest: Nest) -> Nest:
     return replace(
         nest, value=reduce(partial(apply, nest.combiner), terms), over=(), combiner=None, allows_tf32=False
     )
+
+
+def mirrored(nest: Nest, fresh: Fresh) -> list[Nest]:
+    """A symmetric product, such as `a.T @ a`, as its lower triangle and a map that reads only that."""
+    product = as_contraction(nest)
+    if not product or len(nest.axes) != 2 or upper(volume(nest.over)) < _DEEP_PRODUCT:
+        return [nest]
+    i, j = nest.axes
+    if i.extent != j.extent or upper(i.extent) < _DEEP_PRODUCT or nest.multiplies_bytes:
+        return [nest]
+    if substitute_axes(product.left, {i: j, j: i}) is not product.right:
+        return [nest]
+    lower = fresh.buffer("lower", extents(nest.axes), nest.value.dtype)
+    value = where(holds([i - j]), load(lower, (i, j), [i - j]), load(lower, (j, i), [j - i]))
+    whole = Nest(nest.axes, nest.buffer, nest.indices, value, sources=nest.sources)
+    return [replace(nest, buffer=lower, indices=nest.axes), whole]
 
 
 def apart(nest: Nest, fresh: Fresh) -> Iterator[Nest]:

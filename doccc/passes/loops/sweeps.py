@@ -18,7 +18,7 @@ from doccc.ir.transform import may_fault, reindex
 from doccc.passes.loops.reductions import spelled_out
 from doccc.passes.loops.rewriting import Fresh
 
-_LARGE_MATRIX = 1 << 22  # bytes, which a core's own cache does not hold
+_LARGE_MATRIX = 1 << 21  # bytes, which a core's own cache does not hold
 _LONGEST_ROW = 1 << 18  # bytes
 _ROWS = 4
 _MOST_BETWEEN = 3  # statements between the two reductions
