@@ -339,6 +339,19 @@ def is_bounded_by_an_argument(n, x):
     return x[:n] * 2, np.ones(n)
 
 
+@tried_on((uniform(9),))
+def counts_and_then_fills(x):
+    count = 0
+    for value in x:
+        count += value > 0.5
+    pairs, filled = np.empty((count, 2)), 0
+    for i, value in enumerate(x):
+        if value > 0.5:
+            pairs[filled] = i, value
+            filled += 1
+    return pairs, np.arange(np.count_nonzero(x > 0.5)) * x[x > 0.5]
+
+
 # Numbers
 
 

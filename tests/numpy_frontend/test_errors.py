@@ -96,7 +96,6 @@ def sets_a_global(x):
         (lambda x: x[0, 0], "2 indices"),
         (lambda x: x + x[1:], r"\[3\] and \[2\] do not broadcast"),
         (lambda x: x.sum(axis=int(x[0])), "an axis must be known"),
-        (lambda x: np.zeros(int(x[0])), "bounds="),
         (lambda x: x.astype(np.uint8) + 300, "300 out of bounds"),
         (lambda x: np.broadcast_to(x, (2, 3)).fill(0), "read-only"),
         (lambda x: x.astype(object), "object is not supported"),
@@ -132,16 +131,19 @@ def validates(x):
         (validates, 2, -1),
         (validates, 2, 1),
         (lambda x: x[x[0]], -3, 3),
+        (lambda x: x[x[0] :][0], 2, 3),
         (lambda x: x[x], 2, -4),
         (lambda x: x[::-1][x], -3, 3),
         (lambda x: x[5] if x[0] else 0, 0, 1),
         (lambda x: x[: x[0]] + x[:2], 2, 3),
         (lambda x: x[x > 0].max(), 1, 0),
+        (lambda x: np.ones((x[0], x[0] // 500)), 1024, 1025),
+        (lambda x: np.ones(x[0]), 0, -1),
         (lambda x: 7 // int(x[0]), 2, 0),
         (lambda x: 2 ** int(x[0]), 2, -1),
     ],
 )
-def test_what_would_raise_in_python_is_an_error_at_run_time(function, good, bad):
+def test_what_python_or_a_bound_refuses_is_an_error_at_run_time(function, good, bad):
     assert_same(interpreted(function, np.array([good, 0, 0])), function(np.array([good, 0, 0])))
     with pytest.raises(InputError, match=r"out of range|outside its table|check"):
         interpreted(function, np.array([bad, 0, 0]))

@@ -91,6 +91,7 @@ def count_until(x, places, counts):
     i = 0
     while x[i] > 0:
         i += 1
+    counts[i + 1 :][0] += 1
     return i
 
 
@@ -100,8 +101,14 @@ def test_an_index_out_of_range_is_an_error_and_no_stray_write(target):
         np.zeros(9),
         count_until.__code__.co_firstlineno,
     )
-    assert jitted(np.array([1.0, 0]), np.array([-3, 2]), memory[3:6]) == 1
-    for x, places, offset in ([1.0, 0], [0, 3], 2), ([1.0, 0], [-4, 0], 2), ([1.0, 1], [0, 0], 4):
+    assert jitted(np.array([1.0, 0, 0]), np.array([-3, 2]), memory[3:6]) == 1
+    faults = (
+        ([1.0, 0, 0], [0, 3], 2),
+        ([1.0, 0, 0], [-4, 0], 2),
+        ([1.0, 1, 1], [0, 0], 4),
+        ([1.0, 1, 0], [0, 0], 6),
+    )
+    for x, places, offset in faults:
         with pytest.raises(IndexError, match=rf"out of range.*test_jit.py:{line + offset}") as caught:
             jitted(np.array(x), np.array(places), memory[3:6])
         assert isinstance(caught.value, doccc.InputError)

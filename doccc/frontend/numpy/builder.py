@@ -66,6 +66,7 @@ class Builder:
         self.examples: dict[Dim, int] = {}
         self.causes: dict[Dim | str, frozenset[Cause]] = {}  # by dimension, or by a scalar buffer's name
         self.last_write = 0
+        self.largest_operand = 0  # in elements
         self._times = itertools.count(1)
 
     @property
@@ -229,7 +230,7 @@ class Builder:
         return False
 
     def take_for_granted(self, condition: Index) -> None:
-        """Goes on inside a branch that is always taken, so that the passes know this fact too."""
+        """Goes on inside a branch that only a fault can bypass, so that the passes know this fact too."""
         if not self.facts.proves(condition):
             arm = self.place.arm(condition)
             self.add(OpenIf(holds([condition]), arm.statements, [], self.source))

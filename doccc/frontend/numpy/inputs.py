@@ -152,6 +152,7 @@ class Inputs:
 
     def _add_arrays(self, members: Sequence[int]) -> None:
         name, first = self._leaves[members[0]]
+        self._b.largest_operand = max(self._b.largest_operand, math.prod(first.shape))
         layouts: list[Layout] = [self._leaves[n].example for n in members]
         order = sorted(range(len(first.shape)), key=lambda axis: -first.strides[axis])
         start, storage = min(each.span.start for each in layouts), Storage(0, is_argument=True)

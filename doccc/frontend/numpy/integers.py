@@ -1,9 +1,8 @@
 """Integers in the roles that need more than their value: positions, bounds, sizes and axes."""
 
+import math
 from collections.abc import Sequence
 
-from doccc.errors import InputError
-from doccc.frontend.numpy.assumptions import DATA
 from doccc.frontend.numpy.builder import Builder, PathEndsError
 from doccc.frontend.numpy.values import (
     INT,
@@ -24,7 +23,8 @@ from doccc.ir.imperative import LARGEST_INDEX, check_index
 from doccc.ir.index import Index, ceil_div, maximum, minimum, upper
 from doccc.ir.types import DType
 
-_MOST_FOUND_SIZE = 1 << 30
+_USUAL_ROOM = 1 << 20
+_LARGEST_BOUND = 1 << 30  # past which the range of an index says nothing of use
 
 
 def integer_of(b: Builder, value: Value) -> Value:
@@ -79,33 +79,43 @@ def as_sequence(value: Value) -> Sequence[Value]:
     return value if isinstance(value, tuple | list | range) else (value,)
 
 
-def size_of(b: Builder, value: Value, usual_bound: int | None = None) -> Index:
-    """The length of a new array. Storage is set aside for the largest that it can be.
+def size_of(b: Builder, value: Value) -> Index:
+    return shape_of(b, [value])[0]
 
-    So an argument that decides it is fixed, and a length from the data needs a bound.
+
+def shape_of(b: Builder, value: Value, least_room: int = 0) -> Shape:
+    """Of a new array. Storage is set aside for the largest that it can be.
+
+    So an argument that decides a size is fixed, and a size from the data has a bound. Unless the user gives
+    one, the array has room for as many elements as the largest argument, and at least `_USUAL_ROOM`.
     """
-    value = integer_of(b, value)
-    size, causes = known_index(value), b.causes_of(value)
-    b.assumptions.make_known(
-        c for c in causes if isinstance(c, str) or size is None or upper(size) > _MOST_FOUND_SIZE
-    )
-    if size is None or upper(size) > _MOST_FOUND_SIZE:
-        most = b.graph.given_bound() or usual_bound
-        if most is None:
-            source = "the data decide" if DATA in causes else "nothing bounds"
-            raise InputError(
-                f"{source} the size of this array: give the most that it can be, as in bounds={{'*': 1000}}"
-            )
-        is_allowed = scalar.both(scalar.less_equal(0, _wide(value)), scalar.less_equal(_wide(value), most))
+    values = [integer_of(b, each) for each in as_sequence(value)]
+    sizes = [_bounded_size(b, each) for each in values]
+    if None not in sizes:
+        return tuple(size for size in sizes if size is not None)
+    room = max(_USUAL_ROOM, least_room, b.largest_operand)
+    room //= max(math.prod(upper(size) for size in sizes if size is not None), 1)
+    most = b.graph.given_bound() or max(round(room ** (1 / sizes.count(None))), 1)
+
+    def found(each: Value) -> Index:
+        is_allowed = scalar.both(scalar.less_equal(0, _wide(each)), scalar.less_equal(_wide(each), most))
         b.check(is_allowed, f"a size is negative, or past its bound of {most} (see bounds=)")
-        return b.let(_wide(value), 0, most)
+        return b.let(_wide(each), 0, most)
+
+    return tuple(found(each) if size is None else size for each, size in zip(values, sizes, strict=True))
+
+
+def _bounded_size(b: Builder, value: Value) -> Index | None:
+    size = known_index(value)
+    is_bounded = size is not None and upper(size) <= _LARGEST_BOUND
+    b.assumptions.make_known(
+        cause for cause in b.causes_of(value) if isinstance(cause, str) or not is_bounded
+    )
+    if size is None or not (is_bounded or isinstance(size, int)):
+        return None
     require(upper(size) >= 0, "a size is negative")
     b.require(size, "a size is negative")
     return b.facts.simplified(maximum(size, 0))
-
-
-def shape_of(b: Builder, value: Value) -> Shape:
-    return tuple(size_of(b, size) for size in as_sequence(value))
 
 
 def position_in(b: Builder, value: Value, size: Index) -> Index:
@@ -123,7 +133,8 @@ def position_in(b: Builder, value: Value, size: Index) -> Index:
     if not b.facts.proves(index + size, size - 1 - index):
         name = b.graph.buffer((), DType.I64).name
         b.once(("checked", index, size), lambda: b.add(check_index(name, index, size, b.source)))
-    return index % b.facts.simplified(maximum(size, 1))
+    b.take_for_granted(size - 1)  # An empty axis has no position to point to instead.
+    return index % maximum(size, 1)
 
 
 def step_of(b: Builder, value: Value) -> tuple[int, Index]:

@@ -23,7 +23,7 @@ from doccc.frontend.sizes import require
 from doccc.ir.addressing import dims_in
 from doccc.ir.expr import Buffer, Space
 from doccc.ir.imperative import Body, imperative_program
-from doccc.ir.index import Dim, Symbolic
+from doccc.ir.index import Dim, Symbolic, upper
 from doccc.ir.program import Port, Program, Signature
 from doccc.ir.transform import replace_buffers
 from doccc.ir.types import DType
@@ -86,6 +86,7 @@ def _value_of(b: Builder, given: Value) -> Value:
     if isinstance(given, tuple | list):
         return tuple(_value_of(b, item) for item in given)
     if isinstance(given, Tensor):
+        b.largest_operand = max(b.largest_operand, upper(given.buffer.size))
         dtype = (given.dtype if _is_numpys(given.dtype) else given.dtype.value_type).numpy
         return b.copy(Array.over(Storage(0), dtype, [given.buffer]))
     if isinstance(given, np.ndarray):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from doccc.frontend.numpy import indexing, views
 from doccc.frontend.numpy.builder import Builder
-from doccc.frontend.numpy.integers import fixed_size
+from doccc.frontend.numpy.integers import fixed_integer, fixed_size
 from doccc.frontend.numpy.values import UNKNOWN, Array, Selection, Value, described
 from doccc.frontend.sizes import require
 from doccc.ir.index import Index
@@ -43,7 +43,7 @@ def series_of(b: Builder, value: Value) -> Series:
 
 
 def unrolled_count(b: Builder, series: Series) -> int:
-    count = fixed_size(b, series.count)
+    count = fixed_integer(b, b.integer(series.count), "this loop decides a shape or a list, so its length")
     require(count <= MOST_UNROLLED, f"its {count} steps must be unrolled, and the limit is {MOST_UNROLLED}")
     return count
 

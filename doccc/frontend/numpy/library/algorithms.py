@@ -7,7 +7,7 @@ import numpy as np
 
 from doccc.frontend.numpy.builder import Builder
 from doccc.frontend.numpy.elementwise import truth_of
-from doccc.frontend.numpy.integers import fixed, size_of
+from doccc.frontend.numpy.integers import fixed, shape_of
 from doccc.frontend.numpy.library.registry import helper, intrinsic, stands_for
 from doccc.frontend.numpy.values import Value
 from doccc.frontend.sizes import require
@@ -28,9 +28,9 @@ def known(b: Builder, value: Value) -> Value:
 
 
 @intrinsic
-def bounded(b: Builder, size: Value, most: int) -> Value:
-    """A size from the data, which has this bound unless the user gives another."""
-    return b.integer(size_of(b, size, most))
+def with_room(b: Builder, size: Value, least: int) -> Value:
+    """A size from the data, whose bound is no less than this unless the user gives one."""
+    return b.integer(*shape_of(b, size, least))
 
 
 @helper
@@ -254,9 +254,7 @@ def digitize(x: Any, bins: Any, right: Any = False) -> Any:
 def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
     needs(np.all(x >= 0), "numpy.bincount needs numbers that are not negative")
     length = np.maximum(np.max(x.astype(np.int64), initial=-1) + 1, minlength)
-    counts = np.zeros(
-        bounded(length, max(known(minlength), 1 << 16)), np.int64 if weights is None else np.float64
-    )
+    counts = np.zeros(with_room(length, known(minlength)), np.int64 if weights is None else np.float64)
     np.add.at(counts, x, 1 if weights is None else weights)
     return counts
 

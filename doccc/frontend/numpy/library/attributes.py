@@ -68,6 +68,7 @@ _ATTRIBUTES: dict[str, Callable[[Builder, Value], Value]] = {
     "dtype": lambda b, x: dtype_of(x),
     "itemsize": lambda b, x: dtype_of(x).itemsize,
     "flat": lambda b, x: _flat(b, views.as_array(b, x)),
+    "nbytes": lambda b, x: b.integer(views.as_array(b, x).size * dtype_of(x).itemsize),
     "T": shapes.transpose,
     "mT": lambda b, x: shapes.swapaxes(b, x, -2, -1),
     "real": ufuncs.real,
