@@ -156,4 +156,5 @@ class Body(SimpleNamespace):
 def test_an_objects_arrays_are_read_and_written_where_they_lie():
     body = Body(places=np.zeros(2), speeds=np.ones(2))
     interpreted(lambda each: each.move(0.5), body)
-    assert_same(body.places, np.full(2, 0.5))
+    body.move(0.25)
+    assert_same(body.places, np.full(2, 0.75))

@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -5,6 +8,7 @@ import torch
 
 import doccc
 from doccc.frontend import custom, import_model
+from doccc.frontend.scripts import run_file
 from doccc.ir.interpreter import run
 from doccc.options import ImportOptions
 from tests.numpy_frontend.support import assert_same, uniform
@@ -120,3 +124,16 @@ def test_the_command_takes_a_file_and_never_answers_from_an_earlier_one(cli, tmp
         (tmp_path / "operators.py").write_text("\n".join(lines))
         cli("compile", "m.onnx", "--operators", "operators.py")
         assert_same(doccc.load("m.so")(np.ones(3, np.float32)), np.full(3, factor, np.float32))
+
+
+def test_the_manuals_examples_work(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (Path(__file__).parents[2] / "docs/numpy.md").read_text()
+    Path("examples.py").write_text(
+        "".join(re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
+    )
+    examples = run_file(tmp_path / "examples.py")
+    line = np.linspace(0, 1, 1000) ** 2
+    assert_same(examples.smooth, examples.diffuse.python_function(50, line, line.copy()))
+    assert examples.total == 5.5
+    assert custom.custom_operator("com.example", "Swish") is examples.swish
