@@ -14,10 +14,14 @@ from doccc.backend_cuda.chip import chip_named
 from doccc.backend_cuda.recipes import RECIPES as CUDA_RECIPES
 from doccc.ir import interpreter
 from doccc.ir.program import LoopKind
+from doccc.passes.pipeline import optimize
+from doccc.passes.precision import weights_of
 from doccc.schedule.architecture import Architecture
 from doccc.schedule.scheduler import apply_choices
 from doccc.schedule.selection import Choice
+from tests.frontend.support import imported
 from tests.frontend.torch_support import Function, assert_matches_eager, normal
+from tests.passes.models import Limits
 from tests.support.programs import program_of
 
 EXPERTS, DEPTH, COLUMNS = 6, 256, 40
@@ -119,6 +123,13 @@ def test_a_choice_past_the_stack_is_an_error():
     assert error_of(model(x, torch.tensor([5, 0, -1])), module(x, torch.tensor([5, 0, -1]))) < 1e-6
     with pytest.raises(doccc.InputError, match="out of range"):
         model(x, torch.tensor([0, EXPERTS, 2]))
+
+
+def test_weights_are_quantized_for_the_experts_but_not_for_their_router():
+    router, stack = normal(DEPTH, 16), normal(16, DEPTH, COLUMNS)
+    module = Function(lambda x: torch.bmm(x[:, None], stack[(x @ router).topk(1).indices[:, 0]]))
+    program = optimize(imported(module, (normal(3, DEPTH),)), Limits(), None, weights="int8")
+    assert [weights_of(region) for region in program.regions if region.contraction] == ["fp32", "int8"]
 
 
 SMALL = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
