@@ -12,7 +12,6 @@ from doccc.ir.program import Tile
 from doccc.ir.types import DType
 
 CLUSTER_SUM = "cluster_sum"  # the primitive that adds up the accumulators of a cluster, for split-K
-PREFETCH = "prefetch"  # asks L2 for some bytes from the one that it loads on, and gives no value
 LEFT_FRAGMENTS = "left_fragments"  # and the one that rounds accumulators to another product's left operand
 
 # How many neighbouring columns a lane's accumulators hold: from the tensor cores, and after

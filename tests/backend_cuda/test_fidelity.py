@@ -82,7 +82,7 @@ def test_an_edited_kernel_computes_what_the_interpreter_does(cuda_device, monkey
     plan = original = plan_of(PRODUCT)
     for edit in (FIRST_VALUE, ROW_STRIDE, FIRST_ROW):
         plan = edited(plan, *edit)
-    monkeypatch.setattr(doccc.compiler, "pack_constants", lambda _: plan)
+    monkeypatch.setattr("doccc.schedule.packing.pack_constants", lambda _: plan)
     library = doccc.compile(PRODUCT, target="cuda", arch="sm_90a", precision="tf32", cache=False)
     x = drawn((70, 128))
     (expected,), (unedited,) = run(plan.program, [x]), run(original.program, [x])

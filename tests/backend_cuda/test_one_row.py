@@ -69,14 +69,13 @@ def test_only_the_variants_for_one_row_are_merged(cuda_device):
         assert_agrees(library, layer, x[:rows], 2e-3)
 
 
-def test_quantized_weights_give_the_same_results_merged_and_apart(cuda_device, tmp_path):
+def test_quantized_weights_give_the_same_results_merged_and_apart(cuda_device):
     layer, x = Layer(nn.RMSNorm), torch.randn(1, WIDTH)
-    merged = doccc.compile(layer, (x,), weights="int4", dump=tmp_path, **HOPPER)
+    merged = doccc.compile(layer, (x,), weights="int4", **HOPPER)
     schedule = directed({"match": "*", "max_registers": {"cuda": 255}})
     apart = doccc.compile(layer, (x,), weights="int4", schedule=schedule, **HOPPER)
 
     assert kernel_count(merged) == 3
-    assert any("prefetch_in_pieces" in path.read_text() for path in tmp_path.glob("*.cu"))
     assert not hosts(apart)
     for result, wanted in zip(merged(x), apart(x), strict=True):
         assert error_between(result, wanted) < 1e-6

@@ -15,13 +15,13 @@ from doccc.backend_cuda.emit.shared_arrays import (
     shared_arrays,
 )
 from doccc.backend_cuda.emit.values import IN_FULL, ROLLED, Context
-from doccc.backend_cuda.instructions import FRAGMENT_RUN, PREFETCH
+from doccc.backend_cuda.instructions import FRAGMENT_RUN
 from doccc.backend_cuda.recipes.contraction import operand_row
 from doccc.backend_cuda.recipes.groups import MASKED_SUM
 from doccc.backend_cuda.recipes.limits import tiles_bytes
 from doccc.backend_cuda.schedule import WARPGROUP
 from doccc.codegen.c_text import C_TYPES
-from doccc.codegen.packed import c_start, choices_of, is_packed
+from doccc.codegen.packed import choices_of, is_packed
 from doccc.codegen.primitives import microkernel_call
 from doccc.errors import CompileError
 from doccc.ir.expr import Buffer, Load, Space
@@ -122,10 +122,6 @@ class Statements:
                     self.loop(loop)
                 case Tile() as tile if tile.instruction == MASKED_SUM:
                     self._masked_sum(tile.nest)
-                case Tile() as tile if tile.instruction == PREFETCH:
-                    start = c_start(tile.nest.reads[0], tile.nest, self.context.index)
-                    size = choices_of(tile)["bytes"]
-                    self.context.out.line(f"doccc::packed::prefetch_in_pieces({start}, {size});")
                 case Tile() as tile if tile.nest.primitive:
                     self._primitive(tile)
                 case Tile() as tile if is_packed(tile):

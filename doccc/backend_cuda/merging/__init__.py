@@ -8,7 +8,6 @@ row, and leaves the regions and their other variants as they are.
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.merging.chains import chained
 from doccc.backend_cuda.merging.kernels import Kernel, OneRow
-from doccc.backend_cuda.merging.look_ahead import looking_ahead
 from doccc.backend_cuda.merging.prologues import with_prologues
 from doccc.backend_cuda.merging.side_by_side import side_by_side
 from doccc.ir.control import blocks_in
@@ -25,6 +24,5 @@ def merge_kernels(program: Program, plan: Plan, chip: Chip) -> Plan:
     for block in blocks_in(program.steps):
         kernels = list(map(one_row.kernel, block.regions))
         kernels = side_by_side(chained(kernels, one_row.temporaries), chip)
-        kernels = looking_ahead(with_prologues(kernels, one_row.temporaries))
-        merged += (kernel for kernel in kernels if kernel.is_new)
+        merged += (kernel for kernel in with_prologues(kernels, one_row.temporaries) if kernel.guests)
     return one_row.plan_with(merged) if merged else plan

@@ -40,7 +40,6 @@ class Kernel:
     loop: Loop | None = None
     packing: tuple[Stmt, ...] = ()
     guests: tuple[int, ...] = ()
-    is_new: bool = False  # whether it differs from the plan's
 
     @property
     def positions(self) -> frozenset[int]:
@@ -61,7 +60,6 @@ class Kernel:
             loop=loop,
             packing=self.packing + guest.packing,
             guests=(*self.guests, guest.position, *guest.guests),
-            is_new=True,
         )
 
 

@@ -39,7 +39,7 @@ _FEWEST_WARPS = 4
 _MOST_RESIDENT = 16  # blocks, on any GPU
 _FEWEST_UNITS = 2  # of one warp
 _WARPS_TO_FILL = 24  # one multiprocessor; twice as many for one row, whose warps have less to do
-MOST_PREFETCHED_BYTES = 24 << 20  # about half of an H100's L2
+_MOST_PREFETCHED_BYTES = 24 << 20  # about half of an H100's L2
 _MOST_PREFETCHING_TILES = 4  # of rows. Among more, most find their weights in L2 anyway.
 _PRELOAD_REGISTERS = 8
 # How many bfloat16 parts give a row's element the accuracy of the type that it is multiplied in.
@@ -97,7 +97,7 @@ class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
         most = min(_MOST_WARPS // panels, _most_split(problem))
         split = power_of_two_within(min(max(to_fill, _FEWEST_WARPS // panels), most))
 
-        fits_cache = packed.codes.buffer.most_bytes <= MOST_PREFETCHED_BYTES
+        fits_cache = packed.codes.buffer.most_bytes <= _MOST_PREFETCHED_BYTES
         prefetch = chip.is_hopper and fits_cache and problem.row_count <= _MOST_PREFETCHING_TILES * rows
         whole = cls(rows, panels, split, prefetch, quick=is_quick(problem.region))
         for slices in _SLICES[:0:-1]:
