@@ -211,7 +211,8 @@ def _of_region(entry: _Entry) -> Iterator[Remark]:
     nodes = entry.nodes
     if len(nodes) > 1:
         names = node_list([repr(node) for node in nodes])
-        yield Remark("passed", "fuse", f"fused {len(nodes)} nodes into one {entry.kind.value}: {names}", None)
+        kind = "kernel of loops" if entry.region.loops else entry.kind.value
+        yield Remark("passed", "fuse", f"fused {len(nodes)} nodes into one {kind}: {names}", None)
     is_copy = all(isinstance(nest.value, Load) and not nest.combiner for nest in entry.region.nests)
     if is_copy and not entry.region.loops:
         size = sum(buffer.most_bytes for buffer in entry.region.outputs)
