@@ -46,7 +46,8 @@ def without_hidden_values(tile: AttentionTile, softmax: OnlineSoftmax, accumulat
     probe = replace(define("probe", (row,), accumulator[at], over=(column,), combiner=Op.ADD), guard=inside)
     # Where the weights themselves have a NaN, the results must have one.
     is_spoiled = where(_is_number(result_of(probe)), zero, where(_is_number(softmax.total[row]), one, zero))
-    flag = define("is_spoiled", (), is_spoiled, over=(row,), combiner=Op.MAX)
+    # A sum, because it is zero for a GPU's thread whose rows all lie past the last query.
+    flag = define("is_spoiled", (), is_spoiled, over=(row,), combiner=Op.ADD)
 
     step = Axis("lone_key", maximum(tile.keys.last - tile.keys.first + 1, 0))
     key = Span(tile.attention.values.depth, tile.keys.first + step)

@@ -101,6 +101,7 @@ def emit_reduction(context: Context, nest: Nest) -> None:
         return
     if any(map(context.layout.is_row, nest.over)):
         # A flag. Each thread combines only its own rows, and skips what those do not need.
+        assert not identity(nest.combiner, nest.value.dtype), "a thread with no rows must find its flag clear"
         out.line(f"{target} = {neutral};")
         with each_row(context, nest), each_vector(context, [nest]) as (_, lane):
             _accumulate(context, nest, lane, target, is_masked=bool(nest.guard))
