@@ -63,6 +63,7 @@ _LARGEST_ACCUMULATOR = 128  # registers of a thread
 _SHAPES = ((1, 1), (2, 1), (3, 1), (1, 2), (2, 2))  # groups and slabs
 _SPLITS = (1, 2, 3, 4, 5, 6, 8)
 _FEWEST_RESULTS = 32 * 32  # of one product with a transposed factor
+_MANY_TURNS = 8  # tiles for each block
 _CLUSTER_VECTOR = 4  # sums that one instruction sends to another block
 
 
@@ -184,6 +185,8 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
             reserved = ROOM_FOR_BARRIERS + cluster_slot_bytes(rows, columns, split)
             room = chip.shared_bytes_for(resident) - reserved
             turns = 1 if split > 1 else ceil_div(gemm.tiles(rows, columns), chip.multiprocessors * resident)
+            if operands.dtype.size == 1 and turns >= _MANY_TURNS and resident > 3:
+                continue  # Four such blocks end far apart, and the last ones leave the chip half idle.
             steps = gemm.steps // split * turns
             stages = min(room // ((rows + columns) * gemm.step_bytes), steps, MOST_STAGES)
             lanes = whole_vector if split == 1 else math.gcd(vector, 4, columns // (2 * owners(split)))
