@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -60,6 +61,6 @@ def test_the_manuals_make_commands_run_programs_that_exist():
     commands = re.findall(r"`(make -C models .*?)`", manual)
     assert commands
     for command in commands:
-        recipe = subprocess.check_output([*command.split(), "-ns", "PYTHON=python"], cwd=ROOT, text=True)
+        recipe = subprocess.check_output([*shlex.split(command), "-ns", "PYTHON=python"], cwd=ROOT, text=True)
         program = re.search(r"-m models (\S+)", recipe)[1]
         assert callable(importlib.import_module(f"models.{program}").main)
