@@ -53,6 +53,21 @@ def test_few_rows_are_packed_in_place_of_weights_that_are_inputs():
     assert not cases.errors_over(2e-6, library)
 
 
+def test_few_rows_read_a_large_factor_where_it_lies():
+    cases = SideBySide(
+        {
+            "with tails": (lambda x, w, b: (x @ w + b).relu(), (7, 1001), (1001, 1056), (1056,)),
+            "batched": (torch.matmul, (2, 3, 1030), (2, 1030, 1024)),
+            "deep": (torch.matmul, (4, 16390), (16390, 512)),
+        }
+    )
+    library = doccc.compile(cases, cases.inputs)
+
+    assert recipes_of(library) == ["panels"] * 3
+    assert library.report["workspace_bytes"] < 1 << 20
+    assert not cases.errors_over(2e-6, library)
+
+
 def test_a_wide_product_is_reduced_within_its_tiles(target, monkeypatch):
     monkeypatch.setattr(tile_reductions, "_FEWEST_RESULTS", 1)
     weights = torch.randn(24, 384).half().float()

@@ -10,6 +10,7 @@ from doccc.backend_cpu.recipes.blocks import can_reread_weights
 from doccc.backend_cpu.recipes.operands import (
     Operand,
     in_steps,
+    is_streamed,
     lies_as_panels,
     packed,
     plain_left,
@@ -27,7 +28,7 @@ from doccc.backend_cpu.recipes.tile_model import (
 from doccc.backend_cpu.recipes.transposes import with_transposes
 from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import const
-from doccc.ir.index import Axis, Index, substitute, upper
+from doccc.ir.index import Axis, Index, ceil_div, substitute, upper
 from doccc.ir.kinds import Contraction, is_constant
 from doccc.ir.nests import Nest
 from doccc.ir.products import multiplied
@@ -42,6 +43,7 @@ from doccc.schedule.tiling import Span, grid, mapping_of, tile_count, tiled, til
 
 _LARGEST_TILE_BYTES = 16 << 20
 _LONGEST_DEPTH = 1 << 20
+_STREAMED_DEPTH, _STREAMED_COLUMNS = 256, 128
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,22 @@ class Panels(Tiling, Schedule[GemmProblem]):
         contraction = problem.contraction
         if upper(volume(contraction.rows)) <= 2 and not is_constant(contraction.right):
             return None  # packing would cost more than the product
-        return cls(**vars(best_tiling(problem.gemm)[1]))
+        return cls._streaming(problem) or cls(**vars(best_tiling(problem.gemm)[1]))
+
+    @classmethod
+    def _streaming(cls, problem: GemmProblem) -> Self | None:
+        """A tile for a right factor that is read where it lies. It takes all the rows."""
+        contraction, microkernel = problem.contraction, problem.microkernel
+        if problem.region.row_axes or not is_streamed(contraction):
+            return None
+        for block in microkernel.blocks:
+            width, rows = block.vectors * microkernel.lanes, upper(volume(contraction.rows))
+            if block.vectors > 1 and lies_as_panels(contraction, width, microkernel):
+                panels = min(
+                    ceil_div(_STREAMED_COLUMNS, width), upper(tile_count(contraction.columns, width))
+                )
+                return cls(block.rows, block.vectors, rows, panels, _STREAMED_DEPTH, rows_outer=True)
+        return None
 
     @classmethod
     def candidates(cls, problem: GemmProblem) -> list[Self]:

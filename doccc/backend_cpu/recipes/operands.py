@@ -26,6 +26,8 @@ from doccc.schedule.windows import find_windows
 
 _LINE_BYTES = 64
 _SHORT_ROW_BYTES = 256
+_FEW_ROWS = 16
+_LARGE_FACTOR = 1 << 20  # elements
 _FEWEST_COLUMNS_TO_TURN, _LEAST_DEPTH_TO_TURN = 128, 64
 
 
@@ -116,13 +118,20 @@ def in_steps(
     return left, guarded(right, exists, 0), [*depth[:-1], packs]
 
 
+def is_streamed(contraction: Contraction) -> bool:
+    """Whether a large right factor meets so few rows that packing it would take longer than the product."""
+    size = upper(volume((*contraction.depth, *contraction.columns)))
+    return upper(volume(contraction.rows)) <= _FEW_ROWS and size >= _LARGE_FACTOR
+
+
 def lies_as_panels(contraction: Contraction, width: int, microkernel: Microkernel) -> bool:
-    """Whether a right factor in memory has whole panels, in rows so short that packing would gain nothing."""
+    """Whether a right factor in memory has whole panels, and packing them would gain nothing."""
     right, (column, *others) = contraction.right, contraction.columns
     if not isinstance(right, Load) or right.guard or is_constant(right) or microkernel.pack or others:
         return False
     pitch = stride(right.address, contraction.depth[-1])
-    is_dense = pitch == column.extent and upper(pitch) * right.buffer.dtype.size <= _SHORT_ROW_BYTES
+    is_short = upper(column.extent) * right.buffer.dtype.size <= _SHORT_ROW_BYTES
+    is_dense = pitch == column.extent and (is_short or is_streamed(contraction))
     has_panels = stride(right.address, column) == 1 and is_multiple(column.extent, width)
     return is_dense and has_panels and right.buffer.dtype is microkernel.right
 

@@ -6,6 +6,7 @@ from typing import Self
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.recipes.blocks import Blocks
 from doccc.backend_cpu.recipes.contraction import Panels
+from doccc.backend_cpu.recipes.operands import is_streamed
 from doccc.ir.addressing import volume
 from doccc.ir.index import ceil_div, upper
 from doccc.ir.kinds import is_constant
@@ -16,6 +17,7 @@ _SHALLOWEST = 1 << 14
 _MOST_RESULTS = 128 * 128
 _SHORTEST_PART = 512
 _MOST_PARTS = 256
+_MANY_COLUMNS = 512
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class CpuSplitK(SplitK):
         depth, results = upper(volume(found.depth)), upper(volume(found.nest.axes))
         if depth < _SHALLOWEST or results > _MOST_RESULTS or is_constant(found.right) or not found.rows:
             return None
+        if is_streamed(found) and upper(volume(found.columns)) >= _MANY_COLUMNS:
+            return None  # Threads share its columns, and read it where it lies.
         return cls(max(ceil_div(depth, _MOST_PARTS), _SHORTEST_PART))
 
     @classmethod
