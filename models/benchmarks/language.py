@@ -11,12 +11,13 @@ import transformers
 
 import doccc
 from doccc.cores import usable_cores
-from models.harness import llama_peer, tables
+from models.harness import tables
 from models.harness.decoders import Compiled, Decoder, divergence, tokens_per_second
 from models.zoo.texts import TEXTS
 
 FOLDER = Path(__file__).parents[1] / "build" / "language"
 CONTEXT, PROMPT, DECODED = 4096, 512, 64
+WEIGHTS = ("int8", "int4")
 STEPS = ("build", "divergence", "speed")
 STRIDES = (1, 4)  # the tokens in a call, so that the kernels for decoding and for prompts are both judged
 
@@ -28,6 +29,8 @@ def files_of(checkpoint: str, weights: str) -> tuple[Path, Path]:
 
 
 def contenders(checkpoint: str, weights: str, threads: int) -> list[Decoder]:
+    from models.harness import llama_peer  # which needs the extra llama-peer
+
     library, peer = files_of(checkpoint, weights)
     return [Compiled(doccc.load(library, threads=threads)), llama_peer.LlamaCpp(peer, CONTEXT, threads)]
 
@@ -37,6 +40,8 @@ def float_model(checkpoint: str) -> Any:
 
 
 def build(checkpoint: str, kinds: Sequence[str]) -> None:
+    from models.harness import llama_peer
+
     FOLDER.mkdir(parents=True, exist_ok=True)
     model = float_model(checkpoint)
     for weights in kinds:
@@ -77,7 +82,7 @@ def print_speeds(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--checkpoint", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--weights", nargs="+", choices=llama_peer.FORMATS, default=list(llama_peer.FORMATS))
+    parser.add_argument("--weights", nargs="+", choices=WEIGHTS, default=WEIGHTS)
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
     parser.add_argument("--cached", nargs="+", type=int, default=[0, 2048])
     parser.add_argument("--threads", type=int, default=usable_cores())
