@@ -38,7 +38,8 @@ from doccc.runtime.model import load
 from doccc.samples import blamed_on, digest_of, fitted
 from doccc.schedule.packed_tables import pack_tables
 from doccc.schedule.packing import Packer
-from doccc.schedule.scheduler import Plan, schedule
+from doccc.schedule.plan import Plan
+from doccc.schedule.scheduler import schedule
 from doccc.schedule.shared_weights import packed_alike
 from doccc.schedule.tied_tables import tie_tables
 from doccc.tuner.budget import shares_of

@@ -33,8 +33,8 @@ from doccc.ir.types import DType
 from doccc.options import Options
 from doccc.passes.precision import MULTIPLY
 from doccc.schedule.architecture import Architecture
+from doccc.schedule.plan import Plan
 from doccc.schedule.recipe import Schedule
-from doccc.schedule.scheduler import Plan
 
 INCLUDE = Path(__file__).parent / "include"
 RECIPES: tuple[type[Schedule[Any]], ...] = (

@@ -25,7 +25,7 @@ from doccc.options import Options
 from doccc.passes.precision import MULTIPLY
 from doccc.runtime.gpu import list_gpus
 from doccc.schedule.architecture import Architecture
-from doccc.schedule.scheduler import Plan
+from doccc.schedule.plan import Plan
 
 _WITHOUT_A_GPU = ("sm_90a", "sm_80")
 # nvcc takes about as long to start as to build one kernel, so a unit holds several.

@@ -14,7 +14,7 @@ from doccc.ir.program import Remark
 from doccc.ir.types import DType
 from doccc.passes.fusion import FusionLimits
 from doccc.schedule.architecture import Architecture
-from doccc.schedule.scheduler import Plan
+from doccc.schedule.plan import Plan
 
 Compile = Callable[[Sequence[Unit]], list[Built]]
 """Builds units in parallel, through the cache."""

@@ -13,8 +13,8 @@ from doccc.ir.index import Dim, Index
 from doccc.ir.printer import region_text
 from doccc.ir.program import Loop, Region, Stmt
 from doccc.ir.transform import anonymous, flatten_accesses, indices_of
+from doccc.schedule.plan import Plan
 from doccc.schedule.recipe import Schedule
-from doccc.schedule.scheduler import Plan
 
 
 @dataclass(frozen=True)

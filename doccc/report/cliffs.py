@@ -12,7 +12,7 @@ from doccc.ir.addressing import volume
 from doccc.ir.index import upper
 from doccc.ir.kinds import Contraction, Kind
 from doccc.ir.program import Region, Remark
-from doccc.schedule.scheduler import Variant
+from doccc.schedule.plan import Variant
 
 _SMALLEST_TILE = 8  # rows and columns. With fewer, a product is bound by memory under any recipe.
 _IDLE_CORES, _IDLE_MULTIPROCESSORS = 2, 8  # how many times as many the chip has as a kernel uses

@@ -11,7 +11,7 @@ from doccc.ir.printer import program_text
 from doccc.ir.program import Program
 from doccc.ir.verifier import verify
 from doccc.options import Progress
-from doccc.schedule.scheduler import Plan
+from doccc.schedule.plan import Plan
 
 
 class Dump:

@@ -27,7 +27,7 @@ from doccc.report.text import node_list
 from doccc.runtime.formulas import value_of
 from doccc.schedule.legality import Illegal
 from doccc.schedule.packed_weights import PackedProblem
-from doccc.schedule.scheduler import Plan, Variant
+from doccc.schedule.plan import Plan, Variant
 
 REPORT_VERSION = 1
 

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic
+from typing import Any, Generic
 
 from doccc.ir.kinds import Attention, Contraction
 from doccc.ir.program import Program, Region
+from doccc.schedule.plan import Plan
 from doccc.schedule.problems import Chip
 from doccc.schedule.recipe import Schedule, matches
-
-if TYPE_CHECKING:
-    from doccc.schedule.scheduler import Plan
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class Architecture(Generic[Chip]):
     launch_cost: int = 1 << 13  # the elements at which a map makes one test while a launch starts
     other_chips: Sequence[Chip] = ()  # those of the library's other architectures, which get the same regions
     # The last step of scheduling. It is given the canonical program, its plan and the chip.
-    merge_kernels: Callable[[Program, "Plan", Chip], "Plan"] | None = None
+    merge_kernels: Callable[[Program, Plan, Chip], Plan] | None = None
 
     @property
     def skips_unread(self) -> bool:

@@ -15,7 +15,7 @@ from doccc.ir.nests import Nest
 from doccc.ir.program import Region, Stmt
 from doccc.ir.transform import replace_buffers_in
 from doccc.ir.types import Array
-from doccc.schedule.scheduler import Plan
+from doccc.schedule.plan import Plan
 
 _MOST_HELD_BYTES = 1 << 26
 

@@ -1,17 +1,17 @@
 """Schedules all regions of a program in one step."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache
 from types import MappingProxyType
 from typing import Any
 
 from doccc.directives.matching import NO_DIRECTIVES, Directives
-from doccc.ir.buckets import ShapeBucket
 from doccc.ir.expr import Buffer
 from doccc.ir.program import Loop, Program, Region, Stmt
 from doccc.ir.transform import Names, anonymous, replace_buffers_in
 from doccc.schedule.architecture import Architecture
+from doccc.schedule.plan import Plan, Variant
 from doccc.schedule.recipe import Schedule
 from doccc.schedule.selection import Choice, Selector, TunedSchedule
 
@@ -19,32 +19,6 @@ TunedSchedules = Mapping[tuple[str, int], Sequence[TunedSchedule]]
 """Legal schedules to take in place of defaults, by architecture and by the region's position."""
 
 NOT_TUNED: TunedSchedules = MappingProxyType({})
-
-
-@dataclass(frozen=True)
-class Variant:
-    """A region's schedule at some sizes, and how many of the region's parallel loops are its own.
-
-    It has none if it was `merged_into` the kernel of the region at that position. A merged kernel may pass a
-    region's result on without storing it.
-    """
-
-    schedule: Schedule[Any]
-    source: str
-    sizes: ShapeBucket
-    loops: int
-    evidence: Mapping[str, object]
-    merged_into: int | None = field(default=None, kw_only=True)
-    is_stored: bool = field(default=True, kw_only=True)
-
-
-@dataclass(frozen=True)
-class Plan:
-    """A program scheduled for one architecture. At any sizes, exactly one of a region's variants runs."""
-
-    arch: str
-    program: Program
-    variants: tuple[tuple[Variant, ...], ...]
 
 
 def schedule(

@@ -18,7 +18,7 @@ from doccc.ir.program import Program, Region, tiles_in
 from doccc.ir.transform import Names, axes_for, define, map_nests
 from doccc.ir.traversal import rewrite
 from doccc.ir.types import Array, DType
-from doccc.schedule.scheduler import Plan
+from doccc.schedule.plan import Plan
 
 # A row that lies in panels is slower to read, so a small table keeps its own copy.
 _SMALLEST_BYTES = 1 << 20

@@ -16,7 +16,8 @@ from doccc.ir.program import Region
 from doccc.options import Options, TargetName
 from doccc.runtime.metadata import MAIN
 from doccc.schedule.packing import pack_constants
-from doccc.schedule.scheduler import Plan, apply_choices
+from doccc.schedule.plan import Plan
+from doccc.schedule.scheduler import apply_choices
 from doccc.schedule.selection import Choice
 from doccc.tuner.messages import Part, Record
 from doccc.tuner.proxy_benchmark import Instance, apart, benchmark_points, instance_program, joined_program

@@ -12,7 +12,7 @@ from doccc.backend_cuda.merging.prologues import with_prologues
 from doccc.backend_cuda.merging.side_by_side import side_by_side
 from doccc.ir.control import blocks_in
 from doccc.ir.program import Program
-from doccc.schedule.scheduler import Plan
+from doccc.schedule.plan import Plan
 
 
 def merge_kernels(program: Program, plan: Plan, chip: Chip) -> Plan:

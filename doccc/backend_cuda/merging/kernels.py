@@ -18,8 +18,9 @@ from doccc.ir.index import Dim, upper
 from doccc.ir.nests import Nest
 from doccc.ir.program import Loop, Program, Region, Stmt, nests_in
 from doccc.ir.transform import Names, anonymous, at_sizes, replace_buffers_in
+from doccc.schedule.plan import Plan, Variant
 from doccc.schedule.recipe import Schedule, matches
-from doccc.schedule.scheduler import Plan, Variant, with_own_buffers
+from doccc.schedule.scheduler import with_own_buffers
 
 Temporaries = Mapping[str, frozenset[int]]
 """The buffers that need not exist in memory, each with the positions of the regions that read it."""
