@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
-from doccc.dispatch.keys import key_of
 from doccc.errors import InputError
 from doccc.runtime.forks import Locking
 from doccc.wrapped import with_source
@@ -58,33 +57,34 @@ class Jitted(Locking, Generic[P, R]):
         super().__init__()
         self.python_function, self._options = with_source(function), options
         functools.update_wrapper(self, self.python_function, updated=())
-        self._specializations: dict[Hashable, tuple[Specialization, ...]] = {}
-        self._loaded: list[tuple[Hashable, Specialization]] = []
+        self._newest_first: tuple[Specialization, ...] = ()
+        self._last_used: Specialization | None = None
 
     @property
     def models(self) -> tuple[Model, ...]:
         """The libraries that it has loaded, the oldest first."""
-        return tuple(specialization.model for _, specialization in self._loaded)
+        return tuple(specialization.model for specialization in reversed(self._newest_first))
 
     def __call__(self, /, *arguments: P.args, **keywords: P.kwargs) -> R:
-        leaves: list[Any] = []
-        key = key_of((arguments, keywords) if keywords else arguments, leaves), bool(keywords)
-        for specialization in self._specializations.get(key, ()):
-            if (result := specialization.call(leaves)) is not NotImplemented:
-                return result  # type: ignore[no-any-return]
-        return self._compile_and_call(key, leaves, arguments, keywords)  # type: ignore[no-any-return]
+        last = self._last_used
+        if last is None or (result := last.call(arguments, keywords)) is NotImplemented:
+            result = self._call_another(arguments, keywords, last)
+        return result  # type: ignore[no-any-return]
 
-    def _compile_and_call(self, key: Hashable, leaves: list[Any], arguments: Any, keywords: Any) -> Any:
+    def _call_another(self, arguments: Any, keywords: Any, tried: Specialization | None) -> Any:
+        for other in self._newest_first:
+            if other is not tried and (result := other.call(arguments, keywords)) is not NotImplemented:
+                self._last_used = other
+                return result
+        return self._compile(arguments, keywords).call(arguments, keywords, is_checked=False)
+
+    def _compile(self, arguments: Any, keywords: Any) -> Specialization:
         from doccc.dispatch.specialization import specialize
 
         with self._lock:
-            specialization = specialize(self.python_function, arguments, keywords, leaves, self._options)
-            self._loaded = [*self._loaded[1 - _MOST_SPECIALIZATIONS :], (key, specialization)]
-            newest_first: dict[Hashable, tuple[Specialization, ...]] = {}
-            for own, each in self._loaded:
-                newest_first[own] = (each, *newest_first.get(own, ()))
-            self._specializations = newest_first
-        return specialization.call(leaves, is_checked=False)
+            self._last_used = built = specialize(self.python_function, arguments, keywords, self._options)
+            self._newest_first = (built, *self._newest_first)[:_MOST_SPECIALIZATIONS]
+        return built
 
     def __get__(self, owner: object, kind: type | None = None) -> Any:
         return self if owner is None else MethodType(self, owner)

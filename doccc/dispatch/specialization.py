@@ -7,22 +7,22 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import starmap
-from types import FunctionType, SimpleNamespace
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from doccc.api import checked_bounds, compile
-from doccc.dispatch.keys import key_of
+from doccc.dispatch import marshalling
+from doccc.dispatch.matching import Matcher
 from doccc.errors import InputError
 from doccc.frontend.numpy.importer import Traced, layout_of, trace
 from doccc.frontend.numpy.inputs import ArrayPort, Layout, Leaf, overlapping
-from doccc.frontend.numpy.results import Argument, Choice, Output
-from doccc.frontend.numpy.surroundings import is_array, rebuilt
-from doccc.frontend.numpy.values import are_same, dtype_of
+from doccc.frontend.numpy.results import Choice, Output
+from doccc.frontend.numpy.surroundings import is_array
 from doccc.frontend.numpy.values import leaves as leaves_in
 from doccc.ir.transform import may_fault
 from doccc.options import ImportOptions
@@ -31,20 +31,9 @@ from doccc.runtime.library import Context, Function, ffi
 from doccc.runtime.model import Model
 from doccc.runtime.session import locate
 
-Assembler = Callable[[Sequence[Any], Sequence[Any]], Any]
-"""Makes a function's result from the leaves and the outputs."""
-
-_FIRST_FIELDS = ffi.cast("uintptr_t *", object.__basicsize__)  # of all objects, by their addresses in words
-
 
 class IndexOutOfRangeError(InputError, IndexError):
     """It is also the error that NumPy would raise."""
-
-
-def _host_address(array: Any) -> int:
-    """What `PyArray_DATA` reads: the first field of an array. `array.ctypes.data` is far slower."""
-    address: int = _FIRST_FIELDS[id(array) // 8]
-    return address
 
 
 @lru_cache(maxsize=256)
@@ -53,77 +42,53 @@ def _dims_array(*values: int) -> Any:
 
 
 def specialize(
-    function: FunctionType,
-    arguments: Sequence[Any],
-    keywords: Mapping[str, Any],
-    leaves: list[Any],
-    options: dict[str, Any],
+    function: FunctionType, arguments: Sequence[Any], keywords: Mapping[str, Any], options: dict[str, Any]
 ) -> Specialization:
     traced = trace(function, arguments, keywords, ImportOptions(bounds=checked_bounds(options.get("bounds"))))
-    leaves = [*leaves, *(getter() for getter in traced.getters)]
-    framework, device = locate([leaf for leaf in leaves if not isinstance(leaf, np.generic)])
+    matcher = Matcher(traced, arguments, keywords)
+    framework, device = locate([leaf for leaf in matcher.leaves if not isinstance(leaf, np.generic)])
     options = {"target": "cpu" if device == HOST else "cuda", **options}
     if device != HOST and options["target"] == "cpu":
         raise InputError(f"{function.__name__} is compiled for the CPU, but was given arrays on a GPU")
     model = compile(traced.program, **options)
     if isinstance(framework, GpuFramework) and device != HOST:
-        return GpuSpecialization(traced, model, leaves, framework, device)
-    return Specialization(traced, model, leaves)
+        return GpuSpecialization(traced, model, matcher, framework, device)
+    return Specialization(traced, model, matcher)
 
 
 class Specialization:
     """For arrays in the host's memory, which a library for a GPU copies there and back."""
 
-    _address: Callable[[Any], int] = staticmethod(_host_address)
+    _addressing: marshalling.Addressing = staticmethod(marshalling.on_host)
     _empty: Any = staticmethod(np.empty)
 
-    def __init__(self, traced: Traced, model: Model, leaves: Sequence[Any]) -> None:
-        self.model = model
-        self._contexts = model._instance.bind(leaves)
+    def __init__(self, traced: Traced, model: Model, matcher: Matcher) -> None:
+        self.model, self._match = model, matcher.match
+        self._contexts = model._instance.bind(matcher.leaves)
         self._function = Function(self._contexts.library, self._contexts.library.signature)
         inputs = traced.inputs
         self._names = [leaf.name for leaf in traced.leaves]
-        self._guards, self._getters = traced.guards, traced.getters
-        self._found_key = key_of(leaves[len(leaves) - len(traced.getters) :], [])
-        self._ranges = [(leaf, low, high) for leaf, (low, high) in inputs.ranges.items()]
-        self._fixed = [(leaf, leaves[leaf]) for leaf in traced.fixed]
         self._dims = list(inputs.dims)
         self._written = sorted(inputs.written)
-
-        arrays = [port for port in inputs.bindings if isinstance(port, ArrayPort)]
-        self._groups = [port for port in arrays if len(port.leaves) > 1]
-        self._numbers = [port.leaf for port in inputs.bindings if not isinstance(port, ArrayPort)]
-        self._record = np.dtype([(str(leaf), dtype_of(leaves[leaf])) for leaf in self._numbers], align=True)
-        offsets = {int(name): field[1] for name, field in (self._record.fields or {}).items()}
-        # The numbers lie in one record, which follows the leaves.
-        self._sources = [
-            (port.leaves[0], port.offset) if isinstance(port, ArrayPort) else (-1, offsets[port.leaf])
-            for port in inputs.bindings
-        ]
+        self._groups = [p for p in inputs.bindings if isinstance(p, ArrayPort) and len(p.leaves) > 1]
+        self._numbers = marshalling.Numbers(inputs.bindings, matcher.leaves)
 
         outputs = sorted(set(_outputs_in(traced.result)), key=lambda output: output.position)
         ports = traced.program.signature.outputs
         self._dtypes = [output.dtype for output in outputs]
         self._are_sizes_fixed = all(isinstance(size, int) for port in ports for size in port.shape)
         self._outputs = self._described([port.shape for port in ports])
-        self._assemble = self._assembler(traced.result)
+        self._addresses = marshalling.addresser(inputs.bindings, self._numbers, len(ports), self._addressing)
+        self._assemble = marshalling.assembler(traced.result)
 
-    def call(self, leaves: list[Any], is_checked: bool = True) -> Any:
+    def call(self, arguments: Sequence[Any], keywords: Mapping[str, Any], is_checked: bool = True) -> Any:
         """The function's result, or `NotImplemented` if this library does not serve the call."""
         try:
-            if is_checked and not self._is_current(leaves):
-                return NotImplemented
-            if self._getters:
-                found = [getter() for getter in self._getters]
-                if key_of(found, []) != self._found_key:
-                    return NotImplemented
-                leaves = leaves + found
+            leaves = self._match(arguments, keywords, is_checked)
         except (LookupError, AttributeError, TypeError, ValueError):  # A name that it was built with is gone.
             return NotImplemented
-        for port in self._groups:
-            addresses = [self._address(leaves[leaf]) for leaf in port.leaves]
-            if tuple(address - addresses[0] for address in addresses) != port.distances:
-                return NotImplemented
+        if leaves is None or (self._groups and not self._lie_as_traced(leaves)):
+            return NotImplemented
         try:
             return self._run(leaves)
         except InputError as error:
@@ -133,35 +98,29 @@ class Specialization:
                 raise IndexOutOfRangeError(*error.args) from None
             raise
 
-    def _is_current(self, leaves: list[Any]) -> bool:
-        for guard in self._guards:
-            if not guard():
-                return False
-        for leaf, low, high in self._ranges:
-            if not low <= leaves[leaf] <= high:
-                return False
-        for leaf, value in self._fixed:
-            if not (are_same(leaves[leaf], value) if isinstance(value, float) else leaves[leaf] == value):
+    def _lie_as_traced(self, leaves: Sequence[Any]) -> bool:
+        """Whether the arrays that share a port are still as far apart."""
+        for port in self._groups:
+            addresses = [_address_of(leaves[leaf]) for leaf in port.leaves]
+            if tuple(address - addresses[0] for address in addresses) != port.distances:
                 return False
         return True
 
-    def _run(self, leaves: list[Any]) -> Any:
+    def _run(self, leaves: Sequence[Any]) -> Any:
         for leaf in self._written:
             if not leaves[leaf].flags.writeable:
                 raise InputError(f"the function writes to {self._names[leaf]!r}, which is read-only")
-        if self._numbers:
-            leaves = [*leaves, np.array(tuple(map(leaves.__getitem__, self._numbers)), self._record)]
-        return self._assemble(leaves, self._launch(leaves, 0, True))
+        numbers = self._numbers.packed(leaves)
+        return self._assemble(leaves, self._launch(leaves, id(numbers) + marshalling.BYTES_OFFSET, 0, True))
 
-    def _launch(self, leaves: list[Any], stream: int, is_on_host: bool) -> list[Any]:
-        address = self._address
-        sources = [address(leaves[leaf]) + offset for leaf, offset in self._sources]
+    def _launch(self, leaves: Sequence[Any], numbers: int, stream: int, is_on_host: bool) -> list[Any]:
         dims = _dims_array(*map(leaves.__getitem__, self._dims)) if self._dims else ffi.NULL
         wanted = self._outputs if self._are_sizes_fixed else self._room(dims)
-        outputs = list(starmap(self._empty, wanted))
+        outputs = list(starmap(self._empty, wanted)) if wanted else []
+        sources, targets = self._addresses(leaves, numbers, outputs)
         context = self._contexts.take()
         try:
-            context.run(sources, list(map(address, outputs)), dims, stream, is_on_host)
+            context.run(sources, targets, dims, stream, is_on_host)
             if not is_on_host:
                 self._finish(context)
             return outputs if self._are_sizes_fixed else self._filled_parts(outputs, context)
@@ -187,43 +146,22 @@ class Specialization:
             for x, (shape, _) in found
         ]
 
-    def _has_other_overlaps(self, leaves: list[Any]) -> bool:
+    def _has_other_overlaps(self, leaves: Sequence[Any]) -> bool:
         described = [Leaf("", layout_of("", x) if is_array(x) else x) for x in leaves]
         groups = [set(port.leaves) for port in self._groups]
         return any(group not in groups for group in overlapping(described, set(self._written)))
-
-    def _assembler(self, result: Any) -> Assembler:
-        if isinstance(result, tuple | list | dict):
-            parts = [
-                self._assembler(part) for part in (result.values() if isinstance(result, dict) else result)
-            ]
-            return lambda leaves, outputs: rebuilt(result, [part(leaves, outputs) for part in parts])
-        match result:
-            case Output(position, is_python=True):
-                return lambda leaves, outputs: outputs[position].item()
-            case Output(position, is_number=True):
-                return lambda leaves, outputs: outputs[position][()]
-            case Output(position):
-                return lambda leaves, outputs: outputs[position]
-            case Argument(leaf, None):
-                return lambda leaves, outputs: leaves[leaf]
-            case Argument(leaf, view):
-                return lambda leaves, outputs: view_of(leaves[leaf], *view)  # type: ignore[misc]
-            case Choice(which, options):
-                each = [self._assembler(option) for option in options]
-                return lambda leaves, outputs: each[outputs[which.position].item()](leaves, outputs)
-        return lambda leaves, outputs: result
 
 
 class GpuSpecialization(Specialization):
     """For CuPy's arrays. A call runs on CuPy's current stream, and waits only if it could meet a fault."""
 
-    _address = staticmethod(lambda array: array.data.ptr)
+    _addressing = staticmethod(marshalling.on_gpu)
 
     def __init__(
-        self, traced: Traced, model: Model, leaves: Sequence[Any], framework: GpuFramework, device: int
+        self, traced: Traced, model: Model, matcher: Matcher, framework: GpuFramework, device: int
     ) -> None:
-        super().__init__(traced, model, leaves)
+        super().__init__(traced, model, matcher)
+        leaves = matcher.leaves
         self._cupy, self._framework, self._device = sys.modules["cupy"], framework, device
         self._empty = self._cupy.empty
         self._may_fault = any(map(may_fault, traced.program.nests))
@@ -236,22 +174,20 @@ class GpuSpecialization(Specialization):
             if number not in self._on_host and framework.device(leaves[number]) != device:
                 raise InputError(f"{leaf.name!r} is on another GPU than the arrays before it")
 
-    def _run(self, leaves: list[Any]) -> Any:
+    def _run(self, leaves: Sequence[Any]) -> Any:
         stream, placed = self._framework.current_stream(self._device), list(leaves)
         with self._cupy.cuda.Device(self._device):
             for leaf, layout in self._on_host.items():
                 start, size = layout.span.start - layout.address, len(layout.span)
-                data: Any = ffi.buffer(ffi.cast("char *", _host_address(leaves[leaf]) + start), size)
+                data: Any = ffi.buffer(ffi.cast("char *", _address_of(leaves[leaf]) + start), size)
                 placed[leaf] = self._framework.upload(np.frombuffer(data, np.uint8), self._device)[-start:]
-            if self._numbers:
-                placed.append(self._uploaded_numbers(leaves, stream))
-            return self._assemble(leaves, self._launch(placed, stream, False))
+            numbers = self._uploaded_numbers(leaves, stream) if self._numbers.offsets else None
+            outputs = self._launch(placed, 0 if numbers is None else numbers.data.ptr, stream, False)
+            return self._assemble(leaves, outputs)
 
-    def _uploaded_numbers(self, leaves: list[Any], stream: int) -> Any:
+    def _uploaded_numbers(self, leaves: Sequence[Any], stream: int) -> Any:
         """Most calls repeat the numbers of the one before, and then nothing is copied."""
-        record = np.zeros(1, self._record)
-        record[0] = tuple(map(leaves.__getitem__, self._numbers))
-        key = record.tobytes(), stream
+        key = self._numbers.packed(leaves), stream
         known, uploaded = self._uploaded
         if key != known:
             uploaded = self._framework.upload(np.frombuffer(key[0], np.uint8), self._device)
@@ -263,12 +199,8 @@ class GpuSpecialization(Specialization):
             context.synchronize()
 
 
-def view_of(array: Any, offset: int, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
-    if not isinstance(array, np.ndarray):
-        return type(array)(shape, dtype, array.data + offset, strides)
-    place = (_host_address(array) + offset, not array.flags.writeable)
-    interface = {"version": 3, "data": place, "typestr": dtype.str, "shape": shape, "strides": strides}
-    return np.asarray(SimpleNamespace(__array_interface__=interface, base=array))
+def _address_of(array: Any) -> int:
+    return marshalling.host_address(array) if isinstance(array, np.ndarray) else int(array.data.ptr)
 
 
 def _outputs_in(result: Any) -> list[Output]:

@@ -10,6 +10,7 @@ import multiprocessing
 import signal
 import sys
 import time
+import timeit
 import types
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -192,6 +193,21 @@ def report(errors: Mapping[str, Mapping[str, float]], target: str, rounds: int) 
             print(f"Against {peer}: {mean}. The least is {least}, at {own[least]:.2f}x.")
 
 
+def call_seconds() -> float:
+    """Of a whole call with twelve arguments and almost no work."""
+
+    @doccc.jit
+    def blend(steps: int, rate: float, scale: float, shift: float, u: Any, v: Any, *terms: Any) -> Any:
+        for _ in range(steps):
+            u += rate * sum(terms)
+        v[:] = scale * u + shift
+        return u + v
+
+    call = partial(blend, 1, 0.1, 0.2, 0.3, *np.zeros((8, 4)))
+    call()
+    return median(timeit.repeat(call, number=1000, repeat=21)) / 1000
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kernels", nargs="*", metavar="KERNEL", help=f"default: {' '.join(KERNELS)}")
@@ -209,6 +225,8 @@ def main() -> int:
         errors = dict(zip(names, pool.map(partial(check, target=arguments.target), names), strict=True))
     if arguments.rounds:
         report(errors, arguments.target, arguments.rounds)
+    if arguments.rounds and arguments.target == "cpu":
+        print(f"A call with twelve small arguments takes {1e6 * call_seconds():.1f} µs.")
     wrong = [name for name in names if not errors[name]["doccc"] < 1]
     print(f"OVER THE TOLERANCE: {', '.join(wrong)}" if wrong else f"All {len(names)} answers equal NumPy's.")
     return 1 if wrong else 0

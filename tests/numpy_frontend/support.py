@@ -4,8 +4,8 @@ import copy
 
 import numpy as np
 
-from doccc.dispatch.keys import key_of
-from doccc.dispatch.specialization import view_of
+from doccc.dispatch.marshalling import view_of
+from doccc.dispatch.matching import Matcher
 from doccc.frontend.numpy.importer import trace
 from doccc.frontend.numpy.inputs import ArrayPort
 from doccc.frontend.numpy.results import Argument, Choice, Output
@@ -30,10 +30,9 @@ def traced(function, *arguments, bounds=None, **keywords):
 
 
 def interpreted(function, *arguments, passes=lambda program: program, **keywords):
-    found, leaves = traced(function, *arguments, **keywords), []
+    found = traced(function, *arguments, **keywords)
     keywords.pop("bounds", None)
-    key_of((arguments, keywords), leaves)
-    leaves += [getter() for getter in found.getters]
+    leaves = Matcher(found, arguments, keywords).leaves
     verify(found.program)
     inputs = []
     for port, binding in zip(found.program.signature.inputs, found.inputs.bindings, strict=True):

@@ -11,8 +11,9 @@ import pytest
 
 import doccc
 from doccc import compiler
+from doccc.dispatch.matching import Matcher
 from tests.numpy_frontend import stand_in_cupy
-from tests.numpy_frontend.support import assert_like_numpy, assert_same, uniform
+from tests.numpy_frontend.support import assert_like_numpy, assert_same, traced, uniform
 
 
 def through(jitted):
@@ -47,6 +48,31 @@ def test_an_argument_comes_back_as_itself_or_as_a_view(jitted):
     assert x[-1] == 7
 
 
+def test_a_call_matches_only_if_all_that_was_traced_is_the_same():
+    def f(x, pair, mode, where, owner, *, table):
+        return x[where] * pair[0] + pair[1] + table["a"]
+
+    x, owner = uniform(4, 4), object()
+    arguments, keywords = [x, (2.0, x), "') or True #", slice(None), owner], {"table": {"a": 1j}}
+    match = Matcher(traced(f, *arguments, **keywords), arguments, keywords).match
+    y = x + 1
+    leaves = match([y, (3.0, x), *arguments[2:]], {"table": {"a": 2j}}, True)
+    assert_same(leaves, (y, 3.0, x, 2j))
+    others = (
+        [x.T, x[:3], x.view(np.int64), x.view(np.matrix), 1.0],
+        [[2.0, x], (2.0,), (2, x), (np.float64(2), x), (2.0, x[::-1])],
+        ["other", None],
+        [slice(0, 4)],
+        [object()],
+    )
+    for position, values in enumerate(others):
+        for value in values:
+            assert match([*arguments[:position], value, *arguments[position + 1 :]], keywords, True) is None
+    for other in {}, {"table": {"b": 1j}}, {"chair": {"a": 1j}}, {**keywords, "more": 1}:
+        assert match(arguments, other, True) is None
+    assert match(arguments[:-1], keywords, True) is None
+
+
 def test_a_read_only_array_is_not_written(jitted):
     x = uniform(6)
     x.flags.writeable = False
@@ -68,6 +94,21 @@ def test_another_process_takes_the_library_from_the_cache(jitted, monkeypatch):
     assert_like_numpy(relax, *arguments, turn=1j, through=through(jitted))
     monkeypatch.setattr(compiler, "_build", None)
     assert_like_numpy(relax, *arguments, turn=1j, through=through(pickle.loads(pickle.dumps(jitted))))
+
+
+def test_numbers_of_every_width_reach_the_library():
+    def unchanged(*numbers):
+        return [number + number.dtype.type(0) for number in numbers]
+
+    numbers = np.int8(-128), np.float64(0.1), np.float16(1.5), np.complex64(2 - 3j), np.uint8(255)
+    numbers += (
+        np.complex128(0.3j),
+        np.float32(0.7),
+        np.uint64(2**64 - 1),
+        np.uint16(65535),
+        np.int32(-(2**31)),
+    )
+    assert doccc.jit(unchanged)(*numbers) == list(numbers)
 
 
 def add_into(a, b):
