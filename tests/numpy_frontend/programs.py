@@ -379,6 +379,35 @@ def has_complex_numbers(z, w):
     return total, z**2, z**-3, z**w, np.sqrt(-z), np.exp(z), abs(z), z @ z, cmath.sqrt(w), complex(1, w.real)
 
 
+@tried_on((uniform(3, 3),), (uniform(3, 3).T,))
+def has_numpys_views_and_copies(a):
+    diagonal = a.flat[::4]
+    np.einsum("ii->i", a)[:] = 1
+    a.conj()[0, 1] = 2
+    made = [np.zeros((3, 3), order="F"), np.ones_like(a), a.T * 2, a.astype(np.float32), np.copy(a), a.copy()]
+    for each in made:
+        each.ravel()[1] = 3
+        each.reshape(-1, order="F")[2] = 4
+    return diagonal, made
+
+
+@tried_on((uniform(4),))
+def evaluates_each_key_anew(x):
+    places, limit = [1, 2], 0.5
+    gap = x[places.pop()] - x[places.pop()]
+    limit, x[x > limit] = 0.9, x[x > limit].sum()
+    return gap
+
+
+@tried_on((uniform(3),))
+def changes_a_list_under_its_loop(x):
+    values = same = [1.0, 2.0, 3.0]
+    for i, value in enumerate(values):
+        values[i - 2] = value + x[i]
+    values *= 2
+    return same
+
+
 # Functions
 
 

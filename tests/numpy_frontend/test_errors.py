@@ -63,6 +63,12 @@ def collects(x):
     return kept
 
 
+def extends_its_own_range(x):
+    waiting = [0]
+    for place in waiting:
+        waiting += [1] * (place == 0)
+
+
 def recurses(x):
     return x if x[0] > 1 else recurses(x * 2)
 
@@ -87,6 +93,7 @@ def sets_a_global(x):
     [
         (grows, "'x' grows in each iteration"),
         (collects, "the data decide whether this list changes"),
+        (extends_its_own_range, "a list changes its length while this loop runs over it"),
         (recurses, "recurses calls itself"),
         (casts_down, "float64 cannot be stored in int64"),
         (writes_to_one_of_two, "may or may not be the same"),

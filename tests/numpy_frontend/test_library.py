@@ -30,6 +30,9 @@ OPERANDS = {
 }
 
 USES = [
+    lambda holes: (max(holes[:3]), min(holes[1:]), np.unique(np.tile(holes, 2), True, True, True)),
+    lambda holes: [np.searchsorted(np.sort(np.tile(holes, 5)), holes, side) for side in ("left", "right")],
+    lambda u, k, v: (np.clip(u, -k, 100 * k), np.median(np.full(k, 1e308)), np.pad(v, 9, "symmetric")),
     lambda k: (
         np.logspace(0, 2, k),
         np.fromfunction(lambda i, j: i * j, (2, k)),

@@ -83,7 +83,8 @@ def map_elements(
 
     if not arrays:
         return number_of(value(()), result)
-    return b.array(views.broadcast_shape(b, *(x.shape for x in arrays)), result, value)
+    shape = views.broadcast_shape(b, *(x.shape for x in arrays))
+    return views.laid_out(b.array(shape, result, value), "K", *arrays)
 
 
 def _map_selections(

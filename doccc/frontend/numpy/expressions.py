@@ -212,7 +212,7 @@ class Expressions(ABC):
                 arms = (partial(self.evaluate, arm, may_be_either=True) for arm in (body, otherwise))
                 return self._choose(self.test(test), *arms)
             case ast.NamedExpr(ast.Name(name), value):
-                self.frame.variables[name] = self.b.computed(self.evaluate(value))
+                self.assign(name, self.evaluate(value))
                 return self.frame.variables[name]
             case ast.Attribute(owner, name):
                 return self._attribute(self.evaluate(owner), name)
@@ -261,13 +261,14 @@ class Expressions(ABC):
 
     def key(self, node: ast.expr) -> Value:
         """A mask that one statement spells twice is one mask, as in `x[x > 0] = x[x > 0] ** 2`."""
-        inner = list(ast.walk(node))
-        is_mask = any(isinstance(each, ast.Compare | ast.Invert | ast.Call | ast.BitAnd) for each in inner)
-        if not is_mask or any(isinstance(each, ast.NamedExpr) for each in inner):
-            return self.evaluate(node)
-        return self.b.once(
-            (ast.dump(node), self.frame.statement_time, self.b.last_write), partial(self.evaluate, node)
-        )
+        key = self.evaluate(node)
+        if not (isinstance(key, Array) and key.dtype == BOOL):
+            return key
+        return self.b.once((ast.dump(node), self.frame.last_change, self.b.last_write), lambda: key)
+
+    def assign(self, name: str, value: Value) -> None:
+        self.frame.variables[name] = self.b.computed(value)
+        self.frame.last_change = self.b.now()
 
     def item(self, node: ast.Subscript, owner: Value, key: Value) -> Value:
         if owner is UNKNOWN or is_unknown(key):

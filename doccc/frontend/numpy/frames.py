@@ -62,7 +62,7 @@ class Frame:
     returned: Block
     loops: list[tuple[Block, Block]] = field(default_factory=list)  # where `break` and `continue` go
     homes: dict[str, NumberSlot] = field(default_factory=dict)
-    statement_time: int = 0
+    last_change: int = 0  # when its statement began, or last assigned a variable
 
     @property
     def liveness(self) -> Liveness:

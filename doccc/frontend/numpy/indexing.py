@@ -11,6 +11,7 @@ from doccc.frontend.numpy.values import (
     BOOL,
     INT,
     Array,
+    Flat,
     Plane,
     Selection,
     Value,
@@ -95,7 +96,9 @@ def get_item(b: Builder, x: Array, key: Value, on_compaction: Callable[[], Excep
     if isinstance(found, _Points):
         return b.array(found.shape, x.dtype, lambda i: joined(found.gathers(i)))
     is_view = found.rank or any(item is Ellipsis for item in items_of(key))
-    return found if is_view else b.read(found)
+    if not is_view:
+        return b.read(found)
+    return b.copy(found) if isinstance(x, Flat) else found
 
 
 def set_item(b: Builder, x: Array, key: Value, value: Value) -> None:

@@ -93,6 +93,7 @@ class Loop:
         if series and (self._node in assumptions.unrolled or series.is_listed or count == 1):
             for number in range(unrolled_count(self._b, series)):
                 self._iteration(number)
+                series.check_lengths()
         elif self._node in assumptions.unrolled:
             for number in range(MOST_UNROLLED + 1):
                 self._iteration(number)

@@ -15,11 +15,19 @@ MOST_UNROLLED = 256
 
 @dataclass(frozen=True)
 class Series:
-    """`item(k)` for each k below `count`, which may be negative. If it `is_listed`, k must be a constant."""
+    """`item(k)` for each k below `count`, which may be negative. If it `is_listed`, k must be a constant.
+
+    `lists` are those that it runs over, each with the length that it had.
+    """
 
     count: Index
     item: Callable[[Index], Value]
     is_listed: bool = False
+    lists: tuple[tuple[list[Value], int], ...] = ()
+
+    def check_lengths(self) -> None:
+        complaint = "a list changes its length while this loop runs over it: use a while loop with a position"
+        require(all(len(items) == length for items, length in self.lists), complaint)
 
 
 def series_of(b: Builder, value: Value) -> Series:
@@ -38,8 +46,8 @@ def series_of(b: Builder, value: Value) -> Series:
     require(
         is_stored, f"it cannot run over {described(value)}, but only over ranges, arrays, tuples and lists"
     )
-    items = dict(enumerate(value))
-    return Series(len(items), lambda k: items[fixed_size(b, k)], is_listed=True)
+    items = value if isinstance(value, list) else list(value)
+    return Series(len(items), lambda k: items[fixed_size(b, k)], True, ((items, len(items)),))
 
 
 def unrolled_count(b: Builder, series: Series) -> int:

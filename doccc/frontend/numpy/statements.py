@@ -140,6 +140,7 @@ class Tracer(Expressions):
             place.statements is items.home.statements and not is_bypassed,
             "the data decide whether this list changes: fill an array, and count its items",
         )
+        self.b.last_write = self.b.now()
 
     # Statements
 
@@ -158,7 +159,7 @@ class Tracer(Expressions):
             if eithers := [either for name in sorted(used) for either in eithers_in(variables.get(name))]:
                 self.flow.split(eithers[0], partial(self._execute, node), frame.liveness.after[node])
             else:
-                frame.statement_time = self.b.now()
+                frame.last_change = self.b.now()
                 self._execute_plainly(node)
             return
         frame.variables = variables | dict.fromkeys(names_assigned(node), UNKNOWN)
@@ -230,7 +231,7 @@ class Tracer(Expressions):
         return Parts(body, otherwise, series=series, bind=partial(self._bind, node.target))
 
     def _test_again(self, node: ast.expr) -> Value:
-        self.frame.statement_time = self.b.now()
+        self.frame.last_change = self.b.now()
         return self.test(node)
 
     def _import(self, node: ast.Import | ast.ImportFrom) -> None:
@@ -244,7 +245,7 @@ class Tracer(Expressions):
     def _bind(self, target: ast.expr, value: Value) -> None:
         match target:
             case ast.Name(name):
-                self.frame.variables[name] = self.b.computed(value)
+                self.assign(name, value)
             case ast.Tuple(targets) | ast.List(targets):
                 for each, item in zip(targets, self._spread(targets, value), strict=True):
                     self._bind(each.value if isinstance(each, ast.Starred) else each, item)
@@ -301,6 +302,10 @@ class Tracer(Expressions):
             self._container_method(old, "extend", [operand])
             return
         new = self.operate(node.op, old, operand)
+        if isinstance(old, list) and isinstance(new, list):
+            self._allow_change(old)
+            old[:] = new
+            return
         if isinstance(old, Array | Selection) and new is not UNKNOWN:
             complaint = f"a result of {dtype_of(new)} cannot be stored in {old.dtype}"
             require(np.can_cast(dtype_of(new), old.dtype, "same_kind"), complaint)

@@ -7,7 +7,7 @@ import builtins
 import operator
 from collections.abc import Callable, Hashable
 from functools import partial
-from types import FunctionType, ModuleType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -121,7 +121,7 @@ def _is_frozen(value: object) -> bool:
 
 def _is_equal(a: object, b: object) -> bool:
     """Each use of a method makes a new object of it."""
-    return are_same(a, b) or (callable(b) and type(a) is type(b) and a == b)
+    return are_same(a, b) or (isinstance(b, MethodType | BuiltinMethodType) and type(a) is type(b) and a == b)
 
 
 def _are_identical(now: Any, items: list[Any]) -> bool:

@@ -58,12 +58,15 @@ class Storage:
     """The memory that several arrays may be views of. Times count the events of a trace.
 
     A copy can stand for its original until either is written. A write to those raises `on_write`.
+    `order` has its buffer's dimensions as NumPy would lay them out, if that is not as they are. It decides
+    only whether a reshape is a view.
     """
 
     created: int
     is_argument: bool = False
     written: int = 0
     on_write: Callable[[], Exception] | None = None
+    order: Sequence[int] | None = None
 
 
 class Plane(NamedTuple):
@@ -122,6 +125,10 @@ class Array:
         """The view whose element at a point is this array's element at `source(point)`."""
         point = [0] * self.rank if is_empty(shape) else source(axes_for(shape))
         return replace(self, shape=tuple(shape), planes=self.planes_at(point))
+
+
+class Flat(Array):
+    """`x.flat`. It can be written through, but a slice that is read from it is a copy."""
 
 
 @dataclass(frozen=True)

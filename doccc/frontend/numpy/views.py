@@ -24,7 +24,7 @@ from doccc.frontend.numpy.values import (
 from doccc.frontend.ops.views import reshaped_point
 from doccc.frontend.sizes import Shape, axis_of, is_empty, replaced, require, text
 from doccc.ir.addressing import ravel, stride
-from doccc.ir.index import Index, maximum, minimum, product
+from doccc.ir.index import Index, bounds, maximum, minimum, product
 
 
 def as_array(b: Builder, value: Value, dtype: NumpyType | None = None) -> Array:
@@ -32,7 +32,7 @@ def as_array(b: Builder, value: Value, dtype: NumpyType | None = None) -> Array:
     if isinstance(value, Selection):
         raise value.on_compaction()
     if isinstance(value, Array):
-        return value if dtype is None or dtype == value.dtype else b.copy(value, dtype)
+        return value if dtype is None or dtype == value.dtype else laid_out(b.copy(value, dtype), "K", value)
     if is_number(value):
         own = dtype or dtype_of(value)
         return b.array((), own, lambda _: element_of(value, own))
@@ -170,10 +170,28 @@ def flattened(b: Builder, x: Array) -> Array:
     return reshaped(b, x if is_dense(x) else b.copy(x), [x.size])
 
 
+def laid_out(new: Array, order: Value, *operands: Array) -> Array:
+    """The new array, with the layout that NumPy's `order` gives to one that is made from the operands."""
+    require(order in ("C", "F", "A", "K"), "the order must be 'C', 'F', 'A' or 'K'")
+    if order == "F":
+        new.storage.order = range(new.rank)[::-1]
+    elif order != "C" and new.rank > 1:
+        orders = {_outermost_first(x) for x in operands if x.shape == new.shape}
+        new.storage.order = orders.pop() if len(orders) == 1 else None
+    return new
+
+
+def _outermost_first(x: Array) -> tuple[int, ...]:
+    lengths = [max(map(abs, bounds(step or 0))) for step in strides_of(x)]
+    is_broadcast = any(size != 1 and not length for size, length in zip(x.shape, lengths, strict=True))
+    return tuple(sorted(range(x.rank), key=lambda axis: 0 if is_broadcast else -lengths[axis]))
+
+
 def strides_of(x: Array) -> list[Index | None]:
-    """In elements of the first plane's buffer."""
+    """In elements of the first plane's buffer, as NumPy would lay it out."""
     buffer, indices = x.planes[0]
-    address = ravel(indices, buffer.shape)
+    order = x.storage.order or range(len(indices))
+    address = ravel([indices[n] for n in order], [buffer.shape[n] for n in order])
     return [0 if axis.extent == 1 else stride(address, axis) for axis in x.axes]
 
 

@@ -46,16 +46,20 @@ def gemm(
     return add_bias(sums if alpha == 1 else sums * alpha, addend, a.dtype)
 
 
-def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
-    """Contracts from left to right, two operands at a time."""
+def einsum_labels(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[str]]:
+    """Those of each operand's axes, and those of the result's."""
     left, arrow, right = equation.replace(" ", "").partition("->")
-    terms = [_labels(term, x.rank) for term, x in zip(left.split(","), operands, strict=True)]
+    terms = [_labels(term, rank) for term, rank in zip(left.split(","), ranks, strict=True)]
     every = [label for term in terms for label in term]
     dots = sorted({label for label in every if label.startswith(".")}, key=len, reverse=True)
     if arrow:
-        wanted = _labels(right, len(right.replace("...", "")) + len(dots) * ("..." in right))
-    else:
-        wanted = dots + sorted(label for label in every if every.count(label) == 1 and label not in dots)
+        return terms, _labels(right, len(right.replace("...", "")) + len(dots) * ("..." in right))
+    return terms, dots + sorted(label for label in every if every.count(label) == 1 and label not in dots)
+
+
+def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
+    """Contracts from left to right, two operands at a time."""
+    terms, wanted = einsum_labels(equation, [x.rank for x in operands])
     dtype, pending = operands[0].dtype, list(zip(terms, operands, strict=True))
     while len(pending) > 2:
         later = set(wanted).union(*(term for term, _ in pending[2:]))

@@ -54,15 +54,17 @@ def masked(x: Tensor, mask: Tensor) -> Tensor:
     return indexing.take(flat, positions_of(views.expand(mask, x.shape)), 0)
 
 
-def unique(x: Tensor, axis: int, is_sorted: bool = True) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def unique(
+    x: Tensor, axis: int, is_sorted: bool = True, joins_nans: bool = False
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The distinct slices along `axis`, where each first occurs, which of them each slice is, and how many.
 
-    They are in lexical order, or else in the order in which they first occur.
+    They are in lexical order, or else in the order in which they first occur. In NumPy all NaNs count as one.
     """
     if is_empty(x.shape):
         return runs(x, axis)
     places = _lexical_order(_as_columns(x, axis))
-    _, starts, groups, counts = runs(indexing.take(x, places, axis), axis)
+    _, starts, groups, counts = runs(indexing.take(x, places, axis), axis, joins_nans)
     firsts, inverse = indexing.take(places, starts, 0), indexing.take(groups, _inverted(places), 0)
     if not is_sorted:
         firsts, order = sorting.sort(firsts, 0)
@@ -70,7 +72,7 @@ def unique(x: Tensor, axis: int, is_sorted: bool = True) -> tuple[Tensor, Tensor
     return indexing.take(x, firsts, axis), firsts, inverse, counts
 
 
-def runs(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def runs(x: Tensor, axis: int, joins_nans: bool = False) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Like `unique`, but only equal slices that follow each other count as one."""
     graph, length = x.graph, x.shape[axis]
     if is_empty(x.shape):
@@ -81,7 +83,10 @@ def runs(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
     def differs(i: Point, r: Point) -> Expr:
         previous = columns.load((r[0], i[0] - 1), [i[0] - 1])
-        return scalar.either(holds([-i[0]]), scalar.not_equal(previous, columns[r + i]))
+        is_other = scalar.not_equal(previous, columns[r + i])
+        if joins_nans:
+            is_other = where(scalar.is_nan(previous), scalar.equal(columns[r + i], columns[r + i]), is_other)
+        return scalar.either(holds([-i[0]]), is_other)
 
     is_new = graph.reduce(Op.MAX, [length], columns.shape[:1], differs, DType.BOOL)
     starts = positions_of(is_new)

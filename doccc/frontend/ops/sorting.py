@@ -60,17 +60,27 @@ def _picked(keys: Tensor, places: Tensor, ranks: Tensor, axis: int) -> tuple[Ten
     return pick(keys), pick(places)
 
 
-def search(table: Tensor, values: Tensor, after_equals: bool) -> Tensor:
-    """Where each value belongs in a sorted row. That is the only row, or the one beside its own."""
+def search(table: Tensor, values: Tensor, after_equals: bool, nan_is_largest: bool = False) -> Tensor:
+    """Where each value belongs in a sorted row. That is the only row, or the one beside its own.
+
+    NumPy takes a NaN for the largest number. PyTorch's search goes on past one.
+    """
     require(table.rank == 1 or table.rank == values.rank > 1, "the table needs one row, or the values' rank")
     if is_empty(table.shape):
         return values.graph.full(values.shape, 0, DType.I64)
 
-    def place(i: Point) -> Expr:
-        stops = scalar.less if after_equals else scalar.less_equal
-        return _count_leading(
-            table, i[-table.rank :] or (0,), lambda key: scalar.invert(stops(values[i], key))
+    def goes_before(value: Expr, key: Expr) -> Expr:
+        is_before = scalar.less(value, key) if after_equals else scalar.less_equal(value, key)
+        if not (nan_is_largest and key.dtype.is_float):
+            return is_before
+        is_nan = scalar.is_nan(key)
+        return scalar.either(
+            is_before, scalar.both(is_nan, scalar.equal(value, value)) if after_equals else is_nan
         )
+
+    def place(i: Point) -> Expr:
+        row = i[-table.rank :] or (0,)
+        return _count_leading(table, row, lambda key: scalar.invert(goes_before(values[i], key)))
 
     return values.graph.map(values.shape, place, DType.I64)
 

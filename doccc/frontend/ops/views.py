@@ -249,8 +249,8 @@ def crop_and_pad(x: Tensor, before: Sequence[Index], after: Sequence[Index], mod
 
 
 def pad_from_edges(x: Tensor, before: Sequence[Index], after: Sequence[Index], mode: str) -> Tensor:
-    """Pads with the tensor's own elements: `edge`, `reflect` or `wrap`."""
-    require(mode in ("edge", "reflect", "wrap"), f"there is no padding mode {mode!r}")
+    """Pads with the tensor's own elements: `edge`, `reflect`, `symmetric` or `wrap`."""
+    require(mode in ("edge", "reflect", "symmetric", "wrap"), f"there is no padding mode {mode!r}")
     shape = [or_empty(a + size + b) for a, size, b in zip(before, x.shape, after, strict=True)]
     require(is_empty(shape) or not is_empty(x.shape), "an empty tensor has no edge to pad from")
     for axis, size in enumerate(x.shape):
@@ -260,6 +260,9 @@ def pad_from_edges(x: Tensor, before: Sequence[Index], after: Sequence[Index], m
     def source(position: Index, size: Index) -> Index:
         if not within([position], [size]):
             return position
+        if mode == "symmetric":
+            phase = position % (2 * size)
+            return minimum(phase, 2 * size - 1 - phase)
         if mode == "reflect":
             phase = position % maximum(2 * size - 2, 1)
             return minimum(phase, 2 * size - 2 - phase)

@@ -239,7 +239,8 @@ def percentile(a: Any, q: Any, axis: Any = None) -> Any:
 @stands_for(np.median)
 def median(a: Any, axis: Any = None) -> Any:
     ordered = np.sort(inexact(np.ravel(a) if axis is None else np.moveaxis(a, axis, 0)), axis=0)
-    middle = (ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2
+    low, high = ordered[(len(ordered) - 1) // 2], ordered[len(ordered) // 2]
+    middle = np.where(len(ordered) % 2, low, (low + high) / 2)
     return np.where(np.isnan(ordered[-1]), ordered[-1], middle)
 
 

@@ -8,12 +8,13 @@ import numpy as np
 from doccc.errors import InputError
 from doccc.frontend.numpy import indexing, views
 from doccc.frontend.numpy.builder import Builder
-from doccc.frontend.numpy.elementwise import as_python, operand_of, single
+from doccc.frontend.numpy.elementwise import apply_operator, as_python, operand_of, single
 from doccc.frontend.numpy.integers import fixed
 from doccc.frontend.numpy.library import creation, reductions, searching, shapes, ufuncs
 from doccc.frontend.numpy.library.registry import Method, intrinsic
 from doccc.frontend.numpy.values import (
     Array,
+    Flat,
     Scalar,
     Selection,
     Value,
@@ -35,15 +36,26 @@ def _in_one(values: tuple[Value, ...]) -> Value:
 
 def _flat(b: Builder, x: Array) -> Array:
     """A view, even where no strides can describe it."""
-    return x.view([x.size], lambda i: unravel(i[0], [maximum(size, 1) for size in x.shape]))
+    view = x.view([x.size], lambda i: unravel(i[0], [maximum(size, 1) for size in x.shape]))
+    return Flat(view.storage, view.dtype, view.shape, view.planes, view.is_writable)
 
 
-_SAME_AS_FUNCTIONS = """all any argmax argmin argsort astype clip conj conjugate copy cumprod cumsum
-    diagonal dot max mean min nonzero prod ravel repeat round searchsorted squeeze std sum swapaxes take trace
-    var"""
+@intrinsic
+def _conjugate(b: Builder, a: Value) -> Value:
+    """Unlike the function, the method gives a real array itself."""
+    if dtype_of(a).kind != "c":
+        return a
+    return apply_operator(b, np.conjugate, a)
+
+
+_SAME_AS_FUNCTIONS = """all any argmax argmin argsort astype clip cumprod cumsum diagonal dot max mean min
+    nonzero prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var"""
 
 _METHODS: dict[str, Any] = {
     **{name: getattr(np, name) for name in _SAME_AS_FUNCTIONS.split()},
+    "conj": _conjugate,
+    "conjugate": _conjugate,
+    "copy": intrinsic(lambda b, a, order="C": a if is_number(a) else creation.copied(b, a, order)),
     "reshape": intrinsic(lambda b, a, *shape, order="C": shapes.reshape(b, a, _in_one(shape), order)),
     "transpose": intrinsic(lambda b, a, *axes: shapes.transpose(b, a, _in_one(axes) if axes else None)),
     "flatten": intrinsic(lambda b, a, order="C": b.copy(shapes.ravel(b, a, order))),

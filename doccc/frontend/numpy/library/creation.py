@@ -40,15 +40,15 @@ def _filled(b: Builder, shape: Sequence[Index], dtype: NumpyType, value: Value) 
 
 
 def _new(value: Value, b: Builder, shape: Value, dtype: Value = None, order: Value = "C") -> Array:
-    """The order in memory is the compiler's to choose."""
-    return _filled(b, shape_of(b, shape), type_named(dtype) or FLOAT, value)
+    return views.laid_out(_filled(b, shape_of(b, shape), type_named(dtype) or FLOAT, value), order)
 
 
 def _like(
     value: Value, b: Builder, a: Value, dtype: Value = None, order: Value = "K", *, shape: Value = None
 ) -> Array:
     x = views.as_array(b, a)
-    return _filled(b, x.shape if shape is None else shape_of(b, shape), type_named(dtype) or x.dtype, value)
+    sizes = x.shape if shape is None else shape_of(b, shape)
+    return views.laid_out(_filled(b, sizes, type_named(dtype) or x.dtype, value), order, x)
 
 
 translates(np.empty, np.ndarray)(partial(_new, None))
@@ -62,7 +62,7 @@ translates(np.ones_like)(partial(_like, 1))
 @translates(np.full)
 def _full(b: Builder, shape: Value, fill_value: Value, dtype: Value = None, order: Value = "C") -> Array:
     value = operand_of(b, fill_value)
-    return _new(value, b, shape, type_named(dtype) or dtype_of(value))
+    return _new(value, b, shape, type_named(dtype) or dtype_of(value), order)
 
 
 @translates(np.full_like)
@@ -81,9 +81,11 @@ def _array(
     ndmin: Value = 0,
 ) -> Array:
     x = views.as_array(b, object, type_named(dtype))
-    return views.at_least(
-        b.copy(x) if x is object and fixed(b, copy, "copy") else x, fixed(b, ndmin, "ndmin")
-    )
+    if x is not object:
+        x = views.laid_out(x, order, x)
+    elif fixed(b, copy, "copy"):
+        x = copied(b, x, order)
+    return views.at_least(x, fixed(b, ndmin, "ndmin"))
 
 
 @translates(np.asarray, np.asanyarray)
@@ -97,7 +99,10 @@ def _ascontiguousarray(b: Builder, a: Value, dtype: Value = None) -> Array:
     return x if views.is_dense(x) else b.copy(x)
 
 
-translates(np.copy)(lambda b, a, order="K": b.copy(views.as_array(b, a)))
+@translates(np.copy)
+def copied(b: Builder, a: Value, order: Value = "K") -> Array:
+    x = views.as_array(b, a)
+    return views.laid_out(b.copy(x), order, x)
 
 
 @translates(np.astype)

@@ -107,7 +107,17 @@ def _einsum(
 ) -> Value:
     require(isinstance(subscripts, str), "numpy.einsum is supported with its subscripts in a string")
     factors = [views.as_array(b, x) for x in operands]
+    (labels, *others), wanted = contractions.einsum_labels(subscripts, [x.rank for x in factors])
+    if not others and wanted and set(labels) == set(wanted):
+        return delivered(b, _relabelled(factors[0], labels, wanted), out)
     return delivered(b, _multiplied_out(b, lambda *z: contractions.einsum(subscripts, z), factors), out)
+
+
+def _relabelled(x: Array, labels: list[str], wanted: list[str]) -> Array:
+    """An einsum that sums nothing is a view, as of a diagonal that is to be written."""
+    sizes = dict(zip(labels, x.shape, strict=True))
+    require(tuple(map(sizes.get, labels)) == x.shape, f"{text(x.shape)} has no such diagonal")
+    return x.view([sizes[label] for label in wanted], lambda i: [i[wanted.index(label)] for label in labels])
 
 
 # Fourier transforms

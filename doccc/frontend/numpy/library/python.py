@@ -4,12 +4,13 @@ import cmath
 import itertools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
-from doccc.frontend.numpy import views
+from doccc.frontend.numpy import indexing, views
 from doccc.frontend.numpy.builder import Builder
 from doccc.frontend.numpy.elementwise import (
     apply_operator,
@@ -83,13 +84,13 @@ def _range(b: Builder, first: Value, stop: Value = None, step: Value = 1, /) -> 
 @translates(enumerate)
 def _enumerate(b: Builder, iterable: Value, start: Value = 0) -> Series:
     series, first = series_of(b, iterable), index_of(b, start)
-    return Series(series.count, lambda k: (b.integer(first + k), series.item(k)), series.is_listed)
+    return replace(series, item=lambda k: (b.integer(first + k), series.item(k)))
 
 
 @translates(reversed)
 def _reversed(b: Builder, sequence: Value, /) -> Series:
     series = series_of(b, sequence)
-    return Series(series.count, lambda k: series.item(series.count - 1 - k), series.is_listed)
+    return replace(series, item=lambda k: series.item(series.count - 1 - k))
 
 
 @translates(zip)
@@ -97,7 +98,8 @@ def _zip(b: Builder, *iterables: Value, strict: Value = False) -> Series:
     each = [series_of(b, iterable) for iterable in iterables]
     shorter = partial(b.same_size, complaint="the lengths differ") if fixed(b, strict, "strict") else minimum
     count = b.facts.simplified(reduce(shorter, (maximum(series.count, 0) for series in each)))
-    return Series(count, lambda k: tuple(series.item(k) for series in each), any(s.is_listed for s in each))
+    is_listed, lists = any(series.is_listed for series in each), sum((series.lists for series in each), ())
+    return Series(count, lambda k: tuple(series.item(k) for series in each), is_listed, lists)
 
 
 @translates(itertools.product)
@@ -187,8 +189,17 @@ def _extreme(ufunc: np.ufunc, b: Builder, *values: Value) -> Value:
         return as_python(result) if is_python_number(x) and is_python_number(y) else result
 
     if len(values) == 1 and isinstance(values[0], Array | Selection):
-        return reductions.reduced(ufunc, b, _vector(values[0]))
+        return _extreme_element(ufunc, b, _vector(values[0]))
     return reduce(better, (single(b, x) for x in (values if len(values) > 1 else items_of(b, *values))))
+
+
+def _extreme_element(ufunc: np.ufunc, b: Builder, x: Array | Selection) -> Value:
+    """Only a NaN that comes first is kept."""
+    if x.dtype.kind != "f":
+        return reductions.reduced(ufunc, b, x)
+    elements = views.as_array(b, x)
+    first = indexing.get_item(b, elements, 0)
+    return reductions.reduced(ufunc, b, ufuncs.where(b, apply_ufunc(b, np.isnan, elements), first, elements))
 
 
 def _vector(x: Array | Selection) -> Value:

@@ -45,9 +45,8 @@ def _searchsorted(b: Builder, a: Value, v: Value, side: Value = "left") -> Value
     )
     dtype = promoted(table, values)
     require(dtype.kind in "iuf", f"numpy.searchsorted is not supported on {dtype}")
-    return b.unwrapped(
-        b.result(sorting.search(b.tensors(table, dtype)[0], b.tensors(values, dtype)[0], side == "right"))
-    )
+    (keys,), (sought,) = b.tensors(table, dtype), b.tensors(values, dtype)
+    return b.unwrapped(b.result(sorting.search(keys, sought, side == "right", nan_is_largest=True)))
 
 
 @translates(np.nonzero)
@@ -69,7 +68,8 @@ def _unique(
 ) -> Value:
     x = views.as_array(b, ar)
     require(x.dtype.kind in "iuf", f"numpy.unique is not supported on {x.dtype}")
-    values, firsts, inverse, counts = map(b.result, selection.unique(b.tensors(views.flattened(b, x))[0], 0))
+    (elements,) = b.tensors(views.flattened(b, x))
+    values, firsts, inverse, counts = map(b.result, selection.unique(elements, 0, joins_nans=True))
     wanted = fixed(b, (return_index, return_inverse, return_counts), "what numpy.unique returns")
     others = itertools.compress((firsts, views.reshaped(b, inverse, x.shape), counts), wanted)
     return (values, *others) if any(wanted) else values

@@ -6,11 +6,19 @@ import numpy as np
 
 from doccc.frontend.numpy import indexing, real_numbers, views
 from doccc.frontend.numpy.builder import Builder
-from doccc.frontend.numpy.elementwise import apply_ufunc, chosen, map_elements, operand_of, store_result
+from doccc.frontend.numpy.elementwise import (
+    apply_operator,
+    apply_ufunc,
+    chosen,
+    map_elements,
+    operand_of,
+    store_result,
+)
 from doccc.frontend.numpy.integers import fixed_integer
 from doccc.frontend.numpy.library.registry import TRANSLATIONS, intrinsic, translates
 from doccc.frontend.numpy.values import (
     BOOL,
+    INT,
     Array,
     NumpyType,
     Selection,
@@ -114,10 +122,22 @@ def _clip(
         (np.maximum, min if a_min is None else a_min),
         (np.minimum, max if a_max is None else a_max),
     ):
-        if type(bound) is int and (dtype := dtype_of(result)).kind in "iu":
-            bound = sorted([np.iinfo(dtype).min, bound, np.iinfo(dtype).max])[1]
-        result = result if bound is None else apply_ufunc(b, ufunc, result, bound)
+        if bound is not None:
+            result = apply_ufunc(b, ufunc, result, _nearest_in(b, bound, dtype_of(result)))
     return delivered(b, result, out)
+
+
+def _nearest_in(b: Builder, bound: Value, dtype: NumpyType) -> Value:
+    """A Python int within the range of an integer type. Any other bound stays as it is."""
+    if not (is_python_number(bound) and dtype_of(bound) == INT and dtype.kind in "iu"):
+        return bound
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    if isinstance(bound, int):
+        return min(max(bound, low), high)
+    return apply_operator(
+    limits = np.iinfo(dtype.str)
+    low, high = limits.min, limits.max
+    )
 
 
 @translates(np.round, np.around, folds=True)
@@ -134,7 +154,7 @@ def rounded(b: Builder, a: Value, decimals: Value = 0, out: Value = None) -> Val
 def cast(b: Builder, x: Value, dtype: NumpyType) -> Value:
     """A new array, a selection or a NumPy number, like `x`."""
     if isinstance(x, Array):
-        return b.copy(x, dtype)
+        return views.laid_out(b.copy(x, dtype), "K", x)
     return map_elements(b, lambda element: element, [x], [dtype], dtype)
 
 
