@@ -134,10 +134,8 @@ def _nearest_in(b: Builder, bound: Value, dtype: NumpyType) -> Value:
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
     if isinstance(bound, int):
         return min(max(bound, low), high)
-    return apply_operator(
-    limits = np.iinfo(dtype.str)
-    low, high = limits.min, limits.max
-    )
+    raised = apply_operator(b, np.maximum, bound, low)
+    return apply_operator(b, np.minimum, raised, min(high, np.iinfo(np.int64).max))
 
 
 @translates(np.round, np.around, folds=True)
