@@ -36,6 +36,10 @@ def all_forms(a, x, links, counts, narrow):
                 break
         counts[i] = length
 
+    for i in range(links[0]):  # It has no steps, so its checks must not run.
+        assert links[1] < 0
+        x[i] += x[2 * n]
+
     place = n - 1
     while links[place] != 0:  # With no zero, it runs off the array.
         place -= 1

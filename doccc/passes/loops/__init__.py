@@ -18,7 +18,7 @@ from doccc.ir.program import Program
 from doccc.passes.fusion import FusionLimits
 from doccc.passes.loops.costs import Sizes
 from doccc.passes.loops.in_place import stage_overlaps, without_updates
-from doccc.passes.loops.indices import simplify_indices, version_loops
+from doccc.passes.loops.indices import guard_checks, simplify_indices, version_loops
 from doccc.passes.loops.parallelism import Parallelizer
 from doccc.passes.loops.placement import place_statements
 from doccc.passes.loops.raising import raise_loops
@@ -43,6 +43,7 @@ def lower_loops(
     if limits.skips_unread:
         body = from_inside_out(body, place, lambda own, _: _each_nest(own, partial(mirrored, fresh=fresh)))
     body = Parallelizer(fresh, limits.keeps_sums).body(body, place, Sizes(frozenset(program.signature.dims)))
+    body = from_inside_out(body, place, guard_checks)
     remarks = remarks_on_loops(written, body, place, program.signature)
     program = replace(program, remarks=(*program.remarks, *remarks))
     observe("loops", imperative_program(program.signature, body, program.constants))

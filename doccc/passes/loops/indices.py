@@ -11,12 +11,25 @@ from functools import partial
 from doccc.analysis.facts import Facts
 from doccc.analysis.liveness import Place, guard_implied, names_written
 from doccc.ir.addressing import Guard, dims_in, guard_of
-from doccc.ir.expr import Apply, Const, Expr, Holds, IndexValue, Load, cast, const, holds, index_value, load
+from doccc.ir.expr import (
+    Apply,
+    Const,
+    Expr,
+    Gather,
+    Holds,
+    IndexValue,
+    Load,
+    cast,
+    const,
+    holds,
+    index_value,
+    load,
+)
 from doccc.ir.imperative import LARGEST_INDEX, Body, For, If, Let, Statement, bodies_of, walk
 from doccc.ir.index import Index, maximum, minimum, substitute
 from doccc.ir.nests import Nest
-from doccc.ir.operations import Op
-from doccc.ir.traversal import rewrite
+from doccc.ir.operations import CHECKS, Op, identity
+from doccc.ir.traversal import axes_in, postorder, rewrite
 from doccc.ir.types import DType
 from doccc.passes.loops.rewriting import (
     Fresh,
@@ -161,6 +174,28 @@ def _without_remarks(body: Body) -> Body:
         return statement
 
     return tuple(map(changed, body))
+
+
+def guard_checks(body: Body, place: Place) -> Body:
+    """A nest that may have no points is skipped then, if a kernel could move a check out of its loops."""
+    return tuple(_guarded(each, place.facts) if isinstance(each, Nest) else each for each in body)
+
+
+def _guarded(nest: Nest, facts: Facts) -> Statement:
+    checks = [
+        node
+        for node in postorder(nest.value)
+        if isinstance(node, Gather) or (isinstance(node, Apply) and node.op in CHECKS)
+    ]
+    repeating = (axis for axis in nest.all_axes if any(axis not in axes_in(check) for check in checks))
+    guard = [axis.extent - 1 for axis in repeating if not facts.proves(axis.extent - 1)]
+    if not guard:
+        return nest
+    if not nest.combiner:
+        return If(holds(guard), (nest,), (), nest.source)
+    nothing = const(identity(nest.combiner, nest.value.dtype), nest.value.dtype)
+    empty = Nest(nest.axes, nest.buffer, nest.indices, nothing, sources=nest.sources)
+    return If(holds(guard), (nest,), (empty,), nest.source)
 
 
 def stays_in_bounds(body: Body, facts: Facts) -> bool:
