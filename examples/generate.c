@@ -1,7 +1,7 @@
 /* Generates from token ids with a language model's library, and prints the new ids.
  *
  *     doccc compile hf:HuggingFaceTB/SmolLM2-135M-Instruct -o chat.so
- *     cc generate.c -I. ./chat.so -o generate
+ *     cc generate.c -I. chat.so -Wl,-rpath,'$ORIGIN' -o generate
  *     ./generate 16 2 504 3575 282 4649 314
  *
  * The arguments are the most tokens to generate, the token that ends a text, and then the prompt.

@@ -1,4 +1,4 @@
-"""Runs the examples of the command line and of docs/extending.md."""
+"""Runs the examples of the command line and of docs/extending.md, and follows the manual's links."""
 
 import re
 import shlex
@@ -78,3 +78,24 @@ def test_the_walkthrough_shows_what_the_compiler_writes(tmp_path, monkeypatch):
     shown = [*blocks(page, "ir"), *blocks(page, "cpp")]
     assert shown
     assert [block for block in shown if block not in dumped] == []
+
+
+def links(page):
+    """The file and the heading that each leads to."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.MULTILINE | re.DOTALL)
+    found = re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose)
+    return [((page.parent / file).resolve() if file else page, anchor) for file, anchor in found]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere_and_the_readme_to_every_page():
+    pages = set(ROOT.glob("docs/*.md"))
+    for page in (*pages, *ROOT.glob("*.md")):
+        for file, anchor in links(page):
+            assert file.exists(), (page.name, file)
+            assert not anchor or anchor in anchors(file), (page.name, file.name, anchor)
+    assert pages <= {file for file, _ in links(ROOT / "README.md")}

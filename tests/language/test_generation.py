@@ -162,9 +162,10 @@ def test_the_examples_of_the_manual(built, monkeypatch, capsys):
 
 def test_the_c_example(built, tmp_path):
     source, program = ROOT / "examples/generate.c", tmp_path / "generate"
-    folder = built.path.parent
-    flags = "-std=c99", "-Wall", "-Werror", f"-I{folder}", f"-Wl,-rpath,{folder}"
-    subprocess.run(["cc", *flags, source, built.path, "-o", program], check=True)
+    for file in (source, built.path, built.path.with_suffix(".h")):
+        (tmp_path / file.name).symlink_to(file)
+    command = re.search(r"cc generate\.c .*", source.read_text())[0]
+    subprocess.run(f"{command} -std=c99 -Wall -Werror", shell=True, cwd=tmp_path, check=True)
     words = map(str, (10, built.reference.generation_config.eos_token_id, *PROMPT[:8]))
     printed = subprocess.run([program, *words], check=True, capture_output=True, text=True).stdout
     assert list(map(int, printed.split())) == greedy(built.reference, [PROMPT[:8]], 10)

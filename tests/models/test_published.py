@@ -57,7 +57,7 @@ def test_a_ranged_library_is_timed_only_if_it_agrees_with_the_static_one(tmp_pat
 
 
 def test_the_manuals_make_commands_run_programs_that_exist():
-    manual = "".join((ROOT / "docs" / page).read_text("utf-8") for page in ("models.md", "performance.md"))
+    manual = "".join(page.read_text("utf-8") for page in (ROOT / "docs").iterdir())
     commands = re.findall(r"`(make -C models .*?)`", manual)
     assert commands
     for command in commands:

@@ -67,9 +67,9 @@ def test_the_table_the_trace_and_the_page_tell_of_every_region(library, tmp_path
 def test_the_manuals_examples_run(library, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(library, "model.so")
-    (recording,) = examples("traces.md", "python")
+    (recording,) = examples("profiling.md", "python")
     exec(recording, {"torch": torch, "module": torch.nn.Linear(8, 4), "example": torch.ones(3, 8)})
-    for block in (*examples("traces.md", "sh"), *examples("profiling.md", "sh")):
+    for block in examples("profiling.md", "sh"):
         for line in block.splitlines():
             result = cli(*shlex.split(line, comments=True)[1:])
             assert (line, result.status, result.err) == (line, 0, "")
