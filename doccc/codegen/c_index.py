@@ -49,8 +49,11 @@ def _atom(atom: Atom, name_of: NameOf, shortcut: Shortcut) -> str:
     if isinstance(atom, Axis | Dim):
         return name_of(atom)
     assert isinstance(atom, Binary)
-    if text := shortcut(atom):
-        return text
+    return shortcut(atom) or c_operation(atom, name_of, shortcut)
+
+
+def c_operation(atom: Binary, name_of: NameOf, shortcut: Shortcut) -> str:
+    """The `shortcut` is for its operands alone."""
     if isinstance(atom, Quotient | Remainder):
         function = "quotient" if isinstance(atom, Quotient) else "remainder"
         function = function if is_nonnegative(atom.left) else f"floor_{function}"

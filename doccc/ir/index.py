@@ -379,6 +379,11 @@ def extreme(index: Index, highest: bool, along: Axis | None = None) -> Index:
 
 
 def _quotient_bounds(index: Index, divisor: Index) -> tuple[int, int]:
+    if isinstance(index, Axis) and isinstance(divisor, Symbolic):
+        # An axis over a product of sizes, divided by some of them, stays under the product of the others.
+        others, rest = split_multiples(index.extent, divisor)
+        if rest == 0:
+            return 0, max(upper(others) - 1, 0)
     corners = [n // max(d, 1) for n in bounds(index) for d in bounds(divisor)]
     return min(corners), max(corners)
 

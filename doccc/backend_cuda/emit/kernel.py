@@ -90,10 +90,10 @@ def _bind_block(context: Context, axis: Axis) -> None:
     """Each step of the parallel loop is a block, or else a cluster, in which a block has a rank."""
     blocks = context.layout.split
     if blocks == 1:
-        context.bind(axis, "doccc::block_index()")
+        context.bind_block(axis, "doccc::block_index()")
         return
     context.rank = rank = Axis("rank", blocks)
-    context.bind(axis, f"doccc::block_index() / {blocks}")
+    context.bind_block(axis, f"doccc::block_index() / {blocks}")
     context.bind(rank, f"doccc::block_index() % {blocks}")
 
 
@@ -130,6 +130,6 @@ def _framed(kernel: Kernel, context: Context, named: _Sizes) -> str:
             out.line(f"const {context.index_type} {name} = *arguments.{name};")
         for size, name in named.derived.items():
             out.line(f"[[maybe_unused]] const {context.index_type} {name} = {c_index(size, named.name_of)};")
-        for line in context.out.text().splitlines():
+        for line in (*context.head.text().splitlines(), *context.out.text().splitlines()):
             out.line(line)
     return out.text()

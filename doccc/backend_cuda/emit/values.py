@@ -8,10 +8,10 @@ from itertools import count
 import numpy as np
 
 from doccc.backend_cuda.schedule import QUICK_FUNCTIONS
-from doccc.codegen.c_index import c_index
+from doccc.codegen.c_index import c_index, c_operation
 from doccc.codegen.c_text import C_TYPES, Writer, c_const, c_quantize
 from doccc.codegen.faults import FaultWords
-from doccc.ir.addressing import Guard, guard_of, is_multiple, stride
+from doccc.ir.addressing import Guard, atoms_of, guard_of, is_multiple, stride
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load, Space, const
 from doccc.ir.index import (
     Atom,
@@ -40,13 +40,18 @@ class Context:
     """What all of one kernel's printing shares. `quick` allows the functions of `doccc::quick`.
 
     The host works out the `sizes` and the `divisors` that depend on named dimensions, and passes them in.
+    `head` comes before `out`, and so before the kernel waits for its inputs. It binds the `block`, and
+    names once each division of it by such a size, which would otherwise be repeated for every element.
     """
 
     layout: ThreadLayout
     index_type: str
     quick: bool
     rank: Index = 0  # of the block in its cluster
+    block: Axis | None = None
+    head: Writer = field(default_factory=Writer)
     out: Writer = field(default_factory=Writer)
+    coordinates: dict[Index, str] = field(default_factory=dict)
     sizes: dict[Index, str] = field(default_factory=dict)
     divisors: dict[Index, str] = field(default_factory=dict)
     fault_words: FaultWords = field(default_factory=FaultWords)
@@ -65,14 +70,26 @@ class Context:
     def _shortcut(self, atom: Binary) -> str | None:
         if not atom.axes:
             return self._name_of(atom)
-        divides_by_size = isinstance(atom, Quotient | Remainder) and isinstance(atom.right, Symbolic)
-        if axes_of(atom.right) or not (
-            divides_by_size and self.index_type == "int" and is_nonnegative(atom.left)
-        ):
+        if atom.axes == {self.block} and any(map(_divides_by_size, atoms_of(atom))):
+            return self.coordinates.get(atom) or self._name_coordinate(atom)
+        return self._by_divisor(atom)
+
+    def _name_coordinate(self, atom: Binary) -> str:
+        text = self._by_divisor(atom) or c_operation(atom, self._name_of, self._shortcut)
+        name = self.coordinates[atom] = f"coordinate{len(self.coordinates)}"
+        self.head.line(f"const {self.index_type} {name} = {text};")
+        return name
+
+    def _by_divisor(self, atom: Binary) -> str | None:
+        if not (_divides_by_size(atom) and self.index_type == "int" and is_nonnegative(atom.left)):
             return None
         function = "quotient" if isinstance(atom, Quotient) else "remainder"
         divisor = self.divisors.setdefault(atom.right, f"divisor{len(self.divisors)}")
         return f"doccc::{function}({self.index(atom.left)}, {divisor})"
+
+    def bind_block(self, axis: Axis, value: str) -> None:
+        self.block = axis
+        self.head.line(f"[[maybe_unused]] const {self.index_type} {axis} = {value};")
 
     def bind(self, axis: Axis, value: str) -> None:
         self.out.line(f"[[maybe_unused]] const {self.index_type} {axis} = {value};")
@@ -242,6 +259,10 @@ class Values:
             return f"doccc::load<{width}>({pointer})"
         fill = f"doccc::repeated<{width}>({_stored(node.fill, dtype)})"
         return f"doccc::load<{width}>({pointer}, {self.common_guard(guard)}, {fill})"
+
+
+def _divides_by_size(atom: Index) -> bool:
+    return isinstance(atom, Quotient | Remainder) and isinstance(atom.right, Symbolic) and not atom.right.axes
 
 
 def _quick_call(node: Expr, texts: dict[Expr, str]) -> str | None:
