@@ -37,7 +37,7 @@ def in_turns(loop: For, place: Place, trips: Dim, fresh: Fresh) -> Turns:
     turns = Turns((), loop, (), ())
     private = place.private_to(loop)
     for name in sorted(names_written(loop.body) - private):
-        if position := next(_copies_back(turns.loop.body, name, private), None):
+        if (position := next(_copies_back(turns.loop.body, name, private), None)) is not None:
             turns = _with_slots(turns, position, trips, fresh, is_needed_after=name in place.live)
     return turns
 

@@ -37,6 +37,7 @@ from doccc.passes.loops.rewriting import (
     map_nest_indices,
     map_own,
     slope,
+    with_bodies,
     with_inner_bodies,
 )
 
@@ -164,16 +165,8 @@ def _least_in(loop: For, condition: Index) -> Iterator[Index]:
 
 def _without_remarks(body: Body) -> Body:
     """A loop with no source gets no remark, so that only the usual version is reported."""
-
-    def changed(statement: Statement) -> Statement:
-        if isinstance(statement, For):
-            return replace(statement, body=_without_remarks(statement.body), source=None)
-        if isinstance(statement, If):
-            then, otherwise = _without_remarks(statement.then), _without_remarks(statement.otherwise)
-            return replace(statement, then=then, otherwise=otherwise)
-        return statement
-
-    return tuple(map(changed, body))
+    statements = (with_bodies(statement, _without_remarks) for statement in body)
+    return tuple(replace(each, source=None) if isinstance(each, For) else each for each in statements)
 
 
 def guard_checks(body: Body, place: Place) -> Body:

@@ -27,7 +27,7 @@ from doccc.ir.index import Axis, Dim, Index, axes_of, upper
 from doccc.ir.nests import Nest
 from doccc.ir.transform import reindex
 from doccc.passes.loops.costs import needs_own_kernel
-from doccc.passes.loops.rewriting import Fresh, map_nests, redirected
+from doccc.passes.loops.rewriting import Fresh, map_nests, redirected, with_bodies
 
 _FEWEST_LANES = 16
 _MOST_NEIGHBOURS = 16  # statements on each side
@@ -132,15 +132,7 @@ def _as_lanes(body: Body, seed: tuple[Nest, Axis], place: Place, fresh: Fresh) -
 
 
 def _without_allocations(body: Body) -> Body:
-    def changed(statement: Statement) -> Statement:
-        if isinstance(statement, For):
-            return replace(statement, body=_without_allocations(statement.body))
-        if isinstance(statement, If):
-            then, otherwise = _without_allocations(statement.then), _without_allocations(statement.otherwise)
-            return replace(statement, then=then, otherwise=otherwise)
-        return statement
-
-    return tuple(changed(statement) for statement in body if not is_allocation(statement))
+    return tuple(with_bodies(each, _without_allocations) for each in body if not is_allocation(each))
 
 
 def _lanes_of(

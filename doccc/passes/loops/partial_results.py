@@ -23,9 +23,7 @@ from doccc.passes.loops.reductions import spelled_out, split_term
 from doccc.passes.loops.rewriting import Fresh, body_at, map_nests
 
 _FEWEST_WORKERS, _MOST_WORKERS = 4, 1 << 14
-_WORK_PER_ELEMENT = (
-    128  # that a worker does for each element of its copies, which it must also fill and store
-)
+_WORK_PER_ELEMENT = 128  # of a worker's copies, to pay for filling and storing them
 _MOST_ELEMENTS = 1 << 22  # in all the copies
 _UNBOUNDED_ELEMENTS = 1 << 12  # likewise, for a loop that may well be short
 

@@ -171,7 +171,9 @@ class _Distribution:
     def _expandable(self) -> dict[str, str]:
         """The new name of each temporary that may get a dimension for the iterations."""
         iterations = max(upper(self._extent), 1)
-        most = max(_most_elements(self._loop, self._place) // iterations, iterations <= _MOST_SCALARS)
+        most = _most_elements(self._loop, self._place) // iterations
+        if iterations <= _MOST_SCALARS:
+            most = max(most, 1)
         varying = {self._loop.counter, *(each.dim for each in self._body if isinstance(each, Let))}
         refused = {
             buffer.name

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 
 from doccc.analysis.liveness import Place
 from doccc.ir.addressing import NEVER, dims_in
@@ -41,7 +42,17 @@ class Fresh:
         return self.dim("loop", 0, max(upper(count) - 1, 0))
 
 
+def with_bodies(statement: Statement, change: Callable[[Body], Body]) -> Statement:
+    """Changes the body of a loop, or the arms of a branch."""
+    if isinstance(statement, For):
+        return replace(statement, body=change(statement.body))
+    if isinstance(statement, If):
+        return replace(statement, then=change(statement.then), otherwise=change(statement.otherwise))
+    return statement
+
+
 def with_inner_bodies(statement: Statement, place: Place, change: Callable[[Body, Place], Body]) -> Statement:
+    """As `with_bodies`, for a change that needs the place of each."""
     if isinstance(statement, For):
         return replace(statement, body=change(statement.body, place.inside(statement)))
     if isinstance(statement, If):
@@ -77,16 +88,8 @@ def map_own(statement: Statement, change: Callable[[Nest], Nest]) -> Statement:
 
 def map_nests(body: Iterable[Statement], change: Callable[[Nest], Nest]) -> Body:
     """As `map_own`, at any depth."""
-
-    def changed(statement: Statement) -> Statement:
-        if isinstance(statement, For):
-            return replace(statement, body=map_nests(statement.body, change))
-        if isinstance(statement, If):
-            then, otherwise = map_nests(statement.then, change), map_nests(statement.otherwise, change)
-            statement = replace(statement, then=then, otherwise=otherwise)
-        return map_own(statement, change)
-
-    return tuple(map(changed, body))
+    inner = partial(map_nests, change=change)
+    return tuple(map_own(with_bodies(statement, inner), change) for statement in body)
 
 
 def redirected(body: Iterable[Statement], rule: Redirection) -> Body:
@@ -152,12 +155,9 @@ def nest_at(nest: Nest, values: Mapping[Atom, Index]) -> Nest:
 
 def body_at(body: Iterable[Statement], values: Mapping[Atom, Index]) -> Body:
     def changed(statement: Statement) -> Statement:
+        statement = with_bodies(statement, partial(body_at, values=values))
         if isinstance(statement, For):
-            count = substitute(statement.count, values)
-            return replace(statement, count=count, body=body_at(statement.body, values))
-        if isinstance(statement, If):
-            then, otherwise = body_at(statement.then, values), body_at(statement.otherwise, values)
-            statement = replace(statement, then=then, otherwise=otherwise)
+            return replace(statement, count=substitute(statement.count, values))
         return map_own(statement, lambda nest: nest_at(nest, values))
 
     return tuple(map(changed, body))
