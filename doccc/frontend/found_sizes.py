@@ -94,7 +94,7 @@ class _Elements(dict[str, "list[Expr] | _Loads"]):
             nest = self._graph.definition(name)
             return name in self or nest is None or not _is_shape_arithmetic(nest)
 
-        for nest in [] if is_opaque(buffer.name) else self._graph.cone([buffer.name], is_opaque):
+        for nest in [] if is_opaque(buffer.name) else self._graph.definitions.cone([buffer.name], is_opaque):
             for read in nest.reads:
                 self._settle(read.buffer)
             self[nest.buffer.name] = symbolic.elements(nest, {}, self) or _Loads(self._graph, nest.buffer)
@@ -131,7 +131,7 @@ class _Intervals:
 
     def of(self, value: Expr) -> Interval:
         names = [node.buffer.name for node in postorder(value) if isinstance(node, Load | Gather)]
-        for nest in self._graph.cone(names):
+        for nest in self._graph.definitions.cone(names):
             self._stored[nest.buffer.name] = self._of_nest(nest).stored_in(nest.buffer.dtype)
         return self._of_value(value)
 

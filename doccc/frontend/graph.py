@@ -11,6 +11,7 @@ import numpy as np
 
 from doccc.errors import InputError
 from doccc.frontend import limits, symbolic
+from doccc.frontend.definitions import Definitions
 from doccc.frontend.routines import stand_in, with_routines
 from doccc.frontend.scopes import Scopes, assemble
 from doccc.frontend.size_rules import SizeRules
@@ -126,6 +127,7 @@ class Graph:
         self.measured: list[Dim] = []  # the inner dimensions that one scalar sets, which may be unified
         self.conditions: list[Condition] = []
         self.scopes = Scopes()
+        self.definitions = Definitions({})
         # For each filled part of a cache, the whole and its axis.
         self.caches: dict[str, tuple[Tensor, int]] = {}
         # For each cache that a branch has made longer, the cache as it was and the new elements.
@@ -134,11 +136,6 @@ class Graph:
         self._draws = itertools.count()
         self._successors: list[Port] = []
         self._counters: dict[tuple[int, int], Dim] = {}
-        self._nests: dict[str, Nest] = {}
-        self._arrays: dict[str, Array] = {}
-        self._elements: dict[str, list[Expr]] = {}
-        self._weight_elements = 0
-        self._foldable: set[str] = set()  # the constants, and the nests that the passes will turn into more
         self._remarks: list[Remark] = []
         self._routines: dict[str, Body] = {}
         self._numbers = itertools.count()
@@ -187,9 +184,7 @@ class Graph:
             raise InputError(f"the element type {array.dtype} is not supported")
         buffer = Buffer(f"c{next(self._numbers)}", array.shape, dtype, Space.CONSTANT)
         limits.check_rank(array.ndim)
-        self._arrays[buffer.name] = array
-        self._foldable.add(buffer.name)
-        self._weight_elements += array.size
+        self.definitions.add_constant(buffer.name, array)
         return Tensor(self, buffer)
 
     def full(self, shape: Sequence[Index], value: float, dtype: DType) -> Tensor:
@@ -238,8 +233,8 @@ class Graph:
 
     def allow_int8(self, sums: Tensor) -> None:
         """Lets the product that defines `sums` round its rows to int8, if its weights are quantized."""
-        nest = self._nests[sums.buffer.name]
-        self._nests[sums.buffer.name] = replace(nest, allows_int8=nest.sums_products)
+        nest = self.definitions.nests[sums.buffer.name]
+        self.definitions.nests[sums.buffer.name] = replace(nest, allows_int8=nest.sums_products)
 
     def update(self, axes: tuple[Axis, ...], stores: Update) -> Tensor:
         """The destination of `stores`, once they have been made at each point of `axes`."""
@@ -291,19 +286,14 @@ class Graph:
 
     def known(self, tensor: Tensor) -> Array | None:
         """The tensor's values, if neither an input nor a named dimension changes them."""
-        name = tensor.buffer.name
-        if name in self._arrays or self._evaluate(name, symbolically=False):
-            return self._arrays[name]
-        self._evaluate(name, symbolically=True)
-        return self._arrays.get(name)
+        return self.definitions.known(tensor.buffer.name)
 
     def sizes(self, tensor: Tensor) -> list[Index] | None:
         """The integers of a small tensor, flattened, if they are functions of the named dimensions."""
         if (array := self.known(tensor)) is not None:
             return [int(value) for value in array.flat]
-        if tensor.buffer.name not in self._elements:
-            return None
-        return symbolic.as_indices(self._elements[tensor.buffer.name])
+        elements = self.definitions.elements.get(tensor.buffer.name)
+        return symbolic.as_indices(elements) if elements else None
 
     def element(self, tensor: Tensor, address: int) -> Expr | None:
         """One element of a small tensor, if it is a function of the named dimensions."""
@@ -311,7 +301,7 @@ class Graph:
             return None
         if (array := self.known(tensor)) is not None:
             return expr.const(array.flat[address], tensor.dtype)
-        elements = self._elements.get(tensor.buffer.name)
+        elements = self.definitions.elements.get(tensor.buffer.name)
         return elements[address] if elements else None
 
     def given_bound(self) -> int | None:
@@ -319,11 +309,11 @@ class Graph:
         return self.rules.bound_of(self.source.name) if self.source else None
 
     def definition(self, name: str) -> Nest | None:
-        return self._nests.get(name)
+        return self.definitions.nests.get(name)
 
     def before_reshaping(self, tensor: Tensor) -> Tensor:
         """The tensor that this one is a reshaping of, or else this one."""
-        nest = self._nests.get(tensor.buffer.name)
+        nest = self.definition(tensor.buffer.name)
         if nest is None or nest.over or not isinstance(source := nest.value, Load) or source.guard:
             return tensor
         is_whole = (source.buffer.size, source.buffer.dtype) == (nest.buffer.size, nest.buffer.dtype)
@@ -332,7 +322,7 @@ class Graph:
 
     def seen_through_views(self, element: Expr) -> Expr:
         """The element of a tensor that is no mere view, which `element` shows."""
-        while isinstance(element, Load) and (nest := self._nests.get(element.buffer.name)):
+        while isinstance(element, Load) and (nest := self.definition(element.buffer.name)):
             source = nest.value
             if nest.over or not isinstance(source, Load) or source.buffer.dtype is not nest.buffer.dtype:
                 break
@@ -341,7 +331,7 @@ class Graph:
 
     def inputs_behind(self, tensor: Tensor) -> list[str]:
         """The model's inputs on whose values the tensor depends."""
-        needed = self.scopes.needed([tensor.buffer.name], self._nests)
+        needed = self.scopes.needed([tensor.buffer.name], self.definitions.nests)
         return [port.name for port in self.inputs if port.storage in needed]
 
     def finish(self, outputs: Iterable[tuple[str, Tensor]]) -> Program:
@@ -355,16 +345,17 @@ class Graph:
             sorted(self.inputs, key=lambda port: (port.role is Role.SEED, port.role is Role.STATE))
         )
         wanted = [port.storage for port in ports if not is_empty(port.shape)]
-        live = self.scopes.needed([*wanted, *_dims_of(ports), *self.scopes.root.checks], self._nests)
-        nests, control = assemble(self.scopes, self._nests, live)
+        live = self.scopes.needed(
+            [*wanted, *_dims_of(ports), *self.scopes.root.checks], self.definitions.nests
+        )
+        nests, control = assemble(self.scopes, self.definitions.nests, live)
         passing_sizes(self.conditions)  # This refuses the ranges if there are none.
         conditions = tuple(condition for condition in self.conditions if not condition.always_holds)
         signature = Signature(self.given_dims, inputs, tuple(ports), dims_set_by(control), conditions)
         subviews = tuple(subview for name, subview in self.scopes.subviews.items() if name in live)
         program = Program(signature, (), control=control, subviews=subviews)
-        return with_routines(
-            program.with_nests(nests, self._arrays, self._remarks), self._routines, self._arrays
-        )
+        program = program.with_nests(nests, self.constants, self._remarks)
+        return with_routines(program, self._routines, self.constants)
 
     def _output(self, name: str, tensor: Tensor, storage: str, replaces: str = "") -> Port:
         port = Port(name, tensor.shape, tensor.dtype, storage, replaces=replaces)
@@ -383,13 +374,12 @@ class Graph:
 
     @property
     def constants(self) -> Mapping[str, Array]:
-        return self._arrays
+        return self.definitions.arrays
 
     def add(self, nest: Nest, stays: bool = False) -> Tensor:
         """The nest must fill a new buffer, or be an update."""
-        self._nests[nest.buffer.name] = nest
+        self.definitions.add_nest(nest)
         self.scopes.place(nest, stays)
-        self._limit_folding(nest)
         return Tensor(self, nest.buffer)
 
     def add_routine(self, body: Body, operands: Sequence[Buffer], results: Sequence[Buffer]) -> None:
@@ -397,54 +387,6 @@ class Graph:
         for result in results:
             self._routines[result.name] = body
             self.add(stand_in(result, operands, self._sources), stays=True)
-
-    def _limit_folding(self, nest: Nest) -> None:
-        """Constants that are joined with each other again and again outgrow any memory."""
-        if any(read.buffer.name not in self._foldable for read in nest.reads) or not folding.is_static(nest):
-            return
-        if nest.update and not nest.destination:
-            return
-        size = upper(nest.buffer.size)
-        if size <= folding.LARGEST_GROWN_CONSTANT or not folding.grows(nest):
-            self._foldable.add(nest.buffer.name)
-            if size > self._weight_elements:
-                limits.check_folded(size)
-
-    def cone(self, names: Iterable[str], settled: Callable[[str], bool] = lambda _: False) -> list[Nest]:
-        """The nests that `names` depend on, each after those that it reads."""
-        done: dict[str, Nest] = {}
-        stack = [name for name in names if name in self._nests]
-        while stack:
-            nest = self._nests[stack[-1]]
-            reads = (read.buffer.name for read in nest.reads)
-            waiting = [n for n in reads if n in self._nests and n not in done and not settled(n)]
-            if waiting:
-                stack += waiting
-            else:
-                done[stack.pop()] = nest
-        return list(done.values())
-
-    def _evaluate(self, name: str, symbolically: bool) -> bool:
-        """Works out every nest behind `name`, to arrays where it can. Says whether `name` became one."""
-        cone = self.cone([name], lambda n: n in self._arrays or (symbolically and n in self._elements))
-        reads = (read.buffer.name for nest in cone for read in nest.reads)
-        if any(name not in self._nests and name not in self._arrays for name in reads):
-            return False
-        for nest in cone:
-            target = nest.buffer
-            if folding.is_static(nest) and all(read.buffer.name in self._arrays for read in nest.reads):
-                if not folding.is_affordable(nest):
-                    raise limits.too_much_folding()
-                self._arrays[target.name] = interpreter.fold(nest, self._arrays)
-            elif symbolically and (found := symbolic.elements(nest, self._arrays, self._elements)):
-                self._elements[target.name] = found
-                values = [element.value for element in found if isinstance(element, Const)]
-                if len(values) == len(found):
-                    shape = tuple(map(upper, target.shape))
-                    self._arrays[target.name] = np.array(values, target.dtype.numpy).reshape(shape)
-            else:
-                return False
-        return name in self._arrays
 
 
 def _axes(prefix: str, shape: Sequence[Index]) -> tuple[Axis, ...]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from doccc.analysis.facts import Facts
 from doccc.errors import InputError
+from doccc.frontend.definitions import Definitions
 from doccc.frontend.graph import Graph, Point, Tensor
 from doccc.frontend.numpy.assumptions import DATA, Assumptions, Cause
 from doccc.frontend.numpy.places import Draft, OpenIf, Place
@@ -269,7 +270,7 @@ class Builder:
         stored = planes[0].dtype.numpy
         dtype = np.result_type(stored, np.complex64) if len(planes) == 2 else stored
         array = Array.over(Storage(self.now()), dtype, [plane.buffer for plane in planes])
-        are_new = [self.graph.release(plane) for plane in planes]
+        are_new = [self.graph.definitions.forget(plane.buffer.name) for plane in planes]
         return array if all(are_new) else self.copy(array)
 
     def unwrapped(self, x: Array) -> Value:
@@ -294,22 +295,13 @@ class _OperatorGraph(Graph):
     def __init__(self, builder: Builder, host: Graph) -> None:
         super().__init__(host.rules)
         self.scopes, self.source = _TraceScopes(builder), host.source
-        self._numbers, self._arrays, self.inner_dims = host._numbers, host._arrays, host.inner_dims
+        self._numbers, self.inner_dims = host._numbers, host.inner_dims
+        self.definitions = Definitions(host.definitions.arrays)
         self._builder, self._host = builder, host
 
     @property
     def given_dims(self) -> tuple[Dim, ...]:
         return (*self._host.given_dims, *self._builder.examples)
-
-    def release(self, tensor: Tensor) -> bool:
-        """Forgets how the tensor was defined. Says whether an operator had defined it."""
-        name = tensor.buffer.name
-        if self._nests.pop(name, None) is None:
-            return False
-        self._arrays.pop(name, None)
-        self._elements.pop(name, None)
-        self._foldable.discard(name)
-        return True
 
 
 class _TraceScopes(Scopes):
