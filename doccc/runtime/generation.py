@@ -6,19 +6,16 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from doccc.errors import InputError
+from doccc.runtime.decoder import Decoder
 from doccc.runtime.language import LanguageRecord
 from doccc.runtime.prompts import Prompt
-from doccc.runtime.queues import queue_of
 from doccc.runtime.state import State
-
-if TYPE_CHECKING:
-    from doccc.runtime.model import Model
 
 _LOWEST_TEMPERATURE, _HIGHEST_TEMPERATURE = 1e-30, 1e30  # well inside float32's range
 
@@ -60,7 +57,7 @@ class Generation(Iterator[Any]):
 
     def __init__(
         self,
-        model: "Model",
+        decoder: Decoder,
         language: LanguageRecord,
         prompt: Prompt,
         state: State,
@@ -72,8 +69,8 @@ class Generation(Iterator[Any]):
         self.ended_by: Literal["end_token", "max_new_tokens", "context"] | None = None
         self.prompt_length = prompt.length
         self.prompt_seconds = self.seconds = 0.0
-        self._prompt, self._functions, self._state, self._language = prompt, model.functions, state, language
-        self._follow = partial(_tokens_after, model, state, sampling)
+        self._decoder, self._language = decoder, language
+        self._prompt, self._state, self._sampling = prompt, state, sampling
         self._following: Generator[int, None, None] | None = None
         self._text = prompt.text_stream()
         self._wanted = max_new_tokens
@@ -101,9 +98,10 @@ class Generation(Iterator[Any]):
     def _next_token(self) -> int | None:
         if self._following is None:
             start = time.perf_counter()
-            logits = self._prompt.feed(self._functions, self._state)
+            logits = self._prompt.feed(self._decoder, self._state)
             logits[0, [token for token in self._language.never_first if token < logits.size]] = -np.inf
-            self._following = self._follow(logits)
+            settings, seed = self._sampling.settings, self._sampling.seed
+            self._following = self._decoder.tokens_after(logits, self._state, settings, seed)
             self.prompt_seconds = time.perf_counter() - start
             self._end_if_done()
         if self.ended_by:
@@ -123,28 +121,6 @@ class Generation(Iterator[Any]):
             self.ended_by = "context"
         if self.ended_by:
             self.close()
-
-
-def _tokens_after(
-    model: "Model", state: State, sampling: Sampling, first_logits: NDArray[Any]
-) -> Generator[int, None, None]:
-    """Each token is added to the cache before it is handed out.
-
-    So a GPU is already at work on the next logits while the host waits for a token, and never idles.
-    """
-    signatures = {name: function._metadata.signature for name, function in model.functions.items()}
-    seeds = np.random.PCG64(sampling.seed)
-    with queue_of(model._instance.bind()) as queue:
-        logits, token = queue.put(first_logits), queue.put(np.zeros((1, 1), np.int64))
-        settings = list(map(queue.put, sampling.settings))
-        choose = queue.prepare(signatures["sample" if settings else "greedy"], [logits, *settings], token)
-        decode = queue.prepare(signatures["decode"], [token], logits, state)
-        while True:
-            model._instance.require_open()
-            choose(seeds.random_raw())
-            queue.fetch(token)
-            decode()
-            yield queue.fetched()
 
 
 def _check(keyword: str, value: Any, kind: Any, least: float, most: float, wanted: str) -> None:

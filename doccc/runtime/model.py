@@ -15,6 +15,7 @@ import numpy as np
 
 from doccc.errors import InputError
 from doccc.runtime.arrays import numpy_dtype
+from doccc.runtime.decoder import Decoder
 from doccc.runtime.generation import Generation, Sampling
 from doccc.runtime.image import Stamp
 from doccc.runtime.instance import Instance
@@ -155,11 +156,11 @@ class Model:
         reader, sampling = self._prompts, Sampling(temperature, top_k, top_p, seed)
         state = self.new_state() if state is None else self._checked(state)
         read = reader.read(prompt, state, chat, language, task)
-        return Generation(self, reader.language, read, state, sampling, max_new_tokens)
+        return Generation(reader.decoder, reader.language, read, state, sampling, max_new_tokens)
 
     @cached_property
     def _prompts(self) -> PromptReader:
-        return PromptReader(language_of(self._metadata), self.functions)
+        return PromptReader(language_of(self._metadata), Decoder(self._instance))
 
     @property
     def state(self) -> State:

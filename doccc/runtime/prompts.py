@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doccc.errors import InputError
+from doccc.runtime.decoder import Decoder
 from doccc.runtime.language import LanguageRecord, SpeechRecord
 from doccc.runtime.speech import spectrogram
 from doccc.runtime.state import State
 
 if TYPE_CHECKING:
-    from doccc.runtime.model import Model
     from doccc.runtime.text import TextStream, Tokenizer
 
 _UNKNOWN = -1  # among a prompt's tokens, the language that the model is to recognize
@@ -41,41 +41,30 @@ class Prompt:
             return None
         return self.tokenizer.stream_after(self.tokens if self.source is None else [])
 
-    def feed(self, functions: Mapping[str, "Model"], state: State) -> NDArray[Any]:
+    def feed(self, decoder: Decoder, state: State) -> NDArray[Any]:
         """Gives the logits of the first new token."""
         if self.source is not None:
-            functions["encode"](self.source, state=state)
+            decoder.encode(self.source, state)
         tokens = self.tokens
         if self.languages:
             place = tokens.index(_UNKNOWN)
-            logits = _decode(functions["decode"], tokens[:place], state)
+            logits = decoder.decode(tokens[:place], state)
             tokens = [max(self.languages, key=logits[0].item), *tokens[place + 1 :]]
-        return _decode(functions["decode"], tokens, state)
-
-
-def _decode(decode: "Model", tokens: list[int], state: State) -> NDArray[Any]:
-    """In as many calls as the library needs."""
-    size = decode.inputs[0].shape[1]
-    most = size if isinstance(size, int) else decode.dims[size][1]
-    for start in range(0, len(tokens), most):
-        logits: NDArray[Any] = decode(np.array([tokens[start : start + most]], np.int64), state=state)
-    return logits
+        return decoder.decode(tokens, state)
 
 
 class PromptReader:
     """For one library, whose tokenizer it loads when that is first needed."""
 
-    def __init__(self, language: LanguageRecord, functions: Mapping[str, "Model"]) -> None:
-        self.language = language
-        self._vocabulary = int(functions["decode"].outputs[0].shape[1])
-        self._source = functions["encode"].inputs[0] if "encode" in functions else None
+    def __init__(self, language: LanguageRecord, decoder: Decoder) -> None:
+        self.language, self.decoder = language, decoder
 
     def read(self, given: Any, state: State, chat: bool, language: str | None, task: str | None) -> Prompt:
+        cached = self.decoder.cached(state)
         if self.language.speech:
             return self._heard(given, self.language.speech, chat, language, task)
         if language or task:
             raise InputError("a language and a task are only for a model that takes speech")
-        cached = 0 if self._source else state.dims["past"]
         is_chat = _is_conversation(given) or chat
         tokenizer = self._tokenizer if is_chat or isinstance(given, str) else None
         if tokenizer is None:
@@ -85,7 +74,7 @@ class PromptReader:
         else:
             tokens = tokenizer.encode(given, is_start=not cached)
         self._check_length(len(tokens), cached)
-        if self._source:
+        if self.decoder.source_shape:
             return Prompt(self.language.start_tokens, tokenizer, source=np.array([tokens], np.int64))
         return Prompt(tokens, tokenizer, cached)
 
@@ -101,12 +90,12 @@ class PromptReader:
         return Tokenizer(self.language.text)
 
     def _ids(self, given: Any) -> list[int]:
-        ids = _array(given)
+        ids, vocabulary = _array(given), self.decoder.vocabulary
         is_one_row = ids.ndim == 1 or (ids.ndim == 2 and len(ids) == 1)
         if not is_one_row or (ids.size and ids.dtype.kind not in "iu"):
             raise InputError("a prompt is a string, a list of messages, or one sequence of token ids")
-        if (outside := ids[(ids < 0) | (ids >= self._vocabulary)]).size:
-            raise InputError(f"the token {outside[0]} is not in the vocabulary, 0..{self._vocabulary - 1}")
+        if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
+            raise InputError(f"the token {outside[0]} is not in the vocabulary, 0..{vocabulary - 1}")
         return list(map(int, ids.flat))
 
     def _check_length(self, length: int, cached: int) -> None:
@@ -123,8 +112,8 @@ class PromptReader:
         self, given: Any, speech: SpeechRecord, chat: bool, language: str | None, task: str | None
     ) -> Prompt:
         """Samples are answered with text, and a spectrogram with ids."""
-        assert self._source
-        sound, shape = _array(given), self._source.shape
+        sound, shape = _array(given), self.decoder.source_shape
+        assert shape
         if chat or sound.dtype.kind != "f" or not (sound.ndim == 1 or sound.shape == shape):
             raise InputError(
                 f"the model takes speech: a row of float samples at {speech.sample_rate} Hz, "

@@ -62,6 +62,20 @@ def test_greedy_tokens_are_those_of_transformers(built, prompt, most, ended_by):
     assert generation.ended_by == ended_by
 
 
+class _Counter(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("count", torch.zeros(1))
+
+    def forward(self, x):
+        return x + self.count.add_(1)
+
+
+def test_another_models_state_is_refused(built):
+    with pytest.raises(doccc.InputError, match="a state from this model's new_state"):
+        built.model.generate(PROMPT, state=doccc.compile(_Counter(), (torch.ones(1),)).new_state())
+
+
 def test_a_state_holds_all_that_was_handed_out(built):
     state = built.model.new_state()
     first = next(built.model.generate(PROMPT, state=state))
