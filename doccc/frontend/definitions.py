@@ -67,7 +67,7 @@ class Definitions:
         return list(done.values())
 
     def _evaluate(self, name: str, symbolically: bool) -> None:
-        """Works out the nests behind `name`, to arrays where it can, and stops at the first that it cannot."""
+        """Works out the nests behind `name`, to arrays where it can, up to the first that it cannot."""
         cone = self.cone([name], lambda n: n in self.arrays or (symbolically and n in self.elements))
         reads = (read.buffer.name for nest in cone for read in nest.reads)
         if any(read not in self.nests and read not in self.arrays for read in reads):

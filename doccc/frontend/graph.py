@@ -16,11 +16,11 @@ from doccc.frontend.routines import stand_in, with_routines
 from doccc.frontend.scopes import Scopes, assemble
 from doccc.frontend.size_rules import SizeRules
 from doccc.frontend.sizes import Shape, broadcast, is_empty, require, require_equal, text
-from doccc.ir import expr, folding, interpreter
+from doccc.ir import expr
 from doccc.ir.addressing import dims_in, ravel
 from doccc.ir.conditions import Condition, passing_sizes
 from doccc.ir.control import dims_set_by
-from doccc.ir.expr import Buffer, Const, Expr, Load, Space, Update
+from doccc.ir.expr import Buffer, Expr, Load, Space, Update
 from doccc.ir.imperative import Body
 from doccc.ir.index import Axis, Dim, Index, upper
 from doccc.ir.nests import Nest, Source

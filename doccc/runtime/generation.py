@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-from functools import partial
 from numbers import Integral, Real
 from typing import Any, Literal
 

@@ -34,13 +34,14 @@ def test_whisper(cli):
     )
     reference.save_pretrained("whisper")
     tokenizer.save_pretrained("whisper")
+    extractor = transformers.WhisperFeatureExtractor(feature_size=16, n_fft=320)
+    extractor.save_pretrained("whisper")
     model = doccc.compile("whisper", context=16, dims={"tokens": 1}, output="whisper.so")
 
     features = prompt_for(reference, 0)
     for options in ({"task": "transcribe"}, {"language": "de", "task": "translate"}):
         assert list(model.generate(features, 8, **options)) == greedy(reference, features, 8, **options)
 
-    extractor = transformers.WhisperFeatureExtractor(feature_size=16)
     heard = extractor(SAMPLES / 2**15, sampling_rate=16_000, max_length=3200).input_features
     prompt = model._prompts.read(SAMPLES / 2**15, model.state, False, None, None)
     np.testing.assert_allclose(prompt.source, heard, atol=1e-4)

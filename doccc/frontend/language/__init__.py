@@ -68,6 +68,6 @@ def import_language_model(
             model = checkpoints.load(str(model), options, announce)
         record = describing.describe(model, exporting.context_of(model.config, options.importing.context))
     announce("export", 0, 1)
-    functions = exporting.functions_of(model, record.context, options)
+    functions = exporting.functions_of(model, record, options)
     suppressed = model.generation_config.suppress_tokens or ()
     return functions | sampling.choosing_from(functions["decode"], suppressed), record

@@ -22,6 +22,7 @@ from doccc.options import Options, Progress
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 TOKENIZER_FILES = ("tokenizer*", "vocab.*", "merges.txt", "*.model", "*_tokens*.json", "chat_template.*")
+EXTRACTOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _MOST_NAMED = 3
 
 
@@ -49,7 +50,7 @@ def load(checkpoint: str, options: Options, progress: Progress) -> Any:
     layer_count(config)
     progress("download", 1, 2)
     shards = _weight_files(checkpoint, folder)
-    _fetched(checkpoint, [*shards, *TOKENIZER_FILES])
+    _fetched(checkpoint, [*shards, *TOKENIZER_FILES, *EXTRACTOR_FILES])
     for shard in shards:
         require((folder / shard).exists(), f"{checkpoint} has no {shard}, and only safetensors are read")
         start_of(folder / shard)

@@ -1,5 +1,6 @@
 """Gathers what generating needs besides the weights: the tokenizer, the chat template and special tokens."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import tokenizers
 import transformers
 
-from doccc.frontend.language.checkpoints import TOKENIZER_FILES
+from doccc.frontend.language.checkpoints import EXTRACTOR_FILES, TOKENIZER_FILES
 from doccc.frontend.sizes import require
 from doccc.frontend.torch.exporting import blaming
 from doccc.runtime.language import LanguageRecord, SpeechRecord, TextRecord
@@ -22,13 +23,14 @@ def describe(model: Any, context: int) -> LanguageRecord:
         start = _listed(settings.decoder_start_token_id) or _listed(settings.bos_token_id)
         require(start, "the model's generation_config has no decoder_start_token_id")
         start += _listed(settings.forced_bos_token_id)
+    folder = _folder_of(model.name_or_path)
     return LanguageRecord(
         context=context,
         start_tokens=start,
         end_tokens=_listed(settings.eos_token_id),
         never_first=_listed(settings.begin_suppress_tokens),
-        text=_text(model.name_or_path),
-        speech=_speech(model) if model.config.model_type == "whisper" else None,
+        text=_text(model.name_or_path, folder),
+        speech=None if model.main_input_name == "input_ids" else _speech(model, folder),
     )
 
 
@@ -36,10 +38,13 @@ def _listed(tokens: Any) -> list[int]:
     return [] if tokens is None else list(map(int, np.ravel(tokens)))
 
 
-def _text(origin: str) -> TextRecord | None:
+def _holds(folder: Path | None, patterns: Sequence[str]) -> bool:
+    return folder is not None and any(any(folder.glob(pattern)) for pattern in patterns)
+
+
+def _text(origin: str, folder: Path | None) -> TextRecord | None:
     """The tokenizer that lies with the checkpoint which the model came from, if any does."""
-    folder = _folder_of(origin)
-    if folder is None or not any(any(folder.glob(pattern)) for pattern in _VOCABULARIES):
+    if not _holds(folder, _VOCABULARIES):
         return None
     with blaming(f"cannot load the tokenizer of {origin}"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -63,16 +68,29 @@ def _folder_of(origin: str) -> Path | None:
         return Path(origin)
     try:
         folder = huggingface_hub.snapshot_download(
-            origin, allow_patterns=list(TOKENIZER_FILES), ignore_patterns="*/*"
+            origin, allow_patterns=[*TOKENIZER_FILES, *EXTRACTOR_FILES], ignore_patterns="*/*"
         )
     except (OSError, ValueError):
         return None
     return Path(folder)
 
 
-def _speech(model: Any) -> SpeechRecord:
-    settings = model.generation_config
-    extractor = transformers.WhisperFeatureExtractor(feature_size=model.config.num_mel_bins)
+def _extractor(model: Any, folder: Path | None) -> Any:
+    """The checkpoint's own, or else the usual one. The runtime makes only this kind of spectrogram."""
+    kind = transformers.FEATURE_EXTRACTOR_MAPPING.get(type(model.config), None)
+    require(
+        kind is transformers.WhisperFeatureExtractor,
+        f"{model.config.model_type} takes {model.main_input_name}, and doccc generates only from tokens "
+        "or from a spectrogram like Whisper's. Compile its modules with example inputs",
+    )
+    if not _holds(folder, EXTRACTOR_FILES):
+        return kind(feature_size=model.config.num_mel_bins)
+    with blaming(f"cannot load the feature extractor of {model.name_or_path}"):
+        return kind.from_pretrained(folder)
+
+
+def _speech(model: Any, folder: Path | None) -> SpeechRecord:
+    settings, extractor = model.generation_config, _extractor(model, folder)
     return SpeechRecord(
         sample_rate=extractor.sampling_rate,
         window=extractor.n_fft,

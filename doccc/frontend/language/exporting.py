@@ -20,9 +20,11 @@ from doccc.ir.index import Atom, Dim, upper
 from doccc.ir.program import Growth, Port, Program, Role, Signature
 from doccc.ir.types import DType
 from doccc.options import ImportOptions, Options
+from doccc.runtime.language import LanguageRecord, SpeechRecord
 
 # Tracing takes a size of 0 or 1 for a constant, and equal sizes for one.
 _EXAMPLE_SIZES = {"tokens": 2, "past": 3, "source": 5}
+_FRAMES_PER_POSITION = 2  # of a speech encoder, whose convolutions have this stride
 
 
 def context_of(config: Any, wanted: int | None) -> int:
@@ -30,13 +32,14 @@ def context_of(config: Any, wanted: int | None) -> int:
     return chosen_context(lambda name: getattr(decoder, name, None), wanted)
 
 
-def functions_of(model: Any, context: int, options: Options) -> dict[str, Program]:
+def functions_of(model: Any, record: LanguageRecord, options: Options) -> dict[str, Program]:
+    context = record.context
     ranges = ranges_for(options.importing, context)
     storage = _cache_type(model, options)
     with _for_export(model):
         if not model.config.is_encoder_decoder:
             return {"decode": _decoder(Decode(model, storage), ranges, context, ())}
-        encode = _encoder(model, ranges)
+        encode = _encoder(model, ranges, record.speech)
         decode = _decoder(Decode(model, storage), ranges, context, encode.signature.state)
     return {"decode": decode, "encode": _emptying(encode, decode)}
 
@@ -79,13 +82,12 @@ class _ReadingState(Boundary):
         return caches.filled_part(table, axis, length)
 
 
-def _encoder(model: Any, ranges: Mapping[str, tuple[int, int]]) -> Program:
-    config, sizes = model.config, _Sizes(ranges, model.device)
-    if config.model_type == "whisper":
-        # Its convolutions halve the frames.
-        source = sizes.example([1, config.num_mel_bins, 2 * config.max_source_positions], torch.float32)
+def _encoder(model: Any, ranges: Mapping[str, tuple[int, int]], speech: SpeechRecord | None) -> Program:
+    sizes = _Sizes(ranges, model.device)
+    if speech:
+        frames = _FRAMES_PER_POSITION * model.config.max_source_positions
+        source = sizes.example([1, len(speech.filters), frames], torch.float32)
     else:
-        require(model.main_input_name == "input_ids", f"the encoder of {config.model_type} takes no tokens")
         source = sizes.example([1, "source"], torch.int64)
     return sizes.imported(Encode(model), (source,), _KeepingResults(), (model.main_input_name,))
 

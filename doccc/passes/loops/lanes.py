@@ -22,7 +22,7 @@ from doccc.analysis.liveness import (
 )
 from doccc.ir.addressing import dims_in, volume
 from doccc.ir.expr import Buffer, Gather
-from doccc.ir.imperative import Body, For, If, Let, Statement, allocate, walk
+from doccc.ir.imperative import Body, For, Let, allocate, walk
 from doccc.ir.index import Axis, Dim, Index, axes_of, upper
 from doccc.ir.nests import Nest
 from doccc.ir.transform import reindex
