@@ -29,7 +29,7 @@ from doccc.ir.program import Program
 from doccc.ir.types import Array
 from doccc.ir.verifier import verify_phase
 from doccc.options import ImportOptions, Options, Progress, Scheme
-from doccc.passes.pipeline import optimize
+from doccc.passes.pipeline import Observer, optimize
 from doccc.passes.quantizer import Quantizer
 from doccc.report.dump import Dump
 from doccc.report.regions import describe_build
@@ -161,10 +161,22 @@ def _optimized(
         verify_phase(program, Phase.IMPORTED)
         faulting, values = FaultingNodes(program), valid_values(program)
         quantizer = _quantizer(program, options, progress)
-        program = optimize(
-            program, backend.limits, backend.multiply, dump.stage, directives, quantizer, options.weights
-        )
+        program = canonical_program(program, options, backend, directives, quantizer, dump.stage)
     return _Optimized(title, program, dump, importing, directives, quantizer.schemes, faulting, values)
+
+
+def canonical_program(
+    imported: Program,
+    options: Options,
+    backend: Backend,
+    directives: Directives,
+    quantizer: Quantizer,
+    observe: Observer = lambda _, program: program,
+) -> Program:
+    """The passes, as a build with these options runs them."""
+    return optimize(
+        imported, backend.limits, backend.multiply, observe, directives, quantizer, options.weights
+    )
 
 
 def _tuned(

@@ -14,7 +14,7 @@ from doccc.check.frameworks import run_reference
 from doccc.check.locate import Finding, first_misread_node, first_wrong_region
 from doccc.check.rounding import AddedError, QuantizingStages
 from doccc.codegen.header import describe
-from doccc.compiler import directives_for
+from doccc.compiler import canonical_program, directives_for
 from doccc.directives.reading import read_directives
 from doccc.errors import InputError
 from doccc.frontend import import_model, load_model
@@ -24,7 +24,6 @@ from doccc.ir.nests import Source
 from doccc.ir.program import Program
 from doccc.ir.types import Array
 from doccc.options import ImportOptions
-from doccc.passes.pipeline import optimize
 from doccc.passes.quantizer import Quantizer
 from doccc.report.appendix import Appendix, read_appendix
 from doccc.runtime.metadata import Metadata
@@ -73,16 +72,8 @@ def compare(metadata: Metadata, model: Any, make_inputs: MakeInputs) -> Comparis
     options = replace(appendix.options, directives=directives)
     backend = backend_for(options)
     quantizer, stages = Quantizer(options.precision, schemes=appendix.schemes), QuantizingStages()
-    program = optimize(
-        imported,
-        backend.limits,
-        backend.multiply,
-        stages,
-        directives_for(imported, options, backend),
-        quantizer,
-        options.weights,
-    )
-    program = pack_tables(program)
+    matched = directives_for(imported, options, backend)
+    program = pack_tables(canonical_program(imported, options, backend, matched, quantizer, stages))
     tolerance, has_codes = tolerance_of(program), rounds_to_codes(program)
     with load(metadata.path).functions[metadata.signature.function] as library:
         outputs = library.run({port.name: x for port, x in zip(library.inputs, inputs, strict=True)})

@@ -2,11 +2,9 @@
 
 import pytest
 
-from doccc.backend_cpu.backend import CpuBackend
 from doccc.ir.interpreter import run
 from doccc.ir.verifier import verify
 from doccc.options import Options
-from doccc.passes.pipeline import optimize
 from tests.backend_cpu.support import require_chip, run_on_arm
 from tests.support.byte_layers import LAYERS, MORE_LAYERS, OPEN_LAYERS
 from tests.support.handwritten import any_inputs, compiled, joined, wrong_outputs
@@ -15,8 +13,8 @@ from tests.support.planning import plan_for
 
 @pytest.mark.parametrize("arch", ["x86-64-v4+vnni", "x86-64-v3"])
 def test_scheduled_layers_are_exact_and_keep_their_weights_in_bytes(arch):
-    program, backend = joined(LAYERS | MORE_LAYERS), CpuBackend(Options(archs=(arch,)))
-    plan = plan_for(optimize(program, backend.limits, None), *backend.architectures)
+    program = joined(LAYERS | MORE_LAYERS)
+    plan = plan_for(program, Options(archs=(arch,)))
     scheduled, inputs = plan.program, any_inputs(program)
 
     verify(scheduled)

@@ -1,6 +1,5 @@
 """Every recipe, through the interpreter and as emitted kernels."""
 
-from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -8,8 +7,6 @@ import onnxruntime
 import pytest
 
 import doccc
-from doccc.backend_cpu.backend import CpuBackend
-from doccc.compiler import directives_for
 from doccc.directives.reading import read_directives
 from doccc.frontend import import_model
 from doccc.ir.addressing import evaluate
@@ -19,7 +16,6 @@ from doccc.ir.parser import parse
 from doccc.ir.printer import program_text
 from doccc.ir.verifier import verify
 from doccc.options import ImportOptions, Options
-from doccc.passes.pipeline import optimize
 from tests.backend_cpu.cases import EVERYTHING, FAMILIES, FILTERS, SAMPLE, TOLERANCES, WINDOWS
 from tests.backend_cpu.support import require, require_chip
 from tests.directives.support import directed
@@ -30,12 +26,7 @@ from tests.support.random_graphs import assert_matches, random_graph
 
 def scheduled(model, arch, precision, *entries, **chip):
     options = Options("cpu", precision, (arch,), directives=read_directives(directed(*entries)))
-    backend, imported = CpuBackend(options), import_model(model, None, ImportOptions())
-    directives = directives_for(imported, options, backend)
-    program = optimize(imported, backend.limits, backend.multiply, directives=directives)
-    (architecture,) = backend.architectures
-    architecture = replace(architecture, chip=replace(architecture.chip, **chip))
-    return plan_for(program, architecture, directives)
+    return plan_for(import_model(model, None, ImportOptions()), options, **chip)
 
 
 def recipes_of(library):

@@ -3,7 +3,6 @@
 import pytest
 
 import doccc
-from doccc.backend_cuda.backend import CudaBackend
 from doccc.backend_cuda.recipes.operands import operands_of
 from doccc.frontend import import_model
 from doccc.ir.interpreter import run
@@ -11,7 +10,6 @@ from doccc.ir.parser import parse
 from doccc.ir.printer import program_text
 from doccc.ir.verifier import verify
 from doccc.options import ImportOptions, Options
-from doccc.passes.pipeline import optimize
 from tests.directives.support import planned
 from tests.support.cases import ATTENTION, CONTRACTIONS, OTHERS, STAGED, combined, errors_over
 from tests.support.planning import plan_for
@@ -25,9 +23,8 @@ FAMILIES = {"contractions": CONTRACTIONS, "attention": ATTENTION, "others": OTHE
 @pytest.mark.parametrize(("arch", "precision"), [("sm_90a", "fp16"), ("sm_80", "tf32")])
 def test_scheduled_regions_mean_what_the_model_means(family, arch, precision):
     model, inputs, answers = combined(FAMILIES[family])
-    backend = CudaBackend(Options("cuda", precision, (arch,)))
-    program = optimize(import_model(model, None, ImportOptions()), backend.limits, backend.multiply)
-    scheduled = plan_for(program, *backend.architectures).program
+    imported = import_model(model, None, ImportOptions())
+    scheduled = plan_for(imported, Options("cuda", precision, (arch,))).program
 
     verify(scheduled)
     assert parse(program_text(scheduled)) == scheduled

@@ -5,12 +5,10 @@ import torch
 from torch import nn
 
 import doccc
-from doccc.backends import backend_for
 from doccc.ir.interpreter import run
 from doccc.options import Options
-from doccc.passes.pipeline import optimize
 from tests.frontend.support import assert_same, draw, imported, onnx_runtime, parse
-from tests.support.planning import plan_for
+from tests.support.planning import canonical, plan_for
 
 MODELS = {
     "residual": """(float[2, 8, 3, n] x, float[8, 4, 4, 4] w, float[4, 1, 1] b) => (y) {
@@ -25,11 +23,11 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_crop_joins_its_convolution(name):
-    model, backend = parse(MODELS[name]), backend_for(Options("cuda", "fp32", ("sm_80",)))
+    model, options = parse(MODELS[name]), Options("cuda", "fp32", ("sm_80",))
     dims = {"n": (2, 5)} if ", n]" in MODELS[name] else {}
-    program = optimize(imported(model, dims=dims), backend.limits, backend.multiply)
+    program = canonical(imported(model, dims=dims), options)
     assert len(program.regions) == 1
-    plan, inputs = plan_for(program, backend.architectures[0]), draw(model, n=4)
+    plan, inputs = plan_for(imported(model, dims=dims), options), draw(model, n=4)
     for each in (program, plan.program):
         assert_same(run(each, inputs), onnx_runtime(model, inputs))
 

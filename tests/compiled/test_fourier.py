@@ -5,15 +5,13 @@ import torch
 from torch import fft
 
 import doccc
-from doccc.backends import backend_for
 from doccc.ir.interpreter import run
 from doccc.options import Options
-from doccc.passes.pipeline import optimize
 from doccc.tuner.request import request_for
 from doccc.tuner.workload import workload_of
 from tests.frontend.support import imported, parse
 from tests.frontend.torch_support import Function, normal
-from tests.support.planning import plan_for
+from tests.support.planning import canonical, plan_for
 
 
 def each_kind(x):
@@ -36,9 +34,8 @@ def assert_as_accurate_as_eager(results, function, *inputs):
 )
 def test_a_scheduled_transform_keeps_its_meaning(target, shape):
     x = normal(*shape) + 100
-    backend = backend_for(Options(target, archs=("sm_80",) if target == "cuda" else ()))
-    program = optimize(imported(Function(each_kind), [x]), backend.limits, backend.multiply)
-    plan = plan_for(program, backend.architectures[0])
+    options = Options(target, archs=("sm_80",) if target == "cuda" else ())
+    plan = plan_for(imported(Function(each_kind), [x]), options)
     assert_as_accurate_as_eager(run(plan.program, [x.numpy()]), each_kind, x)
 
 
@@ -69,11 +66,8 @@ def test_a_length_may_be_open():
 
 
 def test_the_tuner_is_told_the_length():
-    model, backend = (
-        parse("(float[3, 12, 1] x) => (y) { y = DFT<axis=1>(x) }", opset=17),
-        backend_for(Options()),
-    )
-    request = request_for(optimize(imported(model), backend.limits, backend.multiply), "cpu", [])
+    model = parse("(float[3, 12, 1] x) => (y) { y = DFT<axis=1>(x) }", opset=17)
+    request = request_for(canonical(imported(model), Options()), "cpu", [])
     assert workload_of(request.regions[0]).region.fourier.length == 12
 
 

@@ -5,19 +5,16 @@ import torch
 from torch import nn
 
 import doccc
-from doccc.backends import backend_for
 from doccc.directives.entries import Entry
-from doccc.directives.matching import Directives
 from doccc.ir.interpreter import run
 from doccc.ir.parser import parse
 from doccc.ir.printer import program_text
 from doccc.options import Options
-from doccc.passes.pipeline import optimize
 from doccc.tuner.request import request_for
 from doccc.tuner.workload import workload_of
 from tests.frontend import support
 from tests.frontend.support import assert_same, draw, imported, onnx_runtime
-from tests.support.planning import plan_for
+from tests.support.planning import canonical, plan_for
 
 
 def layer(operator, gates, hidden, batch, attributes=""):
@@ -28,9 +25,7 @@ def layer(operator, gates, hidden, batch, attributes=""):
 
 
 def optimized(model, *archs, entries=()):
-    backend = backend_for(Options("cuda", archs=archs))
-    directives = Directives(entries, "cuda", archs)
-    return optimize(imported(model), backend.limits, backend.multiply, directives=directives), backend
+    return canonical(imported(model), Options("cuda", archs=archs, directives=entries))
 
 
 def has_recurrence(program):
@@ -47,11 +42,11 @@ def has_recurrence(program):
     ids=["lstm", "gru", "rnn"],
 )
 def test_a_recurrence_keeps_its_meaning(model):
-    program, backend = optimized(model, "sm_80")
+    program = optimized(model, "sm_80")
     assert has_recurrence(program)
     assert parse(program_text(program)).regions == program.regions
     inputs = draw(model)
-    plan = plan_for(program, backend.architectures[0])
+    plan = plan_for(imported(model), Options("cuda", archs=("sm_80",)))
     for each in (program, plan.program):
         assert_same(run(each, inputs), onnx_runtime(model, inputs))
     refusals = [workload_of(text).refusal for text in request_for(program, "cuda", []).regions]
@@ -68,7 +63,7 @@ def test_a_recurrence_keeps_its_meaning(model):
     ],
 )
 def test_a_loop_that_stays_on_the_host_says_why(model, archs, entries, reason):
-    program, _ = optimized(model, *archs, entries=entries)
+    program = optimized(model, *archs, entries=entries)
     assert not has_recurrence(program)
     assert any(reason in remark.message for remark in program.remarks)
 
@@ -81,7 +76,7 @@ def test_rows_that_read_each_other_stay_on_the_host():
             new = Add(product, given)
         }>(h, x)
     }""")
-    program, _ = optimized(model, "sm_90a")
+    program = optimized(model, "sm_90a")
     assert any("depend on each other" in remark.message for remark in program.remarks)
 
 

@@ -4,21 +4,19 @@ import numpy as np
 import pytest
 import torch
 
-from doccc.backend_cpu.backend import CpuBackend
 from doccc.errors import CompileError, InputError
 from doccc.ir.control import Block, Repeat, scalar_of, walk
 from doccc.ir.interpreter import run
 from doccc.ir.parser import parse as parse_ir
-from doccc.ir.types import DType
 from doccc.ir.verifier import verify
 from doccc.options import Options
-from doccc.passes.pipeline import optimize
 from tests.frontend.support import assert_matches_onnx_runtime, imported, parse
 from tests.frontend.torch_support import Function, assert_gives, normal
+from tests.support.planning import canonical
 
 
 def optimized(model, examples=None):
-    return optimize(imported(model, examples), CpuBackend(Options()).limits, DType.F32)
+    return canonical(imported(model, examples), Options())
 
 
 @pytest.mark.parametrize("layer", [torch.nn.LSTM, torch.nn.GRU])

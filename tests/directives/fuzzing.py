@@ -13,13 +13,12 @@ from doccc.backend_cpu import backend as cpu
 from doccc.backend_cpu.chip import chips_for
 from doccc.backend_cuda import recipes as cuda
 from doccc.backend_cuda.chip import chip_named
-from doccc.backends import backend_for
 from doccc.frontend import import_model
 from doccc.options import ImportOptions, Options
-from doccc.passes.pipeline import optimize
 from doccc.schedule.recipe import matches
 from tests.backend_cpu.cases import EVERYTHING
 from tests.support.cases import combined, errors_over
+from tests.support.planning import canonical
 
 TOLERANCES = {"fp32": 1e-5, "tf32": 2e-3, "fp16": 2e-3, "bf16": 1.5e-2}
 NUMBERS = (
@@ -54,8 +53,7 @@ LIMITS = (0, 0, 0, 24, 25, 40, 64, 100, 128, 255)
 
 
 def regions_of(model, target, arch, precision):
-    backend = backend_for(Options(target, precision, (arch,)))
-    return optimize(import_model(model, None, ImportOptions()), backend.limits, backend.multiply).regions
+    return canonical(import_model(model, None, ImportOptions()), Options(target, precision, (arch,))).regions
 
 
 def problems_of(region, target, arch):

@@ -4,14 +4,11 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from doccc.backends import backend_for
-from doccc.compiler import directives_for
 from doccc.directives.reading import read_directives
 from doccc.frontend import import_model
 from doccc.options import ImportOptions, Options
-from doccc.passes.pipeline import optimize
 from tests.support.accuracy import error_between
-from tests.support.planning import plan_for
+from tests.support.planning import canonical, plan_for
 
 
 def named_model(signature, nodes, **weights):
@@ -60,7 +57,5 @@ def planned(model, *entries, target="cpu", arch=None, precision=None, dims=None,
     archs = (arch or {"cpu": "x86-64-v4", "cuda": "sm_90a"}[target],)
     directives = read_directives(directed(*entries))
     options = Options(target, precision, archs, ImportOptions(dims or {}), directives=directives)
-    backend, imported = backend_for(options), import_model(model, None, options.importing)
-    directives = directives_for(imported, options, backend)
-    program = optimize(imported, backend.limits, backend.multiply, directives=directives)
-    return plan_for(program, backend.architectures[0], directives) if scheduled else program
+    imported = import_model(model, None, options.importing)
+    return plan_for(imported, options) if scheduled else canonical(imported, options)

@@ -1,25 +1,18 @@
 """Takes NumPy functions through the passes for loops, with no C++ compiler."""
 
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from unittest import mock
 
-from doccc.backends import backend_for
 from doccc.ir.interpreter import run
 from doccc.ir.verifier import verify
 from doccc.options import Options
 from doccc.passes.loops import costs, hoisting, lanes, partial_results, sweeps
-from doccc.passes.pipeline import optimize
 from tests.numpy_frontend import support as frontend
-
-
-@cache
-def _backend():
-    return backend_for(Options())
+from tests.support.planning import canonical
 
 
 def lowered(program):
-    return optimize(program, _backend().limits, _backend().multiply)
+    return canonical(program, Options())
 
 
 def regions_of(function, *arguments):

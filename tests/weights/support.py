@@ -1,18 +1,13 @@
 """Takes programs as far as their packed constants, and looks at the result."""
 
-from doccc.backend_cpu.backend import CpuBackend
 from doccc.ir.program import tiles_in
 from doccc.ir.verifier import verify
 from doccc.options import Options
-from doccc.passes.pipeline import optimize
 from tests.support.planning import plan_for
 
 
-def scheduled(program, **options):
-    """`options` go to `optimize`."""
-    backend = CpuBackend(Options(archs=("x86-64-v4+vnni",)))
-    canonical = optimize(program, backend.limits, None, **options)
-    result = plan_for(canonical, *backend.architectures).program
+def scheduled(program, weights=None):
+    result = plan_for(program, Options(archs=("x86-64-v4+vnni",), weights=weights)).program
     verify(result)
     return result
 
