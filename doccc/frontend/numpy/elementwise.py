@@ -8,7 +8,7 @@ import numpy as np
 
 from doccc.errors import InputError
 from doccc.frontend.graph import Point
-from doccc.frontend.numpy import complex_numbers, real_numbers, views
+from doccc.frontend.numpy import complex_numbers, overflow, real_numbers, views
 from doccc.frontend.numpy.builder import Builder
 from doccc.frontend.numpy.values import (
     BOOL,
@@ -118,6 +118,8 @@ def apply_ufunc(b: Builder, ufunc: np.ufunc, *operands: Value, dtype: NumpyType 
     *dtypes, result = _loop_types(ufunc, values, dtype)
     if (found := _of_indices(b, ufunc, values, result)) is not None:
         return found
+    for value, own in zip(values, dtypes, strict=True):
+        overflow.check_fit(b, value, own)
     if ufunc is np.power and result.kind == "i" and isinstance(known_index(values[1]), int):
         require(values[1] >= 0, "NumPy does not raise integers to negative powers")
     if ufunc in _COMPARISONS and dtypes[0] != dtypes[1]:
@@ -224,7 +226,9 @@ def apply_operator(b: Builder, ufunc: np.ufunc, *operands: Value) -> Value:
         if (divisor := known_index(values[1])) is not None:
             b.assume(divisor - 1)
         b.check(truth_of(b, values[1]), "integer division by zero")
-    return as_python(apply_ufunc(b, ufunc, *values))
+    result = as_python(apply_ufunc(b, ufunc, *values))
+    overflow.check_result(b, ufunc, values, result)
+    return result
 
 
 def _base_for(b: Builder, base: Value, exponent: Value) -> Value:

@@ -19,20 +19,23 @@ from doccc.errors import InputError
 from doccc.frontend.numpy import comprehensions, indexing, views
 from doccc.frontend.numpy.assumptions import RetryError
 from doccc.frontend.numpy.builder import Builder
-from doccc.frontend.numpy.elementwise import apply_operator, chosen, negated, truth_of
+from doccc.frontend.numpy.elementwise import apply_operator, as_python, chosen, negated, truth_of
 from doccc.frontend.numpy.frames import Closure, Flow, Frame
 from doccc.frontend.numpy.integers import fixed
 from doccc.frontend.numpy.joins import settled
 from doccc.frontend.numpy.library import attribute_of, item_of
 from doccc.frontend.numpy.liveness import locals_of
+from doccc.frontend.numpy.overflow import is_python_int
 from doccc.frontend.numpy.series import items_of
 from doccc.frontend.numpy.slots import common_type
 from doccc.frontend.numpy.surroundings import Surroundings
 from doccc.frontend.numpy.values import (
     BOOL,
+    INT,
     UNKNOWN,
     Array,
     Items,
+    Scalar,
     Selection,
     Value,
     dtype_of,
@@ -153,6 +156,11 @@ class Expressions(ABC):
             return self._truth(self.evaluate(node))
         return self._truth(UNKNOWN)
 
+    def combine(self, node: ast.BinOp | ast.AugAssign, left: Value, right: Value) -> Value:
+        if node in self.frame.totals and is_python_int(left) and is_python_int(right):
+            return self.frame.totals[node].add(node, left, right)
+        return self.operate(node.op, left, right)
+
     def operate(self, op: ast.AST, *operands: Value) -> Value:
         if is_unknown(operands):
             return UNKNOWN
@@ -202,8 +210,8 @@ class Expressions(ABC):
                 return number_of(negated(self.test(operand)), BOOL, is_python=True)
             case ast.UnaryOp(op, operand):
                 return self.operate(op, self.evaluate(operand))
-            case ast.BinOp(left, op, right):
-                return self.operate(op, self.evaluate(left), self.evaluate(right))
+            case ast.BinOp(left, _, right):
+                return self.combine(node, self.evaluate(left), self.evaluate(right))
             case ast.BoolOp(op, values):
                 return self._first_that_decides(isinstance(op, ast.And), values)
             case ast.Compare(left, ops, others):
@@ -261,10 +269,21 @@ class Expressions(ABC):
 
     def key(self, node: ast.expr) -> Value:
         """A mask that one statement spells twice is one mask, as in `x[x > 0] = x[x > 0] ** 2`."""
-        key = self.evaluate(node)
+        key = self._index(node)
         if not (isinstance(key, Array) and key.dtype == BOOL):
             return key
         return self.b.once((ast.dump(node), self.frame.last_change, self.b.last_write), lambda: key)
+
+    def _index(self, node: ast.expr) -> Value:
+        """`x[int(f)]` needs no check of its conversion: one that fails gives an index out of range."""
+        match node:
+            case ast.Tuple(parts) if not any(isinstance(part, ast.Starred) for part in parts):
+                return tuple(map(self._index, parts))
+            case ast.Call(ast.Name("int") as function, [argument], []) if self.evaluate(function) is int:
+                x = self.evaluate(argument)
+                is_float = isinstance(x, Scalar) and x.dtype.kind == "f"
+                return as_python(x, INT) if is_float else self.call(int, [x], {})
+        return self.evaluate(node)
 
     def assign(self, name: str, value: Value) -> None:
         self.frame.variables[name] = self.b.computed(value)

@@ -14,6 +14,7 @@ from doccc.frontend.numpy.joins import Edge, Join, resolved
 from doccc.frontend.numpy.liveness import Liveness, Names, liveness_of
 from doccc.frontend.numpy.places import Draft, OpenBlock, OpenIf, Place, list_ending_in
 from doccc.frontend.numpy.slots import UNDEFINED, NumberSlot
+from doccc.frontend.numpy.totals import Addition, Total
 from doccc.frontend.numpy.values import Either, Value
 from doccc.frontend.ops import scalar
 from doccc.ir.expr import Apply, Const, Expr, Holds, holds
@@ -62,6 +63,7 @@ class Frame:
     returned: Block
     loops: list[tuple[Block, Block]] = field(default_factory=list)  # where `break` and `continue` go
     homes: dict[str, NumberSlot] = field(default_factory=dict)
+    totals: dict[Addition, Total] = field(default_factory=dict)  # those that the open loops add to
     last_change: int = 0  # when its statement began, or last assigned a variable
 
     @property

@@ -24,7 +24,9 @@ from doccc.frontend.numpy.integers import fixed
 from doccc.frontend.numpy.joins import eithers_in, settled
 from doccc.frontend.numpy.liveness import RESULT, body_of, liveness_of, names_assigned, names_read
 from doccc.frontend.numpy.loops import Loop, Parts
+from doccc.frontend.numpy.overflow import is_python_int
 from doccc.frontend.numpy.series import Series, items_of, series_of
+from doccc.frontend.numpy.totals import Total, totals_in
 from doccc.frontend.numpy.values import (
     UNKNOWN,
     Array,
@@ -182,7 +184,7 @@ class Tracer(Expressions):
                 arms = partial(self._execute_all, body), partial(self._execute_all, otherwise)
                 self.flow.branch(self.test(test), *arms, frame.liveness.after[node])
             case ast.For() | ast.While():
-                Loop(self.flow, node, self._parts_of(node), self.errors).trace()
+                self._execute_loop(node)
             case ast.Break() | ast.Continue():
                 self.flow.jump(frame.loops[-1][isinstance(node, ast.Continue)])
             case ast.Return(value):
@@ -220,6 +222,21 @@ class Tracer(Expressions):
                 self._execute_all(body)  # for the errors in it
             case _:
                 raise InputError(f"{_KINDS.get(type(node), 'this kind of statement')} is not supported")
+
+    def _execute_loop(self, node: ast.For | ast.While) -> None:
+        frame, outer = self.frame, self.frame.totals
+        totals: dict[str, Total] = {}
+        for name, additions in totals_in(node).items():
+            start, is_new = frame.variables.get(name), outer.keys().isdisjoint(additions)
+            if is_new and is_python_int(start) and name not in frame.liveness.captured:
+                totals[name] = Total(self.b, start, additions)
+                frame.totals = frame.totals | dict.fromkeys(additions, totals[name])
+        try:
+            Loop(self.flow, node, self._parts_of(node), self.errors).trace()
+        finally:
+            frame.totals = outer
+        for name, total in totals.items():
+            total.check(frame.variables.get(name))
 
     def _parts_of(self, node: ast.For | ast.While) -> Parts:
         body, otherwise = (partial(self._execute_all, part) for part in (node.body, node.orelse))
@@ -301,7 +318,7 @@ class Tracer(Expressions):
         if isinstance(old, list) and isinstance(node.op, ast.Add):
             self._container_method(old, "extend", [operand])
             return
-        new = self.operate(node.op, old, operand)
+        new = self.combine(node, old, operand)
         if isinstance(old, list) and isinstance(new, list):
             self._allow_change(old)
             old[:] = new

@@ -8,6 +8,7 @@ import numpy as np
 from doccc.errors import InputError
 from doccc.frontend.graph import Point
 from doccc.frontend.numpy.builder import Builder
+from doccc.frontend.numpy.overflow import check_fit
 from doccc.frontend.numpy.values import (
     Array,
     NumpyType,
@@ -35,6 +36,7 @@ def as_array(b: Builder, value: Value, dtype: NumpyType | None = None) -> Array:
         return value if dtype is None or dtype == value.dtype else laid_out(b.copy(value, dtype), "K", value)
     if is_number(value):
         own = dtype or dtype_of(value)
+        check_fit(b, value, own)
         return b.array((), own, lambda _: element_of(value, own))
     require(isinstance(value, tuple | list | range), f"it needs an array, not {described(value)}")
     if is_constant(value):
@@ -84,6 +86,7 @@ def broadcast_to(b: Builder, x: Array, shape: Shape) -> Array:
 def assign(b: Builder, target: Array, value: Value) -> None:
     """`target[...] = value`."""
     if is_number(value):
+        check_fit(b, value, target.dtype)
         element = element_of(b.computed(value) if target.rank else value, target.dtype)
         b.write(target, lambda _: element)
         return

@@ -9,7 +9,7 @@ from dataclasses import replace
 from doccc.analysis.dependence import target_of
 from doccc.analysis.liveness import Place, dims_used, live_before, names_read
 from doccc.ir.addressing import dims_in
-from doccc.ir.expr import Expr, Gather, Load, apply, index_value, update, where
+from doccc.ir.expr import Apply, Expr, Gather, Load, apply, index_value, update, where
 from doccc.ir.imperative import Body, If, Let, Statement, assign
 from doccc.ir.index import Atom, Dim, Index, terms_of
 from doccc.ir.nests import Nest
@@ -46,9 +46,11 @@ def _as_choices(branch: If, place: Place, fresh: Fresh) -> list[Nest] | None:
         needed_later = live_before(branch.otherwise, place.live) | place.live if is_then else place.live
         kept = defined & needed_later  # the values that must survive if this arm is not taken
         for nest in straight:
-            if not _is_harmless(nest):
-                return None
             assert isinstance(nest, Nest)
+            if excused := _excused_check(nest, apply(Op.NOT, taken[()]) if is_then else taken[()]):
+                nest = excused
+            elif not _is_harmless(nest):
+                return None
             if nest.buffer.name in kept and not (is_then and _also_stores(branch.otherwise, nest)):
                 old = result_of(nest)
                 value = where(taken[()], nest.value, old) if is_then else where(taken[()], old, nest.value)
@@ -56,6 +58,14 @@ def _as_choices(branch: If, place: Place, fresh: Fresh) -> list[Nest] | None:
             nests.append(nest)
             defined.add(nest.buffer.name)
     return nests
+
+
+def _excused_check(nest: Nest, is_skipped: Expr) -> Nest | None:
+    """The check of a condition, which also passes where the source would skip it."""
+    match nest.value:
+        case Apply(Op.CHECK, (condition,)) if _is_harmless(replace(nest, value=condition)):
+            return replace(nest, value=apply(Op.CHECK, apply(Op.OR, condition, is_skipped)))
+    return None
 
 
 def _also_stores(arm: Body, store: Nest) -> bool:

@@ -24,6 +24,7 @@ from doccc.frontend.numpy.elementwise import (
 from doccc.frontend.numpy.integers import fixed, index_of, step_of
 from doccc.frontend.numpy.library import reductions, ufuncs
 from doccc.frontend.numpy.library.registry import FOLDED, TRANSLATIONS, translates
+from doccc.frontend.numpy.overflow import python_int
 from doccc.frontend.numpy.series import Series, items_of, series_of
 from doccc.frontend.numpy.slots import common_type
 from doccc.frontend.numpy.values import (
@@ -139,7 +140,7 @@ translates(float, folds=True)(lambda b, x, /: _converted(b, x, FLOAT))
 def _converted(b: Builder, x: Value, dtype: NumpyType) -> Value:
     number = single(b, x)
     require(dtype == COMPLEX or dtype_of(number).kind != "c", "it needs a real number, not a complex one")
-    return as_python(number, dtype)
+    return python_int(b, number) if dtype == INT else as_python(number, dtype)
 
 
 @translates(complex, folds=True)
@@ -239,7 +240,7 @@ def _on_numbers(ufunc: np.ufunc, dtype: NumpyType, b: Builder, *numbers: Value) 
 
 
 def _to_integer(ufunc: np.ufunc, b: Builder, x: Value, /) -> Value:
-    return as_python(apply_ufunc(b, ufunc, x) if is_number(x) else _on_numbers(ufunc, FLOAT, b, x), INT)
+    return _converted(b, apply_ufunc(b, ufunc, x) if is_number(x) else _on_numbers(ufunc, FLOAT, b, x), INT)
 
 
 def _special(function: Callable[[Expr], Expr], b: Builder, x: Value, /) -> Value:
