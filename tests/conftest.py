@@ -1,14 +1,17 @@
 """What all tests share: a cache of their own, the markers for nvcc and a GPU, devices and the command."""
 
+import gc
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 import pytest
 
 from doccc.codegen.toolchain import find_nvcc
 from tests.backend_cuda import host
 from tests.support import commands
+from tests.support.precompiled import precompiling_in
 
 
 def pytest_configure(config):
@@ -17,6 +20,18 @@ def pytest_configure(config):
         folder = tempfile.mkdtemp(prefix="doccc-test-cache-")
         os.environ["DOCCC_CACHE_DIR"] = folder
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def pytest_collection_finish():
+    """The frameworks are imported by now, and their many objects need no search for cycles."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def precompiled_headers():
+    with tempfile.TemporaryDirectory(prefix="doccc-test-headers-") as name, precompiling_in(Path(name)):
+        yield
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,5 @@
 """Every recipe, through the interpreter and as emitted kernels."""
 
-
 import numpy as np
 import onnx
 import onnxruntime
