@@ -163,3 +163,39 @@ def test_a_size_from_the_data_keeps_to_its_bound():
     assert_same(interpreted(ones, np.array([4]), bounds={"*": 4}), np.ones(4))
     with pytest.raises(InputError, match="check"):
         interpreted(ones, np.array([5]), bounds={"*": 4})
+
+
+def assigned_in_a_branch(x):
+    if x[0] > 0:
+        y = x * 2
+    if x[1] > 0:
+        return y
+    return x
+
+
+def assigned_in_a_loop(x):
+    for value in x:
+        if value > 0:
+            last = value
+    return last
+
+
+def read_by_an_inner_function(x):
+    if x[0] > 0:
+        factor = x[1]
+    return (lambda: x * factor)()
+
+
+@pytest.mark.parametrize(
+    ("function", "assigning", "skipping"),
+    [
+        (assigned_in_a_branch, [[1, 1], [0, 0]], [0, 1]),
+        (assigned_in_a_loop, [[0, 3, 0], [2, 3, 4]], [0, 0, 0]),
+        (read_by_an_inner_function, [[1, 5]], [0, 5]),
+    ],
+)
+def test_reading_a_variable_that_the_path_has_not_assigned_is_a_fault(function, assigning, skipping):
+    for values in assigning:
+        assert_same(interpreted(function, np.array(values)), function(np.array(values)))
+    with pytest.raises(InputError, match="check"):
+        interpreted(function, np.array(skipping))

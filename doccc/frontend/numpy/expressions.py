@@ -24,7 +24,7 @@ from doccc.frontend.numpy.frames import Closure, Flow, Frame
 from doccc.frontend.numpy.integers import fixed
 from doccc.frontend.numpy.joins import settled
 from doccc.frontend.numpy.library import attribute_of, item_of
-from doccc.frontend.numpy.liveness import locals_of
+from doccc.frontend.numpy.liveness import flag_of, locals_of
 from doccc.frontend.numpy.overflow import is_python_int
 from doccc.frontend.numpy.series import items_of
 from doccc.frontend.numpy.slots import common_type
@@ -238,6 +238,8 @@ class Expressions(ABC):
         frame: Frame | None = self.frame
         while frame:
             if name in frame.variables:
+                is_assigned = truth_of(self.b, frame.variables.get(flag_of(name), True))
+                self.b.check(is_assigned, f"{name!r} has not been assigned")
                 return frame.variables[name]
             require(name not in locals_of(frame.closure.definition.node), f"{name!r} has no value here")
             frame = frame.closure.parent
@@ -287,6 +289,8 @@ class Expressions(ABC):
 
     def assign(self, name: str, value: Value) -> None:
         self.frame.variables[name] = self.b.computed(value)
+        if name in self.frame.liveness.flagged:
+            self.frame.variables[flag_of(name)] = True
         self.frame.last_change = self.b.now()
 
     def item(self, node: ast.Subscript, owner: Value, key: Value) -> Value:

@@ -13,6 +13,11 @@ RESULT = "(result)"
 _SCOPES = (ast.FunctionDef, ast.Lambda, ast.ListComp, ast.GeneratorExp)
 
 
+def flag_of(name: str) -> str:
+    """The variable that says whether another has been assigned."""
+    return f"(has {name})"
+
+
 def names_read(*nodes: ast.AST | None) -> Names:
     """By these nodes or by the functions that they define."""
     found: set[str] = set()
@@ -55,16 +60,24 @@ class _Exits:
 
 
 class Liveness:
-    """For one function's body. What its inner functions read is `captured`, and always needed."""
+    """For one function's body. What its inner functions read is `captured`, and always needed.
 
-    def __init__(self, body: Sequence[ast.stmt]) -> None:
+    The variables that some path may read before it assigns them are `flagged`. A flag is needed wherever its
+    variable is.
+    """
+
+    def __init__(self, body: Sequence[ast.stmt], parameters: Names) -> None:
         inner = (node for statement in body for node in ast.walk(statement))
         self.captured = frozenset[str]().union(
             *(_free_names(node) for node in inner if isinstance(node, ast.FunctionDef | ast.Lambda))
         )
         self.after: dict[ast.stmt, Names] = {}
         self.at_head: dict[ast.stmt, Names] = {}  # of a loop, before it decides whether to go on
-        self._before(body, self.captured, _Exits())
+        self.flagged = (self._before(body, self.captured, _Exits()) & names_assigned(*body)) - parameters
+        for table in (self.after, self.at_head):
+            table.update(
+                {node: live.union(map(flag_of, live & self.flagged)) for node, live in table.items()}
+            )
 
     def _before(self, body: Iterable[ast.stmt], live: Names, exits: _Exits) -> Names:
         for statement in reversed(list(body)):
@@ -110,8 +123,11 @@ def _free_names(function: ast.FunctionDef | ast.Lambda) -> Names:
 
 @cache
 def locals_of(function: ast.FunctionDef | ast.Lambda) -> Names:
-    parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
-    return names_assigned(*body_of(function)) | parameters
+    return names_assigned(*body_of(function)) | _parameters(function)
+
+
+def _parameters(function: ast.FunctionDef | ast.Lambda) -> Names:
+    return frozenset(node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg))
 
 
 @cache
@@ -123,4 +139,4 @@ def body_of(function: ast.FunctionDef | ast.Lambda) -> list[ast.stmt]:
 
 @cache
 def liveness_of(function: ast.FunctionDef | ast.Lambda) -> Liveness:
-    return Liveness(body_of(function))
+    return Liveness(body_of(function), _parameters(function))

@@ -20,7 +20,7 @@ from doccc.frontend.numpy.assumptions import RetryError
 from doccc.frontend.numpy.builder import Builder, PathEndsError
 from doccc.frontend.numpy.frames import Block, Flow
 from doccc.frontend.numpy.joins import Edge, References, ambiguous_write, freeze
-from doccc.frontend.numpy.liveness import names_assigned, names_reshaped
+from doccc.frontend.numpy.liveness import flag_of, names_assigned, names_reshaped
 from doccc.frontend.numpy.places import OpenFor, OpenIf
 from doccc.frontend.numpy.series import MOST_UNROLLED, Series, unrolled_count
 from doccc.frontend.numpy.slots import (
@@ -73,7 +73,9 @@ class Loop:
         self._flow, self._b, self._frame = flow, flow.b, flow.frame
         self._node, self._parts, self._errors = node, parts, errors
         self._live = self._frame.liveness.at_head[node]
-        self._carried = sorted((names_assigned(node) | names_reshaped(node)) & self._live)
+        assigned = names_assigned(node)
+        flags = {flag for flag in map(flag_of, assigned) if self._frame.variables.get(flag) is not True}
+        self._carried = sorted((assigned | flags | names_reshaped(node)) & self._live)
         self._exit = Block(self._frame.liveness.after[node])
         self._exhausted = Block(self._live) if node.orelse else self._exit
 

@@ -22,7 +22,7 @@ from doccc.frontend.numpy.expressions import ContainerMethod, Expressions
 from doccc.frontend.numpy.frames import Block, Closure, Frame
 from doccc.frontend.numpy.integers import fixed
 from doccc.frontend.numpy.joins import eithers_in, settled
-from doccc.frontend.numpy.liveness import RESULT, body_of, liveness_of, names_assigned, names_read
+from doccc.frontend.numpy.liveness import RESULT, body_of, flag_of, liveness_of, names_assigned, names_read
 from doccc.frontend.numpy.loops import Loop, Parts
 from doccc.frontend.numpy.overflow import is_python_int
 from doccc.frontend.numpy.series import Series, items_of, series_of
@@ -105,7 +105,8 @@ class Tracer(Expressions):
             raise InputError(f"{name} cannot be called like this: {error}") from error
         bound.apply_defaults()
         returned = Block(liveness_of(node).captured | {RESULT})
-        frames.append(frame := Frame(closure, dict(bound.arguments), self.b.place, returned))
+        flags = dict.fromkeys(map(flag_of, sorted(liveness_of(node).flagged)), False)
+        frames.append(frame := Frame(closure, flags | bound.arguments, self.b.place, returned))
         try:
             with self.flow.inside(returned, comes_out=len(frames) == 1):
                 self._execute_all(body_of(node))
@@ -200,7 +201,7 @@ class Tracer(Expressions):
                 )
                 raise PathEndsError
             case ast.FunctionDef(name, decorator_list=[]):
-                frame.variables[name] = self.closure(node)
+                self.assign(name, self.closure(node))
             case ast.Delete(targets) if all(isinstance(target, ast.Name) for target in targets):
                 for name in names_assigned(*targets):
                     frame.variables.pop(name, None)
@@ -257,7 +258,7 @@ class Tracer(Expressions):
                 value = self.surroundings.attribute(importlib.import_module(node.module or ""), alias.name)
             else:
                 value = importlib.import_module(alias.name) if alias.asname else __import__(alias.name)
-            self.frame.variables[alias.asname or alias.name.partition(".")[0]] = value
+            self.assign(alias.asname or alias.name.partition(".")[0], value)
 
     def _bind(self, target: ast.expr, value: Value) -> None:
         match target:
