@@ -49,7 +49,7 @@ def generate(
         if speech:
             given = read_wave(Path(prompt), speech)
         elif prompt == "-":
-            given = sys.stdin.buffer.read().decode(errors="surrogateescape")
+            given = sys.stdin.buffer.read().decode("utf-8-sig", errors="surrogateescape")
         generation = model.generate(
             given,
             max_new_tokens=max_tokens,

@@ -179,3 +179,11 @@ def test_text_formats_are_read_as_editors_save_them(tmp_path, suffix):
     path.write_text(text[: len(text) // 2])
     with pytest.raises(InputError, match=r"is not an ONNX model in the format|cut off"):
         doccc.compile(path)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_mistake_in_onnxs_own_text_is_shown_as_text(tmp_path):
+    path = tmp_path / "m.onnxtxt"
+    path.write_text("g (float[3] x) => (float[3] y) {\n y = Add(x x) }")
+    with pytest.raises(InputError, match=r"onnxtxt: \[ParseError at position \(line: 2.*\n.*Add\(x x"):
+        doccc.compile(path)

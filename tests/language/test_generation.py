@@ -148,7 +148,7 @@ def test_a_piece_waits_while_the_next_token_may_change_it(built, text, drops_spa
 
 def test_the_command_streams_text_and_then_prints_rates(built, monkeypatch):
     tokens = greedy(built.reference, [built.tokenizer.encode("Hello")], 9)
-    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Hello")))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("Hello".encode("utf-8-sig"))))
     for prompt in ("Hello", "-"):
         result = command("generate", built.path, prompt, "--max-tokens", 9)
         assert result.out == built.tokenizer.decode(tokens, skip_special_tokens=True) + "\n"

@@ -158,6 +158,19 @@ def test_a_file_that_cannot_generate_is_refused(tmp_path):
         doccc.compile(path, context=8)
 
 
+@pytest.mark.parametrize("current", [".", "onnx"])
+def test_the_settings_lie_above_a_folder_called_onnx(tmp_path, monkeypatch, current):
+    """The model is a link into another folder, as in the hub's cache, and an editor has marked the settings."""
+    folder = tmp_path / "snapshots/main"
+    (folder / "onnx").mkdir(parents=True)
+    onnx.save(decoder("optimum"), tmp_path / "blob")
+    (folder / "onnx/model.onnx").symlink_to(tmp_path / "blob")
+    (folder / "config.json").write_text('{"n_positions": 4}', encoding="utf-8-sig")
+    monkeypatch.chdir(folder / current)
+    with pytest.raises(InputError, match="has 4 positions"):
+        doccc.compile("model.onnx" if current == "onnx" else "onnx/model.onnx", context=8)
+
+
 def test_the_merged_decoder_of_a_translator_cannot_have_state():
     source = decoder("merged")
     source.graph.input[-1].name = "past_key_values.0.encoder.value"

@@ -20,7 +20,9 @@ from doccc.runtime.language import LanguageRecord, TextRecord
 
 
 def import_decoder(path: Path, options: ImportOptions) -> tuple[dict[str, Program], LanguageRecord]:
-    folder = path.resolve().parent.parent if path.parent.name == "onnx" else path.parent
+    folder = path.parent.resolve()  # The file itself may be a link, as in the hub's cache.
+    if folder.name == "onnx":
+        folder = folder.parent
     builders = _json(folder / "genai_config.json").get("model", {})
     settings = _json(folder / "config.json") | builders | _json(folder / "generation_config.json")
     context = chosen_context(settings.get, options.context)
@@ -78,6 +80,6 @@ def _json(path: Path) -> dict[str, Any]:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8")
+        return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise InputError(f"cannot read {path}: {error}") from error

@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -24,8 +25,13 @@ def read_model(path: Path) -> onnx.ModelProto:
     form = ONNX_SUFFIXES.get(path.suffix.lower(), "protobuf")
     try:
         contents = path.read_bytes() if form == "protobuf" else path.read_text(encoding="utf-8-sig")
-        return onnx.load_model_from_string(contents, format=form)
-    except (UnicodeError, onnx.parser.ParseError, text_format.ParseError, json_format.ParseError) as error:
+        with warnings.catch_warnings(action="ignore"):  # that the format onnxtxt is experimental
+            return onnx.load_model_from_string(contents, format=form)
+    except onnx.parser.ParseError as error:
+        (words,) = error.args
+        cause = words.decode(errors="replace") if isinstance(words, bytes) else words
+        raise InputError(f"{path} is not an ONNX model in the format {form}: {cause}") from error
+    except (UnicodeError, text_format.ParseError, json_format.ParseError) as error:
         raise InputError(f"{path} is not an ONNX model in the format {form}, as UTF-8: {error}") from error
     except DecodeError as error:
         if "MaxDepth" in str(error):
