@@ -14,8 +14,8 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 from doccc.ir.addressing import volume
-from doccc.ir.expr import Buffer, Expr, Load, Space, apply, cast, const, gather, holds, index_value, where
-from doccc.ir.index import Axis, Index, ceil_div, maximum, minimum, substitute, upper
+from doccc.ir.expr import Buffer, Expr, Load, Space, apply, cast, gather, index_value, where
+from doccc.ir.index import Axis, Index, ceil_div, minimum, substitute, upper
 from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
 from doccc.ir.program import Loop, LoopKind, Region, Stmt, Tile
@@ -150,23 +150,32 @@ class Grouped(Schedule[GroupedProblem]):
     def _for_each_matrix(
         self, body: Sequence[Stmt], problem: GroupedProblem, numbers: Buffer
     ) -> tuple[Stmt, ...]:
-        """A step's statements. Those up to the picking of sums repeat for each run of equal choices."""
+        """A step's statements. Those up to the picking of sums repeat for each matrix that is chosen."""
         end, own = next(
             (n, s) for n, s in enumerate(body) if isinstance(s, Nest) and s.buffer.name == _OWN_SUMS
         )
         is_own, sums, zero = own.value.operands
         keeping = replace(own, value=where(is_own, sums, result_of(own)))
 
-        leader = Axis("leader", self.rows)
-        row = problem.tiles(self.rows) * self.rows + leader
-        choice, previous = (problem.at(problem.stack.position, each) for each in (row, maximum(row - 1, 0)))
-        goes_on = apply(Op.AND, holds([leader - 1]), apply(Op.EQ, choice, previous))
+        matrix, row = problem.stack.matrix, Axis("row_of_tile", self.rows)
+        choice = problem.at(problem.stack.position, problem.tiles(self.rows) * self.rows + row)
         # The gather faults on a choice that is out of range, as the region's own would.
-        chosen = define("chosen", [], where(goes_on, const(-1, DType.I32), gather(numbers, [0], 0, choice)))
-        step = result_of(chosen)
+        first = define("chosen", [], gather(numbers, [0], 0, choice), over=[row], combiner=Op.MIN)
+        turn = Axis("turn_of_matrix", min(self.rows, upper(matrix.extent)))
+        choosing = () if turn.extent == 1 else _next_choice(first, matrix, choice)
+        step = result_of(first)
         assert isinstance(step, Load)
-        product = Loop(problem.stack.matrix, LoopKind.CHOSEN, (*body[:end], keeping), only_if=step)
-        return replace(own, value=zero), Loop(leader, LoopKind.SERIAL, (chosen, product)), *body[end + 1 :]
+        product = Loop(matrix, LoopKind.CHOSEN, (*body[:end], keeping, *choosing), only_if=step)
+        return replace(own, value=zero), first, Loop(turn, LoopKind.SERIAL, (product,)), *body[end + 1 :]
+
+
+def _next_choice(first: Nest, matrix: Axis, choice: Expr) -> tuple[Nest, Nest]:
+    """Replaces the `first` choice with the lowest that is above `matrix`, or with -1 if there is none."""
+    count = index_value(matrix.extent)
+    above = where(apply(Op.LT, index_value(matrix), choice), choice, count)
+    lowest = define("next_chosen", [], above, over=first.over, combiner=Op.MIN)
+    chosen = where(apply(Op.LT, result_of(lowest), count), result_of(lowest), -1)
+    return lowest, replace(first, value=cast(chosen, DType.I32), over=(), combiner=None)
 
 
 def _stacked(nest: Nest, axes: Mapping[str, Axis]) -> Nest:

@@ -75,6 +75,15 @@ def test_groups_of_any_size_meet_their_own_weights(target, dtype, weights, toler
     assert not torch.as_tensor(model(x, ends_of(1, 1, 0, 0, 0, 0)))[2:].any()
 
 
+def test_hoppers_warpgroups_multiply_tall_tiles(cuda_device):
+    module, x = Experts().half(), normal(700, DEPTH).half()
+    model = doccc.compile(module, (x, ends_of(700, 0, 0, 0, 0, 0)), target="cuda", arch="sm_90a")
+    ends = ends_of(300, 0, 1, 150, 9, 240)
+
+    assert "with wgmma" in str(model.report)
+    assert error_of(model(x, ends), module.float()(x.float(), ends)) < 5e-4
+
+
 CHOSEN_WEIGHTS = """
     x = input("x", f32[2816])
     choices = input("choices", i64[11])
@@ -102,18 +111,19 @@ def test_a_tile_multiplies_only_the_chosen_matrices_in_any_order_of_rows(arch, r
     plan = apply_choices(
         program, arch, lambda _, region: [Choice((), recipe.of(rows, recipe.match(region, arch.chip)), "")]
     )
-    multiplied, steps_of = set(), interpreter.Machine._steps
+    multiplied, steps_of = [], interpreter.Machine._steps
 
     def watched(machine, loop):
         steps = steps_of(machine, loop)
-        multiplied.update(steps if loop.kind is LoopKind.CHOSEN else ())
+        multiplied.extend(steps if loop.kind is LoopKind.CHOSEN else ())
         return steps
 
     inputs = [normal(2816).numpy(), np.array([4, 4, 1, 4, 1, 1, 1, 5, 5, 4, 4])]
     with mock.patch.object(interpreter.Machine, "_steps", watched):
         (result,) = interpreter.run(plan.program, inputs)
     np.testing.assert_allclose(result, interpreter.run(program, inputs)[0], atol=1e-4)
-    assert multiplied == {1, 4, 5}
+    assert set(multiplied) == {1, 4, 5}
+    assert rows < 16 or multiplied == [1, 4, 5] * multiplied.count(1)
 
 
 def test_a_choice_past_the_stack_is_an_error():

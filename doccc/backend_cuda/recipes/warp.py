@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from doccc.backend_cuda.chip import Chip
-from doccc.backend_cuda.instructions import issued, narrow_type, warp_instruction
+from doccc.backend_cuda.instructions import issued, narrow_type, warp_instruction, warpgroup_instruction
 from doccc.backend_cuda.recipes.common import (
     VECTOR_BYTES,
     filled,
@@ -55,6 +55,7 @@ _LONGEST_UNROLLED_DEPTH = 200
 _PRELOAD_REGISTERS = 48
 _LARGEST_ACCUMULATOR = 512
 _MOST_RESIDENT_WARPS = 32
+_WARPGROUP_COLUMNS, _WARPGROUP_RESIDENT_WARPS = 128, 8
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class WarpTiles(CudaSchedule[ContractionProblem[Chip]]):
 
     With the steps `unrolled` and a row to each thread, every offset from a row's first element is a constant.
     That makes short runs of scattered elements, such as windows over three channels, cheap to gather.
+    With `warpgroups`, each four warps multiply together, which suits a product that TMA cannot feed.
     """
 
     recipe = "warp"
@@ -75,6 +77,7 @@ class WarpTiles(CudaSchedule[ContractionProblem[Chip]]):
     unrolled: bool
     resident: int
     vector: int
+    warpgroups: bool = False
 
     @property
     def layout(self) -> ThreadLayout:
@@ -121,6 +124,17 @@ class WarpTiles(CudaSchedule[ContractionProblem[Chip]]):
         vector = _vector(region, contraction)
         return cls(warps, slabs, columns, depth, stages, unrolled, resident, vector, quick=is_quick(region))
 
+    def by_warpgroups(self, problem: ContractionProblem[Chip]) -> Self | None:
+        """One tile for all of the product's rows, with a warpgroup for each 64, if that is legal."""
+        contraction = problem.contraction
+        warps, rest = divmod(upper(volume(contraction.rows)), 16)
+        columns = min(
+            round_up(upper(volume(contraction.columns)), column_unit(self.vector)), _WARPGROUP_COLUMNS
+        )
+        resident = max(_WARPGROUP_RESIDENT_WARPS // max(warps, 1), 1)
+        record = replace(self, warps=warps, slabs=1, columns=columns, resident=resident, warpgroups=True)
+        return None if rest or record.why_illegal(problem) else record
+
     @classmethod
     def candidates(cls, problem: ContractionProblem[Chip]) -> list[Self]:
         """After the default come smaller tiles, and then shorter pipelines."""
@@ -154,11 +168,26 @@ class WarpTiles(CudaSchedule[ContractionProblem[Chip]]):
         require(
             self.vector == 2 or has_weights(contraction), "vector must be 2 unless the weights are constant"
         )
+        if self.warpgroups:
+            self._check_warpgroups(problem)
         steps = Depth((), contraction.depth, self.depth).steps
         is_short = upper(steps * self.depth) <= 2 * _LONGEST_UNROLLED_DEPTH
         require(is_short or not self.unrolled, "unrolled must be false, since the depth is long")
         stage = tiles_bytes(n * self.depth * size for n in (16 * self.warps * self.slabs, self.columns))
         check_shared_memory(stage * (1 if steps == 1 else self.stages), problem.chip)
+
+    def _check_warpgroups(self, problem: ContractionProblem[Chip]) -> None:
+        product = problem.contraction.nest
+        is_plain = has_weights(problem.contraction) and not (self.promotes(product) or self.unrolled)
+        has_halves = product.multiply in (DType.F16, DType.BF16) and self.depth * 2 == _STEP_BYTES
+        needs = "sm_90a, constant 16-bit weights, a depth of 64, and a sum that is short enough not to drift"
+        require(problem.chip.is_hopper and is_plain and has_halves, f"warpgroups need {needs}")
+        one_of("warps, with warpgroups,", self.warps, (4, 8))
+        is_roomy = self._accumulator_size <= _WARPGROUP_COLUMNS and not self.max_registers
+        fits = is_roomy and self.warps * self.resident <= _WARPGROUP_RESIDENT_WARPS
+        require(
+            fits, "warpgroups cannot spill: take fewer columns or resident blocks, and no limit on registers"
+        )
 
     def registers_needed(self, problem: ContractionProblem[Chip]) -> int:
         region = problem.region
@@ -204,12 +233,8 @@ class WarpTiles(CudaSchedule[ContractionProblem[Chip]]):
         spare = self.spare_registers(problem, _PRELOAD_REGISTERS // self.resident)
         layout = self.bind(rows=[i], columns=[j])
         early, epilogue = preloaded(tiling.epilogue, layout, spare, [Space.CONSTANT])
-        each_step: tuple[Stmt, ...] = (
-            right,
-            left,
-            issued(warp_instruction(contraction.nest), product),
-            *end_of_step,
-        )
+        instruction = (warpgroup_instruction if self.warpgroups else warp_instruction)(contraction.nest)
+        each_step: tuple[Stmt, ...] = (right, left, issued(instruction, product), *end_of_step)
         steps = Loop(step, LoopKind.PIPELINED, each_step, stages=self.stages, unrolled=self.unrolled)
         body: tuple[Stmt, ...] = (*early, *start, steps, *epilogue)
         return (*packing, Loop(tiling.block, LoopKind.PARALLEL, body, layout=layout))
