@@ -1,5 +1,6 @@
 """Products whose factors both arrive with the call, in every transposition."""
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -7,6 +8,7 @@ from torch.nn import functional
 import doccc
 from doccc.backend_cuda.emit.specialized import tma_copies
 from doccc.codegen.launches import launches_of
+from doccc.ir.program import Loop, LoopKind, statements_in
 from tests.directives.support import drawn, error_of, named_model, planned
 from tests.support.accuracy import error_between
 from tests.support.side_by_side import SideBySide, recipes_of
@@ -105,3 +107,36 @@ def test_a_deep_product_fills_the_chip():
     assert tma_copies(first.kernel.loop.body)
     assert first.kernel.loop.axis.extent >= 120
     assert not any(nest.sums_products for nest in last.kernel.region.nests)
+
+
+def steps_of(plan):
+    loops = (s for s in statements_in([launches_of(plan)[-1].kernel.loop]) if isinstance(s, Loop))
+    return next(loop.axis.extent for loop in loops if loop.kind is LoopKind.PIPELINED)
+
+
+def convolution_of_48_channels(groups):
+    return named_model(
+        f"(float16[1, 9, 9, {48 * groups}] x) => (y)",
+        f"image = Transpose<perm=[0, 3, 1, 2]>(x) y = Conv<group={groups}, pads=[1, 1, 1, 1]>(image, w)",
+        w=np.float16(drawn((64 * groups, 48, 3, 3)) / 16),
+    )
+
+
+def test_channels_are_padded_to_wide_steps_unless_a_schedule_has_no_room_for_them():
+    def with_stages(stages):
+        tile = {"groups": 2, "slabs": 1, "columns": 64, "stages": stages, "split": 1, "resident": 1}
+        entry = {"match": "y", "recipe": "warpgroup", "parameters": tile}
+        return planned(convolution_of_48_channels(1), entry, target="cuda")
+
+    assert [steps_of(with_stages(stages)) for stages in (4, 12)] == [9, 27]
+
+
+def test_padded_channels_take_nothing_from_the_next_group(cuda_device):
+    model, x = convolution_of_48_channels(2), drawn((1, 9, 9, 96)).astype("f2")
+    library = doccc.compile(model, target="cuda", arch="sm_90a")
+    clean = library(x)
+    assert recipes_of(library) == ["warpgroup"]
+    assert error_of(clean, model, x) < 2e-3
+
+    x[..., 48] = np.nan
+    np.testing.assert_allclose(library(x)[:, :64], clean[:, :64], atol=4e-3)

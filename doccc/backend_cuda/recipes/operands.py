@@ -20,6 +20,7 @@ from doccc.ir.types import DType
 from doccc.schedule.tiling import Span
 
 _MOST_PADDING = 1.25
+_MOST_PADDING_OF_SHORTEST = 4 / 3  # TMA takes about as long for a row of 32 bytes as for one of 128
 _STEP_BYTES = (128, 64, 32)
 
 
@@ -64,6 +65,13 @@ class Operands:
     def right_type(self) -> DType:
         return held_as(self.contraction.right, self.dtype)
 
+    def with_short_steps(self) -> "Operands | None":
+        """The same with the least padding, if its own steps have much of that."""
+        depth = self.depth
+        if upper(depth.chunks) * depth.width <= _MOST_PADDING * upper(volume(depth.inner)):
+            return None
+        return replace(self, depth=replace(depth, width=_STEP_BYTES[-1] // self.dtype.size))
+
 
 def operands_of(region: Region) -> Operands | None:
     """For a contraction with narrow factors. They are read where they lie, unless a copy pays."""
@@ -105,7 +113,6 @@ def staged_operands(
 def _with_left_in_place(
     region: Region, contraction: Contraction, dtype: DType, step_bytes: Sequence[int]
 ) -> Operands | None:
-    """A step takes the first of `step_bytes` that needs little padding, or else the last."""
     (*outer, inner), rows = contraction.depth, contraction.rows
     factor, length = _copyable(contraction.left, dtype), upper(inner.extent) * dtype.size
     if factor is None or length < VECTOR_BYTES or bounds(volume(contraction.depth))[0] == 0:
@@ -115,12 +122,19 @@ def _with_left_in_place(
         left = Operand(factor, windows)
     if left is None:
         return None
-    step = next((n for n in step_bytes if round_up(length, n) <= _MOST_PADDING * length), step_bytes[-1])
+    step = _step(length, step_bytes)
     depth = Depth(tuple(outer), (inner,), step // dtype.size)
     # TMA gives zeros past the last channel of a tensor, but not past the last of a group.
     has_groups = left.tensor.im2col and left.tensor.sizes[0] != inner.extent
     own_sums = region.nests[0] if has_groups and inner.extent % depth.width != 0 else None
     return Operands(region, contraction, dtype, depth, left, None, own_sums=own_sums)
+
+
+def _step(length: int, step_bytes: Sequence[int]) -> int:
+    """The first of `step_bytes` that needs little padding. More padding is allowed to avoid the last."""
+    *longer, shortest = step_bytes
+    limits = (_MOST_PADDING, _MOST_PADDING_OF_SHORTEST)
+    return next((n for most in limits for n in longer if round_up(length, n) <= most * length), shortest)
 
 
 def _in_place(value: Expr, own: Sequence[Axis], inner: Axis, dtype: DType) -> Operand | None:

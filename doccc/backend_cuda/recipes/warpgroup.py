@@ -203,7 +203,21 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
         # ptxas wants one whole instruction to fit the registers that a thread starts with.
         return holds_accumulator and self.columns // 2 + gemm.instruction.registers <= entry_registers(layout)
 
+    def _in_own_steps(self, problem: WarpgroupProblem) -> WarpgroupProblem:
+        """Padded steps give way to short ones, if the stages or the split were chosen for those."""
+        short = problem.operands.with_short_steps()
+        if short is None or short == problem.operands:
+            return problem
+        try:
+            self._check(problem)
+        except Illegal:
+            return replace(problem, operands=short, gemm=self.gemm_of(short))
+        return problem
+
     def check(self, problem: WarpgroupProblem) -> None:
+        self._check(self._in_own_steps(problem))
+
+    def _check(self, problem: WarpgroupProblem) -> None:
         operands, gemm = problem.operands, problem.gemm
         super().check(problem)
         steps = operands.depth.steps
@@ -231,7 +245,7 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
         require(self._has_registers(gemm), f"{cause} registers: take a smaller tile or fewer resident blocks")
 
     def apply(self, problem: WarpgroupProblem) -> tuple[Stmt, ...]:
-        operands = problem.operands
+        operands = self._in_own_steps(problem).operands
         depth, dtype = operands.depth, operands.dtype
         run = self.vector if self.split == 1 else math.gcd(_cluster_run(operands), self.columns // 4)
         tiling = Tiling(operands.region, operands.contraction, self.rows, self.columns, run)
