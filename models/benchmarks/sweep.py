@@ -1,7 +1,8 @@
 """Build and check one model of each family of timm and of transformers, and list the slowest regions.
 
-A family is left out if PyTorch itself cannot make, run or export its model. The exit status is 1 if doccc
-failed a model or missed its tolerance.
+A family is left out if PyTorch itself cannot make, run or export its model. A mixture of experts is swept in
+float32, since in 16 bits some near tie in its router goes the other way and changes a whole token. The exit
+status is 1 if doccc failed a model or missed its tolerance.
 """
 
 import copy
@@ -64,6 +65,10 @@ def _exported(case: Case) -> tuple[nn.Module, tuple[Tensor, ...], Any]:
         raise LeftOut(describe(error)) from error
 
 
+def _precision(name: str, target: str) -> str:
+    return "default" if target == "cuda" and families.has_experts(name) else PRECISIONS[target]
+
+
 def slowest_kinds(records: Sequence[benchmark.Record]) -> str:
     """The recipes, by how much of a model's time they spend above their floors, summed over the models."""
     losses: dict[tuple[str, str], list[tuple[float, str, RegionTime]]] = defaultdict(list)
@@ -90,7 +95,7 @@ def main() -> int:
     names = [name for name in families.names() if any(fnmatchcase(name, each) for each in patterns)]
     if not names:
         parser.error("no family matches; the names are like timm.resnet and transformers.bert, or globs")
-    cases = [Case(target, name, PRECISIONS[target], BATCHES[target]) for name in names]
+    cases = [Case(target, name, _precision(name, target), BATCHES[target]) for name in names]
     records = benchmark.run("sweep", cases, FamilyOnGpu if target == "cuda" else FamilyOnCpu, (), arguments)
     tried = [each for each in records if not (each["failure"] or "").startswith(LeftOut.__name__)]
     right = [each for each in tried if not each["failure"]]

@@ -4,6 +4,7 @@ A model of timm is the first that its family lists. One of transformers has its 
 fewer layers and experts, and is narrowed if it is very wide.
 """
 
+import inspect
 from importlib.util import find_spec
 from typing import Any
 
@@ -17,9 +18,10 @@ Example = tuple[nn.Module, tuple[Tensor, ...]]
 
 _TASKS = ("MASKED_LM", "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_CLASSIFICATION", "CTC")
 _DEPTHS = "num_hidden_layers num_layers num_decoder_layers n_layer encoder_layers decoder_layers"
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _MOST = {
     **dict.fromkeys(_DEPTHS.split(), 2),
-    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 8),
+    **dict.fromkeys(_EXPERT_COUNTS, 8),
     **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "ffn_dim"), 4096),
     "num_experts_per_tok": 2,
 }
@@ -40,6 +42,14 @@ def names() -> list[str]:
     import timm
 
     return [*(f"timm.{family}" for family in timm.list_modules()), *found]
+
+
+def has_experts(name: str) -> bool:
+    from transformers import CONFIG_MAPPING
+
+    library, _, family = name.partition(".")
+    settings = inspect.signature(CONFIG_MAPPING[family]).parameters if library == "transformers" else {}
+    return any(key in settings for key in _EXPERT_COUNTS)
 
 
 def example(name: str, batch: int) -> Example:
