@@ -156,3 +156,12 @@ def test_the_next_tiles_residual_is_prefetched(cuda_device, tmp_path):
 
     assert any("prefetch_to_l2" in path.read_text() for path in tmp_path.glob("*.cu"))
     assert not cases.errors_over(2e-3, library)
+
+
+@pytest.mark.parametrize(("axis", "recipe"), [(1, "rows"), (0, "columns")])
+def test_a_reduction_leaves_a_large_transposed_result_to_a_second_kernel(cuda_device, axis, recipe):
+    model = named_model("(float[700, 760] x) => (y)", f"s = Softmax<axis={axis}>(x) y = Transpose(s)")
+    launches, x = launches_of(planned(model, target="cuda")), drawn((700, 760))
+
+    assert [launch.kernel.schedule.recipe for launch in launches] == [recipe] * 2
+    assert error_of(doccc.compile(model, **HOPPER)(x), model, x) < 1e-6

@@ -13,7 +13,7 @@ from doccc.backend_cuda.recipes.common import VECTOR_BYTES, is_quick, power_of_t
 from doccc.backend_cuda.recipes.elements import Elements
 from doccc.backend_cuda.recipes.limits import VECTORS, words
 from doccc.backend_cuda.recipes.running_totals import RunningTotal, in_one_loop
-from doccc.backend_cuda.recipes.transposes import Transposes
+from doccc.backend_cuda.recipes.transposes import Transposes, without_transposed_stores
 from doccc.backend_cuda.schedule import SECTOR_BYTES, CudaSchedule
 from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import Load
@@ -174,7 +174,9 @@ class Columns(CudaSchedule[ColumnsProblem]):
 
     def apply(self, problem: ColumnsProblem) -> tuple[Stmt, ...]:
         if problem.length <= self.down * self.turns:
-            return (self._holding(problem),)
+            region, later = without_transposed_stores(problem.region, problem.results[-1], problem.chip)
+            transposing = delegated(later, [Transposes], problem.chip, self.max_registers)
+            return self._holding(replace(problem, region=region)), *transposing
         body: list[Stmt] = []
         for stage in in_stages(problem.region, set(problem.terms)):
             if stage.nests[0].over:

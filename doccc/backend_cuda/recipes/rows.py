@@ -17,6 +17,7 @@ from doccc.backend_cuda.recipes.elements import SMALL_WINDOW, can_reduce_in_part
 from doccc.backend_cuda.recipes.limits import VECTORS, words
 from doccc.backend_cuda.recipes.running_totals import RunningTotal, in_one_loop
 from doccc.backend_cuda.recipes.sums import in_short_chains
+from doccc.backend_cuda.recipes.transposes import Transposes, without_transposed_stores
 from doccc.backend_cuda.schedule import CudaSchedule
 from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import Load, Space
@@ -26,6 +27,7 @@ from doccc.ir.nests import Nest
 from doccc.ir.program import Loop, LoopKind, Region, Stmt
 from doccc.ir.threads import WARP, ThreadLayout
 from doccc.ir.transform import may_fault, result_of
+from doccc.schedule.delegation import delegated
 from doccc.schedule.legality import multiple, one_of, require, within
 from doccc.schedule.problems import Problem
 from doccc.schedule.summation import into_local, longest_chain, rounded_terms
@@ -140,6 +142,11 @@ class Rows(CudaSchedule[RowsProblem]):
         return 20 + 2 * self.vector * self.vectors * words(problem.region)
 
     def apply(self, problem: RowsProblem) -> tuple[Stmt, ...]:
+        region, later = without_transposed_stores(problem.region, problem.columns[-1], problem.chip)
+        transposing = delegated(later, [Transposes], problem.chip, self.max_registers)
+        return self.kernel(replace(problem, region=region)), *transposing
+
+    def kernel(self, problem: RowsProblem) -> Loop:
         region, columns = problem.region, problem.columns
         width = self.per_row * self.vector * self.vectors
         rows, nests = with_some([axis for axis in element_axes(region) if axis not in columns], region.nests)
@@ -150,7 +157,7 @@ class Rows(CudaSchedule[RowsProblem]):
         row_span = Span.tile(rows, block, row)
         if not is_whole and _are_siblings(nests):
             together = self._together(nests, row_span, columns, lane, part)
-            return (Loop(block, LoopKind.PARALLEL, together, layout=layout),)
+            return Loop(block, LoopKind.PARALLEL, together, layout=layout)
 
         spans = [row_span, Span.tile(columns, 0 if is_whole else part, column)]
         chain = longest_chain(region)
@@ -167,7 +174,7 @@ class Rows(CudaSchedule[RowsProblem]):
             body, layout, self.spare_registers(problem, self.preload_registers), [Space.CONSTANT]
         )
         blocked = (statement for nest in body for statement in in_short_chains(nest, chain, layout))
-        return (Loop(block, LoopKind.PARALLEL, (*early, *blocked), layout=layout),)
+        return Loop(block, LoopKind.PARALLEL, (*early, *blocked), layout=layout)
 
     def _together(
         self, nests: Sequence[Nest], rows: Span, columns: Sequence[Axis], lane: Axis, part: Axis

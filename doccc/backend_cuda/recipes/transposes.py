@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from doccc.backend_cuda.chip import Chip
-from doccc.backend_cuda.recipes.common import is_quick, power_of_two, power_of_two_within, round_up
+from doccc.backend_cuda.recipes.common import flat_copy, is_quick, power_of_two, power_of_two_within, round_up
 from doccc.backend_cuda.recipes.limits import check_shared_memory, tiles_bytes, words
 from doccc.backend_cuda.recipes.threads import spread
 from doccc.backend_cuda.schedule import CudaSchedule
@@ -20,8 +20,8 @@ from doccc.ir.kinds import Kind
 from doccc.ir.nests import Nest
 from doccc.ir.program import Loop, LoopKind, Region, Stmt
 from doccc.ir.threads import WARP, ThreadLayout
-from doccc.ir.transform import map_loads, reindex
-from doccc.schedule.legality import one_of, require, within
+from doccc.ir.transform import map_loads, reindex, result_of
+from doccc.schedule.legality import Illegal, one_of, require, within
 from doccc.schedule.problems import Problem
 from doccc.schedule.tiling import Span, element_axes, grid, mapping_of, tile_count
 
@@ -153,6 +153,33 @@ class Transposes(CudaSchedule[TransposeProblem]):
         body = (*dealt(loads, (column, row)), *dealt(maps, (row, column)), *dealt(stores, (column, row)))
         layout = self.bind(rows=[], columns=[Axis("j", at_once)])
         return (Loop(block, LoopKind.PARALLEL, body, layout=layout),)
+
+
+def without_transposed_stores(region: Region, along: Axis, chip: Chip) -> tuple[Region, list[Region]]:
+    """Splits a region whose threads run `along` an axis from the transposes of its large results.
+
+    Its blocks would fill only a part of each sector, which takes longer than a second kernel.
+    """
+    nests: list[Nest] = []
+    transposes: list[Region] = []
+    for nest in region.nests:
+        if along in nest.axes and not (nest.buffer.is_private or nest.over or nest.update or nest.guard):
+            order = (*(axis for axis in nest.axes if axis != along), along)
+            copy = flat_copy(f"in_order{len(transposes)}", order, nest.value, nest.buffer.dtype)
+            transpose = Region((replace(nest, axes=order, value=result_of(copy)),))
+            if _repays(transpose, chip):
+                nests.append(replace(copy, axes=nest.axes))
+                transposes.append(transpose)
+                continue
+        nests.append(nest)
+    return Region(tuple(nests)), transposes
+
+
+def _repays(region: Region, chip: Chip) -> bool:
+    try:
+        return Transposes.default(Transposes.match(region, chip)) is not None
+    except Illegal:
+        return False
 
 
 def _contiguous_axes(access: Load | Nest, axes: Sequence[Axis]) -> tuple[Axis, ...]:
