@@ -100,10 +100,11 @@ def test_a_call_that_streams_its_weights_keeps_l1(emulator):
     model = named_model("(float[n, 256] x) => (y)", "y = MatMul(x, w)", w=(256, 8))
     library = doccc.compile(model, target="cuda", arch="sm_90a", precision="tf32", dims={"n": (1, 2)})
 
-    for rows, leaves_room in ((1, False), (2, True)):
-        before = emulator.calls("launches that leave room")
+    counters = ("launches that keep some L1", "launches that leave room")
+    for rows, expected in ((1, [1, 0]), (2, [0, 1])):
+        before = [emulator.calls(name) for name in counters]
         library(drawn((rows, 256)))
-        assert (emulator.calls("launches that leave room") > before) == leaves_room
+        assert [emulator.calls(name) - n for name, n in zip(counters, before, strict=True)] == expected
 
 
 @pytest.mark.parametrize(("arch", "capability"), [("sm_80", 80), ("sm_80", 90), ("sm_90", 100)])

@@ -5,6 +5,7 @@ import tomllib
 
 import doccc
 from doccc.backend_cuda.constants import INCLUDE
+from doccc.backend_cuda.emit.kernel import emit_kernel
 from doccc.codegen.launches import launches_of
 from doccc.codegen.toolchain import INCLUDE as COMMON_INCLUDE
 from doccc.directives.writing import schedule_text
@@ -88,3 +89,26 @@ def test_division_by_a_reciprocal_is_exact(tmp_path):
     subprocess.run(["g++", "-std=c++17", *includes, "main.cc", "-o", "main"], cwd=tmp_path, check=True)
 
     assert subprocess.run([tmp_path / "main"], check=False).returncode == 0
+
+
+def test_attention_over_open_lengths_divides_in_32_bits_and_before_its_wait():
+    model = named_model(
+        "(float16[8, n, 64] q, float16[8, m, 64] k, float16[8, m, 64] v) => (y)",
+        "keys = Transpose<perm=[0, 2, 1]>(k) s = MatMul(q, keys) p = Softmax(s) y = MatMul(p, v)",
+    )
+    tile = {
+        "warps": 1,
+        "slabs": 1,
+        "keys": 64,
+        "stages": 3,
+        "splits": 64,
+        "warpgroups": False,
+        "producer": False,
+    }
+    entry = {"match": "y", "recipe": "attention", "parameters": tile}
+    launch, _ = launches_of(planned(model, entry, target="cuda", dims={"n": (1, 8192), "m": (1, 8192)}))
+    before, _, after = emit_kernel(launch.kernel).source.partition("wait_for_inputs")
+
+    assert launch.kernel.index_type == "int"
+    assert "quotient(block, divisor" in before
+    assert "divisor" not in after

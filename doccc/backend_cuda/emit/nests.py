@@ -27,6 +27,31 @@ def declare_local(context: Context, nest: Nest, is_aligned: bool = False) -> Non
     context.out.line(f"{'alignas(16) ' * is_aligned}{C_TYPES[nest.buffer.dtype]} {nest.buffer.name}{sizes};")
 
 
+def declare_vectors(context: Context, nest: Nest) -> None:
+    """Declares the registers that `emit_load_once` fills."""
+    (source,), layout = nest.reads, context.layout
+    counts = "".join(f"[{layout.turns(axis)}]" for axis in nest.axes)
+    context.out.line(
+        f"doccc::Lanes<{C_TYPES[source.buffer.dtype]}, {layout.vector}> {nest.buffer.name}{counts};"
+    )
+    context.in_vectors.add(nest.buffer.name)
+
+
+def emit_load_once(context: Context, nest: Nest) -> None:
+    """Widening the weights would wait for their loads, and halves would then take twice the registers."""
+    out, turns = context.out, "".join("[r]" if context.layout.is_row(axis) else "[c]" for axis in nest.axes)
+    with each_row(context, nest), each_vector(context, [nest]) as ((moved,), lane):
+        source, values = moved.value, Values(context, lane, moved.guard)
+        if isinstance(source, Load) and (vector := values.vector_load(source, "doccc::load_once")):
+            out.line(f"{nest.buffer.name}{turns} = {vector};")
+            return
+        values.prepare(source)
+        out.line(f"{C_TYPES[source.dtype]} lanes[{lane.extent}];")
+        with context.loop(lane):
+            out.line(f"lanes[v] = {values.value(source)};")
+        out.line(f"{nest.buffer.name}{turns}.set(lanes);")
+
+
 def emit_maps(context: Context, nests: Sequence[Nest]) -> None:
     """Maps over the same axes. Stores come last, since the compiler moves no load ahead of a store."""
     staged = [_in_registers(context, nest) for nest in nests]

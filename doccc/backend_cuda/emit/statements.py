@@ -5,7 +5,14 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import TypeGuard
 
-from doccc.backend_cuda.emit.nests import declare_local, emit_copy, emit_maps, emit_reduction
+from doccc.backend_cuda.emit.nests import (
+    declare_local,
+    declare_vectors,
+    emit_copy,
+    emit_load_once,
+    emit_maps,
+    emit_reduction,
+)
 from doccc.backend_cuda.emit.packed import emit_packed, emit_prefetch
 from doccc.backend_cuda.emit.scatters import emit_scatter
 from doccc.backend_cuda.emit.shared_arrays import (
@@ -15,7 +22,7 @@ from doccc.backend_cuda.emit.shared_arrays import (
     shared_arrays,
 )
 from doccc.backend_cuda.emit.values import IN_FULL, ROLLED, Context
-from doccc.backend_cuda.instructions import FRAGMENT_RUN
+from doccc.backend_cuda.instructions import FRAGMENT_RUN, LOAD_ONCE
 from doccc.backend_cuda.recipes.contraction import operand_row
 from doccc.backend_cuda.recipes.groups import MASKED_SUM
 from doccc.backend_cuda.recipes.limits import tiles_bytes
@@ -29,7 +36,7 @@ from doccc.ir.index import Axis, upper
 from doccc.ir.instructions import Fragment, MatrixInstruction
 from doccc.ir.nests import Nest
 from doccc.ir.products import unwidened
-from doccc.ir.program import Loop, LoopKind, Stmt, Tile, nests_in
+from doccc.ir.program import Loop, LoopKind, Stmt, Tile, nests_in, tiles_in
 from doccc.ir.transform import result_of
 
 _FEW_STEPS = 7  # a serial loop of no more is unrolled
@@ -62,9 +69,11 @@ class Statements:
         self._column_run = context.layout.vector  # the neighbouring columns in a lane's accumulators
 
     def declare_locals(self, body: Iterable[Stmt]) -> None:
+        body = list(body)
         writers = (nest for nest in nests_in(body) if nest.buffer.space is Space.LOCAL)
+        loaded_once = {tile.nest for tile in tiles_in(body) if tile.instruction == LOAD_ONCE}
         for nest in {nest.buffer.name: nest for nest in writers}.values():
-            declare_local(self.context, nest)
+            (declare_vectors if nest in loaded_once else declare_local)(self.context, nest)
 
     def declare_shared_arrays(self, body: Iterable[Stmt]) -> None:
         for buffer in shared_arrays(body):
@@ -122,6 +131,8 @@ class Statements:
                     self.loop(loop)
                 case Tile() as tile if tile.instruction == MASKED_SUM:
                     self._masked_sum(tile.nest)
+                case Tile() as tile if tile.instruction == LOAD_ONCE:
+                    emit_load_once(self.context, tile.nest)
                 case Tile() as tile if tile.nest.primitive:
                     self._primitive(tile)
                 case Tile() as tile if is_packed(tile):

@@ -52,6 +52,7 @@ class Context:
     head: Writer = field(default_factory=Writer)
     out: Writer = field(default_factory=Writer)
     coordinates: dict[Index, str] = field(default_factory=dict)
+    in_vectors: set[str] = field(default_factory=set)  # the locals that hold vectors as they were loaded
     sizes: dict[Index, str] = field(default_factory=dict)
     divisors: dict[Index, str] = field(default_factory=dict)
     fault_words: FaultWords = field(default_factory=FaultWords)
@@ -106,7 +107,7 @@ class Context:
     def register(self, buffer: Buffer, indices: Sequence[Index], lane: str = "v") -> str:
         """An element of a local, in loops over the thread's rows `r`, vectors `c` and lanes `v`."""
         is_row = map(self.layout.is_row, indices)
-        column = f"[c * {self.layout.vector} + {lane}]"
+        column = f"[c][{lane}]" if buffer.name in self.in_vectors else f"[c * {self.layout.vector} + {lane}]"
         return buffer.name + "".join("[r]" if row else column for row in is_row)
 
 
@@ -250,15 +251,15 @@ class Values:
         fill = f"doccc::repeated<{width}>({_stored(const(0, node.dtype), node.buffer.dtype)})"
         return f"doccc::load<{width}>({node.buffer.name} + ({guard} ? {offset} : 0), {guard}, {fill})"
 
-    def vector_load(self, node: Load) -> str | None:
+    def vector_load(self, node: Load, function: str = "doccc::load") -> str | None:
         guard, dtype = guard_of(node.guard + self._guard), node.buffer.dtype
         if not self.is_whole(node.address, guard) or const(node.fill.value, dtype) is not node.fill:
             return None
         width, pointer = self._lane.extent, f"{node.buffer.name} + ({self.first(node.address)})"
         if not guard:
-            return f"doccc::load<{width}>({pointer})"
+            return f"{function}<{width}>({pointer})"
         fill = f"doccc::repeated<{width}>({_stored(node.fill, dtype)})"
-        return f"doccc::load<{width}>({pointer}, {self.common_guard(guard)}, {fill})"
+        return f"{function}<{width}>({pointer}, {self.common_guard(guard)}, {fill})"
 
 
 def _divides_by_size(atom: Index) -> bool:

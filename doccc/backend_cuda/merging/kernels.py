@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, Self
 
 from doccc.backend_cuda.chip import Chip
+from doccc.backend_cuda.instructions import LOAD_ONCE
 from doccc.backend_cuda.recipes.elements import Elements
 from doccc.backend_cuda.recipes.gemv import Gemv
 from doccc.backend_cuda.recipes.packed import PackedTiles
@@ -16,7 +17,7 @@ from doccc.ir.buckets import ShapeBucket, index_of, lies_within
 from doccc.ir.expr import Buffer, Space
 from doccc.ir.index import Dim, upper
 from doccc.ir.nests import Nest
-from doccc.ir.program import Loop, Program, Region, Stmt, nests_in
+from doccc.ir.program import Loop, Program, Region, Stmt, Tile, nests_in
 from doccc.ir.transform import Names, anonymous, at_sizes, replace_buffers_in
 from doccc.schedule.plan import Plan, Variant
 from doccc.schedule.recipe import Schedule, matches
@@ -77,6 +78,8 @@ def split_preloads(body: Sequence[Stmt]) -> tuple[Sequence[Stmt], Sequence[Stmt]
 
 
 def _is_preload(statement: Stmt) -> bool:
+    if isinstance(statement, Tile):
+        return statement.instruction == LOAD_ONCE
     if not (isinstance(statement, Nest) and statement.buffer.space is Space.LOCAL):
         return False
     return all(read.buffer.space is Space.CONSTANT for read in statement.reads)

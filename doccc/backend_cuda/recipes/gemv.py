@@ -8,13 +8,15 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from doccc.backend_cuda.chip import Chip
+from doccc.backend_cuda.instructions import LOAD_ONCE
 from doccc.backend_cuda.recipes.common import is_quick, power_of_two, widest_vector
 from doccc.backend_cuda.recipes.contraction import Depth, Tiling, epilogue_vector, has_weights, operand_row
 from doccc.backend_cuda.recipes.rows import Rows, RowsProblem
 from doccc.ir.addressing import extents, ravel, volume
+from doccc.ir.expr import Load
 from doccc.ir.index import ceil_div, upper
 from doccc.ir.nests import Nest
-from doccc.ir.program import Region, Stmt
+from doccc.ir.program import Region, Stmt, Tile
 from doccc.ir.threads import WARP
 from doccc.schedule.legality import Illegal, require
 
@@ -74,4 +76,11 @@ class Gemv(Rows):
         return cls(rows, per_row, vector, ceil_div(needed, per_row), quick=is_quick(problem.region))
 
     def apply(self, problem: GemvProblem) -> tuple[Stmt, ...]:  # type: ignore[override]
-        return problem.packing, *super().apply(problem)
+        def loaded_once(statement: Stmt) -> Stmt:
+            match statement:
+                case Nest(value=Load(buffer), over=()) if buffer == problem.packing.buffer:
+                    return Tile(LOAD_ONCE, statement)
+            return statement
+
+        kernel = self.kernel(problem)
+        return problem.packing, replace(kernel, body=tuple(map(loaded_once, kernel.body)))

@@ -13,8 +13,9 @@ inline CUresult read_attributes(const CUlaunchConfig& config, int& cluster) {
       REQUIRE(attribute.value.clusterDim.y == 1 && attribute.value.clusterDim.z == 1);
       cluster = attribute.value.clusterDim.x;
     } else if (attribute.id == CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT) {
-      REQUIRE(attribute.value.sharedMemCarveout == CU_SHAREDMEM_CARVEOUT_MAX_SHARED);
-      ++calls["launches that leave room"];
+      const unsigned carveout = attribute.value.sharedMemCarveout;
+      REQUIRE(carveout <= CU_SHAREDMEM_CARVEOUT_MAX_SHARED);
+      ++calls[carveout == CU_SHAREDMEM_CARVEOUT_MAX_SHARED ? "launches that leave room" : "launches that keep some L1"];
     } else {
       REQUIRE(attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
       calls["early starts"] += attribute.value.programmaticStreamSerializationAllowed;

@@ -114,6 +114,26 @@ DOCCC_INLINE Lanes<T, N> load(const T* from, bool wanted, Lanes<T, N> fill) {
   return fill;
 }
 
+// The same two for weights that no other thread reads.
+template <int N, class T>
+DOCCC_INLINE Lanes<T, N> load_once(const T* from) {
+  if constexpr (sizeof(Lanes<T, N>) == 16) {
+    struct {
+      uint32_t words[4];
+    } vector;
+    load_around_l1(vector.words, from);
+    return reinterpret<Lanes<T, N>>(vector);
+  } else {
+    return load<N>(from);
+  }
+}
+
+template <int N, class T>
+DOCCC_INLINE Lanes<T, N> load_once(const T* from, bool wanted, Lanes<T, N> fill) {
+  if (wanted) fill = load_once<N>(from);
+  return fill;
+}
+
 template <int N, class T>
 DOCCC_INLINE Lanes<T, N> repeated(T element) {
   struct {

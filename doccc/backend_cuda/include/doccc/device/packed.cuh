@@ -125,12 +125,14 @@ struct Unit {
   float scales[kBlocks][kOwnColumns], zeros[kBlocks][kOwnColumns];
 
   // With signed offsets, the compiler sees that those of neighbouring units differ by a constant.
+  template <bool ONCE>
   DOCCC_INLINE void load_from(const W& weights, int panel, int unit, int column) {
     const int lane = thread_index() % 32u;
     const auto codes = reinterpret_cast<const uint32_t*>(weights.codes + panel * F::kPanelBytes);
 #pragma unroll
     for (int word = 0; word < kWords; word++) {
-      words[word] = load<kOwnColumns>(codes + ((unit * 4 + lane % 4) * kWords + word) * kPanel + column);
+      const uint32_t* own = codes + ((unit * 4 + lane % 4) * kWords + word) * kPanel + column;
+      words[word] = ONCE ? load_once<kOwnColumns>(own) : load<kOwnColumns>(own);
     }
 #pragma unroll
     for (int block = 0; block < kBlocks; block++) {
@@ -317,7 +319,7 @@ struct Block {
 #pragma unroll
     for (int n = 0; n < COUNT; n++) {
       const int unit = (first + n) * SLICES;
-      units[n].load_from(weights, panel, unit + own_unit(), own_column());
+      units[n].template load_from<ROWS == 1>(weights, panel, unit + own_unit(), own_column());
 #pragma unroll
       for (int slab = 0; slab < kSlabs; slab++) {
         const int row = SLICES > 1 ? 0 : slab * kSlab + lane / 4;

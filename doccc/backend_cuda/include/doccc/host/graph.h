@@ -15,7 +15,7 @@ struct Node {
   int64_t chunk;     // of its stream loop, which decides the stream that it was captured on
   CUgraphNode node;  // null if the step has no blocks
   int64_t blocks;
-  bool leaves_room;  // as in its placement. That is an attribute, which no patch can change
+  int carveout;  // as in its placement. That is an attribute, which no patch can change
   unsigned char* arguments;
 };
 
@@ -61,7 +61,7 @@ inline int remember_node(Graph& graph, const Run& run, int step, const Launch& l
   }
   node.node = capture.last_nodes[0];
   node.blocks = launch.blocks;
-  node.leaves_room = placement_of(run, launch).leaves_room;
+  node.carveout = placement_of(run, launch).carveout;
   DOCCC_TRY(allocate_zeros(node.arguments, launch.size));
   memcpy(node.arguments, launch.arguments, launch.size);
   return DOCCC_OK;
@@ -148,7 +148,7 @@ inline int patch(const Graph& graph, Node& node, const Run& run, bool& fits) {
     return DOCCC_OK;
   }
   const Placement placement = placement_of(run, launch);
-  fits = placement.leaves_room == node.leaves_room;
+  fits = placement.carveout == node.carveout;
   if (!fits) return DOCCC_OK;
   void* arguments[] = {launch.arguments};
   CUDA_KERNEL_NODE_PARAMS parameters = {};

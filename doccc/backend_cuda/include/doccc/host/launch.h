@@ -71,7 +71,7 @@ inline int describe(const Run& run, int step, Launch& launch) {
 
 inline Placement placement_of(const Run& run, const Launch& launch) {
   const Kernel& kernel = run.plan.kernels[launch.kernel];
-  if (!places_blocks(run.plan, run.gpu.capability)) return {kernel.shared_bytes, false};
+  if (!places_blocks(run.plan, run.gpu.capability)) return {kernel.shared_bytes, kDriversCarveout};
   return placement_of(kernel, launch.blocks, run.gpu.multiprocessors, run.plan.streams_weights(run.frame));
 }
 
@@ -97,10 +97,10 @@ inline int launch_kernel(const Run& run, Launch& launch, bool early, CUstream st
     attribute.value.programmaticStreamSerializationAllowed = 1;
   }
 #if CUDA_VERSION >= 12050
-  if (placement.leaves_room && driver.version >= 12050) {
+  if (placement.carveout != kDriversCarveout && driver.version >= 12050) {
     CUlaunchAttribute& attribute = attributes[config.numAttrs++];
     attribute.id = CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
-    attribute.value.sharedMemCarveout = CU_SHAREDMEM_CARVEOUT_MAX_SHARED;
+    attribute.value.sharedMemCarveout = placement.carveout;
   }
 #endif
   void* parameters[] = {launch.arguments};

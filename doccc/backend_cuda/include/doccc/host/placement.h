@@ -10,10 +10,16 @@
 namespace doccc {
 
 constexpr int kBlocksOfAShortKernel = 4;  // for each multiprocessor
+constexpr int kMostResidentBlocks = 8;    // of a GEMV, whose registers limit them
+
+// Carve-outs: the percentage of a multiprocessor's memory that a launch wants as shared memory, and not as L1.
+constexpr int kDriversCarveout = -1;
+constexpr int kLargestCarveout = 100;
+constexpr int kStreamingCarveout = 57;
 
 struct Placement {
   int shared_bytes;  // of each block
-  bool leaves_room;  // whether it gives up as much of L1 as it can
+  int carveout;
 };
 
 // Code for an earlier chip never starts early, and no later chip has been measured.
@@ -36,12 +42,18 @@ inline int spreading_bytes(const Kernel& kernel, int64_t each) {
 
 // A multiprocessor can divide its memory anew between L1 and shared memory only while it is idle, so a kernel
 // that keeps a large L1 stops the next one from starting early. Short kernels therefore give up their L1.
-// In a call that `streams_weights` none does: a GEMV's loads in flight need L1, and no kernel needs the room.
+// In a call that `streams_weights`, a GEMV's loads in flight need L1. So all kernels that can agree on a
+// carve-out in between, which has room for attention.
 inline Placement placement_of(const Kernel& kernel, int64_t blocks, int multiprocessors,
                               bool streams_weights) {
   const int64_t each = (blocks + multiprocessors - 1) / multiprocessors;
+  const int64_t needed = std::min<int64_t>(each, kMostResidentBlocks) * (kernel.shared_bytes + kReservedSharedBytes);
+  if (streams_weights && needed <= kHopperSharedBytes * kStreamingCarveout / 100) {
+    return {kernel.shared_bytes, kStreamingCarveout};
+  }
   const bool leaves_room = each <= kBlocksOfAShortKernel && !streams_weights;
-  return {std::max(kernel.shared_bytes, spreading_bytes(kernel, each)), leaves_room};
+  const int claimed = std::max(kernel.shared_bytes, spreading_bytes(kernel, each));
+  return {claimed, leaves_room ? kLargestCarveout : kDriversCarveout};
 }
 
 }  // namespace doccc

@@ -85,6 +85,11 @@ void copy_async(void* to, const void* from, bool wanted) {
   emulator::copy_async(to, from, BYTES, wanted);
 }
 
+inline void load_around_l1(uint32_t (&words)[4], const void* from) {
+  if (uintptr_t(from) % 16 != 0) __builtin_trap();
+  __builtin_memcpy(words, from, sizeof(words));
+}
+
 inline void prefetch_to_l2(const void* start, uint32_t bytes) {
   if ((uintptr_t(start) | bytes) % 16 != 0) __builtin_trap();
 }
