@@ -219,3 +219,34 @@ def test_inputs_stay_apart_whatever_memory_their_examples_share():
     assert_gives(imported(module, (x, x, x[:], x.view(4))), inputs, module(*inputs))
     with pytest.raises(InputError, match="one tensor as several examples"):
         imported(torch.export.export(Function(torch.sub), (x, x)))
+
+
+def stores_at_a_position(ring, x, position):
+    ring = ring.clone()
+    ring[position] += x
+    ring[1:, position - 4] = x[None].double()
+    ring[..., None, position + 1] = 2
+    ring[2, position] = ring[position, position]
+    return ring
+
+
+def test_a_tensor_with_no_axes_may_say_where_to_store():
+    ring, x = normal(5, 4), normal(4)
+    program = imported(Function(stores_at_a_position), (ring, x, torch.tensor(0)))
+    inputs = ring, x, torch.tensor(2)
+    assert_gives(program, inputs, stores_at_a_position(*inputs))
+    with pytest.raises(InputError, match=r"branch with torch\.cond"):
+        imported(Function(lambda x: x if x.sum() > 0 else -x), (x,))
+
+
+def names_a_buffer_twice(m, x):
+    m.now += x
+    gap, m.before = m.now - m.before, m.now
+    return gap
+
+
+def test_buffers_that_come_to_share_memory_are_refused_if_one_is_written():
+    keeper = Keeper(names_a_buffer_twice)
+    keeper.now, keeper.before = nn.Buffer(torch.zeros(3)), nn.Buffer(torch.zeros(3))
+    with pytest.raises(InputError, match="now and before share memory"):
+        imported(keeper, (normal(3),))

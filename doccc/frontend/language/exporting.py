@@ -14,7 +14,7 @@ from doccc.frontend.language.contexts import chosen_context, ranges_for, within_
 from doccc.frontend.language.steps import Decode, Encode
 from doccc.frontend.ops import caches, updates
 from doccc.frontend.sizes import Shape, SizeMismatchError, require
-from doccc.frontend.torch.exporting import exported
+from doccc.frontend.torch.exporting import NarrowerRangeError, exported
 from doccc.frontend.torch.importer import Boundary, import_exported
 from doccc.ir.index import Atom, Dim, upper
 from doccc.ir.program import Growth, Port, Program, Role, Signature
@@ -109,7 +109,7 @@ def _decoder(
     )
     try:
         program = sizes.imported(module, examples, _ReadingState(kept))
-    except SizeMismatchError as error:
+    except (SizeMismatchError, NarrowerRangeError) as error:
         raise InputError(
             f"{error}. A model that slices a table by position needs room in it for twice the context: "
             f"try --context {context // 2}"

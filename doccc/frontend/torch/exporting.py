@@ -13,22 +13,28 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from doccc.errors import InputError
 from doccc.frontend.sizes import require
 from doccc.frontend.torch import attributes, inference, state
+from doccc.frontend.torch.assignments import PositionsAsIndices
 from doccc.frontend.torch.decompositions import DECOMPOSITIONS
 from doccc.frontend.torch.opening import opened
 from doccc.options import ImportOptions
 
 _WRITTEN_ATTRIBUTE = re.compile(r"Constant (\S+) is mutated in the forward method")
-_VIOLATION = re.compile(r"\AConstraints violated .*\n +- (.*?\.)(?: If you're using|$)", re.MULTILINE)
+_VIOLATION = re.compile(r"\AConstraints violated .*\n +- (.*?)(?: If you're using|$)", re.MULTILINE)
 
 _DEFINING_MODULES = {
     "quantized_decomposed": "torch.ao.quantization.fx._decomposed",
     "torchao": "torchao.quantization",
 }
+
+
+class NarrowerRangeError(InputError):
+    """The module's code does not take every size in the range of a dimension."""
 
 
 def exported(model: Any, examples: Any, options: ImportOptions, defers_guards: bool = False) -> Any:
@@ -65,6 +71,7 @@ def _tracing(module: Any, complaint: str) -> Iterator[None]:
         torch.no_grad(),
         inference.corrected(),
         attributes.restored(module),
+        PositionsAsIndices(),
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings(
@@ -152,7 +159,12 @@ def blaming(what: str) -> Iterator[None]:
     except Exception as error:
         summary = str(error).strip().partition("\n")[0]
         if violated := _VIOLATION.search(str(error)):
-            summary = violated[1]
+            raise NarrowerRangeError(f"{what}: {type(error).__name__}: {violated[1]}") from error
+        if isinstance(error, GuardOnDataDependentSymNode):
+            summary += (
+                ". The module needs a tensor's value as a Python number: branch with torch.cond or "
+                "torch.where, and index with a tensor of positions, such as start + torch.arange(n)"
+            )
         if written := _WRITTEN_ATTRIBUTE.match(summary):
             raise state.refusal([f"self.{written[1]}"]) from error
         raise InputError(f"{what}: {type(error).__name__}: {summary}") from error

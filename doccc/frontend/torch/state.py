@@ -16,6 +16,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from doccc.errors import InputError
+from doccc.frontend.sizes import require
 from doccc.frontend.torch.attributes import attributes_of, has_storage, is_same, storage_of
 from doccc.frontend.torch.call import operator_of
 
@@ -49,16 +50,19 @@ def changes_of(module: Any) -> Iterator[list[str]]:
     """The paths of the attributes that a call changes. The tracer's own changes lie outside the call."""
     before: dict[str, Any] = {}
     storages: dict[str, Any] = {}
+    versions: list[tuple[str, Any, int]] = []
     changed: list[str] = []
 
     def on_entry(*_: Any) -> None:
         before.update(attributes_of(module))
         storages.update({path: storage_of(x) for path, x in before.items() if has_storage(x)})
+        versions[:] = [(name, x, x._version) for name, x in _buffers_of(module).items()]
 
     def on_exit(_: Any, __: Any, results: Any) -> Any:
         # The tracer does not see an assignment to a tensor's data, so no second trace could judge it.
         if moved := [path for path, storage in storages.items() if storage_of(before[path]) != storage]:
             raise refusal(moved)
+        _require_apart(_buffers_of(module), {name for name, x, version in versions if x._version != version})
         differences = _differences(before, attributes_of(module))
         assigned = [
             name
@@ -70,6 +74,20 @@ def changes_of(module: Any) -> Iterator[list[str]]:
 
     with module.register_forward_pre_hook(on_entry, prepend=True), module.register_forward_hook(on_exit):
         yield changed
+
+
+def _buffers_of(module: Any) -> dict[str, Any]:
+    return {name: x for name, x in module.named_buffers(remove_duplicate=False) if has_storage(x)}
+
+
+def _require_apart(buffers: dict[str, Any], written: set[str]) -> None:
+    """Each state tensor has memory of its own, so a write to one would not show in the other."""
+    for name, other in itertools.product(sorted(written & buffers.keys()), buffers):
+        require(
+            name == other or storage_of(buffers[name]) != storage_of(buffers[other]),
+            f"the buffers {name} and {other} share memory, and {name} is written in place: "
+            "keep it under one name, or give the other a clone()",
+        )
 
 
 def _is_renewed(buffer: Any, before: Any) -> bool:

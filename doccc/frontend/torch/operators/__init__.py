@@ -55,6 +55,6 @@ NEVER_WRITING = {"fused_moving_avg_obs_fake_quant"}
 CHECKING = {"_assert_async", "_assert_async.msg", "_assert_scalar", "one_hot"}
 
 # Where these are given a number from the data for an integer, they take it as a tensor of rank 0.
-TAKING_ITEMS = {"select.int", "slice.Tensor"}
+TAKING_ITEMS = {"select.int", "select_scatter", "slice.Tensor"}
 
 REFUSED = {"_native_batch_norm_legit_functional": "it updates its statistics; call eval() on the module"}
