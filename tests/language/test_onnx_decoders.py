@@ -160,7 +160,7 @@ def test_a_file_that_cannot_generate_is_refused(tmp_path):
 
 @pytest.mark.parametrize("current", [".", "onnx"])
 def test_the_settings_lie_above_a_folder_called_onnx(tmp_path, monkeypatch, current):
-    """The model is a link into another folder, as in the hub's cache, and an editor has marked the settings."""
+    """The model is a link, as in the hub's cache. The settings start with a byte order mark."""
     folder = tmp_path / "snapshots/main"
     (folder / "onnx").mkdir(parents=True)
     onnx.save(decoder("optimum"), tmp_path / "blob")

@@ -180,7 +180,8 @@ def decomposed(program: Any, is_kept: Callable[[Any], bool]) -> Any:
             f"the program relies on a wrong type or shape that torch.export gave node {mistaken.name!r}; "
             "compile the module itself, or export it with PyTorch 2.13 or later"
         )
-    with blaming(complaint), inference.corrected():
+    with blaming(complaint), inference.corrected(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's, about its own code
         return _without_dropout(program).run_decompositions(rules)
 
 
