@@ -12,7 +12,7 @@ from doccc.cli import bench, cache, check, compile, doctor, explain, generate, p
 from doccc.cli.failures import report_failure
 
 app = typer.Typer(
-    help="Compile ONNX and PyTorch models to fast shared libraries.",
+    help="Compile ONNX and PyTorch models and NumPy functions to fast shared libraries.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
