@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from doccc.dispatch.script import Script, in_tuple
-from doccc.frontend.numpy.importer import Traced
+from doccc.frontend.numpy.importer import Traced, is_number_leaf
 from doccc.frontend.numpy.surroundings import is_array
 from doccc.frontend.numpy.values import are_same
 from doccc.runtime.arrays import framework_of
@@ -70,7 +70,7 @@ class Matcher:
             self._match_items(name, value)
         elif isinstance(value, dict):
             self._match_entries(name, value)
-        elif isinstance(value, int | float | complex | np.number):
+        elif is_number_leaf(value):
             self._add_leaf(name, value)
         elif is_array(value):
             self._match_layout(name, value)

@@ -1,6 +1,7 @@
 """Functions that exercise the language, each with the calls that it is tried on."""
 
 import cmath
+import enum
 import functools
 import itertools
 import math
@@ -431,6 +432,36 @@ def _power(x, n):
 class Settings(NamedTuple):
     rate: float
     sizes: tuple
+
+
+class Span(NamedTuple):
+    low: float
+    high: float
+
+    def width(self):
+        return self.high - self.low
+
+
+class Edge(enum.IntEnum):
+    OPEN = 1
+    CLOSED = 2
+
+
+class Gain:
+    def __call__(self, x):
+        return 3 * x
+
+
+_gain = Gain()
+
+
+@tried_on((uniform(3), Span(0.5, 2.0), Edge.CLOSED))
+def takes_objects_and_fills_a_dict(x, span, edge):
+    found = {"count": edge.value + (edge is Edge.CLOSED)}
+    for k in range(2):
+        found[k] = _gain(x) * span.width() + edge
+        found["count"] += 1
+    return found
 
 
 _tripled = functools.partial(_scaled, factor=3)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import ast
 import builtins
-import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from enum import Enum
 from functools import partial
 from pathlib import Path
-from typing import Any
+from types import FunctionType, MethodType
+from typing import TypeVar
 
 import numpy as np
 
@@ -19,7 +20,8 @@ from doccc.errors import InputError
 from doccc.frontend.numpy import comprehensions, indexing, views
 from doccc.frontend.numpy.assumptions import RetryError
 from doccc.frontend.numpy.builder import Builder
-from doccc.frontend.numpy.elementwise import apply_operator, as_python, chosen, negated, truth_of
+from doccc.frontend.numpy.conditions import choose, short_circuit, truth
+from doccc.frontend.numpy.elementwise import OPERATORS, apply_operator, as_python, negated, truth_of
 from doccc.frontend.numpy.frames import Closure, Flow, Frame
 from doccc.frontend.numpy.integers import fixed
 from doccc.frontend.numpy.joins import settled
@@ -27,55 +29,28 @@ from doccc.frontend.numpy.library import attribute_of, item_of
 from doccc.frontend.numpy.liveness import flag_of, locals_of
 from doccc.frontend.numpy.overflow import is_python_int
 from doccc.frontend.numpy.series import items_of
-from doccc.frontend.numpy.slots import common_type
 from doccc.frontend.numpy.surroundings import Surroundings
 from doccc.frontend.numpy.values import (
     BOOL,
     INT,
     UNKNOWN,
     Array,
+    Container,
+    Entries,
     Items,
     Scalar,
     Selection,
     Value,
     dtype_of,
-    element_of,
     is_constant,
     is_number,
     is_python_number,
     is_unknown,
     number_of,
 )
-from doccc.frontend.ops import scalar
 from doccc.frontend.sizes import require
-from doccc.ir.expr import Const, Expr, Holds, holds
+from doccc.ir.expr import Expr
 from doccc.ir.nests import Source
-from doccc.ir.types import DType
-
-OPERATORS: dict[type[ast.AST], tuple[Callable[..., Any], np.ufunc]] = {
-    ast.Add: (operator.add, np.add),
-    ast.Sub: (operator.sub, np.subtract),
-    ast.Mult: (operator.mul, np.multiply),
-    ast.Div: (operator.truediv, np.divide),
-    ast.FloorDiv: (operator.floordiv, np.floor_divide),
-    ast.Mod: (operator.mod, np.remainder),
-    ast.Pow: (operator.pow, np.power),
-    ast.MatMult: (operator.matmul, np.matmul),
-    ast.LShift: (operator.lshift, np.left_shift),
-    ast.RShift: (operator.rshift, np.right_shift),
-    ast.BitAnd: (operator.and_, np.bitwise_and),
-    ast.BitOr: (operator.or_, np.bitwise_or),
-    ast.BitXor: (operator.xor, np.bitwise_xor),
-    ast.USub: (operator.neg, np.negative),
-    ast.UAdd: (operator.pos, np.positive),
-    ast.Invert: (operator.invert, np.invert),
-    ast.Eq: (operator.eq, np.equal),
-    ast.NotEq: (operator.ne, np.not_equal),
-    ast.Lt: (operator.lt, np.less),
-    ast.LtE: (operator.le, np.less_equal),
-    ast.Gt: (operator.gt, np.greater),
-    ast.GtE: (operator.ge, np.greater_equal),
-}
 
 _KINDS = {
     ast.JoinedStr: "a formatted string",
@@ -86,8 +61,8 @@ _KINDS = {
     ast.YieldFrom: "yield",
     ast.Await: "await",
 }
+C = TypeVar("C", bound=Container)
 _LONGEST_NAME = 60
-_CHOSEN = "(chosen)"
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,11 +125,11 @@ class Expressions(ABC):
         """The truth of an expression."""
         with self.reporting(node):
             if isinstance(node, ast.BoolOp):
-                return self._test_all(
-                    isinstance(node.op, ast.And), [partial(self.test, x) for x in node.values]
+                return short_circuit(
+                    self.flow, isinstance(node.op, ast.And), [partial(self.test, x) for x in node.values]
                 )
-            return self._truth(self.evaluate(node))
-        return self._truth(UNKNOWN)
+            return truth(self.b, self.evaluate(node))
+        return truth(self.b, UNKNOWN)
 
     def combine(self, node: ast.BinOp | ast.AugAssign, left: Value, right: Value) -> Value:
         if node in self.frame.totals and is_python_int(left) and is_python_int(right):
@@ -179,9 +154,11 @@ class Expressions(ABC):
         return self._own(function(*(fixed(self.b, x, "a count") if is_number(x) else x for x in operands)))
 
     def new_list(self, items: Sequence[Value]) -> Items:
-        made = Items(items)
-        made.home, made.created = self.b.place, self.b.now()
-        return made
+        return self._made_here(Items(items))
+
+    def _made_here(self, container: C) -> C:
+        container.home, container.created = self.b.place, self.b.now()
+        return container
 
     def _own(self, value: Value) -> Value:
         """What Python has computed from constants, as the trace may change it."""
@@ -203,7 +180,7 @@ class Expressions(ABC):
                 return self.new_list(self._unpacked(items))
             case ast.Dict(keys, values) if None not in keys:
                 names = fixed(self.b, [self.evaluate(key) for key in keys if key], "a dict's key")
-                return dict(zip(names, map(self.evaluate, values), strict=True))
+                return self._made_here(Entries(zip(names, map(self.evaluate, values), strict=True)))
             case ast.Slice(lower, upper, step):
                 return slice(*(part and self.evaluate(part) for part in (lower, upper, step)))
             case ast.UnaryOp(ast.Not(), operand):
@@ -218,7 +195,7 @@ class Expressions(ABC):
                 return self._compare_chain(self.evaluate(left), ops, others)
             case ast.IfExp(test, body, otherwise):
                 arms = (partial(self.evaluate, arm, may_be_either=True) for arm in (body, otherwise))
-                return self._choose(self.test(test), *arms)
+                return choose(self.flow, self.test(test), *arms)
             case ast.NamedExpr(ast.Name(name), value):
                 self.assign(name, self.evaluate(value))
                 return self.frame.variables[name]
@@ -263,9 +240,13 @@ class Expressions(ABC):
             return UNKNOWN
         if isinstance(owner, tuple) and name in getattr(owner, "_fields", ()):
             return getattr(owner, name)
+        if isinstance(owner, tuple) and isinstance(getattr(type(owner), name, None), FunctionType):
+            return MethodType(self.surroundings.attribute(type(owner), name), owner)
         if isinstance(owner, list | tuple | dict):
             return ContainerMethod(owner, name)
-        if is_number(owner) or isinstance(owner, Array | Selection | np.ufunc):
+        if isinstance(owner, Array | Selection | np.ufunc) or (
+            is_number(owner) and not isinstance(owner, Enum)
+        ):
             return attribute_of(self.b, owner, name)
         return self.surroundings.attribute(owner, name)
 
@@ -342,65 +323,15 @@ class Expressions(ABC):
 
     # Conditions
 
-    def _truth(self, value: Value) -> Expr:
-        return self.b.graph.buffer((), DType.BOOL)[()] if value is UNKNOWN else truth_of(self.b, value)
-
-    def _choose(self, condition: Expr, then: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
-        """Each arm is evaluated only where it is chosen. Two that are plain arithmetic need no branch."""
-        if isinstance(condition, Const):
-            return then() if condition.value else otherwise()
-        start, variables = self.b.place, self.frame.variables
-        position, values, is_plain = len(start.statements), [], []
-
-        def arm(evaluate: Callable[[], Value]) -> None:
-            place, value = self.b.place, evaluate()
-            values.append(value)
-            is_plain.append(is_number(value) and not place.statements and self.frame.variables == variables)
-            self.frame.variables[_CHOSEN] = value
-
-        live = locals_of(self.frame.closure.definition.node) | {_CHOSEN}
-        self.flow.branch(condition, partial(arm, then), partial(arm, otherwise), live)
-        if is_plain != [True, True]:
-            return self.frame.variables.pop(_CHOSEN)
-        del start.statements[position:]
-        self.b.place, self.frame.variables = start, variables
-        dtype = common_type(values)
-        element = chosen(condition, *(element_of(value, dtype) for value in values))
-        return number_of(element, dtype, all(map(is_python_number, values)))
-
-    def _test_all(self, is_and: bool, tests: Sequence[Callable[[], Expr]]) -> Expr:
-        """The result is an `and` or an `or` of the tests, so it gives the facts that they do."""
-        first, *others = tests
-        left = first()
-        if not others or (isinstance(left, Const) and bool(left.value) != is_and):
-            return left
-        if isinstance(left, Const):
-            return self._test_all(is_and, others)
-        found: list[Expr] = []
-
-        def rest() -> Value:
-            place = self.b.place
-            right = self._test_all(is_and, others)
-            found.extend([] if place.statements else [right])
-            return number_of(right, BOOL)
-
-        value = self._choose(left if is_and else negated(left), rest, lambda: np.bool_(not is_and))
-        right = found[0] if found else self._truth(value)
-        if isinstance(right, Const):
-            return left if bool(right.value) == is_and else right
-        if is_and and isinstance(left, Holds) and isinstance(right, Holds):
-            return holds(left.guard + right.guard)
-        return scalar.both(left, right) if is_and else scalar.either(left, right)
-
     def _first_that_decides(self, is_and: bool, nodes: Sequence[ast.expr]) -> Value:
         if all(isinstance(node, ast.Compare) for node in nodes) and len(nodes) > 1:
-            test = self._test_all(is_and, [partial(self.test, node) for node in nodes])
+            test = short_circuit(self.flow, is_and, [partial(self.test, node) for node in nodes])
             return number_of(test, BOOL, is_python=True)
         first = self.evaluate(nodes[0])
         if len(nodes) == 1:
             return first
         arms = partial(self._first_that_decides, is_and, nodes[1:]), lambda: first
-        return self._choose(self._truth(first), *(arms if is_and else arms[::-1]))
+        return choose(self.flow, truth(self.b, first), *(arms if is_and else arms[::-1]))
 
     def _compare_chain(self, left: Value, ops: Sequence[ast.cmpop], nodes: Sequence[ast.expr]) -> Value:
         right = self.evaluate(nodes[0])
@@ -408,10 +339,10 @@ class Expressions(ABC):
         if len(ops) == 1:
             return first
         tests = [
-            lambda: self._truth(first),
-            lambda: self._truth(self._compare_chain(right, ops[1:], nodes[1:])),
+            lambda: truth(self.b, first),
+            lambda: truth(self.b, self._compare_chain(right, ops[1:], nodes[1:])),
         ]
-        return number_of(self._test_all(True, tests), BOOL, is_python=True)
+        return number_of(short_circuit(self.flow, True, tests), BOOL, is_python=True)
 
     def _compare(self, op: ast.cmpop, left: Value, right: Value) -> Value:
         if is_unknown((left, right)):
@@ -427,9 +358,9 @@ class Expressions(ABC):
         if is_constant(left) and (isinstance(right, dict) or is_constant(right)):
             return (left in right) == isinstance(op, ast.In)
         if isinstance(right, Array):
-            found = self._truth(self.call(np.any, [self.operate(ast.Eq(), right, left)], {}))
+            found = truth(self.b, self.call(np.any, [self.operate(ast.Eq(), right, left)], {}))
         else:
             items = items_of(self.b, right)
-            tests = [lambda item=item: self._truth(self.operate(ast.Eq(), left, item)) for item in items]
-            found = self._test_all(False, [*tests, lambda: self._truth(False)])
+            tests = [lambda item=item: truth(self.b, self.operate(ast.Eq(), left, item)) for item in items]
+            found = short_circuit(self.flow, False, [*tests, lambda: truth(self.b, False)])
         return number_of(found if isinstance(op, ast.In) else negated(found), BOOL, is_python=True)

@@ -7,6 +7,7 @@ import math
 import textwrap
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from functools import reduce
 from pathlib import Path
 from types import FunctionType
@@ -56,9 +57,9 @@ class Traced:
     fixed: Sequence[int]
 
 
-def _is_number(value: object) -> bool:
-    """A bool is no leaf: it mostly chooses between pieces of code, so each value has its own program."""
-    return isinstance(value, int | float | complex | np.number) and not isinstance(value, bool)
+def is_number_leaf(value: object) -> bool:
+    """A bool or an enum's member mostly chooses between pieces of code, so each has its own program."""
+    return isinstance(value, int | float | complex | np.number) and not isinstance(value, bool | Enum)
 
 
 def layout_of(name: str, array: Any) -> Layout:
@@ -107,7 +108,7 @@ class _Call:
             return rebuilt(value, [self.with_places(f"{name}_{key}", item) for key, item in pairs])
         if isinstance(value, set):
             return frozenset(value)
-        return _Place(self.add_leaf(name, value)) if is_array(value) or _is_number(value) else value
+        return _Place(self.add_leaf(name, value)) if is_array(value) or is_number_leaf(value) else value
 
 
 def trace(

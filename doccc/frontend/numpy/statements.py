@@ -30,7 +30,7 @@ from doccc.frontend.numpy.totals import Total, totals_in
 from doccc.frontend.numpy.values import (
     UNKNOWN,
     Array,
-    Items,
+    Container,
     Selection,
     Value,
     described,
@@ -86,6 +86,8 @@ class Tracer(Expressions):
         if _is_users(function) and not library.supports(function):
             closure = Closure(definition_of(function), function, self.surroundings.defaults(function))
             return self._inline(closure, arguments, keywords)
+        if _is_users(unwrapped(inspect.getattr_static(type(function), "__call__", None))):
+            return self.call(self.surroundings.attribute(function, "__call__"), arguments, keywords)
         return self._own(library.call(self.b, function, arguments, keywords))
 
     def _inline(
@@ -130,18 +132,19 @@ class Tracer(Expressions):
         return tuple(result) if name in ("keys", "values", "items") else self._own(result)
 
     def _allow_change(self, items: Value) -> None:
-        """A list exists only in the trace, so the code that changes it must run exactly once."""
+        """A list or a dict exists only in the trace, so the code that changes it must run exactly once."""
         require(
-            isinstance(items, Items),
+            isinstance(items, Container),
             f"it cannot change {described(items)} that it has not made: use an array",
         )
         place = self.b.place
         if loops := place.loops[len(items.home.loops) :]:
             self.b.assumptions.make_known(cause for counter in loops for cause in self.b.causes[counter])
+        kind = "list" if isinstance(items, list) else "dict"
         is_bypassed = any(jump.time > items.created for block in self.flow.blocks for jump in block.jumps)
         require(
             place.statements is items.home.statements and not is_bypassed,
-            "the data decide whether this list changes: fill an array, and count its items",
+            f"the data decide whether this {kind} changes: fill an array, and count its items",
         )
         self.b.last_write = self.b.now()
 
@@ -303,9 +306,9 @@ class Tracer(Expressions):
             with self.crediting(node):
                 indexing.set_item(self.b, views.as_array(self.b, owner), key, value)
             return
-        require(isinstance(owner, list), f"it cannot assign to an item of {described(owner)}")
+        require(isinstance(owner, list | dict), f"it cannot assign to an item of {described(owner)}")
         self._allow_change(owner)
-        owner[fixed(self.b, key, "a position in a list")] = self.b.computed(value)
+        owner[fixed(self.b, key, "a position in a list, or a dict's key,")] = self.b.computed(value)
 
     def _update(self, node: ast.AugAssign) -> None:
         """`+=` and its like store into an array, and rebind anything else."""

@@ -157,11 +157,19 @@ class Either:
     options: tuple[Value, ...]
 
 
-class Items(list[Value]):
-    """A list that the function has made. It may change only in the straight-line code that made it."""
+class Container:
+    """A list or a dict that the function has made. It may change only in the straight-line code that did."""
 
     home: Place
     created: int
+
+
+class Items(list[Value], Container):
+    pass
+
+
+class Entries(dict[Value, Value], Container):
+    pass
 
 
 def parts_of(element: Element) -> tuple[Expr, ...]:
@@ -325,5 +333,7 @@ def described(value: Value) -> str:
     if is_number(value):
         kind = type(dtype_of(value).type(0).item()).__name__ if is_python_number(value) else dtype_of(value)
         return f"a number of type {kind}"
-    kind = "list" if isinstance(value, Items) else type(value).__name__
+    kind = (
+        "list" if isinstance(value, Items) else "dict" if isinstance(value, Entries) else type(value).__name__
+    )
     return "None" if value is None else f"an object of type {kind}"

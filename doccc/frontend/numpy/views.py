@@ -175,6 +175,7 @@ def flattened(b: Builder, x: Array) -> Array:
 
 def laid_out(new: Array, order: Value, *operands: Array) -> Array:
     """The new array, with the layout that NumPy's `order` gives to one that is made from the operands."""
+    order = str(order or "K").upper()
     require(order in ("C", "F", "A", "K"), "the order must be 'C', 'F', 'A' or 'K'")
     if order == "F":
         new.storage.order = range(new.rank)[::-1]

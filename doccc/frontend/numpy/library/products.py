@@ -108,6 +108,7 @@ def _einsum(
     require(isinstance(subscripts, str), "numpy.einsum is supported with its subscripts in a string")
     factors = [views.as_array(b, x) for x in operands]
     (labels, *others), wanted = contractions.einsum_labels(subscripts, [x.rank for x in factors])
+    require(len(set(wanted)) == len(wanted), "a label repeats among those of the result")
     if not others and wanted and set(labels) == set(wanted):
         return delivered(b, _relabelled(factors[0], labels, wanted), out)
     return delivered(b, _multiplied_out(b, lambda *z: contractions.einsum(subscripts, z), factors), out)
