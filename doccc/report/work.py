@@ -12,7 +12,7 @@ from doccc.ir.addressing import atoms_of, dims_in, volume
 from doccc.ir.control import Block, Branch, Repeat, Step, Stream, streams_in
 from doccc.ir.expr import Apply, Buffer, Expr, Space
 from doccc.ir.fourier import as_fourier
-from doccc.ir.index import Atom, Dim, Index, substitute, total, upper
+from doccc.ir.index import Atom, Dim, Index, maximum, substitute, total, upper
 from doccc.ir.kinds import Kind
 from doccc.ir.loops import usual_points
 from doccc.ir.nests import Nest
@@ -150,6 +150,9 @@ def _sum(terms: Iterable[Formula]) -> Formula:
 
 
 def _formula(index: Index, dims: Sequence[Dim]) -> Formula:
-    """A dimension other than the caller's `dims` is set by the data, and counts at its largest."""
+    """A dimension other than the caller's `dims` is set by the data, and counts at its largest.
+
+    A count that falls as a loop's counter rises can be negative there, where the loop has already ended.
+    """
     inner: dict[Atom, Index] = {dim: dim.high for dim in dims_in(index) if dim not in dims}
-    return formula_of(substitute(index, inner) if inner else index)
+    return formula_of(maximum(substitute(index, inner), 0) if inner else index)
