@@ -1,6 +1,6 @@
 """The recipe for the user's own loops: the cores share the outer ones, and the rest run as they are."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -100,7 +100,7 @@ def _best_lanes(problem: LoopsProblem[Chip]) -> int:
     extent = upper(last.extent)
     if along_own > along_lanes or extent < 2:
         return 1
-    if not along_lanes:
+    if not along_lanes and any(_follows(nest, last) for nest in nests):
         return min(_STRIDED_LANES, extent)
     local_bytes = sum(buffer.most_bytes for buffer in problem.region.buffers if buffer.is_private)
     groups = ceil_div(chip.cores, max(problem.iterations // extent, 1))
@@ -113,12 +113,18 @@ def _is_long(axis: Axis) -> bool:
     return upper(axis.extent) > _SMALL_NEST
 
 
-def _unit_strides(nest: Nest, axis: Axis) -> int:
+def _addresses(nest: Nest) -> Iterator[Index]:
+    """Of what it reads and writes outside its locals."""
     shared = (access for access in (nest, *nest.reads) if not access.buffer.is_private)
-    addresses = (
-        ravel(access.indices, access.buffer.shape) for access in shared if isinstance(access, Nest | Load)
-    )
-    return sum(stride(address, axis) in (1, -1) for address in addresses)
+    return (ravel(each.indices, each.buffer.shape) for each in shared if isinstance(each, Nest | Load))
+
+
+def _follows(nest: Nest, axis: Axis) -> bool:
+    return axis in axes_of(*_addresses(nest))
+
+
+def _unit_strides(nest: Nest, axis: Axis) -> int:
+    return sum(stride(address, axis) in (1, -1) for address in _addresses(nest))
 
 
 def _together(body: Iterable[Stmt], lane: Axis, lanes: int) -> tuple[Stmt, ...]:
