@@ -53,17 +53,18 @@ def test_few_rows_are_packed_in_place_of_weights_that_are_inputs():
     assert not cases.errors_over(2e-6, library)
 
 
-def test_few_rows_read_a_large_factor_where_it_lies():
+def test_few_rows_pack_a_large_factor_as_they_go():
     cases = SideBySide(
         {
-            "with tails": (lambda x, w, b: (x @ w + b).relu(), (7, 1001), (1001, 1056), (1056,)),
+            "with tails": (lambda x, w, b: (x @ w + b).relu(), (37, 1009), (1009, 1061), (1061,)),
             "batched": (torch.matmul, (2, 3, 1030), (2, 1030, 1024)),
+            "shallow": (torch.matmul, (8, 3), (3, 30000)),
             "deep": (torch.matmul, (4, 16390), (16390, 512)),
         }
     )
     library = doccc.compile(cases, cases.inputs)
 
-    assert recipes_of(library) == ["panels"] * 3
+    assert recipes_of(library) == ["panels"] * 4
     assert library.report["workspace_bytes"] < 1 << 20
     assert not cases.errors_over(2e-6, library)
 

@@ -151,12 +151,21 @@ def _read_from_memory(steps: Sequence[_Step]) -> Iterator[str]:
                 at_hand.add(nest.buffer.name)
 
 
+def _nests_of(steps: Sequence[_Step]) -> Iterator[Nest]:
+    return (nest for step in steps if isinstance(step, Group) for nest in step.nests)
+
+
 def _print(
-    scope: Scope, steps: Sequence[_Step], in_memory: set[str], chip: Chip, afterwards: Sequence[Nest] = ()
+    scope: Scope,
+    steps: Sequence[_Step],
+    in_memory: set[str],
+    chip: Chip,
+    before: Sequence[Nest] = (),
+    afterwards: Sequence[Nest] = (),
 ) -> None:
     for position, step in enumerate(steps):
-        groups = (group for group in steps[position + 1 :] if isinstance(group, Group))
-        later = [*(nest for group in groups for nest in group.nests), *afterwards]
+        earlier = [*before, *_nests_of(steps[:position])]
+        later = [*_nests_of(steps[position + 1 :]), *afterwards]
         if isinstance(step, _Serial) and step.only_if and step.kind is LoopKind.CHOSEN:
             with scope.block("") as test:
                 test.line(f"const int64_t {step.axis} = {scalar(test, step.only_if)};")
@@ -174,10 +183,10 @@ def _print(
                 _print(taken, [replace(step, only_if=None)], in_memory, chip)
         elif isinstance(step, _Serial):
             with scope.loop(step.axis, step.axis.extent) as body:
-                _print(body, step.body, in_memory, chip, later)
+                _print(body, step.body, in_memory, chip, earlier, later)
         elif isinstance(step, Tile) and step.nest.primitive:
             scope.line(microkernel_call(step, scope.index, [buffer.name for buffer in step.scratch]))
         elif isinstance(step, Tile):
-            print_tile(scope, step, later, chip)
+            print_tile(scope, step, earlier, later, chip)
         else:
             GroupPrinter(step, in_memory, chip).print(scope)

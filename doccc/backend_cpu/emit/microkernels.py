@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.emit.few_queries import print_dot_products, print_weighted_sums
 from doccc.backend_cpu.emit.packed import print_packed
-from doccc.backend_cpu.emit.prefetch import print_left_prefetch, print_result_prefetches
+from doccc.backend_cpu.emit.prefetch import next_rows_prefetch, print_left_prefetch, print_result_prefetches
 from doccc.backend_cpu.emit.scalars import element
 from doccc.backend_cpu.emit.scope import Scope, loops
 from doccc.backend_cpu.lanes import conditions_at, lane_element, least, limits_of
@@ -26,8 +26,8 @@ _LINE_BYTES = 64
 _UNKNOWN_TAIL = -1
 
 
-def print_tile(scope: Scope, tile: Tile, later: Sequence[Nest], chip: Chip) -> None:
-    """The `later` nests follow the tile in its step."""
+def print_tile(scope: Scope, tile: Tile, earlier: Sequence[Nest], later: Sequence[Nest], chip: Chip) -> None:
+    """The `earlier` and `later` nests are those around the tile in its step."""
     nest = tile.nest
     outside = [condition for condition in nest.guard if axes_of(condition).isdisjoint(nest.all_axes)]
     with scope.block(f"if ({scope.guard(outside)})" if outside else "") as body:
@@ -43,7 +43,7 @@ def print_tile(scope: Scope, tile: Tile, later: Sequence[Nest], chip: Chip) -> N
             ends, _ = limits_of(nest.axes[0], conditions_at(nest.axes[0], (), nest.guard))
             print_packed(body, tile, least(ends), _tail_rows(ends, block_rows_of(tile)))
         else:
-            _multiply(body, tile, later, chip)
+            _multiply(body, tile, earlier, later, chip)
 
 
 def _transpose(scope: Scope, nest: Nest) -> None:
@@ -74,7 +74,7 @@ def _interleave(scope: Scope, nest: Nest) -> None:
         body.line(f"doccc::interleave<{pack.extent}>({start(nest.value)}, {width}, {start(nest)});")
 
 
-def _multiply(scope: Scope, tile: Tile, later: Sequence[Nest], chip: Chip) -> None:
+def _multiply(scope: Scope, tile: Tile, earlier: Sequence[Nest], later: Sequence[Nest], chip: Chip) -> None:
     instruction, block_rows = tile.instruction, block_rows_of(tile)
     assert isinstance(instruction, MatrixInstruction)
     nest, (row, column) = tile.nest, tile.nest.axes
@@ -98,7 +98,10 @@ def _multiply(scope: Scope, tile: Tile, later: Sequence[Nest], chip: Chip) -> No
         f"{{{nest.buffer.name} + ({corner}), {stride(target, row)}, {str(nest.accumulates).lower()}}}"
     )
     step_bytes = upper(volume((column, *nest.over[len(depth) :]))) * right.buffer.dtype.size
-    ahead = _prefetch(scope, nest, right, step_bytes, ceil_div(least(ends), block_rows))
+    blocks = ceil_div(least(ends), block_rows)
+    ahead = next_rows_prefetch(scope, nest, right, blocks, earlier, chip) or _prefetch(
+        scope, nest, right, step_bytes, blocks
+    )
     count = scope.index(least(ends))
 
     with scope.block(f"auto row_offset = [&](int64_t {row.name})", [row], end="};") as body:

@@ -68,6 +68,28 @@ def print_left_prefetch(scope: Scope, matmul: Nest, start: Index, depth: Sequenc
             print_prefetches(body, [(left.buffer, start)], count)
 
 
+def next_rows_prefetch(
+    scope: Scope, matmul: Nest, right: Load, blocks: Index, earlier: Sequence[Nest], chip: Chip
+) -> str | None:
+    """If one of the `earlier` nests copied the panel from a large matrix, what fetches the rows below it."""
+    copy = next((nest for nest in earlier if nest.buffer == right.buffer), None)
+    if copy is None or len(matmul.over) != 1 or len(copy.reads) != 1:
+        return None
+    (source,), (depth,), column = copy.reads, matmul.over, matmul.axes[-1]
+    if (
+        not isinstance(source, Load)
+        or copy.indices != right.indices
+        or not _is_streamed((source.buffer, source.address), depth, column, chip)
+    ):
+        return None
+    if (pitch := stride(source.address, depth)) is None:
+        return None
+    size, below = source.buffer.dtype.size, substitute(source.address, {depth: depth.extent, column: 0})
+    kind = f"doccc::PrefetchRows<{upper(column.extent) * size}, {upper(blocks)}>"
+    start = f"uintptr_t({source.buffer.name}) + ({scope.index(below * size)})"
+    return f"{kind}{{{start}, {scope.index(pitch * size)}}}"
+
+
 def print_gather_prefetches(scope: Scope, nest: Nest, lane: Axis, chip: Chip, count: int = 1) -> None:
     """For each short row that the nest gathers from a large table, `count` elements of a row to come.
 

@@ -1,5 +1,6 @@
 """The recipe for contractions: matrix products, and convolutions computed directly."""
 
+import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -13,6 +14,7 @@ from doccc.backend_cpu.recipes.operands import (
     is_streamed,
     lies_as_panels,
     packed,
+    packed_in_step,
     plain_left,
 )
 from doccc.backend_cpu.recipes.problems import GemmProblem
@@ -26,13 +28,14 @@ from doccc.backend_cpu.recipes.tile_model import (
     ranked_tilings,
 )
 from doccc.backend_cpu.recipes.transposes import with_transposes
-from doccc.ir.addressing import stride, volume
-from doccc.ir.expr import const
+from doccc.ir.addressing import guard_of, stride, volume
+from doccc.ir.expr import Expr, const
 from doccc.ir.index import Axis, Index, ceil_div, substitute, upper
 from doccc.ir.kinds import Contraction, is_constant
 from doccc.ir.nests import Nest
 from doccc.ir.products import multiplied
 from doccc.ir.program import Loop, LoopKind, Region, Stmt
+from doccc.ir.transform import map_nests, substitute_in
 from doccc.ir.traversal import substitute_axes
 from doccc.ir.types import DType
 from doccc.schedule.cutting import block_counts, block_sizes, block_spans, inner_axes
@@ -43,7 +46,22 @@ from doccc.schedule.tiling import Span, grid, mapping_of, tile_count, tiled, til
 
 _LARGEST_TILE_BYTES = 16 << 20
 _LONGEST_DEPTH = 1 << 20
-_STREAMED_DEPTH, _STREAMED_COLUMNS = 256, 128
+_USUAL_CHUNK = 256
+_LEAST_STREAMED_DEPTH = 10
+_SHORTEST_STREAMED_ROW = 512  # bytes
+_ROWS_FOR_A_CORE = 16  # that are worth sharing out, where there are too few columns to share
+
+
+@dataclass(frozen=True)
+class _Panel:
+    """The part of the right factor that one call of the microkernel reads."""
+
+    batch: Span
+    strip: Index
+    chunk: Axis
+    depth: Sequence[Span]
+    panel: Axis
+    column: Axis
 
 
 @dataclass(frozen=True)
@@ -75,18 +93,28 @@ class Panels(Tiling, Schedule[GemmProblem]):
 
     @classmethod
     def _streaming(cls, problem: GemmProblem) -> Self | None:
-        """A tile for a right factor that is read where it lies. It takes all the rows."""
-        contraction, microkernel = problem.contraction, problem.microkernel
-        if problem.region.row_axes or not is_streamed(contraction):
+        """A tile that takes all the rows, and so packs its own columns of the right factor as it goes.
+
+        Memory bounds the fewest rows, and serves long runs best. More rows want deeper chunks for their sums.
+        """
+        contraction, microkernel, chip = problem.contraction, problem.microkernel, problem.chip
+        if problem.region.row_axes or microkernel.pack or not is_streamed(contraction):
             return None
-        for block in microkernel.blocks:
-            width, rows = block.vectors * microkernel.lanes, upper(volume(contraction.rows))
-            if block.vectors > 1 and lies_as_panels(contraction, width, microkernel):
-                panels = min(
-                    ceil_div(_STREAMED_COLUMNS, width), upper(tile_count(contraction.columns, width))
-                )
-                return cls(block.rows, block.vectors, rows, panels, _STREAMED_DEPTH, rows_outer=True)
-        return None
+        block, rows = problem.gemm.blocks[0], problem.gemm.rows
+        depth, panel_bytes = _LEAST_STREAMED_DEPTH + rows, block.vectors * chip.vector_bytes
+        count = upper(tile_count(contraction.columns, block.vectors * microkernel.lanes))
+        strips = ceil_div(count * panel_bytes * depth, chip.l2 // 8 * chip.cores) * chip.cores
+        panels = min(max(ceil_div(count, strips), _SHORTEST_STREAMED_ROW // panel_bytes), count)
+        if problem.gemm.batch * ceil_div(count, panels) < min(chip.cores, ceil_div(rows, _ROWS_FOR_A_CORE)):
+            return None
+        return cls(block.rows, block.vectors, rows, panels, depth, rows_outer=True)
+
+    def _packs_in_step(self, problem: GemmProblem) -> bool:
+        chunk_bytes = (
+            self._chunk_depth(problem) * self.panels * self.block_vectors * problem.chip.vector_bytes
+        )
+        fits = self.rows >= problem.gemm.rows and chunk_bytes <= problem.chip.l2
+        return fits and is_streamed(problem.contraction) and not problem.microkernel.pack
 
     @classmethod
     def candidates(cls, problem: GemmProblem) -> list[Self]:
@@ -137,23 +165,13 @@ class Panels(Tiling, Schedule[GemmProblem]):
 
         width = self.block_vectors * microkernel.lanes
         row, column, panel = Axis("row", self.rows), Axis("column", width), Axis("panel", self.panels)
-        strip = Axis("strip", tile_count(contraction.columns, self.panels * width))
         sizes = block_sizes(depth, self._chunk_depth(problem))
         chunk, numbers = grid("chunk", *block_counts(depth, sizes))
         depth_spans = block_spans(depth, sizes, numbers)
-        # With one chunk the order of use is that of the columns, and the last strip needs no padding.
-        number = Axis("number", tile_count(contraction.columns, width))
-        order = (number,) if chunk.extent == 1 else (strip, chunk, panel)
-        position = number if chunk.extent == 1 else strip * self.panels + panel
-        right_spans = [*depth_spans, Span.tile(contraction.columns, position, column)]
-        inner = (*inner_axes(depth_spans), column)
-        if lies_as_panels(contraction, width, microkernel):
-            panels = Operand(substitute_axes(right, mapping_of(right_spans)))
-        else:
-            outer = (*contraction.batch, *order)
-            panels = packed("panels", tiled_operand(right, right_spans), outer, inner, microkernel)
-
-        counts = (tile_count(contraction.rows, self.rows), strip.extent)
+        counts = (
+            tile_count(contraction.rows, self.rows),
+            tile_count(contraction.columns, self.panels * width),
+        )
         step, (item, *tiles) = grid(
             "step", volume(contraction.batch), *counts[:: 1 if self.rows_outer else -1]
         )
@@ -162,32 +180,70 @@ class Panels(Tiling, Schedule[GemmProblem]):
         columns = Span.tile(contraction.columns, column_tile, Axis("across", self.panels * width))
 
         accumulator = replace(contraction.nest.buffer, shape=(self.rows, self.panels * width))
-        place = {**mapping_of([batch, rows, *depth_spans]), strip: column_tile}
-        place[number] = column_tile * self.panels + panel
-        product = substitute_axes(multiplied(left, panels.value), place)
+        panels = self._right_operand(
+            problem, right, _Panel(batch, column_tile, chunk, depth_spans, panel, column)
+        )
+        product = multiplied(substitute_axes(left, mapping_of([batch, rows, *depth_spans])), panels.value)
         has_columns = volume(contraction.columns) - 1 - columns.start - panel * width
         guard = (*rows.guard, has_columns, *(condition for span in depth_spans for condition in span.guard))
         corner = mapping_of([batch, rows, Span(contraction.columns, columns.start + panel * width, column)])
         guard += tuple(_somewhere((substitute(c, corner) for c in needed_where(region)), (row, column)))
         target = accumulator, (row, panel * width + column)
         is_deep = upper(chunk.extent) > MOST_CHUNKS and accumulator.dtype.is_float
-        accumulates = chunk.extent != 1 and not is_deep
+        together = max(_USUAL_CHUNK // math.prod(sizes), 1)
+        accumulates = together > 1 if is_deep else chunk.extent != 1
         matmul = microkernel.tile(
-            self.block_rows, (row, column), target, product, inner[:-1], guard, accumulates
+            self.block_rows, (row, column), target, product, inner_axes(depth_spans), guard, accumulates
         )
 
-        products = Loop(panel, LoopKind.SERIAL, (matmul,))
+        products = (*panels.in_step, Loop(panel, LoopKind.SERIAL, (matmul,)))
         everywhere = (row, Axis("across", self.panels * width))
         zeros = Nest(everywhere, accumulator, everywhere, const(0, accumulator.dtype), guard=rows.guard)
         body: list[Stmt] = [zeros] if chunk.extent != 1 else []
         if is_deep:
-            body += summed_over(chunk, [products], zeros, zeros, DType.F64)
+            body += _summed_in_float64(chunk, together, products, zeros)
         else:
-            body.append(Loop(chunk, LoopKind.SERIAL, (products,)))
+            body.append(Loop(chunk, LoopKind.SERIAL, products))
         for statement in with_transposes(tiled(region.nests[1:], [batch, rows, columns]), chip):
             body += cascaded(statement, ROW_CHAIN, chip)
         preparation = (*corrections, *staged.preparation, *panels.preparation)
         return (*preparation, Loop(step, LoopKind.PARALLEL, tuple(body)))
+
+    def _right_operand(self, problem: GemmProblem, right: Expr, at: _Panel) -> Operand:
+        contraction, microkernel = problem.contraction, problem.microkernel
+        width, inner = upper(at.column.extent), (*inner_axes(at.depth), at.column)
+        position = at.strip * self.panels + at.panel
+        spans = [at.batch, *at.depth, Span.tile(contraction.columns, position, at.column)]
+        if lies_as_panels(contraction, width, microkernel):
+            return Operand(substitute_axes(right, mapping_of(spans)))
+        if self._packs_in_step(problem):
+            exists = guard_of(condition for span in spans for condition in span.guard)
+            return packed_in_step(
+                substitute_axes(right, mapping_of(spans)), exists, at.panel, inner, microkernel
+            )
+        # With one chunk the order of use is that of the columns, and the last strip needs no padding.
+        strip = Axis("strip", tile_count(contraction.columns, self.panels * width))
+        number = Axis("number", tile_count(contraction.columns, width))
+        order = (number,) if at.chunk.extent == 1 else (strip, at.chunk, at.panel)
+        own = number if at.chunk.extent == 1 else strip * self.panels + at.panel
+        value = tiled_operand(right, [*at.depth, Span.tile(contraction.columns, own, at.column)])
+        used = (condition for span in at.depth for condition in span.guard)
+        panels = packed("panels", value, (*contraction.batch, *order), inner, microkernel, used)
+        place = {**at.batch.mapping, strip: at.strip, number: position}
+        return replace(panels, value=substitute_axes(panels.value, place))
+
+
+def _summed_in_float64(chunk: Axis, together: int, products: Sequence[Stmt], zeros: Nest) -> list[Stmt]:
+    """Short chunks are first added `together` in their own type, or converting them would take too long."""
+    if together == 1:
+        return summed_over(chunk, products, zeros, zeros, DType.F64)
+    group, turn = Axis("group", ceil_div(chunk.extent, together)), Axis("turn", together)
+    number = group * together + turn
+    each = map_nests(
+        substitute_in(products, {chunk: number}),
+        lambda nest: replace(nest, guard=guard_of((*nest.guard, chunk.extent - 1 - number))),
+    )
+    return summed_over(group, [zeros, Loop(turn, LoopKind.SERIAL, each)], zeros, zeros, DType.F64)
 
 
 def _somewhere(conditions: Iterable[Index], axes: Sequence[Axis]) -> Iterator[Index]:

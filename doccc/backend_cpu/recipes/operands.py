@@ -1,7 +1,7 @@
 """Brings a contraction's factors into the form that a microkernel reads.
 
 The left factor is read where it lies if it can be. The right one is packed in the order of its use, unless it
-is so narrow that it already lies so.
+is so narrow that it already lies so. Where it meets few rows, each step packs its own part in scratch.
 """
 
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ from doccc.backend_cpu.chip import Chip
 from doccc.backend_cpu.recipes.blocks import in_advance
 from doccc.backend_cpu.recipes.microkernel import Microkernel
 from doccc.backend_cpu.recipes.transposes import INTERLEAVE, with_transposes
-from doccc.ir.addressing import dims_in, extents, guard_of, is_multiple, mean_stride, stride, volume
+from doccc.ir.addressing import Guard, dims_in, extents, guard_of, is_multiple, mean_stride, stride, volume
 from doccc.ir.expr import Expr, Load, Space, cast
 from doccc.ir.folding import is_static
 from doccc.ir.index import Axis, Index, axes_of, ceil_div, substitute, upper
@@ -26,17 +26,18 @@ from doccc.schedule.windows import find_windows
 
 _LINE_BYTES = 64
 _SHORT_ROW_BYTES = 256
-_FEW_ROWS = 16
-_LARGE_FACTOR = 1 << 20  # elements
+_FEW_ROWS = 64
+_LARGE_FACTOR = 1 << 16  # elements
 _FEWEST_COLUMNS_TO_TURN, _LEAST_DEPTH_TO_TURN = 128, 64
 
 
 @dataclass(frozen=True)
 class Operand:
-    """A plain load, and the statements that must run before it."""
+    """A plain load, and the statements that must run before it: once, or `in_step` before each chunk."""
 
     value: Expr
     preparation: tuple[Stmt, ...] = ()
+    in_step: tuple[Stmt, ...] = ()
 
 
 def plain_left(name: str, contraction: Contraction, microkernel: Microkernel) -> Operand:
@@ -119,9 +120,17 @@ def in_steps(
 
 
 def is_streamed(contraction: Contraction) -> bool:
-    """Whether a large right factor meets so few rows that packing it would take longer than the product."""
-    size = upper(volume((*contraction.depth, *contraction.columns)))
-    return upper(volume(contraction.rows)) <= _FEW_ROWS and size >= _LARGE_FACTOR
+    """Whether a large right factor meets so few rows that it should not pass through memory to be packed."""
+    right, size = contraction.right, upper(volume((*contraction.depth, *contraction.columns)))
+    if (
+        not isinstance(right, Load)
+        or is_constant(right)
+        or not right.dtype.is_float
+        or not contraction.columns
+    ):
+        return False
+    lies_along_columns = stride(right.address, contraction.columns[-1]) == 1
+    return lies_along_columns and upper(volume(contraction.rows)) <= _FEW_ROWS and size >= _LARGE_FACTOR
 
 
 def lies_as_panels(contraction: Contraction, width: int, microkernel: Microkernel) -> bool:
@@ -131,7 +140,7 @@ def lies_as_panels(contraction: Contraction, width: int, microkernel: Microkerne
         return False
     pitch = stride(right.address, contraction.depth[-1])
     is_short = upper(column.extent) * right.buffer.dtype.size <= _SHORT_ROW_BYTES
-    is_dense = pitch == column.extent and (is_short or is_streamed(contraction))
+    is_dense = pitch == column.extent and is_short
     has_panels = stride(right.address, column) == 1 and is_multiple(column.extent, width)
     return is_dense and has_panels and right.buffer.dtype is microkernel.right
 
@@ -155,6 +164,26 @@ def packed(
     elif microkernel.pack and len(inner) > 1:
         return Operand(result_of(nest), (_interleaved(nest, len(inner) + 1, microkernel.chip),))
     return Operand(result_of(nest), in_advance(nest, microkernel.chip))
+
+
+def packed_in_step(
+    value: Expr, guard: Guard, panel: Axis, inner: Sequence[Axis], microkernel: Microkernel
+) -> Operand:
+    """One step's panels in scratch, with zeros where the `guard` fails.
+
+    They are filled a row of the factor at a time, as it lies in memory. Only a last panel needs masks.
+    """
+    *depth, column = inner
+    nest = define("panels", (panel, *inner), value, dtype=microkernel.right)
+    rows = replace(nest, axes=(*depth, panel, column))
+    is_whole = guard_of(substitute(condition, {column: column.extent - 1}) for condition in guard)
+    is_begun = guard_of(substitute(condition, {column: 0}) for condition in guard)
+    tails = (
+        replace(nest, value=guarded(value, guard, 0), guard=guard_of((*is_begun, -1 - condition)))
+        for condition in is_whole
+        if condition not in is_begun
+    )
+    return Operand(result_of(nest), in_step=(replace(rows, guard=is_whole), *tails))
 
 
 def _interleaved(nest: Nest, rank: int, chip: Chip) -> Loop:

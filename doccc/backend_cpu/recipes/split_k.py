@@ -32,7 +32,7 @@ class CpuSplitK(SplitK):
         if depth < _SHALLOWEST or results > _MOST_RESULTS or is_constant(found.right) or not found.rows:
             return None
         if is_streamed(found) and upper(volume(found.columns)) >= _MANY_COLUMNS:
-            return None  # Threads share its columns, and read it where it lies.
+            return None  # Threads share its columns, and each packs its own.
         return cls(max(ceil_div(depth, _MOST_PARTS), _SHORTEST_PART))
 
     @classmethod

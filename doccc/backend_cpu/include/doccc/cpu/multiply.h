@@ -61,6 +61,22 @@ struct Prefetch {
   }
 };
 
+// The same for rows of so many bytes that lie apart. Each lasts for so many steps, which spreads the requests.
+template <int Bytes, int Steps>
+struct PrefetchRows {
+  uintptr_t next;
+  int64_t pitch;
+  int left = Steps;
+
+  DOCCC_INLINE void step() {
+    if (--left != 0) return;
+#pragma GCC unroll 8
+    for (int at = 0; at < Bytes; at += 64) __builtin_prefetch(reinterpret_cast<void*>(next + at), 0, 2);
+    next += pitch;
+    left = Steps;
+  }
+};
+
 template <class Instruction, int Rows, int Vectors, class Left, class Ahead>
 struct Block {
   using Vector = typename Instruction::Vector;
