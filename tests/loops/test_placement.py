@@ -12,6 +12,8 @@ from doccc.ir.control import Repeat, blocks_in, scalar_of, walk
 from doccc.ir.expr import Load
 from doccc.ir.index import upper
 from doccc.passes.loops import partial_results
+from doccc.report import work
+from doccc.runtime.formulas import value_of
 from models.zoo.kernels import KERNELS
 from tests.loops.support import as_if_large, optimized, regions_of
 from tests.numpy_frontend.support import assert_like_numpy, uniform
@@ -77,6 +79,43 @@ def test_the_host_reads_one_scalar_in_each_step_of_a_while_loop():
     program = program_of("heat_until_steady", 200)
 
     assert [type(step) for step in walk(program.control) if scalar_of(step)] == [Repeat]
+
+
+def thinning(steps, x):
+    for _ in range(steps):
+        x = np.sqrt(x)
+        x = x[x > 0.5]
+    return x.sum()
+
+
+def test_what_a_mask_leaves_in_a_loop_of_the_hosts_is_shared_out():
+    assert "loops" not in kinds_of(regions_of(thinning, 9, uniform(100_000)))
+
+
+def solve(a, b):
+    return np.linalg.solve(a, b)
+
+
+def test_small_systems_are_solved_side_by_side():
+    program = regions_of(solve, uniform(40, 50, 50), uniform(40, 50, 9))
+
+    assert not program.control
+    assert [40] in [[loop.axis.extent for loop in region.loops] for region in program.regions]
+
+
+def in_blocks(a):
+    for first in range(0, 100, 32):
+        stop = first + min(32, 100 - first)
+        for k in range(first, stop):
+            a[k + 1 : stop] -= a[k] * a[k, ::-1]
+
+
+def test_work_that_shrinks_with_two_counters_is_never_negative():
+    """The inner loop's counter does not reach its bound in the outer loop's last step."""
+    regions = regions_of(in_blocks, uniform(100, 20_000)).regions
+
+    assert min(value_of(work.operations(region, ()), {}) for region in regions) == 0
+    assert min(value_of(work.traffic(region, region.kind, ()), {}) for region in regions) >= 0
 
 
 def rebinding(steps, u):

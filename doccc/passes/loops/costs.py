@@ -58,8 +58,11 @@ class Sizes:
 
     def within(self, body: Body) -> Sizes:
         """What the data decide outside any loop counts as known."""
-        lets = {statement.dim for statement in body if isinstance(statement, Let)}
-        return self if self.counters else replace(self, known=self.known | lets)
+        return self if self.counters else self.on_host(body)
+
+    def on_host(self, body: Body) -> Sizes:
+        """So does what they decide in a loop that launches kernels anyway, where a few more cost little."""
+        return replace(self, known=self.known | {each.dim for each in body if isinstance(each, Let)})
 
     def inside(self, statement: Statement) -> Sizes:
         if not isinstance(statement, For):

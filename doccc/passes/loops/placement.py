@@ -70,7 +70,7 @@ class _Placer:
 
     def steps(self, body: Body, place: Place, sizes: Sizes, dims: tuple[Dim, ...]) -> tuple[Step, ...]:
         """The host has set the `dims`."""
-        sizes = sizes.within(body)
+        sizes = sizes.on_host(body)
         body, homes = self._with_host_scalars(body, self._homes(body, place, sizes))
         places = place.of_each(body)
         steps: list[Step] = []

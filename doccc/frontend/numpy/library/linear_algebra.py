@@ -8,6 +8,7 @@ from doccc.frontend.numpy.library.algorithms import inexact, known, needs
 from doccc.frontend.numpy.library.registry import helper, stands_for
 
 _PANEL = 32  # columns that are factored one by one, before a matrix product applies them to the rest
+_SMALL = 64  # the most rows of a system that is solved as one panel, and so inside one kernel
 
 
 @stands_for(np.linalg.norm)
@@ -44,11 +45,20 @@ def _square(a: Any) -> Any:
 
 
 @helper
+def _panel_width(matrix: Any) -> Any:
+    return _SMALL if len(matrix) <= _SMALL else _PANEL
+
+
+@helper
 def _eliminate(system: Any) -> Any:
-    """LU with partial pivoting, of a square matrix with its right sides after it. Gives the swaps' sign."""
-    sign = 1.0
-    for first in range(0, len(system), _PANEL):
-        stop = min(first + _PANEL, len(system))
+    """LU with partial pivoting, of a square matrix with its right sides after it. Gives the swaps' sign.
+
+    In Crout's order, each panel takes all earlier ones in deep products, and is not touched before its turn.
+    """
+    sign, width = 1.0, _panel_width(system)
+    for first in range(0, len(system), width):
+        stop = first + min(width, len(system) - first)
+        system[first:, first:stop] -= system[first:, :first] @ system[:first, first:stop]
         for k in range(first, stop):
             pivot = k + np.argmax(np.abs(system[k:, k].real) + np.abs(system[k:, k].imag))
             if pivot != k:
@@ -56,20 +66,25 @@ def _eliminate(system: Any) -> Any:
                 sign = -sign
             system[k + 1 :, k] /= system[k, k] if system[k, k] != 0 else 1
             system[k + 1 :, k + 1 : stop] -= system[k + 1 :, k, None] * system[k, k + 1 : stop]
+        system[first:stop, stop:] -= system[first:stop, :first] @ system[:first, stop:]
+        corner = system[
+            first:stop, first:stop
+        ].copy()  # so that the columns beyond it are plainly independent
         for k in range(first, stop):
-            system[k + 1 : stop, stop:] -= system[k + 1 : stop, k, None] * system[k, stop:]
-        system[stop:, stop:] -= system[stop:, first:stop] @ system[first:stop, stop:]
+            system[k + 1 : stop, stop:] -= corner[k + 1 - first :, k - first, None] * system[k, stop:]
     return sign
 
 
 @helper
 def _substitute_backwards(upper: Any, right: Any) -> None:
-    for stop in range(len(upper), 0, -_PANEL):
-        first = max(stop - _PANEL, 0)
+    width = _panel_width(upper)
+    for stop in range(len(upper), 0, -width):
+        first = stop - min(width, stop)
+        right[first:stop] -= upper[first:stop, stop:] @ right[stop:]
+        corner = upper[first:stop, first:stop].copy()
         for k in range(stop - 1, first - 1, -1):
-            right[k] /= upper[k, k]
-            right[first:k] -= upper[first:k, k, None] * right[k]
-        right[:first] -= upper[:first, first:stop] @ right[first:stop]
+            right[k] /= corner[k - first, k - first]
+            right[first:k] -= corner[: k - first, k - first, None] * right[k]
 
 
 @stands_for(np.linalg.solve)
@@ -113,7 +128,7 @@ def cholesky(a: Any, /, *, upper: Any = False) -> Any:
     factors = _in_one_stack(a.mT.conj() if known(upper) else a)
     for factor in factors:
         for first in range(0, len(factor), _PANEL):
-            stop = min(first + _PANEL, len(factor))
+            stop = first + min(_PANEL, len(factor) - first)
             factor[first:, first:stop] -= factor[first:, :first] @ factor[first:stop, :first].T.conj()
             for k in range(first, stop):
                 factor[k:, k] -= factor[k:, first:k] @ factor[k, first:k].conj()
