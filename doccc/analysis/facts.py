@@ -32,11 +32,14 @@ from doccc.ir.index import (
     product,
     terms_of,
     total,
+    upper,
 )
 
 # Past these, a question is given up as unknown.
 _MOST_INEQUALITIES = 400
 _MOST_CASE_SPLITS = 6
+
+_MOST_SLACK = 4  # by which a simpler size's bound may exceed the size's own
 
 _Row = tuple[int, ...]
 """The coefficients of the unknowns in one inequality."""
@@ -78,6 +81,14 @@ class Facts:
         if not any(isinstance(atom, Binary) for monomial in terms for atom in monomial):
             return index
         return total(scale * product(map(self._simplified_atom, atoms)) for atoms, scale in terms.items())
+
+    def simplified_size(self, size: Index, most: int | None = None) -> Index:
+        """Room is set aside by a size's own bounds, with no facts, so it keeps a clamp that those need.
+
+        `most` is a bound that it is known to keep to, if its own is not the best.
+        """
+        simple, most = self.simplified(size), upper(size) if most is None else most
+        return minimum(simple, most) if upper(simple) > _MOST_SLACK * max(most, 1) else simple
 
     def _simplified_atom(self, atom: Atom) -> Index:
         if not isinstance(atom, Binary):
@@ -174,10 +185,10 @@ def _has_solution(system: Iterable[Index], unknowns: Sequence[Monomial]) -> bool
         below = [(row, constant) for row, constant in rows.items() if row[column] > 0]
         above = [(row, constant) for row, constant in rows.items() if row[column] < 0]
         rows = {row: constant for row, constant in rows.items() if not row[column]}
-        for lower, first in below:
-            for upper, second in above:
-                a, b = -upper[column], lower[column]
-                combined = tuple([a * x + b * y for x, y in zip(lower, upper, strict=True)])
+        for floor, first in below:
+            for ceiling, second in above:
+                a, b = -ceiling[column], floor[column]
+                combined = tuple([a * x + b * y for x, y in zip(floor, ceiling, strict=True)])
                 if not _add(rows, combined, a * first + b * second):
                     return False
     return True

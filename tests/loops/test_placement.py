@@ -280,3 +280,26 @@ def test_a_matrix_is_read_once_for_its_rows_and_its_columns(function, passes):
 
     matrix = program.signature.inputs[0].storage
     assert sum(any(buffer.name == matrix for buffer in region.inputs) for region in program.regions) == passes
+
+
+def test_a_matrix_of_few_long_rows_is_swept_by_the_host():
+    with as_if_large(1):
+        assert_like_numpy(both_ways, uniform(9, 13), uniform(9), uniform(13), through=optimized)
+
+
+def up_to_a_count_from_data(x, counts):
+    for i in range(1, counts[0]):
+        x[:i] += x[i] * x[:i][::-1]
+
+
+def under_a_test_of_its_counter(x, counts):
+    for i in range(1, counts[0]):
+        if i < 3:
+            x[i] = np.sort(x[:i])[0]
+
+
+@pytest.mark.parametrize("function", [up_to_a_count_from_data, under_a_test_of_its_counter])
+def test_a_temporary_is_no_larger_than_its_slice_can_be(function):
+    arguments = uniform(9), np.array([5])
+    assert max(upper(nest.buffer.size) for nest in regions_of(function, *arguments).nests) <= 9
+    assert_like_numpy(function, *arguments, through=optimized)

@@ -155,8 +155,8 @@ def slice_in(b: Builder, part: slice, size: Index) -> tuple[Index, Index, Index]
     low, high = (0, size) if sign > 0 else (-1, size - 1)
     start = (low if sign > 0 else high) if part.start is None else _end(b, part.start, size, low, high)
     stop = (high if sign > 0 else low) if part.stop is None else _end(b, part.stop, size, low, high)
-    count = b.facts.simplified(maximum(ceil_div(sign * (stop - start), stride), 0))
-    return start, count, sign * stride
+    count = maximum(ceil_div(sign * (stop - start), stride), 0)
+    return start, b.facts.simplified_size(count, upper(size)), sign * stride
 
 
 def _end(b: Builder, value: Value, size: Index, low: int, high: Index) -> Index:

@@ -65,6 +65,11 @@ def _staged(nest: Nest, facts: Facts, fresh: Fresh) -> list[Nest]:
         if is_smaller and stays_in_bounds(tuple(copies.values()), facts):
             value = replace_nodes(nest.value, {read: result_of(copy) for read, copy in copies.items()})
             return [*copies.values(), replace(nest, value=value)]
+    return through_temporary(nest, fresh)
+
+
+def through_temporary(nest: Nest, fresh: Fresh) -> list[Nest]:
+    """The nest, storing into a new buffer, and a copy from there."""
     results = replace(
         nest, buffer=fresh.buffer("new", extents(nest.axes), nest.value.dtype), indices=nest.axes
     )

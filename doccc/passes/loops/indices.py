@@ -110,7 +110,7 @@ def _simplified(nest: Nest, facts: Facts) -> Nest:
             return node.operands[0]
         return node
 
-    nest = map_nest_indices(nest, facts.simplified)
+    nest = map_nest_indices(nest, facts.simplified, facts.simplified_size)
     return replace(nest, value=rewrite(nest.value, rule))
 
 

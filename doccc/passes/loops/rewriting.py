@@ -111,23 +111,23 @@ def with_leading_index(nest: Nest, buffers: Mapping[str, str], size: Index, inde
     return map_accesses(replace(nest, value=rewrite(nest.value, shifted)), widened)
 
 
-def map_nest_indices(nest: Nest, change: Callable[[Index], Index]) -> Nest:
-    """Changes every index, also in the extents of its axes and in the shapes of its buffers."""
-    axes: dict[Axis, Axis] = {axis: Axis(axis.name, change(axis.extent)) for axis in nest.all_axes}
+def map_nest_indices(nest: Nest, change: Callable[[Index], Index], resize: Callable[[Index], Index]) -> Nest:
+    """Changes every index. The extents of its axes and the shapes of its buffers go to `resize`."""
+    axes: dict[Axis, Axis] = {axis: Axis(axis.name, resize(axis.extent)) for axis in nest.all_axes}
     moved: dict[Axis, Index] = {old: new for old, new in axes.items() if new is not old}
 
     def at(indices: Iterable[Index]) -> tuple[Index, ...]:
         return tuple(change(substitute(index, moved) if moved else index) for index in indices)
 
     def sized(buffer: Buffer) -> Buffer:
-        return replace(buffer, shape=tuple(map(change, buffer.shape)))
+        return replace(buffer, shape=tuple(map(resize, buffer.shape)))
 
     def rule(node: Expr) -> Expr:
         match node:
             case Load():
                 return load(sized(node.buffer), at(node.indices), at(node.guard), node.fill.value)
             case Gather():
-                step, limit = change(node.step), change(node.limit)
+                step, limit = change(node.step), resize(node.limit)
                 return Gather(
                     sized(node.buffer), at(node.indices), node.dimension, step, limit, node.position
                 )
@@ -150,7 +150,11 @@ def map_nest_indices(nest: Nest, change: Callable[[Index], Index]) -> Nest:
 
 def nest_at(nest: Nest, values: Mapping[Atom, Index]) -> Nest:
     """The nest with other indices in the place of some dimensions."""
-    return map_nest_indices(nest, lambda index: substitute(index, values))
+
+    def moved(index: Index) -> Index:
+        return substitute(index, values)
+
+    return map_nest_indices(nest, moved, moved)
 
 
 def body_at(body: Iterable[Statement], values: Mapping[Atom, Index]) -> Body:

@@ -21,6 +21,7 @@ from doccc.ir.types import Array
 from doccc.ir.updates import copy_of, may_read_in_place
 from doccc.passes.canonical import canonical_region
 from doccc.passes.copies import copied_buffer
+from doccc.passes.loops.in_place import through_temporary
 from doccc.passes.loops.rewriting import Fresh
 
 Optimizer = Callable[[Program], Program]
@@ -42,6 +43,7 @@ class Segments:
         self, nests: Sequence[Nest], live: Set[str], dims: Sequence[Dim], run: Optimizer
     ) -> list[Region]:
         """The nests can each run in place. `live` names the buffers that are needed after them."""
+        nests = [part for nest in nests for part in _as_stores(nest, self._fresh)]
         if len(nests) == 1 and _looks_overlapping(nests[0]):
             region, copies = canonical_region(Region(tuple(nests)), self._fresh.names)
             self.constants |= {copy.buffer.name: fold(copy, self.constants) for copy in copies}
@@ -77,6 +79,11 @@ class Segments:
                     self.temporaries.add(renamed[buffer.name].name)
         self.remarks += after.remarks
         return [Region(replace_buffers_in(region.body, renamed)) for region in after.regions]
+
+
+def _as_stores(nest: Nest, fresh: Fresh) -> list[Nest]:
+    """An update cannot reduce, as one does that sums some of a matrix's rows."""
+    return through_temporary(nest, fresh) if nest.combiner and not _as_whole(nest) else [nest]
 
 
 def _adds_copies(nests: Sequence[Nest], after: Program) -> bool:
