@@ -11,6 +11,7 @@ from dataclasses import replace
 from doccc.ir.expr import Apply, Buffer, Expr, Gather, Load, Space
 from doccc.ir.index import upper
 from doccc.ir.kinds import (
+    Kind,
     as_contraction,
     as_sum_of_products,
     exponentiates,
@@ -169,6 +170,7 @@ def _narrowed(program: Program, dtype: DType) -> dict[str, Buffer]:
     downstream: dict[str, Buffer] = {}
     wide = {*program.signature.storages, *_logits(program), *_matched(program)}
     wide.update(buffer.name for region in program.regions if region.rows for buffer in region.buffers)
+    wide |= _reaching(program, lambda region: region.kind is Kind.SORT)  # Rounding would make ties.
     wide |= {nest.buffer.name for nest in program.nests if nest.scatter and nest.scatter.combiner}
     sums: set[str] = set()
     for region in program.regions:

@@ -14,6 +14,7 @@ from doccc.backend_cuda.chip import chip_named
 from doccc.backend_cuda.recipes import RECIPES as CUDA_RECIPES
 from doccc.ir import interpreter
 from doccc.ir.program import LoopKind
+from doccc.ir.types import DType
 from doccc.passes.pipeline import optimize
 from doccc.passes.precision import weights_of
 from doccc.schedule.architecture import Architecture
@@ -161,3 +162,12 @@ def test_transformers_mixtures_of_experts_match_eager(kind, options):
     config = transformers.AutoConfig.for_model(kind, **SMALL, **options, initializer_range=0.2)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     assert_matches_eager(lambda ids: model(ids, use_cache=False).logits, torch.randint(64, (1, 7)))
+
+
+def test_a_routers_scores_are_not_rounded_on_their_way_to_the_sort():
+    router = normal(DEPTH, 8)
+    module = Function(lambda x: (x @ router).softmax(-1).topk(2).indices)
+    program = optimize(imported(module, (normal(30, DEPTH),)), Limits(), DType.F16)
+
+    assert any(nest.multiply is DType.F16 for nest in program.nests)
+    assert not any(nest.buffer.dtype is DType.F16 for nest in program.nests)
