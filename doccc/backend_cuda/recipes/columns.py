@@ -9,14 +9,14 @@ from functools import partial
 from typing import Self
 
 from doccc.backend_cuda.chip import Chip
-from doccc.backend_cuda.recipes.common import VECTOR_BYTES, is_quick, power_of_two, widest_vector
+from doccc.backend_cuda.recipes.common import VECTOR_BYTES, is_quick, power_of_two, preloaded, widest_vector
 from doccc.backend_cuda.recipes.elements import Elements
 from doccc.backend_cuda.recipes.limits import VECTORS, words
 from doccc.backend_cuda.recipes.running_totals import RunningTotal, in_one_loop
 from doccc.backend_cuda.recipes.transposes import Transposes, without_transposed_stores
 from doccc.backend_cuda.schedule import SECTOR_BYTES, CudaSchedule
 from doccc.ir.addressing import stride, volume
-from doccc.ir.expr import Load
+from doccc.ir.expr import Load, Space
 from doccc.ir.index import Axis, axes_of, ceil_div, upper
 from doccc.ir.kinds import is_window
 from doccc.ir.nests import Nest
@@ -42,9 +42,10 @@ _LITTLE_BYTES, _MOST_CACHED_BYTES = 8 << 20, 16 << 20
 _MOST_PARTS = 4096
 _MOST_PARTIAL_RESULTS = 1 << 23
 
-# Below either of these, `rows` or `elements` are done sooner.
+# Below any of these, `rows` or `elements` are done sooner.
 _FEWEST_TERMS = 64
 _FEWEST_ELEMENTS = 1 << 19
+_FEWEST_STORED = 1 << 17  # where each term gives a result too, which `rows` would store far from the next
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,10 @@ class ColumnsProblem(Problem[Chip]):
 
     @property
     def table(self) -> Load | None:
-        """The largest operand that has terms."""
+        """The largest of the operands that have terms and the most axes."""
         reads = (read for nest in self.region.nests for read in nest.reads if isinstance(read, Load))
         tables = (r for r in reads if not r.buffer.is_private and axes_of(r.address) & set(self.terms))
-        return max(tables, key=lambda read: upper(read.buffer.size), default=None)
+        return max(tables, key=lambda r: (len(axes_of(r.address)), upper(r.buffer.size)), default=None)
 
 
 @dataclass(frozen=True)
@@ -113,8 +114,8 @@ class Columns(CudaSchedule[ColumnsProblem]):
         fills_chip = (
             count * table.buffer.dtype.size >= problem.chip.multiprocessors * _MOST_THREADS * VECTOR_BYTES
         )
-        is_small = count * problem.length < _FEWEST_ELEMENTS
-        if (has_one_pass and fills_chip) or (is_small and (has_one_pass or problem.region.row_axes)):
+        fewest = _FEWEST_ELEMENTS if has_one_pass else _FEWEST_STORED if problem.region.row_axes else 0
+        if (has_one_pass and fills_chip) or count * problem.length < fewest:
             return None
         return cls._fitted(problem)
 
@@ -197,8 +198,11 @@ class Columns(CudaSchedule[ColumnsProblem]):
         row, column = Axis("i", self.down * self.turns), Axis("j", self._width)
         block = Axis("block", tile_count(problem.results, self._width))
         spans = [Span(problem.terms, 0, row), Span.tile(problem.results, block, column)]
-        body = tuple(tiled(problem.region.nests, spans))
-        return Loop(block, LoopKind.PARALLEL, body, layout=self.bind(rows=[row], columns=[column]))
+        layout, body = self.bind(rows=[row], columns=[column]), tiled(problem.region.nests, spans)
+        # Its runs are too short and too many for L1 to keep them from one reduction to the next.
+        registers = self.spare_registers(problem, _MOST_HELD_VALUES) if problem.region.row_axes else 0
+        early, body = preloaded(body, layout, registers, [Space.GLOBAL])
+        return Loop(block, LoopKind.PARALLEL, (*early, *body), layout=layout)
 
     def _streaming(self, stage: ColumnsProblem) -> Iterator[Stmt]:
         """Each thread goes over its terms once for all the reductions, and then the block combines those."""
