@@ -16,7 +16,7 @@ from doccc.schedule.recipe import Schedule
 @dataclass(frozen=True)
 class GpuGrouped(Grouped, CudaRecipe[GroupedProblem]):
     recipes = (PackedTiles, Gemv, WarpTiles)
-    heights = (1, 16, 32, 64, 128)
+    heights = (1, 16, 32, 64)  # A taller tile's two sets of sums leave no room for a second block.
     rows_to_repay = 64
 
     @classmethod
