@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 import doccc
+from doccc.backend_cuda.emit.kernel import emit_kernel
 from doccc.codegen.launches import launches_of
 from doccc.ir.addressing import volume
 from tests.directives.support import directed, drawn, error_of, named_model, planned
@@ -165,3 +166,12 @@ def test_a_reduction_leaves_a_large_transposed_result_to_a_second_kernel(cuda_de
 
     assert [launch.kernel.schedule.recipe for launch in launches] == [recipe] * 2
     assert error_of(doccc.compile(model, **HOPPER)(x), model, x) < 1e-6
+
+
+def test_a_gemv_loads_its_weights_once_and_before_its_wait():
+    model = named_model("(float[1, 2048] x) => (y)", "y = MatMul(x, w)", w=(2048, 64))
+    (launch,) = launches_of(planned(model, target="cuda", precision="fp16"))
+    before, _, after = emit_kernel(launch.kernel).source.partition("wait_for_inputs")
+
+    assert "load_once<8>" in before
+    assert "load_once" not in after

@@ -78,7 +78,7 @@ class Gemv(Rows):
     def apply(self, problem: GemvProblem) -> tuple[Stmt, ...]:  # type: ignore[override]
         def loaded_once(statement: Stmt) -> Stmt:
             match statement:
-                case Nest(value=Load(buffer), over=()) if buffer == problem.packing.buffer:
+                case Nest(value=Load(buffer), over=()) if buffer.name == problem.packing.buffer.name:
                     return Tile(LOAD_ONCE, statement)
             return statement
 
