@@ -24,6 +24,7 @@ from doccc.ir.traversal import postorder
 from doccc.passes.simplify import live_nests
 
 _FEW_PARTS = 4
+_MOST_MAPS = 3  # between a transform and the pairing of its parts
 
 
 def write_in_parts(program: Program, launch_cost: int) -> Program:
@@ -93,8 +94,19 @@ def _pairs_spectrum(nest: Nest, axis: Axis | None, makers: Mapping[str, tuple[in
     """Whether it stacks the two parts of a Fourier transform, whose kernel then takes the whole map."""
     if nest.update or not axis or axis is not nest.axes[-1] or axis.extent != 2:
         return False
-    producers = [makers[read.buffer.name][1] for read in nest.reads if read.buffer.name in makers]
-    return are_one_transform(producers)
+    return are_one_transform(list(dict.fromkeys(_behind_maps(nest, makers, _MOST_MAPS))))
+
+
+def _behind_maps(nest: Nest, makers: Mapping[str, tuple[int, Nest]], depth: int) -> Iterator[Nest]:
+    """The producers of what it reads. It looks through maps of whole buffers, such as an inverse's scale."""
+    for maker in (makers[read.buffer.name][1] for read in nest.reads if read.buffer.name in makers):
+        is_whole = all(
+            isinstance(read, Load) and read.buffer.size == maker.buffer.size for read in maker.reads
+        )
+        if depth and is_whole and not maker.combiner:
+            yield from _behind_maps(maker, makers, depth - 1)
+        else:
+            yield maker
 
 
 def _in_order_of_producers(parts: Sequence[Nest], makers: Mapping[str, tuple[int, Nest]]) -> list[Nest]:

@@ -48,12 +48,20 @@ def test_any_length_becomes_transforms_that_fit_a_kernel(length):
 def test_interleaved_complex_numbers_take_one_kernel_for_each_axis(target):
     def transforms(x):
         z = torch.view_as_complex(x)
-        return torch.view_as_real(fft.fft(z)), torch.view_as_real(fft.fft(z, dim=0))
+        return tuple(map(torch.view_as_real, (fft.fft(z), fft.fft(z, dim=0), fft.ifft(z, norm="ortho"))))
 
     x = normal(11, 75, 2)  # Neither axis fills its last tile.
     library = doccc.compile(Function(transforms), [x], target=target)
-    assert [region["kind"] for region in library.report["regions"]] == ["fourier"] * 2
+    assert [region["kind"] for region in library.report["regions"]] == ["fourier"] * 3
     assert_as_accurate_as_eager(library(x), transforms, x)
+
+
+def test_whole_vectors_of_columns_are_stored_as_complex_numbers():
+    def transforms(*given):
+        return tuple(torch.view_as_real(fft.ifft(torch.view_as_complex(x), dim=0)) for x in given)
+
+    given = normal(70, 16, 2), normal(6, 32, 2).double()
+    assert_as_accurate_as_eager(doccc.compile(Function(transforms), given)(*given), transforms, *given)
 
 
 def test_a_length_may_be_open():

@@ -71,7 +71,8 @@ def _interleave(scope: Scope, nest: Nest) -> None:
 
         assert stride(nest.value.address, pack) == column.extent, "the rows follow each other"
         width = body.index(column.extent)
-        body.line(f"doccc::interleave<{pack.extent}>({start(nest.value)}, {width}, {start(nest)});")
+        function = "interleave_pair" if nest.buffer.dtype.bits >= 32 else f"interleave<{pack.extent}>"
+        body.line(f"doccc::{function}({start(nest.value)}, {width}, {start(nest)});")
 
 
 def _multiply(scope: Scope, tile: Tile, earlier: Sequence[Nest], later: Sequence[Nest], chip: Chip) -> None:

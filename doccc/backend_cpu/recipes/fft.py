@@ -2,16 +2,19 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, permutations
 from typing import Self
 
 from doccc.backend_cpu.chip import Chip
-from doccc.backend_cpu.recipes.transposes import with_transposes
+from doccc.backend_cpu.recipes.transposes import INTERLEAVE, with_transposes
 from doccc.ir.addressing import guard_of, ravel, stride, volume
-from doccc.ir.expr import Buffer, Load, Space
+from doccc.ir.expr import Buffer, Expr, Load, Space
 from doccc.ir.fourier import Fourier
 from doccc.ir.index import Axis, Index, axes_of, substitute, upper
 from doccc.ir.nests import Nest
-from doccc.ir.program import Loop, LoopKind, Region, Stmt
+from doccc.ir.program import Loop, LoopKind, Region, Stmt, Tile
+from doccc.ir.traversal import replace_nodes
+from doccc.ir.types import DType
 from doccc.schedule.recipe import Schedule
 from doccc.schedule.stockham import FourierProblem, Stockham
 from doccc.schedule.tiling import Span, grid, tile_count, tiled
@@ -61,13 +64,13 @@ class Fft(Schedule[FourierProblem[Chip]]):
         assert times.inner
         order = (times.inner, row) if _lies_across(transform, across) else (row, times.inner)
         samples = passes.sample_stores([*rows, times], order)
-        loading = _serial(chunk, _interleaved_samples(samples, times.inner), chip)
+        loading = _serial(chunk, _interleaved_samples(samples, times.inner, row), chip)
 
         chunk, frequencies = _in_chunks(transform.frequency_axes, "bin")
         nests = tiled(problem.region.nests, [frequencies, *(span for span in rows if span.axes)])
         assert frequencies.inner
         results = [passes.with_results(nest, row if across else 0) for nest in nests]
-        storing = _serial(chunk, _interleaved_results(results, frequencies.inner, row), chip)
+        storing = _serial(chunk, _interleaved_results(results, frequencies.inner, row, transform.dtype), chip)
 
         butterflies = (nest for nests in passes.passes() for nest in nests)
         return *passes.tables(), Loop(step, LoopKind.PARALLEL, (loading, *butterflies, storing))
@@ -87,29 +90,58 @@ def _are_interleaved(real: Load | Nest, imag: Load | Nest, axis: Axis) -> bool:
     return is_alike and second == first + 1 and stride(first, axis) == 2
 
 
-def _interleaved_samples(stores: list[Nest], time: Axis) -> list[Nest]:
-    """Complex numbers in memory lie as the passes want them, so one plain transpose moves both parts."""
-    real, imag = stores[0].value, stores[-1].value
-    if (
-        isinstance(real, Load)
-        and isinstance(imag, Load)
-        and not real.guard
-        and _are_interleaved(real, imag, time)
-    ):
+def _interleaved_samples(stores: list[Nest], time: Axis, row: Axis) -> list[Nest]:
+    """Complex numbers in memory lie as the passes want them, so one plain transpose moves both parts.
+
+    Samples that are computed from such numbers, as an inverse's conjugates are, then take them from a local.
+    """
+    loads = dict.fromkeys(
+        read for nest in stores for read in nest.reads if isinstance(read, Load) and not read.guard
+    )
+    found = next((pair for pair in permutations(loads, 2) if _are_interleaved(*pair, time)), None)
+    if found is None or len(stores) != 2:
+        return stores
+    if found == tuple(nest.value for nest in stores):
         return [_by_halves(stores[0], time)]
-    return stores
+    pairs = Buffer("sample_pairs", (2 * time.extent, row.extent), found[0].dtype, Space.LOCAL)
+    copy = replace(stores[0], buffer=pairs, indices=(2 * time, row), value=found[0])
+    parts: dict[Expr, Expr] = {part: pairs[2 * time + n, row] for n, part in enumerate(found)}
+    computed = (replace(nest, axes=(time, row), value=replace_nodes(nest.value, parts)) for nest in stores)
+    return [_by_halves(copy, time), *computed]
 
 
-def _interleaved_results(nests: list[Nest], frequency: Axis, row: Axis) -> list[Nest]:
+def _interleaved_results(
+    nests: list[Nest], frequency: Axis, row: Axis, dtype: DType
+) -> Sequence[Nest | Tile]:
     """Two last nests that store complex numbers first gather them in a local, for one plain transpose."""
-    if len(nests) < 2 or row not in nests[-1].axes or not _are_interleaved(nests[-2], nests[-1], frequency):
+    if len(nests) < 2 or row not in nests[-1].axes:
         return nests
+    if not _are_interleaved(nests[-2], nests[-1], frequency):
+        return _interleaved_lanes(nests, frequency, row) if nests[-1].buffer.dtype is dtype else nests
     *earlier, real, imag = nests
     pairs = Buffer("pairs", (2 * frequency.extent, row.extent), real.value.dtype, Space.LOCAL)
     parts = (
         replace(nest, buffer=pairs, indices=(2 * frequency + n, row)) for n, nest in enumerate((real, imag))
     )
     return [*earlier, *parts, _by_halves(replace(real, value=pairs[2 * frequency, row]), frequency)]
+
+
+def _interleaved_lanes(nests: list[Nest], frequency: Axis, row: Axis) -> Sequence[Nest | Tile]:
+    """Where the numbers of a whole vector's lanes lie together, its two parts need only be interleaved."""
+    *earlier, real, imag = nests
+    is_plain = real.buffer.dtype is real.value.dtype and row not in axes_of(*real.guard)
+    if not (is_plain and _are_interleaved(real, imag, row)):
+        return nests
+    part = Axis("part", 2)
+    planes = Buffer("planes", (frequency.extent, 2, row.extent), real.value.dtype, Space.LOCAL)
+    parts = (replace(nest, buffer=planes, indices=(frequency, n, row)) for n, nest in enumerate((real, imag)))
+    both = replace(
+        real,
+        axes=(frequency, row, part),
+        indices=(real.indices[0] + part,),
+        value=planes[frequency, part, row],
+    )
+    return [*earlier, *parts, Tile(INTERLEAVE, both)]
 
 
 def _by_halves(copy: Nest, axis: Axis) -> Nest:
@@ -137,5 +169,6 @@ def _in_chunks(axes: Sequence[Axis], name: str) -> tuple[Axis, Span]:
     return chunk, Span.tile(axes, chunk, Axis(name, size))
 
 
-def _serial(axis: Axis, nests: Iterable[Nest], chip: Chip) -> Loop:
-    return Loop(axis, LoopKind.SERIAL, tuple(with_transposes(nests, chip)))
+def _serial(axis: Axis, statements: Iterable[Nest | Tile], chip: Chip) -> Loop:
+    parts = (with_transposes([each], chip) if isinstance(each, Nest) else [each] for each in statements)
+    return Loop(axis, LoopKind.SERIAL, tuple(chain.from_iterable(parts)))

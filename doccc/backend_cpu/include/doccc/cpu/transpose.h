@@ -83,4 +83,15 @@ DOCCC_INLINE void interleave(const From* rows, int64_t width, To* packed) {
   }
 }
 
+// The same for two rows whose elements fill their lanes, such as the parts of complex numbers.
+template <class T>
+DOCCC_INLINE void interleave_pair(const T* rows, int64_t width, T* pairs) {
+  constexpr int lanes = simd::kLanes<simd::Vector<T>>;
+  for (int64_t j = 0; j < width; j += lanes) {
+    const auto first = simd::load(rows + j, simd::All{}), second = simd::load(rows + width + j, simd::All{});
+    simd::store(pairs + 2 * j, zipped<T, 1, lanes>(first, second, false), simd::All{});
+    simd::store(pairs + 2 * j + lanes, zipped<T, 1, lanes>(first, second, true), simd::All{});
+  }
+}
+
 }  // namespace doccc
