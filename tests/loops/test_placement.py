@@ -303,3 +303,15 @@ def test_a_temporary_is_no_larger_than_its_slice_can_be(function):
     arguments = uniform(9), np.array([5])
     assert max(upper(nest.buffer.size) for nest in regions_of(function, *arguments).nests) <= 9
     assert_like_numpy(function, *arguments, through=optimized)
+
+
+def through_a_table_for_each_row(a, places):
+    for row in a:
+        table = np.zeros(len(row))
+        np.add.at(table, places, row)
+        row[:] = table[places] + table[places[0]]
+
+
+def test_a_temporary_that_index_arrays_reach_gets_a_row_for_each_iteration():
+    arguments = uniform(5, 4), np.array([3, -1, 0, 1])
+    assert_like_numpy(through_a_table_for_each_row, *arguments, through=optimized)

@@ -100,8 +100,9 @@ def with_leading_index(nest: Nest, buffers: Mapping[str, str], size: Index, inde
     """Each of the `buffers` gets a new name and a first dimension, in which the nest stays at `index`."""
 
     def shifted(node: Expr) -> Expr:
-        is_moved = isinstance(node, Gather) and node.buffer.name in buffers
-        return replace(node, dimension=node.dimension + 1) if isinstance(node, Gather) and is_moved else node
+        if not (isinstance(node, Gather) and node.buffer.name in buffers):
+            return node
+        return Gather(node.buffer, node.indices, node.dimension + 1, node.step, node.limit, node.position)
 
     def widened(buffer: Buffer, indices: tuple[Index, ...]) -> tuple[Buffer, tuple[Index, ...]]:
         if buffer.name not in buffers:
