@@ -39,6 +39,7 @@ _MOST_HELD_VALUES = 64  # of one thread
 _FEW_STEPS = 4  # which take less time than a second kernel
 _BLOCKS = 8  # for each multiprocessor
 _LITTLE_BYTES, _MOST_CACHED_BYTES = 8 << 20, 16 << 20
+_MOST_OF_A_LONE_BLOCK = 1 << 14  # results. For more, further kernels are quicker than a few blocks.
 _MOST_PARTS = 4096
 _MOST_PARTIAL_RESULTS = 1 << 23
 
@@ -152,6 +153,8 @@ class Columns(CudaSchedule[ColumnsProblem]):
             min(power_of_two(ceil_div(length, _LOADS_IN_FLIGHT)), _MOST_THREADS // narrow), WARP // narrow
         )
         is_short = length <= down * _LOADS_IN_FLIGHT * (1 if problem.region.row_axes else _FEW_STEPS)
+        if problem.region.row_axes and length * narrow * vector > _MOST_OF_A_LONE_BLOCK:
+            is_short &= 2 * ceil_div(count, narrow * vector) >= problem.chip.multiprocessors
         if tiles < wanted and ((is_short and size <= _MOST_CACHED_BYTES) or not may_split):
             turns = min(ceil_div(length, down), _LOADS_IN_FLIGHT)
             return record(across=narrow, down=down, turns=turns, parts=1)
