@@ -87,6 +87,10 @@ class Schedule(ABC, Generic[Matched]):
         """In units that only compare this recipe's records. None if it has no model of the chip for that."""
         return None
 
+    def sharing_weights_with(self, others: Sequence["Schedule[Any]"]) -> Self:
+        """A record, perhaps a slower one, that reads the packed weights of the region's `others`."""
+        return self
+
     def packing(self, problem: Matched) -> Hashable:
         """Equal for the recipe's records that one library may hold for different sizes, sharing weights."""
         return self

@@ -1,6 +1,6 @@
 """Schedules all regions of a program in one step."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from types import MappingProxyType
@@ -33,10 +33,19 @@ def schedule(
 
     def choose(position: int, region: Region) -> Iterable[Choice]:
         place = f"{program.regions[position].title(position)} on {arch.name}"
-        return selector.choices(region, selections[position], place, tuned.get((arch.name, position), ()))
+        choices = selector.choices(region, selections[position], place, tuned.get((arch.name, position), ()))
+        return _with_one_packing(list(choices)) if program.signature.state else choices
 
     plan = apply_choices(program, arch, choose)
     return arch.merge_kernels(program, plan, arch.chip) if arch.merge_kernels else plan
+
+
+def _with_one_packing(choices: Sequence[Choice]) -> Iterator[Choice]:
+    """A model with state mostly takes single steps, so its longer calls give way to save memory."""
+    schedules = [choice.schedule for choice in choices]
+    for choice in choices:
+        is_free = choice.source == "default"
+        yield choice._replace(schedule=choice.schedule.sharing_weights_with(schedules)) if is_free else choice
 
 
 def apply_choices(

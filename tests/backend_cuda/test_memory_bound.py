@@ -3,6 +3,7 @@
 from functools import partial
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch.nn import functional
@@ -175,3 +176,20 @@ def test_a_gemv_loads_its_weights_once_and_before_its_wait():
 
     assert "load_once<8>" in before
     assert "load_once" not in after
+
+
+def test_a_model_with_state_stores_float32_weights_once_for_one_row_and_many(cuda_device):
+    model = named_model(
+        "(float[n, 256] x, float[1] calls) => (y, float[1] more)",
+        "y = MatMul(x, w) more = Add(calls, one)",
+        w=(256, 512),
+        one=np.float32(1),
+    )
+    library = doccc.compile(model, dims={"n": (1, 40)}, state={"more": "calls"}, **HOPPER)
+    (product,) = (region for region in library.report["regions"] if region["kind"] == "contraction")
+    weights = onnx.numpy_helper.to_array(model.graph.initializer[0]).astype(np.float64)
+
+    assert {"gemv", "warpgroup_fp32"} <= {variant["recipe"] for variant in product["variants"]}
+    assert all(variant["parameters"].get("splits_late", True) for variant in product["variants"])
+    for x in (drawn((1, 256)), drawn((40, 256))):
+        np.testing.assert_allclose(library(x), x @ weights, atol=1e-5)

@@ -8,9 +8,12 @@ a high and a low tf32 part, which keep one bit less and take a third more memory
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
+from doccc.backend_cuda.chip import Chip
+from doccc.backend_cuda.recipes.common import flat_copy
 from doccc.backend_cuda.recipes.deep import DeepTiles
+from doccc.backend_cuda.recipes.gemv import Gemv
 from doccc.backend_cuda.recipes.operands import Operands, staged_operands
 from doccc.backend_cuda.recipes.warpgroup import WarpgroupProblem
 from doccc.backend_cuda.recipes.warpgroup_cost import GemmSizes
@@ -23,6 +26,7 @@ from doccc.ir.operations import Op
 from doccc.ir.program import Region, Stmt, Tile
 from doccc.ir.transform import define, replace_buffers, result_of
 from doccc.ir.types import DType
+from doccc.schedule.recipe import Schedule
 
 _PARTS = ("high", "middle", "low")
 # From the smallest, so that little is lost when the tensor cores cut their sums short.
@@ -53,10 +57,13 @@ class SplitFactors(DeepTiles):
     """Weights are split when they are packed, and any other factor by a kernel of its own.
 
     Beside float32's rounding, the tensor cores' truncation shows at any depth, so each step is promoted.
+    With `splits_late`, the library holds the weights whole, as `gemv` packs them, and each call splits them.
     """
 
     recipe = "warpgroup_fp32"
     needs = "float32 factors that are not rounded, and no overlapping windows over fewer than 16 channels"
+
+    splits_late: bool = False
 
     @classmethod
     def operands_of(cls, region: Region, contraction: Contraction) -> Operands | None:
@@ -80,6 +87,18 @@ class SplitFactors(DeepTiles):
         is_small = depth < _SHALLOWEST or columns < fewest_columns or products < _FEWEST_PRODUCTS
         return None if is_small or streams_weights(contraction) else super().default(problem)
 
+    def sharing_weights_with(self, others: Sequence[Schedule[Any]]) -> Self:
+        return replace(self, splits_late=any(isinstance(other, Gemv) for other in others))
+
+    def prepared(self, copy: Nest, chip: Chip) -> Sequence[Stmt]:
+        if not (self.splits_late and copy.buffer.space is Space.CONSTANT):
+            return super().prepared(copy, chip)
+        whole = define("weights", copy.axes, copy.value, Space.CONSTANT)
+        element = Axis("element", whole.buffer.size)
+        flat = replace(whole.buffer, shape=(element.extent,))
+        split = flat_copy(copy.buffer.name, [element], flat[element], copy.buffer.dtype)
+        return whole, *super().prepared(split, chip)
+
     def stores(self, copy: Nest) -> Sequence[Nest]:
         space = Space.CONSTANT if copy.buffer.space is Space.CONSTANT else Space.LOCAL
         whole = define(f"{copy.buffer.name}_whole", copy.axes, copy.value, space)
@@ -87,6 +106,8 @@ class SplitFactors(DeepTiles):
         return [whole, *(replace(copy, buffer=_part(copy.buffer, part), value=x) for part, x in parts)]
 
     def main_loop(self, step: Axis, copies: Sequence[Tile], products: Sequence[Tile]) -> tuple[Stmt, ...]:
+        if self.splits_late:
+            copies = [_from_workspace(copy) for copy in copies]
         (left, right), (product,) = (copy.nest.buffer for copy in copies), products
         parts = [
             _with_parts(copy, {copy.nest.buffer: part, copy.nest.reads[0].buffer: part})
@@ -123,6 +144,11 @@ def parts_of(value: Expr) -> tuple[Expr, Expr, Expr]:
 
 def _clamped(value: Expr, limit: float) -> Expr:
     return apply(Op.MAX, apply(Op.MIN, value, limit), -limit)
+
+
+def _from_workspace(copy: Tile) -> Tile:
+    source = copy.nest.reads[0].buffer
+    return replace(copy, body=replace_buffers(copy.body, {source.name: replace(source, space=Space.GLOBAL)}))
 
 
 def _part(buffer: Buffer, part: str) -> Buffer:

@@ -282,7 +282,7 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
         early, epilogue = preloaded(tiling.epilogue, layout, spare, [Space.CONSTANT, Space.GLOBAL])
         repair = repair_of(tiling.within(operands.own_sums)) if operands.own_sums and dtype.is_float else ()
         body = (*early, filled(accumulator, (i, j), 0), *main, *repair, *epilogue)
-        before = (statement for copy in preparations for statement in self._prepared(copy, problem.chip))
+        before = (statement for copy in preparations for statement in self.prepared(copy, problem.chip))
         return (*before, Loop(tiling.block, LoopKind.PARALLEL, body, layout=layout))
 
     def stores(self, copy: Nest) -> Sequence[Nest]:
@@ -293,7 +293,7 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
         """The steps along the depth, each of which copies the factors' tiles and adds up their products."""
         return (Loop(step, LoopKind.PIPELINED, (*copies, *products), stages=self.stages),)
 
-    def _prepared(self, copy: Nest, chip: Chip) -> Sequence[Stmt]:
+    def prepared(self, copy: Nest, chip: Chip) -> Sequence[Stmt]:
         """Constants are packed at build time, and all else takes a kernel."""
         nests = self.stores(copy)
         if copy.buffer.space is Space.CONSTANT:
