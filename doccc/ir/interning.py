@@ -10,9 +10,13 @@ _adding = threading.RLock()
 
 
 class Interned(type):
-    """The metaclass of immutable nodes. Build them with every field, by position."""
+    """The metaclass of immutable nodes. Build them with every field."""
 
-    def __call__(cls, *fields: Hashable) -> Any:
+    __match_args__: tuple[str, ...]
+
+    def __call__(cls, *fields: Hashable, **named: Hashable) -> Any:
+        if named:  # as from `dataclasses.replace`
+            fields += tuple(named[name] for name in cls.__match_args__[len(fields) :])
         # By its text, since 0.0 equals -0.0 and NaN equals nothing.
         key = (cls, *[repr(field) if isinstance(field, float) else field for field in fields])
         node = _nodes.get(key)

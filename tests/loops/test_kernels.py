@@ -36,6 +36,12 @@ def all_forms(a, x, links, counts, narrow):
                 break
         counts[i] = length
 
+    for i in range(n):  # an array of its own for each thread, which an index array reads
+        sums = a[i] * 2
+        for j in range(1, n):
+            sums[j] += 0.5 * sums[j - 1]
+        a[i, :3] = sums[links[-3:]]
+
     for i in range(links[0]):  # It has no steps, so its checks must not run.
         assert links[1] < 0
         x[i] += x[2 * n]

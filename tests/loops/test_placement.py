@@ -11,6 +11,7 @@ from doccc.ir.addressing import volume
 from doccc.ir.control import Repeat, blocks_in, scalar_of, walk
 from doccc.ir.expr import Load
 from doccc.ir.index import upper
+from doccc.ir.transform import may_fault
 from doccc.passes.loops import partial_results
 from doccc.report import work
 from doccc.runtime.formulas import value_of
@@ -252,6 +253,10 @@ def test_sums_alone_keep_no_loop_serial(function, argument):
         assert_like_numpy(function, argument, through=optimized)
 
     assert any(region.loops and upper(region.loops[0].axis.extent) > 1 for region in program.regions)
+
+
+def test_counting_needs_no_check():
+    assert not any(map(may_fault, program_of("mandelbrot", 64).nests))
 
 
 def both_ways(a, x, y):

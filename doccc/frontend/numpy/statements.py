@@ -24,7 +24,6 @@ from doccc.frontend.numpy.integers import fixed
 from doccc.frontend.numpy.joins import eithers_in, settled
 from doccc.frontend.numpy.liveness import RESULT, body_of, flag_of, liveness_of, names_assigned, names_read
 from doccc.frontend.numpy.loops import Loop, Parts
-from doccc.frontend.numpy.overflow import is_python_int
 from doccc.frontend.numpy.series import Series, items_of, series_of
 from doccc.frontend.numpy.totals import Total, totals_in
 from doccc.frontend.numpy.values import (
@@ -230,10 +229,9 @@ class Tracer(Expressions):
     def _execute_loop(self, node: ast.For | ast.While) -> None:
         frame, outer = self.frame, self.frame.totals
         totals: dict[str, Total] = {}
-        for name, additions in totals_in(node).items():
-            start, is_new = frame.variables.get(name), outer.keys().isdisjoint(additions)
-            if is_new and is_python_int(start) and name not in frame.liveness.captured:
-                totals[name] = Total(self.b, start, additions)
+        for name, additions in totals_in(node, frame.variables).items():
+            if outer.keys().isdisjoint(additions) and name not in frame.liveness.captured:
+                totals[name] = Total(self.b, frame.variables[name], additions)
                 frame.totals = frame.totals | dict.fromkeys(additions, totals[name])
         try:
             Loop(self.flow, node, self._parts_of(node), self.errors).trace()

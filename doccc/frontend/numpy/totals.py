@@ -7,7 +7,7 @@ estimate in float64 beside the sum, and the two are compared once it has ended.
 import ast
 import operator
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from doccc.frontend.numpy import overflow
 from doccc.frontend.numpy.builder import Builder
@@ -25,7 +25,8 @@ from doccc.frontend.numpy.values import (
 
 Addition = ast.BinOp | ast.AugAssign
 
-_SMALL_TERM = 1 << 16  # The estimate leaves these out, since it would take 2^47 of them to mislead it.
+_SMALL_TERM = 1 << 16  # The estimate leaves these out, since it would take 2^46 of them to mislead it.
+_SAFE_START = 1 << 62  # from which small terms cannot wrap around
 
 
 class Total:
@@ -34,7 +35,7 @@ class Total:
     def __init__(self, b: Builder, start: Value, additions: dict[Addition, bool]) -> None:
         self._b, self._additions = b, additions
         self._estimate = b.array((), FLOAT, lambda _: element_of(start, FLOAT))
-        self._may_wrap = overflow.magnitude(start) > _SMALL_TERM
+        self._may_wrap = overflow.magnitude(start) > _SAFE_START
 
     def add(self, node: Addition, left: Value, right: Value) -> Value:
         """The new total, which is not checked yet."""
@@ -55,8 +56,11 @@ class Total:
             overflow.check_near(self._b, end, real_part(self._estimate.at(())))
 
 
-def totals_in(loop: ast.For | ast.While) -> dict[str, dict[Addition, bool]]:
-    """The variables that the loop adds to and uses in no other way, each with its additions."""
+def totals_in(loop: ast.For | ast.While, starts: Mapping[str, Value]) -> dict[str, dict[Addition, bool]]:
+    """The Python ints that the loop adds to and uses in no other way, each with its additions.
+
+    It may also read one that only counts, since that never wraps around.
+    """
     additions: defaultdict[str, dict[Addition, bool]] = defaultdict(dict)
     own_uses: set[ast.AST] = set()
     for node in ast.walk(loop):
@@ -69,8 +73,26 @@ def totals_in(loop: ast.For | ast.While) -> dict[str, dict[Addition, bool]]:
                     sums = (each for each in path if isinstance(each, ast.BinOp))
                     additions[target.id] |= {each: each.left in path for each in sums}
                     own_uses.update([target, *path])
-    others = {node.id for node in ast.walk(loop) if isinstance(node, ast.Name) and node not in own_uses}
-    return {name: found for name, found in additions.items() if name not in others}
+    others = [node for node in ast.walk(loop) if isinstance(node, ast.Name) and node not in own_uses]
+    read = {node.id for node in others}
+    assigned = {node.id for node in others if not isinstance(node.ctx, ast.Load)}
+    return {
+        name: found
+        for name, found in additions.items()
+        if overflow.is_python_int(starts.get(name)) and name not in assigned
+        if name not in read or _only_counts(starts[name], found)
+    }
+
+
+def _only_counts(start: Value, additions: dict[Addition, bool]) -> bool:
+    terms = (
+        node.value if isinstance(node, ast.AugAssign) else node.right if is_left else node.left
+        for node, is_left in additions.items()
+    )
+    return overflow.magnitude(start) <= _SAFE_START and all(
+        isinstance(term, ast.Constant) and isinstance(term.value, int) and term.value <= _SMALL_TERM
+        for term in terms
+    )
 
 
 def _adds(node: Addition) -> bool:

@@ -102,7 +102,7 @@ def with_leading_index(nest: Nest, buffers: Mapping[str, str], size: Index, inde
     def shifted(node: Expr) -> Expr:
         if not (isinstance(node, Gather) and node.buffer.name in buffers):
             return node
-        return Gather(node.buffer, node.indices, node.dimension + 1, node.step, node.limit, node.position)
+        return replace(node, dimension=node.dimension + 1)
 
     def widened(buffer: Buffer, indices: tuple[Index, ...]) -> tuple[Buffer, tuple[Index, ...]]:
         if buffer.name not in buffers:
