@@ -64,9 +64,6 @@ class Facts:
         """Whether each is at least zero. False means unknown."""
         return all(is_nonnegative(condition) or not self.allows(-1 - condition) for condition in conditions)
 
-    def proves_equal(self, a: Index, b: Index) -> bool:
-        return a == b or self.proves(a - b, b - a)
-
     def bounds(self, index: Index) -> tuple[int, int]:
         """The narrowest inclusive interval that can be proved."""
         low, high = bounds(index)

@@ -42,10 +42,6 @@ def all_forms(a, x, links, counts, narrow):
             sums[j] += 0.5 * sums[j - 1]
         a[i, :3] = sums[links[-3:]]
 
-    for i in range(links[0]):  # It has no steps, so its checks must not run.
-        assert links[1] < 0
-        x[i] += x[2 * n]
-
     place = n - 1
     while links[place] != 0:  # With no zero, it runs off the array.
         place -= 1
@@ -82,3 +78,13 @@ def test_an_index_out_of_range_is_an_error_even_where_it_would_never_end_a_loop(
 
     with pytest.raises(doccc.InputError, match=r"out of range.*test_kernels.py"):
         compiled(*own)
+
+
+def test_a_loop_with_no_steps_makes_none_of_its_checks():
+    def scaled_sum(x, count, place):
+        total = 0.0
+        for i in range(count):
+            total += x[place] * x[i]
+        return total
+
+    assert doccc.jit(scaled_sum)(uniform(300), 0, 400) == 0

@@ -409,6 +409,31 @@ def changes_a_list_under_its_loop(x):
     return same
 
 
+@tried_on((uniform(5),))
+def carries_tuples_and_reversed_views(x):
+    best, pair, a, b = (x[0], 0), (x * 1, x * 2), x * 3, x * 4
+    for i in range(1, 4):
+        if x[i] > best[0]:
+            best = x[i], i
+        pair = pair[1], pair[0] + pair[1]
+        a, b = b[::-1], a[::-1]
+    return best, pair, a, b
+
+
+@tried_on((uniform(6, dtype=complex),))
+def has_rarer_statements(z):
+    from math import pi
+
+    y = z * pi
+    y.shape = (2, 3)
+    y.real = 1
+    for i, j in np.ndindex(y.shape):
+        y[i, j] += (step := i * j) * step
+    del pi
+    with np.errstate(all="ignore"):
+        return [np.log(value) for value in {"y": y}.values()]
+
+
 # Functions
 
 
