@@ -17,6 +17,7 @@ from doccc.backend_cuda.emit.statements import is_copy
 from doccc.backend_cuda.emit.values import Context, Values
 from doccc.backend_cuda.instructions import FMA, WARPGROUP_INSTRUCTIONS
 from doccc.backend_cuda.recipes.common import VECTOR_BYTES
+from doccc.backend_cuda.recipes.grouped import GpuGrouped
 from doccc.backend_cuda.recipes.split_factors import SplitFactors
 from doccc.backend_cuda.schedule import SECTOR_BYTES
 from doccc.codegen.backend import Account
@@ -65,6 +66,7 @@ def accounts_of(executable: Executable, built: Mapping[str, Built], signature: S
         each, usage = emitted[launch.kernel], usages.get(launch.kernel.name)
         remarks = (
             *_matrix(each, executable.chip),
+            *_grouped(each, executable.chip),
             *_pipeline(each),
             *_memory(each, accesses[launch.kernel]),
             *_scattered_ports(launch, accesses[launch.kernel], signature),
@@ -128,6 +130,21 @@ def _matrix(emitted: Emitted, chip: Chip) -> Iterator[Remark]:
             yield Remark("passed", "matrix", f"{done}; wgmma would need {needs}", None)
         else:
             yield Remark("passed", "matrix", done, None)
+
+
+def _grouped(emitted: Emitted, chip: Chip) -> Iterator[Remark]:
+    schedule = emitted.kernel.schedule
+    is_tallest = isinstance(schedule, GpuGrouped) and schedule.rows >= max(schedule.heights)
+    if (
+        is_tallest
+        and chip.is_hopper
+        and any(tile.nest.sums_products for tile in tiles_in([emitted.kernel.loop]))
+    ):
+        message = (
+            "multiplies its experts without TMA, and again for each group that ends within a tile, "
+            "which takes several times as long as a dense product"
+        )
+        yield Remark("missed", "pipeline", message, None)
 
 
 def _pipeline(emitted: Emitted) -> Iterator[Remark]:

@@ -82,6 +82,7 @@ def test_hoppers_warpgroups_multiply_tall_tiles(cuda_device):
     ends = ends_of(300, 0, 1, 150, 9, 240)
 
     assert "with wgmma" in str(model.report)
+    assert "multiplies its experts without TMA" in str(model.report)
     assert error_of(model(x, ends), module.float()(x.float(), ends)) < 5e-4
 
 
