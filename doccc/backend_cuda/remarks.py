@@ -135,11 +135,8 @@ def _matrix(emitted: Emitted, chip: Chip) -> Iterator[Remark]:
 def _grouped(emitted: Emitted, chip: Chip) -> Iterator[Remark]:
     schedule = emitted.kernel.schedule
     is_tallest = isinstance(schedule, GpuGrouped) and schedule.rows >= max(schedule.heights)
-    if (
-        is_tallest
-        and chip.is_hopper
-        and any(tile.nest.sums_products for tile in tiles_in([emitted.kernel.loop]))
-    ):
+    multiplies = any(tile.nest.sums_products for tile in tiles_in([emitted.kernel.loop]))
+    if is_tallest and multiplies and chip.is_hopper:
         message = (
             "multiplies its experts without TMA, and again for each group that ends within a tile, "
             "which takes several times as long as a dense product"

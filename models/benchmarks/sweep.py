@@ -1,11 +1,12 @@
 """Build and check one model of each family of timm and of transformers, and list the slowest regions.
 
-A family is left out if PyTorch itself cannot make, run or export its model. A mixture of experts is swept in
-float32, since in 16 bits some near tie in its router goes the other way and changes a whole token. The exit
-status is 1 if doccc failed a model or missed its tolerance.
+A family is left out if PyTorch itself cannot make, run or export its model, or misses the tolerance in 16
+bits. A mixture of experts is swept in float32, since in 16 bits some near tie in its router goes the other
+way and changes a whole token. The exit status is 1 if doccc failed a model or missed its tolerance.
 """
 
 import copy
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from models.harness import benchmark, tables
-from models.harness.accuracy import eager_output
+from models.harness.accuracy import eager_output, relative_error
 from models.harness.cases import Case
 from models.harness.pool import describe
 from models.harness.regions import RegionTime
@@ -52,7 +53,17 @@ class FamilyOnGpu(CudaTrial):
     def load(self) -> None:
         module, examples, program = _exported(self.case)
         self.weights, self.source, self.inputs = SEEDED, (program,), tuple(x.cuda() for x in examples)
-        self.reference = eager_output(copy.deepcopy(module).cuda(), self.inputs)
+        on_gpu = copy.deepcopy(module).cuda()
+        self.reference = eager_output(on_gpu, self.inputs)
+        if self.case.precision == "fp16":
+            self._check_conditioning(on_gpu.half())
+
+    def _check_conditioning(self, halves: nn.Module) -> None:
+        """Some seeded networks amplify rounding so much that no engine could meet the tolerance."""
+        inputs = tuple(x.half() if x.is_floating_point() else x for x in self.inputs)
+        error = relative_error(eager_output(halves, inputs), self.reference)
+        if self.tolerance() <= error < math.inf:
+            raise LeftOut(f"PyTorch's own error in 16 bits is {error:.1e}")
 
 
 def _exported(case: Case) -> tuple[nn.Module, tuple[Tensor, ...], Any]:

@@ -115,8 +115,9 @@ class Columns(CudaSchedule[ColumnsProblem]):
         fills_chip = (
             count * table.buffer.dtype.size >= problem.chip.multiprocessors * _MOST_THREADS * VECTOR_BYTES
         )
-        fewest = _FEWEST_ELEMENTS if has_one_pass else _FEWEST_STORED if problem.region.row_axes else 0
-        if (has_one_pass and fills_chip) or count * problem.length < fewest:
+        if has_one_pass and (fills_chip or count * problem.length < _FEWEST_ELEMENTS):
+            return None
+        if problem.region.row_axes and count * problem.length < _FEWEST_STORED:
             return None
         return cls._fitted(problem)
 

@@ -20,7 +20,7 @@ from doccc.ir.types import DType
 from doccc.schedule.tiling import Span
 
 _MOST_PADDING = 1.25
-_MOST_PADDING_OF_SHORTEST = 4 / 3  # TMA takes about as long for a row of 32 bytes as for one of 128
+_MOST_PADDING_FOR_SPEED = 4 / 3  # TMA takes about as long for a row of 32 bytes as for one of 128
 _STEP_BYTES = (128, 64, 32)
 
 
@@ -133,8 +133,11 @@ def _with_left_in_place(
 def _step(length: int, step_bytes: Sequence[int]) -> int:
     """The first of `step_bytes` that needs little padding. More padding is allowed to avoid the last."""
     *longer, shortest = step_bytes
-    limits = (_MOST_PADDING, _MOST_PADDING_OF_SHORTEST)
-    return next((n for most in limits for n in longer if round_up(length, n) <= most * length), shortest)
+    for most in (_MOST_PADDING, _MOST_PADDING_FOR_SPEED):
+        for step in longer:
+            if round_up(length, step) <= most * length:
+                return step
+    return shortest
 
 
 def _in_place(value: Expr, own: Sequence[Axis], inner: Axis, dtype: DType) -> Operand | None:

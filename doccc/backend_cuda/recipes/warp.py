@@ -128,9 +128,8 @@ class WarpTiles(CudaSchedule[ContractionProblem[Chip]]):
         """One tile for all of the product's rows, with a warpgroup for each 64, if that is legal."""
         contraction = problem.contraction
         warps, rest = divmod(upper(volume(contraction.rows)), 16)
-        columns = min(
-            round_up(upper(volume(contraction.columns)), column_unit(self.vector)), _WARPGROUP_COLUMNS
-        )
+        width = round_up(upper(volume(contraction.columns)), column_unit(self.vector))
+        columns = min(width, _WARPGROUP_COLUMNS)
         resident = max(_WARPGROUP_RESIDENT_WARPS // max(warps, 1), 1)
         record = replace(self, warps=warps, slabs=1, columns=columns, resident=resident, warpgroups=True)
         return None if rest or record.why_illegal(problem) else record

@@ -15,7 +15,8 @@ inline CUresult read_attributes(const CUlaunchConfig& config, int& cluster) {
     } else if (attribute.id == CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT) {
       const unsigned carveout = attribute.value.sharedMemCarveout;
       REQUIRE(carveout <= CU_SHAREDMEM_CARVEOUT_MAX_SHARED);
-      ++calls[carveout == CU_SHAREDMEM_CARVEOUT_MAX_SHARED ? "launches that leave room" : "launches that keep some L1"];
+      const bool is_largest = carveout == CU_SHAREDMEM_CARVEOUT_MAX_SHARED;
+      ++calls[is_largest ? "launches that leave room" : "launches that keep some L1"];
     } else {
       REQUIRE(attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
       calls["early starts"] += attribute.value.programmaticStreamSerializationAllowed;
