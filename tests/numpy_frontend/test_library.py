@@ -354,3 +354,7 @@ def test_the_manual_names_only_functions_that_are_there():
     for name in set(re.findall(r"`(\w+)`", table)) - set(others.split()):
         function = next(getattr(module, name) for module in modules if hasattr(module, name))
         assert function in TRANSLATIONS or function in PYTHON_VERSIONS, name
+
+
+def test_half_powers_keep_numpys_infinities():
+    assert_like_numpy(lambda x: (x**1.5, x**-1.5, 1 / x**2.5), np.array([-np.inf, -0.0, -1, 4, np.inf]))

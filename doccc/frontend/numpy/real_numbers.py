@@ -18,7 +18,8 @@ def power(base: Expr, exponent: Expr) -> Expr:
     if not isinstance(exponent, Const):
         return scalar.power(base, exponent)
     if abs(exponent.value) in _HALF_POWERS:
-        whole = scalar.constant_power(base, int(abs(exponent.value))) * scalar.sqrt(base)
+        root = scalar.sqrt(where(scalar.equal(base, -math.inf), math.inf, base))
+        whole = apply(Op.ABS, scalar.constant_power(base, int(abs(exponent.value))) * root)
         return whole if exponent.value > 0 else 1 / whole
     return scalar.constant_power(base, exponent.value)
 
