@@ -199,9 +199,12 @@ class Vectors:
         name = scope.define(self.splat("0", node.dtype), "auto")
         # The C++ compiler may find vectors for a loop of a fixed length, so spare lanes join in if they can.
         is_harmless = self._is_arithmetic(node, vectors, depends)
+        is_short = (
+            isinstance(node, Load) and not node.guard and self.end is not None and self.dtype is DType.F32
+        )
         with (
             self._unless_whole(scope, node, name) as scattered,
-            (replace(self, end=None) if is_harmless else self)._each_lane(scattered) as body,
+            (replace(self, end=None) if is_harmless else self)._each_lane(scattered, is_short) as body,
         ):
             for operand in (operand for operand in depends if operand in vectors):
                 body.known[operand] = f"{C_TYPES[operand.dtype]}({vectors[operand]}[lane])"
@@ -236,12 +239,14 @@ class Vectors:
             yield otherwise
 
     @contextmanager
-    def _each_lane(self, scope: Scope) -> Iterator[Scope]:
-        """A loop in which the axis has each lane's value in turn."""
+    def _each_lane(self, scope: Scope, is_short: bool = False) -> Iterator[Scope]:
+        """A loop in which the axis has each lane's value in turn. `is_short` says that of its body."""
         name = scope.name_of(self.axis)
         count = self.lanes if self.end is None else least([self.lanes, self.end - self.axis])
         head = f"for (int64_t first = {name}, lane = 0; lane < {scope.index(count)}; ++lane)"
-        if self.dtype is DType.F64:  # Unrolled, its few lanes meet in a register and not on the stack.
+        if (
+            self.dtype is DType.F64 or is_short
+        ):  # Unrolled, the lanes meet in a register and not on the stack.
             active = "" if isinstance(count, int) else f"if (lane < {scope.index(count)})"
             whole = f"for (int64_t first = {name}, lane = 0; lane < {upper(count)}; ++lane)"
             head = f"#pragma GCC unroll {self.lanes}\n{whole} {active}".rstrip()
