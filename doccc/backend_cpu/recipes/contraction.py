@@ -103,6 +103,8 @@ class Panels(Tiling, Schedule[GemmProblem]):
         block, rows = problem.gemm.blocks[0], problem.gemm.rows
         depth, panel_bytes = _LEAST_STREAMED_DEPTH + rows, block.vectors * chip.vector_bytes
         count = upper(tile_count(contraction.columns, block.vectors * microkernel.lanes))
+        if count * panel_bytes < _SHORTEST_STREAMED_ROW:
+            return None
         strips = ceil_div(count * panel_bytes * depth, chip.l2 // 8 * chip.cores) * chip.cores
         panels = min(max(ceil_div(count, strips), _SHORTEST_STREAMED_ROW // panel_bytes), count)
         if problem.gemm.batch * ceil_div(count, panels) < min(chip.cores, ceil_div(rows, _ROWS_FOR_A_CORE)):
