@@ -10,6 +10,7 @@
 namespace doccc {
 
 constexpr int kBlocksOfAShortKernel = 4;  // for each multiprocessor
+constexpr int kBlocksOfALongGemv = 32;    // the same
 constexpr int kMostResidentBlocks = 8;    // of a GEMV, whose registers limit them
 
 // Carve-outs: the percentage of a multiprocessor's memory that a launch wants as shared memory, and not as L1.
@@ -43,13 +44,14 @@ inline int spreading_bytes(const Kernel& kernel, int64_t each) {
 // A multiprocessor can divide its memory anew between L1 and shared memory only while it is idle, so a kernel
 // that keeps a large L1 stops the next one from starting early. Short kernels therefore give up their L1.
 // In a call that `streams_weights`, a GEMV's loads in flight need L1. So every kernel that fits takes one
-// carve-out in between, which has room for attention.
+// carve-out in between, which has room for attention. A long GEMV gains more from all of L1 than it loses by
+// the change.
 inline Placement placement_of(const Kernel& kernel, int64_t blocks, int multiprocessors,
                               bool streams_weights) {
   const int64_t each = (blocks + multiprocessors - 1) / multiprocessors;
   const int64_t resident = std::min<int64_t>(each, kMostResidentBlocks);
   const int64_t needed = resident * (kernel.shared_bytes + kReservedSharedBytes);
-  if (streams_weights && needed <= kHopperSharedBytes * kStreamingCarveout / 100) {
+  if (streams_weights && each <= kBlocksOfALongGemv && needed <= kHopperSharedBytes * kStreamingCarveout / 100) {
     return {kernel.shared_bytes, kStreamingCarveout};
   }
   const bool leaves_room = each <= kBlocksOfAShortKernel && !streams_weights;
