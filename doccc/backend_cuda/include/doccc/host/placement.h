@@ -51,7 +51,8 @@ inline Placement placement_of(const Kernel& kernel, int64_t blocks, int multipro
   const int64_t each = (blocks + multiprocessors - 1) / multiprocessors;
   const int64_t resident = std::min<int64_t>(each, kMostResidentBlocks);
   const int64_t needed = resident * (kernel.shared_bytes + kReservedSharedBytes);
-  if (streams_weights && each <= kBlocksOfALongGemv && needed <= kHopperSharedBytes * kStreamingCarveout / 100) {
+  if (streams_weights && each <= kBlocksOfALongGemv &&
+      needed <= kHopperSharedBytes * kStreamingCarveout / 100) {
     return {kernel.shared_bytes, kStreamingCarveout};
   }
   const bool leaves_room = each <= kBlocksOfAShortKernel && !streams_weights;
