@@ -1,8 +1,9 @@
 """Build and check one model of each family of timm and of transformers, and list the slowest regions.
 
-A family is left out if PyTorch itself cannot make, run or export its model, or misses the tolerance in 16
-bits. A mixture of experts is swept in float32, since in 16 bits some near tie in its router goes the other
-way and changes a whole token. The exit status is 1 if doccc failed a model or missed its tolerance.
+A family is left out if PyTorch itself cannot make, run or faithfully export its model, or misses the
+tolerance in 16 bits. A mixture of experts is swept in float32, since in 16 bits some near tie in its router
+goes the other way and changes a whole token. The exit status is 1 if doccc failed a model or missed its
+tolerance.
 """
 
 import copy
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from models.harness import benchmark, tables
-from models.harness.accuracy import eager_output, relative_error
+from models.harness.accuracy import TOLERANCES, eager_output, relative_error
 from models.harness.cases import Case
 from models.harness.pool import describe
 from models.harness.regions import RegionTime
@@ -69,9 +70,13 @@ class FamilyOnGpu(CudaTrial):
 def _exported(case: Case) -> tuple[nn.Module, tuple[Tensor, ...], Any]:
     try:
         module, inputs = families.example(case.model, case.batch)
-        if not module(*inputs).isfinite().all():
+        output = module(*inputs)
+        if not output.isfinite().all():
             raise ValueError("its own output is not finite")
-        return module, inputs, torch.export.export(module, inputs)
+        program = torch.export.export(module, inputs)
+        if relative_error(program.module()(*inputs).numpy(), output.numpy()) >= TOLERANCES["fp32"]:
+            raise ValueError("its export computes something else")
+        return module, inputs, program
     except Exception as error:
         raise LeftOut(describe(error)) from error
 
