@@ -244,9 +244,8 @@ class Vectors:
         name = scope.name_of(self.axis)
         count = self.lanes if self.end is None else least([self.lanes, self.end - self.axis])
         head = f"for (int64_t first = {name}, lane = 0; lane < {scope.index(count)}; ++lane)"
-        if (
-            self.dtype is DType.F64 or is_short
-        ):  # Unrolled, the lanes meet in a register and not on the stack.
+        if self.dtype is DType.F64 or is_short:
+            # Unrolled, the lanes meet in a register and not on the stack.
             active = "" if isinstance(count, int) else f"if (lane < {scope.index(count)})"
             whole = f"for (int64_t first = {name}, lane = 0; lane < {upper(count)}; ++lane)"
             head = f"#pragma GCC unroll {self.lanes}\n{whole} {active}".rstrip()

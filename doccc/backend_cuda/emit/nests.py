@@ -45,10 +45,7 @@ def emit_load_once(context: Context, nest: Nest) -> None:
         if isinstance(source, Load) and (vector := values.vector_load(source, "doccc::load_once")):
             out.line(f"{nest.buffer.name}{turns} = {vector};")
             return
-        values.prepare(source)
-        out.line(f"{C_TYPES[source.dtype]} lanes[{lane.extent}];")
-        with context.loop(lane):
-            out.line(f"lanes[v] = {values.value(source)};")
+        values.declare_lanes(source)
         out.line(f"{nest.buffer.name}{turns}.set(lanes);")
 
 
@@ -188,10 +185,7 @@ def emit_copy(context: Context, nest: Nest) -> None:
             out.line(f"const bool wanted = {values.common_guard(source.guard)};")
             out.line(f"doccc::copy_async<{width * nest.buffer.dtype.size}>({target}, {pointer}, wanted);")
             return
-        values.prepare(source)
-        out.line(f"{C_TYPES[source.dtype]} lanes[{width}];")
-        with context.loop(lane):
-            out.line(f"lanes[v] = {values.value(source)};")
+        values.declare_lanes(source)
         out.line(f"doccc::store<{width}>({target}, lanes);")
 
 

@@ -47,10 +47,7 @@ def _store_row(
             context, values, target, values.first(target.indices[0]), values.value(target.position)
         )
         with out.block(f"if ({_wanted(context, target, values.value(stores.mask))})"):
-            values.prepare(stores.new)
-            out.line(f"{C_TYPES[stores.dtype]} lanes[{lane.extent}];")
-            with context.loop(lane):
-                out.line(f"lanes[{lane}] = {values.value(stores.new)};")
+            values.declare_lanes(stores.new)
             out.line(f"doccc::store<{lane.extent}>({place}, lanes);")
 
 

@@ -186,6 +186,14 @@ class Values:
         """The same for a value that is about to be rounded to a code."""
         return self._steps(root, self._texts(root))
 
+    def declare_lanes(self, root: Expr) -> None:
+        """Declares the array `lanes`, and fills it with each lane's value."""
+        out, lane = self._context.out, self._lane
+        self.prepare(root)
+        out.line(f"{C_TYPES[root.dtype]} lanes[{lane.extent}];")
+        with self._context.loop(lane):
+            out.line(f"lanes[{lane}] = {self.value(root)};")
+
     def _steps(self, node: Expr, texts: dict[Expr, str]) -> str:
         return _by_reciprocal(node, texts) if self._context.quick else texts[node]
 

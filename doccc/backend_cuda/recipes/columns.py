@@ -179,8 +179,9 @@ class Columns(CudaSchedule[ColumnsProblem]):
 
     def apply(self, problem: ColumnsProblem) -> tuple[Stmt, ...]:
         if problem.length <= self.down * self.turns:
-            region, later = without_transposed_stores(problem.region, problem.results[-1], problem.chip)
-            transposing = delegated(later, [Transposes], problem.chip, self.max_registers)
+            region, transposing = without_transposed_stores(
+                problem.region, problem.results[-1], problem.chip, self.max_registers
+            )
             return self._holding(replace(problem, region=region)), *transposing
         body: list[Stmt] = []
         for stage in in_stages(problem.region, set(problem.terms)):

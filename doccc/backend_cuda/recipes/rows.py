@@ -17,7 +17,7 @@ from doccc.backend_cuda.recipes.elements import SMALL_WINDOW, can_reduce_in_part
 from doccc.backend_cuda.recipes.limits import VECTORS, words
 from doccc.backend_cuda.recipes.running_totals import RunningTotal, in_one_loop
 from doccc.backend_cuda.recipes.sums import in_short_chains
-from doccc.backend_cuda.recipes.transposes import Transposes, without_transposed_stores
+from doccc.backend_cuda.recipes.transposes import without_transposed_stores
 from doccc.backend_cuda.schedule import CudaSchedule
 from doccc.ir.addressing import stride, volume
 from doccc.ir.expr import Load, Space
@@ -27,7 +27,6 @@ from doccc.ir.nests import Nest
 from doccc.ir.program import Loop, LoopKind, Region, Stmt
 from doccc.ir.threads import WARP, ThreadLayout
 from doccc.ir.transform import may_fault, result_of
-from doccc.schedule.delegation import delegated
 from doccc.schedule.legality import multiple, one_of, require, within
 from doccc.schedule.problems import Problem
 from doccc.schedule.summation import into_local, longest_chain, rounded_terms
@@ -142,8 +141,9 @@ class Rows(CudaSchedule[RowsProblem]):
         return 20 + 2 * self.vector * self.vectors * words(problem.region)
 
     def apply(self, problem: RowsProblem) -> tuple[Stmt, ...]:
-        region, later = without_transposed_stores(problem.region, problem.columns[-1], problem.chip)
-        transposing = delegated(later, [Transposes], problem.chip, self.max_registers)
+        region, transposing = without_transposed_stores(
+            problem.region, problem.columns[-1], problem.chip, self.max_registers
+        )
         return self.kernel(replace(problem, region=region)), *transposing
 
     def kernel(self, problem: RowsProblem) -> Loop:

@@ -21,6 +21,7 @@ from doccc.ir.nests import Nest
 from doccc.ir.program import Loop, LoopKind, Region, Stmt
 from doccc.ir.threads import WARP, ThreadLayout
 from doccc.ir.transform import map_loads, reindex, result_of
+from doccc.schedule.delegation import delegated
 from doccc.schedule.legality import Illegal, one_of, require, within
 from doccc.schedule.problems import Problem
 from doccc.schedule.tiling import Span, element_axes, grid, mapping_of, tile_count
@@ -155,8 +156,10 @@ class Transposes(CudaSchedule[TransposeProblem]):
         return (Loop(block, LoopKind.PARALLEL, body, layout=layout),)
 
 
-def without_transposed_stores(region: Region, along: Axis, chip: Chip) -> tuple[Region, list[Region]]:
-    """Splits a region whose threads run `along` an axis from the transposes of its large results.
+def without_transposed_stores(
+    region: Region, along: Axis, chip: Chip, max_registers: int
+) -> tuple[Region, tuple[Stmt, ...]]:
+    """Splits a region whose threads run `along` an axis from the kernels that transpose its large results.
 
     Its blocks would fill only a part of each sector, which takes longer than a second kernel.
     """
@@ -172,7 +175,7 @@ def without_transposed_stores(region: Region, along: Axis, chip: Chip) -> tuple[
                 transposes.append(transpose)
                 continue
         nests.append(nest)
-    return Region(tuple(nests)), transposes
+    return Region(tuple(nests)), delegated(transposes, [Transposes], chip, max_registers)
 
 
 def _repays(region: Region, chip: Chip) -> bool:

@@ -67,9 +67,8 @@ def _eliminate(system: Any) -> Any:
             system[k + 1 :, k] /= system[k, k] if system[k, k] != 0 else 1
             system[k + 1 :, k + 1 : stop] -= system[k + 1 :, k, None] * system[k, k + 1 : stop]
         system[first:stop, stop:] -= system[first:stop, :first] @ system[:first, stop:]
-        corner = system[
-            first:stop, first:stop
-        ].copy()  # so that the columns beyond it are plainly independent
+        # A copy, so that the columns beyond it are plainly independent.
+        corner = system[first:stop, first:stop].copy()
         for k in range(first, stop):
             system[k + 1 : stop, stop:] -= corner[k + 1 - first :, k - first, None] * system[k, stop:]
     return sign
