@@ -356,5 +356,10 @@ def test_the_manual_names_only_functions_that_are_there():
         assert function in TRANSLATIONS or function in PYTHON_VERSIONS, name
 
 
+def test_powers_of_bools_have_numpys_types():
+    mask = np.array([True, False, True])
+    assert_like_numpy(lambda x: (x**2, x[x] ** 2, x**3, x**2.0, np.power(x, 2)), mask)
+
+
 def test_half_powers_keep_numpys_infinities():
     assert_like_numpy(lambda x: (x**1.5, x**-1.5, 1 / x**2.5), np.array([-np.inf, -0.0, -1, 4, np.inf]))

@@ -242,6 +242,8 @@ def apply_operator(b: Builder, ufunc: np.ufunc, *operands: Value) -> Value:
     for x in operands:
         is_taken = is_number(x) or isinstance(x, Array | Selection | tuple | list)
         require(is_taken, f"this operator does not take {described(x)}")
+    if ufunc is np.power and _squares_bools(*operands):
+        return apply_ufunc(b, np.square, operands[0])
     if not all(map(is_python_number, operands)):
         return apply_ufunc(b, ufunc, *operands)
     values = list(operands)
@@ -256,6 +258,12 @@ def apply_operator(b: Builder, ufunc: np.ufunc, *operands: Value) -> Value:
     result = as_python(apply_ufunc(b, ufunc, *values))
     overflow.check_result(b, ufunc, values, result)
     return result
+
+
+def _squares_bools(base: Value, exponent: Value) -> bool:
+    """NumPy takes an array's `** 2` for `np.square`, whose type differs from the power's only for bools."""
+    is_two = type(exponent) is int and exponent == 2
+    return is_two and isinstance(base, Array | Selection) and dtype_of(base) == BOOL
 
 
 def _base_for(b: Builder, base: Value, exponent: Value) -> Value:
