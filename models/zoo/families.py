@@ -1,10 +1,9 @@
 """One seeded model of each family of timm and of transformers, named `timm.FAMILY` or `transformers.FAMILY`.
 
-A model of timm is the first that its family lists. One of transformers has its default configuration, with
-fewer layers and experts, and is narrowed if it is very wide.
+A model of timm is the first that its family lists. One of transformers has its default configuration, which
+`small_configs` shrinks.
 """
 
-import inspect
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,22 +12,16 @@ from torch import Tensor, nn
 
 from models.zoo.networks import BERT_TOKENS, seed_weights
 from models.zoo.operators import Call, run_module
+from models.zoo.small_configs import EXPERT_COUNTS, parts_of, small_config
 
 Example = tuple[nn.Module, tuple[Tensor, ...]]
 
 _TASKS = ("MASKED_LM", "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_CLASSIFICATION", "CTC")
-_DEPTHS = "num_hidden_layers num_layers num_decoder_layers n_layer encoder_layers decoder_layers"
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
-_MOST = {
-    **dict.fromkeys(_DEPTHS.split(), 2),
-    **dict.fromkeys(_EXPERT_COUNTS, 8),
-    **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "ffn_dim"), 4096),
-    "num_experts_per_tok": 2,
-}
-_WIDEST = 1024
-_NARROWED = {"hidden_size": _WIDEST, "num_attention_heads": 8, "num_key_value_heads": 8}
 _MOST_PARAMETERS = 500_000_000
+_PADDING = 5  # tokens at the end of a masked sequence
 _AUDIO_SAMPLES = 16_000
+_AUDIO_FRAMES = 400
+_FRAME_SIZES = ("num_mel_bins", "feature_projection_input_dim", "input_dim")
 
 
 def names() -> list[str]:
@@ -47,9 +40,12 @@ def names() -> list[str]:
 def has_experts(name: str) -> bool:
     from transformers import CONFIG_MAPPING
 
+    def classes(config: Any) -> list[Any]:
+        return [config, *getattr(config, "sub_configs", {}).values()]
+
     library, _, family = name.partition(".")
-    settings = inspect.signature(CONFIG_MAPPING[family]).parameters if library == "transformers" else {}
-    return any(key in settings for key in _EXPERT_COUNTS)
+    own = classes(CONFIG_MAPPING[family]) if library == "transformers" else []
+    return any(hasattr(each, key) for each in own for key in EXPERT_COUNTS)
 
 
 def example(name: str, batch: int) -> Example:
@@ -70,15 +66,13 @@ def _of_timm(family: str, batch: int) -> Example:
 def _of_transformers(kind: str, batch: int) -> Example:
     from transformers import AutoModel
 
-    config = _small_config(kind)
+    config = small_config(kind)
     with torch.device("meta"):
         count = AutoModel.from_config(config).num_parameters()
     if count > _MOST_PARAMETERS:
         raise ValueError(f"it still has {count:,} parameters")
     model = AutoModel.from_config(config, dtype=torch.float32)
-    inputs = {model.main_input_name: _draw(model.main_input_name, config, batch)}
-    if config.is_encoder_decoder:
-        inputs["decoder_input_ids"] = _draw("input_ids", config, batch)
+    inputs = {name: _draw(name, config, batch) for name in _input_names(model)}
 
     def first_output(model: nn.Module, *tensors: Tensor) -> Any:
         return model(**dict(zip(inputs, tensors, strict=True)))[0]
@@ -86,24 +80,42 @@ def _of_transformers(kind: str, batch: int) -> Example:
     return Call(first_output, model), tuple(inputs.values())
 
 
-def _small_config(kind: str) -> Any:
-    """It is made anew, so that whatever the class derives from these sizes follows them."""
-    from transformers import AutoConfig
-
-    default = AutoConfig.for_model(kind)
-    settings = vars(default)
-    changes = {key: min(settings[key], most) for key, most in _MOST.items() if type(settings.get(key)) is int}
-    if (settings.get("hidden_size") or 0) > _WIDEST:
-        changes |= {key: size for key, size in _NARROWED.items() if key in settings}
-    return AutoConfig.for_model(kind, use_cache=False, **changes)
+def _input_names(model: Any) -> list[str]:
+    if hasattr(model, "get_text_features") and hasattr(model, "get_image_features"):
+        return ["input_ids", "pixel_values"]
+    if not model.config.is_encoder_decoder:
+        return [model.main_input_name]
+    masks = ["attention_mask"] if model.main_input_name == "input_ids" else []
+    return [model.main_input_name, *masks, "decoder_input_ids"]
 
 
 def _draw(input_name: str, config: Any, batch: int) -> Tensor:
-    if input_name == "input_ids":
-        return torch.randint(config.get_text_config().vocab_size, (batch, BERT_TOKENS))
+    if input_name in ("input_ids", "decoder_input_ids"):
+        text = config.get_text_config(decoder=input_name == "decoder_input_ids" or None)
+        positions = getattr(text, "max_position_embeddings", None) or 0
+        return torch.randint(
+            text.vocab_size, (batch, positions if 0 < positions < BERT_TOKENS else BERT_TOKENS)
+        )
+    if input_name == "attention_mask":
+        return (torch.arange(BERT_TOKENS) < BERT_TOKENS - _PADDING).long().repeat(batch, 1)
     if input_name == "input_values":
         return torch.randn(batch, _AUDIO_SAMPLES)
+    if input_name == "input_features":
+        return _draw_frames(config, batch)
+    if input_name == "inputs":
+        return torch.randn(batch, BERT_TOKENS, config.d_model)
     if input_name == "pixel_values":
-        size = getattr(config, "image_size", 224)
+        size = getattr(parts_of(config).get("vision_config", config), "image_size", 224)
         return torch.randn(batch, 3, *((size, size) if isinstance(size, int) else size))
     raise ValueError(f"no {input_name} can be drawn for it")
+
+
+def _draw_frames(config: Any, batch: int) -> Tensor:
+    """An encoder with a table of positions for a spectrogram takes two frames for each, and time last."""
+    if hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
+        return torch.randn(batch, config.num_mel_bins, 2 * config.max_source_positions)
+    parts = (config, *parts_of(config).values())
+    sizes = [getattr(part, key) for part in parts for key in _FRAME_SIZES if hasattr(part, key)]
+    if not sizes:
+        raise ValueError("its configuration does not give the size of a frame")
+    return torch.randn(batch, _AUDIO_FRAMES, sizes[0])
