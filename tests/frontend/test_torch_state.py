@@ -250,3 +250,15 @@ def test_buffers_that_come_to_share_memory_are_refused_if_one_is_written():
     keeper.now, keeper.before = nn.Buffer(torch.zeros(3)), nn.Buffer(torch.zeros(3))
     with pytest.raises(InputError, match="now and before share memory"):
         imported(keeper, (normal(3),))
+
+
+def test_a_module_may_be_made_in_inference_mode():
+    with torch.inference_mode():
+        norm, keeper = nn.BatchNorm1d(3).eval(), Keeper(names_a_buffer_twice)
+        norm.running_mean.normal_()
+        keeper.now, keeper.before = nn.Buffer(torch.zeros(3)), nn.Buffer(torch.zeros(3))
+        x = normal(2, 3)
+        wanted = norm(x)
+    assert_gives(imported(norm, (x,)), (x,), wanted)
+    with pytest.raises(InputError, match="now and before share memory"):
+        imported(keeper, (normal(3),))

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._subclasses.meta_utils import disable_inference_mode_for_fake_prop
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
@@ -69,6 +70,7 @@ def _tracing(module: Any, complaint: str) -> Iterator[None]:
     with (
         blaming(complaint),
         torch.no_grad(),
+        disable_inference_mode_for_fake_prop(),  # or a buffer made in that mode would not count its writes
         inference.corrected(),
         attributes.restored(module),
         PositionsAsIndices(),
