@@ -7,7 +7,6 @@ import tomllib
 import weakref
 from importlib.metadata import EntryPoint
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -76,6 +75,48 @@ def test_frozen_weights_are_constants_of_their_own_module_and_values(backend, mo
     gc.collect()
     gc.collect()  # The first frees the weights, and so discards the library.
     assert [model() is not None for _, model in built] == [False, False, True]
+
+
+def test_frozen_weights_follow_each_way_of_changing_them(backend):
+    module, x = nn.Linear(4, 3), torch.randn(2, 4)
+    compiled = torch.compile(module, backend=backend, options={"freeze": True})
+
+    def check():
+        for _ in range(2):  # The second call takes a shorter path.
+            torch.testing.assert_close(compiled(x), module(x))
+
+    with torch.inference_mode():
+        check()
+        module.weight[0].neg_()
+        check()
+        module.weight.data = module.weight.data * 2
+        check()
+        module.bias = nn.Parameter(torch.randn(3))  # It has no version counter.
+        with pytest.warns(UserWarning, match="made in inference mode"):
+            check()
+        module.bias += 1
+        check()
+
+
+@torch.no_grad()
+def test_later_calls_notice_what_dynamo_does_not_check(backend):
+    module, x = nn.Linear(4, 4, bias=False), torch.randn(2, 4)
+    unguarded = {"guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe}
+    compiled = torch.compile(module, backend=backend, options=unguarded)
+    misaligned = torch.frombuffer(bytearray(65), dtype=torch.float32, offset=1).view(4, 4)
+    misaligned.numpy()[:] = torch.randn(4, 4).numpy()
+    for weight in (torch.randn(4, 4), torch.randn(4, 4).t(), torch.randn(4, 4), misaligned):
+        module.weight.data = weight
+        for _ in range(2):
+            torch.testing.assert_close(compiled(x), x @ weight.clone().t())
+    module.weight.data = torch.randn(4, 4)
+    compiled(x)
+    module.weight.untyped_storage().resize_(0)
+    with pytest.raises(doccc.InputError, match="NULL"):
+        compiled(x)
+    module.weight.data = torch.randn(4, 4).half()
+    with pytest.raises(doccc.InputError, match="must have float32"):
+        compiled(x)
 
 
 def test_it_passes_numbers_through_a_graph_break(backend):
@@ -305,12 +346,13 @@ class Recorded:
 
     def __call__(self, module, examples, *, target, precision):
         self.precisions.append(precision)
-        return Mock(is_random=False, side_effect=lambda *tensors, seed: tuple(module(*tensors)))
+        return module
 
 
 def test_cuda_follows_pytorchs_flags_at_each_call(backend, monkeypatch):
     x = torch.randn(4, 4)
     monkeypatch.setattr(libraries, "compile", builds := Recorded())
+    monkeypatch.setattr(libraries, "Caller", lambda model, anchor: lambda tensors: model(anchor, *tensors))
     for settings, precision in PRECISIONS:
         with flags(**settings):
             assert libraries.allowed_precision() == precision, settings
@@ -351,7 +393,9 @@ def test_results_are_on_eagers_devices(backend):
 
     x, scale, rows = torch.randn(4, 3, device="cuda"), torch.tensor(2.0), torch.tensor([2, 0])
     for function, inputs in ((mixed, (x, scale, rows)), (upward, (rows,))):
-        assert_same_memory(torch.compile(function, backend=backend)(*inputs), function(*inputs))
+        compiled = torch.compile(function, backend=backend)
+        for _ in range(2):  # The second call takes a shorter path.
+            assert_same_memory(compiled(*inputs), function(*inputs))
 
 
 @pytest.mark.gpu

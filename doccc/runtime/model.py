@@ -214,6 +214,10 @@ class Model:
         closed = ", closed" * (self._instance.image is None)
         return f"<doccc.Model{function} {str(self.path)!r} for {self.target}{closed}>"
 
+    def _prepare(self, examples: Sequence[Any]) -> Callable[[list[int], int | None], Sequence[Any]]:
+        """See `Session.prepare`."""
+        return self._bind(examples).prepare(examples)
+
     def _time_regions(self, *inputs: Any, repeats: int = 20) -> list[float]:
         """The seconds that each region takes in one call, in the order of the report."""
         seconds: list[float] = []

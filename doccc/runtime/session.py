@@ -96,6 +96,25 @@ class Session:
         with state._lock:
             return self._call_on_stream(inputs, out, stream, action, state, seed)
 
+    def prepare(self, examples: Sequence[Any]) -> Callable[[list[int], int | None], Sequence[Any]]:
+        """A call that takes the inputs' addresses and a seed, for a function without state.
+
+        It checks no array: each must be dense, and have the type, shape and device of its example.
+        """
+        framework, device = locate(examples)
+        dims, shapes = self._resolver(tuple(array.shape for array in examples), None)
+        gpu = framework if device != HOST and isinstance(framework, GpuFramework) else None
+
+        def call(sources: list[int], seed: int | None) -> Sequence[Any]:
+            try:
+                out, targets = self._allocate(shapes, framework, device)
+            except (MemoryError, RuntimeError) as error:
+                raise DeviceError(f"cannot allocate the call's outputs: {error}") from error
+            stream = gpu.current_stream(device) if gpu else 0
+            return self._run(Context.run, sources, out, targets, dims, device, stream, None, seed)
+
+        return call
+
     def _call_on_stream(
         self,
         inputs: Sequence[Any],
@@ -160,7 +179,20 @@ class Session:
                 targets = self._output_addresses(out, output_shapes, device)
         except (MemoryError, RuntimeError) as error:  # torch reports a failed allocation as the latter
             raise DeviceError(f"cannot allocate or copy the call's arrays: {error}") from error
+        return self._run(action, sources, out, targets, dims, device, stream, state, seed)
 
+    def _run(
+        self,
+        action: Action,
+        sources: list[int],
+        out: Sequence[Any],
+        targets: list[int],
+        dims: Any,
+        device: int,
+        stream: int,
+        state: State | None,
+        seed: int | None,
+    ) -> Sequence[Any]:
         context = self._contexts.take()
         try:
             context.use_function(self._function)

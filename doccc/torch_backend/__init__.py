@@ -9,7 +9,7 @@ A call passes through four layers:
 - `writes` runs a pure graph, which `tracing` makes, and has its results copied to the written arguments.
 - `views` makes the results that are views, so that they share memory as they do in eager PyTorch.
 - `libraries` computes all the rest, with one library for each set of shapes. With `freeze`, `frozen` keeps
-  those apart for each set of weights.
+  those apart for each set of weights. `calls` hands a library its tensors.
 """
 
 from collections.abc import Callable, Mapping, Sequence

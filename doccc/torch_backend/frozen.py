@@ -4,26 +4,39 @@ Dynamo runs one graph for every instance of a class, and for one instance before
 So a library must not outlive the values that it was built from, and each set of weights gets its own.
 """
 
+import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
+from doccc.torch_backend.calls import picker
 from doccc.torch_backend.libraries import Libraries
 from doccc.torch_backend.writes import written_arguments
+
+_VERSION = attrgetter("_version")
 
 
 def weight_addresses(graph: Any, examples: Sequence[Any]) -> set[int]:
     """Where the parameters and buffers lie that Dynamo's `graph` only reads."""
     written = written_arguments(graph)
     placeholders = graph.graph.find_nodes(op="placeholder")
-    return {
-        example.data_ptr()
+    weights = [
+        example
         for position, (node, example) in enumerate(zip(placeholders, examples, strict=True))
         if _is_weight(node, example) and position not in written
-    }
+    ]
+    if any(x.is_inference() for x in weights):
+        warnings.warn(
+            "doccc does not freeze weights that were made in inference mode, since PyTorch does not count "
+            "the writes to them; create and load the module outside torch.inference_mode()",
+            stacklevel=1,
+        )
+    return {x.data_ptr() for x in weights if not x.is_inference()}
 
 
 def _is_weight(placeholder: Any, example: Any) -> bool:
@@ -37,7 +50,7 @@ class _Snapshot:
     """The libraries for one set of weights. `watchers` discard them when a weight's memory is freed."""
 
     versions: list[int]
-    libraries: Callable[..., Any]
+    libraries: Libraries
     watchers: list[weakref.ref[Any]]
 
 
@@ -46,23 +59,31 @@ class Frozen:
 
     def __init__(self, graph: Any, options: Mapping[str, Any], addresses: set[int]) -> None:
         self._graph, self._options, self._addresses = graph, options, addresses
-        self._positions: list[int] | None = None
+        self._positions: list[int] = []
+        self._weights_of: Callable[[Sequence[Any]], Sequence[Any]] | None = None
         self._snapshots: dict[tuple[int, ...], _Snapshot] = {}
 
-    def __call__(self, *arguments: Any) -> Any:
-        if self._positions is None:
-            self._positions = [
-                n for n, x in enumerate(arguments) if torch.is_tensor(x) and x.data_ptr() in self._addresses
-            ]
-        weights = [arguments[n] for n in self._positions]
+    def __call__(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        if self._weights_of is None:
+            self._positions = self._find_weights(arguments)
+            self._weights_of = picker(self._positions)
+        weights = self._weights_of(arguments)
         key = tuple(map(torch.Tensor.data_ptr, weights))
-        # PyTorch counts the writes to each tensor, unless it was made in inference mode.
-        versions = [0 if weight.is_inference() else weight._version for weight in weights]
+        versions = list(map(_VERSION, weights))  # PyTorch's count of the writes to each
         snapshot = self._snapshots.get(key)
         if snapshot is None or snapshot.versions != versions:
             libraries = Libraries(self._graph, self._options, constants=self._positions)
             snapshot = self._snapshots[key] = _Snapshot(versions, libraries, self._watch(weights, key))
-        return snapshot.libraries(*arguments)
+        return snapshot.libraries(arguments)
+
+    def _find_weights(self, arguments: Sequence[Any]) -> list[int]:
+        """A constant's shape is not looked at again, so an argument whose shape is open stays an input."""
+        traced = [node.meta.get("val") for node in self._graph.graph.find_nodes(op="placeholder")]
+        return [
+            position
+            for position, (x, example) in enumerate(zip(arguments, traced, strict=True))
+            if torch.is_tensor(x) and x.data_ptr() in self._addresses and not has_free_symbols(example)
+        ]
 
     def _watch(self, weights: Sequence[Any], key: tuple[int, ...]) -> list[weakref.ref[Any]]:
         """Other weights may come to lie at the addresses of freed ones."""

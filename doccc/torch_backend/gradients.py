@@ -33,32 +33,38 @@ class WithoutGradients:
         results = [node and node.meta.get("example_value") for node in graph.graph.output_node().args[0]]
         self._infer = infer
         self._recorded_writes = [n for n in written if arguments[n].grad_fn is not None]
-        self._differentiable = [n for n, result in enumerate(results) if _requires_grad(result)]
-        self._viewed = {n: _viewed_argument(results[n], arguments) for n in self._differentiable}
-        self._involves_autograd = bool(written or self._differentiable)
+        differentiable = [n for n, result in enumerate(results) if _requires_grad(result)]
+        self._viewed = {n: _viewed_argument(results[n], arguments) for n in differentiable}
+        self._returned = {
+            n for n, at in self._viewed.items() if at is not None and results[n] is arguments[at]
+        }
+        self._writes = bool(written)
 
     def run(self, *arguments: Any) -> Sequence[Any]:
         if forward_ad._current_level >= 0:
             _refuse()
-        if not self._involves_autograd:  # Detaching each weight would take longer than a small model's run.
-            return list(map(_detached, self._infer(*arguments)))
-        detached = list(map(_detached, arguments))
-        results = list(self._infer(*detached))
-        originals = {id(twin): x for twin, x in zip(detached, arguments, strict=True) if twin is not x}
-        if not originals:
-            return results
-        learning = list(originals.values())
-        results = [originals.get(id(result), result) for result in results]
+        # Detaching each weight takes longer than a small model's run, and only a write needs it.
+        given = list(map(_detached, arguments)) if self._writes else arguments
+        results = list(map(_detached, self._infer(given)))
+        if self._recorded_writes or self._viewed:
+            self._record(arguments, results)
+        return results
+
+    def _record(self, arguments: Sequence[Any], results: list[Any]) -> None:
+        """Gives the written arguments and the results their places in autograd's graph."""
+        learning = list(filter(_requires_grad, arguments))
+        if not learning:
+            return
         with torch.enable_grad():
             for position in self._recorded_writes:
                 _Written.apply(arguments[position], *learning)
-            for position in self._differentiable:
-                viewed = self._viewed[position]
+            for position, viewed in self._viewed.items():
                 if viewed is None:
                     results[position] = _Computed.apply([results[position]], *learning)
-                elif results[position] is not arguments[viewed]:
+                elif position in self._returned:
+                    results[position] = arguments[viewed]
+                else:
                     results[position] = _view_like(results[position], arguments[viewed])
-        return results
 
 
 def _requires_grad(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """Builds and calls a library for each set of shapes that a pure graph is called with."""
 
 from collections.abc import Collection, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from doccc.api import compile
 from doccc.options import Precision
+from doccc.torch_backend.calls import Caller, picker
 
 _LIBRARIES_KEPT = 64
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -20,27 +22,35 @@ class Libraries:
     """
 
     def __init__(self, graph: Any, options: Mapping[str, Any], constants: Collection[int] = ()) -> None:
-        self._graph, self._device, self._constants = graph, _device_of(graph), constants
+        self._graph, self._device = graph, _device_of(graph)
         self._options = {"target": "cuda" if self._device.type == "cuda" else "cpu", **options}
         self._follows_flags = self._options["target"] == "cuda" and options.get("precision") is None
         self._needs_library = any(map(_needs_library, graph.graph.nodes))
         reads_memory = any("as_strided" in str(node.target) for node in graph.graph.nodes)
-        self._describe = geometry if reads_memory else _shape
+        # Dynamo compiles again for another type or device, so only the shapes and the numbers can differ.
+        self._describe = geometry if reads_memory else attrgetter("shape")
+        is_tensor = [
+            torch.is_tensor(node.meta.get("val")) for node in graph.graph.find_nodes(op="placeholder")
+        ]
+        self._inputs = [n for n, wanted in enumerate(is_tensor) if wanted and n not in constants]
+        self._tensors_of = picker(self._inputs)
+        self._numbers_of = picker([n for n, wanted in enumerate(is_tensor) if not wanted])
         self._built: dict[tuple[Any, ...], _Specialized] = {}
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, arguments: Sequence[Any]) -> Sequence[Any]:
         if not self._needs_library:
-            return self._graph(*arguments)
+            return list(self._graph(*arguments))
         precision = allowed_precision() if self._follows_flags else self._options.get("precision")
-        key = precision, *map(self._describe, arguments)
+        tensors = self._tensors_of(arguments)
+        key = precision, *self._numbers_of(arguments), *map(self._describe, tensors)
         if (library := self._built.get(key)) is None:
             options = self._options | {"precision": precision}
             with _disable_current_modes():  # PyTorch watches a first call through one, which breaks tracing
-                library = _Specialized(self._graph, arguments, self._constants, self._device, options)
+                library = _Specialized(self._graph, arguments, self._inputs, self._device, options)
             if len(self._built) >= _LIBRARIES_KEPT:
                 self._built.pop(next(iter(self._built)), None)
             self._built[key] = library
-        return library(*arguments)
+        return library(tensors)
 
 
 def allowed_precision() -> Precision | None:
@@ -60,11 +70,6 @@ def geometry(argument: Any) -> Any:
     return argument
 
 
-def _shape(argument: Any) -> Any:
-    """Dynamo compiles again for another type or device, so only the shapes and the numbers can differ."""
-    return argument.shape if isinstance(argument, torch.Tensor) else argument
-
-
 def _device_of(graph: Any) -> Any:
     """The first GPU that the graph uses, or else the CPU. The whole graph runs there."""
     values = (node.meta.get("val") for node in graph.graph.nodes)
@@ -79,35 +84,31 @@ def _needs_library(node: Any) -> bool:
 
 
 class _Specialized:
-    """The graph, compiled for one call's shapes and numbers."""
+    """The graph, compiled for one call's shapes and numbers. It takes the tensors that lay at `inputs`."""
 
     def __init__(
         self,
         graph: Any,
         arguments: Sequence[Any],
-        constants: Collection[int],
+        inputs: Sequence[int],
         device: Any,
         options: Mapping[str, Any],
     ) -> None:
-        self._inputs = [n for n, x in enumerate(arguments) if torch.is_tensor(x) and n not in constants]
         self._fixed: dict[int, Any] = {}  # the numbers that follow from the shapes alone, by their positions
-        module = _as_module(graph, arguments, self._inputs, self._fixed)
+        module = _as_module(graph, arguments, inputs, self._fixed)
         # A call's outputs are tensors on the device of its inputs, and the graph may have no input there.
-        self._anchor = torch.empty(0, device=device)
-        self._model = compile(
-            module, (self._anchor, *(arguments[n].detach() for n in self._inputs)), **options
-        )
-        self._elsewhere = [n for n in self._inputs if arguments[n].device != self._anchor.device]
+        anchor = torch.empty(0, device=device)
+        model = compile(module, (anchor, *(arguments[n].detach() for n in inputs)), **options)
+        self._call = Caller(model, anchor)
         traced = [node.meta["val"] for node in graph.graph.output_node().args[0]]
         self._devices = [y.device if torch.is_tensor(y) else None for y in traced]
+        self._outputs_are_results = set(self._devices) == {anchor.device}
 
-    def __call__(self, *arguments: Any) -> list[Any]:
-        moved = list(arguments)
-        for position in self._elsewhere:
-            moved[position] = arguments[position].to(self._anchor.device)
-        outputs = self._model(self._anchor, *[moved[n] for n in self._inputs], seed=self._seed())
-        found = iter(outputs if isinstance(outputs, tuple) else (outputs,))
-        results = []
+    def __call__(self, tensors: Sequence[Any]) -> Sequence[Any]:
+        outputs = self._call(tensors)
+        if self._outputs_are_results:
+            return outputs
+        found, results = iter(outputs), []
         for position, wanted in enumerate(self._devices):
             if position in self._fixed:
                 results.append(self._fixed[position])
@@ -116,12 +117,6 @@ class _Specialized:
             else:
                 results.append(next(found).to(wanted))
         return results
-
-    def _seed(self) -> int | None:
-        """From PyTorch's generator, so that `torch.manual_seed` counts. With none, a capture is refused."""
-        if not self._model.is_random or (self._anchor.is_cuda and torch.cuda.is_current_stream_capturing()):
-            return None
-        return int(torch.randint(1 << 62, (), device="cpu"))
 
 
 def _as_module(graph: Any, arguments: Sequence[Any], inputs: Sequence[int], fixed: dict[int, Any]) -> Any:

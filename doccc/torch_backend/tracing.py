@@ -2,11 +2,11 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
 from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -36,9 +36,13 @@ def prepare(graph: Any) -> None:
 
 def traced(graph: Any, examples: Sequence[Any], compiler: Callable[[Any], Any]) -> Any:
     """A function that runs what `compiler` makes of the pure graph, and then writes to its arguments."""
-    functionalize = aot_autograd(
-        fw_compiler=lambda pure, _: make_boxed_func(compiler(pure)), keep_inference_input_mutations=False
-    )
+
+    def compile_pure(pure: Any, _: Any) -> Any:
+        run = partial(compiler(pure))
+        run._boxed_call = True  # type: ignore[attr-defined]  # It takes its arguments as one list.
+        return run
+
+    functionalize = aot_autograd(fw_compiler=compile_pure, keep_inference_input_mutations=False)
     # Attention is written out, since each device's own kernel is another operator.
     with sdpa_kernel(SDPBackend.MATH), _keeping_whole():
         return functionalize(graph, examples)

@@ -20,10 +20,12 @@ def with_views_outside(pure: Any, compiler: Callable[[Any], Callable[..., Any]])
     """A function that does what the graph `pure` does. `compiler` is given the part that computes."""
     views, computed = _returned_views(pure.graph)
     compute = compiler(_computing_part(pure, computed))
+    if list(pure.graph.output_node().args[0]) == computed and not any(map(_permutation, computed)):
+        return compute
     view = _viewing_part(pure, views, computed).forward
 
-    def run(*arguments: Any) -> Any:
-        values = compute(*arguments)
+    def run(arguments: Sequence[Any]) -> Any:
+        values = compute(arguments)
         # Autograd refuses some writes to a view that was made while gradients were off.
         with torch.enable_grad():
             return view(*arguments, *values)

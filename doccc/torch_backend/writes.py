@@ -25,7 +25,7 @@ class Functionalized:
         self._apart = None if self._overlapping(examples) else tracing.traced(graph, examples, compiler)
         self._by_overlap: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, arguments: Sequence[Any]) -> Any:
         overlapping = self._overlapping(arguments)
         if self._apart and not overlapping:
             return self._apart(*arguments)
