@@ -24,6 +24,7 @@ from doccc.ir.program import Tile
 
 _LINE_BYTES = 64
 _UNKNOWN_TAIL = -1
+_INLINE = "__attribute__((always_inline))"
 
 
 def print_tile(scope: Scope, tile: Tile, earlier: Sequence[Nest], later: Sequence[Nest], chip: Chip) -> None:
@@ -105,10 +106,11 @@ def _multiply(scope: Scope, tile: Tile, earlier: Sequence[Nest], later: Sequence
     )
     count = scope.index(least(ends))
 
-    with scope.block(f"auto row_offset = [&](int64_t {row.name})", [row], end="};") as body:
+    # A lambda that g++ does not inline takes the block's address, and its accumulators then stay in memory.
+    with scope.block(f"auto row_offset = [&](int64_t {row.name}) {_INLINE}", [row], end="};") as body:
         body.line(f"return {body.index(row_offset)};")
     with (
-        scope.block("auto walk = [&](auto& block) __attribute__((always_inline))", end="};") as body,
+        scope.block(f"auto walk = [&](auto& block) {_INLINE}", end="};") as body,
         loops(body, depth, nest.guard) as body,
     ):
         operands = f"{body.index(depth_offset)}, &{right.buffer.name}[{body.index(right_address)}]"
@@ -119,8 +121,7 @@ def _multiply(scope: Scope, tile: Tile, earlier: Sequence[Nest], later: Sequence
             body.line(f"else block.template step<{instruction.microkernel}FirstHalf>({operands});")
         else:
             body.line(f"block.step({operands});")
-    head = f"auto prefetch_row = [&](int64_t {row.name}) __attribute__((always_inline))"
-    with scope.block(head, [row], end="};") as body:
+    with scope.block(f"auto prefetch_row = [&](int64_t {row.name}) {_INLINE}", [row], end="};") as body:
         print_result_prefetches(body, nest, later, chip)
         print_left_prefetch(body, nest, substitute(row_offset, {row: row + block_rows}), depth, chip)
     function = f"doccc::multiply<{instruction.microkernel}, {block_rows}, {vectors}, {tail}>"
