@@ -5,13 +5,14 @@ import os
 import platform
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from doccc.api import build
-from doccc.backend_cpu.chip import CHIPS, host_runs
+from doccc.backend_cpu.chip import CHIPS, chips_for, host_runs
 from doccc.options import Options
 from tests.support.handwritten import as_model
 
@@ -26,6 +27,18 @@ def require(*programs):
 def require_chip(arch):
     if not host_runs(next(chip for chip in CHIPS if chip.name == arch)):
         pytest.skip(f"this CPU cannot run {arch}")
+
+
+def require_or_emulate(arch, monkeypatch):
+    """As `require_chip`, but a CPU with only AVX2 runs AVX-VNNI's kernels too, by way of vnni.h."""
+    (chip,) = chips_for((arch,))
+    if arch != "x86-64-v3+vnni" or host_runs(chip):
+        require_chip(arch)
+        return
+    require_chip("x86-64-v3")
+    flags = ("-march=x86-64-v3", "-include", str(Path(__file__).with_name("vnni.h")))
+    emulated = replace(chip, level="avx2", flags=flags)
+    monkeypatch.setattr("doccc.backend_cpu.backend.chips_for", lambda _: (emulated,))
 
 
 def build_client(folder, model, compiler=("gcc",), **options):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from doccc.ir.interpreter import run
-from tests.backend_cpu.support import require_chip, run_on_arm
+from tests.backend_cpu.support import require_or_emulate, run_on_arm
 from tests.support.handwritten import compiled, joined
 from tests.weights.layers import (
     FLOAT_ROWS,
@@ -42,11 +42,15 @@ def test_weights_are_stored_once_and_packed(layer, bits):
 
 @pytest.mark.parametrize(
     ("arch", "layers"),
-    [("x86-64-v4+vnni", FLOAT_ROWS | INT8_ROWS | OTHERS), ("x86-64-v3", FLOAT_ROWS | INT8_ROWS)],
-    ids=["vnni", "avx2"],
+    [
+        ("x86-64-v4+vnni", FLOAT_ROWS | INT8_ROWS | OTHERS),
+        ("x86-64-v3+vnni", INT8_ROWS),
+        ("x86-64-v3", FLOAT_ROWS | INT8_ROWS),
+    ],
+    ids=["avx512-vnni", "avx-vnni", "avx2"],
 )
-def test_kernels_are_right(arch, layers):
-    require_chip(arch)
+def test_kernels_are_right(arch, layers, monkeypatch):
+    require_or_emulate(arch, monkeypatch)
     program = joined(layers)
     library = compiled(program, arch=arch)
 

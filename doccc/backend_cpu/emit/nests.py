@@ -20,11 +20,12 @@ from doccc.ir.nests import Nest
 from doccc.ir.operations import identity
 from doccc.ir.products import factors_of
 from doccc.ir.transform import map_loads, reindex, result_of
-from doccc.ir.traversal import axes_in, substitute_axes
+from doccc.ir.traversal import axes_in, rewrite, substitute_axes
 
 _MOST_UNROLLED_POINTS = 9
 _FEW_VECTORS = 4
 _JAMMED_ROWS = 4
+_USUAL_STRIDES = (1, 2)
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class GroupPrinter:
     """`stored` names the buffers that must reach memory. The others are passed on in registers.
 
     The first `jammed` members are neighbouring windows, unrolled and jammed to share their loads.
+    Their loads need not test what follows from the `facts`.
     The places `ahead` are prefetched in the innermost loop.
     """
 
@@ -40,6 +42,7 @@ class GroupPrinter:
     chip: Chip
     jammed: int = 0
     ahead: tuple[Place, ...] = ()
+    facts: Guard = ()
 
     def print(self, scope: Scope) -> None:
         axes, guard = self.group.axes, self.group.guard
@@ -98,12 +101,14 @@ class GroupPrinter:
             for nest in group.nests
             for offset in range(length)
         ]
+        is_whole = tuple(each - (run + 1) * length for each in ends)
         ahead = tuple(
             (buffer, substitute(address, {pixel: (run + 1) * length + offset}))
             for buffer, address in new_places(group.nests, pixel, self.chip)
             for offset in range(length)
         )
-        printer = replace(self, group=Group(axes, guard, group.dtype, copies), jammed=length, ahead=ahead)
+        runs = Group(axes, guard, group.dtype, copies)
+        printer = replace(self, group=runs, jammed=length, ahead=ahead, facts=is_whole)
         with scope.loop(run, end // length) as body:
             printer._innermost(body, {})
         if not all(is_multiple(e, length) for e in ends):
@@ -211,7 +216,7 @@ class GroupPrinter:
     def _points(
         self, scope: Scope, nests: list[Nest], vectors: Vectors | None, totals: dict[Nest, str]
     ) -> None:
-        windows = _reduced_jammed(scope, nests[: self.jammed], vectors) if self.jammed else {}
+        windows = _reduced_jammed(scope, nests[: self.jammed], vectors, self.facts) if self.jammed else {}
         for nest in nests:
             if vectors and not nest.over:
                 print_gather_prefetches(scope, nest, vectors.axis, self.chip)
@@ -257,22 +262,41 @@ class GroupPrinter:
             scope.line(f"{element(scope, nest.buffer, nest.indices)} = {narrowed(value, nest.buffer.dtype)};")
 
 
-def _reduced_jammed(scope: Scope, nests: list[Nest], vectors: Vectors | None) -> dict[Nest, str]:
+def _reduced_jammed(
+    scope: Scope, nests: list[Nest], vectors: Vectors | None, facts: Guard
+) -> dict[Nest, str]:
     """The last reduced axis is written out, so that what several windows load is loaded once."""
     totals = {nest: scope.define(_value(scope, _identity(nest), vectors), "auto") for nest in nests}
     *outer, tap = nests[0].over
     with loops(scope, outer, ()) as body:
         for position in range(upper(tap.extent)):
             for nest, total in totals.items():
-                _add_term(body, nest, total, substitute_axes(nest.value, {tap: position}), vectors)
+                term = substitute_axes(nest.value, {tap: position})
+                _add_term(body, nest, total, _given(term, facts), vectors)
     return totals
+
+
+def _given(value: Expr, facts: Guard) -> Expr:
+    """`value` without the conditions of its loads that follow from one of the `facts`."""
+
+    def follows(condition: Index) -> bool:
+        return any(is_nonnegative(condition - fact * times) for fact in facts for times in _USUAL_STRIDES)
+
+    def with_fewer_tests(node: Expr) -> Expr:
+        if not isinstance(node, Load):
+            return node
+        return load(node.buffer, node.indices, [c for c in node.guard if not follows(c)], node.fill.value)
+
+    return rewrite(value, with_fewer_tests)
 
 
 def _add_term(scope: Scope, nest: Nest, total: str, term: Expr, vectors: Vectors | None) -> None:
     if vectors and nest.multiplies_bytes and (factors := factors_of(term)):
-        # The second factor has to be masked, which costs least for the one that more results share.
-        first, second = (vectors.value(scope, x) for x in sorted(factors, key=lambda x: -len(axes_in(x))))
-        scope.line(f"{total} = simd::integer::add_product({total}, {first}, {second});")
+        # The second factor may have to be masked, which costs least for the one that more results share.
+        ordered = sorted(factors, key=lambda factor: -len(axes_in(factor)))
+        types = ", ".join(C_TYPES[factor.dtype] for factor in ordered)
+        operands = ", ".join(vectors.value(scope, factor) for factor in ordered)
+        scope.line(f"{total} = simd::integer::add_product<{types}>({total}, {operands});")
     else:
         scope.line(f"{total} = {_combined(nest, total, _value(scope, term, vectors), vectors)};")
 

@@ -27,13 +27,14 @@ def slides_along(nest: Nest, axis: Axis) -> bool:
     """Whether neighbours along `axis` share at least half of a short last axis of taps.
 
     Those that share less are bound by memory, which is faster to read a window at a time.
+    Products of bytes are bound by widening their filters instead, which any neighbours share.
     """
     taps = nest.over[-1].extent if nest.over else None
     if not isinstance(taps, int) or taps > _MOST_TAPS:
         return False
     loads = (read for read in nest.reads if isinstance(read, Load))
     windows = (window for read in loads for window in find_windows(read, [axis], nest.over[-1:])[1])
-    return any(2 * window.stride <= taps for window in windows)
+    return any(2 * window.stride <= taps or nest.multiplies_bytes for window in windows)
 
 
 def run_length(extent: int) -> int:

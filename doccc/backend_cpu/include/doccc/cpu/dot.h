@@ -19,14 +19,12 @@ struct DotBytes {
     return simd::splat(simd::read<int32_t>(left, simd::All{}));
   }
   static DOCCC_INLINE void add(Vector& sum, Vector row, Vector columns) {
-#if defined(__x86_64__)
+#if defined(DOCCC_VNNI)
     static_assert(is_signed<Left> != is_signed<Right>);
     const Vector with_sign = is_signed<Left> ? row : columns, without = is_signed<Left> ? columns : row;
-#if defined(__AVX512F__)
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(without), "v"(with_sign));
-#else
-    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(without), "x"(with_sign));
-#endif
+    sum = DOCCC_VNNI(vpdpbusd)(sum, without, with_sign);
+#elif defined(__x86_64__)
+    static_assert(sizeof(Left) == 0, "this CPU has no dot product of bytes");
 #else
     static_assert(is_signed<Left> == is_signed<Right>);
     if constexpr (is_signed<Left>) asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(row), "w"(columns));

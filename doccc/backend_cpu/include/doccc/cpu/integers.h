@@ -7,6 +7,17 @@
 
 #include "doccc/cpu/functions.h"
 
+// The builtin for an instruction of VNNI. Around assembly, g++ would copy accumulators in and out at each step.
+#if defined(__AVX512VNNI__) && defined(__clang__)
+#define DOCCC_VNNI(instruction) __builtin_ia32_##instruction##512
+#elif defined(__AVX512VNNI__)
+#define DOCCC_VNNI(instruction) __builtin_ia32_##instruction##_v16si
+#elif defined(__AVXVNNI__) && defined(__clang__)
+#define DOCCC_VNNI(instruction) __builtin_ia32_##instruction##256
+#elif defined(__AVXVNNI__)
+#define DOCCC_VNNI(instruction) __builtin_ia32_##instruction##_v8si
+#endif
+
 namespace doccc::simd {
 
 template <class T>
@@ -194,14 +205,18 @@ DOCCC_INLINE V shift_right(V x, V count) {
   return as_unsigned(count) <= last ? x >> (count & last) : is_signed<T> ? x >> last : V{};
 }
 
-// sum + a * b, where a and b are bytes. x86 multiplies the halves of a lane much faster than the whole.
+// sum + a * b, where a and b are bytes of the types A and B. x86 multiplies the halves of a lane much faster than
+// the whole. The high halves add nothing if one of them is zero, as that of an unsigned byte is.
+template <class A, class B>
 DOCCC_INLINE Ints add_product(Ints sum, Ints a, Ints b) {
-#if defined(__AVX512VNNI__)
-  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b & 0xffff));
-  return sum;
+#if defined(__x86_64__)
+  if constexpr (is_signed<A> && is_signed<B>) b &= 0xffff;
+#endif
+#if defined(DOCCC_VNNI)
+  return DOCCC_VNNI(vpdpwssd)(sum, a, b);
 #elif defined(__x86_64__)
   Ints product;
-  asm("vpmaddwd %2, %1, %0" : "=v"(product) : "v"(a), "v"(b & 0xffff));
+  asm("vpmaddwd %2, %1, %0" : "=v"(product) : "v"(a), "v"(b));
   return add<int32_t>(sum, product);
 #else
   return add<int32_t>(sum, a * b);
