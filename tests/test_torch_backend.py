@@ -85,12 +85,19 @@ def test_frozen_weights_follow_each_way_of_changing_them(backend):
         for _ in range(2):  # The second call takes a shorter path.
             torch.testing.assert_close(compiled(x), module(x))
 
-    with torch.inference_mode():
-        check()
-        module.weight[0].neg_()
-        check()
+    def step_a_fused_optimizer():
+        module.weight.grad = torch.ones(3, 4)
+        torch.optim.SGD(module.parameters(), lr=1, fused=True).step()
+
+    def move():
         module.weight.data = module.weight.data * 2
+
+    with torch.no_grad():
         check()
+        for change in (module.weight[0].neg_, step_a_fused_optimizer, move):
+            change()
+            check()
+    with torch.inference_mode():
         module.bias = nn.Parameter(torch.randn(3))  # It has no version counter.
         with pytest.warns(UserWarning, match="made in inference mode"):
             check()
@@ -117,6 +124,15 @@ def test_later_calls_notice_what_dynamo_does_not_check(backend):
     module.weight.data = torch.randn(4, 4).half()
     with pytest.raises(doccc.InputError, match="must have float32"):
         compiled(x)
+
+
+def test_a_refusal_names_the_users_line(backend):
+    def function(x):
+        return functional.dropout(x * 2, training=True)
+
+    line = function.__code__.co_firstlineno + 1
+    with pytest.raises(doccc.InputError, match=rf"test_torch_backend\.py:{line}: .* call eval"):
+        torch.compile(function, backend=backend)(torch.ones(3))
 
 
 def test_it_passes_numbers_through_a_graph_break(backend):

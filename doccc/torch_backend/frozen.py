@@ -8,11 +8,13 @@ import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from doccc.torch_backend.calls import picker
 from doccc.torch_backend.libraries import Libraries
@@ -62,6 +64,7 @@ class Frozen:
         self._positions: list[int] = []
         self._weights_of: Callable[[Sequence[Any]], Sequence[Any]] | None = None
         self._snapshots: dict[tuple[int, ...], _Snapshot] = {}
+        _watched_by_optimizers().add(self)
 
     def __call__(self, arguments: Sequence[Any]) -> Sequence[Any]:
         if self._weights_of is None:
@@ -76,6 +79,12 @@ class Frozen:
             snapshot = self._snapshots[key] = _Snapshot(versions, libraries, self._watch(weights, key))
         return snapshot.libraries(arguments)
 
+    def discard(self, addresses: set[int]) -> None:
+        """Drops the libraries that were built from a weight at any of `addresses`."""
+        for key in list(self._snapshots):
+            if not addresses.isdisjoint(key):
+                self._snapshots.pop(key, None)
+
     def _find_weights(self, arguments: Sequence[Any]) -> list[int]:
         """A constant's shape is not looked at again, so an argument whose shape is open stays an input."""
         traced = [node.meta.get("val") for node in self._graph.graph.find_nodes(op="placeholder")]
@@ -88,3 +97,20 @@ class Frozen:
     def _watch(self, weights: Sequence[Any], key: tuple[int, ...]) -> list[weakref.ref[Any]]:
         """Other weights may come to lie at the addresses of freed ones."""
         return [weakref.ref(x.untyped_storage(), lambda _: self._snapshots.pop(key, None)) for x in weights]
+
+
+@cache
+def _watched_by_optimizers() -> weakref.WeakSet[Frozen]:
+    """The graphs that hear of each step of a fused optimizer, whose writes PyTorch does not count."""
+    graphs: weakref.WeakSet[Frozen] = weakref.WeakSet()
+
+    def after_step(optimizer: Any, *_: Any) -> None:
+        stepped = {
+            x.data_ptr() for group in optimizer.param_groups if group.get("fused") for x in group["params"]
+        }
+        if stepped:
+            for graph in list(graphs):
+                graph.discard(stepped)
+
+    register_optimizer_step_post_hook(after_step)
+    return graphs
