@@ -10,6 +10,7 @@ from typing import Self
 from doccc.ir.index import Axis, Index, upper
 
 WARP = 32
+ROWS_OF_A_WARP = 16  # in each slab of the tensor cores' accumulators
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class ThreadLayout:
         if self.fragments:
             slab, half = turn // 2, turn % 2
             warp, lane = thread // WARP, thread % WARP
-            return slab * (self.threads // 2) + warp * 16 + half * 8 + lane // 4
+            return slab * (self.threads // 2) + warp * ROWS_OF_A_WARP + half * 8 + lane // 4
         owner = rank % owners(self.split)
         return (turn * owners(self.split) + owner) * (self.threads // self.per_row) + thread // self.per_row
 

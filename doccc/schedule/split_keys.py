@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from doccc.ir.addressing import extents, guard_of, ravel, volume
 from doccc.ir.expr import Buffer, Expr
-from doccc.ir.index import Axis, Index, maximum, minimum, upper
+from doccc.ir.index import Axis, Index, ceil_div, maximum, minimum, upper
 from doccc.ir.kinds import Attention
 from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
@@ -35,7 +35,7 @@ class KeySplit:
     def count(self) -> Index:
         """Few keys take fewer parts. So do many rows, which keeps the workspace near the result's size."""
         by_rows = _MOST_PARTIAL_ROWS // maximum(volume(self.rows), 1)
-        by_keys = volume(self.attention.values.depth) // SHORTEST_PART
+        by_keys = ceil_div(volume(self.attention.values.depth), SHORTEST_PART)
         return maximum(minimum(self.splits, minimum(by_rows, by_keys)), 1)
 
     @property
@@ -45,15 +45,19 @@ class KeySplit:
     def stores(
         self, part: Index, heads: Span, queries: Span, columns: Span, results: Sequence[Expr]
     ) -> list[Nest]:
-        """Stores a tile's `results` for one part: its rows' maxima and totals, and its sums."""
+        """Stores a tile's `results` for one part: its rows' maxima and totals, and its sums.
+
+        Where several of the tile's rows share out a query's columns, the first stores its maximum and total.
+        """
         assert queries.inner
         assert columns.inner
         row = part * volume(self.rows) + heads.position * volume(queries.axes) + queries.position
         maxima, totals, accumulators = self._partials
         everywhere, guard = (queries.inner, columns.inner), guard_of((*queries.guard, *columns.guard))
+        is_first = guard_of((*queries.guard, -columns.start))
         return [
-            Nest((queries.inner,), maxima, (row,), results[0], guard=queries.guard),
-            Nest((queries.inner,), totals, (row,), results[1], guard=queries.guard),
+            Nest((queries.inner,), maxima, (row,), results[0], guard=is_first),
+            Nest((queries.inner,), totals, (row,), results[1], guard=is_first),
             Nest(everywhere, accumulators, (row, columns.position), results[2], guard=guard),
         ]
 

@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 
 import numpy as np
+import pytest
 import torch
 
 import doccc
@@ -58,6 +59,17 @@ def test_cuda_skips_and_splits_keys(cuda_device):
     # One multiprocessor, so that a persistent block goes from tile to tile.
     with cuda_device.configured(multiprocessors=1) if cuda_device else nullcontext():
         check_spellings(records, 270, 40, torch.float16, target="cuda", arch="sm_90a")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_the_warps_of_a_block_share_out_the_keys(cuda_device, dtype):
+    shared = {"shares_keys": True, "warpgroups": False, "slabs": 1}
+    records = {
+        "one query in a window": {"warps": 8, "keys": 16, "splits": 2, **shared},
+        "one query with a bias": {"warps": 3, "keys": 32, "splits": 3, **shared},
+        "causal with fewer queries": {"warps": 4, "keys": 16, "splits": 2, **shared},
+    }
+    check_spellings(records, 270, 40, dtype, target="cuda", arch="sm_90a")
 
 
 def test_a_mask_is_streamed_and_a_row_with_no_key_gives_zeros(target):

@@ -56,9 +56,7 @@ def emit_kernel(kernel: Kernel, growing: Set[Dim] = frozenset()) -> Emitted:
         statements = Statements(context)
         statements.reserve(exchanged_bytes(layout, kernel.region.nests))
         _bind_block(context, loop.axis)
-        statements.declare_locals(loop.body)
-        statements.declare_shared_arrays(loop.body)
-        statements.emit_with_prefetches(loop.body)
+        statements.emit_block(loop.body)
         context.out.line("launch.finish_in_last_block();")
         shared_bytes = statements.shared_bytes
     mapped = (size for copy in tma_copies(loop.body) for size in tensor_map_of(copy).sizes)

@@ -7,7 +7,7 @@ statements run one after the other, so a barrier must stand between any two that
 from collections.abc import Iterable, Sequence
 
 from doccc.ir.expr import Buffer, Space
-from doccc.ir.program import Loop, Stmt, nests_in
+from doccc.ir.program import Loop, LoopKind, Stmt, nests_in
 
 
 def is_shared_array(buffer: Buffer) -> bool:
@@ -16,6 +16,16 @@ def is_shared_array(buffer: Buffer) -> bool:
 
 def shared_arrays(body: Iterable[Stmt]) -> list[Buffer]:
     return list(dict.fromkeys(nest.buffer for nest in nests_in(body) if is_shared_array(nest.buffer)))
+
+
+def split_after_pipeline(body: Sequence[Stmt]) -> tuple[Sequence[Stmt], Sequence[Stmt]]:
+    """The statements up to the end of a pipeline that comes before all arrays, if any; and the others."""
+    for end, statement in enumerate(body, 1):
+        if shared_arrays([statement]):
+            break
+        if isinstance(statement, Loop) and statement.kind is LoopKind.PIPELINED and shared_arrays(body[end:]):
+            return body[:end], body[end:]
+    return (), body
 
 
 def between_barriers(body: Sequence[Stmt]) -> list[list[Stmt]]:

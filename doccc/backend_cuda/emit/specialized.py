@@ -10,7 +10,8 @@ from dataclasses import replace
 
 from doccc.backend_cuda.constants import BARRIER_BYTES
 from doccc.backend_cuda.emit.prefetch import prefetch_next_tile
-from doccc.backend_cuda.emit.statements import Statements, is_copy, is_in_order
+from doccc.backend_cuda.emit.products import is_in_order
+from doccc.backend_cuda.emit.statements import Statements, is_copy
 from doccc.backend_cuda.emit.values import ROLLED, Context
 from doccc.backend_cuda.instructions import CLUSTER_SUM, FRAGMENT_RUN, REGROUPED_RUN
 from doccc.backend_cuda.recipes.tma import panel_width, tensor_map_of

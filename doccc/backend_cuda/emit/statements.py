@@ -14,28 +14,26 @@ from doccc.backend_cuda.emit.nests import (
     emit_reduction,
 )
 from doccc.backend_cuda.emit.packed import emit_packed, emit_prefetch
+from doccc.backend_cuda.emit.products import is_asynchronous, product_call
 from doccc.backend_cuda.emit.scatters import emit_scatter
 from doccc.backend_cuda.emit.shared_arrays import (
     between_barriers,
     ends_with_barrier,
     is_shared_array,
     shared_arrays,
+    split_after_pipeline,
 )
 from doccc.backend_cuda.emit.values import IN_FULL, ROLLED, Context
-from doccc.backend_cuda.instructions import FRAGMENT_RUN, LOAD_ONCE
-from doccc.backend_cuda.recipes.contraction import operand_row
+from doccc.backend_cuda.instructions import LOAD_ONCE
 from doccc.backend_cuda.recipes.groups import MASKED_SUM
 from doccc.backend_cuda.recipes.limits import tiles_bytes
 from doccc.backend_cuda.schedule import WARPGROUP
 from doccc.codegen.c_text import C_TYPES
 from doccc.codegen.packed import choices_of, is_packed
 from doccc.codegen.primitives import microkernel_call
-from doccc.errors import CompileError
 from doccc.ir.expr import Buffer, Load, Space
 from doccc.ir.index import Axis, upper
-from doccc.ir.instructions import Fragment, MatrixInstruction
 from doccc.ir.nests import Nest
-from doccc.ir.products import unwidened
 from doccc.ir.program import Loop, LoopKind, Stmt, Tile, nests_in, tiles_in
 from doccc.ir.transform import result_of
 
@@ -54,16 +52,11 @@ def is_copy(statement: Stmt) -> bool:
     return buffer.space is Space.SHARED and not is_shared_array(buffer)
 
 
-def is_in_order(product: Nest) -> bool:
-    """Whether the right operand's tile has its columns in their own order, which packed weights need not."""
-    right = unwidened(product.value.operands[1])
-    return isinstance(right, Load) and product.axes[1] in right.indices
-
-
 class Statements:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.shared_bytes = 0
+        self._free = 0  # the offset from which shared memory is unused
         self._offsets: dict[Buffer, int] = {}
         self._has_waited = False
         self._column_run = context.layout.vector  # the neighbouring columns in a lane's accumulators
@@ -83,8 +76,9 @@ class Statements:
 
     def reserve(self, size: int) -> int:
         """The offset of `size` more bytes of shared memory."""
-        self.shared_bytes += size
-        return self.shared_bytes - size
+        self._free += size
+        self.shared_bytes = max(self.shared_bytes, self._free)
+        return self._free - size
 
     def place_tiles(self, copies: Iterable[Stmt], stages: int) -> None:
         """Finds room for the shared tiles that `copies` fill, once for each stage."""
@@ -96,6 +90,17 @@ class Statements:
             c_type = f"doccc::SharedTile<{C_TYPES[buffer.dtype]}, {buffer.shape[0]}, {buffer.shape[1]}>"
             offset = f"{self._offsets[buffer]}{f' + {stage} * {tile_bytes(buffer)}' if stage else ''}"
             self.context.out.line(f"const {c_type} {buffer.name}{{doccc::shared_memory() + {offset}}};")
+
+    def emit_block(self, body: Sequence[Stmt]) -> None:
+        """All that a block does. Arrays that are needed only after a pipeline take the room of its tiles."""
+        self.declare_locals(body)
+        pipelined, rest = split_after_pipeline(body)
+        if pipelined:
+            self.emit(pipelined)
+            self._free = min(self._offsets[nest.buffer] for nest in nests_in(_copies(pipelined[-1])))
+            self.context.out.line("doccc::sync_block();")
+        self.declare_shared_arrays(rest)
+        self.emit_with_prefetches(rest)
 
     def emit(self, body: Sequence[Stmt]) -> None:
         for number, run in enumerate(between_barriers(body)):
@@ -165,11 +170,14 @@ class Statements:
         self.emit(body)
 
     def tile(self, tile: Tile) -> None:
-        if not _is_asynchronous(tile):
+        if not is_asynchronous(tile):
             self._multiply(tile)
             return
         self._multiply(tile, f"doccc::warp_uniform(doccc::quotient(thread, {WARPGROUP}))")
         self.context.out.line(f"doccc::finish_products({tile.nest.buffer.name});")
+
+    def _multiply(self, tile: Tile, *extra: str) -> None:
+        self.context.out.line(product_call(tile, self._column_run, *extra))
 
     def _primitive(self, tile: Tile) -> None:
         def argument(buffer: Buffer) -> str:
@@ -191,41 +199,11 @@ class Statements:
             total = result_of(nest) + nest.value
             emit_maps(self.context, [Nest(nest.axes, nest.buffer, nest.indices, total, guard=nest.guard)])
 
-    def _multiply(self, tile: Tile, *extra: str) -> None:
-        nest, instruction = tile.nest, tile.instruction
-        left, right = map(unwidened, nest.value.operands)
-        assert isinstance(instruction, MatrixInstruction)
-        assert isinstance(left, Load)
-        assert isinstance(right, Load)
-
-        # A microkernel takes whole tiles and no indices, so the nest must say just what the microkernel does.
-        (row, column), (depth,) = nest.axes, nest.over
-        has_depth_last = right.indices == (operand_row(column, self._column_run), depth)
-        has_columns_last = right.indices == (depth, column) and self._column_run == FRAGMENT_RUN
-        takes_descriptors = _is_asynchronous(tile) and left.buffer.space is Space.SHARED
-        has_rows_last = left.indices == (depth, row) and takes_descriptors
-        may_overwrite = takes_descriptors and instruction.left.is_half
-        is_guarded = nest.guard or left.guard or right.guard
-        is_whole = (nest.accumulates or may_overwrite) and nest.indices == nest.axes and not is_guarded
-        has_left = left.indices == (row, depth) or has_rows_last
-        if not (is_whole and has_left and (has_depth_last or has_columns_last)):
-            raise CompileError(f"invalid IR: {instruction.name} cannot compute {nest.buffer.name} as written")
-
-        options = [C_TYPES[instruction.left]]
-        if instruction.left.is_integer:
-            options = [f"doccc::Bytes<{C_TYPES[instruction.left]}, {C_TYPES[instruction.right]}>"]
-        if instruction.fragment is Fragment.WARP:
-            options.append(str(has_depth_last).lower())
-        elif takes_descriptors and any(flags := (has_rows_last, has_columns_last, not nest.accumulates)):
-            options += (str(flag).lower() for flag in flags)
-        arguments = ", ".join((nest.buffer.name, left.buffer.name, right.buffer.name, *extra))
-        self.context.out.line(f"{instruction.microkernel}<{', '.join(options)}>({arguments});")
-
     def loop(self, loop: Loop) -> None:
         """A pipeline: each round copies for a later step, and computes the step whose copies are done."""
         context, out = self.context, self.context.out
         stages, steps = loop.stages, context.index(loop.axis.extent)
-        copies = [statement for statement in loop.body if is_copy(statement)]
+        copies = _copies(loop)
         rest = [statement for statement in loop.body if not is_copy(statement)]
         if loop.axis.extent == 1:
             with out.block():
@@ -253,7 +231,7 @@ class Statements:
 
     def _wait_for_copies(self, loop: Loop, pending: int) -> None:
         self.context.out.line(f"doccc::wait_for_copies<{pending}>();")
-        if any(map(_is_asynchronous, loop.body)):
+        if any(map(is_asynchronous, loop.body)):
             self.context.out.line("doccc::publish_tiles();")
         self.context.out.line("doccc::sync_block();")
 
@@ -270,17 +248,16 @@ class Statements:
             self.wait_for_inputs()
 
 
+def _copies(pipeline: Stmt) -> list[Stmt]:
+    assert isinstance(pipeline, Loop)
+    return [statement for statement in pipeline.body if is_copy(statement)]
+
+
 def _is_branch(statement: Stmt) -> TypeGuard[Loop]:
     match statement:
         case Loop(Axis(extent=1), LoopKind.SERIAL, only_if=Load()):
             return True
     return False
-
-
-def _is_asynchronous(statement: Stmt) -> bool:
-    """Whether it starts a warpgroup's products, which read shared memory while the threads go on."""
-    instruction = statement.instruction if isinstance(statement, Tile) else None
-    return isinstance(instruction, MatrixInstruction) and instruction.fragment is Fragment.WARPGROUP
 
 
 def _grouping(statement: Stmt) -> object:

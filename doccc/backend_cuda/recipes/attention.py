@@ -24,6 +24,7 @@ from doccc.backend_cuda.recipes.limits import (
 )
 from doccc.backend_cuda.recipes.ping_pong import PingPong, TmaOperands, tma_operands
 from doccc.backend_cuda.recipes.promotion import Promotion, would_drift
+from doccc.backend_cuda.recipes.shared_keys import SharedKeysTile, exchanged_elements
 from doccc.backend_cuda.recipes.warp import staged_type
 from doccc.backend_cuda.schedule import WARPGROUP, CudaSchedule, consumer_registers
 from doccc.ir.addressing import volume
@@ -83,7 +84,8 @@ class FlashAttention(CudaSchedule[FlashProblem]):
     """A block has 16 queries for each warp and slab. A step takes `keys` keys, with `stages` in flight.
 
     With `warpgroups`, each four warps multiply together, and read a step's keys and values only once. With a
-    `producer` too, TMA feeds them, and they take turns. `splits` blocks share out the keys of one tile.
+    `producer` too, TMA feeds them, and they take turns. `splits` blocks share out the keys of one tile. With
+    `shares_keys` a block has only 16 queries, and each of its warps takes `keys` keys of a step.
     """
 
     recipe = "attention"
@@ -96,10 +98,16 @@ class FlashAttention(CudaSchedule[FlashProblem]):
     resident: int = 1
     producer: bool = False
     splits: int = 1
+    shares_keys: bool = False
 
     @property
     def rows(self) -> int:
         return 16 * self.warps * self.slabs
+
+    @property
+    def _sharers(self) -> int:
+        """The warps that have the same queries."""
+        return self.warps if self.shares_keys else 1
 
     @property
     def layout(self) -> ThreadLayout:
@@ -227,10 +235,22 @@ class FlashAttention(CudaSchedule[FlashProblem]):
                 accumulated + warpgroup_instruction(attention.scores.nest).registers <= registers,
                 f"{accumulated} sums are too many for {registers} registers",
             )
-        key, value = problem.row_bytes
-        is_one_step = tile_count(attention.values.depth, self.keys) == 1 and self.splits == 1
-        ring = (1 if is_one_step else self.stages) * tiles_bytes([self.keys * key, self.keys * value])
-        check_shared_memory(tiles_bytes([self.rows * key]) + ring, chip)
+        if self.shares_keys:
+            is_plain = self.slabs == 1 and not self.warpgroups and self._split(problem).is_split
+            require(is_plain, "shares_keys needs one slab, no warpgroups, and enough keys for several splits")
+        check_shared_memory(self._shared_bytes(problem), chip)
+
+    def _split(self, problem: FlashProblem) -> KeySplit:
+        return KeySplit(problem.attention, (*problem.heads, *problem.queries), self.splits)
+
+    def _shared_bytes(self, problem: FlashProblem) -> int:
+        (key, value), values = problem.row_bytes, problem.attention.values
+        keys = self.keys * self._sharers
+        is_one_step = tile_count(values.depth, keys) == 1 and self.splits == 1
+        ring = (1 if is_one_step else self.stages) * tiles_bytes([keys * key, keys * value])
+        counts = (self.rows, self.rows, exchanged_elements(self.warps, _padded(values.columns)))
+        passed = tiles_bytes([count * values.nest.buffer.dtype.size for count in counts])
+        return tiles_bytes([self.rows // self._sharers * key]) + max(ring, passed * self.shares_keys)
 
     def _check_with_producer(self, problem: FlashProblem) -> None:
         if problem.tma is None:
@@ -273,7 +293,7 @@ class FlashAttention(CudaSchedule[FlashProblem]):
             builder = PingPong(problem.attention, tma, layout, self.keys)
             spare = self._spare_registers(problem, tma)
             return (builder.kernel(self.stages, self._query_stages(problem, tma), spare),)
-        split = KeySplit(problem.attention, (*problem.heads, *problem.queries), self.splits)
+        split = self._split(problem)
         kernel = self._kernel(problem, split, layout)
         return (kernel, merging_kernel(split, self.max_registers)) if split.is_split else (kernel,)
 
@@ -283,22 +303,30 @@ class FlashAttention(CudaSchedule[FlashProblem]):
         scores, values = attention.scores, attention.values
         i, j = Axis("i", self.rows), Axis("j", self.keys)
         k, e = Axis("k", _padded(scores.depth)), Axis("e", _padded(values.columns))
-        tiles = tile_count(problem.queries, self.rows)
+        query_row, key_row = Axis("i", self.rows // self._sharers), Axis("j", self.keys * self._sharers)
+        tiles = tile_count(problem.queries, self.rows // self._sharers)
         block, (head, number, part) = grid("block", volume(problem.heads), tiles, split.count)
         if Logits.of(attention).visible:
             number = tiles - 1 - number
-        heads, queries = Span(problem.heads, head), Span.tile(problem.queries, number, i)
-        tile = QueryTile(attention, heads, queries, j, e, split, part)
+        heads, all_queries = Span(problem.heads, head), Span.tile(problem.queries, number, query_row)
+        queries = Span(problem.queries, all_queries.start + i % query_row.extent - i, i)
+        tile = (SharedKeysTile if self.shares_keys else QueryTile)(
+            attention, heads, queries, j, e, split, part
+        )
         step = Axis("step", tile.steps)
         keys, depth = tile.keys(step), Span(scores.depth, 0, k)
+        all_keys = Span(values.depth, tile.first_key(step), key_row)
 
-        operand_type = staged_type(scores.nest)
-        query = shared_copy(
-            "query", (i, k), tiled_operand(scores.left, [heads, queries, depth]), operand_type
-        )
-        key = shared_copy("key", (j, k), tiled_operand(scores.right, [heads, keys, depth]), operand_type)
-        value = tiled_operand(values.right, [heads, keys, tile.columns])
-        value_tile = shared_copy("value", (j, e), value, staged_type(values.nest))
+        def copy(name: str, factor: Expr, product: Nest, rows: Span, columns: Span) -> Nest:
+            assert rows.inner
+            assert columns.inner
+            value = tiled_operand(factor, [heads, rows, columns])
+            return shared_copy(name, (rows.inner, columns.inner), value, staged_type(product))
+
+        query = copy("query", scores.left, scores.nest, all_queries, depth)
+        key = copy("key", scores.right, scores.nest, all_keys, depth)
+        value = copy("value", values.right, values.nest, all_keys, tile.columns)
+        score = query.buffer[tile.query_row, k] * key.buffer[tile.key_row, k]
 
         total, accumulator = tile.total, tile.accumulator
         running = [filled(total, (i,), 0), filled(accumulator, (i, e), 0)]
@@ -314,10 +342,10 @@ class FlashAttention(CudaSchedule[FlashProblem]):
         early, logits = preloaded(tile.logit_nests(keys), layout, spare, [Space.GLOBAL, Space.CONSTANT])
         body: tuple[Stmt, ...] = (
             key,
-            value_tile,
+            value,
             *early,
             filled(tile.scores, (i, j), 0),
-            self._product(scores.nest, tile.scores, (i, j), result_of(query) * result_of(key), k),
+            self._product(scores.nest, tile.scores, (i, j), score, k),
             *logits,
             *tile.mask(keys),
             online.save_maximum,
@@ -325,7 +353,7 @@ class FlashAttention(CudaSchedule[FlashProblem]):
             online.weights,
             *online.update_accumulators,
             self._product(
-                values.nest, accumulator, (i, e), result_of(online.weights) * result_of(value_tile), j
+                values.nest, accumulator, (i, e), result_of(online.weights) * value.buffer[tile.key_row, e], j
             ),
             *end_of_step,
         )

@@ -39,7 +39,7 @@ class QueryTile:
         self.logits = Logits.of(attention)
         self._split, self._part = split, part
 
-        keys, size = attention.values.depth, upper(j.extent)
+        keys, size = attention.values.depth, self.keys_of_a_step
         is_one_step = tile_count(keys, size) == 1
         seen = KeyRange.where(() if is_one_step else self.logits.visible, [heads, queries], keys)
         self._range = seen.part(part, split.count, size)
@@ -50,8 +50,25 @@ class QueryTile:
         self.accumulator = self._local(attention.values.nest.buffer, (self.i, e))
         self.softmax = OnlineSoftmax(self.i, j, self.total, reduces_in_place=True, scale=self.logits.scale)
 
+    @property
+    def keys_of_a_step(self) -> int:
+        return upper(self.j.extent)
+
+    @property
+    def query_row(self) -> Index:
+        """Where the query of the row `i` lies in the block's tile of queries."""
+        return self.i
+
+    @property
+    def key_row(self) -> Index:
+        """Where the key of the column `j` lies in a step's tiles of keys and values."""
+        return self.j
+
+    def first_key(self, step: Index) -> Index:
+        return (self._range.first // self.keys_of_a_step + step) * self.keys_of_a_step
+
     def keys(self, step: Index) -> Span:
-        return Span.tile(self.attention.values.depth, self._range.first // self.j.extent + step, self.j)
+        return Span(self.attention.values.depth, self.first_key(step) + self.key_row - self.j, self.j)
 
     def logit_nests(self, keys: Span) -> list[Nest]:
         """What lies between the scores and the mask."""
@@ -76,12 +93,16 @@ class QueryTile:
 
     def finish(self) -> list[Stmt]:
         """What follows the last step: the epilogue, or else the stores of this part's results."""
-        spans = self.heads, self.queries, self.columns
+        return self._finish(self.columns, self.accumulator)
+
+    def _finish(self, columns: Span, accumulator: Buffer) -> list[Stmt]:
+        assert columns.inner
+        spans = self.heads, self.queries, columns
         tile = AttentionTile(self.attention, *spans, self._range)
-        mending = without_hidden_values(tile, self.softmax, self.accumulator)
+        mending = without_hidden_values(tile, self.softmax, accumulator)
         if not self._split.is_split:
             return [*mending, *tiled(self.attention.epilogue, spans)]
-        results = self.softmax.row_max[self.i], self.total[self.i], self.accumulator[self.i, self.e]
+        results = self.softmax.row_max[self.i], self.total[self.i], accumulator[self.i, columns.inner]
         return [*mending, *self._split.stores(self._part, *spans, results)]
 
     @property

@@ -29,12 +29,26 @@ struct SharedTile {
   DOCCC_INLINE SharedTile from_row(unsigned first) const { return {data + first * kPanelBytes}; }
 };
 
+// The OWN rows of a tile that belong to one warp, where each warp multiplies by a right operand of its own.
+template <int OWN, class Tile>
+struct RowsOfWarp : Tile {
+  static constexpr int kRows = OWN;
+
+  DOCCC_INLINE RowsOfWarp from_row(unsigned first) const { return {Tile::from_row(first)}; }
+};
+
+template <int OWN, class Tile>
+DOCCC_INLINE RowsOfWarp<OWN, Tile> rows_of_warp(Tile tile) {
+  return {tile.from_row(thread_index() / 32 * OWN)};
+}
+
 // All microkernels keep a tile's sums in `accumulator[R][C]`, the same way. Each warp has 16 rows of each
 // slab, and a lane has two of those: lane / 4, and the row eight further down. Of each eight rows of the
-// right operand, a lane has the sums for 2 * (lane % 4) and the one after it.
+// right operand, a lane has the sums for 2 * (lane % 4) and the one after it. A left operand of only 16 rows
+// serves every warp.
 template <int ROWS, int R>
 DOCCC_INLINE int first_row_of_warp(int slab) {
-  return slab * (ROWS / (R / 2)) + thread_index() / 32 * 16;
+  return ROWS == 16 ? 0 : slab * (ROWS / (R / 2)) + thread_index() / 32 * 16;
 }
 
 }  // namespace doccc
