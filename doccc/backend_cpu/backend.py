@@ -21,6 +21,7 @@ from doccc.backend_cpu.recipes.split_k import CpuSplitK
 from doccc.backend_cpu.recipes.swapped import SwappedPanels
 from doccc.backend_cpu.recipes.winograd import Winograd
 from doccc.backend_cpu.recipes.winograd_1d import Winograd1d
+from doccc.backend_cpu.recipes.winograd_bytes import ByteWinograd
 from doccc.backend_cpu.remarks import accounts_of
 from doccc.codegen.backend import Compile, Emission, Objects, label_of
 from doccc.codegen.faults import Checks
@@ -47,6 +48,7 @@ RECIPES: tuple[type[Schedule[Any]], ...] = (
     FlashAttention,
     Winograd,
     Winograd1d,
+    ByteWinograd,
     CpuGrouped,
     Packed,
     CpuSplitK,

@@ -15,6 +15,7 @@ from doccc.ir.types import DType
 
 HELD_TYPES = {
     DType.U8: {DType.BOOL, *BYTES},
+    DType.I16: {*BYTES, DType.I16},
     DType.F32: {DType.BOOL, *BYTES, DType.I16, DType.U16, DType.I32, DType.U32, DType.F32},
     DType.F64: {DType.BOOL, DType.I64, DType.U64, DType.F64},
 }
@@ -39,9 +40,21 @@ def lane_type(nest: Nest) -> DType | None:
         return None
     if varying <= HELD_TYPES[DType.U8]:
         return DType.U8
+    if _is_short_arithmetic(nest):
+        return DType.I16
     if varying <= HELD_TYPES[DType.F64] and not may_fault(nest):
         return DType.F64
     return DType.F32 if varying <= HELD_TYPES[DType.F32] or DType.F32 in varying else None
+
+
+def _is_short_arithmetic(nest: Nest) -> bool:
+    """Whether the nest is a map that computes only in int16, from loads of that type or of bytes."""
+    if nest.value.dtype is not DType.I16 or nest.combiner or nest.update:
+        return False
+    varying = (node for node, axes in dependence(nest.value).items() if axes)
+    return all(
+        node.dtype is DType.I16 or (node.dtype in BYTES and isinstance(node, Load)) for node in varying
+    )
 
 
 def _chases_positions(nest: Nest) -> bool:
@@ -52,6 +65,8 @@ def _chases_positions(nest: Nest) -> bool:
 
 def lane_element(dtype: DType, lanes: DType) -> DType:
     """The type of the lane that holds a number of type `dtype`, among lanes as wide as `lanes`."""
+    if lanes is DType.I16:
+        return lanes
     return dtype if dtype.size == lanes.size else DType.I32
 
 

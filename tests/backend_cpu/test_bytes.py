@@ -1,17 +1,22 @@
 """Products of bytes with each instruction, against the interpreter."""
 
+import numpy as np
 import pytest
 
 from doccc.ir.interpreter import run
 from doccc.ir.verifier import verify
 from doccc.options import Options
-from tests.backend_cpu.support import require_or_emulate, run_on_arm
+from tests.backend_cpu.support import require_chip, require_or_emulate, run_on_arm
 from tests.support.byte_layers import LAYERS, MORE_LAYERS, OPEN_LAYERS, convolution
 from tests.support.handwritten import any_inputs, compiled, joined, wrong_outputs
 from tests.support.planning import plan_for
 
 # Its rows end in a partial run of windows, and its filters are signed.
 STRIDED = {"a strided depthwise layer in runs": convolution("u8", "i8", 37, 1, 1, 3, stride=2, groups=16)}
+FILTERS = {
+    "patches that overhang": convolution("u8", "i8", 15, 64, 60, 3),
+    "groups of signed pixels": convolution("i8", "u8", 12, 48, 32, 3, groups=2, zero=-9),
+}
 
 
 @pytest.mark.parametrize("arch", ["x86-64-v4+vnni", "x86-64-v3"])
@@ -47,9 +52,34 @@ def test_kernels_are_exact(arch, instruction, layers, monkeypatch):
         assert not wrong_outputs(program, library(*inputs), run(program, inputs))
 
 
-@pytest.mark.parametrize("arch", ["aarch64+dotprod", "aarch64"])
-def test_neon_kernels_are_exact_under_emulation(arch, tmp_path):
-    program = joined(LAYERS)
+def test_winograd_gives_the_direct_sums_from_weights_that_stay_bytes():
+    require_chip("x86-64-v3")
+    program = joined(FILTERS)
+    library, inputs = compiled(program, arch="x86-64-v3"), any_inputs(program)
+    plan = plan_for(program, Options(archs=("x86-64-v3",)))
+
+    assert [variant.schedule.recipe for (variant,) in plan.variants].count("winograd_bytes") == len(FILTERS)
+    assert not wrong_outputs(program, library(*inputs), run(program, inputs))
+    before, after = (sum(array.nbytes for array in p.constants.values()) for p in (program, plan.program))
+    assert after < 1.3 * before
+
+
+@pytest.mark.parametrize(("channels", "recipe"), [(1824, "winograd_bytes"), (1840, "panels")])
+def test_winograd_takes_only_sums_that_cannot_overflow(channels, recipe):
+    program = joined({"": convolution("u8", "i8", 12, channels, 16, 3, zero=255)})
+    program.constants["w_0"][...] = -128
+    plan = plan_for(program, Options(archs=("x86-64-v3",)), cores=1)
+    inputs = [np.full_like(x, 255) for x in any_inputs(program)]
+
+    assert recipe in [variant.schedule.recipe for (variant,) in plan.variants]
+    assert (run(plan.program, inputs)[1] == -128 * 255 * 9 * channels).all()
+
+
+@pytest.mark.parametrize(
+    ("arch", "layers"), [("aarch64+dotprod", LAYERS), ("aarch64", LAYERS | FILTERS)], ids=["dotprod", "plain"]
+)
+def test_neon_kernels_are_exact_under_emulation(arch, layers, tmp_path):
+    program = joined(layers)
     inputs = any_inputs(program)
     expected = run(program, inputs)
     assert not wrong_outputs(program, run_on_arm(tmp_path, program, arch, inputs, expected), expected)

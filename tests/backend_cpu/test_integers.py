@@ -58,10 +58,17 @@ WIDENED = """
     for i in grid(83):
         y[i] = i64(x[i]) * i64(x[i]) + i64(1)
 """
+SHORTS = """
+    a = input("a", u8[3, 83])
+    b = input("b", i8[3, 83])
+    y = output("y", i16[3, 83])
+    for i, j in grid(3, 83):
+        y[i, j] = shift_right(i16(a[i, j]) * i16(b[i, j - 1] if j >= 1 else -7) * i16(b[i, 0]), i16(3))
+"""
 PROGRAM = joined(
     {t: OPERATIONS.format(t=t, count=f"bit_and(b[i, j], {t}(63)) - {t}(2)") for t in TYPES}
     | {f"{a} to {b}": CASTS.format(source=a, target=b) for a, b in PAIRS}
-    | {"pieces": PIECES, "widened": WIDENED}
+    | {"pieces": PIECES, "widened": WIDENED, "shorts": SHORTS}
 )
 
 FLOATS = [0, -0.9, 127.9, 128, -129, 65537.5, 2**31, -(2**31), 3 * 2**30, 2**32 + 512, -(2**40) - 2**20, 1e30]

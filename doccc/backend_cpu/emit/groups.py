@@ -102,8 +102,8 @@ def groups_of(nests: Iterable[Nest], chip: Chip, accumulators: int = 1) -> list[
 
 def _joins(nest: Nest, group: Group, chip: Chip) -> bool:
     dtype = lane_type(nest)
-    if dtype is DType.U8 and group.dtype is DType.F32:
-        dtype = DType.F32  # Bytes that are already in wide lanes stay there.
+    if dtype in (DType.U8, DType.I16) and group.dtype is DType.F32:
+        dtype = DType.F32  # Narrow numbers that are already in wide lanes stay there.
     own = _group_for(nest, dtype, chip)
     return (group.axes, group.guard, group.dtype) == (own.axes, own.guard, own.dtype) and group.admits(nest)
 

@@ -172,6 +172,8 @@ class Vectors:
             function = f"load_mask<{self._c_type}>"
         elif self.dtype is DType.U8:
             function = f"read<simd::Vector<{C_TYPES[buffer.dtype]}>>"
+        elif self.dtype is DType.I16:
+            function = "load_as_int16"
         elif self.dtype is DType.F64 and buffer.dtype is DType.I32:
             function = "load_as_int64"
         elif self.dtype is DType.F64 and buffer.dtype.size < self.dtype.size:

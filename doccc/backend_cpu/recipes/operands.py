@@ -199,11 +199,11 @@ def _interleaved(nest: Nest, rank: int, chip: Chip) -> Loop:
     return Loop(step, LoopKind.PARALLEL, (*with_transposes([plain], chip), interleaved))
 
 
-def has_fixed_filters(contraction: Contraction) -> bool:
-    """Whether it is a float32 product with weights that can be transformed at build time."""
+def has_fixed_filters(contraction: Contraction, sums: DType = DType.F32) -> bool:
+    """Whether it is a product with `sums` of that type, and weights that can be transformed at build time."""
     nest, right = contraction.nest, contraction.right
     if not (isinstance(right, Load) and right.buffer.space is Space.CONSTANT) or contraction.has_gather:
         return False
     if dims_in(right.address, *extents(contraction.batch + contraction.columns + contraction.depth)):
         return False
-    return nest.value.dtype is DType.F32 and upper(volume(nest.all_axes)) > 0
+    return nest.value.dtype is sums and upper(volume(nest.all_axes)) > 0

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from doccc.backend_cpu.lanes import lane_stride
 from doccc.backend_cpu.recipes import outliers
 from doccc.backend_cpu.recipes.filtering import Filtering
 from doccc.backend_cpu.recipes.operands import has_fixed_filters
 from doccc.backend_cpu.recipes.windows import with_taps_apart
-from doccc.ir.addressing import Guard, volume
+from doccc.ir.addressing import Guard, guard_of, unravel, volume
 from doccc.ir.expr import Buffer, Expr, Load, Space, const, holds, load, where
-from doccc.ir.index import Axis, Index, ceil_div, minimum
+from doccc.ir.index import Axis, Index, ceil_div, minimum, product, upper
 from doccc.ir.kinds import Contraction, as_contraction
 from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
@@ -20,7 +20,7 @@ from doccc.ir.transform import define, result_of
 from doccc.ir.traversal import accesses, substitute_axes
 from doccc.ir.types import DType
 from doccc.schedule.groups import groups_that_fit, join_groups
-from doccc.schedule.tiling import Span
+from doccc.schedule.tiling import Span, tiled
 from doccc.schedule.windows import Window, find_windows
 
 # Just below this, an outlier gives its neighbours about 10 times the error of direct sums.
@@ -44,15 +44,15 @@ class SquareConvolution:
     groups: int
 
     @staticmethod
-    def of(region: Region) -> "SquareConvolution | None":
+    def of(region: Region, sums: DType = DType.F32) -> "SquareConvolution | None":
         given = region.contraction
         if not given or region.row_axes:
             return None
-        groups = _groups_to_join(given)
+        groups = _groups_to_join(given) if sums.is_float else 1
         wide = join_groups(region, given, groups).region if groups > 1 else region
         anchor, *rest = wide.nests
         found = as_contraction(with_taps_apart(anchor, 3))
-        if not found or len(found.depth) != 3 or not has_fixed_filters(found):
+        if not found or len(found.depth) != 3 or not has_fixed_filters(found, sums):
             return None
         padded, windows = find_windows(found.left, found.rows, found.depth)
         if [(window.stride, window.dilation, window.tap.extent) for window in windows] != [(1, 1, 3)] * 2:
@@ -69,6 +69,31 @@ class SquareConvolution:
 
     def patch_counts(self, size: int) -> tuple[Index, ...]:
         return (volume(self.images), *(ceil_div(window.output.extent, size) for window in self.windows))
+
+    def epilogue_of(
+        self, batch: Span, patch: Index, outputs: tuple[Axis, Axis], panel: Index, column: Axis
+    ) -> list[Nest]:
+        """The region's later nests, over the `outputs` of one patch and the columns of one panel."""
+        counts = self.patch_counts(upper(outputs[0].extent))
+        image, *corner = unravel(patch, counts)
+        sides = zip(self.windows, corner, outputs, strict=True)
+        spans = [
+            batch,
+            Span(self.images, image),
+            *(Span.tile([window.output], number, output) for window, number, output in sides),
+            Span.tile(self.contraction.columns, panel, column),
+        ]
+        exists = product(counts) - 1 - patch
+        return [replace(nest, guard=guard_of((*nest.guard, exists))) for nest in tiled(self.epilogue, spans)]
+
+
+def skewed(length: int, dtype: DType) -> int:
+    """The elements in an odd number of cache lines that hold `length`.
+
+    Rows a whole number of pages apart would all fall into one set of the cache.
+    """
+    line = 64 // dtype.size
+    return (ceil_div(length, line) | 1) * line
 
 
 def _groups_to_join(contraction: Contraction) -> int:

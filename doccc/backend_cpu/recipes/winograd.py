@@ -15,7 +15,7 @@ from doccc.backend_cpu.recipes.filtering import Filtering
 from doccc.backend_cpu.recipes.microkernel import Microkernel, RegisterBlock
 from doccc.backend_cpu.recipes.operands import in_steps
 from doccc.backend_cpu.recipes.problems import GemmProblem
-from doccc.backend_cpu.recipes.squares import SquareConvolution, SquareTest
+from doccc.backend_cpu.recipes.squares import SquareConvolution, SquareTest, skewed
 from doccc.backend_cpu.recipes.tile_model import (
     CACHED,
     DEMANDED,
@@ -39,7 +39,7 @@ from doccc.ir.traversal import substitute_axes
 from doccc.ir.types import DType
 from doccc.schedule.legality import Illegal, one_of, require, within
 from doccc.schedule.recipe import Schedule
-from doccc.schedule.tiling import Span, grid, mapping_of, tiled, tiled_operand
+from doccc.schedule.tiling import Span, grid, mapping_of, tiled_operand
 
 _MOST_PATCHES = 256
 
@@ -168,10 +168,9 @@ class _Builder:
         self.test = SquareTest(convolution, self.filtering, self.patch, self.microkernel.lanes)
         self.y, self.x = Axis("y", schedule.size), Axis("x", schedule.size)
 
-        # Rows a whole number of pages apart would all fall into one set of the cache.
         channels = convolution.channel.extent
         self.channel = Axis("channel", ceil_div(channels, self.microkernel.step) * self.microkernel.step)
-        self.row_length = _skewed(upper(self.channel.extent), self.microkernel.left)
+        self.row_length = skewed(upper(self.channel.extent), self.microkernel.left)
         shape = (self.point.extent, self.patch.extent, self.row_length)
         self.inputs = Buffer("inputs", shape, self.microkernel.left, Space.LOCAL)
         self.accumulator = Buffer(
@@ -289,17 +288,8 @@ class _Builder:
         along = self.filtering.outputs([half[y, j, column] for j in range(side)])
         along = [self.test.corrected(v, y, j, panel * column.extent + column) for j, v in enumerate(along)]
 
-        image, *corner = unravel(patch, self.counts)
+        image, *_ = unravel(patch, self.counts)
         images, exists = Span(convolution.images, image), self._exists(patch)
-        spans = [
-            self.batch,
-            images,
-            *(
-                Span.tile([w.output], n, a)
-                for w, n, a in zip(convolution.windows, corner, (y, x), strict=True)
-            ),
-            Span.tile(convolution.contraction.columns, panel, column),
-        ]
         place = {**mapping_of([self.batch, images]), self.panel: panel}
         return (
             *(Nest((line, column), half, (i, line, column), v, guard=exists) for i, v in enumerate(down)),
@@ -307,11 +297,5 @@ class _Builder:
             direct.loop(
                 self.test.flag(exists), place, exists, self.schedule.block_rows, (result, (y, x, column))
             ),
-            *(replace(n, guard=guard_of((*n.guard, *exists))) for n in tiled(convolution.epilogue, spans)),
+            *convolution.epilogue_of(self.batch, patch, (y, x), panel, column),
         )
-
-
-def _skewed(length: int, dtype: DType) -> int:
-    """The elements in an odd number of cache lines that hold `length`."""
-    line = 64 // dtype.size
-    return (ceil_div(length, line) | 1) * line

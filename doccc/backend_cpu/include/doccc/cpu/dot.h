@@ -33,8 +33,8 @@ struct DotBytes {
   }
 };
 
-// Two elements of each factor, in 16 bits, for a CPU that has no dot product of bytes. The right factor is
-// widened as it loads. x86's vpmaddubsw would take bytes as they are, but it saturates.
+// Two elements of each factor, in 16 bits, for a CPU that has no dot product of bytes. A right factor of bytes
+// is widened as it loads. x86's vpmaddubsw would take bytes as they are, but it saturates.
 template <class Right>
 struct DotPairs {
   using Sum = int32_t;
@@ -42,18 +42,14 @@ struct DotPairs {
   static constexpr int kDepth = 2;
 
   static DOCCC_INLINE Vector columns(const Right* right) {
-    const auto bytes = simd::read<simd::Vector<Right, simd::kBytes / 2>>(right, simd::All{});
-    Vector pairs;
 #if defined(__x86_64__)
-    if constexpr (is_signed<Right>) asm("vpmovsxbw %1, %0" : "=v"(pairs) : "vm"(bytes));
-    if constexpr (!is_signed<Right>) asm("vpmovzxbw %1, %0" : "=v"(pairs) : "vm"(bytes));
+    return simd::bit_cast<Vector>(simd::load_as_int16(right, simd::All{}));
 #else
     // The first element of each pair goes to the low half of the vector, and the second to the high half.
-    const auto halves = simd::shuffle(bytes, simd::Vector<int8_t, 8>{0, 2, 4, 6, 1, 3, 5, 7});
-    if constexpr (is_signed<Right>) asm("sxtl %0.8h, %1.8b" : "=w"(pairs) : "w"(halves));
-    if constexpr (!is_signed<Right>) asm("uxtl %0.8h, %1.8b" : "=w"(pairs) : "w"(halves));
+    using Pairs = simd::Vector<Right, 8>;
+    const Pairs halves = simd::shuffle(simd::read<Pairs>(right, simd::All{}), Pairs{0, 2, 4, 6, 1, 3, 5, 7});
+    return simd::bit_cast<Vector>(simd::as_int16<Right>(halves));
 #endif
-    return pairs;
   }
   static DOCCC_INLINE Vector row(const int16_t* left) {
     return simd::splat(simd::read<int32_t>(left, simd::All{}));

@@ -2,7 +2,7 @@
 //
 // Beside floats, an integer of up to 32 bits takes a 32-bit lane, where it is kept within the range of its
 // own type T. One of 64 bits takes a lane as wide as a double's.
-// A loop that has nothing but bytes gives each a lane of one byte instead.
+// A loop that has nothing but bytes gives each a lane of one byte instead, and one that computes in int16 a lane of two.
 #pragma once
 
 #include "doccc/cpu/functions.h"
@@ -76,6 +76,30 @@ DOCCC_NARROW_INTEGER(uint16_t)
 
 #undef DOCCC_NARROW_INTEGER
 
+using Shorts = Vector<int16_t>;
+
+template <class T>
+DOCCC_INLINE Shorts as_int16(Vector<T, kLanes<Shorts>> x) {
+  if constexpr (sizeof(T) == 2) {
+    return x;
+  } else {
+    Shorts lanes;
+#if defined(__x86_64__)
+    if constexpr (is_signed<T>) asm("vpmovsxbw %1, %0" : "=v"(lanes) : "vm"(x));
+    if constexpr (!is_signed<T>) asm("vpmovzxbw %1, %0" : "=v"(lanes) : "vm"(x));
+#else
+    if constexpr (is_signed<T>) asm("sxtl %0.8h, %1.8b" : "=w"(lanes) : "w"(x));
+    if constexpr (!is_signed<T>) asm("uxtl %0.8h, %1.8b" : "=w"(lanes) : "w"(x));
+#endif
+    return lanes;
+  }
+}
+
+template <class T, class Lanes>
+DOCCC_INLINE Shorts load_as_int16(const T* from, Lanes lanes) {
+  return as_int16<T>(read<Vector<T, kLanes<Shorts>>>(from, lanes));
+}
+
 #define DOCCC_WIDE_INTEGER(T)                               \
   template <class Lanes>                                    \
   DOCCC_INLINE Vector<T> load(const T* from, Lanes lanes) { \
@@ -112,6 +136,7 @@ namespace integer {
 template <class V>
 DOCCC_INLINE auto as_unsigned(V x) {
   if constexpr (sizeof(x[0]) == 1) return bit_cast<Vector<uint8_t>>(x);
+  if constexpr (sizeof(x[0]) == 2) return bit_cast<Vector<uint16_t>>(x);
   if constexpr (sizeof(x[0]) == 4) return bit_cast<Words>(x);
   if constexpr (sizeof(x[0]) == 8) return bit_cast<Vector<uint64_t>>(x);
 }
