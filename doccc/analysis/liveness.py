@@ -131,6 +131,12 @@ class Place:
     def in_arm(self, branch: If, outcome: bool) -> Place:
         return Place(self.facts.given(*guard_implied(branch.condition, outcome)), self.live)
 
+    def of_bodies(self, statement: Statement) -> list[Place]:
+        """The places of a loop's body, or of a branch's arms."""
+        if isinstance(statement, If):
+            return [self.in_arm(statement, True), self.in_arm(statement, False)]
+        return [self.inside(statement)] if isinstance(statement, For) else []
+
     def private_to(self, loop: For) -> set[str]:
         """The buffers that pass no value into the loop, out of it, or from one iteration to the next."""
         return names_written(loop.body) - self.inside(loop).live

@@ -38,7 +38,6 @@ from doccc.passes.loops.rewriting import (
     map_own,
     slope,
     with_bodies,
-    with_inner_bodies,
 )
 
 
@@ -120,7 +119,8 @@ def version_loops(body: Body, place: Place, fresh: Fresh) -> Body:
         if isinstance(statement, For) and (guard := _in_range(statement, place.facts)):
             result.append(_versioned(statement, guard, place, fresh))
         else:
-            result.append(with_inner_bodies(statement, place, partial(version_loops, fresh=fresh)))
+            inner = partial(version_loops, fresh=fresh)
+            result.append(with_bodies(statement, inner, place.of_bodies(statement)))
     return tuple(result)
 
 

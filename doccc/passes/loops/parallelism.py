@@ -10,7 +10,7 @@ from doccc.passes.loops import costs
 from doccc.passes.loops.costs import Sizes, has_few_large_steps, holds_launches, is_shared_out
 from doccc.passes.loops.lanes import around
 from doccc.passes.loops.partial_results import with_partial_results
-from doccc.passes.loops.rewriting import Fresh, with_inner_bodies
+from doccc.passes.loops.rewriting import Fresh, with_bodies
 from doccc.passes.loops.sweeps import in_one_sweep, scatter_as_loop
 
 
@@ -45,7 +45,8 @@ class Parallelizer:
             has_no_other = not holds_launches(statement.body, at.inside(statement), inner_sizes)
             if has_no_other and (parts := with_partial_results(statement, at, sizes, self.fresh)):
                 return alone, parts
-        return alone, (with_inner_bodies(statement, at, partial(self.body, sizes=inner_sizes)),)
+        inner = partial(self.body, sizes=inner_sizes)
+        return alone, (with_bodies(statement, inner, at.of_bodies(statement)),)
 
     def _of_nest(self, body: Body, position: int, place: Place, sizes: Sizes) -> tuple[range, Body]:
         alone = range(position, position + 1)

@@ -8,7 +8,7 @@ from functools import partial
 from doccc.analysis.liveness import Place
 from doccc.ir.addressing import NEVER, dims_in
 from doccc.ir.expr import Buffer, Expr, Gather, Holds, IndexValue, Load, holds, index_value, load
-from doccc.ir.imperative import Body, For, If, Let, Statement
+from doccc.ir.imperative import Body, For, If, Let, Statement, bodies_of
 from doccc.ir.index import Atom, Axis, Dim, Index, substitute, upper
 from doccc.ir.nests import Nest
 from doccc.ir.program import Program
@@ -42,24 +42,13 @@ class Fresh:
         return self.dim("loop", 0, max(upper(count) - 1, 0))
 
 
-def with_bodies(statement: Statement, change: Callable[[Body], Body]) -> Statement:
-    """Changes the body of a loop, or the arms of a branch."""
+def with_bodies(statement: Statement, change: Callable[..., Body], *beside: Iterable[Place]) -> Statement:
+    """Changes the body of a loop, or the arms of a branch. As in `map`, `beside` has further arguments."""
+    bodies = list(map(change, bodies_of(statement), *beside))
     if isinstance(statement, For):
-        return replace(statement, body=change(statement.body))
+        return replace(statement, body=bodies[0])
     if isinstance(statement, If):
-        return replace(statement, then=change(statement.then), otherwise=change(statement.otherwise))
-    return statement
-
-
-def with_inner_bodies(statement: Statement, place: Place, change: Callable[[Body, Place], Body]) -> Statement:
-    """As `with_bodies`, for a change that needs the place of each."""
-    if isinstance(statement, For):
-        return replace(statement, body=change(statement.body, place.inside(statement)))
-    if isinstance(statement, If):
-        then = change(statement.then, place.in_arm(statement, True))
-        return replace(
-            statement, then=then, otherwise=change(statement.otherwise, place.in_arm(statement, False))
-        )
+        return replace(statement, then=bodies[0], otherwise=bodies[1])
     return statement
 
 
@@ -70,7 +59,7 @@ def from_inside_out(body: Body, place: Place, change: Callable[[Body, Place], Bo
         return from_inside_out(own, at, change)
 
     pairs = zip(body, place.of_each(body), strict=True)
-    return change(tuple(with_inner_bodies(statement, at, inner) for statement, at in pairs), place)
+    return change(tuple(with_bodies(each, inner, at.of_bodies(each)) for each, at in pairs), place)
 
 
 def map_own(statement: Statement, change: Callable[[Nest], Nest]) -> Statement:
