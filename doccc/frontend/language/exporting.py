@@ -1,6 +1,7 @@
 """Exports a transformers model as the function `decode`, and its encoder as `encode`, which share state."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -24,7 +25,6 @@ from doccc.runtime.language import LanguageRecord, SpeechRecord
 
 # Tracing takes a size of 0 or 1 for a constant, and equal sizes for one.
 _EXAMPLE_SIZES = {"tokens": 2, "past": 3, "source": 5}
-_FRAMES_PER_POSITION = 2  # of a speech encoder, whose convolutions have this stride
 
 
 def context_of(config: Any, wanted: int | None) -> int:
@@ -85,11 +85,17 @@ class _ReadingState(Boundary):
 def _encoder(model: Any, ranges: Mapping[str, tuple[int, int]], speech: SpeechRecord | None) -> Program:
     sizes = _Sizes(ranges, model.device)
     if speech:
-        frames = _FRAMES_PER_POSITION * model.config.max_source_positions
-        source = sizes.example([1, len(speech.filters), frames], torch.float32)
+        source = sizes.example([1, len(speech.filters), _frames_heard(model)], torch.float32)
     else:
         source = sizes.example([1, "source"], torch.int64)
     return sizes.imported(Encode(model), (source,), _KeepingResults(), (model.main_input_name,))
+
+
+def _frames_heard(model: Any) -> int:
+    """The encoder's convolutions stride over a spectrogram's frames, and leave one for each position."""
+    layers = model.get_encoder().modules()
+    strides = (layer.stride[0] for layer in layers if isinstance(layer, torch.nn.Conv1d))
+    return int(math.prod(strides) * model.config.max_source_positions)
 
 
 def _decoder(
