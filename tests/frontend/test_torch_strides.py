@@ -31,3 +31,11 @@ def test_an_order_that_the_tracer_gets_right_is_followed():
         return windows(x.cumsum(1)), windows(remedied), written_through_a_reshape(x.softmax(1))
 
     assert_matches_eager(forward, IMAGE)
+
+
+def test_a_write_to_a_fresh_product_depends_on_no_order():
+    def forward(x):
+        product = torch.einsum("abij,abkj->aibk", x.roll(1, 0), x)
+        return product.reshape(4, -1)[1:].mul_(2)
+
+    assert_matches_eager(forward, IMAGE)

@@ -213,6 +213,8 @@ def _is_mutation(node: Any) -> bool:
 def _may_alias(node: Any) -> bool:
     if not isinstance(node.target, torch._ops.OpOverload):
         return True
+    if _name(node.target) == "einsum":
+        return len(node.args[1]) == 1
     is_view = any(result.alias_info for result in node.target._schema.returns)
     return is_view or _name(node.target) in operators.MAY_RETURN_OPERAND
 

@@ -46,7 +46,7 @@ __all__ = [
 ]
 
 # These can return the very tensor that they were given, although their schemas do not say so.
-MAY_RETURN_OPERAND = {"alpha_dropout", "dropout", "einsum", "feature_dropout", "type_as", "_unsafe_view"}
+MAY_RETURN_OPERAND = {"alpha_dropout", "dropout", "feature_dropout", "type_as", "_unsafe_view"}
 
 # These are translated only where they write nothing, although their schemas say that they may.
 NEVER_WRITING = {"fused_moving_avg_obs_fake_quant"}
