@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 from doccc.analysis.axes import invert
-from doccc.ir.addressing import extents, ravel, volume
+from doccc.ir.addressing import extents, ravel, volume, within
 from doccc.ir.expr import Apply, Const, Expr, Gather, Load, Space, apply, const, where
 from doccc.ir.index import Axis, Index, axes_of
 from doccc.ir.operations import Op
-from doccc.ir.traversal import axes_in, map_indices, postorder, substitute_axes
+from doccc.ir.traversal import accesses, axes_in, map_indices, postorder, substitute_axes
 
 
 def users_in(root: Expr) -> Mapping[Expr, list[Expr]]:
@@ -79,7 +79,7 @@ def as_affine(value: Expr, along: Set[Axis]) -> Affine | None:
 def pulled_back(value: Expr, indices: Mapping[Axis, Index]) -> Expr | None:
     """A reader's `value` as a function of its producer's axes, given the index that it reads along each.
 
-    None if the value depends on anything but those indices.
+    None if the value depends on anything but those indices, or exists only for the slice that is read.
     """
     if not axes_in(value):
         return value
@@ -93,7 +93,13 @@ def pulled_back(value: Expr, indices: Mapping[Axis, Index]) -> Expr | None:
         value = substitute_axes(value, invert(position, volume(indices), own) or {})
     if axes_in(value) - set(aliases.values()):
         return None
-    return substitute_axes(value, {alias: axis for axis, alias in aliases.items()})
+    value = substitute_axes(value, {alias: axis for axis, alias in aliases.items()})
+    return value if all(map(_stays_inside, accesses(value))) else None
+
+
+def _stays_inside(access: Load | Gather) -> bool:
+    guard = access.guard if isinstance(access, Load) else ()
+    return set(within(access.indices, access.buffer.shape)) <= set(guard)
 
 
 def indices_along(axes: Sequence[Axis], chosen: Sequence[Axis], access: Load) -> dict[Axis, Index]:

@@ -65,6 +65,13 @@ def test_anything_else_is_left_alone(rewritten, epilogue):
     assert rewritten(after_matmul(epilogue), tolerance=1e-4).is_unchanged
 
 
+def test_a_scale_for_only_the_first_columns_is_left_alone(rewritten):
+    first = """z = output("z", f32[dim("n"), 5])
+        for i, j in grid(dim("n"), 5):
+            z[i, j] = acc[i, j] * by_row[j] + by_row[j]"""
+    assert rewritten(after_matmul("tanh(acc[i, j])", more=first)).is_unchanged
+
+
 @pytest.mark.parametrize(("scale", "folds"), [("s[j]", True), ("m[j]", False)])
 def test_all_readers_must_scale_alike(rewritten, scale, folds):
     second = f"""z = output("z", f32[dim("n"), 6])
