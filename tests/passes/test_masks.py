@@ -13,6 +13,7 @@ from doccc.options import ImportOptions
 from doccc.passes.pipeline import optimize
 from doccc.schedule.masks import Logits
 from tests.frontend.support import draw, onnx_runtime, parse
+from tests.frontend.torch_support import Function, assert_gives, normal
 from tests.passes.models import Limits
 from tests.support.accuracy import error_between
 from tests.support.attention import SPELLINGS, Together
@@ -89,6 +90,28 @@ def test_a_row_that_sees_no_key_still_averages_keys_hidden_by_the_lowest_number(
 
     assert skipping(program) == [False]
     np.testing.assert_allclose(run(program, [x.numpy() for x in inputs])[0], Strict()(*inputs), atol=1e-5)
+
+
+def test_a_mask_that_is_scattered_stays_in_memory():
+    def chosen_keys(q, k, v, ranks):
+        mask = torch.full_like(ranks, -torch.inf).scatter(-1, ranks.topk(3).indices, 0.0)
+        return (q @ k.mT + mask).softmax(-1) @ v
+
+    inputs = (*normal(3, 2, 9, 4), normal(1, 9, 9))
+    program = optimized(Function(chosen_keys).eval(), inputs)
+
+    assert skipping(program) == [False]
+    assert_gives(program, inputs, chosen_keys(*inputs))
+
+
+def test_a_bias_from_a_product_is_not_reported_as_attention_that_was_missed():
+    def biased(q, k, v, gate):
+        return ((v[0] @ gate).mT[:, None] + q @ k.mT).softmax(-1) @ v
+
+    program = optimized(Function(biased).eval(), (*normal(3, 2, 9, 4), normal(4, 2)))
+
+    assert skipping(program) == [False]
+    assert [remark.message for remark in program.remarks if remark.kind == "missed"] == []
 
 
 class Llama(torch.nn.Module):

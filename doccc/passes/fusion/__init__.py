@@ -250,6 +250,7 @@ def _attention_groups(
     """The attention groups by the name of their result, and the names of the other nests inside them."""
     groups: dict[str, Group] = {}
     absorbed: set[str] = set()
+    missed: dict[str, Remark] = {}
     for chain in softmax_chains(program):
         *inner, last = (nest.buffer.name for nest in chain)
         if any(name in absorbed or name in groups for name in (*inner, last)):
@@ -266,10 +267,12 @@ def _attention_groups(
         except Refusal as refusal:
             if any(map(exponentiates, chain[:-1])):  # a pool also takes a maximum
                 message = f"attention is not streamed, so its scores go through memory: {refusal}. {remedy}"
-                remarks.append(_remark("missed", message, chain[0]))
+                missed[last] = _remark("missed", message, chain[0])
         else:
             groups[last] = group
             absorbed.update(inner)
+    # A product that makes a bias also starts a chain, which ends where that of the scores does.
+    remarks.extend(remark for last, remark in missed.items() if last not in groups)
     return groups, absorbed
 
 

@@ -31,7 +31,8 @@ def normalize_masks(program: Program) -> Program:
     names = Names(program)
     distances = Distances(dict(program.constants), names)
     formulas = Formulas(program, distances.constants)
-    maps = {nest.buffer.name: nest for nest in program.nests if not nest.combiner}
+    plain = (nest for nest in program.nests if not (nest.combiner or nest.update or nest.primitive))
+    maps = {nest.buffer.name: nest for nest in plain}
     changes: dict[str, list[Nest]] = {}
     for chain in softmax_chains(program):
         if any(map(exponentiates, chain)):
