@@ -10,7 +10,7 @@ from doccc.ir.buckets import TIMES, DimProduct, ShapeBucket, index_of
 from doccc.ir.index import Dim, bounds
 
 _LIMITED_API = "cuda"
-_RECURRENCE = "recurrence"
+_WHOLE_LOOPS = ("recurrence", "loops")  # the recipes that run all of a loop's steps in one kernel
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Directives:
     def counts_on_regions(self, names: Sequence[str]) -> bool:
         """Whether the entries for a loop's nodes are about the regions of its body, which must then stay."""
         entries = [entry for entry in self._in_force if any(map(entry.matches, names))]
-        if any(entry.recipe == _RECURRENCE for entry in entries):
+        if any(entry.recipe in _WHOLE_LOOPS for entry in entries):
             return False
         has_schedule = any(entry.recipe or entry.parameters or entry.max_registers for entry in entries)
         return has_schedule or any(entry.part is not None or entry.fuse is False for entry in entries)

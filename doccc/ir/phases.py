@@ -25,7 +25,8 @@ class Phase(Enum):
 
 def broken_invariant(region: Region, phase: Phase) -> str | None:
     """The first way in which the region breaks the rules of its phase, if there is one."""
-    return next((breach for rule in _RULES[phase] for breach in rule(region)), None)
+    rules = (_is_canonical,) if phase is Phase.CANONICAL and region.loops else _RULES[phase]
+    return next((breach for rule in rules for breach in rule(region)), None)
 
 
 def _has_only_plain_nests(region: Region) -> Iterator[str]:

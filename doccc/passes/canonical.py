@@ -46,6 +46,8 @@ def canonicalize(program: Program) -> Program:
 
 def canonical_region(region: Region, names: Names) -> tuple[Region, list[Nest]]:
     """The region in canonical form, and the nests that fill the reordered constants that it now reads."""
+    if region.loops:  # It is formed in canonical form.
+        return region, []
     region = _flattened(region, Space.GLOBAL)
     if region.rows:  # A primitive always has the same three axes.
         return _flattened(region, Space.CONSTANT), []

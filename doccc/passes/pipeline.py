@@ -35,6 +35,7 @@ from doccc.passes.stream_directives import find_cuts
 from doccc.passes.stream_loops import form_stream_loops
 from doccc.passes.tables import gather_before_dequantizing
 from doccc.passes.unread import mask_unread
+from doccc.passes.unrolled import join_unrolled_steps
 from doccc.passes.updates import isolate_updates, simplify_updates
 from doccc.passes.weights.balancing import store_balanced_rows
 from doccc.passes.weights.nibbles import narrow_codes
@@ -130,6 +131,8 @@ def optimize(
     program = stage("layout", program, choose_layouts)
     if any(cuts):
         program = observe("stream", form_stream_loops(program, cuts))
+    else:
+        program = _with_joined_steps(program, limits, directives, observe)
     program = stage("canonical", program, canonicalize)
     if limits.runs_recurrences and program.control:
         program = form_recurrences(program, limits.gains_by_recurrence, directives.counts_on_regions)
@@ -143,6 +146,15 @@ def _ready_for_storage(program: Program, limits: FusionLimits, directives: Direc
     if not directives.asks_for_streams:
         program = write_in_parts(program, limits.launch_cost)
     return isolate_updates(program)
+
+
+def _with_joined_steps(
+    program: Program, limits: FusionLimits, directives: Directives, observe: Observer
+) -> Program:
+    is_directed = directives.counts_on_regions
+    join = partial(join_unrolled_steps, launch_cost=limits.launch_cost, is_directed=is_directed)
+    program = in_each_block(program, join)
+    return observe("unrolled", program) if any(region.loops for region in program.regions) else program
 
 
 def _precisions(program: Program, directives: Directives, multiply: DType | None) -> dict[Region, DType]:

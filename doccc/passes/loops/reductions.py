@@ -161,10 +161,10 @@ def without_start(nest: Nest) -> Nest:
     return replace(nest, value=rewrite(nest.value, rule))
 
 
-def unrolled(nest: Nest) -> Nest:
+def unrolled(nest: Nest, most_terms: int = _FEW_TERMS) -> Nest:
     """A reduction over a few coordinates as a map, which can then be a part of its reader."""
     count = volume(nest.over)
-    if not (nest.combiner and isinstance(count, int) and 0 < count <= _FEW_TERMS) or as_fourier(nest):
+    if not (nest.combiner and isinstance(count, int) and 0 < count <= most_terms) or as_fourier(nest):
         return nest
     if nest.multiplies_bytes or matrix_products(nest):
         return nest
