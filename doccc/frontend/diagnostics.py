@@ -59,7 +59,7 @@ def check_reads(program: Program) -> Program:
     """
     for nest in program.nests:
         is_conditional = program.control and dims_in(*indices_of(nest), *extents(nest.all_axes))
-        if nest.source and not is_conditional and bounds_breach(nest):
+        if nest.source and not is_conditional and bounds_breach(nest, program.signature):
             shapes = ", ".join(dict.fromkeys(text(read.buffer.shape) for read in nest.reads))
             raise InputError(
                 f"node {nest.source.name!r}{_place(nest.source)}: the shapes of its operands do not fit, "

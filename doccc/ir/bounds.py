@@ -1,6 +1,8 @@
 """Searches for a point at which an index is negative although its guard holds."""
 
+import itertools
 import math
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -8,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from doccc.ir.addressing import Guard, evaluate, stride
+from doccc.ir.addressing import Guard, dims_in, evaluate, stride
 from doccc.ir.index import Atom, Axis, Dim, Index, axes_of, extreme, product, terms_of, total
 
 _SAMPLES = 1 << 14
@@ -33,6 +35,28 @@ def can_be_negative(index: Index, guard: Guard, sizes: Mapping[Dim, int], most_p
         least += found
         is_exact &= are_all
     return True if least < 0 else False if is_exact else None
+
+
+@lru_cache(maxsize=4096)
+def extreme_sizes(dims: tuple[Dim, ...], limits: Guard = ()) -> tuple[Mapping[Dim, int], ...]:
+    """The largest sizes and the smallest. Where `limits` bound a sum, each term is largest in turn."""
+    joined = dims_in(*limits)
+    smallest = {dim: dim.low for dim in (*dims, *joined)}
+    found = []
+    for order in itertools.permutations(joined):
+        sizes = smallest | {dim: dim.high for dim in dims if dim not in joined}
+        for dim in order:
+            sizes[dim] = _largest_within(limits, dim, sizes)
+        found.append(sizes)
+    return (*found, smallest) if smallest else (smallest,)
+
+
+def _largest_within(limits: Guard, dim: Dim, sizes: Mapping[Dim, int]) -> int:
+    def is_too_large(size: int) -> bool:
+        values: dict[Atom, Any] = dict([*sizes.items(), (dim, size)])
+        return any(evaluate(limit, values) < 0 for limit in limits)
+
+    return dim.low + bisect_left(range(dim.low + 1, dim.high + 1), True, key=is_too_large)
 
 
 @lru_cache(maxsize=4096)  # a program's layers, and a region's accesses, share most of their parts

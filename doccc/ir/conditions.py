@@ -1,11 +1,11 @@
 """What a program needs of its dimensions besides their ranges. Each call is checked against it.
 
 No pass may rely on a condition: a kernel must be safe at every size in the ranges, since the tuner runs it
-alone.
+alone. Only a cache's capacity follows from them, and the tuner gives its kernels a larger one.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,7 @@ import numpy as np
 from doccc.errors import InputError
 from doccc.ir.addressing import dims_in, evaluate
 from doccc.ir.expr import Apply, Const, Expr, Holds, IndexValue
-from doccc.ir.index import Atom, Dim
+from doccc.ir.index import Atom, Dim, Index, upper
 from doccc.ir.operations import compute
 from doccc.ir.traversal import indices_in, postorder
 from doccc.ir.types import Array
@@ -56,6 +56,13 @@ class Condition:
         if math.prod(map(_count, self.dims)) > _MOST_POINTS:
             return False
         return bool(self.holds_at(_grid({dim: _first_sizes(dim) for dim in self.dims})).all())
+
+
+def largest_allowed(size: Index, conditions: Iterable[Condition]) -> int:
+    """A bound on `size` in the calls that pass. They have no negative margin, so adding one keeps a bound."""
+    tests = (condition.test for condition in conditions)
+    margins = (margin for test in tests if isinstance(test, Holds) for margin in test.guard)
+    return min(upper(size + margin) for margin in (0, *margins))
 
 
 def passing_sizes(conditions: Sequence[Condition]) -> dict[Dim, int]:

@@ -5,12 +5,13 @@ A region finds these once and carries them: see `Region.kind`, `attention`, `con
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from enum import Enum
 
-from doccc.ir.addressing import extents, volume
+from doccc.ir.addressing import dims_in, extents, volume
 from doccc.ir.expr import Apply, Const, Expr, Gather, Load, Primitive, Space
-from doccc.ir.index import Axis, Index, upper
+from doccc.ir.index import Axis, Index, substitute, upper
 from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
 from doccc.ir.primitives import RowFunction
@@ -111,7 +112,17 @@ def is_window(value: Expr) -> bool:
 
 def rereads(access: Load | Gather) -> bool:
     """Whether it has more points than its buffer has elements."""
-    return upper(volume(axes_in(access))) > upper(access.buffer.size)
+    axes, size = axes_in(access), access.buffer.size
+    if isinstance(size, int):
+        return math.prod(map(_longest_in_turn, extents(axes))) > size
+    return upper(volume(axes)) > upper(size)
+
+
+def _longest_in_turn(extent: Index) -> int:
+    """With one dimension at its largest at a time: a cache has no room for all of `past + tokens` to be."""
+    dims = dims_in(extent)
+    others = ({other: other.low for other in dims if other is not dim} for dim in dims)
+    return max((upper(substitute(extent, least)) for least in others), default=upper(extent))
 
 
 def as_sum_of_products(nest: Nest) -> Contraction | None:

@@ -12,7 +12,7 @@ from enum import Enum
 from functools import cached_property
 from typing import Literal, TypeAlias
 
-from doccc.ir.addressing import atoms_of, extents, unravel, volume
+from doccc.ir.addressing import Guard, atoms_of, extents, guard_of, unravel, volume
 from doccc.ir.conditions import Condition
 from doccc.ir.control import Block, Step, Subview
 from doccc.ir.expr import Buffer, Gather, Load, Space, load
@@ -299,6 +299,11 @@ class Port:
     def buffer(self) -> Buffer:
         return Buffer(self.storage, self.shape, self.dtype)
 
+    @property
+    def spare_room(self) -> Index:
+        """How much longer a cache could be after the call."""
+        return self.shape[self.growth.axis] - self.growth.next if self.growth else 0
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -339,6 +344,11 @@ class Signature:
     def is_found(self, size: Index) -> bool:
         """Whether the data decide `size`, so that only a run can tell it."""
         return any(atom in self.inner_dims for atom in atoms_of(size))
+
+    def fits_in(self, buffer: Buffer) -> Guard:
+        """For a cache, or a copy of one: that the call does not overfill it, where only conditions say so."""
+        caches = (port for port in self.inputs if port.growth and port.buffer.size == buffer.size)
+        return () if buffer.is_private else guard_of(port.spare_room for port in caches)
 
     @cached_property
     def storages(self) -> frozenset[str]:

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from doccc.errors import CompileError
 from doccc.ir.addressing import Guard, atoms_of, dims_in, extents, is_multiple, within
-from doccc.ir.bounds import can_be_negative
+from doccc.ir.bounds import can_be_negative, extreme_sizes
+from doccc.ir.conditions import largest_allowed
 from doccc.ir.control import (
     SUBVIEW_ALIGNMENT,
     Block,
@@ -21,7 +22,7 @@ from doccc.ir.index import Axis, Dim, Index, Symbolic, axes_of, bounds, is_nonne
 from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
 from doccc.ir.phases import Phase, broken_invariant
-from doccc.ir.program import Loop, LoopKind, Program, Region, Stmt, Tile
+from doccc.ir.program import Loop, LoopKind, Program, Region, Signature, Stmt, Tile
 from doccc.ir.transform import flag_test, indices_of
 from doccc.ir.types import DType
 from doccc.ir.updates import malformed_update
@@ -56,6 +57,9 @@ def verify(program: Program, exact_at: Points = (), checks_bounds: bool = True) 
         positions == list(range(len(program.regions))), "the blocks do not hold each region once, in order"
     )
     signature, verifier = program.signature, _Verifier(program, exact_at, checks_bounds)
+    for port in signature.state:
+        is_enough = largest_allowed(-port.spare_room, signature.conditions) <= 0
+        _require(is_enough, f"a call may fill the cache {port.name!r} past its capacity")
     filled = {port.storage for port in signature.inputs} | set(program.constants)
     filled |= program.mutable if program.is_imperative else set()
     verifier.steps(program.steps, filled, set(signature.inner_dims), ())
@@ -83,6 +87,7 @@ class _Verifier:
     def __init__(self, program: Program, exact_at: Points, checks_bounds: bool) -> None:
         self._checks_bounds = checks_bounds
         self._exact_at = exact_at
+        self._signature = program.signature
         self._regions = program.regions
         self._mutable = program.mutable - program.signature.read_only
         self._subviews = {subview.buffer.name: subview for subview in program.subviews}
@@ -179,7 +184,9 @@ class _Verifier:
             nest = statement.nest if isinstance(statement, Tile) else statement
             breach = _structural_breach(nest, scope, filled, self._known) or malformed_update(nest)
             if self._checks_bounds and not breach:
-                breach = bounds_breach(nest, self._within(nest.all_axes, given), self._exact_at)
+                breach = bounds_breach(
+                    nest, self._signature, self._within(nest.all_axes, given), self._exact_at
+                )
             _require(not breach, f"the nest that writes {nest.buffer.name} {breach}")
             filled.add(nest.buffer.name)
 
@@ -212,23 +219,24 @@ def _structural_breach(
     return None
 
 
-def bounds_breach(nest: Nest, assumed: Guard = (), exact_at: Points = ()) -> str | None:
+def bounds_breach(nest: Nest, signature: Signature, assumed: Guard = (), exact_at: Points = ()) -> str | None:
+    """An access to a cache is judged at the sizes that fit in it, and any other at all in their ranges."""
     assumed += tuple(extent - 1 for extent in extents(nest.all_axes) if bounds(extent)[0] < 1)
     for access in (*nest.reads, nest):
         guard = assumed + nest.guard + (access.guard if isinstance(access, Load) else ())
         table = nest.scatter.old if access is nest and nest.scatter else access
         guard += (table.limit - 1,) if isinstance(table, Gather) else ()  # an empty table is a fault
+        fits = signature.fits_in(access.buffer)
         for condition in within(access.indices, access.buffer.shape):
             is_given = any(is_nonnegative(condition - given) for given in guard)
-            if not is_given and _can_fail(condition, guard, exact_at):
+            if not is_given and _can_fail(condition, guard, exact_at, fits):
                 return f"goes outside {access.buffer.name}: {condition} can be negative"
     return None
 
 
-def _can_fail(condition: Index, guard: Guard, exact_at: Points = ()) -> bool:
+def _can_fail(condition: Index, guard: Guard, exact_at: Points = (), limits: Guard = ()) -> bool:
     if exact_at:
         return any(can_be_negative(condition, guard, sizes, _EXACT_POINTS) is not False for sizes in exact_at)
     axes = axes_of(condition, *guard)
-    dims = dims_in(condition, *guard, *extents(axes))
-    ends = ({dim: pick(dim.low, dim.high) for dim in dims} for pick in ((max, min) if dims else (max,)))
+    ends = extreme_sizes(dims_in(condition, *guard, *extents(axes)), limits)
     return any(can_be_negative(condition, guard, sizes, _QUICK_POINTS) for sizes in ends)

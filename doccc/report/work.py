@@ -12,7 +12,7 @@ from doccc.ir.addressing import atoms_of, dims_in, volume
 from doccc.ir.control import Block, Branch, Repeat, Step, Stream, streams_in
 from doccc.ir.expr import Apply, Buffer, Expr, Space
 from doccc.ir.fourier import as_fourier
-from doccc.ir.index import Atom, Dim, Index, maximum, substitute, total, upper
+from doccc.ir.index import Atom, Dim, Index, maximum, minimum, substitute, total
 from doccc.ir.kinds import Kind
 from doccc.ir.loops import usual_points
 from doccc.ir.nests import Nest
@@ -81,7 +81,7 @@ def traffic(region: Region, kind: Kind, dims: Sequence[Dim]) -> Formula:
 def _stored(region: Region, output: Buffer) -> Index:
     """An update stores only some of its buffer's elements."""
     points = total(volume(nest.axes) for nest in region.nests if nest.buffer.name == output.name)
-    return points if upper(points) < upper(output.size) and not region.recurrence else output.size
+    return output.size if region.recurrence else minimum(points, output.size)
 
 
 def over_chunks(

@@ -7,14 +7,14 @@ from dataclasses import replace
 from functools import cache
 
 from doccc.ir.addressing import extents, mean_stride, ravel, volume
-from doccc.ir.expr import Const, Expr, Load, const, load
+from doccc.ir.expr import Buffer, Const, Expr, Load, const, load
 from doccc.ir.fourier import ComplexValue, as_fourier, fourier_term
-from doccc.ir.index import Dim, upper
+from doccc.ir.index import Dim, Index, upper
 from doccc.ir.nests import Nest
 from doccc.ir.parser import parse
 from doccc.ir.printer import IR_VERSION, dim_declarations, region_text
 from doccc.ir.program import Program, Region, Signature
-from doccc.ir.transform import anonymous, map_nests
+from doccc.ir.transform import anonymous, map_accesses, map_nests
 from doccc.ir.traversal import rewrite
 from doccc.options import TargetName
 from doccc.report import work
@@ -41,7 +41,7 @@ def request_for(program: Program, target: TargetName, chips: Sequence[Chip]) -> 
 
     uses = []
     for region, runs in zip(program.regions, work.runs(program), strict=True):
-        body, originals = anonymous(region.body)
+        body, originals = anonymous(_with_roomy_caches(region, signature).body)
         number, dims = stated(Region(body))
         own = tuple(buffers.setdefault(buffer.name, len(buffers)) for buffer in originals.values())
         uses.append(Use(number, own, dims, 1 if runs is None else value_of(runs, largest)))
@@ -70,6 +70,20 @@ def with_dim_names(text: str, names: Mapping[str, str]) -> str:
     """Renames dimensions in text that the printer wrote."""
     spelled = {f"dim({old!r}": f"dim({new!r}" for old, new in names.items()}
     return re.sub("|".join(map(re.escape, spelled)), lambda found: spelled[found[0]], text) if names else text
+
+
+def _with_roomy_caches(region: Region, signature: Signature) -> Region:
+    """The tuner knows no conditions, and runs a region at sizes that would overfill a cache."""
+    accesses = (access for nest in region.nests for access in (nest, *nest.reads))
+    sizes: dict[str, int] = {}
+    for access in (access for access in accesses if signature.fits_in(access.buffer)):
+        name, end = access.buffer.name, upper(ravel(access.indices, access.buffer.shape)) + 1
+        sizes[name] = max(sizes.get(name, upper(access.buffer.size)), end)
+
+    def roomy(buffer: Buffer, indices: tuple[Index, ...]) -> tuple[Buffer, tuple[Index, ...]]:
+        return replace(buffer, shape=(sizes[buffer.name],)) if buffer.name in sizes else buffer, indices
+
+    return Region(map_nests(region.body, lambda nest: map_accesses(nest, roomy))) if sizes else region
 
 
 def _with_whole_outputs(region: Region) -> Region:

@@ -55,3 +55,34 @@ def test_a_malformed_program_is_refused(body, fault):
 )
 def test_a_guard_or_a_clamp_keeps_an_access_inside(value):
     assert len(program_of(HEADER + f"for i in grid(4):\n  y[i] = {value}").nests) == 1
+
+
+CACHE = """
+dim("new", 1, 8)
+dim("past", 0, 7)
+require(holds({limit} - dim("new") - dim("past") >= 0), "it is full")
+cache = input("cache", f32[8], role=state, growth=(0, dim("past"), dim("past") + dim("new")))
+other = input("other", f32[9])
+y = output("y", f32[dim("past") + dim("new")])
+for i in grid(dim("past") + dim("new")):
+  y[i] = {value}
+"""
+
+
+def test_a_cache_needs_room_only_for_the_sizes_that_pass():
+    assert len(program_of(CACHE.format(limit=8, value="cache[i]")).nests) == 1
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "fault"),
+    [
+        (9, "cache[i]", "may fill the cache 'cache' past its capacity"),
+        (8, "cache[i + 1]", "goes outside cache"),
+        (8, 'cache[dim("new")]', "goes outside cache"),
+        (8, 'cache[dim("past") + 1]', "goes outside cache"),
+        (8, "other[i]", "goes outside other"),
+    ],
+)
+def test_a_condition_excuses_nothing_else(limit, value, fault):
+    with pytest.raises(CompileError, match=fault):
+        program_of(CACHE.format(limit=limit, value=value))

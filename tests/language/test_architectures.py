@@ -7,8 +7,13 @@ import pytest
 import torch
 
 from doccc.errors import InputError
+from doccc.ir.kinds import is_window
+from doccc.options import Options
+from doccc.tuner.request import request_for
+from doccc.tuner.workload import workload_of
 from models.zoo.generators import VOCABULARY, prompt_for, seeded
 from tests.language.support import Interpreted
+from tests.support.planning import canonical
 
 CONTEXT = 20
 DYNAMIC_ROTATION = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
@@ -42,6 +47,15 @@ def test_quantized_weights_bring_a_cache_of_halves():
     functions = Interpreted(model, CONTEXT, weights="int8")
     assert {array.dtype for array in functions.state.values()} == {np.dtype(np.float16)}
     assert_decodes(functions, model(TOKENS).logits, tolerance=1e-2)
+
+
+def test_a_cache_has_room_for_its_context_and_its_attention_can_be_tuned():
+    functions = Interpreted(seeded("llama", num_hidden_layers=1, num_key_value_heads=4), 64)
+    assert {array.shape for array in functions.state.values()} == {(1, 4, 64, 16)}
+    program = canonical(functions.programs["decode"], Options())
+    assert not any(is_window(nest.value) for nest in program.nests if nest.sums_products)
+    workloads = map(workload_of, request_for(program, "cpu", []).regions)
+    assert [workload.refusal for workload in workloads if workload.region.attention] == [None]
 
 
 def test_each_source_starts_the_decoder_anew():

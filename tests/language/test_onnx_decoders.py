@@ -9,6 +9,7 @@ import tokenizers
 
 import doccc
 from doccc.errors import InputError
+from doccc.runtime.metadata import read_metadata
 from tests.frontend.support import onnx_runtime, parse
 
 STATE = {"present.*": "past_key_values.*"}
@@ -143,6 +144,9 @@ def test_a_decoder_generates(kind, tmp_path):
 
     text = "".join(model.generate(" ".join(map(str, PROMPT)), max_new_tokens=9))
     assert list(map(int, text.split())) == wanted
+    assert {cache.shape[2] for cache in read_metadata(model.path).signature.state} == {
+        16 if kind == "genai" else 14
+    }
     heads = [r for r in model.report["regions"] if r["kind"] == "contraction" and "logits" in str(r["nodes"])]
     assert max(region["flops"] for region in heads) < 10_000  # for one token
 

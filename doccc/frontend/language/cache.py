@@ -14,7 +14,8 @@ from doccc.frontend.graph import Tensor
 from doccc.frontend.ops import caches, updates
 from doccc.frontend.sizes import replaced, require
 from doccc.frontend.torch.call import Call, element_type, translates
-from doccc.ir.index import Dim, upper
+from doccc.ir.conditions import largest_allowed
+from doccc.ir.index import Dim
 from doccc.ir.program import Growth, Role
 
 _TIME = 2  # the axis of a cache that grows, after the batch and the heads
@@ -30,11 +31,10 @@ def _appended_shape(rows: Any, past: Any, name: str, storage: Any) -> Any:
 
 @translates("doccc::append")
 def _append(call: Call, rows: Tensor, past: Tensor, name: str, storage: Any) -> Tensor:
-    """Kernels must be safe at all the sizes in their ranges, so the capacity is the largest sum of both."""
     (length,) = past.shape
     assert isinstance(length, Dim)
     graph, total = call.graph, length + rows.shape[_TIME]
-    capacity = replaced(rows.shape, _TIME, upper(total))
+    capacity = replaced(rows.shape, _TIME, largest_allowed(total, graph.conditions))
     table = graph.input(name, capacity, element_type(storage), Role.STATE, Growth(_TIME, length, length))
     filled = updates.place(table, rows.to(table.dtype), _TIME, length)
     graph.write(table, filled, total)

@@ -1,14 +1,11 @@
 """How many tokens a language model's library holds, and how many one call may add."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from doccc.frontend import ports
 from doccc.frontend.sizes import require
-from doccc.ir.conditions import Condition
-from doccc.ir.expr import holds
-from doccc.ir.program import Program
+from doccc.ir.program import Signature
 from doccc.options import ImportOptions
 
 _DEFAULT_CONTEXT = 4096
@@ -40,14 +37,12 @@ def ranges_for(options: ImportOptions, context: int) -> dict[str, tuple[int, int
     return {"tokens": (1, min(high, context)), "past": (0, context - 1), "source": (1, context)}
 
 
-def within_context(decode: Program, context: int) -> Program:
-    """Has it refuse a call that would make its caches longer than the context."""
-    signature = decode.signature
-    growths = (port.growth for port in signature.state if port.growth)
+def when_full(context: int) -> str:
+    """The text of the condition on `past + tokens`, from which the caches take their capacity."""
+    return f"the context holds {context} tokens. Reset the state, or compile with a larger --context"
+
+
+def check_growth(decode: Signature) -> None:
+    growths = (port.growth for port in decode.state if port.growth)
     totals = {growth.next for growth in growths if growth.next != growth.length}
     require(len(totals) == 1, "the model's caches do not all grow by the tokens that it is given")
-    fits = Condition(
-        holds([context - totals.pop()]),
-        f"the context holds {context} tokens. Reset the state, or compile with a larger --context",
-    )
-    return replace(decode, signature=replace(signature, conditions=(fits, *signature.conditions)))

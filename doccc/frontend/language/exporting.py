@@ -11,12 +11,13 @@ import torch
 
 from doccc.errors import InputError
 from doccc.frontend.graph import Graph, Tensor
-from doccc.frontend.language.contexts import chosen_context, ranges_for, within_context
+from doccc.frontend.language.contexts import check_growth, chosen_context, ranges_for, when_full
 from doccc.frontend.language.steps import Decode, Encode
 from doccc.frontend.ops import caches, updates
 from doccc.frontend.sizes import Shape, SizeMismatchError, require
 from doccc.frontend.torch.exporting import NarrowerRangeError, exported
 from doccc.frontend.torch.importer import Boundary, import_exported
+from doccc.ir.expr import holds
 from doccc.ir.index import Atom, Dim, upper
 from doccc.ir.program import Growth, Port, Program, Role, Signature
 from doccc.ir.types import DType
@@ -66,11 +67,14 @@ class _KeepingResults(Boundary):
 class _ReadingState(Boundary):
     """Of the decoder. Its example `past` only brings a size, and `kept` is what the encoder left."""
 
-    def __init__(self, kept: Sequence[Port]) -> None:
+    def __init__(self, kept: Sequence[Port], context: int) -> None:
+        self._context = context
         self._kept = {f"kept_{n}": port for n, port in enumerate(kept)}
 
     def input(self, graph: Graph, name: str, shape: Shape, dtype: DType, role: Role) -> Tensor:
         if name == "past":
+            (past,), (_, tokens) = shape, graph.inputs[0].shape
+            graph.require(holds([self._context - past - tokens]), when_full(self._context))
             return graph.full(shape, 0, dtype)
         if (port := self._kept.get(name)) is None:
             return super().input(graph, name, shape, dtype, role)
@@ -114,14 +118,15 @@ def _decoder(
         [*map(like, kept)],
     )
     try:
-        program = sizes.imported(module, examples, _ReadingState(kept))
+        program = sizes.imported(module, examples, _ReadingState(kept, context))
     except (SizeMismatchError, NarrowerRangeError) as error:
         raise InputError(
             f"{error}. A model that slices a table by position needs room in it for twice the context: "
             f"try --context {context // 2}"
         ) from error
     _check_every_length(program.signature, context)
-    return within_context(program, context)
+    check_growth(program.signature)
+    return program
 
 
 def _check_every_length(signature: Signature, context: int) -> None:

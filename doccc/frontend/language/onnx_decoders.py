@@ -7,9 +7,9 @@ from typing import Any
 
 from doccc.errors import InputError
 from doccc.frontend.language import sampling
-from doccc.frontend.language.contexts import chosen_context, ranges_for, within_context
+from doccc.frontend.language.contexts import check_growth, chosen_context, ranges_for, when_full
 from doccc.frontend.model_files import checked
-from doccc.frontend.onnx.decoders import STATE, adapt_decoder, output_names
+from doccc.frontend.onnx.decoders import STATE, adapt_decoder, length_after_call, output_names
 from doccc.frontend.onnx.importer import OnnxModel
 from doccc.frontend.onnx.loading import read_model
 from doccc.frontend.onnx.state import plan_state
@@ -32,7 +32,9 @@ def import_decoder(path: Path, options: ImportOptions) -> tuple[dict[str, Progra
     adapt_decoder(proto, builders.get("decoder", {}).get("head_size"))
     dims = {name: ranges[name] for name in ("tokens", "past")}
     model = OnnxModel(proto, replace(options, dims=dims, output_names=output_names(proto)), path)
-    program = within_context(model.imported(plan_state(STATE, [model])), context)
+    model.require(context - length_after_call(model.inputs), when_full(context))
+    program = model.imported(plan_state(STATE, [model]))
+    check_growth(program.signature)
 
     functions = sampling.choosing_from(program, _tokens(settings, "suppress_tokens"))
     ends, never_first = _tokens(settings, "eos_token_id"), _tokens(settings, "begin_suppress_tokens")

@@ -6,12 +6,13 @@ work out its mask and its positions from the length of its cache.
 
 import copy
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import onnx
 import onnx.parser
 
-from doccc.frontend.sizes import require
+from doccc.frontend.sizes import Shape, require
+from doccc.ir.index import Index
 
 STATE = {"present.*": "past_key_values.*"}
 
@@ -120,6 +121,12 @@ def _narrow_head(graph: onnx.GraphProto, logits: str, constants: set[str]) -> No
             graph.node.append(onnx.helper.make_node("Slice", [source, *operands], [node.input[0]]))
             return
         node = makers.get(source) if readers[source] == 1 else None
+
+
+def length_after_call(inputs: Mapping[str, Shape]) -> Index:
+    """Of the caches of a decoder that has been adapted."""
+    cache = next(shape for name, shape in inputs.items() if name.startswith(_CACHE_PREFIX))
+    return cache[2] + inputs[_TOKENS][1]
 
 
 def output_names(model: onnx.ModelProto) -> tuple[str, ...]:

@@ -24,6 +24,8 @@ from doccc.frontend.onnx.state import StatePlan, StateTensor, plan_state
 from doccc.frontend.ops.caches import View
 from doccc.frontend.sizes import require
 from doccc.frontend.unification import with_unified_sizes
+from doccc.ir.expr import holds
+from doccc.ir.index import Index
 from doccc.ir.nests import Source
 from doccc.ir.program import Program, Signature
 from doccc.ir.types import Array
@@ -65,6 +67,11 @@ class OnnxModel:
         self._declared = dict(zip(names, with_whole_mask(declared), strict=True))
         self.inputs = dict(zip(names, input_shapes(self._declared, options), strict=True))
         self.outputs = ports.renamed([v.name for v in proto.graph.output], options.output_names, "output")
+        self._limits: list[tuple[Index, str]] = []
+
+    def require(self, margin: Index, reason: str) -> None:
+        """Has each call refuse the sizes at which `margin`, of those in `inputs`, is negative."""
+        self._limits.append((margin, reason))
 
     def stateless(self, caches: Mapping[str, int]) -> Signature:
         """Its signature with no state, where the inputs in `caches` grow along these axes as state would."""
@@ -79,6 +86,8 @@ class OnnxModel:
     def _build(self, plan: StatePlan, graph: Graph) -> Program:
         proto, state = self._proto, {}
         scope = _Scope(_opset(proto.opset_import))
+        for margin, reason in self._limits:
+            graph.require(holds([graph.rules.declared(margin)]), reason)
         for name, value in self._declared.items():
             shape, dtype = self.inputs[name], element_type(value.type.tensor_type.elem_type)
             if name in plan.types:

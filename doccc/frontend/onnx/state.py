@@ -12,6 +12,7 @@ from doccc.frontend.onnx.decoders import check_one_decoder
 from doccc.frontend.ops import caches
 from doccc.frontend.sizes import Shape, replaced, require, require_equal, text
 from doccc.ir.addressing import dims_in
+from doccc.ir.conditions import largest_allowed
 from doccc.ir.index import Dim, Index, bounds, upper
 from doccc.ir.program import Growth, Role, Signature
 from doccc.ir.types import DType
@@ -103,14 +104,15 @@ def _type_of(
     if shape is None:
         return StateType(read[0])
     open_axes = _open_axes(shape)
-    shapes, is_filled_elsewhere = list(read), False
+    axis = open_axes[0]
+    lengths, is_filled_elsewhere = [upper(own[axis]) for own in read if len(own) == len(shape)], False
     for position, model in enumerate(models):
         if name not in map(feeds.get, model.outputs):
             continue
         ports = stateless(position)
         (fed,) = (port.shape for port in ports.outputs if feeds.get(port.name) == name)
         require(len(fed) == len(shape), f"the state {name!r} is fed with the shape {text(fed)}")
-        shapes.append(fed)
+        lengths.append(largest_allowed(fed[axis], ports.conditions))
         is_filled_elsewhere |= name not in model.inputs
         for own in (port.shape for port in ports.inputs if port.name == name):
             for size in (own[axis] for axis in open_axes if own[axis] == fed[axis]):
@@ -118,11 +120,9 @@ def _type_of(
                 require(
                     is_passed_on, f"the state {name!r} needs one size for {text(size)}. Give it with --dim"
                 )
-    axis = open_axes[0]
     starts_empty = is_filled_elsewhere or bounds(shape[axis])[0] == 0
     require(len(open_axes) == 1 and starts_empty, _GROWTH.format(name=name, shape=text(shape)))
-    capacity = max(upper(own[axis]) for own in shapes if len(own) == len(shape))
-    return StateType(replaced(shape, axis, capacity), axis)
+    return StateType(replaced(shape, axis, max(lengths)), axis)
 
 
 @dataclass(frozen=True)

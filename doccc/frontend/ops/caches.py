@@ -10,7 +10,8 @@ from doccc.frontend.graph import Tensor, pointwise
 from doccc.frontend.ops import checks, control, scalar, updates, views
 from doccc.frontend.sizes import axis_of, require, same_shape
 from doccc.ir.addressing import dims_in
-from doccc.ir.index import Atom, Index, is_nonnegative, substitute
+from doccc.ir.conditions import largest_allowed
+from doccc.ir.index import Atom, Index, substitute
 
 View = Callable[[list[Tensor]], list[Tensor]]
 """Gives what an arm of a branch sees of the outer tensors that it reads."""
@@ -30,7 +31,7 @@ def growing_axis(x: Tensor) -> int | None:
 def table_for(cache: Tensor, length: Index) -> Tensor | None:
     """The state tensor in which the cache can grow to `length`. No loop or branch may write to it."""
     table, axis = cache.graph.caches[cache.buffer.name]
-    has_room = is_nonnegative(table.shape[axis] - length)
+    has_room = largest_allowed(length - table.shape[axis], cache.graph.conditions) <= 0
     return table if has_room and cache.graph.scopes.depth == 0 else None
 
 
