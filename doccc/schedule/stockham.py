@@ -18,7 +18,7 @@ from doccc.ir.index import Axis, Index, axes_of, substitute, upper
 from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
 from doccc.ir.program import Region
-from doccc.ir.transform import define, reindex
+from doccc.ir.transform import define, reindex, result_of
 from doccc.ir.traversal import substitute_axes
 from doccc.schedule.butterflies import butterfly
 from doccc.schedule.legality import Illegal, require, within
@@ -152,7 +152,11 @@ class Stockham:
                 twiddles = self._twiddles(number)
                 inputs[1:] = (value * _entry(twiddles, frequency, n) for n, value in enumerate(inputs[1:]))
             axes, start = (sequence, frequency, self.row), sequence * self._pitch(number + 1) + frequency
-            yield [
+            turned: list[Nest] = []
+            if number and self.space is Space.LOCAL:
+                # Left to itself, g++ would turn all the real parts first, and spill what the others need.
+                inputs[1:], turned = _in_locals(f"turned{number}", axes, inputs[1:])
+            yield turned + [
                 self._store(number + 1, axes, 2 * (start + n * done) + part, value)
                 for n, result in enumerate(butterfly(inputs))
                 for part, value in enumerate(result)
@@ -233,7 +237,7 @@ class Stockham:
         done, radix = self._done(passes), self.radices[passes]
         sequence, frequency = Axis("sequence", radix - 1), Axis("frequency", done)
         root = root_of_unity((sequence + 1) * frequency, done * radix, self.transform.dtype)
-        return _table(f"twiddles{passes}", (sequence, frequency), root)
+        return _parts(f"twiddles{passes}", (sequence, frequency), root, Space.CONSTANT)
 
     @cached_property
     def _half_turn(self) -> list[Nest]:
@@ -241,13 +245,22 @@ class Stockham:
         transform = self.transform
         count = self._points if transform.is_one_sided else upper(transform.frequency) + 1
         power = Axis("power", count)
-        return _table("roots", (power,), root_of_unity(power, transform.length, self.transform.dtype))
+        root = root_of_unity(power, transform.length, transform.dtype)
+        return _parts("roots", (power,), root, Space.CONSTANT)
 
 
-def _table(name: str, axes: Sequence[Axis], root: ComplexValue) -> list[Nest]:
+def _in_locals(
+    name: str, axes: Sequence[Axis], values: Sequence[ComplexValue]
+) -> tuple[list[ComplexValue], list[Nest]]:
+    """Loads of the values, and the nests that compute them one after the other."""
+    pairs = [_parts(f"{name}_{n}", axes, value, Space.LOCAL) for n, value in enumerate(values)]
+    return [ComplexValue(*map(result_of, pair)) for pair in pairs], [nest for pair in pairs for nest in pair]
+
+
+def _parts(name: str, axes: Sequence[Axis], number: ComplexValue, space: Space) -> list[Nest]:
     return [
-        define(f"{name}_{part}", axes, value, Space.CONSTANT)
-        for part, value in zip(("real", "imag"), root, strict=True)
+        define(f"{name}_{part}", axes, value, space)
+        for part, value in zip(("real", "imag"), number, strict=True)
     ]
 
 

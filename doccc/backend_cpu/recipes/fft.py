@@ -13,6 +13,7 @@ from doccc.ir.fourier import Fourier
 from doccc.ir.index import Axis, Index, axes_of, substitute, upper
 from doccc.ir.nests import Nest
 from doccc.ir.program import Loop, LoopKind, Region, Stmt, Tile
+from doccc.ir.transform import result_of
 from doccc.ir.traversal import replace_nodes
 from doccc.ir.types import DType
 from doccc.schedule.recipe import Schedule
@@ -113,17 +114,30 @@ def _interleaved_samples(stores: list[Nest], time: Axis, row: Axis) -> list[Nest
 def _interleaved_results(
     nests: list[Nest], frequency: Axis, row: Axis, dtype: DType
 ) -> Sequence[Nest | Tile]:
-    """Two last nests that store complex numbers first gather them in a local, for one plain transpose."""
+    """Two last nests that store complex numbers first gather them in a local, for one plain transpose.
+
+    A plain spectrum is transposed from where the last pass left it.
+    """
     if len(nests) < 2 or row not in nests[-1].axes:
         return nests
     if not _are_interleaved(nests[-2], nests[-1], frequency):
         return _interleaved_lanes(nests, frequency, row) if nests[-1].buffer.dtype is dtype else nests
     *earlier, real, imag = nests
+    if _are_last_points(earlier, row) and [real.value, imag.value] == list(map(result_of, earlier)):
+        return [_by_halves(replace(real, value=earlier[0].value), frequency)]
     pairs = Buffer("pairs", (2 * frequency.extent, row.extent), real.value.dtype, Space.LOCAL)
     parts = (
         replace(nest, buffer=pairs, indices=(2 * frequency + n, row)) for n, nest in enumerate((real, imag))
     )
     return [*earlier, *parts, _by_halves(replace(real, value=pairs[2 * frequency, row]), frequency)]
+
+
+def _are_last_points(nests: Sequence[Nest], row: Axis) -> bool:
+    """Whether the nests only take the two parts of the last pass's points, which already lie in turn."""
+    match [nest.value for nest in nests if nest.buffer.is_private]:
+        case [Load() as real, Load() as imag] if len(nests) == 2:
+            return real.buffer == imag.buffer and imag.address == real.address + row.extent
+    return False
 
 
 def _interleaved_lanes(nests: list[Nest], frequency: Axis, row: Axis) -> Sequence[Nest | Tile]:
