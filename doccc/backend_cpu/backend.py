@@ -12,6 +12,7 @@ from doccc.backend_cpu.recipes.attention import FlashAttention
 from doccc.backend_cpu.recipes.blocks import Blocks
 from doccc.backend_cpu.recipes.contraction import Panels
 from doccc.backend_cpu.recipes.fft import Fft
+from doccc.backend_cpu.recipes.gemv import Gemv
 from doccc.backend_cpu.recipes.grouped import CpuGrouped
 from doccc.backend_cpu.recipes.loops import Loops
 from doccc.backend_cpu.recipes.packed import Packed
@@ -51,6 +52,7 @@ RECIPES: tuple[type[Schedule[Any]], ...] = (
     ByteWinograd,
     CpuGrouped,
     Packed,
+    Gemv,
     CpuSplitK,
     SwappedPanels,
     Panels,
@@ -77,7 +79,8 @@ class CpuBackend:
         self.multiply = MULTIPLY.get(options.precision, DType.F32)
         self.chips = chips_for(options.archs)
         self.architectures: Sequence[Architecture[Chip]] = [
-            Architecture(chip.name, chip, RECIPES, rounds_rows=True, keeps_sums=True) for chip in self.chips
+            Architecture(chip.name, chip, RECIPES, rounds_rows=True, keeps_sums=True, stacks_vectors=True)
+            for chip in self.chips
         ]
         self.limits = self.architectures[0]
         self.toolchain = Toolchain(self.chips[0].machine)

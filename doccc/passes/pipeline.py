@@ -103,7 +103,8 @@ def optimize(
         program = observe("weights", quantize_weights(program, weights, directed_weights))
         program = in_each_block(program, store_balanced_rows)
     allows_fp16 = multiply is DType.F16 or directives.asks_for_precision("fp16")
-    program = stage("algebra", program, partial(rewrite_algebra, allows_fp16=allows_fp16))
+    algebra = partial(rewrite_algebra, allows_fp16=allows_fp16, stacks_vectors=limits.stacks_vectors)
+    program = stage("algebra", program, algebra)
     if program.tables:
         program = stage("copies", program, bypass_copies)
     if quantizer and any(

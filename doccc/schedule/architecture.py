@@ -20,7 +20,7 @@ class Architecture(Generic[Chip]):
     bytes by signed weights faster than it does signed ones. With `rounds_rows`, it multiplies quantized
     weights faster by rows of int8 than by floats. With `fuses_crops`, an epilogue loses little by a guard on
     each element. With `keeps_sums`, its cores are few enough for each to have a copy of an array that a loop
-    accumulates into.
+    accumulates into. With `stacks_vectors`, it multiplies a matrix by a few vectors in about the time of one.
     """
 
     name: str
@@ -31,6 +31,7 @@ class Architecture(Generic[Chip]):
     rounds_rows: bool = False
     fuses_crops: bool = False
     keeps_sums: bool = False
+    stacks_vectors: bool = False
     launch_cost: int = 1 << 13  # the elements at which a map makes one test while a launch starts
     other_chips: Sequence[Chip] = ()  # those of the library's other architectures, which get the same regions
     # The last step of scheduling. It is given the canonical program, its plan and the chip.

@@ -26,6 +26,7 @@ class Limits:
     runs_recurrences: bool = False
     prefers_unsigned: bool = True
     rounds_rows: bool = False
+    stacks_vectors: bool = False
     launch_cost: int = 1 << 13
 
     def holds_rows(self, anchor, width):

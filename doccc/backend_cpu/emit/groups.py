@@ -77,7 +77,9 @@ class Group:
 
     def admits(self, nest: Nest) -> bool:
         """Whether running `nest` point by point among the members gives what running it after them does."""
-        if _is_read(nest, self.nests) or _updates(nest) or any(map(_updates, self.nests)):
+        if _updates(nest) or any(map(_updates, self.nests)):
+            return all(_are_twin_updates(member, nest) for member in self.nests)
+        if _is_read(nest, self.nests):
             return False
         if nest.over and self.run > 1:
             return False
@@ -120,6 +122,16 @@ def _is_read(nest: Nest, readers: Iterable[Nest]) -> bool:
 
 def _updates(nest: Nest) -> bool:
     return nest.accumulates or _is_read(nest, [nest])
+
+
+def _are_twin_updates(a: Nest, b: Nest) -> bool:
+    """Whether two maps update different rows of one local, each from its own element and the same tensor."""
+
+    def is_plain(nest: Nest) -> bool:
+        own = [read for read in nest.reads if read.buffer.name == nest.buffer.name]
+        return own == [result_of(nest)] and nest.buffer.is_private and not nest.combiner
+
+    return is_plain(a) and is_plain(b) and _are_apart(a, b) and not set(a.reads).isdisjoint(b.reads)
 
 
 def _are_apart(a: Nest, b: Nest) -> bool:

@@ -10,7 +10,7 @@ from doccc.backend_cpu.emit.scalars import element, gather_offset, narrowed, sca
 from doccc.backend_cpu.emit.scope import Scope
 from doccc.backend_cpu.lanes import HELD_TYPES, lane_element, lane_stride, least, shuffled_load
 from doccc.codegen.c_text import C_TYPES, c_const, c_quantize
-from doccc.ir.addressing import Guard, ravel
+from doccc.ir.addressing import Guard, is_multiple, ravel
 from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Holds, IndexValue, Load
 from doccc.ir.index import Axis, Index, is_nonnegative, maximum, upper
 from doccc.ir.operations import ROUNDINGS, Op
@@ -140,6 +140,10 @@ class Vectors:
         if isinstance(node, Load | Gather) and node.buffer.dtype.bits < 8:
             return None
         if isinstance(node, Load) and (function := shuffled_load(node, self.axis, self.dtype, self.lanes)):
+            part = node.address % 2
+            is_pair = self._stride(node.address) == 2 and is_multiple(node.buffer.size, 2)
+            if is_pair and isinstance(part, int) and self.end is None:
+                return f"simd::load_part<{part}>({node.buffer.name} + ({scope.index(node.address - part)}))"
             start = f"{node.buffer.name} + ({scope.index(node.address)})"
             return f"simd::{function}({start}, {self._range(scope, ())})"
         if isinstance(node, Gather):

@@ -125,7 +125,7 @@ class Blocks(Schedule[Problem[Chip]]):
         is_dot = region.nests[0].sums_products and region.nests[0].value.dtype is DType.F64
         chain = _FLOAT64_DOT_CHAIN if is_dot and not region.row_axes else longest_chain(region)
         body: list[Stmt] = []
-        nests = tiled(region.nests, spans)
+        nests = tiled(_siblings_first(region.nests), spans)
         if self.strip and _wants_strips(nests[0]):
             body, nests = in_one_pass(nests, min(self.strip, _STRIP))
         for statement in (level for each in with_transposes(nests, chip) for level in in_levels(each)):
@@ -151,6 +151,16 @@ def can_reread_weights(anchor: Contraction, width: int, chip: Chip) -> bool:
     weight_bytes = width * upper(volume(anchor.depth)) * size
     fewest_rows, _ = bounds(volume(anchor.rows))
     return width <= _WIDEST_PRODUCT_ROW and (weight_bytes <= chip.l2 // 2 or fewest_rows >= _MANY_ROWS)
+
+
+def _siblings_first(nests: Sequence[Nest]) -> list[Nest]:
+    """The reductions that make the same pass as the first come right after it, to share its loop."""
+
+    def is_sibling(nest: Nest) -> bool:
+        is_alike = bool(nest.over) and (nest.axes, nest.over) == (nests[0].axes, nests[0].over)
+        return is_alike and not any(read.buffer.is_private for read in nest.reads)
+
+    return sorted(nests, key=lambda nest: not is_sibling(nest))
 
 
 def _whole_runs(axes: Sequence[Axis], order: Sequence[Axis], points: int) -> tuple[int, ...]:

@@ -22,14 +22,18 @@ from doccc.passes.algebra.resampling import move_before_resampling
 from doccc.passes.algebra.scales import fold_scale
 from doccc.passes.algebra.shifts import merge_shifts
 from doccc.passes.algebra.sink import sink_scale
+from doccc.passes.algebra.stacked_vectors import read_conjugates_in_place, stack_vectors
 from doccc.passes.algebra.tile_reductions import reduce_within_tiles
 from doccc.passes.algebra.variances import correct_variance
 from doccc.passes.inline import inline
 from doccc.passes.simplify import simplify
 
 
-def rewrite_algebra(program: Program, allows_fp16: bool = False) -> Program:
-    """`allows_fp16` says that an option or a directive lets float32 values be rounded to float16 later."""
+def rewrite_algebra(program: Program, allows_fp16: bool = False, stacks_vectors: bool = False) -> Program:
+    """`allows_fp16` says that an option or a directive lets float32 values be rounded to float16 later.
+
+    `stacks_vectors` says that the target multiplies a matrix by a few vectors in about the time of one.
+    """
     graph = Graph(program, allows_fp16)
     _sweep(graph, sink_scale)
     # In one sweep, so that a scale goes into the weights before it, if it can, and else into those after it.
@@ -39,6 +43,9 @@ def rewrite_algebra(program: Program, allows_fp16: bool = False) -> Program:
     _sweep(graph, compose)
     _sweep(graph, merge_shifts)
     fuse_horizontally(graph)
+    if stacks_vectors:
+        stack_vectors(graph)
+        _sweep(graph, read_conjugates_in_place)
     _sweep(graph, split_gated)
     _sweep(graph, pool_first)
     _sweep(graph, keep_small_terms)

@@ -58,6 +58,9 @@ class FusionLimits(Protocol):
     def keeps_sums(self) -> bool: ...
 
     @property
+    def stacks_vectors(self) -> bool: ...
+
+    @property
     def runs_recurrences(self) -> bool: ...
 
     @property
@@ -108,7 +111,8 @@ def fuse(program: Program, limits: FusionLimits, apart: Apart = lambda _: False)
         is_alone = name in attentions or _is_anchor(nest) or nest.scatter
         node = None if is_alone or name in kept_together else _join(nest, producers, limits, apart, remarks)
         passes = [] if is_alone else _passes(nest, node_of)
-        node = node or _beside_sibling(nest, [siblings.get(key) for key in passes], producers, apart)
+        if not node and (node := _beside_sibling(nest, list(map(siblings.get, passes)), producers, apart)):
+            siblings |= dict.fromkeys(passes, node)
         terms = (nest.axes, nest.value.operands)
         if as_fourier(nest) and terms in transforms:  # One kernel gives the real and the imaginary part.
             node = transforms[terms]

@@ -219,6 +219,24 @@ DOCCC_INLINE Vector<T> load_every_other(const T* from, Lanes lanes) {
   return shuffle(low, high, picks);
 }
 
+// One part of each of a vector's worth of pairs, such as complex numbers. Both parts share their reads.
+template <int Part, class T>
+DOCCC_INLINE Vector<T> load_part(const T* pairs) {
+  constexpr int count = kLanes<Vector<T>>;
+  // AVX2's shuffles are fast only within 16 bytes, so there the halves first change places.
+  constexpr int group = kBytes == 32 ? count / 2 : count;
+  auto low = read<Vector<T>>(pairs, All{}), high = read<Vector<T>>(pairs + count, All{});
+  Mask<T> firsts{}, picks{};
+#pragma GCC unroll 16
+  for (int i = 0; i < count; ++i) {
+    const int place = 2 * (i % group) + Part;
+    firsts[i] = i / group * count + i % group;
+    picks[i] = i / group * group + place / group * count + place % group;
+  }
+  if constexpr (group == count) return shuffle(low, high, picks);
+  return shuffle(shuffle(low, high, firsts), shuffle(low, high, firsts + group), picks);
+}
+
 // The lanes that a read has, for those of a vector that goes backwards from its last element.
 DOCCC_INLINE All mirrored(All lanes, int) { return lanes; }
 DOCCC_INLINE Range mirrored(Range lanes, int count) { return {count - lanes.last, count - lanes.first}; }
