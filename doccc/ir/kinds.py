@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from doccc.ir.addressing import dims_in, extents, volume
-from doccc.ir.expr import Apply, Const, Expr, Gather, Load, Primitive, Space
+from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Load, Primitive, Space
 from doccc.ir.index import Axis, Index, substitute, upper
 from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
@@ -158,13 +158,14 @@ class Attention:
     """A contraction, a softmax along its columns, and a contraction over those columns.
 
     `logits` are the maps from the scores to `row_max.value`. `total` sums the softmax's weights before they
-    are normalized, and `values` applies them. The `epilogue` reads only those two sums, so a recipe may
-    stream over the keys with a running maximum.
+    are normalized, and `values` applies them. The `epilogue` reads only those two sums, and the `shift` that
+    the logits are lowered by, so a recipe may stream over the keys with a running maximum.
     """
 
     scores: Contraction
     logits: tuple[Nest, ...]
     row_max: Nest
+    shift: Buffer
     total: Nest
     values: Contraction
     epilogue: tuple[Nest, ...]
@@ -182,15 +183,15 @@ def as_attention(nests: tuple[Nest, ...]) -> Attention | None:
         return None
     if set(values.nest.axes) != {*row_max.axes, *values.columns}:
         return None
-    if not _is_shifted_exponential(total.value, row_max, nests[reductions[1] + 1 : reductions[2]]):
+    if not (shift := _shift_of(total.value, row_max, nests[reductions[1] + 1 : reductions[2]])):
         return None
     epilogue = nests[reductions[3] + 1 :]
-    visible = {nest.buffer for nest in (total, values.nest, *epilogue)}
+    visible = {shift, *(nest.buffer for nest in (total, values.nest, *epilogue))}
     if any(read.buffer.is_private and read.buffer not in visible for nest in epilogue for read in nest.reads):
         return None
     if not all(nest.buffer.is_private for nest in nests[: reductions[3] + 1]):
         return None
-    return Attention(scores, nests[1 : reductions[1]], row_max, total, values, epilogue)
+    return Attention(scores, nests[1 : reductions[1]], row_max, shift, total, values, epilogue)
 
 
 def _oriented_scores(nest: Nest, row_max: Nest) -> Contraction | None:
@@ -208,19 +209,20 @@ def _oriented_values(nest: Nest, total: Nest) -> Contraction | None:
     return found if is_plain else None
 
 
-def _is_shifted_exponential(weight: Expr, row_max: Nest, between: tuple[Nest, ...]) -> bool:
-    """Whether `weight` is exp(logit - row_max), where the maximum may be kept above minus infinity."""
+def _shift_of(weight: Expr, row_max: Nest, between: tuple[Nest, ...]) -> Buffer | None:
+    """If `weight` is exp(logit - shift), where the shift is `row_max` or that kept above minus infinity."""
     definitions = {nest.buffer[nest.indices]: nest.value for nest in between}
     maximum = row_max.buffer[row_max.indices]
     match definitions.get(weight):
         case Apply(op=Op.EXP, arguments=(Apply(op=Op.SUB, arguments=(logit, shift)),)) if (
             logit is row_max.value
         ):
+            stored = shift.buffer if isinstance(shift, Load) else row_max.buffer
             match definitions.get(shift, shift):
                 case Apply(
                     op=Op.MAX, arguments=(largest, Const(value=floor)) | (Const(value=floor), largest)
                 ):
-                    return largest is maximum and floor < -1e38
+                    return stored if largest is maximum and floor < -1e38 else None
                 case largest:
-                    return largest is maximum
-    return False
+                    return stored if largest is maximum else None
+    return None

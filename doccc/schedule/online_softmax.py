@@ -4,19 +4,21 @@ Each row keeps the largest logit that it has met, and weighs a block's keys agai
 the maximum, all that the row has summed so far is scaled down to match. No weight ever exceeds 1.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from doccc.ir.addressing import Guard, guard_of
-from doccc.ir.expr import Buffer, Expr, apply, cast, const
+from doccc.ir.expr import Buffer, Expr, Load, apply, cast, const
 from doccc.ir.index import Axis
+from doccc.ir.kinds import Attention
 from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.transform import define, result_of
+from doccc.ir.transform import define, map_loads, result_of
 from doccc.ir.types import DType
+from doccc.schedule.tiling import Span, tiled
 
 
 def lowest_maximum(dtype: DType) -> float:
@@ -27,6 +29,15 @@ def lowest_maximum(dtype: DType) -> float:
 def softmax_weight(logit: Expr, row_max: Expr, scale: float) -> Expr:
     """The scale comes after the subtraction, which is then exact for logits that are large and close."""
     return apply(Op.EXP, (logit - row_max) * scale)
+
+
+def epilogue_after(attention: Attention, row_max: Expr, scale: float) -> list[Nest]:
+    """The epilogue, given the maximum that the sums were last weighed against."""
+
+    def rule(read: Load) -> Expr:
+        return row_max * scale if read.buffer.name == attention.shift.name else read
+
+    return [map_loads(nest, rule) for nest in attention.epilogue]
 
 
 class SoftmaxStep(NamedTuple):
@@ -64,6 +75,10 @@ class OnlineSoftmax:
     def start(self) -> Nest:
         dtype = self.row_max.dtype
         return Nest((self.row,), self.row_max, (self.row,), const(lowest_maximum(dtype), dtype))
+
+    def epilogue(self, attention: Attention, spans: Sequence[Span]) -> list[Nest]:
+        """Of one tile, once it has met all of its keys."""
+        return tiled(epilogue_after(attention, self.row_max[self.row], self.scale), spans)
 
     def step(
         self,

@@ -15,7 +15,7 @@ from doccc.ir.kinds import Attention
 from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
 from doccc.ir.transform import define, replace_buffers, result_of
-from doccc.schedule.online_softmax import softmax_weight
+from doccc.schedule.online_softmax import epilogue_after, softmax_weight
 from doccc.schedule.tiling import Span
 
 MOST_SPLITS = 256
@@ -74,7 +74,7 @@ class KeySplit:
             row_max,
             replace(total, value=weight * totals[row], over=(part,)),
             replace(values.nest, value=weight * accumulators[row, column], over=(part,), multiply=None),
-            *attention.epilogue,
+            *epilogue_after(attention, result_of(row_max), scale),
         ]
         merged = {b.name: replace(b, name=f"merged_{b.name}") for b in (total.buffer, values.nest.buffer)}
         return [replace_buffers(nest, merged) for nest in nests]
