@@ -106,11 +106,13 @@ def _seat(buffer: Buffer, dimension: int) -> _Seat:
 
 def _leading_run(steps: Sequence[Region]) -> tuple[int, Sequence[_LaneAxis]]:
     """The number of steps to join, which may be none, and their lane axes. A run ends before it loses one."""
+    if not _is_chain(steps[:_FEWEST_STEPS]):
+        return 0, ()
     growing = _lanes_after_each(steps[:_MOST_STEPS])
     *_, lanes = itertools.islice(growing, _FEWEST_STEPS)
     *_, later = _lanes_after_each(steps[_FEWEST_STEPS // 2 : _FEWEST_STEPS])
-    starts_too_early = _lane_count(lanes) < _lane_count(later)
-    if starts_too_early or not all(_suits(steps[n], _axes_in(n, lanes)) for n in range(_FEWEST_STEPS)):
+    has_all_lanes = _lane_count(lanes) >= max(_lane_count(later), 2)  # unless it starts before the loop does
+    if not has_all_lanes or not all(_suits(steps[n], _axes_in(n, lanes)) for n in range(_FEWEST_STEPS)):
         return 0, ()
     count = _FEWEST_STEPS
     for longer in growing:
@@ -118,6 +120,16 @@ def _leading_run(steps: Sequence[Region]) -> tuple[int, Sequence[_LaneAxis]]:
             break
         count, lanes = count + 1, longer
     return count, lanes
+
+
+def _is_chain(steps: Sequence[Region]) -> bool:
+    """Whether most of them wait for an earlier one. Other regions do better side by side."""
+    written: set[str] = set()
+    waiting = 0
+    for step in steps:
+        waiting += any(buffer.name in written for buffer in step.parameters)
+        written.update(buffer.name for buffer in step.outputs)
+    return 4 * waiting >= 3 * len(steps)
 
 
 def _lanes_after_each(steps: Sequence[Region]) -> Iterator[list[_LaneAxis]]:
@@ -185,7 +197,7 @@ def _joined(steps: Sequence[Region], lanes: Sequence[_LaneAxis], uses: Mapping[s
             nest = map_accesses(_of_one_lane(nest, dict(zip(axes, outer, strict=True))), placed)
             nests.append(unrolled(nest, _MOST_THREAD_OPERATIONS) if _are_neighbours(step, axes) else nest)
     body: tuple[Stmt, ...] = tuple(flatten_accesses(nest, lambda _: True) for nest in nests)
-    for axis in reversed(outer or [Axis("only", 1)]):
+    for axis in reversed(outer):
         body = (Loop(axis, LoopKind.INDEPENDENT, body),)
     return Region(body)
 

@@ -46,14 +46,18 @@ def lanes_of(function, x, launch_cost=1 << 23, entries=()):
 @pytest.mark.parametrize(
     ("step", "lanes"),
     [
-        (lambda x: (x + x.mT).tanh(), [2, 3]),
-        (lambda x: (x + x.mT.flip(1)).tanh(), [2]),
-        (lambda x: (x + x.mT.flip(0, 1)).tanh(), [1]),
+        (lambda x: (x + x.mT).tanh(), [[2, 3]]),
+        (lambda x: (x + x.mT.flip(1)).tanh(), [[2]]),
+        (lambda x: (x + x.mT.flip(0, 1)).tanh(), []),
     ],
     ids=["apart", "across one axis", "across both"],
 )
 def test_only_axes_that_no_step_looks_across_are_lanes(step, lanes):
-    assert lanes_of(repeated(step), normal(2, 3, 4, 4)) == [lanes]
+    assert lanes_of(repeated(step), normal(2, 3, 4, 4)) == lanes
+
+
+def test_regions_that_do_not_wait_for_each_other_stay_apart():
+    assert lanes_of(lambda x: [x * n for n in range(2, 20)], normal(2, 4)) == []
 
 
 def test_steps_that_outweigh_their_launches_stay_apart():
