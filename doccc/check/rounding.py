@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from doccc.check.locate import machine_for, straight_regions
-from doccc.ir.interpreter import Machine
+from doccc.check.locate import machine_for
+from doccc.ir.control import Block
+from doccc.ir.interpreter import Machine, follow
 from doccc.ir.nests import Nest, Source
 from doccc.ir.program import Program
 from doccc.ir.types import Array
@@ -55,15 +56,24 @@ def _layer_errors(
 ) -> Iterator[tuple[Source, float]]:
     exact = machine_for(before, inputs, dims)
     quantized = {nest.buffer.name: nest for nest in after.nests}
-    for _, region in straight_regions(before):
-        exact.execute(region.body)
-        (nest,) = region.nests
+    for nest in _outside_loops(before, exact):
         changed = quantized.get(nest.buffer.name, nest)
         if nest.sums_products and nest.source and changed != nest:
             rounded = Machine({**exact.memory, **after.constants}, exact.values, after.subviews)
             rounded.forget([nest.buffer])
             _compute(rounded, changed, quantized)
             yield nest.source, _relative_error(rounded.view(nest.buffer), exact.view(nest.buffer))
+
+
+def _outside_loops(program: Program, machine: Machine) -> Iterator[Nest]:
+    """Runs the program, and gives each nest that lies in no loop or branch once it has run."""
+    for step in program.steps:
+        if not isinstance(step, Block):
+            follow([step], program, machine)
+            continue
+        for region in (program.regions[position] for position in step.regions):
+            machine.execute(region.body)
+            yield from region.nests
 
 
 def _compute(machine: Machine, nest: Nest, nests: Mapping[str, Nest]) -> None:

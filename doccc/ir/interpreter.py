@@ -49,7 +49,7 @@ def run(
         memory[port.storage] = array
         values.update((s, n) for s, n in zip(port.shape, array.shape, strict=True) if isinstance(s, Atom))
     machine = Machine(memory, values, program.subviews)
-    _follow(program.steps, program, machine)
+    follow(program.steps, program, machine)
     for port in (port for port in signature.outputs if port.replaces):
         machine.view(replace(port.buffer, name=port.replaces))[...] = machine.view(port.buffer)
     return [machine.view(port.buffer) for port in signature.results]
@@ -60,7 +60,7 @@ def first_values(state: Port) -> Array:
     return zeros if state.initial is None else state.initial.copy()
 
 
-def _follow(steps: Iterable[Step], program: Program, machine: "Machine") -> None:
+def follow(steps: Iterable[Step], program: Program, machine: "Machine") -> None:
     for step in steps:
         match step:
             case Block(regions):
@@ -79,12 +79,12 @@ def _follow(steps: Iterable[Step], program: Program, machine: "Machine") -> None
                 done, (limit,) = 0, machine.sizes([count])
                 while done < limit and (condition is None or machine.view(condition).item()):
                     machine.values[counter] = done
-                    _follow(body, program, machine)
+                    follow(body, program, machine)
                     done += 1
                 if trips:
                     machine.values[trips] = done
             case Branch(condition, then, otherwise):
-                _follow(then if machine.view(condition).item() else otherwise, program, machine)
+                follow(then if machine.view(condition).item() else otherwise, program, machine)
             case Define(dim, scalar):
                 machine.values[dim] = min(max(machine.view(scalar).item(), dim.low), dim.high)
 

@@ -8,7 +8,7 @@ infinity.
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from doccc.ir.expr import Apply, Buffer, Expr, Gather, Load, Space
+from doccc.ir.expr import Apply, Buffer, Const, Expr, Gather, Load, Space
 from doccc.ir.index import upper
 from doccc.ir.kinds import (
     Kind,
@@ -103,8 +103,21 @@ def weights_of(region: Region) -> str | None:
     constants = [read.buffer for read in (*reads, *tables) if read.buffer.space is Space.CONSTANT]
     if not constants:
         return None
-    dtype = max(constants, key=lambda buffer: upper(buffer.size)).dtype
+    largest = max(constants, key=lambda buffer: upper(buffer.size))
+    dtype = largest.dtype
+    if any(_takes_nibble(node, largest) for node in postorder(*(nest.value for nest in region.nests))):
+        return "int4"
     return f"int{dtype.bits}" if dtype.is_integer else "fp8" if dtype.is_float8 else _NAMES.get(dtype)
+
+
+def _takes_nibble(node: Expr, table: Buffer) -> bool:
+    """Whether the node takes half of a byte from the table, as it does once that is packed."""
+    match node:
+        case Apply(
+            op=Op.AND, arguments=(Apply(op=Op.SHR, arguments=(Gather() as byte, _)), Const(value=0xF))
+        ):
+            return byte.buffer == table
+    return False
 
 
 def _rounded_once(nest: Nest) -> Nest:

@@ -87,6 +87,20 @@ def test_a_language_model_keeps_its_head_wide_and_its_tied_weights_once(weights,
     assert error / 10 < error_of(*run(after, [IDS]), *run(before, [IDS])) < error
 
 
+def test_a_head_after_a_loop_stays_wide_and_check_lists_it(cli):
+    graph = f"""(int64[5, 1] ids) => (float[5, 1, 1, 128] head) {{
+        embed = Gather(table, ids)  first = MatMul(embed, w0)  a = Tanh(first)
+        states = RNN<hidden_size={WIDTH}>(a, w, r)  head = MatMul(states, w1) }}"""
+    square = (1, WIDTH, WIDTH)
+    model = with_weights(graph, table=(WORDS, WIDTH), w0=square[1:], w=square, r=square, w1=(WIDTH, 128))
+    onnx.save(model, "model.onnx")
+    assert cli("compile", "model.onnx", "--weights", "int4").status == 0
+    weights = [region["weights"] for region in doccc.load("model.so").report["regions"]]
+
+    assert list(filter(None, weights)) == ["int4"] * 4 + ["int8"]
+    assert cli("check", "model.so", "model.onnx").out.split()[-1] == "head"
+
+
 def test_directives_choose_each_regions_weights():
     entries = [{"match": "a", "weights": "float"}, {"match": "head", "weights": "int4"}]
     assert weights_in(optimized(language_model(), "int8", entries)) == ["int4", "fp32", "int8", "int4"]

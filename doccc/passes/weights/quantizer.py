@@ -7,7 +7,7 @@ the weights. Those differ so much between channels that blocks would fit badly, 
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -239,13 +239,25 @@ def _routers(program: Program) -> set[str]:
 
 def _heads(program: Program) -> set[str]:
     """The products with weights that have such products before them, and none after."""
-    products = _products(program)
-    after_one: set[str] = set()
+    bases = {subview.buffer.name: subview.base.name for subview in program.subviews}
+
+    def storage(name: str) -> str:
+        return storage(bases[name]) if name in bases else name
+
+    readers, sources = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
     for nest in program.nests:
-        if any(read.buffer.name in products or read.buffer.name in after_one for read in nest.reads):
-            after_one.add(nest.buffer.name)
-    before_one: set[str] = set()
-    for nest in reversed(program.nests):
-        if nest.buffer.name in products or nest.buffer.name in before_one:
-            before_one.update(read.buffer.name for read in nest.reads)
-    return products & after_one - before_one
+        for read in nest.reads:
+            readers[storage(read.buffer.name)].add(storage(nest.buffer.name))
+            sources[storage(nest.buffer.name)].add(storage(read.buffer.name))
+    products = _products(program)
+    starts = set(map(storage, products))
+    last = _reached(starts, readers) - _reached(starts, sources)
+    return {name for name in products if storage(name) in last}
+
+
+def _reached(starts: Set[str], edges: Mapping[str, Set[str]]) -> set[str]:
+    """What lies one edge or more from any of the starts. A loop's edges lead back to where they began."""
+    found, frontier = set[str](), starts
+    while frontier := {end for name in frontier for end in edges.get(name, ())} - found:
+        found |= frontier
+    return found
