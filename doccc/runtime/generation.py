@@ -29,8 +29,8 @@ class Sampling:
     seed: int | None
 
     def __post_init__(self) -> None:
-        _check("temperature", self.temperature, Real, 0, _HIGHEST_TEMPERATURE, "a number of at least 0")
-        _check("top_k", self.top_k, Integral, 0, 2**63 - 1, "an integer of at least 0")
+        _check("temperature", self.temperature, Real, 0, _HIGHEST_TEMPERATURE, "a number from 0 to 1e30")
+        _check("top_k", self.top_k, Integral, 0, 2**63 - 1, "an integer from 0 to 2**63 - 1")
         _check("top_p", self.top_p, Real, 0, 1, "a number from 0 to 1")
         _check("seed", self.seed, Integral, 0, 2**64 - 1, "an integer from 0 to 2**64 - 1")
 
@@ -98,7 +98,7 @@ class Generation(Iterator[Any]):
         if self._following is None:
             start = time.perf_counter()
             logits = self._prompt.feed(self._decoder, self._state)
-            logits[0, [token for token in self._language.never_first if token < logits.size]] = -np.inf
+            logits[0, np.isin(np.arange(logits.size), self._language.never_first)] = -np.inf
             settings, seed = self._sampling.settings, self._sampling.seed
             self._following = self._decoder.tokens_after(logits, self._state, settings, seed)
             self.prompt_seconds = time.perf_counter() - start

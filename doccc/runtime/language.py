@@ -41,6 +41,13 @@ class LanguageRecord(msgspec.Struct, frozen=True):
         return {_SECTION: msgspec.msgpack.encode(self)}
 
 
+def too_long(length: str, context: int) -> InputError:
+    return InputError(
+        f"the prompt has {length}, and the context holds {context}: "
+        "shorten it, or compile with a larger --context"
+    )
+
+
 def language_of(metadata: Metadata) -> LanguageRecord:
     if _SECTION not in metadata.sections:
         raise InputError(

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from doccc.errors import InputError
 from doccc.runtime.decoder import Decoder
-from doccc.runtime.language import LanguageRecord, SpeechRecord
+from doccc.runtime.language import LanguageRecord, SpeechRecord, too_long
 from doccc.runtime.speech import spectrogram
 from doccc.runtime.state import State
 
@@ -87,7 +87,7 @@ class PromptReader:
                 "the library has no tokenizer, since none came with the model that it was compiled from: "
                 "generate from token ids, or compile a checkpoint that has a tokenizer.json"
             )
-        return Tokenizer(self.language.text)
+        return Tokenizer(self.language.text, self.language.context)
 
     def _ids(self, given: Any) -> list[int]:
         ids, vocabulary = _array(given), self.decoder.vocabulary
@@ -103,10 +103,7 @@ class PromptReader:
             raise InputError("the prompt is empty: the model needs at least one token to start from")
         if cached + length > self.language.context:
             earlier = f" after the {cached} in the state" * bool(cached)
-            raise InputError(
-                f"the prompt has {length} tokens{earlier}, and the context holds {self.language.context}: "
-                "shorten it, or compile with a larger --context"
-            )
+            raise too_long(f"{length} tokens{earlier}", self.language.context)
 
     def _heard(
         self, given: Any, speech: SpeechRecord, chat: bool, language: str | None, task: str | None

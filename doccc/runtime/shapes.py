@@ -65,8 +65,8 @@ def read_dims(signature: SignatureRecord, shapes: Sequence[Shape], lengths: Leng
     for cache, length in cached.items():
         if length > declared[cache].max:
             raise InputError(
-                f"the state is full: {cache} is {length}, and the library was built for "
-                f"{declared[cache].max} at most. Reset the state, or compile with a larger --dim"
+                f"the state is full: {cache} is {length}, and a call must start from "
+                f"{declared[cache].max} at most. Reset the state, or compile with a larger --dim or --context"
             )
         if length < declared[cache].min:
             raise InputError(

@@ -11,15 +11,16 @@ import jinja2.sandbox
 import tokenizers
 
 from doccc.errors import InputError
-from doccc.runtime.language import TextRecord
+from doccc.runtime.language import TextRecord, too_long
 
+_FIRST_TRIED_LENGTH = 1 << 16
 _PARTIAL = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
 _NEEDLESS_SPACES = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 class Tokenizer:
-    def __init__(self, record: TextRecord) -> None:
-        self._record = record
+    def __init__(self, record: TextRecord, context: int) -> None:
+        self._record, self._context = record, context
         self._tokenizer = tokenizers.Tokenizer.from_str(record.tokenizer)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
@@ -30,6 +31,7 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the prompt is not valid Unicode at position {error.start}") from error
+        self._refuse_if_vast(text)
         return list(self._tokenizer.encode(text, add_special_tokens=is_start).ids)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
@@ -49,6 +51,15 @@ class Tokenizer:
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def _refuse_if_vast(self, text: str) -> None:
+        """Tokenizing takes a second for each megabyte, so ever longer starts of the text are tried first."""
+        length = _FIRST_TRIED_LENGTH
+        while length < len(text):
+            # What follows may change the last few tokens, but not halve their number.
+            if len(self._tokenizer.encode(text[:length])) > 2 * self._context:
+                raise too_long(f"over {self._context} tokens", self._context)
+            length *= 4
 
     @cached_property
     def _template(self) -> jinja2.Template:

@@ -7,7 +7,12 @@ import safetensors.torch
 import torch
 
 import doccc
+from doccc.frontend.language import checkpoints, describing
+from doccc.options import Options
 from models.zoo.generators import seeded
+from tests.language.support import CHAT_TEMPLATE, byte_tokenizer
+
+GENERATION = "generation_config.json"
 
 
 @pytest.fixture
@@ -52,6 +57,9 @@ def cut_short(folder):
         (lambda folder: configure(folder, architectures=["LlamaModel"]), "no model that generates text"),
         (lambda folder: configure(folder, quantization_config={"bits": 4}), "already quantized"),
         (lambda folder: (folder / "config.json").write_text("{"), "cannot read"),
+        (lambda folder: configure(folder, vocab_size=9), r"\[320, 64\], but its config.json needs \[9, 64"),
+        (lambda folder: (folder / GENERATION).write_text("{"), "cannot read .*generation_config"),
+        (lambda folder: (folder / GENERATION).write_text('{"eos_token_id": "</s>"}'), "must be token ids"),
     ],
 )
 def test_a_bad_checkpoint_is_refused(folder, damage, complaint):
@@ -73,6 +81,14 @@ def test_a_bad_checkpoint_is_refused(folder, damage, complaint):
 def test_an_option_that_cannot_apply_is_refused(folder, options, complaint):
     with pytest.raises(doccc.InputError, match=complaint):
         doccc.compile(folder, **options)
+
+
+def test_a_byte_order_mark_changes_no_setting(folder):
+    byte_tokenizer().save_pretrained(folder)
+    (folder / GENERATION).write_text('{"eos_token_id": [7, 9]}', encoding="utf-8-sig")
+    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE, encoding="utf-8-sig")
+    record = describing.describe(checkpoints.load(str(folder), Options(), lambda *_: None), 8)
+    assert (record.end_tokens, record.text.chat_template) == ([7, 9], CHAT_TEMPLATE)
 
 
 def test_a_context_is_only_for_language_models():

@@ -94,6 +94,10 @@ def test_nothing_goes_past_the_context(built):
     with pytest.raises(doccc.InputError, match="the context holds 60 tokens"):
         built.model(np.array([[7] * 3]), state=state)
     assert list(built.model.generate([7] * 2, state=state)) == []
+    with pytest.raises(doccc.InputError, match=r"the state is full: past is 60, .* --context"):
+        built.model(np.array([[7]]), state=state)
+    with pytest.raises(doccc.InputError, match="has over 60 tokens"):
+        built.model.generate("word " * 10**6)
 
 
 def test_a_seed_decides_a_sample_on_any_thread(built):
@@ -141,7 +145,7 @@ def test_a_chat_follows_its_template(built):
     [("a€😀 .", False, ["a", "€", "😀", " ", "."]), ("I 'm no .", True, ["I", "'m", " no", "."])],
 )
 def test_a_piece_waits_while_the_next_token_may_change_it(built, text, drops_spaces, pieces):
-    tokenizer = Tokenizer(replace(built.model._prompts.language.text, drops_spaces=drops_spaces))
+    tokenizer = Tokenizer(replace(built.model._prompts.language.text, drops_spaces=drops_spaces), CONTEXT)
     stream, tokens = tokenizer.stream_after(tokenizer.encode("é")), tokenizer.encode(text)
     assert [piece for token in tokens if (piece := stream.add(token, is_last=False))] == pieces
 

@@ -162,6 +162,21 @@ def test_a_file_that_cannot_generate_is_refused(tmp_path):
         doccc.compile(path, context=8)
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "complaint"),
+    [
+        ("tokenizer.json", "{}", "tokenizer.json is damaged"),
+        ("genai_config.json", '{"model": []}', "genai_config.json is damaged"),
+        ("config.json", '{"eos_token_id": "</s>"}', "must be token ids"),
+    ],
+)
+def test_damaged_settings_are_refused_before_the_build(tmp_path, name, text, complaint):
+    onnx.save(decoder("optimum"), tmp_path / "model.onnx")
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=complaint):
+        doccc.compile(tmp_path)
+
+
 @pytest.mark.parametrize("current", [".", "onnx"])
 def test_the_settings_lie_above_a_folder_called_onnx(tmp_path, monkeypatch, current):
     """The model is a link, as in the hub's cache. The settings start with a byte order mark."""

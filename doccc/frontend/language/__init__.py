@@ -67,7 +67,7 @@ def import_language_model(
         if is_checkpoint(model):
             model = checkpoints.load(str(model), options, announce)
         record = describing.describe(model, exporting.context_of(model.config, options.importing.context))
+    suppressed = describing.listed_in(model.generation_config, "suppress_tokens")
     announce("export", 0, 1)
     functions = exporting.functions_of(model, record, options)
-    suppressed = model.generation_config.suppress_tokens or ()
     return functions | sampling.choosing_from(functions["decode"], suppressed), record

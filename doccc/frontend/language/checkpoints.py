@@ -1,7 +1,6 @@
 """Downloads and loads a transformers checkpoint. Its own code is never run, and nothing is unpickled."""
 
 import contextlib
-import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,11 +14,13 @@ from doccc.errors import InputError
 from doccc.frontend.language import HUB_PREFIX
 from doccc.frontend.language.cache import layer_count
 from doccc.frontend.language.exporting import context_of
+from doccc.frontend.language.settings import json_in
 from doccc.frontend.model_files import start_of
 from doccc.frontend.sizes import require
 from doccc.frontend.torch.exporting import blaming
 from doccc.options import Options, Progress
 
+_CONFIG, _GENERATION = "config.json", "generation_config.json"
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 TOKENIZER_FILES = ("tokenizer*", "vocab.*", "merges.txt", "*.model", "*_tokens*.json", "chat_template.*")
 EXTRACTOR_FILES = ("preprocessor_config.json", "processor_config.json")
@@ -43,9 +44,9 @@ def bars_on_terminal_only() -> Iterator[None]:
 def load(checkpoint: str, options: Options, progress: Progress) -> Any:
     """A model that cannot be compiled is refused by its config.json, before its weights are fetched."""
     progress("download", 0, 2)
-    folder = _fetched(checkpoint, ["config.json", "generation_config.json", _INDEX])
+    folder = _fetched(checkpoint, [_CONFIG, _GENERATION, _INDEX])
     config = _config(checkpoint, folder)
-    kind = _model_class(checkpoint, config)
+    kind, generation = _model_class(checkpoint, config), _generation_config(checkpoint, folder)
     context_of(config, options.importing.context)
     layer_count(config)
     progress("download", 1, 2)
@@ -61,13 +62,17 @@ def load(checkpoint: str, options: Options, progress: Progress) -> Any:
         model, found = kind.from_pretrained(
             folder,
             config=config,
+            generation_config=generation,
             dtype=_float_type(options),
             use_safetensors=True,
             trust_remote_code=False,
             attn_implementation="eager",
             experts_implementation=None,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # to name them below
         )
+    for name, stored, wanted in sorted(found["mismatched_keys"]):
+        raise InputError(f"{checkpoint} has {name} as {list(stored)}, but its {_CONFIG} needs {list(wanted)}")
     missing = sorted(found["missing_keys"])
     require(not missing, f"{checkpoint} lacks {len(missing)} weights: {', '.join(missing[:_MOST_NAMED])}")
     return model
@@ -87,7 +92,8 @@ def _fetched(checkpoint: str, patterns: list[str]) -> Path:
 
 
 def _config(checkpoint: str, folder: Path) -> Any:
-    settings = _json_in(checkpoint, folder / "config.json")
+    require((folder / _CONFIG).exists(), f"{checkpoint} is no transformers checkpoint: it has no {_CONFIG}")
+    settings = json_in(folder / _CONFIG)
     kind = settings.get("model_type")
     require(
         isinstance(kind, str) and kind in transformers.CONFIG_MAPPING,
@@ -103,6 +109,14 @@ def _config(checkpoint: str, folder: Path) -> Any:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
+def _generation_config(checkpoint: str, folder: Path) -> Any:
+    """transformers would pass over a file that it cannot read, and so lose the tokens that end a text."""
+    if not (folder / _GENERATION).exists():
+        return None
+    with blaming(f"cannot load the {_GENERATION} of {checkpoint}"):
+        return transformers.GenerationConfig.from_dict(json_in(folder / _GENERATION))
+
+
 def _model_class(checkpoint: str, config: Any) -> Any:
     tables = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING]
     if config.is_encoder_decoder:
@@ -111,7 +125,7 @@ def _model_class(checkpoint: str, config: Any) -> Any:
             transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING,
         ]
     kinds = [table[type(config)] for table in tables if type(config) in table]
-    saved: list[Any] = [getattr(transformers, name, None) for name in config.architectures or ()]
+    saved: list[Any] = [getattr(transformers, str(name), None) for name in config.architectures or ()]
     require(
         kinds and all(kind.can_generate() for kind in saved if hasattr(kind, "can_generate")),
         f"{checkpoint} is no model that generates text. Load it with transformers, and compile that module "
@@ -124,21 +138,11 @@ def _weight_files(checkpoint: str, folder: Path) -> list[str]:
     if not (folder / _INDEX).exists():
         return [_WEIGHTS]
     with blaming(f"{_INDEX} of {checkpoint} is damaged"):
-        shards = sorted(set(map(str, _json_in(checkpoint, folder / _INDEX)["weight_map"].values())))
+        shards = sorted(set(map(str, json_in(folder / _INDEX)["weight_map"].values())))
     for shard in shards:
         is_beside = shard == Path(shard).name and shard.endswith(".safetensors")
         require(is_beside, f"{checkpoint} keeps weights in {shard!r}; only its own safetensors are read")
     return shards
-
-
-def _json_in(checkpoint: str, path: Path) -> dict[str, Any]:
-    require(path.exists(), f"{checkpoint} is no transformers checkpoint: it has no {path.name}")
-    try:
-        contents = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {path}: {error}") from error
-    require(isinstance(contents, dict), f"{path} holds no JSON object")
-    return dict(contents)
 
 
 def _float_type(options: Options) -> Any:

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import numpy as np
 import tokenizers
 import transformers
 
 from doccc.frontend.language.checkpoints import EXTRACTOR_FILES, TOKENIZER_FILES
+from doccc.frontend.language.settings import tokens_of
 from doccc.frontend.sizes import require
 from doccc.frontend.torch.exporting import blaming
 from doccc.runtime.language import LanguageRecord, SpeechRecord, TextRecord
@@ -20,22 +20,22 @@ _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model")
 def describe(model: Any, context: int) -> LanguageRecord:
     settings, start = model.generation_config, []
     if model.config.is_encoder_decoder:
-        start = _listed(settings.decoder_start_token_id) or _listed(settings.bos_token_id)
+        start = listed_in(settings, "decoder_start_token_id") or listed_in(settings, "bos_token_id")
         require(start, "the model's generation_config has no decoder_start_token_id")
-        start += _listed(settings.forced_bos_token_id)
+        start += listed_in(settings, "forced_bos_token_id")
     folder = _folder_of(model.name_or_path)
     return LanguageRecord(
         context=context,
         start_tokens=start,
-        end_tokens=_listed(settings.eos_token_id),
-        never_first=_listed(settings.begin_suppress_tokens),
+        end_tokens=listed_in(settings, "eos_token_id"),
+        never_first=listed_in(settings, "begin_suppress_tokens"),
         text=_text(model.name_or_path, folder),
         speech=None if model.main_input_name == "input_ids" else _speech(model, folder),
     )
 
 
-def _listed(tokens: Any) -> list[int]:
-    return [] if tokens is None else list(map(int, np.ravel(tokens)))
+def listed_in(settings: Any, name: str) -> list[int]:
+    return tokens_of(name, getattr(settings, name, None))
 
 
 def _holds(folder: Path | None, patterns: Sequence[str]) -> bool:
@@ -51,10 +51,12 @@ def _text(origin: str, folder: Path | None) -> TextRecord | None:
     if not tokenizer.is_fast:  # It is Python code, which a library cannot hold.
         return None
     template, backend = tokenizer.chat_template, tokenizer.backend_tokenizer
+    template = (template.get("default") if isinstance(template, dict) else template) or ""
+    require(isinstance(template, str), f"the chat_template of {origin} is no text")
     keeps_spaces = isinstance(backend.model, tokenizers.models.BPE)  # Its tokens spell the text exactly.
     return TextRecord(
         tokenizer=backend.to_str(),
-        chat_template=(template.get("default") if isinstance(template, dict) else template) or "",
+        chat_template=template.removeprefix("\N{BYTE ORDER MARK}"),
         special_tokens={name: str(token) for name, token in tokenizer.special_tokens_map.items()},
         drops_spaces=bool(tokenizer.clean_up_tokenization_spaces) and not keeps_spaces,
     )
@@ -98,5 +100,5 @@ def _speech(model: Any, folder: Path | None) -> SpeechRecord:
         filters=extractor.mel_filters.T.tolist(),
         languages={name.strip("<|>"): token for name, token in getattr(settings, "lang_to_id", {}).items()},
         tasks=getattr(settings, "task_to_id", {}),
-        after_task=_listed(getattr(settings, "no_timestamps_token_id", None)),
+        after_task=listed_in(settings, "no_timestamps_token_id"),
     )

@@ -25,8 +25,8 @@ static int find_length(const Function& function, const State& state, int positio
 static int check_length(const doccc_dim& dim, int64_t given, int64_t length) {
   if (length > dim.max) {
     return fail(DOCCC_INVALID_ARGUMENT,
-                "the state is full: %s is %lld, and the library was built for %lld at most. Reset the state, "
-                "or compile with a larger --dim",
+                "the state is full: %s is %lld, and a call must start from %lld at most. Reset the state, "
+                "or compile with a larger --dim or --context",
                 dim.name, (long long)length, (long long)dim.max);
   }
   if (length < dim.min) {
