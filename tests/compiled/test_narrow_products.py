@@ -57,9 +57,9 @@ def test_few_rows_pack_a_large_factor_as_they_go():
     cases = SideBySide(
         {
             "with tails": (lambda x, w, b: (x @ w + b).relu(), (37, 1009), (1009, 1061), (1061,)),
-            "batched": (torch.matmul, (2, 3, 1030), (2, 1030, 1024)),
+            "batched": (torch.matmul, (2, 5, 1030), (2, 1030, 1024)),
             "shallow": (torch.matmul, (8, 3), (3, 30000)),
-            "deep": (torch.matmul, (4, 16390), (16390, 512)),
+            "deep": (torch.matmul, (6, 16390), (16390, 512)),
         }
     )
     library = doccc.compile(cases, cases.inputs)
