@@ -44,6 +44,21 @@ def test_scales_leave_the_sum_unless_they_change_along_it(dtype, attributes, sha
     assert ("changes along the sum" in missed(program)) == (shape == (32,))
 
 
+@pytest.mark.parametrize(("scale", "in_bytes"), [(0.05, True), (-0.05, False)])
+def test_a_relu_that_is_not_quantized_again_stays_in_bytes(scale, in_bytes):
+    model = model_of(
+        """(uint8[1,4,5,5] x) => (y) { a = DequantizeLinear(x, s, z)  r = Relu(a)
+        b = DequantizeLinear(w, ws)  y = Conv<pads=[1,1,1,1]>(r, b) }""",
+        w=RANDOM.integers(-128, 128, (6, 4, 3, 3), np.int8),
+        ws=np.float32(0.1),
+        s=np.float32(scale),
+        z=np.uint8(100),
+    )
+    program, x = optimized(model), RANDOM.integers(0, 256, (1, 4, 5, 5), np.uint8)
+    assert error_of(run(program, [x])[0], onnx_runtime(model, [x])[0]) < 1e-6
+    assert products_in(program) == (in_bytes, not in_bytes)
+
+
 @pytest.mark.parametrize(("weight", "in_bytes"), [(-128, False), (100, True)])
 def test_a_deep_sum_is_in_bytes_only_if_its_weights_keep_it_within_int32(weight, in_bytes):
     weights = np.int8([weight, 1])[None].repeat(70_000, 0)

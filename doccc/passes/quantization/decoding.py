@@ -8,7 +8,7 @@ import numpy as np
 
 from doccc.ir.addressing import Guard
 from doccc.ir.codes import code_type, decoded
-from doccc.ir.expr import Apply, Const, Expr, Gather, Load, cast, const
+from doccc.ir.expr import Apply, Const, Expr, Gather, Load, apply, cast, const
 from doccc.ir.index import axes_of
 from doccc.ir.operations import Op
 from doccc.ir.products import BYTES, unwidened
@@ -69,6 +69,9 @@ def as_decoding(graph: Graph, value: Expr) -> Decoding | None:
         case Apply(op=Op.CAST, arguments=(term,)) if term.dtype.is_integer:
             if (inner := as_decoding(graph, term)) and _holds_all(value.dtype, inner):
                 return inner
+        case Apply(op=Op.MAX, arguments=(term, Const(value=0)), dtype=DType.F32):
+            if inner := as_decoding(graph, term):
+                return _rectified(graph, inner)
     return Decoding(value, const(0, DType.I32)) if code_type(value) else None
 
 
@@ -100,6 +103,16 @@ def are_safe_scales(graph: Graph, first: Expr, second: Expr) -> bool:
         return True
     magnitudes = np.abs(products[products != 0])
     return bool(((magnitudes >= 1 / _LARGEST_SCALE) & (magnitudes <= _LARGEST_SCALE)).all())
+
+
+def _rectified(graph: Graph, found: Decoding) -> Decoding | None:
+    """A ReLU raises the codes to the zero point, if that is one of them and the scale is positive."""
+    dtype, scales = found.code.dtype, known_values(graph, found.scale)
+    if found.is_float8 or not isinstance(found.zero, Const) or scales is None:
+        return None
+    if not (dtype.lowest <= found.zero.value <= dtype.highest and ((scales > 0) & np.isfinite(scales)).all()):
+        return None
+    return replace(found, code=apply(Op.MAX, found.code, const(found.zero.value, dtype)))
 
 
 def _is_parameter(value: Expr, code: Expr) -> bool:
