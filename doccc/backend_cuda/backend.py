@@ -49,6 +49,7 @@ class CudaBackend:
                 packs_alike=True,
                 prefers_unsigned=False,
                 fuses_crops=True,
+                replays_steps=True,
                 launch_cost=_LAUNCH_COST,
                 merge_kernels=merge_kernels,
             )

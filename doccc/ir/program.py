@@ -329,6 +329,11 @@ class Signature:
         return tuple(port for port in self.inputs if port.role is Role.STATE)
 
     @property
+    def lengths(self) -> set[Dim]:
+        """The dimensions along which the state's caches grow."""
+        return {port.growth.length for port in self.state if port.growth and port.growth.length}
+
+    @property
     def is_random(self) -> bool:
         return any(port.role is Role.SEED for port in self.inputs)
 

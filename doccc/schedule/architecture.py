@@ -21,6 +21,8 @@ class Architecture(Generic[Chip]):
     weights faster by rows of int8 than by floats. With `fuses_crops`, an epilogue loses little by a guard on
     each element. With `keeps_sums`, its cores are few enough for each to have a copy of an array that a loop
     accumulates into. With `stacks_vectors`, it multiplies a matrix by a few vectors in about the time of one.
+    With `replays_steps`, a call is a recorded graph, which would have to be built anew for other kernels, so
+    one default serves all lengths of a cache.
     """
 
     name: str
@@ -32,6 +34,7 @@ class Architecture(Generic[Chip]):
     fuses_crops: bool = False
     keeps_sums: bool = False
     stacks_vectors: bool = False
+    replays_steps: bool = False
     launch_cost: int = 1 << 13  # the elements at which a map makes one test while a launch starts
     other_chips: Sequence[Chip] = ()  # those of the library's other architectures, which get the same regions
     # The last step of scheduling. It is given the canonical program, its plan and the chip.

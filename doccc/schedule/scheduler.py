@@ -28,24 +28,32 @@ def schedule(
     tuned: TunedSchedules = NOT_TUNED,
 ) -> Plan:
     """Gives each region what directives ask for, or else its tuned schedule, or else a default."""
-    selector = Selector(arch, program.signature.dims, directives)
+    selector = Selector(arch, program.signature, directives)
     selections = directives.selections(program.node_names, arch.name)
 
     def choose(position: int, region: Region) -> Iterable[Choice]:
         place = f"{program.regions[position].title(position)} on {arch.name}"
         choices = selector.choices(region, selections[position], place, tuned.get((arch.name, position), ()))
-        return _with_one_packing(list(choices)) if program.signature.state else choices
+        return _with_one_packing(list(choices), favours_steps=bool(program.signature.state))
 
     plan = apply_choices(program, arch, choose)
     return arch.merge_kernels(program, plan, arch.chip) if arch.merge_kernels else plan
 
 
-def _with_one_packing(choices: Sequence[Choice]) -> Iterator[Choice]:
-    """A model with state mostly takes single steps, so its longer calls give way to save memory."""
+def _with_one_packing(choices: Sequence[Choice], favours_steps: bool) -> Iterator[Choice]:
+    """Where the variants for one row and for many would pack their weights differently, one side gives way.
+
+    A model with state mostly takes single steps, so its longer calls do. In any other, one row is the rare
+    case, and takes the schedule for the fewest rows after it.
+    """
     schedules = [choice.schedule for choice in choices]
     for choice in choices:
-        is_free = choice.source == "default"
-        yield choice._replace(schedule=choice.schedule.sharing_weights_with(schedules)) if is_free else choice
+        own = choice.schedule
+        if favours_steps:
+            shared = own.sharing_weights_with(schedules)
+        else:
+            shared = next((other for other in schedules if other.sharing_weights_with([own]) != other), own)
+        yield choice._replace(schedule=shared) if choice.source == "default" else choice
 
 
 def apply_choices(

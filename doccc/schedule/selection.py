@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 from doccc.directives.entries import Entry
 from doccc.directives.matching import Directives
 from doccc.ir.buckets import DimProduct, ShapeBucket
-from doccc.ir.index import Dim
-from doccc.ir.program import Region
+from doccc.ir.program import Region, Signature
 from doccc.schedule.architecture import Architecture
 from doccc.schedule.bucket_defaults import cut, defaults_by_bucket
 from doccc.schedule.constraints import Constraints, choose
@@ -40,13 +39,16 @@ class TunedSchedule(NamedTuple):
 class Selector:
     """It remembers its answers, so regions should come with anonymous buffers."""
 
-    def __init__(self, arch: Architecture[Any], dims: Sequence[Dim], directives: Directives) -> None:
+    def __init__(self, arch: Architecture[Any], signature: Signature, directives: Directives) -> None:
         self._directives = directives
         self._amended = partial(Constraints.amended, api=directives.target)
         self._constrained = cache(
             lambda region, constraints: choose(region, arch.recipes, arch.chip, constraints)
         )
-        self._defaults = cache(lambda region: defaults_by_bucket(region, dims, arch))
+        self._defaults = cache(lambda region, dims: defaults_by_bucket(region, dims, arch))
+        self._dims = signature.dims
+        whole = signature.lengths if arch.replays_steps else ()
+        self._cut_by_default = tuple(dim for dim in signature.dims if dim not in whole)
 
     def choices(
         self, region: Region, entries: Sequence[Entry], place: str, tuned: Sequence[TunedSchedule] = ()
@@ -69,7 +71,8 @@ class Selector:
     ) -> Iterator[Choice]:
         by_bucket = {frozenset(result.sizes): result for result in tuned}
         whole = by_bucket.get(frozenset(), TunedSchedule((), None, source, {}))
-        for sizes, default in [((), whole.schedule)] if whole.schedule else self._defaults(region):
+        dims = self._dims if any(result.schedule for result in tuned) else self._cut_by_default
+        for sizes, default in [((), whole.schedule)] if whole.schedule else self._defaults(region, dims):
             result = by_bucket.get(frozenset(sizes), whole)
             yield Choice(sizes, result.schedule or default, result.source, result.evidence)
 

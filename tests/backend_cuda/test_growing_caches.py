@@ -69,8 +69,7 @@ def test_steps_in_flight_keep_their_own_lengths(model, driver):
 
 def test_a_step_builds_nothing_patches_nothing_and_does_not_wait(emulator, model, driver):
     conversation, context = Conversation(model, driver, 1), context_of(model)
-    for _ in range(18):  # Short caches have many buckets.
-        conversation.step(context, moves=False)
+    conversation.step(context, moves=False)
     functions = ("cuGraphLaunch", "cuMemsetD32Async", "cuEventRecord", "cuCtx", "cuStreamGet", "cu")
     before = np.array([emulator.calls(name) for name in functions])
     for _ in range(5):
@@ -79,3 +78,7 @@ def test_a_step_builds_nothing_patches_nothing_and_does_not_wait(emulator, model
 
     assert expected[:2] == [5, 5]
     assert total == sum(expected)
+
+
+def test_all_lengths_run_the_same_kernels(model):
+    assert {len(region["variants"]) for region in model.report["regions"]} == {1}

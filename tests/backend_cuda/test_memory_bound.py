@@ -178,6 +178,15 @@ def test_a_gemv_loads_its_weights_once_and_before_its_wait():
     assert "load_once" not in after
 
 
+def test_a_model_without_state_has_one_row_read_the_float32_weights_of_many():
+    model = named_model("(float[n, 256] x) => (y)", "y = MatMul(x, w)", w=(256, 512))
+    launches = launches_of(planned(model, target="cuda", dims={"n": (1, 40)}))
+    recipes = {launch.kernel.schedule.recipe for launch in launches}
+
+    assert "warpgroup_fp32" in recipes
+    assert "gemv" not in recipes
+
+
 def test_a_model_with_state_stores_float32_weights_once_for_one_row_and_many(cuda_device):
     model = named_model(
         "(float[n, 256] x, float[1] calls) => (y, float[1] more)",

@@ -54,8 +54,7 @@ class Executable:
 
 def lengths_on_device(signature: Signature) -> set[Dim]:
     """The lengths of the state's caches, which the engine keeps there as 32-bit integers."""
-    lengths = (port.growth.length for port in signature.state if port.growth)
-    return {dim for dim in lengths if dim and dim.high < (1 << 31) - 1}
+    return {dim for dim in signature.lengths if dim.high < (1 << 31) - 1}
 
 
 def host_source(functions: Sequence[Sequence[Executable]], weight_bytes: int) -> str:

@@ -88,7 +88,7 @@ class SplitFactors(DeepTiles):
         return None if is_small or streams_weights(contraction) else super().default(problem)
 
     def sharing_weights_with(self, others: Sequence[Schedule[Any]]) -> Self:
-        return replace(self, splits_late=any(isinstance(other, Gemv) for other in others))
+        return replace(self, splits_late=True) if any(isinstance(each, Gemv) for each in others) else self
 
     def prepared(self, copy: Nest, chip: Chip) -> Sequence[Stmt]:
         if not (self.splits_late and copy.buffer.space is Space.CONSTANT):

@@ -138,8 +138,17 @@ inline Dependencies changes_since(const Graph& graph, const Run& run, const Work
   return changes;
 }
 
+// Whether the sizes that the caller chooses are the graph's. A cache that grows is not worth a new graph for
+// the sake of a carve-out, which is only a hint.
+inline bool has_same_chosen_sizes(const Graph& graph, const Run& run) {
+  for (int i = 0; i < run.plan.counts.dims; ++i) {
+    if (!run.plan.counts.is_length[i] && graph.dims[i] != run.dims[i]) return false;
+  }
+  return true;
+}
+
 // `fits` tells whether the node could be made to serve. Launches that are on a stream keep their arguments.
-inline int patch(const Graph& graph, Node& node, const Run& run, bool& fits) {
+inline int patch(const Graph& graph, Node& node, const Run& run, bool keeps_carveout, bool& fits) {
   Launch launch;
   DOCCC_TRY(describe(run, node.step, launch));
   fits = (launch.blocks > 0) == (node.node != nullptr);
@@ -148,7 +157,7 @@ inline int patch(const Graph& graph, Node& node, const Run& run, bool& fits) {
     return DOCCC_OK;
   }
   const Placement placement = placement_of(run, launch);
-  fits = placement.carveout == node.carveout;
+  fits = keeps_carveout || placement.carveout == node.carveout;
   if (!fits) return DOCCC_OK;
   void* arguments[] = {launch.arguments};
   CUDA_KERNEL_NODE_PARAMS parameters = {};
@@ -171,12 +180,13 @@ inline int update(Graph& graph, const Run& run, const Workspace& workspace, bool
   const bool has_moved = graph.workspace_moves != workspace.moves;
   fits = !changes.dims || takes_same_steps(graph, run);
   if (!fits || !(has_moved || changes.dims || changes.buffers)) return DOCCC_OK;
+  const bool keeps_carveout = has_same_chosen_sizes(graph, run);
   graph.workspace_moves = kHalfPatched;
   Cursor cursor = run.start();  // it sets the counters of loops
   for (Node* node = graph.nodes; fits && node < graph.nodes + graph.node_count; ++node) {
     const bool is_own = !is_fault_step(run.plan, node->step);
     if (has_moved || !is_own || run.plan.steps[node->step].depends_on.meets(changes)) {
-      DOCCC_TRY(patch(graph, *node, run, fits));
+      DOCCC_TRY(patch(graph, *node, run, keeps_carveout, fits));
     }
     if (is_own) cursor.advance();
   }
