@@ -67,7 +67,7 @@ def test_the_warps_of_a_block_share_out_the_keys(cuda_device, dtype):
     records = {
         "one query in a window": {"warps": 8, "keys": 16, "splits": 2, **shared},
         "one query with a bias": {"warps": 3, "keys": 32, "splits": 3, **shared},
-        "causal with fewer queries": {"warps": 4, "keys": 16, "splits": 2, **shared},
+        "causal with fewer queries": {"warps": 4, "keys": 16, "splits": 1, **shared},
     }
     check_spellings(records, 270, 40, dtype, target="cuda", arch="sm_90a")
 

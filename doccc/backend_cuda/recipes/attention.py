@@ -5,14 +5,11 @@ from typing import Self
 
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.instructions import FMA, MMA_SPLIT, warp_instruction, warpgroup_instruction
-from doccc.backend_cuda.recipes.attention_tiles import QueryTile, merging_kernel
+from doccc.backend_cuda.recipes.attention_kernel import HEAD_UNIT, FlashKernel, padded_head
+from doccc.backend_cuda.recipes.attention_tiles import merging_kernel
 from doccc.backend_cuda.recipes.common import (
-    filled,
     is_quick,
     power_of_two_within,
-    preloaded,
-    round_up,
-    shared_copy,
     with_some,
 )
 from doccc.backend_cuda.recipes.limits import (
@@ -23,33 +20,32 @@ from doccc.backend_cuda.recipes.limits import (
     words,
 )
 from doccc.backend_cuda.recipes.ping_pong import PingPong, TmaOperands, tma_operands
-from doccc.backend_cuda.recipes.promotion import Promotion, would_drift
-from doccc.backend_cuda.recipes.shared_keys import SharedKeysTile, exchanged_elements
+from doccc.backend_cuda.recipes.promotion import would_drift
+from doccc.backend_cuda.recipes.shared_keys import exchanged_elements, takes_columns_apart
 from doccc.backend_cuda.recipes.warp import staged_type
 from doccc.backend_cuda.schedule import WARPGROUP, CudaSchedule, consumer_registers
 from doccc.ir.addressing import volume
-from doccc.ir.expr import Buffer, Expr, Space
 from doccc.ir.index import Axis, ceil_div, upper
 from doccc.ir.instructions import MatrixInstruction
 from doccc.ir.kinds import Attention
 from doccc.ir.nests import Nest
-from doccc.ir.program import Loop, LoopKind, Region, Stmt, Tile
-from doccc.ir.threads import WARP, ThreadLayout
-from doccc.ir.transform import result_of
+from doccc.ir.program import Region, Stmt
+from doccc.ir.threads import ROWS_OF_A_WARP, WARP, ThreadLayout
 from doccc.ir.types import DType
 from doccc.schedule.legality import Illegal, multiple, one_of, require, within
 from doccc.schedule.masks import Logits, heads_and_queries
 from doccc.schedule.problems import AttentionProblem
 from doccc.schedule.split_keys import MOST_SPLITS, SHORTEST_PART, KeySplit
-from doccc.schedule.tiling import Span, grid, tile_count, tiled_operand
+from doccc.schedule.tiling import tile_count
 
-_HEAD_UNIT = 16
 _PRELOAD_REGISTERS = 32
 _STEP_COST = 24  # about as much as that many keys
 _MANY_KEYS = 512
 _ONE_STEP = 128  # keys
 _SPLIT_WARPS = 4  # for each multiprocessor, at which more parts gain nothing
-_SPLITS_OF_WHOLE_TILES = 64
+_MOST_MERGED = 64  # parts of the keys
+_SHARERS = 4  # the warps that share out a step's keys
+_FEW_KEYS = 32  # which one warp takes about as fast
 _WORKING_REGISTERS = 32  # of a thread that has a producer, besides its scores, weights and sums
 _ROOM_FOR_BARRIERS = 1024
 
@@ -67,12 +63,17 @@ class FlashProblem(AttentionProblem[Chip]):
         return upper(volume(self.attention.values.depth))
 
     @property
+    def is_long(self) -> bool:
+        """Whether splitting the keys among blocks can repay the kernel that merges them."""
+        return self.length > (2 if upper(volume(self.queries)) <= ROWS_OF_A_WARP else 8) * SHORTEST_PART
+
+    @property
     def row_bytes(self) -> tuple[int, int]:
         """Of a key and of a value, in the tiles that threads copy."""
         scores, values = self.attention.scores, self.attention.values
         return (
-            _padded(scores.depth) * staged_type(scores.nest).size,
-            _padded(values.columns) * staged_type(values.nest).size,
+            padded_head(scores.depth) * staged_type(scores.nest).size,
+            padded_head(values.columns) * staged_type(values.nest).size,
         )
 
     def blocks(self, rows: int) -> int:
@@ -134,7 +135,8 @@ class FlashAttention(CudaSchedule[FlashProblem]):
 
     @classmethod
     def default(cls, problem: FlashProblem) -> Self:
-        return cls._with_producer(problem) or cls._with_splits(problem) or cls._plain(problem)
+        forms = (cls._with_producer, cls._with_shared_keys, cls._with_splits)
+        return next(filter(None, (form(problem) for form in forms)), None) or cls._plain(problem)
 
     @classmethod
     def _with_producer(cls, problem: FlashProblem) -> Self | None:
@@ -160,6 +162,31 @@ class FlashAttention(CudaSchedule[FlashProblem]):
         return min(legal, key=lambda record: _cost_of_steps(problem.length, record.keys), default=None)
 
     @classmethod
+    def _with_shared_keys(cls, problem: FlashProblem) -> Self | None:
+        """Where one warp for each 16 queries would leave most of the chip idle.
+
+        Every tile reads all the keys, so a long row of them must have only one.
+        """
+        chip, tiles = problem.chip, problem.blocks(ROWS_OF_A_WARP)
+        has_halves = problem.attention.scores.nest.multiply in (DType.F16, DType.BF16)
+        is_idle = tiles <= chip.multiprocessors * (1.5 if has_halves else 3)
+        is_one_tile = upper(volume(problem.queries)) <= ROWS_OF_A_WARP
+        if not is_idle or problem.length <= _FEW_KEYS or (problem.is_long and not is_one_tile):
+            return None
+        spare = power_of_two_within(chip.multiprocessors // max(tiles, 1))
+        splits = min(spare, _MOST_MERGED) if problem.is_long else 1
+        first = cls(
+            _SHARERS, 1, 32, 3, resident=4 if has_halves else 2, splits=splits, quick=is_quick(problem.region)
+        )
+        sizes = (32, 16) if problem.length > _SHARERS * 16 else (16,)
+        records = (
+            replace(first, keys=n, stages=stages, shares_keys=True) for n in sizes for stages in (3, 2)
+        )
+        legal = [record for record in records if not record.why_illegal(problem)]
+        small = (record for record in legal if record._shared_bytes(problem) <= chip.shared_bytes_for(2))
+        return next(small, legal[-1] if legal else None)
+
+    @classmethod
     def _with_splits(cls, problem: FlashProblem) -> Self | None:
         """For few queries against many keys. It does not depend on how many, so a range needs few kernels."""
         chip, queries = problem.chip, upper(volume(problem.queries))
@@ -167,10 +194,10 @@ class FlashAttention(CudaSchedule[FlashProblem]):
         resident = _SPLIT_WARPS if warps == 1 else 2
         room = chip.shared_bytes_for(resident) - 16 * warps * problem.row_bytes[0]
         most = min(resident * chip.multiprocessors // max(problem.blocks(16 * warps), 1), MOST_SPLITS)
-        if problem.length <= (2 if warps == 1 else 8) * SHORTEST_PART or (most < 2 and warps > 1):
+        if not problem.is_long or (most < 2 and warps > 1):
             return None
         # Whole tiles of queries are left to `KeySplit`, which gives them fewer parts the more they are.
-        splits = power_of_two_within(most) if warps == 1 else _SPLITS_OF_WHOLE_TILES
+        splits = power_of_two_within(most) if warps == 1 else _MOST_MERGED
         keys = next((n for n in (64, 32) if 3 * n * sum(problem.row_bytes) <= room), 16)
         warpgroups = warps == 4 and keys > 16 and suits_warpgroups(problem.attention, chip)
         record = cls(warps, 1, keys, 3, warpgroups, splits=splits, quick=is_quick(problem.region))
@@ -180,7 +207,9 @@ class FlashAttention(CudaSchedule[FlashProblem]):
     def _plain(cls, problem: FlashProblem) -> Self:
         chip, attention, length = problem.chip, problem.attention, problem.length
         head_bytes, key_bytes = problem.row_bytes[0], sum(problem.row_bytes)
-        is_small_head = _padded(attention.values.columns) <= 64 and attention.scores.nest.multiply is not None
+        is_small_head = (
+            padded_head(attention.values.columns) <= 64 and attention.scores.nest.multiply is not None
+        )
         blocks = problem.blocks
         is_large = blocks(128) >= 3 * chip.multiprocessors and blocks(128) * 2 <= blocks(64) * 1.1
         slabs = 2 if is_large and is_small_head else 1
@@ -221,7 +250,7 @@ class FlashAttention(CudaSchedule[FlashProblem]):
         check_matrix_registers(warp_instruction(attention.scores.nest), self.max_registers)
         within("warps", self.warps, 1, 8)
         within("slabs", self.slabs, 1, 2)
-        multiple("keys", self.keys, _HEAD_UNIT, 256)
+        multiple("keys", self.keys, HEAD_UNIT, 256)
         within("resident", self.resident, 1, 16 // self.warps)
         if self.warpgroups:
             needs = "sm_90a, 16-bit heads of up to 128, and at most 131,072 keys"
@@ -229,15 +258,16 @@ class FlashAttention(CudaSchedule[FlashProblem]):
             one_of("warps, with warpgroups,", self.warps, (4, 8))
             multiple("keys, with warpgroups,", self.keys, 32, 256)
             # ptxas spills nothing that one of their instructions uses.
-            accumulated = self.slabs * (self.keys + _padded(attention.values.columns)) // 2
+            accumulated = self.slabs * (self.keys + padded_head(attention.values.columns)) // 2
             registers = consumer_registers(replace(self.layout, max_registers=self.max_registers))
             require(
                 accumulated + warpgroup_instruction(attention.scores.nest).registers <= registers,
                 f"{accumulated} sums are too many for {registers} registers",
             )
         if self.shares_keys:
-            is_plain = self.slabs == 1 and not self.warpgroups and self._split(problem).is_split
-            require(is_plain, "shares_keys needs one slab, no warpgroups, and enough keys for several splits")
+            require(self.slabs == 1 and not self.warpgroups, "shares_keys needs one slab and no warpgroups")
+            can_finish = self._split(problem).is_split or takes_columns_apart(attention)
+            require(can_finish, "shares_keys needs several splits, since what follows takes whole rows")
         check_shared_memory(self._shared_bytes(problem), chip)
 
     def _split(self, problem: FlashProblem) -> KeySplit:
@@ -248,7 +278,7 @@ class FlashAttention(CudaSchedule[FlashProblem]):
         keys = self.keys * self._sharers
         is_one_step = tile_count(values.depth, keys) == 1 and self.splits == 1
         ring = (1 if is_one_step else self.stages) * tiles_bytes([keys * key, keys * value])
-        counts = (self.rows, self.rows, exchanged_elements(self.warps, _padded(values.columns)))
+        counts = (self.rows, self.rows, exchanged_elements(self.warps, padded_head(values.columns)))
         passed = tiles_bytes([count * values.nest.buffer.dtype.size for count in counts])
         return tiles_bytes([self.rows // self._sharers * key]) + max(ring, passed * self.shares_keys)
 
@@ -284,7 +314,7 @@ class FlashAttention(CudaSchedule[FlashProblem]):
         return max(min((room - self.stages * ring) // query, 2), 0)
 
     def registers_needed(self, problem: FlashProblem) -> int:
-        accumulated = self.slabs * (self.keys + _padded(problem.attention.values.columns)) // 2
+        accumulated = self.slabs * (self.keys + padded_head(problem.attention.values.columns)) // 2
         return 48 + accumulated * words(problem.region)
 
     def apply(self, problem: FlashProblem) -> tuple[Stmt, ...]:
@@ -294,81 +324,10 @@ class FlashAttention(CudaSchedule[FlashProblem]):
             spare = self._spare_registers(problem, tma)
             return (builder.kernel(self.stages, self._query_stages(problem, tma), spare),)
         split = self._split(problem)
-        kernel = self._kernel(problem, split, layout)
-        return (kernel, merging_kernel(split, self.max_registers)) if split.is_split else (kernel,)
-
-    def _kernel(self, problem: FlashProblem, split: KeySplit, layout: ThreadLayout) -> Loop:
-        """All threads copy and compute. Later tiles come first, since a causal mask gives them most keys."""
-        attention = problem.attention
-        scores, values = attention.scores, attention.values
-        i, j = Axis("i", self.rows), Axis("j", self.keys)
-        k, e = Axis("k", _padded(scores.depth)), Axis("e", _padded(values.columns))
-        query_row, key_row = Axis("i", self.rows // self._sharers), Axis("j", self.keys * self._sharers)
-        tiles = tile_count(problem.queries, self.rows // self._sharers)
-        block, (head, number, part) = grid("block", volume(problem.heads), tiles, split.count)
-        if Logits.of(attention).visible:
-            number = tiles - 1 - number
-        heads, all_queries = Span(problem.heads, head), Span.tile(problem.queries, number, query_row)
-        queries = Span(problem.queries, all_queries.start + i % query_row.extent - i, i)
-        tile = (SharedKeysTile if self.shares_keys else QueryTile)(
-            attention, heads, queries, j, e, split, part
-        )
-        step = Axis("step", tile.steps)
-        keys, depth = tile.keys(step), Span(scores.depth, 0, k)
-        all_keys = Span(values.depth, tile.first_key(step), key_row)
-
-        def copy(name: str, factor: Expr, product: Nest, rows: Span, columns: Span) -> Nest:
-            assert rows.inner
-            assert columns.inner
-            value = tiled_operand(factor, [heads, rows, columns])
-            return shared_copy(name, (rows.inner, columns.inner), value, staged_type(product))
-
-        query = copy("query", scores.left, scores.nest, all_queries, depth)
-        key = copy("key", scores.right, scores.nest, all_keys, depth)
-        value = copy("value", values.right, values.nest, all_keys, tile.columns)
-        score = query.buffer[tile.query_row, k] * key.buffer[tile.key_row, k]
-
-        total, accumulator = tile.total, tile.accumulator
-        running = [filled(total, (i,), 0), filled(accumulator, (i, e), 0)]
-        end_of_step: list[Nest] = []
-        if would_drift(values.nest):
-            promotions = [Promotion(each.buffer, each.axes, step.extent) for each in running]
-            running += [promotion.start for promotion in promotions]
-            end_of_step = [nest for promotion in promotions for nest in promotion.end_of_step]
-            total, accumulator = (promotion.step_accumulator for promotion in promotions)
-        softmax = replace(tile.softmax, total=total)
-        online = softmax.step(tile.logit, {each.buffer: each.axes for each in running})
+        flash = FlashKernel(split, problem.heads, problem.queries, self.rows, self.keys, self._sharers)
         spare = self.spare_registers(problem, _PRELOAD_REGISTERS)
-        early, logits = preloaded(tile.logit_nests(keys), layout, spare, [Space.GLOBAL, Space.CONSTANT])
-        body: tuple[Stmt, ...] = (
-            key,
-            value,
-            *early,
-            filled(tile.scores, (i, j), 0),
-            self._product(scores.nest, tile.scores, (i, j), score, k),
-            *logits,
-            *tile.mask(keys),
-            online.save_maximum,
-            *online.raise_maximum,
-            online.weights,
-            *online.update_accumulators,
-            self._product(
-                values.nest, accumulator, (i, e), result_of(online.weights) * value.buffer[tile.key_row, e], j
-            ),
-            *end_of_step,
-        )
-        steps = Loop(step, LoopKind.PIPELINED, body, stages=self.stages)
-        return Loop(
-            block, LoopKind.PARALLEL, (softmax.start, *running, query, steps, *tile.finish()), layout=layout
-        )
-
-    def _product(
-        self, original: Nest, accumulator: Buffer, axes: tuple[Axis, Axis], value: Expr, over: Axis
-    ) -> Tile:
-        nest = replace(
-            original, axes=axes, buffer=accumulator, indices=axes, value=value, over=(over,), accumulates=True
-        )
-        return Tile(self._instruction(original), nest)
+        kernel = flash.kernel(layout, self.stages, self._instruction, spare)
+        return (kernel, merging_kernel(split, self.max_registers)) if split.is_split else (kernel,)
 
     def _instruction(self, product: Nest) -> MatrixInstruction:
         """Float32 goes to the tensor cores as split factors, unless a register limit leaves them no room."""
@@ -382,14 +341,10 @@ class FlashAttention(CudaSchedule[FlashProblem]):
 def suits_warpgroups(attention: Attention, chip: Chip) -> bool:
     """Hopper reads values with their columns innermost only if they are halves."""
     are_halves = {attention.scores.nest.multiply, attention.values.nest.multiply} <= {DType.F16, DType.BF16}
-    heads = _padded(attention.scores.depth), _padded(attention.values.columns)
+    heads = padded_head(attention.scores.depth), padded_head(attention.values.columns)
     fits = heads[0] <= 128 and heads[1] in (32, 64, 96, 128) and not would_drift(attention.values.nest)
     return chip.is_hopper and are_halves and fits
 
 
 def _cost_of_steps(length: int, keys: int) -> int:
     return ceil_div(length, keys) * (keys + _STEP_COST)
-
-
-def _padded(axes: tuple[Axis, ...]) -> int:
-    return round_up(max(upper(volume(axes)), 1), _HEAD_UNIT)

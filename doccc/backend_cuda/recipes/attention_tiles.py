@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 
 from doccc.backend_cuda.recipes.common import local, round_up
@@ -12,6 +13,7 @@ from doccc.ir.kinds import Attention
 from doccc.ir.nests import Nest
 from doccc.ir.program import Loop, LoopKind, Stmt
 from doccc.ir.threads import WARP, ThreadLayout
+from doccc.ir.transform import replace_buffers
 from doccc.schedule.hidden_values import AttentionTile, without_hidden_values
 from doccc.schedule.masks import KeyRange, Logits
 from doccc.schedule.online_softmax import OnlineSoftmax
@@ -101,7 +103,11 @@ class QueryTile:
         tile = AttentionTile(self.attention, *spans, self._range)
         mending = without_hidden_values(tile, self.softmax, accumulator)
         if not self._split.is_split:
-            return [*mending, *tiled(self.attention.epilogue, spans)]
+            renamed = {
+                self.accumulator.name: replace(self.attention.values.nest.buffer, name=accumulator.name)
+            }
+            epilogue = (replace_buffers(nest, renamed) for nest in self.attention.epilogue)
+            return [*mending, *tiled(epilogue, spans)]
         results = self.softmax.row_max[self.i], self.total[self.i], accumulator[self.i, columns.inner]
         return [*mending, *self._split.stores(self._part, *spans, results)]
 

@@ -2,7 +2,7 @@
 
 One warp alone would take over a microsecond for 64 keys. So every warp has the same 16 queries, and runs the
 online softmax over its own keys. At the end the warps pass their results through shared memory, and each adds
-up all of them for some of the columns. The block then stores one part for the merging kernel.
+up all of them for some of the columns.
 """
 
 from dataclasses import replace
@@ -12,6 +12,7 @@ from doccc.backend_cuda.recipes.common import round_up
 from doccc.ir.addressing import guard_of, volume
 from doccc.ir.expr import Buffer, Expr, Space
 from doccc.ir.index import Axis, Index, ceil_div, upper
+from doccc.ir.kinds import Attention
 from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
 from doccc.ir.program import Stmt
@@ -26,6 +27,14 @@ _COLUMN_UNIT = 8  # of a warp's accumulators. As padding, it also moves each row
 def exchanged_elements(warps: int, columns: int) -> int:
     """Of the widest array through which the warps pass their results."""
     return warps * ROWS_OF_A_WARP * (columns + _COLUMN_UNIT)
+
+
+def takes_columns_apart(attention: Attention) -> bool:
+    """Whether a warp can run the epilogue on its own columns."""
+    columns = set(attention.values.columns)
+    stores = (nest for nest in attention.epilogue if not nest.buffer.is_private)
+    reduces = any(nest.over for nest in attention.epilogue)
+    return not reduces and all(columns <= set(nest.axes) for nest in stores)
 
 
 class SharedKeysTile(QueryTile):
