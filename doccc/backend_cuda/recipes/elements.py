@@ -11,7 +11,7 @@ from doccc.backend_cuda.recipes.common import contiguous_types, is_quick, round_
 from doccc.backend_cuda.recipes.filters import with_filter_in_order
 from doccc.backend_cuda.recipes.limits import VECTORS, words
 from doccc.backend_cuda.recipes.sums import in_short_chains
-from doccc.backend_cuda.schedule import CudaSchedule
+from doccc.backend_cuda.schedule import CudaSchedule, entry_registers
 from doccc.ir.addressing import extents, volume
 from doccc.ir.expr import Gather, apply, const
 from doccc.ir.index import Axis, bounds, ceil_div, minimum, upper
@@ -36,6 +36,9 @@ _MOST_JAM = 16
 _MOST_OVERLAP = 1.13
 # From the best: a vector, a jam, and the fewest blocks for each multiprocessor at which they pay.
 _WINDOW_TILES = ((4, 8, 4), (4, 7, 4), (4, 4, 2.5), (2, 4, 2.5), (4, 2, 2.5), (2, 2, 0.5))
+_LARGE_WINDOW = 25  # taps. With more, registers are better spent on more blocks than on wider vectors.
+_LARGE_WINDOW_TILES = ((2, 8, 0.25), (2, 7, 0.25), (2, 4, 0.5), (2, 2, 0.5))
+_LARGE_WINDOW_BLOCKS = 6  # on each multiprocessor. ptxas would otherwise load the whole window ahead.
 _FEW_LOADS = 3  # of a light map
 _MANY_BLOCKS = 32  # for each multiprocessor, which holds 16 at once
 _LINE = "line"
@@ -126,9 +129,16 @@ class Elements(CudaSchedule[Problem[Chip]]):
             nests = _jammed(nests, element_axes(region), self.jam)
         chain = longest_chain(region)
         if self.parts == 1:
-            return *before, self._kernel(nests, chain, self._turns(region, problem.chip))
+            return *before, self._kernel(
+                nests, chain, self._turns(region, problem.chip), self._resident(problem)
+            )
         shares, final = across_kernels(nests[0], self.parts)
         return *before, self._kernel(shares, chain), self._kernel([final, *nests[1:]], chain)
+
+    def _resident(self, problem: Problem[Chip]) -> int:
+        room = entry_registers(replace(self.layout, resident=_LARGE_WINDOW_BLOCKS))
+        is_large = self.jam > 1 and _is_large(problem.region.nests[0])
+        return _LARGE_WINDOW_BLOCKS if is_large and self.registers_needed(problem) <= room else 1
 
     def _turns(self, region: Region, chip: Chip) -> int:
         """The vectors of each thread. With one, a large and light map would wait for its blocks to start."""
@@ -139,11 +149,11 @@ class Elements(CudaSchedule[Problem[Chip]]):
         blocks = bounds(volume(element_axes(region)))[0] // (_THREADS * self.vector)
         return 2 if blocks >= _MANY_BLOCKS * chip.multiprocessors else 1
 
-    def _kernel(self, nests: list[Nest], chain: int, turns: int = 1) -> Loop:
+    def _kernel(self, nests: list[Nest], chain: int, turns: int = 1, resident: int = 1) -> Loop:
         axes, nests = with_some(nests[-1].axes, nests)
         width = _THREADS * self.vector * turns
         column, block = Axis("j", width), Axis("block", tile_count(axes, width))
-        layout = self.bind(rows=[], columns=[column])
+        layout = replace(self.bind(rows=[], columns=[column]), resident=resident)
         body, nests = in_one_pass(tiled(nests, [Span.tile(axes, block, column)]), _COMPARED_AT_ONCE)
         for line, run in itertools.groupby(nests, _line_of):
             together = tuple(statement for nest in run for statement in in_short_chains(nest, chain, layout))
@@ -202,6 +212,10 @@ def _can_jam(axis: Axis, count: int) -> bool:
     return axis.extent % count == 0 or bounds(axis.extent)[0] >= count
 
 
+def _is_large(window: Nest) -> bool:
+    return upper(volume(window.over)) > _LARGE_WINDOW
+
+
 def _window_tile(window: Nest, along: Axis, widest: int, fill: float) -> tuple[int, int]:
     """The vector and the jam. `fill` is the results for each thread, with one block on each multiprocessor.
 
@@ -209,7 +223,7 @@ def _window_tile(window: Nest, along: Axis, widest: int, fill: float) -> tuple[i
     save that it is worth leaving the chip fewer blocks.
     """
     size, is_small = upper(along.extent), upper(volume(window.over)) <= SMALL_WINDOW
-    for vector, jam, blocks in _WINDOW_TILES:
+    for vector, jam, blocks in _LARGE_WINDOW_TILES if _is_large(window) else _WINDOW_TILES:
         lanes = min(vector, widest)
         is_even = _can_jam(along, jam) and round_up(size, jam) <= (1 if jam % 2 else _MOST_OVERLAP) * size
         if is_even and fill / lanes / jam >= (blocks if is_small else min(blocks, 1)):
