@@ -12,7 +12,7 @@ from doccc.ir.program import Tile
 from doccc.ir.types import DType
 
 CLUSTER_SUM = "cluster_sum"  # the primitive that adds up the accumulators of a cluster, for split-K
-LOAD_ONCE = "load_once"  # copies weights to registers around L1, and widens them only as they are used
+LOAD_ONCE = "load_once"  # copies to registers around L1, and widens the elements only as they are used
 LEFT_FRAGMENTS = "left_fragments"  # rounds accumulators to another product's left operand
 
 # How many neighbouring columns a lane's accumulators hold: from the tensor cores, and after

@@ -38,15 +38,15 @@ def declare_vectors(context: Context, nest: Nest) -> None:
 
 
 def emit_load_once(context: Context, nest: Nest) -> None:
-    """Widening the weights would wait for their loads, and halves would then take twice the registers."""
-    out, turns = context.out, "".join("[r]" if context.layout.is_row(axis) else "[c]" for axis in nest.axes)
+    """Widening the elements would wait for their loads, and would take more registers."""
+    out, target = context.out, context.vector_register(nest.buffer, nest.axes)
     with each_row(context, nest), each_vector(context, [nest]) as ((moved,), lane):
         source, values = moved.value, Values(context, lane, moved.guard)
         if isinstance(source, Load) and (vector := values.vector_load(source, "doccc::load_once")):
-            out.line(f"{nest.buffer.name}{turns} = {vector};")
+            out.line(f"{target} = {vector};")
             return
         values.declare_lanes(source)
-        out.line(f"{nest.buffer.name}{turns}.set(lanes);")
+        out.line(f"{target}.set(lanes);")
 
 
 def emit_maps(context: Context, nests: Sequence[Nest]) -> None:

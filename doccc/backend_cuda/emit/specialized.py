@@ -90,12 +90,12 @@ class Specialized(Statements):
 
     def _compute(self) -> None:
         body = [statement for statement in self._tiles.body if statement not in self._starts]
+        others = [statement for statement in body if not isinstance(statement, Loop)]
         if self.context.layout.is_persistent:
-            prefetch_next_tile(self.context, self._tiles.axis, (s for s in body if isinstance(s, Nest)))
+            prefetch_next_tile(self.context, self._tiles.axis, nests_in(others))
         self._in_fragments.declare_locals([*self._starts, *self._promotion])
         self._in_fragments.emit(self._starts)
-        others = nests_in(statement for statement in body if not isinstance(statement, Loop))
-        self.declare_locals(nest for nest in others if nest.buffer != self._accumulator)
+        self.declare_locals(each for each in others if next(nests_in([each])).buffer != self._accumulator)
         self.emit(body)
 
     def wait_for_inputs(self) -> None:

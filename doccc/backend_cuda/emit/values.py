@@ -106,9 +106,14 @@ class Context:
 
     def register(self, buffer: Buffer, indices: Sequence[Index], lane: str = "v") -> str:
         """An element of a local, in loops over the thread's rows `r`, vectors `c` and lanes `v`."""
-        is_row = map(self.layout.is_row, indices)
-        column = f"[c][{lane}]" if buffer.name in self.in_vectors else f"[c * {self.layout.vector} + {lane}]"
-        return buffer.name + "".join("[r]" if row else column for row in is_row)
+        if buffer.name in self.in_vectors:
+            return f"{self.vector_register(buffer, indices)}[{lane}]"
+        column = f"[c * {self.layout.vector} + {lane}]"
+        return buffer.name + "".join("[r]" if self.layout.is_row(index) else column for index in indices)
+
+    def vector_register(self, buffer: Buffer, indices: Sequence[Index]) -> str:
+        """A whole vector of one of the locals `in_vectors`."""
+        return buffer.name + "".join("[r]" if self.layout.is_row(index) else "[c]" for index in indices)
 
 
 class Values:
@@ -172,7 +177,9 @@ class Values:
                 self._shared[node] = self._define(node, self._shared)
                 continue
             self._varying.add(node)
-            if isinstance(node, Load) and not is_local and (vector := self.vector_load(node)):
+            if isinstance(node, Load) and node.buffer.name in self._context.in_vectors and not node.guard:
+                self._vectors[node] = self._context.vector_register(node.buffer, node.indices)
+            elif isinstance(node, Load) and not is_local and (vector := self.vector_load(node)):
                 self._vectors[node] = self._name("auto", vector)
                 self._shared[node] = f"{self._vectors[node]}[{self._lane}]"
             elif isinstance(node, Gather) and self.is_whole_row(node) and is_nonnegative(node.limit - 1):

@@ -1,21 +1,25 @@
 """Small steps that several recipes take."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from doccc.backend_cuda.constants import BUFFER_ALIGNMENT
+from doccc.backend_cuda.instructions import LOAD_ONCE
 from doccc.backend_cuda.schedule import QUICK_FUNCTIONS, is_inexact
 from doccc.ir.addressing import extents, guard_of, ravel, stride, volume
 from doccc.ir.expr import Apply, Buffer, Expr, Load, Space, const
 from doccc.ir.index import Axis, Index, axes_of, ceil_div
 from doccc.ir.nests import Nest
-from doccc.ir.program import Region
+from doccc.ir.program import Region, Stmt, Tile
 from doccc.ir.threads import ThreadLayout
 from doccc.ir.transform import define, map_accesses, map_loads, result_of
 from doccc.ir.traversal import accesses, indices_in, postorder
 from doccc.ir.types import DType
 
 VECTOR_BYTES = BUFFER_ALIGNMENT  # of the widest load or store
+_WORD = 4  # the bytes of a register
 
 
 def is_quick(region: Region) -> bool:
@@ -94,29 +98,59 @@ def preloaded(
 
     Run ahead of the work that `nests` wait for, they take the loads' latency off the kernel's critical path.
     """
-    early: dict[Expr, Nest] = {}
-    for space in spaces:
-        for nest in nests:
-            tile_axes = [axis for axis in nest.all_axes if layout.is_row(axis) or layout.is_column(axis)]
-            for read in nest.reads:
-                if not isinstance(read, Load) or read.buffer.space is not space or read in early:
-                    continue
-                unused = set(nest.all_axes) - axes_of(*indices_in(read))
+    loads = (load for space in spaces for load in _tile_loads(nests, layout, space))
+    return _loaded_early(nests, loads, registers, partial(_registers, layout))
+
+
+def preloaded_in_vectors(
+    nests: Sequence[Nest], layout: ThreadLayout, registers: int, spaces: Sequence[Space]
+) -> tuple[list[Stmt], list[Nest]]:
+    """The same, but a whole tile of bytes or halves, such as a residual, stays as narrow as it lies."""
+
+    def stays_narrow(load: Nest) -> bool:
+        size = _stored_type(load).size
+        return len(load.axes) == 2 and size < _WORD <= size * layout.vector
+
+    def needed(load: Nest) -> int:
+        return _registers(layout, load) // (_WORD // _stored_type(load).size if stays_narrow(load) else 1)
+
+    loads = (load for space in spaces for load in _tile_loads(nests, layout, space))
+    early, rest = _loaded_early(nests, loads, registers, needed)
+    return [Tile(LOAD_ONCE, load) if stays_narrow(load) else load for load in early], rest
+
+
+def _tile_loads(nests: Sequence[Nest], layout: ThreadLayout, space: Space) -> Iterator[Nest]:
+    """A copy to registers for each load from `space` that depends on no other axes than the tile's."""
+    for nest in nests:
+        tile_axes = [axis for axis in nest.all_axes if layout.is_row(axis) or layout.is_column(axis)]
+        for read in nest.reads:
+            if not isinstance(read, Load) or read.buffer.space is not space:
+                continue
+            unused = set(nest.all_axes) - axes_of(*indices_in(read))
+            if set(nest.all_axes) - set(tile_axes) <= unused:
                 axes = [axis for axis in tile_axes if axis not in unused]
-                needed = _registers(layout, axes, read.dtype)
-                if set(nest.all_axes) - set(tile_axes) <= unused and needed <= registers:
-                    registers -= needed
-                    guard = guard_of(c for c in nest.guard if not axes_of(c) & unused)
-                    early[read] = replace(define(f"early{len(early)}", axes, read), guard=guard)
+                guard = guard_of(c for c in nest.guard if not axes_of(c) & unused)
+                yield replace(define("early", axes, read), guard=guard)
+
+
+def _loaded_early(
+    nests: Sequence[Nest], loads: Iterable[Nest], registers: int, needed: Callable[[Nest], int]
+) -> tuple[list[Nest], list[Nest]]:
+    early: dict[Expr, Nest] = {}
+    for load in loads:
+        if load.value not in early and needed(load) <= registers:
+            registers -= needed(load)
+            early[load.value] = replace(load, buffer=replace(load.buffer, name=f"early{len(early)}"))
     rest = [map_loads(nest, lambda read: result_of(early[read]) if read in early else read) for nest in nests]
     return list(early.values()), rest
 
 
-def _registers(layout: ThreadLayout, axes: Sequence[Axis], dtype: DType) -> int:
-    count = max(dtype.size // 4, 1)
-    for axis in axes:
-        count *= layout.elements(axis)
-    return count
+def _registers(layout: ThreadLayout, load: Nest) -> int:
+    return max(load.value.dtype.size // _WORD, 1) * math.prod(map(layout.elements, load.axes))
+
+
+def _stored_type(load: Nest) -> DType:
+    return load.reads[0].buffer.dtype
 
 
 def local(name: str, axes: Sequence[Axis], dtype: DType) -> Buffer:

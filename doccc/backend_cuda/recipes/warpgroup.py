@@ -14,7 +14,7 @@ from doccc.backend_cuda.instructions import (
     issued,
     warpgroup_instruction,
 )
-from doccc.backend_cuda.recipes.common import filled, is_quick, preloaded, round_up
+from doccc.backend_cuda.recipes.common import filled, is_quick, preloaded_in_vectors, round_up
 from doccc.backend_cuda.recipes.contraction import (
     PACKED_VECTORS,
     Tiling,
@@ -63,6 +63,9 @@ _LARGEST_ACCUMULATOR = 128  # registers of a thread
 _SHAPES = ((1, 1), (2, 1), (3, 1), (1, 2), (2, 2))  # groups and slabs
 _SPLITS = (1, 2, 3, 4, 5, 6, 8)
 _FEWEST_RESULTS = 32 * 32  # of one product with a transposed factor
+_MANY_RESULTS, _FEW_STEPS = 1 << 24, 4
+_ROOMY = (1, 2, 64, 2)  # the groups, slabs, columns and resident blocks of a tile with many spare registers
+_WORKING_REGISTERS_OF_BYTES = 40
 _MANY_TURNS = 8  # tiles for each block
 _CLUSTER_VECTOR = 4  # sums that one instruction sends to another block
 
@@ -158,7 +161,10 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
     def candidates(cls, problem: WarpgroupProblem) -> list[Self]:
         """The legal schedules, from the one expected to be fastest."""
         legal = cls._legal(problem)
-        return sorted(legal, key=lambda schedule: estimate(problem.gemm, schedule.shape, problem.chip))
+        ranked = sorted(legal, key=lambda schedule: schedule.expected_time(problem))
+        if _waits_for_residual(problem):
+            ranked.sort(key=lambda each: (each.groups, each.slabs, each.columns, each.resident) != _ROOMY)
+        return ranked
 
     def expected_time(self, problem: WarpgroupProblem) -> float:
         return estimate(problem.gemm, self.shape, problem.chip)
@@ -278,8 +284,11 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
             )
             main = (Loop(rank, LoopKind.CLUSTER, main), totals)
         layout = self.bind(rows=[i], columns=[j])
-        spare = consumer_registers(layout) - self.accumulator_size - WORKING_REGISTERS
-        early, epilogue = preloaded(tiling.epilogue, layout, spare, [Space.CONSTANT, Space.GLOBAL])
+        working, spaces = WORKING_REGISTERS, [Space.CONSTANT, Space.GLOBAL]
+        if _waits_for_residual(problem):
+            working, spaces = _WORKING_REGISTERS_OF_BYTES, spaces[::-1]
+        spare = consumer_registers(layout) - self.accumulator_size - working
+        early, epilogue = preloaded_in_vectors(tiling.epilogue, layout, spare, spaces)
         repair = repair_of(tiling.within(operands.own_sums)) if operands.own_sums and dtype.is_float else ()
         body = (*early, filled(accumulator, (i, j), 0), *main, *repair, *epilogue)
         before = (statement for copy in preparations for statement in self.prepared(copy, problem.chip))
@@ -299,6 +308,16 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
         if copy.buffer.space is Space.CONSTANT:
             return nests
         return delegated([Region(tuple(nests))], (Transposes, _Staging), chip, self.max_registers)
+
+
+def _waits_for_residual(problem: WarpgroupProblem) -> bool:
+    """Whether it is a large, shallow product of bytes, whose time is that of an epilogue that loads a tensor.
+
+    The cost model does not know that only a tile with room to load that ahead can hide its latency.
+    """
+    gemm = problem.gemm
+    is_large = gemm.batch * gemm.rows * gemm.columns >= _MANY_RESULTS
+    return problem.operands.dtype.size == 1 and gemm.steps <= _FEW_STEPS and gemm.accesses > 1 and is_large
 
 
 def _vectors(operands: Operands) -> tuple[int, ...]:

@@ -27,7 +27,7 @@ template <class T, int N>
 DOCCC_INLINE float lane_as_float(const Lanes<T, N>& bytes, int lane) {
   if constexpr (N % 4 == 0) {
     const uint32_t offset = is_signed<T> ? 128 : 0, word = bytes.words[lane / 4] ^ offset * 0x01010101;
-    return reinterpret<float>(pick_bytes(word, kWholeStepsBits, 0x7640 + lane % 4)) - (kWholeSteps + offset);
+    return reinterpret<float>(pick_bytes(kWholeStepsBits, word, 0x3204 + lane % 4)) - (kWholeSteps + offset);
   } else {
     return cast<float>(bytes[lane]);
   }

@@ -114,7 +114,7 @@ DOCCC_INLINE Lanes<T, N> load(const T* from, bool wanted, Lanes<T, N> fill) {
   return fill;
 }
 
-// The same two for weights that no other thread reads.
+// The same two for elements that no other thread reads.
 template <int N, class T>
 DOCCC_INLINE Lanes<T, N> load_once(const T* from) {
   if constexpr (sizeof(Lanes<T, N>) == 16) {

@@ -127,9 +127,9 @@ DOCCC_INLINE void copy_async(void* to, const void* from, bool wanted) {
   }
 }
 
-// Loads 16 bytes of a constant that this multiprocessor will not need again, so they take no room in L1.
+// Loads 16 bytes that this multiprocessor will not need again, so they take no room in L1.
 DOCCC_INLINE void load_around_l1(uint32_t (&words)[4], const void* from) {
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "l"(from));
 }
