@@ -95,6 +95,9 @@ def _records(
     if given.keys() == types.keys():
         yield recipe(**given, max_registers=constraints.max_registers)
         return
+    for each in fields(recipe):  # A flag that would change what the given values mean must be given too.
+        if not given.keys().isdisjoint(each.metadata.get("redefines", ())):
+            given.setdefault(each.name, each.default)
     candidates = recipe.candidates(problem)
     others = sorted(candidates[1:], key=lambda record: not given.items() <= record.parameters.items())
     adjusted = (

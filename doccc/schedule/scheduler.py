@@ -74,10 +74,11 @@ def apply_choices(
         body, originals = anonymous(region.body)
         statements: list[Stmt] = []
         own: list[Variant] = []
-        numbers: dict[Schedule[Any], int] = {}
-        for sizes, chosen, source, evidence in choose(position, Region(body)):
+        choices = list(choose(position, Region(body)))
+        distinct = sorted({choice.schedule for choice in choices}, key=lambda s: (repr(s), s.max_registers))
+        for sizes, chosen, source, evidence in choices:
             result = applied(Region(body), chosen)
-            statements += with_own_buffers(result, originals, names, numbers.setdefault(chosen, len(numbers)))
+            statements += with_own_buffers(result, originals, names, distinct.index(chosen))
             loops = sum(isinstance(statement, Loop) for statement in result.body)
             own.append(Variant(chosen, source, sizes, loops, evidence))
         regions.append(Region(tuple(statements)))

@@ -31,6 +31,17 @@ def attending():
     )
 
 
+def test_a_directive_that_gives_warps_means_warps_of_queries():
+    def shares_keys(**parameters):
+        entry = {"match": "y", "recipe": "attention", "parameters": parameters}
+        plan = planned(attending(), entry, target="cuda", dims={"batch": 1, "length": 70})
+        return plan.variants[-1][0].schedule.shares_keys
+
+    assert shares_keys(stages=2)
+    assert not shares_keys(warps=4)
+    assert shares_keys(warps=4, shares_keys=True)
+
+
 def test_one_variant_runs_at_any_size_and_a_written_schedule_gives_the_same(cuda_device):
     model, options = attending(), {"target": "cuda", "precision": "fp16"}
     dims = {"batch": (1, 200), "length": (1, 70)}

@@ -1,6 +1,6 @@
 """Attention, streamed over the keys with a running maximum, so that no row of scores is ever whole."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from doccc.backend_cuda.chip import Chip
@@ -99,7 +99,7 @@ class FlashAttention(CudaSchedule[FlashProblem]):
     resident: int = 1
     producer: bool = False
     splits: int = 1
-    shares_keys: bool = False
+    shares_keys: bool = field(default=False, metadata={"redefines": ("warps", "keys")})
 
     @property
     def rows(self) -> int:
