@@ -187,7 +187,7 @@ def _tuned(
     for name, function in functions.items():
         each = replace(options, tune=seconds.get(name))
         others = [other.program for other in functions.values() if other is not function]
-        program = pack_tables(function.program, others)
+        program = pack_tables(function.program, backend.architectures[0].packed_strip, others)
         tuned[name] = replace(function, program=program, tuner=consult(program, backend, each, progress))
     return tuned
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import chain
 
 from doccc.backend_cuda.chip import Chip, chip_named
-from doccc.backend_cuda.constants import HOPPER, INCLUDE, SIDE_STREAMS
+from doccc.backend_cuda.constants import HOPPER, INCLUDE, PACKED_STRIP, SIDE_STREAMS
 from doccc.backend_cuda.dependent_launch import concurrent_groups, unchanged_inputs, with_roles
 from doccc.backend_cuda.emit.host import Executable, host_source, lengths_on_device
 from doccc.backend_cuda.emit.kernel import emit_kernel
@@ -50,6 +50,7 @@ class CudaBackend:
                 prefers_unsigned=False,
                 fuses_crops=True,
                 replays_steps=True,
+                packed_strip=PACKED_STRIP,
                 launch_cost=_LAUNCH_COST,
                 merge_kernels=merge_kernels,
             )
@@ -133,10 +134,10 @@ def _emission(executables: Sequence[Executable], built: Mapping[str, Built], che
 def _executable(plan: Plan, chip: Chip, label: str, weights: Weights, checks: Checks) -> Executable:
     launches, inputs = launches_of(plan), unchanged_inputs(plan.program)
     groups = [
-        with_roles(group)
+        group
         for block in blocks_in(plan.program.steps)
-        for group in concurrent_groups(
-            [launch for launch in launches if launch.region in block.regions], inputs
+        for group in with_roles(
+            concurrent_groups([launch for launch in launches if launch.region in block.regions], inputs)
         )
     ]
     memory = plan_memory(
@@ -154,7 +155,7 @@ def _executable(plan: Plan, chip: Chip, label: str, weights: Weights, checks: Ch
 
 def _device_unit(executable: Executable, symbol: str) -> Unit:
     chip, kernels = executable.chip, executable.modules[symbol]
-    headers = ["kernel.cuh", "warpgroup.cuh"] if chip.is_hopper else ["kernel.cuh"]
+    headers = ["kernel.cuh", "packed_row.cuh", "warpgroup.cuh"] if chip.is_hopper else ["kernel.cuh"]
     if symbol == executable.fault_module:
         headers.append("faults.cuh")
     preamble = "".join(f'#include "doccc/device/{header}"\n' for header in headers)

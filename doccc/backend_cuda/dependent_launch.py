@@ -10,12 +10,17 @@ from itertools import groupby, zip_longest
 
 from doccc.backend_cuda import constants
 from doccc.backend_cuda.emit.specialized import tma_copies
+from doccc.backend_cuda.recipes.packed_gemv import staged_bytes
 from doccc.codegen.launches import Launch
 from doccc.codegen.packed import is_packed
 from doccc.ir.expr import Space
 from doccc.ir.index import bounds
 from doccc.ir.nests import Nest
 from doccc.ir.program import Program, tiles_in
+
+# A kernel that stages its weights gains by starting far ahead. But three in a row fill shared memory, so the
+# third holds back the next, whose blocks would crowd into the few gaps.
+_STAGED_AT_ONCE = 3
 
 
 class LaunchRole(Enum):
@@ -61,13 +66,19 @@ def concurrent_groups(launches: Sequence[Launch], inputs: Set[str]) -> list[Laun
     return groups
 
 
-def with_roles(group: LaunchGroup) -> list[tuple[Launch, LaunchRole]]:
-    first, *others = group
-    roles = [
-        (launch, LaunchRole.LEADS if others or _holds_back_the_next(launch) else LaunchRole.ALONE)
-        for launch in first.launches
-    ]
-    return roles + [(launch, LaunchRole.FOLLOWS) for place in others for launch in place.launches]
+def with_roles(groups: Sequence[LaunchGroup]) -> Iterator[list[tuple[Launch, LaunchRole]]]:
+    staged = 0  # the kernels in a row that stage their weights, among those for the smallest sizes
+    for first, *others in groups:
+        roles = []
+        for launch in first.launches:
+            if staged_bytes(launch.kernel.loop.body):
+                staged += 1
+                holds_back = staged % _STAGED_AT_ONCE == 0
+            else:
+                staged *= any(low > 1 for _, low, _ in launch.sizes)
+                holds_back = _holds_back_the_next(launch)
+            roles.append((launch, LaunchRole.LEADS if others or holds_back else LaunchRole.ALONE))
+        yield roles + [(launch, LaunchRole.FOLLOWS) for place in others for launch in place.launches]
 
 
 def _places(launches: Sequence[Launch]) -> Iterator[Alternatives]:

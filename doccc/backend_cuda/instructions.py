@@ -15,6 +15,9 @@ CLUSTER_SUM = "cluster_sum"  # the primitive that adds up the accumulators of a 
 LOAD_ONCE = "load_once"  # copies to registers around L1, and widens the elements only as they are used
 LEFT_FRAGMENTS = "left_fragments"  # rounds accumulators to another product's left operand
 
+# The microkernels for quantized weights. The second is for one row, with the weights staged in shared memory.
+PACKED_BLOCK, PACKED_ROW = "doccc::packed::Block", "doccc::packed::Row"
+
 # How many neighbouring columns a lane's accumulators hold: from the tensor cores, and after
 # `doccc::regroup_columns`.
 FRAGMENT_RUN, REGROUPED_RUN = 2, 8

@@ -73,7 +73,8 @@ def compare(metadata: Metadata, model: Any, make_inputs: MakeInputs) -> Comparis
     backend = backend_for(options)
     quantizer, stages = Quantizer(options.precision, schemes=appendix.schemes), QuantizingStages()
     matched = directives_for(imported, options, backend)
-    program = pack_tables(canonical_program(imported, options, backend, matched, quantizer, stages))
+    program = canonical_program(imported, options, backend, matched, quantizer, stages)
+    program = pack_tables(program, backend.architectures[0].packed_strip)
     tolerance, has_codes = tolerance_of(program), rounds_to_codes(program)
     with load(metadata.path).functions[metadata.signature.function] as library:
         outputs = library.run({port.name: x for port, x in zip(library.inputs, inputs, strict=True)})

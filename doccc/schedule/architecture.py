@@ -6,6 +6,7 @@ from typing import Any, Generic
 
 from doccc.ir.kinds import Attention, Contraction
 from doccc.ir.program import Program, Region
+from doccc.schedule.packed_weights import PANEL
 from doccc.schedule.plan import Plan
 from doccc.schedule.problems import Chip
 from doccc.schedule.recipe import Schedule, matches
@@ -35,6 +36,7 @@ class Architecture(Generic[Chip]):
     keeps_sums: bool = False
     stacks_vectors: bool = False
     replays_steps: bool = False
+    packed_strip: int = PANEL  # the columns of quantized weights that lie together
     launch_cost: int = 1 << 13  # the elements at which a map makes one test while a launch starts
     other_chips: Sequence[Chip] = ()  # those of the library's other architectures, which get the same regions
     # The last step of scheduling. It is given the canonical program, its plan and the chip.

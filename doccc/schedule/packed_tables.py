@@ -29,11 +29,14 @@ from doccc.schedule.packed_weights import PANEL, WORD_BYTES, PackedWeights
 _GROUP = 32  # codes, whose first half shares its bytes with the second, so that a vector finds a run of them
 
 
-def pack_tables(program: Program, others: Sequence[Program] = ()) -> Program:
-    """The product may also be in one of the `others`, which are the library's other functions."""
+def pack_tables(program: Program, strip: int, others: Sequence[Program] = ()) -> Program:
+    """The product may also be in one of the `others`, which are the library's other functions.
+
+    `strip` is that of the target's packed weights.
+    """
     if not any(map(_gathers_codes, program.regions)):
         return program
-    packer = _Packer(program, others)
+    packer = _Packer(program, strip, others)
 
     def packed(region: Region) -> Region:
         if not _gathers_codes(region):
@@ -52,10 +55,12 @@ def _gathers_codes(region: Region) -> bool:
 
 
 class _Packer:
-    def __init__(self, program: Program, others: Sequence[Program]) -> None:
+    def __init__(self, program: Program, strip: int, others: Sequence[Program]) -> None:
         self.constants = dict(program.constants)
         self._names, self._programs = Names(program), (program, *others)
-        self._products = [(n, own) for n, each in enumerate(self._programs) for own in _packed_weights(each)]
+        self._products = [
+            (n, own) for n, each in enumerate(self._programs) for own in _packed_weights(each, strip)
+        ]
         self._stored: dict[tuple[int, Nest], Buffer] = {}
 
     def rule(self, node: Expr) -> Expr:
@@ -77,21 +82,22 @@ class _Packer:
         return node
 
     def _tied(self, gather: Gather, weights: PackedWeights, owner: int) -> Expr | None:
-        """The gather from the weights' panels, if its table holds their codes, scales or zero points."""
+        """The gather from the weights' strips, if its table holds their codes, scales or zero points."""
         table, codes, (position,) = gather.buffer, weights.weights.codes, gather.indices
+        width = weights.strip
         if holds_codes(table) and codes.buffer.dtype is table.dtype and volume(weights.depth) == gather.step:
             if not self._holds(table, define("", (*weights.columns, *weights.depth), codes), owner):
                 return None
-            offset = position // weights.in_word * PANEL * WORD_BYTES + position % WORD_BYTES
-            byte = _from_panels(gather, self._store(weights.codes, owner), offset, WORD_BYTES)
+            offset = position // weights.in_word * width * WORD_BYTES + position % WORD_BYTES
+            byte = _from_strips(gather, self._store(weights.codes, owner), offset, WORD_BYTES, width)
             return _signed(weights.code_in(byte, position), table.dtype)
         for part in filter(None, (weights.scales, weights.zeros)):
             if part.buffer.dtype.value_type is gather.dtype and part.axes[2].extent == gather.step:
                 row, block = Axis("row", gather.limit), part.axes[2]
-                item, panel, _, lane = part.axes
-                by_row = substitute_axes(part.value, {item: 0, panel: row // PANEL, lane: row % PANEL})
+                item, strip, _, lane = part.axes
+                by_row = substitute_axes(part.value, {item: 0, strip: row // width, lane: row % width})
                 if self._holds(table, define("", (row, block), by_row), owner):
-                    return _from_panels(gather, self._store(part, owner), position * PANEL, 1)
+                    return _from_strips(gather, self._store(part, owner), position * width, 1, width)
         return None
 
     def _holds(self, table: Buffer, nest: Nest, owner: int) -> bool:
@@ -113,10 +119,10 @@ class _Packer:
         return fold(nest, self._programs[owner].constants).reshape(-1)
 
 
-def _packed_weights(program: Program) -> Iterator[PackedWeights]:
+def _packed_weights(program: Program, strip: int) -> Iterator[PackedWeights]:
     for contraction in (region.contraction for region in program.regions if region.contraction):
         with suppress(Illegal):
-            yield PackedWeights.of(contraction)
+            yield PackedWeights.of(contraction, strip)
 
 
 def _signed(code: Expr, dtype: DType) -> Expr:
@@ -124,14 +130,14 @@ def _signed(code: Expr, dtype: DType) -> Expr:
     return cast(code, dtype.value_type) + dtype.lowest
 
 
-def _from_panels(gather: Gather, packed: Buffer, offset: Index, lane_size: int) -> Gather:
+def _from_strips(gather: Gather, packed: Buffer, offset: Index, lane_size: int, width: int) -> Gather:
     """The element at `offset` from the start of the row's lane. A row that the table lacks still faults."""
-    row, panels = gather.position, ceil_div(upper(gather.limit), PANEL)
-    lanes_in_panel = upper(packed.size) // panels // lane_size
-    panel, lane = apply(Op.SHR, row, int(math.log2(PANEL))), apply(Op.AND, row, PANEL - 1)
+    row, strips = gather.position, ceil_div(upper(gather.limit), PANEL) * PANEL // width
+    lanes_in_strip = upper(packed.size) // strips // lane_size
+    strip, lane = apply(Op.SHR, row, int(math.log2(width))), apply(Op.AND, row, width - 1)
     exists = apply(Op.AND, apply(Op.LE, 0, row), apply(Op.LT, row, index_value(gather.limit)))
-    first = where(exists, panel * lanes_in_panel + lane, -1)
-    return Gather(packed, (offset,), 0, lane_size, (panels - 1) * lanes_in_panel + PANEL, first)
+    first = where(exists, strip * lanes_in_strip + lane, -1)
+    return Gather(packed, (offset,), 0, lane_size, (strips - 1) * lanes_in_strip + width, first)
 
 
 def _in_halves(table: Buffer, group: int) -> Nest:

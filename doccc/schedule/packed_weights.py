@@ -1,9 +1,11 @@
-"""The layout in which kernels read quantized weights. It depends on no schedule and on no chip.
+"""The layout in which kernels read quantized weights. It depends on the target, but on no schedule.
 
-Columns go in panels. For each step of the depth, a panel has one 32-bit word for each of its columns: four
-8-bit codes, or eight 4-bit ones, of which the first four are the low halves of the bytes. Codes count from
-the lowest one, and so are unsigned, unless they are 8-bit floats. Scales and zero points lie in the same
-panels, one for each block.
+Columns go in panels, and those of a panel in strips. For each step of the depth, a strip has one 32-bit word
+for each of its columns: four 8-bit codes, or eight 4-bit ones, of which the first four are the low halves of
+the bytes. Codes count from the lowest one, and so are unsigned, unless they are 8-bit floats. Scales and zero
+points lie in the same strips, one for each block.
+
+A CPU's strip is a whole panel. A GPU's is narrower, so that a block's part of a panel also lies together.
 """
 
 import math
@@ -55,9 +57,10 @@ class PackedWeights:
     columns: tuple[Axis, ...]
     depth: tuple[Axis, ...]
     block: int
+    strip: int
 
     @staticmethod
-    def of(contraction: Contraction) -> "PackedWeights":
+    def of(contraction: Contraction, strip: int = PANEL) -> "PackedWeights":
         """Raises Illegal unless the right factor dequantizes weights that can be packed."""
         value, columns, depth = contraction.right, contraction.columns, contraction.depth
         weights = quantized_weights(contraction)
@@ -71,7 +74,7 @@ class PackedWeights:
         # Failing the region's own order, the axes along which a scale is shared go last.
         for order in (depth, tuple(sorted(depth, key=lambda axis: axis not in axes_in(shared)))):
             if block := _block_of(shared, order):
-                return PackedWeights(weights, batch, columns, order, block)
+                return PackedWeights(weights, batch, columns, order, block, strip)
         raise Illegal(f"its scales must each serve a multiple of {_LEAST_BLOCK} neighbours along the depth")
 
     @property
@@ -105,8 +108,8 @@ class PackedWeights:
         value = self._at(code, first)
         if self.weights.bits == 4:
             value = apply(Op.OR, value, apply(Op.SHL, self._at(code, first + WORD_BYTES), 4))
-        (item, panel, lane), stored = self._axes, self.dtype if self.dtype.is_float8 else DType.U8
-        return define("codes", (item, panel, step, lane, byte), value, Space.CONSTANT, stored)
+        (item, strip, lane), stored = self._axes, self.dtype if self.dtype.is_float8 else DType.U8
+        return define("codes", (item, strip, step, lane, byte), value, Space.CONSTANT, stored)
 
     @cached_property
     def scales(self) -> Nest:
@@ -127,12 +130,12 @@ class PackedWeights:
     def at(self, batch: Span, column: Index, position: Index) -> Weight:
         """The weight at this position of the depth. `batch` may have axes that the weights lack."""
         item = ravel([batch.mapping[axis] for axis in self.batch], extents(self.batch))
-        panel, lane = column // PANEL, column % PANEL
+        strip, lane = column // self.strip, column % self.strip
 
         def of_block(part: Nest) -> Expr:
-            return cast(part.buffer[item, panel, position // self.block, lane], DType.F32)
+            return cast(part.buffer[item, strip, position // self.block, lane], DType.F32)
 
-        byte = self.codes.buffer[item, panel, position // self.in_word, lane, position % WORD_BYTES]
+        byte = self.codes.buffer[item, strip, position // self.in_word, lane, position % WORD_BYTES]
         code, centre = self.code_in(byte, position), self.weights.centre or 0
         level = gather(self.levels.buffer, (0,), 0, code) if self.levels else cast(code, DType.F32)
         return Weight(level, of_block(self.zeros) + centre if self.zeros else centre, of_block(self.scales))
@@ -155,11 +158,12 @@ class PackedWeights:
 
     @property
     def _axes(self) -> tuple[Axis, Axis, Axis]:
-        return Axis("item", volume(self.batch)), Axis("number", self.panel_count), Axis("lane", PANEL)
+        strips = self.panel_count * PANEL // self.strip
+        return Axis("item", volume(self.batch)), Axis("number", strips), Axis("lane", self.strip)
 
     def _at(self, value: Expr, position: Index) -> Expr:
-        item, panel, lane = self._axes
-        spans = [Span(self.batch, item), Span.tile(self.columns, panel, lane), Span(self.depth, position)]
+        item, strip, lane = self._axes
+        spans = [Span(self.batch, item), Span.tile(self.columns, strip, lane), Span(self.depth, position)]
         return tiled_operand(value, spans)
 
     def _for_each_block(self, name: str, value: Expr) -> Nest:
@@ -168,8 +172,8 @@ class PackedWeights:
             value = value.operands[0]
         is_half = isinstance(value, Load) and value.buffer.dtype.is_half
         dtype = accesses(value)[0].buffer.dtype if is_half else value.dtype
-        (item, panel, lane), block = self._axes, Axis("block", ceil_div(self.padded_depth, self.block))
-        axes = (item, panel, block, lane)
+        (item, strip, lane), block = self._axes, Axis("block", ceil_div(self.padded_depth, self.block))
+        axes = (item, strip, block, lane)
         return define(name, axes, self._at(value, block * self.block), Space.CONSTANT, dtype)
 
 
@@ -178,11 +182,11 @@ class PackedProblem(ContractionProblem[Chip]):
     packed: PackedWeights
 
     @classmethod
-    def of(cls, region: Region, chip: Chip) -> Self:
+    def of(cls, region: Region, chip: Chip, strip: int = PANEL) -> Self:
         contraction = region.contraction
         if contraction is None:
             raise Illegal("it needs a contraction")
-        packed = PackedWeights.of(contraction)
+        packed = PackedWeights.of(contraction, strip)
         require(not contraction.has_gather, "it cannot take an operand that is gathered")
         require(upper(volume(contraction.nest.all_axes)), "it cannot take an empty contraction")
         contraction = replace(contraction, nest=replace(contraction.nest, over=packed.depth))

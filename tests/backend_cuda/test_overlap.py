@@ -11,8 +11,8 @@ from tests.directives.support import directed, drawn, error_of, named_model, pla
 def roles_in(plan):
     return [
         (each.region, each.kernel.schedule.recipe, role)
-        for group in concurrent_groups(launches_of(plan), unchanged_inputs(plan.program))
-        for each, role in with_roles(group)
+        for group in with_roles(concurrent_groups(launches_of(plan), unchanged_inputs(plan.program)))
+        for each, role in group
     ]
 
 

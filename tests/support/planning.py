@@ -23,7 +23,7 @@ def plan_for(imported, options, **chip):
     program, directives = _canonical(imported, options, backend)
     (architecture,) = backend.architectures
     architecture = replace(architecture, chip=replace(architecture.chip, **chip))
-    plan = tie_tables(schedule(pack_tables(program), architecture, directives))
+    plan = tie_tables(schedule(pack_tables(program, architecture.packed_strip), architecture, directives))
     verify_phase(plan.program, Phase.SCHEDULED)
     return pack_constants(plan)
 

@@ -11,6 +11,7 @@ from doccc.backend_cuda.emit.kernel import Emitted
 from doccc.backend_cuda.emit.specialized import tma_copies
 from doccc.backend_cuda.recipes.gemv import Gemv
 from doccc.backend_cuda.recipes.packed import PackedTiles
+from doccc.backend_cuda.recipes.packed_gemv import staged_bytes
 from doccc.backend_cuda.recipes.tma import panel_width, tensor_map_of
 from doccc.codegen.arena import print_arena
 from doccc.codegen.c_index import c_index
@@ -153,8 +154,11 @@ class _PlanWriter:
             buckets = dict.fromkeys(launch.sizes for launch in chosen)
             return " || ".join(f"({c_within(sizes, self._index)})" for sizes in buckets) or "false"
 
+        def uses_tma(launch: Launch) -> bool:
+            return bool(tma_copies(launch.kernel.loop.body) or staged_bytes(launch.kernel.loop.body))
+
         gemvs = any_runs(each for each in launches if isinstance(each.kernel.schedule, Gemv | PackedTiles))
-        with_tma = any_runs(each for each in launches if tma_copies(each.kernel.loop.body))
+        with_tma = any_runs(each for each in launches if uses_tma(each))
         with self._out.block("static bool streams_weights([[maybe_unused]] const Frame& frame)"):
             self._out.line(f"return ({gemvs}) && !({with_tma});")
 

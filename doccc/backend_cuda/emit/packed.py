@@ -1,23 +1,35 @@
-"""Prints a Tile of the packed recipe as calls of its microkernel, in doccc/device/packed.cuh."""
+"""Prints a Tile of quantized weights as calls of its microkernel, in packed.cuh or packed_row.cuh."""
+
+from collections.abc import Mapping
 
 from doccc.backend_cuda.constants import PACKED_RUN
 from doccc.backend_cuda.emit.values import Context, Values
+from doccc.backend_cuda.recipes.packed_gemv import stages_weights
 from doccc.codegen.c_text import C_TYPES
 from doccc.codegen.packed import c_format, c_weights, choices_of
 from doccc.ir.expr import Expr, Load
-from doccc.ir.index import Axis, upper
+from doccc.ir.index import Axis
 from doccc.ir.instructions import MatrixInstruction
 from doccc.ir.kinds import is_constant
 from doccc.ir.program import Tile
 from doccc.ir.traversal import accesses, substitute_axes
-from doccc.schedule.packed_weights import PANEL
 
 
-def emit_prefetch(context: Context, tile: Tile) -> None:
-    """It reads only constants, so it comes before the kernel waits for its inputs."""
-    if choices_of(tile)["prefetch"]:
-        (own,) = dict(tile.arguments)["slice"]
-        context.out.line(f"{_block(tile)}::prefetch({_weights(context, tile)}, {context.index(own)});")
+def emit_prefetches(context: Context, offsets: Mapping[Tile, int]) -> None:
+    """They read only constants, so they come before the kernel waits for its inputs.
+
+    `offsets` says where each tile's shared memory starts.
+    """
+    out, earlier = context.out, None
+    for tile, offset in offsets.items():
+        if stages_weights(tile):
+            if earlier:
+                out.line(f"{_block(earlier)}::hold_back_copies({_shared(offsets[earlier])});")
+            out.line(f"{_block(tile)}::start_copies({_weights(context, tile)}, {_shared(offset)});")
+            earlier = tile
+        elif choices_of(tile)["prefetch"]:
+            (own,) = dict(tile.arguments)["slice"]
+            out.line(f"{_block(tile)}::prefetch({_weights(context, tile)}, {context.index(own)});")
 
 
 def emit_packed(context: Context, tile: Tile, shared_offset: int) -> None:
@@ -42,7 +54,7 @@ def emit_packed(context: Context, tile: Tile, shared_offset: int) -> None:
     options = f"{C_TYPES[instruction.left]}, {choices_of(tile)['parts']}, {context.layout.vector}"
     out.line(f"{_block(tile)}::multiply<{options}>(")
     out.line(f"    {nest.buffer.name}, {_weights(context, tile)},")
-    out.line(f"    left, doccc::shared_memory() + {shared_offset});")
+    out.line(f"    left, {_shared(shared_offset)});")
 
 
 def _factors(tile: Tile) -> tuple[Expr, Expr]:
@@ -52,9 +64,15 @@ def _factors(tile: Tile) -> tuple[Expr, Expr]:
 
 
 def _block(tile: Tile) -> str:
-    choices, panels = choices_of(tile), upper(tile.nest.axes[1].extent) // PANEL
-    sizes = (c_format(tile), choices["rows"], panels, choices["split"], choices["slices"])
-    return f"doccc::packed::Block<{', '.join(map(str, sizes))}>"
+    assert isinstance(tile.instruction, MatrixInstruction)
+    choices = choices_of(tile)
+    names = ("panels", "split", "slices") if stages_weights(tile) else ("rows", "panels", "split", "slices")
+    sizes = (c_format(tile), *(str(choices[name]) for name in names))
+    return f"{tile.instruction.microkernel}<{', '.join(sizes)}>"
+
+
+def _shared(offset: int) -> str:
+    return f"doccc::shared_memory() + {offset}"
 
 
 def _weights(context: Context, tile: Tile) -> str:

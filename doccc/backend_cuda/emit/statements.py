@@ -13,7 +13,7 @@ from doccc.backend_cuda.emit.nests import (
     emit_maps,
     emit_reduction,
 )
-from doccc.backend_cuda.emit.packed import emit_packed, emit_prefetch
+from doccc.backend_cuda.emit.packed import emit_packed, emit_prefetches
 from doccc.backend_cuda.emit.products import is_asynchronous, product_call
 from doccc.backend_cuda.emit.scatters import emit_scatter
 from doccc.backend_cuda.emit.shared_arrays import (
@@ -27,6 +27,7 @@ from doccc.backend_cuda.emit.values import IN_FULL, ROLLED, Context
 from doccc.backend_cuda.instructions import LOAD_ONCE
 from doccc.backend_cuda.recipes.groups import MASKED_SUM
 from doccc.backend_cuda.recipes.limits import tiles_bytes
+from doccc.backend_cuda.recipes.packed_gemv import stages_weights
 from doccc.backend_cuda.schedule import WARPGROUP
 from doccc.codegen.c_text import C_TYPES
 from doccc.codegen.packed import choices_of, is_packed
@@ -58,6 +59,7 @@ class Statements:
         self.shared_bytes = 0
         self._free = 0  # the offset from which shared memory is unused
         self._offsets: dict[Buffer, int] = {}
+        self._rooms: dict[Tile, int] = {}  # the offsets for the microkernels of quantized weights
         self._has_waited = False
         self._column_run = context.layout.vector  # the neighbouring columns in a lane's accumulators
 
@@ -142,7 +144,7 @@ class Statements:
                     self._primitive(tile)
                 case Tile() as tile if is_packed(tile):
                     with self.context.out.block():
-                        emit_packed(self.context, tile, self.reserve(choices_of(tile)["shared_bytes"]))
+                        emit_packed(self.context, tile, self._room_of(tile))
                 case Tile() as tile:
                     self.tile(tile)
                 case Nest() as nest if is_copy(nest):
@@ -157,17 +159,29 @@ class Statements:
                     emit_maps(self.context, list(nests_in(statements)))
 
     def _branch(self, branch: Loop) -> None:
-        """It waits for the kernel's inputs by itself, so that its first loads of constants need not."""
-        had_waited = self._has_waited
+        """It waits for the kernel's inputs by itself, so that its first loads of constants need not.
+
+        A block takes only one branch with staged weights, so those share their room.
+        """
+        had_waited, free = self._has_waited, self._free
         with self._only_if(branch):
             self.context.bind(branch.axis, "0")
             self.emit_with_prefetches(branch.body)
         self._has_waited = had_waited
+        if any(map(stages_weights, branch.body)):
+            self._free = free
 
     def emit_with_prefetches(self, body: Sequence[Stmt]) -> None:
-        for tile in filter(is_packed, body):
-            emit_prefetch(self.context, tile)
+        tiles = list(filter(is_packed, body))
+        emit_prefetches(self.context, {tile: self._room_of(tile) for tile in tiles})
+        if any(map(stages_weights, tiles)):
+            self.context.out.line("doccc::sync_block();")
         self.emit(body)
+
+    def _room_of(self, packed: Tile) -> int:
+        if packed not in self._rooms:
+            self._rooms[packed] = self.reserve(choices_of(packed)["shared_bytes"])
+        return self._rooms[packed]
 
     def tile(self, tile: Tile) -> None:
         if not is_asynchronous(tile):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from doccc.backend_cuda.merging.kernels import Kernel, Temporaries, readers_of, split_preloads, with_suffix
+from doccc.backend_cuda.recipes.packed_gemv import MOST_STAGED_BYTES, staged_bytes
 from doccc.ir.expr import Buffer, Expr, Load, Space, apply
 from doccc.ir.nests import Nest
 from doccc.ir.operations import ROUNDINGS
@@ -26,6 +27,8 @@ def chained(kernels: Sequence[Kernel], temporaries: Temporaries) -> list[Kernel]
 
 def _chain(first: Kernel, second: Kernel, temporaries: Temporaries) -> Kernel | None:
     if not (first.loop and second.loop and first.has_threads_of(second)):
+        return None
+    if staged_bytes((*first.loop.body, *second.loop.body)) > MOST_STAGED_BYTES:
         return None
     *work, store = first.loop.body
     if not (isinstance(store, Nest) and first.loop.axis == second.loop.axis and _only_stores(store)):

@@ -10,6 +10,7 @@ from doccc.backend_cuda.recipes.gemv import Gemv
 from doccc.backend_cuda.recipes.grouped import GpuGrouped
 from doccc.backend_cuda.recipes.loops import Loops
 from doccc.backend_cuda.recipes.packed import PackedTiles
+from doccc.backend_cuda.recipes.packed_gemv import PackedGemv
 from doccc.backend_cuda.recipes.recurrence import Recurrent
 from doccc.backend_cuda.recipes.rows import Rows
 from doccc.backend_cuda.recipes.scan import Compact, Scan
@@ -33,6 +34,7 @@ RECIPES = (
     FlashAttention,
     GpuGrouped,
     UnpackedTiles,
+    PackedGemv,
     PackedTiles,
     Gemv,
     GpuSplitK,

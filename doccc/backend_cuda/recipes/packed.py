@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import ClassVar, Self
 
 from doccc.backend_cuda.chip import Chip
-from doccc.backend_cuda.constants import PACKED_ROW_PADDING, PACKED_SLAB
-from doccc.backend_cuda.instructions import MMA_BF16, MMA_F16
+from doccc.backend_cuda.constants import PACKED_ROW_PADDING, PACKED_SLAB, PACKED_STRIP
+from doccc.backend_cuda.instructions import MMA_BF16, MMA_F16, PACKED_BLOCK
 from doccc.backend_cuda.recipes.common import (
     is_quick,
     power_of_two,
@@ -20,7 +20,6 @@ from doccc.backend_cuda.schedule import CudaSchedule
 from doccc.ir.addressing import guard_of, volume
 from doccc.ir.expr import Space
 from doccc.ir.index import Axis, ceil_div, upper
-from doccc.ir.instructions import MatrixInstruction
 from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
 from doccc.ir.program import Loop, LoopKind, Region, Stmt, Tile
@@ -56,6 +55,7 @@ class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
 
     recipe = "packed"
     keeps_weights_packed = True
+    microkernel: ClassVar[str] = PACKED_BLOCK
 
     rows: int
     panels: int
@@ -68,6 +68,10 @@ class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
         return self.panels * self.split
 
     @property
+    def _columns_of_threads(self) -> int:
+        return round_up(self.panels * PANEL, WARP * self.layout.vector)
+
+    @property
     def layout(self) -> ThreadLayout:
         """Few rows wait on memory, so they trade registers for warps, their own or the next kernel's."""
         resident_warps = _MOST_WARPS * (2 if self.rows <= PACKED_SLAB else 1)
@@ -76,7 +80,7 @@ class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
 
     @classmethod
     def match(cls, region: Region, chip: Chip) -> PackedProblem[Chip]:
-        problem = PackedProblem.of(region, chip)
+        problem = PackedProblem.of(region, chip, PACKED_STRIP)
         is_narrow = problem.packed.panel_count <= _MOST_PANELS
         require(is_narrow or not region.row_axes, f"it holds rows of up to {_MOST_PANELS * PANEL} columns")
         return problem
@@ -126,18 +130,24 @@ class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
         )
         one_of("slices", self.slices, _SLICES)
         if self.slices > 1:
-            is_one_panel = self.rows == self.panels == 1 and not problem.region.row_axes
-            require(is_one_panel, "slices must be 1, but for a tile of one row and one panel")
-            units = problem.packed.padded_depth // UNIT
-            require(units % (self.split * self.slices) == 0, f"split times slices must divide {units}")
+            self.check_slices(problem)
         check_matrix_registers(MMA_F16, self.max_registers)
-        check_shared_memory(self._shared_bytes, problem.chip)
+        check_shared_memory(self.shared_bytes(problem), problem.chip)
+
+    def check_slices(self, problem: PackedProblem[Chip]) -> None:
+        is_one_panel = self.rows == self.panels == 1 and not problem.region.row_axes
+        require(is_one_panel, "slices must be 1, but for a tile of one row and one panel")
+        units = problem.packed.padded_depth // UNIT
+        require(units % (self.split * self.slices) == 0, f"split times slices must divide {units}")
 
     def registers_needed(self, problem: PackedProblem[Chip]) -> int:
         return 48 + 16 * ceil_div(self.rows, PACKED_SLAB) * _PARTS[problem.contraction.nest.multiply]
 
-    @property
-    def _shared_bytes(self) -> int:
+    def column_tiles(self, problem: PackedProblem[Chip]) -> int:
+        """The blocks that share out the columns."""
+        return ceil_div(problem.packed.panel_count, self.panels) * self.slices
+
+    def shared_bytes(self, problem: PackedProblem[Chip]) -> int:
         """For each warp's partial sums."""
         parts = self.split * self.slices
         return parts * self.rows * (self.panels * PANEL + PACKED_ROW_PADDING) * DType.F32.size
@@ -145,15 +155,18 @@ class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
     def apply(self, problem: PackedProblem[Chip]) -> tuple[Stmt, ...]:
         contraction, packed, multiply = problem.contraction, problem.packed, problem.contraction.nest.multiply
         row_axes, nests = with_some(contraction.rows, problem.region.nests)
-        counts = (tile_count(row_axes, self.rows), ceil_div(packed.panel_count, self.panels) * self.slices)
-        block, (item, row_tile, strip) = grid("block", volume(contraction.batch), *counts)
+        counts = (tile_count(row_axes, self.rows), self.column_tiles(problem))
+        block, (item, row_tile, column_tile) = grid("block", volume(contraction.batch), *counts)
 
         # The threads' layout, and the instruction's, may have more rows than the tile.
-        i, j = Axis("i", round_up(self.rows, max(self.warps, PACKED_SLAB))), Axis("j", self.panels * PANEL)
+        i, j = (
+            Axis("i", round_up(self.rows, max(self.warps, PACKED_SLAB))),
+            Axis("j", self._columns_of_threads),
+        )
         width = self.panels * PANEL // self.slices
         in_tile, in_slice = guard_of([self.rows - 1 - i]), guard_of([width - 1 - j])
         batch, rows = Span(contraction.batch, item), Span(row_axes, row_tile * self.rows, i)
-        columns = Span(contraction.columns, strip * width, j)
+        columns = Span(contraction.columns, column_tile * width, j)
         anchor, *epilogue = (
             replace(nest, guard=guard_of((*nest.guard, *in_tile, *in_slice)))
             for nest in tiled(nests, [batch, rows, columns])
@@ -170,26 +183,23 @@ class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
         arguments = packed.tile_arguments(
             size,
             rows=self.rows,
+            panels=self.panels,
             split=self.split,
             parts=_PARTS[multiply],
             prefetch=int(self.prefetch),
             slices=self.slices,
-            slice=strip % self.slices,
-            panels_left=packed.panel_count - strip // self.slices * self.panels,
-            shared_bytes=self._shared_bytes,
+            slice=column_tile % self.slices,
+            panels_left=packed.panel_count - column_tile // self.slices * self.panels,
+            shared_bytes=self.shared_bytes(problem),
         )
 
         layout = self.bind(rows=[i], columns=[j])
         spare = self.spare_registers(problem, _PRELOAD_REGISTERS)
         early, epilogue = preloaded(epilogue, layout, spare, [Space.CONSTANT, Space.GLOBAL])
-        tile = Tile(_instruction(multiply, packed.dtype), product, arguments)
+        mma = MMA_F16 if multiply is DType.F16 else MMA_BF16
+        tile = Tile(replace(mma, right=packed.dtype, microkernel=self.microkernel), product, arguments)
         body: tuple[Stmt, ...] = (*early, tile, *epilogue)
         return (*packed.nests, Loop(block, LoopKind.PARALLEL, body, layout=layout))
-
-
-def _instruction(multiply: DType | None, codes: DType) -> MatrixInstruction:
-    mma = MMA_F16 if multiply is DType.F16 else MMA_BF16
-    return replace(mma, right=codes, microkernel="doccc::packed::Block")
 
 
 def _most_split(problem: PackedProblem[Chip]) -> int:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from doccc.backend_cuda.chip import Chip
+from doccc.backend_cuda.constants import PACKED_STRIP
 from doccc.backend_cuda.recipes.elements import Elements
 from doccc.backend_cuda.recipes.warpgroup import WarpgroupProblem, WarpgroupTiles
 from doccc.ir.addressing import extents, ravel, stride, volume
@@ -41,7 +42,7 @@ class UnpackedTiles(WarpgroupTiles):
 
     @classmethod
     def match(cls, region: Region, chip: Chip) -> UnpackedProblem:
-        given = PackedProblem.of(region, chip)
+        given = PackedProblem.of(region, chip, PACKED_STRIP)
         contraction, packed, multiply = given.contraction, given.packed, given.contraction.nest.multiply
         require(multiply, "it needs factors that are rounded to tf32 or 16 bits")
         unpacking = _unpacking(packed, multiply if multiply and multiply.is_half else DType.F32)
@@ -76,11 +77,12 @@ def _shape(packed: PackedWeights) -> tuple[int, int, int]:
 
 
 def _unpacking(packed: PackedWeights, dtype: DType) -> Nest:
-    """It stores each column's whole depth together, but goes through a panel in the order of its codes."""
+    """It stores each column's whole depth together, but goes through a strip in the order of its codes."""
     shape = _shape(packed)
-    item, panel, lane = Axis("item", shape[0]), Axis("panel", packed.panel_count), Axis("lane", PANEL)
+    item, lane = Axis("item", shape[0]), Axis("lane", packed.strip)
+    strip = Axis("strip", shape[1] // packed.strip)
     unit, inner = Axis("unit", packed.padded_depth // UNIT), Axis("inner", UNIT)
-    column, position = panel * PANEL + lane, unit * UNIT + inner
+    column, position = strip * packed.strip + lane, unit * UNIT + inner
     weight = packed.at(Span(packed.batch, item), column, position).value
     buffer = Buffer("unpacked", (shape[0] * shape[1] * shape[2],), dtype)
-    return Nest((item, panel, unit, lane, inner), buffer, (ravel((item, column, position), shape),), weight)
+    return Nest((item, strip, unit, lane, inner), buffer, (ravel((item, column, position), shape),), weight)

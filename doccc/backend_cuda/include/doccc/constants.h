@@ -22,8 +22,10 @@ constexpr int kScanVector = 4;
 constexpr int kCompactionVector = 16;
 
 // The microkernel for quantized weights: see device/packed.cuh.
+constexpr int kPackedStrip = 8;       // the columns whose weights lie together
 constexpr int kPackedRun = 8;         // the neighbouring elements of a row that a lane takes
 constexpr int kPackedSlab = 8;        // the rows that one instruction takes
+constexpr int kPackedBarrierBytes = 128;  // the room of a barrier, after which weights start on the first bank
 constexpr int kPackedRowPadding = 4;  // keeps the lanes' rows of partial sums in different banks
 
 // With two, one chunk's copies and idle multiprocessors are hidden by the other's work. Each costs memory.

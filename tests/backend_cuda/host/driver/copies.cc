@@ -104,7 +104,8 @@ void land_transfers(Barrier& barrier) {
     } else if (transfer.map.kind == TensorMap::kWindows) {
       land_windows(transfer);
     } else {
-      memcpy(shared_at(*self->block, transfer.to, 16), transfer.values, 16);
+      const void* from = transfer.from ? transfer.from : transfer.values;
+      memcpy(shared_at(*self->block, transfer.to, transfer.bytes), from, transfer.bytes);
     }
     barrier.missing_bytes -= transfer.bytes;
     barrier.transfers.pop_back();
@@ -199,6 +200,19 @@ void wait(void* pointer, int parity) {
     if (barrier.missing == 0) land_transfers(barrier);
     if (barrier.phase == parity) sleep_in(barrier.waiting, "wait on a barrier");
   }
+}
+
+void copy_bytes(const void* to, const void* from, int bytes, void* barrier) {
+  if (bytes <= 0 || (reinterpret_cast<uintptr_t>(from) | bytes) % 16) {
+    fault("a bulk copy cannot take %d bytes from %p", bytes, from);
+  }
+  touch(from);
+  touch(static_cast<const char*>(from) + bytes - 1);
+  Transfer transfer = {};
+  transfer.to = checked_address(to, bytes, 16);
+  transfer.bytes = bytes;
+  transfer.from = from;
+  start(transfer, *self->block, barrier);
 }
 
 void copy_box(void* to, const void* map, void* barrier, const int* coordinates, int rank) {

@@ -46,7 +46,8 @@ struct Meeting {
 struct Transfer {
   uint32_t to;
   int bytes;
-  TensorMap map;  // of no kind, for a store from another block
+  TensorMap map;  // of no kind, for plain bytes and for a store from another block
+  const void* from;  // of plain bytes
   int coordinates[6];
   float values[4];
 };

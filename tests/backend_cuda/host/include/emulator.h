@@ -58,6 +58,7 @@ void publish_barriers();
 void arrive(void* barrier, int expected_bytes);
 void wait(void* barrier, int parity);
 
+void copy_bytes(const void* to, const void* from, int bytes, void* barrier);
 void copy_box(void* to, const void* map, void* barrier, const int* coordinates, int rank);
 void copy_windows(void* to, const void* map, void* barrier, const int* coordinates);
 void send(void* to, void* barrier, int rank, const float* values);

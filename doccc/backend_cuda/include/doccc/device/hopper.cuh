@@ -53,6 +53,17 @@ DOCCC_INLINE void prefetch(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// Starts to copy a multiple of 16 bytes that will not be needed again, so L2 drops them first. They count
+// towards `barrier`.
+DOCCC_INLINE void copy_once(const void* to, const void* from, int bytes, Barrier* barrier) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], policy; }" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(barrier))
+      : "memory");
+}
+
 #define DOCCC_COPY(rank, mode) \
   "cp.async.bulk.tensor." #rank "d.shared::cluster.global" mode ".mbarrier::complete_tx::bytes "
 #define DOCCC_COPY_OPERANDS "r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier))

@@ -12,8 +12,8 @@
 
 namespace doccc::packed {
 
-// A block's first warp asks L2 for some bytes. Blocks that share them pass which `share` of `shares` they take.
-DOCCC_INLINE void prefetch_in_pieces(const void* start, int bytes, int share = 0, int shares = 1) {
+// A block's first warp asks L2 for some bytes. It takes one `share`, where several blocks need them.
+DOCCC_INLINE void prefetch_in_pieces(const void* start, int bytes, int share, int shares) {
   constexpr int kPiece = 4096;
   if (thread_index() >= 32) return;
 #pragma unroll 1
@@ -23,6 +23,7 @@ DOCCC_INLINE void prefetch_in_pieces(const void* start, int bytes, int share = 0
 }
 
 constexpr int kUnit = 32;
+constexpr int kStrip = kPackedStrip;
 constexpr int kRun = kPackedRun;
 constexpr int kOwnColumns = 4;  // of a lane
 constexpr int kSlab = kPackedSlab;
@@ -111,6 +112,11 @@ DOCCC_INLINE Run<f16, 1> unpack_bytes(uint32_t first, uint32_t second) {
   return run;
 }
 
+// Where a column's first element lies, if a panel has `length` of them.
+DOCCC_INLINE int in_strips(unsigned column, int length) {
+  return column / kStrip * (length / (kPanel / kStrip)) + column % kStrip;
+}
+
 // What a lane loads of one unit of the weights.
 template <class F, class W>
 struct Unit {
@@ -124,20 +130,24 @@ struct Unit {
   Lanes<uint32_t, kOwnColumns> words[kWords];
   float scales[kBlocks][kOwnColumns], zeros[kBlocks][kOwnColumns];
 
-  // With signed offsets, the compiler sees that those of neighbouring units differ by a constant.
+  // `column` counts from the first of `weights`. With signed offsets, the compiler sees that those of
+  // neighbouring units differ by a constant.
   template <bool ONCE>
-  DOCCC_INLINE void load_from(const W& weights, int panel, int unit, int column) {
-    const int lane = thread_index() % 32u;
-    const auto codes = reinterpret_cast<const uint32_t*>(weights.codes + panel * F::kPanelBytes);
+  DOCCC_INLINE void load_codes(const W& weights, int unit, int column) {
+    const int lane = thread_index() % 32u, first = in_strips(column, F::kPanelBytes / 4);
 #pragma unroll
     for (int word = 0; word < kWords; word++) {
-      const uint32_t* own = codes + ((unit * 4 + lane % 4) * kWords + word) * kPanel + column;
+      const int step = (unit * 4 + lane % 4) * kWords + word;
+      const uint32_t* own = reinterpret_cast<const uint32_t*>(weights.codes) + (first + step * kStrip);
       words[word] = ONCE ? load_once<kOwnColumns>(own) : load<kOwnColumns>(own);
     }
+  }
+
+  DOCCC_INLINE void load_scales(const W& weights, int unit, int column) {
 #pragma unroll
     for (int block = 0; block < kBlocks; block++) {
       const int scale = unsigned(unit * kBlocks + block) / F::kShare;
-      const int first = panel * F::kScalesInPanel + scale * kPanel + column;
+      const int first = in_strips(column, F::kScalesInPanel) + scale * kStrip;
       const auto own_scales = load<kOwnColumns>(weights.scales + first);
 #pragma unroll
       for (int c = 0; c < kOwnColumns; c++) {
@@ -247,7 +257,7 @@ struct Block {
   static DOCCC_INLINE void prefetch(const W& weights, int panels, int slice) {
     const int count = panels < PANELS ? panels : PANELS;
     auto in_pieces = [slice](const auto* own, int length) {
-      prefetch_in_pieces(own - slice * kWidth, length * sizeof(*own), slice, SLICES);
+      prefetch_in_pieces(own - slice * (length / SLICES), length * sizeof(*own), slice, SLICES);
     };
     in_pieces(weights.scales, count * F::kScalesInPanel);
     if constexpr (W::kHasZeros) in_pieces(weights.zeros, count * F::kScalesInPanel);
@@ -319,7 +329,8 @@ struct Block {
 #pragma unroll
     for (int n = 0; n < COUNT; n++) {
       const int unit = (first + n) * SLICES;
-      units[n].template load_from<ROWS == 1>(weights, panel, unit + own_unit(), own_column());
+      units[n].template load_codes<ROWS == 1>(weights, unit + own_unit(), panel * kPanel + own_column());
+      units[n].load_scales(weights, unit + own_unit(), panel * kPanel + own_column());
 #pragma unroll
       for (int slab = 0; slab < kSlabs; slab++) {
         const int row = SLICES > 1 ? 0 : slab * kSlab + lane / 4;

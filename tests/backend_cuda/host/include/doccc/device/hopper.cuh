@@ -21,6 +21,10 @@ inline void arrive_expecting(Barrier* barrier, int bytes) { emulator::arrive(bar
 inline void wait(Barrier* barrier, int parity) { emulator::wait(barrier, parity); }
 inline void prefetch(const TensorMap&) {}
 
+inline void copy_once(const void* to, const void* from, int bytes, Barrier* barrier) {
+  emulator::copy_bytes(to, from, bytes, barrier);
+}
+
 template <int RANK>
 void copy_box(void* to, const TensorMap& map, Barrier* barrier, const int (&c)[RANK]) {
   emulator::copy_box(to, &map, barrier, c, RANK);
