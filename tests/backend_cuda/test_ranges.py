@@ -34,7 +34,7 @@ def attending():
 def test_a_directive_that_gives_warps_means_warps_of_queries():
     def shares_keys(**parameters):
         entry = {"match": "y", "recipe": "attention", "parameters": parameters}
-        plan = planned(attending(), entry, target="cuda", dims={"batch": 1, "length": 70})
+        plan = planned(attending(), entry, target="cuda", dims={"batch": (1, 1), "length": (70, 70)})
         return plan.variants[-1][0].schedule.shares_keys
 
     assert shares_keys(stages=2)

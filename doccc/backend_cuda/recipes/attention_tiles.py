@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import reduce
 
 from doccc.backend_cuda.recipes.common import local, round_up
@@ -103,11 +102,9 @@ class QueryTile:
         tile = AttentionTile(self.attention, *spans, self._range)
         mending = without_hidden_values(tile, self.softmax, accumulator)
         if not self._split.is_split:
-            renamed = {
-                self.accumulator.name: replace(self.attention.values.nest.buffer, name=accumulator.name)
-            }
-            epilogue = (replace_buffers(nest, renamed) for nest in self.attention.epilogue)
-            return [*mending, *tiled(epilogue, spans)]
+            epilogue = self.softmax.epilogue(self.attention, spans)
+            sums = {self.accumulator.name: accumulator}
+            return [*mending, *(replace_buffers(nest, sums) for nest in epilogue)]
         results = self.softmax.row_max[self.i], self.total[self.i], accumulator[self.i, columns.inner]
         return [*mending, *self._split.stores(self._part, *spans, results)]
 
