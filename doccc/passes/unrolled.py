@@ -7,7 +7,7 @@ apart, is a lane axis. The run becomes a parallel loop over its lanes, around th
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 from doccc.ir.addressing import extents, volume
@@ -74,7 +74,22 @@ def join_unrolled_steps(
                 steps = [_joined(steps, lanes, uses)]
             regions += steps
         regions += rest
+    remarks += _of_steps_left([region for region in regions if _is_small(region, launch_cost)])
     return program.with_regions(regions, remarks=remarks) if remarks else program
+
+
+def _of_steps_left(small: Iterable[Region]) -> Iterator[Remark]:
+    """An unrolled loop shows by the many regions that each store a part of its result."""
+    writers = defaultdict(list)
+    for region in small:
+        for buffer in region.outputs:
+            writers[buffer.name].append(region)
+    for steps in (steps for steps in writers.values() if len(steps) >= 2 * _FEWEST_STEPS):
+        message = (
+            f"{len(steps)} small regions each store a part of one tensor, as the steps of an unrolled loop "
+            "do, and each costs a launch. Use an operator for the whole sequence, such as cumsum or an LSTM"
+        )
+        yield Remark("missed", "fuse", message, steps[0].source)
 
 
 def _is_small(region: Region, launch_cost: int) -> bool:

@@ -70,6 +70,13 @@ def test_a_directive_for_a_step_keeps_its_region(recipe, lanes):
     assert lanes_of(repeated(lambda x: (x + x.mT).tanh()), normal(2, 4, 4), entries=entries) == lanes
 
 
+def test_steps_that_stay_apart_leave_a_remark():
+    module = Function(lambda x: torch.stack([row.amax(0) for row in x])).eval()
+    imported = import_model(module, (normal(40, 200, 8),), ImportOptions())
+    (missed,) = (each for each in optimize(imported, Limits(), None).remarks if each.kind == "missed")
+    assert "as the steps of an unrolled loop" in missed.message
+
+
 def test_rows_that_are_updated_in_place_take_one_kernel(cuda_device):
     example, batch = normal(3, 2, 10, 10), torch.export.Dim("batch", max=64)
     module = Function(forward_substitution).eval()
