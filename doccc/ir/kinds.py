@@ -195,8 +195,11 @@ def as_attention(nests: tuple[Nest, ...]) -> Attention | None:
 
 
 def _oriented_scores(nest: Nest, row_max: Nest) -> Contraction | None:
+    """The keys are its columns. Queries that a whole batch shares, as learned ones are, repeat along it."""
     found = as_sum_of_products(nest)
-    return found.transposed if found and set(found.rows) == set(row_max.over) else found
+    if found and set(row_max.over) <= set(found.rows):
+        found = found.transposed
+    return found.with_rows_along(row_max.over) if found else None
 
 
 def _oriented_values(nest: Nest, total: Nest) -> Contraction | None:

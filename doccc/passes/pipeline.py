@@ -22,6 +22,7 @@ from doccc.passes.inline import inline
 from doccc.passes.layout import choose_layouts
 from doccc.passes.loops import lower_loops
 from doccc.passes.masks import normalize_masks
+from doccc.passes.masks.sinks import plain_softmaxes
 from doccc.passes.precision import MULTIPLY, choose_multiply_types, set_precision
 from doccc.passes.quantization import rewrite_quantized
 from doccc.passes.quantization.stored_sums import store_sums_as_floats
@@ -57,6 +58,8 @@ def normalize(program: Program) -> Program:
 def _normalize_with_masks(program: Program) -> Program:
     """Attention shows only once views are inlined, and its new logits leave more to fold and to drop."""
     program = normalize(program)
+    while (plain := plain_softmaxes(program)) is not program:
+        program = normalize(plain)
     masked = normalize_masks(program)
     return program if masked.nests == program.nests else normalize(masked)
 

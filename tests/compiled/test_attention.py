@@ -17,7 +17,8 @@ def check_spellings(records, length, width, dtype, **options):
     """`records` has parameters for each spelling. A NaN in a value must reach only the rows that see it."""
     module = Together(records, length, width).eval()
     inputs = [x.to(dtype) if x.is_floating_point() else x for x in module.inputs]
-    nodes = ("scaled_dot_product_attention" + f"_{n}" * (n > 0) for n in range(len(records)))
+    numbered = ("scaled_dot_product_attention" + f"_{n}" * (n > 0) for n in range(len(records)))
+    nodes = ["softmax" if "sinks" in name else next(numbered) for name in records]
     entries = ({"match": node, "parameters": own} for node, own in zip(nodes, records.values(), strict=True))
     library = doccc.compile(module, tuple(inputs), schedule=directed(*entries), **options)
 
@@ -44,6 +45,7 @@ def test_the_cpu_skips_and_splits_keys():
         "causal with padding": {"keys": 320, **blocks},
         "one query in a window": {"in_place": True, "splits": 2},
         "one query with a bias": {"in_place": True, "keys": 64, **blocks},
+        "one query with sinks": {"in_place": True, "splits": 2},
     }
     check_spellings(records, 300, 24, torch.float32)
 
@@ -53,6 +55,7 @@ def test_cuda_skips_and_splits_keys(cuda_device):
     records = {
         "causal": {"warps": 8, "keys": 64, **with_producer},
         "boolean input": {"warps": 12, "keys": 64, **with_producer},
+        "sinks": {"warps": 8, "keys": 64, **with_producer},
         "window": {"warps": 4, "keys": 32, "splits": 2},
         "one query, grouped": {"splits": 2},
     }

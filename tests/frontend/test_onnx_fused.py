@@ -7,7 +7,9 @@ import pytest
 import doccc
 from doccc.errors import InputError
 from doccc.ir.interpreter import run
+from doccc.passes.pipeline import optimize
 from tests.frontend.support import assert_same, draw, imported, onnx_runtime, parse
+from tests.passes.models import Limits
 
 RANDOM = np.random.default_rng(0)
 
@@ -130,6 +132,21 @@ def test_grouped_queries_over_a_cache(attributes, new, held, lengths):
         assert_same(
             *([y[n], keys[n, :, :length], values[n, :, :length]] for y, keys, values in (ours, theirs))
         )
+
+
+@pytest.mark.parametrize(("smooth", "sinks"), [(1, ""), (-1, ", , , , , sinks")])
+def test_grouped_queries_with_sinks(smooth, sinks):
+    inputs = """float[1,2,128] x, float[1,2,3,16] pk, float[1,2,3,16] pv, int32[1] last, int32 longest,
+        float[4] sinks"""
+    body = f"""y, keys, values = ms.GroupQueryAttention<num_heads=4, kv_num_heads=2, smooth_softmax={smooth}>
+        (x, , , pk, pv, last, longest{sinks})"""
+    model = model_of(inputs, "y, keys, values", body)
+    arrays = [x / 6 for x in draw(model)]
+    arrays[3:5] = np.array([4], np.int32), np.array(5, np.int32)
+    program = optimize(imported(model), Limits(), None)
+
+    assert sum(bool(region.attention) for region in program.regions) == 1
+    assert_same(run(program, arrays), onnx_runtime(model, arrays))
 
 
 def test_a_body_may_reuse_outer_names():

@@ -104,6 +104,18 @@ def test_a_mask_that_is_scattered_stays_in_memory():
     assert_gives(program, inputs, chosen_keys(*inputs))
 
 
+@pytest.mark.parametrize(("kept", "fuses"), [(slice(1, None), True), (slice(-1), False)])
+def test_a_logit_is_a_sink_only_if_its_weight_is_the_one_dropped(kept, fuses):
+    def padded(q, k, v):
+        return torch.nn.functional.pad(q @ k.mT, (1, 0), value=2.0).softmax(-1)[..., kept] @ v
+
+    inputs = tuple(normal(3, 2, 9, 4))
+    program = optimized(Function(padded).eval(), inputs)
+
+    assert bool(skipping(program)) == fuses
+    assert_gives(program, inputs, padded(*inputs))
+
+
 def test_a_bias_from_a_product_is_not_reported_as_attention_that_was_missed():
     def biased(q, k, v, gate):
         return ((v[0] @ gate).mT[:, None] + q @ k.mT).softmax(-1) @ v

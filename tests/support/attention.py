@@ -77,6 +77,15 @@ def _in_blocks(q, k, v):
     return attend(q, k, v, blocks[:, None] == blocks)
 
 
+def _with_sinks(q, k, v, sinks):
+    """As in gpt-oss."""
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    is_hidden = (_distances(q, k) < 0) | (_distances(q, k) > 200)
+    logits = _scores(q, k).masked_fill(is_hidden, torch.finfo(q.dtype).min)
+    logits = torch.cat([logits, sinks[:, None, None].expand(*q.shape[:3], 1)], -1)
+    return (logits - logits.amax(-1, keepdim=True)).softmax(-1)[..., :-1] @ v
+
+
 _grouped = partial(attend, enable_gqa=True)
 
 SPELLINGS = {
@@ -95,6 +104,9 @@ SPELLINGS = {
     "boolean input": Spelling(attend, extra=lambda *sizes: [torch.rand(sizes) < 0.7], skips=False),
     "added input": Spelling(attend, extra=lambda *sizes: [torch.randn(2, *sizes)], skips=False),
     "causal with padding": Spelling(_causal_with_padding, extra=lambda _, keys: [torch.arange(keys) > 2]),
+    "shared queries": Spelling(lambda q, k, v: attend(q.expand_as(k), k, v), heads=(1, 2), skips=False),
+    "sinks": Spelling(_with_sinks, extra=lambda *_: [torch.tensor([-1.0, 3.0])]),
+    "one query with sinks": Spelling(_with_sinks, 1, (4, 2), lambda *_: [torch.tensor([-200.0, 0, 4, 200])]),
     "one query": Spelling(attend, queries=1, skips=False),
     "one query with a bias": Spelling(attend, 1, extra=lambda *sizes: [torch.randn(sizes)], skips=False),
     "one query, grouped": Spelling(_grouped, queries=1, heads=(8, 2), skips=False),

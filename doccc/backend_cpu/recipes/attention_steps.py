@@ -126,7 +126,7 @@ class AttentionSteps:
             )
             finish += self.split.stores(self.part, self.heads, self.rows, self.columns, results)
         else:
-            epilogue = tiled(self.attention.epilogue, [self.heads, self.rows, self.columns])
+            epilogue = self.softmax.epilogue(self.attention, [self.heads, self.rows, self.columns])
             finish += with_transposes(epilogue, self.chip)
         step = (*self.packing, *start, Loop(self.chunk, LoopKind.SERIAL, tuple(body)), *finish)
         merge = [self._merge()] if self.split.is_split else []

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from doccc.frontend.graph import Point, Tensor, pointwise
-from doccc.frontend.ops import reductions, scalar
+from doccc.frontend.ops import reductions, scalar, views
 from doccc.frontend.sizes import broadcast, equal, replaced, require, require_equal, text
 from doccc.ir.expr import Expr, cast, const, holds, where
 from doccc.ir.index import Index
@@ -104,11 +104,18 @@ def share_heads(x: Tensor, heads: Index) -> Tensor:
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None, cap: float = 0
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    cap: float = 0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """A bool mask marks the keys to attend to; any other is added. A row with no key gives zeros.
 
-    With a `cap`, a tanh holds the scores within it.
+    With a `cap`, a tanh holds the scores within it. `sinks` has a further logit for each head.
     """
     wide = q.dtype.value_type
     factor = scalar.rsqrt(scalar.number(q.shape[-1], DType.F64)) if scale is None else const(scale, wide)
@@ -119,9 +126,17 @@ def attention(
         scores = pointwise(where, mask, scores, -math.inf)
     elif mask is not None:
         scores = scores + mask.to(wide)
-    return matmul(
-        reductions.softmax(_causal(scores) if causal else scores, [-1], safe=True), v, dtype=q.dtype
+    return matmul(_weights(_causal(scores) if causal else scores, sinks), v, dtype=q.dtype)
+
+
+def _weights(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    if sinks is None:
+        return reductions.softmax(scores, [-1], safe=True)
+    column = scores.graph.map(
+        (*scores.shape[:-1], 1), lambda i: cast(sinks[i[-3]], scores.dtype), scores.dtype
     )
+    weights = reductions.softmax(views.concat([scores, column], -1), [-1], safe=True)
+    return views.strided(weights, scores.rank - 1, 0, scores.shape[-1])
 
 
 def _causal(scores: Tensor) -> Tensor:

@@ -232,9 +232,12 @@ def _group_query_attention(
     sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each sequence has its own length. Its new tokens follow its earlier ones in the cache."""
-    refuse_options(node, "qk_output", head_sink=sinks)
-    require(node.get("smooth_softmax") != 1, "smooth_softmax is not supported; export the model without it")
+    refuse_options(node, "qk_output")
     heads, groups = node.get("num_heads"), node.get("kv_num_heads")
+    if sinks:
+        require(sinks.shape == (heads,), f"head_sink has the shape {text(sinks.shape)}, not [{heads}]")
+    elif node.get("smooth_softmax") == 1:
+        sinks = node.graph.full([heads], 0, query.dtype)
     if key and value:
         q, k, v = _by_head(query, heads), _by_head(key, groups), _by_head(value, groups)
     else:
@@ -292,7 +295,9 @@ def _group_query_attention(
         whole = views.pad(addend.widened(), [0] * 4, [0, 0, 0, room - addend.shape[3]])
         mask = pointwise(where, mask, whole, whole.dtype.lowest)
     k, v = (contractions.share_heads(each, heads) for each in (keys, values))
-    mixed = contractions.attention(q, k, v, mask, False, node.get("scale") or None, node.get("softcap"))
+    mixed = contractions.attention(
+        q, k, v, mask, False, node.get("scale") or None, node.get("softcap"), sinks
+    )
     return _joined_heads(mixed), keys, values
 
 
