@@ -43,6 +43,15 @@ def test_a_model_sees_the_true_shape_of_an_lstm_state(options):
     assert_gives(imported(model, inputs), inputs, model(*inputs))
 
 
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+def test_a_recurrent_layer_takes_any_length(kind):
+    torch.manual_seed(0)
+    layer = kind(4, 6, batch_first=True, bidirectional=True).requires_grad_(False)
+    program = imported(layer, (normal(3, 5, 4),), dims={"input_1": (1, 9)})
+    for x in (normal(3, 1, 4), normal(3, 9, 4)):
+        assert_gives(program, (x,), layer(x))
+
+
 @pytest.mark.parametrize("is_saved", [False, True])
 @pytest.mark.parametrize(
     "model", [Function(counting), Classifier(joined, proj_size=2)], ids=["unique", "lstm"]

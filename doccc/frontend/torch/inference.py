@@ -1,8 +1,11 @@
-"""Corrects the types and shapes that PyTorch before 2.13 infers wrongly while it traces.
+"""Corrects the types and shapes that PyTorch infers wrongly while it traces.
 
-It takes the result of `bincount`, and the inverse and the counts of `unique`, to have the operand's type. It
-gives an LSTM's last states an extra axis unless oneDNN would run it. Whatever follows inherits the mistake,
-and the model's own code sees it too, so it is corrected inside the trace and not afterwards.
+Before 2.13 it takes the result of `bincount`, and the inverse and the counts of `unique`, to have the
+operand's type, and gives an LSTM's last states an extra axis unless oneDNN would run it. Whatever follows
+inherits the mistake, and the model's own code sees it too, so it is corrected inside the trace and not
+afterwards.
+
+Every release also unrolls a recurrent layer to find its shapes, which would fix the length of its input.
 """
 
 import contextlib
@@ -14,14 +17,33 @@ import torch
 from torch import _meta_registrations
 from torch._decomp import decompositions
 from torch._subclasses import fake_impls
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 _UNIQUES = {"aten::_unique2", "aten::unique_dim", "aten::unique_consecutive"}
+_RECURRENT_LAYERS = ("one_layer_rnn", "one_layer_lstm", "mkldnn_one_layer_lstm")
 
 
 @contextlib.contextmanager
 def corrected() -> Iterator[None]:
-    with mock.patch.object(_meta_registrations, "_meta_grouped_mm_common", _of_any_float), _as_in_2_13():
+    layers = {name: _of_any_length(getattr(decompositions, name)) for name in _RECURRENT_LAYERS}
+    with (
+        mock.patch.object(_meta_registrations, "_meta_grouped_mm_common", _of_any_float),
+        mock.patch.dict(vars(decompositions), layers),
+        _as_in_2_13(),
+    ):
         yield
+
+
+def _of_any_length(layer: Callable[..., Any]) -> Callable[..., Any]:
+    """One step tells the shapes. That is enough unless the steps are being recorded in a graph."""
+
+    def infer(x: Any, *arguments: Any, **options: Any) -> Any:
+        if isinstance(x.shape[0], int) or get_proxy_mode():
+            return layer(x, *arguments, **options)
+        output, last = layer(x.new_empty(1, *x.shape[1:]), *arguments, **options)
+        return output.new_empty(x.shape[0], *output.shape[1:]), last
+
+    return infer
 
 
 def _of_any_float(
