@@ -1,5 +1,6 @@
 """Says what a file is, when it is given as a model and is none. Nothing in it is unpickled or run."""
 
+import os
 import re
 import zipfile
 from pathlib import Path
@@ -38,6 +39,8 @@ def start_of(path: Path) -> bytes:
             start = stream.read(64)
     except OSError as error:
         hint = ", but has no config.json, as a checkpoint's has" * isinstance(error, IsADirectoryError)
+        if _looks_like_hub_name(path):
+            hint = f". For a model on Hugging Face, give hf:{path}"
         raise InputError(f"cannot read {path}: {error.strerror}{hint}") from error
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`")
@@ -48,9 +51,16 @@ def unknown_kind(path: Path) -> InputError:
     advice = "Give an .onnx file, a .pt2 file or file.py:function"
     if path.suffix == ".py":
         advice = f"Name the function that returns (module, example_inputs), as in {path}:function"
+    elif path.suffix == ".safetensors" and path.with_name("config.json").exists():
+        advice = f"For a language model, give its folder, {path.parent}"
     elif path.suffix in _WEIGHTS_SUFFIXES:
         advice = _STATE_DICT_ADVICE
     return InputError(f"{path} is not a model that doccc reads. {advice}")
+
+
+def _looks_like_hub_name(path: Path) -> bool:
+    """ORG/NAME, where there is no folder ORG. A dot in such a name is that of a number, as in Llama-3.2."""
+    return len(path.parts) == 2 and not (os.path.lexists(path.parent) or path.suffix[1:2].isalpha())
 
 
 def _is_saved_by_torch(path: Path) -> bool:

@@ -23,7 +23,7 @@ def read_wave(path: Path, speech: SpeechRecord) -> NDArray[np.float32]:
             data = sound.readframes(count)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except (wave.Error, EOFError) as error:
+    except (wave.Error, EOFError, RuntimeError) as error:  # The last is for a chunk past the file's end.
         raise InputError(f"{path} is no WAV file of 16-bit samples: {remedy}") from error
     if (width, rate) != (2, speech.sample_rate):
         raise InputError(f"{path} has {8 * width}-bit samples at {rate} Hz: {remedy}")

@@ -41,6 +41,13 @@ def test_a_causal_model(kind, changes):
     assert (model.training, model.config._attn_implementation) == (True, before)
 
 
+def test_experts_that_the_model_loops_over():
+    model = seeded("mixtral", num_hidden_layers=1)
+    model.set_experts_implementation("eager")
+    assert_decodes(Interpreted(model, CONTEXT), model(TOKENS).logits)
+    assert model.config._experts_implementation == "eager"
+
+
 def test_quantized_weights_bring_a_cache_of_halves():
     """The front end leaves the weights themselves to the passes."""
     model = seeded("gpt2", n_layer=1)

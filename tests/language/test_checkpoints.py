@@ -99,3 +99,9 @@ def test_a_context_is_only_for_language_models():
 def test_a_name_that_the_hub_cannot_have_is_refused(cli):
     result = cli("compile", "hf:a/b/c")
     assert (result.status, "cannot download hf:a/b/c" in result.err) == (2, True)
+
+
+def test_a_near_miss_is_told_what_to_give(folder, cli):
+    assert "give hf:org/Llama-3.2-1B" in cli("compile", "org/Llama-3.2-1B").err
+    assert "hf:" not in cli("compile", "absent/model.onnx").err
+    assert f"give its folder, {folder}" in cli("compile", folder / "model.safetensors").err

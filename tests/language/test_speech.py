@@ -1,6 +1,7 @@
 """Whisper: its spectrogram, its task's tokens, and a sound file on the command line."""
 
 import wave
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -52,6 +53,8 @@ def test_whisper(cli):
     write_wave("fast.wav", SAMPLES, rate=44_100)
     assert "at 44100 Hz: convert it" in cli("generate", "whisper.so", "fast.wav").err
     assert "is no WAV file" in cli("generate", "whisper.so", "whisper.h").err
+    Path("cut.wav").write_bytes(b"RIFF\x10\0\0\0WAVELIST\xff\xff\0\0")
+    assert "is no WAV file" in cli("generate", "whisper.so", "cut.wav").err
     with pytest.raises(doccc.InputError, match=r"hears at most 0\.2 s"):
         model.generate(np.zeros(3201))
     with pytest.raises(doccc.InputError, match="no language 'xx'; it has "):

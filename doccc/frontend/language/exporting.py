@@ -37,7 +37,7 @@ def functions_of(model: Any, record: LanguageRecord, options: Options) -> dict[s
     context = record.context
     ranges = ranges_for(options.importing, context)
     storage = _cache_type(model, options)
-    with _for_export(model):
+    with _for_export(model), _with_traceable_experts(model):
         if not model.config.is_encoder_decoder:
             return {"decode": _decoder(Decode(model, storage), ranges, context, ())}
         encode = _encoder(model, ranges, record.speech)
@@ -180,6 +180,19 @@ class _Sizes:
         return self._dims.setdefault(
             name, torch.export.Dim(name, min=low, max=max(high, _EXAMPLE_SIZES[name] + 1))
         )
+
+
+@contextlib.contextmanager
+def _with_traceable_experts(model: Any) -> Iterator[None]:
+    """`eager` loops over the experts that the data choose, so transformers' default takes its place."""
+    if model.config._experts_implementation != "eager" or not model._can_set_experts_implementation():
+        yield
+        return
+    model.set_experts_implementation(None)
+    try:
+        yield
+    finally:
+        model.set_experts_implementation("eager")
 
 
 @contextlib.contextmanager
