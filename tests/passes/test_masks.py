@@ -6,12 +6,13 @@ import torch
 from transformers import AutoConfig, AutoModel, DynamicCache
 
 from doccc.frontend import import_model
+from doccc.ir.addressing import extents
 from doccc.ir.index import upper
 from doccc.ir.interpreter import run
 from doccc.ir.types import DType
 from doccc.options import ImportOptions
 from doccc.passes.pipeline import optimize
-from doccc.schedule.masks import Logits
+from doccc.schedule.masks import Logits, heads_and_queries
 from tests.frontend.support import draw, onnx_runtime, parse
 from tests.frontend.torch_support import Function, assert_gives, normal
 from tests.passes.models import Limits
@@ -114,6 +115,18 @@ def test_a_logit_is_a_sink_only_if_its_weight_is_the_one_dropped(kept, fuses):
 
     assert bool(skipping(program)) == fuses
     assert_gives(program, inputs, padded(*inputs))
+
+
+def test_the_scores_are_the_product_whose_keys_the_queries_share():
+    def relative(q, k, v, table):
+        return (torch.einsum("hld,lrd->hlr", q, table) + q @ k.mT).softmax(-1) @ v
+
+    inputs = (*normal(3, 2, 9, 4), normal(9, 9, 4))
+    program = optimized(Function(relative).eval(), inputs)
+
+    (attention,) = (region.attention for region in program.regions if region.attention)
+    assert extents(heads_and_queries(attention)[1]) == (9,)
+    assert_gives(program, inputs, relative(*inputs))
 
 
 def test_a_bias_from_a_product_is_not_reported_as_attention_that_was_missed():

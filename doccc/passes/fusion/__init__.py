@@ -29,7 +29,7 @@ from doccc.ir.program import Program, Region, Remark
 from doccc.ir.transform import may_fault
 from doccc.ir.traversal import axes_in
 from doccc.passes.barriers import Apart, nodes_apart
-from doccc.passes.fusion.attention import attention_group
+from doccc.passes.fusion.attention import attention_group, in_order_of_merit
 from doccc.passes.fusion.crops import cropped
 from doccc.passes.fusion.group import Group, Member, Refusal
 from doccc.passes.fusion.signals import inline_samples, paired
@@ -255,7 +255,7 @@ def _attention_groups(
     groups: dict[str, Group] = {}
     absorbed: set[str] = set()
     missed: dict[str, Remark] = {}
-    for chain in softmax_chains(program):
+    for chain in in_order_of_merit(list(softmax_chains(program))):
         *inner, last = (nest.buffer.name for nest in chain)
         if any(name in absorbed or name in groups for name in (*inner, last)):
             continue

@@ -7,10 +7,12 @@ This keeps the answer because no exponential exceeds 1: the sum before its divis
 keys times the largest value.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from doccc.ir.expr import Apply, Const, Expr, Load, where
+from doccc.ir.kinds import as_attention
 from doccc.ir.nests import Nest, merged_sources
 from doccc.ir.operations import Op
 from doccc.ir.transform import define, result_of
@@ -46,6 +48,25 @@ def attention_group(nests: Sequence[Nest]) -> Group:
         group.add(member)
     group.add(replace(applied, nest=replace(result, sources=values.sources)))
     return group
+
+
+def in_order_of_merit(chains: Sequence[list[Nest]]) -> list[list[Nest]]:
+    """Where logits are the sum of several products, each starts a chain, and only one can be the scores.
+
+    One that gives each query keys of its own, as a table of relative positions does, leaves nothing to tile.
+    """
+    rivals = Counter(chain[-1].buffer.name for chain in chains)
+    return sorted(chains, key=lambda chain: rivals[chain[-1].buffer.name] > 1 and not _shares_keys(chain))
+
+
+def _shares_keys(chain: Sequence[Nest]) -> bool:
+    try:
+        attention = as_attention(attention_group(chain).nests)
+    except Refusal:
+        return False
+    if not attention:
+        return False
+    return not set(attention.row_max.axes) <= axes_in(attention.scores.right, attention.values.right)
 
 
 def _normalized(weight: Expr, total: Nest, value: Expr) -> Expr:
