@@ -21,6 +21,7 @@ from models.harness.accuracy import TOLERANCES, eager_output, relative_error
 from models.harness.cases import Case
 from models.harness.pool import describe
 from models.harness.regions import RegionTime
+from models.harness.trial import Timing
 from models.harness.trial_cpu import CpuTrial
 from models.harness.trial_cuda import CudaTrial
 from models.zoo import families
@@ -54,29 +55,35 @@ class FamilyOnGpu(CudaTrial):
     def load(self) -> None:
         module, examples, program = _exported(self.case)
         self.weights, self.source, self.inputs = SEEDED, (program,), tuple(x.cuda() for x in examples)
-        on_gpu = copy.deepcopy(module).cuda()
-        self.reference = eager_output(on_gpu, self.inputs)
+        self.reference = eager_output(copy.deepcopy(module).cuda(), self.inputs)
+        self.eager_error = 0.0
         if self.case.precision == "fp16":
-            self._check_conditioning(on_gpu.half())
+            halves = tuple(x.half() if x.is_floating_point() else x for x in self.inputs)
+            self.eager_error = relative_error(eager_output(module.cuda().half(), halves), self.reference)
+        # Some seeded networks amplify rounding so much that no engine could meet the tolerance.
+        if self.tolerance() <= self.eager_error < math.inf:
+            raise LeftOut(f"PyTorch's own error in 16 bits is {self.eager_error:.1e}")
 
-    def _check_conditioning(self, halves: nn.Module) -> None:
-        """Some seeded networks amplify rounding so much that no engine could meet the tolerance."""
-        inputs = tuple(x.half() if x.is_floating_point() else x for x in self.inputs)
-        error = relative_error(eager_output(halves, inputs), self.reference)
-        if self.tolerance() <= error < math.inf:
-            raise LeftOut(f"PyTorch's own error in 16 bits is {error:.1e}")
+    def prepare_doccc(self) -> Timing:
+        """doccc keeps more in float32 than PyTorch does, so it is tried even where PyTorch overflows."""
+        timing = super().prepare_doccc()
+        if timing.error == self.eager_error == math.inf:
+            raise LeftOut("it overflows in 16 bits, in PyTorch too")
+        return timing
 
 
 def _exported(case: Case) -> tuple[nn.Module, tuple[Tensor, ...], Any]:
+    """The module is a copy from before these calls, in which some keep tensors that `cuda()` would miss."""
     try:
         module, inputs = families.example(case.model, case.batch)
+        unused = copy.deepcopy(module)
         output = module(*inputs)
         if not output.isfinite().all():
             raise ValueError("its own output is not finite")
         program = torch.export.export(module, inputs)
         if relative_error(program.module()(*inputs).numpy(), output.numpy()) >= TOLERANCES["fp32"]:
             raise ValueError("its export computes something else")
-        return module, inputs, program
+        return unused, inputs, program
     except Exception as error:
         raise LeftOut(describe(error)) from error
 

@@ -75,7 +75,8 @@ def _of_transformers(kind: str, batch: int) -> Example:
     inputs = {name: _draw(name, config, batch) for name in _input_names(model)}
 
     def first_output(model: nn.Module, *tensors: Tensor) -> Any:
-        return model(**dict(zip(inputs, tensors, strict=True)))[0]
+        first = model(**dict(zip(inputs, tensors, strict=True)))[0]
+        return first[-1] if isinstance(first, tuple | list) else first  # a backbone's deepest features
 
     return Call(first_output, model), tuple(inputs.values())
 
