@@ -81,6 +81,46 @@ def test_quantized_weights_give_the_same_results_merged_and_apart(cuda_device):
         assert error_between(result, wanted) < 1e-6
 
 
+class Rotated(nn.Module):
+    """Two products whose heads are rotated, and a third, whose pairs are neighbours and so stay apart."""
+
+    def __init__(self, width=256):
+        super().__init__()
+        torch.manual_seed(0)
+        self.norm, self.parts = nn.RMSNorm(width), nn.ModuleList(nn.Linear(width, n) for n in (256, 128, 64))
+
+    def forward(self, x):
+        queries, keys, other = (part(self.norm(x)) for part in self.parts)
+        cos, sin = x[:, None, :64], x[:, None, 64:128]
+
+        def rotated(heads):
+            heads = heads.unflatten(1, (-1, 64))
+            return heads * cos + torch.cat((-heads[..., 32:], heads[..., :32]), -1) * sin
+
+        return rotated(queries), rotated(keys), other * other.unflatten(1, (-1, 2)).flip(-1).flatten(1)
+
+
+def test_rotations_join_their_products(cuda_device):
+    layer, x = Rotated(), torch.randn(2, 256)
+    shapes = ({0: torch.export.Dim("rows", min=1, max=2)},)
+    library = doccc.compile(layer, (x,), dynamic_shapes=shapes, **HOPPER)
+
+    assert kernel_count(library) == 2
+    for rows in (1, 2):
+        assert_agrees(library, layer, x[:rows], 1e-6)
+
+
+def test_rotations_join_products_with_quantized_weights(cuda_device):
+    layer, x = Rotated(), torch.randn(1, 256)
+    merged, on_cpu = (
+        doccc.compile(layer, (x,), weights="int4", precision="fp32", **own) for own in (HOPPER, {})
+    )
+
+    assert kernel_count(merged) == 2
+    for result, wanted in zip(merged(x), on_cpu(x), strict=True):
+        assert error_between(result, wanted) < 1e-6
+
+
 def test_a_row_that_is_also_an_output_is_still_stored(cuda_device):
     class Kept(Layer):
         def forward(self, x):

@@ -23,7 +23,7 @@ def emit_prefetches(context: Context, offsets: Mapping[Tile, int]) -> None:
     out, earlier = context.out, None
     for tile, offset in offsets.items():
         if stages_weights(tile):
-            if earlier:
+            if earlier and choices_of(earlier)["holds_back"]:
                 out.line(f"{_block(earlier)}::hold_back_copies({_shared(offsets[earlier])});")
             out.line(f"{_block(tile)}::start_copies({_weights(context, tile)}, {_shared(offset)});")
             earlier = tile

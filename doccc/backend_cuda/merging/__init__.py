@@ -8,6 +8,7 @@ row, and leaves the regions and their other variants as they are.
 from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.merging.chains import chained
 from doccc.backend_cuda.merging.kernels import Kernel, OneRow
+from doccc.backend_cuda.merging.pairs import paired
 from doccc.backend_cuda.merging.prologues import with_prologues
 from doccc.backend_cuda.merging.side_by_side import side_by_side
 from doccc.ir.control import blocks_in
@@ -22,7 +23,7 @@ def merge_kernels(program: Program, plan: Plan, chip: Chip) -> Plan:
         return plan
     merged: list[Kernel] = []
     for block in blocks_in(program.steps):
-        kernels = list(map(one_row.kernel, block.regions))
+        kernels = paired(list(map(one_row.kernel, block.regions)), one_row.temporaries)
         kernels = side_by_side(chained(kernels, one_row.temporaries), chip)
         merged += (kernel for kernel in with_prologues(kernels, one_row.temporaries) if kernel.guests)
     return one_row.plan_with(merged) if merged else plan

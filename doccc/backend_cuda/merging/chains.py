@@ -6,13 +6,20 @@ The two products of a gated layer are such a chain.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from doccc.backend_cuda.merging.kernels import Kernel, Temporaries, readers_of, split_preloads, with_suffix
+from doccc.backend_cuda.merging.kernels import (
+    Kernel,
+    Temporaries,
+    in_registers,
+    last_store,
+    readers_of,
+    split_preloads,
+    with_suffix,
+)
 from doccc.backend_cuda.recipes.packed_gemv import MOST_STAGED_BYTES, staged_bytes
-from doccc.ir.expr import Buffer, Expr, Load, Space, apply
+from doccc.ir.expr import Buffer, Expr, Load, Space
 from doccc.ir.nests import Nest
-from doccc.ir.operations import ROUNDINGS
 from doccc.ir.program import Stmt
-from doccc.ir.transform import define, map_loads, map_nests, result_of
+from doccc.ir.transform import map_loads, map_nests, result_of
 
 
 def chained(kernels: Sequence[Kernel], temporaries: Temporaries) -> list[Kernel]:
@@ -30,24 +37,18 @@ def _chain(first: Kernel, second: Kernel, temporaries: Temporaries) -> Kernel | 
         return None
     if staged_bytes((*first.loop.body, *second.loop.body)) > MOST_STAGED_BYTES:
         return None
-    *work, store = first.loop.body
-    if not (isinstance(store, Nest) and first.loop.axis == second.loop.axis and _only_stores(store)):
+    store = last_store(first, second, temporaries)
+    if not (store and first.loop.axis == second.loop.axis):
         return None
-    passed = frozenset({store.buffer.name})
-    if first.writes != passed or temporaries.get(store.buffer.name) != second.positions:
-        return None
+    passed, held = frozenset({store.buffer.name}), in_registers(store)
     body = with_suffix(_without_copies_of(store.buffer, second.loop.body), "_next")
-    if first.reads & second.writes or not all(_reads_own(n, store) for n in readers_of(body, store.buffer)):
+    if not all(_reads_own(n, store) for n in readers_of(body, store.buffer)):
         return None
-
-    rounding = ROUNDINGS.get(store.buffer.dtype)
-    value = apply(rounding, store.value) if rounding else store.value
-    held = replace(define("passed", store.axes, value), guard=store.guard, sources=store.sources)
 
     def from_registers(nest: Nest) -> Nest:
         return map_loads(nest, lambda read: result_of(held) if read.buffer.name in passed else read)
 
-    (early, rest), (next_early, next_rest) = split_preloads(work), split_preloads(body)
+    (early, rest), (next_early, next_rest) = split_preloads(first.loop.body[:-1]), split_preloads(body)
     merged = (*early, *next_early, *rest, held, *map_nests(next_rest, from_registers))
     return first.with_guest(second, replace(first.loop, body=merged), passed)
 
@@ -62,10 +63,6 @@ def _without_copies_of(buffer: Buffer, body: Sequence[Stmt]) -> Sequence[Stmt]:
         return copies[read].value if read in copies else read
 
     return map_nests(rest, lambda nest: map_loads(nest, original))
-
-
-def _only_stores(nest: Nest) -> bool:
-    return not (nest.buffer.is_private or nest.combiner or nest.scatter)
 
 
 def _reads_own(reader: Nest, store: Nest) -> bool:

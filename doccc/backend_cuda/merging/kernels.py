@@ -14,11 +14,12 @@ from doccc.backend_cuda.recipes.packed import PackedTiles
 from doccc.backend_cuda.recipes.rows import Rows
 from doccc.backend_cuda.schedule import CudaRecipe
 from doccc.ir.buckets import ShapeBucket, index_of, lies_within
-from doccc.ir.expr import Buffer, Space
+from doccc.ir.expr import Buffer, Space, apply
 from doccc.ir.index import Dim, upper
 from doccc.ir.nests import Nest
+from doccc.ir.operations import ROUNDINGS
 from doccc.ir.program import Loop, Program, Region, Stmt, Tile, nests_in
-from doccc.ir.transform import Names, anonymous, at_sizes, replace_buffers_in
+from doccc.ir.transform import Names, anonymous, at_sizes, define, replace_buffers_in
 from doccc.schedule.plan import Plan, Variant
 from doccc.schedule.recipe import Schedule, matches
 from doccc.schedule.scheduler import with_own_buffers
@@ -69,6 +70,22 @@ def with_suffix(body: Sequence[Stmt], suffix: str) -> tuple[Stmt, ...]:
     """The body with other names for its private buffers."""
     private = (buffer for buffer in Region(tuple(body)).buffers if buffer.is_private)
     return replace_buffers_in(body, {each.name: replace(each, name=each.name + suffix) for each in private})
+
+
+def last_store(first: Kernel, second: Kernel, temporaries: Temporaries) -> Nest | None:
+    """The first kernel's only store, if it ends with that, and need not make it once it holds the second."""
+    store = first.loop.body[-1] if first.loop else None
+    if not isinstance(store, Nest) or store.buffer.is_private or store.combiner or store.scatter:
+        return None
+    is_passed = first.writes == {store.buffer.name} and temporaries.get(store.buffer.name) == second.positions
+    return store if is_passed and not first.reads & second.writes else None
+
+
+def in_registers(store: Nest) -> Nest:
+    """Keeps in a local what the nest would store, rounded as its buffer would."""
+    rounding = ROUNDINGS.get(store.buffer.dtype)
+    value = apply(rounding, store.value) if rounding else store.value
+    return replace(define("passed", store.axes, value), guard=store.guard, sources=store.sources)
 
 
 def split_preloads(body: Sequence[Stmt]) -> tuple[Sequence[Stmt], Sequence[Stmt]]:

@@ -152,6 +152,10 @@ class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
         parts = self.split * self.slices
         return parts * self.rows * (self.panels * PANEL + PACKED_ROW_PADDING) * DType.F32.size
 
+    def own_arguments(self, problem: PackedProblem[Chip]) -> dict[str, int]:
+        """What else the emitter needs to know to call the microkernel."""
+        return {"prefetch": int(self.prefetch)}
+
     def apply(self, problem: PackedProblem[Chip]) -> tuple[Stmt, ...]:
         contraction, packed, multiply = problem.contraction, problem.packed, problem.contraction.nest.multiply
         row_axes, nests = with_some(contraction.rows, problem.region.nests)
@@ -186,11 +190,11 @@ class PackedTiles(CudaSchedule[PackedProblem[Chip]]):
             panels=self.panels,
             split=self.split,
             parts=_PARTS[multiply],
-            prefetch=int(self.prefetch),
             slices=self.slices,
             slice=column_tile % self.slices,
             panels_left=packed.panel_count - column_tile // self.slices * self.panels,
             shared_bytes=self.shared_bytes(problem),
+            **self.own_arguments(problem),
         )
 
         layout = self.bind(rows=[i], columns=[j])

@@ -95,6 +95,11 @@ class PackedGemv(PackedTiles):
         parts = (PACKED_BARRIER_BYTES, partial, sum(self._copied_bytes(problem)))
         return sum(round_up(size, PACKED_BARRIER_BYTES) for size in parts)
 
+    def own_arguments(self, problem: PackedProblem[Chip]) -> dict[str, int]:
+        """Where the chip takes a large layer at once, a second product's copies wait for the first's."""
+        is_one_wave = self._blocks(problem) <= problem.chip.multiprocessors
+        return {"holds_back": int(is_one_wave and self.shared_bytes(problem) > _BYTES_IN_WAVES)}
+
     def _copied_bytes(self, problem: PackedProblem[Chip]) -> list[int]:
         packed = problem.packed
         slices = upper(volume(packed.batch)) * packed.panel_count * self.slices
