@@ -184,11 +184,17 @@ class _Verifier:
             nest = statement.nest if isinstance(statement, Tile) else statement
             breach = _structural_breach(nest, scope, filled, self._known) or malformed_update(nest)
             if self._checks_bounds and not breach:
-                breach = bounds_breach(
-                    nest, self._signature, self._within(nest.all_axes, given), self._exact_at
-                )
+                breach = self._bounds_breach(nest, scope, self._within(nest.all_axes, given))
             _require(not breach, f"the nest that writes {nest.buffer.name} {breach}")
             filled.add(nest.buffer.name)
+
+    def _bounds_breach(self, nest: Nest, scope: frozenset[Axis], given: Guard) -> str | None:
+        """An extent that follows another loop first counts at its longest, which is quicker to search."""
+        if not bounds_breach(nest, self._signature, given, self._exact_at):
+            return None
+        following = (axis for axis in (*sorted(scope, key=str), *nest.all_axes) if axes_of(axis.extent))
+        ends = tuple(axis.extent - 1 - axis for axis in following)
+        return bounds_breach(nest, self._signature, given + ends, self._exact_at)
 
 
 def _structural_breach(

@@ -8,12 +8,14 @@ from doccc.directives.matching import Directives
 from doccc.directives.reading import read_directives
 from doccc.frontend import import_model
 from doccc.ir.addressing import extents
-from doccc.options import ImportOptions
+from doccc.ir.verifier import verify
+from doccc.options import ImportOptions, Options
 from doccc.passes.pipeline import optimize
 from tests.directives.support import directed
 from tests.frontend.torch_support import Function, assert_gives, normal
 from tests.passes.models import Limits
 from tests.support.accuracy import error_between
+from tests.support.planning import plan_for
 
 
 def forward_substitution(a):
@@ -75,6 +77,17 @@ def test_steps_that_stay_apart_leave_a_remark():
     imported = import_model(module, (normal(40, 200, 8),), ImportOptions())
     (missed,) = (each for each in optimize(imported, Limits(), None).remarks if each.kind == "missed")
     assert "as the steps of an unrolled loop" in missed.message
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_the_last_share_of_the_lanes_may_be_short(target):
+    module = Function(repeated(lambda x: x + x.mT)).eval()
+    archs = ({"cpu": "x86-64-v3", "cuda": "sm_90a"}[target],)
+    imported = import_model(module, (normal(103, 3, 3),), ImportOptions())
+    plan = plan_for(imported, Options(target, archs=archs))
+
+    assert [variant.schedule.recipe for (variant,) in plan.variants] == ["loops"]
+    verify(plan.program)
 
 
 def test_rows_that_are_updated_in_place_take_one_kernel(cuda_device):
