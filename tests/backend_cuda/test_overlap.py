@@ -34,6 +34,15 @@ def test_independent_regions_run_side_by_side_in_all_their_variants():
     assert roles == {(0, LaunchRole.ALONE), (1, LaunchRole.LEADS), (2, LaunchRole.FOLLOWS)}
 
 
+def test_every_third_kernel_that_stages_its_weights_holds_the_next_back():
+    nodes = " ".join(f"p{n} = MatMul(x{n}, w{n}) x{n + 1} = Tanh(p{n})" for n in range(5))
+    model = named_model("(float[1, 256] x0) => (x5)", nodes, **{f"w{n}": (256, 256) for n in range(5)})
+    roles = roles_in(planned(model, {"match": "*", "weights": "int8"}, target="cuda"))
+
+    assert {recipe for _, recipe, _ in roles} == {"packed_gemv"}
+    assert [region for region, _, role in roles if role is LaunchRole.LEADS] == [2]
+
+
 def test_a_contraction_holds_the_next_kernel_back_and_a_normalization_does_not():
     model = named_model(
         "(float[128, 512] x) => (y)",

@@ -25,8 +25,9 @@ constexpr int kCompactionVector = 16;
 constexpr int kPackedStrip = 8;       // the columns whose weights lie together
 constexpr int kPackedRun = 8;         // the neighbouring elements of a row that a lane takes
 constexpr int kPackedSlab = 8;        // the rows that one instruction takes
-constexpr int kPackedBarrierBytes = 128;  // the room of a barrier, after which weights start on the first bank
 constexpr int kPackedRowPadding = 4;  // keeps the lanes' rows of partial sums in different banks
+// The room of a barrier, after which weights in shared memory start on the first bank.
+constexpr int kPackedBarrierBytes = 128;
 
 // With two, one chunk's copies and idle multiprocessors are hidden by the other's work. Each costs memory.
 constexpr int kSideStreamCount = 2;

@@ -1,8 +1,8 @@
 // How both targets' microkernels find quantized weights, which doccc/schedule/packed_weights.py lays out.
 //
 // A panel has 32 columns, in one strip on a CPU and in several on a GPU. For each step of the depth, a strip
-// holds one 32-bit word of each column's codes: four bytes, or eight 4-bit values, of which the first four are
-// the bytes' low halves.
+// holds one 32-bit word of each column's codes: four bytes, or eight 4-bit values, of which the first four
+// are the bytes' low halves.
 #pragma once
 
 #include "doccc/float8.h"

@@ -46,7 +46,7 @@ struct Meeting {
 struct Transfer {
   uint32_t to;
   int bytes;
-  TensorMap map;  // of no kind, for plain bytes and for a store from another block
+  TensorMap map;     // of no kind, for plain bytes and for a store from another block
   const void* from;  // of plain bytes
   int coordinates[6];
   float values[4];
@@ -104,7 +104,7 @@ struct Product {
   void *top, *bottom;
   uint64_t a, b;
   bool m_major, n_major;
-  uint64_t checksum;  // of this thread's share of both tiles, when the product began
+  uint64_t checksum;    // of this thread's share of both tiles, when the product began
   uint32_t left[4][4];  // where `a` is zero: this thread's rows of the four matrices that were in registers
 };
 

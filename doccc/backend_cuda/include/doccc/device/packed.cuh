@@ -106,7 +106,8 @@ DOCCC_INLINE Run<f16, 1> unpack_bytes(uint32_t first, uint32_t second) {
   Run<f16, 1> run;
 #pragma unroll
   for (int pair = 0; pair < kRun / 2; pair++) {
-    const uint32_t raised = pick_bytes(pair < 2 ? first : second, twice<f16>(1024), pair % 2 ? 0x5351 : 0x5250);
+    const uint32_t raised =
+        pick_bytes(pair < 2 ? first : second, twice<f16>(1024), pair % 2 ? 0x5351 : 0x5250);
     run.pairs[0][pair] = fma_pairs(f16{}, raised, twice<f16>(1), twice<f16>(-1024 - BIAS));
   }
   return run;

@@ -1,11 +1,11 @@
 // The microkernel for one row times quantized weights, which wait for that row in shared memory.
 //
-// A block copies all of its weights there while earlier kernels still run. The copies go around L1, whose loads
-// end in order: behind the weights, every load of those kernels would take as long as one from memory.
+// A block copies all of its weights there while earlier kernels still run. The copies go around L1, whose
+// loads end in order: behind the weights, every load of those kernels would take as long as one from memory.
 //
-// The weights are unpacked as in packed.cuh. `mma` has eight columns for the one row, so a warp takes a group of
-// eight units at a time, and gives each a column that is zero in the other units' steps. One accumulator then
-// has the sums of all eight, and each is scaled once, by one lane.
+// The weights are unpacked as in packed.cuh. `mma` has eight columns for the one row, so a warp takes a group
+// of eight units at a time, and gives each a column that is zero in the other units' steps. One accumulator
+// then has the sums of all eight, and each is scaled once, by one lane.
 #pragma once
 
 #include "doccc/device/hopper.cuh"
@@ -13,8 +13,8 @@
 
 namespace doccc::packed {
 
-// A block has PANELS panels, or else one of the SLICES of a panel. SPLIT warps share out the depth of each. In
-// a slice, the lanes that lack columns take later units.
+// A block has PANELS panels, or else one of the SLICES of a panel. SPLIT warps share out the depth of each.
+// In a slice, the lanes that lack columns take later units.
 template <class F, int PANELS, int SPLIT, int SLICES>
 struct Row {
   static_assert(F::kBlock == kUnit && (PANELS == 1 || SLICES == 1));
@@ -48,7 +48,8 @@ struct Row {
     if constexpr (W::kHasZeros) copy_once(copies.zeros, weights.zeros, zeros, landed);
   }
 
-  // Comes before a second product's copies, which would otherwise take half of the bandwidth from the first's.
+  // Comes before a second product's copies, which would otherwise take half of the bandwidth from the
+  // first's.
   static DOCCC_INLINE void hold_back_copies(char* shared) {
     if (thread_index() == 0) wait(&head_in(shared).landed, 0);
   }
@@ -99,12 +100,15 @@ struct Row {
     constexpr int kBlocks = PANELS * F::kScalesInPanel / SLICES;
     weights.codes = reinterpret_cast<const uint8_t*>(shared + sizeof(Head));
     weights.scales = reinterpret_cast<decltype(W::scales)>(weights.codes + PANELS * F::kPanelBytes / SLICES);
-    if constexpr (W::kHasZeros) weights.zeros = reinterpret_cast<decltype(W::zeros)>(weights.scales + kBlocks);
+    if constexpr (W::kHasZeros)
+      weights.zeros = reinterpret_cast<decltype(W::zeros)>(weights.scales + kBlocks);
     return weights;
   }
 
   // The last unit stands for those past the end, whose part of the row is zero.
-  static DOCCC_INLINE int existing(int unit) { return kUnits % kGroup == 0 || unit < kUnits ? unit : kUnits - 1; }
+  static DOCCC_INLINE int existing(int unit) {
+    return kUnits % kGroup == 0 || unit < kUnits ? unit : kUnits - 1;
+  }
 
   // A lane's run of the row, in the group that starts at the unit `first`.
   template <class Left>
@@ -151,7 +155,8 @@ struct Row {
 #pragma unroll
       for (int c = 0; c < kOwnColumns; c++) {
         float sum = is_second ? accumulator[c][1] : accumulator[c][0];
-        if constexpr (!Unit<F, W>::kIsCentred) sum -= unit.zeros[0][c] * (is_second ? row_sums[0][1] : row_sums[0][0]);
+        if constexpr (!Unit<F, W>::kIsCentred)
+          sum -= unit.zeros[0][c] * (is_second ? row_sums[0][1] : row_sums[0][0]);
         totals[c] += sum * unit.scales[0][c];
       }
     }
