@@ -175,9 +175,9 @@ class FlashAttention(CudaSchedule[FlashProblem]):
             return None
         spare = power_of_two_within(chip.multiprocessors // max(tiles, 1))
         splits = min(spare, _MOST_MERGED) if problem.is_long else 1
-        first = cls(
-            _SHARERS, 1, 32, 3, resident=4 if has_halves else 2, splits=splits, quick=is_quick(problem.region)
-        )
+        # A small head needs few registers, and leaves the others to the kernels that start beside it.
+        resident = 4 if has_halves and padded_head(problem.attention.values.columns) <= 64 else 2
+        first = cls(_SHARERS, 1, 32, 3, resident=resident, splits=splits, quick=is_quick(problem.region))
         sizes = (32, 16) if problem.length > _SHARERS * 16 else (16,)
         records = (
             replace(first, keys=n, stages=stages, shares_keys=True) for n in sizes for stages in (3, 2)
