@@ -85,7 +85,7 @@ def test_an_option_that_cannot_apply_is_refused(folder, options, complaint):
 
 def test_a_byte_order_mark_changes_no_setting(folder):
     byte_tokenizer().save_pretrained(folder)
-    (folder / GENERATION).write_text('{"eos_token_id": [7, 9]}', encoding="utf-8-sig")
+    (folder / GENERATION).write_text('{"eos_token_id": [7, 9.0]}', encoding="utf-8-sig")
     (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE, encoding="utf-8-sig")
     record = describing.describe(checkpoints.load(str(folder), Options(), lambda *_: None), 8)
     assert (record.end_tokens, record.text.chat_template) == ([7, 9], CHAT_TEMPLATE)

@@ -1,7 +1,7 @@
 """Reads the settings that lie beside a model's weights, for checkpoints and exported decoders alike."""
 
 import json
-from numbers import Integral
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,6 @@ def tokens_of(name: str, value: Any) -> list[int]:
     """A setting may be one token, several, or none."""
     value = value.tolist() if hasattr(value, "tolist") else value
     tokens = [] if value is None else value if isinstance(value, list | tuple) else [value]
-    are_ids = all(isinstance(token, Integral) for token in tokens)
+    are_ids = all(isinstance(token, Real) and token % 1 == 0 for token in tokens)
     require(are_ids, f"the model's {name} is {value!r}, and must be token ids")
     return list(map(int, tokens))
