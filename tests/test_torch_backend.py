@@ -116,11 +116,12 @@ def test_later_calls_notice_what_dynamo_does_not_check(backend):
         module.weight.data = weight
         for _ in range(2):
             torch.testing.assert_close(compiled(x), x @ weight.clone().t())
-    module.weight.data = torch.randn(4, 4)
-    compiled(x)
-    module.weight.untyped_storage().resize_(0)
-    with pytest.raises(doccc.InputError, match="NULL"):
+    for weight, left in ((torch.randn(4, 4), 0), (torch.randn(5, 4)[1:], 76), (torch.randn(4, 4).t(), 0)):
+        module.weight.data = weight
         compiled(x)
+        weight.untyped_storage().resize_(left)
+        with pytest.raises(doccc.InputError, match="freed or shrunk"):
+            compiled(x)
     module.weight.data = torch.randn(4, 4).half()
     with pytest.raises(doccc.InputError, match="must have float32"):
         compiled(x)

@@ -3,7 +3,7 @@
 import ctypes
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from types import SimpleNamespace
@@ -109,7 +109,7 @@ class Torch(GpuFramework):
             return None
         address: int = array.data_ptr()
         is_dense, itemsize = array.is_contiguous(), array.itemsize
-        span = array.numel() if is_dense else _span(array.shape, array.stride())
+        span = array.numel() if is_dense else span_of(array)
         if span and (array.storage_offset() + span) * itemsize > array.untyped_storage().nbytes():
             raise RuntimeError("its storage has been freed or shrunk")
         # A tensor with the "neg" bit set holds the negations of its values.
@@ -137,9 +137,10 @@ class Torch(GpuFramework):
         return scope
 
 
-def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements lie from a tensor's first to its last."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+def span_of(tensor: Any) -> int:
+    """How many elements lie from a PyTorch tensor's first to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
 
 
 class CuPy(GpuFramework):

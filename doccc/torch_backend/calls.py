@@ -2,18 +2,20 @@
 
 Those checks take 2 µs a tensor, and a module has hundreds of weights. PyTorch's `TensorGuards` compares the
 types, devices, shapes and strides of them all in C++. Dynamo's own guards are no substitute: they leave open
-the strides of a dynamic shape, and a user may filter them out.
+the strides of a dynamic shape, and a user may filter them out. Neither looks at a tensor's storage, which
+sharding and offloading free while the tensor keeps its shape.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
+from operator import add, itemgetter, le, mul
 from typing import Any
 
 import torch
 from torch._C._dynamo.guards import TensorGuards
 
+from doccc.runtime.arrays import span_of
 from doccc.runtime.model import Model
 
 
@@ -23,8 +25,16 @@ class _Checked:
 
     guards: Any
     copied: list[int]
+    spans: list[int]
+    itemsizes: list[int]
     alignment: int
     run: Callable[[list[int], int | None], Sequence[Any]]
+
+    def admits(self, tensors: Sequence[Any]) -> bool:
+        """Whether they pass the guards, and each ends within its storage. All the loops run in C."""
+        ends = map(add, map(torch.Tensor.storage_offset, tensors), self.spans)
+        stored = map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, tensors))
+        return self.guards.check(*tensors) and all(map(le, map(mul, ends, self.itemsizes), stored))
 
 
 class Caller:
@@ -37,7 +47,7 @@ class Caller:
     def __call__(self, tensors: Sequence[Any]) -> Sequence[Any]:
         seed = self._seed() if self._model.is_random else None
         checked = self._checked
-        if checked and checked.guards.check(*tensors):
+        if checked and checked.admits(tensors):
             inputs = self._inputs(tensors, checked.copied)
             addresses = list(map(torch.Tensor.data_ptr, inputs))
             if math.gcd(*addresses) % checked.alignment == 0:
@@ -46,15 +56,18 @@ class Caller:
 
     def _check_and_call(self, tensors: Sequence[Any], seed: int | None) -> Sequence[Any]:
         device = self._anchor.device
-        copied = [
-            n for n, x in enumerate(tensors) if x.device != device or x.is_neg() or not x.is_contiguous()
-        ]
-        inputs = self._inputs(tensors, copied)
+        elsewhere = [n for n, x in enumerate(tensors) if x.device != device]
+        inputs = self._inputs(tensors, elsewhere)
         outputs = self._model(*inputs, seed=seed)
+        itemsizes = [x.itemsize for x in tensors]
         self._checked = _Checked(
             guards=TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None),
-            copied=copied,
-            alignment=max((x.itemsize for x in tensors), default=1),
+            copied=[
+                n for n, x in enumerate(tensors) if n in elsewhere or x.is_neg() or not x.is_contiguous()
+            ],
+            spans=list(map(span_of, tensors)),
+            itemsizes=itemsizes,
+            alignment=max(itemsizes, default=1),
             run=self._model._prepare(inputs),
         )
         return outputs if isinstance(outputs, tuple) else (outputs,)
