@@ -131,9 +131,7 @@ def _as_module(graph: Any, arguments: Sequence[Any], inputs: Sequence[int], fixe
         def forward(self, anchor: Any, *tensors: Any) -> list[Any]:
             given = dict(zip(inputs, tensors, strict=True)) | numbers
             given |= {n: self.get_buffer(name) for n, name in weights.items()}
-            with (
-                torch.fx.traceback.preserve_node_meta()
-            ):  # Errors then name the user's line, and not this one.
+            with torch.fx.traceback.preserve_node_meta():  # so that errors name the user's line
                 results = torch.fx.Interpreter(self.graph).run(*(given[n] for n in sorted(given)))
             is_found = [isinstance(y, (torch.Tensor, *_SYMBOLIC)) for y in results]
             fixed.update((n, y) for n, y in enumerate(results) if not is_found[n])
