@@ -108,8 +108,9 @@ def preloaded_in_vectors(
     """The same, but a whole tile of bytes or halves, such as a residual, stays as narrow as it lies."""
 
     def stays_narrow(load: Nest) -> bool:
-        size = _stored_type(load).size
-        return len(load.axes) == 2 and size < _WORD <= size * layout.vector
+        read, dtype = load.value, _stored_type(load)
+        keeps_fill = isinstance(read, Load) and const(read.fill.value, dtype) is read.fill
+        return keeps_fill and len(load.axes) == 2 and dtype.size < _WORD <= dtype.size * layout.vector
 
     def needed(load: Nest) -> int:
         return _registers(layout, load) // (_WORD // _stored_type(load).size if stays_narrow(load) else 1)
