@@ -150,6 +150,18 @@ def test_a_large_map_with_a_tail_gives_each_thread_two_vectors(cuda_device, tmp_
     assert (library(x) == x % 7).all()
 
 
+def test_a_residual_of_halves_keeps_a_padding_that_only_float32_holds(cuda_device):
+    weights, x, residual = (torch.randint(-3, 3, size).half() for size in ((64, 136), (200, 64), (200, 120)))
+
+    def padded(x, residual):
+        return (x @ weights).float() + torch.nn.functional.pad(residual.float(), (8, 8), value=1e5)
+
+    cases = SideBySide({"padded": (padded, x, residual)})
+    library = doccc.compile(cases, cases.inputs, **HOPPER)
+
+    assert torch.equal(library(x, residual), padded(x, residual))
+
+
 def test_the_next_tiles_residual_is_prefetched(cuda_device, tmp_path):
     weights = torch.randn(32, 256)
     residual = torch.randint(-3, 3, (32801, 256), dtype=torch.int8)
