@@ -34,6 +34,6 @@ class GpuGrouped(Grouped, CudaRecipe[GroupedProblem]):
         default = self.first_default(region, replace(problem.chip, multiprocessors=share))
         record, tile = replace(default, max_registers=self.max_registers), default.match(region, problem.chip)
         if isinstance(record, WarpTiles):
-            record = record.by_warpgroups(tile, share) or record
+            record = record.by_warpgroups(tile) or record
         record.check(tile)
         return record, tile

@@ -124,16 +124,12 @@ class WarpTiles(CudaSchedule[ContractionProblem[Chip]]):
         vector = _vector(region, contraction)
         return cls(warps, slabs, columns, depth, stages, unrolled, resident, vector, quick=is_quick(region))
 
-    def by_warpgroups(self, problem: ContractionProblem[Chip], multiprocessors: int) -> Self | None:
-        """One tile for all of the product's rows, with a warpgroup for each 64, if that is legal.
-
-        It is half as wide where whole tiles would leave half of the `multiprocessors` idle.
-        """
+    def by_warpgroups(self, problem: ContractionProblem[Chip]) -> Self | None:
+        """One tile for all of the product's rows, with a warpgroup for each 64, if that is legal."""
         contraction = problem.contraction
         warps, rest = divmod(upper(volume(contraction.rows)), 16)
         width = round_up(upper(volume(contraction.columns)), column_unit(self.vector))
-        is_idle = 2 * ceil_div(width, _WARPGROUP_COLUMNS) <= multiprocessors
-        columns = min(width, _WARPGROUP_COLUMNS // (2 if is_idle else 1))
+        columns = min(width, _WARPGROUP_COLUMNS)
         resident = max(_WARPGROUP_RESIDENT_WARPS // max(warps, 1), 1)
         record = replace(self, warps=warps, slabs=1, columns=columns, resident=resident, warpgroups=True)
         return None if rest or record.why_illegal(problem) else record
