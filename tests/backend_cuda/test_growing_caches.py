@@ -82,3 +82,14 @@ def test_a_step_builds_nothing_patches_nothing_and_does_not_wait(emulator, model
 
 def test_all_lengths_run_the_same_kernels(model):
     assert {len(region["variants"]) for region in model.report["regions"]} == {1}
+
+
+def test_a_grid_that_grows_past_a_change_of_carve_out_builds_no_graph(emulator, model, driver):
+    with emulator.configured(multiprocessors=1):
+        conversation, context = Conversation(model, driver, 1), context_of(model)
+        conversation.step(context, moves=False)
+        built = emulator.calls("cuGraphInstantiate")
+        for _ in range(258):  # Two heads then have three parts each, which is no longer a short kernel.
+            conversation.step(context, moves=False)
+
+    assert emulator.calls("cuGraphInstantiate") == built
