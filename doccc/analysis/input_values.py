@@ -21,7 +21,8 @@ from doccc.ir.lineage import Lineage
 from doccc.ir.nests import Nest
 from doccc.ir.operations import COMPARISONS, Op
 from doccc.ir.primitives import RowFunction
-from doccc.ir.program import Port, Program
+from doccc.ir.program import Program
+from doccc.ir.signature import Port
 from doccc.ir.traversal import accesses, postorder
 from doccc.ir.types import DType
 

@@ -30,7 +30,8 @@ from doccc.ir.expr import Buffer, Load, Space
 from doccc.ir.index import Atom, Axis, Index, substitute, upper
 from doccc.ir.instructions import Fragment, MatrixInstruction
 from doccc.ir.nests import Nest
-from doccc.ir.program import Loop, LoopKind, Remark, Signature, statements_in, tiles_in
+from doccc.ir.program import Loop, LoopKind, Remark, statements_in, tiles_in
+from doccc.ir.signature import Signature
 from doccc.ir.threads import WARP, ThreadLayout
 
 _WELL_COALESCED = 0.75

@@ -5,7 +5,7 @@ from itertools import accumulate
 from doccc.codegen.c_index import c_index
 from doccc.codegen.c_text import Writer
 from doccc.codegen.memory import MemoryPlan
-from doccc.ir.program import Signature
+from doccc.ir.signature import Signature
 
 
 def print_arena(out: Writer, name: str, memory: MemoryPlan, signature: Signature) -> str:

@@ -10,7 +10,7 @@ from doccc.codegen.names import c_string
 from doccc.codegen.state import shared_state, state_tables
 from doccc.ir.expr import Apply, Const, Expr, Holds, IndexValue
 from doccc.ir.index import Dim, Index, Symbolic, upper
-from doccc.ir.program import Port, Role, Signature
+from doccc.ir.signature import Port, Role, Signature
 from doccc.ir.traversal import postorder
 from doccc.runtime.metadata import SignatureRecord
 

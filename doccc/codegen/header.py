@@ -13,7 +13,7 @@ from doccc.ir.addressing import dims_in
 from doccc.ir.conditions import Condition, passing_sizes
 from doccc.ir.expr import holds
 from doccc.ir.index import Index, Symbolic, upper
-from doccc.ir.program import Port, Role, Signature
+from doccc.ir.signature import Port, Role, Signature
 from doccc.options import TargetName
 from doccc.runtime.metadata import (
     ABI_VERSION,

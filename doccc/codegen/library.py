@@ -21,7 +21,7 @@ from doccc.codegen.state import shared_state, state_blobs
 from doccc.codegen.toolchain import Toolchain, Unit, run, scratch_folder
 from doccc.errors import CompileError
 from doccc.files import remove_abandoned_drafts, replacing_both
-from doccc.ir.program import Signature
+from doccc.ir.signature import Signature
 from doccc.options import TargetName
 from doccc.runtime.metadata import SignatureRecord, sections_of
 

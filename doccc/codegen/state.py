@@ -6,7 +6,7 @@ from itertools import accumulate
 from doccc.codegen.linking import Blob
 from doccc.codegen.memory import aligned
 from doccc.errors import InputError
-from doccc.ir.program import Port, Signature
+from doccc.ir.signature import Port, Signature
 from doccc.ir.types import Array
 
 _INITIAL_SYMBOL = "doccc_initial_state"

@@ -25,7 +25,8 @@ from doccc.ir.imperative import Body
 from doccc.ir.index import Axis, Dim, Index, upper
 from doccc.ir.nests import Nest, Source
 from doccc.ir.operations import Op, identity
-from doccc.ir.program import Growth, Port, Program, Remark, Role, Signature
+from doccc.ir.program import Program, Remark
+from doccc.ir.signature import Growth, Port, Role, Signature
 from doccc.ir.transform import inlined
 from doccc.ir.types import Array, DType
 from doccc.ir.updates import updating

@@ -21,7 +21,8 @@ from doccc.ir.expr import Apply, Buffer, Expr, apply, cast, const, index_value
 from doccc.ir.index import Dim, Index, minimum
 from doccc.ir.nests import Nest, Source
 from doccc.ir.operations import Op
-from doccc.ir.program import Program, Region, Remark, Signature
+from doccc.ir.program import Program, Region, Remark
+from doccc.ir.signature import Signature
 from doccc.ir.transform import axes_for
 from doccc.ir.types import Array, DType
 

@@ -20,8 +20,9 @@ from doccc.ir.kinds import Rows, as_rows
 from doccc.ir.nests import Nest
 from doccc.ir.operations import MEANINGS, Op, compute, identity
 from doccc.ir.primitives import compute_rows
-from doccc.ir.program import Loop, LoopKind, Port, Program, Stmt, Tile
+from doccc.ir.program import Loop, LoopKind, Program, Stmt, Tile
 from doccc.ir.scatters import store_in_order
+from doccc.ir.signature import Port
 from doccc.ir.transform import flag_test, map_loads
 from doccc.ir.traversal import postorder
 from doccc.ir.types import Array

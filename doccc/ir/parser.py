@@ -35,19 +35,8 @@ from doccc.ir.nests import Nest
 from doccc.ir.operations import Op, arity
 from doccc.ir.primitives import RowFunction
 from doccc.ir.printer import REDUCTIONS
-from doccc.ir.program import (
-    Coordinate,
-    Growth,
-    Loop,
-    LoopKind,
-    Port,
-    Program,
-    Region,
-    Role,
-    Signature,
-    Stmt,
-    Tile,
-)
+from doccc.ir.program import Coordinate, Loop, LoopKind, Program, Region, Stmt, Tile
+from doccc.ir.signature import Growth, Port, Role, Signature
 from doccc.ir.threads import ThreadLayout
 from doccc.ir.types import Array, DType
 

@@ -47,7 +47,8 @@ from doccc.ir.index import Dim, Index
 from doccc.ir.instructions import MatrixInstruction
 from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
-from doccc.ir.program import Coordinate, Loop, Port, Program, Region, Role, Stmt, Tile
+from doccc.ir.program import Coordinate, Loop, Program, Region, Stmt, Tile
+from doccc.ir.signature import Port, Role
 from doccc.ir.threads import ThreadLayout
 from doccc.ir.traversal import postorder
 

@@ -22,7 +22,8 @@ from doccc.ir.index import Axis, Dim, Index, Symbolic, axes_of, bounds, is_nonne
 from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
 from doccc.ir.phases import Phase, broken_invariant
-from doccc.ir.program import Loop, LoopKind, Program, Region, Signature, Stmt, Tile
+from doccc.ir.program import Loop, LoopKind, Program, Region, Stmt, Tile
+from doccc.ir.signature import Signature
 from doccc.ir.transform import flag_test, indices_of
 from doccc.ir.types import DType
 from doccc.ir.updates import malformed_update

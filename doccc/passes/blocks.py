@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from doccc.ir.control import Block, blocks_in, map_blocks, scalar_of, walk
 from doccc.ir.expr import Buffer, Space
-from doccc.ir.program import Port, Program, Region, Remark, Signature
+from doccc.ir.program import Program, Region, Remark
+from doccc.ir.signature import Port, Signature
 from doccc.ir.transform import Names, replace_buffers_in
 from doccc.ir.types import Array
 

@@ -10,7 +10,8 @@ from dataclasses import replace
 from doccc.ir.control import Block
 from doccc.ir.expr import Buffer
 from doccc.ir.nests import Source
-from doccc.ir.program import Port, Program, Region, Remark
+from doccc.ir.program import Program, Region, Remark
+from doccc.ir.signature import Port
 from doccc.ir.transform import replace_buffers_in
 from doccc.ir.updates import copy_of, may_read_in_place
 

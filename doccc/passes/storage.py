@@ -12,7 +12,8 @@ from doccc.ir.control import Block, Branch, Repeat, Step, Subview, map_blocks, s
 from doccc.ir.expr import Buffer, Space
 from doccc.ir.index import product
 from doccc.ir.nests import Nest
-from doccc.ir.program import Port, Program, Region, Remark
+from doccc.ir.program import Program, Region, Remark
+from doccc.ir.signature import Port
 from doccc.ir.transform import replace_buffers
 from doccc.ir.updates import copy_of, reads_what_it_overwrites, with_destination
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from doccc.directives.entries import Entry
 from doccc.directives.matching import Directives
 from doccc.ir.buckets import DimProduct, ShapeBucket
-from doccc.ir.program import Region, Signature
+from doccc.ir.program import Region
+from doccc.ir.signature import Signature
 from doccc.schedule.architecture import Architecture
 from doccc.schedule.bucket_defaults import cut, defaults_by_bucket
 from doccc.schedule.constraints import Constraints, choose

@@ -13,7 +13,8 @@ from doccc.ir.addressing import volume
 from doccc.ir.expr import Buffer, Space
 from doccc.ir.index import Dim, upper
 from doccc.ir.parser import parse
-from doccc.ir.program import Port, Program, Region, Signature
+from doccc.ir.program import Program, Region
+from doccc.ir.signature import Port, Signature
 from doccc.ir.transform import replace_buffers_in
 from doccc.ir.types import Array, DType
 from doccc.tuner.messages import Request

@@ -13,7 +13,8 @@ from doccc.ir.index import Dim, Index, upper
 from doccc.ir.nests import Nest
 from doccc.ir.parser import parse
 from doccc.ir.printer import IR_VERSION, dim_declarations, region_text
-from doccc.ir.program import Program, Region, Signature
+from doccc.ir.program import Program, Region
+from doccc.ir.signature import Signature
 from doccc.ir.transform import anonymous, map_accesses, map_nests
 from doccc.ir.traversal import rewrite
 from doccc.options import TargetName

@@ -15,7 +15,8 @@ from doccc.ir.expr import Space
 from doccc.ir.index import Dim, bounds, upper
 from doccc.ir.nests import Nest
 from doccc.ir.parser import parse
-from doccc.ir.program import Port, Program, Region, Signature
+from doccc.ir.program import Program, Region
+from doccc.ir.signature import Port, Signature
 from doccc.ir.transform import Names, anonymous, indices_of, may_fault
 from doccc.ir.verifier import verify
 from doccc.passes.canonical import canonical_region

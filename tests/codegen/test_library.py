@@ -11,7 +11,7 @@ import pytest
 import doccc
 from doccc.codegen.cache import Cache
 from doccc.ir.index import Dim
-from doccc.ir.program import Port, Signature
+from doccc.ir.signature import Port, Signature
 from doccc.ir.types import DType
 from tests.support.toy import SIGNATURE, SOURCE, WEIGHTS, build_toy, check_toy, toy_inputs
 

@@ -14,7 +14,7 @@ from doccc.codegen.cache import Cache
 from doccc.codegen.library import Function, link_library
 from doccc.codegen.toolchain import Toolchain, Unit
 from doccc.ir.index import Dim
-from doccc.ir.program import Port, Signature
+from doccc.ir.signature import Port, Signature
 from doccc.ir.types import DType
 
 Seen = namedtuple("Seen", "threads device stream host_memory x_address x_bytes picked_bytes")

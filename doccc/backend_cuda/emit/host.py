@@ -22,7 +22,8 @@ from doccc.codegen.memory import MemoryPlan, Place
 from doccc.ir.addressing import dims_in
 from doccc.ir.control import streams_in
 from doccc.ir.index import Axis, Dim, Index
-from doccc.ir.program import Program, Signature, Tile
+from doccc.ir.program import Program, Tile
+from doccc.ir.signature import Signature
 from doccc.ir.types import DType
 
 _ELEMENTS = {

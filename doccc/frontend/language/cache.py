@@ -16,7 +16,7 @@ from doccc.frontend.sizes import replaced, require
 from doccc.frontend.torch.call import Call, element_type, translates
 from doccc.ir.conditions import largest_allowed
 from doccc.ir.index import Dim
-from doccc.ir.program import Growth, Role
+from doccc.ir.signature import Growth, Role
 
 _TIME = 2  # the axis of a cache that grows, after the batch and the heads
 _ATTENTION_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)

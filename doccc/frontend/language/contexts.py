@@ -5,7 +5,7 @@ from typing import Any
 
 from doccc.frontend import ports
 from doccc.frontend.sizes import require
-from doccc.ir.program import Signature
+from doccc.ir.signature import Signature
 from doccc.options import ImportOptions
 
 _DEFAULT_CONTEXT = 4096

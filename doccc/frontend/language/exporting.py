@@ -19,7 +19,8 @@ from doccc.frontend.torch.exporting import NarrowerRangeError, exported
 from doccc.frontend.torch.importer import Boundary, import_exported
 from doccc.ir.expr import holds
 from doccc.ir.index import Atom, Dim, upper
-from doccc.ir.program import Growth, Port, Program, Role, Signature
+from doccc.ir.program import Program
+from doccc.ir.signature import Growth, Port, Role, Signature
 from doccc.ir.types import DType
 from doccc.options import ImportOptions, Options
 from doccc.runtime.language import LanguageRecord, SpeechRecord

@@ -32,7 +32,8 @@ from doccc.frontend.size_rules import SizeRules
 from doccc.frontend.sizes import require
 from doccc.ir.imperative import imperative_program
 from doccc.ir.nests import Source
-from doccc.ir.program import Port, Program, Signature
+from doccc.ir.program import Program
+from doccc.ir.signature import Port, Signature
 from doccc.options import ImportOptions
 from doccc.runtime.arrays import CuPy, framework_of
 from doccc.wrapped import unwrapped

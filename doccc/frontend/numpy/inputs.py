@@ -39,7 +39,7 @@ from doccc.frontend.ops import scalar
 from doccc.frontend.sizes import require
 from doccc.ir.expr import Buffer, Expr, index_value
 from doccc.ir.index import Dim, Index, bounds, total
-from doccc.ir.program import Port, Role
+from doccc.ir.signature import Port, Role
 from doccc.ir.transform import axes_for
 
 _LARGEST_COUNT = (1 << 31) - 1  # A product of two such integers still fits an index.

@@ -24,7 +24,8 @@ from doccc.ir.addressing import dims_in
 from doccc.ir.expr import Buffer, Space
 from doccc.ir.imperative import Body, imperative_program
 from doccc.ir.index import Dim, Symbolic, upper
-from doccc.ir.program import Port, Program, Signature
+from doccc.ir.program import Program
+from doccc.ir.signature import Port, Signature
 from doccc.ir.transform import replace_buffers
 from doccc.ir.types import DType
 from doccc.passes.loops import pure_nests

@@ -32,7 +32,7 @@ from doccc.frontend.numpy.values import (
 from doccc.frontend.ops import scalar
 from doccc.ir.addressing import dims_in, ravel
 from doccc.ir.index import Index
-from doccc.ir.program import Port
+from doccc.ir.signature import Port
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,8 @@ from doccc.frontend.unification import with_unified_sizes
 from doccc.ir.expr import holds
 from doccc.ir.index import Index
 from doccc.ir.nests import Source
-from doccc.ir.program import Program, Signature
+from doccc.ir.program import Program
+from doccc.ir.signature import Signature
 from doccc.ir.types import Array
 from doccc.options import ImportOptions
 

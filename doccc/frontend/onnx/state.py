@@ -14,7 +14,7 @@ from doccc.frontend.sizes import Shape, replaced, require, require_equal, text
 from doccc.ir.addressing import dims_in
 from doccc.ir.conditions import largest_allowed
 from doccc.ir.index import Dim, Index, bounds, upper
-from doccc.ir.program import Growth, Role, Signature
+from doccc.ir.signature import Growth, Role, Signature
 from doccc.ir.types import DType
 
 _GROWTH = (

@@ -24,7 +24,8 @@ from doccc.frontend.torch.guards import require_guards
 from doccc.frontend.torch.shapes import Symbols
 from doccc.frontend.torch.strides import check_strides
 from doccc.frontend.unification import with_unified_sizes
-from doccc.ir.program import Program, Role
+from doccc.ir.program import Program
+from doccc.ir.signature import Role
 from doccc.ir.types import DType
 from doccc.options import ImportOptions
 

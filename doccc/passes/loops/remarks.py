@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from doccc.analysis.dependence import Access, Dependence, serializing
 from doccc.analysis.liveness import Place
 from doccc.ir.imperative import Body, For, If, walk
-from doccc.ir.program import Remark, Signature
+from doccc.ir.program import Remark
+from doccc.ir.signature import Signature
 
 
 def remarks_on_loops(written: Body, raised: Body, place: Place, signature: Signature) -> list[Remark]:

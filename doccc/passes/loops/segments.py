@@ -15,7 +15,8 @@ from doccc.ir.expr import Buffer, Space, update
 from doccc.ir.index import Axis, Dim
 from doccc.ir.interpreter import fold
 from doccc.ir.nests import Nest
-from doccc.ir.program import Port, Program, Region, Remark, Role, Signature
+from doccc.ir.program import Program, Region, Remark
+from doccc.ir.signature import Port, Role, Signature
 from doccc.ir.transform import replace_buffers, replace_buffers_in
 from doccc.ir.types import Array
 from doccc.ir.updates import copy_of, may_read_in_place

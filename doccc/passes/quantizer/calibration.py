@@ -6,7 +6,8 @@ from dataclasses import replace
 from doccc.ir.control import Block
 from doccc.ir.expr import Space
 from doccc.ir.nests import Nest
-from doccc.ir.program import Port, Program, Region
+from doccc.ir.program import Program, Region
+from doccc.ir.signature import Port
 from doccc.ir.transform import Names, axes_for, define
 from doccc.ir.types import Array
 from doccc.options import Scheme
