@@ -15,6 +15,7 @@ from collections.abc import Iterator, Set
 from dataclasses import replace
 from functools import partial
 
+from doccc.analysis.reachability import reached
 from doccc.ir.expr import Apply, Const, Expr, Gather, Load, Primitive, cast, const
 from doccc.ir.nests import Nest
 from doccc.ir.operations import COMPARISONS, Op
@@ -73,14 +74,9 @@ def _visible(program: Program) -> set[str]:
         sources[subview.buffer.name].append(subview.base.name)
         sources[subview.base.name].append(subview.buffer.name)
 
-    waiting = [port.storage for port in program.signature.outputs if not port.dtype.is_half]
-    waiting += (read.buffer.name for nest in program.nests for read in accesses(*_jumps(nest.value)))
-    found: set[str] = set()
-    while waiting:
-        if (name := waiting.pop()) not in found:
-            found.add(name)
-            waiting += sources[name]
-    return found
+    shown = {port.storage for port in program.signature.outputs if not port.dtype.is_half}
+    shown |= {read.buffer.name for nest in program.nests for read in accesses(*_jumps(nest.value))}
+    return shown | reached(shown, sources)
 
 
 def _jumps(value: Expr) -> Iterator[Expr]:

@@ -7,12 +7,13 @@ the weights. Those differ so much between channels that blocks would fit badly, 
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
+from doccc.analysis.reachability import reached
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Buffer, Expr, Gather, Load, Space, cast
 from doccc.ir.folding import is_static
@@ -251,13 +252,5 @@ def _heads(program: Program) -> set[str]:
             sources[storage(nest.buffer.name)].add(storage(read.buffer.name))
     products = _products(program)
     starts = set(map(storage, products))
-    last = _reached(starts, readers) - _reached(starts, sources)
+    last = reached(starts, readers) - reached(starts, sources)
     return {name for name in products if storage(name) in last}
-
-
-def _reached(starts: Set[str], edges: Mapping[str, Set[str]]) -> set[str]:
-    """What lies one edge or more from any of the starts. A loop's edges lead back to where they began."""
-    found, frontier = set[str](), starts
-    while frontier := {end for name in frontier for end in edges.get(name, ())} - found:
-        found |= frontier
-    return found
