@@ -75,7 +75,8 @@ def with_roles(groups: Sequence[LaunchGroup]) -> Iterator[list[tuple[Launch, Lau
                 staged += 1
                 holds_back = staged % _STAGED_AT_ONCE == 0
             else:
-                staged *= any(low > 1 for _, low, _ in launch.sizes)
+                if all(low <= 1 for _, low, _ in launch.sizes):
+                    staged = 0
                 holds_back = _holds_back_the_next(launch)
             roles.append((launch, LaunchRole.LEADS if others or holds_back else LaunchRole.ALONE))
         yield roles + [(launch, LaunchRole.FOLLOWS) for place in others for launch in place.launches]

@@ -103,7 +103,7 @@ class FlashAttention(CudaSchedule[FlashProblem]):
 
     @property
     def rows(self) -> int:
-        return 16 * self.warps * self.slabs
+        return ROWS_OF_A_WARP * self.warps * self.slabs
 
     @property
     def _sharers(self) -> int:
@@ -192,8 +192,9 @@ class FlashAttention(CudaSchedule[FlashProblem]):
         chip, queries = problem.chip, upper(volume(problem.queries))
         warps = 1 if queries <= 16 else 4
         resident = _SPLIT_WARPS if warps == 1 else 2
-        room = chip.shared_bytes_for(resident) - 16 * warps * problem.row_bytes[0]
-        most = min(resident * chip.multiprocessors // max(problem.blocks(16 * warps), 1), MOST_SPLITS)
+        room = chip.shared_bytes_for(resident) - ROWS_OF_A_WARP * warps * problem.row_bytes[0]
+        blocks = max(problem.blocks(ROWS_OF_A_WARP * warps), 1)
+        most = min(resident * chip.multiprocessors // blocks, MOST_SPLITS)
         if not problem.is_long or (most < 2 and warps > 1):
             return None
         # Whole tiles of queries are left to `KeySplit`, which gives them fewer parts the more they are.
@@ -217,7 +218,7 @@ class FlashAttention(CudaSchedule[FlashProblem]):
         warpgroups = suits_warpgroups(attention, chip)
         if warpgroups:
             warps, slabs = 8 if is_large else 4, 1
-        rows = 16 * warps * slabs
+        rows = ROWS_OF_A_WARP * warps * slabs
         room = min(chip.shared_bytes_for(1), 112 << 10) - rows * head_bytes
         most = min(128 if is_small_head and warps * slabs <= 4 else 64, room // (2 * key_bytes))
         legal = (128, 96, 64, 32) if warpgroups else (128, 64, 48, 32, 16)
