@@ -20,7 +20,7 @@ def json_in(path: Path) -> dict[str, Any]:
     """Empty if there is no such file."""
     try:
         contents = json.loads(text_in(path)) if path.exists() else {}
-    except json.JSONDecodeError as error:
+    except ValueError as error:
         raise InputError(f"cannot read {path}: {error}") from error
     require(isinstance(contents, dict), f"{path} holds no JSON object")
     return dict(contents)
