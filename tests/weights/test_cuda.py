@@ -33,19 +33,19 @@ HALVES = {
 
 
 @pytest.mark.parametrize(
-    ("layers", "arch", "precision", "tolerance", "recipes"),
+    ("layers", "arch", "precision", "tolerance", "recipes", "slices"),
     [
-        (FLOAT32, "sm_80", None, 2e-6, {"packed", "elements"}),
-        (HALVES, "sm_90a", "fp16", 1e-3, {"packed", "packed_gemv", "warpgroup_unpacked"}),
-        (ONE_FLOAT32_ROW, "sm_90a", None, 2e-6, {"packed_gemv"}),
+        (FLOAT32, "sm_80", None, 2e-6, {"packed", "elements"}, {1}),
+        (HALVES, "sm_90a", "fp16", 1e-3, {"packed", "packed_gemv", "warpgroup_unpacked"}, {1, 2, 4}),
+        (ONE_FLOAT32_ROW, "sm_90a", None, 2e-6, {"packed_gemv"}, {2}),
     ],
     ids=["float32", "float16", "one float32 row"],
 )
-def test_kernels_are_right(cuda_device, layers, arch, precision, tolerance, recipes):
+def test_kernels_are_right(cuda_device, layers, arch, precision, tolerance, recipes, slices):
     program = joined(layers)
     library, inputs = compiled(program, target="cuda", arch=arch, precision=precision), signed_inputs(program)
 
     assert set(recipes_of(library)) == recipes
-    slices = {region["variants"][0]["parameters"].get("slices", 1) for region in library.report["regions"]}
-    assert layers is not HALVES or slices == {1, 2, 4}
+    chosen = {region["variants"][0]["parameters"].get("slices", 1) for region in library.report["regions"]}
+    assert chosen == slices
     assert_right(program, library(*inputs), inputs, tolerance)
