@@ -140,3 +140,14 @@ OPEN_LAYERS = {
     "open rows": product("i8", "i8", range(1, 41), 48, 50),
     "all sizes open": product("u8", "u8", range(1, 20), range(1, 39), range(1, 70), "input"),
 }
+
+FED_BY_TMA = {
+    "u8 by i8, split by a cluster": product("u8", "i8", 40, 4096, 64),
+    "i8 by u8, with a tail": product("i8", "u8", 70, 176, 100),
+    "i8 by i8, given transposed": product("i8", "i8", 33, 96, 72, "input", "j, k"),
+    "open rows": product("u8", "u8", range(1, 150), 64, 40),
+    "windows": convolution("u8", "i8", 9, 48, 40, 3, stride=2, zero=0),
+    "stores of 16 bytes": requantized_product(70, 64, 128),
+    "those, split by a cluster": requantized_product(9, 4096, 64),
+    "joined groups": convolution("u8", "i8", 6, 8, 8, 3, groups=8, zero=0),
+}

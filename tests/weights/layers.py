@@ -93,6 +93,21 @@ OTHERS = {
     "a convolution": convolution("i8", 5, 8, 20),
 }
 
+HALVES = {
+    "one row": product("i4", 1, 1024, 70, scales="f16", x="f16"),
+    "one row of int8": product("i8", 1, 352, 32, scales="f16", x="f16"),
+    "a panel in two slices": product("i4", 1, 4096, 40, scales="f16", x="f16"),
+    "a panel in four": product("u8", 1, 8192, 21, block=16, zeros="u8", scales="f16", x="f16"),
+    "one row, in slices of an uneven depth": product("u4", 1, 4200, 45, block=64, zeros="u4", x="f16"),
+    "one row by a scale for each channel": product("u8", 1, 96, 9, block=96, zeros="u8", x="f16"),
+    "one row by a codebook": product("u4", 1, 288, 32, zeros=None, x="f16"),
+    "one row by two panels in a block": product("i4", 1, 32, 4250, scales="f16", x="f16"),
+    "zero points": product("u4", 19, 256, 64, block=128, zeros="u4", scales="f16", x="f16"),
+    "a deep sum of many warps": product("i4", 33, 1024, 32, scales="f16", x="f16"),
+    "a codebook": product("u4", 3, 64, 32, zeros=None, x="f16"),
+    "many rows": product("u4", 130, 128, 40, zeros="u4", scales="f16", x="f16"),
+}
+
 
 def signed_inputs(program, size=lambda dim: dim.high):
     return [x - x.dtype.type(1) if x.dtype.kind not in "iu" else x for x in any_inputs(program, size)]
