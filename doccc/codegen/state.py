@@ -1,11 +1,13 @@
 """Lays out the state that a library's functions share in one block, and prints doccc/state.h's tables."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
 from doccc.codegen.linking import Blob
 from doccc.codegen.memory import aligned
 from doccc.errors import InputError
+from doccc.ir.index import upper
 from doccc.ir.signature import Port, Signature
 from doccc.ir.types import Array
 
@@ -40,11 +42,20 @@ def state_tables(state: Sequence[Port]) -> Iterator[str]:
     slots = []
     for port, offset, size in zip(state, offsets, sizes, strict=False):
         first = f"{_INITIAL_SYMBOL} + {initial[port.name][0]}" if port.name in initial else "nullptr"
-        slots.append(f"{{{offset}, {size}, {first}, {'true' if port.growth else 'false'}}}, ")
+        runs, step = _runs_of(port)
+        slots.append(f"{{{offset}, {size}, {first}, {'true' if port.growth else 'false'}, {runs}, {step}}}, ")
     yield f'extern "C" const unsigned char {_INITIAL_SYMBOL}[];'
     yield f"const int state_count = {len(state)};"
     yield f"const StateSlot state_slots[] = {{{''.join(slots)}{{}}}};"
     yield f"const size_t state_bytes = {offsets[-1]};"
+
+
+def _runs_of(port: Port) -> tuple[int, int]:
+    """How many parts of a tensor grow side by side, and the bytes that each grows by."""
+    if port.growth is None:
+        return 1, 0
+    axis, shape = port.growth.axis, [upper(size) for size in port.shape]
+    return math.prod(shape[:axis]), math.prod(shape[axis + 1 :]) * port.dtype.size
 
 
 def _difference(a: Port, b: Port, a_owner: str, b_owner: str) -> str | None:

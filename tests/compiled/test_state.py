@@ -1,8 +1,10 @@
 """Models that keep state from call to call, on both targets."""
 
 import copy
+import mmap
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx.parser
@@ -136,6 +138,36 @@ def test_a_cache_grows_in_place_until_it_is_full(decoder):
     assert not any(remark["message"].startswith("copies") for remark in decoder.report["remarks"])
     state.reset()
     assert state.tensors["past.key"].shape == (2, 0, 64)
+
+
+ROOMY = """<ir_version: 10, opset_import: ["": 20]>
+roomy (float[2, 16, past, 3] "past.key", float[2, 16, 1, 3] x, float[5001] "past.sums")
+    => (float[2, 16, total, 3] "present.key", float[5001] "present.sums", float sum) {
+    "present.key" = Concat<axis=2>("past.key", x)
+    sum = ReduceSum<keepdims=0>(x)
+    "present.sums" = Add("past.sums", sum)
+}"""
+
+
+def test_a_state_takes_memory_for_what_it_holds():
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    model = doccc.compile(
+        onnx.parser.parse_model(ROOMY), dims={"past": (0, 2**18)}, state={"present.*": "past.*"}
+    )
+    rows = normal(2, 16, 2, 3)
+    model(rows[:, :, :1], state=model.new_state())
+    before = resident_bytes()
+    for row in rows.split(1, 2):
+        model(row)
+    twin = model.state.copy()
+    model.reset_state()
+
+    assert resident_bytes() - before < 2**24  # Each state has room for 100 MB.
+    np.testing.assert_array_equal(twin.tensors["past.key"], rows)
+    assert twin.tensors["past.sums"].all()
+    assert not model.state.tensors["past.sums"].any()
 
 
 def test_a_state_from_c(decoder):

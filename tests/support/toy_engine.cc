@@ -58,7 +58,7 @@ int peek_engine(Engine*, const Call&, const Peek&) { return fail(DOCCC_INVALID_A
 int create_state_memory(Engine*, size_t, StateMemory**, char**) { return fail(DOCCC_INVALID_ARGUMENT, "no state"); }
 int write_state_memory(StateMemory*, size_t, const void*, size_t) { return DOCCC_OK; }
 int read_state_memory(StateMemory*, size_t, void*, size_t) { return DOCCC_OK; }
-int copy_state_memory(StateMemory*, StateMemory*, size_t) { return DOCCC_OK; }
+int copy_state_memory(StateMemory*, StateMemory*, const StateContents&) { return DOCCC_OK; }
 void destroy_state_memory(StateMemory*) {}
 
 int time_regions(Engine*, const Call& call, int repeats, double* seconds) {

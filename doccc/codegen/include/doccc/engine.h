@@ -16,6 +16,24 @@ struct Engine;
 // The block that holds one state's tensors, defined by the back end. It may outlive its engine.
 struct StateMemory;
 
+// Where one tensor lies in the block.
+struct StateSlot {
+  size_t offset;
+  size_t bytes;
+  const unsigned char* initial;  // null for zeros
+  bool grows;                    // it starts empty, so its elements need no first value
+  size_t runs;                   // a cache is this many equal parts, and each is filled from its start
+  size_t step;                   // the bytes by which each of them grows for one more of its length
+};
+
+// What a block of `bytes` holds: `count` tensors, of which the caches are filled up to their `lengths`.
+struct StateContents {
+  size_t bytes;
+  int count;
+  const StateSlot* slots;
+  const int64_t* lengths;
+};
+
 // One call, already checked: dimensions are within their ranges, no output overlaps another buffer, and
 // each buffer that has any bytes is not null and is aligned to its element type (and maybe no further).
 struct Call {
@@ -81,7 +99,7 @@ int peek_engine(Engine* engine, const Call& call, const Peek& peek);
 int create_state_memory(Engine* engine, size_t bytes, StateMemory** memory, char** start);
 int write_state_memory(StateMemory* memory, size_t offset, const void* from, size_t bytes);
 int read_state_memory(StateMemory* memory, size_t offset, void* to, size_t bytes);
-int copy_state_memory(StateMemory* to, StateMemory* from, size_t bytes);
+int copy_state_memory(StateMemory* to, StateMemory* from, const StateContents& contents);
 void destroy_state_memory(StateMemory* memory);
 
 }  // namespace doccc

@@ -11,14 +11,6 @@
 
 namespace doccc {
 
-// Where one tensor lies in the block.
-struct StateSlot {
-  size_t offset;
-  size_t bytes;
-  const unsigned char* initial;  // null for zeros
-  bool grows;                    // it starts empty, so its elements need no first value
-};
-
 // Defined by the entry unit.
 extern const int state_count;
 extern const StateSlot state_slots[];
@@ -100,7 +92,8 @@ static int copy_state(State* to, const State* from) {
   if (int status = target.take(to)) return status;
   if (to == from) return DOCCC_OK;
   if (int status = source.take(from)) return status;
-  if (int status = copy_state_memory(to->memory, from->memory, state_bytes)) return status;
+  const StateContents contents = {state_bytes, state_count, state_slots, from->lengths};
+  if (int status = copy_state_memory(to->memory, from->memory, contents)) return status;
   memcpy(to->lengths, from->lengths, state_count * sizeof(int64_t));
   return DOCCC_OK;
 }

@@ -87,7 +87,9 @@ int read_state_memory(StateMemory* memory, size_t offset, void* to, size_t bytes
   });
 }
 
-int copy_state_memory(StateMemory* to, StateMemory* from, size_t bytes) {
+// The whole block is in the GPU's memory anyway, so it goes in one copy, not in one for each run of each cache.
+int copy_state_memory(StateMemory* to, StateMemory* from, const StateContents& contents) {
+  const size_t bytes = contents.bytes;
   if (bytes == 0) return DOCCC_OK;
   return copy_and_wait(*to, *from, [&](CUstream stream) {
     return driver.copy(device_address(to->start), device_address(from->start), bytes, stream);
