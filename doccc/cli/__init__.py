@@ -1,8 +1,10 @@
 """The `doccc` command. Each subcommand imports what it needs when it runs, so that --help answers at once."""
 
 import io
+import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -47,6 +49,13 @@ def _global_options(
     """Declares the options; `main` has already taken --debug."""
 
 
+def _discard_closed_outputs() -> None:
+    """Python has None for a closed stream, and `print` takes that to mean standard output."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open("w", errors="backslashreplace"))  # noqa: SIM115
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit: with 0 if it is done, 2 if the input is at fault, and 1 otherwise."""
     words = list(sys.argv[1:] if arguments is None else arguments)
@@ -54,6 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     end = words.index("--") if "--" in words else len(words)
     debug = "--debug" in words[:end]
     words[:end] = [word for word in words[:end] if word != "--debug"]
+    _discard_closed_outputs()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for names that the locale cannot spell
     try:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from doccc.cli.parsing import LibraryArgument
+from doccc.errors import InputError
 
 if TYPE_CHECKING:
     from doccc.runtime.generation import Generation
@@ -49,7 +50,7 @@ def generate(
         if speech:
             given = read_wave(Path(prompt), speech)
         elif prompt == "-":
-            given = sys.stdin.buffer.read().decode("utf-8-sig", errors="surrogateescape")
+            given = _standard_input()
         generation = model.generate(
             given,
             max_new_tokens=max_tokens,
@@ -65,6 +66,20 @@ def generate(
             print(piece, end="", flush=True)
         print(flush=True)
     _print_rates(generation, "frames" if speech else "tokens")
+
+
+def _standard_input() -> str:
+    remedy = "pipe the prompt to it, or give the prompt in place of -"
+    if sys.stdin is None:
+        raise InputError(f"standard input is closed: {remedy}")
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig")
+    except OSError as error:
+        raise InputError(f"cannot read standard input ({error.strerror}): {remedy}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"standard input is not UTF-8 at byte {error.start}: convert it, as with `iconv -f FROM -t UTF-8`"
+        ) from error
 
 
 def _print_rates(generation: "Generation", prompt_unit: str) -> None:

@@ -94,6 +94,12 @@ def test_a_traceback_needs_debug(cli, requests):
     assert "Traceback" in cli("--debug", "explain", "absent.so").err
 
 
+def test_a_closed_standard_error_sends_nothing_to_standard_output():
+    command = ["sh", "-c", '"$0" -m doccc explain absent.so 2>&-', sys.executable]
+    result = subprocess.run(command, capture_output=True, check=False)
+    assert (result.returncode, result.stdout) == (2, b"")
+
+
 def test_progress_shows_on_a_terminal(cli, requests):
     assert "m.so: linking" in cli("compile", "m.onnx", on_terminal=True).err
 

@@ -161,6 +161,13 @@ def test_the_command_streams_text_and_then_prints_rates(built, monkeypatch):
     assert command("generate", built.path, "x" * 60).status == 2
 
 
+@pytest.mark.parametrize(("data", "complaint"), [(None, "is closed"), (b"caf\xe9 au", "not UTF-8 at byte 3")])
+def test_unreadable_standard_input_is_refused(built, monkeypatch, data, complaint):
+    monkeypatch.setattr("sys.stdin", data and io.TextIOWrapper(io.BytesIO(data)))
+    result = command("generate", built.path, "-")
+    assert (result.status, complaint in result.err) == (2, True)
+
+
 def test_generating_needs_no_framework(built):
     program = (
         "import sys, doccc; list(doccc.load(sys.argv[1]).generate('Hi', 3, chat=True));"
