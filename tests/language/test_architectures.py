@@ -41,6 +41,20 @@ def test_a_causal_model(kind, changes):
     assert (model.training, model.config._attn_implementation) == (True, before)
 
 
+def test_a_long_rotation_bounds_the_context():
+    factors = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
+    model = seeded(
+        "phi3", num_hidden_layers=1, original_max_position_embeddings=CONTEXT, rope_parameters=factors
+    )
+    expected = model(TOKENS).logits
+    model(TOKENS.repeat(1, 2))  # which leaves the long factors in the model
+    functions = Interpreted(model, None)
+    assert functions.record.context == CONTEXT
+    assert_decodes(functions, expected)
+    with pytest.raises(InputError, match="give --context 20 or less"):
+        Interpreted(model, CONTEXT + 1)
+
+
 def test_experts_that_the_model_loops_over():
     model = seeded("mixtral", num_hidden_layers=1)
     model.set_experts_implementation("eager")

@@ -31,14 +31,23 @@ _EXAMPLE_SIZES = {"tokens": 2, "past": 3, "source": 5}
 
 def context_of(config: Any, wanted: int | None) -> int:
     decoder = config.get_text_config(decoder=True)
-    return chosen_context(lambda name: getattr(decoder, name, None), wanted)
+    context = chosen_context(lambda name: getattr(decoder, name, None), wanted)
+    rotation = getattr(decoder, "rope_parameters", None) or {}
+    if rotation.get("rope_type") != "longrope":
+        return context
+    most: int = rotation["original_max_position_embeddings"]
+    require(
+        not wanted or wanted <= most,
+        f"past {most} tokens the model's longrope computes its cache anew: give --context {most} or less",
+    )
+    return min(context, most)
 
 
 def functions_of(model: Any, record: LanguageRecord, options: Options) -> dict[str, Program]:
     context = record.context
     ranges = ranges_for(options.importing, context)
     storage = _cache_type(model, options)
-    with _for_export(model), _with_traceable_experts(model):
+    with _for_export(model), _with_first_rotations(model), _with_traceable_experts(model):
         if not model.config.is_encoder_decoder:
             return {"decode": _decoder(Decode(model, storage), ranges, context, ())}
         encode = _encoder(model, ranges, record.speech)
@@ -197,23 +206,29 @@ def _with_traceable_experts(model: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _for_export(model: Any) -> Iterator[None]:
-    """In eval mode, and with an attention that can be traced. Only `eager` can cap its scores.
+def _with_first_rotations(model: Any) -> Iterator[None]:
+    """These kinds test the positions, but change their frequencies only past those that a context reaches."""
+    changing = (m for m in model.modules() if getattr(m, "rope_type", None) in ("dynamic", "longrope"))
+    rotations = {module: (module.rope_type, module.inv_freq) for module in changing}
+    for module in rotations:
+        module.rope_type, module.inv_freq = "default", module.original_inv_freq
+    try:
+        yield
+    finally:
+        for module, (kind, frequencies) in rotations.items():
+            module.rope_type, module.inv_freq = kind, frequencies
 
-    A `dynamic` rotation tests the positions, but changes only past the last, which no context reaches.
-    """
-    rotations = [m for m in model.modules() if getattr(m, "rope_type", None) == "dynamic"]
+
+@contextlib.contextmanager
+def _for_export(model: Any) -> Iterator[None]:
+    """In eval mode, and with an attention that can be traced. Only `eager` can cap its scores."""
     attention, modes = model.config._attn_implementation, {m: m.training for m in model.modules()}
     is_capped = getattr(model.config.get_text_config(decoder=True), "attn_logit_softcapping", None)
     model.set_attn_implementation("eager" if is_capped or not model._supports_sdpa else "sdpa")
     model.eval()
-    for module in rotations:
-        module.rope_type = "default"
     try:
         yield
     finally:
         model.set_attn_implementation(attention)
-        for module in rotations:
-            module.rope_type = "dynamic"
         for module, is_training in modes.items():
             module.training = is_training
