@@ -17,7 +17,7 @@ def generate(
     library: LibraryArgument,
     prompt: Annotated[
         str,
-        typer.Argument(metavar="PROMPT", help="Text, or - for standard input. For speech, a WAV file."),
+        typer.Argument(metavar="PROMPT", help="Text, or for speech a WAV file. - reads standard input."),
     ],
     chat: Annotated[bool, typer.Option("--chat", help="Answer the prompt as a user's message.")] = False,
     max_tokens: Annotated[
@@ -48,7 +48,7 @@ def generate(
         speech = model._prompts.language.speech
         given: Any = prompt
         if speech:
-            given = read_wave(Path(prompt), speech)
+            given = read_wave(_contents(prompt), _name_of(prompt), speech)
         elif prompt == "-":
             given = _standard_input()
         generation = model.generate(
@@ -68,14 +68,22 @@ def generate(
     _print_rates(generation, "frames" if speech else "tokens")
 
 
-def _standard_input() -> str:
-    remedy = "pipe the prompt to it, or give the prompt in place of -"
-    if sys.stdin is None:
-        raise InputError(f"standard input is closed: {remedy}")
+def _contents(path: str) -> bytes:
+    if path == "-" and sys.stdin is None:
+        raise InputError("standard input is closed: pipe the prompt to it, or give the prompt in place of -")
     try:
-        return sys.stdin.buffer.read().decode("utf-8-sig")
+        return sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
     except OSError as error:
-        raise InputError(f"cannot read standard input ({error.strerror}): {remedy}") from error
+        raise InputError(f"cannot read {_name_of(path)}: {error.strerror}") from error
+
+
+def _name_of(path: str) -> str:
+    return "standard input" if path == "-" else path
+
+
+def _standard_input() -> str:
+    try:
+        return _contents("-").decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(
             f"standard input is not UTF-8 at byte {error.start}: convert it, as with `iconv -f FROM -t UTF-8`"

@@ -25,6 +25,8 @@ class SpeechRecord(msgspec.Struct, frozen=True):
     languages: dict[str, int]
     tasks: dict[str, int]
     after_task: list[int]
+    language: str | None = None  # These two hold unless a generation names its own.
+    task: str | None = None
 
 
 class LanguageRecord(msgspec.Struct, frozen=True):

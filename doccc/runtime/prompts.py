@@ -116,6 +116,7 @@ class PromptReader:
                 f"the model takes speech: a row of float samples at {speech.sample_rate} Hz, "
                 f"or a spectrogram of the shape {list(shape)}"
             )
+        language, task = language or speech.language, task or speech.task
         tokens = list(self.language.start_tokens)
         if language or speech.languages:
             tokens.append(_token_for("language", language, speech.languages) if language else _UNKNOWN)

@@ -1,7 +1,7 @@
 """Turns sound into the log-mel spectrogram that Whisper's encoder takes."""
 
+import io
 import wave
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,19 +14,17 @@ _QUIETEST_POWER = 1e-10
 _DECADES_KEPT = 8  # below the loudest band
 
 
-def read_wave(path: Path, speech: SpeechRecord) -> NDArray[np.float32]:
+def read_wave(contents: bytes, origin: str, speech: SpeechRecord) -> NDArray[np.float32]:
     """The samples of a file, from -1 to 1, with its channels mixed."""
-    remedy = f"convert it, as with `ffmpeg -i IN -ar {speech.sample_rate} OUT.wav`"
+    remedy = f"convert it, as with `ffmpeg -i IN -ac 1 -ar {speech.sample_rate} OUT.wav`"
     try:
-        with path.open("rb") as file, wave.open(file) as sound:
+        with wave.open(io.BytesIO(contents)) as sound:
             channels, width, rate, count, *_ = sound.getparams()
             data = sound.readframes(count)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
     except (wave.Error, EOFError, RuntimeError) as error:  # The last is for a chunk past the file's end.
-        raise InputError(f"{path} is no WAV file of 16-bit samples: {remedy}") from error
+        raise InputError(f"{origin} is no WAV file of 16-bit samples: {remedy}") from error
     if (width, rate) != (2, speech.sample_rate):
-        raise InputError(f"{path} has {8 * width}-bit samples at {rate} Hz: {remedy}")
+        raise InputError(f"{origin} has {8 * width}-bit samples at {rate} Hz: {remedy}")
     whole_frames = len(data) // (width * channels)
     samples = np.frombuffer(data, "<i2", whole_frames * channels).reshape(-1, channels)
     return np.asarray(samples.mean(axis=1) / 2**15, np.float32)

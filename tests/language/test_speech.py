@@ -1,17 +1,26 @@
 """Whisper: its spectrogram, its task's tokens, and a sound file on the command line."""
 
+import io
 import wave
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import transformers
 
 import doccc
+from doccc.frontend.language.describing import describe
+from doccc.runtime.prompts import PromptReader
 from models.zoo.generators import prompt_for, seeded
 from tests.language.support import byte_tokenizer, greedy
 
 SAMPLES = np.random.default_rng(0).integers(-9000, 9000, 3000).astype("<i2")
+CHOICES = {
+    "lang_to_id": {"<|en|>": 10, "<|de|>": 11, "<|fr|>": 12},
+    "task_to_id": {"transcribe": 13, "translate": 14},
+    "no_timestamps_token_id": 319,
+}
 
 
 def write_wave(name, samples, rate=16_000):
@@ -20,16 +29,14 @@ def write_wave(name, samples, rate=16_000):
         file.writeframes(samples.tobytes())
 
 
-def test_whisper(cli):
+def test_whisper(cli, monkeypatch):
     reference, tokenizer = seeded("whisper", decoder_layers=1, eos_token_id=2), byte_tokenizer()
     reference.generation_config = transformers.GenerationConfig(
         decoder_start_token_id=1,
         eos_token_id=2,
         pad_token_id=2,
         is_multilingual=True,
-        lang_to_id={"<|en|>": 10, "<|de|>": 11, "<|fr|>": 12},
-        task_to_id={"transcribe": 13, "translate": 14},
-        no_timestamps_token_id=319,
+        **CHOICES,
         suppress_tokens=list(range(250, 320)),
         begin_suppress_tokens=list(range(240)),
     )
@@ -48,7 +55,9 @@ def test_whisper(cli):
     np.testing.assert_allclose(prompt.source, heard, atol=1e-4)
     write_wave("noise.wav", SAMPLES)
     expected = tokenizer.decode(greedy(reference, heard, 8, task="transcribe"), skip_special_tokens=True)
-    assert cli("generate", "whisper.so", "noise.wav", "--max-tokens", 8).out == expected + "\n"
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(Path("noise.wav").read_bytes())))
+    for path in ("noise.wav", "-"):
+        assert cli("generate", "whisper.so", path, "--max-tokens", 8).out == expected + "\n"
 
     write_wave("fast.wav", SAMPLES, rate=44_100)
     assert "at 44100 Hz: convert it" in cli("generate", "whisper.so", "fast.wav").err
@@ -59,3 +68,21 @@ def test_whisper(cli):
         model.generate(np.zeros(3201))
     with pytest.raises(doccc.InputError, match="no language 'xx'; it has "):
         model.generate(features, language="xx")
+
+
+@pytest.mark.parametrize(
+    ("settings", "language", "tokens"),
+    [
+        (CHOICES | {"language": "German", "task": "translate"}, None, [11, 14, 319]),
+        (CHOICES | {"language": "<|de|>"}, "fr", [12, 13, 319]),
+        (CHOICES | {"forced_decoder_ids": [[1, 12], [2, 14], [3, 319]]}, None, [12, 14, 319]),
+        (CHOICES | {"forced_decoder_ids": [[1, None], [2, 14]]}, "en", [10, 14, 319]),
+        ({"forced_decoder_ids": [[1, 12], [2, 13], [3, 319]]}, None, [12, 13, 319]),
+    ],
+)
+def test_a_tuned_checkpoint_keeps_its_language_and_task(settings, language, tokens):
+    model = seeded("whisper")
+    model.generation_config = transformers.GenerationConfig(decoder_start_token_id=1, **settings)
+    decoder = SimpleNamespace(cached=lambda state: 0, source_shape=(1, 16, 20))
+    prompt = PromptReader(describe(model, 8), decoder).read(prompt_for(model, 0), None, False, language, None)
+    assert prompt.tokens == [1, *tokens]

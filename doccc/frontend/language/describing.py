@@ -93,12 +93,35 @@ def _extractor(model: Any, folder: Path | None) -> Any:
 
 def _speech(model: Any, folder: Path | None) -> SpeechRecord:
     settings, extractor = model.generation_config, _extractor(model, folder)
+    languages = {name.strip("<|>"): token for name, token in getattr(settings, "lang_to_id", {}).items()}
+    tasks = getattr(settings, "task_to_id", {})
+    language, task = _language_in(settings), getattr(settings, "task", None)
+    forced = [] if language or task else _forced_tokens(model)
+    others = [token for token in forced if token not in (*languages.values(), *tasks.values())]
     return SpeechRecord(
         sample_rate=extractor.sampling_rate,
         window=extractor.n_fft,
         hop=extractor.hop_length,
         filters=extractor.mel_filters.T.tolist(),
-        languages={name.strip("<|>"): token for name, token in getattr(settings, "lang_to_id", {}).items()},
-        tasks=getattr(settings, "task_to_id", {}),
-        after_task=listed_in(settings, "no_timestamps_token_id"),
+        languages=languages,
+        tasks=tasks,
+        after_task=list(dict.fromkeys(others + listed_in(settings, "no_timestamps_token_id"))),
+        language=language or next((name for name in languages if languages[name] in forced), None),
+        task=task or next((name for name in tasks if tasks[name] in forced), None),
     )
+
+
+def _language_in(settings: Any) -> str | None:
+    """Its code. A checkpoint that was tuned for one language gives that, its name or its token."""
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+    name = str(getattr(settings, "language", None) or "").lower().strip("<|>")
+    return TO_LANGUAGE_CODE.get(name, name) or None
+
+
+def _forced_tokens(model: Any) -> list[int]:
+    """The earlier way to give a language and a task, as pairs of a position and a token."""
+    pairs = getattr(model.generation_config, "forced_decoder_ids", None)
+    pairs = pairs or getattr(model.config, "forced_decoder_ids", None) or ()
+    with blaming("the model's forced_decoder_ids are no pairs of a position and a token"):
+        return tokens_of("forced_decoder_ids", [token for _, token in pairs if token is not None])
