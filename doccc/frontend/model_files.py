@@ -15,6 +15,8 @@ ONNX_SUFFIXES = {
 }
 """The formats that `onnx.save` writes for them."""
 
+ADAPTER_CONFIG = "adapter_config.json"
+
 _WEIGHTS_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _STATE_DICT_ADVICE = (
@@ -27,6 +29,8 @@ def checked(path: Path) -> Path:
     start = start_of(path)
     if not start:
         raise InputError(f"{path} is empty")
+    if path.name == "config.json":
+        raise InputError(f"{path} holds only settings. For a language model, give its folder, {path.parent}")
     if _PICKLE.match(start) or (start.startswith(b"PK") and _is_saved_by_torch(path)):
         raise InputError(f"{path} is a pickle, not a model that doccc reads. {_STATE_DICT_ADVICE}")
     return path
@@ -38,7 +42,7 @@ def start_of(path: Path) -> bytes:
         with path.open("rb") as stream:
             start = stream.read(64)
     except OSError as error:
-        hint = ", but has no config.json, as a checkpoint's has" * isinstance(error, IsADirectoryError)
+        hint = f", but {without_config(path)}" if isinstance(error, IsADirectoryError) else ""
         if _looks_like_hub_name(path):
             hint = f". For a model on Hugging Face, give hf:{path}"
         raise InputError(f"cannot read {path}: {error.strerror}{hint}") from error
@@ -47,12 +51,23 @@ def start_of(path: Path) -> bytes:
     return start
 
 
+def without_config(folder: Path) -> str:
+    """What to say, after its name, of a folder that has no config.json."""
+    if (folder / ADAPTER_CONFIG).exists():
+        return "holds only an adapter: merge it into its model with PEFT's merge_and_unload, and save that"
+    inner = sorted([*folder.glob("*/config.json"), *folder.glob("snapshots/*/config.json")])
+    hint = f". Give one that has, such as {inner[-1].parent}" if inner else ""
+    return f"has no config.json, as a checkpoint has{hint}"
+
+
 def unknown_kind(path: Path) -> InputError:
     advice = "Give an .onnx file, a .pt2 file or file.py:function"
     if path.suffix == ".py":
         advice = f"Name the function that returns (module, example_inputs), as in {path}:function"
     elif path.suffix == ".safetensors" and path.with_name("config.json").exists():
         advice = f"For a language model, give its folder, {path.parent}"
+    elif path.suffix == ".gguf":
+        advice = "Give the checkpoint that it was made from, as hf:ORG/NAME, with --weights"
     elif path.suffix in _WEIGHTS_SUFFIXES:
         advice = _STATE_DICT_ADVICE
     return InputError(f"{path} is not a model that doccc reads. {advice}")

@@ -39,6 +39,19 @@ def pickled(folder):
 def with_a_pickled_shard(folder):
     index = {"weight_map": {"lm_head.weight": "pytorch_model.bin"}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    (folder / "model.safetensors").unlink()
+
+
+def only_in_onnx(folder):
+    (folder / "model.safetensors").rename(folder / "decoder_model_merged.onnx")
+
+
+def only_an_adapter(folder):
+    (folder / "config.json").rename(folder / "adapter_config.json")
+
+
+def with_a_tokenizer(text):
+    return lambda folder: (folder / "tokenizer.json").write_text(text, encoding="utf-8")
 
 
 def cut_short(folder):
@@ -50,7 +63,12 @@ def cut_short(folder):
     ("damage", "complaint"),
     [
         (with_own_code, "is never run"),
-        (pickled, "only safetensors are read"),
+        (pickled, "only safetensors are read. Load it with transformers"),
+        (only_in_onnx, "decoder_model_merged.onnx --context"),
+        (only_an_adapter, "merge_and_unload"),
+        (with_a_tokenizer("version https://git-lfs"), "tokenizer.json is a Git LFS pointer"),
+        (with_a_tokenizer("\N{BYTE ORDER MARK}{}"), "tokenizer.json starts with a byte order mark"),
+        (lambda folder: configure(folder, model_type=None), "has no model_type"),
         (with_a_pickled_shard, "only its own safetensors"),
         (cut_short, "cannot load"),
         (lambda folder: configure(folder, num_hidden_layers=3), "lacks 9 weights"),
@@ -91,6 +109,14 @@ def test_a_byte_order_mark_changes_no_setting(folder):
     assert (record.end_tokens, record.text.chat_template) == ([7, 9], CHAT_TEMPLATE)
 
 
+def test_one_file_that_was_saved_over_shards_is_read(folder):
+    model = seeded("llama")
+    model.save_pretrained(folder, max_shard_size="200KB")
+    model.lm_head.weight.fill_(3)
+    model.save_pretrained(folder)
+    assert (checkpoints.load(str(folder), Options(), lambda *_: None).lm_head.weight == 3).all()
+
+
 def test_a_context_is_only_for_language_models():
     with pytest.raises(doccc.InputError, match="--context is for a language model"):
         doccc.compile(torch.nn.ReLU(), torch.ones(2), context=8)
@@ -104,4 +130,6 @@ def test_a_name_that_the_hub_cannot_have_is_refused(cli):
 def test_a_near_miss_is_told_what_to_give(folder, cli):
     assert "give hf:org/Llama-3.2-1B" in cli("compile", "org/Llama-3.2-1B").err
     assert "hf:" not in cli("compile", "absent/model.onnx").err
-    assert f"give its folder, {folder}" in cli("compile", folder / "model.safetensors").err
+    for name in ("model.safetensors", "config.json"):
+        assert f"give its folder, {folder}" in cli("compile", folder / name).err
+    assert f"such as {folder}" in cli("compile", folder.parent).err

@@ -1,5 +1,6 @@
 """Downloads and loads a transformers checkpoint. Its own code is never run, and nothing is unpickled."""
 
+import codecs
 import contextlib
 import sys
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from doccc.frontend.language import HUB_PREFIX
 from doccc.frontend.language.cache import layer_count
 from doccc.frontend.language.exporting import context_of
 from doccc.frontend.language.settings import json_in
-from doccc.frontend.model_files import start_of
+from doccc.frontend.model_files import ADAPTER_CONFIG, start_of, without_config
 from doccc.frontend.sizes import require
 from doccc.frontend.torch.exporting import blaming
 from doccc.options import Options, Progress
@@ -44,16 +45,15 @@ def bars_on_terminal_only() -> Iterator[None]:
 def load(checkpoint: str, options: Options, progress: Progress) -> Any:
     """A model that cannot be compiled is refused by its config.json, before its weights are fetched."""
     progress("download", 0, 2)
-    folder = _fetched(checkpoint, [_CONFIG, _GENERATION, _INDEX])
+    folder = _fetched(checkpoint, [_CONFIG, _GENERATION, _INDEX, ADAPTER_CONFIG])
     config = _config(checkpoint, folder)
     kind, generation = _model_class(checkpoint, config), _generation_config(checkpoint, folder)
     context_of(config, options.importing.context)
     layer_count(config)
     progress("download", 1, 2)
-    shards = _weight_files(checkpoint, folder)
-    _fetched(checkpoint, [*shards, *TOKENIZER_FILES, *EXTRACTOR_FILES])
-    for shard in shards:
-        require((folder / shard).exists(), f"{checkpoint} has no {shard}, and only safetensors are read")
+    _fetched(checkpoint, [_WEIGHTS, *TOKENIZER_FILES, *EXTRACTOR_FILES])
+    for shard in _weight_files(checkpoint, folder):
+        require((folder / shard).exists(), f"{checkpoint} lacks {shard}, which its {_INDEX} lists")
         start_of(folder / shard)
 
     progress("load", 0, 1)
@@ -78,6 +78,15 @@ def load(checkpoint: str, options: Options, progress: Progress) -> Any:
     return model
 
 
+def check_readable(path: Path) -> None:
+    """By transformers, whose own errors about a JSON file name neither the file nor the cause."""
+    json_in(path)
+    require(
+        not start_of(path).startswith(codecs.BOM_UTF8),
+        f"{path} starts with a byte order mark, which transformers cannot read: save it as plain UTF-8",
+    )
+
+
 def _fetched(checkpoint: str, patterns: list[str]) -> Path:
     """The checkpoint's folder, which then holds those of its own files that match."""
     if not checkpoint.startswith(HUB_PREFIX):
@@ -92,9 +101,11 @@ def _fetched(checkpoint: str, patterns: list[str]) -> Path:
 
 
 def _config(checkpoint: str, folder: Path) -> Any:
-    require((folder / _CONFIG).exists(), f"{checkpoint} is no transformers checkpoint: it has no {_CONFIG}")
+    require((folder / _CONFIG).exists(), f"{checkpoint} {without_config(folder)}")
+    check_readable(folder / _CONFIG)
     settings = json_in(folder / _CONFIG)
     kind = settings.get("model_type")
+    require(kind, f"{checkpoint} is no transformers checkpoint: its {_CONFIG} has no model_type")
     require(
         isinstance(kind, str) and kind in transformers.CONFIG_MAPPING,
         f"transformers {transformers.__version__} has no model of the type {kind!r}, and the code in "
@@ -135,14 +146,26 @@ def _model_class(checkpoint: str, config: Any) -> Any:
 
 
 def _weight_files(checkpoint: str, folder: Path) -> list[str]:
-    if not (folder / _INDEX).exists():
+    """It fetches any shards. Saving one file in place of those leaves their index behind."""
+    if (folder / _WEIGHTS).exists():
         return [_WEIGHTS]
+    if not (folder / _INDEX).exists():
+        raise InputError(
+            f"{checkpoint} has no {_WEIGHTS}, and only safetensors are read. {_remedy_in(folder)}"
+        )
     with blaming(f"{_INDEX} of {checkpoint} is damaged"):
         shards = sorted(set(map(str, json_in(folder / _INDEX)["weight_map"].values())))
     for shard in shards:
         is_beside = shard == Path(shard).name and shard.endswith(".safetensors")
         require(is_beside, f"{checkpoint} keeps weights in {shard!r}; only its own safetensors are read")
+    _fetched(checkpoint, shards)
     return shards
+
+
+def _remedy_in(folder: Path) -> str:
+    if exported := sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")]):
+        return f"For a decoder in ONNX, give its file with --context, as in {exported[0]} --context 2048"
+    return "Load it with transformers, and compile that model or what its save_pretrained writes"
 
 
 def _float_type(options: Options) -> Any:

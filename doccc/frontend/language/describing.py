@@ -8,13 +8,14 @@ import huggingface_hub
 import tokenizers
 import transformers
 
-from doccc.frontend.language.checkpoints import EXTRACTOR_FILES, TOKENIZER_FILES
+from doccc.frontend.language.checkpoints import EXTRACTOR_FILES, TOKENIZER_FILES, check_readable
 from doccc.frontend.language.settings import tokens_of
 from doccc.frontend.sizes import require
 from doccc.frontend.torch.exporting import blaming
 from doccc.runtime.language import LanguageRecord, SpeechRecord, TextRecord
 
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model")
+_TOKENIZER_SETTINGS = ("tokenizer.json", "tokenizer_config.json")
 
 
 def describe(model: Any, context: int) -> LanguageRecord:
@@ -44,8 +45,10 @@ def _holds(folder: Path | None, patterns: Sequence[str]) -> bool:
 
 def _text(origin: str, folder: Path | None) -> TextRecord | None:
     """The tokenizer that lies with the checkpoint which the model came from, if any does."""
-    if not _holds(folder, _VOCABULARIES):
+    if folder is None or not _holds(folder, _VOCABULARIES):
         return None
+    for path in filter(Path.exists, (folder / name for name in _TOKENIZER_SETTINGS)):
+        check_readable(path)
     with blaming(f"cannot load the tokenizer of {origin}"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if not tokenizer.is_fast:  # It is Python code, which a library cannot hold.

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from doccc.errors import InputError
+from doccc.frontend.model_files import start_of
 from doccc.frontend.sizes import require
 
 
 def text_in(path: Path) -> str:
+    start_of(path)  # which refuses a Git LFS pointer
     try:
         return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
