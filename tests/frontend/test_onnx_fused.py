@@ -149,6 +149,26 @@ def test_grouped_queries_with_sinks(smooth, sinks):
     assert_same(run(program, arrays), onnx_runtime(model, arrays))
 
 
+def test_grouped_queries_with_normalized_heads():
+    """ONNX Runtime has those only on a GPU, so it is given the heads after their norms."""
+    inputs = """float[1,2,64] q, float[1,2,32] k, float[1,2,32] v, float[1,2,3,16] pk, float[1,2,3,16] pv,
+        int32[1] last, int32 longest, float[9,8] c, float[9,8] s, float[16] qw, float[16] kw"""
+    body = """y, keys, values = ms.GroupQueryAttention<num_heads=4, kv_num_heads=2, do_rotary=1,
+        qk_norm_epsilon=0.5>(q, k, v, pk, pv, last, longest, c, s{})"""
+    fused, plain = (
+        model_of(inputs, "y, keys, values", body.format(more)) for more in ("," * 6 + "qw, kw", "")
+    )
+    arrays = [x / 6 for x in draw(fused)]
+    arrays[5:7] = np.array([4], np.int32), np.array(5, np.int32)
+
+    def normalized(x, weight):
+        heads = x.reshape(-1, 16)
+        return (heads / np.sqrt(np.mean(heads**2, 1, keepdims=True) + 0.5) * weight).reshape(x.shape)
+
+    wanted = onnx_runtime(plain, [*map(normalized, arrays[:2], arrays[-2:]), *arrays[2:]])
+    assert_same(run(imported(fused), arrays), wanted)
+
+
 def test_a_body_may_reuse_outer_names():
     body = """t = Neg(x)  three = Constant<value=int64 {3}>()  y = Loop(three, "", t) <body =
         b (int64 i, bool c, float[4] y) => (bool d, float[4] u) {

@@ -27,7 +27,7 @@ GENAI = """{
     length = Gather(shape, second)  total = Cast<to=6>(length)
     x = Gather(table, input_ids)  qkv = MatMul(x, w)
     y, "present.0.key", "present.0.value" = com.microsoft.GroupQueryAttention<
-        num_heads=4, kv_num_heads=2, do_rotary=1>
+        num_heads=4, kv_num_heads=2, do_rotary=1, local_window_size=7>
         (qkv, , , "past_key_values.0.key", "past_key_values.0.value", seqlens_k, total, cosines, sines)
     logits = com.microsoft.MatMulNBits<K=64, N=32, bits=4, block_size=32>(y, codes, scales)
 }"""
@@ -134,6 +134,10 @@ def test_the_cache_is_state_that_attention_reads(kind):
 def test_a_decoder_generates(kind, tmp_path):
     source = decoder(kind)
     wanted = [logits[0, -1].argmax() for _, logits in steps(source, [PROMPT], [[1] * 5], 9)]
+    for node in (node for node in source.graph.node if node.op_type == "GroupQueryAttention"):
+        node.attribute.append(onnx.helper.make_attribute("sliding_window_cache", 1))
+        with pytest.raises(InputError, match=r"holds only a window\. Give --context"):
+            doccc.compile(source, dims={"batch": 1, "new": 1, "past": 3, "total": 4, "size": 16})
     onnx.save(source, tmp_path / "model.onnx")
     settings = {"context_length": 16, "decoder": {"head_size": 16}, "eos_token_id": 99}
     (tmp_path / "genai_config.json").write_text(json.dumps({"model": settings}))

@@ -93,9 +93,12 @@ def adapt_decoder(model: onnx.ModelProto, head_size: int | None) -> None:
         kind = inputs[name].type.tensor_type.elem_type
         graph.node.append(onnx.helper.make_node("Cast", [_PREFIX + name], [name], to=kind))
         graph.input.remove(inputs[name])
-    # The model sums up its mask for this, which would hide that the new rows follow the old ones.
     for node in (node for node in graph.node if node.op_type == "GroupQueryAttention"):
+        # The model sums up its mask for this, which would hide that the new rows follow the old ones.
         node.input[_SEQLENS_K] = _PREFIX + "seqlens_k"
+        # A cache that keeps every token gives the same attention as one that holds only the window.
+        for attribute in [each for each in node.attribute if each.name == "sliding_window_cache"]:
+            node.attribute.remove(attribute)
     for value in [value for value in graph.output if not value.name.startswith("present.")]:
         graph.output.remove(value)
     graph.output.append(onnx.helper.make_tensor_value_info(_PREFIX + _LOGITS, onnx.TensorProto.FLOAT, None))

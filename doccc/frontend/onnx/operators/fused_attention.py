@@ -4,7 +4,7 @@ from doccc.errors import InputError
 from doccc.frontend.graph import Point, Tensor, pointwise
 from doccc.frontend.onnx.contrib import translates_contrib
 from doccc.frontend.onnx.node import Node
-from doccc.frontend.ops import caches, checks, contractions, indexing, scalar, updates, views
+from doccc.frontend.ops import caches, checks, contractions, indexing, normalization, scalar, updates, views
 from doccc.frontend.sizes import equal, require, require_equal, same_shape, text
 from doccc.ir.expr import Collisions, Expr, cast, const, holds, index_value, where
 from doccc.ir.index import Index, maximum, upper
@@ -204,15 +204,18 @@ def _rotated(
     "GroupQueryAttention",
     "query:floats key?:floats value?:floats past_key?:floats past_value?:floats seqlens_k:int32 "
     "total_sequence_length:int32 cos_cache?:floats sin_cache?:floats position_ids?:int64 "
-    "attention_bias?:floats head_sink?:floats",
+    "attention_bias?:floats head_sink?:floats k_scale?:floats v_scale?:floats "
+    "q_norm_weight?:floats k_norm_weight?:floats",
     "num_heads kv_num_heads",
     do_rotary=0,
     kv_num_heads=int,
     local_window_size=-1,
     num_heads=int,
+    qk_norm_epsilon=1e-6,
     qk_output=0,
     rotary_interleaved=0,
     scale=0.0,
+    sliding_window_cache=0,
     smooth_softmax=-1,
     softcap=0.0,
 )
@@ -230,9 +233,18 @@ def _group_query_attention(
     positions: Tensor | None = None,
     addend: Tensor | None = None,
     sinks: Tensor | None = None,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
+    query_norm: Tensor | None = None,
+    key_norm: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each sequence has its own length. Its new tokens follow its earlier ones in the cache."""
-    refuse_options(node, "qk_output")
+    refuse_options(node, "qk_output", k_scale=key_scale, v_scale=value_scale)
+    require(
+        not node.get("sliding_window_cache"),
+        "its cache holds only a window. Give --context to generate with it, or export the model with "
+        "windowed_kv_cache=false",
+    )
     heads, groups = node.get("num_heads"), node.get("kv_num_heads")
     if sinks:
         require(sinks.shape == (heads,), f"head_sink has the shape {text(sinks.shape)}, not [{heads}]")
@@ -242,6 +254,7 @@ def _group_query_attention(
         q, k, v = _by_head(query, heads), _by_head(key, groups), _by_head(value, groups)
     else:
         q, k, v = views.split(_by_head(query, heads + 2 * groups), 1, [heads, groups, groups])
+    q, k = _normalized_heads(node, q, query_norm), _normalized_heads(node, k, key_norm)
     batch, _, new, _ = q.shape
     held = past_key.shape[2] if past_key else 0
     is_state = bool(past_key) and caches.growing_axis(past_key or k) == 2
@@ -299,6 +312,10 @@ def _group_query_attention(
         q, k, v, mask, False, node.get("scale") or None, node.get("softcap"), sinks
     )
     return _joined_heads(mixed), keys, values
+
+
+def _normalized_heads(node: Node, x: Tensor, weight: Tensor | None) -> Tensor:
+    return normalization.rms_norm(x, [3], weight, node.get("qk_norm_epsilon")) if weight else x
 
 
 def _grown(longest: Tensor, length: Index) -> Index:
