@@ -161,7 +161,7 @@ def test_a_file_that_cannot_generate_is_refused(tmp_path):
     onnx.save(source, path)
     with pytest.raises(InputError, match="no values for 'encoder_hidden_states'"):
         doccc.compile(path, context=8)
-    (tmp_path / "config.json").write_text('{"n_positions": 4}')
+    (tmp_path / "config.json").write_text('{"n_positions": 4.0}')
     with pytest.raises(InputError, match="has 4 positions"):
         doccc.compile(path, context=8)
 

@@ -1,5 +1,6 @@
 """How many tokens a language model's library holds, and how many one call may add."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,8 +21,8 @@ _POSITION_LIMITS = (
 
 def chosen_context(setting: Callable[[str], Any], wanted: int | None) -> int:
     """`setting` gives a value of the model's configuration by its name, or None."""
-    limits = map(setting, _POSITION_LIMITS)
-    most = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+    limits = (limit for limit in map(setting, _POSITION_LIMITS) if isinstance(limit, int | float))
+    most = next((int(limit) for limit in limits if 1 <= limit < math.inf), None)
     context = wanted or min(most or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
     require(context <= (most or context), f"the model has {most} positions, so --context cannot be {context}")
     return context

@@ -23,7 +23,7 @@ def json_in(path: Path) -> dict[str, Any]:
     try:
         contents = json.loads(text_in(path)) if path.exists() else {}
     except ValueError as error:
-        raise InputError(f"cannot read {path}: {error}") from error
+        raise InputError(f"cannot read {path} as JSON: {error}") from error
     require(isinstance(contents, dict), f"{path} holds no JSON object")
     return dict(contents)
 
