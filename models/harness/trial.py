@@ -184,6 +184,7 @@ class Trial(ABC):
         return relative_error(self.to_numpy(engine()), self.reference)
 
     def _calls_per_round(self, engine: Engine) -> int:
+        """From the best of a few tries, since one stall would leave a round too short to hide its start."""
         time.sleep(self.pause_seconds)
-        self.seconds_per_call(engine, 1)
-        return max(3, round(self.round_seconds / self.seconds_per_call(engine, 3)))
+        least = min(self.seconds_per_call(engine, calls) for calls in (1, 2, 3))
+        return max(3, round(self.round_seconds / least))
