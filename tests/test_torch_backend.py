@@ -174,6 +174,23 @@ def test_it_takes_the_fused_transformer_layers(backend):
         torch.testing.assert_close(torch.compile(function, backend=backend)(*inputs), function(*inputs))
 
 
+@torch.no_grad()
+def test_frozen_attention_in_16_bits_has_the_regions_that_doccc_compile_gives(backend, monkeypatch):
+    built = []
+
+    def recorded(*arguments, **options):
+        built.append(doccc.compile(*arguments, **options))
+        return built[-1]
+
+    monkeypatch.setattr(libraries, "compile", recorded)
+    layer, x = nn.TransformerEncoderLayer(32, 2, 48).eval().half(), torch.randn(24, 2, 32).half()
+    frozen = torch.compile(layer, backend=backend, options={"freeze": True})
+
+    torch.testing.assert_close(frozen(x), recorded(layer, (x,))(x))
+    ours, theirs = ([(r["kind"], r["precision"], r["bytes"]) for r in m.report["regions"]] for m in built)
+    assert ours == theirs
+
+
 def assert_same_memory(ours, theirs):
     """The tensors have eager's values and strides, and share memory with each other as eager's do."""
 

@@ -9,9 +9,6 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
-
-from doccc.torch_backend.views import inverse, memory_order
 
 # PyTorch's decompositions of these lack its kernels' special cases, such as an axis that keeps its size.
 _RESIZES = (
@@ -20,14 +17,14 @@ _RESIZES = (
 )
 # Their decompositions return LU factors, and raise their errors through an operator with effects.
 _LINEAR_ALGEBRA = "linalg_inv linalg_solve linalg_solve_ex linalg_cholesky linalg_det linalg_slogdet"
+# It would become one device's own kernel, or else products in float32 whatever its operands' type.
+_ATTENTION = "scaled_dot_product_attention"
 
 
 def prepare(graph: Any) -> None:
     """Edits Dynamo's graph, once, before it is traced."""
     for node in list(graph.graph.nodes):
-        if node.target is functional.scaled_dot_product_attention:
-            _keep_strides(node)
-        elif node.target is functional.dropout:
+        if node.target is functional.dropout:
             _keep_alias(node)
         elif node.target is torch._assert_async and len(node.args) == 1 and not node.kwargs:
             node.args += ("an assertion failed",)  # Tracing drops one that has no message.
@@ -43,26 +40,8 @@ def traced(graph: Any, examples: Sequence[Any], compiler: Callable[[Any], Any]) 
         return run
 
     functionalize = aot_autograd(fw_compiler=compile_pure, keep_inference_input_mutations=False)
-    # Attention is written out, since each device's own kernel is another operator.
-    with sdpa_kernel(SDPBackend.MATH), _keeping_whole():
+    with _keeping_whole():
         return functionalize(graph, examples)
-
-
-def _keep_strides(attention: Any) -> None:
-    """Written out, attention has other strides than a device's kernel gives, so a view of it may fail.
-
-    Its result is therefore copied into the order that Dynamo saw.
-    """
-    graph, users = attention.graph, list(attention.users)
-    with graph.inserting_after(attention):
-        copy = graph.call_function(_in_order, (attention, memory_order(attention.meta["example_value"])))
-    copy.meta.update(attention.meta)
-    for user in users:
-        user.replace_input_with(attention, copy)
-
-
-def _in_order(tensor: Any, order: Sequence[int]) -> Any:
-    return tensor.permute(order).contiguous().permute(inverse(order))
 
 
 def _keep_alias(dropout: Any) -> None:
@@ -74,7 +53,7 @@ def _keep_alias(dropout: Any) -> None:
 
 
 def _keeping_whole() -> Any:
-    """A context in which tracing leaves linear algebra and the resizing of floats whole.
+    """A context in which tracing leaves attention, linear algebra and the resizing of floats whole.
 
     doccc interpolates no integers.
     """
@@ -88,5 +67,5 @@ def _keeping_whole() -> Any:
 
     resizes = (getattr(torch.ops.aten, name).vec for name in _RESIZES.split())
     rules = {op: keep_for_floats(op) for op in resizes}
-    rules |= {getattr(torch.ops.aten, name).default: keep for name in _LINEAR_ALGEBRA.split()}
+    rules |= {getattr(torch.ops.aten, name).default: keep for name in (_ATTENTION, *_LINEAR_ALGEBRA.split())}
     return _override_composite_implicit_decomp(rules)
