@@ -18,6 +18,11 @@ from tests.passes.models import Limits
 
 LEVELS = torch.arange(256) / 255
 
+
+def whole(x, largest):
+    return (x * largest).round()
+
+
 JUMPS = {
     "bytes": lambda x: (x * 255).to(torch.uint8),
     "fp8": lambda x: (x.float() / (x.amax() / 437).float()).to(torch.float8_e4m3fn).to(x.dtype),
@@ -30,7 +35,9 @@ JUMPS = {
     "argmax": lambda x: (x * 0.02 + 5).view(16, 16).argmax(1),
     "argsort": lambda x: (5 - x * 0.03).view(32, 8).argsort(stable=True),
     "sum": lambda x: (x * 99).view(32, 8).sum(1).long(),
-    "product": lambda x: ((x * 40).round().view(16, 16) @ (x * 9).round().view(16, 16)).long(),
+    "product": lambda x: (whole(x, 40).view(16, 16) @ whole(x, 9).view(16, 16)).long(),
+    "linear": lambda x: functional.linear(whole(x, 40).view(16, 16), whole(x, 30).view(16, 16)).long(),
+    "convolution": lambda x: functional.conv1d(whole(x, 40).view(4, 64), whole(x, 30).view(4, 4, 16)).long(),
     "widened": lambda x: (x * x * 1.7).float(),
 }
 
@@ -92,11 +99,27 @@ class Decoder(nn.Module):
         return (wide * (wide.square().mean(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype)
 
 
-def test_only_a_decoders_logits_gain_a_rounding_and_no_fusion_is_lost(monkeypatch):
-    def roundings(region):
-        nodes = postorder(*(nest.value for nest in region.nests))
-        return sum(isinstance(node, Apply) and node.op is Op.ROUND_F16 for node in nodes)
+def roundings(region):
+    nodes = postorder(*(nest.value for nest in region.nests))
+    return sum(isinstance(node, Apply) and node.op is Op.ROUND_F16 for node in nodes)
 
+
+def test_layers_with_no_bias_and_norms_round_only_as_they_store():
+    stem = nn.Sequential(nn.Conv1d(4, 32, 3, bias=False), nn.BatchNorm1d(32), nn.SiLU(), nn.GroupNorm(4, 32))
+    projections = nn.ModuleList(nn.Linear(32, 32, bias=False) for _ in range(3))
+
+    def forward(x):
+        x = stem(x).mT
+        return functional.scaled_dot_product_attention(*(layer(x) for layer in projections))
+
+    module = Function(forward)
+    module.layers = nn.ModuleList([stem, projections])
+    program = pipeline.optimize(imported(module.eval().half(), (normal(2, 4, 18).half(),)), Limits(), None)
+    assert not any(map(roundings, program.regions))
+    assert "merged 3 contractions of one operand" in [remark.message for remark in program.remarks]
+
+
+def test_only_a_decoders_logits_gain_a_rounding_and_no_fusion_is_lost(monkeypatch):
     program = imported(Decoder().eval().half(), (normal(2, 4, 18).half(),))
     rounded = pipeline.optimize(program, Limits(), DType.F32).regions
     monkeypatch.setattr(pipeline, "keep_visible_roundings", lambda program: program)

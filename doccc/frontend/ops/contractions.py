@@ -27,13 +27,18 @@ def matmul(a: Tensor, b: Tensor, transposed: bool = False, dtype: DType | None =
     return a.graph.reduce(Op.ADD, batch + rows + columns, [depth], value, dtype or a.dtype)
 
 
+def type_of_sums(x: Tensor, bias: Tensor | None) -> DType:
+    """With no bias to wait for, a contraction's own store rounds. Fusion may drop that, but not a cast."""
+    return x.dtype if bias is None else x.dtype.value_type
+
+
 def add_bias(sums: Tensor, bias: Tensor | None, dtype: DType) -> Tensor:
     """Finishes a contraction, whose sums are rounded to `dtype` only after the bias is in."""
     return sums.to(dtype) if bias is None else pointwise(Expr.__add__, sums, bias, dtype=dtype)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return add_bias(matmul(x, weight, transposed=True, dtype=x.dtype.value_type), bias, x.dtype)
+    return add_bias(matmul(x, weight, transposed=True, dtype=type_of_sums(x, bias)), bias, x.dtype)
 
 
 def gemm(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from doccc.frontend.graph import Point, Tensor
 from doccc.frontend.ops import views
-from doccc.frontend.ops.contractions import add_bias
+from doccc.frontend.ops.contractions import add_bias, type_of_sums
 from doccc.frontend.ops.windows import Window, convolution_sums, padded_load, window_covering
 from doccc.frontend.sizes import Shape, equal, or_empty, require, text
 from doccc.ir.addressing import within
@@ -39,7 +39,7 @@ def conv_transpose(
     if is_strided and filters != 1:
         spelling = _in_phases if _suits_phases(windows, filters) else _overlap_added
         return spelling(x, weight, bias, windows, tuple(split), tuple(image))
-    sums = convolution_sums(x, [x.shape[0], *split, *image], [depth, *kernel], value)
+    sums = convolution_sums(x, [x.shape[0], *split, *image], [depth, *kernel], value, type_of_sums(x, bias))
     sums = views.reshape(sums, [x.shape[0], groups * filters, *image])
     return add_bias(sums, bias and views.along(bias, 1, x.rank), x.dtype)
 
@@ -162,5 +162,6 @@ def _convolved_phases(
         return padded_load(x, (i[0], channel, *point)) * weight[(channel, i[-1], *offsets)]
 
     places = [*(own.cells for own in phases), *(own.count for own in phases)]
-    sums = convolution_sums(x, [x.shape[0], *places, *split], [depth, *(own.taps for own in phases)], value)
+    taps = [depth, *(own.taps for own in phases)]
+    sums = convolution_sums(x, [x.shape[0], *places, *split], taps, value, type_of_sums(x, bias))
     return add_bias(views.reshape(sums, [x.shape[0], *places, product(split)]), bias, x.dtype)

@@ -122,9 +122,11 @@ def squared_deviations(x: Tensor, axes: Sequence[int]) -> Tensor:
     return pointwise(lambda variance: variance * count, _in_one_pass(wide, axes)[1]).to(wide.dtype)
 
 
-def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    scaled = x if weight is None else x * weight.to(x.dtype)
-    return scaled if bias is None else scaled + bias.to(x.dtype)
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: DType) -> Tensor:
+    """The last step's own store rounds to `dtype`. Fusion may drop that, but not a cast."""
+    if bias is not None:
+        return pointwise(Expr.__add__, _affine(x, weight, None, x.dtype), bias.to(x.dtype), dtype=dtype)
+    return x.to(dtype) if weight is None else pointwise(Expr.__mul__, x, weight.to(x.dtype), dtype=dtype)
 
 
 def layer_norm(
@@ -132,7 +134,7 @@ def layer_norm(
 ) -> Normalized:
     mean, centred, variance = moments(x, axes)
     inverse = pointwise(scalar.rsqrt, variance + epsilon)
-    return Normalized(_affine(centred * inverse, weight, bias).to(x.dtype), mean, inverse)
+    return Normalized(_affine(centred * inverse, weight, bias, x.dtype), mean, inverse)
 
 
 def inverse_rms(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
@@ -142,7 +144,7 @@ def inverse_rms(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
 
 def rms_norm(x: Tensor, axes: Sequence[int], weight: Tensor | None, epsilon: float) -> Tensor:
     wide = x.widened()
-    return _affine(wide * inverse_rms(wide, axes, epsilon), weight, None).to(x.dtype)
+    return _affine(wide * inverse_rms(wide, axes, epsilon), weight, None, x.dtype)
 
 
 def group_norm(
@@ -159,7 +161,7 @@ def group_norm(
         grouped = views.reshape(x.widened(), (batch, groups, channels // groups, *image))
         values, *statistics = layer_norm(grouped, range(2, grouped.rank), None, None, epsilon)
     weight, bias = (p and views.along(p, 1, x.rank) for p in (weight, bias))
-    result = _affine(views.reshape(values, x.shape), weight, bias).to(x.dtype)
+    result = _affine(views.reshape(values, x.shape), weight, bias, x.dtype)
     return Normalized(views.reshape(result, shape), *(views.reshape(s, (batch, groups)) for s in statistics))
 
 
@@ -220,12 +222,12 @@ def batch_norm(
         return views.along(values, axis, x.rank)
 
     inverse = pointwise(scalar.rsqrt, variance.to(wide) + epsilon)
-    scale, offsets = _affine(inverse, weight, None), x.graph.known(mean.to(wide) * inverse)
+    scale, offsets = _affine(inverse, weight, None, wide), x.graph.known(mean.to(wide) * inverse)
     if offsets is None or (abs(offsets) > _LARGEST_SCALED_MEAN).any():
         centred = x.widened() - by_channel(mean.to(wide))
-        return _affine(centred, by_channel(scale), bias and by_channel(bias)).to(x.dtype)
-    shift = _affine(pointwise(Expr.__neg__, mean.to(wide) * scale), None, bias)
-    return (x * by_channel(scale) + by_channel(shift)).to(x.dtype)
+        return _affine(centred, by_channel(scale), bias and by_channel(bias), x.dtype)
+    shift = _affine(pointwise(Expr.__neg__, mean.to(wide) * scale), None, bias, wide)
+    return _affine(x.widened(), by_channel(scale), by_channel(shift), x.dtype)
 
 
 def batch_statistics(x: Tensor) -> tuple[Tensor, Tensor]:

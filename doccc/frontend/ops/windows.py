@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from doccc.frontend.graph import Point, Tensor, pointwise
 from doccc.frontend.ops import reductions, scalar, views
-from doccc.frontend.ops.contractions import add_bias
+from doccc.frontend.ops.contractions import add_bias, type_of_sums
 from doccc.frontend.sizes import Shape, equal, require, text
 from doccc.ir.addressing import Guard, ravel, unravel, within
 from doccc.ir.expr import Expr, holds, index_value, where
@@ -65,10 +65,14 @@ def padded_load(x: Tensor, point: Point, fill: float = 0) -> Expr:
 
 
 def convolution_sums(
-    x: Tensor, shape: Sequence[Index], over: Sequence[Index], product: Callable[[Point, Point], Expr]
+    x: Tensor,
+    shape: Sequence[Index],
+    over: Sequence[Index],
+    product: Callable[[Point, Point], Expr],
+    dtype: DType | None = None,
 ) -> Tensor:
-    """The sums of a convolution of `x`, before they are rounded to its type."""
-    return x.graph.reduce(Op.ADD, shape, over, product, x.dtype.value_type, is_convolution=True)
+    """The sums of a convolution of `x`. With no `dtype` they are not yet rounded to its type."""
+    return x.graph.reduce(Op.ADD, shape, over, product, dtype or x.dtype.value_type, is_convolution=True)
 
 
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Window], groups: int) -> Tensor:
@@ -86,12 +90,13 @@ def conv(x: Tensor, weight: Tensor, bias: Tensor | None, windows: Sequence[Windo
     def filters_last(i: Point, r: Point) -> Expr:
         return value((i[0], i[-1], *i[1:-1]), r)
 
+    dtype = type_of_sums(x, bias)
     if groups == 1 and x.graph.inputs_behind(weight):
         # Where neither factor is a constant or a window, the one with the last axis is taken for the weights.
-        sums = convolution_sums(x, [batch, *image, filters], [depth, *kernel], filters_last)
+        sums = convolution_sums(x, [batch, *image, filters], [depth, *kernel], filters_last, dtype)
         sums = views.permute(sums, [0, x.rank - 1, *range(1, x.rank - 1)])
     else:
-        sums = convolution_sums(x, [batch, *split, *image], [depth, *kernel], value)
+        sums = convolution_sums(x, [batch, *split, *image], [depth, *kernel], value, dtype)
     sums = views.reshape(sums, [batch, filters, *image])
     return add_bias(sums, bias and views.along(bias, 1, x.rank), x.dtype)
 
