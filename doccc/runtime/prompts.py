@@ -72,7 +72,7 @@ class PromptReader:
         elif is_chat:
             tokens = tokenizer.encode_chat(_messages(given, cached))
         else:
-            tokens = tokenizer.encode(given, is_start=not cached)
+            tokens = tokenizer.encode_more(given) if cached else tokenizer.encode(given)
         self._check_length(len(tokens), cached)
         if self.decoder.source_shape:
             return Prompt(self.language.start_tokens, tokenizer, source=np.array([tokens], np.int64))

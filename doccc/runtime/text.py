@@ -34,6 +34,15 @@ class Tokenizer:
         self._refuse_if_vast(text)
         return list(self._tokenizer.encode(text, add_special_tokens=is_start).ids)
 
+    def encode_more(self, text: str) -> list[int]:
+        """Text that follows other text gets no space before it, as SentencePiece's kind puts at a start."""
+        newline = self.encode("\n", is_start=False)
+        if len(newline) > 1:  # The first is that space.
+            after_newline = self.encode(f"\n{text}", is_start=False)
+            if after_newline[: len(newline)] == newline:
+                return after_newline[len(newline) :]
+        return self.encode(text, is_start=False)
+
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """The conversation so far, up to where the model's answer begins."""
         if not self._record.chat_template:
@@ -93,7 +102,9 @@ class TextStream:
     def add(self, token: int, is_last: bool) -> str:
         """Empty while the next token may still change it, as when a character's bytes lie in several."""
         self._waiting.append(token)
-        piece = self._decode(self._shown + self._waiting)[len(self._decode(self._shown)) :]
+        shown, whole = self._decode(self._shown), self._decode(self._shown + self._waiting)
+        # Where bytes are decoded as a run, a character that is cut short spoils those before it.
+        piece = whole.removeprefix(shown) if whole.startswith(shown) else self._decode(self._waiting)
         if not piece or (piece.endswith(self._unfinished) and not is_last):
             return ""
         self._shown, self._waiting = self._waiting, []

@@ -11,9 +11,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import transformers
 from msgspec.structs import replace
 
 import doccc
+from doccc.runtime.language import TextRecord
 from doccc.runtime.text import Tokenizer
 from models.zoo.generators import seeded
 from tests.language.support import byte_tokenizer, greedy
@@ -148,6 +150,15 @@ def test_a_piece_waits_while_the_next_token_may_change_it(built, text, drops_spa
     tokenizer = Tokenizer(replace(built.model._prompts.language.text, drops_spaces=drops_spaces), CONTEXT)
     stream, tokens = tokenizer.stream_after(tokenizer.encode("é")), tokenizer.encode(text)
     assert [piece for token in tokens if (piece := stream.add(token, is_last=False))] == pieces
+
+
+def test_a_tokenizer_that_adds_a_space_and_falls_back_on_bytes():
+    signs = ["<unk>", "<s>", "</s>", "▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    source = transformers.LlamaTokenizer(vocab={sign: n for n, sign in enumerate(signs)}, merges=[("▁", "a")])
+    tokenizer = Tokenizer(TextRecord(source.backend_tokenizer.to_str(), "", {}), CONTEXT)
+    assert [signs[token] for token in tokenizer.encode_more("a a")] == ["a", "▁a"]
+    stream = tokenizer.stream_after(tokenizer.encode("😀😀"))
+    assert stream.add(signs.index("<0xF0>"), is_last=True) == "\N{REPLACEMENT CHARACTER}"
 
 
 def test_the_command_streams_text_and_then_prints_rates(built, monkeypatch):
