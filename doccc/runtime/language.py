@@ -53,8 +53,8 @@ def too_long(length: str, context: int) -> InputError:
 def language_of(metadata: Metadata) -> LanguageRecord:
     if _SECTION not in metadata.sections:
         raise InputError(
-            f"{metadata.path} is no language model's library: compile hf:NAME, a checkpoint's folder, or a "
-            "transformers model with no examples"
+            f"{metadata.path} is no language model's library: compile hf:NAME, a checkpoint's folder, a "
+            "transformers model with no examples, or an ONNX decoder with --context"
         )
     try:
         return msgspec.msgpack.decode(metadata.sections[_SECTION], type=LanguageRecord)

@@ -157,6 +157,8 @@ def test_a_decoder_generates(kind, tmp_path):
 
 def test_a_file_that_cannot_generate_is_refused(tmp_path):
     source, path = decoder("optimum"), tmp_path / "model.onnx"
+    with pytest.raises(InputError, match=r"leaves 'batch', .* give only --context N"):
+        doccc.compile(source)
     source.graph.input[2].name = "encoder_hidden_states"
     onnx.save(source, path)
     with pytest.raises(InputError, match="no values for 'encoder_hidden_states'"):

@@ -25,6 +25,7 @@ _CONFIG, _GENERATION = "config.json", "generation_config.json"
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 TOKENIZER_FILES = ("tokenizer*", "vocab.*", "merges.txt", "*.model", "*_tokens*.json", "chat_template.*")
 EXTRACTOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_ONNX_DECODERS = ("model*.onnx", "onnx/model*.onnx", "*_merged.onnx", "onnx/*_merged.onnx")
 _MOST_NAMED = 3
 
 
@@ -163,7 +164,7 @@ def _weight_files(checkpoint: str, folder: Path) -> list[str]:
 
 
 def _remedy_in(folder: Path) -> str:
-    if exported := sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")]):
+    if exported := [path for pattern in _ONNX_DECODERS for path in sorted(folder.glob(pattern))]:
         return f"For a decoder in ONNX, give its file with --context, as in {exported[0]} --context 2048"
     return "Load it with transformers, and compile that model or what its save_pretrained writes"
 

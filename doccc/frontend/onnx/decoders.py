@@ -45,6 +45,12 @@ _MAPS = ("Identity", "Cast", "Tanh", "Add", "Mul", "Div")
 _SEQLENS_K = 5  # its position among GroupQueryAttention's inputs
 
 
+def can_generate(inputs: Collection[str]) -> bool:
+    """Whether it takes tokens and caches, and nothing else that generating has no values for."""
+    others = {name for name in inputs if not name.startswith(_CACHE_PREFIX)}
+    return len(others) < len(inputs) and others - set(_MADE_INPUTS) == {_TOKENS}
+
+
 def check_one_decoder(inputs: Collection[str], state: Collection[str]) -> None:
     """The two decoders that are merged for T5 or Whisper keep different state, so they are two functions."""
     require(

@@ -9,6 +9,7 @@ import onnx
 
 from doccc.errors import InputError
 from doccc.frontend import ports
+from doccc.frontend.onnx.decoders import can_generate
 from doccc.frontend.sizes import Shape, require
 from doccc.ir.index import Index, is_nonnegative
 from doccc.options import ImportOptions
@@ -33,7 +34,8 @@ def input_shapes(inputs: Mapping[str, onnx.ValueInfoProto], options: ImportOptio
     shapes = [options.shapes.get(name, sizes) for name, sizes in declared.items()]
     unknown = (size for sizes in shapes for size in sizes if isinstance(size, str) and size not in known)
     if missing := [part for symbol in unknown for part in _parts(symbol) if part not in known]:
-        raise ports.open_dimensions(list(dict.fromkeys(missing)))
+        advice = ". To generate text with this decoder, give only --context N" * can_generate(inputs)
+        raise InputError(f"{ports.open_dimensions(list(dict.fromkeys(missing)))}{advice}")
     return [tuple(_size(size, known) for size in sizes) for sizes in shapes]
 
 
