@@ -1,18 +1,21 @@
 """Products of bytes with each instruction, against the interpreter."""
 
+import subprocess
+
 import numpy as np
 import pytest
 
 from doccc.ir.interpreter import run
 from doccc.ir.verifier import verify
 from doccc.options import Options
-from tests.backend_cpu.support import require_chip, require_or_emulate, run_on_arm
-from tests.support.byte_layers import LAYERS, MORE_LAYERS, OPEN_LAYERS, convolution
+from tests.backend_cpu.support import on_x86, require, require_chip, require_or_emulate, run_on_arm
+from tests.support.byte_layers import LAYERS, MORE_LAYERS, OPEN_LAYERS, convolution, product
 from tests.support.handwritten import any_inputs, compiled, joined, wrong_outputs
 from tests.support.planning import plan_for
 
 # Its rows end in a partial run of windows, and its filters are signed.
 STRIDED = {"a strided depthwise layer in runs": convolution("u8", "i8", 37, 1, 1, 3, stride=2, groups=16)}
+TRANSPOSED = {"whole squares of a transposed factor": product("u8", "i8", 9, 96, 91, "input", "j, k")}
 FILTERS = {
     "patches that overhang": convolution("u8", "i8", 15, 64, 60, 3),
     "groups of signed pixels": convolution("i8", "u8", 12, 48, 32, 3, groups=2, zero=-9),
@@ -34,7 +37,7 @@ def test_scheduled_layers_are_exact_and_keep_their_weights_in_bytes(arch):
 @pytest.mark.parametrize(
     ("arch", "instruction", "layers"),
     [
-        ("x86-64-v4+vnni", "dot_i8", LAYERS | MORE_LAYERS | OPEN_LAYERS),
+        ("x86-64-v4+vnni", "dot_i8", LAYERS | MORE_LAYERS | OPEN_LAYERS | TRANSPOSED),
         ("x86-64-v4", "dot_i16", LAYERS),
         ("x86-64-v3+vnni", "dot_i8", LAYERS | STRIDED),
         ("x86-64-v3", "dot_i16", LAYERS | STRIDED | OPEN_LAYERS),
@@ -50,6 +53,16 @@ def test_kernels_are_exact(arch, instruction, layers, monkeypatch):
     for size in (lambda dim: dim.high, lambda dim: dim.high // 2, lambda dim: dim.low):
         inputs = any_inputs(program, size)
         assert not wrong_outputs(program, library(*inputs), run(program, inputs))
+
+
+@on_x86
+def test_avx512_transposes_bytes_in_whole_vectors():
+    require("objdump")
+    library = compiled(joined(TRANSPOSED), arch="x86-64-v4+vnni")
+    code = subprocess.check_output(["objdump", "--disassemble", library.path], text=True)
+
+    assert "vpdpbusd" in code
+    assert "vpinsrb" not in code
 
 
 def test_winograd_gives_the_direct_sums_from_weights_that_stay_bytes():

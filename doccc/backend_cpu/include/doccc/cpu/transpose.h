@@ -60,6 +60,10 @@ DOCCC_INLINE void transpose(int64_t height, int64_t width, Source source, Target
       transpose_square<T>(square);
 #pragma GCC unroll 16
       for (int k = 0; k < lanes; ++k) {
+#if defined(__AVX512F__)
+        // If g++ 12 saw through the shuffles, it would fetch each byte from its row, one at a time.
+        if constexpr (sizeof(*target(i, j)) < sizeof(T)) asm("" : "+v"(square[k]));
+#endif
         if (i + k < height) simd::store(target(i + k, j), square[k], simd::Range{0, width - j});
       }
     }
