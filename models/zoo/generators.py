@@ -11,6 +11,20 @@ POSITIONS = 64
 _WIDTHS = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
 _GROUPED = _WIDTHS | {"num_key_value_heads": 2, "max_position_embeddings": POSITIONS}
 _ALTERNATING = {"head_dim": 16, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+_LATENT = {
+    "kv_lora_rank": 16,
+    "q_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 12,
+}
+_ROUTED = {
+    "n_routed_experts": 4,
+    "n_group": 2,
+    "topk_group": 1,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+}
 _TWO_STACKS = {
     "d_model": 64,
     **{f"{stack}_layers": layers for stack, layers in (("encoder", 1), ("decoder", 2))},
@@ -31,6 +45,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "phi3": _GROUPED,
     "mistral": _GROUPED | {"sliding_window": 6},
     "mixtral": _GROUPED | {"num_local_experts": 4},
+    "deepseek_v3": _GROUPED | _LATENT | {"num_key_value_heads": 4, "first_k_dense_replace": 1} | _ROUTED,
     "t5": {
         "d_model": 64,
         "d_kv": 16,

@@ -55,6 +55,14 @@ def test_a_long_rotation_bounds_the_context():
         Interpreted(model, CONTEXT + 1)
 
 
+def test_a_product_with_a_latent_cache_takes_only_its_filled_part():
+    model = seeded("deepseek_v3", num_hidden_layers=1)
+    functions = Interpreted(model, CONTEXT)
+    program = functions.programs["decode"] = canonical(functions.programs["decode"], Options())
+    assert not [remark for remark in program.remarks if "resampling" in remark.message]
+    assert_decodes(functions, model(TOKENS).logits)
+
+
 def test_experts_that_the_model_loops_over():
     model = seeded("mixtral", num_hidden_layers=1)
     model.set_experts_implementation("eager")

@@ -19,7 +19,7 @@ from dataclasses import dataclass, replace
 
 from doccc.ir.addressing import volume
 from doccc.ir.expr import Buffer, Expr, Gather, Load, load
-from doccc.ir.index import Axis, Index, axes_of, product, total, upper
+from doccc.ir.index import Axis, Index, axes_of, bounds, product, total, upper
 from doccc.ir.kinds import Contraction
 from doccc.ir.nests import Nest, merged_sources
 from doccc.ir.operations import Op
@@ -53,10 +53,12 @@ class Resampling:
     def saves_work(self) -> bool:
         """Counted exactly, so that no two nests can each gain by going before the other."""
         nest, taps = self.products.nest, len(self.taps)
-        points = product(self.source.shape[d] for d in self.spatial)
+        points, rows = product(self.source.shape[d] for d in self.spatial), volume(self.products.rows)
         before = volume(nest.all_axes) + taps * total(volume(blend.all_axes) for blend in self.origins[:-1])
         after = points * volume(self.products.columns + nest.over) + taps * volume(nest.axes + self.window)
-        return upper(points) < upper(volume(self.products.rows)) and upper(after) < upper(before)
+        # At the smallest sizes too, since the filled part of a cache can be any part of it.
+        (fewest_points, most_points), (fewest_rows, most_rows) = bounds(points), bounds(rows)
+        return fewest_points <= fewest_rows and most_points < most_rows and upper(after) < upper(before)
 
 
 def move_before_resampling(graph: Graph, nest: Nest) -> None:
