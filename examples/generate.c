@@ -20,6 +20,14 @@ static void check(int status) {
   exit(1);
 }
 
+static int64_t number(const char *text) {
+  char *end;
+  const int64_t value = strtoll(text, &end, 10);
+  if (end != text && !*end) return value;
+  fprintf(stderr, "'%s' is not a whole number; give the prompt as token ids\n", text);
+  exit(2);
+}
+
 static void run(const char *function, const int64_t *dims, const void *input, void *output) {
   doccc_call call = DOCCC_CALL_INIT;
   call.function = chat_function(function);
@@ -40,7 +48,7 @@ int main(int argc, char **argv) {
     fprintf(stderr, "usage: %s MOST_TOKENS END_TOKEN PROMPT_TOKEN...\n", argv[0]);
     return 2;
   }
-  const int64_t most = atoll(argv[1]), end_token = atoll(argv[2]), length = argc - 3;
+  const int64_t most = number(argv[1]), end_token = number(argv[2]), length = argc - 3;
   const doccc_signature *signature = chat_function("decode");
   const int64_t vocabulary = signature->outputs[0]->shape[1];
   const int64_t room = signature->dims[1]->max + 1 - length; /* what the prompt leaves of the context */
@@ -48,7 +56,7 @@ int main(int argc, char **argv) {
   int64_t *prompt = malloc(length * sizeof *prompt);
   float *logits = malloc(vocabulary * sizeof *logits);
   if (!prompt || !logits) return 1;
-  for (int64_t i = 0; i < length; ++i) prompt[i] = atoll(argv[i + 3]);
+  for (int64_t i = 0; i < length; ++i) prompt[i] = number(argv[i + 3]);
 
   check(chat_create(&context, NULL));
   check(chat_state_create(context, &state));

@@ -32,5 +32,14 @@ def test_tokens_are_as_likely_as_they_should_be(temperature, top_k, top_p):
     assert (np.abs(np.bincount(tokens, minlength=LOGITS.size) - DRAWS * chances) <= 3.5 * deviations).all()
 
 
+def test_a_top_p_above_one_keeps_every_token():
+    program, others = sampling.sample(LOGITS.shape, []), (LOGITS, np.array(9, np.float32), np.array(0))
+
+    def tokens(top_p):
+        return [run(program, [*others, np.array(top_p, np.float32)], seed=n)[0].item() for n in range(8)]
+
+    assert tokens(1.5) == tokens(1)
+
+
 def test_the_greedy_choice_is_the_likeliest_that_is_not_suppressed():
     assert run(sampling.greedy(LOGITS.shape, [SUPPRESSED]), [LOGITS])[0].tolist() == [[4]]

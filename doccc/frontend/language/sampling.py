@@ -42,7 +42,7 @@ def sample(shape: Shape, suppressed: Sequence[int]) -> Program:
 
     weights = graph.map(shape, weight, DType.F32)
     totals = prefix.cumulative(Op.ADD, weights.to(DType.F64), 1)
-    wanted = views.strided(totals, 1, shape[1] - 1, 1) * top_p.to(DType.F64)
+    wanted = views.strided(totals, 1, shape[1] - 1, 1) * pointwise(scalar.clamp, top_p, 0, 1).to(DType.F64)
     last_kept = sorting.search(totals, wanted, after_equals=False)
     point = draws.uniform(graph, (1, 1), DType.F64) * indexing.take_along(totals, last_kept, 1)
     rank = sorting.search(totals, point, after_equals=True)
