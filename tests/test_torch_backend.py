@@ -384,14 +384,18 @@ class Recorded:
 
 
 def test_cuda_follows_pytorchs_flags_at_each_call(backend, monkeypatch):
-    x = torch.randn(4, 4)
+    x = torch.randn(1, 4, 4)
     monkeypatch.setattr(libraries, "compile", builds := Recorded())
     monkeypatch.setattr(libraries, "Caller", lambda model, anchor: lambda tensors: model(anchor, *tensors))
     for settings, precision in PRECISIONS:
         with flags(**settings):
-            assert libraries.allowed_precision() == precision, settings
-    for options, wanted in (({}, [None, "fp32"]), ({"precision": "fp16"}, ["fp16"])):
-        compiled = torch.compile(lambda x: x @ x, backend=backend, options={"target": "cuda", **options})
+            assert libraries.allowed_precision(convolves=True) == precision, settings
+    for function, options, wanted in (
+        (lambda x: functional.conv1d(x, x), {}, [None, "fp32"]),
+        (lambda x: functional.conv1d(x, x), {"precision": "fp16"}, ["fp16"]),
+        (lambda x: functional.conv1d(x.half(), (x @ x).half()), {}, [None]),
+    ):
+        compiled = torch.compile(function, backend=backend, options={"target": "cuda", **options})
         builds.precisions.clear()
         for settings in ({}, {"conv": "ieee"}, {}):
             with flags(**settings):

@@ -1,5 +1,6 @@
 """Builds and calls a library for each set of shapes that a pure graph is called with."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
@@ -13,6 +14,8 @@ from doccc.torch_backend.calls import Caller, picker
 
 _LIBRARIES_KEPT = 64
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_HALVES = (torch.float16, torch.bfloat16)
+_CONVOLUTION = re.compile("conv(?!ert)")
 
 
 class Libraries:
@@ -25,6 +28,7 @@ class Libraries:
         self._graph, self._device = graph, _device_of(graph)
         self._options = {"target": "cuda" if self._device.type == "cuda" else "cpu", **options}
         self._follows_flags = self._options["target"] == "cuda" and options.get("precision") is None
+        self._convolves = _convolves_in_float32(graph)
         self._needs_library = any(map(_needs_library, graph.graph.nodes))
         reads_memory = any("as_strided" in str(node.target) for node in graph.graph.nodes)
         # Dynamo compiles again for another type or device, so only the shapes and the numbers can differ.
@@ -40,7 +44,9 @@ class Libraries:
     def __call__(self, arguments: Sequence[Any]) -> Sequence[Any]:
         if not self._needs_library:
             return list(self._graph(*arguments))
-        precision = allowed_precision() if self._follows_flags else self._options.get("precision")
+        precision = (
+            allowed_precision(self._convolves) if self._follows_flags else self._options.get("precision")
+        )
         tensors = self._tensors_of(arguments)
         key = precision, *self._numbers_of(arguments), *map(self._describe, tensors)
         if (library := self._built.get(key)) is None:
@@ -53,14 +59,24 @@ class Libraries:
         return library(tensors)
 
 
-def allowed_precision() -> Precision | None:
-    """What PyTorch's flags now allow float32 on CUDA. Their older spellings set these two as well."""
-    if torch.backends.cudnn.conv.fp32_precision != "tf32":
+def allowed_precision(convolves: bool) -> Precision | None:
+    """What PyTorch's flags now allow float32 on CUDA. Their older spellings set these two as well.
+
+    cuDNN's count only for a graph that convolves in float32, since `fp32` also slows attention in float16.
+    """
+    if convolves and torch.backends.cudnn.conv.fp32_precision != "tf32":
         return "fp32"
     if torch.backends.cuda.matmul.fp32_precision == "tf32":
         return "tf32"
     # With cuDNN turned off, PyTorch's convolutions are matrix products.
-    return None if torch.backends.cudnn.enabled else "fp32"
+    return "fp32" if convolves and not torch.backends.cudnn.enabled else None
+
+
+def _convolves_in_float32(graph: Any) -> bool:
+    """Its branches and loops count too."""
+    parts = (part for part in graph.modules() if isinstance(part, torch.fx.GraphModule))
+    nodes = (node for part in parts for node in part.graph.nodes if _CONVOLUTION.search(str(node.target)))
+    return any(getattr(node.meta.get("val"), "dtype", torch.float32) not in _HALVES for node in nodes)
 
 
 def geometry(argument: Any) -> Any:
