@@ -202,6 +202,8 @@ def filtered(
 
     Elements past the edge repeat it, or with `exclude_outside` give their weight to the others.
     """
+    if all(_is_identity(x, resampling) for resampling in resamplings):
+        return x
     result = x.widened()
     for resampling, stretch in zip(resamplings, stretches or itertools.repeat(1.0), strict=False):
         if not _is_identity(x, resampling):

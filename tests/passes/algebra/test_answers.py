@@ -250,6 +250,18 @@ def test_a_decoding_head_multiplies_once_at_each_resolution(multiply, tolerance)
     assert np.abs(result - true).max() <= tolerance * np.abs(true).max()
 
 
+def test_a_head_in_halves_is_split_though_it_resizes_a_level_to_its_own_size():
+    def forward(mix, *levels):
+        return mix(torch.cat([functional.interpolate(x, (8, 8), mode="bilinear") for x in levels], dim=1))
+
+    model = Model(forward, nn.Conv2d(32, 8, 1, bias=False)).half()
+    inputs = torch.randn(1, 16, 8, 8).half(), torch.randn(1, 16, 4, 4).half()
+    program, result = optimized(model, inputs, None)
+    assert [nest.over[0].extent for nest in program.nests if as_contraction(nest)] == [16, 16]
+    true = truth(model, inputs)
+    assert np.abs(result - true).max() <= 1e-3 * np.abs(true).max()
+
+
 @pytest.mark.parametrize("missing", [np.nan, np.inf, -3.4e38, 1e9])
 def test_a_missing_pixel_reaches_only_the_outputs_that_blend_it(missing):
     model = Model(lambda f, g, x: g(f(enlarged(x))), nn.Conv2d(8, 8, 1), norm(8))
