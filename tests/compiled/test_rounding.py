@@ -48,9 +48,10 @@ def outcomes(target):
         return [function(x) for x in images for function in JUMPS.values()]
 
     inputs = LEVELS.half(), LEVELS.bfloat16()
-    return list(
-        zip(doccc.compile(Function(forward), inputs, target=target)(*inputs), forward(*inputs), strict=True)
-    )
+    results = doccc.compile(Function(forward), inputs, target=target)(*inputs)
+    # oneDNN's convolution in bfloat16 is wrong on some Xeons.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        return list(zip(results, forward(*inputs), strict=True))
 
 
 @pytest.mark.parametrize("name", JUMPS)
