@@ -88,8 +88,9 @@ class CudaBackend:
         modules = {symbol: _device_unit(e, symbol) for e in chain(*executables) for symbol in e.modules}
         tables = host_source(executables, weights.size)
         engine = Unit('#include "doccc/host/engine.cc"\n', includes=(INCLUDE, self.toolchain.cuda_include))
-        *binaries, built_tables, built_engine = compile_units(
-            [*modules.values(), Unit(tables, flags=("-O1",), includes=(INCLUDE,)), engine]
+        # The tables go first, since a deep model's take longest.
+        built_tables, built_engine, *binaries = compile_units(
+            [Unit(tables, flags=("-O1",), includes=(INCLUDE,)), engine, *modules.values()]
         )
 
         built = dict(zip(modules, binaries, strict=True))

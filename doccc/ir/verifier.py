@@ -233,10 +233,9 @@ def bounds_breach(nest: Nest, signature: Signature, assumed: Guard = (), exact_a
         guard = assumed + nest.guard + (access.guard if isinstance(access, Load) else ())
         table = nest.scatter.old if access is nest and nest.scatter else access
         guard += (table.limit - 1,) if isinstance(table, Gather) else ()  # an empty table is a fault
-        fits = signature.fits_in(access.buffer)
         for condition in within(access.indices, access.buffer.shape):
             is_given = any(is_nonnegative(condition - given) for given in guard)
-            if not is_given and _can_fail(condition, guard, exact_at, fits):
+            if not is_given and _can_fail(condition, guard, exact_at, signature.fits_in(access.buffer)):
                 return f"goes outside {access.buffer.name}: {condition} can be negative"
     return None
 
