@@ -206,7 +206,8 @@ def test_the_c_example(built, tmp_path):
     printed = subprocess.run([program, *words], check=True, capture_output=True, text=True).stdout
     assert list(map(int, printed.split())) == greedy(built.reference, [PROMPT[:8]], 10)
     refused = subprocess.run([program, "10", "2", "Hello"], capture_output=True, text=True)
-    assert (refused.returncode, refused.stdout) == (2, "") and "token ids" in refused.stderr
+    assert (refused.returncode, refused.stdout) == (2, "")
+    assert "token ids" in refused.stderr
 
 
 def test_on_a_gpu_tokens_stay_on_the_device(cuda_device):
