@@ -33,7 +33,7 @@ def with_views_outside(pure: Any, compiler: Callable[[Any], Callable[..., Any]])
     return run
 
 
-def memory_order(example: Any) -> list[int]:
+def _memory_order(example: Any) -> list[int]:
     """The axes of a fake tensor, from the outermost in memory to the innermost."""
 
     def stride(axis: int) -> float:
@@ -44,7 +44,7 @@ def memory_order(example: Any) -> list[int]:
     return sorted(range(example.dim()), key=stride, reverse=True)
 
 
-def inverse(order: Sequence[int]) -> list[int]:
+def _inverse(order: Sequence[int]) -> list[int]:
     return [order.index(axis) for axis in range(len(order))]
 
 
@@ -72,7 +72,7 @@ def _permutation(node: Any) -> list[int] | None:
     example = node.meta.get("val")
     if not torch.is_tensor(example):
         return None
-    order = memory_order(example)
+    order = _memory_order(example)
     return None if order == sorted(order) else order
 
 
@@ -104,7 +104,7 @@ def _viewing_part(pure: Any, views: Sequence[Any], computed: Sequence[Any]) -> A
     copies = {node: graph.placeholder(node.name) for node in given}
     for node in computed:
         if order := _permutation(node):
-            copies[node] = graph.call_function(_aten.permute.default, (copies[node], inverse(order)))
+            copies[node] = graph.call_function(_aten.permute.default, (copies[node], _inverse(order)))
     for node in [*views, pure.graph.output_node()]:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     return torch.fx.GraphModule({}, graph)

@@ -259,7 +259,7 @@ class FlashAttention(CudaSchedule[FlashProblem]):
             one_of("warps, with warpgroups,", self.warps, (4, 8))
             multiple("keys, with warpgroups,", self.keys, 32, 256)
             # ptxas spills nothing that one of their instructions uses.
-            accumulated = self.slabs * (self.keys + padded_head(attention.values.columns)) // 2
+            accumulated = self._accumulated(problem)
             registers = consumer_registers(replace(self.layout, max_registers=self.max_registers))
             require(
                 accumulated + warpgroup_instruction(attention.scores.nest).registers <= registers,
@@ -315,8 +315,11 @@ class FlashAttention(CudaSchedule[FlashProblem]):
         return max(min((room - self.stages * ring) // query, 2), 0)
 
     def registers_needed(self, problem: FlashProblem) -> int:
-        accumulated = self.slabs * (self.keys + padded_head(problem.attention.values.columns)) // 2
-        return 48 + accumulated * words(problem.region)
+        return 48 + self._accumulated(problem) * words(problem.region)
+
+    def _accumulated(self, problem: FlashProblem) -> int:
+        """The scores and sums that a thread holds."""
+        return self.slabs * (self.keys + padded_head(problem.attention.values.columns)) // 2
 
     def apply(self, problem: FlashProblem) -> tuple[Stmt, ...]:
         layout = self.bind(rows=[Axis("i", self.rows)], columns=[Axis("j", self.keys), Axis("e", 1)])

@@ -79,13 +79,14 @@ def load(checkpoint: str, options: Options, progress: Progress) -> Any:
     return model
 
 
-def check_readable(path: Path) -> None:
-    """By transformers, whose own errors about a JSON file name neither the file nor the cause."""
-    json_in(path)
+def json_for_transformers(path: Path) -> dict[str, Any]:
+    """Refuses what transformers cannot read, since its own errors name neither the file nor the cause."""
+    contents = json_in(path)
     require(
         not start_of(path).startswith(codecs.BOM_UTF8),
         f"{path} starts with a byte order mark, which transformers cannot read: save it as plain UTF-8",
     )
+    return contents
 
 
 def _fetched(checkpoint: str, patterns: list[str]) -> Path:
@@ -103,8 +104,7 @@ def _fetched(checkpoint: str, patterns: list[str]) -> Path:
 
 def _config(checkpoint: str, folder: Path) -> Any:
     require((folder / _CONFIG).exists(), f"{checkpoint} {without_config(folder)}")
-    check_readable(folder / _CONFIG)
-    settings = json_in(folder / _CONFIG)
+    settings = json_for_transformers(folder / _CONFIG)
     kind = settings.get("model_type")
     require(kind, f"{checkpoint} is no transformers checkpoint: its {_CONFIG} has no model_type")
     require(

@@ -8,7 +8,7 @@ import huggingface_hub
 import tokenizers
 import transformers
 
-from doccc.frontend.language.checkpoints import EXTRACTOR_FILES, TOKENIZER_FILES, check_readable
+from doccc.frontend.language.checkpoints import EXTRACTOR_FILES, TOKENIZER_FILES, json_for_transformers
 from doccc.frontend.language.settings import tokens_of
 from doccc.frontend.sizes import require
 from doccc.frontend.torch.exporting import blaming
@@ -48,7 +48,7 @@ def _text(origin: str, folder: Path | None) -> TextRecord | None:
     if folder is None or not _holds(folder, _VOCABULARIES):
         return None
     for path in filter(Path.exists, (folder / name for name in _TOKENIZER_SETTINGS)):
-        check_readable(path)
+        json_for_transformers(path)
     with blaming(f"cannot load the tokenizer of {origin}"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if not tokenizer.is_fast:  # It is Python code, which a library cannot hold.

@@ -202,13 +202,12 @@ def filtered(
 
     Elements past the edge repeat it, or with `exclude_outside` give their weight to the others.
     """
-    if all(_is_identity(x, resampling) for resampling in resamplings):
-        return x
-    result = x.widened()
-    for resampling, stretch in zip(resamplings, stretches or itertools.repeat(1.0), strict=False):
-        if not _is_identity(x, resampling):
-            sums = _filtered_along(result, resampling, kernel, radius, stretch, exclude_outside)
-            result = sums if resampling.is_resampled == 1 else _or_copied(sums, result, resampling)
+    steps = zip(resamplings, stretches or itertools.repeat(1.0), strict=False)
+    changing = [(resampling, stretch) for resampling, stretch in steps if not _is_identity(x, resampling)]
+    result = x.widened() if changing else x
+    for resampling, stretch in changing:
+        sums = _filtered_along(result, resampling, kernel, radius, stretch, exclude_outside)
+        result = sums if resampling.is_resampled == 1 else _or_copied(sums, result, resampling)
     return result.to(x.dtype)
 
 
