@@ -38,6 +38,7 @@ class Check:
     op: Op | None
     limit: Index | None
     inputs: tuple[str, ...]
+    complaint: str | None = None
 
 
 class FaultWords:
@@ -98,16 +99,20 @@ class FaultingNodes:
                 for test in _tests_in(nest.value):
                     if nest.source:
                         inputs = lineage.inputs_behind(test.reads, position)
-                        self._checks[nest.source].append(Check(position, test.op, test.limit, inputs))
+                        check = Check(position, test.op, test.limit, inputs, nest.source.complaint)
+                        self._checks[nest.source].append(check)
 
     def place_of(self, check: Check, program: Program) -> str:
         """The end of the check's error message. `program` is the one that was scheduled."""
         region = program.regions[check.region]
         nodes = self._likeliest(check, region.sources)
         place = f"at node {_listed(map(_spelled, nodes))}" if nodes else f"in {region.title(check.region)}"
-        if not check.inputs:
-            return f" {place}"
-        return f" {place}, on values from input {_listed(map(repr, check.inputs))}"
+        if check.inputs:
+            place += f", on values from input {_listed(map(repr, check.inputs))}"
+        alike = [own for node in nodes for own in self._checks[node] if own.op is check.op]
+        likeliest = [own for own in alike if own.inputs == check.inputs] or alike
+        complaints = dict.fromkeys(own.complaint for own in likeliest if own.complaint)
+        return f" {place}: {_listed(complaints)}" if complaints else f" {place}"
 
     def _likeliest(self, check: Check, sources: Iterable[Source]) -> list[Source]:
         """Passes may have changed a test's inputs or its limit, so the nodes that agree on most are taken."""

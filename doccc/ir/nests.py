@@ -15,12 +15,16 @@ from doccc.ir.types import DType
 
 @dataclass(frozen=True)
 class Source:
-    """A node of the user's model. The file's path is relative. `module` is its place in a PyTorch model."""
+    """A node of the user's model. The file's path is relative. `module` is its place in a PyTorch model.
+
+    On a nest that makes a check, `complaint` says what is wrong when that fails.
+    """
 
     name: str
     file: str | None = None
     line: int | None = None
     module: str | None = None
+    complaint: str | None = field(default=None, compare=False)
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -64,6 +64,20 @@ def test_greedy_tokens_are_those_of_transformers(built, prompt, most, ended_by):
     assert generation.ended_by == ended_by
 
 
+def test_logits_that_leave_no_choice_are_an_error_with_a_remedy(built):
+    greedy_choice, sample = built.model.functions["greedy"], built.model.functions["sample"]
+    settings = np.float32(1), np.int64(0), np.float32(1)
+    logits = np.zeros(greedy_choice.inputs[0].shape, np.float32)
+    with pytest.raises(doccc.InputError, match=r"'top_p': the temperature must be finite, and [\w ]*$"):
+        sample(logits, np.float32(np.nan), *settings[1:])
+    logits[0, 7] = np.nan
+    for spoiled in (logits, np.full_like(logits, -np.inf)):
+        with pytest.raises(doccc.InputError, match=r"'logits': the logits hold a NaN.* --precision bf16"):
+            greedy_choice(spoiled)
+        with pytest.raises(doccc.InputError, match="'logits': the logits hold a NaN"):
+            sample(spoiled, *settings)
+
+
 class _Counter(torch.nn.Module):
     def __init__(self):
         super().__init__()

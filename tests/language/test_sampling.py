@@ -43,3 +43,10 @@ def test_a_top_p_above_one_keeps_every_token():
 
 def test_the_greedy_choice_is_the_likeliest_that_is_not_suppressed():
     assert run(sampling.greedy(LOGITS.shape, [SUPPRESSED]), [LOGITS])[0].tolist() == [[4]]
+
+
+def test_infinite_logits_share_all_of_the_chance():
+    logits = np.array([[1, np.inf, -np.inf, np.inf]], np.float32)
+    inputs = [logits, np.array(1, np.float32), np.array(0), np.array(1, np.float32)]
+    program = sampling.sample(logits.shape, [])
+    assert {run(program, inputs, seed=seed)[0].item() for seed in range(12)} == {1, 3}

@@ -78,7 +78,7 @@ def branch(
         results = list(otherwise(view))
         for length in emptied:
             is_empty = pointwise(scalar.equal, graph.size(length), 0)
-            checks.check(is_empty, "a branch would replace a cache that is never empty")
+            checks.check(is_empty, "a branch would replace a cache that is not empty")
         for position in () if emptied else grown.keys() & range(len(results)):
             cache, added = graph.appended.get(results[position].buffer.name, (None, results[position]))
             require(

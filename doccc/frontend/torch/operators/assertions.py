@@ -11,7 +11,7 @@ from doccc.ir.types import DType
 
 @translates("_assert_async _assert_async.msg _assert_scalar")
 def _assert(call: Call, condition: Tensor | Scalar, message: str = "no message") -> None:
-    check(call.tensor(condition, DType.BOOL), f"the assertion fails on every input: {message}")
+    check(call.tensor(condition, DType.BOOL), f"the assertion is false: {message}")
 
 
 @translates("one_hot")
