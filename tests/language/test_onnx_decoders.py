@@ -11,6 +11,8 @@ import doccc
 from doccc.errors import InputError
 from doccc.runtime.metadata import read_metadata
 from tests.frontend.support import onnx_runtime, parse
+from tests.language.support import Interpreted
+from tests.quantization.support import error_of
 
 STATE = {"present.*": "past_key_values.*"}
 PROMPT = [5, 9, 31, 3, 1]
@@ -77,8 +79,8 @@ def text_of(kind):
     return f"{ports} {{ {MASK} logits, {', '.join(presents)} = {branch} }}"
 
 
-def decoder(kind):
-    model, random = parse(text_of(kind), domain="com.microsoft"), np.random.default_rng(0)
+def decoder(kind, text=None):
+    model, random = parse(text or text_of(kind), domain="com.microsoft"), np.random.default_rng(0)
     angles = np.arange(32)[:, None] * 0.7 ** np.arange(8)
     shapes = {"table": (32, 32), "w": (32, 128), "head": (32, 32), "scales": (64,)}
     weights = {name: random.standard_normal(shape) / 2 for name, shape in shapes.items()}
@@ -153,6 +155,52 @@ def test_a_decoder_generates(kind, tmp_path):
     }
     heads = [r for r in model.report["regions"] if r["kind"] == "contraction" and "logits" in str(r["nodes"])]
     assert max(region["flops"] for region in heads) < 10_000  # for one token
+
+
+def test_a_decoder_in_halves_follows_float32_at_every_step(tmp_path):
+    """Both are fed the same tokens, since a near tie would part their greedy choices."""
+    source, halves = decoder("genai"), decoder("genai", text_of("genai").replace("float[", "float16["))
+    for wide, narrow in zip(source.graph.initializer, halves.graph.initializer, strict=True):
+        if (array := onnx.numpy_helper.to_array(wide)).dtype == np.float32:
+            narrow.CopyFrom(onnx.numpy_helper.from_array(array.astype(np.float16), wide.name))
+            wide.raw_data = array.astype(np.float16).astype(np.float32).tobytes()
+    onnx.save(halves, tmp_path / "model.onnx")
+    (tmp_path / "genai_config.json").write_text('{"model": {"decoder": {"head_size": 16}}}')
+    model = doccc.compile(tmp_path, context=32)
+    for inputs, logits in steps(source, [PROMPT], [[1] * 5], 28):
+        assert error_of(model(inputs["input_ids"]), logits[:, -1]) < 8 * np.finfo(np.float16).eps
+
+
+@pytest.mark.parametrize(
+    "is_long",
+    [
+        "Greater(length, limit)",
+        "GreaterOrEqual(farthest, limit)  farthest = ReduceMax<keepdims=0>(position_ids)",
+    ],
+)
+def test_rotary_tables_that_change_with_the_length_bound_the_context(tmp_path, is_long):
+    choice = f"""limit = Constant<value=int64 {{9}}>()  is_long = {is_long}
+        turns = If<then_branch=long () => (back) {{ back = Neg(sines) }},
+            else_branch=short () => (same) {{ same = Identity(sines) }}>(is_long)"""
+    body = GENAI.replace("cosines, sines)", f"cosines, turns)  {choice}")
+    ports = PORTS.format(total="total", more="int64[batch, new] position_ids,", size=16)
+    source = decoder("genai", ports + body)
+    onnx.save(source, tmp_path / "model.onnx")
+    with pytest.raises(InputError, match="give --context 9 or less"):
+        doccc.compile(tmp_path, context=10)
+
+    functions = Interpreted(tmp_path, None)
+    assert functions.record.context == 9
+    for inputs, logits in steps(source, [PROMPT], [[1] * 5], 5):
+        np.testing.assert_allclose(functions("decode", inputs["input_ids"])[0], logits[:, -1], atol=2e-4)
+
+
+def test_longrope_in_the_settings_bounds_the_context(tmp_path):
+    onnx.save(decoder("optimum"), tmp_path / "model.onnx")
+    settings = {"original_max_position_embeddings": 9, "rope_scaling": {"type": "su", "long_factor": [2.0]}}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    with pytest.raises(InputError, match="give --context 9 or less"):
+        doccc.compile(tmp_path, context=10)
 
 
 def test_a_file_that_cannot_generate_is_refused(tmp_path):

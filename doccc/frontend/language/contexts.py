@@ -1,7 +1,7 @@
 """How many tokens a language model's library holds, and how many one call may add."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from doccc.frontend import ports
@@ -10,6 +10,7 @@ from doccc.ir.signature import Signature
 from doccc.options import ImportOptions
 
 _DEFAULT_CONTEXT = 4096
+_ORIGINAL_LIMIT = "original_max_position_embeddings"
 _POSITION_LIMITS = (
     "max_target_positions",
     "max_position_embeddings",
@@ -19,13 +20,32 @@ _POSITION_LIMITS = (
 )
 
 
-def chosen_context(setting: Callable[[str], Any], wanted: int | None) -> int:
-    """`setting` gives a value of the model's configuration by its name, or None."""
-    limits = (limit for limit in map(setting, _POSITION_LIMITS) if isinstance(limit, int | float))
-    most = next((int(limit) for limit in limits if 1 <= limit < math.inf), None)
+def chosen_context(setting: Callable[[str], Any], wanted: int | None, switch: int | None = None) -> int:
+    """`setting` gives a value of the model's configuration by its name, or None.
+
+    `switch` is the length past which the model's own graph is seen to change its rotary embedding.
+    """
+    most = _first_length(map(setting, _POSITION_LIMITS))
     context = wanted or min(most or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
     require(context <= (most or context), f"the model has {most} positions, so --context cannot be {context}")
-    return context
+    switch = switch or _longrope_switch(setting) or context
+    require(
+        not wanted or wanted <= switch,
+        f"past {switch} tokens the model's longrope computes its cache anew: give --context {switch} or less",
+    )
+    return min(context, switch)
+
+
+def _longrope_switch(setting: Callable[[str], Any]) -> int | None:
+    """Older configurations spell its parameters, and even its type, otherwise. All have its two factors."""
+    rotation = setting("rope_parameters") or setting("rope_scaling")
+    if not (isinstance(rotation, dict) and rotation.get("long_factor")):
+        return None
+    return _first_length([rotation.get(_ORIGINAL_LIMIT), setting(_ORIGINAL_LIMIT)])
+
+
+def _first_length(values: Iterable[Any]) -> int | None:
+    return next((int(n) for n in values if isinstance(n, int | float) and 1 <= n < math.inf), None)
 
 
 def ranges_for(options: ImportOptions, context: int) -> dict[str, tuple[int, int]]:

@@ -31,16 +31,7 @@ _EXAMPLE_SIZES = {"tokens": 2, "past": 3, "source": 5}
 
 def context_of(config: Any, wanted: int | None) -> int:
     decoder = config.get_text_config(decoder=True)
-    context = chosen_context(lambda name: getattr(decoder, name, None), wanted)
-    rotation = getattr(decoder, "rope_parameters", None) or {}
-    if rotation.get("rope_type") != "longrope":
-        return context
-    most: int = rotation["original_max_position_embeddings"]
-    require(
-        not wanted or wanted <= most,
-        f"past {most} tokens the model's longrope computes its cache anew: give --context {most} or less",
-    )
-    return min(context, most)
+    return chosen_context(lambda name: getattr(decoder, name, None), wanted)
 
 
 def functions_of(model: Any, record: LanguageRecord, options: Options) -> dict[str, Program]:

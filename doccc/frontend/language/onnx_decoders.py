@@ -16,6 +16,7 @@ from doccc.frontend.model_files import checked
 from doccc.frontend.onnx.decoders import STATE, adapt_decoder, length_after_call, output_names
 from doccc.frontend.onnx.importer import OnnxModel
 from doccc.frontend.onnx.loading import read_model
+from doccc.frontend.onnx.rotations import RotationSwitches
 from doccc.frontend.onnx.state import plan_state
 from doccc.frontend.sizes import require
 from doccc.ir.program import Program
@@ -29,7 +30,9 @@ def import_decoder(path: Path, options: ImportOptions) -> tuple[dict[str, Progra
         folder = folder.parent
     builders, head_size = _builders_settings(folder / "genai_config.json")
     settings = json_in(folder / "config.json") | builders | json_in(folder / "generation_config.json")
-    context = chosen_context(settings.get, options.context)
+    proto = read_model(checked(path))
+    switches = RotationSwitches(proto.graph)
+    context = chosen_context(settings.get, options.context, switches.first)
     ranges = ranges_for(options, context)
     ends, never_first, suppressed = (
         tokens_of(name, settings.get(name))
@@ -37,7 +40,7 @@ def import_decoder(path: Path, options: ImportOptions) -> tuple[dict[str, Progra
     )
     record = LanguageRecord(context, [], ends, never_first, _text(folder), None)
 
-    proto = read_model(checked(path))
+    switches.decide_branches()
     adapt_decoder(proto, head_size)
     dims = {name: ranges[name] for name in ("tokens", "past")}
     model = OnnxModel(proto, replace(options, dims=dims, output_names=output_names(proto)), path)
