@@ -15,6 +15,7 @@ from doccc.passes import pipeline
 from tests.frontend.support import imported, parse
 from tests.frontend.torch_support import Function, normal
 from tests.passes.models import Limits
+from tests.quantization.support import model_of
 
 LEVELS = torch.arange(256) / 255
 
@@ -118,6 +119,20 @@ def test_layers_with_no_bias_and_norms_round_only_as_they_store():
     program = pipeline.optimize(imported(module.eval().half(), (normal(2, 4, 18).half(),)), Limits(), None)
     assert not any(map(roundings, program.regions))
     assert "merged 3 contractions of one operand" in [remark.message for remark in program.remarks]
+
+
+def test_other_products_with_no_bias_round_only_as_they_store():
+    model = model_of(
+        """(float16[1,4,4,8] x, float16[1,2,4,8] offsets) => (float16[1,2,9,16] y) {
+        a = DeformConv(x, w0, offsets)  b = Tanh(a)  c = ConvTranspose<strides=[2,2], pads=[0,0,0,1]>(b, w1)
+        d = Tanh(c)  e = com.microsoft.MatMulNBits<K=16, N=16, block_size=16>(d, codes, scales)
+        y = Tanh(e) }""",
+        w0=normal(4, 4, 1, 1).half(),
+        w1=normal(4, 2, 3, 3).half(),
+        codes=np.arange(128, dtype=np.uint8).reshape(16, 1, 8),
+        scales=normal(16).half(),
+    )
+    assert not any(map(roundings, pipeline.optimize(imported(model), Limits(), None).regions))
 
 
 def test_only_a_decoders_logits_gain_a_rounding_and_no_fusion_is_lost(monkeypatch):

@@ -75,7 +75,8 @@ def _overlap_added(
         return padded_load(patches, (i[0], *pixel, *offsets, i[1]))
 
     overlaps = [ceil_div(w.size, w.stride) for w in windows]
-    sums = x.graph.reduce(Op.ADD, [x.shape[0], product(split), *image], overlaps, covering, patches.dtype)
+    shape = [x.shape[0], product(split), *image]
+    sums = x.graph.reduce(Op.ADD, shape, overlaps, covering, type_of_sums(x, bias))
     return add_bias(sums, bias and views.along(bias, 1, x.rank), x.dtype)
 
 

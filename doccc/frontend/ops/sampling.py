@@ -7,7 +7,7 @@ from typing import NamedTuple
 from doccc.frontend.found_sizes import sizes_in
 from doccc.frontend.graph import Point, Tensor, pointwise
 from doccc.frontend.ops import reductions, resize, scalar, views, windows
-from doccc.frontend.ops.contractions import add_bias
+from doccc.frontend.ops.contractions import add_bias, type_of_sums
 from doccc.frontend.sizes import require, text
 from doccc.ir.addressing import ravel
 from doccc.ir.expr import Expr, apply, cast, const, index_value, where
@@ -172,5 +172,6 @@ def deform_conv(
         return patches[(i[0], channel, *r[1:], *i[2:])] * weight[(i[1], *r)]
 
     patches = x.graph.map([*x.shape[:2], *kernel, *counts], sample, x.dtype.value_type)
-    sums = windows.convolution_sums(patches, [x.shape[0], filters, *counts], [depth, *kernel], product)
+    shape, dtype = [x.shape[0], filters, *counts], type_of_sums(x, bias)
+    sums = windows.convolution_sums(patches, shape, [depth, *kernel], product, dtype)
     return add_bias(sums, bias and views.along(bias, 1, x.rank), x.dtype)

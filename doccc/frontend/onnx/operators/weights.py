@@ -111,7 +111,7 @@ def _matmul_nbits(
     elif zeros:
         zero = graph.constant(_shaped(node, zeros, "zero_points", (columns, blocks))[:, used])
     weights = dequantize_blocks(graph.constant(codes), scale, zero, (1, block))
-    sums = contractions.matmul(a, weights, transposed=True, dtype=a.dtype.value_type)
+    sums = contractions.matmul(a, weights, transposed=True, dtype=contractions.type_of_sums(a, bias))
     if node.get("accuracy_level") == _INT8_ROWS:
         graph.allow_int8(sums)
     return contractions.add_bias(sums, bias, a.dtype)
