@@ -9,12 +9,23 @@ from doccc.ir.interpreter import run
 from doccc.ir.verifier import verify
 from doccc.options import Options
 from tests.backend_cpu.support import on_x86, require, require_chip, require_or_emulate, run_on_arm
-from tests.support.byte_layers import LAYERS, MORE_LAYERS, OPEN_LAYERS, convolution, product
+from tests.support.byte_layers import (
+    LAYERS,
+    MORE_LAYERS,
+    OPEN_LAYERS,
+    convolution,
+    product,
+)
 from tests.support.handwritten import any_inputs, compiled, joined, wrong_outputs
 from tests.support.planning import plan_for
 
 # Its rows end in a partial run of windows, and its filters are signed.
 STRIDED = {"a strided depthwise layer in runs": convolution("u8", "i8", 37, 1, 1, 3, stride=2, groups=16)}
+STACKED = {
+    "one stack of rows": convolution("u8", "i8", 16, 1, 1, 3, groups=48),
+    "a stack and two more rows": convolution("u8", "i8", 9, 1, 1, 5, groups=37),
+    "two stacks, mostly of padding": convolution("u8", "i8", 3, 1, 1, 7, groups=16),
+}
 TRANSPOSED = {"whole squares of a transposed factor": product("u8", "i8", 9, 96, 91, "input", "j, k")}
 FILTERS = {
     "patches that overhang": convolution("u8", "i8", 15, 64, 60, 3),
@@ -37,9 +48,13 @@ def test_scheduled_layers_are_exact_and_keep_their_weights_in_bytes(arch):
 @pytest.mark.parametrize(
     ("arch", "instruction", "layers"),
     [
-        ("x86-64-v4+vnni", "dot_i8", LAYERS | MORE_LAYERS | OPEN_LAYERS | TRANSPOSED),
+        (
+            "x86-64-v4+vnni",
+            "dot_i8",
+            LAYERS | MORE_LAYERS | OPEN_LAYERS | TRANSPOSED | STRIDED | STACKED,
+        ),
         ("x86-64-v4", "dot_i16", LAYERS),
-        ("x86-64-v3+vnni", "dot_i8", LAYERS | STRIDED),
+        ("x86-64-v3+vnni", "dot_i8", LAYERS | STRIDED | STACKED),
         ("x86-64-v3", "dot_i16", LAYERS | STRIDED | OPEN_LAYERS),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -55,14 +70,26 @@ def test_kernels_are_exact(arch, instruction, layers, monkeypatch):
         assert not wrong_outputs(program, library(*inputs), run(program, inputs))
 
 
+def assembly(layers, arch):
+    require("objdump")
+    library = compiled(joined(layers), arch=arch)
+    return subprocess.check_output(["objdump", "--disassemble", library.path], text=True)
+
+
 @on_x86
 def test_avx512_transposes_bytes_in_whole_vectors():
-    require("objdump")
-    library = compiled(joined(TRANSPOSED), arch="x86-64-v4+vnni")
-    code = subprocess.check_output(["objdump", "--disassemble", library.path], text=True)
+    code = assembly(TRANSPOSED, "x86-64-v4+vnni")
 
     assert "vpdpbusd" in code
     assert "vpinsrb" not in code
+
+
+@on_x86
+def test_vnni_sums_three_rows_of_a_depthwise_window_at_once():
+    code = assembly({"": STACKED["one stack of rows"]}, "x86-64-v4+vnni")
+
+    assert "vpdpbusd" in code
+    assert "vpdpwssd" not in code
 
 
 def test_winograd_gives_the_direct_sums_from_weights_that_stay_bytes():

@@ -10,6 +10,7 @@ from doccc.backend_cpu.emit.prefetch import Place, new_places, print_gather_pref
 from doccc.backend_cpu.emit.scalars import element, narrowed, scalar
 from doccc.backend_cpu.emit.scatters import print_scatter
 from doccc.backend_cpu.emit.scope import Scope, loops
+from doccc.backend_cpu.emit.stacks import STACKED_ROWS, add_stack, stacked_rows
 from doccc.backend_cpu.emit.vectors import Vectors, function_for, splat
 from doccc.backend_cpu.lanes import conditions_at, least, limits_of
 from doccc.codegen.c_text import C_TYPES, c_const
@@ -216,7 +217,7 @@ class GroupPrinter:
     def _points(
         self, scope: Scope, nests: list[Nest], vectors: Vectors | None, totals: dict[Nest, str]
     ) -> None:
-        windows = _reduced_jammed(scope, nests[: self.jammed], vectors, self.facts) if self.jammed else {}
+        windows = self._reduced_jammed(scope, nests[: self.jammed], vectors) if self.jammed else {}
         for nest in nests:
             if vectors and not nest.over:
                 print_gather_prefetches(scope, nest, vectors.axis, self.chip)
@@ -251,6 +252,43 @@ class GroupPrinter:
             _add_term(body, nest, total, nest.value, vectors)
         return total
 
+    def _reduced_jammed(self, scope: Scope, nests: list[Nest], vectors: Vectors | None) -> dict[Nest, str]:
+        """The last reduced axis is written out, so that what several windows load is loaded once."""
+        assert vectors
+        totals = {nest: scope.define(_value(scope, _identity(nest), vectors), "auto") for nest in nests}
+        *outer, tap = nests[0].over
+        rest: dict[Axis, Index] = {}
+        if count := min(stacked_rows(nest, vectors, self.chip) for nest in nests):
+            self._in_stacks(scope, totals, count, vectors)
+            row = outer.pop()
+            if row.extent == count:
+                return totals
+            outer.append(Axis(f"{row.name}_rest", row.extent - count))
+            rest[row] = outer[-1] + count
+        with loops(scope, outer, ()) as body:
+            for position in range(upper(tap.extent)):
+                for nest, total in totals.items():
+                    term = substitute_axes(nest.value, {**rest, tap: position})
+                    _add_term(body, nest, total, _given(term, self.facts), vectors)
+        return totals
+
+    def _in_stacks(self, scope: Scope, totals: dict[Nest, str], count: int, vectors: Vectors) -> None:
+        """Adds the first `count` rows of the windows. One window at a time leaves the fewest inputs live."""
+        *outer, row, tap = next(iter(totals)).over
+        stack = Axis(f"{row.name}_stack", count // STACKED_ROWS)
+        rows = [stack * STACKED_ROWS + n for n in range(STACKED_ROWS)]
+        with loops(scope, (*outer, stack), ()) as body:
+            for nest, total in totals.items():
+                factors = factors_of(nest.value)
+                assert factors
+                for position in range(upper(tap.extent)):
+                    points = [{row: each, tap: position} for each in rows]
+                    stacks = [
+                        tuple(_given(substitute_axes(factor, point), self.facts) for point in points)
+                        for factor in factors
+                    ]
+                    add_stack(body, total, stacks, vectors)
+
     def _store(self, scope: Scope, nest: Nest, value: str, vectors: Vectors | None) -> None:
         if nest.accumulates:
             value = scope.define(_combined(nest, _value(scope, result_of(nest), vectors), value, vectors))
@@ -260,20 +298,6 @@ class GroupPrinter:
             vectors.store(scope, nest.buffer, nest.indices, value)
         else:
             scope.line(f"{element(scope, nest.buffer, nest.indices)} = {narrowed(value, nest.buffer.dtype)};")
-
-
-def _reduced_jammed(
-    scope: Scope, nests: list[Nest], vectors: Vectors | None, facts: Guard
-) -> dict[Nest, str]:
-    """The last reduced axis is written out, so that what several windows load is loaded once."""
-    totals = {nest: scope.define(_value(scope, _identity(nest), vectors), "auto") for nest in nests}
-    *outer, tap = nests[0].over
-    with loops(scope, outer, ()) as body:
-        for position in range(upper(tap.extent)):
-            for nest, total in totals.items():
-                term = substitute_axes(nest.value, {tap: position})
-                _add_term(body, nest, total, _given(term, facts), vectors)
-    return totals
 
 
 def _given(value: Expr, facts: Guard) -> Expr:

@@ -13,4 +13,5 @@
 #include "doccc/cpu/packed.h"
 #include "doccc/cpu/scan.h"
 #include "doccc/cpu/sort.h"
+#include "doccc/cpu/stacks.h"
 #include "doccc/cpu/transpose.h"
