@@ -1,5 +1,6 @@
 """Products of bytes with each instruction, against the interpreter."""
 
+import re
 import subprocess
 
 import numpy as np
@@ -15,6 +16,8 @@ from tests.support.byte_layers import (
     OPEN_LAYERS,
     convolution,
     product,
+    requantized_product,
+    roundings,
 )
 from tests.support.handwritten import any_inputs, compiled, joined, wrong_outputs
 from tests.support.planning import plan_for
@@ -25,6 +28,12 @@ STACKED = {
     "one stack of rows": convolution("u8", "i8", 16, 1, 1, 3, groups=48),
     "a stack and two more rows": convolution("u8", "i8", 9, 1, 1, 5, groups=37),
     "two stacks, mostly of padding": convolution("u8", "i8", 3, 1, 1, 7, groups=16),
+}
+CODES = {
+    "zero points that are no codes": roundings(("u8", 40001, 0, 255), ("i8", -300, -128, 127)),
+    "whole vectors of padding": re.sub(
+        r"[xd]\[i\]", r"\g<0> if i < 5 else 6", roundings(("i8", -128, -128, 127))
+    ),
 }
 TRANSPOSED = {"whole squares of a transposed factor": product("u8", "i8", 9, 96, 91, "input", "j, k")}
 FILTERS = {
@@ -51,11 +60,11 @@ def test_scheduled_layers_are_exact_and_keep_their_weights_in_bytes(arch):
         (
             "x86-64-v4+vnni",
             "dot_i8",
-            LAYERS | MORE_LAYERS | OPEN_LAYERS | TRANSPOSED | STRIDED | STACKED,
+            LAYERS | MORE_LAYERS | OPEN_LAYERS | TRANSPOSED | STRIDED | STACKED | CODES,
         ),
         ("x86-64-v4", "dot_i16", LAYERS),
         ("x86-64-v3+vnni", "dot_i8", LAYERS | STRIDED | STACKED),
-        ("x86-64-v3", "dot_i16", LAYERS | STRIDED | OPEN_LAYERS),
+        ("x86-64-v3", "dot_i16", LAYERS | STRIDED | OPEN_LAYERS | CODES),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -90,6 +99,14 @@ def test_vnni_sums_three_rows_of_a_depthwise_window_at_once():
 
     assert "vpdpbusd" in code
     assert "vpdpwssd" not in code
+
+
+@on_x86
+def test_whole_vectors_of_codes_are_narrowed_together():
+    code = assembly({"": requantized_product(8, 16, 64)}, "x86-64-v4+vnni")
+
+    assert "vpackuswb" in code
+    assert "vpmovdb" not in code
 
 
 def test_winograd_gives_the_direct_sums_from_weights_that_stay_bytes():

@@ -56,6 +56,10 @@ class Group:
         is_long = upper(column.extent) >= _LONG_ROW and row not in axes_of(column.extent)
         return is_wide and is_long and upper(row.extent) > 1 and is_rectangle(self.guard, row, column)
 
+    @property
+    def has_only_maps(self) -> bool:
+        return not any(nest.over or nest.scatter or _updates(nest) for nest in self.nests)
+
     def row_width(self, end: Index, lanes: int) -> int:
         """If the only member reduces rows that it gathers, how many vectors of a row go together."""
         nest, lane = self.nests[0], self.axes[-1]

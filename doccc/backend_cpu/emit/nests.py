@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 
 from doccc.backend_cpu.chip import Chip
+from doccc.backend_cpu.emit.codes import print_codes, vectors_stored_together
 from doccc.backend_cpu.emit.groups import Group
 from doccc.backend_cpu.emit.prefetch import Place, new_places, print_gather_prefetches, print_prefetches
 from doccc.backend_cpu.emit.scalars import element, narrowed, scalar
@@ -126,7 +127,11 @@ class GroupPrinter:
             with scope.loop(axis, end, lanes * width, fence=False) as body:
                 self._gathered_rows(body, Vectors(axis, dtype, lanes, None), width)
             return
-        first = self._in_chains(scope, totals, end) if dtype and not others else 0
+        first: Index = 0
+        if dtype and not others:
+            first = self._in_chains(scope, totals, end) if totals else self._in_wide_stores(scope, end)
+            if first == end != 0:
+                return
         # Each part is a range and whether its last vector can be partial. Only a long loop is worth two.
         parts: list[tuple[Index, Index, bool]] = [(first, end, not all(is_multiple(e, lanes) for e in ends))]
         if parts[0][2] and upper(end) > _FEW_VECTORS * lanes:
@@ -178,6 +183,25 @@ class GroupPrinter:
             for nest, own in chains.items():
                 for chain in own:
                     long.line(f"{totals[nest]} = {_combined(nest, totals[nest], chain, vectors)};")
+        return end // step * step
+
+    def _in_wide_stores(self, scope: Scope, end: Index) -> Index:
+        """Takes several vectors at a time, whose codes the last member stores as one. Gives where it ends."""
+        axis, dtype, (*earlier, last) = self.group.axes[-1], self.group.dtype, self.group.nests
+        count = vectors_stored_together(self.group, end, self.chip)
+        if count == 1 or last.buffer.name not in self.stored or self._interior():
+            return 0
+        assert dtype
+        vectors = Vectors(axis, dtype, self.chip.lanes(dtype), None)
+        step = count * vectors.lanes
+        moves = [{axis: axis + offset} for offset in range(0, step, vectors.lanes)]
+        copies = [reindex(nest, move, nest.axes, ()) for nest in earlier for move in moves]
+        with (
+            scope.block(f"if ({scope.index(end)} >= {step})") as long,
+            long.loop(axis, end // step * step, step, fence=False) as body,
+        ):
+            self._points(body, copies, vectors, {})
+            print_codes(body, last, moves, vectors)
         return end // step * step
 
     def _gathered_rows(self, scope: Scope, vectors: Vectors, width: int) -> None:

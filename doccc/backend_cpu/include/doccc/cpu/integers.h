@@ -184,6 +184,41 @@ DOCCC_INLINE Ints quantize(Floats steps) {
   return whole + Zero;
 }
 
+#if defined(__x86_64__)
+
+// Stores what `quantize` gives for two or four vectors of `steps`, as bytes. The instructions that narrow them
+// saturate, and so stand in for the lower limit.
+template <class T, int Zero, int Low, int High, class... Steps>
+DOCCC_INLINE void store_codes(T* to, Steps... steps) {
+  constexpr int count = sizeof...(steps), parts = kBytes / 16;
+  auto whole = [](Floats x) __attribute__((always_inline)) {
+    Ints lanes;  // A NaN gives the lowest number, as all that does not fit does.
+    asm("vcvtps2dq %1, %0" : "=v"(lanes) : "v"(at_most(x, splat<float>(High - Zero))));
+    return lanes;
+  };
+  const Ints wholes[] = {whole(steps)...};
+  Shorts pairs[count / 2];
+#pragma GCC unroll 2
+  for (int i = 0; i < count / 2; ++i) {
+    asm("vpackssdw %2, %1, %0" : "=v"(pairs[i]) : "v"(wholes[2 * i]), "v"(wholes[2 * i + 1]));
+    if constexpr (Zero != 0 || Low != (is_signed<T> ? -128 : 0)) {
+      const Shorts low = splat<int16_t>(Low - Zero);
+      pairs[i] = (pairs[i] > low ? pairs[i] : low) + int16_t(Zero);
+    }
+  }
+  Ints bytes, order{};
+  const Shorts first = pairs[0], last = pairs[count / 2 - 1];
+  if constexpr (is_signed<T>) asm("vpacksswb %2, %1, %0" : "=v"(bytes) : "v"(first), "v"(last));
+  if constexpr (!is_signed<T>) asm("vpackuswb %2, %1, %0" : "=v"(bytes) : "v"(first), "v"(last));
+  // Each 16 bytes now have four from each vector.
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes<Ints>; ++i) order[i] = i % parts * 4 + i / parts;
+  const Ints codes = shuffle(bytes, order);
+  write(to, read<Vector<T, count * kLanes<Ints>>>(&codes, All{}), All{});
+}
+
+#endif
+
 template <class V>
 DOCCC_INLINE Floats to_float(V x) {
   return __builtin_convertvector(x, Floats);
