@@ -18,7 +18,7 @@ from doccc.compiler import canonical_program, directives_for
 from doccc.directives.reading import read_directives
 from doccc.errors import InputError
 from doccc.frontend import import_model, load_model
-from doccc.ir.accuracy import error_of, rounds_to_codes, tolerance_of
+from doccc.ir.accuracy import EIGHT_BITS, error_of, rounds_to_codes, tolerance_of
 from doccc.ir.buckets import TIMES
 from doccc.ir.nests import Source
 from doccc.ir.program import Program
@@ -34,12 +34,15 @@ from doccc.schedule.packed_tables import pack_tables
 MakeInputs = Callable[[Callable[[Mapping[str, int]], Values]], Sequence[Array]]
 """It may ask which values are valid at the sizes that it chooses."""
 
+_CODES_IN_A_BYTE = 256
+
 
 @dataclass(frozen=True)
 class Comparison:
     """Each output's error, by name. One over the tolerance has a `finding`, unless quantization explains it.
 
     `added` has the errors that doccc's own quantization adds to the layers, the largest first.
+    `has_control` says that the search for a finding ended at a loop or a branch.
     """
 
     framework: str
@@ -47,6 +50,7 @@ class Comparison:
     tolerance: float
     finding: Finding | None
     added: Sequence[AddedError]
+    has_control: bool = False
 
 
 def compare(metadata: Metadata, model: Any, make_inputs: MakeInputs) -> Comparison:
@@ -75,7 +79,9 @@ def compare(metadata: Metadata, model: Any, make_inputs: MakeInputs) -> Comparis
     matched = directives_for(imported, options, backend)
     program = canonical_program(imported, options, backend, matched, quantizer, stages)
     program = pack_tables(program, backend.architectures[0].packed_strip)
-    tolerance, has_codes = tolerance_of(program), rounds_to_codes(program)
+    tolerance, has_codes = tolerance_of(program), bool(rounds_to_codes(program) or stages.code_counts)
+    if min(stages.code_counts, default=math.inf) <= _CODES_IN_A_BYTE:  # even if its products are of floats
+        tolerance = max(tolerance, EIGHT_BITS)
     with load(metadata.path).functions[metadata.signature.function] as library:
         outputs = library.run({port.name: x for port, x in zip(library.inputs, inputs, strict=True)})
         reference = run_reference(source, inputs)
@@ -89,12 +95,12 @@ def compare(metadata: Metadata, model: Any, make_inputs: MakeInputs) -> Comparis
         hashes = [region["hash"] for region in library.report["regions"]]
         peek = partial(_peek, library, appendix, inputs)
         unstored = {region["id"] for region in library.report["regions"] if not _is_stored(region, dims)}
-        finding = first_wrong_region(program, hashes, peek, inputs, dims, tolerance, unstored)
+        finding = first_wrong_region(program, hashes, peek, inputs, dims, tolerance, has_codes, unstored)
     if finding is None:
         values = run_reference(source, inputs, with_values=True).values
         node = first_misread_node(imported, values, inputs, dims, tolerance, has_codes)
         finding = _in_program(node, program) if node or not (has_codes or added) else None
-    return Comparison(reference.framework, errors, tolerance, finding, added)
+    return Comparison(reference.framework, errors, tolerance, finding, added, bool(program.control))
 
 
 def _imported(source: Any, options: ImportOptions, metadata: Metadata) -> Program:

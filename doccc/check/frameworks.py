@@ -1,5 +1,6 @@
 """Runs a model in its own framework: ONNX Runtime with no optimizations, or eager PyTorch."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,14 +11,19 @@ import numpy as np
 from doccc.errors import InputError
 from doccc.ir.types import Array
 
+Values = dict[str, list[Array]]
+
+# The types in which ONNX Runtime can give a NumPy array.
+_PLAIN_TENSOR = re.compile(r"tensor\((u?int(8|16|32|64)|float|float16|double|bool)\)")
+
 
 @dataclass(frozen=True)
 class Reference:
-    """`values` has the first result of each node, by the node's name, if those were asked for."""
+    """`values` has the results of each node, by the node's name, if those were asked for."""
 
     framework: str
     outputs: list[Array]
-    values: dict[str, Array]
+    values: Values
 
 
 def run_reference(model: Any, inputs: Sequence[Array], with_values: bool = False) -> Reference:
@@ -32,7 +38,7 @@ def run_reference(model: Any, inputs: Sequence[Array], with_values: bool = False
         raise InputError(f"{framework} cannot run the model on these inputs: {error}") from error
 
 
-def _run_onnx(path: Path, inputs: Sequence[Array], with_values: bool) -> tuple[list[Array], dict[str, Array]]:
+def _run_onnx(path: Path, inputs: Sequence[Array], with_values: bool) -> tuple[list[Array], Values]:
     import onnx
     import onnxruntime
 
@@ -46,33 +52,32 @@ def _run_onnx(path: Path, inputs: Sequence[Array], with_values: bool) -> tuple[l
     model = onnx.load(path, load_external_data=False)
     outputs = [value.name for value in model.graph.output]
     feed = {value.name: array for value, array in zip(free_inputs(model), inputs, strict=True)}
-    nodes = {
-        n.name or n.output[0]: n.output[0] for n in model.graph.node if with_values and any(n.output[:1])
-    }
-    inner = [name for name in nodes.values() if name not in outputs]
+    nodes = {n.name or n.output[0]: list(n.output) for n in model.graph.node if with_values and n.output}
+    inner = [name for names in nodes.values() for name in names if name and name not in outputs]
     model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, inner))
     make_weights_unsigned(model.graph)
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    results = dict(zip(outputs + inner, session.run(outputs + inner, feed), strict=True))
-    values = {node: results[name] for node, name in nodes.items() if isinstance(results[name], np.ndarray)}
+    plain = [value.name for value in session.get_outputs() if _PLAIN_TENSOR.fullmatch(value.type)]
+    asked = list(dict.fromkeys(outputs + plain))
+    results = dict(zip(asked, session.run(asked, feed), strict=True))
+    arrays = {name: result for name, result in results.items() if isinstance(result, np.ndarray)}
+    values = {node: [arrays[name] for name in names if name in arrays] for node, names in nodes.items()}
     return [results[name] for name in outputs], values
 
 
-def _run_torch(
-    program: Any, inputs: Sequence[Array], with_values: bool
-) -> tuple[list[Array], dict[str, Array]]:
+def _run_torch(program: Any, inputs: Sequence[Array], with_values: bool) -> tuple[list[Array], Values]:
     import torch
     from torch.export.graph_signature import InputKind
 
     from doccc.frontend.torch.call import array_of
 
-    values: dict[str, Array] = {}
+    values: Values = {}
 
     class Recorder(torch.fx.Interpreter):  # type: ignore[misc]
         def run_node(self, node: Any) -> Any:
             result = super().run_node(node)
             if with_values and node.op == "call_function" and torch.is_tensor(result):
-                values[node.name] = array_of(result).copy()  # a later operator may write to it
+                values[node.name] = [array_of(result).copy()]  # a later operator may write to it
             return result
 
     weights, given = {**program.state_dict, **program.constants}, iter(inputs)

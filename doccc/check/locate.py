@@ -4,13 +4,11 @@ The model is taken through the passes again, with the options that the library r
 is interpreted on what the library's own kernels left in memory, and compared with what the next one writes.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
-import numpy as np
-
-from doccc.ir.accuracy import error_of, rounds_to_codes
+from doccc.ir.accuracy import error_of
 from doccc.ir.control import Block
 from doccc.ir.index import Atom
 from doccc.ir.interpreter import Machine
@@ -19,7 +17,7 @@ from doccc.ir.program import Program, Region
 from doccc.ir.types import Array
 from doccc.passes.canonical import region_hash
 
-_TYPICAL_CODE = 16
+_FORGIVEN_STEPS = 0.64  # the root mean square by which codes may differ, at any tolerance
 
 Peek = Callable[[int, int, Array], Array]
 """Runs the library to the end of a region, and gives its nth output, which is like the given array."""
@@ -39,14 +37,14 @@ def first_wrong_region(
     inputs: Sequence[Array],
     dims: Mapping[str, int],
     tolerance: float,
-    unstored: Container[int] = (),
+    has_codes: bool,
+    unstored: Container[int],
 ) -> Finding | None:
     """`program` is the model's canonical one, and `hashes` are those of the library's regions.
 
     The results of the regions in `unstored` never reach memory, so a fault in one shows in its reader.
     """
     machine = machine_for(program, inputs, dims)
-    has_codes = rounds_to_codes(program)
     subviews = {subview.buffer.name for subview in program.subviews}  # what a loop carries has no fixed place
     for position, region in straight_regions(program):
         if region_hash(region) not in hashes[position : position + 1]:
@@ -65,7 +63,7 @@ def first_wrong_region(
             if buffer.name in before:  # Its other elements may have no value yet.
                 is_new = _bits(wanted) != _bits(before[buffer.name])
                 actual, wanted = actual[is_new], wanted[is_new]
-            if (error := _error(actual, wanted, has_codes)) > tolerance:
+            if (error := _error(actual, wanted, tolerance, has_codes)) > tolerance:
                 reason = f"on the same inputs, its kernel and the model's arithmetic differ by {error:.1e}"
                 return Finding(position, region.sources, reason)
     return None
@@ -77,32 +75,38 @@ def _bits(array: Array) -> Array:
 
 def first_misread_node(
     imported: Program,
-    values: Mapping[str, Array],
+    values: Mapping[str, Sequence[Array]],
     inputs: Sequence[Array],
     dims: Mapping[str, int],
     tolerance: float,
     has_codes: bool,
 ) -> Source | None:
-    """The first node whose value in the framework is none of those that the front end computes for it.
+    """The first node of which a result in the framework is none of those that the front end computes for it.
 
-    The nodes after one that quantizes get the framework's codes, since one that rounds the other way spreads.
+    Each node goes on from the framework's values, since a code that rounds the other way would spread.
     """
     machine = machine_for(imported, inputs, dims)
-    errors: defaultdict[Source, list[float]] = defaultdict(list)
-    for _, region in straight_regions(imported):
-        machine.execute(region.body)
-        for source in (source for source in region.sources if source.name in values):
-            wanted, results = values[source.name], map(machine.view, region.outputs)
-            for y in (y for y in results if (y.shape, y.dtype) == (wanted.shape, wanted.dtype)):
-                errors[source].append(_error(y, wanted, has_codes))
-                if has_codes and y.itemsize == 1 and errors[source][-1] <= tolerance:
-                    y[...] = wanted
-    return next((source for source, found in errors.items() if min(found, default=0) > tolerance), None)
+    regions = [region for _, region in straight_regions(imported)]
+    unfinished = {region.source for region in imported.regions[len(regions) :]}
+    source: Source | None
+    for source, own in groupby(regions, key=lambda region: region.source):
+        results: list[Array] = []
+        for region in own:
+            machine.execute(region.body)
+            results += map(machine.view, region.outputs)
+        for wanted in values.get(source.name, ()) if source and source not in unfinished else ():
+            alike = [y for y in reversed(results) if (y.shape, y.dtype) == (wanted.shape, wanted.dtype)]
+            right = next((y for y in alike if _error(y, wanted, tolerance, has_codes) <= tolerance), None)
+            if right is not None:
+                right[...] = wanted
+            elif alike:
+                return source
+    return None
 
 
-def _error(actual: Array, wanted: Array, has_codes: bool) -> float:
-    if has_codes and wanted.dtype in (np.int8, np.uint8):
-        return error_of(actual.astype(float), wanted.astype(float), least_size=_TYPICAL_CODE)
+def _error(actual: Array, wanted: Array, tolerance: float, has_codes: bool) -> float:
+    if has_codes and wanted.dtype.kind in "iu" and wanted.itemsize <= 2:
+        return error_of(actual.astype(float), wanted.astype(float), least_size=_FORGIVEN_STEPS / tolerance)
     return error_of(actual, wanted)
 
 

@@ -10,10 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from doccc.check.locate import machine_for
+from doccc.ir.codes import Rounding
 from doccc.ir.control import Block
 from doccc.ir.interpreter import Machine, follow
 from doccc.ir.nests import Nest, Source
 from doccc.ir.program import Program
+from doccc.ir.traversal import postorder
 from doccc.ir.types import Array
 
 _QUANTIZING_STAGES = ("quantize", "weights")
@@ -29,15 +31,22 @@ class AddedError:
 
 
 class QuantizingStages:
-    """Observes the pipeline, and keeps the programs before and after each stage that quantizes."""
+    """Observes the pipeline, and keeps the programs before and after each stage that quantizes.
+
+    `code_counts` says among how many integer codes the model's own roundings of activations choose.
+    """
 
     def __init__(self) -> None:
         self.pairs: list[tuple[Program, Program]] = []
+        self.code_counts: set[float] = set()
         self._previous: Program | None = None
 
     def __call__(self, name: str, program: Program) -> Program:
         if name in _QUANTIZING_STAGES and self._previous and self._previous.nests != program.nests:
             self.pairs.append((self._previous, program))
+        if name == "normalize":  # by which those of weights are folded
+            roundings = map(Rounding.of, postorder(*(nest.value for nest in program.nests)))
+            self.code_counts = {each.high - each.low + 1 for each in roundings if each}
         self._previous = program
         return program
 

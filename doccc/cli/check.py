@@ -44,7 +44,8 @@ def check(
         print_table(("  node", s.name, f"{s.file}:{s.line}" if s.file else "") for s in finding.sources)
         raise typer.Exit(1)
     if max(result.errors.values()) > result.tolerance:
-        print("\neach region is right on its own inputs, and the errors of quantization add up")
+        seen = "each region before the first loop or branch" if result.has_control else "each region"
+        print(f"\n{seen} is right on its own inputs, and the errors of quantization add up")
     if result.added:
         print("\nthe layers to which quantization adds the most error; a directive can widen them")
         worst = result.added[:_LISTED_LAYERS]

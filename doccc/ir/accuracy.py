@@ -11,7 +11,7 @@ from doccc.ir.traversal import postorder
 from doccc.ir.types import Array, DType
 
 _TOLERANCES = {DType.TF32: 5e-3, DType.F16: 1e-2, DType.BF16: 4e-2}
-_EIGHT_BITS = 4e-2
+EIGHT_BITS = 4e-2
 _FULL_PRECISION = 1e-4
 # Rounding gives the worst of a million elements about five times the typical error, and a deep network more.
 _ELEMENT_ALLOWANCE = 8
@@ -21,7 +21,7 @@ def tolerance_of(program: Program) -> float:
     """That of the narrowest type in which the canonical program stores or multiplies."""
     buffers: list[Buffer] = [buffer for region in program.regions for buffer in region.buffers]
     types = {buffer.dtype for buffer in buffers} | {nest.multiply for nest in program.nests if nest.multiply}
-    least = _EIGHT_BITS if rounds_to_codes(program) else _FULL_PRECISION
+    least = EIGHT_BITS if rounds_to_codes(program) else _FULL_PRECISION
     return max([least, *(_TOLERANCES[dtype] for dtype in types & set(_TOLERANCES))])
 
 

@@ -6,7 +6,11 @@ import pytest
 import torch
 
 import doccc
+import doccc.frontend.onnx.operators  # which fills the translations, before a test replaces one
+from doccc.frontend.graph import combine
 from doccc.frontend.onnx.node import TRANSLATIONS
+from doccc.ir.operations import Op
+from tests.frontend.support import parse
 from tests.passes.models import model_of
 from tests.support.commands import cli
 
@@ -58,6 +62,30 @@ def test_a_node_that_the_front_end_misreads_is_named(check, monkeypatch):
     status, text = check(compiled(), layers())
     assert (status, nodes(text)) == (1, ["d"])
     assert "the first wrong region is 1" in text
+
+
+@pytest.mark.parametrize(
+    "rounding",
+    [
+        "q{n}, s{n}, z{n} = DynamicQuantizeLinear(t{n})  d{n} = DequantizeLinear(q{n}, s{n}, z{n})",
+        "q{n} = QuantizeLinear<output_dtype=5>(t{n}, fine)  d{n} = DequantizeLinear(q{n}, fine)",
+        "q{n} = QuantizeLinear<output_dtype=22>(t{n}, coarse)  d{n} = DequantizeLinear(q{n}, coarse)",
+    ],
+    ids=["dynamic", "int16", "int4"],
+)
+def test_codes_that_round_the_other_way_are_no_mismatch(check, monkeypatch, rounding):
+    """A harmless error in each layer flips some codes, and the later layers magnify that."""
+    layer = rounding + "  p{n} = MatMul(d{n}, w)  m{n} = Mul(p{n}, gain)  t{next} = Sin(m{n})  "
+    body = "".join(layer.format(n=n, next=n + 1) for n in range(4))
+    constants = "fine = Constant<value=float {1e-4}>()  coarse = Constant<value=float {0.2}>()"
+    constants += "  gain = Constant<value=float {20}>()"
+    model = parse(f"(float[64,32] t0) => (float[64,32] t4) {{ {constants} {body} }}")
+    weights = np.random.default_rng(0).standard_normal((32, 32), np.float32) / 4
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    nudge = 1.00005 if "fine" in rounding else 1.01
+    monkeypatch.setitem(TRANSLATIONS, "Sin", lambda node, x: combine(Op.SIN, x) * nudge)
+    status, text = check(doccc.compile(model), model)
+    assert (status, "quantized" in text) == (0, True), text
 
 
 def test_a_model_with_other_ports_is_an_input_error(check):
