@@ -45,7 +45,7 @@ def multiply_codes(graph: Graph, nest: Nest) -> None:
     term = nest.value
     if nest.combiner is not Op.ADD or not (isinstance(term, Apply) and term.op is Op.MUL):
         return
-    first, second = (read_through(graph, factor, padding=0) for factor in term.arguments)
+    first, second = (read_through(graph, factor, padding=0, is_factor=True) for factor in term.arguments)
     if not (first and second) or term.dtype not in (DType.F32, DType.I32):
         return
     if not any(axes_in(factor.code) - set(nest.over) for factor in (first, second)):

@@ -75,12 +75,25 @@ def as_decoding(graph: Graph, value: Expr) -> Decoding | None:
     return Decoding(value, const(0, DType.I32)) if code_type(value) else None
 
 
-def read_through(graph: Graph, value: Expr, padding: float) -> Decoding | None:
-    """Like `as_decoding`, but also of a load from a map that decodes stored bytes, and is padded as given."""
+def unrounded(value: Expr) -> Expr:
+    """A model in 16 bits rounds what it dequantizes. This is the value before that."""
+    is_rounded = isinstance(value, Apply) and value.op in (Op.ROUND_F16, Op.ROUND_BF16)
+    return value.operands[0] if is_rounded else value
+
+
+def read_through(graph: Graph, value: Expr, padding: float, is_factor: bool = False) -> Decoding | None:
+    """Like `as_decoding`, but also of a load from a map that decodes stored bytes, and is padded as given.
+
+    A factor need not be rounded to 16 bits, since no two frameworks agree on the last bits of a product.
+    """
+
+    def decoding(given: Expr) -> Decoding | None:
+        return as_decoding(graph, unrounded(given) if is_factor else given)
+
     producer = graph.producer(value)
-    found = as_decoding(graph, producer.value) if producer and not producer.combiner else None
+    found = decoding(producer.value) if producer and not producer.combiner else None
     if not (producer and found and isinstance(value, Load) and isinstance(found.code, Load)):
-        return as_decoding(graph, value)
+        return decoding(value)
     at = dict(zip(producer.axes, value.indices, strict=True))
     code, zero, scale = (substitute_axes(part, at) for part in (found.code, found.zero, found.scale))
     is_alike_in_padding = axes_in(zero, scale).isdisjoint(axes_of(*value.guard))

@@ -14,17 +14,25 @@ from doccc.ir.kinds import is_constant
 from doccc.ir.nests import Nest
 from doccc.ir.operations import Op
 from doccc.ir.products import BYTES
-from doccc.ir.traversal import axes_in
+from doccc.ir.traversal import axes_in, replace_nodes
 from doccc.ir.types import DType
 from doccc.passes.algebra.graph import Graph
 from doccc.passes.algebra.pooling import has_no_empty_window
 from doccc.passes.inline import with_inlined
-from doccc.passes.quantization.decoding import SIGN_OFFSET, Decoding, as_decoding, known_values, read_through
+from doccc.passes.quantization.decoding import (
+    SIGN_OFFSET,
+    Decoding,
+    as_decoding,
+    known_values,
+    read_through,
+    unrounded,
+)
 
 
 def store_codes(graph: Graph, nest: Nest, prefers_unsigned: bool) -> None:
     """Splits a map that both quantizes and dequantizes, and inlines the second half in the maps after it."""
-    found = as_decoding(graph, nest.value)
+    exact = unrounded(nest.value)
+    found = as_decoding(graph, exact)
     if not found or graph.is_pinned(nest) or graph.is_table(nest):
         return
     if not isinstance(found.code, Load):
@@ -32,7 +40,8 @@ def store_codes(graph: Graph, nest: Nest, prefers_unsigned: bool) -> None:
         if stored.code is nest.value:
             return
         codes = graph.add(nest.axes, stored.code, (nest,), code_type(stored.code))
-        value = replace(stored, code=codes[nest.axes]).value(nest.value.dtype)
+        value = replace(stored, code=codes[nest.axes]).value(exact.dtype)
+        value = replace_nodes(nest.value, {exact: value})
         graph.update(nest := replace(nest, value=value, sources=nest.sources[-1:]))
     for reader in graph.readers(nest):
         is_padded = any(read.guard for read in reader.reads if isinstance(read, Load))
@@ -109,5 +118,5 @@ def _in_best_sign(found: Decoding, prefers_unsigned: bool) -> Decoding:
 def _only_decodes(graph: Graph, nest: Nest) -> bool:
     if nest.combiner or graph.is_pinned(nest) or graph.is_table(nest):
         return False
-    found = as_decoding(graph, nest.value)
+    found = as_decoding(graph, unrounded(nest.value))
     return found is not None and isinstance(found.code, Load)

@@ -7,10 +7,12 @@ from doccc.frontend.onnx.node import Node, translates
 from doccc.frontend.onnx.operators.layers import conv
 from doccc.frontend.ops import contractions, quantization, views
 from doccc.frontend.ops.quantization import centred, dequantize, quantize
-from doccc.frontend.sizes import axis_of, replaced
+from doccc.frontend.sizes import axis_of, replaced, require, require_equal, text
+from doccc.ir.index import ceil_div, product
 from doccc.ir.types import DType
 
 _CODES = "bytes|int16|uint16|int4|uint4"
+_FIRST_WITH_PRECISION = 23  # the opset
 
 
 def along(parameter: Tensor, axis: int, rank: int) -> Tensor:
@@ -26,10 +28,17 @@ def by_row(parameter: Tensor) -> Tensor:
 
 def _spread(node: Node, parameter: Tensor, x: Tensor) -> Tensor:
     """Like `along`, but the parameter may also be given for blocks."""
-    block = node.get("block_size")
-    if not block or all(size == 1 for size in parameter.shape):
-        return along(parameter, node.get("axis", 1), x.rank)
-    axis = axis_of(node.get("axis", 1), x.rank)
+    if all(size == 1 for size in parameter.shape):
+        return views.reshape(parameter, ())
+    block, axis = node.get("block_size"), axis_of(node.get("axis", 1), x.rank)
+    wanted = replaced(x.shape, axis, ceil_div(x.shape[axis], block)) if block else x.shape[axis : axis + 1]
+    given = parameter.shape if block else (product(parameter.shape),)
+    complaint = f"its scales and zero points need the shape {text(wanted)}, not {text(parameter.shape)}"
+    require(len(given) == len(wanted), complaint)
+    for size, needed in zip(given, wanted, strict=True):
+        require_equal(size, needed, complaint)
+    if not block:
+        return views.along(parameter, axis, x.rank)
     return node.graph.map(x.shape, lambda i: parameter[replaced(i, axis, i[axis] // block)], parameter.dtype)
 
 
@@ -41,7 +50,9 @@ def _chosen_type(node: Node, attribute: str, otherwise: DType) -> DType:
 @translates_contrib("QuantizeLinear", f"x:floats y_scale:floats y_zero_point?:{_CODES}", axis=1)
 def _quantize(node: Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     dtype = zero.dtype if zero else _chosen_type(node, "output_dtype", DType.U8)
-    precision = _chosen_type(node, "precision", scale.dtype)
+    # Earlier opsets leave the division's type open. ONNX Runtime takes float32, which also errs least.
+    unless_chosen = scale.dtype if node.opset >= _FIRST_WITH_PRECISION else scale.dtype.value_type
+    precision = _chosen_type(node, "precision", unless_chosen)
     precision = precision if precision.is_float else DType.F64
     steps = x.to(precision) / _spread(node, scale, x).to(precision)
     if dtype.is_float8:
