@@ -1,7 +1,7 @@
 """Which nests over constants can be worked out at build time. The front ends and the passes agree on it."""
 
 from doccc.ir.addressing import dims_in, extents, volume
-from doccc.ir.expr import Apply, Buffer, Gather, Space
+from doccc.ir.expr import Apply, Gather, Load, Space
 from doccc.ir.fourier import as_fourier
 from doccc.ir.index import upper
 from doccc.ir.nests import Nest
@@ -9,6 +9,7 @@ from doccc.ir.operations import COMPARISONS, Op
 from doccc.ir.quantized import is_narrow
 from doccc.ir.transform import indices_of
 from doccc.ir.traversal import axes_in, postorder
+from doccc.ir.types import DType
 
 LARGEST_GROWN_CONSTANT = 1 << 22  # elements; folding trades file size for run time
 MOST_FOLDED_ELEMENTS = 1 << 28
@@ -27,20 +28,22 @@ def grows(nest: Nest) -> bool:
     return upper(nest.buffer.size) > max(1, _elements_read(nest))
 
 
-def dequantizes(nest: Nest) -> bool:
+def dequantizes(nest: Nest, is_table: bool = False) -> bool:
     """Whether it is a cheap map that makes constant bytes or 4-bit values larger, as dequantization does.
 
     Such a map is not folded. Its readers repeat it instead, so that the library holds only the small form.
+    The codes of a table that gathers read may also have 16 bits, which no product takes as they are.
     """
     buffers = {read.buffer for read in nest.reads}
-    if nest.combiner or not any(map(is_narrow, buffers)):
+    has_wide_codes = is_table and any(buffer.dtype in (DType.I16, DType.U16) for buffer in buffers)
+    if nest.combiner or not (has_wide_codes or any(map(is_narrow, buffers))):
         return False
     if any(buffer.space is not Space.CONSTANT for buffer in buffers):
         return False
     for node in postorder(nest.value):
         if isinstance(node, Gather) or (isinstance(node, Apply) and node.op not in _DECODING):
             return False
-    return _bits_in(nest.buffer) > sum(map(_bits_in, buffers))
+    return upper(nest.buffer.size) * nest.buffer.dtype.bits > sum(map(_bits_read, nest.reads))
 
 
 def is_affordable(nest: Nest) -> bool:
@@ -54,8 +57,9 @@ def is_affordable(nest: Nest) -> bool:
     return points <= most
 
 
-def _bits_in(buffer: Buffer) -> int:
-    return upper(buffer.size) * buffer.dtype.bits
+def _bits_read(read: Load | Gather) -> int:
+    """A slice reads only a part of its buffer."""
+    return min(upper(read.buffer.size), upper(volume(axes_in(read)))) * read.buffer.dtype.bits
 
 
 def _elements_read(nest: Nest) -> int:

@@ -9,14 +9,16 @@ from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace
 
 from doccc.ir.addressing import extents, volume
-from doccc.ir.expr import Const, Expr, Load
-from doccc.ir.folding import dequantizes
+from doccc.ir.expr import Buffer, Const, Expr, Load, Space
+from doccc.ir.folding import dequantizes, is_static
 from doccc.ir.index import is_nonnegative
 from doccc.ir.nests import Nest, Source, merged_sources
 from doccc.ir.products import BYTES
 from doccc.ir.program import Program
+from doccc.ir.quantized import is_narrow
 from doccc.ir.transform import axes_for, inlined, map_loads, may_fault, reindex, result_of
 from doccc.ir.traversal import axes_in, postorder
+from doccc.ir.types import DType
 
 # These bound the time that passes and compilers spend on one expression.
 _LARGEST_EXPRESSION = 400
@@ -31,7 +33,7 @@ def inline(program: Program) -> Program:
     tables = program.tables | program.updated
     pinned = program.pinned
     nests = _inline_views(program.nests, pinned, tables)
-    return program.with_nests(_inline_maps(nests, pinned | tables))
+    return program.with_nests(_inline_maps(nests, pinned | tables | _requantized_weights(nests)))
 
 
 def with_inlined(nest: Nest, producers: Mapping[str, Nest]) -> Nest:
@@ -123,6 +125,20 @@ def _anchors(nests: Iterable[Nest]) -> dict[str, _Rank]:
         elif earlier := [anchors[each] for each in inputs if each in anchors]:
             anchors[name] = max(earlier)
     return anchors
+
+
+def _requantized_weights(nests: Iterable[Nest]) -> set[str]:
+    """The codes that are made from constant ones, as after a transposition.
+
+    They fold once they hold all the maps before them. Within their reader they would fold to floats.
+    """
+    derived: dict[str, Buffer] = {}
+    for nest in nests:
+        buffers = [read.buffer for read in nest.reads]
+        is_constant = all(buffer.space is Space.CONSTANT or buffer.name in derived for buffer in buffers)
+        if is_constant and any(is_narrow(b) or b.name in derived for b in buffers) and is_static(nest):
+            derived[nest.buffer.name] = nest.buffer
+    return {name for name, b in derived.items() if b.dtype.size == 1 and b.dtype is not DType.BOOL}
 
 
 def _is_stored_narrow(producer: Nest, reader: Nest, anchors: Mapping[str, _Rank]) -> bool:

@@ -67,7 +67,7 @@ def _is_foldable(nest: Nest, is_table: bool) -> bool:
         return False
     if any(read.buffer.space is not Space.CONSTANT for read in nest.reads):
         return False
-    if dequantizes(nest) or not (is_static(nest) and is_affordable(nest)):
+    if dequantizes(nest, is_table) or not (is_static(nest) and is_affordable(nest)):
         return False
     is_small = upper(nest.buffer.size) <= LARGEST_GROWN_CONSTANT
     return not grows(nest) or (is_small and (is_table or not is_free(nest)))

@@ -16,7 +16,8 @@ from doccc.ir.traversal import accesses, axes_in, replace_nodes, rewrite, substi
 def gather_before_dequantizing(program: Program) -> Program:
     """A gather from a dequantized table becomes the dequantization of gathers from its codes and scales."""
     gathered = program.tables - program.updated
-    tables = {n.buffer.name: n for n in program.nests if n.buffer.name in gathered and dequantizes(n)}
+    nests = (nest for nest in program.nests if nest.buffer.name in gathered)
+    tables = {nest.buffer.name: nest for nest in nests if dequantizes(nest, is_table=True)}
     if not tables:
         return program
     names, constants = Names(program), dict(program.constants)

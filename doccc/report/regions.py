@@ -12,11 +12,12 @@ from doccc.codegen.memory import MemoryPlan
 from doccc.directives.matching import Directives
 from doccc.ir.buckets import name_of
 from doccc.ir.control import streams_in
-from doccc.ir.expr import Buffer, Load
-from doccc.ir.kinds import Kind
+from doccc.ir.expr import Apply, Buffer, Expr, Load
+from doccc.ir.kinds import Kind, is_constant
 from doccc.ir.printer import region_text
 from doccc.ir.program import Program, Region, Remark
-from doccc.ir.quantized import quantized_weights
+from doccc.ir.quantized import holds_codes, quantized_weights
+from doccc.ir.traversal import accesses
 from doccc.options import QUANTIZED_PRECISIONS, Options, Scheme
 from doccc.passes.canonical import region_hash
 from doccc.passes.precision import precision_of, weights_of
@@ -247,7 +248,12 @@ def _of_variant(entry: _Entry, variant: _Variant) -> Iterator[Remark]:
 
 
 def _of_widened_weights(region: Region, recipe: str) -> Iterator[Remark]:
-    if not (region.contraction and quantized_weights(region.contraction)):
+    contraction = region.contraction
+    if not (contraction and quantized_weights(contraction)):
+        weights = contraction and contraction.right
+        if weights and _computes_floats_from_codes(weights):
+            cause = "they are not of the form (code - zero) * scale"
+            yield Remark("missed", "layout", f"its quantized weights are not kept packed: {cause}", None)
         return
     try:
         PackedProblem.of(region, None)
@@ -255,3 +261,8 @@ def _of_widened_weights(region: Region, recipe: str) -> Iterator[Remark]:
         yield Remark("missed", "layout", f"its quantized weights are not kept packed: {cause}", None)
     else:
         yield Remark("analysis", "layout", f"its quantized weights are not kept packed by `{recipe}`", None)
+
+
+def _computes_floats_from_codes(weights: Expr) -> bool:
+    is_computed = isinstance(weights, Apply) and weights.dtype.is_float and is_constant(weights)
+    return is_computed and any(holds_codes(read.buffer) for read in accesses(weights))

@@ -1,4 +1,4 @@
-"""Has gathers read a table of floats where a product's kernel keeps it, so that a library holds it once.
+"""Has gathers read a table where a product's kernel keeps it, so that a library holds it once.
 
 A language model's head often multiplies by its own embedding table. Recipes pack such weights into panels, in
 which an element's address is an offset for its row plus one for its column. The gather looks both up.
@@ -66,7 +66,7 @@ def tie_tables(plan: Plan, others: Sequence[Plan] = ()) -> Plan:
 
 def _takes_rows(read: Load | Gather) -> TypeGuard[Gather]:
     table = read.buffer
-    if not (isinstance(read, Gather) and table.space is Space.CONSTANT and table.dtype.is_float):
+    if not (isinstance(read, Gather) and table.space is Space.CONSTANT):
         return False
     is_whole = len(table.shape) == 1 and read.step * read.limit == table.size
     return is_whole and table.most_bytes >= _SMALLEST_BYTES and upper(table.size) <= _MOST_ELEMENTS

@@ -1,9 +1,14 @@
 """Files from ONNX Runtime's quantizers give its answers, and run in bytes."""
 
+import re
+
 import numpy as np
+import onnx
 import pytest
 from onnxruntime.quantization import QuantFormat, QuantType
 
+import doccc
+from doccc.errors import InputError
 from doccc.ir.addressing import stride
 from doccc.ir.expr import Apply
 from doccc.ir.interpreter import run
@@ -127,3 +132,58 @@ def test_only_a_small_correction_for_a_zero_point_joins_the_bias(depth, is_joine
 
     assert (Op.SUB not in operations) is is_joined
     np.testing.assert_allclose(run(program, [x])[0], onnx_runtime(model, [x])[0], atol=0.25 * 0.03**2)
+
+
+def test_a_file_in_halves_runs_in_bytes(tmp_path):
+    source = convolutional()
+    for tensor in source.graph.initializer:
+        array = onnx.numpy_helper.to_array(tensor).astype(np.float16)
+        tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
+    for port in (*source.graph.input, *source.graph.output):
+        port.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    samples = [x.astype(np.float16) for x in samples_for(source)]
+    model = quantized_statically(source, tmp_path, samples)
+    program = optimized(model)
+    assert products_in(program) == (7, 0)
+    assert max(error_of(run(program, [x])[0], onnx_runtime(model, [x])[0]) for x in samples) < 0.02
+
+
+@pytest.mark.parametrize(("opset", "code"), [(21, 99), (23, 100)])
+def test_halves_are_divided_in_float32_until_the_opset_says_otherwise(opset, code):
+    """The quotient is 99.48, whose nearest half is a tie."""
+    model = model_of(
+        "(float16[1] x) => (uint8[1] y) { y = QuantizeLinear(x, step) }", opset, step=np.float16(0.1)
+    )
+    assert run(optimized(model), [np.float16([9.945])])[0].item() == code
+
+
+@pytest.mark.parametrize(("block", "shape", "wanted"), [(0, (5,), "[8]"), (4, (4, 5), "[2, 5]")])
+def test_scales_of_another_shape_are_refused(block, shape, wanted):
+    text = f"(int8[8,5] x) => (float[8,5] y) {{ y = DequantizeLinear<axis=0, block_size={block}>(x, s) }}"
+    with pytest.raises(InputError, match=re.escape(f"need the shape {wanted}, not {list(shape)}")):
+        optimized(model_of(text, s=shape))
+
+
+def test_weights_that_are_quantized_again_stay_codes_and_a_tied_table_is_stored_once(tmp_path, target):
+    """The quantizer transposes the dequantized table, and quantizes it again."""
+    source = model_of(
+        """(int64[3] x) => (float[3,8200] y) {
+        rows = Gather(table, x)  t = Tanh(rows)  head = Transpose(table)  y = MatMul(t, head) }""",
+        table=(8200, 128),
+    )
+    x = np.array([0, 77, 8199])
+    model = quantized_statically(source, tmp_path, [x])
+    library = doccc.compile(model, target=target)
+    assert error_of(library(x), onnx_runtime(model, [x])[0]) < 1e-3
+    assert library.path.stat().st_size < 1.3 * model.ByteSize()
+
+
+def test_a_table_of_16_bit_codes_stays_so(tmp_path):
+    source = model_of(
+        "(int64[3] x) => (float[3,8] y) { rows = Gather(t, x)  y = MatMul(rows, w) }", t=(900, 16), w=(16, 8)
+    )
+    x = np.array([0, 77, 899])
+    model = quantized_statically(source, tmp_path, [x], activation_type=QuantType.QUInt16)
+    program = optimized(model)
+    assert error_of(run(program, [x])[0], onnx_runtime(model, [x])[0]) < 1e-4
+    assert sum(array.nbytes for array in program.constants.values()) < model.ByteSize()

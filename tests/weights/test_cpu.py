@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+import doccc
 from doccc.ir.interpreter import run
 from tests.backend_cpu.support import require_or_emulate, run_on_arm
+from tests.quantization.support import model_of
 from tests.support.handwritten import compiled, joined
 from tests.weights.layers import (
     FLOAT_ROWS,
@@ -82,3 +84,15 @@ def test_weights_that_cannot_stay_packed_leave_a_remark():
     library, inputs = compiled(program), signed_inputs(program)
     assert "not kept packed: its scales must each serve a multiple of 8" in str(library.report)
     assert_right(program, [library(*inputs)], inputs)
+
+
+def test_weights_of_another_form_leave_a_remark_too():
+    model = model_of(
+        """(float[2,32] x) => (float[2,16] y) {
+        levels = Cast<to=1>(codes)  scaled = Mul(levels, step)  w = Add(scaled, lowest)
+        y = MatMul(x, w) }""",
+        codes=np.eye(32, 16, dtype=np.uint8),
+        step=(16,),
+        lowest=(16,),
+    )
+    assert "not kept packed: they are not of the form" in str(doccc.compile(model).report)

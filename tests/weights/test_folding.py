@@ -65,3 +65,21 @@ def test_only_the_gathered_rows_are_dequantized(block, gathers):
     (nest,) = after.nests
     assert sum(isinstance(read, Gather) for read in nest.reads) == gathers
     assert_equivalent(before, after)
+
+
+def test_a_small_slice_of_weights_stays_in_codes():
+    before = with_reader(
+        """
+    x = input("x", f32[3, 64])
+    y = output("y", f32[3, 2])
+    part = memory(f32[2, 64])""",
+        """
+    for i, k in grid(2, 64):
+        part[i, k] = w[i + 5, k]
+    for i, j, k in grid(3, 2, 64):
+        y[i, j] = sum(x[i, k] * part[j, k], over=[k])""",
+        "i8",
+    )
+    after = normalize(before)
+    assert as_quantized(after.regions[-1].contraction.right)
+    assert_equivalent(before, after)
