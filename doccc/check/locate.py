@@ -88,8 +88,7 @@ def first_misread_node(
     machine = machine_for(imported, inputs, dims)
     regions = [region for _, region in straight_regions(imported)]
     unfinished = {region.source for region in imported.regions[len(regions) :]}
-    source: Source | None
-    for source, own in groupby(regions, key=lambda region: region.source):
+    for source, own in groupby(regions, key=_source_of):
         results: list[Array] = []
         for region in own:
             machine.execute(region.body)
@@ -102,6 +101,10 @@ def first_misread_node(
             elif alike:
                 return source
     return None
+
+
+def _source_of(region: Region) -> Source | None:
+    return region.source
 
 
 def _error(actual: Array, wanted: Array, tolerance: float, has_codes: bool) -> float:
