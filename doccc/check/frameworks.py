@@ -56,6 +56,7 @@ def _run_onnx(path: Path, inputs: Sequence[Array], with_values: bool) -> tuple[l
     inner = [name for names in nodes.values() for name in names if name and name not in outputs]
     model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, inner))
     make_weights_unsigned(model.graph)
+    _keep_rows_in_floats(model.graph)
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     plain = [value.name for value in session.get_outputs() if _PLAIN_TENSOR.fullmatch(value.type)]
     asked = list(dict.fromkeys(outputs + plain))
@@ -63,6 +64,15 @@ def _run_onnx(path: Path, inputs: Sequence[Array], with_values: bool) -> tuple[l
     arrays = {name: result for name, result in results.items() if isinstance(result, np.ndarray)}
     values = {node: [arrays[name] for name in names if name in arrays] for node, names in nodes.items()}
     return [results[name] for name in outputs], values
+
+
+def _keep_rows_in_floats(graph: Any) -> None:
+    """MatMulNBits' `accuracy_level` only allows a rounding, which each runtime and target does otherwise."""
+    for node in graph.node:
+        for attribute in node.attribute:
+            if (node.op_type, attribute.name) == ("MatMulNBits", "accuracy_level"):
+                attribute.i = 0
+            _keep_rows_in_floats(attribute.g)
 
 
 def _run_torch(program: Any, inputs: Sequence[Array], with_values: bool) -> tuple[list[Array], Values]:

@@ -88,6 +88,15 @@ def test_codes_that_round_the_other_way_are_no_mismatch(check, monkeypatch, roun
     assert (status, "quantized" in text) == (0, True), text
 
 
+def test_a_library_need_not_round_where_its_model_only_allows_that(check):
+    text = """(float[3,32] x) => (float[3,16] y) {
+        y = com.microsoft.MatMulNBits<K=32, N=16, block_size=32, accuracy_level=4>(x, codes, scales) }"""
+    model = parse(text, domain="com.microsoft")
+    weights = {"codes": np.arange(256, dtype=np.uint8).reshape(16, 1, 16), "scales": np.ones(16, np.float32)}
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in weights.items())
+    assert check(doccc.compile(model, precision="fp32"), model)[0] == 0
+
+
 def test_a_model_with_other_ports_is_an_input_error(check):
     status, text = check(compiled(), layers(LAYERS.replace("(y)", "(y, a)")))
     assert status == 2
