@@ -22,7 +22,7 @@ from doccc.ir.operations import ROUNDINGS, Op
 from doccc.ir.program import Program, Region, Remark
 from doccc.ir.quantized import as_quantized
 from doccc.ir.stacks import as_stack
-from doccc.ir.transform import replace_buffers
+from doccc.ir.transform import replace_buffers, result_of
 from doccc.ir.traversal import postorder
 from doccc.ir.types import LARGEST_FLOAT8, DType
 
@@ -202,11 +202,21 @@ def _narrowed(program: Program, dtype: DType) -> dict[str, Buffer]:
                 elif not (products or is_pool or region.row_axes) and region.nests[0].combiner:
                     sums.add(buffer.name)
     wide |= sums - set(factors)  # a plain sum can outgrow a narrow type, but a factor is rounded anyway
+    unscaled = set(_float8_sums(program)) - set(factors)
     return {
-        name: replace(buffer, dtype=dtype)
+        name: replace(buffer, dtype=DType.BF16 if name in unscaled else dtype)
         for name, buffer in (factors | downstream).items()
         if buffer.space is Space.GLOBAL and buffer.dtype is DType.F32 and name not in wide
     }
+
+
+def _float8_sums(program: Program) -> Iterator[str]:
+    """Sums of 8-bit floats' products whose scales a later region applies. They outgrow float16."""
+    for region in program.regions:
+        product = region.nests[0]
+        if product.sums_products and precision_of(region) == "fp8":
+            copies = (nest for nest in region.nests if nest is product or nest.value is result_of(product))
+            yield from (nest.buffer.name for nest in copies)
 
 
 def _matched(program: Program) -> Iterator[str]:

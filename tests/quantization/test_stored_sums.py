@@ -1,4 +1,4 @@
-"""Integer sums that pass from one region to another, under a 16-bit precision."""
+"""Sums of codes that pass from one region to another, under a 16-bit precision."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,10 @@ import pytest
 from doccc.ir.interpreter import run
 from doccc.ir.types import DType
 from doccc.passes.pipeline import optimize
+from doccc.passes.quantizer import Quantizer
+from tests.frontend.support import draw, imported, onnx_runtime
 from tests.passes.models import Limits
+from tests.quantization.support import error_of, model_of, types_between_regions
 from tests.support.handwritten import any_inputs, joined
 
 TWO_PRODUCTS = """
@@ -40,3 +43,17 @@ def test_they_are_narrowed_unless_they_are_needed_as_integers(result, stored, to
     assert [buffer.dtype for buffer in optimized.regions[0].outputs] == [stored]
     for inputs in (any_inputs(program), [np.full_like(x, 255) for x in any_inputs(program)]):
         np.testing.assert_allclose(run(optimized, inputs)[0], run(program, inputs)[0], rtol=tolerance)
+
+
+def test_sums_of_8_bit_floats_do_not_overflow_before_they_are_scaled():
+    model = model_of(
+        "(float[8,64] x, float[8,64] z) => (y) { a = MatMul(x, v)  b = MatMul(z, w)  y = Add(a, b) }",
+        v=(64, 32),
+        w=(64, 32),
+    )
+    optimized, inputs = (
+        optimize(imported(model), Limits(), DType.F16, quantizer=Quantizer("fp8")),
+        draw(model),
+    )
+    assert DType.BF16 in types_between_regions(optimized)
+    assert error_of(run(optimized, inputs)[0], onnx_runtime(model, inputs)[0]) < 0.06
