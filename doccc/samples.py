@@ -1,6 +1,7 @@
 """Calibration samples: reading them, and fitting them to a model's inputs."""
 
 import hashlib
+import math
 import os
 import zipfile
 import zlib
@@ -27,13 +28,14 @@ def read_samples(given: object) -> tuple[Sample, ...]:
         return ()
     if isinstance(given, str | os.PathLike):
         path = Path(given)
-        files = sorted(path.glob("*.npz")) if path.is_dir() else [path]
+        files = sorted(path.glob("[!.]*.npz")) if path.is_dir() else [path]
         if not files:
             raise InputError(f"the folder {path} has no .npz files to calibrate on")
         return tuple(map(_read_file, files))
     if isinstance(given, Mapping) or not isinstance(given, Iterable):
         raise InputError(f"calibrate must be a path, or an iterable of inputs, not a {type(given).__name__}")
-    samples = tuple(_as_sample(f"calibration sample {n}", inputs) for n, inputs in enumerate(given))
+    items = [given] if isinstance(given, np.ndarray) or hasattr(given, "detach") else given
+    samples = tuple(_as_sample(f"calibration sample {n}", inputs) for n, inputs in enumerate(items))
     if not samples:
         raise InputError("calibrate has no samples")
     return samples
@@ -44,8 +46,10 @@ def fitted(samples: Iterable[Sample], signature: SignatureRecord) -> Iterator[Sa
     for sample in samples:
         with blamed_on(sample):
             arrays = list(map(_converted, signature.inputs, _in_order(sample, signature.inputs)))
-            calls = _unstacked(arrays, signature.inputs)
-            read_dims(signature, [array.shape for array in calls[0]])
+            calls = _unstacked(arrays, signature)
+            if not (calls and all(_fits(signature, call) for call in (calls[0], calls[-1]))):
+                read_dims(signature, [array.shape for array in arrays])  # whose error has the user's shapes
+                calls = [tuple(arrays)]
         yield from (Sample(sample.origin, None, call) for call in calls)
 
 
@@ -77,6 +81,8 @@ def _read_file(path: Path) -> Sample:
 
 
 def _as_sample(origin: str, inputs: Any) -> Sample:
+    if isinstance(inputs, str | os.PathLike):
+        return _read_file(Path(inputs))
     names = tuple(map(str, inputs)) if isinstance(inputs, Mapping) else None
     values = (
         inputs.values() if names is not None else inputs if isinstance(inputs, tuple | list) else [inputs]
@@ -125,18 +131,30 @@ def _converted(tensor: TensorRecord, array: Array) -> Array:
     return converted
 
 
-def _unstacked(arrays: Sequence[Array], inputs: Sequence[TensorRecord]) -> list[tuple[Array, ...]]:
-    """Several calls' inputs may be stacked along a new first axis, or along one that the model has fixed."""
+def _fits(signature: SignatureRecord, arrays: Sequence[Array]) -> bool:
+    try:
+        read_dims(signature, [array.shape for array in arrays])
+    except InputError:
+        return False
+    return True
+
+
+def _unstacked(arrays: Sequence[Array], signature: SignatureRecord) -> list[tuple[Array, ...]]:
+    """Several calls' inputs may be stacked along a new first axis, or along one that they overfill.
+
+    An input that is not stacked serves all the calls. There are none if the others disagree on their number.
+    """
+    largest = {dim.name: dim.max for dim in signature.dims}
 
     def parts(tensor: TensorRecord, array: Array) -> Sequence[Array]:
         if array.ndim == len(tensor.shape) + 1 and len(array):
             return [np.asarray(part) for part in array]
-        size = tensor.shape[0] if tensor.shape and array.ndim == len(tensor.shape) else None
-        if isinstance(size, int) and 0 < size < len(array) and len(array) % size == 0:
-            return np.split(array, len(array) // size)
-        return [array]
+        size = tensor.shape[0] if tensor.shape and array.ndim == len(tensor.shape) else 0
+        most = largest.get(size, 0) if isinstance(size, str) else size
+        return np.array_split(array, math.ceil(len(array) / most)) if 0 < most < len(array) else [array]
 
-    split = list(map(parts, inputs, arrays))
-    if len({len(each) for each in split}) != 1:
-        return [tuple(arrays)]
-    return list(zip(*split, strict=True))
+    split = list(map(parts, signature.inputs, arrays))
+    counts = {len(each) for each in split} - {1} or {1}
+    if len(counts) > 1:
+        return []
+    return [tuple(each[number % len(each)] for each in split) for number in range(*counts)]

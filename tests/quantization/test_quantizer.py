@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import doccc
+from doccc.codegen.header import describe
 from doccc.directives.matching import Directives
 from doccc.directives.reading import read_directives
 from doccc.errors import InputError
@@ -14,6 +15,7 @@ from doccc.ir.verifier import verify
 from doccc.passes.pipeline import optimize
 from doccc.passes.precision import precision_of
 from doccc.passes.quantizer import Quantizer
+from doccc.samples import fitted, read_samples
 from tests.frontend.support import imported, onnx_runtime
 from tests.passes.models import Limits
 from tests.quantization.support import (
@@ -212,7 +214,8 @@ def test_from_samples_in_files_to_a_checked_library(cli, tmp_path, target, preci
     [
         ({"image": np.ones((2, 64))}, "input 'x' is missing: it has 'image'"),
         ({"x": np.ones((2, 63))}, r"input 'x' has shape \(2, 63\), but must have \(n, 64\)"),
-        ({"x": np.ones((9, 64))}, r"input 'x' has shape \(9, 64\), but .* n in 1..8"),
+        ({"x": np.ones((0, 64))}, r"input 'x' has shape \(0, 64\), but .* n in 1..8"),
+        ({"x": np.ones((64, 9))}, r"input 'x' has shape \(64, 9\), but must have \(n, 64\)"),
         ({"x": np.full((2, 64), np.nan)}, "input 'x' holds no finite values"),
         ({"x": np.full((2, 64), "a")}, "input 'x' is <U1, but must be float32"),
     ],
@@ -222,6 +225,28 @@ def test_a_sample_that_does_not_fit_is_named(tmp_path, arrays, message):
     np.savez(tmp_path / "worse.npz", **arrays)
     with pytest.raises(InputError, match=f"worse.npz: {message}"):
         doccc.compile(two_layers(), dims={"n": (1, 8)}, precision="int8", calibrate=tmp_path)
+
+
+def test_samples_are_cut_into_calls_that_share_what_is_not_stacked(tmp_path):
+    model = model_of("(float[n,2] x, float gain) => (y) { y = Mul(x, gain) }")
+    signature = describe(imported(model, dims={"n": (1, 4)}).signature, "model", "cpu", "", ())
+    x = np.arange(20, dtype=np.float32).reshape(10, 2)
+    np.savez(tmp_path / "all.npz", x=x, gain=3)
+    (tmp_path / "._all.npz").write_text("what macOS leaves in an archive")
+    for given in (tmp_path, [tmp_path / "all.npz"]):
+        parts, gains = zip(*(call.arrays for call in fitted(read_samples(given), signature)), strict=True)
+        assert (list(map(len, parts)), gains) == ([4, 3, 3], (3, 3, 3))
+        np.testing.assert_array_equal(np.concatenate(parts), x)
+    assert [sample.arrays[0].shape for sample in read_samples(x)] == [x.shape]
+
+
+@pytest.mark.parametrize(("rows", "gain"), [(16, 1), (50, 0)])
+def test_channels_that_the_samples_leave_narrow_by_chance_are_not_clipped(rows, gain):
+    model = two_layers()
+    samples = [x * gain for x in samples_for(model, count=1, n=rows)]
+    program = quantized(model, samples=samples, dims={"n": (1, 50)})
+    assert set(precisions(program).values()) == {"int8"}
+    assert error_on(samples_for(model, seed=5, n=50), program, model) < 0.03
 
 
 def test_a_build_that_quantizes_nothing_warns():

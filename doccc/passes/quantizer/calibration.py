@@ -34,7 +34,7 @@ def calibrate(
     schemes = {}
     for activation, statistics in zip(activations, seen, strict=True):
         is_forced = any(layer.nest.buffer.name in forced for layer in activation.layers)
-        if statistics.count:
+        if statistics.low.any() or statistics.high.any():  # Zeros alone give no range.
             constants = program.constants
             schemes[activation.key] = choose_scheme(
                 activation, statistics, constants, pads_any_code, is_forced

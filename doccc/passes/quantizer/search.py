@@ -7,6 +7,7 @@ for a finer step. A candidate is judged by the squared error that it adds to the
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -74,7 +75,7 @@ class _Search:
         self._gains = sum(_by_channel(np.square(w), at, activation.width) for w, at in self._weights)
 
     def static_schemes(self, is_symmetric: bool) -> Iterator[Scheme]:
-        for divisors, weight_noise in self._smoothings():
+        for exponent, divisors, weight_noise in self._smoothings():
             low, high = (self._statistics.low / divisors).min(), (self._statistics.high / divisors).max()
             peak = max(high, -low, SMALLEST_PEAK)
             if self._dtype.is_float:
@@ -89,22 +90,36 @@ class _Search:
                 zero = round(-low / step)
             for share in _CLIPPINGS:
                 steps = divisors * (step * share)
-                rounded = np.clip(np.rint(self._rows / steps), -zero, DType.U8.highest - zero) * steps
+                met = steps * self._peaks_without_value**exponent
+                rounded = np.clip(np.rint(self._rows / met), -zero, DType.U8.highest - zero) * met
                 yield Scheme("static", zero, self._error(rounded, weight_noise), _stored(steps))
 
     def row_schemes(self) -> Iterator[Scheme]:
-        for divisors, weight_noise in self._smoothings():
+        for _, divisors, weight_noise in self._smoothings():
             codes, scales = by_rows(self._rows / divisors, self._dtype)
             rounded = codes.astype(np.float32) * scales * divisors
             yield Scheme("rows", 0, self._error(rounded, weight_noise), _stored(divisors))
 
-    def _smoothings(self) -> Iterator[tuple[Array, float]]:
-        """Each channel's divisor, and the squared error of the weights that are multiplied by those."""
+    def _smoothings(self) -> Iterator[tuple[float, Array, float]]:
+        """The exponent, each channel's divisor, and the squared error of the weights that take those over."""
         peaks = np.maximum(self._statistics.high, -self._statistics.low).astype(np.float64)
         ratios = _floored(peaks) / _floored(np.sqrt(self._gains))
         for exponent in _SMOOTHINGS[:1] if self._dtype.is_float else _SMOOTHINGS:
             divisors = ((ratios / ratios.max()) ** exponent).astype(np.float32)
-            yield divisors, sum(self._weight_noise(w, at, divisors) for w, at in self._weights)
+            yield exponent, divisors, sum(self._weight_noise(w, at, divisors) for w, at in self._weights)
+
+    @cached_property
+    def _peaks_without_value(self) -> Array:
+        """For each sampled value, the share of its channel's peak that the other rows would have shown.
+
+        In a few rows, some channels are narrow only by chance. New data would pass their ranges as often as
+        one of these rows passes the range of the others, so each value is judged by the step that those give.
+        """
+        if len(self._rows) < self._statistics.count:
+            return np.ones((), np.float32)
+        sizes = np.abs(self._rows)
+        second, first = _floored(np.sort(np.vstack([0 * sizes[:1], sizes]), axis=0)[-2:])
+        return np.where(sizes == first, second / first, np.float32(1))
 
     def _weight_noise(self, weights: Array, channels: Array, divisors: Array) -> float:
         """The mean of the data adds none, since the quantizer corrects each column for it."""
