@@ -202,7 +202,7 @@ def _narrowed(program: Program, dtype: DType) -> dict[str, Buffer]:
                 elif not (products or is_pool or region.row_axes) and region.nests[0].combiner:
                     sums.add(buffer.name)
     wide |= sums - set(factors)  # a plain sum can outgrow a narrow type, but a factor is rounded anyway
-    unscaled = set(_float8_sums(program)) - set(factors)
+    unscaled = set(_float8_sums(program))
     return {
         name: replace(buffer, dtype=DType.BF16 if name in unscaled else dtype)
         for name, buffer in (factors | downstream).items()

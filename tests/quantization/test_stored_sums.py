@@ -45,12 +45,12 @@ def test_they_are_narrowed_unless_they_are_needed_as_integers(result, stored, to
         np.testing.assert_allclose(run(optimized, inputs)[0], run(program, inputs)[0], rtol=tolerance)
 
 
-def test_sums_of_8_bit_floats_do_not_overflow_before_they_are_scaled():
-    model = model_of(
-        "(float[8,64] x, float[8,64] z) => (y) { a = MatMul(x, v)  b = MatMul(z, w)  y = Add(a, b) }",
-        v=(64, 32),
-        w=(64, 32),
-    )
+@pytest.mark.parametrize(
+    "reader", ["b = Conv(z, w)  y = Add(a, b)", "t = Abs(a)  y = Conv<strides=[2]>(t, narrow)"]
+)
+def test_sums_of_8_bit_floats_do_not_overflow_before_they_are_scaled(reader):
+    text = f"(float[1,64,8] x, float[1,64,8] z) => (y) {{ a = Conv(x, v)  {reader} }}"
+    model = model_of(text, v=(32, 64, 1), w=(32, 64, 1), narrow=np.ones((2, 32, 1), np.float32))
     optimized, inputs = (
         optimize(imported(model), Limits(), DType.F16, quantizer=Quantizer("fp8")),
         draw(model),
