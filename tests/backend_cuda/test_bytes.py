@@ -1,9 +1,12 @@
 """Products of bytes on tensor cores, against the interpreter."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
+import doccc
 from doccc.ir.interpreter import run
+from tests.quantization.support import model_of
 from tests.support.byte_layers import FED_BY_TMA, LAYERS, OPEN_LAYERS, product, requantized_product
 from tests.support.handwritten import any_inputs, compiled, joined, wrong_outputs
 from tests.support.side_by_side import recipes_of
@@ -26,6 +29,15 @@ def test_kernels_are_exact(cuda_device, arch, layers, recipe):
     for size in (lambda dim: dim.high, lambda dim: dim.low):
         inputs = any_inputs(program, size)
         assert not wrong_outputs(program, library(*inputs), run(program, inputs))
+
+
+def test_a_vector_of_4_bit_codes_becomes_floats(cuda_device):
+    codes = np.arange(4096) % 16 - 8
+    text = "(float[4096] x) => (float[4096] y) { d = DequantizeLinear(w, s)  y = Add(x, d) }"
+    model = model_of(text, s=np.float32(0.5), w=codes.astype(ml_dtypes.int4))
+    library = doccc.compile(model, target="cuda", arch="sm_90a")
+
+    np.testing.assert_array_equal(library(np.ones(4096, np.float32)), codes / 2 + 1)
 
 
 def test_products_of_8_bit_floats_are_promoted_at_each_step(cuda_device):

@@ -25,7 +25,7 @@ DOCCC_INLINE float cast<float>(int8_t x) {
 // One instruction takes the byte out of its word and puts it into the float.
 template <class T, int N>
 DOCCC_INLINE float lane_as_float(const Lanes<T, N>& bytes, int lane) {
-  if constexpr (N % 4 == 0) {
+  if constexpr (is_byte<T> && N % 4 == 0) {
     const uint32_t offset = is_signed<T> ? 128 : 0, word = bytes.words[lane / 4] ^ offset * 0x01010101;
     return reinterpret<float>(pick_bytes(kWholeStepsBits, word, 0x3204 + lane % 4)) - (kWholeSteps + offset);
   } else {
@@ -36,7 +36,7 @@ DOCCC_INLINE float lane_as_float(const Lanes<T, N>& bytes, int lane) {
 // A float whose nearest byte is rint(steps) + ZERO, kept between LOW and HIGH. A NaN gives LOW.
 template <class T, int ZERO, int LOW, int HIGH>
 DOCCC_INLINE float before_conversion(float steps) {
-  if (LOW != 0 || ZERO != 0) steps = ::fmaxf(steps, LOW - ZERO);
+  if (is_signed<T> || LOW != 0 || ZERO != 0) steps = ::fmaxf(steps, LOW - ZERO);
   if (HIGH != (is_signed<T> ? INT8_MAX : UINT8_MAX)) steps = minimum(steps, float(HIGH - ZERO));
   return ZERO == 0 ? steps : (steps + kWholeSteps) - (kWholeSteps - ZERO);
 }
