@@ -209,7 +209,7 @@ def _packed_plans(
             others = [plan for other, plan in scheduled.items() if other != name]
             plan = function.dump.plan("schedule", tie_tables(scheduled[name], others))
             verify_phase(plan.program, Phase.SCHEDULED)
-            plans[name].append(function.dump.plan("pack", packer.packed(plan)))
+            plans[name].append(function.dump.plan("pack", packer.packed(plan, arch)))
     return plans
 
 

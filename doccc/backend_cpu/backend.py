@@ -79,7 +79,15 @@ class CpuBackend:
         self.multiply = MULTIPLY.get(options.precision, DType.F32)
         self.chips = chips_for(options.archs)
         self.architectures: Sequence[Architecture[Chip]] = [
-            Architecture(chip.name, chip, RECIPES, rounds_rows=True, keeps_sums=True, stacks_vectors=True)
+            Architecture(
+                chip.name,
+                chip,
+                RECIPES,
+                rounds_rows=True,
+                keeps_sums=True,
+                stacks_vectors=True,
+                widens_in_steps=True,
+            )
             for chip in self.chips
         ]
         self.limits = self.architectures[0]

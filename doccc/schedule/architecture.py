@@ -23,7 +23,8 @@ class Architecture(Generic[Chip]):
     each element. With `keeps_sums`, its cores are few enough for each to have a copy of an array that a loop
     accumulates into. With `stacks_vectors`, it multiplies a matrix by a few vectors in about the time of one.
     With `replays_steps`, a call is a recorded graph, which would have to be built anew for other kernels, so
-    one default serves all lengths of a cache.
+    one default serves all lengths of a cache. With `widens_in_steps`, a step has scratch in which to widen a
+    panel of 4-bit weights to bytes.
     """
 
     name: str
@@ -36,6 +37,7 @@ class Architecture(Generic[Chip]):
     keeps_sums: bool = False
     stacks_vectors: bool = False
     replays_steps: bool = False
+    widens_in_steps: bool = False
     packed_strip: int = PANEL  # the columns of quantized weights that lie together
     launch_cost: int = 1 << 13  # the elements at which a map makes one test while a launch starts
     other_chips: Sequence[Chip] = ()  # those of the library's other architectures, which get the same regions

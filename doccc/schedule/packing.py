@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from doccc.ir.nests import Nest
 from doccc.ir.program import Region, Stmt
 from doccc.ir.transform import replace_buffers_in
 from doccc.ir.types import Array
+from doccc.schedule.architecture import Architecture
+from doccc.schedule.narrow_weights import narrow_weights
 from doccc.schedule.plan import Plan
 
 _MOST_HELD_BYTES = 1 << 26
@@ -35,8 +38,10 @@ class Packer:
         self._folder, self._left = folder, count
         self._constants: dict[str, Array] = {}
 
-    def packed(self, plan: Plan) -> Plan:
+    def packed(self, plan: Plan, arch: Architecture[Any]) -> Plan:
         plan = pack_constants(plan)
+        if (narrowed := narrow_weights(plan, arch)) is not plan:
+            plan = pack_constants(narrowed)
         own = plan.program.constants
         new = {name: data for name, data in own.items() if name not in self._constants}
         self._left -= 1

@@ -30,7 +30,6 @@ from doccc.passes.algebra.affine import is_zero
 from doccc.passes.algebra.constants import used_axes
 from doccc.passes.algebra.graph import Graph
 from doccc.passes.quantization.decoding import (
-    SIGN_OFFSET,
     Decoding,
     are_safe_scales,
     known_values,
@@ -149,7 +148,7 @@ def _with_plain_zero(graph: Graph, nest: Nest, factor: Decoding) -> Decoding:
     zeros = known_values(graph, factor.zero)
     if zeros is None:
         return factor
-    offset = SIGN_OFFSET if code.dtype is DType.U8 else 0
+    offset = 1 << code.buffer.dtype.bits - 1 if code.dtype is DType.U8 else 0
     if isinstance(factor.zero, Const):
         zero = int(factor.zero.value)
         is_within_a_byte = int(stored.min()) - zero >= DType.I8.lowest and int(stored.max()) - zero <= 127
