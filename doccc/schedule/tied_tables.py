@@ -2,6 +2,7 @@
 
 A language model's head often multiplies by its own embedding table. Recipes pack such weights into panels, in
 which an element's address is an offset for its row plus one for its column. The gather looks both up.
+A product's bytes may differ from the table's by a constant, since a zero point is moved out of them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from doccc.ir.expr import Buffer, Expr, Gather, Load, Space, cast, gather, holds
 from doccc.ir.index import upper
 from doccc.ir.interpreter import fold
 from doccc.ir.nests import Nest
+from doccc.ir.products import BYTES
 from doccc.ir.program import Program, Region, tiles_in
 from doccc.ir.transform import Names, axes_for, define, map_nests
 from doccc.ir.traversal import rewrite
@@ -28,11 +30,12 @@ _ROWS_AT_ONCE = 1 << 12
 
 @dataclass(frozen=True)
 class _Panels:
-    """The element of row r and column c is `elements[rows[r] + columns[c]]`."""
+    """The element of row r and column c is `elements[rows[r] + columns[c]] + shift`, which wraps around."""
 
     elements: Buffer
     rows: Buffer
     columns: Buffer
+    shift: int
 
 
 def tie_tables(plan: Plan, others: Sequence[Plan] = ()) -> Plan:
@@ -55,7 +58,8 @@ def tie_tables(plan: Plan, others: Sequence[Plan] = ()) -> Plan:
         if not (isinstance(node, Gather) and (panels := tied.get(node.buffer))):
             return node
         row, column = gather(panels.rows, [0], 0, node.position), panels.columns[node.indices]
-        return gather(panels.elements, [0], 0, row + column)
+        element = cast(gather(panels.elements, [0], 0, row + column), node.dtype)
+        return element + panels.shift if panels.shift else element
 
     def changed(nest: Nest) -> Nest:
         return replace(nest, value=rewrite(nest.value, rule))
@@ -86,12 +90,13 @@ class _Finder:
             source = owner.constants[read.buffer.name]
             for is_transposed in (False, True):
                 laid_out = _as_table(source, values.shape, is_transposed)
-                if np.array_equal(laid_out[0], values[0]) and np.array_equal(laid_out, values):
+                if (shift := _shift_between(laid_out, values)) is not None:
                     places = _as_table(_places(nest, read), values.shape, is_transposed)
                     if offsets := _separated(places):
                         # Equal constants are merged later, so this copy takes no more room.
-                        elements = fold(nest, owner.constants).reshape(-1)
-                        return _Panels(self._store(elements, table.dtype), *map(self._store, offsets))
+                        elements = self._store(fold(nest, owner.constants).reshape(-1), nest.buffer.dtype)
+                        rows, columns = map(self._store, offsets)
+                        return _Panels(elements, rows, columns, shift)
         return None
 
     def _store(self, values: Array, dtype: DType = DType.I32) -> Buffer:
@@ -101,20 +106,30 @@ class _Finder:
 
 
 def _packings(program: Program, table: Buffer) -> Iterator[tuple[Nest, Load]]:
-    """How kernels get the other constants of the table's size and type: reordered, or as they are."""
+    """How kernels get the other constants of the table's size and kind: reordered, or as they are."""
     for nest in program.nests:
         for read in (read for read in nest.reads if isinstance(read, Load)):
             source = read.buffer
-            is_alike = (source.dtype, source.size) == (table.dtype, table.size)
-            if not (is_alike and source.name in program.constants):
+            is_alike = source.dtype is table.dtype or {source.dtype, table.dtype} == set(BYTES)
+            if not (is_alike and source.size == table.size and source.name in program.constants):
                 continue
             if nest.buffer.space is not Space.CONSTANT:
                 axes = axes_for(source.shape)
                 whole = define("", axes, source[axes], Space.CONSTANT, source.dtype)
                 assert isinstance(whole.value, Load)
                 yield whole, whole.value
-            elif nest.value is read and nest.buffer.dtype is table.dtype:
+            elif nest.value is read and nest.buffer.dtype is source.dtype:
                 yield nest, read
+
+
+def _shift_between(source: Array, table: Array) -> int | None:
+    """What to add to all of `source` to get `table`, if anything does. Only bytes may need more than zero."""
+    if DType.of(table.dtype) not in BYTES:
+        return 0 if np.array_equal(source[0], table[0]) and np.array_equal(source, table) else None
+    source = source.view(table.dtype)
+    shift = table[0, :1] - source[0, :1]
+    is_shifted = np.array_equal(source[0] + shift, table[0]) and np.array_equal(source + shift, table)
+    return int(shift[0]) if is_shifted else None
 
 
 def _as_table(source: Array, shape: tuple[int, ...], is_transposed: bool) -> Array:

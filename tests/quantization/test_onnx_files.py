@@ -164,7 +164,8 @@ def test_scales_of_another_shape_are_refused(block, shape, wanted):
         optimized(model_of(text, s=shape))
 
 
-def test_weights_that_are_quantized_again_stay_codes_and_a_tied_table_is_stored_once(tmp_path, target):
+@pytest.mark.parametrize("codes", [I8, U8])
+def test_weights_that_are_quantized_again_stay_codes_and_a_tied_table_is_stored_once(tmp_path, target, codes):
     """The quantizer transposes the dequantized table, and quantizes it again."""
     source = model_of(
         """(int64[3] x) => (float[3,8200] y) {
@@ -172,7 +173,7 @@ def test_weights_that_are_quantized_again_stay_codes_and_a_tied_table_is_stored_
         table=(8200, 128),
     )
     x = np.array([0, 77, 8199])
-    model = quantized_statically(source, tmp_path, [x])
+    model = quantized_statically(source, tmp_path, [x], activation_type=codes)
     library = doccc.compile(model, target=target)
     assert error_of(library(x), onnx_runtime(model, [x])[0]) < 1e-3
     assert library.path.stat().st_size < 1.3 * model.ByteSize()
