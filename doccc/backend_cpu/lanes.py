@@ -8,7 +8,8 @@ from doccc.ir.addressing import Guard, ravel, stride
 from doccc.ir.expr import Apply, Expr, Gather, Load, Update
 from doccc.ir.index import Axis, Index, axes_of, ceil_div, minimum, substitute, upper
 from doccc.ir.nests import Nest
-from doccc.ir.products import BYTES
+from doccc.ir.operations import Op
+from doccc.ir.products import BYTES, unwidened
 from doccc.ir.transform import may_fault
 from doccc.ir.traversal import accesses, axes_in, dependence, postorder
 from doccc.ir.types import DType
@@ -61,6 +62,14 @@ def _chases_positions(nest: Nest) -> bool:
     """Whether one gather gives another its position. Lanes would only add moves in and out of them."""
     positions = (read.position for read in nest.reads if isinstance(read, Gather))
     return nest.value.dtype.is_integer and any(isinstance(read, Gather) for read in accesses(*positions))
+
+
+def short_factors(term: Expr) -> tuple[Expr, Expr] | None:
+    """Those of a product in int32, without their casts, if half a lane holds each."""
+    if not (isinstance(term, Apply) and term.op is Op.MUL and term.dtype is DType.I32):
+        return None
+    left, right = map(unwidened, term.arguments)
+    return (left, right) if {left.dtype, right.dtype} <= HELD_TYPES[DType.I16] else None
 
 
 def lane_element(dtype: DType, lanes: DType) -> DType:

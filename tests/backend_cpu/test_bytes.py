@@ -24,6 +24,8 @@ from tests.support.planning import plan_for
 
 # Its rows end in a partial run of windows, and its filters are signed.
 STRIDED = {"a strided depthwise layer in runs": convolution("u8", "i8", 37, 1, 1, 3, stride=2, groups=16)}
+# A zero point has been taken from its filters.
+CENTRED = {"a depthwise layer of int16": convolution("i8", "i16", 9, 1, 1, 3, stride=2, groups=21)}
 STACKED = {
     "one stack of rows": convolution("u8", "i8", 16, 1, 1, 3, groups=48),
     "a stack and two more rows": convolution("u8", "i8", 9, 1, 1, 5, groups=37),
@@ -63,8 +65,8 @@ def test_scheduled_layers_are_exact_and_keep_their_weights_in_bytes(arch):
             LAYERS | MORE_LAYERS | OPEN_LAYERS | TRANSPOSED | STRIDED | STACKED | CODES,
         ),
         ("x86-64-v4", "dot_i16", LAYERS),
-        ("x86-64-v3+vnni", "dot_i8", LAYERS | STRIDED | STACKED),
-        ("x86-64-v3", "dot_i16", LAYERS | STRIDED | OPEN_LAYERS | CODES),
+        ("x86-64-v3+vnni", "dot_i8", LAYERS | STRIDED | CENTRED | STACKED),
+        ("x86-64-v3", "dot_i16", LAYERS | STRIDED | CENTRED | OPEN_LAYERS | CODES),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -99,6 +101,11 @@ def test_vnni_sums_three_rows_of_a_depthwise_window_at_once():
 
     assert "vpdpbusd" in code
     assert "vpdpwssd" not in code
+
+
+@on_x86
+def test_filters_of_int16_are_multiplied_in_halves_of_lanes():
+    assert "vpmaddwd" in assembly(CENTRED, "x86-64-v3")
 
 
 @on_x86

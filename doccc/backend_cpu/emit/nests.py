@@ -13,13 +13,13 @@ from doccc.backend_cpu.emit.scatters import print_scatter
 from doccc.backend_cpu.emit.scope import Scope, loops
 from doccc.backend_cpu.emit.stacks import STACKED_ROWS, add_stack, stacked_rows
 from doccc.backend_cpu.emit.vectors import Vectors, function_for, splat
-from doccc.backend_cpu.lanes import conditions_at, least, limits_of
+from doccc.backend_cpu.lanes import conditions_at, least, limits_of, short_factors
 from doccc.codegen.c_text import C_TYPES, c_const
 from doccc.ir.addressing import Guard, guard_of, is_multiple, stride, volume
 from doccc.ir.expr import Const, Expr, Load, const, load
 from doccc.ir.index import Axis, Index, axes_of, is_nonnegative, maximum, substitute, upper
 from doccc.ir.nests import Nest
-from doccc.ir.operations import identity
+from doccc.ir.operations import Op, identity
 from doccc.ir.products import factors_of
 from doccc.ir.transform import map_loads, reindex, result_of
 from doccc.ir.traversal import axes_in, rewrite, substitute_axes
@@ -339,7 +339,7 @@ def _given(value: Expr, facts: Guard) -> Expr:
 
 
 def _add_term(scope: Scope, nest: Nest, total: str, term: Expr, vectors: Vectors | None) -> None:
-    if vectors and nest.multiplies_bytes and (factors := factors_of(term)):
+    if vectors and nest.combiner is Op.ADD and (factors := short_factors(term)):
         # The second factor may have to be masked, which costs least for the one that more results share.
         ordered = sorted(factors, key=lambda factor: -len(axes_in(factor)))
         types = ", ".join(C_TYPES[factor.dtype] for factor in ordered)

@@ -1,9 +1,11 @@
 """What the CPU's recipes do with sliding windows: telling taps from channels, and sharing loads."""
 
+from doccc.backend_cpu.lanes import short_factors
 from doccc.ir.addressing import stride
 from doccc.ir.expr import Load
 from doccc.ir.index import Axis
 from doccc.ir.nests import Nest
+from doccc.ir.operations import Op
 from doccc.ir.transform import reindex
 from doccc.schedule.windows import find_windows
 
@@ -27,14 +29,15 @@ def slides_along(nest: Nest, axis: Axis) -> bool:
     """Whether neighbours along `axis` share at least half of a short last axis of taps.
 
     Those that share less are bound by memory, which is faster to read a window at a time.
-    Products of bytes are bound by widening their filters instead, which any neighbours share.
+    Products of bytes or of int16 are bound by widening their filters instead, which any neighbours share.
     """
     taps = nest.over[-1].extent if nest.over else None
     if not isinstance(taps, int) or taps > _MOST_TAPS:
         return False
     loads = (read for read in nest.reads if isinstance(read, Load))
     windows = (window for read in loads for window in find_windows(read, [axis], nest.over[-1:])[1])
-    return any(2 * window.stride <= taps or nest.multiplies_bytes for window in windows)
+    widens = nest.combiner is Op.ADD and short_factors(nest.value) is not None
+    return any(2 * window.stride <= taps or widens for window in windows)
 
 
 def run_length(extent: int) -> int:

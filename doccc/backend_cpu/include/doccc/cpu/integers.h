@@ -265,8 +265,8 @@ DOCCC_INLINE V shift_right(V x, V count) {
   return as_unsigned(count) <= last ? x >> (count & last) : is_signed<T> ? x >> last : V{};
 }
 
-// sum + a * b, where a and b are bytes of the types A and B. x86 multiplies the halves of a lane much faster than
-// the whole. The high halves add nothing if one of them is zero, as that of an unsigned byte is.
+// sum + a * b, where a and b are bytes or int16, of the types A and B. x86 multiplies the halves of a lane much
+// faster than the whole. The high halves add nothing if one of them is zero, as that of an unsigned byte is.
 template <class A, class B>
 DOCCC_INLINE Ints add_product(Ints sum, Ints a, Ints b) {
 #if defined(__x86_64__)
