@@ -27,6 +27,7 @@ class ThreadLayout:
     takes_turns: bool = False  # whether the warpgroups start their products one after the other
     resident: int = 1  # the blocks that must fit on a multiprocessor at once
     split: int = 1  # the blocks of a cluster, which share out one tile's rows, and a contraction's depth
+    period: int = 0  # if not zero, a block's tiles lie multiples of this apart, and have the same weights
     max_registers: int = 0  # of each thread; zero sets no limit
 
     @property

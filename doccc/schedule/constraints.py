@@ -56,7 +56,9 @@ def choose(
                 return _completed(recipe, problem, constraints)
         except Illegal as refusal:
             refusals.append(refusal)
-            if constraints.parameters:  # a limit alone may be met by a plainer recipe
+            if (
+                constraints.parameters and not recipe.specializes
+            ):  # a limit alone may be met by a plainer recipe
                 break
     if refusals:
         raise refusals[0]

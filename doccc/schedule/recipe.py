@@ -26,6 +26,7 @@ class Schedule(ABC, Generic[Matched]):
     recipe: ClassVar[str]
     has_tiles: ClassVar[bool] = True  # whether it uses the matrix instructions
     runs_in_waves: ClassVar[bool] = False  # whether one tile too many can nearly double its time
+    specializes: ClassVar[bool] = False  # whether the next recipe takes the parameters that it refuses
     keeps_weights_packed: ClassVar[bool] = False  # whether quantized weights stay as small as they came
     skips_unread: ClassVar[bool] = False  # whether it leaves out the tiles that no result depends on
     runs_recurrences: ClassVar[bool] = False  # whether it takes regions that hold a serial loop

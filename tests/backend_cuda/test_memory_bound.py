@@ -162,16 +162,6 @@ def test_a_residual_of_halves_keeps_a_padding_that_only_float32_holds(cuda_devic
     assert torch.equal(library(x, residual), padded(x, residual))
 
 
-def test_the_next_tiles_residual_is_prefetched(cuda_device, tmp_path):
-    weights = torch.randn(32, 256)
-    residual = torch.randint(-3, 3, (32801, 256), dtype=torch.int8)
-    cases = SideBySide({"residual": (lambda x, y: x @ weights.to(x) + y, (32801, 32), residual)})
-    library = doccc.compile(cases, cases.inputs, precision="tf32", dump=tmp_path, **HOPPER)
-
-    assert any("prefetch_to_l2" in path.read_text() for path in tmp_path.glob("*.cu"))
-    assert not cases.errors_over(2e-3, library)
-
-
 @pytest.mark.parametrize(("axis", "recipe"), [(1, "rows"), (0, "columns")])
 def test_a_reduction_leaves_a_large_transposed_result_to_a_second_kernel(cuda_device, axis, recipe):
     model = named_model("(float[700, 760] x) => (y)", f"s = Softmax<axis={axis}>(x) y = Transpose(s)")

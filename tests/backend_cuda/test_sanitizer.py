@@ -12,6 +12,7 @@ from doccc.ir.interpreter import run
 from tests.support.byte_layers import FED_BY_TMA
 from tests.support.cases import ATTENTION, CONTRACTIONS, OTHERS, STAGED, attention, combined, errors_over
 from tests.support.handwritten import any_inputs, compiled, joined, wrong_outputs
+from tests.support.stationary import steered
 from tests.weights.layers import HALVES, assert_right, signed_inputs
 
 pytestmark = pytest.mark.gpu
@@ -56,6 +57,13 @@ def test_the_kernels_of_packed_weights_are_clean(sanitized, tmp_path):
 
     for outputs in sanitized(library, inputs):
         assert_right(program, outputs, inputs, 1e-3)
+
+
+def test_the_kernels_with_stationary_weights_are_clean(sanitized, tmp_path):
+    library, inputs, answers = steered(3, output=tmp_path / "m.so")
+
+    for outputs in sanitized(library, inputs):
+        assert not errors_over(2e-3, outputs, answers)
 
 
 def test_the_kernels_of_bytes_are_clean(sanitized, tmp_path):

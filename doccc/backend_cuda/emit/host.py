@@ -214,7 +214,10 @@ class _PlanWriter:
         ):
             blocks = self._index(kernel.loop.axis.extent * layout.split)
             if layout.is_persistent:
-                blocks = f"smaller({blocks}, frame.multiprocessors * {layout.resident})"
+                room = f"frame.multiprocessors * {layout.resident}"
+                if layout.period > 1:
+                    room = f"larger({room} / {layout.period}, 1) * {layout.period}"
+                blocks = f"smaller({blocks}, {room})"
             out.line(f"launch.kernel = {self._kernels[kernel][0]};")
             out.line(f"launch.blocks = {blocks};")
             out.line("if (launch.blocks == 0) return;")

@@ -8,6 +8,7 @@ from doccc.backend_cuda.emit.nests import exchanged_bytes
 from doccc.backend_cuda.emit.ping_pong import PingPong
 from doccc.backend_cuda.emit.specialized import Specialized, tma_copies
 from doccc.backend_cuda.emit.statements import Statements
+from doccc.backend_cuda.emit.stationary import Stationary
 from doccc.backend_cuda.emit.values import Context
 from doccc.backend_cuda.recipes.tma import tensor_map_of
 from doccc.backend_cuda.schedule import CudaRecipe, entry_registers
@@ -44,7 +45,8 @@ def emit_kernel(kernel: Kernel, growing: Set[Dim] = frozenset()) -> Emitted:
     assert layout, "the parallel loop of a CUDA kernel has a thread layout"
     context = Context(layout, kernel.index_type, kernel.schedule.quick)
     if layout.producers:
-        specialized = (PingPong if layout.takes_turns else Specialized)(context, loop)
+        kind = PingPong if layout.takes_turns else Stationary if layout.period else Specialized
+        specialized = kind(context, loop)
         specialized.emit_kernel()
         shared_bytes = specialized.shared_bytes
     elif kernel.schedule.runs_loops:

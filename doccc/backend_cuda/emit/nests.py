@@ -42,6 +42,10 @@ def emit_load_once(context: Context, nest: Nest) -> None:
     out, target = context.out, context.vector_register(nest.buffer, nest.axes)
     with each_row(context, nest), each_vector(context, [nest]) as ((moved,), lane):
         source, values = moved.value, Values(context, lane, moved.guard)
+        if isinstance(source, Load) and source.buffer.space is Space.SHARED:
+            corner = ", ".join(map(values.first, source.indices))
+            out.line(f"{target} = {source.buffer.name}.lanes<{lane.extent}>({corner});")
+            return
         if isinstance(source, Load) and (vector := values.vector_load(source, "doccc::load_once")):
             out.line(f"{target} = {vector};")
             return

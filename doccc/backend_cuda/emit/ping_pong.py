@@ -9,7 +9,6 @@ start their products.
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from doccc.backend_cuda.constants import BARRIER_BYTES
 from doccc.backend_cuda.emit.specialized import emit_tma_copy, tma_copies
 from doccc.backend_cuda.emit.statements import Statements, is_copy
 from doccc.backend_cuda.emit.values import ROLLED, Context
@@ -76,10 +75,6 @@ class PingPong(Statements):
             out.line("fence.create();")
             out.line("doccc::publish_barriers();")
         out.line("doccc::sync_block();")
-
-    def _barriers(self, count: int) -> str:
-        offset = self.reserve(count * BARRIER_BYTES)
-        return f"reinterpret_cast<doccc::Barrier*>(doccc::shared_memory() + {offset})"
 
     @contextmanager
     def _each_tile(self) -> Iterator[None]:

@@ -8,7 +8,7 @@ from doccc.backend_cuda.recipes.contraction import operand_row
 from doccc.codegen.c_text import C_TYPES
 from doccc.errors import CompileError
 from doccc.ir.expr import Load, Space
-from doccc.ir.index import Axis, Index, axes_of
+from doccc.ir.index import Axis, Index, axes_of, substitute
 from doccc.ir.instructions import Fragment, MatrixInstruction
 from doccc.ir.nests import Nest
 from doccc.ir.products import unwidened
@@ -44,7 +44,8 @@ def product_call(tile: Tile, column_run: int, *extra: str) -> str:
     takes_descriptors = is_asynchronous(tile) and left.buffer.space is Space.SHARED
     has_rows_last = left.indices == (depth, row) and takes_descriptors
     serves_all_warps = is_of_warp and left.buffer.shape[0] == ROWS_OF_A_WARP
-    has_left = left.indices == (row % ROWS_OF_A_WARP if serves_all_warps else row, depth) or has_rows_last
+    left_tile, left_at = _taps_of(left, row, depth) if takes_descriptors else (left.buffer.name, left.indices)
+    has_left = left_at == (row % ROWS_OF_A_WARP if serves_all_warps else row, depth) or has_rows_last
     may_overwrite = takes_descriptors and instruction.left.is_half
     is_guarded = nest.guard or left.guard or right.guard
     is_whole = (nest.accumulates or may_overwrite) and nest.indices == nest.axes and not is_guarded
@@ -58,8 +59,17 @@ def product_call(tile: Tile, column_run: int, *extra: str) -> str:
         options.append(str(has_depth_last).lower())
     elif takes_descriptors and any(flags := (has_rows_last, has_columns_last, not nest.accumulates)):
         options += (str(flag).lower() for flag in flags)
-    arguments = ", ".join((nest.buffer.name, left.buffer.name, right_tile, *extra))
+    arguments = ", ".join((nest.buffer.name, left_tile, right_tile, *extra))
     return f"{instruction.microkernel}<{', '.join(options)}>({arguments});"
+
+
+def _taps_of(left: Load, row: Axis, depth: Axis) -> tuple[str, tuple[Index, ...]]:
+    """The left operand and its indices. Where taps share that tile, as if each had a copy of its own."""
+    width = left.buffer.shape[1]
+    dilation = substitute(left.indices[0], {row: 0, depth: width})
+    if width == depth.extent or left.indices != (row + depth // width * dilation, depth % width):
+        return left.buffer.name, left.indices
+    return f"doccc::taps_of<{row.extent}, {dilation}>({left.buffer.name})", (row, depth)
 
 
 def _rows_of_warp(right: Load, row: Axis) -> tuple[str, tuple[Index, ...]]:

@@ -8,8 +8,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from doccc.backend_cuda.constants import BARRIER_BYTES
-from doccc.backend_cuda.emit.prefetch import prefetch_next_tile
 from doccc.backend_cuda.emit.products import is_in_order
 from doccc.backend_cuda.emit.statements import Statements, is_copy
 from doccc.backend_cuda.emit.values import ROLLED, Context
@@ -47,7 +45,7 @@ class Specialized(Statements):
     def __init__(self, context: Context, tiles: Loop) -> None:
         super().__init__(context)
         self._tiles = tiles
-        (outer,) = (statement for statement in tiles.body if isinstance(statement, Loop))
+        outer = next(statement for statement in tiles.body if isinstance(statement, Loop))
         *before, steps = outer.body if outer.kind is LoopKind.CLUSTER else (outer,)
         assert isinstance(steps, Loop)
         self._steps = steps
@@ -84,15 +82,16 @@ class Specialized(Statements):
         with out.block("else"):
             if layout.producers == WARPGROUP:
                 out.line(f"doccc::grow_registers<{consumer_registers(layout)}>();")
-            with self._each_tile():
-                self._compute()
+            self._consume()
             out.line("launch.finish();")
 
-    def _compute(self) -> None:
-        body = [statement for statement in self._tiles.body if statement not in self._starts]
+    def _consume(self) -> None:
+        with self._each_tile():
+            self._compute(self._tiles.body)
+
+    def _compute(self, statements: Sequence[Stmt]) -> None:
+        body = [statement for statement in statements if statement not in self._starts]
         others = [statement for statement in body if not isinstance(statement, Loop)]
-        if self.context.layout.is_persistent:
-            prefetch_next_tile(self.context, self._tiles.axis, nests_in(others))
         self._in_fragments.declare_locals([*self._starts, *self._promotion])
         self._in_fragments.emit(self._starts)
         self.declare_locals(each for each in others if next(nests_in([each])).buffer != self._accumulator)
@@ -144,23 +143,39 @@ class Specialized(Statements):
             out.line("ring.release_previous();")
             self._in_fragments.emit(self._promotion)
 
-    def _start_products(self) -> None:
+    def _name_factors(self) -> None:
         self.name_tiles(self._copies, "ring.stage")
+
+    def _start_products(self) -> None:
+        self._name_factors()
         self.context.out.line("ring.wait_until_full();")
         for product in self._products:
             self._multiply(product, "group")
 
     def _set_up(self) -> None:
         layout, out = self.context.layout, self.context.out
-        rows, columns = map(upper, self._accumulator.shape)
-        stages = self._steps.stages
-        self.place_tiles(self._copies, stages)
-        slots = self.reserve(cluster_slot_bytes(rows, columns, layout.split))
-        barriers = self.reserve((2 * stages + 1) * BARRIER_BYTES)
+        self._place_tiles()
         out.line(f"const int warp = doccc::warp_uniform(doccc::quotient(thread, {WARP}));")
         out.line(f"const int group = doccc::quotient(warp, {WARPGROUP // WARP});")
-        out.line(f"auto* barriers = reinterpret_cast<doccc::Barrier*>(doccc::shared_memory() + {barriers});")
-        out.line(f"doccc::Ring<{stages}> ring{{barriers}};")
+        creations = self._declare_barriers()
+        with out.block(f"if (thread == {layout.threads})"):
+            for copy in tma_copies(self._tiles.body):
+                out.line(f"doccc::prefetch({self._map_of(copy)});")
+            for line in creations:
+                out.line(line)
+            out.line("doccc::publish_barriers();")
+        out.line("doccc::sync_cluster();" if layout.split > 1 else "doccc::sync_block();")
+
+    def _place_tiles(self) -> None:
+        self.place_tiles(self._copies, self._steps.stages)
+
+    def _declare_barriers(self) -> list[str]:
+        """Returns the lines with which one thread creates them."""
+        layout, out, stages = self.context.layout, self.context.out, self._steps.stages
+        rows, columns = map(upper, self._accumulator.shape)
+        slots = self.reserve(cluster_slot_bytes(rows, columns, layout.split))
+        out.line(f"doccc::Ring<{stages}> ring{{{self._barriers(2 * stages)}}};")
+        creations = [f"ring.create({layout.threads // WARPGROUP});"]
         if layout.split > 1:
             sum_type = C_TYPES[self._accumulator.dtype]
             c_type = (
@@ -168,40 +183,37 @@ class Specialized(Statements):
             )
             out.line(f"const int {self.context.rank} = doccc::block_index() % {layout.split};")
             out.line(f"auto* slots = reinterpret_cast<{sum_type}*>(doccc::shared_memory() + {slots});")
-            out.line(f"const {c_type} cluster{{slots, barriers + {2 * stages}, {self.context.rank}}};")
-        with out.block(f"if (thread == {layout.threads})"):
-            for number in range(len(self._copies)):
-                out.line(f"doccc::prefetch(arguments.map{number});")
-            out.line(f"ring.create({layout.threads // WARPGROUP});")
-            if layout.split > 1:
-                out.line("cluster.create();")
-            out.line("doccc::publish_barriers();")
-        out.line("doccc::sync_cluster();" if layout.split > 1 else "doccc::sync_block();")
+            out.line(f"const {c_type} cluster{{slots, {self._barriers(1)}, {self.context.rank}}};")
+            creations.append("cluster.create();")
+        return creations
 
     def _copy(self) -> None:
         """Constants for the first stages are asked for before the previous kernel has ended."""
         context, out, step = self.context, self.context.out, self._steps.axis
         early = [copy for copy in self._copies if copy.nest.reads[0].buffer.space is Space.CONSTANT]
-        begin = f"ring.begin_filling({sum(copy.nest.buffer.most_bytes for copy in self._copies)});"
+        stage_bytes = sum(copy.nest.buffer.most_bytes for copy in self._copies)
         out.line(f"int ahead = {context.index(minimum(step.extent, self._steps.stages))};")
         with out.block(f"for ({context.index_type} {step} = 0; {step} < ahead; {step}++)"):
             context.bind(self._tiles.axis, f"doccc::block_index() / {context.layout.split}")
-            out.line(f"const doccc::Ring<{self._steps.stages}> ring{{barriers, int({step})}};")
-            out.line(begin)
-            self._start_copies(early)
+            out.line(f"const doccc::Ring<{self._steps.stages}> first{{ring.barriers, int({step})}};")
+            out.line(f"first.begin_filling({stage_bytes});")
+            self._start_copies(early, "first")
         out.line("launch.wait_for_inputs();")
         with self._each_tile(), context.loop(step, ROLLED):
             with out.block("if (ahead == 0)"):
-                out.line(begin)
+                out.line(f"ring.begin_filling({stage_bytes});")
                 self._start_copies(early)
             self._start_copies([copy for copy in self._copies if copy not in early])
             out.line("ahead -= ahead > 0;")
             out.line("ring.advance();")
 
-    def _start_copies(self, copies: Sequence[Tile]) -> None:
-        self.name_tiles(copies, "ring.stage")
+    def _start_copies(self, copies: Sequence[Tile], ring: str = "ring") -> None:
+        self.name_tiles(copies, f"{ring}.stage")
         for copy in copies:
-            emit_tma_copy(self.context, copy, f"arguments.map{self._copies.index(copy)}", "ring.full()")
+            emit_tma_copy(self.context, copy, self._map_of(copy), f"{ring}.full()")
+
+    def _map_of(self, copy: Tile) -> str:
+        return f"arguments.map{tma_copies(self._tiles.body).index(copy)}"
 
     @contextmanager
     def _each_tile(self) -> Iterator[None]:

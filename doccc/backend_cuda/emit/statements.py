@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import TypeGuard
 
+from doccc.backend_cuda.constants import BARRIER_BYTES
 from doccc.backend_cuda.emit.nests import (
     declare_local,
     declare_vectors,
@@ -81,6 +82,10 @@ class Statements:
         self._free += size
         self.shared_bytes = max(self.shared_bytes, self._free)
         return self._free - size
+
+    def _barriers(self, count: int) -> str:
+        offset = self.reserve(count * BARRIER_BYTES)
+        return f"reinterpret_cast<doccc::Barrier*>(doccc::shared_memory() + {offset})"
 
     def place_tiles(self, copies: Iterable[Stmt], stages: int) -> None:
         """Finds room for the shared tiles that `copies` fill, once for each stage."""

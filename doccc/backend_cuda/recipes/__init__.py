@@ -18,6 +18,7 @@ from doccc.backend_cuda.recipes.scatter import Scatter
 from doccc.backend_cuda.recipes.sort import Sort
 from doccc.backend_cuda.recipes.split_factors import SplitFactors
 from doccc.backend_cuda.recipes.split_k import GpuSplitK
+from doccc.backend_cuda.recipes.stationary import StationaryTiles
 from doccc.backend_cuda.recipes.transposes import Transposes
 from doccc.backend_cuda.recipes.unpacked import UnpackedTiles
 from doccc.backend_cuda.recipes.warp import WarpTiles
@@ -39,6 +40,7 @@ RECIPES = (
     Gemv,
     GpuSplitK,
     Float8Tiles,
+    StationaryTiles,
     WarpgroupTiles,
     DeepTiles,
     SplitFactors,

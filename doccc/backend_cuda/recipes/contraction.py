@@ -94,24 +94,45 @@ class Depth:
 
     def spans(self, step: Index) -> list[Span]:
         outer = [Span(self.outer, step // self.chunks)] if self.outer else []
-        return [*outer, Span.tile(self.inner, step % self.chunks if self.outer else step, self.axis)]
+        return [*outer, *self.inner_spans(step % self.chunks if self.outer else step)]
+
+    def inner_spans(self, chunk: Index) -> list[Span]:
+        return [Span.tile(self.inner, chunk, self.axis)]
+
+    @property
+    def halo(self) -> int:
+        """The rows that a left factor's tile has beyond those of the sums."""
+        return 0
+
+    def in_left_tile(self, row: Axis) -> tuple[Index, Index]:
+        """Where that tile holds the factor for a row of the sums, along `axis`."""
+        return row, self.axis
 
 
 class Tiling:
-    """One block's view of a contraction region: `rows` by `columns` sums, and the nests that follow them."""
+    """One block's view of a contraction region: `rows` by `columns` sums, and the nests that follow them.
+
+    Tiles are numbered by batch, row and column. With `rows_first`, the batch comes after the rows.
+    """
 
     def __init__(
-        self, region: Region, contraction: Contraction, rows: int, columns: int, vector: int
+        self,
+        region: Region,
+        contraction: Contraction,
+        rows: int,
+        columns: int,
+        vector: int,
+        rows_first: bool = False,
     ) -> None:
         self.contraction = contraction
         self.vector = vector
         row_axes, nests = with_some(contraction.rows, region.nests)
-        counts = (
-            volume(contraction.batch),
-            tile_count(row_axes, rows),
-            tile_count(contraction.columns, columns),
-        )
-        self.block, (batch, row, column) = grid("block", *counts)
+        items, down = volume(contraction.batch), tile_count(row_axes, rows)
+        across = tile_count(contraction.columns, columns)
+        if rows_first:
+            self.block, (row, batch, column) = grid("block", down, items, across)
+        else:
+            self.block, (batch, row, column) = grid("block", items, down, across)
         self.i, self.j = Axis("i", rows), Axis("j", columns)
         self.batch = Span(contraction.batch, batch)
         self.rows = Span.tile(row_axes, row, self.i)
@@ -145,10 +166,10 @@ class Tiling:
         batch, outer, chunk, group, pair, lane, half = axes
         column = (group * 4 + lane) * vector + pair * 2 + half
         spans = [Span(contraction.batch, batch), Span(contraction.columns, column), Span(depth.outer, outer)]
-        value = tiled_operand(contraction.right, [*spans, Span.tile(depth.inner, chunk, depth.axis)])
+        value = tiled_operand(contraction.right, [*spans, *depth.inner_spans(chunk)])
         space = Space.CONSTANT if has_weights(contraction) else Space.GLOBAL
         packing = define("packed", [*axes, depth.axis], value, space, dtype)
-        shape = (batch.extent * depth.steps, units * unit, depth.width)
+        shape = (batch.extent * depth.steps, units * unit, depth.axis.extent)
         return packing, replace(packing.buffer, shape=shape)
 
     def weights(self, packed: Buffer, depth: Depth, step: Index) -> Expr:

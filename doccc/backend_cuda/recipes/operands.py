@@ -21,7 +21,7 @@ from doccc.schedule.tiling import Span
 
 _MOST_PADDING = 1.25
 _MOST_PADDING_FOR_SPEED = 4 / 3  # TMA takes about as long for a row of 32 bytes as for one of 128
-_STEP_BYTES = (128, 64, 32)
+STEP_BYTES = (128, 64, 32)
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Operands:
         depth = self.depth
         if upper(depth.chunks) * depth.width <= _MOST_PADDING * upper(volume(depth.inner)):
             return None
-        return replace(self, depth=replace(depth, width=_STEP_BYTES[-1] // self.dtype.size))
+        return replace(self, depth=replace(depth, width=STEP_BYTES[-1] // self.dtype.size))
 
 
 def operands_of(region: Region) -> Operands | None:
@@ -85,9 +85,9 @@ def _narrow_operands(region: Region) -> Operands | None:
     if contraction is None or (narrow := narrow_type(contraction.nest)) is None:
         return None
     dtype = held_as(contraction.left, narrow)
-    operands = _with_left_in_place(region, contraction, dtype, _STEP_BYTES)
+    operands = with_left_in_place(region, contraction, dtype)
     if operands is None:
-        operands = staged_operands(region, contraction, dtype, _STEP_BYTES)
+        operands = staged_operands(region, contraction, dtype, STEP_BYTES)
         if not (operands and operands.staging and repays_copy(contraction, operands.staging)):
             return None
     if has_weights(contraction):
@@ -101,17 +101,17 @@ def staged_operands(
     region: Region, contraction: Contraction, dtype: DType, step_bytes: Sequence[int]
 ) -> Operands | None:
     """With the left factor copied and the right one packed, both to be multiplied as `dtype`."""
-    if (found := staged(contraction, _stored(dtype))) is None:
+    if (found := staged(contraction, stored_as(dtype))) is None:
         return None
     copy, contraction = found
     if dtype.is_float:
         contraction = replace(contraction, nest=replace(contraction.nest, multiply=dtype))
-    operands = _with_left_in_place(region, contraction, dtype, step_bytes)
+    operands = with_left_in_place(region, contraction, dtype, step_bytes)
     return replace(operands, staging=copy) if operands else None
 
 
-def _with_left_in_place(
-    region: Region, contraction: Contraction, dtype: DType, step_bytes: Sequence[int]
+def with_left_in_place(
+    region: Region, contraction: Contraction, dtype: DType, step_bytes: Sequence[int] = STEP_BYTES
 ) -> Operands | None:
     (*outer, inner), rows = contraction.depth, contraction.rows
     factor, length = _copyable(contraction.left, dtype), upper(inner.extent) * dtype.size
@@ -151,10 +151,10 @@ def _in_place(value: Expr, own: Sequence[Axis], inner: Axis, dtype: DType) -> Op
     return Operand(factor, tensor, is_mn_major=True) if tensor else None
 
 
-def _stored(dtype: DType) -> DType:
+def stored_as(dtype: DType) -> DType:
     """TMA converts nothing but float32 to tf32."""
     return DType.F32 if dtype is DType.TF32 else dtype
 
 
 def _copyable(factor: Expr, dtype: DType) -> Load | None:
-    return factor if isinstance(factor, Load) and factor.buffer.dtype is _stored(dtype) else None
+    return factor if isinstance(factor, Load) and factor.buffer.dtype is stored_as(dtype) else None

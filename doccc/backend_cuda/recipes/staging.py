@@ -3,19 +3,27 @@
 Windows that overlap are copied as the image that they slide over, and all else as a matrix.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Self
 
+from doccc.backend_cuda.chip import Chip
 from doccc.backend_cuda.recipes.common import VECTOR_BYTES, flat_copy
 from doccc.backend_cuda.recipes.contraction import has_weights
+from doccc.backend_cuda.recipes.elements import Elements
+from doccc.backend_cuda.recipes.transposes import Transposes
 from doccc.ir.addressing import extents, ravel, stride, unravel, volume
 from doccc.ir.expr import Load
 from doccc.ir.index import Axis, ceil_div, upper
 from doccc.ir.kinds import Contraction
 from doccc.ir.nests import Nest
 from doccc.ir.products import multiplied
+from doccc.ir.program import Region, Stmt
 from doccc.ir.transform import guarded
 from doccc.ir.traversal import accesses, axes_in, substitute_axes
 from doccc.ir.types import DType
+from doccc.schedule.delegation import delegated
+from doccc.schedule.problems import Problem
 from doccc.schedule.windows import Window, find_windows
 
 _FEWEST_PRODUCTS = 50_000_000
@@ -26,13 +34,23 @@ _LONGEST_STRIDE = 4
 _WIDEST_DILATION = 36
 
 
+class _Staging(Elements):
+    @classmethod
+    def default(cls, problem: Problem[Chip]) -> Self:
+        return cls(vector=4, jam=1, quick=False)
+
+
+def staging_kernel(copies: Sequence[Nest], chip: Chip, max_registers: int) -> Sequence[Stmt]:
+    return delegated([Region(tuple(copies))], (Transposes, _Staging), chip, max_registers)
+
+
 def staged(contraction: Contraction, dtype: DType) -> tuple[Nest, Contraction] | None:
     """The nest that copies the left factor, stored as `dtype`, and the contraction that reads the copy."""
     outer = (*contraction.rows, *(axis for axis in contraction.batch if axis in axes_in(contraction.left)))
     elements = upper(volume((*outer, *contraction.depth)))
     overlaps = elements > sum(upper(access.buffer.size) for access in accesses(contraction.left))
     sliding = contraction.rows if overlaps else ()
-    image, found = find_windows(contraction.left, sliding, contraction.depth, _is_ordinary)
+    image, found = find_windows(contraction.left, sliding, contraction.depth, is_ordinary)
     windows = {row: window for row in contraction.rows for window in found if window.output is row}
     taps = [window.tap for window in windows.values()]
     channels = [axis for axis in contraction.depth if axis not in taps]
@@ -74,6 +92,6 @@ def repays_packing(contraction: Contraction) -> bool:
     return gain * products >= _FEWEST_PRODUCTS and gain * upper(volume(contraction.rows)) >= _FEWEST_USES
 
 
-def _is_ordinary(window: Window) -> bool:
+def is_ordinary(window: Window) -> bool:
     """Beyond these limits, what looks like a window is more likely a whole row or pixel of the image."""
     return window.stride <= _LONGEST_STRIDE and window.dilation <= _WIDEST_DILATION

@@ -22,7 +22,6 @@ from doccc.backend_cuda.recipes.contraction import (
     epilogue_vector,
     operand_row,
 )
-from doccc.backend_cuda.recipes.elements import Elements
 from doccc.backend_cuda.recipes.groups import repair_of
 from doccc.backend_cuda.recipes.limits import (
     MOST_STAGES,
@@ -32,8 +31,8 @@ from doccc.backend_cuda.recipes.limits import (
 )
 from doccc.backend_cuda.recipes.operands import Operands, operands_of
 from doccc.backend_cuda.recipes.promotion import would_drift
+from doccc.backend_cuda.recipes.staging import staging_kernel
 from doccc.backend_cuda.recipes.tma import packed_copy
-from doccc.backend_cuda.recipes.transposes import Transposes
 from doccc.backend_cuda.recipes.warpgroup_cost import (
     ROOM_FOR_BARRIERS,
     WORKING_REGISTERS,
@@ -55,25 +54,15 @@ from doccc.ir.nests import Nest
 from doccc.ir.program import Loop, LoopKind, Region, Stmt, Tile
 from doccc.ir.threads import WARP, ThreadLayout, owners
 from doccc.ir.transform import define
-from doccc.schedule.delegation import delegated
 from doccc.schedule.legality import Illegal, one_of, require, within
-from doccc.schedule.problems import ContractionProblem, Problem
+from doccc.schedule.problems import ContractionProblem
 
 _LARGEST_ACCUMULATOR = 128  # registers of a thread
 _SHAPES = ((1, 1), (2, 1), (3, 1), (1, 2), (2, 2))  # groups and slabs
 _SPLITS = (1, 2, 3, 4, 5, 6, 8)
 _FEWEST_RESULTS = 32 * 32  # of one product with a transposed factor
-_MANY_RESULTS, _FEW_STEPS = 1 << 24, 4
-_ROOMY = (1, 2, 64, 2)  # the groups, slabs, columns and resident blocks of a tile with many spare registers
-_WORKING_REGISTERS_OF_BYTES = 40
 _MANY_TURNS = 8  # tiles for each block
 _CLUSTER_VECTOR = 4  # sums that one instruction sends to another block
-
-
-class _Staging(Elements):
-    @classmethod
-    def default(cls, problem: Problem[Chip]) -> Self:
-        return cls(vector=4, jam=1, quick=False)
 
 
 @dataclass(frozen=True)
@@ -160,11 +149,7 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
     @classmethod
     def candidates(cls, problem: WarpgroupProblem) -> list[Self]:
         """The legal schedules, from the one expected to be fastest."""
-        legal = cls._legal(problem)
-        ranked = sorted(legal, key=lambda schedule: schedule.expected_time(problem))
-        if _waits_for_residual(problem):
-            ranked.sort(key=lambda each: (each.groups, each.slabs, each.columns, each.resident) != _ROOMY)
-        return ranked
+        return sorted(cls._legal(problem), key=lambda schedule: schedule.expected_time(problem))
 
     def expected_time(self, problem: WarpgroupProblem) -> float:
         return estimate(problem.gemm, self.shape, problem.chip)
@@ -204,7 +189,7 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
     def _has_registers(self, gemm: GemmSizes) -> bool:
         layout = self.layout
         holds_accumulator = self.accumulator_size <= min(
-            consumer_registers(layout) - gemm.working_registers, _LARGEST_ACCUMULATOR
+            consumer_registers(layout) - WORKING_REGISTERS - gemm.loading_registers, _LARGEST_ACCUMULATOR
         )
         # ptxas wants one whole instruction to fit the registers that a thread starts with.
         return holds_accumulator and self.columns // 2 + gemm.instruction.registers <= entry_registers(layout)
@@ -284,10 +269,8 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
             )
             main = (Loop(rank, LoopKind.CLUSTER, main), totals)
         layout = self.bind(rows=[i], columns=[j])
-        working, spaces = WORKING_REGISTERS, [Space.CONSTANT, Space.GLOBAL]
-        if _waits_for_residual(problem):
-            working, spaces = _WORKING_REGISTERS_OF_BYTES, spaces[::-1]
-        spare = consumer_registers(layout) - self.accumulator_size - working
+        spare = consumer_registers(layout) - self.accumulator_size - WORKING_REGISTERS
+        spaces = [Space.CONSTANT, Space.GLOBAL]
         early, epilogue = preloaded_in_vectors(tiling.epilogue, layout, spare, spaces)
         repair = repair_of(tiling.within(operands.own_sums)) if operands.own_sums and dtype.is_float else ()
         body = (*early, filled(accumulator, (i, j), 0), *main, *repair, *epilogue)
@@ -307,17 +290,7 @@ class WarpgroupTiles(CudaSchedule[WarpgroupProblem]):
         nests = self.stores(copy)
         if copy.buffer.space is Space.CONSTANT:
             return nests
-        return delegated([Region(tuple(nests))], (Transposes, _Staging), chip, self.max_registers)
-
-
-def _waits_for_residual(problem: WarpgroupProblem) -> bool:
-    """Whether it is a large, shallow product of bytes, whose time is that of an epilogue that loads a tensor.
-
-    The cost model does not know that only a tile with room to load that ahead can hide its latency.
-    """
-    gemm = problem.gemm
-    is_large = gemm.batch * gemm.rows * gemm.columns >= _MANY_RESULTS
-    return problem.operands.dtype.size == 1 and gemm.steps <= _FEW_STEPS and gemm.accesses > 1 and is_large
+        return staging_kernel(nests, chip, self.max_registers)
 
 
 def _vectors(operands: Operands) -> tuple[int, ...]:

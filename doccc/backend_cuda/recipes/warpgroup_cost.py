@@ -106,9 +106,14 @@ class GemmSizes:
         )
 
     @property
-    def working_registers(self) -> int:
+    def loading_registers(self) -> int:
         """An epilogue with many loads needs room to keep them in flight."""
-        return WORKING_REGISTERS + 6 * min(max(self.accesses - 3, 0), 10)
+        return 6 * min(max(self.accesses - 3, 0), 10)
+
+    def instruction_cycles(self, columns: int) -> float:
+        on_tensor_cores = columns / self.instruction.columns / self.instruction.rate
+        reading_operands = 16 + columns / 4
+        return max(on_tensor_cores, reading_operands)
 
     def tiles(self, rows: int, columns: int) -> int:
         return self.batch * ceil_div(self.rows, rows) * ceil_div(self.columns, columns)
@@ -152,9 +157,7 @@ class _Grid:
         # For one tile.
         self.steps = gemm.steps // shape.split
         instructions = self.steps * shape.rows // gemm.instruction.rows * gemm.instructions
-        on_tensor_cores = shape.columns / gemm.instruction.columns / gemm.instruction.rate
-        reading_operands = 16 + shape.columns / 4
-        self.multiplying = instructions * max(on_tensor_cores, reading_operands)
+        self.multiplying = instructions * gemm.instruction_cycles(shape.columns)
         self.elements = shape.rows * shape.columns / owners(shape.split)
         self.operations = self.elements * (gemm.operations + 2)
         self.cluster_sums = shape.rows * shape.columns * self.is_split

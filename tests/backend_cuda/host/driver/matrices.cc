@@ -114,7 +114,8 @@ void add_products(Factor factor, void* accumulator, int n, const Row& a, const R
 //   MN-major: depth / 8 * SBO + depth % 8 * W + byte / W * LBO + byte % W, for the byte along the rows
 class Tile {
  public:
-  Tile(uint64_t descriptor, int rows, bool mn_major)
+  // A K-major operand that `may_slide` can start at any row of its swizzle's pattern, as a window's taps do.
+  Tile(uint64_t descriptor, int rows, bool mn_major, bool may_slide)
       : start_((descriptor & 0x3FFF) << 4),
         leading_((descriptor >> 16 & 0x3FFF) << 4),
         stride_((descriptor >> 32 & 0x3FFF) << 4),
@@ -126,13 +127,14 @@ class Tile {
       fault("the matrix descriptor %016lx has a base offset, a reserved bit or no swizzle", descriptor);
     }
     const uint32_t pattern = 8 * width_, inside = start_ % pattern;
+    const uint32_t skipped = inside / width_ * width_;
     const bool is_aligned =
-        mn_major ? !inside && leading_ % pattern == 0 : inside % 32 == 0 && inside < width_;
+        mn_major ? !inside && leading_ % pattern == 0 : inside % 32 == 0 && (may_slide || !skipped);
     if (!is_aligned || stride_ % pattern) {
       fault("the matrix descriptor %016lx is not aligned to its swizzle's %u bytes", descriptor, pattern);
     }
     const size_t last = mn_major ? (2 * rows - 1) / width_ * leading_ + stride_ : (rows / 8 - 1) * stride_;
-    origin_ = shared_at(*self->block, start_ - inside, last + pattern) - (start_ - inside);
+    origin_ = shared_at(*self->block, start_ - inside, skipped + last + pattern) - (start_ - inside);
   }
 
   Row row(Factor factor, int row) const {
@@ -168,8 +170,8 @@ class Tile {
   const char* origin_;
 };
 
-Tile left_of(const Product& product) { return {product.a, 64, product.m_major}; }
-Tile right_of(const Product& product) { return {product.b, product.columns, product.n_major}; }
+Tile left_of(const Product& product) { return {product.a, 64, product.m_major, true}; }
+Tile right_of(const Product& product) { return {product.b, product.columns, product.n_major, false}; }
 
 uint64_t checksum_of(const Product& product) {
   return (product.a ? left_of(product).checksum() * 31 : 0) + right_of(product).checksum();

@@ -141,11 +141,6 @@ DOCCC_INLINE void prefetch_to_l2(const void* start, uint32_t bytes) {
 #endif
 }
 
-// The same for the sector at one address, which each thread of a warp may choose for itself.
-DOCCC_INLINE void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 DOCCC_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most PENDING of this thread's committed groups are unfinished.

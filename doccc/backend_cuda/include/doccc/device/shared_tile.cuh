@@ -24,6 +24,18 @@ struct SharedTile {
     return reinterpret_cast<T*>(data + start + (byte % kPanelBytes ^ swizzle));
   }
 
+  // N neighbouring elements. Only those of one chunk lie together.
+  template <int N>
+  DOCCC_INLINE Lanes<T, N> lanes(unsigned row, unsigned column) const {
+    constexpr int kChunk = N * sizeof(T) < 16 ? N : 16 / sizeof(T);
+    struct {
+      Lanes<T, kChunk> chunks[N / kChunk];
+    } all;
+#pragma unroll
+    for (int n = 0; n < N / kChunk; n++) all.chunks[n] = load<kChunk>(at(row, column + n * kChunk));
+    return reinterpret<Lanes<T, N>>(all);
+  }
+
   // The tile from row `first` on, a multiple of eight. A constant here becomes an instruction's own offset,
   // where in `at` it would take a register for each address.
   DOCCC_INLINE SharedTile from_row(unsigned first) const { return {data + first * kPanelBytes}; }

@@ -18,10 +18,11 @@ struct Ring {
   int stage = 0;
   int parity = 0;
 
-  DOCCC_INLINE void create(int warpgroups) const {
+  // `readers` counts the warpgroups, or else the warps, that release each stage.
+  DOCCC_INLINE void create(int readers) const {
     for (int s = 0; s < STAGES; s++) {
       initialize(barriers + s, 1);
-      initialize(barriers + STAGES + s, warpgroups);
+      initialize(barriers + STAGES + s, readers);
     }
   }
 
@@ -37,6 +38,11 @@ struct Ring {
   // Once a warpgroup's products from the stage before this one are done.
   DOCCC_INLINE void release_previous() const {
     if (thread_index() % 128 == 0) arrive(barriers + STAGES + (stage == 0 ? STAGES : stage) - 1);
+  }
+
+  // Once a warp has used all that it loaded from this stage.
+  DOCCC_INLINE void release_by_warp() const {
+    if (elect_one()) arrive(barriers + STAGES + stage);
   }
 
   DOCCC_INLINE void advance() {
@@ -147,6 +153,38 @@ DOCCC_INLINE void multiply_wgmma(Sum (&accumulator)[R][C], SharedTile<T, ROWS, C
       } else {
         wgmma(Multiply{}, accumulator[2 * slab], accumulator[2 * slab + 1], a, b);
       }
+    }
+  }
+  commit_products();
+}
+
+// The left operand of a convolution over ROWS results. `pixels` holds its first tap, and each further one
+// starts DILATION rows on. A swizzle follows the address, so tensor cores can start at any row.
+template <int ROWS, int DILATION, class Tile>
+struct Taps {
+  Tile pixels;
+};
+
+template <int ROWS, int DILATION, class Tile>
+DOCCC_INLINE Taps<ROWS, DILATION, Tile> taps_of(Tile pixels) {
+  return {pixels};
+}
+
+// Starts to add the products of all taps, whose weights lie side by side in `right`.
+template <class Multiply, class Sum, int R, int C, int ROWS, int DILATION, class Left, class Right>
+DOCCC_INLINE void multiply_wgmma(Sum (&accumulator)[R][C], Taps<ROWS, DILATION, Left> left, Right right,
+                                 int group) {
+  constexpr int kStepsOfATap = Left::kRowBytes / 32;
+  const uint64_t first = describe(left.pixels, group * 64);
+  begin_products();
+#pragma unroll
+  for (int step = 0; step < int(Right::kRowBytes / 32); step++) {
+#pragma unroll
+    for (int slab = 0; slab < R / 2; slab++) {
+      const int row = slab * ROWS / (R / 2) + step / kStepsOfATap * DILATION;
+      const uint64_t a = first + (row * Left::kRowBytes + step % kStepsOfATap * 32) / 16;
+      const uint64_t b = describe_step<false>(right, 0, step);
+      wgmma(Multiply{}, accumulator[2 * slab], accumulator[2 * slab + 1], a, b);
     }
   }
   commit_products();

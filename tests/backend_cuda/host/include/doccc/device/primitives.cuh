@@ -95,8 +95,6 @@ inline void prefetch_to_l2(const void* start, uint32_t bytes) {
 }
 
 // It reads the address, so that one outside the device's memory shows.
-inline void prefetch_to_l2(const void* address) { (void)*static_cast<const volatile char*>(address); }
-
 template <int PENDING>
 void wait_for_copies() {
   emulator::wait_for_copies(PENDING);
