@@ -61,7 +61,7 @@ def choose(
             ):  # a limit alone may be met by a plainer recipe
                 break
     if refusals:
-        raise refusals[0]
+        raise Illegal(". ".join(map(str, refusals))) if constraints.parameters else refusals[0]
     raise CompileError(f"no recipe suits the region of {', '.join(repr(s.name) for s in region.sources)}")
 
 

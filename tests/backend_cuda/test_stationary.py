@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 
 import numpy as np
+import pytest
 
 import doccc
 from tests.directives.support import directed, drawn, error_of, named_model, planned
@@ -114,3 +115,5 @@ def test_parameters_that_only_warpgroup_takes_need_not_name_it():
     _, window, *_ = schedules_of(early_layers(32), {"match": "window", "parameters": {"split": 3}})
 
     assert (window.recipe, window.split) == ("warpgroup", 3)
+    with pytest.raises(doccc.InputError, match=r"unknown parameter 'split'.*split must divide"):
+        schedules_of(early_layers(32), {"match": "window", "parameters": {"split": 2}})
