@@ -115,5 +115,5 @@ def test_parameters_that_only_warpgroup_takes_need_not_name_it():
     _, window, *_ = schedules_of(early_layers(32), {"match": "window", "parameters": {"split": 3}})
 
     assert (window.recipe, window.split) == ("warpgroup", 3)
-    with pytest.raises(doccc.InputError, match=r"unknown parameter 'split'.*split must divide"):
+    with pytest.raises(doccc.InputError, match=r"unknown parameter 'split'.*'warpgroup': .*split"):
         schedules_of(early_layers(32), {"match": "window", "parameters": {"split": 2}})
