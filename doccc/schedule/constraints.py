@@ -56,9 +56,8 @@ def choose(
                 return _completed(recipe, problem, constraints)
         except Illegal as refusal:
             refusals.append(refusal)
-            if (
-                constraints.parameters and not recipe.specializes
-            ):  # a limit alone may be met by a plainer recipe
+            # A limit alone may be met by a plainer recipe.
+            if constraints.parameters and not recipe.specializes:
                 break
     if refusals:
         raise Illegal(". ".join(map(str, refusals))) if constraints.parameters else refusals[0]

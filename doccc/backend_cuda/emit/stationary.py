@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from doccc.backend_cuda.emit.specialized import Specialized, emit_tma_copy, tma_copies
 from doccc.backend_cuda.emit.values import ROLLED, Context
 from doccc.errors import CompileError
-from doccc.ir.expr import Space
 from doccc.ir.index import Axis, axes_of, substitute, upper
+from doccc.ir.kinds import is_constant
 from doccc.ir.nests import Nest
 from doccc.ir.program import Loop, Tile
 from doccc.ir.threads import WARP
@@ -54,7 +54,7 @@ class Stationary(Specialized):
     def _copy(self) -> None:
         context, out, step = self.context, self.context.out, self._steps.axis
         weight_bytes = self._weights.nest.buffer.most_bytes * upper(step.extent)
-        are_constant = _reads_constants(self._weights.nest)  # or else a kernel has just widened them
+        are_constant = is_constant(self._weights.nest.value)  # or else a kernel has just widened them
         if not are_constant:
             out.line("launch.wait_for_inputs();")
         out.line(f"doccc::arrive_expecting(weights_arrived, {weight_bytes});")
@@ -77,7 +77,7 @@ class Stationary(Specialized):
 
     def _consume(self) -> None:
         nests = (statement for statement in self._tiles.body if isinstance(statement, Nest))
-        kept = [nest for nest in nests if _reads_constants(nest) and not self._varies(nest)]
+        kept = [nest for nest in nests if nest.reads and is_constant(nest.value) and not self._varies(nest)]
         self.declare_locals(kept)
         with self.context.out.block():
             self.context.bind(self._tiles.axis, "doccc::block_index()")
@@ -101,7 +101,3 @@ class Stationary(Specialized):
         self.emit(rest)
         out.line("residual_ring.release_by_warp();")
         out.line("residual_ring.advance();")
-
-
-def _reads_constants(nest: Nest) -> bool:
-    return {read.buffer.space for read in nest.reads} == {Space.CONSTANT}

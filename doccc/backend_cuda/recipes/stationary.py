@@ -127,13 +127,14 @@ class StationaryTiles(CudaSchedule[StationaryProblem]):
         gemm = GemmSizes.of(problem.operands)
         if is_short or gemm.rows < _FEWEST_ROWS or gemm.accesses > _MOST_ACCESSES:
             return None
-        for best in cls.candidates(problem)[:1]:
-            footprint = best._footprint(problem)
-            is_shallow = footprint.layer.depth_bytes <= _SHALLOW_BYTES
-            suits = gemm.columns <= best.columns or (is_shallow and gemm.columns % best.columns == 0)
-            if suits and gemm.rows * footprint.period >= _FEWEST_ROWS_EACH * problem.chip.multiprocessors:
-                return best
-        return None
+        if not (ranked := cls.candidates(problem)):
+            return None
+        best = ranked[0]
+        footprint = best._footprint(problem)
+        is_shallow = footprint.layer.depth_bytes <= _SHALLOW_BYTES
+        suits = gemm.columns <= best.columns or (is_shallow and gemm.columns % best.columns == 0)
+        is_repaid = gemm.rows * footprint.period >= _FEWEST_ROWS_EACH * problem.chip.multiprocessors
+        return best if suits and is_repaid else None
 
     @classmethod
     def candidates(cls, problem: StationaryProblem) -> list[Self]:
