@@ -4,11 +4,12 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
+import torch
 
 import doccc
 from tests.directives.support import directed, drawn, error_of, named_model, planned
 from tests.support.cases import errors_over
-from tests.support.side_by_side import recipes_of
+from tests.support.side_by_side import SideBySide, recipes_of
 from tests.support.stationary import HOPPER, PADDED, SLIDES, STATIONARY, steered
 
 
@@ -80,6 +81,16 @@ def test_a_folded_stem_keeps_an_infinity_within_its_windows_at_any_size(cuda_dev
     y = library(x)
     assert np.isinf(y[reached]).all()
     np.testing.assert_allclose(y[~reached], clean[~reached], atol=2e-2)
+
+
+def test_a_large_product_in_tf32_takes_a_residual_of_bytes(cuda_device):
+    weights = torch.randn(32, 256)
+    residual = torch.randint(-3, 3, (32801, 256), dtype=torch.int8)
+    cases = SideBySide({"residual": (lambda x, y: x @ weights.to(x) + y, (32801, 32), residual)})
+    library = doccc.compile(cases, cases.inputs, precision="tf32", **HOPPER)
+
+    assert recipes_of(library) == [STATIONARY]
+    assert not cases.errors_over(2e-3, library)
 
 
 def early_layers(batch):
